@@ -1,0 +1,80 @@
+//! Calls from a guest to the hypervisor, beside PSCI.
+//!
+//! They follow the SMC Calling Convention: `HVC #0` or `SMC #0`, the function in `w0`, arguments
+//! in `x1` to `x3`. `x0` returns a count or a negative [`Error`]; `x1` to `x3` may be overwritten,
+//! and every other register is kept. A buffer is named by its guest-physical address, lies in the
+//! caller's own RAM, and must be mapped write-back and inner-shareable.
+
+/// Returns [`UID`] in `w0` to `w3`.
+pub const GET_UID: u32 = 0x8600_FF01;
+/// Identifies this hypervisor.
+pub const UID: [u32; 4] = [0x7472_6162, 0x6E61_7A69, 0x8F4C_21B7, 0x5D03_9AE6];
+/// Returns [`REVISION`] in `w0` and `w1`.
+pub const GET_REVISION: u32 = 0x8600_FF03;
+/// The major and minor version of these calls. A new minor version only adds.
+pub const REVISION: [u32; 2] = [1, 0];
+
+/// Monitors only. Moves the next message from the watched domain into the buffer at `x1`, of `x2`
+/// bytes, and returns its length. A message that does not fit is dropped with [`Error::Invalid`].
+pub const MAILBOX_RECEIVE: u32 = 0xC600_0001;
+/// Monitors only. Sends the `x2` bytes at `x1` to the watched domain as one message.
+pub const MAILBOX_SEND: u32 = 0xC600_0002;
+/// The longest mailbox message.
+pub const MAILBOX_MESSAGE_MAX: usize = 4096;
+
+/// Monitors only. Returns the watched domain's generation, which is odd while the domain runs.
+///
+/// It turns even before a stop or reset changes any of the domain's memory, and odd again once a
+/// fresh copy of its images is in place. So whatever a monitor read between two calls that
+/// returned the same odd value belongs to that one boot.
+pub const WATCH_GENERATION: u32 = 0xC600_0003;
+
+/// Monitors only. Takes the oldest waiting alarm: returns its [`AlarmSource`], with the address
+/// concerned in `x1`, or [`Error::Again`].
+pub const TAKE_ALARM: u32 = 0xC600_0004;
+
+/// What the hypervisor saw the watched domain do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum AlarmSource {
+    /// One of its cores reached outside the domain, or did what the hypervisor cannot emulate.
+    Fault = 1,
+    /// The SMMU blocked one of its devices.
+    Dma = 2,
+}
+
+impl AlarmSource {
+    /// Decodes the result of [`TAKE_ALARM`].
+    pub fn from_code(code: u64) -> Option<Self> {
+        [Self::Fault, Self::Dma]
+            .into_iter()
+            .find(|source| *source as u64 == code)
+    }
+}
+
+/// Why a call failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i64)]
+pub enum Error {
+    /// There is no such function.
+    NotSupported = -1,
+    /// An argument is out of range.
+    Invalid = -2,
+    /// The caller may not do this.
+    Denied = -3,
+    /// There is nothing to take, or no room to put. The doorbell rings when that changes.
+    Again = -4,
+}
+
+impl Error {
+    /// Splits a call's `x0` into a count or an error.
+    pub fn check(x0: u64) -> Result<u64, Self> {
+        match x0 as i64 {
+            0.. => Ok(x0),
+            -2 => Err(Self::Invalid),
+            -3 => Err(Self::Denied),
+            -4 => Err(Self::Again),
+            _ => Err(Self::NotSupported),
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Every format that crosses a trust boundary in Bartizan, defined once and versioned.
+//!
+//! All integers are little-endian.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+pub mod call;
+pub mod identity;
+pub mod image;
+pub mod machine;
+pub mod mailbox;
+pub mod monitor;
+pub mod wire;

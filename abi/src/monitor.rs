@@ -1,0 +1,1 @@
+//! What `pack` hands to the monitor's runtime.

@@ -1,0 +1,1 @@
+//! Messages between the monitor's runtime and the proxy.

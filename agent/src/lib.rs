@@ -1,0 +1,1 @@
+//! The untrusted relay and init that run inside Linux.

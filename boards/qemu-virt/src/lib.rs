@@ -1,0 +1,1 @@
+//! The hypervisor for QEMU's virt machine.

@@ -1,0 +1,1 @@
+//! Turns a system file into a boot image.

@@ -1,0 +1,1 @@
+//! The host tool that checks, packs and runs systems.

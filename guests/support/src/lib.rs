@@ -1,0 +1,1 @@
+//! Start-up code and drivers for bare-metal guests.

@@ -1,0 +1,1 @@
+//! The board-independent EL2 kernel.

@@ -1,0 +1,1 @@
+//! Finds what to watch in a Linux Image.

@@ -1,0 +1,1 @@
+//! Cuts a device off the network when its monitor stops vouching for it.

@@ -1,0 +1,1 @@
+//! Bare-metal guests that probe and measure the hypervisor.

@@ -1,0 +1,1 @@
+//! The QEMU harness and the suites that run on real firmware.

@@ -1,0 +1,1 @@
+//! Builds, runs, lints and measures the workspace.
