@@ -1,1 +1,204 @@
-//! What `pack` hands to the monitor's runtime.
+//! The monitor domain: what `pack` hands to its runtime, and how the runtime and a payload talk.
+//!
+//! ```text
+//! RUNTIME    the runtime, linked here: EL1 only
+//! CONFIG     the Config, with the seed and the identity filled in: EL1 only
+//! PAYLOAD    the payload, linked here and starting with its PayloadHeader
+//! SETTINGS   the payload's settings: read-only to it
+//! then       the payload's workspace, up to the end of RAM
+//! ```
+//!
+//! Virtual addresses equal guest-physical ones, at EL1 and EL0 alike.
+
+use core::mem::offset_of;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::image::{Banks, Fill, MAX_IDENTITY, PAGE, Span, fill};
+use crate::machine::RAM;
+
+/// The version of [`Config`].
+pub const VERSION: u32 = 1;
+/// Opens a [`Config`].
+pub const MAGIC: [u8; 8] = *b"BZMONCFG";
+
+/// Holds all of the runtime's ELF segments.
+pub const RUNTIME: Span = Span::new(RAM, (1 << 20) - PAGE);
+/// The page that holds the [`Config`].
+pub const CONFIG: Span = Span::new(RUNTIME.end(), PAGE);
+/// Holds all of the payload's ELF segments.
+pub const PAYLOAD: Span = Span::new(CONFIG.end(), 1 << 20);
+/// The first byte of the payload's settings.
+pub const SETTINGS: u64 = PAYLOAD.end();
+/// The most RAM that a monitor may have.
+pub const MAX_MEMORY: u64 = 1 << 30;
+
+/// Everything that the runtime knows about its domain.
+#[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Config {
+    /// [`MAGIC`].
+    pub magic: [u8; 8],
+    /// [`VERSION`].
+    pub version: u32,
+    /// The GIC architecture that the domain sees: 2 or 3.
+    pub gic_version: u32,
+    /// Milliseconds from the end of one check to the start of the next.
+    pub period_ms: u64,
+    /// The payload's settings, at [`SETTINGS`].
+    pub settings: Span,
+    /// Whole pages that the payload may use as it likes.
+    pub workspace: Span,
+    /// The watched domain's RAM. Only the guest-physical ranges matter.
+    pub watched: Banks,
+    /// Zero in the image: see [`Config::FILLS`].
+    pub seed: [u8; 32],
+    /// Zero in the image: see [`Config::FILLS`].
+    pub identity: [u8; MAX_IDENTITY],
+}
+
+impl Config {
+    /// What the hypervisor must write into a configuration that is loaded at [`CONFIG`].
+    pub const FILLS: [Fill; 2] = [
+        Fill {
+            kind: fill::SEED,
+            guest: Span::new(CONFIG.start + offset_of!(Self, seed) as u64, 32),
+        },
+        Fill {
+            kind: fill::IDENTITY,
+            guest: Span::new(
+                CONFIG.start + offset_of!(Self, identity) as u64,
+                MAX_IDENTITY as u64,
+            ),
+        },
+    ];
+
+    /// Lays out a monitor whose payload has `settings` bytes of settings and needs `workspace`
+    /// bytes to work in, or returns `None` if that takes more than [`MAX_MEMORY`].
+    pub fn new(
+        gic_version: u32,
+        period_ms: u64,
+        watched: Banks,
+        settings: u64,
+        workspace: u64,
+    ) -> Option<Self> {
+        let settings = Span::new(SETTINGS, settings);
+        let workspace = Span::new(
+            settings.end().checked_next_multiple_of(PAGE)?,
+            workspace.checked_next_multiple_of(PAGE)?,
+        );
+        Span::new(RAM, MAX_MEMORY)
+            .contains(workspace)
+            .then_some(Self {
+                magic: MAGIC,
+                version: VERSION,
+                gic_version,
+                period_ms,
+                settings,
+                workspace,
+                watched,
+                ..Self::new_zeroed()
+            })
+    }
+
+    /// How much RAM the domain needs: a multiple of 2 MiB, so that it is mapped in blocks.
+    pub fn memory(&self) -> u64 {
+        (self.workspace.end() - RAM).next_multiple_of(2 << 20)
+    }
+}
+
+/// The version of [`PayloadHeader`], [`Environment`] and [`call`].
+pub const PAYLOAD_VERSION: u64 = 1;
+/// Opens a [`PayloadHeader`].
+pub const PAYLOAD_MAGIC: [u8; 8] = *b"BZPAYLOD";
+
+/// The first bytes of a payload. Its fields are addresses, in rising order and inside [`PAYLOAD`].
+///
+/// Read-only data runs from the header to `code`, code from there to `data`, and writable data
+/// from there to `end`. The runtime puts the stack at the top of [`PAYLOAD`].
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct PayloadHeader {
+    /// [`PAYLOAD_MAGIC`].
+    pub magic: [u8; 8],
+    /// [`PAYLOAD_VERSION`].
+    pub version: u64,
+    /// The first page of code.
+    pub code: u64,
+    /// Where the payload starts, at EL0, with the address of its [`Environment`] in `x0`.
+    pub entry: u64,
+    /// The first page of writable data.
+    pub data: u64,
+    /// The first page after the payload.
+    pub end: u64,
+}
+
+/// What a payload is told as it starts.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Environment {
+    /// Its settings.
+    pub settings: Span,
+    /// Its workspace, zeroed.
+    pub workspace: Span,
+    /// The watched domain's RAM in that domain's own addresses, then empty spans. It is mapped at
+    /// [`WATCH_WINDOW`](crate::machine::WATCH_WINDOW).
+    pub watched: [Span; Banks::CAPACITY],
+}
+
+/// Calls from a payload to the runtime: `SVC #0`, with the function in `x0` and arguments from
+/// `x1`. The result is in `x0`, and every other register is kept. An unknown call is a finding.
+pub mod call {
+    /// Ends the job in hand, if any, and sleeps until there is another. Returns one of
+    /// [`job`](super::job).
+    pub const NEXT_JOB: u64 = 1;
+    /// Reports that the byte at the watched domain's address `x1` is not what it should be.
+    pub const REPORT: u64 = 2;
+    /// Gives up, which is a finding. `x1` holds the line of source that panicked.
+    pub const ABORT: u64 = 3;
+}
+
+/// Results of [`call::NEXT_JOB`].
+pub mod job {
+    /// The watched domain has booted afresh and is still trusted: record what it should hold.
+    pub const TAKE_REFERENCE: u64 = 1;
+    /// Check all of it against the reference.
+    pub const CHECK: u64 = 2;
+}
+
+/// The settings of the `kernel-integrity` payload: a [`Header`](integrity::Header), then
+/// [`Site`](integrity::Site)s in rising order. It needs a workspace as large as the watched range.
+pub mod integrity {
+    use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+    use crate::image::Span;
+
+    /// The version of these settings.
+    pub const VERSION: u32 = 1;
+    /// Opens a [`Header`].
+    pub const MAGIC: [u8; 8] = *b"BZKERNEL";
+
+    /// What to watch.
+    #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+    #[repr(C)]
+    pub struct Header {
+        /// [`MAGIC`].
+        pub magic: [u8; 8],
+        /// [`VERSION`].
+        pub version: u32,
+        /// How many [`Site`]s follow.
+        pub sites: u32,
+        /// The kernel's code and read-only data: whole pages, at the watched domain's addresses.
+        pub watched: Span,
+    }
+
+    /// An instruction that a healthy kernel rewrites.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+    #[repr(C)]
+    pub struct Site {
+        /// Bytes from the start of [`Header::watched`].
+        pub offset: u32,
+        /// The only values that it may hold.
+        pub legal: [u32; 2],
+    }
+}
