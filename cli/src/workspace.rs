@@ -1,0 +1,143 @@
+//! Builds the packages of the checkout that this tool was built from.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::command;
+use crate::toolchain::Target;
+
+/// The feature that bare-metal binaries require, so that builds for the host pass them by.
+const BARE_METAL: &str = "bare-metal";
+
+/// The root of the checkout.
+pub fn root() -> &'static Path {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    package.parent().unwrap_or(package)
+}
+
+/// Where Cargo puts what it builds.
+pub fn target_dir() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), PathBuf::from)
+}
+
+/// `cargo SUBCOMMAND`, in the checkout.
+pub fn cargo(subcommand: &str) -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root()).arg(subcommand);
+    // What an outer Cargo told this process about itself would look like a change to an inner one.
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&name);
+        }
+    }
+    cargo
+}
+
+/// A member of the workspace.
+#[derive(Clone, Debug)]
+pub struct Package {
+    /// Its name.
+    pub name: String,
+    /// What `package.metadata.bartizan.target` says that it runs on, if not the host.
+    pub target: Option<Target>,
+    /// The names of its binaries.
+    pub binaries: Vec<String>,
+    has_bare_metal_feature: bool,
+}
+
+/// Every member of the workspace.
+pub fn packages() -> Result<Vec<Package>> {
+    ensure!(
+        root().join("Cargo.toml").exists(),
+        "the checkout that this tool was built from, {}, is gone; \
+         pass prebuilt firmware with --firmware",
+        root().display()
+    );
+    let metadata = command::output(cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    items(&metadata["packages"]).map(Package::parse).collect()
+}
+
+/// The member called `name`.
+pub fn package(name: &str) -> Result<Package> {
+    let mut packages = packages()?;
+    match packages.iter().position(|package| package.name == name) {
+        Some(index) => Ok(packages.swap_remove(index)),
+        None => {
+            packages.retain(|package| !package.binaries.is_empty());
+            let names: Vec<_> = packages.into_iter().map(|package| package.name).collect();
+            bail!("no package {name}; choose from {}", names.join(", "))
+        }
+    }
+}
+
+/// Builds one binary for the target that its package names, and returns its path.
+pub fn build(package: &str, binary: &str) -> Result<PathBuf> {
+    let mut built = self::package(package)?.build(Some(binary))?;
+    built.pop().context("cargo built nothing")
+}
+
+impl Package {
+    fn parse(package: &Value) -> Result<Self> {
+        let name = |item: &Value| item["name"].as_str().unwrap_or_default().to_owned();
+        let target = package["metadata"]["bartizan"]["target"].as_str();
+        Ok(Self {
+            name: name(package),
+            target: (target.map(str::parse).transpose())
+                .with_context(|| format!("in the manifest of {}", name(package)))?,
+            binaries: items(&package["targets"])
+                .filter(|target| target["kind"][0] == "bin")
+                .map(name)
+                .collect(),
+            has_bare_metal_feature: !package["features"][BARE_METAL].is_null(),
+        })
+    }
+
+    /// The arguments that make Cargo select this package, with its bare-metal binaries.
+    pub fn selection(&self) -> Vec<String> {
+        let mut arguments = vec![format!("--package={}", self.name)];
+        if self.has_bare_metal_feature {
+            arguments.push(format!("--features={}/{BARE_METAL}", self.name));
+        }
+        arguments
+    }
+
+    /// Builds `binary`, or all of the package's binaries, and returns their paths.
+    pub fn build(&self, binary: Option<&str>) -> Result<Vec<PathBuf>> {
+        let (name, binaries) = (&self.name, &self.binaries);
+        ensure!(!binaries.is_empty(), "{name} has no binaries");
+        let mut cargo = match self.target {
+            Some(target) => target.cargo("build")?,
+            None => cargo("build"),
+        };
+        cargo.args(self.selection());
+        match binary {
+            Some(binary) if binaries.iter().any(|known| known == binary) => {
+                cargo.args(["--bin", binary])
+            }
+            Some(binary) => bail!(
+                "{name} has no binary {binary}; choose from {}",
+                binaries.join(", ")
+            ),
+            None => cargo.arg("--bins"),
+        };
+        cargo.arg("--message-format=json-render-diagnostics");
+        let messages = command::output(cargo.stderr(Stdio::inherit()))
+            .with_context(|| format!("cannot build {name}"))?;
+        Ok(messages
+            .lines()
+            .filter_map(|line| {
+                let message: Value = serde_json::from_str(line).ok()?;
+                message["executable"].as_str().map(PathBuf::from)
+            })
+            .collect())
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}

@@ -1,1 +1,0 @@
-//! Builds, runs, lints and measures the workspace.
