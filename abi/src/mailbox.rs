@@ -1,1 +1,221 @@
-//! Messages between the agent and the monitor's runtime.
+//! Datagrams between the untrusted agent and the monitor's runtime, and the agent's TCP framing.
+//!
+//! ```text
+//! 0  u8  VERSION
+//! 1  u8  kind
+//! 2  u16 zero
+//! 4  u32 tag: the agent's number for a request or a connection, which answers repeat
+//! 8      the body
+//! ```
+//!
+//! Both ends ignore a datagram that they cannot decode, so kinds can be added. Tags let an agent
+//! tell the answers meant for it from those left over by an earlier agent or connection.
+
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::call::MAILBOX_MESSAGE_MAX;
+use crate::wire::{MAX_FRAME, join, take};
+
+/// The version of this format.
+pub const VERSION: u8 = 1;
+
+/// Room for any datagram.
+pub type Buffer = [u8; MAILBOX_MESSAGE_MAX];
+
+const _: () = assert!(size_of::<Header>() + MAX_FRAME <= MAILBOX_MESSAGE_MAX);
+
+mod kind {
+    pub const REFERENCE: u8 = 1;
+    pub const OPEN: u8 = 2;
+    pub const FRAME: u8 = 3;
+    pub const CLOSE: u8 = 4;
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    version: u8,
+    kind: u8,
+    reserved: [u8; 2],
+    tag: U32,
+}
+
+/// One of the [`wire`](crate::wire) protocol's frames, which the agent relays without reading.
+/// It holds from 1 to [`MAX_FRAME`] bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame<'a>(&'a [u8]);
+
+impl<'a> Frame<'a> {
+    /// Returns `None` if `bytes` is empty or too long.
+    pub fn new(bytes: &'a [u8]) -> Option<Self> {
+        (1..=MAX_FRAME)
+            .contains(&bytes.len())
+            .then_some(Self(bytes))
+    }
+
+    /// The frame's bytes.
+    pub fn bytes(self) -> &'a [u8] {
+        self.0
+    }
+
+    /// The length that goes before the frame on TCP.
+    pub fn prefix(self) -> [u8; 2] {
+        (self.0.len() as u16).to_le_bytes()
+    }
+
+    /// How many bytes follow `prefix` on TCP, or `None` if no frame has that length.
+    pub fn length(prefix: [u8; 2]) -> Option<usize> {
+        Some(u16::from_le_bytes(prefix).into()).filter(|length| (1..=MAX_FRAME).contains(length))
+    }
+}
+
+/// From the agent to the runtime. The first field is always the tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToMonitor<'a> {
+    /// Asks for this boot's reference to be taken now. [`ToAgent::Reference`] answers.
+    TakeReference(u32),
+    /// The agent has a new connection to the proxy. It replaces any earlier one.
+    Opened(u32),
+    /// A frame from the proxy.
+    Frame(u32, Frame<'a>),
+    /// The connection has ended.
+    Closed(u32),
+}
+
+impl<'a> ToMonitor<'a> {
+    /// Returns `None` for a datagram that is malformed or of an unknown kind or version.
+    pub fn decode(datagram: &'a [u8]) -> Option<Self> {
+        let (kind, tag, body) = decode(datagram)?;
+        Some(match kind {
+            kind::REFERENCE => Self::TakeReference(tag),
+            kind::OPEN => Self::Opened(tag),
+            kind::FRAME => Self::Frame(tag, Frame::new(body)?),
+            kind::CLOSE => Self::Closed(tag),
+            _ => return None,
+        })
+    }
+
+    /// Writes the datagram into `out`, and returns the part that it fills.
+    pub fn encode<'b>(&self, out: &'b mut Buffer) -> &'b [u8] {
+        match *self {
+            Self::TakeReference(tag) => encode(out, kind::REFERENCE, tag, &[]),
+            Self::Opened(tag) => encode(out, kind::OPEN, tag, &[]),
+            Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
+            Self::Closed(tag) => encode(out, kind::CLOSE, tag, &[]),
+        }
+    }
+}
+
+/// How a request for the reference ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Reference {
+    /// It has been taken, and the boot may go on.
+    Taken = 1,
+    /// One was already asked for in this boot. It stands.
+    Refused = 2,
+    /// The monitor could not take one, so the gate stays shut.
+    Failed = 3,
+}
+
+/// From the runtime to the agent. The first field is always the tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToAgent<'a> {
+    /// Answers [`ToMonitor::TakeReference`], once the work is done.
+    Reference(u32, Reference),
+    /// A frame for the proxy.
+    Frame(u32, Frame<'a>),
+    /// The runtime has no session on that connection. The agent closes it and opens another.
+    Close(u32),
+}
+
+impl<'a> ToAgent<'a> {
+    /// Returns `None` for a datagram that is malformed or of an unknown kind or version.
+    pub fn decode(datagram: &'a [u8]) -> Option<Self> {
+        let (kind, tag, body) = decode(datagram)?;
+        Some(match kind {
+            kind::REFERENCE => {
+                let code = *body.first()?;
+                let known = [Reference::Taken, Reference::Refused];
+                let outcome = known.into_iter().find(|outcome| *outcome as u8 == code);
+                Self::Reference(tag, outcome.unwrap_or(Reference::Failed))
+            }
+            kind::FRAME => Self::Frame(tag, Frame::new(body)?),
+            kind::CLOSE => Self::Close(tag),
+            _ => return None,
+        })
+    }
+
+    /// Writes the datagram into `out`, and returns the part that it fills.
+    pub fn encode<'b>(&self, out: &'b mut Buffer) -> &'b [u8] {
+        match *self {
+            Self::Reference(tag, outcome) => encode(out, kind::REFERENCE, tag, &[outcome as u8]),
+            Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
+            Self::Close(tag) => encode(out, kind::CLOSE, tag, &[]),
+        }
+    }
+}
+
+fn decode(mut datagram: &[u8]) -> Option<(u8, u32, &[u8])> {
+    let header: Header = take(&mut datagram)?;
+    (header.version == VERSION).then_some((header.kind, header.tag.get(), datagram))
+}
+
+fn encode<'a>(out: &'a mut Buffer, kind: u8, tag: u32, body: &[u8]) -> &'a [u8] {
+    let header = Header {
+        version: VERSION,
+        kind,
+        reserved: [0; 2],
+        tag: tag.into(),
+    };
+    join(out, &[header.as_bytes(), body])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_datagram_survives_the_trip() {
+        let longest = Frame::new(&[9; MAX_FRAME]).unwrap();
+        let mut out = [0; _];
+        for sent in [
+            ToMonitor::TakeReference(1),
+            ToMonitor::Opened(2),
+            ToMonitor::Frame(u32::MAX, longest),
+            ToMonitor::Closed(4),
+        ] {
+            assert_eq!(ToMonitor::decode(sent.encode(&mut out)), Some(sent));
+        }
+        for sent in [
+            ToAgent::Reference(1, Reference::Taken),
+            ToAgent::Reference(1, Reference::Refused),
+            ToAgent::Reference(1, Reference::Failed),
+            ToAgent::Frame(2, longest),
+            ToAgent::Close(3),
+        ] {
+            assert_eq!(ToAgent::decode(sent.encode(&mut out)), Some(sent));
+        }
+    }
+
+    #[test]
+    fn malformed_datagrams_do_not_decode() {
+        let mut oversized = [0; MAILBOX_MESSAGE_MAX];
+        oversized[..2].copy_from_slice(&[VERSION, kind::FRAME]);
+        let (short, empty_frame) = (&oversized[..7], &oversized[..8]);
+        let (newer, unknown) = ([2, 4, 0, 0, 0, 0, 0, 0], [1, 99, 0, 0, 0, 0, 0, 0]);
+        for datagram in [&oversized, short, empty_frame, &newer, &unknown] {
+            assert_eq!(ToMonitor::decode(datagram), None);
+            assert_eq!(ToAgent::decode(datagram), None);
+        }
+    }
+
+    #[test]
+    fn a_prefix_gives_only_lengths_that_a_frame_can_have() {
+        assert_eq!(Frame::new(&[0; 0x102]).unwrap().prefix(), [2, 1]);
+        assert_eq!(Frame::length([2, 1]), Some(0x102));
+        assert_eq!(Frame::length([0, 0]), None);
+        assert_eq!(Frame::length((MAX_FRAME as u16 + 1).to_le_bytes()), None);
+    }
+}

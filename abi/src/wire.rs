@@ -1,1 +1,319 @@
-//! Messages between the monitor's runtime and the proxy.
+//! What the monitor's runtime and the proxy say to each other, through the untrusted agent.
+//!
+//! ```text
+//! device -> proxy   Hello, then Noise: e, es
+//! proxy -> device   Noise: e, ee
+//! device -> proxy   Noise: s, se
+//! either way        one encrypted Request or Report in each frame
+//! ```
+//!
+//! A message is a kind byte and a body. The protocol grows without a new version in two ways: a
+//! reader skips bytes after the body that it knows, and a message of an unknown kind is harmless.
+
+use core::fmt;
+use core::net::{Ipv4Addr, SocketAddrV4};
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::identity::Key;
+
+/// Opens every connection.
+pub const MAGIC: [u8; 4] = *b"BZHB";
+/// The version of this protocol.
+pub const VERSION: u16 = 1;
+/// The Noise protocol. The device is the initiator.
+pub const NOISE: &str = "Noise_XK_25519_AESGCM_SHA256";
+/// The longest frame, handshake or ciphertext.
+pub const MAX_FRAME: usize = 4080;
+/// The longest message before encryption.
+pub const MAX_MESSAGE: usize = MAX_FRAME - 16;
+
+/// Where the agent finds the proxy by default. It is link-local, so it takes no lease to reach.
+pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 66, 1), 7466);
+/// The address that the agent gives its interface by default, beside any lease.
+pub const DEVICE: Ipv4Addr = Ipv4Addr::new(169, 254, 66, 2);
+/// The prefix length of the network that [`PROXY`] and [`DEVICE`] share.
+pub const PREFIX: u8 = 24;
+
+/// Starts the first frame, in clear. It is also the Noise prologue, so it cannot be altered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Hello {
+    /// [`MAGIC`].
+    pub magic: [u8; 4],
+    /// [`VERSION`].
+    pub version: U16,
+    /// The proxy that the device expects, so that a proxy with many keys can choose.
+    pub proxy_public: Key,
+}
+
+impl Hello {
+    /// This version's greeting for the proxy with that key.
+    pub fn new(proxy_public: Key) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION.into(),
+            proxy_public,
+        }
+    }
+}
+
+/// A challenge's random bytes.
+pub type Nonce = [u8; 32];
+
+/// What raised a finding. Every value is a finding, including those that a reader cannot name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source(pub u16);
+
+impl Source {
+    /// The kernel's code differs from the reference.
+    pub const KERNEL_CODE: Self = Self(1);
+    /// The kernel's read-only data differs from the reference.
+    pub const KERNEL_DATA: Self = Self(2);
+    /// The watched domain faulted: [`AlarmSource::Fault`](crate::call::AlarmSource::Fault).
+    pub const FAULT: Self = Self(3);
+    /// The SMMU blocked a device: [`AlarmSource::Dma`](crate::call::AlarmSource::Dma).
+    pub const DMA: Self = Self(4);
+    /// The payload crashed or gave up.
+    pub const PAYLOAD: Self = Self(5);
+    /// The watched domain asked for a second reference in one boot.
+    pub const SECOND_REFERENCE: Self = Self(6);
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            Self::KERNEL_CODE => "kernel code changed",
+            Self::KERNEL_DATA => "kernel read-only data changed",
+            Self::FAULT => "the watched domain faulted",
+            Self::DMA => "a device's DMA was blocked",
+            Self::PAYLOAD => "the monitor's payload failed",
+            Self::SECOND_REFERENCE => "a second reference was requested",
+            Self(code) => return write!(f, "finding from source {code}"),
+        })
+    }
+}
+
+/// Evidence that the watched domain cannot be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// What raised it.
+    pub source: Source,
+    /// The guest-physical address concerned, or 0 if there is none.
+    pub address: u64,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, address {:#x}", self.source, self.address)
+    }
+}
+
+/// The monitor's state. Every report carries all of it, so a relay cannot drop only the bad news.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// The latched verdict: the first finding, if there has been one.
+    pub finding: Option<Finding>,
+    /// Whether this boot's reference exists.
+    pub reference: bool,
+    /// Milliseconds since the start of the last check that ran to its end in this boot, if any.
+    /// Taking the reference counts as one.
+    pub check_age_ms: Option<u32>,
+    /// The watched domain's [generation](crate::call::WATCH_GENERATION).
+    pub generation: u64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RawStatus {
+    /// 0 is clean; anything else is a finding.
+    verdict: u8,
+    /// 1 if it exists.
+    reference: u8,
+    source: U16,
+    /// [`RawStatus::NEVER`] if there has been no check.
+    check_age_ms: U32,
+    address: U64,
+    generation: U64,
+}
+
+impl RawStatus {
+    const NEVER: u32 = u32::MAX;
+}
+
+impl From<Status> for RawStatus {
+    fn from(status: Status) -> Self {
+        Self {
+            verdict: status.finding.is_some().into(),
+            reference: status.reference.into(),
+            source: status.finding.map_or(0, |found| found.source.0).into(),
+            check_age_ms: status.check_age_ms.unwrap_or(Self::NEVER).into(),
+            address: status.finding.map_or(0, |found| found.address).into(),
+            generation: status.generation.into(),
+        }
+    }
+}
+
+impl From<RawStatus> for Status {
+    fn from(raw: RawStatus) -> Self {
+        Self {
+            finding: (raw.verdict != 0).then_some(Finding {
+                source: Source(raw.source.get()),
+                address: raw.address.get(),
+            }),
+            reference: raw.reference == 1,
+            check_age_ms: Some(raw.check_age_ms.get()).filter(|&age| age != RawStatus::NEVER),
+            generation: raw.generation.get(),
+        }
+    }
+}
+
+/// From the proxy to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Asks for a [`Report::Reply`].
+    Challenge(Nonce),
+    /// A kind from a later release.
+    Unknown(u8),
+}
+
+impl Request {
+    const CHALLENGE: u8 = 1;
+
+    /// Reads a decrypted message, or returns `None` if it is cut short.
+    pub fn decode(message: &[u8]) -> Option<Self> {
+        let (&kind, mut body) = message.split_first()?;
+        Some(match kind {
+            Self::CHALLENGE => Self::Challenge(take(&mut body)?),
+            _ => Self::Unknown(kind),
+        })
+    }
+
+    /// Writes the message into `out`, and returns the part that it fills.
+    pub fn encode<'a>(&self, out: &'a mut [u8; MAX_MESSAGE]) -> &'a [u8] {
+        match self {
+            Self::Challenge(nonce) => join(out, &[&[Self::CHALLENGE], nonce]),
+            Self::Unknown(kind) => join(out, &[&[*kind]]),
+        }
+    }
+}
+
+/// From the device to the proxy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    /// Answers the [`Request::Challenge`] with that nonce.
+    Reply(Nonce, Status),
+    /// Tells of a finding without waiting for a challenge. It can shut a gate but never open one.
+    Alert(Status),
+    /// A frame from the proxy arrived altered, repeated or out of order. The session is over.
+    Rejected(Status),
+    /// Answers a [`Request::Unknown`] of that kind.
+    Unsupported(u8, Status),
+    /// A kind from a later release.
+    Unknown(u8),
+}
+
+impl Report {
+    const REPLY: u8 = 1;
+    const ALERT: u8 = 2;
+    const REJECTED: u8 = 3;
+    const UNSUPPORTED: u8 = 4;
+
+    /// Reads a decrypted message, or returns `None` if it is cut short.
+    pub fn decode(message: &[u8]) -> Option<Self> {
+        let (&kind, mut body) = message.split_first()?;
+        let body = &mut body;
+        let status = |body: &mut &[u8]| take::<RawStatus>(body).map(Status::from);
+        Some(match kind {
+            Self::REPLY => Self::Reply(take(body)?, status(body)?),
+            Self::ALERT => Self::Alert(status(body)?),
+            Self::REJECTED => Self::Rejected(status(body)?),
+            Self::UNSUPPORTED => Self::Unsupported(take(body)?, status(body)?),
+            _ => Self::Unknown(kind),
+        })
+    }
+
+    /// Writes the message into `out`, and returns the part that it fills.
+    pub fn encode<'a>(&self, out: &'a mut [u8; MAX_MESSAGE]) -> &'a [u8] {
+        let (kind, fields, status): (u8, &[u8], _) = match self {
+            Self::Reply(nonce, status) => (Self::REPLY, nonce, status),
+            Self::Alert(status) => (Self::ALERT, &[], status),
+            Self::Rejected(status) => (Self::REJECTED, &[], status),
+            Self::Unsupported(kind, status) => (Self::UNSUPPORTED, kind.as_bytes(), status),
+            Self::Unknown(kind) => return join(out, &[&[*kind]]),
+        };
+        join(out, &[&[kind], fields, RawStatus::from(*status).as_bytes()])
+    }
+}
+
+/// Removes a `T` from the front of `bytes`.
+pub(crate) fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    let (value, rest) = T::read_from_prefix(bytes).ok()?;
+    *bytes = rest;
+    Some(value)
+}
+
+/// Lays `parts` end to end in `out`, which the caller has sized for them.
+pub(crate) fn join<'a>(out: &'a mut [u8], parts: &[&[u8]]) -> &'a [u8] {
+    let mut length = 0;
+    for part in parts {
+        out[length..][..part.len()].copy_from_slice(part);
+        length += part.len();
+    }
+    &out[..length]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TAMPERED: Status = Status {
+        finding: Some(Finding {
+            source: Source::KERNEL_DATA,
+            address: 0x4123_4568,
+        }),
+        reference: true,
+        check_age_ms: Some(0x1F4),
+        generation: 3,
+    };
+
+    #[test]
+    fn a_status_keeps_its_published_layout() {
+        let mut out = [0; _];
+        assert_eq!(
+            Report::Alert(TAMPERED).encode(&mut out),
+            b"\x02\x01\x01\x02\0\xF4\x01\0\0\x68\x45\x23\x41\0\0\0\0\x03\0\0\0\0\0\0\0"
+        );
+    }
+
+    #[test]
+    fn a_report_may_grow_but_not_shrink() {
+        for report in [
+            Report::Reply([7; 32], TAMPERED),
+            Report::Reply([7; 32], Status::default()),
+            Report::Alert(TAMPERED),
+            Report::Rejected(TAMPERED),
+            Report::Unsupported(9, TAMPERED),
+            Report::Unknown(200),
+        ] {
+            let mut out = [0xAA; _];
+            let length = report.encode(&mut out).len();
+            for cut in 0..length + 8 {
+                assert_eq!(
+                    Report::decode(&out[..cut]),
+                    (cut >= length).then_some(report)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_verdict_that_this_build_cannot_name_is_still_a_finding() {
+        let mut out = [0; _];
+        Report::Alert(Status::default()).encode(&mut out);
+        out[1] = 0x80;
+        let report = Report::decode(&out);
+        assert!(matches!(report, Some(Report::Alert(status)) if status.finding.is_some()));
+    }
+}

@@ -1,0 +1,135 @@
+//! The runtime's end of the link: one session at a time, over whatever the agent relays.
+
+use core::mem;
+
+use bartizan_abi::identity::{Identity, Key};
+use bartizan_abi::mailbox::{Buffer, Frame, ToAgent, ToMonitor};
+use bartizan_abi::wire::{Report, Request, Status};
+use noise_protocol::Hash;
+
+use crate::suite::Sha256;
+use crate::{Channel, Error, FrameBuffer, Initiator};
+
+#[expect(clippy::large_enum_variant, reason = "there is one, and no heap")]
+enum Session {
+    None,
+    Greeting(Initiator),
+    Open { channel: Channel, alerted: bool },
+}
+
+/// A device's keys and its session with the proxy.
+///
+/// Every datagram that it returns must reach the agent, in order. The proxy takes a gap for
+/// tampering, so a caller whose mailbox is full keeps the datagram and makes no other until then.
+pub struct Device {
+    identity: Identity,
+    /// The HKDF chain that ephemeral keys come from.
+    chain: Key,
+    /// The agent's tag for the connection that `session` is on.
+    connection: u32,
+    session: Session,
+}
+
+impl Device {
+    /// `seed` is 32 random bytes that no other boot shares. An unfilled one is refused.
+    pub fn new(identity: &Identity, seed: &[u8; 32]) -> Result<Self, Error> {
+        if seed.iter().all(|&byte| byte == seed[0]) {
+            return Err(Error::NoEntropy);
+        }
+        Ok(Self {
+            identity: identity.clone(),
+            chain: Sha256::hkdf(seed, &identity.device_secret).0,
+            connection: 0,
+            session: Session::None,
+        })
+    }
+
+    /// Acts on a datagram from the agent, and returns the one to send back, if any.
+    /// [`ToMonitor::TakeReference`] is the caller's business, and is ignored.
+    pub fn handle<'a>(
+        &mut self,
+        datagram: ToMonitor<'_>,
+        status: &Status,
+        out: &'a mut Buffer,
+    ) -> Option<&'a [u8]> {
+        let mut scratch = [0; _];
+        let (tag, frame) = match datagram {
+            ToMonitor::Opened(tag) => (tag, self.greet(tag, &mut scratch)),
+            ToMonitor::Frame(tag, frame) if tag == self.connection => {
+                (tag, self.answer(frame, *status, &mut scratch))
+            }
+            ToMonitor::Frame(tag, _) => (tag, None),
+            ToMonitor::Closed(tag) if tag == self.connection => {
+                self.disconnect();
+                return None;
+            }
+            ToMonitor::Closed(_) | ToMonitor::TakeReference(_) => return None,
+        };
+        let answer = frame.map_or(ToAgent::Close(tag), |frame| ToAgent::Frame(tag, frame));
+        Some(answer.encode(out))
+    }
+
+    /// Returns a datagram that tells the proxy of the finding in `status` ahead of its next
+    /// challenge: once in a session, and only if there is a finding.
+    pub fn alert<'a>(&mut self, status: &Status, out: &'a mut Buffer) -> Option<&'a [u8]> {
+        let Session::Open { channel, alerted } = &mut self.session else {
+            return None;
+        };
+        if status.finding.is_none() || mem::replace(alerted, true) {
+            return None;
+        }
+        let mut scratch = [0; _];
+        let frame = channel.seal(Report::Alert(*status).encode(&mut [0; _]), &mut scratch);
+        Some(ToAgent::Frame(self.connection, frame).encode(out))
+    }
+
+    /// Forgets the session, after which an unsent datagram may be thrown away.
+    pub fn disconnect(&mut self) {
+        self.session = Session::None;
+    }
+
+    fn greet<'a>(&mut self, connection: u32, out: &'a mut FrameBuffer) -> Option<Frame<'a>> {
+        self.disconnect();
+        self.connection = connection;
+        let ephemeral;
+        (self.chain, ephemeral) = Sha256::hkdf(&self.chain, b"ephemeral");
+        let (initiator, frame) = Initiator::start(&self.identity, ephemeral, out).ok()?;
+        self.session = Session::Greeting(initiator);
+        Some(frame)
+    }
+
+    fn answer<'a>(
+        &mut self,
+        frame: Frame<'_>,
+        status: Status,
+        out: &'a mut FrameBuffer,
+    ) -> Option<Frame<'a>> {
+        match mem::replace(&mut self.session, Session::None) {
+            Session::None => None,
+            Session::Greeting(initiator) => {
+                let (channel, last) = initiator.finish(frame, out).ok()?;
+                let alerted = false;
+                self.session = Session::Open { channel, alerted };
+                Some(last)
+            }
+            Session::Open {
+                mut channel,
+                alerted,
+            } => {
+                let mut message = [0; _];
+                let opened = channel.open(frame, &mut message).ok();
+                let request = opened.and_then(Request::decode);
+                let report = match request {
+                    Some(Request::Challenge(nonce)) => Report::Reply(nonce, status),
+                    Some(Request::Unknown(kind)) => Report::Unsupported(kind, status),
+                    None => Report::Rejected(status),
+                };
+                let sealed = channel.seal(report.encode(&mut message), out);
+                if request.is_some() {
+                    self.session = Session::Open { channel, alerted };
+                }
+                Some(sealed)
+            }
+        }
+    }
+}
