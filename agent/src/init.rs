@@ -1,0 +1,164 @@
+//! The agent as `/init`: brings Linux up in an order that the monitor can vouch for, then looks
+//! after its processes.
+//!
+//! Until the monitors have their reference, nothing runs but this program, and no driver loads
+//! but the mailbox's.
+
+mod network;
+mod process;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bartizan_agent::plan::{self, Plan};
+use bartizan_agent::{AGENT_PATH, BUSYBOX_PATH, RELAY_PID_PATH, status};
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::mount::{MsFlags, mount};
+use nix::sys::reboot::{RebootMode, reboot};
+use nix::sys::termios::tcdrain;
+use nix::unistd::sync;
+
+use crate::{reference, say};
+use process::{Event, Supervisor};
+
+pub use network::{LEASE_HOOK, apply_lease};
+
+/// A shell that ends sooner than this is restarted no faster, lest a dead console spin a core.
+const SHELL_RESTART_PERIOD: Duration = Duration::from_secs(1);
+
+/// Runs the system from boot to power-off.
+pub fn run() -> ! {
+    let mode = boot().unwrap_or_else(|error| {
+        say!("cannot go on: {error:#}");
+        RebootMode::RB_POWER_OFF
+    });
+    sync();
+    // The last words are lost unless the console has sent them. With no console, there are none.
+    let _ = tcdrain(io::stdout());
+    let Err(error) = reboot(mode);
+    panic!("cannot shut down: {error}");
+}
+
+fn boot() -> Result<RebootMode> {
+    let supervisor = Supervisor::new()?;
+    mount_pseudo_file_systems()?;
+    let plan: Plan = (fs::read_to_string(plan::PATH).context(plan::PATH)?)
+        .parse()
+        .context(plan::PATH)?;
+
+    // A failure here ends the boot. Going on would leave the one request for a reference to
+    // whatever runs later.
+    for module in &plan.mailbox_modules {
+        load(module)?;
+    }
+    let watched = !plan.monitors.is_empty();
+    if watched {
+        // A monitor that answered has latched its verdict, and the relay should report it.
+        for problem in reference::request(&plan.monitors)? {
+            say!("{problem}");
+        }
+    }
+
+    for module in &plan.modules {
+        load(module).unwrap_or_else(warn);
+    }
+    let networked = network::bring_up(!plan.modules.is_empty(), watched).unwrap_or_else(|error| {
+        warn(error);
+        false
+    });
+    if watched {
+        start_relay(&plan.monitors).unwrap_or_else(warn);
+    }
+
+    match &plan.command_tag {
+        Some(tag) => {
+            if networked {
+                network::wait_until_usable(watched);
+            }
+            run_command(&supervisor, tag)
+        }
+        None => run_shell(&supervisor),
+    }
+}
+
+fn warn(error: anyhow::Error) {
+    say!("{error:#}");
+}
+
+fn mount_pseudo_file_systems() -> Result<()> {
+    let plain = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+    for (kind, path) in [
+        ("proc", "/proc"),
+        ("sysfs", "/sys"),
+        ("devtmpfs", "/dev"),
+        ("devpts", "/dev/pts"),
+    ] {
+        fs::create_dir_all(path).with_context(|| format!("cannot create {path}"))?;
+        mount(Some(kind), path, Some(kind), plain, None::<&str>)
+            .with_context(|| format!("cannot mount {path}"))?;
+    }
+    for (name, target) in [
+        ("fd", "fd"),
+        ("stdin", "fd/0"),
+        ("stdout", "fd/1"),
+        ("stderr", "fd/2"),
+    ] {
+        std::os::unix::fs::symlink(format!("/proc/self/{target}"), format!("/dev/{name}"))
+            .with_context(|| format!("cannot create /dev/{name}"))?;
+    }
+    Ok(())
+}
+
+fn load(module: &str) -> Result<()> {
+    let file = File::open(module).with_context(|| format!("cannot open {module}"))?;
+    match finit_module(&file, c"", ModuleInitFlags::empty()) {
+        Ok(()) | Err(Errno::EEXIST) => Ok(()),
+        Err(error) => Err(error).with_context(|| format!("cannot load {module}")),
+    }
+}
+
+/// Starts the relay once. If it dies the device is unreachable, as it should be.
+fn start_relay(monitors: &[String]) -> Result<()> {
+    let relay = process::spawn(Command::new(AGENT_PATH).arg("relay").args(monitors))?;
+    fs::write(RELAY_PID_PATH, format!("{relay}\n")).context(RELAY_PID_PATH)
+}
+
+/// Runs the plan's command, and reports its status once nothing else can write to the console.
+fn run_command(supervisor: &Supervisor, tag: &str) -> Result<RebootMode> {
+    let command = process::spawn(&mut busybox("sh", [plan::COMMAND_PATH]))?;
+    let status = match supervisor.wait_for(command)? {
+        Event::Exited(status) => status,
+        Event::Shutdown(mode) => return Ok(shut_down(mode)),
+    };
+    process::end_all();
+    io::stdout().write_all(status::report(tag, status).as_bytes())?;
+    Ok(RebootMode::RB_POWER_OFF)
+}
+
+/// Keeps a shell on the console until someone asks for a shutdown.
+fn run_shell(supervisor: &Supervisor) -> Result<RebootMode> {
+    loop {
+        let started = Instant::now();
+        let shell = process::spawn_on_console(&mut busybox("sh", ["-i"]))?;
+        if let Event::Shutdown(mode) = supervisor.wait_for(shell)? {
+            return Ok(shut_down(mode));
+        }
+        std::thread::sleep(SHELL_RESTART_PERIOD.saturating_sub(started.elapsed()));
+    }
+}
+
+fn shut_down(mode: RebootMode) -> RebootMode {
+    process::end_all();
+    mode
+}
+
+fn busybox<'a>(applet: &str, arguments: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(BUSYBOX_PATH);
+    command.arg0(applet).args(arguments);
+    command
+}

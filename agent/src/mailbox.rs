@@ -1,0 +1,167 @@
+//! The mailbox as Linux sees it: a virtio console port for each monitor.
+//!
+//! One `write` is one datagram, and so is one `read`. Linux lets one process at a time open a port.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
+
+use crate::wait::within;
+
+const PORT_CLASS: &str = "/sys/class/virtio-ports";
+const PORT_PREFIX: &str = "monitor.";
+
+/// Ports appear, and get their names, some time after their driver loads.
+const PORT_WAIT: Duration = Duration::from_secs(30);
+
+/// An open port.
+pub struct Mailbox {
+    /// The name of the monitor at the other end.
+    pub monitor: String,
+    port: File,
+}
+
+impl Mailbox {
+    /// Opens the ports of `monitors`, or of every monitor if none is named.
+    pub fn open_all(monitors: &[String]) -> Result<Vec<Self>> {
+        let Some(ports) = within(PORT_WAIT, || find(Path::new(PORT_CLASS), monitors)) else {
+            let wanted = match monitors {
+                [] => "any monitor".to_owned(),
+                names => format!("monitor `{}`", names.join("`, `")),
+            };
+            bail!("no mailbox port for {wanted}: are virtio_mmio and virtio_console loaded?");
+        };
+        let ports = ports.into_iter();
+        ports.map(|(name, path)| Self::open(name, &path)).collect()
+    }
+
+    fn open(monitor: String, path: &Path) -> Result<Self> {
+        let port = match File::options().read(true).write(true).open(path) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                bail!("the mailbox of monitor `{monitor}` is in use: is a relay running?")
+            }
+            opened => opened.with_context(|| format!("cannot open {}", path.display()))?,
+        };
+        Ok(Self { monitor, port })
+    }
+
+    /// Sends one datagram, sleeping until there is room.
+    pub fn send(&mut self, message: ToMonitor<'_>) -> Result<()> {
+        let mut buffer: Buffer = [0; _];
+        (self.port.write_all(message.encode(&mut buffer)))
+            .with_context(|| format!("cannot write to monitor `{}`", self.monitor))
+    }
+
+    /// Sleeps until a datagram comes. Returns `None` for one that this agent does not understand.
+    pub fn receive<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Option<ToAgent<'a>>> {
+        let length = (self.port.read(buffer))
+            .with_context(|| format!("cannot read from monitor `{}`", self.monitor))?;
+        ensure!(length > 0, "monitor `{}` has hung up", self.monitor);
+        Ok(ToAgent::decode(&buffer[..length]))
+    }
+}
+
+impl AsFd for Mailbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.port.as_fd()
+    }
+}
+
+/// A tag that an earlier agent in this boot is unlikely to have used. It need not be secret.
+pub fn fresh_tag() -> u32 {
+    RandomState::new().hash_one(std::process::id()) as u32
+}
+
+/// Maps each of `monitors`, or all if none is named, to its device. Gives `None` until the answer
+/// is complete.
+fn find(class: &Path, monitors: &[String]) -> Option<BTreeMap<String, PathBuf>> {
+    let mut ports = BTreeMap::new();
+    let mut unnamed = false;
+    for entry in fs::read_dir(class).ok()?.flatten() {
+        match fs::read_to_string(entry.path().join("name")) {
+            Ok(name) => {
+                if let Some(monitor) = name.trim_end().strip_prefix(PORT_PREFIX) {
+                    let device = Path::new("/dev").join(entry.file_name());
+                    ports.insert(monitor.to_owned(), device);
+                }
+            }
+            Err(_) => unnamed = true,
+        }
+    }
+    if monitors.is_empty() {
+        return (!unnamed && !ports.is_empty()).then_some(ports);
+    }
+    let wanted = monitors.iter();
+    wanted
+        .map(|name| Some((name.clone(), ports.get(name)?.clone())))
+        .collect()
+}
+
+#[cfg(test)]
+pub mod fake {
+    //! The monitor's end of a mailbox made from a pair of datagram sockets.
+
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    pub const DEADLINE: Duration = Duration::from_secs(60);
+
+    pub struct Monitor(pub UnixDatagram, Buffer);
+
+    pub fn pair() -> (Mailbox, Monitor) {
+        let (near, far) = UnixDatagram::pair().unwrap();
+        far.set_read_timeout(Some(DEADLINE)).unwrap();
+        let (monitor, port) = ("kernel".into(), OwnedFd::from(near).into());
+        (Mailbox { monitor, port }, Monitor(far, [0; _]))
+    }
+
+    impl Monitor {
+        pub fn send(&self, message: ToAgent<'_>) {
+            self.0.send(message.encode(&mut [0; _])).unwrap();
+        }
+
+        pub fn receive(&mut self) -> ToMonitor<'_> {
+            let length = self.0.recv(&mut self.1).unwrap();
+            ToMonitor::decode(&self.1[..length]).unwrap()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_found_by_name_and_only_once_all_are_there() {
+        let class = tempfile::tempdir().unwrap();
+        let add = |port: &str, name: Option<&str>| {
+            fs::create_dir_all(class.path().join(port)).unwrap();
+            if let Some(name) = name {
+                fs::write(class.path().join(port).join("name"), name).unwrap();
+            }
+        };
+        let devices = |monitors: &[&str]| {
+            let monitors: Vec<_> = monitors.iter().map(|&name| name.to_owned()).collect();
+            find(class.path(), &monitors).map(|ports| Vec::from_iter(ports.into_values()))
+        };
+        assert_eq!(devices(&[]), None);
+        add("vport0p0", Some("org.example.other\n"));
+        add("vport1p1", Some("monitor.a\n"));
+        add("vport1p2", None);
+        assert_eq!(devices(&["a"]).unwrap(), [Path::new("/dev/vport1p1")]);
+        assert_eq!(devices(&["a", "b"]), None);
+        assert_eq!(devices(&[]), None);
+        add("vport1p2", Some("monitor.b\n"));
+        let both = ["/dev/vport1p1", "/dev/vport1p2"].map(Path::new);
+        assert_eq!(devices(&[]).unwrap(), both);
+    }
+}

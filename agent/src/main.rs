@@ -1,0 +1,154 @@
+//! `bartizan-agent`: the part of Bartizan that runs inside Linux.
+//!
+//! Nothing trusts it. It holds no keys, and the worst that it can do is have its own device taken
+//! off the network. As process 1 it is the initramfs's init; otherwise it takes a subcommand.
+
+#[cfg(target_os = "linux")]
+mod init;
+mod mailbox;
+mod reference;
+mod relay;
+mod wait;
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use bartizan_abi::wire;
+use lexopt::prelude::*;
+
+const HELP: &str = "\
+Connects this Linux to the monitor that watches it.
+
+Usage: bartizan-agent reference [MONITOR]...
+       bartizan-agent relay [--proxy ADDRESS:PORT] [MONITOR]...
+
+Commands:
+  reference  Ask for this boot's reference. Do it once, before any disk or network driver
+             loads: a second request quarantines the device.
+  relay      Carry heartbeats between the monitor and the proxy, until killed.
+
+With no MONITOR, a command addresses every monitor that has a mailbox port.
+
+Options:
+      --proxy ADDRESS:PORT  Where the proxy listens [default: 169.254.66.1:7466]
+  -h, --help                Print this text
+  -V, --version             Print the version";
+
+/// Prints a line for whoever watches the console. Unlike `eprintln!` it survives a dead console,
+/// and writes the line in one piece.
+macro_rules! say {
+    ($($message:tt)*) => {{
+        let line = format!("[agent] {}\n", format_args!($($message)*));
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    }};
+}
+pub(crate) use say;
+
+#[derive(Debug, PartialEq, Eq)]
+enum Request {
+    Help,
+    Version,
+    Reference(Vec<String>),
+    Relay(SocketAddr, Vec<String>),
+}
+
+fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Request> {
+    let mut parser = lexopt::Parser::from_args(arguments);
+    let mut request = None;
+    while let Some(argument) = parser.next()? {
+        match (argument, &mut request) {
+            (Short('h') | Long("help"), _) => return Ok(Request::Help),
+            (Short('V') | Long("version"), _) => return Ok(Request::Version),
+            (Value(command), None) => {
+                request = Some(match command.string()?.as_str() {
+                    "reference" => Request::Reference(Vec::new()),
+                    "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
+                    other => bail!("there is no command `{other}`"),
+                });
+            }
+            (Long("proxy"), Some(Request::Relay(proxy, _))) => *proxy = parser.value()?.parse()?,
+            (Value(name), Some(Request::Reference(monitors) | Request::Relay(_, monitors))) => {
+                monitors.push(name.string()?);
+            }
+            (other, _) => bail!(other.unexpected()),
+        }
+    }
+    request.ok_or_else(|| anyhow::anyhow!("a command is needed"))
+}
+
+fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    {
+        let name = std::env::args_os().next().unwrap_or_default();
+        // Process 1 of a container is not init, and has another name.
+        if std::process::id() == 1 && name == "/init" {
+            init::run();
+        }
+        if name == init::LEASE_HOOK {
+            return conclude(init::apply_lease());
+        }
+    }
+    conclude(match parse(std::env::args_os().skip(1)) {
+        Ok(Request::Help) => print(HELP),
+        Ok(Request::Version) => print(concat!("bartizan-agent ", env!("CARGO_PKG_VERSION"))),
+        Ok(Request::Reference(monitors)) => reference::run(&monitors),
+        Ok(Request::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
+        Err(error) => {
+            say!("{error}; try `bartizan-agent --help`");
+            return ExitCode::from(2);
+        }
+    })
+}
+
+fn print(text: &str) -> Result<()> {
+    use std::io::Write;
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn conclude(outcome: Result<()>) -> ExitCode {
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            say!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_relay_goes_where_the_help_says_unless_told_otherwise() {
+        assert!(HELP.contains(&format!("[default: {}]", wire::PROXY)));
+        let default = Request::Relay(wire::PROXY.into(), vec![]);
+        assert_eq!(parse(["relay"]).unwrap(), default);
+        let chosen = Request::Relay("[::1]:9".parse().unwrap(), vec!["kernel".into()]);
+        assert_eq!(
+            parse(["relay", "kernel", "--proxy=[::1]:9"]).unwrap(),
+            chosen
+        );
+    }
+
+    #[test]
+    fn asking_for_help_never_spends_the_reference() {
+        assert_eq!(parse(["reference", "--help"]).unwrap(), Request::Help);
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        for (arguments, cause) in [
+            (&[][..], "a command is needed"),
+            (&["rely"], "`rely`"),
+            (&["relay", "--proxy", "nowhere"], "nowhere"),
+            (&["relay", "--proxy"], "--proxy"),
+            (&["reference", "--proxy", "127.0.0.1:1"], "--proxy"),
+        ] {
+            let message = parse(arguments).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

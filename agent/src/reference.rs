@@ -1,0 +1,63 @@
+//! Asks a monitor to take its reference: the copy of the kernel that it compares with from then on.
+
+use anyhow::{Result, bail};
+use bartizan_abi::mailbox::{Reference, ToAgent, ToMonitor};
+
+use crate::mailbox::{Mailbox, fresh_tag};
+
+/// The `reference` command.
+pub fn run(monitors: &[String]) -> Result<()> {
+    let problems = request(monitors)?;
+    if !problems.is_empty() {
+        bail!(problems.join("; "));
+    }
+    Ok(())
+}
+
+/// Asks each of `monitors` and waits for its answer. Describes those that took no reference.
+///
+/// There is no time limit, since nothing else may run until every monitor has answered.
+pub fn request(monitors: &[String]) -> Result<Vec<String>> {
+    let mut problems = Vec::new();
+    for mut mailbox in Mailbox::open_all(monitors)? {
+        let problem = match ask(&mut mailbox)? {
+            Reference::Taken => continue,
+            Reference::Refused => "refused: it takes one reference in each boot",
+            Reference::Failed => "could not take a reference, so the gate stays shut",
+        };
+        problems.push(format!("monitor `{}` {problem}", mailbox.monitor));
+    }
+    Ok(problems)
+}
+
+fn ask(mailbox: &mut Mailbox) -> Result<Reference> {
+    let tag = fresh_tag();
+    mailbox.send(ToMonitor::TakeReference(tag))?;
+    loop {
+        if let Some(ToAgent::Reference(answered, outcome)) = mailbox.receive(&mut [0; _])?
+            && answered == tag
+        {
+            return Ok(outcome);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mailbox::fake;
+
+    #[test]
+    fn only_the_answer_to_this_request_counts() {
+        let (mut mailbox, mut monitor) = fake::pair();
+        let asking = std::thread::spawn(move || ask(&mut mailbox).unwrap());
+        let ToMonitor::TakeReference(tag) = monitor.receive() else {
+            panic!("not a request for the reference");
+        };
+        monitor.send(ToAgent::Reference(!tag, Reference::Taken));
+        monitor.send(ToAgent::Close(tag));
+        monitor.0.send(b"noise").unwrap();
+        monitor.send(ToAgent::Reference(tag, Reference::Refused));
+        assert_eq!(asking.join().unwrap(), Reference::Refused);
+    }
+}
