@@ -152,7 +152,8 @@ pub mod call {
     /// Ends the job in hand, if any, and sleeps until there is another. Returns one of
     /// [`job`](super::job).
     pub const NEXT_JOB: u64 = 1;
-    /// Reports that the byte at the watched domain's address `x1` is not what it should be.
+    /// Reports a finding: the watched domain's address in `x1`, and a
+    /// [`Source`](crate::wire::Source) in `x2`.
     pub const REPORT: u64 = 2;
     /// Gives up, which is a finding. `x1` holds the line of source that panicked.
     pub const ABORT: u64 = 3;
@@ -190,6 +191,8 @@ pub mod integrity {
         pub sites: u32,
         /// The kernel's code and read-only data: whole pages, at the watched domain's addresses.
         pub watched: Span,
+        /// How many bytes at its start are code.
+        pub code_size: u64,
     }
 
     /// An instruction that a healthy kernel rewrites.

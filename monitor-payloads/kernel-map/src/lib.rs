@@ -44,6 +44,7 @@ pub enum Error {
 pub struct KernelMap {
     symbols: Symbols,
     watched: Span,
+    code_size: u64,
     sites: Vec<Site>,
 }
 
@@ -64,6 +65,7 @@ impl KernelMap {
             sites = table.sites(watched)?;
         }
         Ok(Self {
+            code_size: symbols.require("_etext")? - watched.start,
             symbols,
             watched,
             sites,
@@ -96,6 +98,7 @@ impl KernelMap {
             version: integrity::VERSION,
             sites: self.sites.len() as u32,
             watched: Span::new(start, self.watched.size),
+            code_size: self.code_size,
         };
         [header.as_bytes(), self.sites.as_bytes()].concat()
     }

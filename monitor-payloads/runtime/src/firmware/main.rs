@@ -1,0 +1,118 @@
+//! The monitor domain's first program, at EL1.
+//!
+//! It runs with interrupts masked throughout. They only end a sleep or the payload's slice, so
+//! nothing here is ever re-entered.
+
+#![no_std]
+#![no_main]
+
+mod boot;
+mod console;
+mod gic;
+mod hypervisor;
+mod mmio;
+mod payload;
+mod timer;
+
+use core::fmt;
+use core::panic::PanicInfo;
+
+use aarch64_cpu::asm::{barrier, wfi};
+use bartizan_abi::call;
+use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::monitor::{Config, PayloadHeader};
+use bartizan_abi::wire::Finding;
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, layout};
+
+use crate::gic::{Gic, Listen};
+use crate::payload::Payload;
+
+/// Runs once the MMU is on, with a configuration and a header that have been checked.
+fn main(config: &mut Config, header: &PayloadHeader) -> ! {
+    let mut monitor = Monitor::new(config).unwrap_or_else(|why| refuse(&why));
+    let mut domain = Domain {
+        gic: Gic::new(config.gic_version),
+        payload: Payload::new(header, layout::environment(config)),
+    };
+    console::line(format_args!(
+        "ready, checking every {} ms",
+        config.period_ms
+    ));
+    loop {
+        monitor.turn(&mut domain);
+    }
+}
+
+/// A monitor that stops is silent, and silence shuts the gate.
+fn refuse(why: &dyn fmt::Display) -> ! {
+    console::line(format_args!("refusing to start: {why}"));
+    hypervisor::power_off()
+}
+
+#[panic_handler]
+fn panic(info: &PanicInfo) -> ! {
+    console::line(format_args!("runtime {info}"));
+    hypervisor::power_off()
+}
+
+struct Domain {
+    gic: Gic,
+    payload: Payload,
+}
+
+impl Domain {
+    /// Runs `wait`, which the deadline or an interrupt that is listened for brings to an end.
+    fn until<T>(
+        &mut self,
+        deadline: Option<Instant>,
+        listen: Listen,
+        wait: impl FnOnce(&mut Payload) -> T,
+    ) -> T {
+        self.gic.listen(listen);
+        timer::set(deadline);
+        barrier::dsb(barrier::SY);
+        let result = wait(&mut self.payload);
+        timer::set(None);
+        self.gic.acknowledge();
+        result
+    }
+}
+
+impl Machine for Domain {
+    fn now(&self) -> Instant {
+        timer::now()
+    }
+
+    fn generation(&mut self) -> u64 {
+        barrier::dsb(barrier::SY);
+        hypervisor::generation()
+    }
+
+    fn take_alarm(&mut self) -> Option<Finding> {
+        hypervisor::take_alarm()
+    }
+
+    fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, call::Error> {
+        hypervisor::receive(buffer)
+    }
+
+    fn send(&mut self, datagram: &[u8]) -> Result<(), call::Error> {
+        hypervisor::send(datagram)
+    }
+
+    fn assign(&mut self, job: Job) {
+        self.payload.assign(job);
+    }
+
+    fn run_payload(&mut self, deadline: Instant) -> Exit {
+        self.until(Some(deadline), Listen::Timer, Payload::run)
+    }
+
+    fn sleep(&mut self, deadline: Option<Instant>) {
+        self.until(deadline, Listen::TimerAndDoorbell, |_| wfi());
+    }
+
+    fn log(&mut self, line: fmt::Arguments) {
+        console::line(line);
+    }
+}

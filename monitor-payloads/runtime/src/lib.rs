@@ -1,0 +1,69 @@
+//! The monitor domain's runtime, less its hardware.
+//!
+//! The runtime holds the device's keys and the latched verdict, answers the proxy, and gives jobs
+//! to a payload that runs beneath it at EL0. This library decides all of that, and reaches the
+//! world through [`Machine`]. The binary in `firmware/` implements it.
+
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+pub mod layout;
+mod monitor;
+pub mod tables;
+mod watch;
+
+use core::fmt;
+use core::time::Duration;
+
+use bartizan_abi::call;
+use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::wire::Finding;
+
+pub use crate::monitor::{Monitor, Refusal};
+
+/// The time since some fixed moment.
+pub type Instant = Duration;
+
+/// Work for the payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Record what the watched domain holds.
+    TakeReference,
+    /// Check it against that record.
+    Check,
+}
+
+/// Why the payload stopped running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// Its time was up.
+    Preempted,
+    /// It wants another job.
+    Finished,
+    /// It has found something, and will go on.
+    Found(Finding),
+    /// It faulted or gave up, and cannot go on.
+    Failed,
+}
+
+/// The hypervisor, the clock, the console and the payload.
+pub trait Machine {
+    /// The time, which never goes back.
+    fn now(&self) -> Instant;
+    /// [`call::WATCH_GENERATION`], ordered after everything that the payload has read.
+    fn generation(&mut self) -> u64;
+    /// [`call::TAKE_ALARM`].
+    fn take_alarm(&mut self) -> Option<Finding>;
+    /// [`call::MAILBOX_RECEIVE`].
+    fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, call::Error>;
+    /// [`call::MAILBOX_SEND`].
+    fn send(&mut self, datagram: &[u8]) -> Result<(), call::Error>;
+    /// Gives a payload that has finished its next job.
+    fn assign(&mut self, job: Job);
+    /// Runs the payload, until `deadline` at the latest. The doorbell does not interrupt it.
+    fn run_payload(&mut self, deadline: Instant) -> Exit;
+    /// Sleeps until `deadline`, or until the doorbell has rung since the last sleep ended.
+    fn sleep(&mut self, deadline: Option<Instant>);
+    /// Writes one line to the console.
+    fn log(&mut self, line: fmt::Arguments);
+}

@@ -1,0 +1,120 @@
+//! Builds stage-1 translation tables: one to one, 39 bits, 4 KiB granule.
+//!
+//! They are finished before the MMU is on and never change, so there is no TLB to maintain.
+
+use bartizan_abi::image::{ADDRESS_LIMIT, PAGE, Span};
+
+/// `MAIR_EL1`: attribute 0 is Device-nGnRE, and attribute 1 is write-back memory.
+pub const MEMORY_ATTRIBUTES: u64 = 0xFF_04;
+
+const ENTRIES: usize = 512;
+/// Enough for the domain itself and for four watched banks with ragged ends.
+const TABLES: usize = 32;
+/// How much an entry maps at each level.
+const LEVELS: [u64; 3] = [1 << 30, 2 << 20, PAGE];
+
+const VALID: u64 = 1 << 0;
+const TABLE_OR_PAGE: u64 = 1 << 1;
+const WRITE_BACK: u64 = 1 << 2;
+const EL0: u64 = 1 << 6;
+const READ_ONLY: u64 = 1 << 7;
+const INNER_SHAREABLE: u64 = 3 << 8;
+const ACCESSED: u64 = 1 << 10;
+const EL1_NEVER_EXECUTES: u64 = 1 << 53;
+const EL0_NEVER_EXECUTES: u64 = 1 << 54;
+const ADDRESS: u64 = (1 << 48) - PAGE;
+
+/// What a range is for. The runtime may also read and write whatever the payload may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The runtime's registers.
+    Device,
+    /// The runtime reads and executes it.
+    RuntimeCode,
+    /// The runtime reads it.
+    RuntimeRead,
+    /// The runtime reads and writes it.
+    RuntimeWrite,
+    /// The payload reads and executes it.
+    PayloadCode,
+    /// The payload reads it.
+    PayloadRead,
+    /// The payload reads and writes it.
+    PayloadWrite,
+}
+
+impl Access {
+    fn bits(self) -> u64 {
+        const MEMORY: u64 = WRITE_BACK | INNER_SHAREABLE;
+        const DATA: u64 = EL1_NEVER_EXECUTES | EL0_NEVER_EXECUTES;
+        match self {
+            Self::Device => DATA,
+            Self::RuntimeCode => MEMORY | READ_ONLY | EL0_NEVER_EXECUTES,
+            Self::RuntimeRead => MEMORY | READ_ONLY | DATA,
+            Self::RuntimeWrite => MEMORY | DATA,
+            Self::PayloadCode => MEMORY | EL0 | READ_ONLY | EL1_NEVER_EXECUTES,
+            Self::PayloadRead => MEMORY | EL0 | READ_ONLY | DATA,
+            Self::PayloadWrite => MEMORY | EL0 | DATA,
+        }
+    }
+}
+
+/// A root table and those below it. They hold their own addresses, so they must not move once
+/// something is mapped.
+#[repr(C, align(4096))]
+pub struct Tables {
+    tables: [[u64; ENTRIES]; TABLES],
+    /// The index of the last table in use.
+    last: usize,
+}
+
+impl Tables {
+    /// Tables that map nothing.
+    pub const fn empty() -> Self {
+        Self {
+            tables: [[0; ENTRIES]; TABLES],
+            last: 0,
+        }
+    }
+
+    /// The address for `TTBR0_EL1`.
+    pub fn root(&self) -> u64 {
+        self.tables.as_ptr() as u64
+    }
+
+    /// Maps `span` with the largest blocks that fit. Returns `None` if it is not whole pages, if
+    /// part of it is mapped already, or if the tables run out.
+    pub(crate) fn map(&mut self, span: Span, access: Access) -> Option<()> {
+        if !(span.start | span.size).is_multiple_of(PAGE) || span.end() > ADDRESS_LIMIT {
+            return None;
+        }
+        let mut address = span.start;
+        while address < span.end() {
+            let fits = |size: &u64| address.is_multiple_of(*size) && address + size <= span.end();
+            let size = LEVELS.into_iter().find(fits)?;
+            let kind = if size == PAGE { TABLE_OR_PAGE } else { 0 };
+            let entry = self.entry(address, size).filter(|entry| **entry == 0)?;
+            *entry = address | access.bits() | ACCESSED | kind | VALID;
+            address += size;
+        }
+        Some(())
+    }
+
+    /// The entry that maps `size` bytes at `address`, after adding any tables above it.
+    fn entry(&mut self, address: u64, size: u64) -> Option<&mut u64> {
+        let index = |size: u64| (address / size) as usize % ENTRIES;
+        let root = self.root();
+        let mut table = 0;
+        for above in LEVELS.into_iter().take_while(|&level| level > size) {
+            let entry = &mut self.tables.get_mut(table)?[index(above)];
+            if *entry == 0 {
+                self.last += 1;
+                *entry = (root + self.last as u64 * PAGE) | TABLE_OR_PAGE | VALID;
+            } else if *entry & TABLE_OR_PAGE == 0 {
+                return None;
+            }
+            table = (((*entry & ADDRESS) - root) / PAGE) as usize;
+        }
+        Some(&mut self.tables.get_mut(table)?[index(size)])
+    }
+}
