@@ -1,0 +1,289 @@
+//! The base domain's network under QEMU: the arguments that put the proxy in its only path.
+//!
+//! ```text
+//! card - device.sock - bartizan-proxy - uplink.sock - hub - QEMU's user network
+//! ```
+//!
+//! QEMU listens on both sockets and the proxy connects, so either may start first. Nothing here
+//! takes a TCP port, so runs in parallel cannot collide.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// The user network's gateway, which answers pings.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+/// Where the guest finds [`Options::host_ports`].
+pub const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 100);
+/// The card's Ethernet address.
+pub const MAC: [u8; 6] = [0x52, 0x54, 0x00, 0x12, 0x34, 0x56];
+
+const DEVICE_SOCKET: &str = "device.sock";
+const UPLINK_SOCKET: &str = "uplink.sock";
+const CAPTURE: &str = "uplink.pcap";
+
+/// The network card that the base domain gets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Nic {
+    /// virtio on PCI, in the one form that an SMMU can confine.
+    #[default]
+    VirtioPci,
+    /// CDC Ethernet, for a board that has a USB controller.
+    Usb,
+}
+
+/// How to wire the network.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The card.
+    pub nic: Nic,
+    /// Whether the proxy carries the traffic. With no monitor to admit it, a system goes without.
+    pub gated: bool,
+    /// Whether the uplink reaches all that this machine can, with a default route and DNS.
+    pub open: bool,
+    /// TCP ports on this machine's loopback that the guest reaches at [`HOST`]. A closed uplink
+    /// reaches no others, since a service on loopback may well lead further.
+    pub host_ports: Vec<u16>,
+    /// Whether to record the uplink's frames for [`Network::captured`].
+    pub capture: bool,
+}
+
+/// One run's network.
+#[derive(Clone, Debug)]
+pub struct Network {
+    directory: String,
+    proxy: String,
+    options: Options,
+}
+
+impl Network {
+    /// Plans a network whose sockets are in `directory`, which only this run may be able to enter.
+    /// `proxy` is the `bartizan-proxy` program, which a gate and host ports need.
+    pub fn new(
+        directory: impl AsRef<Path>,
+        proxy: impl AsRef<Path>,
+        mut options: Options,
+    ) -> Result<Self> {
+        let text = |path: &Path| {
+            let text = path.to_str().map(str::to_owned);
+            text.with_context(|| format!("QEMU needs a UTF-8 path, not {}", path.display()))
+        };
+        let directory = text(directory.as_ref())?;
+        ensure!(
+            !options.gated
+                || SocketAddr::from_pathname(format!("{directory}/{DEVICE_SOCKET}")).is_ok(),
+            "{directory} is too long a path for a Unix socket; set TMPDIR to a shorter one"
+        );
+        ensure!(
+            !options.host_ports.contains(&0),
+            "0 is not a port that a guest can reach"
+        );
+        options.host_ports.sort_unstable();
+        options.host_ports.dedup();
+        Ok(Self {
+            directory,
+            proxy: text(proxy.as_ref())?,
+            options,
+        })
+    }
+
+    /// The arguments that give QEMU the card and the uplink.
+    pub fn qemu_args(&self) -> Vec<String> {
+        let mut args = Vec::new();
+        let mut add = |flag: &str, value: String| args.extend([flag.to_owned(), value]);
+        add("-netdev", self.user_network());
+        if self.options.gated {
+            for (id, socket) in [("device", DEVICE_SOCKET), ("uplink", UPLINK_SOCKET)] {
+                let path = escaped(&self.path(socket));
+                add(
+                    "-netdev",
+                    format!("stream,id={id},server=on,addr.type=unix,addr.path={path}"),
+                );
+            }
+            for end in ["uplink", "user"] {
+                add(
+                    "-netdev",
+                    format!("hubport,id={end}-port,hubid=0,netdev={end}"),
+                );
+            }
+        }
+        let model = match self.options.nic {
+            Nic::VirtioPci => "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=",
+            Nic::Usb => "usb-net",
+        };
+        let peer = if self.options.gated { "device" } else { "user" };
+        let mac = MAC.map(|byte| format!("{byte:02x}")).join(":");
+        add("-device", format!("{model},netdev={peer},mac={mac}"));
+        if self.options.capture {
+            let file = escaped(&self.path(CAPTURE));
+            add(
+                "-object",
+                format!("filter-dump,id=capture,netdev=user,file={file}"),
+            );
+        }
+        args
+    }
+
+    /// The proxy for this network, with the key file `keys`, if the network has a gate.
+    pub fn proxy_command(&self, keys: &Path) -> Option<Command> {
+        self.options.gated.then(|| {
+            let mut command = Command::new(&self.proxy);
+            command.arg("serve").arg("--keys").arg(keys);
+            command.arg("--device").arg(self.path(DEVICE_SOCKET));
+            command.arg("--uplink").arg(self.path(UPLINK_SOCKET));
+            command
+        })
+    }
+
+    /// Every frame that the uplink has carried so far, in either direction, beyond the gate.
+    pub fn captured(&self) -> Result<Vec<Packet>> {
+        ensure!(self.options.capture, "this network records no frames");
+        let path = self.path(CAPTURE);
+        let file = fs::read(&path).with_context(|| format!("cannot read {path}"))?;
+        Ok(packets(&file).collect())
+    }
+
+    fn path(&self, name: &str) -> String {
+        format!("{}/{name}", self.directory)
+    }
+
+    fn user_network(&self) -> String {
+        // `restrict` also stops name look-ups, which QEMU would pass to the host's resolver.
+        let mut netdev = String::from(match self.options.open {
+            true => "user,id=user",
+            false => "user,id=user,restrict=on,ipv6=off",
+        });
+        // QEMU splits the command into words as a shell would, and runs it for each connection.
+        let program = escaped(&format!("'{}'", self.proxy.replace('\'', r"'\''")));
+        for port in &self.options.host_ports {
+            netdev += &format!(",guestfwd=tcp:{HOST}:{port}-cmd:{program} splice {port}");
+        }
+        netdev
+    }
+}
+
+/// `value` as part of one of QEMU's comma-separated options.
+fn escaped(value: &str) -> String {
+    value.replace(',', ",,")
+}
+
+/// An Ethernet frame on the uplink.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packet {
+    /// The frame, from its destination address on.
+    pub bytes: Vec<u8>,
+}
+
+impl Packet {
+    /// Whether the guest sent it, rather than the user network, whose addresses start with 52:55
+    /// or 52:56. So a guest that changes its own address is still counted.
+    pub fn is_from_device(&self) -> bool {
+        !matches!(self.bytes.get(6..8), Some([0x52, 0x55 | 0x56]))
+    }
+
+    /// Whether it is DHCP, which is all that crosses a shut gate.
+    pub fn is_dhcp(&self) -> bool {
+        const UDP: u8 = 17;
+        let plain_ipv4 = matches!(self.bytes.get(12..15), Some([0x08, 0x00, 0x45]));
+        let ports = self.bytes.get(34..38);
+        plain_ipv4
+            && self.bytes.get(23) == Some(&UDP)
+            && matches!(ports, Some([0, 68, 0, 67] | [0, 67, 0, 68]))
+    }
+}
+
+/// The whole records of a pcap file that QEMU, on this host, may still be writing.
+fn packets(file: &[u8]) -> impl Iterator<Item = Packet> {
+    const FILE_HEADER: usize = 24;
+    let mut rest = file.get(FILE_HEADER..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (header, body) = rest.split_first_chunk::<16>()?;
+        let [_seconds, _microseconds, length, _original_length] = header.as_chunks().0 else {
+            return None;
+        };
+        let bytes;
+        (bytes, rest) = body.split_at_checked(u32::from_ne_bytes(*length) as usize)?;
+        Some(Packet {
+            bytes: bytes.to_vec(),
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gated() -> Options {
+        Options {
+            gated: true,
+            ..Options::default()
+        }
+    }
+
+    fn args(options: Options) -> String {
+        Network::new("/run/a,b", "/it's/proxy", options)
+            .unwrap()
+            .qemu_args()
+            .join(" ")
+    }
+
+    #[test]
+    fn a_gated_card_has_no_path_but_the_proxy() {
+        assert!(args(gated()).contains("romfile=,netdev=device,"));
+        assert!(!args(gated()).contains("hubid=0,netdev=device"));
+        assert!(args(Options::default()).contains("romfile=,netdev=user,"));
+    }
+
+    #[test]
+    fn only_the_flag_opens_the_uplink() {
+        assert!(args(gated()).contains("restrict=on"));
+        assert!(args(Options::default()).contains("restrict=on"));
+        assert!(
+            !args(Options {
+                open: true,
+                ..gated()
+            })
+            .contains("restrict")
+        );
+    }
+
+    #[test]
+    fn a_path_cannot_add_options_or_words() {
+        let args = args(Options {
+            host_ports: vec![80, 80],
+            ..gated()
+        });
+        assert!(args.contains("addr.path=/run/a,,b/device.sock "));
+        assert_eq!(
+            args.matches(r":80-cmd:'/it'\''s/proxy' splice 80").count(),
+            1
+        );
+    }
+
+    #[test]
+    fn a_folder_too_deep_for_a_socket_is_refused_with_the_remedy() {
+        let error = Network::new("/deep".repeat(30), "proxy", gated()).unwrap_err();
+        assert!(error.to_string().contains("TMPDIR"));
+    }
+
+    #[test]
+    fn a_record_still_being_written_is_left_for_later() {
+        let record = |bytes: &[u8]| {
+            let length = (bytes.len() as u32).to_ne_bytes();
+            [&[0; 8], &length[..], &length, bytes].concat()
+        };
+        let file = [vec![0; 24], record(b"first"), record(b"second")].concat();
+        let lengths = |file| {
+            packets(file)
+                .map(|packet| packet.bytes.len())
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(lengths(&file), [5, 6]);
+        assert_eq!(lengths(&file[..file.len() - 1]), [5]);
+        assert_eq!(lengths(&file[..3]), [0; 0]);
+    }
+}

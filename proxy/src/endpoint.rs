@@ -1,0 +1,233 @@
+//! The heartbeat port: a small TCP stack that gives the proxy an address on the device's own link.
+//!
+//! So heartbeats need no lease, no root and no uplink, and open no hole in the gate.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use bartizan_abi::wire::PROXY;
+use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use smoltcp::phy::{self, DeviceCapabilities, Medium};
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::time::Instant as Timestamp;
+use smoltcp::wire::IpCidr;
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
+use tokio::sync::mpsc::{Receiver, Sender};
+
+use crate::filter::PROXY_MAC;
+use crate::heartbeat::Stream;
+
+/// The proxy answers any link-local address.
+const LINK_LOCAL_PREFIX: u8 = 16;
+/// The longest frame that the stack sends.
+const MTU: usize = 1514;
+/// The size of each of a connection's buffers.
+const BUFFER: usize = 8192;
+/// The most connections that may be half open. A further one displaces the oldest.
+const MAX_HALF_OPEN: usize = 16;
+
+/// Answers `frames` with `answers`, and hands each new connection to `arrivals`.
+pub async fn run(
+    mut frames: Receiver<Vec<u8>>,
+    answers: Sender<Vec<u8>>,
+    arrivals: Sender<Box<dyn Stream>>,
+) -> io::Result<Infallible> {
+    let mut stack = Stack::new(answers, arrivals)?;
+    let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
+    poll_fn(|context| {
+        loop {
+            if let Poll::Ready(frame) = frames.poll_recv(context) {
+                stack.link.received = frame;
+            }
+            if stack.step(context) {
+                continue;
+            }
+            let Some(delay) = stack.delay() else {
+                return Poll::Pending;
+            };
+            timer.as_mut().reset((Instant::now() + delay).into());
+            std::task::ready!(timer.as_mut().poll(context));
+        }
+    })
+    .await
+}
+
+struct Stack {
+    started: Instant,
+    link: Link,
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    listener: SocketHandle,
+    /// Oldest first. One that is half open has no pipe yet.
+    connections: Vec<(SocketHandle, Option<DuplexStream>)>,
+    arrivals: Sender<Box<dyn Stream>>,
+}
+
+impl Stack {
+    fn new(answers: Sender<Vec<u8>>, arrivals: Sender<Box<dyn Stream>>) -> io::Result<Self> {
+        let mut link = Link {
+            received: None,
+            answers,
+        };
+        let mut config = Config::new(PROXY_MAC.into());
+        config.random_seed = u64::from_ne_bytes(crate::random()?);
+        let mut interface = Interface::new(config, &mut link, Timestamp::ZERO);
+        let address = IpCidr::new((*PROXY.ip()).into(), LINK_LOCAL_PREFIX);
+        interface.update_ip_addrs(|addresses| addresses.extend([address]));
+        let mut sockets = SocketSet::new(Vec::new());
+        Ok(Self {
+            started: Instant::now(),
+            link,
+            interface,
+            listener: sockets.add(listener()),
+            sockets,
+            connections: Vec::new(),
+            arrivals,
+        })
+    }
+
+    fn now(&self) -> Timestamp {
+        Timestamp::ZERO + self.started.elapsed().into()
+    }
+
+    /// How long until a TCP timer is due, if one is running.
+    fn delay(&mut self) -> Option<Duration> {
+        let delay = self.interface.poll_delay(self.now(), &self.sockets);
+        delay.map(Duration::from)
+    }
+
+    /// Does what can be done at once, and returns whether there may be more.
+    fn step(&mut self, context: &mut Context<'_>) -> bool {
+        let mut progress = self.link.received.is_some();
+        self.interface
+            .poll(self.now(), &mut self.link, &mut self.sockets);
+        if !self.sockets.get::<Socket>(self.listener).is_listening() {
+            self.connections.push((self.listener, None));
+            self.listener = self.sockets.add(listener());
+        }
+
+        let mut half_open = self
+            .connections
+            .iter()
+            .filter(|(_, pipe)| pipe.is_none())
+            .count();
+        self.connections.retain_mut(|(handle, pipe)| {
+            let socket = self.sockets.get_mut::<Socket>(*handle);
+            let keep = match socket.state() {
+                State::Closed | State::Listen => false,
+                State::SynReceived if half_open > MAX_HALF_OPEN => {
+                    half_open -= 1;
+                    false
+                }
+                State::SynReceived => true,
+                _ => {
+                    let pipe = pipe.get_or_insert_with(|| hand_over(&self.arrivals));
+                    progress |= pump(socket, pipe, context);
+                    true
+                }
+            };
+            if !keep {
+                self.sockets.remove(*handle);
+            }
+            keep
+        });
+        progress
+    }
+}
+
+fn listener() -> Socket<'static> {
+    let buffer = || SocketBuffer::new(vec![0; BUFFER]);
+    let mut socket = Socket::new(buffer(), buffer());
+    socket.set_nagle_enabled(false);
+    socket.set_ack_delay(None);
+    socket
+        .listen(PROXY.port())
+        .expect("the socket is new and the port is not 0");
+    socket
+}
+
+/// Makes a connection's pipe. If its far end finds no room, it reads as closed.
+fn hand_over(arrivals: &Sender<Box<dyn Stream>>) -> DuplexStream {
+    let (near, far) = tokio::io::duplex(BUFFER);
+    let _ = arrivals.try_send(Box::new(far));
+    near
+}
+
+/// Moves bytes both ways, resets the connection if either end has left, and returns whether it
+/// did any of that.
+fn pump(socket: &mut Socket<'_>, pipe: &mut DuplexStream, context: &mut Context<'_>) -> bool {
+    let mut pipe = Pin::new(pipe);
+    let count = |moved: Poll<io::Result<usize>>| match moved {
+        Poll::Pending => (0, Some(0)),
+        Poll::Ready(Ok(0) | Err(_)) => (0, None),
+        Poll::Ready(Ok(count)) => (count, Some(count)),
+    };
+    let received = socket.recv(|bytes| match bytes {
+        [] => (0, Some(0)),
+        _ => count(pipe.as_mut().poll_write(context, bytes)),
+    });
+    let sent = socket.send(|room| match room {
+        [] => (0, Some(0)),
+        _ => {
+            let mut room = ReadBuf::new(room);
+            let read = pipe.as_mut().poll_read(context, &mut room);
+            count(read.map_ok(|()| room.filled().len()))
+        }
+    });
+    match (received, sent) {
+        (Ok(Some(received)), Ok(Some(sent))) => received + sent > 0,
+        _ => {
+            socket.abort();
+            true
+        }
+    }
+}
+
+/// The device's link, as smoltcp sees it.
+struct Link {
+    received: Option<Vec<u8>>,
+    answers: Sender<Vec<u8>>,
+}
+
+struct Received(Vec<u8>);
+struct Answer<'a>(&'a Sender<Vec<u8>>);
+
+impl phy::Device for Link {
+    type RxToken<'a> = Received;
+    type TxToken<'a> = Answer<'a>;
+
+    fn receive(&mut self, _: Timestamp) -> Option<(Received, Answer<'_>)> {
+        Some((Received(self.received.take()?), Answer(&self.answers)))
+    }
+
+    fn transmit(&mut self, _: Timestamp) -> Option<Answer<'_>> {
+        Some(Answer(&self.answers))
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ethernet;
+        capabilities.max_transmission_unit = MTU;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Received {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.0)
+    }
+}
+
+impl phy::TxToken for Answer<'_> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
+        let mut frame = vec![0; length];
+        let result = write(&mut frame);
+        // A full queue loses the frame, as a busy link would.
+        let _ = self.0.try_send(frame);
+        result
+    }
+}

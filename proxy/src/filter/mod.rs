@@ -1,0 +1,104 @@
+//! What becomes of each Ethernet frame between a device and its uplink.
+//!
+//! A shut gate forwards no frame as it came. Heartbeats end at the proxy's own address, and DHCP
+//! is read and written afresh, so there is no header, tag or fragment to hide anything in.
+
+mod dhcp;
+
+use std::time::Instant;
+
+use bartizan_abi::wire::PROXY;
+use smoltcp::wire::{ArpPacket, EthernetAddress, EthernetFrame, EthernetProtocol, Ipv4Packet};
+
+/// The Ethernet address of the proxy's heartbeat port: unicast, and locally administered.
+pub const PROXY_MAC: EthernetAddress = EthernetAddress([0x02, b'B', b'Z', 0, 0, 1]);
+/// The longest frame that is forwarded.
+pub const MAX_FRAME: usize = 9216;
+
+/// Where a frame goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// To the other side, as it is, provided that the gate stays open until it is sent.
+    Forward,
+    /// To the proxy's heartbeat port.
+    Heartbeat,
+    /// Nowhere; this address set-up frame goes to the other side in its place.
+    Replace(Vec<u8>),
+    /// Nowhere.
+    Drop,
+}
+
+/// The filter for one device.
+#[derive(Debug, Default)]
+pub struct Filter {
+    dhcp: dhcp::Exchange,
+}
+
+impl Filter {
+    /// Routes a frame that the device sent. `open` is the gate's position at `now`.
+    pub fn outbound(&mut self, frame: &[u8], open: bool, now: Instant) -> Route {
+        match Ends::of(frame) {
+            None => Route::Drop,
+            Some(ends) if ends.to_proxy => Route::Heartbeat,
+            Some(_) if open => Route::Forward,
+            Some(_) => self
+                .dhcp
+                .request(frame, now)
+                .map_or(Route::Drop, Route::Replace),
+        }
+    }
+
+    /// Routes a frame that came from the uplink.
+    pub fn inbound(&mut self, frame: &[u8], open: bool) -> Route {
+        match Ends::of(frame) {
+            None => Route::Drop,
+            // A stranger who could speak as the proxy could break the device's connection to it.
+            Some(ends) if ends.from_proxy => Route::Drop,
+            Some(_) if open => Route::Forward,
+            Some(_) => self.dhcp.reply(frame).map_or(Route::Drop, Route::Replace),
+        }
+    }
+}
+
+/// Whether a frame names the proxy, by its Ethernet or its IP address.
+struct Ends {
+    from_proxy: bool,
+    to_proxy: bool,
+}
+
+impl Ends {
+    /// Returns `None` for a frame that is too long, or shorter than its headers say.
+    fn of(frame: &[u8]) -> Option<Self> {
+        if frame.len() > MAX_FRAME {
+            return None;
+        }
+        let ethernet = EthernetFrame::new_checked(frame).ok()?;
+        let proxy = PROXY.ip().octets();
+        let (from, to) = match untagged(ethernet.ethertype(), ethernet.payload()) {
+            (EthernetProtocol::Arp, payload) => ArpPacket::new_checked(payload).map(|arp| {
+                let (from, to) = (arp.source_protocol_addr(), arp.target_protocol_addr());
+                (from == proxy, to == proxy)
+            }),
+            (EthernetProtocol::Ipv4, payload) => Ipv4Packet::new_checked(payload)
+                .map(|ip| (ip.src_addr() == *PROXY.ip(), ip.dst_addr() == *PROXY.ip())),
+            _ => Ok((false, false)),
+        }
+        .ok()?;
+        Some(Self {
+            from_proxy: from || ethernet.src_addr() == PROXY_MAC,
+            to_proxy: to || ethernet.dst_addr() == PROXY_MAC,
+        })
+    }
+}
+
+/// Looks behind VLAN tags, since Linux takes a frame tagged for VLAN 0 as its own.
+fn untagged(mut protocol: EthernetProtocol, mut payload: &[u8]) -> (EthernetProtocol, &[u8]) {
+    const CUSTOMER_TAG: u16 = 0x8100;
+    const SERVICE_TAG: u16 = 0x88A8;
+    while let (CUSTOMER_TAG | SERVICE_TAG, [_, _, high, low, rest @ ..]) =
+        (protocol.into(), payload)
+    {
+        (protocol, payload) = (u16::from_be_bytes([*high, *low]).into(), rest);
+    }
+    (protocol, payload)
+}

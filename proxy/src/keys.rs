@@ -1,0 +1,167 @@
+//! The proxy's key file: the other half of one device's identity.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use bartizan_abi::identity::{self, Identity, Key};
+use bartizan_link::public_key;
+
+/// The version of the key file.
+pub const VERSION: u32 = 1;
+/// The longest key file, in bytes.
+const MAX_FILE: u64 = 64 << 10;
+
+/// What a proxy needs to talk to one device. It has no `Debug`, so that it cannot end up in a log.
+#[derive(Clone)]
+pub struct Keys {
+    /// Proves to the device that a challenge comes from its proxy.
+    pub proxy_secret: Key,
+    /// The only device that this proxy admits.
+    pub device_public: Key,
+}
+
+/// Why there are no keys to use. No message quotes the file, which holds a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The file cannot be read.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The file's mode lets anyone in.
+    #[error("it holds a secret but is open to every user; run `chmod 600` on it")]
+    Exposed,
+    /// The two files from `bartizan keys` were mixed up.
+    #[error("this is a device's identity; the proxy takes the proxy.key that was made with it")]
+    Identity,
+    /// It is too long or not text.
+    #[error("a key file is UTF-8 text of less than 64 KiB, as `bartizan keys` writes it")]
+    Foreign,
+    /// The TOML is wrong at that line.
+    #[error("line {0}: {1}")]
+    Syntax(usize, String),
+    /// It lacks that key.
+    #[error("`{0}` is missing")]
+    Missing(&'static str),
+    /// It has a key that this version does not.
+    #[error("it has a key other than `version`, `proxy_secret` and `device_public`")]
+    Unknown,
+    /// It has a version that this build does not read.
+    #[error("this proxy reads only files with `version = {VERSION}`")]
+    Version,
+    /// That key's value is not a key.
+    #[error("`{0}` must be 64 hexadecimal digits in quotes")]
+    Digits(&'static str),
+}
+
+impl Keys {
+    /// Makes fresh keys for a proxy and its device, or fails if the system has no entropy.
+    pub fn generate() -> io::Result<(Self, Identity)> {
+        let (proxy_secret, device_secret) = (crate::random()?, crate::random()?);
+        let keys = Self {
+            proxy_secret,
+            device_public: public_key(&device_secret),
+        };
+        let identity = Identity {
+            device_secret,
+            proxy_public: public_key(&proxy_secret),
+        };
+        Ok((keys, identity))
+    }
+
+    /// Reads a key file.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let file = File::open(path)?;
+        let mut bytes = Vec::new();
+        (&file).take(MAX_FILE).read_to_end(&mut bytes)?;
+        let keys = Self::decode(&bytes)?;
+        match file.metadata()?.permissions().mode() & 0o006 {
+            0 => Ok(keys),
+            _ => Err(Error::Exposed),
+        }
+    }
+
+    /// Reads a key file's contents.
+    pub fn decode(file: &[u8]) -> Result<Self, Error> {
+        if file.starts_with(&identity::MAGIC) {
+            return Err(Error::Identity);
+        }
+        let text = str::from_utf8(file).ok();
+        let text = text.filter(|text| (text.len() as u64) < MAX_FILE);
+        let text = text.ok_or(Error::Foreign)?;
+        let mut table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let before = file.iter().take(error.span().map_or(0, |span| span.start));
+            let line = 1 + before.filter(|&&byte| byte == b'\n').count();
+            Error::Syntax(line, error.message().to_owned())
+        })?;
+
+        let mut take = |name| table.remove(name).ok_or(Error::Missing(name));
+        if take("version")?.as_integer() != Some(VERSION.into()) {
+            return Err(Error::Version);
+        }
+        let mut key = |name| {
+            let value = take(name)?;
+            let digits = value.as_str().ok_or(Error::Digits(name))?;
+            hex::FromHex::from_hex(digits.trim()).or(Err(Error::Digits(name)))
+        };
+        let keys = Self {
+            proxy_secret: key("proxy_secret")?,
+            device_public: key("device_public")?,
+        };
+        table.is_empty().then_some(keys).ok_or(Error::Unknown)
+    }
+
+    /// The key file's contents.
+    pub fn encode(&self) -> String {
+        format!(
+            "# Keys for bartizan-proxy. Keep this file secret.\n\
+             version = {VERSION}\n\
+             proxy_secret = \"{}\"\n\
+             device_public = \"{}\"\n",
+            hex::encode(self.proxy_secret),
+            hex::encode(self.device_public),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: Keys = Keys {
+        proxy_secret: [0xAB; 32],
+        device_public: [0xCD; 32],
+    };
+
+    #[test]
+    fn a_file_is_read_however_an_editor_saved_it() {
+        let file = SAMPLE.encode();
+        for saved in [
+            file.replace('\n', "\r\n"),
+            format!("\u{FEFF}{file}"),
+            file.replace("ab", "AB"),
+            file.trim().replace('"', "'"),
+        ] {
+            let keys = Keys::decode(saved.as_bytes()).unwrap();
+            assert_eq!(keys.encode(), file);
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_its_cause_and_never_the_secret() {
+        let file = SAMPLE.encode();
+        for (damaged, cause) in [
+            (String::new(), "`version` is missing"),
+            (file.replace("= 1", "= 2"), "version = 1"),
+            (file.replace("ab\"", "\""), "`proxy_secret` must be 64"),
+            (file.replace("ab\"", "ab"), "line 3"),
+            (file.replace("device_", ""), "`device_public` is missing"),
+            (format!("{file}port = 1"), "a key other than"),
+            (format!("{file}{}", " ".repeat(70_000)), "64 KiB"),
+            ("BARTIZID".into(), "a device's identity"),
+        ] {
+            let error = Keys::decode(damaged.as_bytes()).err().unwrap().to_string();
+            assert!(error.contains(cause) && !error.contains("abab"), "{error}");
+        }
+    }
+}
