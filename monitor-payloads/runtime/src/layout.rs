@@ -128,3 +128,109 @@ fn check_payload(header: &PayloadHeader) -> Option<()> {
         && (header.code..header.data).contains(&header.entry))
     .then_some(())
 }
+
+#[cfg(test)]
+mod tests {
+    use bartizan_abi::image::{Domain, Mapping};
+
+    use super::*;
+
+    const SECTIONS: Sections = Sections {
+        rodata: RAM + 0x1_0000,
+        data: RAM + 0x1_2000,
+        guard: RAM + 0x4_0000,
+        stack_top: RAM + 0x6_1000,
+    };
+    const HEADER: PayloadHeader = PayloadHeader {
+        magic: PAYLOAD_MAGIC,
+        version: PAYLOAD_VERSION,
+        code: PAYLOAD.start + PAGE,
+        entry: PAYLOAD.start + PAGE + 8,
+        data: PAYLOAD.start + 2 * PAGE,
+        end: PAYLOAD.start + 3 * PAGE,
+    };
+
+    /// As many banks as there can be, each with ends that need tables of their own.
+    fn config() -> Config {
+        let mut banks = Domain::empty().ram;
+        for bank in 0..4 {
+            let host = Span::new((bank << 32) + PAGE, 3 << 30);
+            let guest = host.start;
+            banks.push(Mapping { guest, host }).unwrap();
+        }
+        Config::new(2, 500, banks, (2 << 20) + 100, 30 << 20).unwrap()
+    }
+
+    fn mapped(config: &Config, header: &PayloadHeader) -> Result<Box<Tables>, Error> {
+        let mut tables = Box::new(Tables::empty());
+        map(&mut tables, &SECTIONS, config, header).map(|()| tables)
+    }
+
+    #[test]
+    fn each_page_allows_only_what_its_job_needs() {
+        let config = config();
+        let tables = mapped(&config, &HEADER).unwrap();
+        for page in (RAM..RAM + config.memory() + PAGE).step_by(PAGE as usize) {
+            let expected = [
+                (SECTIONS.rodata, Some("r-x/---")),
+                (SECTIONS.data, Some("r--/---")),
+                (SECTIONS.guard, Some("rw-/---")),
+                (SECTIONS.guard + PAGE, None),
+                (SECTIONS.stack_top, Some("rw-/---")),
+                (CONFIG.start, None),
+                (CONFIG.end(), Some("rw-/---")),
+                (HEADER.code, Some("r--/r--")),
+                (HEADER.data, Some("r--/r-x")),
+                (HEADER.end, Some("rw-/rw-")),
+                (PAYLOAD_STACK.start, None),
+                (SETTINGS, Some("rw-/rw-")),
+                (config.workspace.start, Some("r--/r--")),
+                (config.workspace.end(), Some("rw-/rw-")),
+                (u64::MAX, None),
+            ];
+            let (_, rights) = expected.into_iter().find(|(end, _)| page < *end).unwrap();
+            assert_eq!(tables.rights(page).as_deref(), rights, "{page:#x}");
+        }
+        for device in [UART, GIC.start] {
+            assert_eq!(tables.rights(device).as_deref(), Some("rw-/---"));
+        }
+    }
+
+    #[test]
+    fn the_window_is_read_only_and_ends_with_each_bank() {
+        let config = config();
+        let tables = mapped(&config, &HEADER).unwrap();
+        for bank in config.watched.iter().map(Mapping::guest_span) {
+            let rights = |address| tables.rights(WATCH_WINDOW + address);
+            for inside in [bank.start, bank.start + (1 << 30), bank.end() - 1] {
+                assert_eq!(rights(inside).as_deref(), Some("r--/r--"));
+            }
+            assert_eq!((rights(bank.start - 1), rights(bank.end())), (None, None));
+        }
+    }
+
+    #[test]
+    fn an_image_that_makes_no_sense_is_refused() {
+        type Spoiler = fn(&mut Config, &mut PayloadHeader);
+        let cases: [(Spoiler, Error); 10] = [
+            (|config, _| config.version += 1, Error::Config),
+            (|config, _| config.gic_version = 4, Error::Config),
+            (|config, _| config.settings.size = u64::MAX, Error::Config),
+            (|config, _| config.workspace = CONFIG, Error::Config),
+            (
+                |config, _| config.workspace.start -= PAGE,
+                Error::Unmappable,
+            ),
+            (|_, header| header.version += 1, Error::Payload),
+            (|_, header| header.code = CONFIG.start, Error::Payload),
+            (|_, header| header.entry = RUNTIME.start, Error::Payload),
+            (|_, header| header.end = PAYLOAD_STACK.start, Error::Payload),
+            (|_, header| header.data += 4, Error::Unmappable),
+        ];
+        for (number, (spoil, error)) in cases.into_iter().enumerate() {
+            let (mut config, mut header) = (config(), HEADER);
+            spoil(&mut config, &mut header);
+            assert_eq!(mapped(&config, &header).err(), Some(error), "case {number}");
+        }
+    }
+}

@@ -118,3 +118,33 @@ impl Tables {
         Some(&mut self.tables.get_mut(table)?[index(size)])
     }
 }
+
+#[cfg(test)]
+impl Tables {
+    /// Walks to `address` as the MMU would, and returns what EL1 and EL0 may do there: `rw-/---`.
+    pub(crate) fn rights(&self, address: u64) -> Option<String> {
+        let mut table = 0;
+        for size in LEVELS {
+            let entry = self.tables[table][(address / size) as usize % ENTRIES];
+            if entry & VALID == 0 {
+                return None;
+            }
+            if size == PAGE || entry & TABLE_OR_PAGE == 0 {
+                assert_eq!(entry & ADDRESS, address / size * size);
+                let (writable, shared) = (entry & READ_ONLY == 0, entry & EL0 != 0);
+                let letter = |allowed: bool, letter| if allowed { letter } else { '-' };
+                return Some(String::from_iter([
+                    'r',
+                    letter(writable, 'w'),
+                    letter(entry & EL1_NEVER_EXECUTES == 0, 'x'),
+                    '/',
+                    letter(shared, 'r'),
+                    letter(shared && writable, 'w'),
+                    letter(entry & EL0_NEVER_EXECUTES == 0, 'x'),
+                ]));
+            }
+            table = (((entry & ADDRESS) - self.root()) / PAGE) as usize;
+        }
+        unreachable!("the last level holds only pages")
+    }
+}

@@ -1,0 +1,265 @@
+//! The runtime's promises, as the agent and the proxy see them.
+
+mod rig;
+
+use std::time::Duration;
+
+use bartizan_abi::mailbox::{Reference, ToMonitor};
+use bartizan_abi::wire::{Finding, Report, Source};
+use bartizan_monitor_runtime::{Exit, Job, Monitor};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::rig::{JOB, PERIOD, Rig, config};
+
+const TAMPERED: Finding = Finding {
+    source: Source::KERNEL_CODE,
+    address: 0x6021_0123,
+};
+const BLOCKED: Finding = Finding {
+    source: Source::DMA,
+    address: 0x4020_0000,
+};
+const PROMPTLY: Duration = Duration::from_millis(15);
+
+fn source(rig: &mut Rig) -> Option<Source> {
+    rig.heartbeat().finding.map(|finding| finding.source)
+}
+
+fn count(rig: &Rig, wanted: Job) -> usize {
+    let jobs = rig.machine.jobs.iter();
+    jobs.filter(|(_, job)| *job == wanted).count()
+}
+
+#[test]
+fn it_refuses_to_start_without_identity_or_entropy() {
+    let (mut nameless, mut unseeded) = (config(), config());
+    nameless.identity.fill(0);
+    unseeded.seed.fill(0);
+    for (mut config, why) in [(nameless, "identity"), (unseeded, "entropy")] {
+        let refusal = Monitor::new(&mut config).err().unwrap().to_string();
+        assert!(refusal.contains(why), "{refusal}");
+    }
+}
+
+#[test]
+fn no_secret_stays_in_the_configuration() {
+    let mut config = config();
+    Monitor::new(&mut config).unwrap();
+    assert_eq!((config.seed, config.identity), ([0; _], [0; _]));
+}
+
+#[test]
+fn nothing_is_vouched_for_until_the_reference_is_whole() {
+    let mut rig = Rig::booted();
+    rig.run_for(4 * PERIOD);
+    assert_eq!(rig.machine.jobs, []);
+    rig.post(ToMonitor::TakeReference(1));
+    rig.run_into_job();
+    let status = rig.heartbeat();
+    assert_eq!((status.reference, status.check_age_ms), (false, None));
+}
+
+#[test]
+fn checks_are_a_period_apart_with_sleep_between() {
+    let mut rig = Rig::watching();
+    rig.run_until(|machine| machine.jobs.len() == 5);
+    for pair in rig.machine.jobs.windows(2) {
+        assert_eq!(
+            (pair[1].0 - pair[0].0, pair[1].1),
+            (JOB + PERIOD, Job::Check)
+        );
+    }
+    assert!(rig.machine.asleep >= 4 * PERIOD);
+    let status = rig.heartbeat();
+    assert_eq!((status.reference, status.finding), (true, None));
+}
+
+#[test]
+fn the_age_runs_from_the_start_of_the_last_whole_check() {
+    let mut rig = Rig::watching();
+    rig.run_until(|machine| machine.jobs.len() == 3);
+    let expected = (rig.machine.now - rig.machine.jobs[1].0).as_millis() as u32;
+    let age = rig.heartbeat().check_age_ms.unwrap();
+    assert!((expected..=expected + 1).contains(&age), "{age} ms");
+}
+
+#[test]
+fn a_hung_payload_delays_no_heartbeat_and_its_check_goes_stale() {
+    let mut rig = Rig::watching();
+    rig.run_into_job();
+    rig.machine.work = Duration::MAX;
+    rig.run_for(Duration::from_secs(20));
+    let asked = rig.machine.now;
+    assert!(rig.heartbeat().check_age_ms > Some(20_000));
+    assert!(rig.machine.now - asked < PROMPTLY);
+}
+
+#[test]
+fn a_finding_is_sent_at_once_and_then_in_every_reply() {
+    let mut rig = Rig::watching();
+    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    assert!(matches!(rig.next_report(), Report::Alert(status) if status.finding == Some(TAMPERED)));
+    rig.machine.alarms.push_back(BLOCKED);
+    for _ in 0..3 {
+        rig.run_for(2 * PERIOD);
+        assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
+    }
+}
+
+#[test]
+fn a_finding_outlives_a_reset() {
+    let mut rig = Rig::watching();
+    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    rig.next_report();
+    rig.reboot();
+    assert_eq!(rig.request_reference(), Reference::Taken);
+    assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
+}
+
+#[test]
+fn a_second_request_is_refused_and_latched() {
+    let mut rig = Rig::watching();
+    assert_eq!(rig.request_reference(), Reference::Refused);
+    rig.run_for(2 * PERIOD);
+    assert_eq!(source(&mut rig), Some(Source::SECOND_REFERENCE));
+    assert_eq!(count(&rig, Job::TakeReference), 1);
+}
+
+#[test]
+fn a_request_while_the_first_is_in_hand_is_a_second_request() {
+    let mut rig = Rig::booted();
+    rig.post(ToMonitor::TakeReference(1));
+    rig.run_into_job();
+    assert_eq!(rig.request_reference(), Reference::Refused);
+    assert_eq!(source(&mut rig), Some(Source::SECOND_REFERENCE));
+}
+
+#[test]
+fn a_reference_that_fails_cannot_be_tried_again() {
+    let mut rig = Rig::booted();
+    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    assert_eq!(rig.request_reference(), Reference::Failed);
+    assert_eq!(rig.request_reference(), Reference::Refused);
+    let status = rig.heartbeat();
+    assert_eq!((status.reference, status.finding), (false, Some(TAMPERED)));
+}
+
+#[test]
+fn a_reset_withdraws_the_reference_and_allows_a_new_one() {
+    let mut rig = Rig::watching();
+    rig.reboot();
+    rig.run_for(2 * PERIOD);
+    assert!(!rig.heartbeat().reference);
+    assert_eq!(count(&rig, Job::Check), 0);
+    assert_eq!(rig.request_reference(), Reference::Taken);
+    let status = rig.heartbeat();
+    assert_eq!((status.reference, status.finding), (true, None));
+}
+
+#[test]
+fn a_domain_that_is_not_running_gets_no_reference() {
+    let mut rig = Rig::booted();
+    rig.machine.generation += 1;
+    assert_eq!(rig.request_reference(), Reference::Failed);
+    assert_eq!(rig.machine.jobs, []);
+}
+
+#[test]
+fn what_is_read_during_a_reset_is_no_finding() {
+    for generation in [2, 3] {
+        let mut rig = Rig::watching();
+        rig.machine.reset_under_payload = Some(generation);
+        rig.machine.exits.push_back(Exit::Found(TAMPERED));
+        rig.run_until(|machine| machine.exits.is_empty());
+        rig.reboot();
+        assert_eq!(rig.request_reference(), Reference::Taken);
+        assert_eq!(source(&mut rig), None);
+    }
+}
+
+#[test]
+fn a_reference_that_spans_a_reset_is_taken_again() {
+    let mut rig = Rig::booted();
+    rig.post(ToMonitor::TakeReference(1));
+    rig.run_into_job();
+    rig.machine.generation += 2;
+    assert_eq!(rig.request_reference(), Reference::Taken);
+    assert_eq!(count(&rig, Job::TakeReference), 2);
+}
+
+#[test]
+fn an_alarm_is_a_finding_even_from_a_boot_that_is_over() {
+    let mut rig = Rig::watching();
+    rig.machine.alarms.extend([BLOCKED; 3]);
+    rig.reboot();
+    assert_eq!(rig.heartbeat().finding, Some(BLOCKED));
+}
+
+#[test]
+fn a_payload_that_fails_is_a_finding_and_never_runs_again() {
+    let mut rig = Rig::booted();
+    rig.machine.exits.extend([Exit::Failed, Exit::Finished]);
+    assert_eq!(rig.request_reference(), Reference::Failed);
+    rig.reboot();
+    assert_eq!(rig.request_reference(), Reference::Failed);
+    assert_eq!(source(&mut rig), Some(Source::PAYLOAD));
+    assert_eq!(rig.machine.exits, [Exit::Finished]);
+}
+
+#[test]
+fn a_full_mailbox_loses_no_reply_and_stops_no_check() {
+    let mut rig = Rig::watching();
+    rig.machine.mailbox_full = true;
+    rig.challenge(1);
+    rig.challenge(2);
+    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    rig.run_until(|machine| machine.jobs.len() == 4);
+    rig.machine.mailbox_full = false;
+    assert!(matches!(rig.next_report(), Report::Reply([1, ..], _)));
+    assert!(matches!(rig.next_report(), Report::Alert(_)));
+    assert!(
+        matches!(rig.next_report(), Report::Reply([2, ..], status) if status.finding.is_some())
+    );
+}
+
+#[test]
+fn a_flood_neither_stops_checks_nor_fills_the_console() {
+    let requests = ToMonitor::TakeReference(1).encode(&mut [0; _]).to_vec();
+    for flood in [vec![], vec![0xFF; 4096], vec![1; 4097], requests] {
+        let mut rig = Rig::watching();
+        rig.machine.flood = Some(flood);
+        rig.run_for(4 * (PERIOD + 2 * JOB));
+        assert_eq!(count(&rig, Job::Check), 4);
+        assert!(rig.machine.log.len() <= 2, "{:?}", rig.machine.log);
+    }
+}
+
+/// Datagrams that mostly have a sound header, so that they get past the first check.
+fn garbage() -> impl Strategy<Value = Vec<u8>> {
+    let framed = (2..6u8, 0..2u8, vec(any::<u8>(), 0..200))
+        .prop_map(|(kind, tag, body)| [vec![1, kind, 0, 0, tag, 0, 0, 0], body].concat());
+    prop_oneof![4 => framed, 1 => vec(2..=u8::MAX, 0..5000)]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 16,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn garbage_changes_nothing(datagrams in vec(garbage(), 1..12)) {
+        let mut rig = Rig::watching();
+        rig.machine.inbox.extend(datagrams);
+        rig.run_until(|machine| machine.inbox.is_empty());
+        rig.machine.sent.clear();
+        rig.connect();
+        let status = rig.heartbeat();
+        prop_assert_eq!((status.reference, status.finding), (true, None));
+        prop_assert_eq!(rig.machine.log.len(), 1);
+    }
+}

@@ -1,0 +1,236 @@
+//! A monitor on a scripted machine, with the agent's and the proxy's ends of a real link.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::time::Duration;
+
+use bartizan_abi::call::Error;
+use bartizan_abi::identity::{self, Identity, Key};
+use bartizan_abi::image::Domain;
+use bartizan_abi::mailbox::{Buffer, Frame, Reference, ToAgent, ToMonitor};
+use bartizan_abi::monitor::Config;
+use bartizan_abi::wire::{Finding, Report, Request, Status};
+use bartizan_link::{Channel, Responder, public_key};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor};
+
+pub const PERIOD: Duration = Duration::from_millis(500);
+/// How long the payload takes over a job: several slices.
+pub const JOB: Duration = Duration::from_millis(35);
+const PROXY_SECRET: Key = [7; 32];
+const CONNECTION: u32 = 0x1234;
+
+pub fn config() -> Config {
+    let banks = Domain::empty().ram;
+    let mut config = Config::new(2, PERIOD.as_millis() as u64, banks, 0, 0).unwrap();
+    let identity = Identity {
+        device_secret: [9; 32],
+        proxy_public: public_key(&PROXY_SECRET),
+    };
+    config.identity[..identity::LENGTH].copy_from_slice(&identity.encode());
+    config.seed = std::array::from_fn(|index| index as u8);
+    config
+}
+
+#[derive(Default)]
+pub struct Fake {
+    pub now: Instant,
+    pub generation: u64,
+    pub alarms: VecDeque<Finding>,
+    pub inbox: VecDeque<Vec<u8>>,
+    /// Received whenever the inbox is empty.
+    pub flood: Option<Vec<u8>>,
+    pub sent: VecDeque<Vec<u8>>,
+    pub mailbox_full: bool,
+    pub jobs: Vec<(Instant, Job)>,
+    /// What is left of the job in hand.
+    pub work: Duration,
+    /// How the payload's next runs end, in place of working.
+    pub exits: VecDeque<Exit>,
+    /// The generation that the payload's next run ends in.
+    pub reset_under_payload: Option<u64>,
+    pub asleep: Duration,
+    pub log: Vec<String>,
+}
+
+impl Machine for Fake {
+    fn now(&self) -> Instant {
+        self.now
+    }
+
+    fn generation(&mut self) -> u64 {
+        self.generation
+    }
+
+    fn take_alarm(&mut self) -> Option<Finding> {
+        self.alarms.pop_front()
+    }
+
+    fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, Error> {
+        let datagram = self.inbox.pop_front().or_else(|| self.flood.clone());
+        let datagram = datagram.ok_or(Error::Again)?;
+        self.now += Duration::from_micros(500);
+        assert!(self.now.as_secs() < 60, "it is stuck in the mailbox");
+        let room = buffer.get_mut(..datagram.len()).ok_or(Error::Invalid)?;
+        room.copy_from_slice(&datagram);
+        Ok(datagram.len())
+    }
+
+    fn send(&mut self, datagram: &[u8]) -> Result<(), Error> {
+        if self.mailbox_full {
+            return Err(Error::Again);
+        }
+        self.sent.push_back(datagram.to_vec());
+        Ok(())
+    }
+
+    fn assign(&mut self, job: Job) {
+        assert_eq!(self.work, Duration::ZERO, "the payload is still busy");
+        self.jobs.push((self.now, job));
+        self.work = JOB;
+    }
+
+    fn run_payload(&mut self, deadline: Instant) -> Exit {
+        self.generation = self.reset_under_payload.take().unwrap_or(self.generation);
+        self.exits.pop_front().unwrap_or_else(|| {
+            let worked = self.work.min(deadline - self.now);
+            self.now += worked;
+            self.work -= worked;
+            match self.work {
+                Duration::ZERO => Exit::Finished,
+                _ => Exit::Preempted,
+            }
+        })
+    }
+
+    fn sleep(&mut self, deadline: Option<Instant>) {
+        let waiting = !self.inbox.is_empty() && !self.mailbox_full || !self.alarms.is_empty();
+        assert!(!waiting, "the doorbell will not ring again");
+        // Waking early is always allowed, and lets a test act at any time.
+        let slept = deadline.map_or(JOB, |deadline| JOB.min(deadline.saturating_sub(self.now)));
+        self.now += slept;
+        self.asleep += slept;
+    }
+
+    fn log(&mut self, line: fmt::Arguments) {
+        self.log.push(line.to_string());
+    }
+}
+
+pub struct Rig {
+    pub machine: Fake,
+    monitor: Monitor,
+    channel: Option<Channel>,
+}
+
+impl Rig {
+    /// Linux has booted and connected, but has not asked for a reference.
+    pub fn booted() -> Self {
+        let mut rig = Self {
+            machine: Fake::default(),
+            monitor: Monitor::new(&mut config()).unwrap(),
+            channel: None,
+        };
+        rig.reboot();
+        rig
+    }
+
+    pub fn watching() -> Self {
+        let mut rig = Self::booted();
+        assert_eq!(rig.request_reference(), Reference::Taken);
+        rig
+    }
+
+    pub fn reboot(&mut self) {
+        self.machine.generation = (self.machine.generation + 1) | 1;
+        self.machine.sent.clear();
+        self.connect();
+    }
+
+    pub fn connect(&mut self) {
+        let mut out = [0; _];
+        self.post(ToMonitor::Opened(CONNECTION));
+        let first = self.next_frame();
+        let first = Frame::new(&first).unwrap();
+        let (responder, answer) =
+            Responder::start(&PROXY_SECRET, [3; 32], first, &mut out).unwrap();
+        self.post(ToMonitor::Frame(CONNECTION, answer));
+        let last = self.next_frame();
+        self.channel = Some(responder.finish(Frame::new(&last).unwrap()).unwrap().0);
+    }
+
+    pub fn run_until(&mut self, done: impl Fn(&Fake) -> bool) {
+        for _ in 0..100_000 {
+            if done(&self.machine) {
+                return;
+            }
+            self.monitor.turn(&mut self.machine);
+        }
+        panic!("it never happened; the log is {:?}", self.machine.log);
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let end = self.machine.now + time;
+        self.run_until(|machine| machine.now >= end);
+    }
+
+    /// Runs until the payload is part of the way through a job.
+    pub fn run_into_job(&mut self) {
+        self.run_until(|machine| !machine.work.is_zero());
+    }
+
+    pub fn post(&mut self, message: ToMonitor) {
+        let datagram = message.encode(&mut [0; _]).to_vec();
+        self.machine.inbox.push_back(datagram);
+    }
+
+    pub fn next_datagram(&mut self) -> Vec<u8> {
+        self.run_until(|machine| !machine.sent.is_empty());
+        self.machine.sent.pop_front().unwrap()
+    }
+
+    fn next_frame(&mut self) -> Vec<u8> {
+        match ToAgent::decode(&self.next_datagram()) {
+            Some(ToAgent::Frame(CONNECTION, frame)) => frame.bytes().to_vec(),
+            other => panic!("expected a frame, not {other:?}"),
+        }
+    }
+
+    /// Alerts that come first go through the channel, and are passed over.
+    pub fn request_reference(&mut self) -> Reference {
+        self.post(ToMonitor::TakeReference(77));
+        loop {
+            match ToAgent::decode(&self.next_datagram()) {
+                Some(ToAgent::Reference(77, answer)) => return answer,
+                Some(ToAgent::Frame(_, frame)) => _ = self.open(frame.bytes()),
+                other => panic!("expected an answer, not {other:?}"),
+            }
+        }
+    }
+
+    pub fn challenge(&mut self, nonce: u8) {
+        let (mut message, mut out) = ([0; _], [0; _]);
+        let message = Request::Challenge([nonce; 32]).encode(&mut message);
+        let frame = self.channel.as_mut().unwrap().seal(message, &mut out);
+        self.post(ToMonitor::Frame(CONNECTION, frame));
+    }
+
+    fn open(&mut self, frame: &[u8]) -> Report {
+        let (channel, mut out) = (self.channel.as_mut().unwrap(), [0; _]);
+        Report::decode(channel.open(Frame::new(frame).unwrap(), &mut out).unwrap()).unwrap()
+    }
+
+    pub fn next_report(&mut self) -> Report {
+        let frame = self.next_frame();
+        self.open(&frame)
+    }
+
+    /// The status in the reply to a fresh challenge.
+    pub fn heartbeat(&mut self) -> Status {
+        self.challenge(0);
+        loop {
+            if let Report::Reply(_, status) = self.next_report() {
+                return status;
+            }
+        }
+    }
+}
