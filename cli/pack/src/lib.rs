@@ -1,1 +1,31 @@
 //! Turns a system file into a boot image.
+//!
+//! [`System::load`] does everything that needs only the user's own files: it reads and checks
+//! them, shares out the board's devices and lays out its memory. [`System::pack`] then asks its
+//! caller for the [`Parts`] that must be built or fetched, and joins them into an [`Image`].
+
+#![forbid(unsafe_code)]
+
+pub mod board;
+mod boot;
+mod devices;
+mod elf;
+mod error;
+mod image;
+mod layout;
+mod monitor;
+mod program;
+mod qemu;
+mod read;
+mod space;
+mod summary;
+mod system;
+mod tree;
+mod units;
+
+pub use board::{Board, Device};
+pub use boot::Contents;
+pub use error::Error;
+pub use image::{Image, InitramfsRequest, Parts};
+pub use layout::{Layout, Placement};
+pub use system::{Domain, Monitor, Role, System};

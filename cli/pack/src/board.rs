@@ -1,0 +1,303 @@
+//! Boards, as their `board.toml` files describe them. Every folder under `boards/` is built in.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use bartizan_abi::image::{PAGE, Span};
+use serde::{Deserialize, Deserializer};
+
+use crate::error::{Result, error};
+use crate::units;
+
+/// The name, `board.toml` and `system.toml` of each board.
+const FOLDERS: &[(&str, &str, &str)] = &include!(concat!(env!("OUT_DIR"), "/boards.rs"));
+
+/// One board.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Board {
+    /// The name of its folder.
+    #[serde(skip)]
+    pub name: &'static str,
+    /// The text of its `system.toml`.
+    #[serde(skip)]
+    pub default_system: &'static str,
+    /// What it is, in a few words.
+    pub description: String,
+    /// Its hypervisor.
+    pub firmware: Firmware,
+    /// How many cores it has.
+    pub cores: Cores,
+    /// Where its RAM is.
+    pub memory: Memory,
+    /// Where the base finds its emulated devices, if not where other domains do. The base's RAM
+    /// is one to one, so a board with RAM at those addresses must name others.
+    pub base: Option<BaseMachine>,
+    /// How QEMU emulates it.
+    pub qemu: Qemu,
+    /// Its devices, in order of name.
+    #[serde(rename = "device", deserialize_with = "named")]
+    pub devices: Vec<Device>,
+}
+
+/// A board's hypervisor.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Firmware {
+    /// The Cargo package.
+    pub package: String,
+    /// Where the boot image is loaded. RAM below it is left to the boot loader.
+    pub address: u64,
+    /// One for each GIC version that the board can have. The first is the default.
+    pub binaries: Vec<Binary>,
+}
+
+/// A binary in a board's package.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Binary {
+    /// The GIC version that it drives.
+    pub gic: u32,
+    /// Its name.
+    pub name: String,
+}
+
+/// How many cores a board has.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cores {
+    /// When the system file does not say.
+    pub default: u32,
+    /// The most that a system file may ask for. Without this, the number is fixed.
+    pub max: Option<u32>,
+}
+
+/// Where a board's RAM is.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Memory {
+    /// The size when the system file does not say.
+    #[serde(deserialize_with = "size")]
+    pub default: u64,
+    /// The sizes that the board is made in. Without this, any whole number of MiB will do.
+    #[serde(default, deserialize_with = "sizes")]
+    pub models: Vec<u64>,
+    /// The largest model's usable RAM, in rising order. A smaller model has the part that lies
+    /// within its size of the first address.
+    #[serde(deserialize_with = "spans")]
+    pub banks: Vec<Span>,
+}
+
+/// The addresses and INTIDs of the base's emulated devices.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BaseMachine {
+    /// The distributor.
+    pub gic_distributor: u64,
+    /// The GICv2 CPU interface, or the first GICv3 redistributor.
+    pub gic_cpu: u64,
+    /// The PL011.
+    pub uart: u64,
+    /// Its interrupt.
+    pub uart_intid: u32,
+    /// The virtio console that carries mailboxes.
+    pub mailbox: u64,
+    /// Its interrupt.
+    pub mailbox_intid: u32,
+}
+
+/// How QEMU emulates a board.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Qemu {
+    /// The emulator.
+    pub program: String,
+    /// Its arguments, in which `{gic}`, `{cores}` and `{memory}` stand for the system's choices.
+    pub arguments: Vec<String>,
+}
+
+/// A device that a system file can name.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Device {
+    /// What a system file calls it.
+    #[serde(skip)]
+    pub name: String,
+    /// What it is, in a few words.
+    pub description: String,
+    /// Who has it when the system file does not say.
+    pub owner: Option<Owner>,
+    /// Its physical addresses, which a domain sees unchanged.
+    #[serde(deserialize_with = "spans")]
+    pub registers: Vec<Span>,
+    /// The INTIDs of its shared interrupts, all level-triggered.
+    #[serde(default)]
+    pub interrupts: Vec<u32>,
+    /// Present if it is a bus master.
+    pub dma: Option<Dma>,
+    /// Whether its owner can read or rewrite the medium that the board boots from.
+    #[serde(default)]
+    pub boot_medium: bool,
+    /// How its owner can disturb other domains, if it can: "stop their clocks", say.
+    pub interference: Option<String>,
+    /// The Linux modules that drive it.
+    #[serde(default)]
+    pub modules: Vec<String>,
+    /// What QEMU needs when a domain has it.
+    #[serde(default)]
+    pub qemu: DeviceQemu,
+    /// The name of its node in a generated device tree.
+    pub node: Option<String>,
+    /// That node's properties. `reg` is made from the first of [`Device::registers`], and
+    /// `interrupts` from [`Device::interrupts`] unless there is an `interrupt-map`.
+    #[serde(default)]
+    pub properties: BTreeMap<String, Value>,
+}
+
+/// Who has a device that the system file does not mention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Owner {
+    /// The hypervisor, always.
+    Hypervisor,
+    /// The base, unless it lists its own devices or another domain asks for this one.
+    Base,
+}
+
+/// How a bus master reaches memory.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Dma {
+    /// The number by which the board's hypervisor knows how to stop it.
+    pub master: u32,
+    /// Whether the SMMU confines it to its owner's RAM.
+    #[serde(default)]
+    pub smmu: bool,
+    /// It reaches only physical addresses below this, so its owner needs some RAM there.
+    pub limit: Option<u64>,
+}
+
+/// What QEMU needs when a domain has a device.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeviceQemu {
+    /// The `-device` that connects its owner to a network.
+    pub network: Option<String>,
+    /// Arguments that go after all others, the user's included.
+    pub trailing_arguments: Vec<String>,
+}
+
+/// A device-tree property, or a part of one.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged)]
+pub enum Value {
+    /// `true`, for a property with no value.
+    Present(bool),
+    /// One cell.
+    Cell(u32),
+    /// A string; or `&gic` or `&clock`, for the phandle of the interrupt controller or bus clock.
+    Text(String),
+    /// Several of these, end to end.
+    List(Vec<Value>),
+}
+
+impl Board {
+    /// Every board, in order of name.
+    pub fn all() -> &'static [Self] {
+        static BOARDS: LazyLock<Vec<Board>> = LazyLock::new(|| {
+            let parse = |&(name, board, system)| {
+                Board::parse(name, board, system)
+                    .unwrap_or_else(|error| panic!("boards/{name}/board.toml: {error}"))
+            };
+            FOLDERS.iter().map(parse).collect()
+        });
+        &BOARDS
+    }
+
+    /// The board called `name`, in any letter case.
+    pub fn find(name: &str) -> Result<&'static Self> {
+        Self::find_among(Self::all(), name)
+    }
+
+    pub(crate) fn find_among(boards: &'static [Self], name: &str) -> Result<&'static Self> {
+        let named = |board: &&Self| board.name.eq_ignore_ascii_case(name.trim());
+        boards.iter().find(named).ok_or_else(|| {
+            error!("there is no board called `{name}`")
+                .suggest(name, boards.iter().map(|board| board.name))
+        })
+    }
+
+    pub(crate) fn parse(
+        name: &'static str,
+        description: &str,
+        default_system: &'static str,
+    ) -> Result<Self, toml::de::Error> {
+        Ok(Self {
+            name,
+            default_system,
+            ..toml::from_str(description)?
+        })
+    }
+}
+
+impl Firmware {
+    /// The name of the binary for a GIC version.
+    pub fn binary(&self, gic: u32) -> Option<&str> {
+        let binary = self.binaries.iter().find(|binary| binary.gic == gic)?;
+        Some(&binary.name)
+    }
+}
+
+impl Memory {
+    /// The size of the largest model.
+    pub fn max(&self) -> u64 {
+        self.banks[self.banks.len() - 1].end() - self.banks[0].start
+    }
+
+    /// The usable RAM of the model with `size` bytes.
+    pub fn banks_of(&self, size: u64) -> Vec<Span> {
+        let end = self.banks[0].start + size;
+        let present = self.banks.iter().filter(|bank| bank.start < end);
+        present
+            .map(|bank| Span::new(bank.start, bank.end().min(end) - bank.start))
+            .collect()
+    }
+}
+
+impl Device {
+    /// The whole pages that its owner must be given.
+    pub fn pages(&self) -> impl Iterator<Item = Span> {
+        self.registers.iter().map(|registers| {
+            let start = registers.start / PAGE * PAGE;
+            Span::new(start, registers.end().next_multiple_of(PAGE) - start)
+        })
+    }
+}
+
+fn named<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Device>, D::Error> {
+    let devices = BTreeMap::<String, Device>::deserialize(input)?.into_iter();
+    Ok(devices
+        .map(|(name, device)| Device { name, ..device })
+        .collect())
+}
+
+fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    units::size(&String::deserialize(input)?).map_err(serde::de::Error::custom)
+}
+
+fn sizes<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u64>, D::Error> {
+    let texts = Vec::<String>::deserialize(input)?;
+    let sizes: Result<_> = texts.iter().map(|text| units::size(text)).collect();
+    sizes.map_err(serde::de::Error::custom)
+}
+
+fn spans<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Span>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Written {
+        start: u64,
+        size: u64,
+    }
+    let spans = Vec::<Written>::deserialize(input)?.into_iter();
+    Ok(spans.map(|span| Span::new(span.start, span.size)).collect())
+}

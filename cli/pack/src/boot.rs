@@ -1,0 +1,199 @@
+//! What goes where in a domain's RAM each time that it boots.
+//!
+//! The kernel is at the bottom, or where it is linked. The initramfs and then the device tree
+//! take the highest pages that are left.
+
+use bartizan_abi::image::{Fill, Mapping, PAGE, Span};
+
+use crate::elf::Elf;
+use crate::error::{Error, Result, error};
+use crate::layout::Placement;
+use crate::program::Program;
+use crate::space::Space;
+use crate::system::{Domain, Guest, Initramfs, Kernel, Role, System};
+use crate::units::{Addresses, KIB, MIB, Size};
+use crate::{monitor, tree};
+
+/// The largest page that a kernel may use. Linux frees its initramfs in whole pages.
+const LINUX_PAGE: u64 = 64 * KIB;
+/// Loads that are this close become one, with zeros between them.
+const LOAD_GAP: u64 = 64 * KIB;
+/// Debian's kernel and the generated initramfs do not reach a shell in less.
+const MIN_DEBIAN_MEMORY: u64 = 96 * MIB;
+
+/// Where a packed domain's files are, in its own addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contents {
+    /// Its first instruction.
+    pub entry: u64,
+    /// Its kernel, or a monitor's runtime, including what is only zeroed.
+    pub kernel: Span,
+    /// Its device tree. A monitor has none.
+    pub tree: Option<Span>,
+    /// Its initramfs.
+    pub initramfs: Option<Span>,
+}
+
+/// The state in which a domain starts.
+pub(crate) struct Boot {
+    pub contents: Contents,
+    /// Its `x0`.
+    pub argument: u64,
+    pub fills: Vec<Fill>,
+    /// Guest-physical addresses, and the bytes that go there.
+    loads: Vec<(u64, Vec<u8>)>,
+}
+
+impl Boot {
+    pub fn new(contents: Contents, argument: u64, fills: Vec<Fill>) -> Self {
+        Self {
+            contents,
+            argument,
+            fills,
+            loads: Vec::new(),
+        }
+    }
+
+    pub fn load(&mut self, address: u64, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.loads.push((address, bytes.to_vec()));
+        }
+    }
+
+    pub fn load_elf(&mut self, elf: &Elf) {
+        for segment in &elf.segments {
+            self.load(segment.memory.start, &segment.bytes);
+        }
+    }
+
+    /// The loads as the hypervisor takes them: few, and each within one bank of `placement`.
+    pub fn into_loads(mut self, placement: &Placement) -> Vec<(u64, Vec<u8>)> {
+        self.loads.sort_by_key(|(address, _)| *address);
+        let mut loads: Vec<(u64, Vec<u8>)> = Vec::new();
+        for bank in placement.ram.iter().map(Mapping::guest_span) {
+            for (address, bytes) in &self.loads {
+                let start = bank.start.max(*address);
+                let end = bank.end().min(address + bytes.len() as u64);
+                if start >= end {
+                    continue;
+                }
+                let bytes = &bytes[(start - address) as usize..(end - address) as usize];
+                match loads.last_mut() {
+                    Some((at, last))
+                        if *at >= bank.start && start <= *at + last.len() as u64 + LOAD_GAP =>
+                    {
+                        last.resize((start - *at) as usize, 0);
+                        last.extend(bytes);
+                    }
+                    _ => loads.push((start, bytes.to_vec())),
+                }
+            }
+        }
+        loads
+    }
+}
+
+/// Finds every problem with the domains' contents that shows before any part is fetched or built.
+pub(crate) fn rehearse(system: &System) -> Result<()> {
+    for (index, domain) in system.domains.iter().enumerate() {
+        let Some(software) = domain.guest() else {
+            continue;
+        };
+        let Kernel::File(kernel) = &software.kernel.value else {
+            if domain.memory < MIN_DEBIAN_MEMORY {
+                let error = error!(
+                    "Debian's kernel needs {} of memory",
+                    Size(MIN_DEBIAN_MEMORY)
+                );
+                return Err(error.at(&domain.memory_place));
+            }
+            continue;
+        };
+        let initramfs = match &software.initramfs {
+            Initramfs::File(bytes) => Some(bytes.as_slice()),
+            Initramfs::Generated | Initramfs::None => None,
+        };
+        let boot = guest(system, index, software, kernel, initramfs)?;
+        crate::image::check_loads(domain, &boot.into_loads(&system.layout.domains[index]))?;
+
+        for watcher in system.monitors() {
+            if let Some(settings) = watcher.monitor().filter(|m| m.watch == index) {
+                monitor::brief(system, watcher, settings, kernel)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Arranges the RAM of the domain at `index`, which is not a monitor.
+pub(crate) fn guest(
+    system: &System,
+    index: usize,
+    guest: &Guest,
+    kernel: &Program,
+    initramfs: Option<&[u8]>,
+) -> Result<Boot> {
+    let (domain, placement) = (&system.domains[index], &system.layout.domains[index]);
+    let ram = Space::new(placement.guest_ranges());
+    let load_address = guest.load_address.as_ref().map(|address| address.value);
+    let elf = kernel.locate(placement.ram[0].guest, load_address);
+
+    // Taken bank by bank, so that the tree and the values filled into it are never split.
+    let mut space = Space::new(placement.ram.iter().map(Mapping::guest_span));
+    for segment in &elf.segments {
+        if !ram.is_free(segment.memory) {
+            return Err(outside_ram(domain, guest, &ram, segment.memory));
+        }
+        space.remove(segment.memory);
+    }
+    let align = if kernel.is_linux() { LINUX_PAGE } else { PAGE };
+    let mut take = |what: &str, bytes: &[u8]| {
+        let size = bytes.len() as u64;
+        let room = space.take(size.next_multiple_of(align), align, u64::MAX);
+        room.map(|room| Span::new(room.start, size)).ok_or_else(|| {
+            let (name, size) = (&domain.name, Size(size.next_multiple_of(PAGE)));
+            error!("the memory of `{name}` has no room for its {what}, of {size}")
+                .at(&domain.memory_place)
+        })
+    };
+
+    let initramfs_span = initramfs
+        .map(|bytes| take("initramfs", bytes))
+        .transpose()?;
+    let tree = tree::build(system, index, guest, initramfs_span);
+    let tree_span = take("device tree", &tree.bytes)?;
+
+    let contents = Contents {
+        entry: elf.entry,
+        kernel: elf.extent(),
+        tree: Some(tree_span),
+        initramfs: initramfs_span,
+    };
+    let mut boot = Boot::new(contents, tree_span.start, tree.fills_at(tree_span.start));
+    boot.load_elf(&elf);
+    boot.load(tree_span.start, &tree.bytes);
+    if let Some((span, bytes)) = initramfs_span.zip(initramfs) {
+        boot.load(span.start, bytes);
+    }
+    Ok(boot)
+}
+
+fn outside_ram(domain: &Domain, guest: &Guest, ram: &Space, segment: Span) -> Error {
+    let ranges: Vec<_> = ram.ranges().map(|r| Addresses(r).to_string()).collect();
+    let (title, name, needs) = (&guest.title, &domain.name, Addresses(segment));
+    let error = error!(
+        "{title} needs {needs}, but the memory of `{name}` is {}",
+        ranges.join(", ")
+    );
+    let error = match &guest.load_address {
+        Some(address) => error.at(&address.place),
+        None => error.at(&guest.kernel.place),
+    };
+    if ram.is_free(Span::new(segment.start, 1)) {
+        error.help("give the domain more memory")
+    } else if domain.role == Role::Base {
+        error.help("the base sees physical addresses: `address` says where its memory starts")
+    } else {
+        error.help("link the program to lie within the domain's memory")
+    }
+}

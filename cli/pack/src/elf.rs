@@ -1,0 +1,108 @@
+//! Reads the loadable segments of an AArch64 ELF file, trusting none of its numbers.
+
+use bartizan_abi::image::{ADDRESS_LIMIT, Span};
+use object::LittleEndian as Le;
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader};
+
+use crate::error::{Result, error};
+
+/// Far more than any linker makes, and few enough to check each against the rest.
+const MAX_SEGMENTS: usize = 256;
+
+/// An executable, by physical address.
+#[derive(Clone, Debug)]
+pub(crate) struct Elf {
+    pub entry: u64,
+    /// In rising order. There is at least one, and no two overlap.
+    pub segments: Vec<Segment>,
+}
+
+/// A range of memory, and the bytes that it starts with. The rest of it is zero.
+#[derive(Clone, Debug)]
+pub(crate) struct Segment {
+    pub memory: Span,
+    pub bytes: Vec<u8>,
+}
+
+impl Elf {
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        let damaged = |cause| error!("it is a damaged ELF file ({cause})");
+        let foreign = || {
+            error!("it is an ELF file, but not for little-endian AArch64")
+                .help("build it for a target such as aarch64-unknown-none")
+        };
+        if file.len() > 5 && file[4..6] != [2, 1] {
+            return Err(foreign());
+        }
+        let header = FileHeader64::<Le>::parse(file).map_err(damaged)?;
+        if header.e_machine(Le) != elf::EM_AARCH64 {
+            return Err(foreign());
+        }
+
+        let mut loadable = Vec::new();
+        for segment in header.program_headers(Le, file).map_err(damaged)? {
+            if segment.p_type(Le) == elf::PT_INTERP {
+                return Err(error!(
+                    "it is a program for an operating system, not a kernel"
+                ));
+            }
+            if segment.p_type(Le) == elf::PT_LOAD && segment.p_memsz(Le) > 0 {
+                loadable.push(segment);
+            }
+        }
+        if loadable.is_empty() {
+            return Err(error!("it is an ELF file with nothing to load").help("link it first"));
+        }
+        if loadable.len() > MAX_SEGMENTS {
+            return Err(error!("it has more than {MAX_SEGMENTS} segments"));
+        }
+        loadable.sort_by_key(|segment| segment.p_paddr(Le));
+
+        let mut segments: Vec<Segment> = Vec::new();
+        let mut unread = file.len();
+        for segment in &loadable {
+            let memory = Span::new(segment.p_paddr(Le), segment.p_memsz(Le));
+            let wrong = |how| error!("its segment at {:#x} {how}", memory.start);
+            let bytes = segment.data(Le, file).ok();
+            let bytes = bytes.ok_or_else(|| wrong("runs past the end of the file"))?;
+            if bytes.len() as u64 > memory.size {
+                return Err(wrong("is larger in the file than in memory"));
+            }
+            if memory.end() > ADDRESS_LIMIT {
+                return Err(wrong("lies beyond any physical address"));
+            }
+            if segments.last().is_some_and(|s| s.memory.overlaps(memory)) {
+                return Err(wrong("overlaps the one before it"));
+            }
+            // Segments that shared the file's bytes could expand it without bound.
+            unread = (unread.checked_sub(bytes.len()))
+                .ok_or_else(|| wrong("repeats the bytes of another"))?;
+            let bytes = bytes.to_vec();
+            segments.push(Segment { memory, bytes });
+        }
+
+        // The guest starts with its MMU off, so an entry point that is virtual is translated.
+        let entry = header.e_entry(Le);
+        let locate = |base: fn(&elf::ProgramHeader64<Le>, Le) -> u64| {
+            loadable.iter().find_map(|segment| {
+                let offset = entry.checked_sub(base(segment, Le))?;
+                (offset < segment.p_filesz(Le)).then(|| segment.p_paddr(Le) + offset)
+            })
+        };
+        let physical = locate(ProgramHeader::p_vaddr).or_else(|| locate(ProgramHeader::p_paddr));
+        match physical {
+            Some(entry) if entry.is_multiple_of(4) => Ok(Self { entry, segments }),
+            _ => Err(error!(
+                "its entry point, {entry:#x}, is not one of its instructions"
+            )),
+        }
+    }
+
+    /// From the start of the first segment to the end of the last.
+    pub fn extent(&self) -> Span {
+        let start = self.segments[0].memory.start;
+        let last = &self.segments[self.segments.len() - 1];
+        Span::new(start, last.memory.end() - start)
+    }
+}

@@ -1,0 +1,392 @@
+//! Joins the hypervisor, the system's description and the domains' files into a boot image.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
+use std::path::Path;
+
+use bartizan_abi::image::{
+    self as abi, Header, Load, Loads, MAGIC, MAX_FOOTPRINT, NO_DOMAIN, PAGE, Span, TRAILER,
+    VERSION, flag, role,
+};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::board::Board;
+use crate::boot::{self, Boot, Contents};
+use crate::elf::Elf;
+use crate::error::{Error, Result, error};
+use crate::layout::Placement;
+use crate::program::Program;
+use crate::system::{
+    Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, watchers,
+};
+use crate::units::{Addresses, MIB, Size};
+use crate::{devices, monitor};
+
+/// The pieces of an image that must be built or fetched. Each is asked for only if it is needed.
+pub trait Parts {
+    /// The ELF file of the hypervisor for `board` with that version of GIC.
+    fn hypervisor(&mut self, board: &Board, gic: u32) -> anyhow::Result<Vec<u8>>;
+    /// The ELF file of the monitor's runtime.
+    fn monitor_runtime(&mut self) -> anyhow::Result<Vec<u8>>;
+    /// The ELF file of a built-in payload, such as `kernel-integrity`.
+    fn payload(&mut self, name: &str) -> anyhow::Result<Vec<u8>>;
+    /// The `Image`, plain or gzipped, of a series of Debian kernels such as `6.1`.
+    fn debian_kernel(&mut self, series: &str) -> anyhow::Result<Vec<u8>>;
+    /// The generated initramfs of a Linux domain.
+    fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> anyhow::Result<Vec<u8>>;
+}
+
+/// What a Linux domain's initramfs must do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InitramfsRequest<'a> {
+    /// The domain's name.
+    pub domain: &'a str,
+    /// The series of its kernel, or `None` for the user's own, which Debian's modules do not fit.
+    pub debian_series: Option<&'a str>,
+    /// The monitors that watch it.
+    pub monitors: Vec<&'a str>,
+    /// The modules that drive its devices, without their dependencies. Any may be built in.
+    pub modules: Vec<&'a str>,
+}
+
+/// A boot image.
+pub struct Image {
+    address: u64,
+    bytes: Vec<u8>,
+    contents: Vec<(String, Contents)>,
+}
+
+impl Image {
+    /// The file.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Where it is in physical memory.
+    pub fn span(&self) -> Span {
+        Span::new(self.address, self.bytes.len() as u64)
+    }
+
+    /// Where the files of the domain called `name` go.
+    pub fn contents(&self, name: &str) -> Option<&Contents> {
+        let (_, contents) = self.contents.iter().find(|(other, _)| other == name)?;
+        Some(contents)
+    }
+
+    /// Writes the file. Whatever happens, `path` holds what it held before or the whole image.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        replace(path, &self.bytes)
+            .map_err(|cause| error!("cannot write {}: {cause}", path.display()))
+    }
+
+    /// Adds `bytes` on a page of their own, and returns their offsets.
+    fn append(&mut self, bytes: &[u8]) -> Span {
+        let start = self.bytes.len().next_multiple_of(PAGE as usize);
+        self.bytes.resize(start, 0);
+        self.bytes.extend(bytes);
+        Span::new(start as u64, bytes.len() as u64)
+    }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // Renaming over a link or a device would replace it, and leave what it leads to as it was.
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let create = |path: &Path| std::fs::File::create_new(path);
+    let mut file = tempfile::Builder::new().make_in(folder, create)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}
+
+impl System {
+    /// Makes the boot image. The same system and parts always give the same bytes.
+    pub fn pack(&self, parts: &mut dyn Parts) -> Result<Image> {
+        self.assemble(parts).map_err(|e| e.within(&self.source))
+    }
+
+    fn assemble(&self, parts: &mut dyn Parts) -> Result<Image> {
+        let boots = self.boots(parts)?;
+        let hypervisor = parts.hypervisor(self.board(), self.gic());
+        let hypervisor = hypervisor.map_err(missing("the hypervisor"))?;
+        let bytes = flatten(&self.hardware, &hypervisor)
+            .map_err(|error| error.context("the hypervisor is unusable"))?;
+        let mut image = Image {
+            address: self.layout.image.start,
+            bytes,
+            contents: Vec::new(),
+        };
+
+        let base = self.domains.iter().position(|d| d.role == Role::Base);
+        let running = self.domains.iter().position(|d| !d.cores.is_empty());
+        let mut system = abi::System {
+            magic: MAGIC,
+            version: VERSION,
+            cores: self.cores(),
+            service_core: self.service_core().into(),
+            console_input: base.or(running).map_or(NO_DOMAIN, |index| index as u32),
+            ..abi::System::new_zeroed()
+        };
+        let system_at = image.append(system.as_bytes()).start as usize;
+
+        for (index, boot) in boots.into_iter().enumerate() {
+            let (domain, placements) = (&self.domains[index], &self.layout.domains);
+            let mut entry = describe(&self.hardware, &self.domains, placements, index)?;
+            (entry.entry, entry.argument) = (boot.contents.entry, boot.argument);
+            image.contents.push((domain.name.clone(), boot.contents));
+            for &fill in &boot.fills {
+                let pushed = entry.fills.push(fill);
+                pushed.ok_or_else(|| too_many(domain, "values filled in at boot"))?;
+            }
+            let loads = boot.into_loads(&placements[index]);
+            check_loads(domain, &loads)?;
+            for (guest, bytes) in loads {
+                let file = image.append(&bytes);
+                let pushed = entry.loads.push(Load { guest, file });
+                pushed.expect("the loads were counted");
+            }
+            system
+                .domains
+                .push(entry)
+                .expect("the domains were counted");
+        }
+
+        let size = (image.bytes.len() + TRAILER.len()).next_multiple_of(PAGE as usize);
+        image.bytes.resize(size - TRAILER.len(), 0);
+        image.bytes.extend(TRAILER);
+        image.bytes[system_at..][..size_of_val(&system)].copy_from_slice(system.as_bytes());
+        let size_at = std::mem::offset_of!(Header, size);
+        image.bytes[size_at..][..8].copy_from_slice(&(size as u64).to_le_bytes());
+
+        if !self.layout.image.contains(image.span()) {
+            let (size, room) = (Size(size as u64), Addresses(self.layout.image));
+            return Err(
+                error!("the boot image, of {size}, outgrows its memory at {room}")
+                    .help("give the domains less memory, or the board more"),
+            );
+        }
+        Ok(image)
+    }
+
+    /// The state in which each domain starts.
+    fn boots(&self, parts: &mut dyn Parts) -> Result<Vec<Boot>> {
+        let mut kernels = Vec::new();
+        let mut boots = Vec::new();
+        for (index, domain) in self.domains.iter().enumerate() {
+            boots.push(match &domain.software {
+                Software::Guest(guest) => {
+                    kernels.push(kernel(guest, parts)?);
+                    let initramfs = self.initramfs(index, guest, parts)?;
+                    boot::guest(self, index, guest, &kernels[index], initramfs.as_deref())?
+                }
+                // Monitors come last, so the watched domain's kernel is here already.
+                Software::Monitor(settings) => {
+                    let briefing =
+                        monitor::brief(self, domain, settings, &kernels[settings.watch])?;
+                    let runtime = parts.monitor_runtime();
+                    let runtime = runtime.map_err(missing("the monitor's runtime"))?;
+                    let payload = payload(settings, parts)?;
+                    monitor::boot(briefing, &monitor::runtime(&runtime)?, &payload)
+                }
+            });
+        }
+        Ok(boots)
+    }
+
+    fn initramfs<'a>(
+        &self,
+        index: usize,
+        guest: &'a Guest,
+        parts: &mut dyn Parts,
+    ) -> Result<Option<Cow<'a, [u8]>>> {
+        let domain = &self.domains[index];
+        let modules = domain.devices.iter().flat_map(|device| &device.modules);
+        let request = InitramfsRequest {
+            domain: &domain.name,
+            debian_series: match &guest.kernel.value {
+                Kernel::Debian(series) => Some(series),
+                Kernel::File(_) => None,
+            },
+            monitors: watchers(&self.domains, index),
+            modules: modules.map(String::as_str).collect(),
+        };
+        Ok(match &guest.initramfs {
+            Initramfs::None => None,
+            Initramfs::File(bytes) => Some(bytes.into()),
+            Initramfs::Generated => {
+                let bytes = parts.initramfs(&request);
+                Some(bytes.map_err(missing("the initramfs"))?.into())
+            }
+        })
+    }
+}
+
+fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<'a, Program>> {
+    let series = match &guest.kernel.value {
+        Kernel::File(program) => return Ok(Cow::Borrowed(program)),
+        Kernel::Debian(series) => series,
+    };
+    let title = &guest.title;
+    let mut fetch = || {
+        let bytes = parts.debian_kernel(series).map_err(missing(title))?;
+        match Program::parse(bytes) {
+            Ok(program) if program.is_linux() => Ok(Cow::Owned(program)),
+            Ok(_) => Err(error!(
+                "what stands for {title} is not an arm64 Linux Image"
+            )),
+            Err(error) => Err(error.context(format!("cannot run {title}"))),
+        }
+    };
+    fetch().map_err(|error| error.at(&guest.kernel.place))
+}
+
+fn payload<'a>(settings: &'a Monitor, parts: &mut dyn Parts) -> Result<Cow<'a, Elf>> {
+    if let Some(elf) = &settings.file {
+        return Ok(Cow::Borrowed(elf));
+    }
+    let name = &settings.payload;
+    let file = parts.payload(name).map_err(missing(name))?;
+    monitor::payload(name, &file).map(Cow::Owned)
+}
+
+fn missing(part: &str) -> impl FnOnce(anyhow::Error) -> Error {
+    move |cause| error!("cannot get {part}: {cause:#}")
+}
+
+fn too_many(domain: &Domain, what: &str) -> Error {
+    error!(
+        "`{}` has more {what} than a boot image can hold",
+        domain.name
+    )
+    .at(&domain.place)
+}
+
+pub(crate) fn check_loads(domain: &Domain, loads: &[(u64, Vec<u8>)]) -> Result<()> {
+    match loads.len() <= Loads::CAPACITY {
+        true => Ok(()),
+        false => Err(too_many(domain, "scattered segments")),
+    }
+}
+
+/// The hypervisor as it lies in memory, once it is known to be the right one.
+fn flatten(hardware: &Hardware, file: &[u8]) -> Result<Vec<u8>> {
+    let elf = Elf::parse(file)?;
+    let header = Header::read_from_prefix(&elf.segments[0].bytes).ok();
+    let Some((header, _)) = header.filter(|(header, _)| header.magic == MAGIC) else {
+        return Err(error!("it does not start with Bartizan's header"));
+    };
+    let (address, extent) = (hardware.board.firmware.address, elf.extent());
+    if header.version != VERSION {
+        let version = header.version;
+        return Err(error!(
+            "it reads version {version} of the boot image, not {VERSION}"
+        ));
+    }
+    if header.gic_version != hardware.gic {
+        return Err(error!(
+            "it drives a GICv{}, not a GICv{}",
+            header.gic_version, hardware.gic
+        ));
+    }
+    if header.address != address || extent.start != address {
+        return Err(error!(
+            "it is not linked at {address:#x}, as {} needs",
+            hardware.board.name
+        ));
+    }
+    let footprint = header.footprint;
+    if !(extent.size..=MAX_FOOTPRINT).contains(&footprint) || !footprint.is_multiple_of(PAGE) {
+        let (size, max) = (extent.size, MAX_FOOTPRINT);
+        return Err(error!(
+            "its footprint, {footprint:#x}, is not whole pages from {size:#x} to {max:#x}"
+        ));
+    }
+
+    let mut bytes = vec![0; footprint as usize];
+    for segment in &elf.segments {
+        let offset = (segment.memory.start - address) as usize;
+        bytes[offset..][..segment.bytes.len()].copy_from_slice(&segment.bytes);
+    }
+    Ok(bytes)
+}
+
+/// What the hypervisor is told about the domain at `index`, apart from how it boots.
+pub(crate) fn describe(
+    hardware: &Hardware,
+    domains: &[Domain],
+    placements: &[Placement],
+    index: usize,
+) -> Result<abi::Domain> {
+    let (domain, placement) = (&domains[index], &placements[index]);
+    let mut entry = abi::Domain {
+        role: match domain.role {
+            Role::Guest => role::GUEST,
+            Role::Base => role::BASE,
+            Role::Monitor => role::MONITOR,
+        },
+        watch: domain.monitor().map_or(NO_DOMAIN, |m| m.watch as u32),
+        ram: placement.banks(),
+        emulated: devices::emulated(hardware, domains, index),
+        tables: placement.tables,
+        ..abi::Domain::empty()
+    };
+    entry.name[..domain.name.len()].copy_from_slice(domain.name.as_bytes());
+    if domain.restart_on_fault {
+        entry.flags |= flag::RESTART_ON_FAULT;
+    }
+    for &core in &domain.cores {
+        entry
+            .cores
+            .push(core)
+            .ok_or_else(|| too_many(domain, "cores"))?;
+    }
+    for mapping in devices::mappings(domain) {
+        entry
+            .devices
+            .push(mapping)
+            .ok_or_else(|| too_many(domain, "devices"))?;
+    }
+    for device in &domain.devices {
+        for &intid in &device.interrupts {
+            entry.interrupts[intid as usize / 64] |= 1 << (intid % 64);
+        }
+        if let Some(dma) = &device.dma {
+            entry.bus_masters |= 1 << dma.master;
+            entry.flags |= if dma.smmu { flag::OWNS_SMMU_STREAMS } else { 0 };
+        }
+    }
+    Ok(entry)
+}
+
+/// How much room to keep for the image, counting generously for parts that are not yet known.
+pub(crate) fn estimate(domains: &[Domain]) -> u64 {
+    const DEBIAN_KERNEL: u64 = 44 * MIB;
+    const GENERATED_INITRAMFS: u64 = 12 * MIB;
+    const MONITOR: u64 = 3 * MIB;
+    /// A device tree, and the padding around and between loads.
+    const OVERHEAD: u64 = MIB / 4;
+
+    let files = |guest: &Guest| {
+        let kernel = match &guest.kernel.value {
+            Kernel::Debian(_) => DEBIAN_KERNEL,
+            Kernel::File(program) => program.file_size(),
+        };
+        let initramfs = match &guest.initramfs {
+            Initramfs::None => 0,
+            Initramfs::Generated => GENERATED_INITRAMFS,
+            Initramfs::File(bytes) => bytes.len() as u64,
+        };
+        kernel + initramfs + OVERHEAD
+    };
+    let files: u64 = domains
+        .iter()
+        .map(|d| d.guest().map_or(MONITOR, files))
+        .sum();
+    (MAX_FOOTPRINT + size_of::<abi::System>() as u64 + files).next_multiple_of(2 * MIB)
+}

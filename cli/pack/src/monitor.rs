@@ -1,0 +1,124 @@
+//! Puts a monitor domain together: its runtime, configuration, payload and the payload's settings.
+
+use bartizan_abi::image::{Banks, PAGE, Span};
+use bartizan_abi::machine::RAM;
+use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, PAYLOAD, RUNTIME, SETTINGS};
+use bartizan_kernel_map::KernelMap;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::boot::{Boot, Contents};
+use crate::elf::Elf;
+use crate::error::{Result, error};
+use crate::program::Program;
+use crate::system::{Domain, Kernel, Monitor, System};
+use crate::units::{Addresses, MIB, Size};
+
+/// The one payload that is built in.
+pub(crate) const KERNEL_INTEGRITY: &str = "kernel-integrity";
+
+/// Holds the reference of a Debian kernel, whose size is unknown until it is fetched.
+const MEMORY_FOR_DEBIAN: u64 = 40 * MIB;
+/// For a payload of the user's own.
+const MEMORY_FOR_FILE: u64 = 4 * MIB;
+
+/// The RAM that `monitor` gets unless the system file says otherwise.
+pub(crate) fn default_memory(monitor: &Monitor, watched: &Domain) -> Result<u64> {
+    if monitor.file.is_some() {
+        return Ok(MEMORY_FOR_FILE);
+    }
+    match watched.guest().map(|guest| &guest.kernel.value) {
+        Some(Kernel::File(kernel)) => {
+            let map = kernel_map(monitor, watched, kernel)?;
+            let settings = map.settings(RAM).len() as u64;
+            let config = Config::new(0, 0, Banks::new_zeroed(), settings, map.workspace());
+            Ok(config.map_or(MAX_MEMORY, |config| config.memory()))
+        }
+        _ => Ok(MEMORY_FOR_DEBIAN),
+    }
+}
+
+fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<KernelMap> {
+    let map = match kernel {
+        Program::Image { bytes, linux, .. } if *linux => {
+            KernelMap::parse(bytes).map_err(|cause| error!("{cause}"))
+        }
+        _ => Err(error!("its kernel is not a Linux Image")),
+    };
+    let context = format!("{KERNEL_INTEGRITY} cannot watch `{}`", watched.name);
+    map.map_err(|error| error.context(context).at(&monitor.payload_place))
+}
+
+/// Reads the ELF file of the payload called `name`.
+pub(crate) fn payload(name: &str, file: &[u8]) -> Result<Elf> {
+    linked_within(PAYLOAD, file).map_err(|error| error.context(format!("{name} is not a payload")))
+}
+
+/// Reads the runtime's ELF file.
+pub(crate) fn runtime(file: &[u8]) -> Result<Elf> {
+    linked_within(RUNTIME, file).map_err(|error| error.context("the monitor's runtime is unusable"))
+}
+
+fn linked_within(room: Span, file: &[u8]) -> Result<Elf> {
+    let elf = Elf::parse(file)?;
+    if !room.contains(elf.extent()) {
+        let (extent, room) = (Addresses(elf.extent()), Addresses(room));
+        return Err(error!("it is linked at {extent}, not within {room}"));
+    }
+    Ok(elf)
+}
+
+/// What the runtime and the payload are told.
+pub(crate) struct Briefing {
+    config: Config,
+    settings: Vec<u8>,
+}
+
+/// Briefs the monitor `domain`, whose watched domain runs `kernel`.
+pub(crate) fn brief(
+    system: &System,
+    domain: &Domain,
+    monitor: &Monitor,
+    kernel: &Program,
+) -> Result<Briefing> {
+    let watched = &system.layout.domains[monitor.watch];
+    let (settings, workspace) = match monitor.file {
+        Some(_) => (Vec::new(), domain.memory.saturating_sub(SETTINGS - RAM)),
+        None => {
+            let map = kernel_map(monitor, &system.domains[monitor.watch], kernel)?;
+            let address = kernel.locate(watched.ram[0].guest, None).entry;
+            if !address.is_multiple_of(PAGE) {
+                let error = error!("the watched kernel's `text_offset` is not a whole page");
+                return Err(error.at(&monitor.payload_place));
+            }
+            (map.settings(address), map.workspace())
+        }
+    };
+
+    let period = monitor.period.as_millis() as u64;
+    let size = settings.len() as u64;
+    let error = match Config::new(system.gic(), period, watched.banks(), size, workspace) {
+        Some(config) if config.workspace.end() - RAM <= domain.memory => {
+            return Ok(Briefing { config, settings });
+        }
+        Some(config) => error!("monitor `{}` has too little memory", domain.name)
+            .help(format!(r#"give it memory = "{}""#, Size(config.memory()))),
+        None => error!("a monitor has at most {} of memory", Size(MAX_MEMORY)),
+    };
+    Err(error.at(&domain.memory_place))
+}
+
+/// What goes into the monitor's RAM.
+pub(crate) fn boot(briefing: Briefing, runtime: &Elf, payload: &Elf) -> Boot {
+    let contents = Contents {
+        entry: runtime.entry,
+        kernel: runtime.extent(),
+        tree: None,
+        initramfs: None,
+    };
+    let mut boot = Boot::new(contents, CONFIG.start, Config::FILLS.to_vec());
+    boot.load_elf(runtime);
+    boot.load(CONFIG.start, briefing.config.as_bytes());
+    boot.load_elf(payload);
+    boot.load(SETTINGS, &briefing.settings);
+    boot
+}

@@ -1,0 +1,154 @@
+//! What a domain runs: an ELF file, an arm64 `Image` or a raw binary, told apart by content.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use bartizan_abi::image::{ADDRESS_LIMIT, Span};
+use flate2::read::GzDecoder;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use crate::elf::{Elf, Segment};
+use crate::error::{Result, error};
+use crate::units::{MIB, Size};
+
+/// The most that a compressed kernel may expand to.
+const MAX_EXPANDED: u64 = 256 * MIB;
+
+/// Wrappers that would crash a domain if they were run as raw binaries: offset, magic, name.
+const WRAPPERS: &[(usize, &[u8], &str)] = &[
+    (0, b"\x1F\x8B\x08", "compressed twice"),
+    (0, b"\xFD7zXZ\0", "compressed with xz"),
+    (0, b"\x28\xB5\x2F\xFD", "compressed with zstd"),
+    (0, b"\x02\x21\x4C\x18", "compressed with lz4"),
+    (0, b"\x04\x22\x4D\x18", "compressed with lz4"),
+    (4, b"1AY&SY", "compressed with bzip2"),
+    (4, b"zimg", "a self-extracting EFI kernel"),
+    (0, b"\x27\x05\x19\x56", "a U-Boot image"),
+    (0, b"\xD0\x0D\xFE\xED", "a device tree or FIT image"),
+    (0, b"!<arch>\n", "a Debian package or a static library"),
+    (0x24, b"\x18\x28\x6F\x01", "a 32-bit Arm kernel"),
+    (0x202, b"HdrS", "an x86 kernel"),
+];
+
+/// The start of an arm64 `Image`, from Linux's `booting.rst`.
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct ImageHeader {
+    _code: [U32; 2],
+    text_offset: U64,
+    image_size: U64,
+    flags: U64,
+    _reserved: [U64; 3],
+    magic: [u8; 4],
+    _pe_offset: U32,
+}
+
+impl ImageHeader {
+    const MAGIC: [u8; 4] = *b"ARM\x64";
+    const BIG_ENDIAN: u64 = 1;
+    /// What `text_offset` is taken to be when `image_size` is zero.
+    const LEGACY_TEXT_OFFSET: u64 = 0x8_0000;
+}
+
+#[derive(Clone)]
+pub(crate) enum Program {
+    Elf(Elf),
+    Image {
+        bytes: Vec<u8>,
+        text_offset: u64,
+        /// Its size in memory.
+        size: u64,
+        /// Whether it is Linux, rather than a program that borrows the header.
+        linux: bool,
+    },
+    Raw(Vec<u8>),
+}
+
+impl Program {
+    pub fn parse(mut bytes: Vec<u8>) -> Result<Self> {
+        if bytes.starts_with(b"\x1F\x8B\x08") {
+            bytes = gunzip(&bytes)?;
+        }
+        if bytes.is_empty() {
+            return Err(error!("it is empty"));
+        }
+        if bytes.starts_with(b"\x7FELF") {
+            return Elf::parse(&bytes).map(Self::Elf);
+        }
+        if let Ok((header, _)) = ImageHeader::read_from_prefix(&bytes)
+            && header.magic == ImageHeader::MAGIC
+        {
+            return Self::image(&header, bytes);
+        }
+        let has = |at: usize, magic| bytes.get(at..).is_some_and(|rest| rest.starts_with(magic));
+        match WRAPPERS.iter().find(|(at, magic, _)| has(*at, magic)) {
+            Some((.., name)) => Err(error!("it is {name}")
+                .help("give an arm64 Image, an ELF file or a raw binary, plain or gzipped")),
+            None => Ok(Self::Raw(bytes)),
+        }
+    }
+
+    fn image(header: &ImageHeader, bytes: Vec<u8>) -> Result<Self> {
+        if header.flags.get() & ImageHeader::BIG_ENDIAN != 0 {
+            return Err(error!("it is a big-endian kernel"));
+        }
+        let text_offset = match header.image_size.get() {
+            0 => ImageHeader::LEGACY_TEXT_OFFSET,
+            _ => header.text_offset.get(),
+        };
+        let size = header.image_size.get().max(bytes.len() as u64);
+        if text_offset.saturating_add(size) > ADDRESS_LIMIT || !text_offset.is_multiple_of(4) {
+            return Err(error!("its Image header is damaged"));
+        }
+        Ok(Self::Image {
+            linux: memchr::memmem::find(&bytes, b"Linux version ").is_some(),
+            bytes,
+            text_offset,
+            size,
+        })
+    }
+
+    pub fn is_linux(&self) -> bool {
+        matches!(self, Self::Image { linux: true, .. })
+    }
+
+    /// How many of its bytes a boot image must carry.
+    pub fn file_size(&self) -> u64 {
+        match self {
+            Self::Elf(elf) => elf.segments.iter().map(|s| s.bytes.len() as u64).sum(),
+            Self::Image { bytes, .. } | Self::Raw(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// Fixes the program's addresses, for RAM that starts at `ram`.
+    pub fn locate(&self, ram: u64, load_address: Option<u64>) -> Cow<'_, Elf> {
+        let (entry, size, bytes) = match self {
+            Self::Elf(elf) => return Cow::Borrowed(elf),
+            Self::Raw(bytes) => (load_address.unwrap_or(ram), bytes.len() as u64, bytes),
+            Self::Image {
+                bytes,
+                text_offset,
+                size,
+                ..
+            } => (ram.next_multiple_of(2 * MIB) + text_offset, *size, bytes),
+        };
+        let segments = vec![Segment {
+            memory: Span::new(entry, size),
+            bytes: bytes.clone(),
+        }];
+        Cow::Owned(Elf { entry, segments })
+    }
+}
+
+fn gunzip(compressed: &[u8]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    GzDecoder::new(compressed)
+        .take(MAX_EXPANDED + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|cause| error!("it is a damaged gzip file ({cause})"))?;
+    if bytes.len() as u64 > MAX_EXPANDED {
+        return Err(error!("it expands to more than {}", Size(MAX_EXPANDED)));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,198 @@
+//! Reads a `[domain.NAME]`.
+
+use bartizan_abi::image::PAGE;
+
+use super::document::{Entry, Table};
+use super::{Reader, memory, reserved};
+use crate::board::Device;
+use crate::devices::{Request, Risk};
+use crate::error::{Result, error};
+use crate::program::Program;
+use crate::system::{Domain, Guest, Initramfs, Kernel, Located, Role, Software};
+use crate::units;
+
+const KEYS: &[&str] = &[
+    "role",
+    "kernel",
+    "memory",
+    "cores",
+    "cmdline",
+    "initramfs",
+    "on_fault",
+    "load_address",
+    "address",
+    "devices",
+    "accept",
+];
+
+/// Linux keeps 2048 bytes of its command line, and some of them are ours.
+const MAX_CMDLINE: usize = 1900;
+
+impl Reader<'_> {
+    pub(super) fn domain(&mut self, entry: &Entry<'_>) -> Result<(Domain, Request)> {
+        let name = entry.key;
+        let table = entry.table(format!("[domain.{name}]"))?;
+        let help = "remove it: the whole domain is then pinned, with no local pool to page through";
+        reserved(&table, "paging", help)?;
+        table.allow(KEYS)?;
+
+        let role = table.optional("role", |entry| self.role(entry))?;
+        let role = role.unwrap_or(Role::Guest);
+        let memory = table.required("memory", r#""16MiB""#, memory)?;
+        let cores = table.optional("cores", |entry| self.cores(entry, name))?;
+        let cores = cores.unwrap_or_default();
+        if role == Role::Base && cores.is_empty() {
+            return Err(error!("the base domain `{name}` has no core")
+                .at(&entry.key_place)
+                .help("add a line such as cores = [0]"));
+        }
+        let address = table.optional("address", |entry| aligned(entry, PAGE))?;
+        let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
+        let restart = table.optional("on_fault", restart)?;
+
+        let request = self.request(&table)?;
+        let domain = Domain {
+            name: name.to_owned(),
+            role,
+            cores,
+            memory: memory.value,
+            devices: Vec::new(),
+            address,
+            restart_on_fault: restart.unwrap_or(role == Role::Base),
+            software: Software::Guest(self.guest(&table)?),
+            place: entry.key_place.clone(),
+            memory_place: memory.place,
+        };
+        Ok((domain, request))
+    }
+
+    fn role(&self, entry: &Entry<'_>) -> Result<Role> {
+        let role = entry.choice(&[("base", Role::Base), ("guest", Role::Guest)])?;
+        match self.domains.iter().find(|other| other.role == Role::Base) {
+            Some(base) if role == Role::Base => Err(error!("a system has at most one base domain")
+                .against(&base.place, format!("`{}` is already the base", base.name))),
+            _ => Ok(role),
+        }
+    }
+
+    fn cores(&mut self, entry: &Entry<'_>, owner: &str) -> Result<Vec<u8>> {
+        if !entry.is_array()
+            && let Ok(number) = entry.integer()
+        {
+            let last = number.saturating_sub(1);
+            let help =
+                format!(r#"write [{number}] for core {number}, or "0-{last}" for that many"#);
+            return Err(error!("{number} could be a core or a number of cores").help(help));
+        }
+        let mut cores = Vec::new();
+        for item in entry.items() {
+            let ranges = match item.text() {
+                Ok(text) => units::ranges(text).map_err(|error| error.at(&item.place))?,
+                Err(_) => item.integer().map(|core| vec![core..=core])?,
+            };
+            for core in ranges.into_iter().flatten() {
+                cores.push(self.claim_core(core, owner, &item.place)?);
+            }
+        }
+        Ok(cores)
+    }
+
+    fn guest(&self, table: &Table<'_>) -> Result<Guest> {
+        let example = r#""debian:6.1" or kernel = "app.elf""#;
+        let title = table.required("kernel", example, Entry::text)?.to_string();
+        let kernel = table.required("kernel", example, |entry| self.kernel(entry))?;
+        let load_address = table.optional("load_address", |entry| match *kernel {
+            Kernel::File(Program::Raw(_)) => aligned(entry, 4),
+            _ => Err(error!("`load_address` is only for raw binaries")
+                .against(&kernel.place, "this says itself where it goes")),
+        })?;
+        let initramfs = table.optional("initramfs", |entry| {
+            if entry.is_false() {
+                return Ok(Initramfs::None);
+            }
+            let bytes = self.file(entry)?;
+            match bytes.is_empty() {
+                true => Err(error!("{} is empty", entry.text()?).help("for none, write false")),
+                false => Ok(Initramfs::File(bytes)),
+            }
+        })?;
+        let cmdline = table.optional("cmdline", |entry| cmdline(entry.text()?))?;
+        Ok(Guest {
+            initramfs: initramfs.unwrap_or(match kernel.is_linux() {
+                true => Initramfs::Generated,
+                false => Initramfs::None,
+            }),
+            kernel,
+            title,
+            load_address,
+            cmdline: cmdline.unwrap_or_default(),
+        })
+    }
+
+    fn kernel(&self, entry: &Entry<'_>) -> Result<Kernel> {
+        let name = entry.text()?;
+        let lowered = name.trim().to_lowercase();
+        let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
+            let program = Program::parse(self.file(entry)?);
+            let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
+            return Ok(Kernel::File(program));
+        };
+        let number = |part: &str| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit());
+        match series.split_once('.') {
+            Some((major, minor)) if number(major) && number(minor) => {
+                Ok(Kernel::Debian(series.to_owned()))
+            }
+            _ => Err(error!("`{series}` is not a series of Debian kernels")
+                .help(r#"write it like "debian:6.1""#)),
+        }
+    }
+
+    fn request(&self, table: &Table<'_>) -> Result<Request> {
+        let mut accepted = Vec::new();
+        if let Some(accept) = table.optional("accept", |entry| entry.table("`accept`"))? {
+            accept.allow(&Risk::ALL.map(Risk::key))?;
+            for risk in Risk::ALL {
+                let devices = accept.optional(risk.key(), |entry| self.devices(entry))?;
+                accepted.extend(devices.into_iter().flatten().map(|device| (risk, device)));
+            }
+        }
+        let devices = table.optional("devices", |entry| self.devices(entry))?;
+        Ok(Request { devices, accepted })
+    }
+
+    fn devices(&self, entry: &Entry<'_>) -> Result<Vec<Located<&'static Device>>> {
+        let board = self.hardware.board;
+        let find = |item: &Entry<'_>| {
+            let name = item.text()?.trim();
+            let mut devices = board.devices.iter();
+            let device = devices.find(|device| device.name.eq_ignore_ascii_case(name));
+            device.map(|device| item.locate(device)).ok_or_else(|| {
+                let free = board.devices.iter().filter(|d| !d.is_hypervisors());
+                error!("{} has no device called `{name}`", board.name)
+                    .at(&item.place)
+                    .suggest(name, free.map(|device| device.name.as_str()))
+            })
+        };
+        entry.items().iter().map(find).collect()
+    }
+}
+
+fn aligned(entry: &Entry<'_>, align: u64) -> Result<Located<u64>> {
+    match entry.integer()? {
+        address if address.is_multiple_of(align) => Ok(entry.locate(address)),
+        address => Err(error!("{address:#x} is not a multiple of {align:#x}")),
+    }
+}
+
+/// Checks a command line, and joins its lines if it has several.
+pub(crate) fn cmdline(text: &str) -> Result<String> {
+    let lines: Vec<_> = text.trim().lines().map(str::trim).collect();
+    let text = lines.join(" ");
+    if text.contains(|c: char| c.is_control() && c != '\t') {
+        return Err(error!("a command line cannot hold control characters"));
+    }
+    if text.len() > MAX_CMDLINE {
+        return Err(error!("a command line has at most {MAX_CMDLINE} bytes"));
+    }
+    Ok(text)
+}

@@ -1,0 +1,262 @@
+//! Reads a system file: its top level here, and each kind of table in a module of its own.
+
+mod document;
+mod domain;
+mod monitor;
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
+
+use self::document::{Entry, Table};
+pub(crate) use self::domain::cmdline;
+use crate::board::Board;
+use crate::devices::Request;
+use crate::error::{Place, Result, Source, error};
+use crate::system::{Domain, Hardware};
+use crate::units::{GIB, KIB, MIB, Size};
+
+const KEYS: &[&str] = &["board", "gic", "cores", "memory", "domain", "monitor"];
+/// The console's tags for lines that come from no domain.
+const RESERVED_NAMES: &[&str] = &["hv", "proxy", "agent"];
+/// Anything less is more likely a number of MiB that has lost its unit.
+const MIN_MEMORY: u64 = 64 * KIB;
+const MAX_SYSTEM_FILE: u64 = MIB;
+const MAX_GUEST_FILE: u64 = GIB;
+
+/// Reads the text of a system file, in UTF-8 or, as Windows may save it, UTF-16.
+pub(crate) fn text(path: &Path) -> Result<String> {
+    let name = path.display();
+    let bytes = contents(path, MAX_SYSTEM_FILE);
+    let bytes = bytes.map_err(|error| error.context(format!("cannot read {name}")))?;
+    let utf16 = |bytes: &[u8], decode: fn([u8; 2]) -> u16| {
+        let (units, odd) = bytes.as_chunks();
+        let units: Vec<_> = units.iter().copied().map(decode).collect();
+        let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
+        text.ok_or_else(|| error!("{name} is damaged UTF-16").help("save it as UTF-8"))
+    };
+    match bytes.as_slice() {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        bytes => str::from_utf8(bytes).map(str::to_owned).map_err(|cause| {
+            let line = bytes[..cause.valid_up_to()].split(|&b| b == b'\n').count();
+            error!("line {line} of {name} is not UTF-8 text").help("save it as UTF-8")
+        }),
+    }
+}
+
+/// Drops a byte-order mark, and makes every line end in the same way.
+pub(crate) fn normalise(text: &str) -> String {
+    let text = text.trim_start_matches('\u{FEFF}');
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Reads a whole file of at most `limit` bytes.
+fn contents(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    };
+    let bytes = read().map_err(|cause: std::io::Error| error!("{cause}"))?;
+    if bytes.len() as u64 > limit {
+        return Err(error!("it is larger than {}", Size(limit)));
+    }
+    Ok(bytes)
+}
+
+/// Returns the hardware, the domains, and what each domain asks for in the way of devices.
+pub(crate) fn system(
+    boards: &'static [Board],
+    source: &Source,
+) -> Result<(Hardware, Vec<Domain>, Vec<Request>)> {
+    let document = document::parse(&source.text)?;
+    let top = Table::new("the system file", 0..0, document.get_ref());
+    top.allow(KEYS)?;
+    let mut reader = Reader {
+        folder: source.path.parent().unwrap_or(Path::new("")),
+        hardware: hardware(boards, &top)?,
+        domains: Vec::new(),
+        cores: Vec::new(),
+    };
+
+    let mut requests = Vec::new();
+    for entry in named_tables(&top, "domain")? {
+        reader.check_name(&entry)?;
+        let (domain, request) = reader.domain(&entry)?;
+        reader.domains.push(domain);
+        requests.push(request);
+    }
+    match reader.domains.first() {
+        None => {
+            return Err(error!("the system has no domain")
+                .at(&(0..0))
+                .help("add a [domain.NAME] with `kernel`, `memory` and `cores`"));
+        }
+        Some(first) if reader.cores.is_empty() => {
+            return Err(error!("no domain has a core, so nothing would run")
+                .at(&first.place)
+                .help("add a line such as cores = [0]"));
+        }
+        Some(_) => {}
+    }
+    for entry in named_tables(&top, "monitor")? {
+        reader.check_name(&entry)?;
+        let monitor = reader.monitor(&entry)?;
+        reader.domains.push(monitor);
+    }
+    Ok((reader.hardware, reader.domains, requests))
+}
+
+/// The entry of each `[KIND.NAME]`.
+fn named_tables<'a>(top: &Table<'a>, kind: &str) -> Result<Vec<Entry<'a>>> {
+    let tables = top.optional(kind, |entry| {
+        let tables = entry.table(kind)?.entries;
+        for named in &tables {
+            named.table(kind)?;
+        }
+        Ok(tables)
+    });
+    let help = format!("give each {kind} a table with its name in the heading: [{kind}.NAME]");
+    Ok(tables.map_err(|e| e.help(help))?.unwrap_or_default())
+}
+
+fn hardware(boards: &'static [Board], top: &Table<'_>) -> Result<Hardware> {
+    let find = |entry: &Entry<'_>| Board::find_among(boards, entry.text()?);
+    let board = top.required("board", r#""qemu-virt""#, find)?.value;
+    let name = board.name;
+
+    let gic = top.optional("gic", |entry| {
+        let (gic, binaries) = (entry.integer()?, &board.firmware.binaries);
+        let binary = binaries.iter().find(|binary| u64::from(binary.gic) == gic);
+        binary.map(|binary| binary.gic).ok_or_else(|| {
+            let versions: Vec<_> = binaries.iter().map(|b| b.gic.to_string()).collect();
+            error!("{name} has no GICv{gic}").help(format!("use {}", versions.join(" or ")))
+        })
+    })?;
+
+    let cores = top.optional("cores", |entry| match (entry.integer()?, board.cores.max) {
+        (cores, _) if cores == board.cores.default.into() => Ok(board.cores.default),
+        (cores, Some(max)) if (1..=max.into()).contains(&cores) => Ok(cores as u32),
+        (cores, Some(max)) => Err(error!("{name} can have 1 to {max} cores, not {cores}")),
+        (_, None) => Err(error!("{name} always has {} cores", board.cores.default)),
+    })?;
+
+    let memory = top.optional("memory", |entry| {
+        let (size, models, max) = (memory(entry)?, &board.memory.models, board.memory.max());
+        let refusal = error!("{name} cannot have {} of memory", Size(size));
+        if models.is_empty() && (size > max || !size.is_multiple_of(MIB)) {
+            return Err(refusal.help(format!("use a whole number of MiB, up to {}", Size(max))));
+        }
+        if !models.is_empty() && !models.contains(&size) {
+            let models: Vec<_> = models.iter().map(|&size| Size(size).to_string()).collect();
+            return Err(refusal.help(format!("it is made with {}", models.join(", "))));
+        }
+        Ok(size)
+    })?;
+
+    Ok(Hardware {
+        board,
+        gic: gic.unwrap_or(board.firmware.binaries[0].gic),
+        cores: cores.unwrap_or(board.cores.default),
+        memory: memory.unwrap_or(board.memory.default),
+    })
+}
+
+/// Reads an amount of RAM.
+fn memory(entry: &Entry<'_>) -> Result<u64> {
+    let size = entry.size()?;
+    if size < MIN_MEMORY {
+        let error = error!("{} of memory is less than {}", Size(size), Size(MIN_MEMORY));
+        return Err(match entry.integer() {
+            Ok(1..) => error.help(format!(
+                r#"a bare number is bytes: did you mean "{size}MiB"?"#
+            )),
+            _ => error,
+        });
+    }
+    if !size.is_multiple_of(PAGE) {
+        return Err(error!("{} is not a whole number of 4KiB pages", Size(size))
+            .help(r#"write it like "256KiB" or "16MiB""#));
+    }
+    Ok(size)
+}
+
+/// What has been read so far, against which each further table is checked.
+struct Reader<'a> {
+    /// Where relative paths start.
+    folder: &'a Path,
+    hardware: Hardware,
+    domains: Vec<Domain>,
+    /// Each core that is taken, with its owner and where it was given.
+    cores: Vec<(u8, String, Place)>,
+}
+
+impl Reader<'_> {
+    /// Checks that `entry`'s key can name one more domain.
+    fn check_name(&self, entry: &Entry<'_>) -> Result<()> {
+        let name = entry.key;
+        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+        let error = if !(1..=MAX_NAME).contains(&name.len()) || !name.chars().all(allowed) {
+            error!("{name:?} cannot name a domain")
+                .help(format!("use up to {MAX_NAME} letters, digits, `-` and `_`"))
+        } else if RESERVED_NAMES.contains(&name) {
+            error!("`{name}` cannot name a domain: the console's [{name}] tag is taken")
+        } else if let Some(other) = self.domains.iter().find(|other| other.name == name) {
+            error!("there is already a domain called `{name}`").against(&other.place, "here")
+        } else if self.domains.len() == MAX_DOMAINS {
+            error!("a system has at most {MAX_DOMAINS} domains, monitors included")
+        } else {
+            return Ok(());
+        };
+        Err(error.at(&entry.key_place))
+    }
+
+    /// Gives `core` to the domain called `owner`.
+    fn claim_core(&mut self, core: u64, owner: &str, place: &Place) -> Result<u8> {
+        let Hardware { board, cores, .. } = self.hardware;
+        if core >= cores.into() {
+            let (name, last) = (board.name, cores - 1);
+            let error = error!("there is no core {core}: this {name} has cores 0 to {last}");
+            return Err(match board.cores.max {
+                Some(max) if core < max.into() => error
+                    .at(place)
+                    .help(format!("put cores = {} at the top of the file", core + 1)),
+                _ => error.at(place),
+            });
+        }
+        let core = core as u8;
+        if let Some((_, other, there)) = self.cores.iter().find(|(taken, ..)| *taken == core) {
+            let error = match other == owner {
+                true => error!("core {core} is listed twice for `{owner}`"),
+                false => error!("core {core} is given to both `{other}` and `{owner}`"),
+            };
+            return Err(error.at(place).against(there, "first given here"));
+        }
+        self.cores.push((core, owner.to_owned(), place.clone()));
+        Ok(core)
+    }
+
+    /// Reads the file that `entry` names.
+    fn file(&self, entry: &Entry<'_>) -> Result<Vec<u8>> {
+        let path = self.folder.join(entry.text()?);
+        let bytes = match fs::metadata(&path) {
+            // Opening a pipe could wait for ever.
+            Ok(metadata) if !metadata.is_file() => Err(error!("it is not a regular file")),
+            Ok(_) => contents(&path, MAX_GUEST_FILE),
+            Err(cause) if entry.text()?.starts_with('/') => Err(error!("{cause}")),
+            Err(cause) => Err(error!("{cause}").help("paths start from the system file's folder")),
+        };
+        bytes.map_err(|error| error.context(format!("cannot read {}", path.display())))
+    }
+}
+
+/// Refuses a key that is kept for a feature that this version lacks.
+fn reserved(table: &Table<'_>, key: &str, help: &str) -> Result<()> {
+    table.get(key).map_or(Ok(()), |entry| {
+        let error = error!("this version of Bartizan does not support `{key}`");
+        Err(error.at(&entry.key_place).help(help))
+    })
+}

@@ -1,0 +1,103 @@
+//! What `check` prints about a system that it accepts.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::devices::Risk;
+use crate::layout::Placement;
+use crate::system::{Domain, Initramfs, Role, Software, System};
+use crate::units::{Addresses, MIB, Size};
+
+impl Display for System {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (board, cores, gic) = (self.board().name, self.cores(), self.gic());
+        let (memory, free) = (Size(self.memory()), Size(self.layout.free / MIB * MIB));
+        let plural = if cores == 1 { "" } else { "s" };
+        writeln!(
+            f,
+            "{board}: {cores} core{plural}, GICv{gic}, {memory} of memory ({free} free)"
+        )?;
+        write!(f, "\nhypervisor")?;
+        row(
+            f,
+            "memory",
+            format!("from {:#010x}", self.layout.image.start),
+        )?;
+        row(
+            f,
+            "console",
+            format!("served by core {}", self.service_core()),
+        )?;
+        let mut domains = self.domains.iter().zip(&self.layout.domains);
+        domains.try_for_each(|(domain, placement)| self.summarise(f, domain, placement))
+    }
+}
+
+impl System {
+    fn summarise(&self, f: &mut Formatter<'_>, domain: &Domain, at: &Placement) -> fmt::Result {
+        let name = &domain.name;
+        match domain.role {
+            Role::Guest => write!(f, "\n\ndomain {name}"),
+            Role::Base => write!(f, "\n\ndomain {name} (base)"),
+            Role::Monitor => write!(f, "\n\nmonitor {name}"),
+        }?;
+        match &domain.software {
+            Software::Guest(guest) => {
+                row(f, "kernel", &guest.title)?;
+                match &guest.initramfs {
+                    Initramfs::None => {}
+                    Initramfs::Generated => row(f, "initramfs", "generated")?,
+                    Initramfs::File(bytes) => row(f, "initramfs", Size(bytes.len() as u64))?,
+                }
+                if !guest.cmdline.is_empty() {
+                    row(f, "cmdline", &guest.cmdline)?;
+                }
+                row(
+                    f,
+                    "on fault",
+                    if domain.restart_on_fault {
+                        "restart"
+                    } else {
+                        "stop"
+                    },
+                )?;
+            }
+            Software::Monitor(monitor) => {
+                let (watched, period) = (&self.domains[monitor.watch].name, monitor.period);
+                row(f, "payload", &monitor.payload)?;
+                row(
+                    f,
+                    "watches",
+                    format!("{watched}, with {period:?} between checks"),
+                )?;
+            }
+        }
+
+        let cores: Vec<_> = domain.cores.iter().map(u8::to_string).collect();
+        match cores.is_empty() {
+            true => row(f, "cores", "none, so it does not start"),
+            false => row(f, "cores", cores.join(", ")),
+        }?;
+        for bank in &at.ram {
+            row(
+                f,
+                "memory",
+                format!("{} at {}", Size(bank.host.size), Addresses(bank.host)),
+            )?;
+        }
+        for device in &domain.devices {
+            row(
+                f,
+                "device",
+                format!("{}: {}", device.name, device.description),
+            )?;
+            for harm in Risk::ALL.iter().filter_map(|risk| risk.of(device)) {
+                row(f, "accepted", format!("with {} it can {harm}", device.name))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn row(f: &mut Formatter<'_>, label: &str, value: impl Display) -> fmt::Result {
+    write!(f, "\n  {label:<11}{value}")
+}

@@ -1,0 +1,255 @@
+//! A system that has passed every check that needs no firmware.
+
+use std::fmt::{self, Debug};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::board::{Board, Device};
+use crate::elf::Elf;
+use crate::error::{Place, Result, Source, error};
+use crate::layout::Layout;
+use crate::program::Program;
+use crate::{boot, devices, read};
+
+/// A checked system file, with the files that it names and its place in the board's memory.
+pub struct System {
+    pub(crate) source: Arc<Source>,
+    pub(crate) hardware: Hardware,
+    pub(crate) domains: Vec<Domain>,
+    pub(crate) layout: Layout,
+}
+
+/// A board, with the choices that it leaves open made.
+#[derive(Clone, Copy)]
+pub(crate) struct Hardware {
+    pub board: &'static Board,
+    pub gic: u32,
+    pub cores: u32,
+    pub memory: u64,
+}
+
+/// A value, and where the system file gives it.
+#[derive(Clone)]
+pub(crate) struct Located<T> {
+    pub value: T,
+    pub place: Place,
+}
+
+impl<T> Deref for Located<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+/// What a domain is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It sees a small `virt` machine.
+    Guest,
+    /// It has the console and the board's usual devices, and its RAM is one to one.
+    Base,
+    /// It watches another domain.
+    Monitor,
+}
+
+/// A `[domain.NAME]` or `[monitor.NAME]`.
+pub struct Domain {
+    /// Its name.
+    pub name: String,
+    /// What it is for.
+    pub role: Role,
+    /// The physical core of each of its virtual cores.
+    pub cores: Vec<u8>,
+    /// Its RAM, in bytes.
+    pub memory: u64,
+    /// The real devices that it owns.
+    pub devices: Vec<&'static Device>,
+    pub(crate) address: Option<Located<u64>>,
+    pub(crate) restart_on_fault: bool,
+    pub(crate) software: Software,
+    /// Where the file gives its name.
+    pub(crate) place: Place,
+    /// Where the file gives its memory, or else its name.
+    pub(crate) memory_place: Place,
+}
+
+pub(crate) enum Software {
+    Guest(Guest),
+    Monitor(Monitor),
+}
+
+/// What a `[domain.NAME]` runs.
+pub(crate) struct Guest {
+    pub kernel: Located<Kernel>,
+    /// The kernel's name in the system file.
+    pub title: String,
+    pub load_address: Option<Located<u64>>,
+    pub cmdline: String,
+    pub initramfs: Initramfs,
+}
+
+pub(crate) enum Kernel {
+    /// A series, such as `6.1`.
+    Debian(String),
+    File(Program),
+}
+
+pub(crate) enum Initramfs {
+    None,
+    Generated,
+    File(Vec<u8>),
+}
+
+/// What a `[monitor.NAME]` runs.
+pub struct Monitor {
+    /// The payload's name, or its path as the system file gives it.
+    pub payload: String,
+    /// The index of the watched domain.
+    pub watch: usize,
+    /// How long it sleeps between checks.
+    pub period: Duration,
+    /// The payload, if it is the user's own.
+    pub(crate) file: Option<Elf>,
+    pub(crate) payload_place: Place,
+}
+
+impl System {
+    /// Reads and checks the system file at `path`.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::parse(&read::text(path)?, path)
+    }
+
+    /// Checks `text` as if it were the file at `path`, which need not exist.
+    pub fn parse(text: &str, path: impl Into<PathBuf>) -> Result<Self> {
+        Self::parse_among(Board::all(), text, path.into())
+    }
+
+    /// The system that a board runs when it is given none.
+    pub fn default_for(board: &Board) -> Result<Self> {
+        let path = format!("boards/{}/system.toml", board.name);
+        Self::parse(board.default_system, path)
+    }
+
+    pub(crate) fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
+        let text = read::normalise(text);
+        let source = Arc::new(Source { path, text });
+        let check = || {
+            let (hardware, mut domains, requests) = read::system(boards, &source)?;
+            devices::assign(&hardware, &mut domains, &requests)?;
+            let system = Self {
+                source: Arc::clone(&source),
+                layout: Layout::new(&hardware, &domains)?,
+                hardware,
+                domains,
+            };
+            boot::rehearse(&system).map(|()| system)
+        };
+        check().map_err(|error| error.within(&source))
+    }
+
+    /// Its board.
+    pub fn board(&self) -> &'static Board {
+        self.hardware.board
+    }
+
+    /// The board's GIC version.
+    pub fn gic(&self) -> u32 {
+        self.hardware.gic
+    }
+
+    /// How many cores the board has.
+    pub fn cores(&self) -> u32 {
+        self.hardware.cores
+    }
+
+    /// The board's RAM, in bytes.
+    pub fn memory(&self) -> u64 {
+        self.hardware.memory
+    }
+
+    /// Its domains in the order of the file, then its monitors. The boot image keeps this order.
+    pub fn domains(&self) -> &[Domain] {
+        &self.domains
+    }
+
+    /// The base domain, if there is one.
+    pub fn base(&self) -> Option<&Domain> {
+        self.domains.iter().find(|domain| domain.role == Role::Base)
+    }
+
+    /// Its monitors.
+    pub fn monitors(&self) -> impl Iterator<Item = &Domain> {
+        self.domains.iter().filter(|d| d.role == Role::Monitor)
+    }
+
+    /// Where everything is in physical memory. Packing does not change it.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Adds `words` to the command line of the domain called `name`.
+    pub fn append_cmdline(&mut self, name: &str, words: &str) -> Result<()> {
+        let domain = self.domains.iter_mut().find(|domain| domain.name == name);
+        let Some(Software::Guest(guest)) = domain.map(|domain| &mut domain.software) else {
+            return Err(error!("the system has no domain called `{name}`"));
+        };
+        guest.cmdline = read::cmdline(&format!("{} {words}", guest.cmdline))?;
+        Ok(())
+    }
+
+    /// The core for the hypervisor's own interrupts: an idle one, or else the base's first.
+    pub(crate) fn service_core(&self) -> u8 {
+        let idle = |core: &u8| self.domains.iter().all(|d| !d.cores.contains(core));
+        let idle = (0..self.cores() as u8).find(idle);
+        idle.or_else(|| Some(self.base()?.cores[0])).unwrap_or(0)
+    }
+}
+
+impl Debug for System {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Domain {
+    /// Whether it runs Linux.
+    pub fn is_linux(&self) -> bool {
+        self.guest().is_some_and(|guest| guest.kernel.is_linux())
+    }
+
+    /// Its settings as a monitor, if it is one.
+    pub fn monitor(&self) -> Option<&Monitor> {
+        match &self.software {
+            Software::Monitor(monitor) => Some(monitor),
+            Software::Guest(_) => None,
+        }
+    }
+
+    pub(crate) fn guest(&self) -> Option<&Guest> {
+        match &self.software {
+            Software::Guest(guest) => Some(guest),
+            Software::Monitor(_) => None,
+        }
+    }
+}
+
+impl Kernel {
+    pub fn is_linux(&self) -> bool {
+        match self {
+            Self::Debian(_) => true,
+            Self::File(program) => program.is_linux(),
+        }
+    }
+}
+
+/// The names of the monitors that watch the domain at `index`.
+pub(crate) fn watchers(domains: &[Domain], index: usize) -> Vec<&str> {
+    let watches = |domain: &&Domain| domain.monitor().is_some_and(|m| m.watch == index);
+    let watchers = domains.iter().filter(watches);
+    watchers.map(|domain| domain.name.as_str()).collect()
+}

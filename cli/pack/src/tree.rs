@@ -1,0 +1,247 @@
+//! Generates the device tree that a domain finds in `x0`.
+
+use bartizan_abi::image::{Emulated, Fill, PAGE, Span, fill};
+use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
+use dtoolkit::fdt::Fdt;
+use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
+use dtoolkit::{Node as _, Property as _, ToPropertyValue};
+
+use crate::board::{Device, Value};
+use crate::devices;
+use crate::system::{Domain, Guest, Role, System};
+
+/// Goes before the system file's `cmdline`, which can therefore override it.
+const LINUX_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1";
+
+const GIC_PHANDLE: u32 = 1;
+const CLOCK_PHANDLE: u32 = 2;
+const CLOCK_HZ: u32 = 24_000_000;
+
+/// The binding lists these two timers too, though a domain has neither.
+const SECURE_TIMER_INTID: u32 = 29;
+const HYPERVISOR_TIMER_INTID: u32 = 26;
+
+/// The properties of `/chosen` that the hypervisor fills with entropy, and their sizes.
+const SEEDS: [(&str, usize); 2] = [("rng-seed", 32), ("kaslr-seed", 8)];
+
+/// A flattened tree.
+pub(crate) struct Tree {
+    pub bytes: Vec<u8>,
+}
+
+impl Tree {
+    /// The values that are filled in at boot, once the tree is loaded at `address`.
+    pub fn fills_at(&self, address: u64) -> Vec<Fill> {
+        let tree = Fdt::new(&self.bytes).expect("the tree was just written");
+        let chosen = tree.find_node("/chosen").expect("every tree has /chosen");
+        let fill = |(name, _)| {
+            let seed = chosen.property(name).expect("/chosen has every seed");
+            let offset = seed.value().as_ptr().addr() - self.bytes.as_ptr().addr();
+            Fill {
+                kind: fill::SEED,
+                guest: Span::new(address + offset as u64, seed.value().len() as u64),
+            }
+        };
+        SEEDS.map(fill).to_vec()
+    }
+}
+
+/// The tree of the domain at `index`.
+pub(crate) fn build(system: &System, index: usize, guest: &Guest, initramfs: Option<Span>) -> Tree {
+    let domain = &system.domains[index];
+    let emulated = devices::emulated(&system.hardware, &system.domains, index);
+    let console = format!("/serial@{:x}", emulated.uart);
+    let model = match domain.role {
+        Role::Base => format!("Bartizan on {}", system.board().name),
+        _ => "Bartizan domain".to_owned(),
+    };
+
+    let mut root = Node::new("")
+        .with("compatible", "linux,dummy-virt")
+        .with("model", model)
+        .with("#address-cells", 2u32)
+        .with("#size-cells", 2u32)
+        .with("interrupt-parent", GIC_PHANDLE)
+        .child(chosen(guest, &console, initramfs))
+        .child(Node::new("aliases").with("serial0", console))
+        .child(cpus(domain))
+        .child(psci())
+        .child(gic(system.gic(), &emulated, domain))
+        .child(timer())
+        .child(clock())
+        .child(uart(&emulated));
+    for range in system.layout.domains[index].guest_ranges() {
+        root = root.child(Node::at("memory", &[range]).with("device_type", "memory"));
+    }
+    if emulated.mailbox != 0 {
+        root = root.child(mailbox(&emulated));
+    }
+    let real = domain.devices.iter().filter_map(|device| real(device));
+
+    let mut tree = DeviceTree::new();
+    tree.root = real.fold(root, Node::child).0;
+    Tree {
+        bytes: tree.to_dtb(),
+    }
+}
+
+fn chosen(guest: &Guest, console: &str, initramfs: Option<Span>) -> Node {
+    let cmdline = match guest.kernel.is_linux() {
+        true => format!("{LINUX_CMDLINE} {}", guest.cmdline),
+        false => guest.cmdline.clone(),
+    };
+    let mut node = Node::new("chosen")
+        .with("bootargs", cmdline.trim())
+        .with("stdout-path", console);
+    if let Some(initramfs) = initramfs {
+        node = node
+            .with("linux,initrd-start", initramfs.start)
+            .with("linux,initrd-end", initramfs.end());
+    }
+    let seed = |node: Node, (name, size)| node.with(name, vec![0u8; size]);
+    SEEDS.into_iter().fold(node, seed)
+}
+
+fn cpus(domain: &Domain) -> Node {
+    let cpu = |number: u32| {
+        Node::new(format!("cpu@{number:x}"))
+            .with("device_type", "cpu")
+            .with("compatible", "arm,armv8")
+            .with("reg", number)
+            .with("enable-method", "psci")
+    };
+    let cpus = Node::new("cpus")
+        .with("#address-cells", 1u32)
+        .with("#size-cells", 0u32);
+    let count = domain.cores.len().max(1) as u32;
+    (0..count).map(cpu).fold(cpus, Node::child)
+}
+
+fn psci() -> Node {
+    Node::new("psci")
+        .with("compatible", vec!["arm,psci-1.0", "arm,psci-0.2"])
+        .with("method", "hvc")
+}
+
+fn gic(version: u32, emulated: &Emulated, domain: &Domain) -> Node {
+    let compatible = match version {
+        2 => "arm,cortex-a15-gic",
+        _ => "arm,gic-v3",
+    };
+    let registers = devices::gic_registers(version, emulated, domain);
+    Node::at("interrupt-controller", &registers)
+        .with("compatible", compatible)
+        .flag("interrupt-controller")
+        .with("#interrupt-cells", 3u32)
+        .with("#address-cells", 0u32)
+        .with("phandle", GIC_PHANDLE)
+}
+
+fn timer() -> Node {
+    let intids = [
+        SECURE_TIMER_INTID,
+        PHYSICAL_TIMER_INTID,
+        VIRTUAL_TIMER_INTID,
+        HYPERVISOR_TIMER_INTID,
+    ];
+    Node::new("timer")
+        .with("compatible", "arm,armv8-timer")
+        .interrupts(&intids)
+        .flag("always-on")
+}
+
+fn clock() -> Node {
+    Node::new("apb-pclk")
+        .with("compatible", "fixed-clock")
+        .with("#clock-cells", 0u32)
+        .with("clock-frequency", CLOCK_HZ)
+        .with("phandle", CLOCK_PHANDLE)
+}
+
+fn uart(emulated: &Emulated) -> Node {
+    Node::at("serial", &[Span::new(emulated.uart, PAGE)])
+        .with("compatible", vec!["arm,pl011", "arm,primecell"])
+        .interrupts(&[emulated.uart_intid])
+        .with("clocks", [CLOCK_PHANDLE; 2])
+        .with("clock-names", vec!["uartclk", "apb_pclk"])
+}
+
+fn mailbox(emulated: &Emulated) -> Node {
+    Node::at("virtio_mmio", &[Span::new(emulated.mailbox, 0x200)])
+        .with("compatible", "virtio,mmio")
+        .interrupts(&[emulated.mailbox_intid])
+        .flag("dma-coherent")
+}
+
+/// The node that the board gives for one of its devices.
+fn real(device: &Device) -> Option<Node> {
+    let mut node = Node::new(device.node.as_ref()?).reg(device.registers.get(..1)?);
+    if !device.interrupts.is_empty() && !device.properties.contains_key("interrupt-map") {
+        node = node.interrupts(&device.interrupts);
+    }
+    let property = |node: Node, (name, value): (&String, &Value)| match value {
+        Value::Present(false) => node,
+        value => node.with(name, encode(value)),
+    };
+    Some(device.properties.iter().fold(node, property))
+}
+
+fn encode(value: &Value) -> Vec<u8> {
+    match value {
+        Value::Present(_) => Vec::new(),
+        Value::Cell(cell) => cell.to_be_bytes().to_vec(),
+        Value::Text(text) if text == "&gic" => encode(&Value::Cell(GIC_PHANDLE)),
+        Value::Text(text) if text == "&clock" => encode(&Value::Cell(CLOCK_PHANDLE)),
+        Value::Text(text) => text.bytes().chain([0]).collect(),
+        Value::List(values) => values.iter().flat_map(encode).collect(),
+    }
+}
+
+/// A node under construction, below a root with two cells for addresses and two for sizes.
+struct Node(DeviceTreeNode);
+
+impl Node {
+    fn new(name: impl Into<String>) -> Self {
+        Self(DeviceTreeNode::new_unchecked(name))
+    }
+
+    /// A node with registers, named for the first of them.
+    fn at(name: &str, registers: &[Span]) -> Self {
+        Self::new(format!("{name}@{:x}", registers[0].start)).reg(registers)
+    }
+
+    fn with(mut self, name: &str, value: impl ToPropertyValue) -> Self {
+        let property = DeviceTreeProperty::new_unchecked(name, value);
+        self.0.add_property(property);
+        self
+    }
+
+    fn flag(self, name: &str) -> Self {
+        self.with(name, Vec::<u8>::new())
+    }
+
+    fn reg(self, registers: &[Span]) -> Self {
+        let numbers = registers.iter().flat_map(|span| [span.start, span.size]);
+        self.with(
+            "reg",
+            numbers.flat_map(u64::to_be_bytes).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Level-triggered interrupts, in the GIC's binding.
+    fn interrupts(self, intids: &[u32]) -> Self {
+        const SPI: u32 = 0;
+        const PPI: u32 = 1;
+        const LEVEL_HIGH: u32 = 4;
+        let cells = intids.iter().flat_map(|&intid| match intid {
+            32.. => [SPI, intid - 32, LEVEL_HIGH],
+            _ => [PPI, intid - 16, LEVEL_HIGH],
+        });
+        self.with("interrupts", cells.collect::<Vec<_>>())
+    }
+
+    fn child(mut self, child: Self) -> Self {
+        self.0.add_child(child.0);
+        self
+    }
+}
