@@ -29,3 +29,6 @@ pub use error::Error;
 pub use image::{Image, InitramfsRequest, Parts};
 pub use layout::{Layout, Placement};
 pub use system::{Domain, Monitor, Role, System};
+
+#[cfg(test)]
+mod tests;
