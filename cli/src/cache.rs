@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::{progress, workspace};
+use crate::workspace;
 
 /// The cache: `$BARTIZAN_CACHE`, or else `bartizan` in Cargo's target folder.
 pub fn root() -> Result<PathBuf> {
@@ -65,7 +65,7 @@ fn lock_in(root: &Path, name: &str) -> Result<File> {
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => {
-            progress("Waiting", format_args!("for another fetch ({name})"));
+            eprintln!("    Blocking waiting for another fetch ({name})");
             file.lock()?;
         }
         Err(TryLockError::Error(error)) => return Err(error.into()),

@@ -4,14 +4,34 @@ pub mod cache;
 pub mod command;
 pub mod debian;
 pub mod initramfs;
+pub mod keeper;
+pub mod keys;
 pub mod linux;
+pub mod machine;
+pub mod network;
+pub mod parts;
 pub mod qemu;
+pub mod run;
+pub mod session;
 pub mod toolchain;
 pub mod workspace;
 
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// Ends a program's `main`, reporting an error unless it is only that the reader has gone.
+pub fn exit_code(result: anyhow::Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
+        if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+            let _ = writeln!(io::stderr(), "error: {error:#}");
+        }
+        ExitCode::FAILURE
+    })
+}
+
 /// Tells the user of a slow step, on standard error and lined up with Cargo's messages.
-pub fn progress(verb: &str, what: impl std::fmt::Display) {
-    use std::io::Write;
+pub fn progress(verb: &str, what: impl Display) {
     // Unlike `eprintln!`, this gets past the test harness, which would hide a long download.
-    let _ = writeln!(std::io::stderr(), "{verb:>12} {what}");
+    let _ = writeln!(io::stderr(), "{verb:>12} {what}");
 }

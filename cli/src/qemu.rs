@@ -91,3 +91,15 @@ fn version(banner: &str) -> Option<(u32, u32)> {
     let mut numbers = banner.strip_prefix("QEMU emulator version ")?.split('.');
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_compare_as_numbers() {
+        let recent = |number| version(&format!("QEMU emulator version {number}")) >= Some(OLDEST);
+        assert!(recent("10.0.2 (Debian 1:10.0.2+ds-2)") && recent("9.2.0"));
+        assert!(!recent("9.1.3") && !recent("7.2.19"));
+    }
+}

@@ -1,7 +1,9 @@
 //! Builds the packages of the checkout that this tool was built from.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -42,6 +44,8 @@ pub fn cargo(subcommand: &str) -> Command {
 pub struct Package {
     /// Its name.
     pub name: String,
+    /// Its `Cargo.toml`.
+    pub manifest: PathBuf,
     /// What `package.metadata.bartizan.target` says that it runs on, if not the host.
     pub target: Option<Target>,
     /// The names of its binaries.
@@ -75,10 +79,18 @@ pub fn package(name: &str) -> Result<Package> {
     }
 }
 
-/// Builds one binary for the target that its package names, and returns its path.
+/// Builds one binary for the target that its package names, and returns its path. A process asks
+/// Cargo for each binary only once.
 pub fn build(package: &str, binary: &str) -> Result<PathBuf> {
-    let mut built = self::package(package)?.build(Some(binary))?;
-    built.pop().context("cargo built nothing")
+    static BUILT: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+    Ok(match built.entry(format!("{package}/{binary}")) {
+        Entry::Occupied(entry) => entry.get().clone(),
+        Entry::Vacant(entry) => {
+            let path = self::package(package)?.build(Some(binary))?.pop();
+            entry.insert(path.context("cargo built nothing")?).clone()
+        }
+    })
 }
 
 impl Package {
@@ -87,6 +99,7 @@ impl Package {
         let target = package["metadata"]["bartizan"]["target"].as_str();
         Ok(Self {
             name: name(package),
+            manifest: package["manifest_path"].as_str().unwrap_or_default().into(),
             target: (target.map(str::parse).transpose())
                 .with_context(|| format!("in the manifest of {}", name(package)))?,
             binaries: items(&package["targets"])
@@ -110,21 +123,28 @@ impl Package {
     pub fn build(&self, binary: Option<&str>) -> Result<Vec<PathBuf>> {
         let (name, binaries) = (&self.name, &self.binaries);
         ensure!(!binaries.is_empty(), "{name} has no binaries");
+        let wanted: Vec<_> = (binaries.iter())
+            .filter(|&known| binary.is_none_or(|binary| binary == known))
+            .collect();
+        ensure!(
+            !wanted.is_empty(),
+            "{name} has no binary {}; choose from {}",
+            binary.unwrap_or_default(),
+            binaries.join(", ")
+        );
         let mut cargo = match self.target {
             Some(target) => target.cargo("build")?,
             None => cargo("build"),
         };
-        cargo.args(self.selection());
-        match binary {
-            Some(binary) if binaries.iter().any(|known| known == binary) => {
-                cargo.args(["--bin", binary])
-            }
-            Some(binary) => bail!(
-                "{name} has no binary {binary}; choose from {}",
-                binaries.join(", ")
-            ),
-            None => cargo.arg("--bins"),
+        match self.target {
+            Some(_) => cargo.args(self.selection()),
+            // This gives dependencies the features that they have under `cargo xtask` and
+            // `cargo test`, so they are not compiled a second time.
+            None => cargo.arg("--workspace"),
         };
+        for binary in wanted {
+            cargo.args(["--bin", binary]);
+        }
         cargo.arg("--message-format=json-render-diagnostics");
         let messages = command::output(cargo.stderr(Stdio::inherit()))
             .with_context(|| format!("cannot build {name}"))?;

@@ -1,1 +1,165 @@
-//! The QEMU harness and the suites that run on real firmware.
+//! The harness: boots systems on the real firmware in QEMU, for the suites in `tests/`.
+//!
+//! Whatever a test needs is built or fetched on first use. If that fails, so does the test.
+
+use std::ffi::OsString;
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+pub use anyhow::Result;
+use bartizan::initramfs::Initramfs;
+use bartizan::session::{Options, Session};
+use bartizan::workspace;
+use bartizan_pack::System;
+
+/// The path of a workspace binary, built for the target that its package names.
+pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
+    workspace::build(package, name)
+}
+
+/// A system to boot, and how.
+#[derive(Clone)]
+#[must_use]
+pub struct Boot {
+    text: String,
+    board: String,
+    gic: Option<u32>,
+    deadline: Duration,
+    options: Options,
+}
+
+impl Boot {
+    /// A system file without its `board` and `gic` keys. Paths are relative to `tests/`.
+    pub fn new(text: &str) -> Self {
+        Self {
+            text: text.to_owned(),
+            board: "qemu-virt".to_owned(),
+            gic: None,
+            deadline: Duration::from_secs(300),
+            options: Options::default(),
+        }
+    }
+
+    /// Chooses a board other than `qemu-virt`.
+    pub fn board(mut self, name: &str) -> Self {
+        self.board = name.to_owned();
+        self
+    }
+
+    /// Chooses a GIC version other than the board's default.
+    pub fn gic(mut self, version: u32) -> Self {
+        self.gic = Some(version);
+        self
+    }
+
+    /// Chooses one of QEMU's CPU models.
+    pub fn cpu(self, model: &str) -> Self {
+        self.qemu(["-cpu", model])
+    }
+
+    /// Adds arguments for QEMU.
+    pub fn qemu(self, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        let arguments = arguments.into_iter().map(Into::into);
+        self.options(|options| options.qemu_arguments.extend(arguments))
+    }
+
+    /// Adds arguments for the proxy.
+    pub fn proxy(self, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        let arguments = arguments.into_iter().map(Into::into);
+        self.options(|options| options.proxy_arguments.extend(arguments))
+    }
+
+    /// Sets how many seconds QEMU may run.
+    pub fn deadline(mut self, seconds: u64) -> Self {
+        self.deadline = Duration::from_secs(seconds);
+        self
+    }
+
+    /// Changes the generated initramfs.
+    pub fn initramfs(self, edit: impl Fn(&mut Initramfs) + Send + Sync + 'static) -> Self {
+        self.options(|options| options.sources.edits.push(Arc::new(edit)))
+    }
+
+    /// Changes anything else.
+    pub fn options(mut self, edit: impl FnOnce(&mut Options)) -> Self {
+        edit(&mut self.options);
+        self
+    }
+
+    /// The system, and so its layout, without booting it.
+    pub fn system(&self) -> Result<System> {
+        let gic = self.gic.map(|version| format!("gic = {version}\n"));
+        let (board, gic) = (&self.board, gic.unwrap_or_default());
+        let text = format!("board = {board:?}\n{gic}{}", self.text);
+        let path = workspace::root().join("tests/system.toml");
+        Ok(System::parse(&text, &path)?)
+    }
+
+    /// Boots the system, once it is this test's turn. A test runs one machine at a time.
+    pub fn start(self) -> Result<Machine> {
+        let system = self.system()?;
+        let turn = Turn::wait();
+        let mut machine = bartizan::machine::Machine::new(Session::start(system, &self.options)?);
+        machine.deadline = Some(Instant::now() + self.deadline);
+        Ok(Machine {
+            machine,
+            _turn: turn,
+        })
+    }
+}
+
+/// A running system. QEMU ends with it, and a failing test shows its transcript.
+pub struct Machine {
+    machine: bartizan::machine::Machine,
+    _turn: Turn,
+}
+
+impl Deref for Machine {
+    type Target = bartizan::machine::Machine;
+
+    fn deref(&self) -> &Self::Target {
+        &self.machine
+    }
+}
+
+impl DerefMut for Machine {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.machine
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // The test runner shows this only if the test fails.
+        println!("{}", self.machine.transcript().tail(1000));
+    }
+}
+
+/// The right to run one QEMU.
+pub struct Turn(());
+
+static RUNNING: Mutex<usize> = Mutex::new(0);
+static FINISHED: Condvar = Condvar::new();
+
+impl Turn {
+    /// Waits until fewer QEMUs run than `$BARTIZAN_TEST_MACHINES`, or than half the host's cores:
+    /// each has several busy threads, and a starved monitor looks like a silent one.
+    pub fn wait() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let limit = std::env::var("BARTIZAN_TEST_MACHINES").map_or(cores / 2, |limit| {
+            limit.parse().expect("BARTIZAN_TEST_MACHINES is a number")
+        });
+        let full = |running: &mut usize| *running >= limit.max(1);
+        *FINISHED.wait_while(RUNNING.lock().unwrap(), full).unwrap() += 1;
+        Self(())
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        *RUNNING.lock().unwrap() -= 1;
+        FINISHED.notify_one();
+    }
+}

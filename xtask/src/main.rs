@@ -1,17 +1,44 @@
 //! Builds, runs, lints and measures the workspace.
 
+mod demo;
+mod firmware;
+mod lint;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bartizan::linux::{self, Kernel};
 use bartizan::qemu::Qemu;
-use bartizan::workspace;
+use bartizan::{run, workspace};
+use bartizan_pack::{Board, System};
 use clap::Parser;
 
 /// Builds, runs, lints and measures Bartizan.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Boot a system in QEMU, behind a proxy if it has a monitor
+    Run {
+        /// The board [default: the system file's, or qemu-virt]
+        #[arg(long)]
+        board: Option<String>,
+        /// The system file [default: the board's own]
+        #[arg(long, value_name = "FILE")]
+        system: Option<PathBuf>,
+        #[command(flatten)]
+        args: run::Args,
+    },
+    /// Flip a bit in a running Linux, and watch it being cut off
+    Demo,
+    /// Check formatting, and run clippy on the code for every target
+    Lint,
+    /// Build the programs that `bartizan --firmware` takes, into one folder
+    Firmware {
+        /// Where to put them
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
     /// Build a package for the target that it runs on, and print its binaries' paths
     Build {
         /// A package of this workspace
@@ -28,14 +55,19 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    perform(Task::parse()).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+    bartizan::exit_code(perform(Task::parse()))
 }
 
 fn perform(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Run {
+            board,
+            system,
+            args,
+        } => return run::run(choose_system(board, system)?, args),
+        Task::Demo => demo::run()?,
+        Task::Lint => lint::run()?,
+        Task::Firmware { folder } => firmware::gather(&folder)?,
         Task::Build { package, binary } => {
             for path in workspace::package(&package)?.build(binary.as_deref())? {
                 println!("{}", path.display());
@@ -50,4 +82,20 @@ fn perform(task: Task) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn choose_system(board: Option<String>, file: Option<PathBuf>) -> Result<System> {
+    let wanted = Board::find(board.as_deref().unwrap_or("qemu-virt"))?;
+    let Some(file) = file else {
+        return Ok(System::default_for(wanted)?);
+    };
+    let system = System::load(&file)?;
+    ensure!(
+        board.is_none() || system.board().name == wanted.name,
+        "{} is for {}, not {}",
+        file.display(),
+        system.board().name,
+        wanted.name
+    );
+    Ok(system)
 }

@@ -1,0 +1,261 @@
+//! A running system under a program's control, for tests, benchmarks and the demo.
+
+mod gdb;
+mod shell;
+mod transcript;
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::process::{ChildStdin, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use bartizan_pack::{Image, System};
+
+use crate::session::{Event, PANIC, Session};
+pub use gdb::Paused;
+use gdb::Stub;
+pub use shell::Output;
+use shell::Shell;
+pub use transcript::Transcript;
+use transcript::line_with;
+
+/// A session, with a record of what it has printed.
+///
+/// Every wait fails when [`patience`](Self::patience) runs out, when QEMU ends, or when the
+/// hypervisor panics.
+pub struct Machine {
+    /// How long one wait may take.
+    pub patience: Duration,
+    /// When QEMU is killed, whatever is being waited for.
+    pub deadline: Option<Instant>,
+    /// Whether lines are printed as waits come across them.
+    pub echo: bool,
+    session: Session,
+    keyboard: Option<ChildStdin>,
+    transcript: Transcript,
+    ended: Option<ExitStatus>,
+    /// How much of the console and of the proxy's log `expect` has passed.
+    console_read: usize,
+    proxy_read: usize,
+    shell: Shell,
+    stub: Option<Stub>,
+    stopped_cores: BTreeSet<u32>,
+}
+
+impl Machine {
+    /// Takes control of `session`.
+    pub fn new(mut session: Session) -> Self {
+        Self {
+            patience: Duration::from_secs(120),
+            deadline: None,
+            echo: false,
+            keyboard: session.take_keyboard().ok(),
+            session,
+            transcript: Transcript::default(),
+            ended: None,
+            console_read: 0,
+            proxy_read: 0,
+            shell: Shell::default(),
+            stub: None,
+            stopped_cores: BTreeSet::new(),
+        }
+    }
+
+    /// The processes and their network.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// The system that is running, and so its layout.
+    pub fn system(&self) -> &System {
+        self.session.system()
+    }
+
+    /// The image that was booted.
+    pub fn image(&self) -> &Image {
+        self.session.image()
+    }
+
+    /// Everything printed so far.
+    pub fn transcript(&mut self) -> &Transcript {
+        while let Ok(true) = self.receive(Duration::ZERO) {}
+        &self.transcript
+    }
+
+    /// The console so far.
+    pub fn console(&mut self) -> &str {
+        self.transcript().console()
+    }
+
+    /// The proxy's log so far.
+    pub fn proxy_log(&mut self) -> &str {
+        self.transcript().proxy()
+    }
+
+    /// Records one event, and returns whether there was any output.
+    fn receive(&mut self, patience: Duration) -> Result<bool> {
+        let before = self.transcript.merged().len();
+        match self.session.next_event(patience)? {
+            Event::Console(bytes) => self.transcript.add_console(&bytes),
+            Event::Proxy(line) => self.transcript.add_proxy(&line),
+            Event::Qemu(line) => self.transcript.add_qemu(&line),
+            Event::Quiet => return Ok(false),
+            Event::Ended(status) => {
+                self.ended = Some(status);
+                return Ok(false);
+            }
+        }
+        if self.echo {
+            print!("{}", &self.transcript.merged()[before..]);
+        }
+        Ok(true)
+    }
+
+    fn wait<T>(&mut self, what: &str, mut found: impl FnMut(&Self) -> Option<T>) -> Result<T> {
+        /// How often a condition that is not about the transcript gets another look.
+        const POLL: Duration = Duration::from_millis(50);
+        let start = Instant::now();
+        let failure = loop {
+            if let Some((line, _)) = line_with(self.transcript.console(), PANIC) {
+                break format!("the hypervisor died ({line})");
+            }
+            if let Some(value) = found(self) {
+                return Ok(value);
+            }
+            if let Some(status) = self.ended {
+                break format!("QEMU ended ({status})");
+            }
+            if self.deadline.is_some_and(|end| Instant::now() > end) {
+                self.session.kill()?;
+                break "the run's deadline passed".to_owned();
+            }
+            if start.elapsed() > self.patience {
+                break format!("{:?} passed", self.patience);
+            }
+            // Output comes a few bytes at a time, so take a batch of it between looks.
+            let mut patience = POLL;
+            for _ in 0..1000 {
+                if !self.receive(std::mem::take(&mut patience))? {
+                    break;
+                }
+            }
+        };
+        let tail = self.transcript().tail(30);
+        bail!("{failure} while waiting for {what}. The last lines were:\n{tail}")
+    }
+
+    /// Waits until `found` returns something. `what` describes that in an error.
+    pub fn wait_until<T>(
+        &mut self,
+        what: &str,
+        mut found: impl FnMut(&Transcript) -> Option<T>,
+    ) -> Result<T> {
+        self.wait(what, |machine| found(&machine.transcript))
+    }
+
+    /// The first whole line on the console that contains `text`, however long ago it came.
+    pub fn wait_for(&mut self, text: &str) -> Result<String> {
+        Ok(self.line(Transcript::console, 0, text)?.0)
+    }
+
+    /// As [`wait_for`](Self::wait_for), but later than the line that this last returned.
+    pub fn expect(&mut self, text: &str) -> Result<String> {
+        let (line, end) = self.line(Transcript::console, self.console_read, text)?;
+        self.console_read = end;
+        Ok(line)
+    }
+
+    /// As [`wait_for`](Self::wait_for), in the proxy's log.
+    pub fn wait_for_proxy(&mut self, text: &str) -> Result<String> {
+        Ok(self.line(Transcript::proxy, 0, text)?.0)
+    }
+
+    /// As [`expect`](Self::expect), in the proxy's log.
+    pub fn expect_proxy(&mut self, text: &str) -> Result<String> {
+        let (line, end) = self.line(Transcript::proxy, self.proxy_read, text)?;
+        self.proxy_read = end;
+        Ok(line)
+    }
+
+    fn line(
+        &mut self,
+        stream: fn(&Transcript) -> &str,
+        from: usize,
+        text: &str,
+    ) -> Result<(String, usize)> {
+        self.wait_until(&format!("{text:?}"), |transcript| {
+            let (line, end) = line_with(&stream(transcript)[from..], text)?;
+            Some((line.to_owned(), from + end))
+        })
+    }
+
+    /// Waits for QEMU to end.
+    pub fn wait_for_exit(&mut self) -> Result<ExitStatus> {
+        self.wait("QEMU to end", |machine| machine.ended)
+    }
+
+    /// Types on the console.
+    pub fn send(&mut self, keys: impl AsRef<[u8]>) -> Result<()> {
+        self.shell = Shell::Busy(self.console().len());
+        let keyboard = self.keyboard.as_mut().context("the keyboard is in use")?;
+        (keyboard.write_all(keys.as_ref())).context("cannot type, as QEMU has ended")
+    }
+
+    /// Kills the proxy, giving it no chance to tidy up.
+    pub fn kill_proxy(&mut self) -> Result<()> {
+        self.session.kill_proxy()
+    }
+
+    /// Starts a proxy with the same keys and arguments, after killing any that is running.
+    pub fn restart_proxy(&mut self) -> Result<()> {
+        self.session.restart_proxy()
+    }
+
+    /// Stops every core until the result is dropped.
+    pub fn pause(&mut self) -> Result<Paused<'_>> {
+        let stub = match self.stub.take() {
+            Some(stub) => stub,
+            None => {
+                let socket = self.session.debug_socket();
+                let stream = self.wait("QEMU's gdb stub", |_| {
+                    std::os::unix::net::UnixStream::connect(&socket).ok()
+                })?;
+                Stub::attach(stream, self.patience)?
+            }
+        };
+        let cores = 0..self.session.system().cores();
+        let running = cores.filter(|core| !self.stopped_cores.contains(core));
+        self.stub.insert(stub).pause(running.collect())
+    }
+
+    /// Reads physical memory.
+    pub fn read_memory(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
+        self.pause()?.read_memory(address, length)
+    }
+
+    /// Writes physical memory behind every core's back, as a stray DMA would.
+    pub fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.pause()?.write_memory(address, bytes)
+    }
+
+    /// Flips one bit, from 0 to 7, of the byte at a physical address.
+    pub fn flip_bit(&mut self, address: u64, bit: u32) -> Result<()> {
+        let mask = 1u8.checked_shl(bit).context("a byte has bits 0 to 7")?;
+        let mut paused = self.pause()?;
+        let byte = paused.read_memory(address, 1)?[0];
+        paused.write_memory(address, &[byte ^ mask])
+    }
+
+    /// Freezes a physical core while the others run on.
+    pub fn stop_core(&mut self, core: u32) -> Result<()> {
+        self.stopped_cores.insert(core);
+        self.pause().map(drop)
+    }
+
+    /// Undoes [`stop_core`](Self::stop_core).
+    pub fn resume_core(&mut self, core: u32) -> Result<()> {
+        self.stopped_cores.remove(&core);
+        self.pause().map(drop)
+    }
+}

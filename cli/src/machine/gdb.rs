@@ -1,0 +1,169 @@
+//! Reaches memory and registers through QEMU's gdb stub, unknown to the software that is running.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+/// The most bytes of memory that fit in one packet, with room to spare.
+const CHUNK: usize = 1024;
+
+/// A connection to the stub.
+pub(super) struct Stub {
+    stream: BufReader<UnixStream>,
+    running: bool,
+}
+
+impl Stub {
+    /// Takes over a new connection, which has itself stopped the machine.
+    pub(super) fn attach(stream: UnixStream, patience: Duration) -> Result<Self> {
+        stream.set_read_timeout(Some(patience))?;
+        let mut stub = Self {
+            stream: BufReader::new(stream),
+            running: false,
+        };
+        stub.send("Qqemu.PhyMemMode:1")?;
+        // A report of the stop may come first.
+        while stub.receive()? != "OK" {}
+        Ok(stub)
+    }
+
+    /// Stops the machine. The cores in `resume` run again when the result is dropped.
+    pub(super) fn pause(&mut self, resume: Vec<u32>) -> Result<Paused<'_>> {
+        if std::mem::take(&mut self.running) {
+            self.stream.get_mut().write_all(b"\x03")?;
+            self.receive()?;
+        }
+        Ok(Paused { stub: self, resume })
+    }
+
+    fn send(&mut self, packet: &str) -> Result<()> {
+        let sum = packet.bytes().fold(0, u8::wrapping_add);
+        let framed = format!("${packet}#{sum:02x}");
+        Ok(self.stream.get_mut().write_all(framed.as_bytes())?)
+    }
+
+    fn receive(&mut self) -> Result<String> {
+        let mut packet = Vec::new();
+        let mut read = || {
+            self.stream.skip_until(b'$')?;
+            self.stream.read_until(b'#', &mut packet)?;
+            self.stream.read_exact(&mut [0; 2])?;
+            self.stream.get_mut().write_all(b"+")
+        };
+        read().context("QEMU's gdb stub did not answer")?;
+        packet.pop();
+        Ok(String::from_utf8(packet)?)
+    }
+
+    fn request(&mut self, packet: &str) -> Result<String> {
+        self.send(packet)?;
+        let reply = self.receive()?;
+        let refused = reply.is_empty() || reply.starts_with('E');
+        ensure!(!refused, "QEMU's gdb stub refused {packet:.40}: {reply}");
+        Ok(reply)
+    }
+}
+
+/// A machine whose cores are all stopped. They run again when this is dropped.
+pub struct Paused<'a> {
+    stub: &'a mut Stub,
+    resume: Vec<u32>,
+}
+
+impl Paused<'_> {
+    /// Reads physical memory.
+    pub fn read_memory(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let (at, count) = (address + bytes.len() as u64, length - bytes.len());
+            let packet = format!("m{at:x},{:x}", count.min(CHUNK));
+            bytes.extend(from_hex(&self.stub.request(&packet)?)?);
+        }
+        Ok(bytes)
+    }
+
+    /// Writes physical memory.
+    pub fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        for (at, chunk) in (address..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
+            let packet = format!("M{at:x},{:x}:{}", chunk.len(), to_hex(chunk));
+            self.stub.request(&packet)?;
+        }
+        Ok(())
+    }
+
+    /// Reads a physical core's `x0` to `x30`, `sp`, `pc`, `cpsr`, or a system register by QEMU's
+    /// name for it, such as `VTTBR_EL2`.
+    pub fn register(&mut self, core: u32, name: &str) -> Result<u64> {
+        let number = self.select(core, name)?;
+        let bytes = from_hex(&self.stub.request(&format!("p{number:x}"))?)?;
+        let append = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
+        Ok(bytes.iter().rev().fold(0, append))
+    }
+
+    /// Writes a physical core's `x0` to `x30`, `sp`, `pc` or `cpsr`.
+    pub fn set_register(&mut self, core: u32, name: &str, value: u64) -> Result<()> {
+        let writable = general_register(name).is_some();
+        ensure!(writable, "QEMU's gdb stub cannot write {name}");
+        let number = self.select(core, name)?;
+        let packet = format!("P{number:x}={}", to_hex(&value.to_le_bytes()));
+        self.stub.request(&packet).map(drop)
+    }
+
+    /// Makes `core` the subject of register requests, and returns the register's number.
+    fn select(&mut self, core: u32, name: &str) -> Result<u32> {
+        self.stub.request(&format!("Hg{:x}", thread(core)))?;
+        if let Some(number) = general_register(name) {
+            return Ok(number);
+        }
+        let mut list = String::new();
+        loop {
+            let (file, at) = ("system-registers.xml", list.len());
+            let packet = format!("qXfer:features:read:{file}:{at:x},{CHUNK:x}");
+            let reply = self.stub.request(&packet)?;
+            list += &reply[1..];
+            if reply.starts_with('l') {
+                break;
+            }
+        }
+        let number = || {
+            let (_, rest) = list.split_once(&format!(r#"name="{name}""#))?;
+            let (_, rest) = rest.split_once(r#"regnum=""#)?;
+            rest.split_once('"')?.0.parse().ok()
+        };
+        number().with_context(|| format!("QEMU has no register called {name}"))
+    }
+}
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        let action = |&core: &u32| format!(";c:{:x}", thread(core));
+        let actions: String = self.resume.iter().map(action).collect();
+        // If this fails QEMU has gone, which the next wait reports.
+        self.stub.running =
+            !actions.is_empty() && self.stub.send(&format!("vCont{actions}")).is_ok();
+    }
+}
+
+fn thread(core: u32) -> u32 {
+    core + 1
+}
+
+fn general_register(name: &str) -> Option<u32> {
+    match name {
+        "sp" => Some(31),
+        "pc" => Some(32),
+        "cpsr" => Some(33),
+        _ => name.strip_prefix('x')?.parse().ok().filter(|&n| n < 31),
+    }
+}
+
+fn to_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn from_hex(text: &str) -> Result<Vec<u8>> {
+    let byte = |pair| Ok(u8::from_str_radix(str::from_utf8(pair)?, 16)?);
+    text.as_bytes().chunks(2).map(byte).collect()
+}

@@ -1,0 +1,133 @@
+//! Runs commands in the base domain's shell by typing them on the console.
+//!
+//! Another domain's line can cut the base's output anywhere, so a command's output and status are
+//! set off by single control characters, which nothing can cut.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Machine;
+use crate::initramfs::PROMPT;
+use crate::session::Tags;
+
+const OUTPUT: char = '\x02';
+const STATUS: char = '\x03';
+const END: char = '\x04';
+
+/// What the shell is doing.
+#[derive(Clone, Copy)]
+pub(super) enum Shell {
+    /// It prompted at or after this offset in the console, and nothing has been typed since.
+    Ready(usize),
+    /// Its next prompt comes after this offset.
+    Busy(usize),
+}
+
+impl Default for Shell {
+    fn default() -> Self {
+        Self::Busy(0)
+    }
+}
+
+/// What a command did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Output {
+    /// What the base domain printed while it ran.
+    pub text: String,
+    /// Its exit status.
+    pub status: u8,
+}
+
+impl Machine {
+    /// Waits for a prompt that is later than anything typed, and than the last line expected.
+    pub fn wait_for_shell(&mut self) -> Result<()> {
+        let (Shell::Ready(from) | Shell::Busy(from)) = self.shell;
+        self.prompt_after(from.max(self.console_read))
+    }
+
+    fn prompt_after(&mut self, from: usize) -> Result<()> {
+        let tags = Tags::of(self.system());
+        self.wait_until("the shell's prompt", |transcript| {
+            let base = untagged(&transcript.console()[from..], &tags);
+            base.replace('\n', "").contains(PROMPT).then_some(())
+        })?;
+        self.shell = Shell::Ready(from);
+        Ok(())
+    }
+
+    /// Starts `command` at the next prompt, and does not wait for it.
+    pub fn launch(&mut self, command: &str) -> Result<()> {
+        self.type_at_prompt(&typed(command)).map(drop)
+    }
+
+    /// Returns where on the console the shell's response starts.
+    fn type_at_prompt(&mut self, line: &str) -> Result<usize> {
+        if let Shell::Busy(from) = self.shell {
+            self.prompt_after(from)?;
+        }
+        let from = self.console().len();
+        self.send(format!("{line}\n"))?;
+        Ok(from)
+    }
+
+    /// Runs `command` and returns what it did.
+    pub fn shell(&mut self, command: &str) -> Result<Output> {
+        let line = format!(r"printf '\2'; {}; printf '\3%d\4' $?", typed(command));
+        let from = self.type_at_prompt(&line)?;
+        let (output, status, end) = self.wait_until(&format!("`{command}`"), |transcript| {
+            let (_, rest) = transcript.console()[from..].split_once(OUTPUT)?;
+            let (output, rest) = rest.split_once(STATUS)?;
+            let (status, rest) = rest.split_once(END)?;
+            let end = transcript.console().len() - rest.len();
+            Some((output.to_owned(), status.to_owned(), end))
+        })?;
+        self.prompt_after(end)?;
+        let tags = Tags::of(self.system());
+        let status = untagged(&status, &tags).replace('\n', "");
+        Ok(Output {
+            text: untagged(&output, &tags),
+            status: (status.parse()).with_context(|| format!("{status:?} is no exit status"))?,
+        })
+    }
+
+    /// Runs `command`, which must succeed, and returns its output without outer white space.
+    pub fn run(&mut self, command: &str) -> Result<String> {
+        let Output { text, status } = self.shell(command)?;
+        ensure!(status == 0, "`{command}` exited with {status}:\n{text}");
+        Ok(text.trim().to_owned())
+    }
+}
+
+fn untagged(console: &str, tags: &Tags) -> String {
+    let lines = console.split_inclusive('\n');
+    lines.filter(|line| !tags.open(line.as_bytes())).collect()
+}
+
+/// What to type so that `command` gets through the line editor unchanged, however long it is.
+fn typed(command: &str) -> String {
+    let piece = |bytes: &[u8]| -> String {
+        let escaped = bytes.iter().map(|&byte| match byte {
+            b' '..=b'~' if !b"'\\".contains(&byte) => char::from(byte).to_string(),
+            _ => format!("\\0{byte:03o}"),
+        });
+        escaped.collect()
+    };
+    let pieces: Vec<_> = command.as_bytes().chunks(160).map(piece).collect();
+    // `command` keeps a syntax error from abandoning the rest of the line.
+    format!(r#"command eval "$(printf %b '{}')""#, pieces.join("'\\\n'"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_command_reaches_the_shell_unchanged() {
+        let text = "it's\t\\n \"$HOME\" 100% µ1\n".repeat(40);
+        let keys = typed(&format!("cat <<'END'\n{text}END"));
+        assert!(keys.lines().all(|line| line.len() < 1000));
+        assert!(keys.bytes().all(|key| matches!(key, b' '..=b'~' | b'\n')));
+        let mut shell = std::process::Command::new("sh");
+        let output = crate::command::output(shell.args(["-c", &keys])).unwrap();
+        assert_eq!(output, text);
+    }
+}

@@ -1,0 +1,73 @@
+//! `bartizan`: checks, packs and runs systems.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use bartizan::parts::Sources;
+use bartizan::{keys, progress, run};
+use bartizan_pack::System;
+use clap::Parser;
+
+/// Checks, packs and runs Bartizan systems.
+#[derive(Parser)]
+#[command(name = "bartizan", version)]
+enum Command {
+    /// Check a system file and print its layout, without building or fetching anything
+    Check {
+        /// The system file
+        system: PathBuf,
+    },
+    /// Pack a system into one boot image
+    Pack {
+        /// The system file
+        system: PathBuf,
+        /// Where to write the image [default: the system file's path, ending in .img]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        sources: Sources,
+    },
+    /// Boot a system in QEMU, behind a proxy if it has a monitor
+    Run {
+        /// The system file
+        system: PathBuf,
+        #[command(flatten)]
+        args: run::Args,
+    },
+    /// Make the keys of one device
+    Keys(keys::Args),
+}
+
+fn main() -> ExitCode {
+    bartizan::exit_code(perform(Command::parse()))
+}
+
+fn perform(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Check { system } => {
+            let summary = System::load(&system)?.to_string();
+            writeln!(io::stdout(), "{}", summary.trim_end())?;
+        }
+        Command::Pack {
+            system,
+            output,
+            sources,
+        } => {
+            let loaded = System::load(&system)?;
+            let output = output.unwrap_or_else(|| system.with_extension("img"));
+            ensure!(
+                output.canonicalize().ok() != Some(system.canonicalize()?),
+                "the image would overwrite the system file; choose another path with --output"
+            );
+            let image = sources.pack(&loaded)?;
+            image.write(&output)?;
+            let (path, size) = (output.display(), image.bytes().len());
+            progress("Packed", format_args!("{path} ({size} bytes)"));
+        }
+        Command::Run { system, args } => return run::run(System::load(&system)?, args),
+        Command::Keys(args) => keys::run(&args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

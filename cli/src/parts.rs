@@ -1,0 +1,128 @@
+//! Supplies `pack` with everything that a system file does not name by path.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use bartizan_pack::{Board, Image, InitramfsRequest, System};
+
+use crate::initramfs::Initramfs;
+use crate::linux::{self, Kernel};
+use crate::workspace;
+
+/// A change to a generated initramfs, made just before it is built.
+pub type Edit = Arc<dyn Fn(&mut Initramfs) + Send + Sync>;
+
+/// Where the parts come from. Whatever is not given is built or fetched.
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Local files, in place of building and fetching")]
+pub struct Sources {
+    /// A folder of built programs, as `cargo xtask firmware` writes it
+    #[arg(long, value_name = "DIR")]
+    pub firmware: Option<PathBuf>,
+    /// An unpacked kernel package, or an Image with its drivers built in, to stand for debian:*
+    #[arg(long, value_name = "PATH")]
+    pub kernel: Option<PathBuf>,
+    /// A statically linked BusyBox for arm64
+    #[arg(long, value_name = "FILE")]
+    pub busybox: Option<PathBuf>,
+    /// Changes to the base domain's generated initramfs.
+    #[arg(skip)]
+    pub edits: Vec<Edit>,
+}
+
+impl Sources {
+    /// Packs `system` into a boot image.
+    pub fn pack(&self, system: &System) -> Result<Image> {
+        for path in [&self.firmware, &self.kernel, &self.busybox] {
+            if let Some(path) = path.as_deref().filter(|path| !path.exists()) {
+                bail!("{} does not exist", path.display());
+            }
+        }
+        let mut supplier = Supplier {
+            sources: self,
+            base: system.base().map(|base| base.name.as_str()),
+        };
+        Ok(system.pack(&mut supplier)?)
+    }
+
+    /// The path of one of Bartizan's own programs.
+    pub fn program(&self, package: &str, binary: &str) -> Result<PathBuf> {
+        let Some(folder) = &self.firmware else {
+            return workspace::build(package, binary);
+        };
+        let path = folder.join(binary);
+        ensure!(
+            path.is_file(),
+            "{} has no {binary}; `cargo xtask firmware` writes a complete folder",
+            folder.display()
+        );
+        Ok(path)
+    }
+
+    /// The Image that stands for `debian:SERIES`, and its modules if it has any.
+    fn linux(&self, series: &str) -> Result<(PathBuf, Option<PathBuf>)> {
+        let kernel = match &self.kernel {
+            Some(image) if image.is_file() => return Ok((image.clone(), None)),
+            Some(root) => Kernel::unpacked(root)?,
+            None => Kernel::debian(series)?,
+        };
+        Ok((kernel.image, Some(kernel.modules)))
+    }
+}
+
+struct Supplier<'a> {
+    sources: &'a Sources,
+    base: Option<&'a str>,
+}
+
+impl bartizan_pack::Parts for Supplier<'_> {
+    fn hypervisor(&mut self, board: &Board, gic: u32) -> Result<Vec<u8>> {
+        let binary = (board.firmware.binary(gic))
+            .with_context(|| format!("{} has no GICv{gic}", board.name))?;
+        read(&self.sources.program(&board.firmware.package, binary)?)
+    }
+
+    fn monitor_runtime(&mut self) -> Result<Vec<u8>> {
+        read(
+            &self
+                .sources
+                .program("bartizan-monitor-runtime", "monitor-runtime")?,
+        )
+    }
+
+    fn payload(&mut self, name: &str) -> Result<Vec<u8>> {
+        read(&self.sources.program(&format!("bartizan-{name}"), name)?)
+    }
+
+    fn debian_kernel(&mut self, series: &str) -> Result<Vec<u8>> {
+        read(&self.sources.linux(series)?.0)
+    }
+
+    fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> Result<Vec<u8>> {
+        let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
+        let agent = self.sources.program("bartizan-agent", "bartizan-agent")?;
+        let busybox = self
+            .sources
+            .busybox
+            .clone()
+            .map_or_else(linux::busybox, Ok)?;
+        let mut initramfs = Initramfs::new(agent, busybox);
+        if let Some(series) = request.debian_series {
+            initramfs.module_dir = self.sources.linux(series)?.1;
+        }
+        initramfs.monitors = owned(&request.monitors);
+        initramfs.load = owned(&request.modules);
+        if self.base == Some(request.domain) {
+            for edit in &self.sources.edits {
+                edit(&mut initramfs);
+            }
+        }
+        initramfs.build()
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}

@@ -1,0 +1,131 @@
+//! The `run` command: a system in the foreground, on this process's standard streams.
+
+mod console;
+mod exec;
+mod keyboard;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::{ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bartizan_pack::{Domain, System};
+
+use crate::initramfs::Command;
+use crate::parts::Sources;
+use crate::session::{self, Event, Session, Tags};
+use console::Console;
+use exec::Exec;
+use keyboard::Keyboard;
+
+/// How often held lines and the quit key get a look when nothing else happens.
+const TICK: Duration = Duration::from_millis(100);
+
+const NO_SHELL: &str =
+    "--exec needs a domain with role = \"base\" that runs Linux with the generated initramfs";
+
+/// How to run a system.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run one shell command in the base domain, and exit with its status
+    #[arg(long, value_name = "COMMAND")]
+    exec: Option<OsString>,
+    /// Let the device reach this machine's network, and whatever lies beyond
+    #[arg(long)]
+    open_uplink: bool,
+    /// Arguments for QEMU
+    #[arg(last = true, value_name = "QEMU ARGUMENTS")]
+    qemu_arguments: Vec<OsString>,
+    #[command(flatten)]
+    sources: Sources,
+    /// The qemu-system-aarch64 to use
+    #[arg(long, value_name = "FILE")]
+    qemu: Option<PathBuf>,
+}
+
+/// Boots `system` and returns when QEMU ends.
+pub fn run(system: System, args: Args) -> Result<ExitCode> {
+    let mut options = session::Options {
+        sources: args.sources,
+        qemu: args.qemu,
+        qemu_arguments: args.qemu_arguments,
+        ..session::Options::default()
+    };
+    options.network.open = args.open_uplink;
+    match args.exec {
+        Some(command) => execute(system, options, &command),
+        None => interact(system, options),
+    }
+}
+
+fn execute(system: System, options: session::Options, script: &OsStr) -> Result<ExitCode> {
+    ensure!(system.base().is_some_and(Domain::is_linux), NO_SHELL);
+    let mut exec = Exec::new(script, Tags::of(&system), io::stdout(), io::stderr());
+    let (mut session, has_shell) = start(system, options, Some(exec.command().clone()))?;
+    ensure!(has_shell, NO_SHELL);
+    let qemu = loop {
+        match session.next_event(TICK)? {
+            Event::Console(bytes) => exec.console(&bytes)?,
+            Event::Proxy(line) => exec.aside("proxy", &line)?,
+            Event::Qemu(line) => exec.aside("qemu", &line)?,
+            Event::Quiet => {}
+            Event::Ended(status) => break status,
+        }
+    };
+    let status = exec.finish()?;
+    succeeded(qemu)?;
+    let status = status.context("the system stopped before the command ended")?;
+    Ok(status.into())
+}
+
+fn interact(system: System, options: session::Options) -> Result<ExitCode> {
+    let (mut session, mut awaiting_shell) = start(system, options, None)?;
+    let keyboard = Keyboard::attach(session.take_keyboard()?)?;
+    let mut console = Console::new(io::stdout(), io::stdout().is_terminal());
+    let qemu = loop {
+        awaiting_shell &= !console.has_prompted();
+        if !awaiting_shell {
+            keyboard.release();
+        }
+        if keyboard.wants_to_quit() {
+            console.finish()?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        match session.next_event(TICK)? {
+            Event::Console(bytes) => console.write(&bytes)?,
+            Event::Proxy(line) => console.aside("proxy", &line)?,
+            Event::Qemu(line) => eprintln!("[qemu] {line}"),
+            Event::Quiet => console.interrupt()?,
+            Event::Ended(status) => break status,
+        }
+    };
+    console.finish()?;
+    succeeded(qemu)?;
+    ensure!(!console.saw_panic(), "the hypervisor panicked");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Also returns whether the base domain has the generated initramfs, and so a known shell.
+fn start(
+    system: System,
+    mut options: session::Options,
+    command: Option<Command>,
+) -> Result<(Session, bool)> {
+    let generated = Arc::new(AtomicBool::new(false));
+    let seen = generated.clone();
+    options.sources.edits.push(Arc::new(move |initramfs| {
+        initramfs.command = command.clone();
+        seen.store(true, Ordering::Relaxed);
+    }));
+    let session = Session::start(system, &options)?;
+    Ok((session, generated.load(Ordering::Relaxed)))
+}
+
+fn succeeded(qemu: ExitStatus) -> Result<()> {
+    ensure!(qemu.success(), "QEMU failed ({qemu})");
+    Ok(())
+}

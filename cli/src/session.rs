@@ -1,0 +1,281 @@
+//! One boot of a system: QEMU, the proxy if there is a monitor, and what they print.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, PipeReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bartizan_pack::{Domain, Image, System};
+
+use crate::keeper::Group;
+use crate::keys;
+use crate::network::{self, Network};
+use crate::parts::Sources;
+use crate::qemu::Qemu;
+
+/// How to boot a system.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Where the image's parts come from.
+    pub sources: Sources,
+    /// The QEMU to use, if not the one found or fetched.
+    pub qemu: Option<PathBuf>,
+    /// Further arguments for QEMU, which override the board's.
+    pub qemu_arguments: Vec<OsString>,
+    /// The uplink. Whether it is gated follows from the system.
+    pub network: network::Options,
+    /// Further arguments for `bartizan-proxy serve`.
+    pub proxy_arguments: Vec<OsString>,
+}
+
+/// Something that a session's processes did.
+#[derive(Debug)]
+pub enum Event {
+    /// Bytes from the board's console.
+    Console(Vec<u8>),
+    /// A line of the proxy's log.
+    Proxy(String),
+    /// A line from QEMU itself.
+    Qemu(String),
+    /// Nothing happened in the time allowed.
+    Quiet,
+    /// QEMU has ended, and all output has been delivered.
+    Ended(ExitStatus),
+}
+
+/// A running system. Its processes and its keys go when it is dropped.
+pub struct Session {
+    system: System,
+    image: Image,
+    network: Option<Network>,
+    qemu: Child,
+    proxy: Option<Child>,
+    proxy_arguments: Vec<OsString>,
+    /// Dropped when the console ends, so that `events` ends too.
+    sender: Option<Sender<Option<Event>>>,
+    /// `None` marks the end of the console.
+    events: Receiver<Option<Event>>,
+    group: Group,
+}
+
+impl Session {
+    /// Packs `system` and boots it, with fresh keys if it has a monitor.
+    pub fn start(system: System, options: &Options) -> Result<Self> {
+        let mut qemu = Qemu::find(options.qemu.as_deref())?.command();
+        let image = options.sources.pack(&system)?;
+        let group = Group::new()?;
+        let folder = group.folder();
+        image.write(folder.join("image"))?;
+
+        qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
+        qemu.args(system.qemu_arguments());
+        qemu.arg("-kernel").arg(folder.join("image"));
+        qemu.args(["-chardev", "stdio,id=console,signal=off"]);
+        qemu.args(["-serial", "chardev:console"]);
+        let socket = debug_socket(folder).display().to_string();
+        let socket = format!("socket,id=debug,path={}", socket.replace(',', ",,"));
+        qemu.args(["-chardev", &format!("{socket},server=on,wait=off")]);
+        qemu.args(["-gdb", "chardev:debug"]);
+
+        let monitored = system.monitors().next().is_some();
+        if monitored {
+            qemu.arg("-initrd").arg(keys::generate(folder)?.identity);
+        }
+        let network = connect(&system, folder, options)?;
+        qemu.args(network.iter().flat_map(Network::qemu_args));
+        qemu.args(&options.qemu_arguments);
+        qemu.args(system.qemu_trailing_arguments());
+
+        let (sender, events) = mpsc::channel();
+        let mut session = Self {
+            proxy_arguments: proxy_arguments(&system, options),
+            qemu: start_qemu(&group, qemu, sender.clone())?,
+            proxy: None,
+            sender: Some(sender),
+            system,
+            image,
+            network,
+            events,
+            group,
+        };
+        if monitored && session.network.is_some() {
+            session.restart_proxy()?;
+        }
+        Ok(session)
+    }
+
+    /// The system that is running.
+    pub fn system(&self) -> &System {
+        &self.system
+    }
+
+    /// The image that was booted.
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// The network, if a domain has a network device.
+    pub fn network(&self) -> Option<&Network> {
+        self.network.as_ref()
+    }
+
+    /// The private folder that holds the image, the keys and the sockets.
+    pub fn folder(&self) -> &Path {
+        self.group.folder()
+    }
+
+    /// The Unix socket of QEMU's gdb stub.
+    pub fn debug_socket(&self) -> PathBuf {
+        debug_socket(self.folder())
+    }
+
+    /// Takes the pipe that types on the console. There is only one.
+    pub fn take_keyboard(&mut self) -> Result<ChildStdin> {
+        self.qemu.stdin.take().context("the keyboard is in use")
+    }
+
+    /// Waits up to `patience` for the next event.
+    pub fn next_event(&mut self, patience: Duration) -> Result<Event> {
+        loop {
+            match self.events.recv_timeout(patience) {
+                Ok(Some(event)) => return Ok(event),
+                Ok(None) => {
+                    self.sender = None;
+                    end(self.proxy.take())?;
+                }
+                Err(RecvTimeoutError::Timeout) => return Ok(Event::Quiet),
+                Err(RecvTimeoutError::Disconnected) => return Ok(Event::Ended(self.qemu.wait()?)),
+            }
+        }
+    }
+
+    /// Kills the proxy, giving it no chance to tidy up.
+    pub fn kill_proxy(&mut self) -> Result<()> {
+        ensure!(self.proxy.is_some(), "no proxy is running");
+        end(self.proxy.take())
+    }
+
+    /// Starts a proxy with the same keys and arguments, after killing any that is running.
+    pub fn restart_proxy(&mut self) -> Result<()> {
+        end(self.proxy.take())?;
+        let keys = keys::Files::in_dir(self.folder()).proxy;
+        let mut proxy = (self.network())
+            .and_then(|network| network.proxy_command(&keys))
+            .context("this system has no proxy")?;
+        let (log, writer) = std::io::pipe()?;
+        proxy.args(&self.proxy_arguments).stdin(Stdio::null());
+        proxy.stdout(writer.try_clone()?).stderr(writer);
+        let sender = self.sender.clone().context("QEMU has ended")?;
+        forward_lines(log, Event::Proxy, sender);
+        self.proxy = Some(self.group.spawn(&mut proxy)?);
+        Ok(())
+    }
+
+    /// Kills QEMU. Its last output is still delivered.
+    pub fn kill(&mut self) -> Result<()> {
+        Ok(self.qemu.kill()?)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill();
+        let _ = self.qemu.wait();
+        let _ = end(self.proxy.take());
+    }
+}
+
+fn debug_socket(folder: &Path) -> PathBuf {
+    folder.join("gdb")
+}
+
+fn end(process: Option<Child>) -> Result<()> {
+    if let Some(mut process) = process {
+        process.kill()?;
+        process.wait()?;
+    }
+    Ok(())
+}
+
+fn connect(system: &System, folder: &Path, options: &Options) -> Result<Option<Network>> {
+    let Some(card) = system.qemu_network_device() else {
+        return Ok(None);
+    };
+    let mut uplink = options.network.clone();
+    if card.starts_with("usb-") {
+        uplink.nic = network::Nic::Usb;
+    }
+    uplink.gated = system.monitors().next().is_some();
+    let proxy = match uplink.gated || !uplink.host_ports.is_empty() {
+        true => (options.sources).program("bartizan-proxy", "bartizan-proxy")?,
+        false => PathBuf::new(),
+    };
+    Network::new(folder, &proxy, uplink).map(Some)
+}
+
+/// The proxy's arguments, with an allowance for a monitor that sleeps long between its checks.
+fn proxy_arguments(system: &System, options: &Options) -> Vec<OsString> {
+    const FLAG: &str = "--max-check-age";
+    let mut arguments = options.proxy_arguments.clone();
+    let periods = system.monitors().filter_map(Domain::monitor);
+    let period = periods.map(|monitor| monitor.period.as_secs()).max();
+    let given = |argument: &OsString| argument.to_string_lossy().starts_with(FLAG);
+    if let Some(seconds @ 2..) = period
+        && !arguments.iter().any(given)
+    {
+        arguments.push(format!("{FLAG}={}s", 2 * seconds + 10).into());
+    }
+    arguments
+}
+
+fn start_qemu(group: &Group, mut qemu: Command, sender: Sender<Option<Event>>) -> Result<Child> {
+    let (mut console, stdout) = std::io::pipe()?;
+    let (log, stderr) = std::io::pipe()?;
+    forward_lines(log, Event::Qemu, sender.clone());
+    thread::spawn(move || {
+        let mut buffer = [0; 4096];
+        while let Ok(count @ 1..) = console.read(&mut buffer) {
+            let _ = sender.send(Some(Event::Console(buffer[..count].to_vec())));
+        }
+        let _ = sender.send(None);
+    });
+    group.spawn(qemu.stdin(Stdio::piped()).stdout(stdout).stderr(stderr))
+}
+
+fn forward_lines(pipe: PipeReader, event: fn(String) -> Event, sender: Sender<Option<Event>>) {
+    thread::spawn(move || {
+        for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
+            let _ = sender.send(Some(event(String::from_utf8_lossy(&line).into_owned())));
+        }
+    });
+}
+
+/// The tags that open console lines which are not the base domain's.
+#[derive(Clone, Debug)]
+pub struct Tags(Vec<String>);
+
+impl Tags {
+    /// The tags of the hypervisor and of the other domains of `system`.
+    pub fn of(system: &System) -> Self {
+        let base = system.base().map(|base| &base.name);
+        let names = system.domains().iter().map(|domain| &domain.name);
+        Self::new(names.filter(|&name| Some(name) != base).map(String::as_str))
+    }
+
+    pub(crate) fn new<'a>(domains: impl IntoIterator<Item = &'a str>) -> Self {
+        let names = domains.into_iter().chain(["hv"]);
+        Self(names.map(|name| format!("[{name}] ")).collect())
+    }
+
+    /// Whether `line` opens with one of them.
+    pub fn open(&self, line: &[u8]) -> bool {
+        self.0.iter().any(|tag| line.starts_with(tag.as_bytes()))
+    }
+}
+
+/// Opens the line that the hypervisor prints when it dies.
+pub const PANIC: &str = "[hv] panic";

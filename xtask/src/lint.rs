@@ -1,0 +1,39 @@
+//! rustfmt and clippy, over everything and for every target.
+
+use anyhow::{Result, ensure};
+use bartizan::toolchain::Target;
+use bartizan::workspace::{self, Package};
+use bartizan::{command, progress};
+
+/// Runs every check, even after one has failed, so that one run shows all that is wrong.
+pub fn run() -> Result<()> {
+    let mut format = workspace::cargo("fmt");
+    format.args(["--all", "--check"]);
+    let mut host = workspace::cargo("clippy");
+    host.args(["--workspace", "--all-targets"]);
+
+    let mut clippy = vec![("the host", host)];
+    let packages = workspace::packages()?;
+    for target in Target::ALL {
+        let members = (packages.iter()).filter(|package| package.target == Some(target));
+        let selection: Vec<_> = members.flat_map(Package::selection).collect();
+        if !selection.is_empty() {
+            let mut cargo = target.cargo("clippy")?;
+            cargo.args(selection);
+            clippy.push((target.triple(), cargo));
+        }
+    }
+    for (_, cargo) in &mut clippy {
+        cargo.args(["--keep-going", "--", "--deny=warnings"]);
+    }
+
+    let mut failed = Vec::new();
+    for (name, mut check) in [("formatting", format)].into_iter().chain(clippy) {
+        progress("Linting", name);
+        if let Err(error) = command::shown(&mut check) {
+            failed.push(format!("{name}: {error:#}"));
+        }
+    }
+    ensure!(failed.is_empty(), "lint failed\n{}", failed.join("\n"));
+    Ok(())
+}
