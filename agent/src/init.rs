@@ -9,13 +9,12 @@ mod process;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bartizan_agent::plan::{self, Plan};
-use bartizan_agent::{AGENT_PATH, BUSYBOX_PATH, RELAY_PID_PATH, status};
+use bartizan_agent::{AGENT_PATH, RELAY_PID_PATH, status};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MsFlags, mount};
@@ -158,7 +157,7 @@ fn shut_down(mode: RebootMode) -> RebootMode {
 }
 
 fn busybox<'a>(applet: &str, arguments: impl IntoIterator<Item = &'a str>) -> Command {
-    let mut command = Command::new(BUSYBOX_PATH);
-    command.arg0(applet).args(arguments);
+    let mut command = Command::new(format!("/bin/{applet}"));
+    command.args(arguments);
     command
 }

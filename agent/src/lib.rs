@@ -8,8 +8,6 @@ pub mod status;
 
 /// Where the generated initramfs keeps the agent. `/init` is a link to it.
 pub const AGENT_PATH: &str = "/sbin/bartizan-agent";
-/// Where the generated initramfs keeps BusyBox.
-pub const BUSYBOX_PATH: &str = "/bin/busybox";
 /// Holds the process ID of the relay that init started.
 pub const RELAY_PID_PATH: &str = "/run/bartizan-relay.pid";
 /// The console shell's prompt.

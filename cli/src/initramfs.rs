@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_agent::plan::{self, Plan};
-use bartizan_agent::{AGENT_PATH, BUSYBOX_PATH, status};
+use bartizan_agent::{AGENT_PATH, status};
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Architecture, Endianness, Object, elf};
 use sha2::{Digest, Sha256};
@@ -22,6 +22,8 @@ use archive::{Archive, Node};
 use modules::Modules;
 
 pub use bartizan_agent::{PROMPT, RELAY_PID_PATH};
+
+const BUSYBOX_PATH: &str = "/bin/busybox";
 
 /// The stock drivers of the mailbox, which is a virtio-mmio console.
 const MAILBOX_MODULES: [&str; 2] = ["virtio_mmio", "virtio_console"];
