@@ -27,14 +27,13 @@ use transcript::line_with;
 pub struct Machine {
     /// How long one wait may take.
     pub patience: Duration,
-    /// When QEMU is killed, whatever is being waited for.
-    pub deadline: Option<Instant>,
     /// Whether lines are printed as waits come across them.
     pub echo: bool,
     session: Session,
     keyboard: Option<ChildStdin>,
     transcript: Transcript,
     ended: Option<ExitStatus>,
+    deadline: Option<Instant>,
     /// How much of the console and of the proxy's log `expect` has passed.
     console_read: usize,
     proxy_read: usize,
@@ -60,6 +59,12 @@ impl Machine {
             stub: None,
             stopped_cores: BTreeSet::new(),
         }
+    }
+
+    /// Has QEMU killed after `time`, whether or not anything is being waited for.
+    pub fn set_deadline(&mut self, time: Duration) {
+        self.deadline = Some(Instant::now() + time);
+        self.session.set_deadline(time);
     }
 
     /// The processes and their network.
@@ -124,11 +129,10 @@ impl Machine {
                 return Ok(value);
             }
             if let Some(status) = self.ended {
-                break format!("QEMU ended ({status})");
-            }
-            if self.deadline.is_some_and(|end| Instant::now() > end) {
-                self.session.kill()?;
-                break "the run's deadline passed".to_owned();
+                break match self.deadline {
+                    Some(end) if end <= Instant::now() => "the run's deadline passed".to_owned(),
+                    _ => format!("QEMU ended ({status})"),
+                };
             }
             if start.elapsed() > self.patience {
                 break format!("{:?} passed", self.patience);

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -52,7 +53,9 @@ pub struct Session {
     system: System,
     image: Image,
     network: Option<Network>,
-    qemu: Child,
+    qemu: Arc<Mutex<Child>>,
+    /// Dropping this calls off the deadline.
+    deadline: Option<Sender<()>>,
     proxy: Option<Child>,
     proxy_arguments: Vec<OsString>,
     /// Dropped when the console ends, so that `events` ends too.
@@ -93,7 +96,8 @@ impl Session {
         let (sender, events) = mpsc::channel();
         let mut session = Self {
             proxy_arguments: proxy_arguments(&system, options),
-            qemu: start_qemu(&group, qemu, sender.clone())?,
+            qemu: Arc::new(Mutex::new(start_qemu(&group, qemu, sender.clone())?)),
+            deadline: None,
             proxy: None,
             sender: Some(sender),
             system,
@@ -135,7 +139,10 @@ impl Session {
 
     /// Takes the pipe that types on the console. There is only one.
     pub fn take_keyboard(&mut self) -> Result<ChildStdin> {
-        self.qemu.stdin.take().context("the keyboard is in use")
+        lock(&self.qemu)
+            .stdin
+            .take()
+            .context("the keyboard is in use")
     }
 
     /// Waits up to `patience` for the next event.
@@ -148,7 +155,9 @@ impl Session {
                     end(self.proxy.take())?;
                 }
                 Err(RecvTimeoutError::Timeout) => return Ok(Event::Quiet),
-                Err(RecvTimeoutError::Disconnected) => return Ok(Event::Ended(self.qemu.wait()?)),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Ok(Event::Ended(lock(&self.qemu).wait()?));
+                }
             }
         }
     }
@@ -175,18 +184,31 @@ impl Session {
         Ok(())
     }
 
-    /// Kills QEMU. Its last output is still delivered.
-    pub fn kill(&mut self) -> Result<()> {
-        Ok(self.qemu.kill()?)
+    /// Has QEMU killed after `time`, whatever the caller is doing by then. This replaces any
+    /// earlier deadline.
+    pub fn set_deadline(&mut self, time: Duration) {
+        let (deadline, called_off) = mpsc::channel();
+        self.deadline = Some(deadline);
+        let qemu = self.qemu.clone();
+        thread::spawn(move || {
+            if called_off.recv_timeout(time) == Err(RecvTimeoutError::Timeout) {
+                let _ = lock(&qemu).kill();
+            }
+        });
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let _ = self.qemu.kill();
-        let _ = self.qemu.wait();
+        let mut qemu = lock(&self.qemu);
+        let _ = qemu.kill();
+        let _ = qemu.wait();
         let _ = end(self.proxy.take());
     }
+}
+
+fn lock(process: &Mutex<Child>) -> MutexGuard<'_, Child> {
+    process.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn debug_socket(folder: &Path) -> PathBuf {

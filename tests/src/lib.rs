@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use anyhow::Result;
 use bartizan::initramfs::Initramfs;
@@ -102,7 +102,7 @@ impl Boot {
         let system = self.system()?;
         let turn = Turn::wait();
         let mut machine = bartizan::machine::Machine::new(Session::start(system, &self.options)?);
-        machine.deadline = Some(Instant::now() + self.deadline);
+        machine.set_deadline(self.deadline);
         Ok(Machine {
             machine,
             _turn: turn,

@@ -1,0 +1,4 @@
+//! The host's side: `bartizan run` as a user meets it, and the harness that other suites trust.
+
+mod harness;
+mod run;

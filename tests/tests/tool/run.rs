@@ -1,0 +1,191 @@
+//! `bartizan run`, started as a user or a script would start it.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use bartizan::keeper::Group;
+use bartizan::{command, workspace};
+use bartizan_tests::{Result, Turn, binary};
+use rustix::pty::{self, OpenptFlags};
+
+/// A run of the default system, with its output in files and a temporary folder of its own.
+struct Run {
+    tool: Child,
+    group: Group,
+    _turn: Turn,
+}
+
+impl Run {
+    fn start(arguments: &[&str], stdin: impl Into<Stdio>) -> Result<Self> {
+        let mut tool = Command::new(binary("bartizan", "bartizan")?);
+        let turn = Turn::wait();
+        let group = Group::new()?;
+        let path = |name| group.folder().join(name);
+        fs::create_dir(path("tmp"))?;
+        tool.current_dir(workspace::root());
+        tool.args(["run", "boards/qemu-virt/system.toml"]);
+        tool.args(arguments).env("TMPDIR", path("tmp")).stdin(stdin);
+        tool.stdout(File::create(path("stdout"))?);
+        tool.stderr(File::create(path("stderr"))?);
+        Ok(Self {
+            tool: group.spawn(&mut tool)?,
+            group,
+            _turn: turn,
+        })
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.group.folder().join(name)
+    }
+
+    fn read(&self, stream: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(stream)).unwrap()).into_owned()
+    }
+
+    /// The first run of all may have to build the firmware, hence the long deadline.
+    fn until<T>(&mut self, what: &str, found: impl Fn(&mut Self) -> Option<T>) -> Result<T> {
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_secs(600) {
+            if let Some(value) = found(self) {
+                return Ok(value);
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        bail!("timed out waiting for {what}")
+    }
+
+    fn wait_for(&mut self, text: &str) -> Result<()> {
+        self.until(text, |run| {
+            let ended = run.tool.try_wait().unwrap().is_some();
+            let found = run.read("stdout").contains(text);
+            (found || ended).then_some(found.then_some(()))
+        })?
+        .with_context(|| format!("the run ended before {text:?}"))
+    }
+
+    fn wait_for_exit(&mut self) -> Result<ExitStatus> {
+        self.until("the run to end", |run| run.tool.try_wait().unwrap())
+    }
+
+    /// The command lines that mention the run's temporary folder, as QEMU's and the proxy's do.
+    fn processes(&self) -> String {
+        let all = command::output(Command::new("ps").args(["-A", "-ww", "-o", "args="])).unwrap();
+        let folder = self.path("tmp").display().to_string();
+        let lines = all.split_inclusive('\n');
+        lines.filter(|line| line.contains(&folder)).collect()
+    }
+
+    fn left_nothing(&self) -> bool {
+        self.processes().is_empty() && fs::read_dir(self.path("tmp")).unwrap().count() == 0
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        println!("{}\n{}", self.read("stderr"), self.read("stdout"));
+    }
+}
+
+/// A pseudo-terminal.
+struct Terminal {
+    keyboard: File,
+    device: File,
+}
+
+impl Terminal {
+    fn open() -> Result<Self> {
+        let keyboard = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+        pty::grantpt(&keyboard)?;
+        pty::unlockpt(&keyboard)?;
+        let name = pty::ptsname(&keyboard, Vec::new())?.into_string()?;
+        Ok(Self {
+            keyboard: keyboard.into(),
+            device: File::options().read(true).write(true).open(name)?,
+        })
+    }
+
+    fn settings(&self) -> Vec<u8> {
+        let device = self.device.try_clone().unwrap();
+        let output = Command::new("stty").arg("-g").stdin(device).output();
+        output.unwrap().stdout
+    }
+}
+
+#[test]
+fn exec_gives_a_script_the_commands_output_and_status() -> Result<()> {
+    let script = "ping -c 1 -w 60 10.0.2.2 >/dev/null && nproc; printf 'no newline'; exit 42";
+    let mut run = Run::start(&["--exec", script], Stdio::null())?;
+    assert_eq!(run.wait_for_exit()?.code(), Some(42));
+    assert_eq!(run.read("stdout"), "3\nno newline");
+    assert!(run.read("stderr").contains("[proxy] admitted"));
+    assert!(run.left_nothing());
+    Ok(())
+}
+
+#[test]
+fn exec_fails_if_the_system_stops_before_the_command_ends() -> Result<()> {
+    let mut run = Run::start(&["--exec", "poweroff -f"], Stdio::null())?;
+    assert_eq!(run.wait_for_exit()?.code(), Some(1));
+    assert!(run.read("stderr").contains("before the command ended"));
+    Ok(())
+}
+
+#[test]
+fn qemus_own_complaint_is_shown_and_fails_the_run() -> Result<()> {
+    let mut run = Run::start(&["--", "-no-such-option"], Stdio::null())?;
+    assert_eq!(run.wait_for_exit()?.code(), Some(1));
+    let complaint = "-no-such-option: invalid option";
+    assert!(run.read("stderr").contains(complaint));
+    assert!(run.left_nothing());
+    Ok(())
+}
+
+#[test]
+fn piped_input_reaches_the_shell_and_powering_off_ends_the_run() -> Result<()> {
+    let mut run = Run::start(&[], Stdio::piped())?;
+    let mut input = run.tool.stdin.take().unwrap();
+    input.write_all(b"echo $((6 * 7))nd\npoweroff -f\n")?;
+    drop(input);
+    assert!(run.wait_for_exit()?.success());
+    assert!(run.read("stdout").contains("42nd"));
+    assert!(run.left_nothing());
+    Ok(())
+}
+
+#[test]
+fn a_terminal_types_into_linux_and_is_restored_on_quitting() -> Result<()> {
+    let mut terminal = Terminal::open()?;
+    let before = terminal.settings();
+    let mut run = Run::start(&[], terminal.device.try_clone()?)?;
+    run.wait_for("linux# ")?;
+    let keyboard = &mut terminal.keyboard;
+    keyboard.write_all(b"(trap 'echo got$((1 + 1)); exit' INT; echo up$((0)); read x)\r")?;
+    run.wait_for("up0")?;
+    keyboard.write_all(b"\x03")?;
+    run.wait_for("got2")?;
+    keyboard.write_all(b"\x01x")?;
+    assert!(run.wait_for_exit()?.success());
+    assert_eq!(terminal.settings(), before);
+    assert!(run.left_nothing());
+    Ok(())
+}
+
+#[test]
+fn a_killed_run_leaves_no_process_no_key_and_no_raw_terminal() -> Result<()> {
+    let terminal = Terminal::open()?;
+    let before = terminal.settings();
+    let mut run = Run::start(&[], terminal.device.try_clone()?)?;
+    run.wait_for("[hv] ")?;
+    let processes = run.processes();
+    assert!(processes.contains("qemu-system") && processes.contains("bartizan-proxy serve"));
+    assert_ne!(terminal.settings(), before);
+
+    run.tool.kill()?;
+    run.until("everything to be cleared away", |run| {
+        (run.left_nothing() && terminal.settings() == before).then_some(())
+    })
+}
