@@ -7,6 +7,8 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
+use core::cmp::min_by_key;
+use core::iter::zip;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bartizan_abi::image::PAGE;
@@ -20,7 +22,7 @@ mod tests;
 /// The number of 64-bit units in a page.
 const UNITS: usize = PAGE as usize / 8;
 /// The number of units that are compared without a branch.
-const RUN: usize = 32;
+const RUN: usize = 8;
 
 /// The payload.
 pub struct KernelIntegrity<'a> {
@@ -46,27 +48,30 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
         let units = self.reference.as_flattened();
         self.kernel.sites.iter().try_for_each(|site| {
             let word = words(units[site.offset as usize / 8])[site.offset as usize / 4 % 2];
-            self.kernel.judge(site.offset.into(), &site.legal, word)
+            self.kernel.judge(site.offset.into(), site.legal, word)
         })
     }
 
     fn check(&mut self, memory: &impl Memory) -> Result<(), Finding> {
         for (number, copy) in self.reference.iter().enumerate() {
-            let live = self.kernel.page(memory, number)?.as_chunks::<RUN>().0;
-            for (run, (live, copy)) in live.iter().zip(copy.as_chunks().0).enumerate() {
-                if differs(live, copy) {
-                    let offset = (number * UNITS + run * RUN) as u64 * 8;
-                    self.kernel.judge_changes(offset, live, copy)?;
-                }
+            let live = self.kernel.page(memory, number)?;
+            if differs(live, copy) {
+                self.kernel.judge_page(number as u64 * PAGE, live, copy)?;
             }
         }
         Ok(())
     }
 }
 
-fn differs(live: &[AtomicU64; RUN], copy: &[u64; RUN]) -> bool {
-    let pairs = live.iter().zip(copy);
-    pairs.fold(0, |bits, (live, copy)| bits | live.load(Relaxed) ^ copy) != 0
+/// Where a sweep spends its time, so it takes one branch for each run.
+fn differs(live: &[AtomicU64], copy: &[u64; UNITS]) -> bool {
+    let mut bits = 0;
+    for (live, copy) in zip(live.as_chunks::<RUN>().0, copy.as_chunks::<RUN>().0) {
+        for (live, copy) in zip(live, copy) {
+            bits |= live.load(Relaxed) ^ copy;
+        }
+    }
+    bits != 0
 }
 
 /// The two instruction-sized words of a unit, in address order.
@@ -102,33 +107,35 @@ impl<'a> Kernel<'a> {
         })
     }
 
-    /// Judges each word at `start` onwards that differs from the reference.
-    #[cold]
-    fn judge_changes(&self, start: u64, live: &[AtomicU64], copy: &[u64]) -> Result<(), Finding> {
-        let found = live.iter().flat_map(|unit| words(unit.load(Relaxed)));
-        let recorded = copy.iter().copied().flat_map(words);
-        for (offset, (found, recorded)) in (start..).step_by(4).zip(found.zip(recorded)) {
-            if found != recorded {
-                let site = self
-                    .sites
-                    .binary_search_by_key(&offset, |site| site.offset.into());
-                let legal = site.map_or([recorded; 2], |index| self.sites[index].legal);
-                self.judge(offset, &legal, found)?;
+    /// Judges each word that differs from the reference in the page at offset `start`.
+    fn judge_page(&self, start: u64, live: &[AtomicU64], copy: &[u64]) -> Result<(), Finding> {
+        for (index, (live, &recorded)) in zip(live, copy).enumerate() {
+            let found = live.load(Relaxed);
+            if found == recorded {
+                continue;
+            }
+            for (half, (found, recorded)) in zip(words(found), words(recorded)).enumerate() {
+                let offset = start + (8 * index + 4 * half) as u64;
+                let legal = self.site(offset).map_or([recorded; 2], |site| site.legal);
+                self.judge(offset, legal, found)?;
             }
         }
         Ok(())
     }
 
+    fn site(&self, offset: u64) -> Option<&Site> {
+        let key = |site: &Site| u64::from(site.offset);
+        Some(&self.sites[self.sites.binary_search_by_key(&offset, key).ok()?])
+    }
+
     /// Accepts a legal word. Otherwise names its first byte that differs from the legal value that
     /// it most resembles.
-    fn judge(&self, offset: u64, legal: &[u32], found: u32) -> Result<(), Finding> {
-        let differences = legal.iter().map(|legal| legal ^ found);
-        let fewest = differences.min_by_key(|bits| bits.count_ones());
-        let offset = match fewest {
-            Some(0) => return Ok(()),
-            Some(bits) => offset + u64::from(bits.trailing_zeros() / 8),
-            None => offset,
-        };
+    fn judge(&self, offset: u64, legal: [u32; 2], found: u32) -> Result<(), Finding> {
+        if legal.contains(&found) {
+            return Ok(());
+        }
+        let wrong = min_by_key(legal[0] ^ found, legal[1] ^ found, |bits| bits.count_ones());
+        let offset = offset + u64::from(wrong.trailing_zeros() / 8);
         let source = if offset < self.header.code_size {
             Source::KERNEL_CODE
         } else {
