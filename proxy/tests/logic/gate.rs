@@ -1,0 +1,138 @@
+//! The gate against its rules, stated over the whole history of events.
+
+use std::time::{Duration, Instant};
+
+use bartizan_abi::wire::{Finding, Source, Status};
+use bartizan_proxy::gate::{Event, Gate, Lapse, Offence, State, Timing};
+use proptest::prelude::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+const TIMING: Timing = Timing {
+    interval: SECOND,
+    timeout: Duration::from_secs(3),
+    max_check_age: Duration::from_secs(10),
+};
+const HEALTHY: Status = Status {
+    finding: None,
+    reference: true,
+    check_age_ms: Some(0),
+    generation: 1,
+};
+
+/// Half-seconds, so that events often fall exactly on a limit.
+fn ticks(most: u32) -> impl Strategy<Value = Duration> {
+    (0..=most).prop_map(|count| SECOND / 2 * count)
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Wait(Duration),
+    /// A reply that took this long.
+    Reply(Duration, Status),
+    Forgery,
+    Expire,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let finding = any::<(u16, u64)>().prop_map(|(code, address)| Finding {
+        source: Source(code),
+        address,
+    });
+    let status = (
+        prop::option::weighted(0.03, finding),
+        prop::bool::weighted(0.9),
+        prop::option::weighted(0.9, ticks(22)),
+    )
+        .prop_map(|(finding, reference, age)| Status {
+            finding,
+            reference,
+            check_age_ms: age.map(|age| age.as_millis() as u32),
+            ..HEALTHY
+        });
+    let step = prop_oneof![
+        15 => ticks(7).prop_map(Step::Wait),
+        30 => (ticks(7), status).prop_map(|(delay, status)| Step::Reply(delay, status)),
+        1 => Just(Step::Forgery),
+        5 => Just(Step::Expire),
+    ];
+    prop::collection::vec(step, 0..50)
+}
+
+/// Takes one step, and returns what the gate reported.
+fn take(step: &Step, gate: &mut Gate, now: &mut Instant) -> Vec<State> {
+    let asked = *now;
+    match *step {
+        Step::Wait(time) => {
+            *now += time;
+            Vec::new()
+        }
+        Step::Reply(delay, status) => {
+            *now += delay;
+            gate.apply(Event::Reply { asked, status }, *now).collect()
+        }
+        Step::Forgery => gate.apply(Event::Offence(Offence::Forged), *now).collect(),
+        Step::Expire => gate.expire(*now).into_iter().collect(),
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn it_is_open_exactly_while_the_last_reply_is_good_and_recent_and_none_was_bad(steps in steps()) {
+        let (mut gate, mut now) = (Gate::new(TIMING), Instant::now());
+        let (mut offence, mut vouched) = (None, None);
+        prop_assert_eq!(gate.pass(now), None);
+        for step in &steps {
+            match *step {
+                Step::Reply(delay, status) => {
+                    offence = offence.or(status.finding.map(Offence::Finding));
+                    let fresh = |age| u128::from(age) + delay.as_millis() <= 10_000;
+                    vouched = (status.reference && status.check_age_ms.is_some_and(fresh)).then_some(now);
+                }
+                Step::Forgery => offence = offence.or(Some(Offence::Forged)),
+                Step::Wait(_) | Step::Expire => {}
+            }
+            take(step, &mut gate, &mut now);
+            let recent = vouched.is_some_and(|asked| now - asked < TIMING.timeout);
+            prop_assert_eq!(gate.pass(now).is_some(), recent && offence.is_none());
+            match offence {
+                Some(first) => prop_assert_eq!(gate.state(), State::Quarantined(first)),
+                None => prop_assert!(!matches!(gate.state(), State::Quarantined(_))),
+            }
+        }
+    }
+
+    #[test]
+    fn each_change_is_reported_once_and_each_admission_has_its_own_pass(steps in steps()) {
+        let (mut gate, mut now) = (Gate::new(TIMING), Instant::now());
+        let (mut log, mut passes) = (vec![State::Waiting.to_string()], Vec::new());
+        for step in &steps {
+            log.extend(take(step, &mut gate, &mut now).iter().map(State::to_string));
+            prop_assert_eq!(log.last(), Some(&gate.state().to_string()));
+            passes.extend(gate.pass(now));
+        }
+        prop_assert!(log.windows(2).all(|pair| pair[0] != pair[1]));
+        passes.dedup();
+        prop_assert_eq!(passes.len(), log.iter().filter(|line| *line == "admitted").count());
+    }
+}
+
+#[test]
+fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
+    let (mut gate, start) = (Gate::new(TIMING), Instant::now());
+    let reply = |asked| Event::Reply {
+        asked,
+        status: HEALTHY,
+    };
+    assert_eq!(gate.apply(reply(start), start).count(), 1);
+    let (before, later) = (gate.pass(start), start + 5 * SECOND);
+    assert_eq!(
+        Vec::from_iter(gate.apply(reply(later), later)),
+        [
+            State::Unreachable(Lapse::Silence(TIMING.timeout)),
+            State::Admitted(later + TIMING.timeout)
+        ]
+    );
+    assert_ne!(gate.pass(later), before);
+}
