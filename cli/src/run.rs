@@ -53,6 +53,7 @@ pub fn run(system: System, args: Args) -> Result<ExitCode> {
         sources: args.sources,
         qemu: args.qemu,
         qemu_arguments: args.qemu_arguments,
+        keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal(),
         ..session::Options::default()
     };
     options.network.open = args.open_uplink;

@@ -1,5 +1,7 @@
 //! One boot of a system: QEMU, the proxy if there is a monitor, and what they print.
 
+mod text;
+
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::path::{Path, PathBuf};
@@ -17,6 +19,8 @@ use crate::keys;
 use crate::network::{self, Network};
 use crate::parts::Sources;
 use crate::qemu::Qemu;
+use text::QueryFilter;
+pub use text::{PANIC, Tags};
 
 /// How to boot a system.
 #[derive(Clone, Default)]
@@ -31,6 +35,9 @@ pub struct Options {
     pub network: network::Options,
     /// Further arguments for `bartizan-proxy serve`.
     pub proxy_arguments: Vec<OsString>,
+    /// Whether the console keeps the guest's requests for the cursor's position. Unless a terminal
+    /// types on the console, its answers would go astray.
+    pub keep_cursor_queries: bool,
 }
 
 /// Something that a session's processes did.
@@ -96,7 +103,12 @@ impl Session {
         let (sender, events) = mpsc::channel();
         let mut session = Self {
             proxy_arguments: proxy_arguments(&system, options),
-            qemu: Arc::new(Mutex::new(start_qemu(&group, qemu, sender.clone())?)),
+            qemu: Arc::new(Mutex::new(start_qemu(
+                &group,
+                qemu,
+                options,
+                sender.clone(),
+            )?)),
             deadline: None,
             proxy: None,
             sender: Some(sender),
@@ -254,14 +266,24 @@ fn proxy_arguments(system: &System, options: &Options) -> Vec<OsString> {
     arguments
 }
 
-fn start_qemu(group: &Group, mut qemu: Command, sender: Sender<Option<Event>>) -> Result<Child> {
+fn start_qemu(
+    group: &Group,
+    mut qemu: Command,
+    options: &Options,
+    sender: Sender<Option<Event>>,
+) -> Result<Child> {
     let (mut console, stdout) = std::io::pipe()?;
     let (log, stderr) = std::io::pipe()?;
     forward_lines(log, Event::Qemu, sender.clone());
+    let mut filter = (!options.keep_cursor_queries).then(QueryFilter::default);
     thread::spawn(move || {
         let mut buffer = [0; 4096];
         while let Ok(count @ 1..) = console.read(&mut buffer) {
-            let _ = sender.send(Some(Event::Console(buffer[..count].to_vec())));
+            let bytes = match &mut filter {
+                Some(filter) => filter.apply(&buffer[..count]),
+                None => buffer[..count].to_vec(),
+            };
+            let _ = sender.send(Some(Event::Console(bytes)));
         }
         let _ = sender.send(None);
     });
@@ -275,29 +297,3 @@ fn forward_lines(pipe: PipeReader, event: fn(String) -> Event, sender: Sender<Op
         }
     });
 }
-
-/// The tags that open console lines which are not the base domain's.
-#[derive(Clone, Debug)]
-pub struct Tags(Vec<String>);
-
-impl Tags {
-    /// The tags of the hypervisor and of the other domains of `system`.
-    pub fn of(system: &System) -> Self {
-        let base = system.base().map(|base| &base.name);
-        let names = system.domains().iter().map(|domain| &domain.name);
-        Self::new(names.filter(|&name| Some(name) != base).map(String::as_str))
-    }
-
-    pub(crate) fn new<'a>(domains: impl IntoIterator<Item = &'a str>) -> Self {
-        let names = domains.into_iter().chain(["hv"]);
-        Self(names.map(|name| format!("[{name}] ")).collect())
-    }
-
-    /// Whether `line` opens with one of them.
-    pub fn open(&self, line: &[u8]) -> bool {
-        self.0.iter().any(|tag| line.starts_with(tag.as_bytes()))
-    }
-}
-
-/// Opens the line that the hypervisor prints when it dies.
-pub const PANIC: &str = "[hv] panic";

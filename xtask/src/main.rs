@@ -1,5 +1,6 @@
 //! Builds, runs, lints and measures the workspace.
 
+mod bench;
 mod demo;
 mod firmware;
 mod lint;
@@ -31,6 +32,8 @@ enum Task {
     },
     /// Flip a bit in a running Linux, and watch it being cut off
     Demo,
+    /// Measure the hypervisor against its targets
+    Bench(bench::Args),
     /// Check formatting, and run clippy on the code for every target
     Lint,
     /// Build the programs that `bartizan --firmware` takes, into one folder
@@ -66,6 +69,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             args,
         } => return run::run(choose_system(board, system)?, args),
         Task::Demo => demo::run()?,
+        Task::Bench(args) => bench::run(&args)?,
         Task::Lint => lint::run()?,
         Task::Firmware { folder } => firmware::gather(&folder)?,
         Task::Build { package, binary } => {
