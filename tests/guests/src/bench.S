@@ -1,0 +1,81 @@
+// Each routine returns the counts between two readings of the counter. Everything that the
+// operation needs, its operands included, lies between the readings.
+
+.section .text.bench, "ax"
+
+.global time_psci_version
+time_psci_version:
+    isb
+    mrs x9, cntvct_el0
+    mov w0, #{PSCI_VERSION}
+    hvc #0
+    isb
+    mrs x0, cntvct_el0
+    sub x0, x0, x9
+    ret
+
+// x0: the distributor.
+.global time_distributor_read
+time_distributor_read:
+    isb
+    mrs x9, cntvct_el0
+    mov x1, #{ISENABLER}
+    add x1, x0, x1
+    ldr w1, [x1]
+    isb
+    mrs x0, cntvct_el0
+    sub x0, x0, x9
+    ret
+
+// The rest end in the vector below, which returns to their caller with interrupts masked.
+.macro take_interrupts_here
+    mrs x10, vbar_el1
+    adr x11, stopwatch_vectors
+    msr vbar_el1, x11
+    isb
+    msr daifclr, #0b0010
+.endm
+
+// x0: how far ahead to set the timer. The first reading is the count at which it is due.
+.global time_timer
+time_timer:
+    take_interrupts_here
+    mrs x9, cntvct_el0
+    add x9, x9, x0
+    msr cntv_cval_el0, x9
+    mov x1, #1                      // ENABLE
+    msr cntv_ctl_el0, x1
+    b .
+
+// x0: the distributor. x1: the INTID.
+.global time_sgi_v2
+time_sgi_v2:
+    take_interrupts_here
+    mrs x9, cntvct_el0
+    mov x2, #{SGIR}
+    add x2, x0, x2
+    mov w3, #{SGIR_TO_SELF}
+    orr w3, w3, w1
+    str w3, [x2]
+    isb
+    b .
+
+// x0: the INTID.
+.global time_sgi_v3
+time_sgi_v3:
+    take_interrupts_here
+    mrs x9, cntvct_el0
+    lsl x1, x0, #24                 // INTID
+    orr x1, x1, #1                  // TargetList: core 0
+    msr icc_sgi1r_el1, x1
+    isb
+    b .
+
+.balign 2048
+stopwatch_vectors:
+    .skip 0x280                     // to the vector for an IRQ from EL1
+    mrs x0, cntvct_el0
+    sub x0, x0, x9
+    msr vbar_el1, x10
+    isb
+    ret

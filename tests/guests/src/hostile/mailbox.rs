@@ -1,0 +1,254 @@
+//! A driver for the mailbox, a virtio-mmio multiport console, that can be told to lie.
+//!
+//! It follows the virtio specification up to an open port, and then sends the witness a message to
+//! echo, with one thing wrong.
+
+use core::sync::atomic::{AtomicU8, Ordering::SeqCst, fence};
+
+use bartizan_guest::mmio::Registers;
+use bartizan_guest::println;
+
+use crate::check::{Outcome, ensure, same, wait_for};
+
+mod register {
+    pub const MAGIC: usize = 0x00;
+    pub const DRIVER_FEATURES: usize = 0x20;
+    pub const DRIVER_FEATURES_SELECT: usize = 0x24;
+    pub const QUEUE_SELECT: usize = 0x30;
+    pub const QUEUE_SIZE_MAX: usize = 0x34;
+    pub const QUEUE_SIZE: usize = 0x38;
+    pub const QUEUE_READY: usize = 0x44;
+    pub const QUEUE_NOTIFY: usize = 0x50;
+    pub const STATUS: usize = 0x70;
+    pub const QUEUE_DESCRIPTORS: usize = 0x80;
+    pub const QUEUE_AVAILABLE: usize = 0x90;
+    pub const QUEUE_USED: usize = 0xA0;
+}
+
+const ACKNOWLEDGED: u32 = 0b0011;
+const FEATURES_OK: u32 = 0b1000;
+const DRIVER_OK: u32 = 0b0100;
+/// MULTIPORT in the first word and VERSION_1 in the second.
+const FEATURES: [u32; 2] = [1 << 1, 1 << 0];
+
+const NEXT: u16 = 1;
+const WRITE: u16 = 2;
+const INDIRECT: u16 = 4;
+
+const DEVICE_READY: u16 = 0;
+const DEVICE_ADD: u16 = 1;
+const PORT_READY: u16 = 3;
+const PORT_OPEN: u16 = 6;
+
+const CONTROL_RECEIVE: u32 = 2;
+const CONTROL_SEND: u32 = 3;
+const QUEUES: u32 = 6;
+const QUEUE_SIZE: u16 = 4;
+const MESSAGE: &[u8] = b"is anybody there?";
+
+/// Where each part of a queue is in its page.
+const DESCRIPTORS: usize = 0x000;
+const AVAILABLE: usize = 0x100;
+const USED: usize = 0x200;
+const BUFFERS: usize = 0x400;
+const BUFFER_SIZE: u32 = 0x100;
+
+#[repr(align(4096))]
+struct Page([AtomicU8; 4096]);
+
+static PAGES: [Page; QUEUES as usize] =
+    [const { Page([const { AtomicU8::new(0) }; 4096]) }; QUEUES as usize];
+
+#[derive(Clone, Copy)]
+struct Queue {
+    device: Registers,
+    index: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Descriptor {
+    address: u64,
+    length: u32,
+    flags: u16,
+    next: u16,
+}
+
+impl Queue {
+    fn bytes(self, offset: usize) -> &'static [AtomicU8] {
+        &PAGES[self.index as usize].0[offset..]
+    }
+
+    fn address(self, offset: usize) -> u64 {
+        self.bytes(offset).as_ptr() as u64
+    }
+
+    fn put(self, offset: usize, bytes: &[u8]) {
+        let places = self.bytes(offset).iter();
+        places
+            .zip(bytes)
+            .for_each(|(at, &byte)| at.store(byte, SeqCst));
+    }
+
+    fn get<const N: usize>(self, offset: usize) -> [u8; N] {
+        core::array::from_fn(|at| self.bytes(offset)[at].load(SeqCst))
+    }
+
+    fn ring_index(self, ring: usize) -> u16 {
+        u16::from_le_bytes(self.get(ring + 2))
+    }
+
+    fn buffer(slot: u16) -> usize {
+        BUFFERS + usize::from(slot % QUEUE_SIZE) * BUFFER_SIZE as usize
+    }
+
+    /// Sets the queue up, with `lie` as the address or value for one of its registers.
+    fn set_up(self, lie: Option<(usize, u64)>) {
+        self.put(0, &[0; BUFFERS]);
+        self.device.write(register::QUEUE_SELECT, self.index);
+        if self.device.read(register::QUEUE_SIZE_MAX) == 0 {
+            return;
+        }
+        let told = |register, truth| lie.filter(|it| it.0 == register).map_or(truth, |it| it.1);
+        let size = told(register::QUEUE_SIZE, QUEUE_SIZE.into());
+        self.device.write(register::QUEUE_SIZE, size as u32);
+        for (register, part) in [
+            (register::QUEUE_DESCRIPTORS, DESCRIPTORS),
+            (register::QUEUE_AVAILABLE, AVAILABLE),
+            (register::QUEUE_USED, USED),
+        ] {
+            let address = told(register, self.address(part));
+            self.device.write(register, address as u32);
+            self.device.write(register + 4, (address >> 32) as u32);
+        }
+        self.device.write(register::QUEUE_READY, 1);
+    }
+
+    /// The descriptor for the next slot's own buffer, which is given `contents`. With none, it is
+    /// for the device to write.
+    fn honest(self, contents: &[u8]) -> Descriptor {
+        let buffer = Self::buffer(self.ring_index(AVAILABLE));
+        self.put(buffer, contents);
+        let (length, flags) = match contents.len() {
+            0 => (BUFFER_SIZE, WRITE),
+            length => (length as u32, 0),
+        };
+        Descriptor {
+            address: self.address(buffer),
+            length,
+            flags,
+            next: 0,
+        }
+    }
+
+    fn offer(self, descriptor: Descriptor) {
+        let index = self.ring_index(AVAILABLE);
+        self.offer_as(descriptor, index % QUEUE_SIZE, index + 1);
+    }
+
+    /// Puts `descriptor` in the next slot, but tells the device `head` and `new_index`.
+    fn offer_as(self, descriptor: Descriptor, head: u16, new_index: u16) {
+        let slot = usize::from(self.ring_index(AVAILABLE) % QUEUE_SIZE);
+        let at = DESCRIPTORS + 16 * slot;
+        self.put(at, &descriptor.address.to_le_bytes());
+        self.put(at + 8, &descriptor.length.to_le_bytes());
+        self.put(at + 12, &descriptor.flags.to_le_bytes());
+        self.put(at + 14, &descriptor.next.to_le_bytes());
+        self.put(AVAILABLE + 4 + 2 * slot, &head.to_le_bytes());
+        self.put(AVAILABLE + 2, &new_index.to_le_bytes());
+        fence(SeqCst);
+        self.device.write(register::QUEUE_NOTIFY, self.index);
+    }
+
+    /// Waits until the device has used all that was offered, and returns the last length.
+    #[track_caller]
+    fn used(self) -> Outcome<u32> {
+        let offered = self.ring_index(AVAILABLE);
+        let entry = USED + 4 + 8 * usize::from((offered - 1) % QUEUE_SIZE);
+        wait_for("a used buffer", || {
+            (self.ring_index(USED) == offered).then(|| u32::from_le_bytes(self.get(entry + 4)))
+        })
+    }
+}
+
+/// Resets the device and opens its first port. Returns the port's receive and send queues.
+fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)> {
+    let queue = |index| Queue { device, index };
+    same(device.read(register::MAGIC).to_le_bytes(), *b"virt")?;
+    device.write(register::STATUS, 0);
+    device.write(register::STATUS, ACKNOWLEDGED);
+    for (word, features) in (0..).zip(FEATURES) {
+        device.write(register::DRIVER_FEATURES_SELECT, word);
+        device.write(register::DRIVER_FEATURES, features);
+    }
+    device.write(register::STATUS, ACKNOWLEDGED | FEATURES_OK);
+    for index in 0..QUEUES {
+        let is_control = [CONTROL_RECEIVE, CONTROL_SEND].contains(&index);
+        queue(index).set_up(lie.filter(|_| !is_control));
+    }
+    device.write(register::STATUS, ACKNOWLEDGED | FEATURES_OK | DRIVER_OK);
+
+    let (replies, requests) = (queue(CONTROL_RECEIVE), queue(CONTROL_SEND));
+    let request = |port: u8, event: u16| {
+        requests.offer(requests.honest(&[port, 0, 0, 0, event as u8, 0, 1, 0]));
+    };
+    replies.offer(replies.honest(&[]));
+    request(0, DEVICE_READY);
+    let mut port = 0;
+    if lie.is_none() {
+        replies.used()?;
+        let [id, _, _, _, event, ..] = replies.get::<8>(Queue::buffer(0));
+        same(u16::from(event), DEVICE_ADD)?;
+        port = id;
+    }
+    (1..QUEUE_SIZE).for_each(|_| replies.offer(replies.honest(&[])));
+    request(port, PORT_READY);
+    request(port, PORT_OPEN);
+    ensure(port < 2, "the first port is 0 or 1")?;
+    let first = if port == 0 { 0 } else { 4 };
+    Ok((queue(first), queue(first + 1)))
+}
+
+/// Drives the mailbox at `address`, telling the lie called `how` about the memory at `victim`.
+/// The lie `none` waits for the echo, and prints `echoed` if it is right.
+pub fn drive(how: &str, address: usize, victim: usize) {
+    // SAFETY: the host names the mailbox.
+    let device = unsafe { Registers::new(address) };
+    if exchange(device, how, victim as u64).is_ok() {
+        println!("{}", if how == "none" { "echoed" } else { "lied" });
+    }
+}
+
+fn exchange(device: Registers, how: &str, victim: u64) -> Outcome {
+    let (receive, send) = match how {
+        "descriptor-table" => open(device, Some((register::QUEUE_DESCRIPTORS, victim))),
+        "available-ring" => open(device, Some((register::QUEUE_AVAILABLE, victim))),
+        "used-ring" => open(device, Some((register::QUEUE_USED, victim))),
+        "empty-queue" => open(device, Some((register::QUEUE_SIZE, 0))),
+        "huge-queue" => open(device, Some((register::QUEUE_SIZE, u32::MAX.into()))),
+        _ => open(device, None),
+    }?;
+    let (mut room, mut message) = (receive.honest(&[]), send.honest(MESSAGE));
+    let (mut head, mut index) = (0, 1);
+    match how {
+        "send-from" => message.address = victim,
+        "receive-into" => room.address = victim,
+        "send-indirect" => (message.address, message.flags) = (victim, INDIRECT),
+        "huge-message" => message.length = u32::MAX,
+        "huge-room" => room.length = u32::MAX,
+        "send-loop" => message.flags |= NEXT,
+        "empty-loop" => (message.length, message.flags) = (0, NEXT),
+        "receive-loop" => (room.length, room.flags) = (0, WRITE | NEXT),
+        "wild-next" => (message.next, message.flags) = (u16::MAX, NEXT),
+        "wild-head" => head = u16::MAX,
+        "wild-index" => index = u16::MAX,
+        "read-only-room" => room.flags = 0,
+        _ => {}
+    }
+    receive.offer(room);
+    send.offer_as(message, head, index);
+    if how == "none" {
+        same(receive.used()? as usize, MESSAGE.len())?;
+        same(&receive.get::<{ MESSAGE.len() }>(BUFFERS)[..], MESSAGE)?;
+    }
+    Ok(())
+}

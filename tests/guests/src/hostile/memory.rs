@@ -1,0 +1,49 @@
+//! Touching any address, with any kind of instruction.
+
+use bartizan_guest::println;
+
+use crate::registers;
+
+core::arch::global_asm!(include_str!("memory.S"));
+
+type Touch = unsafe extern "C" fn(address: usize, value: u64) -> u64;
+
+macro_rules! touches {
+    ($($name:literal => $symbol:ident,)*) => {
+        unsafe extern "C" {
+            $(fn $symbol(address: usize, value: u64) -> u64;)*
+        }
+        const TOUCHES: &[(&str, Touch)] = &[$(($name, $symbol)),*];
+    };
+}
+
+touches! {
+    "read" => touch_read,
+    "write" => touch_write,
+    "read-signed-byte" => touch_read_signed_byte,
+    "read-signed-byte-narrow" => touch_read_signed_byte_narrow,
+    "write-byte" => touch_write_byte,
+    "read-pair" => touch_read_pair,
+    "write-pair" => touch_write_pair,
+    "read-and-step" => touch_read_and_step,
+    "write-and-step" => touch_write_and_step,
+    "read-vector" => touch_read_vector,
+    "read-exclusive" => touch_read_exclusive,
+    "zero-block" => touch_zero_block,
+}
+
+/// Prints `pc ADDRESS` for the instruction that is about to touch `address`, and `survived VALUE`
+/// if the guest does. A word is written as zero and a byte as 0xA0.
+pub fn touch(how: &str, address: usize) {
+    let routine = match TOUCHES.iter().find(|(name, _)| *name == how) {
+        Some(&(_, routine)) => routine,
+        // SAFETY: there is none. The hypervisor is expected to end the guest here.
+        None if how == "execute" => unsafe { core::mem::transmute::<usize, Touch>(address) },
+        None => panic!("there is no way to touch called {how:?}"),
+    };
+    registers::scramble();
+    println!("pc {:#x}", routine as usize);
+    // SAFETY: the host names no address within the guest's image.
+    let value = unsafe { routine(address, 0xA0) };
+    println!("survived {value:#x}");
+}

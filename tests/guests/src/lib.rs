@@ -1,1 +1,0 @@
-//! Bare-metal guests that probe and measure the hypervisor.

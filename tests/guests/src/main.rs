@@ -1,0 +1,86 @@
+//! The guest that tests and measures the hypervisor, written from Arm's specifications.
+//!
+//! It runs the commands on its command line, which `;` separates, and then those typed on its
+//! console. It prints `ready` whenever it waits for one. [`run`] lists them.
+
+#![no_std]
+#![no_main]
+
+mod bench;
+mod calls;
+mod check;
+mod gic;
+mod helper;
+mod hostile;
+mod psci;
+mod random;
+mod registers;
+mod reset;
+mod shell;
+mod witness;
+
+use bartizan_guest::psci::{Conduit, power_off};
+use bartizan_guest::{machine, println};
+use shell::Words;
+
+bartizan_guest::entry!(main);
+
+fn main() {
+    let commands = machine().arguments.split(';');
+    let is_setting = |command: &&str| command.contains('=');
+    commands.filter(|text| !is_setting(text)).for_each(run);
+    loop {
+        run(&shell::read_line());
+    }
+}
+
+fn run(command: &str) {
+    let mut words = Words::new(command);
+    match words.word() {
+        "" => {}
+        "off" => power_off(),
+        "echo" => println!("{}", words.rest()),
+        "bench" => bench::exits(),
+
+        "check" => words.for_each(check_group),
+        "patience" => check::set_patience(words.number()),
+        "use-smc" => psci::use_conduit(Conduit::Smc),
+
+        "witness" => witness::watch(),
+        "snapshot" => reset::snapshot(),
+        "dirty" => reset::dirty(),
+        "reset" => reset::request(words.word()),
+        "on" => helper::run_and_wait(words.number(), || run(words.rest())),
+
+        "touch" => hostile::memory::touch(words.word(), words.number()),
+        "meddle" => hostile::interrupts::meddle(),
+        "listen" => hostile::interrupts::listen(),
+        "aim-psci" => hostile::interrupts::aim_psci(),
+        "poke-system" => hostile::system::poke(),
+        "fuzz-calls" => hostile::fuzz::calls(words.number()),
+        "fuzz-device" => hostile::fuzz::device(words.range(), words.number(), words.number()),
+        "mailbox" => hostile::mailbox::drive(words.word(), words.number(), words.number()),
+        "print" => hostile::console::print_bytes(words.word()),
+        "flood" => hostile::console::flood(),
+        unknown => panic!("there is no command {unknown:?}"),
+    }
+}
+
+fn check_group(name: &str) {
+    check::run(match name {
+        "state" => gic::state::CHECKS,
+        "priority" => gic::priority::CHECKS,
+        "nesting" => gic::nesting::CHECKS,
+        "sgi" => gic::sgi::CHECKS,
+        "routing" => gic::routing::CHECKS,
+        "migration" => gic::routing::MIGRATION_CHECKS,
+        "lines" => gic::lines::CHECKS,
+        "storm" => gic::storm::CHECKS,
+        "psci" => psci::CHECKS,
+        "psci-options" => psci::OPTION_CHECKS,
+        "calls" => calls::CHECKS,
+        "monitor-calls" => calls::MONITOR_CHECKS,
+        "registers" => registers::CHECKS,
+        unknown => panic!("there is no group of checks {unknown:?}"),
+    });
+}
