@@ -1,0 +1,100 @@
+//! `cargo xtask bench`: runs benchmarks, and prints their figures beside their targets.
+
+mod exits;
+mod linux_exits;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The benchmark [default: all]
+    name: Option<Benchmark>,
+    /// Print a list of JSON objects in place of the table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// Instructions for each kind of exit, beside no hypervisor and Xen
+    Exits,
+    /// Exits, other than for its interrupts, that a busy Linux takes
+    LinuxExits,
+}
+
+/// One result.
+#[derive(Serialize)]
+struct Figure {
+    name: String,
+    value: u64,
+    unit: &'static str,
+    /// The most that `value` should be.
+    target: u64,
+    met: bool,
+    /// Other numbers from the same run that put `value` in its place.
+    beside: BTreeMap<&'static str, u64>,
+}
+
+impl Figure {
+    fn new(name: String, value: u64, unit: &'static str, target: u64) -> Self {
+        Self {
+            name,
+            value,
+            unit,
+            target,
+            met: value <= target,
+            beside: BTreeMap::new(),
+        }
+    }
+
+    fn beside(mut self, name: &'static str, value: u64) -> Self {
+        self.beside.insert(name, value);
+        self
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let chosen = (args.name.as_ref()).map_or(Benchmark::value_variants(), std::slice::from_ref);
+    let mut all = Vec::new();
+    for benchmark in chosen {
+        let figures = match benchmark {
+            Benchmark::Exits => exits::measure()?,
+            Benchmark::LinuxExits => linux_exits::measure()?,
+        };
+        if !args.json {
+            println!("{}", table(&figures));
+        }
+        all.extend(figures);
+    }
+    if args.json {
+        println!("{}", serde_json::to_string_pretty(&all)?);
+    }
+    Ok(())
+}
+
+/// Lays out one benchmark's figures, which share a unit and what they stand beside.
+fn table(figures: &[Figure]) -> String {
+    let Some(first) = figures.first() else {
+        return String::new();
+    };
+    let mut text = format!("{:<34}", first.unit);
+    for heading in first.beside.keys().chain(&["bartizan", "target"]) {
+        text += &format!("{heading:>15}");
+    }
+    for figure in figures {
+        text += &format!("\n{:<34}", figure.name);
+        for value in figure
+            .beside
+            .values()
+            .chain([&figure.value, &figure.target])
+        {
+            text += &format!("{value:>15}");
+        }
+        text += if figure.met { "  met" } else { "  MISSED" };
+    }
+    text + "\n"
+}
