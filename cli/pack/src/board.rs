@@ -148,6 +148,8 @@ pub struct Device {
     pub qemu: DeviceQemu,
     /// The name of its node in a generated device tree.
     pub node: Option<String>,
+    /// That node's entry in `/aliases`, by which Linux numbers it.
+    pub alias: Option<String>,
     /// That node's properties. `reg` is made from the first of [`Device::registers`], and
     /// `interrupts` from [`Device::interrupts`] unless there is an `interrupt-map`.
     #[serde(default)]

@@ -18,7 +18,7 @@ use crate::{monitor, tree};
 const LINUX_PAGE: u64 = 64 * KIB;
 /// Loads that are this close become one, with zeros between them.
 const LOAD_GAP: u64 = 64 * KIB;
-/// Debian's kernel and the generated initramfs do not reach a shell in less.
+/// Debian's kernel and the generated initramfs take half of this before they have done anything.
 const MIN_DEBIAN_MEMORY: u64 = 96 * MIB;
 
 /// Where a packed domain's files are, in its own addresses.

@@ -366,7 +366,7 @@ pub(crate) fn describe(
 
 /// How much room to keep for the image, counting generously for parts that are not yet known.
 pub(crate) fn estimate(domains: &[Domain]) -> u64 {
-    const DEBIAN_KERNEL: u64 = 44 * MIB;
+    const DEBIAN_KERNEL: u64 = 48 * MIB;
     const GENERATED_INITRAMFS: u64 = 12 * MIB;
     const MONITOR: u64 = 3 * MIB;
     /// A device tree, and the padding around and between loads.

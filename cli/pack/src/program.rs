@@ -27,6 +27,7 @@ const WRAPPERS: &[(usize, &[u8], &str)] = &[
     (0, b"\x27\x05\x19\x56", "a U-Boot image"),
     (0, b"\xD0\x0D\xFE\xED", "a device tree or FIT image"),
     (0, b"!<arch>\n", "a Debian package or a static library"),
+    (0, b"version https://git-lfs", "a Git LFS pointer"),
     (0x24, b"\x18\x28\x6F\x01", "a 32-bit Arm kernel"),
     (0x202, b"HdrS", "an x86 kernel"),
 ];
@@ -68,7 +69,7 @@ pub(crate) enum Program {
 impl Program {
     pub fn parse(mut bytes: Vec<u8>) -> Result<Self> {
         if bytes.starts_with(b"\x1F\x8B\x08") {
-            bytes = gunzip(&bytes)?;
+            bytes = gunzip(&bytes, MAX_EXPANDED)?;
         }
         if bytes.is_empty() {
             return Err(error!("it is empty"));
@@ -141,14 +142,14 @@ impl Program {
     }
 }
 
-fn gunzip(compressed: &[u8]) -> Result<Vec<u8>> {
+pub(crate) fn gunzip(compressed: &[u8], limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     GzDecoder::new(compressed)
-        .take(MAX_EXPANDED + 1)
+        .take(limit + 1)
         .read_to_end(&mut bytes)
         .map_err(|cause| error!("it is a damaged gzip file ({cause})"))?;
-    if bytes.len() as u64 > MAX_EXPANDED {
-        return Err(error!("it expands to more than {}", Size(MAX_EXPANDED)));
+    if bytes.len() as u64 > limit {
+        return Err(error!("it expands to more than {}", Size(limit)));
     }
     Ok(bytes)
 }

@@ -63,7 +63,7 @@ pub(crate) fn build(system: &System, index: usize, guest: &Guest, initramfs: Opt
         .with("#size-cells", 2u32)
         .with("interrupt-parent", GIC_PHANDLE)
         .child(chosen(guest, &console, initramfs))
-        .child(Node::new("aliases").with("serial0", console))
+        .child(aliases(domain, &console))
         .child(cpus(domain))
         .child(psci())
         .child(gic(system.gic(), &emulated, domain))
@@ -100,6 +100,16 @@ fn chosen(guest: &Guest, console: &str, initramfs: Option<Span>) -> Node {
     }
     let seed = |node: Node, (name, size)| node.with(name, vec![0u8; size]);
     SEEDS.into_iter().fold(node, seed)
+}
+
+fn aliases(domain: &Domain, console: &str) -> Node {
+    let mut aliases = Node::new("aliases").with("serial0", console);
+    for device in &domain.devices {
+        if let (Some(alias), Some(node)) = (&device.alias, &device.node) {
+            aliases = aliases.with(alias, format!("/{node}"));
+        }
+    }
+    aliases
 }
 
 fn cpus(domain: &Domain) -> Node {

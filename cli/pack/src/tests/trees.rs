@@ -9,9 +9,21 @@ use super::{Folder, Packed};
 
 const SYSTEM: &str = r#"
     board = 'qemu-virt'
-    domain.linux = { role = 'base', kernel = 'linux', memory = '64MiB', cores = [0], cmdline = 'a=b' }
-    domain.rtos = { kernel = 'raw.bin', memory = '4MiB', cores = [2, 1], devices = ['rtc'], cmdline = "x\n  y" }
     monitor.guard = { payload = 'payload.elf', watch = 'linux', core = 3 }
+
+    [domain.linux]
+    role = 'base'
+    kernel = 'linux'
+    memory = '64MiB'
+    cores = [0]
+    cmdline = 'a=b'
+
+    [domain.rtos]
+    kernel = 'raw.bin'
+    memory = '4MiB'
+    cores = [2, 1]
+    devices = ['rtc']
+    cmdline = "x\n  y"
 "#;
 
 struct Tree(DeviceTree);
@@ -75,6 +87,14 @@ fn a_domain_sees_its_own_cores_memory_and_devices_only() {
         rtos.cells("/apb-pclk", "phandle")
     );
     assert_eq!(linux.cells("/virtio_mmio", "interrupts"), [0, 16, 4]);
+}
+
+#[test]
+fn a_second_uart_never_takes_the_consoles_number() {
+    let packed = Folder::new().pack(&SYSTEM.replace("'rtc'", "'uart1'"));
+    let tree = Tree::of(&packed, "rtos");
+    assert_eq!(tree.bytes("/aliases", "serial0"), b"/serial@9000000\0");
+    assert_eq!(tree.bytes("/aliases", "serial1"), b"/serial@9040000\0");
 }
 
 #[test]
