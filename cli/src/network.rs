@@ -21,6 +21,8 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 pub const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 100);
 /// The card's Ethernet address.
 pub const MAC: [u8; 6] = [0x52, 0x54, 0x00, 0x12, 0x34, 0x56];
+/// How QEMU's harmless complaint about a gated network ends: the card is not on the hub, on purpose.
+pub const HUB_WARNING: &str = "warning: hub 0 with no nics";
 
 const DEVICE_SOCKET: &str = "device.sock";
 const UPLINK_SOCKET: &str = "uplink.sock";
@@ -180,7 +182,7 @@ pub struct Packet {
 
 impl Packet {
     /// Whether the guest sent it, rather than the user network, whose addresses start with 52:55
-    /// or 52:56. So a guest that changes its own address is still counted.
+    /// or 52:56.
     pub fn is_from_device(&self) -> bool {
         !matches!(self.bytes.get(6..8), Some([0x52, 0x55 | 0x56]))
     }

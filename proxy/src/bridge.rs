@@ -19,7 +19,7 @@ use crate::filter::{Filter, Route};
 use crate::framing::Frames;
 use crate::gate::Pass;
 use crate::heartbeat::Stream;
-use crate::service::{Shared, Tasks, lock};
+use crate::service::{Shared, Tasks, lock, log};
 
 /// The most frames that wait in one queue.
 const QUEUE: usize = 512;
@@ -27,6 +27,8 @@ const QUEUE: usize = 512;
 const QEMU_MAX_FRAME: usize = 4096 + 65536;
 /// How often to look for a socket that is not there yet.
 const RETRY: Duration = Duration::from_millis(50);
+/// After this many tries in a row, the log says that a socket is missing.
+const QUIET_TRIES: u64 = 100;
 
 /// The two sockets that QEMU listens on.
 #[derive(Clone, Debug)]
@@ -132,7 +134,15 @@ async fn side(
 
 async fn connect(path: &Path) -> io::Result<UnixStream> {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, WouldBlock};
+    let mut tries = 0;
     loop {
+        tries += 1;
+        if tries == QUIET_TRIES {
+            log(format_args!(
+                "nothing listens on {}; still trying",
+                path.display()
+            ));
+        }
         match UnixStream::connect(path).await {
             Ok(stream) => {
                 // What the kernel has taken cannot be called back when the gate shuts, so it gets

@@ -1,13 +1,13 @@
 //! Mistakes on the command line and in the key file.
 
 use std::fs::{self, Permissions};
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::rig::{Process, command, keyed_folder};
+use crate::rig::{PATIENCE, Process, command, keyed_folder};
 
 #[track_caller]
 fn assert_refused(folder: &Path, flags: &str, cause: &str) {
@@ -59,6 +59,23 @@ fn an_unusable_key_file_is_refused_with_the_remedy() {
     assert_refused(folder.path(), "", "the proxy takes the proxy.key");
     fs::remove_file(&keys).unwrap();
     assert_refused(folder.path(), "", "cannot use the key file keys");
+}
+
+#[test]
+fn a_socket_that_never_appears_is_named_in_the_log() {
+    let (folder, _) = keyed_folder();
+    let mut process = Process(
+        command(folder.path(), "")
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap(),
+    );
+    let log = BufReader::new(process.0.stdout.take().unwrap());
+    let (sender, complaint) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(log.lines().nth(1)));
+    let line = complaint.recv_timeout(PATIENCE).unwrap().unwrap().unwrap();
+    let named = |name| line == format!("nothing listens on {name}; still trying");
+    assert!(named("device") || named("uplink"), "{line}");
 }
 
 #[test]

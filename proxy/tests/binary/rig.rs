@@ -93,7 +93,9 @@ impl Rig {
         let mut process = Process(command.spawn().unwrap());
         let mut lines = BufReader::new(process.0.stdout.take().unwrap())
             .lines()
-            .map_while(Result::ok);
+            .map_while(Result::ok)
+            // A slow host may take that long to open the sockets.
+            .filter(|line| !line.starts_with("nothing listens"));
         let (sender, log) = channel();
         thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
 
