@@ -10,7 +10,7 @@ use bartizan_guest::println;
 use bartizan_guest::psci::function;
 use bartizan_guest::timer::Timer;
 
-use crate::gic::{self, gic};
+use crate::gic::gic;
 
 const ROUNDS: usize = 200;
 /// Long enough for any hypervisor to be back in the guest before the timer is due.
@@ -36,7 +36,8 @@ unsafe extern "C" {
 
 /// Prints `exit NAME LEAST MEDIAN MOST` for each kind, after all have been measured.
 pub fn exits() {
-    gic::start_afresh();
+    gic().init_distributor();
+    gic().init_core();
     let distributor = gic().distributor.address();
     gic().set(State::Enabled, Timer::Virtual.intid());
     gic().set(State::Enabled, SGI);

@@ -20,7 +20,7 @@ mod shell;
 mod witness;
 
 use bartizan_guest::psci::{Conduit, power_off};
-use bartizan_guest::{machine, println};
+use bartizan_guest::{exception, machine, println};
 use shell::Words;
 
 bartizan_guest::entry!(main);
@@ -39,6 +39,7 @@ fn run(command: &str) {
     match words.word() {
         "" => {}
         "off" => power_off(),
+        "sleep" => exception::sleep_until(|| false),
         "echo" => println!("{}", words.rest()),
         "bench" => bench::exits(),
 
@@ -48,7 +49,10 @@ fn run(command: &str) {
 
         "witness" => witness::watch(),
         "snapshot" => reset::snapshot(),
-        "dirty" => reset::dirty(),
+        "dirty" => {
+            reset::dirty();
+            run(words.rest());
+        }
         "reset" => reset::request(words.word()),
         "on" => helper::run_and_wait(words.number(), || run(words.rest())),
 

@@ -67,12 +67,7 @@ pub enum Targets {
 impl Gic {
     pub(super) fn enable_interface(self) {
         match self.version {
-            Version::V2 { cpu } => {
-                for word in (0..16).step_by(4) {
-                    self.distributor.write(gicd::CPENDSGIR + word, u32::MAX);
-                }
-                cpu.write(gicc::APR, 0);
-            }
+            Version::V2 { cpu } => cpu.write(gicc::APR, 0),
             Version::V3 { .. } => {
                 write!("icc_sre_el1", ICC_SRE_ENABLE);
                 write!("icc_ap1r0_el1", 0_u64);

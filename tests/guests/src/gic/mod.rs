@@ -14,6 +14,7 @@ pub mod storm;
 use core::ops::Range;
 
 use bartizan_guest::console::pl011;
+use bartizan_guest::gic::register::gicd;
 use bartizan_guest::gic::{FIRST_SPI, Gic, Interrupt, State, Targets, Trigger, Version};
 use bartizan_guest::mmio::Registers;
 use bartizan_guest::timer::Timer;
@@ -50,9 +51,7 @@ pub fn uart() -> (Registers, u32) {
 /// Undoes whatever the last check left behind.
 pub fn start_afresh() {
     exception::mask();
-    if machine().uart_intid.is_some() {
-        uart().0.write(pl011::IMSC, 0);
-    }
+    uart().0.write(pl011::IMSC, 0);
     gic().init_distributor();
     SPIS.for_each(|intid| gic().set_trigger(intid, Trigger::Edge));
     start_core_afresh();
@@ -61,6 +60,11 @@ pub fn start_afresh() {
 pub fn start_core_afresh() {
     stop_timers();
     gic().init_core();
+    if is_v2() {
+        for word in (0..16).step_by(4) {
+            gic().distributor.write(gicd::CPENDSGIR + word, u32::MAX);
+        }
+    }
 }
 
 pub fn stop_timers() {

@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use bartizan_guest::gic::DEFAULT_PRIORITY;
 use bartizan_guest::gic::State::{Active, Enabled, Pending};
-use bartizan_guest::gic::register::{gicd, gicr};
+use bartizan_guest::gic::register::gicr;
 
 use super::*;
 use crate::check::{Checks, checks, ensure, wait_until};

@@ -2,7 +2,6 @@
 
 use bartizan_guest::gic::DEFAULT_PRIORITY;
 use bartizan_guest::gic::State::Pending;
-use bartizan_guest::gic::register::gicd;
 
 use super::*;
 use crate::check::{Checks, checks, wait_until};

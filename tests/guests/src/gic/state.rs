@@ -2,7 +2,7 @@
 
 use bartizan_guest::cores;
 use bartizan_guest::gic::State::{Active, Enabled, Pending};
-use bartizan_guest::gic::register::{gicd, gicr};
+use bartizan_guest::gic::register::gicr;
 use bartizan_guest::gic::{DEFAULT_PRIORITY, Trigger};
 use bartizan_guest::machine;
 

@@ -90,7 +90,9 @@ pub fn device(device: Range<usize>, width: usize, seed: usize) {
     };
     let mut helper = Helper::start(1);
     helper.beside(there, || {
-        while !started.load(SeqCst) {}
+        while !started.load(SeqCst) {
+            core::hint::spin_loop();
+        }
         access(&device, width, Random::new(seed));
     });
     println!("\nfuzzed");

@@ -6,12 +6,12 @@ use crate::registers;
 
 core::arch::global_asm!(include_str!("memory.S"));
 
-type Touch = unsafe extern "C" fn(address: usize, value: u64) -> u64;
+type Touch = unsafe extern "C" fn(address: usize) -> u64;
 
 macro_rules! touches {
     ($($name:literal => $symbol:ident,)*) => {
         unsafe extern "C" {
-            $(fn $symbol(address: usize, value: u64) -> u64;)*
+            $(fn $symbol(address: usize) -> u64;)*
         }
         const TOUCHES: &[(&str, Touch)] = &[$(($name, $symbol)),*];
     };
@@ -22,7 +22,7 @@ touches! {
     "write" => touch_write,
     "read-signed-byte" => touch_read_signed_byte,
     "read-signed-byte-narrow" => touch_read_signed_byte_narrow,
-    "write-byte" => touch_write_byte,
+
     "read-pair" => touch_read_pair,
     "write-pair" => touch_write_pair,
     "read-and-step" => touch_read_and_step,
@@ -33,7 +33,7 @@ touches! {
 }
 
 /// Prints `pc ADDRESS` for the instruction that is about to touch `address`, and `survived VALUE`
-/// if the guest does. A word is written as zero and a byte as 0xA0.
+/// if the guest does.  What is written is zero.
 pub fn touch(how: &str, address: usize) {
     let routine = match TOUCHES.iter().find(|(name, _)| *name == how) {
         Some(&(_, routine)) => routine,
@@ -44,6 +44,6 @@ pub fn touch(how: &str, address: usize) {
     registers::scramble();
     println!("pc {:#x}", routine as usize);
     // SAFETY: the host names no address within the guest's image.
-    let value = unsafe { routine(address, 0xA0) };
+    let value = unsafe { routine(address) };
     println!("survived {value:#x}");
 }
