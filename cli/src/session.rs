@@ -161,6 +161,7 @@ impl Session {
     pub fn next_event(&mut self, patience: Duration) -> Result<Event> {
         loop {
             match self.events.recv_timeout(patience) {
+                Ok(Some(Event::Qemu(line))) if line.ends_with(network::HUB_WARNING) => {}
                 Ok(Some(event)) => return Ok(event),
                 Ok(None) => {
                     self.sender = None;
