@@ -59,6 +59,11 @@ impl Target {
         let mut cargo = workspace::cargo(subcommand);
         cargo.args(["--profile=firmware", "--target", self.triple()]);
         let mut flags = vec!["-Clinker=rust-lld".to_owned()];
+        if self != Self::Linux {
+            // The Raspberry Pi 4 has no cryptographic instructions, so firmware contains none.
+            let crates = ["aes", "polyval", "sha2"];
+            flags.extend(crates.map(|name| format!(r#"--cfg={name}_backend="soft""#)));
+        }
         if let Some(source) = self.library_source()? {
             cargo.env("RUSTC_BOOTSTRAP", "1");
             cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
