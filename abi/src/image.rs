@@ -240,7 +240,7 @@ pub struct Emulated {
     /// The PL011's page.
     pub uart: u64,
     /// The page of the virtio-mmio console that carries mailboxes, or 0 for none. It has a port
-    /// called `monitor.NAME` for each monitor that watches this domain, and is DMA-coherent.
+    /// called `monitor.NAME`, after the monitor that watches this domain, and is DMA-coherent.
     pub mailbox: u64,
     /// Level-triggered.
     pub uart_intid: u32,
@@ -305,7 +305,7 @@ pub struct Fill {
 
 impl Domain {
     /// Tables kept in hand for splitting blocks while the domain runs.
-    const SPARE_TABLES: u64 = 16;
+    pub const SPARE_TABLES: u64 = 16;
 
     /// A domain with nothing in it.
     pub fn empty() -> Self {

@@ -1,1 +1,46 @@
-//! The board-independent EL2 kernel.
+//! Bartizan's board-independent EL2 kernel.
+//!
+//! The modules that are always built hold the logic. They are safe Rust, reach hardware through
+//! small traits, and are tested on the host. `arch` and `drivers` implement those traits and hold
+//! all `unsafe` code, and `kernel` joins the two. A board implements `Board`, and makes a binary
+//! with `entry!`.
+
+#![cfg_attr(not(test), no_std)]
+
+pub mod access;
+pub mod console;
+pub mod devices;
+pub mod features;
+pub mod firmware;
+pub mod ids;
+pub mod load;
+pub mod memory;
+mod pl011;
+pub mod power;
+pub mod psci;
+pub mod syndrome;
+pub mod tables;
+#[cfg(test)]
+mod testing;
+pub mod validate;
+pub mod vgic;
+
+#[cfg(target_os = "none")]
+pub mod arch;
+#[cfg(target_os = "none")]
+pub mod drivers;
+#[cfg(target_os = "none")]
+pub mod kernel;
+
+/// A fair lock, so that a wait for it is bounded. None is held across unbounded work.
+pub type Lock<T> = spin::mutex::TicketMutex<T, Yield>;
+
+/// Waits with `YIELD`, on which an emulator that runs cores in turn moves on to the next.
+pub struct Yield;
+
+impl spin::RelaxStrategy for Yield {
+    fn relax() {
+        #[cfg(target_os = "none")]
+        arch::cpu::relax();
+    }
+}

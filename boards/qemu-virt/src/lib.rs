@@ -1,1 +1,84 @@
-//! The hypervisor for QEMU's virt machine.
+//! QEMU's `virt` machine, started with `virtualization=on,highmem=off`.
+
+#![no_std]
+#![cfg(target_os = "none")]
+
+use core::marker::PhantomData;
+
+use bartizan_hypervisor::arch::cpu;
+use bartizan_hypervisor::arch::mmio::Device;
+use bartizan_hypervisor::devices;
+use bartizan_hypervisor::drivers::{Controller, GicV2, GicV3, PciHost, Serial, Smmu};
+use bartizan_hypervisor::ids::CoreId;
+use bartizan_hypervisor::kernel::Board;
+use bartizan_hypervisor::vgic::Intid;
+
+devices! {
+    GICD: 0x0800_0000, 0x1_0000;
+    GICC: 0x0801_0000, 0x2000;
+    GICH: 0x0803_0000, 0x1000;
+    GICR: 0x080A_0000, 0x10_0000;
+    UART: 0x0900_0000, 0x1000;
+    SMMU: 0x0905_0000, 0x2_0000;
+    ECAM: 0x3F00_0000, 0x100_0000;
+}
+
+/// Bus master 0 stands for everything on PCI.
+const PCI: u32 = 1 << 0;
+
+/// An interrupt controller that the machine can have.
+pub trait Fitted: Controller + 'static {
+    /// Where it is.
+    const HERE: &Self;
+}
+
+impl Fitted for GicV2 {
+    const HERE: &Self = &Self {
+        distributor: GICD,
+        cpu: GICC,
+        control: GICH,
+        virtual_cpu: 0x0804_0000,
+    };
+}
+
+impl Fitted for GicV3 {
+    const HERE: &Self = &Self {
+        distributor: GICD,
+        redistributors: GICR,
+    };
+}
+
+/// The machine with the interrupt controller `G`. `STRESSED` is for tests.
+pub struct QemuVirt<G, const STRESSED: bool = false>(PhantomData<G>);
+
+impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
+    type Gic = G;
+
+    const NAME: &str = "qemu-virt";
+    const GIC: &G = G::HERE;
+    const SERIAL: Serial = Serial {
+        registers: UART,
+        intid: Intid(33),
+        clock: 24_000_000,
+    };
+    const SMMU: Option<Smmu> = Some(Smmu {
+        registers: SMMU,
+        event_intid: Intid(106),
+    });
+    const DEVICES: &[Device] = &[ECAM];
+    const STRESS_PERIOD: Option<u64> = if STRESSED { Some(20) } else { None };
+
+    fn start_core(core: CoreId) -> bool {
+        cpu::firmware_start_core(core)
+    }
+
+    fn stop_bus_masters(masters: u32, pause: impl FnMut()) {
+        if masters & PCI != 0 {
+            PciHost(ECAM).silence(pause);
+        }
+    }
+
+    fn power_off() {
+        cpu::firmware_power_off();
+    }
+}

@@ -1,0 +1,9 @@
+//! The hypervisor for a GICv3.
+
+#![no_std]
+#![no_main]
+
+use bartizan_hypervisor::drivers::GicV3;
+use bartizan_qemu_virt::QemuVirt;
+
+bartizan_hypervisor::entry!(QemuVirt<GicV3>);

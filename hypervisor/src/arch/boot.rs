@@ -1,0 +1,168 @@
+//! The boot image in memory, and EL2's own address space.
+//!
+//! Until [`enable_mmu`] returns, all memory is Device memory: no locks, and no atomic updates.
+
+use core::sync::atomic::AtomicU64;
+
+use aarch64_cpu::registers::{SCTLR_EL2, TCR_EL2};
+use bartizan_abi::image::{Header, MAX_CORES, PAGE, Span, System, TRAILER, VERSION};
+use dtoolkit::fdt::Fdt;
+use zerocopy::FromBytes;
+
+use super::ram::Ram;
+use crate::features::IdRegisters;
+use crate::ids::PhysAddr;
+use crate::memory::Memory;
+use crate::tables::{self, Attributes, MEMORY_TYPES, Tables};
+
+/// Each core's stack takes 64 KiB, of which the lowest page is left unmapped.
+const STACK_SHIFT: u32 = 16;
+const SCTLR_RES1: u64 = 0x30C5_0830;
+const TCR_RES1: u64 = 0x8080_0000;
+
+#[repr(align(4096))]
+struct Pool([AtomicU64; 64 * 512]);
+static TABLES: Pool = Pool([const { AtomicU64::new(0) }; _]);
+
+core::arch::global_asm!(
+    include_str!("boot.S"),
+    VERSION = const VERSION,
+    MAX_CORES = const MAX_CORES,
+    STACK_SHIFT = const STACK_SHIFT,
+    TABLES = sym TABLES,
+    MAIR = const MEMORY_TYPES,
+    TCR = const TCR_RES1
+        | TCR_EL2::T0SZ.val(64 - 39).value
+        | TCR_EL2::PS::Bits_40.value
+        | TCR_EL2::SH0::Inner.value
+        | TCR_EL2::ORGN0::WriteBack_ReadAlloc_WriteAlloc_Cacheable.value
+        | TCR_EL2::IRGN0::WriteBack_ReadAlloc_WriteAlloc_Cacheable.value,
+    SCTLR_OFF = const SCTLR_RES1,
+    SCTLR_ON = const SCTLR_RES1
+        | SCTLR_EL2::M::SET.value
+        | SCTLR_EL2::C::SET.value
+        | SCTLR_EL2::I::SET.value
+        | SCTLR_EL2::SA::SET.value
+        | SCTLR_EL2::WXN::SET.value,
+);
+
+unsafe extern "C" {
+    #[link_name = "_start"]
+    safe static HEADER: Header;
+    static CONSTANTS: u8;
+    static VARIABLES: u8;
+    static STACKS: u8;
+    static other_core: u8;
+    #[link_name = "enable_mmu"]
+    fn turn_mmu_on();
+    safe fn read_id_registers(into: &mut IdRegisters);
+}
+
+/// The address that the firmware passed in `x0`. Only the entry code can make one.
+#[repr(transparent)]
+pub struct TreeAddress(*const u8);
+
+impl TreeAddress {
+    /// Lends the firmware's device tree, if it is sound.
+    pub fn with<T>(self, read: impl FnOnce(Fdt) -> T) -> Option<T> {
+        if self.0.is_null() {
+            return None;
+        }
+        // SAFETY: the boot protocol puts a device tree here. Only the first core is running, and
+        // the loan ends before any memory is reused.
+        unsafe { Fdt::from_raw(self.0) }.ok().map(read)
+    }
+}
+
+/// Where the boot image is.
+pub fn image_span() -> Span {
+    Span::new(&raw const HEADER as u64, HEADER.size)
+}
+
+/// Whether the image is where it was linked to be.
+pub fn is_in_place() -> bool {
+    image_span().start == HEADER.address
+}
+
+/// Where the other cores start.
+pub fn entry_point() -> PhysAddr {
+    PhysAddr(&raw const other_core as u64)
+}
+
+/// The part of the boot image that `pack` added.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    /// The system.
+    pub system: &'static System,
+    bytes: &'static [u8],
+}
+
+impl Packed {
+    /// `None` if the image was not loaded whole.
+    pub fn find() -> Option<Self> {
+        let size = HEADER.size.checked_sub(HEADER.footprint)? as usize;
+        let start = (image_span().start + HEADER.footprint) as *const u8;
+        // SAFETY: the boot loader reserved `size` bytes past the footprint. Nothing writes them:
+        // EL2 maps them read-only, and `validate` keeps domains off them.
+        let bytes = unsafe { core::slice::from_raw_parts(start, size) };
+        let (system, _) = System::ref_from_prefix(bytes).ok()?;
+        bytes.ends_with(&TRAILER).then_some(Self { system, bytes })
+    }
+
+    /// The bytes at these offsets from the start of the image.
+    pub fn file(&self, file: Span) -> Option<&'static [u8]> {
+        let start = file.start.checked_sub(HEADER.footprint)? as usize;
+        self.bytes.get(start..)?.get(..file.size as usize)
+    }
+}
+
+/// This core's ID registers.
+pub fn id_registers() -> IdRegisters {
+    let mut registers = IdRegisters::default();
+    read_id_registers(&mut registers);
+    registers
+}
+
+/// Maps the boot image, `ram` and `devices` one to one, and turns the MMU on. Nothing is both
+/// writable and executable. The first core calls this once.
+pub fn enable_mmu(
+    ram: impl Iterator<Item = Span>,
+    devices: impl Iterator<Item = Span>,
+) -> Result<(), tables::Error> {
+    let mut tables = Tables::new(&TABLES.0, PhysAddr(&raw const TABLES as u64));
+    let mut map = |start: u64, end: u64, attributes| {
+        tables.map(start, Span::new(start, end - start), attributes)
+    };
+    let image = image_span();
+    let [constants, variables, stacks] = [
+        &raw const CONSTANTS,
+        &raw const VARIABLES,
+        &raw const STACKS,
+    ]
+    .map(|at| at as u64);
+    let packed = image.start + HEADER.footprint;
+
+    map(image.start, constants, Attributes::CODE)?;
+    map(constants, variables, Attributes::CONSTANT)?;
+    map(variables, stacks, Attributes::DATA)?;
+    for stack in (stacks..packed).step_by(1 << STACK_SHIFT) {
+        map(stack + PAGE, stack + (1 << STACK_SHIFT), Attributes::DATA)?;
+    }
+    map(
+        packed,
+        image.end().next_multiple_of(PAGE),
+        Attributes::CONSTANT,
+    )?;
+    for span in ram {
+        map(span.start, span.end(), Attributes::DATA)?;
+    }
+    for span in devices {
+        map(span.start, span.end(), Attributes::DEVICE)?;
+    }
+
+    // The boot loader left no dirty lines, but clean ones would hide what was written past them.
+    Ram.flush(Span::new(variables, packed - variables));
+    // SAFETY: the tables map this code, its data and its stack at the addresses that they have now.
+    unsafe { turn_mmu_on() };
+    Ok(())
+}

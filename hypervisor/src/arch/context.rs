@@ -1,0 +1,183 @@
+//! Everything of a virtual core that lives in a physical core's registers, but for the GIC's.
+
+use aarch64_cpu::asm::barrier::{SY, isb};
+use aarch64_cpu::registers::*;
+use tock_registers::register_bitfields;
+
+use super::cpu;
+use super::exit::Registers;
+use crate::features::{BREAKPOINTS, IdRegisters, PAN, WATCHPOINTS};
+use crate::ids::VcpuId;
+use crate::power::Start;
+
+register_bitfields![u64,
+    Pstate [
+        MODE OFFSET(0) NUMBITS(5) [El0 = 0b00000, El1WithSp0 = 0b00100, El1 = 0b00101],
+        MASKS OFFSET(6) NUMBITS(4) [],
+        SSBS OFFSET(12) NUMBITS(1) [],
+        PAN OFFSET(22) NUMBITS(1) [],
+        DIT OFFSET(24) NUMBITS(1) [],
+        FLAGS OFFSET(28) NUMBITS(4) [],
+    ],
+    Control [
+        KEEP_PAN OFFSET(23) NUMBITS(1) [],
+        DEFAULT_SSBS OFFSET(44) NUMBITS(1) [],
+    ]
+];
+
+/// SCTLR_EL1 with only the bits set that Armv8.0 reserves as one: MMU and caches off.
+const SCTLR_RESET: u64 = 0x30D0_0800;
+const EL1_MASKED: u64 = Pstate::MODE::El1.value | Pstate::MASKS::SET.value;
+const MPIDR_RES1: u64 = 1 << 31;
+/// The syndrome of a 32-bit instruction that is undefined.
+const UNDEFINED: u64 = 1 << 25;
+
+/// Declares the system registers that a guest owns, in the order in which they are loaded.
+macro_rules! system_registers {
+    ($($name:ident)*) => {
+        #[derive(Default)]
+        struct SystemRegisters {
+            $($name: u64,)*
+        }
+
+        impl SystemRegisters {
+            fn save(&mut self) {
+                $(self.$name = mrs!(stringify!($name));)*
+            }
+
+            fn load(&self) {
+                $(msr!(stringify!($name); self.$name);)*
+            }
+        }
+    };
+}
+
+system_registers! {
+    sp_el0 sp_el1 elr_el1 spsr_el1 esr_el1 far_el1 afsr0_el1 afsr1_el1 par_el1
+    tpidr_el0 tpidrro_el0 tpidr_el1 contextidr_el1 vbar_el1 cpacr_el1 csselr_el1
+    mair_el1 amair_el1 ttbr0_el1 ttbr1_el1 tcr_el1 sctlr_el1 mdscr_el1 mdccint_el1
+    cntkctl_el1 cntv_cval_el0 cntv_ctl_el0 cntp_cval_el0 cntp_ctl_el0
+}
+
+/// Declares the value and control registers of each breakpoint and watchpoint.
+macro_rules! debug_registers {
+    ($($n:literal)*) => {
+        #[derive(Default)]
+        struct DebugRegisters {
+            breakpoints: [[u64; 2]; 16],
+            watchpoints: [[u64; 2]; 16],
+        }
+
+        impl DebugRegisters {
+            fn save(&mut self, real: &IdRegisters) {$(
+                if ($n..16).contains(&real.field(BREAKPOINTS)) {
+                    self.breakpoints[$n] = [mrs!("dbgbvr", $n, "_el1"), mrs!("dbgbcr", $n, "_el1")];
+                }
+                if ($n..16).contains(&real.field(WATCHPOINTS)) {
+                    self.watchpoints[$n] = [mrs!("dbgwvr", $n, "_el1"), mrs!("dbgwcr", $n, "_el1")];
+                }
+            )*}
+
+            fn load(&self, real: &IdRegisters) {$(
+                if ($n..16).contains(&real.field(BREAKPOINTS)) {
+                    msr!("dbgbvr", $n, "_el1"; self.breakpoints[$n][0]);
+                    msr!("dbgbcr", $n, "_el1"; self.breakpoints[$n][1]);
+                }
+                if ($n..16).contains(&real.field(WATCHPOINTS)) {
+                    msr!("dbgwvr", $n, "_el1"; self.watchpoints[$n][0]);
+                    msr!("dbgwcr", $n, "_el1"; self.watchpoints[$n][1]);
+                }
+            )*}
+        }
+    };
+}
+
+debug_registers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+
+#[derive(Default)]
+#[repr(C)]
+struct VectorRegisters {
+    v: [u128; 32],
+    control: u64,
+    status: u64,
+}
+
+core::arch::global_asm!(include_str!("vector.S"));
+
+unsafe extern "C" {
+    safe fn save_vector_registers(into: &mut VectorRegisters);
+    safe fn load_vector_registers(from: &VectorRegisters);
+}
+
+/// A virtual core's registers. It can be loaded on any physical core.
+#[derive(Default)]
+pub struct Context {
+    /// These are saved at every exit, and the rest only by [`Self::save`].
+    pub registers: Registers,
+    system: SystemRegisters,
+    debug: DebugRegisters,
+    vector: VectorRegisters,
+}
+
+impl Context {
+    /// A core fresh out of reset, at EL1 with its MMU off and its interrupts masked.
+    pub fn new(start: Start) -> Self {
+        let mut context = Self::default();
+        context.system.sctlr_el1 = SCTLR_RESET;
+        context.registers.pstate = EL1_MASKED;
+        context.registers.pc = start.entry.0;
+        context.registers.set(0, start.argument);
+        context
+    }
+
+    /// Loads it on this core, which has the `real` ID registers and the domain's stage 2.
+    pub fn load(&self, vcpu: VcpuId, real: &IdRegisters) {
+        VMPIDR_EL2.set(MPIDR_RES1 | vcpu.index() as u64);
+        self.system.load();
+        self.debug.load(real);
+        load_vector_registers(&self.vector);
+        // Drops what another of the domain's cores left here, and whatever a speculative AT cached
+        // from the half-loaded registers (Cortex-A72 erratum 1319367).
+        cpu::forget_guest_locally();
+    }
+
+    /// Saves it from this core, and stops its timers there.
+    pub fn save(&mut self, real: &IdRegisters) {
+        self.system.save();
+        self.debug.save(real);
+        save_vector_registers(&mut self.vector);
+        CNTV_CTL_EL0.set(0);
+        CNTP_CTL_EL0.set(0);
+        isb(SY);
+    }
+}
+
+impl Registers {
+    /// Whether the guest was running its kernel.
+    pub fn is_privileged(&self) -> bool {
+        use Pstate::MODE::{El1, El1WithSp0};
+        El1.matches_all(self.pstate) || El1WithSp0.matches_all(self.pstate)
+    }
+
+    /// Makes the loaded guest take the exception for an undefined instruction.
+    pub fn raise_undefined(&mut self, real: &IdRegisters) {
+        use Pstate::MODE::Value as Mode;
+        let vector = match Pstate::MODE.read_as_enum(self.pstate) {
+            Some(Mode::El1WithSp0) => 0x000,
+            Some(Mode::El1) => 0x200,
+            Some(Mode::El0) => 0x400,
+            None => 0x600,
+        };
+        ESR_EL1.set(UNDEFINED);
+        ELR_EL1.set(self.pc);
+        SPSR_EL1.set(self.pstate);
+
+        let control = SCTLR_EL1.get();
+        let kept = Pstate::FLAGS::SET + Pstate::DIT::SET + Pstate::PAN::SET;
+        let pan = real.field(PAN) != 0 && !Control::KEEP_PAN.is_set(control);
+        let set =
+            Pstate::PAN.val(pan.into()) + Pstate::SSBS.val(Control::DEFAULT_SSBS.read(control));
+        self.pstate = self.pstate & kept.value | set.value | EL1_MASKED;
+        self.pc = VBAR_EL1.get() & !0x7FF | vector;
+    }
+}

@@ -1,0 +1,133 @@
+// Entering a guest, and EL2's exception vectors.
+//
+// While a guest runs, sp points at run_guest's frame. An interrupt or an HVC first gets a quick
+// handler, around which only the registers that a function may overwrite are saved, in the frame.
+// Whatever that declines, and every other exit, returns from run_guest.
+
+.equ SCRATCH,   0                       // x0 to x18 and x30
+.equ REGISTERS, 160                     // the guest's Registers, then its Lists
+.equ LISTS,     168
+.equ HOST,      176                     // x19 to x30
+.equ FRAME,     272
+
+// Stores or loads x2 to x17.
+.macro low_registers op, base
+    \op     x2, x3, [\base, #2 * 8]
+    \op     x4, x5, [\base, #4 * 8]
+    \op     x6, x7, [\base, #6 * 8]
+    \op     x8, x9, [\base, #8 * 8]
+    \op     x10, x11, [\base, #10 * 8]
+    \op     x12, x13, [\base, #12 * 8]
+    \op     x14, x15, [\base, #14 * 8]
+    \op     x16, x17, [\base, #16 * 8]
+.endm
+
+// Stores or loads x19 to x30.
+.macro high_registers op, base, offset
+    \op     x19, x20, [\base, #\offset]
+    \op     x21, x22, [\base, #\offset + 16]
+    \op     x23, x24, [\base, #\offset + 32]
+    \op     x25, x26, [\base, #\offset + 48]
+    \op     x27, x28, [\base, #\offset + 64]
+    \op     x29, x30, [\base, #\offset + 80]
+.endm
+
+// Stores or loads the scratch registers but x0 and x1.
+.macro scratch op
+    low_registers \op, sp
+    \op     x18, x30, [sp, #18 * 8]
+.endm
+
+.macro vector target
+.balign 0x80
+    b       \target
+.endm
+
+.section .text.vectors, "ax"
+.balign 0x800
+.globl vectors
+vectors:
+    .rept   8                           // from EL2 itself
+    vector  el2_exception
+    .endr
+
+.balign 0x80                            // synchronous, from a guest
+synchronous:
+    stp     x0, x1, [sp, #SCRATCH]
+    mrs     x0, esr_el2
+    mov     w1, #{HVC_0}
+    cmp     w0, w1
+    b.ne    trap
+    scratch stp
+    ldr     x0, [sp, #SCRATCH]
+    bl      {QUICK_CALL}
+    scratch ldp
+    tbnz    x0, #63, declined_call
+    ldr     x1, [sp, #SCRATCH + 8]
+    eret
+
+.balign 0x80                            // IRQ, from a guest
+interrupt:
+    stp     x0, x1, [sp, #SCRATCH]
+    scratch stp
+    ldr     x0, [sp, #LISTS]
+    bl      bartizan_quick_interrupt
+    scratch ldp
+    tbz     w0, #31, declined_interrupt
+    ldp     x0, x1, [sp, #SCRATCH]
+    eret
+
+    vector  el2_exception               // FIQ, which nothing is configured to raise
+    vector  system_error
+
+    vector  synchronous                 // the same four, from a guest in AArch32
+    vector  interrupt
+    vector  el2_exception
+    vector  system_error
+
+// Leaves the failed stack, which may have overflowed.
+el2_exception:
+    bl      reset_stack
+    b       {EL2_EXCEPTION}
+
+system_error:
+    stp     x0, x1, [sp, #SCRATCH]
+    mov     x0, #{SYSTEM_ERROR}
+    b       trap
+declined_interrupt:
+    mov     w0, w0
+    orr     x0, x0, #{INTERRUPT}
+    b       trap
+declined_call:
+    mov     w0, #{HVC_0}
+
+// Returns x0 from run_guest. The guest's x0 and x1 are in the frame.
+trap:
+    ldr     x1, [sp, #REGISTERS]
+    low_registers stp, x1
+    high_registers stp, x1, 19 * 8
+    ldp     x2, x3, [sp, #SCRATCH]
+    stp     x2, x3, [x1]
+    str     x18, [x1, #18 * 8]
+    mrs     x2, elr_el2
+    mrs     x3, spsr_el2
+    stp     x2, x3, [x1, #{PC}]
+    high_registers ldp, sp, HOST
+    add     sp, sp, #FRAME
+    ret
+
+// x0 is the guest's Registers and x1 its Lists.
+.globl run_guest
+run_guest:
+    sub     sp, sp, #FRAME
+    stp     x0, x1, [sp, #REGISTERS]
+    high_registers stp, sp, HOST
+    ldp     x2, x3, [x0, #{PC}]
+    msr     elr_el2, x2
+    msr     spsr_el2, x3
+    low_registers ldp, x0
+    high_registers ldp, x0, 19 * 8
+    ldr     x18, [x0, #18 * 8]
+    ldp     x0, x1, [x0]
+    eret
+.text

@@ -1,0 +1,100 @@
+//! Running a guest until it exits. No exit touches the FP and SIMD registers: EL2 is built
+//! without them.
+
+use core::mem::offset_of;
+
+use aarch64_cpu::registers::{ELR_EL2, ESR_EL2, FAR_EL2, Readable};
+
+use crate::psci;
+use crate::syndrome::{Syndrome, class};
+use crate::vgic::Lists;
+
+/// What a quick interrupt handler returns when there is nothing left to do.
+pub const HANDLED: u32 = 1 << 31;
+
+/// The syndrome of `HVC #0`.
+const HVC_0: u64 = class::HVC << 26 | 1 << 25;
+/// These tell other exits from a syndrome, whose top bits are reserved.
+const INTERRUPT: u64 = 1 << 63;
+const SYSTEM_ERROR: u64 = 1 << 62;
+
+/// A guest's general registers.
+#[derive(Clone, Default)]
+#[repr(C)]
+pub struct Registers {
+    /// The last one stands for the zero register.
+    x: [u64; 32],
+    /// Where it resumes.
+    pub pc: u64,
+    /// Never names EL2 as the level to return to.
+    pub(super) pstate: u64,
+}
+
+/// Why a guest stopped running.
+pub enum Exit {
+    /// It did something that traps.
+    Trap(Syndrome),
+    /// This interrupt was acknowledged, and the quick handler left it.
+    Interrupt(u32),
+    /// The bus reported an error.
+    SystemError,
+}
+
+core::arch::global_asm!(
+    include_str!("exit.S"),
+    PC = const offset_of!(Registers, pc),
+    HVC_0 = const HVC_0,
+    INTERRUPT = const INTERRUPT,
+    SYSTEM_ERROR = const SYSTEM_ERROR,
+    QUICK_CALL = sym quick_call,
+    EL2_EXCEPTION = sym el2_exception,
+);
+
+unsafe extern "C" {
+    fn run_guest(registers: &mut Registers, lists: *const ()) -> u64;
+}
+
+impl Registers {
+    /// Reads a register as an instruction's operand would.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> u64 {
+        self.x[index % 32]
+    }
+
+    /// Writes a register as an instruction's operand would.
+    #[inline(always)]
+    pub fn set(&mut self, index: usize, value: u64) {
+        self.x[index % 32] = value;
+        self.x[31] = 0;
+    }
+
+    /// Steps over the instruction that trapped.
+    #[inline(always)]
+    pub fn skip(&mut self, syndrome: Syndrome) {
+        self.pc = self.pc.wrapping_add(syndrome.length());
+    }
+
+    /// Runs the guest whose [`Context`](super::context::Context) is loaded. The board's quick
+    /// interrupt handler gets `lists`.
+    #[inline(always)]
+    pub fn run(&mut self, lists: &Lists) -> Exit {
+        // SAFETY: `pstate` returns below EL2, where stage 2 keeps the guest off EL2's memory. The
+        // assembly keeps the calling convention, and uses both pointers only until it returns.
+        let exit = unsafe { run_guest(self, core::ptr::from_ref(lists).cast()) };
+        match exit {
+            ..SYSTEM_ERROR => Exit::Trap(Syndrome(exit)),
+            SYSTEM_ERROR => Exit::SystemError,
+            _ => Exit::Interrupt(exit as u32),
+        }
+    }
+}
+
+/// Answers a call that needs no state, or declines it with a negative number.
+extern "C" fn quick_call(function: u64) -> i64 {
+    psci::constant(function as u32).unwrap_or(-1)
+}
+
+extern "C" fn el2_exception() -> ! {
+    let (syndrome, address, pc) = (ESR_EL2.get(), FAR_EL2.get(), ELR_EL2.get());
+    panic!("exception at EL2: syndrome {syndrome:#x}, address {address:#x}, pc {pc:#x}");
+}

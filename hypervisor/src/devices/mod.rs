@@ -1,0 +1,7 @@
+//! Emulated devices. Each is plain state behind a read and a write, with one interrupt line.
+
+pub mod mailbox;
+#[cfg(test)]
+mod tests;
+pub mod uart;
+mod virtqueue;

@@ -1,0 +1,113 @@
+//! An emulated PL011. Its line settings are remembered and have no effect.
+
+use heapless::Deque;
+
+use crate::pl011::*;
+
+const IDENTITY: [u32; 8] = [0x11, 0x10, 0x14, 0x00, 0x0D, 0xF0, 0x05, 0xB1];
+
+/// The registers that only hold a value: each one's offset, its implemented bits and their reset.
+const SETTINGS: [(usize, u32, u32); 7] = [
+    (ILPR, 0xFF, 0),
+    (IBRD, 0xFFFF, 0),
+    (FBRD, 0x3F, 0),
+    (LCR_H, 0xFF, 0),
+    (CR, 0xFF87, CR_TRANSMIT | CR_RECEIVE),
+    (IFLS, 0x3F, 0x12),
+    (DMACR, 0x7, 0),
+];
+
+/// One domain's UART.
+pub struct Uart {
+    settings: [u32; SETTINGS.len()],
+    unmasked: u32,
+    /// The raw transmit interrupt.
+    sent: bool,
+    /// The transmit FIFO shows as full.
+    blocked: bool,
+    input: Deque<u8, 256>,
+}
+
+impl Default for Uart {
+    fn default() -> Self {
+        Self {
+            settings: SETTINGS.map(|(_, _, reset)| reset),
+            unmasked: 0,
+            sent: false,
+            blocked: false,
+            input: Deque::new(),
+        }
+    }
+}
+
+fn setting(offset: usize) -> Option<usize> {
+    SETTINGS.iter().position(|setting| setting.0 == offset)
+}
+
+fn bits_if(condition: bool, bits: u32) -> u32 {
+    if condition { bits } else { 0 }
+}
+
+impl Uart {
+    /// Reads a register.
+    pub fn read(&mut self, offset: usize) -> u32 {
+        match offset {
+            DR => self.input.pop_front().unwrap_or(0).into(),
+            FR => {
+                let transmit = if self.blocked {
+                    FR_TX_FULL | FR_BUSY
+                } else {
+                    FR_TX_EMPTY
+                };
+                transmit | bits_if(self.input.is_empty(), FR_RX_EMPTY)
+            }
+            IMSC => self.unmasked,
+            RIS => self.raw_interrupts(),
+            MIS => self.raw_interrupts() & self.unmasked,
+            PERIPH_ID..0x1000 => IDENTITY[(offset - PERIPH_ID) / 4],
+            _ => setting(offset).map_or(0, |index| self.settings[index]),
+        }
+    }
+
+    /// Writes a register, and returns the byte to transmit if there is one.
+    pub fn write(&mut self, offset: usize, value: u32) -> Option<u8> {
+        match (offset, setting(offset)) {
+            (DR, _) => self.sent = !self.blocked,
+            (IMSC, _) => self.unmasked = value & INT_ALL,
+            (ICR, _) => self.sent &= value & INT_TRANSMIT == 0,
+            (_, Some(index)) => self.settings[index] = value & SETTINGS[index].1,
+            _ => {}
+        }
+        (offset == DR).then_some(value as u8)
+    }
+
+    /// Says whether the driver may go on transmitting.
+    pub fn set_room(&mut self, room: bool) {
+        self.sent = room && (self.sent || self.blocked);
+        self.blocked = !room;
+    }
+
+    /// Whether the driver has been told to wait.
+    pub fn is_blocked(&self) -> bool {
+        self.blocked
+    }
+
+    /// Receives bytes for as long as there is room. False if it ran out of room first.
+    pub fn receive(&mut self, mut next: impl FnMut() -> Option<u8>) -> bool {
+        while !self.input.is_full() {
+            let Some(byte) = next() else { return true };
+            self.input.extend([byte]);
+        }
+        false
+    }
+
+    /// The level of the interrupt line.
+    pub fn interrupt(&self) -> bool {
+        self.raw_interrupts() & self.unmasked != 0
+    }
+
+    fn raw_interrupts(&self) -> u32 {
+        bits_if(self.sent, INT_TRANSMIT)
+            | bits_if(!self.input.is_empty(), INT_RECEIVE | INT_TIMEOUT)
+    }
+}

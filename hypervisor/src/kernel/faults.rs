@@ -1,0 +1,61 @@
+//! What a guest did that it may not: the report, and the end of that domain's boot.
+
+use core::fmt;
+
+use bartizan_abi::call::AlarmSource;
+use bartizan_abi::image::flag;
+
+use super::Board;
+use super::runner::{Flow, Leave, Runner};
+use crate::arch::cpu;
+use crate::ids::GuestAddr;
+use crate::power::Halt;
+use crate::syndrome::{Syndrome, class};
+use crate::tables::Attributes;
+
+impl<B: Board> Runner<'_, B> {
+    /// Handles an abort that cannot be emulated.
+    #[cold]
+    pub fn abort(&mut self, syndrome: Syndrome) -> Flow {
+        let Some(address) = cpu::abort_address(syndrome) else {
+            // Another of its cores changed its tables. It will take its own fault, if any.
+            return Ok(());
+        };
+        let is_data = syndrome.class() == class::DATA_ABORT && !syndrome.is_table_walk();
+        // The lock waits out a change that had the mapping broken for a moment.
+        let mapped = self.domain.stage2.lock().lookup(address.0);
+        let why = match mapped.map(|(_, attributes)| attributes) {
+            _ if !syndrome.is_stage2_fault() => "that the bus refused",
+            Some(Attributes::GUEST_RAM) => return Ok(()),
+            Some(Attributes::GUEST_READ_ONLY) if syndrome.is_read() => return Ok(()),
+            Some(Attributes::GUEST_DEVICE) if is_data && syndrome.has_page() => return Ok(()),
+            Some(_) => "without permission",
+            None if self.place(address).is_some() => "that cannot be emulated",
+            None => "outside the domain",
+        };
+        Err(self.fault(format_args!("{syndrome} {why}"), address))
+    }
+
+    /// Handles an SError, which comes with no address.
+    #[cold]
+    pub fn system_error(&mut self) -> Leave {
+        self.fault(format_args!("bus error"), GuestAddr(0))
+    }
+
+    fn fault(&mut self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
+        let (domain, kernel) = (self.domain, self.core.kernel);
+        let (name, core, pc) = (domain.config.name(), self.vcpu.index(), self.registers.pc);
+        let at = address.0;
+        let report =
+            format_args!("fault in {name} on core {core}: {cause}, address {at:#x}, pc {pc:#x}");
+        domain.remark(kernel, B::GIC, report);
+        domain.raise_alarm(kernel, B::GIC, AlarmSource::Fault, address);
+        let restarts = domain.config.flags & flag::RESTART_ON_FAULT != 0;
+        domain.halt(
+            kernel,
+            B::GIC,
+            if restarts { Halt::Restart } else { Halt::Stop },
+        );
+        Leave::Evicted
+    }
+}

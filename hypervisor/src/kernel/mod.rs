@@ -1,0 +1,85 @@
+//! The kernel: what joins the logic to the hardware.
+//!
+//! Each physical core runs one loop with its interrupts masked (`core_loop`). It sleeps, loads its
+//! domain, or runs a virtual core (`runner`), whose exits come back as ordinary returns. Cores ask
+//! things of each other by changing shared state and sending a kick.
+//!
+//! Locks nest in this order only: a device, then its outbox or the distributor.
+
+mod board;
+mod calls;
+mod core_loop;
+mod domain;
+mod emulation;
+mod faults;
+mod runner;
+mod service;
+mod start;
+mod stress;
+mod system_registers;
+
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use bartizan_abi::image::{MAX_DOMAINS, System};
+use spin::once::Once;
+
+pub use self::board::Board;
+use self::domain::Domain;
+pub use self::runner::quick_interrupt;
+pub use self::start::{first_core, other_core, panic};
+use crate::Yield;
+use crate::access::{self, Action, Permit};
+use crate::arch::boot::Packed;
+use crate::features::IdRegisters;
+use crate::firmware::Firmware;
+use crate::ids::{CoreId, DomainId};
+use crate::vgic::Gic;
+
+static KERNEL: Once<Kernel, Yield> = Once::new();
+static DOMAINS: [Once<Domain, Yield>; MAX_DOMAINS] = [const { Once::new() }; _];
+
+/// What all cores share.
+struct Kernel {
+    packed: Packed,
+    firmware: Firmware,
+    /// The first core's. All cores are alike.
+    real_features: IdRegisters,
+    shown_features: Option<IdRegisters>,
+    service_core: CoreId,
+    /// The service core will look at the outboxes again without being told.
+    console_awake: AtomicBool,
+    /// How many domains that are not monitors have yet to stop.
+    live_domains: AtomicUsize,
+    /// The run is over.
+    ending: AtomicBool,
+}
+
+impl Kernel {
+    fn system(&self) -> &'static System {
+        self.packed.system
+    }
+
+    /// Every domain, for the kernel's own purposes. What it does for a domain needs [`Self::reach`].
+    fn domains(&self) -> impl Iterator<Item = &'static Domain> {
+        DOMAINS.iter().map_while(Once::get)
+    }
+
+    /// The `object` of an action, if `subject` may do that to it.
+    fn reach(&self, subject: &Domain, action: Action, object: DomainId) -> Option<&'static Domain> {
+        let open = |permit: Permit| DOMAINS[permit.object().index()].get();
+        access::check(self.system(), subject.id, action, object).and_then(open)
+    }
+
+    /// Tells the service core that an outbox has something in it.
+    fn wake_console(&self, gic: &impl Gic) {
+        if !self.console_awake.swap(true, Ordering::AcqRel) {
+            gic.kick(self.service_core);
+        }
+    }
+
+    /// Has the service core send the last output and turn the board off.
+    fn end_run(&self, gic: &impl Gic) {
+        self.ending.store(true, Ordering::Release);
+        gic.kick(self.service_core);
+    }
+}

@@ -1,0 +1,164 @@
+//! Running one virtual core on this physical core, until it turns off or is evicted.
+
+use super::Board;
+use super::core_loop::Core;
+use super::domain::{Domain, SavedCore};
+use crate::arch::context::Context;
+use crate::arch::cpu;
+use crate::arch::exit::{Exit, HANDLED, Registers};
+use crate::drivers::{Controller, Interface};
+use crate::ids::VcpuId;
+use crate::power::{Start, State};
+use crate::syndrome::{Syndrome, class};
+use crate::vgic::{Gic, Lists};
+
+/// Why a virtual core gives up its physical core.
+#[derive(Clone, Copy)]
+pub enum Leave {
+    /// It turned itself off.
+    Off,
+    /// Its domain is halting or moving. An instruction that trapped has had no effect unless it
+    /// has also been skipped.
+    Evicted,
+}
+
+/// What handling an exit comes to: the guest goes on unless it has to leave.
+pub type Flow<T = ()> = Result<T, Leave>;
+
+pub struct Runner<'a, B> {
+    pub core: &'a mut Core<B>,
+    pub domain: &'static Domain,
+    pub vcpu: VcpuId,
+    pub registers: &'a mut Registers,
+    pub lists: &'a mut Lists,
+}
+
+/// Forwards an interrupt straight to the running guest if it can, and otherwise returns it.
+#[inline(always)]
+pub fn quick_interrupt<B: Board>(lists: &Lists) -> u32 {
+    let acknowledged = B::GIC.acknowledge();
+    if !lists.try_forward(B::GIC, acknowledged) {
+        return acknowledged;
+    }
+    B::GIC.drop_priority(acknowledged);
+    HANDLED
+}
+
+impl<B: Board> Runner<'_, B> {
+    /// Runs `vcpu` from `start`, or else from where it was saved.
+    #[inline(never)]
+    pub fn run(core: &mut Core<B>, domain: &'static Domain, vcpu: VcpuId, start: Option<Start>) {
+        let features = &core.kernel.real_features;
+        let mut saved = domain.saved[vcpu.index()].lock();
+        let SavedCore { context, interface } = &mut *saved;
+        if let Some(start) = start {
+            (*context, *interface) = (Context::new(start), Interface::default());
+        }
+        let lists = &mut Lists::new(B::GIC, vcpu);
+        domain.vgic.lock().attach(B::GIC, vcpu, core.id);
+        B::GIC.load(interface);
+        context.load(vcpu, features);
+
+        let registers = &mut context.registers;
+        let Err(leave) = Runner {
+            core,
+            domain,
+            vcpu,
+            registers,
+            lists,
+        }
+        .stay();
+
+        context.save(features);
+        domain.vgic.lock().detach(B::GIC, lists);
+        *interface = B::GIC.save();
+        drop(saved);
+        let state = match leave {
+            Leave::Off => State::Off,
+            Leave::Evicted => State::Saved,
+        };
+        let mut power = domain.power.lock();
+        let awaited = power.is_evicting();
+        power.leave(vcpu, state);
+        if awaited {
+            domain.kick_all(B::GIC);
+        }
+    }
+
+    #[inline(never)]
+    fn stay(&mut self) -> Flow<core::convert::Infallible> {
+        loop {
+            if !self.lists.is_filled() {
+                self.fill()?;
+            }
+            match self.registers.run(self.lists) {
+                Exit::Trap(syndrome) => self.trap(syndrome)?,
+                Exit::Interrupt(acknowledged) => self.interrupted(acknowledged)?,
+                Exit::SystemError => return Err(self.system_error()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn trap(&mut self, syndrome: Syndrome) -> Flow {
+        if let Some(transfer) = syndrome.transfer() {
+            return self.emulate(syndrome, transfer, cpu::unmapped_address());
+        }
+        match syndrome.class() {
+            class::SYSTEM_REGISTER => self.system_register(syndrome),
+            class::HVC | class::SMC => self.call(syndrome),
+            class::DATA_ABORT | class::INSTRUCTION_ABORT => self.abort(syndrome),
+            // The rest are instructions of features that guests are not shown.
+            _ => self.undefined(),
+        }
+    }
+
+    pub fn undefined(&mut self) -> Flow {
+        self.registers
+            .raise_undefined(&self.core.kernel.real_features);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn interrupted(&mut self, acknowledged: u32) -> Flow {
+        self.fold();
+        self.core.interrupt(acknowledged);
+        if self.domain.power.lock().is_evicting() {
+            return Err(Leave::Evicted);
+        }
+        Ok(())
+    }
+
+    /// One turn of any wait or long work on the guest's behalf.
+    pub fn pause(&mut self) -> Flow {
+        cpu::relax();
+        self.interrupted(B::GIC.acknowledge())
+    }
+
+    pub fn fold(&mut self) {
+        self.domain.vgic.lock().fold(B::GIC, self.lists);
+    }
+
+    #[inline(never)]
+    pub fn fill(&mut self) -> Flow {
+        loop {
+            self.domain.vgic.lock().fill(B::GIC, self.lists);
+            if self.lists.is_filled() {
+                return Ok(());
+            }
+            self.pause()?;
+        }
+    }
+
+    /// Sleeps unless the guest has an interrupt to take. A new one will be a physical one.
+    pub fn standby(&mut self) {
+        if self.lists.is_filled() && !self.lists.any_pending(B::GIC) {
+            cpu::sleep();
+        }
+    }
+
+    /// Wakes the physical core of a virtual one that has been turned on.
+    pub fn wake(&self, vcpu: VcpuId) {
+        B::GIC.kick(self.domain.power.lock().core(vcpu));
+    }
+}

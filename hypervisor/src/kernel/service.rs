@@ -1,0 +1,175 @@
+//! The service core's extra work: the console and the SMMU's reports. Each chore is short and is
+//! paced by the EL2 timer, so no guest can make it take more than a small share of that core.
+
+use core::marker::PhantomData;
+use core::sync::atomic::Ordering;
+
+use bartizan_abi::call::AlarmSource;
+use bartizan_abi::image::{MAX_DOMAINS, flag};
+use heapless::Vec;
+
+use super::domain::{Domain, Signal};
+use super::{Board, Kernel, start, stress};
+use crate::arch::cpu;
+use crate::console::{Progress, Source, Wire};
+use crate::drivers::{Controller, EL2_TIMER, Smmu};
+use crate::vgic::{Gic, Intid};
+
+/// The most bytes sent in a millisecond. A real UART's FIFO fills long before.
+const OUTPUT_BUDGET: usize = 256;
+/// Milliseconds between looks at something that has to wait.
+const RETRY: u64 = 10;
+/// The fewest milliseconds between two reports of blocked DMA.
+const DMA_PACE: u64 = 100;
+
+#[derive(Clone, Copy)]
+enum Chore {
+    Output,
+    Input,
+    BlockedDma,
+    /// Does nothing, but the timer's own line makes a forgetful GIC look at all the others.
+    Nudge,
+    Stress,
+}
+
+const CHORES: [Chore; 5] = [
+    Chore::Output,
+    Chore::Input,
+    Chore::BlockedDma,
+    Chore::Nudge,
+    Chore::Stress,
+];
+
+pub struct Service<B> {
+    kernel: &'static Kernel,
+    wire: Wire,
+    sources: Vec<Source<'static>, MAX_DOMAINS>,
+    /// The domain that gets what is typed.
+    reader: Option<&'static Domain>,
+    /// The SMMU, and the domain whose devices are behind it.
+    dma: Option<(Smmu, &'static Domain)>,
+    /// When each chore is next done.
+    due: [Option<u64>; CHORES.len()],
+    board: PhantomData<B>,
+}
+
+impl<B: Board> Service<B> {
+    /// Takes the hypervisor's shared interrupts for the calling core.
+    pub fn new(kernel: &'static Kernel) -> Self {
+        let reader = kernel.domains().nth(kernel.system().console_input as usize);
+        let owner = kernel
+            .domains()
+            .find(|d| d.config.flags & flag::OWNS_SMMU_STREAMS != 0);
+        let source = |domain: &'static Domain| Source {
+            outbox: domain.outbox,
+            name: domain.config.name(),
+            tagged: !domain.is_base(),
+            interactive: reader.is_some_and(|reader| reader.id == domain.id) || domain.is_base(),
+        };
+        let mut service = Self {
+            kernel,
+            wire: Wire::default(),
+            sources: kernel.domains().map(source).collect(),
+            reader,
+            dma: B::SMMU.zip(owner),
+            due: [None; _],
+            board: PhantomData,
+        };
+        let smmu = service.dma.map(|(smmu, _)| (smmu.event_intid, true));
+        for (intid, edge) in [(B::SERIAL.intid, false)].into_iter().chain(smmu) {
+            B::GIC.set_edge(intid, edge);
+            B::GIC.route(intid, kernel.service_core);
+            B::GIC.set_enabled(kernel.service_core, intid, true);
+        }
+        CHORES.into_iter().for_each(|chore| service.perform(chore));
+        service
+    }
+
+    /// Handles an interrupt, if it is one of the service's.
+    pub fn interrupt(&mut self, intid: Intid) -> bool {
+        if intid == EL2_TIMER {
+            let now = cpu::now();
+            for chore in CHORES {
+                if self.due[chore as usize].is_some_and(|due| due <= now) {
+                    self.perform(chore);
+                }
+            }
+        } else if intid == B::SERIAL.intid {
+            self.perform(Chore::Input);
+        } else if self.dma.is_some_and(|(smmu, _)| smmu.event_intid == intid) {
+            self.perform(Chore::BlockedDma);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    pub fn kicked(&mut self) {
+        if self.kernel.ending.load(Ordering::Acquire) {
+            self.wire.flush(&self.sources, |byte| B::SERIAL.send(byte));
+            start::die::<B>();
+        }
+        let asleep = self.due[Chore::Output as usize].is_none();
+        if asleep && self.kernel.console_awake.load(Ordering::Acquire) {
+            self.perform(Chore::Output);
+        }
+    }
+
+    fn perform(&mut self, chore: Chore) {
+        let delay = match chore {
+            Chore::Output => self.output(),
+            Chore::Input => self.input(),
+            Chore::BlockedDma => self.blocked_dma(),
+            Chore::Nudge => B::GIC.misses_linked_ends().then_some(RETRY),
+            Chore::Stress => B::STRESS_PERIOD.inspect(|_| stress::disturb::<B>(self.kernel)),
+        };
+        self.due[chore as usize] = delay.map(|delay| cpu::now() + delay);
+        cpu::set_alarm(self.due.iter().flatten().copied().min());
+    }
+
+    fn output(&mut self) -> Option<u64> {
+        let send = |byte| B::SERIAL.try_send(byte);
+        let progress = self
+            .wire
+            .pump(&self.sources, cpu::now(), OUTPUT_BUDGET, send);
+        for base in self.kernel.domains().filter(|domain| domain.is_base()) {
+            if base.uart.lock().is_blocked() {
+                base.signal(B::GIC, Signal::Uart);
+            }
+        }
+        match progress {
+            Progress::Busy => Some(1),
+            Progress::Waiting => Some(RETRY),
+            Progress::Idle => {
+                // A writer that still saw the console awake sent no kick.
+                self.kernel.console_awake.swap(false, Ordering::AcqRel);
+                let missed = self
+                    .sources
+                    .iter()
+                    .any(|source| !source.outbox.lock().is_empty());
+                missed.then_some(1)
+            }
+        }
+    }
+
+    /// What the reader has no room for waits in the UART.
+    fn input(&mut self) -> Option<u64> {
+        let reader = self.reader?;
+        let drained = reader.uart.lock().receive(|| B::SERIAL.receive());
+        reader.signal(B::GIC, Signal::Uart);
+        B::SERIAL.listen(drained);
+        (!drained).then_some(RETRY)
+    }
+
+    fn blocked_dma(&mut self) -> Option<u64> {
+        let ((smmu, owner), kernel) = (self.dma?, self.kernel);
+        let blocked = smmu.take_blocked();
+        B::GIC.set_enabled(kernel.service_core, smmu.event_intid, blocked.is_none());
+        let (stream, address) = blocked?;
+        let (name, at) = (owner.config.name(), address.0);
+        let report = format_args!("blocked DMA of {name}: stream {stream:#x}, address {at:#x}");
+        owner.remark(kernel, B::GIC, report);
+        owner.raise_alarm(kernel, B::GIC, AlarmSource::Dma, address);
+        Some(DMA_PACE)
+    }
+}

@@ -1,0 +1,203 @@
+//! From the entry point to each core's loop, and the last words if something goes wrong.
+
+use core::fmt::{self, Write};
+use core::panic::PanicInfo;
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use bartizan_abi::image::{MAX_IDENTITY, Span, System, role};
+use dtoolkit::fdt::Fdt;
+
+use super::core_loop::Core;
+use super::domain::Domain;
+use super::{Board, DOMAINS, KERNEL, Kernel};
+use crate::arch::boot::{self, Packed, TreeAddress};
+use crate::arch::cpu;
+use crate::arch::mmio::Device;
+use crate::arch::ram::Ram;
+use crate::drivers::Controller;
+use crate::firmware::{self, Firmware};
+use crate::ids::{CoreId, DomainId, PhysAddr};
+use crate::memory::Memory;
+use crate::validate::{self, validate};
+use crate::vgic::Gic;
+
+/// How long the other cores get to appear, in milliseconds.
+const CORE_PATIENCE: u64 = 20_000;
+
+/// How many cores are ready to be kicked.
+static CORES_READY: AtomicUsize = AtomicUsize::new(0);
+
+/// Prints a line straight to the UART, as is safe before the domains start.
+fn print<B: Board>(line: fmt::Arguments) {
+    // The UART never fails.
+    let _ = write!({ B::SERIAL }, "[hv] {line}\r\n");
+}
+
+fn refuse<B: Board>(reason: impl fmt::Display) -> ! {
+    print::<B>(format_args!("cannot start: {reason}"));
+    die::<B>()
+}
+
+pub(super) fn die<B: Board>() -> ! {
+    B::SERIAL.drain();
+    B::power_off();
+    loop {
+        cpu::sleep();
+    }
+}
+
+/// Gives up without calling the firmware, which needs EL2 too.
+fn stall<B: Board>(line: &str) -> ! {
+    B::SERIAL.print(line);
+    loop {
+        cpu::sleep();
+    }
+}
+
+/// Reports a bug in the hypervisor and ends the run. It takes no lock, and works with the MMU off.
+pub fn panic<B: Board>(info: &PanicInfo) -> ! {
+    static PANICKING: AtomicBool = AtomicBool::new(false);
+    if !PANICKING.load(Ordering::Relaxed) {
+        PANICKING.store(true, Ordering::Relaxed);
+        B::SERIAL.print("\r\n");
+        match info.location() {
+            Some(location) => print::<B>(format_args!("panic: {} at {location}", info.message())),
+            None => print::<B>(format_args!("panic: {}", info.message())),
+        }
+    }
+    die::<B>()
+}
+
+/// Where the firmware enters.
+pub fn first_core<B: Board>(tree: TreeAddress) -> ! {
+    B::connect_console();
+    B::SERIAL.reset();
+    // Formatting goes through absolute addresses, so it has to wait for these two checks.
+    if !cpu::is_at_el2() {
+        stall::<B>("[hv] cannot start: the firmware did not enter at EL2\r\n");
+    }
+    if !boot::is_in_place() {
+        stall::<B>("[hv] cannot start: the boot image was loaded at the wrong address\r\n");
+    }
+    print::<B>(format_args!(
+        "Bartizan {} on {}",
+        env!("CARGO_PKG_VERSION"),
+        B::NAME
+    ));
+    let kernel = prepare::<B>(tree);
+
+    let cores = kernel.system().cores as usize;
+    let this = Core::<B>::new(kernel);
+    for (core, ready) in CoreId::all(cores).skip(1).zip(1..) {
+        let (started, deadline) = (B::start_core(core), cpu::now() + CORE_PATIENCE);
+        while CORES_READY.load(Ordering::Acquire) < ready {
+            if !started || cpu::now() > deadline {
+                refuse::<B>(format_args!("core {} does not answer", core.index()));
+            }
+            cpu::relax();
+        }
+    }
+    // No domain starts before every core can be kicked.
+    for core in CoreId::all(cores) {
+        B::GIC.kick(core);
+    }
+    this.run()
+}
+
+/// Where the other cores enter, with their MMUs on.
+pub fn other_core<B: Board>() -> ! {
+    let kernel = KERNEL.wait();
+    let this = Core::<B>::new(kernel);
+    let others = kernel.system().cores as usize - 1;
+    CORES_READY.fetch_add(1, Ordering::Release);
+    while CORES_READY.load(Ordering::Acquire) < others {
+        cpu::sleep();
+    }
+    this.run()
+}
+
+/// Checks the system, turns the MMU on, and builds everything that the cores share.
+#[inline(never)]
+fn prepare<B: Board>(tree: TreeAddress) -> &'static Kernel {
+    let Some(packed) = Packed::find() else {
+        refuse::<B>("the boot image is incomplete");
+    };
+    let Some(firmware) = tree.with(read_firmware::<B>) else {
+        refuse::<B>("the firmware passed no device tree");
+    };
+    let system = packed.system;
+    if let Err(refusal) = validate(system, boot::image_span(), &firmware) {
+        refuse::<B>(refusal);
+    }
+    let ram = system.domains.iter().flat_map(validate::memory);
+    if let Err(error) = boot::enable_mmu(ram, own_devices::<B>()) {
+        refuse::<B>(format_args!("its memory cannot be mapped ({error:?})"));
+    }
+
+    B::GIC.reset();
+    let dma_root = build_domains::<B>(system);
+    if let Some(smmu) = B::SMMU.filter(|_| firmware.has_smmu)
+        && !smmu.confine(dma_root)
+    {
+        refuse::<B>("the SMMU has no coherent stage 2");
+    }
+    let real_features = boot::id_registers();
+    let live = system
+        .domains
+        .iter()
+        .filter(|d| d.role != role::MONITOR && !d.cores.is_empty());
+    KERNEL.call_once(|| Kernel {
+        packed,
+        firmware,
+        real_features,
+        shown_features: real_features.for_guests(),
+        service_core: CoreId::new(system.service_core as usize).unwrap_or_default(),
+        console_awake: AtomicBool::new(false),
+        live_domains: AtomicUsize::new(live.count()),
+        ending: AtomicBool::new(false),
+    })
+}
+
+fn read_firmware<B: Board>(tree: Fdt) -> Firmware {
+    let mut firmware = Firmware::read(tree);
+    if let Some(file) = firmware::identity_file(tree) {
+        if file.overlaps(boot::image_span()) {
+            refuse::<B>("the identity file was loaded over the boot image");
+        }
+        if firmware.identity.resize(file.size as usize, 0).is_err() {
+            refuse::<B>(format_args!(
+                "the identity file is longer than {MAX_IDENTITY} bytes"
+            ));
+        }
+        Ram.read(PhysAddr(file.start), &mut firmware.identity);
+    }
+    B::probe(tree, &mut firmware);
+    firmware
+}
+
+fn own_devices<B: Board>() -> impl Iterator<Item = Span> {
+    let smmu = B::SMMU.map(|smmu| smmu.registers);
+    let devices = B::DEVICES
+        .iter()
+        .copied()
+        .chain([B::SERIAL.registers])
+        .chain(smmu);
+    devices.map(Device::pages).chain(B::GIC.pages())
+}
+
+/// Returns the tables that DMA goes through, if a domain owns the SMMU's streams.
+#[inline(never)]
+fn build_domains<B: Board>(system: &'static System) -> Option<PhysAddr> {
+    let mut dma_root = None;
+    for id in DomainId::all(system.domains.len()) {
+        let (stage2, dma) =
+            super::domain::build_tables(B::GIC, system, id).unwrap_or_else(|error| {
+                let name = system.domains[id.index()].name();
+                refuse::<B>(format_args!("{name} cannot be mapped ({error:?})"))
+            });
+        dma_root = dma_root.or(dma);
+        DOMAINS[id.index()].call_once(|| Domain::new(B::GIC, system, id, stage2));
+    }
+    cpu::complete_writes();
+    dma_root
+}

@@ -1,0 +1,182 @@
+//! PSCI 1.1 and the architecture calls of SMCCC 1.1, as guests see them.
+
+use bartizan_abi::image::Mapping;
+
+use crate::ids::{GuestAddr, VcpuId};
+use crate::memory::locate;
+use crate::power::{Halt, Power, Start, State};
+
+/// Set in a function's number when its arguments have 64 bits.
+pub const WIDE: u32 = 1 << 30;
+
+const SMCCC_VERSION: u32 = 0x8000_0000;
+const SMCCC_ARCH_FEATURES: u32 = 0x8000_0001;
+const VERSION: u32 = 0x8400_0000;
+const CPU_SUSPEND: u32 = 0x8400_0001;
+const CPU_OFF: u32 = 0x8400_0002;
+/// Turns a core on.
+pub const CPU_ON: u32 = 0x8400_0003;
+const AFFINITY_INFO: u32 = 0x8400_0004;
+const MIGRATE_INFO_TYPE: u32 = 0x8400_0006;
+/// Turns the system off.
+pub const SYSTEM_OFF: u32 = 0x8400_0008;
+const SYSTEM_RESET: u32 = 0x8400_0009;
+const FEATURES: u32 = 0x8400_000A;
+const SYSTEM_RESET2: u32 = 0x8400_0012;
+
+/// The call worked.
+pub const SUCCESS: i64 = 0;
+const NOT_SUPPORTED: i64 = -1;
+const INVALID_PARAMETERS: i64 = -2;
+const ALREADY_ON: i64 = -4;
+const ON_PENDING: i64 = -5;
+const INVALID_ADDRESS: i64 = -9;
+
+const VERSION_1_1: i64 = 0x1_0001;
+const NO_TRUSTED_OS: i64 = 2;
+const POWER_STATE_RESERVED: u32 = 0xFCFE_0000;
+const WARM_RESET: u32 = 0;
+
+/// What a call leaves for the caller's core to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Return this.
+    Return(i64),
+    /// Wake the physical core of this newly started virtual core, and return [`SUCCESS`].
+    Started(VcpuId),
+    /// Wait for an interrupt, and return [`SUCCESS`]. Every suspend state is a standby state.
+    Standby,
+    /// Turn off.
+    TurnOff,
+    /// Halt the domain.
+    Halt(Halt),
+}
+
+/// Answers the calls that depend on neither arguments nor state.
+#[inline(always)]
+pub fn constant(function: u32) -> Option<i64> {
+    match function {
+        VERSION | SMCCC_VERSION => Some(VERSION_1_1),
+        MIGRATE_INFO_TYPE => Some(NO_TRUSTED_OS),
+        _ => None,
+    }
+}
+
+/// `function` in its 32-bit form, if it has both.
+fn narrow(function: u32) -> u32 {
+    match function & !WIDE {
+        both @ (CPU_SUSPEND | CPU_ON | AFFINITY_INFO | SYSTEM_RESET2) => both,
+        _ => function,
+    }
+}
+
+/// Handles a call from a domain with this `power` state and `ram`.
+pub fn call(power: &mut Power, ram: &[Mapping], function: u32, arguments: [u64; 3]) -> Effect {
+    let width = if function & WIDE == 0 {
+        u32::MAX.into()
+    } else {
+        u64::MAX
+    };
+    let [first, second, third] = arguments.map(|argument| argument & width);
+    let target = VcpuId::new(first as usize).and_then(|vcpu| Some((vcpu, power.state(vcpu)?)));
+
+    Effect::Return(match narrow(function) {
+        CPU_SUSPEND if first as u32 & POWER_STATE_RESERVED != 0 => INVALID_PARAMETERS,
+        CPU_SUSPEND => return Effect::Standby,
+        CPU_OFF => return Effect::TurnOff,
+        CPU_ON => match target {
+            None => INVALID_PARAMETERS,
+            Some((_, State::Running | State::Saved)) => ALREADY_ON,
+            Some((_, State::Starting(_))) => ON_PENDING,
+            Some((vcpu, State::Off)) => {
+                let (entry, argument) = (GuestAddr(second), third);
+                if !second.is_multiple_of(4) || locate(ram, entry, 4).is_err() {
+                    return Effect::Return(INVALID_ADDRESS);
+                }
+                power.turn_on(vcpu, Start { entry, argument });
+                return Effect::Started(vcpu);
+            }
+        },
+        AFFINITY_INFO => match (target, second as u32) {
+            (Some((_, State::Running | State::Saved)), 0) => 0,
+            (Some((_, State::Off)), 0) => 1,
+            (Some((_, State::Starting(_))), 0) => 2,
+            _ => INVALID_PARAMETERS,
+        },
+        SYSTEM_OFF => return Effect::Halt(Halt::PowerOff),
+        SYSTEM_RESET => return Effect::Halt(Halt::Restart),
+        SYSTEM_RESET2 if first as u32 == WARM_RESET => return Effect::Halt(Halt::Restart),
+        SYSTEM_RESET2 => INVALID_PARAMETERS,
+        FEATURES => match narrow(first as u32) {
+            VERSION..=AFFINITY_INFO | SYSTEM_OFF..=FEATURES => SUCCESS,
+            MIGRATE_INFO_TYPE | SYSTEM_RESET2 | SMCCC_VERSION => SUCCESS,
+            _ => NOT_SUPPORTED,
+        },
+        SMCCC_ARCH_FEATURES => match first as u32 {
+            SMCCC_VERSION | SMCCC_ARCH_FEATURES => SUCCESS,
+            _ => NOT_SUPPORTED,
+        },
+        _ => constant(function).unwrap_or(NOT_SUPPORTED),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{core, mapping, vcpu};
+
+    const RAM: u64 = 0x4000_0000;
+
+    fn ask(power: &mut Power, function: u32, arguments: [u64; 3]) -> Effect {
+        call(power, &[mapping(RAM, 0, 0x1000)], function, arguments)
+    }
+
+    fn booted() -> Power {
+        let mut power = Power::new([core(2), core(3)].into());
+        power.take_duty(core(2));
+        let (entry, argument) = (GuestAddr(RAM), 0);
+        power.boot(Start { entry, argument });
+        power.take_duty(core(2));
+        power
+    }
+
+    #[test]
+    fn a_core_is_off_only_once_it_has_left() {
+        let power = &mut booted();
+        let info = |power: &mut Power| ask(power, AFFINITY_INFO, [1, 0, 0]);
+        assert_eq!(info(power), Effect::Return(1));
+        assert_eq!(ask(power, CPU_ON, [1, RAM, 0]), Effect::Started(vcpu(1)));
+        assert_eq!(info(power), Effect::Return(2));
+        assert_eq!(ask(power, CPU_ON, [1, RAM, 0]), Effect::Return(ON_PENDING));
+        power.take_duty(core(3));
+        assert_eq!(ask(power, CPU_OFF, [0; 3]), Effect::TurnOff);
+        assert_eq!(info(power), Effect::Return(0));
+        power.leave(vcpu(1), State::Off);
+        assert_eq!(info(power), Effect::Return(1));
+    }
+
+    #[test]
+    fn only_the_domains_own_cores_and_memory_can_be_named() {
+        let power = &mut booted();
+        for target in [2, 3, 8, 0x101, 1 << 32 | 1, u64::MAX] {
+            let effect = ask(power, CPU_ON | WIDE, [target, RAM, 0]);
+            assert_eq!(effect, Effect::Return(INVALID_PARAMETERS));
+        }
+        for entry in [0, RAM + 2, RAM + 0x1000, 1 << 32 | RAM] {
+            let effect = ask(power, CPU_ON | WIDE, [1, entry, 0]);
+            assert_eq!(effect, Effect::Return(INVALID_ADDRESS));
+        }
+        let effect = ask(power, CPU_ON, [1 << 32 | 1, 1 << 32 | RAM, 0]);
+        assert_eq!(effect, Effect::Started(vcpu(1)));
+    }
+
+    #[test]
+    fn features_names_exactly_the_functions_that_exist() {
+        for function in (VERSION..VERSION + 0x20).flat_map(|narrow| [narrow, narrow | WIDE]) {
+            let listed = ask(&mut booted(), FEATURES, [function.into(), 0, 0]);
+            let called = ask(&mut booted(), function, [VERSION.into(), 0, 0]);
+            let missing = Effect::Return(NOT_SUPPORTED);
+            assert_eq!(listed == missing, called == missing, "{function:#x}");
+        }
+    }
+}

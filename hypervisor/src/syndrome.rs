@@ -1,0 +1,221 @@
+//! Why a guest trapped, decoded from ESR_EL2.
+
+use core::fmt;
+
+use tock_registers::register_bitfields;
+
+register_bitfields![u64,
+    Esr [
+        /// The instruction has 32 bits rather than 16.
+        LONG OFFSET(25) NUMBITS(1) [],
+        CLASS OFFSET(26) NUMBITS(6) [],
+    ],
+    Abort [
+        LEVEL OFFSET(0) NUMBITS(2) [],
+        STATUS OFFSET(2) NUMBITS(4) [Translation = 0b0001, Permission = 0b0011],
+        WRITE OFFSET(6) NUMBITS(1) [],
+        TABLE_WALK OFFSET(7) NUMBITS(1) [],
+        CACHE_MAINTENANCE OFFSET(8) NUMBITS(1) [],
+        WIDE_REGISTER OFFSET(15) NUMBITS(1) [],
+        REGISTER OFFSET(16) NUMBITS(5) [],
+        SIGN_EXTEND OFFSET(21) NUMBITS(1) [],
+        SIZE OFFSET(22) NUMBITS(2) [],
+        /// The four fields above are valid.
+        DESCRIBED OFFSET(24) NUMBITS(1) [],
+    ],
+    Move [
+        READ OFFSET(0) NUMBITS(1) [],
+        CRM OFFSET(1) NUMBITS(4) [],
+        REGISTER OFFSET(5) NUMBITS(5) [],
+        CRN OFFSET(10) NUMBITS(4) [],
+        OP1 OFFSET(14) NUMBITS(3) [],
+        OP2 OFFSET(17) NUMBITS(3) [],
+        OP0 OFFSET(20) NUMBITS(2) [],
+    ]
+];
+
+/// Exception classes.
+pub mod class {
+    /// HVC from AArch64.
+    pub const HVC: u64 = 0x16;
+    /// SMC from AArch64.
+    pub const SMC: u64 = 0x17;
+    /// MRS, MSR or a system instruction.
+    pub const SYSTEM_REGISTER: u64 = 0x18;
+    /// A stage-2 fault on a fetch.
+    pub const INSTRUCTION_ABORT: u64 = 0x20;
+    /// A stage-2 fault on a load or store.
+    pub const DATA_ABORT: u64 = 0x24;
+}
+
+/// A value of ESR_EL2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Syndrome(pub u64);
+
+/// A load or store of one general register, which can be emulated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer(u64);
+
+/// A system register or instruction: op0, op1, CRn, CRm and op2.
+pub type Encoding = (u8, u8, u8, u8, u8);
+
+impl Syndrome {
+    /// One of [`class`].
+    pub fn class(self) -> u64 {
+        Esr::CLASS.read(self.0)
+    }
+
+    /// The length of the instruction, in bytes.
+    pub fn length(self) -> u64 {
+        2 << Esr::LONG.read(self.0)
+    }
+
+    /// The immediate of an HVC or SMC.
+    pub fn immediate(self) -> u16 {
+        self.0 as u16
+    }
+
+    /// The transfer, if this is a fully described load or store that found nothing mapped.
+    #[inline(always)]
+    pub fn transfer(self) -> Option<Transfer> {
+        let wanted = Abort::DESCRIBED::SET
+            + Abort::STATUS::Translation
+            + Abort::TABLE_WALK::CLEAR
+            + Abort::CACHE_MAINTENANCE::CLEAR;
+        let class = Esr::CLASS.val(class::DATA_ABORT);
+        let matches = self.0 & (wanted.mask() | class.mask()) == wanted.value | class.value;
+        matches.then_some(Transfer(self.0))
+    }
+
+    /// For an abort, whether stage 2 refused it, and not the bus or the alignment.
+    pub fn is_stage2_fault(self) -> bool {
+        Abort::STATUS::Translation.matches_all(self.0) || self.is_permission_fault()
+    }
+
+    fn is_permission_fault(self) -> bool {
+        Abort::STATUS::Permission.matches_all(self.0)
+    }
+
+    /// For an abort, whether the guest's own tables could not be reached.
+    pub fn is_table_walk(self) -> bool {
+        Abort::TABLE_WALK.is_set(self.0)
+    }
+
+    /// For an abort, whether HPFAR_EL2 holds the page.
+    pub fn has_page(self) -> bool {
+        self.is_stage2_fault() && (!self.is_permission_fault() || self.is_table_walk())
+    }
+
+    /// For an abort, whether it only wanted to read data.
+    pub fn is_read(self) -> bool {
+        self.class() == class::DATA_ABORT && !Abort::WRITE.is_set(self.0)
+    }
+
+    /// For a system register, which one.
+    #[inline(always)]
+    pub fn encoding(self) -> Encoding {
+        use Move::*;
+        [OP0, OP1, CRN, CRM, OP2]
+            .map(|field| field.read(self.0) as u8)
+            .into()
+    }
+
+    /// For a system register, whether this is a write to `encoding`.
+    #[inline(always)]
+    pub fn writes(self, (op0, op1, crn, crm, op2): Encoding) -> bool {
+        use Move::*;
+        let name = OP0.val(op0.into()) + OP1.val(op1.into()) + OP2.val(op2.into());
+        (name + CRN.val(crn.into()) + CRM.val(crm.into()) + READ::CLEAR).matches_all(self.0)
+    }
+
+    /// For a system register, the general register that it moves to or from.
+    pub fn operand(self) -> usize {
+        Move::REGISTER.read(self.0) as usize
+    }
+
+    /// For a system register, whether the guest reads it.
+    pub fn reads_register(self) -> bool {
+        Move::READ.is_set(self.0)
+    }
+}
+
+/// Says what an abort was.
+impl fmt::Display for Syndrome {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self.class() {
+            class::INSTRUCTION_ABORT => "execute",
+            _ if self.is_read() => "read",
+            _ => "write",
+        })?;
+        if self.class() == class::DATA_ABORT && Abort::CACHE_MAINTENANCE.is_set(self.0) {
+            f.write_str(" by cache maintenance")?;
+        }
+        if self.is_table_walk() {
+            f.write_str(" through a stage-1 table")?;
+        }
+        Ok(())
+    }
+}
+
+impl Transfer {
+    /// Whether it is a store.
+    pub fn is_write(self) -> bool {
+        Abort::WRITE.is_set(self.0)
+    }
+
+    /// How many bytes move.
+    pub fn size(self) -> usize {
+        1 << Abort::SIZE.read(self.0)
+    }
+
+    /// The general register. 31 is the zero register.
+    pub fn operand(self) -> usize {
+        Abort::REGISTER.read(self.0) as usize
+    }
+
+    /// The part of a register that a store sends.
+    pub fn stored(self, value: u64) -> u64 {
+        value & u64::MAX >> self.unused_bits()
+    }
+
+    /// What a load of `value` leaves in its register.
+    #[inline(always)]
+    pub fn loaded(self, value: u64) -> u64 {
+        if !Abort::SIGN_EXTEND.is_set(self.0) {
+            return self.stored(value);
+        }
+        let extended = ((value << self.unused_bits()) as i64 >> self.unused_bits()) as u64;
+        if Abort::WIDE_REGISTER.is_set(self.0) {
+            extended
+        } else {
+            extended & 0xFFFF_FFFF
+        }
+    }
+
+    fn unused_bits(self) -> u32 {
+        64 - (8 << Abort::SIZE.read(self.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loads_extend_as_their_instructions_do() {
+        let loaded = |esr| Syndrome(esr).transfer().unwrap().loaded(0x1_8000_8080);
+        assert_eq!(loaded(0x9301_0007), 0x80); // ldrb w1
+        assert_eq!(loaded(0x9321_0007), 0xFFFF_FF80); // ldrsb w1
+        assert_eq!(loaded(0x9361_8007), 0xFFFF_FFFF_FFFF_8080); // ldrsh x1
+        assert_eq!(loaded(0x9381_0007), 0x8000_8080); // ldr w1
+        assert_eq!(loaded(0x93C1_8007), 0x1_8000_8080); // ldr x1
+    }
+
+    #[test]
+    fn only_a_described_access_to_nothing_is_emulated() {
+        let (pair, walk, cache, permission) = (0x9200_0007, 0x9381_0087, 0x9381_0147, 0x9381_004F);
+        for esr in [pair, walk, cache, permission, 0x8381_0007] {
+            assert_eq!(Syndrome(esr).transfer(), None, "{esr:#x}");
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Checking a system against the board that it finds itself on.
+//!
+//! `pack` has checked far more. These checks catch an image made for another board or damaged on
+//! the way, and are the ones that isolation and EL2's own memory safety rest on.
+
+use core::fmt;
+
+use bartizan_abi::image::{
+    Domain, MAGIC, MAX_CORES, MAX_IDENTITY, NO_DOMAIN, PAGE, Span, System, VERSION, fill, flag,
+    role,
+};
+
+use crate::firmware::Firmware;
+use crate::ids::GuestAddr;
+use crate::memory::locate;
+
+/// The fewest random bytes that seeds are derived from.
+pub const MIN_ENTROPY: usize = 32;
+
+/// Why a system cannot start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal<'a> {
+    /// The description makes no sense.
+    Damaged,
+    /// The board has no RAM at this range, which this domain or the image needs.
+    NoMemory(&'a str, Span),
+    /// This domain shares a core, memory, a device or an interrupt.
+    Shared(&'a str),
+    /// There is nothing to make seeds from.
+    NoEntropy,
+    /// This domain's devices cannot be confined.
+    NoSmmu(&'a str),
+}
+
+impl fmt::Display for Refusal<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Damaged => f.write_str("the boot image is damaged"),
+            Self::NoMemory(name, span) => {
+                let (start, end) = (span.start, span.end());
+                write!(
+                    f,
+                    "{name} needs RAM from {start:#x} to {end:#x}, which this board lacks"
+                )
+            }
+            Self::Shared(name) => write!(f, "{name} overlaps another domain or the hypervisor"),
+            Self::NoEntropy => f.write_str("neither the firmware nor the board gave a random seed"),
+            Self::NoSmmu(name) => write!(f, "{name} needs an SMMU, which this board lacks"),
+        }
+    }
+}
+
+/// Checks the `system` of the boot image that occupies `image`.
+pub fn validate<'a>(
+    system: &'a System,
+    image: Span,
+    firmware: &Firmware,
+) -> Result<(), Refusal<'a>> {
+    let sound = system.magic == MAGIC
+        && system.version == VERSION
+        && system.cores as usize <= MAX_CORES
+        && system.service_core < system.cores
+        && system
+            .domains
+            .iter()
+            .all(|domain| is_sound(system, domain, image));
+    if !sound {
+        return Err(Refusal::Damaged);
+    }
+    let require = |name, span| match firmware.memory.iter().any(|bank| bank.contains(span)) {
+        true => Ok(()),
+        false => Err(Refusal::NoMemory(name, span)),
+    };
+    require("the boot image", image)?;
+
+    for (index, domain) in system.domains.iter().enumerate() {
+        memory(domain).try_for_each(|span| require(domain.name(), span))?;
+        let earlier = &system.domains[..index];
+        if claims(domain).any(|span| span.overlaps(image))
+            || earlier.iter().any(|e| shares(e, domain))
+        {
+            return Err(Refusal::Shared(domain.name()));
+        }
+        let needs_seed = domain.fills.iter().any(|fill| fill.kind == fill::SEED);
+        if needs_seed && firmware.entropy.len() < MIN_ENTROPY {
+            return Err(Refusal::NoEntropy);
+        }
+        if domain.flags & flag::OWNS_SMMU_STREAMS != 0 && !firmware.has_smmu {
+            return Err(Refusal::NoSmmu(domain.name()));
+        }
+    }
+    Ok(())
+}
+
+/// The RAM that EL2 writes on a domain's behalf.
+pub fn memory(domain: &Domain) -> impl Iterator<Item = Span> {
+    domain
+        .ram
+        .iter()
+        .map(|bank| bank.host)
+        .chain([domain.tables])
+}
+
+fn claims(domain: &Domain) -> impl Iterator<Item = Span> {
+    memory(domain).chain(domain.devices.iter().map(|device| device.host))
+}
+
+fn shares(one: &Domain, other: &Domain) -> bool {
+    claims(one).any(|span| claims(other).any(|claim| claim.overlaps(span)))
+        || one.cores.iter().any(|core| other.cores.contains(core))
+        || one
+            .interrupts
+            .iter()
+            .zip(other.interrupts)
+            .any(|(a, b)| a & b != 0)
+        || one.flags & other.flags & flag::OWNS_SMMU_STREAMS != 0
+        || one.watch == other.watch && one.watch != NO_DOMAIN
+}
+
+fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
+    let inside = |start, size| locate(&domain.ram, GuestAddr(start), size).is_ok();
+    let is_monitor = domain.role == role::MONITOR;
+    let loads = domain.loads.iter().all(|load| {
+        Span::new(0, image.size).contains(load.file) && inside(load.guest, load.file.size)
+    });
+    let fills = domain.fills.iter().all(|fill| {
+        let fits =
+            fill.guest.size <= MAX_IDENTITY as u64 && inside(fill.guest.start, fill.guest.size);
+        fits && (is_monitor || fill.kind != fill::IDENTITY)
+    });
+    let cores = domain.cores.iter().enumerate().all(|(index, core)| {
+        u32::from(*core) < system.cores && !domain.cores[..index].contains(core)
+    });
+    let pages = memory(domain).all(|span| (span.start | span.size).is_multiple_of(PAGE));
+    let tables = domain.tables.size != 0
+        && claims(domain)
+            .filter(|span| span.overlaps(domain.tables))
+            .count()
+            == 1;
+    let watch = !is_monitor || (domain.watch as usize) < system.domains.len();
+    loads && fills && cores && pages && tables && watch
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+//! What the virtual distributor needs from the real interrupt controller.
+
+use super::Intid;
+use crate::ids::{CoreId, VcpuId};
+
+/// A GIC architecture. Guests see the one that the board has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// GICv2.
+    V2 = 2,
+    /// GICv3.
+    V3 = 3,
+}
+
+/// A write to a distributor's set or clear registers, as the offset of the first of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// ISENABLER.
+    Enable = 0x100,
+    /// ICENABLER.
+    Disable = 0x180,
+    /// ISPENDR.
+    Pend = 0x200,
+    /// ICPENDR.
+    Unpend = 0x280,
+    /// ISACTIVER.
+    Activate = 0x300,
+    /// ICACTIVER.
+    Deactivate = 0x380,
+}
+
+/// The contents of a list register.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    /// The virtual interrupt.
+    pub intid: Intid,
+    /// For a GICv2 SGI, the core that sent it.
+    pub sender: VcpuId,
+    /// Lower is more urgent.
+    pub priority: u8,
+    /// Group 1 rather than 0.
+    pub group1: bool,
+    /// Waiting to be acknowledged.
+    pub pending: bool,
+    /// Acknowledged and not yet ended.
+    pub active: bool,
+    /// Ending it deactivates the physical interrupt of the same number.
+    pub hardware: bool,
+    /// Ending it raises the maintenance interrupt. Never set with `hardware`.
+    pub notify_end: bool,
+}
+
+/// When to raise the maintenance interrupt, because there were too few list registers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Maintenance {
+    /// When no listed interrupt is pending any more.
+    pub none_pending: bool,
+    /// When the guest ends an interrupt that is not listed.
+    pub unlisted_end: bool,
+}
+
+/// The physical distributor, and the calling core's list registers.
+pub trait Gic {
+    /// Which architecture this is.
+    const VERSION: Version;
+
+    /// Changes the interrupts that `mask` selects. With GICv2, bank 0 is always the caller's.
+    fn change(&self, core: CoreId, bank: usize, mask: u32, change: Change);
+    /// Which interrupts of a bank are pending.
+    fn pending(&self, core: CoreId, bank: usize) -> u32;
+    /// Chooses the trigger of a shared interrupt, which is disabled.
+    fn set_edge(&self, intid: Intid, edge: bool);
+    /// Sends a shared interrupt to `core` from now on.
+    fn route(&self, intid: Intid, core: CoreId);
+    /// Brings `core` into EL2, where it sees every write made before this call.
+    fn kick(&self, core: CoreId);
+
+    /// How many list registers there are: from 2 to 16.
+    fn list_count(&self) -> usize;
+    /// A bit for each list register that holds nothing, not even a maintenance request.
+    fn vacant(&self) -> u32;
+    /// Reads a list register.
+    fn read_list(&self, slot: usize) -> Entry;
+    /// Writes a list register. Zero empties it.
+    fn write_list(&self, slot: usize, encoded: u64);
+    /// An entry in the hardware's format.
+    fn encode(entry: Entry) -> u64;
+    /// Replaces the maintenance conditions, and starts counting unlisted ends from zero.
+    fn request(&self, maintenance: Maintenance);
+    /// How many unlisted interrupts the guest has ended. Zero while it deactivates separately,
+    /// since each such write traps.
+    fn unlisted_ends(&self) -> u32;
+}
+
+impl Version {
+    /// Who an SGI from `vcpu` is recorded as coming from.
+    pub(super) fn sender(self, vcpu: VcpuId) -> VcpuId {
+        match self {
+            Self::V2 => vcpu,
+            Self::V3 => VcpuId::FIRST,
+        }
+    }
+}

@@ -1,0 +1,362 @@
+//! A domain's interrupt controller, GICv2 or GICv3.
+//!
+//! The guest acknowledges and ends interrupts on the hardware's virtual CPU interface, with no
+//! exit. This module is the distributor behind it.
+//!
+//! An interrupt's pending and active state is either here or in one core's list registers. A core
+//! [folds](Vgic::fold) its registers back in before it changes that state, and [fills](Vgic::fill)
+//! them before it returns to the guest. To touch state that another core may have listed, it first
+//! [recalls](Vgic::recall) that core.
+//!
+//! A hardware interrupt is listed with a link to the physical one, so the guest's end deactivates
+//! both. The physical one is active exactly while the virtual one is pending or active, and holds
+//! any further pending state itself. Its enable, trigger and target are written through.
+
+mod hardware;
+mod lists;
+mod registers;
+#[cfg(test)]
+mod tests;
+pub mod v2;
+pub mod v3;
+
+use bartizan_abi::image::{MAX_CORES, MAX_INTIDS};
+use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
+
+pub use self::hardware::{Change, Entry, Gic, Maintenance, Version};
+pub use self::lists::Lists;
+pub use self::registers::Register;
+use crate::ids::{CoreId, VcpuId, VcpuSet, bits};
+
+const BANKS: usize = MAX_INTIDS / 32;
+const SGIS: usize = 16;
+const SGI_BITS: u32 = 0xFFFF;
+const TIMER_BITS: u32 = 1 << VIRTUAL_TIMER_INTID | 1 << PHYSICAL_TIMER_INTID;
+
+/// An interrupt's number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Intid(pub u8);
+
+impl Intid {
+    /// `None` if no domain can have such an interrupt.
+    pub fn new(number: u32) -> Option<Self> {
+        number.try_into().ok().map(Self)
+    }
+
+    /// Those that `mask` selects from a bank.
+    pub fn each(bank: usize, mask: u32) -> impl Iterator<Item = Self> {
+        bits(mask).map(move |bit| Self((bank * 32 + bit) as u8))
+    }
+
+    /// Its number.
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    /// Which 32 interrupts it is among. Each core has a bank 0 of its own.
+    pub const fn bank(self) -> usize {
+        self.index() / 32
+    }
+
+    /// Its bit in its bank.
+    pub const fn bit(self) -> u32 {
+        1 << (self.0 % 32)
+    }
+
+    const fn is_sgi(self) -> bool {
+        self.index() < SGIS
+    }
+}
+
+/// 32 interrupts, a bit for each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Bank {
+    enabled: u32,
+    group1: u32,
+    edge: u32,
+    /// Latched by an edge, by software, or by the arrival of a hardware interrupt.
+    pending: u32,
+    active: u32,
+    /// The outputs of emulated devices.
+    line: u32,
+    /// Linked to the physical interrupt of the same number.
+    hardware: u32,
+    /// Put in a list register since its holder last folded.
+    listed: u32,
+    /// Listed as pending for its line alone, so folding latches nothing.
+    unlatched: u32,
+    priority: [u8; 32],
+}
+
+impl Bank {
+    fn asserted(&self) -> u32 {
+        self.pending | self.line & !self.edge
+    }
+}
+
+/// What the distributor keeps for one virtual core.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Vcpu {
+    /// Where it runs, or last ran.
+    core: CoreId,
+    /// For each SGI, the cores that it is pending from. Only GICv2 tells them apart.
+    senders: [VcpuSet; SGIS],
+    /// For each active SGI, the core that it came from.
+    active_sender: [VcpuId; SGIS],
+    /// The cores that have recalled it.
+    recalled_by: VcpuSet,
+    /// A bit for each bank that has been reconfigured since it last filled.
+    stale_banks: u8,
+    /// GICR_WAKER.
+    awake: bool,
+}
+
+/// One domain's distributor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vgic {
+    /// Each core's private bank, then the shared ones.
+    banks: [Bank; MAX_CORES + BANKS - 1],
+    vcpus: [Vcpu; MAX_CORES],
+    /// As the guest wrote it: a set of cores with GICv2, a core's number with GICv3.
+    target: [u8; MAX_INTIDS],
+    /// The core that each shared interrupt goes to.
+    route: [Option<VcpuId>; MAX_INTIDS],
+    /// The core that each active or listed shared interrupt stays with, whatever its route.
+    holder: [VcpuId; MAX_INTIDS],
+    /// Whether groups 0 and 1 are forwarded.
+    groups: [bool; 2],
+    present: VcpuSet,
+    /// Loaded on a physical core.
+    attached: VcpuSet,
+    /// Filled and not folded since.
+    listing: VcpuSet,
+}
+
+impl Vgic {
+    /// A distributor as it comes out of reset, for virtual cores that will run on `cores`. It owns
+    /// the shared interrupts in `hardware`, and resets them too.
+    pub fn new<G: Gic>(gic: &G, cores: &[CoreId], hardware: &[u64; MAX_INTIDS / 64]) -> Self {
+        let has_default_route = G::VERSION == Version::V3 || cores.len() == 1;
+        let mut vgic = Self {
+            banks: Default::default(),
+            vcpus: Default::default(),
+            target: [0; MAX_INTIDS],
+            route: [has_default_route.then_some(VcpuId::FIRST); MAX_INTIDS],
+            holder: [VcpuId::FIRST; MAX_INTIDS],
+            groups: [false; 2],
+            present: VcpuSet::first(cores.len()),
+            attached: VcpuSet::EMPTY,
+            listing: VcpuSet::EMPTY,
+        };
+        for (index, &core) in cores.iter().enumerate() {
+            vgic.vcpus[index].core = core;
+            vgic.banks[index].edge = SGI_BITS;
+            vgic.banks[index].hardware = TIMER_BITS;
+        }
+        for bank in 1..BANKS {
+            let owned = (hardware[bank / 2] >> (bank % 2 * 32)) as u32;
+            vgic.bank_mut(VcpuId::FIRST, bank).hardware = owned;
+            for change in [Change::Disable, Change::Unpend, Change::Deactivate] {
+                vgic.write_through(gic, VcpuId::FIRST, bank, owned, change);
+            }
+            for intid in Intid::each(bank, owned) {
+                gic.set_edge(intid, false);
+                vgic.route_hardware(gic, intid);
+            }
+        }
+        vgic
+    }
+
+    /// Connects `vcpu` to the physical `core` that calls this.
+    pub fn attach(&mut self, gic: &impl Gic, vcpu: VcpuId, core: CoreId) {
+        self.attached = self.attached.with(vcpu);
+        self.vcpus[vcpu.index()].core = core;
+        self.vcpus[vcpu.index()].stale_banks = u8::MAX;
+
+        let own = *self.bank(vcpu, 0);
+        let both = own.pending & own.active & own.hardware;
+        self.bank_mut(vcpu, 0).pending &= !both;
+        self.write_through(gic, vcpu, 0, own.pending | own.active, Change::Activate);
+        self.write_through(gic, vcpu, 0, both, Change::Pend);
+        self.write_through(gic, vcpu, 0, own.enabled, Change::Enable);
+        for bank in 1..BANKS {
+            for intid in Intid::each(bank, self.bank(vcpu, bank).hardware) {
+                self.route_hardware(gic, intid);
+            }
+        }
+    }
+
+    /// Takes all of a virtual core's interrupt state off the physical core that calls this.
+    pub fn detach(&mut self, gic: &impl Gic, lists: &mut Lists) {
+        let vcpu = lists.vcpu();
+        self.fold(gic, lists);
+        self.release(vcpu);
+        for change in [Change::Disable, Change::Unpend, Change::Deactivate] {
+            self.write_through(gic, vcpu, 0, TIMER_BITS, change);
+        }
+        self.attached = self.attached.without(vcpu);
+    }
+
+    /// Takes over a physical interrupt that `core` has acknowledged. False if it is not this
+    /// domain's.
+    #[must_use]
+    pub fn arrive(&mut self, gic: &impl Gic, core: CoreId, intid: Intid) -> bool {
+        let here = |vcpu: &VcpuId| self.vcpus[vcpu.index()].core == core;
+        let vcpu = self.attached.iter().find(here);
+        let Some(vcpu) = vcpu.or((intid.bank() != 0).then_some(VcpuId::FIRST)) else {
+            return false;
+        };
+        let bank = self.bank_mut(vcpu, intid.bank());
+        if bank.hardware & intid.bit() == 0 {
+            return false;
+        }
+        bank.pending |= intid.bit();
+        if bank.enabled & intid.bit() == 0 {
+            // Another core disabled it after this one acknowledged it.
+            self.give_back(gic, vcpu, intid.bank(), intid.bit());
+        }
+        self.wake_home(gic, vcpu, intid);
+        true
+    }
+
+    /// Drives an emulated device's shared interrupt line.
+    pub fn set_line(&mut self, gic: &impl Gic, intid: Intid, high: bool) {
+        let bank = self.bank_mut(VcpuId::FIRST, intid.bank());
+        if high != (bank.line & intid.bit() != 0) {
+            bank.line ^= intid.bit();
+            bank.pending |= bank.line & bank.edge & intid.bit();
+            self.wake_home(gic, VcpuId::FIRST, intid);
+        }
+    }
+
+    /// Makes a shared interrupt that has no hardware pending, however it is configured.
+    pub fn pulse(&mut self, gic: &impl Gic, intid: Intid) {
+        self.latch(VcpuId::FIRST, intid, VcpuId::FIRST);
+        self.wake_home(gic, VcpuId::FIRST, intid);
+    }
+
+    /// Sends an SGI to those of its targets that the domain has.
+    pub fn send(&mut self, gic: &impl Gic, sgi: Sgi) {
+        for vcpu in (sgi.targets & self.present).iter() {
+            if !sgi.only_group0 || self.bank(vcpu, 0).group1 & sgi.intid.bit() == 0 {
+                self.latch(vcpu, sgi.intid, sgi.sender);
+                self.wake(gic, vcpu);
+            }
+        }
+    }
+
+    /// Deactivates an interrupt for a core that has folded.
+    pub fn deactivate(&mut self, gic: &impl Gic, vcpu: VcpuId, intid: Intid) {
+        let bank = self.bank_mut(vcpu, intid.bank());
+        let (ended, held) = (bank.active & intid.bit(), bank.pending);
+        bank.active &= !ended;
+        self.write_through(gic, vcpu, intid.bank(), ended & !held, Change::Deactivate);
+        self.wake_home(gic, vcpu, intid);
+    }
+
+    fn bank(&self, vcpu: VcpuId, bank: usize) -> &Bank {
+        &self.banks[Self::place(vcpu, bank)]
+    }
+
+    fn bank_mut(&mut self, vcpu: VcpuId, bank: usize) -> &mut Bank {
+        &mut self.banks[Self::place(vcpu, bank)]
+    }
+
+    fn place(vcpu: VcpuId, bank: usize) -> usize {
+        match bank % BANKS {
+            0 => vcpu.index(),
+            shared => MAX_CORES - 1 + shared,
+        }
+    }
+
+    fn priority(&self, vcpu: VcpuId, intid: Intid) -> u8 {
+        self.bank(vcpu, intid.bank()).priority[intid.index() % 32]
+    }
+
+    /// The interrupts of a bank that reach a core when they are pending.
+    fn forwarded(&self, bank: &Bank) -> u32 {
+        let group = |enabled: bool, members: u32| if enabled { members } else { 0 };
+        bank.enabled & (group(self.groups[0], !bank.group1) | group(self.groups[1], bank.group1))
+    }
+
+    fn latch(&mut self, vcpu: VcpuId, intid: Intid, sender: VcpuId) {
+        self.bank_mut(vcpu, intid.bank()).pending |= intid.bit();
+        if let Some(senders) = self.vcpus[vcpu.index()].senders.get_mut(intid.index()) {
+            *senders = senders.with(sender);
+        }
+    }
+
+    /// The one core that may list an interrupt. `vcpu` says whose bank 0 is meant.
+    fn home(&self, vcpu: VcpuId, intid: Intid) -> Option<VcpuId> {
+        let bank = self.bank(vcpu, intid.bank());
+        match intid.bank() {
+            0 => Some(vcpu),
+            _ if (bank.active | bank.listed) & intid.bit() != 0 => Some(self.holder[intid.index()]),
+            _ => self.route[intid.index()],
+        }
+    }
+
+    fn wake_home(&self, gic: &impl Gic, vcpu: VcpuId, intid: Intid) {
+        if let Some(home) = self.home(vcpu, intid) {
+            self.wake(gic, home);
+        }
+    }
+
+    /// Has `vcpu` fill again. One that has folded will anyway.
+    fn wake(&self, gic: &impl Gic, vcpu: VcpuId) {
+        if self.listing.contains(vcpu) {
+            gic.kick(self.vcpus[vcpu.index()].core);
+        }
+    }
+
+    /// The interrupts of a bank that have hardware behind them now.
+    fn wired(&self, vcpu: VcpuId, bank: usize) -> u32 {
+        if bank == 0 && !self.attached.contains(vcpu) {
+            return 0;
+        }
+        self.bank(vcpu, bank).hardware
+    }
+
+    /// The only way to a physical interrupt's state, and so where other domains' are masked out.
+    fn write_through(&self, gic: &impl Gic, vcpu: VcpuId, bank: usize, mask: u32, change: Change) {
+        let mask = mask & self.wired(vcpu, bank);
+        if mask != 0 {
+            gic.change(self.vcpus[vcpu.index()].core, bank, mask, change);
+        }
+    }
+
+    /// Returns hardware interrupts that the guest has not acknowledged to the physical
+    /// distributor, which knows whether their lines are still high.
+    fn give_back(&mut self, gic: &impl Gic, vcpu: VcpuId, index: usize, mask: u32) {
+        let wired = self.wired(vcpu, index);
+        let bank = self.bank_mut(vcpu, index);
+        let (held, edge, active) = (bank.pending & wired & mask, bank.edge, bank.active);
+        bank.pending &= !held;
+        self.write_through(gic, vcpu, index, held & edge, Change::Pend);
+        self.write_through(gic, vcpu, index, held & !active, Change::Deactivate);
+    }
+
+    fn route_hardware(&self, gic: &impl Gic, intid: Intid) {
+        let vcpu = self.route[intid.index()].unwrap_or_default();
+        if self.bank(vcpu, intid.bank()).hardware & intid.bit() != 0 {
+            gic.route(intid, self.vcpus[vcpu.index()].core);
+        }
+    }
+}
+
+/// A guest's request for a software-generated interrupt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sgi {
+    intid: Intid,
+    /// Always core 0 with GICv3.
+    sender: VcpuId,
+    targets: VcpuSet,
+    only_group0: bool,
+}
+
+impl Sgi {
+    /// Whether `vcpu` is among its targets.
+    pub fn is_for(self, vcpu: VcpuId) -> bool {
+        self.targets.contains(vcpu)
+    }
+}

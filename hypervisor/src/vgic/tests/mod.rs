@@ -1,0 +1,152 @@
+mod fake;
+
+use proptest::prelude::*;
+
+use self::fake::{DEVICE, Machine, Physical};
+use super::Change::{self, *};
+use super::{Intid, Register, v3};
+use crate::testing::{seeded, vcpu};
+
+/// Ten SPIs, the hardware one among them, each more urgent than the one before.
+const SPIS: core::ops::Range<u8> = 34..44;
+
+fn priority(intid: u8) -> u8 {
+    (SPIS.end - intid) * 16
+}
+
+fn change(machine: &mut Machine, on: usize, change: Change, intid: u8) {
+    machine.access(on, change as usize + 4, 4, Some(Intid(intid).bit()));
+}
+
+fn machine() -> Machine {
+    let mut machine = Machine::new();
+    for intid in SPIS {
+        machine.access(
+            0,
+            0x400 + usize::from(intid),
+            1,
+            Some(priority(intid).into()),
+        );
+        change(&mut machine, 0, Enable, intid);
+    }
+    machine
+}
+
+#[test]
+fn nesting_deeper_than_the_list_registers_loses_nothing() {
+    let machine = &mut machine();
+    for intid in SPIS.skip(1) {
+        change(machine, 0, Pend, intid);
+        assert_eq!(machine.acknowledge(0).unwrap().intid, Intid(intid));
+    }
+    change(machine, 0, Pend, SPIS.start);
+    change(machine, 0, Pend, DEVICE);
+    while machine.end(0).is_some() {}
+    for intid in [DEVICE, SPIS.start] {
+        assert_eq!(machine.acknowledge(0).unwrap().intid, Intid(intid));
+        machine.end(0);
+    }
+    assert_eq!(machine.gic.shared.borrow()[1].active, 0);
+}
+
+#[test]
+fn an_sgi_arrives_once_from_each_sender() {
+    let machine = &mut machine();
+    machine.access(0, Enable as usize, 4, Some(1 << 5));
+    for sender in [0, 1, 0, 1] {
+        machine.send(sender, 0x1_0005);
+    }
+    for sender in [Some(vcpu(0)), Some(vcpu(1)), None] {
+        assert_eq!(machine.acknowledge(0).map(|entry| entry.sender), sender);
+        machine.end(0);
+    }
+}
+
+#[test]
+fn a_redistributor_belongs_to_its_own_core() {
+    let enable = Register::Bits(vcpu(1), 0, Enable);
+    assert_eq!(v3::redistributor(2, 0x3_0100, 4), enable);
+    assert_eq!(v3::redistributor(2, 0x3_0104, 4), Register::RESERVED);
+    assert_eq!(v3::distributor(0x100, 4), Register::RESERVED);
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Change(Change, u8),
+    Retarget(u8, usize),
+    Acknowledge,
+    End,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let change = prop::sample::select(vec![
+        Pend, Pend, Pend, Pend, Unpend, Enable, Enable, Disable,
+    ]);
+    prop_oneof![
+        6 => (change, SPIS).prop_map(|(change, intid)| Step::Change(change, intid)),
+        1 => (SPIS, 0..2usize).prop_map(|(intid, core)| Step::Retarget(intid, core)),
+        4 => Just(Step::Acknowledge),
+        2 => Just(Step::End),
+    ]
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    /// The model has no list registers: just a bit of each kind for each interrupt.
+    #[test]
+    fn a_guest_sees_what_a_real_distributor_would_show(
+        steps in prop::collection::vec((0..2usize, step()), 0..150),
+    ) {
+        let machine = &mut machine();
+        let (mut enabled, mut pending, mut active, mut targets) = (u32::MAX, 0, 0, [0; 64]);
+        for (on, step) in steps {
+            match step {
+                Step::Change(kind, intid) => {
+                    change(machine, on, kind, intid);
+                    let word = if matches!(kind, Pend | Unpend) { &mut pending } else { &mut enabled };
+                    *word &= !Intid(intid).bit();
+                    *word |= if matches!(kind, Pend | Enable) { Intid(intid).bit() } else { 0 };
+                }
+                Step::Retarget(intid, core) => {
+                    machine.access(on, 0x800 + usize::from(intid), 1, Some(1 << core));
+                    targets[usize::from(intid)] = core;
+                }
+                Step::Acknowledge => {
+                    let running = machine.nested[on].last().map_or(u8::MAX, |entry| entry.priority);
+                    let expected = Intid::each(1, pending & enabled & !active)
+                        .filter(|intid| targets[intid.index()] == on && priority(intid.0) < running)
+                        .last();
+                    prop_assert_eq!(machine.acknowledge(on).map(|entry| entry.intid), expected);
+                    let bit = expected.map_or(0, Intid::bit);
+                    (pending, active) = (pending & !bit, active | bit);
+                }
+                Step::End => active &= !machine.end(on).map_or(0, Intid::bit),
+            }
+        }
+        prop_assert_eq!(machine.access(0, Pend as usize + 4, 4, None), pending);
+        prop_assert_eq!(machine.access(1, Activate as usize + 4, 4, None), active);
+    }
+
+    #[test]
+    fn no_access_touches_or_shows_a_neighbours_interrupt(
+        accesses in prop::collection::vec(
+            (0..2usize, 0..0x20usize, 0..0x30usize, 0..4usize, any::<Option<u32>>()),
+            0..300,
+        ),
+    ) {
+        let (machine, own) = (&mut machine(), Intid(DEVICE).bit());
+        let mixed = Physical { enabled: 0x0F0F_0E0F, pending: 0x3333_3233, active: 0x5555_5455 };
+        machine.gic.shared.borrow_mut()[1..].fill(mixed);
+        prop_assert_eq!(machine.access(0, Pend as usize + 4, 4, None), 0);
+        for (on, block, offset, size, written) in accesses {
+            machine.access(on, block * 0x80 + (offset >> size << size), 1 << size, written);
+            machine.acknowledge(on);
+            machine.end(1 - on);
+        }
+        for Physical { enabled, pending, active } in &machine.gic.shared.borrow()[1..] {
+            let rest = Physical { enabled: enabled & !own, pending: pending & !own, active: active & !own };
+            prop_assert_eq!(rest, mixed);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The addresses of a GICv2 without security extensions.
+
+use tock_registers::register_bitfields;
+
+use super::registers::ByteField;
+use super::{BANKS, Intid, Register, Sgi};
+use crate::ids::{VcpuId, VcpuSet};
+
+/// The size of the distributor.
+pub const DISTRIBUTOR_SIZE: u64 = 0x1000;
+/// The distributor's GICD_SGIR, which takes [`sgi`].
+pub const SGIR: usize = 0xF00;
+/// GICV_DIR, which has the CPU interface's second page to itself. That page is left unmapped,
+/// since the hardware would not say which unlisted interrupt a write to it deactivated.
+pub const DIR: u64 = 0x1000;
+
+/// Arm's JEP106 code, which drivers expect of a GIC.
+pub const IMPLEMENTER: u64 = 0x43B;
+
+register_bitfields![u32,
+    pub(crate) Sgir [
+        INTID OFFSET(0) NUMBITS(4) [],
+        TARGETS OFFSET(16) NUMBITS(8) [],
+        FILTER OFFSET(24) NUMBITS(2) [Listed = 0, Others = 1, Sender = 2],
+    ]
+];
+
+/// Decodes an aligned access by `vcpu` to the distributor of a domain with `cores` cores.
+#[inline(always)]
+pub fn distributor(vcpu: VcpuId, cores: usize, offset: usize, size: usize) -> Register {
+    let bytes = |base: usize, field| Register::bytes(vcpu, offset - base, size, field);
+    match (offset, size) {
+        (0x080..0x800 | 0xC00..0xD00, _) => Register::common(vcpu, 0..BANKS, offset, size),
+        (0x000, 4) => Register::Control,
+        (0x004, 4) => Register::Constant(((cores - 1) << 5 | (BANKS - 1)) as u64),
+        (0x008, 4) => Register::Constant(IMPLEMENTER),
+        (0x800..0xC00, _) => bytes(0x800, ByteField::Target),
+        (0xF10..0xF20, _) => bytes(0xF10, ByteField::RemoveSenders),
+        (0xF20..0xF30, _) => bytes(0xF20, ByteField::AddSenders),
+        (0xFE8, 4) => Register::Constant(0x2B),
+        _ => Register::RESERVED,
+    }
+}
+
+/// Decodes a write to GICD_SGIR.
+#[inline(always)]
+pub fn sgi(sender: VcpuId, value: u32) -> Sgi {
+    use Sgir::FILTER::Value as Filter;
+    let targets = match Sgir::FILTER.read_as_enum(value) {
+        Some(Filter::Listed) => VcpuSet(Sgir::TARGETS.read(value) as u8),
+        Some(Filter::Others) => VcpuSet(u8::MAX).without(sender),
+        Some(Filter::Sender) => VcpuSet::only(sender),
+        None => VcpuSet::EMPTY,
+    };
+    Sgi {
+        intid: Intid(Sgir::INTID.read(value) as u8),
+        sender,
+        targets,
+        only_group0: false,
+    }
+}

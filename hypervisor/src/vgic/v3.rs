@@ -1,0 +1,103 @@
+//! The addresses of a GICv3 with one security state, affinity routing and no LPIs.
+
+use bartizan_abi::machine::GIC_REDISTRIBUTOR_STRIDE;
+use tock_registers::register_bitfields;
+
+use super::registers::ByteField;
+use super::v2::IMPLEMENTER;
+use super::{BANKS, Intid, Register, Sgi};
+use crate::ids::{VcpuId, VcpuSet};
+
+/// The size of the distributor.
+pub const DISTRIBUTOR_SIZE: u64 = 0x1_0000;
+/// Where a redistributor's second frame starts, which has bank 0's registers.
+pub const SGI_FRAME: usize = 0x1_0000;
+
+const PIDR2: Register = Register::Constant(0x3B);
+
+register_bitfields![u64,
+    DistributorType [
+        LAST_BANK OFFSET(0) NUMBITS(5) [],
+        LAST_INTID_BIT OFFSET(19) NUMBITS(5) [],
+        NO_ONE_OF_N OFFSET(25) NUMBITS(1) [],
+    ],
+    RedistributorType [
+        LAST OFFSET(4) NUMBITS(1) [],
+        NUMBER OFFSET(8) NUMBITS(16) [],
+        AFFINITY OFFSET(32) NUMBITS(32) [],
+    ],
+    pub(crate) Sgir [
+        TARGETS OFFSET(0) NUMBITS(16) [],
+        AFFINITY1 OFFSET(16) NUMBITS(8) [],
+        INTID OFFSET(24) NUMBITS(4) [],
+        AFFINITY2 OFFSET(32) NUMBITS(8) [],
+        TO_OTHERS OFFSET(40) NUMBITS(1) [],
+        RANGE OFFSET(44) NUMBITS(4) [],
+        AFFINITY3 OFFSET(48) NUMBITS(8) [],
+    ]
+];
+
+/// Decodes an aligned access to the distributor.
+#[inline(always)]
+pub fn distributor(offset: usize, size: usize) -> Register {
+    use DistributorType::{LAST_BANK, LAST_INTID_BIT, NO_ONE_OF_N};
+    match (offset, size) {
+        (0x080..0xD00, _) => Register::common(VcpuId::FIRST, 1..BANKS, offset, size),
+        (0x000, 4) => Register::Control,
+        (0x004, 4) => {
+            let fields = LAST_BANK.val(BANKS as u64 - 1) + LAST_INTID_BIT.val(9) + NO_ONE_OF_N::SET;
+            Register::Constant(fields.value)
+        }
+        (0x008, 4) => Register::Constant(IMPLEMENTER),
+        // Of IROUTER, only the lowest affinity level is implemented.
+        (0x6100..0x8000, 4 | 8) if offset.is_multiple_of(8) => {
+            Register::bytes(VcpuId::FIRST, (offset - 0x6000) / 8, 1, ByteField::Target)
+        }
+        (0xFFE8, 4) => PIDR2,
+        _ => Register::RESERVED,
+    }
+}
+
+/// Decodes an aligned access to the redistributors of a domain with `cores` cores.
+#[inline(always)]
+pub fn redistributor(cores: usize, offset: usize, size: usize) -> Register {
+    use RedistributorType::{AFFINITY, LAST, NUMBER};
+    let stride = GIC_REDISTRIBUTOR_STRIDE as usize;
+    let (number, offset) = (offset / stride, offset % stride);
+    let Some(vcpu) = VcpuId::new(number) else {
+        return Register::RESERVED;
+    };
+    let typer = || {
+        let last = LAST.val((number + 1 == cores).into());
+        (last + NUMBER.val(number as u64) + AFFINITY.val(number as u64)).value
+    };
+    match (offset, size) {
+        (SGI_FRAME.., _) => Register::common(vcpu, 0..1, offset - SGI_FRAME, size),
+        (0x04, 4) => Register::Constant(IMPLEMENTER),
+        (0x08, 4 | 8) => Register::Constant(typer()),
+        (0x0C, 4) => Register::Constant(typer() >> 32),
+        (0x14, 4) => Register::Waker(vcpu),
+        (0xFFE8, 4) => PIDR2,
+        _ => Register::RESERVED,
+    }
+}
+
+/// Decodes a write to ICC_SGI1R_EL1, or with `only_group0` to one of its two siblings.
+#[inline(always)]
+pub fn sgi(sender: VcpuId, value: u64, only_group0: bool) -> Sgi {
+    use Sgir::*;
+    let cluster = AFFINITY1::SET + AFFINITY2::SET + AFFINITY3::SET + RANGE::SET;
+    let targets = if TO_OTHERS.is_set(value) {
+        VcpuSet(u8::MAX).without(sender)
+    } else if value & cluster.value == 0 {
+        VcpuSet(TARGETS.read(value) as u8)
+    } else {
+        VcpuSet::EMPTY
+    };
+    Sgi {
+        intid: Intid(INTID.read(value) as u8),
+        sender: VcpuId::FIRST,
+        targets,
+        only_group0,
+    }
+}
