@@ -6,6 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use bartizan::{progress, workspace};
 
+/// Ends the name of a hypervisor that disturbs its guests on purpose, for tests.
+const TEST_VARIANT: &str = "-stressed";
+
 /// Builds everything that runs on a device, and the proxy, and copies it into `folder`.
 pub fn gather(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
@@ -14,11 +17,13 @@ pub fn gather(folder: &Path) -> Result<()> {
             .manifest
             .starts_with(workspace::root().join("tests"));
         let runs_on_devices = package.target.is_some() && !for_tests;
-        if package.binaries.is_empty() || !(runs_on_devices || package.name == "bartizan-proxy") {
+        if !(runs_on_devices || package.name == "bartizan-proxy") {
             continue;
         }
-        for program in package.build(None)? {
-            let copy = folder.join(program.file_name().context("a binary has no name")?);
+        let shipped = |name: &&String| !name.ends_with(TEST_VARIANT);
+        for name in package.binaries.iter().filter(shipped) {
+            let program = workspace::build(&package.name, name)?;
+            let copy = folder.join(name);
             fs::copy(&program, &copy)
                 .with_context(|| format!("cannot write {}", copy.display()))?;
             progress("Wrote", copy.display());
