@@ -19,6 +19,8 @@ pub struct Firmware {
     pub mac_address: Option<[u8; 6]>,
     /// The board has an SMMUv3.
     pub has_smmu: bool,
+    /// The board has a watchdog that works.
+    pub has_watchdog: bool,
 }
 
 fn bytes<'a>(node: &FdtNode<'a>, name: &str) -> Option<&'a [u8]> {

@@ -38,6 +38,10 @@ pub trait Board: 'static {
     /// Stops the bus masters whose bits are set, calling `pause` during any long wait.
     fn stop_bus_masters(masters: u32, pause: impl FnMut());
 
+    /// Arms the watchdog, or starts its count again. If [`Self::probe`] found one, this is called
+    /// every three seconds for as long as every core answers a kick.
+    fn feed_watchdog() {}
+
     /// Ends the run, after a clean stop or a panic.
     fn power_off();
 }

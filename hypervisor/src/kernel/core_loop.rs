@@ -100,6 +100,10 @@ impl<B: Board> Core<B> {
     }
 
     fn kicked(&mut self) {
+        let (unanswered, own) = (&self.kernel.unanswered, 1 << self.id.index());
+        if unanswered.load(Ordering::Relaxed) & own != 0 {
+            unanswered.fetch_and(!own, Ordering::Relaxed);
+        }
         if let Some(domain) = self.domain {
             domain.take_signals(B::GIC);
         }

@@ -18,7 +18,7 @@ mod start;
 mod stress;
 mod system_registers;
 
-use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use bartizan_abi::image::{MAX_DOMAINS, System};
 use spin::once::Once;
@@ -50,6 +50,8 @@ struct Kernel {
     console_awake: AtomicBool,
     /// How many domains that are not monitors have yet to stop.
     live_domains: AtomicUsize,
+    /// A bit for each core that has yet to answer the watchdog's last kick.
+    unanswered: AtomicU8,
     /// The run is over.
     ending: AtomicBool,
 }

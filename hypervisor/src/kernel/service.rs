@@ -1,5 +1,5 @@
-//! The service core's extra work: the console and the SMMU's reports. Each chore is short and is
-//! paced by the EL2 timer, so no guest can make it take more than a small share of that core.
+//! The service core's extra work: the console, the SMMU's reports and the watchdog. Each chore is
+//! short and is paced by the EL2 timer, so no guest can make it take much of that core.
 
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering;
@@ -13,6 +13,7 @@ use super::{Board, Kernel, start, stress};
 use crate::arch::cpu;
 use crate::console::{Progress, Source, Wire};
 use crate::drivers::{Controller, EL2_TIMER, Smmu};
+use crate::ids::CoreId;
 use crate::vgic::{Gic, Intid};
 
 /// The most bytes sent in a millisecond. A real UART's FIFO fills long before.
@@ -21,6 +22,8 @@ const OUTPUT_BUDGET: usize = 256;
 const RETRY: u64 = 10;
 /// The fewest milliseconds between two reports of blocked DMA.
 const DMA_PACE: u64 = 100;
+/// Milliseconds between two feeds of the watchdog.
+const WATCHDOG_PACE: u64 = 3000;
 
 #[derive(Clone, Copy)]
 enum Chore {
@@ -29,14 +32,16 @@ enum Chore {
     BlockedDma,
     /// Does nothing, but the timer's own line makes a forgetful GIC look at all the others.
     Nudge,
+    Watchdog,
     Stress,
 }
 
-const CHORES: [Chore; 5] = [
+const CHORES: [Chore; 6] = [
     Chore::Output,
     Chore::Input,
     Chore::BlockedDma,
     Chore::Nudge,
+    Chore::Watchdog,
     Chore::Stress,
 ];
 
@@ -121,6 +126,7 @@ impl<B: Board> Service<B> {
             Chore::Input => self.input(),
             Chore::BlockedDma => self.blocked_dma(),
             Chore::Nudge => B::GIC.misses_linked_ends().then_some(RETRY),
+            Chore::Watchdog => self.kernel.firmware.has_watchdog.then(|| self.call_roll()),
             Chore::Stress => B::STRESS_PERIOD.inspect(|_| stress::disturb::<B>(self.kernel)),
         };
         self.due[chore as usize] = delay.map(|delay| cpu::now() + delay);
@@ -159,6 +165,21 @@ impl<B: Board> Service<B> {
         reader.signal(B::GIC, Signal::Uart);
         B::SERIAL.listen(drained);
         (!drained).then_some(RETRY)
+    }
+
+    /// No guest can keep its core from answering, so one that does not has hung in EL2.
+    fn call_roll(&self) -> u64 {
+        let cores = self.kernel.system().cores as usize;
+        if self
+            .kernel
+            .unanswered
+            .swap(u8::MAX >> (8 - cores), Ordering::Relaxed)
+            == 0
+        {
+            B::feed_watchdog();
+        }
+        CoreId::all(cores).for_each(|core| B::GIC.kick(core));
+        WATCHDOG_PACE
     }
 
     fn blocked_dma(&mut self) -> Option<u64> {

@@ -2,7 +2,7 @@
 
 use core::fmt::{self, Write};
 use core::panic::PanicInfo;
-use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use bartizan_abi::image::{MAX_IDENTITY, Span, System, role};
 use dtoolkit::fdt::Fdt;
@@ -154,6 +154,7 @@ fn prepare<B: Board>(tree: TreeAddress) -> &'static Kernel {
         service_core: CoreId::new(system.service_core as usize).unwrap_or_default(),
         console_awake: AtomicBool::new(false),
         live_domains: AtomicUsize::new(live.count()),
+        unanswered: AtomicU8::new(0),
         ending: AtomicBool::new(false),
     })
 }
