@@ -33,6 +33,13 @@ pub const WATCH_GENERATION: u32 = 0xC600_0003;
 /// concerned in `x1`, or [`Error::Again`].
 pub const TAKE_ALARM: u32 = 0xC600_0004;
 
+/// Rings the other end of the channel whose index is `x1`: its interrupt is raised, as an edge.
+pub const CHANNEL_RING: u32 = 0xC600_0005;
+
+/// Carries out the [`control`](crate::control) request of `x2` bytes in the buffer at `x1`, which
+/// has room for `x3`. Leaves the reply there, cut short if need be, and returns its length.
+pub const CONTROL: u32 = 0xC600_0006;
+
 /// What the hypervisor saw the watched domain do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

@@ -27,6 +27,8 @@ pub const ADDRESS_LIMIT: u64 = 1 << 39;
 pub const MAX_DOMAINS: usize = 16;
 /// The most cores on a board, and so in a domain.
 pub const MAX_CORES: usize = 8;
+/// The most channels in a system.
+pub const MAX_CHANNELS: usize = 16;
 /// Every interrupt's INTID is below this.
 pub const MAX_INTIDS: usize = 256;
 /// The longest name of a domain, in bytes.
@@ -134,6 +136,10 @@ list!(
     Domains: [Domain; MAX_DOMAINS]
 );
 list!(
+    /// A system's channels. A channel's index here is its identifier.
+    Channels: [Channel; MAX_CHANNELS]
+);
+list!(
     /// The physical core of each of a domain's virtual cores.
     Cores: [u8; MAX_CORES]
 );
@@ -170,6 +176,65 @@ pub struct System {
     pub console_input: u32,
     /// The domains.
     pub domains: Domains,
+    /// The channels.
+    pub channels: Channels,
+}
+
+/// One [`channel`](crate::channel).
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Channel {
+    /// ASCII, padded with zeros.
+    pub name: [u8; MAX_NAME],
+    /// Physical memory: the first end's half, then the second's.
+    pub memory: Span,
+    /// In two different domains.
+    pub ends: [End; 2],
+}
+
+/// How a domain reaches a channel.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct End {
+    /// The domain.
+    pub domain: u32,
+    /// Its doorbell, if it maps the memory.
+    pub intid: u32,
+    /// Where it finds its own half, with the other one after it. With 0 it maps nothing, and the
+    /// hypervisor works this end for it, behind the port `channel.NAME`.
+    pub guest: u64,
+}
+
+impl Channel {
+    /// The channel's name.
+    pub fn name(&self) -> &str {
+        unpadded(&self.name)
+    }
+
+    /// The half that an end writes.
+    pub fn half(&self, end: usize) -> Span {
+        let size = self.memory.size / 2;
+        Span::new(self.memory.start + end as u64 % 2 * size, size)
+    }
+
+    /// Which end is `domain`'s.
+    pub fn end_of(&self, domain: usize) -> Option<usize> {
+        self.ends
+            .iter()
+            .position(|end| end.domain as usize == domain)
+    }
+
+    /// How much an end that maps the memory adds to its [`Domain::table_bytes`].
+    pub fn table_bytes(&self) -> u64 {
+        (self.memory.size.div_ceil(2 << 20) + 3) * PAGE
+    }
+}
+
+/// The text of a name that is padded with zeros.
+pub fn unpadded(name: &[u8]) -> &str {
+    let name = name.split(|&byte| byte == 0).next();
+    name.and_then(|name| str::from_utf8(name).ok())
+        .unwrap_or("?")
 }
 
 /// Values of [`Domain::role`].
@@ -189,6 +254,8 @@ pub mod flag {
     pub const RESTART_ON_FAULT: u32 = 1 << 0;
     /// The devices behind the board's SMMU reach this domain's RAM, and nothing else.
     pub const OWNS_SMMU_STREAMS: u32 = 1 << 1;
+    /// The base can read and type on this domain's console, through the port `console.NAME`.
+    pub const ATTACHABLE: u32 = 1 << 2;
 }
 
 /// One domain.
@@ -207,7 +274,7 @@ pub struct Domain {
     /// One bit for each of the board's bus masters that this domain owns, as the board numbers
     /// them. They are stopped before the domain's RAM is reused.
     pub bus_masters: u32,
-    /// Its cores. A domain with none does not start.
+    /// Its own cores. A domain with none is a sandbox, and has no real devices either.
     pub cores: Cores,
     /// Where virtual core 0 starts, at EL1 with its MMU off.
     pub entry: u64,
@@ -227,6 +294,21 @@ pub struct Domain {
     pub fills: Fills,
     /// Physical memory for its translation tables: at least [`Domain::table_bytes`].
     pub tables: Span,
+    /// Zeros unless it is a sandbox.
+    pub sandbox: Sandbox,
+}
+
+/// What only a sandbox has.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Sandbox {
+    /// How many virtual cores it has, and so the most cores that it can be lent.
+    pub vcpus: u32,
+    /// How many of its first loads are the program, which a download replaces. The rest stay, and a
+    /// download must lie below them.
+    pub program_loads: u32,
+    /// Physical memory for two downloads, an even number of pages: the one in use and the next.
+    pub downloads: Span,
 }
 
 /// The guest-physical addresses and INTIDs of a domain's emulated devices.
@@ -239,8 +321,8 @@ pub struct Emulated {
     pub gic_cpu: u64,
     /// The PL011's page.
     pub uart: u64,
-    /// The page of the virtio-mmio console that carries mailboxes, or 0 for none. It has a port
-    /// called `monitor.NAME`, after the monitor that watches this domain, and is DMA-coherent.
+    /// The page of a DMA-coherent virtio-mmio console, or 0 for none. Its ports are `monitor.NAME` if a
+    /// monitor watches this domain, `control`, and any for channels and consoles.
     pub mailbox: u64,
     /// Level-triggered.
     pub uart_intid: u32,
@@ -317,9 +399,20 @@ impl Domain {
 
     /// The domain's name.
     pub fn name(&self) -> &str {
-        let name = self.name.split(|&byte| byte == 0).next();
-        name.and_then(|name| str::from_utf8(name).ok())
-            .unwrap_or("?")
+        unpadded(&self.name)
+    }
+
+    /// Whether it runs only on cores that it is lent.
+    pub fn is_sandbox(&self) -> bool {
+        self.cores.is_empty()
+    }
+
+    /// How many virtual cores it has.
+    pub fn vcpus(&self) -> usize {
+        match self.cores.len() {
+            0 => (self.sandbox.vcpus as usize).clamp(1, MAX_CORES),
+            own => own,
+        }
     }
 
     /// How large [`Domain::tables`] must be, given the domain that this one watches.

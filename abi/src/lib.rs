@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 pub mod call;
+pub mod channel;
+pub mod control;
 pub mod identity;
 pub mod image;
 pub mod machine;

@@ -1,0 +1,175 @@
+//! Requests from a domain to the hypervisor: lending cores, and managing sandboxes.
+//!
+//! A [`Request`] and its data make one message, and a [`Reply`] and its data answer it. They travel
+//! on the virtio console port [`PORT`], one message to each write and read, or by
+//! [`call::CONTROL`](crate::call::CONTROL). A request that is refused changes nothing.
+//!
+//! Cores are physical ones, and domains are named by their index. A transition takes effect at
+//! once: the core follows within a bounded time, whatever the domain on it does.
+
+use core::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::image::{MAX_CORES, MAX_NAME};
+
+/// The version of this protocol. A later one may add operations, and fields at the end of a reply.
+pub const VERSION: u16 = 1;
+/// The port's name.
+pub const PORT: &str = "control";
+/// The longest message, with its header.
+pub const MESSAGE_MAX: usize = 4096;
+/// As a request's domain, the caller.
+pub const CALLER: u32 = u32::MAX;
+/// The most segments in a downloaded program.
+pub const MAX_SEGMENTS: usize = 8;
+
+/// Values of [`Request::operation`].
+pub mod operation {
+    /// Returns the domain's [`Status`](super::Status).
+    pub const STATUS: u16 = 1;
+    /// Gives a sandbox one of the base's cores, which the base has turned off. A sandbox that is not
+    /// suspended or running boots afresh.
+    pub const LEND: u16 = 2;
+    /// Gives a sandbox a core that another sandbox has.
+    pub const SWITCH: u16 = 3;
+    /// Takes a core from the sandbox that has it. The base can then turn it on.
+    pub const RECLAIM: u16 = 4;
+    /// Has a sandbox scrubbed and booted afresh, as soon as it has a core.
+    pub const RESTART: u16 = 5;
+    /// Adds the data to a download for a sandbox. The argument is how many bytes were sent before;
+    /// zero begins anew. The sandbox's present program is untouched.
+    pub const DOWNLOAD: u16 = 6;
+    /// Makes the download the program of a sandbox that has no core, and restarts that. The argument
+    /// is its entry point, and the data its [`Load`](crate::image::Load)s, whose offsets are into
+    /// the download.
+    pub const INSTALL: u16 = 7;
+    /// Never requested. Sent on a sandbox's port, with no data, when its number of cores changes.
+    pub const CORES_CHANGED: u16 = 8;
+}
+
+/// As the argument of [`operation::LEND`]: only say whether it would work once the core is off.
+pub const REHEARSE: u64 = 1;
+
+/// The start of a request.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Request {
+    /// [`VERSION`].
+    pub version: u16,
+    /// One of [`operation`].
+    pub operation: u16,
+    /// Comes back in the reply, which tells it from one that a dead program left behind.
+    pub tag: u32,
+    /// The domain that is acted on.
+    pub domain: u32,
+    /// The core that moves.
+    pub core: u32,
+    /// Depends on the operation.
+    pub argument: u64,
+}
+
+/// The start of a reply.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Reply {
+    /// [`VERSION`].
+    pub version: u16,
+    /// The request's.
+    pub operation: u16,
+    /// The request's.
+    pub tag: u32,
+    /// Zero, or a [`Refusal`].
+    pub refusal: u64,
+}
+
+/// Values of [`Status::state`].
+pub mod state {
+    /// It will be scrubbed and booted, as soon as it has a core.
+    pub const FRESH: u32 = 0;
+    /// It is on, and has a core.
+    pub const RUNNING: u32 = 1;
+    /// It is on, and will resume where it was when it has a core.
+    pub const SUSPENDED: u32 = 2;
+    /// It turned itself off.
+    pub const OFF: u32 = 3;
+    /// It was stopped after a fault.
+    pub const FAULTED: u32 = 4;
+}
+
+/// One domain, as it is now.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Status {
+    /// ASCII, padded with zeros.
+    pub name: [u8; MAX_NAME],
+    /// Its index.
+    pub domain: u32,
+    /// One of [`role`](crate::image::role).
+    pub role: u32,
+    /// One of [`state`].
+    pub state: u32,
+    /// How many virtual cores it has.
+    pub vcpus: u32,
+    /// A bit for each virtual core that is on.
+    pub vcpus_on: u32,
+    /// A bit for each physical core that it has now.
+    pub cores: u32,
+    /// The physical core of each virtual one, or 255. A sandbox has none of its own.
+    pub own_cores: [u8; MAX_CORES],
+    /// How long its virtual cores have been on physical ones in all, in ticks of the counter.
+    pub ticks: u64,
+    /// The counter's ticks in a second.
+    pub frequency: u64,
+    /// How many times it has booted.
+    pub boots: u64,
+    /// The longest download that it takes, in bytes.
+    pub download_max: u64,
+    /// How many bytes of RAM, from the first, a downloaded program may occupy.
+    pub program_room: u64,
+}
+
+/// Declares the refusals, each with its number and its words.
+macro_rules! refusals {
+    ($($name:ident = $code:literal, $words:literal;)*) => {
+        /// Why a request was refused.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Refusal {
+            $(#[doc = concat!("Because ", $words, ".")] $name = $code,)*
+        }
+
+        impl Refusal {
+            /// Decodes [`Reply::refusal`]. `None` for zero, and for one from a later version.
+            pub fn from_code(code: u64) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
+        }
+
+        impl fmt::Display for Refusal {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str(match self { $(Self::$name => $words,)* })
+            }
+        }
+    };
+}
+
+refusals! {
+    Malformed = 1, "the request is malformed";
+    Unsupported = 2, "the hypervisor lacks this version or operation";
+    Denied = 3, "the policy denies it";
+    NoSuchDomain = 4, "there is no such domain";
+    NotASandbox = 5, "the domain is not a sandbox";
+    NotLendable = 6, "the core is not one of the base's";
+    LastCore = 7, "the base always keeps its first core";
+    CoreIsOn = 8, "the base has not turned the core off";
+    AlreadyLent = 9, "the core is lent already";
+    NotLent = 10, "the core is not lent to that sandbox";
+    EnoughCores = 11, "the sandbox has as many cores as it can use";
+    NotStopped = 12, "the sandbox still has a core";
+    TooLarge = 13, "the program does not fit";
+}
+
+impl core::error::Error for Refusal {}
