@@ -1,0 +1,63 @@
+//! Without good replies the gate is shut, whichever link in the chain is missing.
+
+use bartizan_abi::wire;
+use bartizan_tests::Result;
+
+use crate::device::{BRISK, MONITOR_CORE, PATIENT};
+
+/// Init is told of no monitor, so the steps are those of a user's own root file system.
+#[test]
+fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
+    let mut device = PATIENT.start(|boot| {
+        boot.initramfs(|initramfs| {
+            initramfs.monitors.clear();
+            initramfs.carry = vec!["virtio_mmio".into(), "virtio_console".into()];
+        })
+    })?;
+    device.expect_cut_off("waiting")?;
+
+    let (address, prefix) = (wire::DEVICE, wire::PREFIX);
+    device.run("modprobe -a virtio_mmio virtio_console")?;
+    device.run(&format!(
+        "ip address add {address}/{prefix} dev eth0 scope link"
+    ))?;
+    device.run("bartizan-agent relay &")?;
+    let line = device.expect_cut_off("unreachable")?;
+    assert!(line.contains("no reference"), "{line}");
+    assert_eq!(device.escaped()?, []);
+
+    device.run("kill $!; wait; bartizan-agent reference kernel")?;
+    device.run("bartizan-agent relay kernel &")?;
+    device.expect_admitted()
+}
+
+#[test]
+fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease() -> Result<()> {
+    let mut device = BRISK.admitted()?;
+    device.kill_relay()?;
+    device.expect_cut_off("unreachable")?;
+
+    device.run("ip -4 address flush dev eth0 scope global; bartizan-agent relay &")?;
+    device.verdict("admitted")?;
+    // This has the DHCP client renew its lease.
+    device.run("kill -USR2 $(pidof udhcpc); kill -USR1 $(pidof udhcpc)")?;
+    device.assert_traffic_passes()
+}
+
+#[test]
+fn a_stopped_monitor_core_shuts_the_gate_until_it_runs_again() -> Result<()> {
+    let mut device = BRISK.admitted()?;
+    device.stop_core(MONITOR_CORE)?;
+    device.expect_cut_off("unreachable")?;
+    device.resume_core(MONITOR_CORE)?;
+    device.expect_admitted()
+}
+
+#[test]
+fn a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor() -> Result<()> {
+    let mut device = PATIENT.admitted()?;
+    device.kill_proxy()?;
+    device.assert_nothing_passes()?;
+    device.replace_proxy()?;
+    device.expect_admitted()
+}

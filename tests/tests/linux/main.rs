@@ -1,0 +1,12 @@
+//! Debian's Linux on the real firmware, behind the real proxy, with faults injected.
+//!
+//! A log line only tells a test when to look. What it then asserts on is the packets beyond the
+//! gate, or the state of Linux.
+
+mod boot;
+mod device;
+mod exec;
+mod heartbeat;
+mod hostile_relay;
+mod reboot;
+mod tamper;
