@@ -32,21 +32,22 @@ struct Figure {
     name: String,
     value: u64,
     unit: &'static str,
-    /// The most that `value` should be.
-    target: u64,
+    /// The most that `value` should be, if it has a limit.
+    target: Option<u64>,
+    /// False only if `value` is over the target.
     met: bool,
     /// Other numbers from the same run that put `value` in its place.
     beside: BTreeMap<&'static str, u64>,
 }
 
 impl Figure {
-    fn new(name: String, value: u64, unit: &'static str, target: u64) -> Self {
+    fn new(name: String, value: u64, unit: &'static str, target: Option<u64>) -> Self {
         Self {
             name,
             value,
             unit,
             target,
-            met: value <= target,
+            met: target.is_none_or(|target| value <= target),
             beside: BTreeMap::new(),
         }
     }
@@ -87,14 +88,15 @@ fn table(figures: &[Figure]) -> String {
     }
     for figure in figures {
         text += &format!("\n{:<34}", figure.name);
-        for value in figure
-            .beside
-            .values()
-            .chain([&figure.value, &figure.target])
-        {
+        for value in figure.beside.values().chain([&figure.value]) {
             text += &format!("{value:>15}");
         }
-        text += if figure.met { "  met" } else { "  MISSED" };
+        if let Some(target) = figure.target {
+            text += &format!(
+                "{target:>15}  {}",
+                if figure.met { "met" } else { "MISSED" }
+            );
+        }
     }
     text + "\n"
 }

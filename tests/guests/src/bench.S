@@ -14,6 +14,21 @@ time_psci_version:
     sub x0, x0, x9
     ret
 
+// Asks whether core 0 is on.
+.global time_affinity_info
+time_affinity_info:
+    isb
+    mrs x9, cntvct_el0
+    ldr w0, ={AFFINITY_INFO}
+    mov x1, #0
+    mov x2, #0
+    hvc #0
+    isb
+    mrs x0, cntvct_el0
+    sub x0, x0, x9
+    ret
+.ltorg
+
 // x0: the distributor.
 .global time_distributor_read
 time_distributor_read:
@@ -70,6 +85,14 @@ time_sgi_v3:
     msr icc_sgi1r_el1, x1
     isb
     b .
+
+// Returns the count at which an interrupt woke the core.
+.global time_of_waking
+time_of_waking:
+    mov x9, #0
+    take_interrupts_here
+1:  wfi
+    b 1b
 
 .balign 2048
 stopwatch_vectors:

@@ -1,7 +1,7 @@
 //! The guest that tests and measures the hypervisor, written from Arm's specifications.
 //!
-//! It runs the commands on its command line, which `;` separates, and then those typed on its
-//! console. It prints `ready` whenever it waits for one. [`run`] lists them.
+//! It runs the commands on its command line, and then those typed on its console, where it prints
+//! `ready` whenever it waits for a line. `;` separates commands, and [`run`] lists them.
 
 #![no_std]
 #![no_main]
@@ -9,6 +9,7 @@
 mod bench;
 mod calls;
 mod check;
+mod clock;
 mod gic;
 mod helper;
 mod hostile;
@@ -30,7 +31,7 @@ fn main() {
     let is_setting = |command: &&str| command.contains('=');
     commands.filter(|text| !is_setting(text)).for_each(run);
     loop {
-        run(&shell::read_line());
+        shell::read_line().split(';').for_each(run);
     }
 }
 
@@ -49,10 +50,8 @@ fn run(command: &str) {
 
         "witness" => witness::watch(),
         "snapshot" => reset::snapshot(),
-        "dirty" => {
-            reset::dirty();
-            run(words.rest());
-        }
+        "dirty" => reset::dirty(),
+        "leave-clock-active" => gic::device::leave_active(),
         "reset" => reset::request(words.word()),
         "on" => helper::run_and_wait(words.number(), || run(words.rest())),
 
@@ -64,6 +63,8 @@ fn run(command: &str) {
         "fuzz-calls" => hostile::fuzz::calls(words.number()),
         "fuzz-device" => hostile::fuzz::device(words.range(), words.number(), words.number()),
         "mailbox" => hostile::mailbox::drive(words.word(), words.number(), words.number()),
+        "dma" => hostile::dma::start(words.word(), words.number()),
+        "finish-dma" => hostile::dma::finish(),
         "print" => hostile::console::print_bytes(words.word()),
         "flood" => hostile::console::flood(),
         unknown => panic!("there is no command {unknown:?}"),
@@ -79,6 +80,7 @@ fn check_group(name: &str) {
         "routing" => gic::routing::CHECKS,
         "migration" => gic::routing::MIGRATION_CHECKS,
         "lines" => gic::lines::CHECKS,
+        "device" => gic::device::CHECKS,
         "storm" => gic::storm::CHECKS,
         "psci" => psci::CHECKS,
         "psci-options" => psci::OPTION_CHECKS,

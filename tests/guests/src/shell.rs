@@ -10,7 +10,7 @@ use heapless::String;
 use crate::gic::{self, gic, uart};
 
 /// Sleeps until a whole line has been typed.
-pub fn read_line() -> String<1024> {
+pub fn read_line() -> String<2048> {
     let (uart, intid) = uart();
     gic::start_afresh();
     gic().set(State::Enabled, intid);

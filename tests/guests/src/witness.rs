@@ -13,11 +13,11 @@ use core::time::Duration;
 use bartizan_abi::call::{MAILBOX_MESSAGE_MAX, MAILBOX_RECEIVE, MAILBOX_SEND, TAKE_ALARM};
 use bartizan_abi::machine::DOORBELL_INTID;
 use bartizan_guest::gic::{DEFAULT_PRIORITY, State};
-use bartizan_guest::mmio::Registers;
 use bartizan_guest::timer::Timer;
 use bartizan_guest::{machine, println};
 
 use crate::calls::{call, call_with};
+use crate::clock::Clock;
 use crate::gic::{self, gic};
 
 const CANARY: u64 = u64::from_le_bytes(*b"canary!\n");
@@ -25,14 +25,6 @@ const TICK: Duration = Duration::from_millis(5);
 const TICKS_PER_REPORT: u64 = 4;
 /// Kept disabled and pending: they arrive if anyone enables them.
 const HELD_BACK: Range<u32> = 56..64;
-
-mod pl031 {
-    pub const DR: usize = 0x00;
-    pub const MR: usize = 0x04;
-    pub const IMSC: usize = 0x10;
-    pub const MIS: usize = 0x18;
-    pub const ICR: usize = 0x1C;
-}
 
 /// Every word of the RAM that the guest does not otherwise use.
 pub fn spare_words() -> impl Iterator<Item = &'static AtomicU64> {
@@ -62,8 +54,7 @@ pub fn watch() -> ! {
     enabled.for_each(|intid| gic::enable(intid, DEFAULT_PRIORITY));
     HELD_BACK.for_each(gic::pend);
     let settings = gic_settings();
-    let clock = machine().device("arm,pl031");
-    clock.inspect(|(clock, _)| clock.write(pl031::IMSC, 1));
+    let clock = Clock::find();
 
     let mut counts = Counts::default();
     Timer::Virtual.fire_after(TICK);
@@ -104,7 +95,7 @@ fn gic_settings() -> [(bool, u8, bool); 64] {
 }
 
 impl Counts {
-    fn take_interrupt(&mut self, clock: Option<(Registers, u32)>) {
+    fn take_interrupt(&mut self, clock: Option<Clock>) {
         let Some(interrupt) = gic().acknowledge() else {
             return aarch64_cpu::asm::wfi();
         };
@@ -112,12 +103,11 @@ impl Counts {
             (intid, _) if intid == Timer::Virtual.intid() => {
                 self.ticks += 1;
                 Timer::Virtual.fire_after(TICK);
-                // An alarm for the present second rings at once.
-                clock.inspect(|(clock, _)| clock.write(pl031::MR, clock.read(pl031::DR)));
+                clock.inspect(|clock| clock.ring());
             }
-            (intid, Some((clock, line))) if intid == line && clock.read(pl031::MIS) != 0 => {
+            (intid, Some(clock)) if intid == clock.intid && clock.is_ringing() => {
                 self.chimes += 1;
-                clock.write(pl031::ICR, 1);
+                clock.silence();
             }
             (DOORBELL_INTID, _) if self.answer_doorbell() => {}
             _ => self.strays += 1,

@@ -20,11 +20,13 @@ use bartizan_pack::System;
 use super::Figure;
 
 /// Each kind of exit, as the guest names it, and its target in instructions.
-const TARGETS: [(&str, u64); 4] = [
-    ("psci-call", 48),
-    ("distributor-read", 160),
-    ("timer-interrupt", 50),
-    ("sgi", 200),
+const TARGETS: [(&str, Option<u64>); 6] = [
+    ("psci-call", Some(48)),
+    ("distributor-read", Some(160)),
+    ("timer-interrupt", Some(50)),
+    ("sgi", Some(200)),
+    ("affinity-info", None),
+    ("cross-core-sgi", None),
 ];
 
 /// Each instruction takes 16 ns, which is one count at [`FREQUENCY`].
@@ -71,8 +73,8 @@ fn median(console: &str, kind: &str) -> Result<u64> {
 
 fn under_bartizan(guest: &Path, gic: u32) -> Result<String> {
     let text = format!(
-        "board = 'qemu-virt'\ngic = {gic}\ncores = 1\n\
-         [domain.bench]\nkernel = {guest:?}\nmemory = '4MiB'\ncores = [0]\ncmdline = {COMMANDS:?}"
+        "board = 'qemu-virt'\ngic = {gic}\ncores = 2\n\
+         [domain.bench]\nkernel = {guest:?}\nmemory = '4MiB'\ncores = [0, 1]\ncmdline = {COMMANDS:?}"
     );
     let system = System::parse(&text, Path::new("bench.toml"))?;
     let options = Options {
@@ -94,16 +96,25 @@ fn under_xen(guest: &Path, xen: &Path, gic: u32) -> Result<String> {
     let commands = format!("earlycon=pl011,,0x9000000 ; {COMMANDS}");
     let dom0 = format!("guest-loader,addr=0x50000000,kernel={guest},bootargs={commands}");
     let machine = format!("virtualization=on,gic-version={gic}");
-    let settings = "dom0_mem=256M vwfi=native guest_loglvl=all bootscrub=off";
+    let settings = "dom0_mem=256M dom0_vcpus_pin vwfi=native guest_loglvl=all bootscrub=off";
     boot(&machine, xen, settings, &["-device", &dom0])
 }
 
-/// Runs QEMU with one core until the guest powers off, and returns the console.
+/// Runs QEMU until the guest powers off, and returns the console.
 fn boot(machine: &str, kernel: &Path, command_line: &str, more: &[&str]) -> Result<String> {
     let mut qemu = Qemu::find(None)?.command();
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
     qemu.args(["-machine", &format!("virt,highmem=off,{machine}")]);
-    qemu.args(["-cpu", "cortex-a72", "-m", "1G", "-serial", "stdio"]);
+    qemu.args([
+        "-cpu",
+        "cortex-a72",
+        "-smp",
+        "2",
+        "-m",
+        "1G",
+        "-serial",
+        "stdio",
+    ]);
     qemu.args(COUNT_INSTRUCTIONS).args(more);
     qemu.arg("-kernel").arg(kernel);
     qemu.args(["-append", command_line]);

@@ -119,7 +119,7 @@ pub fn measure() -> Result<Vec<Figure>> {
         machine.run(&format!("kill {job}"))?;
 
         let name = format!("linux-exits/{name}");
-        let figure = Figure::new(name, seen.needless_exits(), "exits", 0);
+        let figure = Figure::new(name, seen.needless_exits(), "exits", Some(0));
         let figure = figure.beside("interrupts", seen.interrupts);
         figures.push(figure.beside("system-calls", seen.system_calls));
     }

@@ -78,7 +78,7 @@ fn a_disabled_timer_shows_as_pending() -> Outcome {
 }
 
 /// Bao's issue 371.
-fn disable_while_active(intid: u32) -> Outcome {
+pub fn disable_while_active(intid: u32) -> Outcome {
     let interrupt = take(intid)?;
     gic().clear(Enabled, intid);
     ensure(gic().is(Active, intid), "it is still active")?;

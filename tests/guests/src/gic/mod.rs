@@ -3,6 +3,7 @@
 //! Most run with interrupts masked and poll the CPU interface, so that they read from top to
 //! bottom. They need four cores.
 
+pub mod device;
 pub mod lines;
 pub mod nesting;
 pub mod priority;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod console;
+pub mod dma;
 pub mod fuzz;
 pub mod interrupts;
 pub mod mailbox;

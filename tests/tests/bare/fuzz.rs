@@ -1,0 +1,59 @@
+//! Seeded nonsense may cost a guest its life, but never the hypervisor's or a neighbour's.
+
+use bartizan_abi::machine::{GIC_DISTRIBUTOR, GIC_REDISTRIBUTOR_STRIDE, GIC_REDISTRIBUTORS, UART};
+use bartizan_tests::Result;
+
+use crate::rig::{MAILBOX, Rig};
+
+for_each_gic![
+    malformed_calls_only_return_errors,
+    a_monitors_malformed_calls_only_return_errors,
+    random_device_accesses_hurt_nobody_else,
+];
+
+/// How many seeds each case gets, unless `BARTIZAN_FUZZ_SEEDS` asks for a longer search.
+fn seeds() -> Result<std::ops::Range<u32>> {
+    Ok(0..std::env::var("BARTIZAN_FUZZ_SEEDS").map_or(Ok(2), |count| count.parse())?)
+}
+
+fn malformed_calls_only_return_errors(gic: u32) -> Result<()> {
+    let mut rig = Rig::with_neighbours(gic, "")?;
+    for seed in seeds()? {
+        let said = rig.run_quietly(&format!("fuzz-calls {seed}"))?;
+        assert!(said.contains("fuzzed"));
+    }
+    rig.neighbours_are_well().map(drop)
+}
+
+fn a_monitors_malformed_calls_only_return_errors(gic: u32) -> Result<()> {
+    let mut rig = Rig::start_with_monitor(Rig::trio(gic, "", "fuzz-calls 0; witness")?)?;
+    rig.reply()?;
+    rig.machine.wait_for("[monitor] fuzzed")?;
+    rig.neighbours_are_well().map(drop)
+}
+
+fn random_device_accesses_hurt_nobody_else(gic: u32) -> Result<()> {
+    let mut devices = vec![(UART, 0x1000), (MAILBOX, 0x200)];
+    match gic {
+        2 => devices.push((GIC_DISTRIBUTOR, 0x1000)),
+        _ => devices.extend([
+            (GIC_DISTRIBUTOR, 0x1_0000),
+            (GIC_REDISTRIBUTORS, 2 * GIC_REDISTRIBUTOR_STRIDE),
+            // Core 0's private interrupts, where random offsets would seldom fall.
+            (GIC_REDISTRIBUTORS + 0x1_0000, 0x1000),
+        ]),
+    }
+    let mut rig = Rig::with_neighbours(gic, "on_fault = 'restart'")?;
+    for (address, size) in devices {
+        for width in [1, 2, 4, 8] {
+            for seed in seeds()? {
+                let reply = rig.run(&format!("fuzz-device {address:#x} {size} {width} {seed}"))?;
+                let was_faulted = reply.hypervisor.iter().any(|it| it.starts_with("fault"));
+                // Any register may be accessed as a word, so that width must get all the way.
+                assert!(reply.said.contains("fuzzed") || was_faulted && width != 4);
+            }
+        }
+        rig.neighbours_are_well()?;
+    }
+    rig.check("calls")
+}
