@@ -4,7 +4,6 @@
 //! it is compiled from the source of exactly this compiler's version. That route alone uses
 //! unstable Cargo flags, and nothing outside this module knows of it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
@@ -130,15 +129,15 @@ fn fetch_source(version: &str, into: &Path) -> Result<()> {
     command::output(micromamba.arg(format!("rust-src=={version}"))).map(drop)
 }
 
-/// Links with Debian's musl, in place of the copy that comes with rustup's target.
+/// Links with Debian's musl and unwinder, in place of the copies that come with rustup's target.
 fn musl_flags() -> Result<Vec<String>> {
     let musl = debian::package(Suite::Stable, "musl-dev")?.join("usr/lib/aarch64-linux-musl");
-    // `std` names an unwinder, though built without backtraces and unwinding it calls none.
-    let unwinder = cache::entry("empty-unwinder", |into| {
-        Ok(fs::write(into.join("libunwind.a"), "!<arch>\n")?)
-    })?;
+    let unwinder = debian::package(Suite::Stable, "libunwind-14-dev")?.join("usr/lib/llvm-14/lib");
     let mut flags = vec!["-Clink-self-contained=no".to_owned()];
     flags.extend([&musl, &unwinder].map(|folder| format!("-Lnative={}", folder.display())));
+    // The unwinder was built for glibc, and wants one function that musl lacks, to print its own
+    // diagnostics. This one takes the same first argument and prints nothing.
+    flags.push("-Clink-arg=--defsym=__fprintf_chk=fflush".to_owned());
     let start_up = ["crt1.o", "crti.o", "crtn.o"];
     flags.extend(start_up.map(|file| format!("-Clink-arg={}", musl.join(file).display())));
     Ok(flags)
