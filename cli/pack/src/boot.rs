@@ -20,6 +20,7 @@ const LINUX_PAGE: u64 = 64 * KIB;
 const LOAD_GAP: u64 = 64 * KIB;
 /// Debian's kernel and the generated initramfs take half of this before they have done anything.
 const MIN_DEBIAN_MEMORY: u64 = 96 * MIB;
+const MIN_SAMPLE_MEMORY: u64 = MIB;
 
 /// Where a packed domain's files are, in its own addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +41,16 @@ pub(crate) struct Boot {
     /// Its `x0`.
     pub argument: u64,
     pub fills: Vec<Fill>,
-    /// Guest-physical addresses, and the bytes that go there.
-    loads: Vec<(u64, Vec<u8>)>,
+    pieces: Vec<Piece>,
+}
+
+/// Bytes that go into a domain's RAM.
+pub(crate) struct Piece {
+    /// Guest-physical.
+    pub address: u64,
+    pub bytes: Vec<u8>,
+    /// Whether they belong to its program, which a download replaces.
+    pub is_program: bool,
 }
 
 impl Boot {
@@ -50,45 +59,64 @@ impl Boot {
             contents,
             argument,
             fills,
-            loads: Vec::new(),
+            pieces: Vec::new(),
         }
     }
 
     pub fn load(&mut self, address: u64, bytes: &[u8]) {
-        if !bytes.is_empty() {
-            self.loads.push((address, bytes.to_vec()));
-        }
+        self.add(address, bytes, false);
     }
 
     pub fn load_elf(&mut self, elf: &Elf) {
         for segment in &elf.segments {
-            self.load(segment.memory.start, &segment.bytes);
+            self.add(segment.memory.start, &segment.bytes, true);
         }
     }
 
-    /// The loads as the hypervisor takes them: few, and each within one bank of `placement`.
-    pub fn into_loads(mut self, placement: &Placement) -> Vec<(u64, Vec<u8>)> {
-        self.loads.sort_by_key(|(address, _)| *address);
-        let mut loads: Vec<(u64, Vec<u8>)> = Vec::new();
+    fn add(&mut self, address: u64, bytes: &[u8], is_program: bool) {
+        self.pieces.push(Piece {
+            address,
+            bytes: bytes.to_vec(),
+            is_program,
+        });
+    }
+
+    /// The loads as the hypervisor takes them: few, each within one bank of `placement`, and the
+    /// program's first.
+    pub fn into_loads(mut self, placement: &Placement) -> Vec<Piece> {
+        self.pieces.sort_by_key(|piece| piece.address);
+        let mut loads: Vec<Piece> = Vec::new();
         for bank in placement.ram.iter().map(Mapping::guest_span) {
-            for (address, bytes) in &self.loads {
-                let start = bank.start.max(*address);
+            for piece in &self.pieces {
+                let Piece {
+                    address,
+                    ref bytes,
+                    is_program,
+                } = *piece;
+                let start = bank.start.max(address);
                 let end = bank.end().min(address + bytes.len() as u64);
                 if start >= end {
                     continue;
                 }
                 let bytes = &bytes[(start - address) as usize..(end - address) as usize];
-                match loads.last_mut() {
-                    Some((at, last))
-                        if *at >= bank.start && start <= *at + last.len() as u64 + LOAD_GAP =>
-                    {
-                        last.resize((start - *at) as usize, 0);
-                        last.extend(bytes);
+                let joins = |last: &&mut Piece| {
+                    let near = start <= last.address + last.bytes.len() as u64 + LOAD_GAP;
+                    near && last.address >= bank.start && last.is_program == is_program
+                };
+                match loads.last_mut().filter(joins) {
+                    Some(last) => {
+                        last.bytes.resize((start - last.address) as usize, 0);
+                        last.bytes.extend(bytes);
                     }
-                    _ => loads.push((start, bytes.to_vec())),
+                    None => loads.push(Piece {
+                        address: start,
+                        bytes: bytes.to_vec(),
+                        is_program,
+                    }),
                 }
             }
         }
+        loads.sort_by_key(|load| !load.is_program);
         loads
     }
 }
@@ -100,7 +128,11 @@ pub(crate) fn rehearse(system: &System) -> Result<()> {
             continue;
         };
         let Kernel::File(kernel) = &software.kernel.value else {
-            if domain.memory < MIN_DEBIAN_MEMORY {
+            if domain.memory < MIN_SAMPLE_MEMORY && !domain.is_linux() {
+                let (title, least) = (&software.title, Size(MIN_SAMPLE_MEMORY));
+                return Err(error!("{title} needs {least} of memory").at(&domain.memory_place));
+            }
+            if domain.is_linux() && domain.memory < MIN_DEBIAN_MEMORY {
                 let error = error!(
                     "Debian's kernel needs {} of memory",
                     Size(MIN_DEBIAN_MEMORY)

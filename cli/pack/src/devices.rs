@@ -9,7 +9,7 @@ use crate::error::{Error, Result, error};
 use crate::system::{Domain, Hardware, Located, Role, watchers};
 use crate::units::Addresses;
 
-/// Where a watched domain finds its mailbox: the first virtio-mmio slot of QEMU's `virt`.
+/// Where a domain finds its mailbox, the virtio console: the first virtio-mmio slot of QEMU's `virt`.
 const MAILBOX: u64 = 0x0A00_0000;
 const MAILBOX_INTID: u32 = 48;
 
@@ -269,20 +269,22 @@ pub(crate) fn emulated(hardware: &Hardware, domains: &[Domain], index: usize) ->
         (Some(machine), Role::Base) => machine,
         _ => &small_virt,
     };
+    let domain = &domains[index];
     let watched = !watchers(domains, index).is_empty();
+    let has_ports = watched || domain.role == Role::Base || domain.is_linux();
     Emulated {
         gic_distributor: machine.gic_distributor,
         gic_cpu: machine.gic_cpu,
         uart: machine.uart,
-        mailbox: if watched { machine.mailbox } else { 0 },
+        mailbox: if has_ports { machine.mailbox } else { 0 },
         uart_intid: machine.uart_intid,
-        mailbox_intid: if watched { machine.mailbox_intid } else { 0 },
+        mailbox_intid: if has_ports { machine.mailbox_intid } else { 0 },
     }
 }
 
 /// The distributor, and the CPU interface or redistributors.
 pub(crate) fn gic_registers(gic: u32, emulated: &Emulated, domain: &Domain) -> [Span; 2] {
-    let cores = domain.cores.len().max(1) as u64;
+    let cores = u64::from(domain.virtual_cores());
     let (distributor, cpu) = match gic {
         2 => (PAGE, 2 * PAGE),
         _ => (16 * PAGE, cores * machine::GIC_REDISTRIBUTOR_STRIDE),

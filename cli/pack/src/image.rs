@@ -11,7 +11,7 @@ use bartizan_abi::image::{
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::board::Board;
-use crate::boot::{self, Boot, Contents};
+use crate::boot::{self, Boot, Contents, Piece};
 use crate::elf::Elf;
 use crate::error::{Error, Result, error};
 use crate::layout::Placement;
@@ -32,6 +32,10 @@ pub trait Parts {
     fn payload(&mut self, name: &str) -> anyhow::Result<Vec<u8>>;
     /// The `Image`, plain or gzipped, of a series of Debian kernels such as `6.1`.
     fn debian_kernel(&mut self, series: &str) -> anyhow::Result<Vec<u8>>;
+    /// The program that `kernel = "sample:NAME"` names.
+    fn sample(&mut self, name: &str) -> anyhow::Result<Vec<u8>> {
+        anyhow::bail!("these parts do not include the sample {name}")
+    }
     /// The generated initramfs of a Linux domain.
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> anyhow::Result<Vec<u8>>;
 }
@@ -44,6 +48,8 @@ pub struct InitramfsRequest<'a> {
     pub domain: &'a str,
     /// The series of its kernel, or `None` for the user's own, which Debian's modules do not fit.
     pub debian_series: Option<&'a str>,
+    /// Whether it runs only on cores that it is lent.
+    pub is_sandbox: bool,
     /// The monitors that watch it.
     pub monitors: Vec<&'a str>,
     /// The modules that drive its devices, without their dependencies. Any may be built in.
@@ -146,8 +152,11 @@ impl System {
             }
             let loads = boot.into_loads(&placements[index]);
             check_loads(domain, &loads)?;
-            for (guest, bytes) in loads {
-                let file = image.append(&bytes);
+            if domain.sandbox.is_some() {
+                entry.sandbox.program_loads = loads.iter().filter(|l| l.is_program).count() as u32;
+            }
+            for load in loads {
+                let (guest, file) = (load.address, image.append(&load.bytes));
                 let pushed = entry.loads.push(Load { guest, file });
                 pushed.expect("the loads were counted");
             }
@@ -155,6 +164,11 @@ impl System {
                 .domains
                 .push(entry)
                 .expect("the domains were counted");
+        }
+
+        for channel in self.describe_channels() {
+            let pushed = system.channels.push(channel);
+            pushed.expect("the channels were counted");
         }
 
         let size = (image.bytes.len() + TRAILER.len()).next_multiple_of(PAGE as usize);
@@ -211,8 +225,9 @@ impl System {
             domain: &domain.name,
             debian_series: match &guest.kernel.value {
                 Kernel::Debian(series) => Some(series),
-                Kernel::File(_) => None,
+                Kernel::Sample(_) | Kernel::File(_) => None,
             },
+            is_sandbox: domain.sandbox.is_some(),
             monitors: watchers(&self.domains, index),
             modules: modules.map(String::as_str).collect(),
         };
@@ -228,20 +243,18 @@ impl System {
 }
 
 fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<'a, Program>> {
-    let series = match &guest.kernel.value {
+    let bytes = match &guest.kernel.value {
         Kernel::File(program) => return Ok(Cow::Borrowed(program)),
-        Kernel::Debian(series) => series,
+        Kernel::Debian(series) => parts.debian_kernel(series),
+        Kernel::Sample(name) => parts.sample(name),
     };
     let title = &guest.title;
-    let mut fetch = || {
-        let bytes = parts.debian_kernel(series).map_err(missing(title))?;
-        match Program::parse(bytes) {
-            Ok(program) if program.is_linux() => Ok(Cow::Owned(program)),
-            Ok(_) => Err(error!(
-                "what stands for {title} is not an arm64 Linux Image"
-            )),
-            Err(error) => Err(error.context(format!("cannot run {title}"))),
-        }
+    let fetch = || match Program::parse(bytes.map_err(missing(title))?) {
+        Ok(program) if guest.kernel.is_linux() && !program.is_linux() => Err(error!(
+            "what stands for {title} is not an arm64 Linux Image"
+        )),
+        Ok(program) => Ok(Cow::Owned(program)),
+        Err(error) => Err(error.context(format!("cannot run {title}"))),
     };
     fetch().map_err(|error| error.at(&guest.kernel.place))
 }
@@ -267,7 +280,7 @@ fn too_many(domain: &Domain, what: &str) -> Error {
     .at(&domain.place)
 }
 
-pub(crate) fn check_loads(domain: &Domain, loads: &[(u64, Vec<u8>)]) -> Result<()> {
+pub(crate) fn check_loads(domain: &Domain, loads: &[Piece]) -> Result<()> {
     match loads.len() <= Loads::CAPACITY {
         true => Ok(()),
         false => Err(too_many(domain, "scattered segments")),
@@ -340,6 +353,13 @@ pub(crate) fn describe(
     if domain.restart_on_fault {
         entry.flags |= flag::RESTART_ON_FAULT;
     }
+    if domain.attachable {
+        entry.flags |= flag::ATTACHABLE;
+    }
+    if let Some(sandbox) = domain.sandbox {
+        entry.sandbox.vcpus = sandbox.max_cores;
+        entry.sandbox.downloads = placement.downloads;
+    }
     for &core in &domain.cores {
         entry
             .cores
@@ -368,6 +388,7 @@ pub(crate) fn describe(
 pub(crate) fn estimate(domains: &[Domain]) -> u64 {
     const DEBIAN_KERNEL: u64 = 48 * MIB;
     const GENERATED_INITRAMFS: u64 = 12 * MIB;
+    const SAMPLE: u64 = MIB;
     const MONITOR: u64 = 3 * MIB;
     /// A device tree, and the padding around and between loads.
     const OVERHEAD: u64 = MIB / 4;
@@ -375,6 +396,7 @@ pub(crate) fn estimate(domains: &[Domain]) -> u64 {
     let files = |guest: &Guest| {
         let kernel = match &guest.kernel.value {
             Kernel::Debian(_) => DEBIAN_KERNEL,
+            Kernel::Sample(_) => SAMPLE,
             Kernel::File(program) => program.file_size(),
         };
         let initramfs = match &guest.initramfs {

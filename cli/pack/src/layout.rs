@@ -9,6 +9,7 @@ use bartizan_abi::image::{self, Banks, MAX_FOOTPRINT, Mapping, PAGE, Span};
 use bartizan_abi::machine;
 use zerocopy::FromZeros;
 
+use crate::channel::Channel;
 use crate::error::{Error, Result, error};
 use crate::image::{describe, estimate};
 use crate::space::Space;
@@ -28,6 +29,8 @@ pub struct Layout {
     pub image: Span,
     /// One for each of [`System::domains`](crate::System::domains).
     pub domains: Vec<Placement>,
+    /// The memory of each of [`System::channels`](crate::System::channels).
+    pub channels: Vec<Span>,
     /// How many bytes nothing is expected to need.
     pub free: u64,
 }
@@ -41,6 +44,8 @@ pub struct Placement {
     pub ram: Vec<Mapping>,
     /// The pool for its translation tables.
     pub tables: Span,
+    /// The store for a sandbox's downloads. Empty if it takes none.
+    pub downloads: Span,
 }
 
 impl Layout {
@@ -49,7 +54,11 @@ impl Layout {
         self.domains.iter().find(|domain| domain.name == name)
     }
 
-    pub(crate) fn new(hardware: &Hardware, domains: &[Domain]) -> Result<Self> {
+    pub(crate) fn new(
+        hardware: &Hardware,
+        domains: &[Domain],
+        channels: &[Channel],
+    ) -> Result<Self> {
         let banks = hardware.board.memory.banks_of(hardware.memory);
         let start = hardware.board.firmware.address;
         let image = Span::new(start, estimate(domains));
@@ -68,10 +77,18 @@ impl Layout {
         planner.space.remove(Span::new(0, image.end()));
 
         let mut placements = planner.place_all(domains)?;
+        let shared = channels.iter().map(|channel| planner.channel(channel));
+        let shared = shared.collect::<Result<Vec<_>>>()?;
         for (index, domain) in domains.iter().enumerate() {
+            placements[index].downloads = planner.downloads(domain)?;
             let describe = |index| describe(hardware, domains, &placements, index);
             let watched = domain.monitor().map(|m| describe(m.watch)).transpose()?;
-            let size = image::Domain::table_bytes(&describe(index)?, watched.as_ref());
+            let mut size = image::Domain::table_bytes(&describe(index)?, watched.as_ref());
+            for (channel, &memory) in channels.iter().zip(&shared) {
+                if channel.is_mapped_by(domains, index) {
+                    size += channel.describe(memory).table_bytes();
+                }
+            }
             placements[index].tables =
                 planner.space.take(size, PAGE, ANYWHERE).ok_or_else(|| {
                     let error = error!("no memory is left for the tables of `{}`", domain.name);
@@ -80,13 +97,16 @@ impl Layout {
         }
 
         let taken = placements.iter().flat_map(|placement| {
-            let ram = placement.ram.iter().map(|bank| bank.host.start);
-            ram.chain([placement.tables.start])
+            let ram = placement.ram.iter().map(|bank| bank.host);
+            ram.chain([placement.tables, placement.downloads])
         });
+        let taken = taken.chain(shared.iter().copied());
+        let taken = taken.filter(|span| span.size > 0).map(|span| span.start);
         Ok(Self {
             hypervisor: Span::new(start, MAX_FOOTPRINT),
             image: Span::new(start, taken.fold(first_bank.end(), u64::min) - start),
             domains: placements,
+            channels: shared,
             free: planner.space.total(),
         })
     }
@@ -141,6 +161,7 @@ impl Planner<'_> {
             name: domain.name.clone(),
             ram: Vec::new(),
             tables: Span::new(0, 0),
+            downloads: Span::new(0, 0),
         };
         let mut placements: Vec<_> = domains.iter().map(unplaced).collect();
         let mut order: Vec<_> = domains.iter().enumerate().collect();
@@ -235,6 +256,28 @@ impl Planner<'_> {
             pieces.sort_by_key(|piece| piece.start);
         }
         Ok(pieces)
+    }
+
+    fn channel(&mut self, channel: &Channel) -> Result<Span> {
+        let memory = self.space.take(channel.memory(), PAGE, ANYWHERE);
+        memory.ok_or_else(|| {
+            let error = error!("no memory is left for the channel `{}`", channel.name);
+            self.suggest_more(error.at(&channel.place))
+        })
+    }
+
+    /// Takes room for two downloads: the program in use, and the next.
+    fn downloads(&mut self, domain: &Domain) -> Result<Span> {
+        let size = domain.sandbox.map_or(0, |sandbox| 2 * sandbox.max_download);
+        if size == 0 {
+            return Ok(Span::new(0, 0));
+        }
+        self.space.take(size, PAGE, ANYWHERE).ok_or_else(|| {
+            let (name, size) = (&domain.name, Size(size));
+            let error =
+                error!("no memory is left for the downloads of `{name}`, which take {size}");
+            self.suggest_more(error.at(&domain.place).help("lower its `max_download`"))
+        })
     }
 
     /// Takes `size` bytes, aligned for the largest blocks that they can hold.

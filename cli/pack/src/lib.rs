@@ -8,6 +8,7 @@
 
 pub mod board;
 mod boot;
+mod channel;
 mod devices;
 mod elf;
 mod error;
@@ -25,10 +26,11 @@ mod units;
 
 pub use board::{Board, Device};
 pub use boot::Contents;
+pub use channel::Channel;
 pub use error::Error;
 pub use image::{Image, InitramfsRequest, Parts};
 pub use layout::{Layout, Placement};
-pub use system::{Domain, Monitor, Role, System};
+pub use system::{Domain, Monitor, Role, Sandbox, System};
 
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use bartizan_abi::image::Channel;
+
 use crate::devices::Risk;
 use crate::layout::Placement;
 use crate::system::{Domain, Initramfs, Role, Software, System};
@@ -28,7 +30,9 @@ impl Display for System {
             format!("served by core {}", self.service_core()),
         )?;
         let mut domains = self.domains.iter().zip(&self.layout.domains);
-        domains.try_for_each(|(domain, placement)| self.summarise(f, domain, placement))
+        domains.try_for_each(|(domain, placement)| self.summarise(f, domain, placement))?;
+        let mut channels = self.describe_channels().zip(&self.channels);
+        channels.try_for_each(|(channel, asked)| self.summarise_channel(f, &channel, asked.size))
     }
 }
 
@@ -36,6 +40,7 @@ impl System {
     fn summarise(&self, f: &mut Formatter<'_>, domain: &Domain, at: &Placement) -> fmt::Result {
         let name = &domain.name;
         match domain.role {
+            Role::Guest if domain.sandbox.is_some() => write!(f, "\n\ndomain {name} (sandbox)"),
             Role::Guest => write!(f, "\n\ndomain {name}"),
             Role::Base => write!(f, "\n\ndomain {name} (base)"),
             Role::Monitor => write!(f, "\n\nmonitor {name}"),
@@ -73,10 +78,25 @@ impl System {
         }
 
         let cores: Vec<_> = domain.cores.iter().map(u8::to_string).collect();
-        match cores.is_empty() {
-            true => row(f, "cores", "none, so it does not start"),
-            false => row(f, "cores", cores.join(", ")),
+        match (
+            domain.sandbox,
+            self.base().filter(|base| base.cores.len() > 1),
+        ) {
+            (None, _) => row(f, "cores", cores.join(", ")),
+            (Some(_), None) => row(f, "cores", "none, and no base has one to lend"),
+            (Some(sandbox), Some(base)) => {
+                let (most, base) = (sandbox.max_cores, &base.name);
+                row(f, "cores", format!("up to {most}, lent by {base}"))
+            }
         }?;
+        match domain.sandbox.map(|sandbox| sandbox.max_download) {
+            None => {}
+            Some(0) => row(f, "downloads", "none")?,
+            Some(most) => row(f, "downloads", format!("up to {}", Size(most)))?,
+        }
+        if let Some(base) = self.base().filter(|_| domain.attachable) {
+            row(f, "console", format!("{} can attach to it", base.name))?;
+        }
         for bank in &at.ram {
             row(
                 f,
@@ -95,6 +115,26 @@ impl System {
             }
         }
         Ok(())
+    }
+
+    fn summarise_channel(
+        &self,
+        f: &mut Formatter<'_>,
+        channel: &Channel,
+        size: u64,
+    ) -> fmt::Result {
+        let name = channel.name();
+        write!(f, "\n\nchannel {name}")?;
+        row(f, "size", format!("{} each way", Size(size)))?;
+        row(f, "memory", Addresses(channel.memory))?;
+        channel.ends.iter().try_for_each(|end| {
+            let (domain, intid) = (&self.domains[end.domain as usize].name, end.intid);
+            let way = match end.guest {
+                0 => format!("through the port channel.{name}"),
+                address => format!("at {address:#x}, with doorbell {intid}"),
+            };
+            row(f, "end", format!("{domain}, {way}"))
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::board::{Board, Device};
+use crate::channel::Channel;
 use crate::elf::Elf;
 use crate::error::{Place, Result, Source, error};
 use crate::layout::Layout;
@@ -18,6 +19,7 @@ pub struct System {
     pub(crate) source: Arc<Source>,
     pub(crate) hardware: Hardware,
     pub(crate) domains: Vec<Domain>,
+    pub(crate) channels: Vec<Channel>,
     pub(crate) layout: Layout,
 }
 
@@ -68,6 +70,10 @@ pub struct Domain {
     pub memory: u64,
     /// The real devices that it owns.
     pub devices: Vec<&'static Device>,
+    /// Its settings as a sandbox, if it has no cores.
+    pub sandbox: Option<Sandbox>,
+    /// Whether the base can attach to its console.
+    pub attachable: bool,
     pub(crate) address: Option<Located<u64>>,
     pub(crate) restart_on_fault: bool,
     pub(crate) software: Software,
@@ -75,6 +81,15 @@ pub struct Domain {
     pub(crate) place: Place,
     /// Where the file gives its memory, or else its name.
     pub(crate) memory_place: Place,
+}
+
+/// The limits of a domain that runs only on cores that it is lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sandbox {
+    /// How many virtual cores it has, and so the most cores that it can be lent.
+    pub max_cores: u32,
+    /// The most bytes in a program that is downloaded into it.
+    pub max_download: u64,
 }
 
 pub(crate) enum Software {
@@ -95,6 +110,8 @@ pub(crate) struct Guest {
 pub(crate) enum Kernel {
     /// A series, such as `6.1`.
     Debian(String),
+    /// A program that ships with Bartizan, such as `sandbox`.
+    Sample(&'static str),
     File(Program),
 }
 
@@ -139,13 +156,14 @@ impl System {
         let text = read::normalise(text);
         let source = Arc::new(Source { path, text });
         let check = || {
-            let (hardware, mut domains, requests) = read::system(boards, &source)?;
+            let (hardware, mut domains, requests, channels) = read::system(boards, &source)?;
             devices::assign(&hardware, &mut domains, &requests)?;
             let system = Self {
                 source: Arc::clone(&source),
-                layout: Layout::new(&hardware, &domains)?,
+                layout: Layout::new(&hardware, &domains, &channels)?,
                 hardware,
                 domains,
+                channels,
             };
             boot::rehearse(&system).map(|()| system)
         };
@@ -175,6 +193,11 @@ impl System {
     /// Its domains in the order of the file, then its monitors. The boot image keeps this order.
     pub fn domains(&self) -> &[Domain] {
         &self.domains
+    }
+
+    /// Its channels, in the order of the file. The boot image keeps this order.
+    pub fn channels(&self) -> &[Channel] {
+        &self.channels
     }
 
     /// The base domain, if there is one.
@@ -222,6 +245,12 @@ impl Domain {
         self.guest().is_some_and(|guest| guest.kernel.is_linux())
     }
 
+    /// How many cores it sees.
+    pub fn virtual_cores(&self) -> u32 {
+        let own = self.cores.len() as u32;
+        self.sandbox.map_or(own, |sandbox| sandbox.max_cores)
+    }
+
     /// Its settings as a monitor, if it is one.
     pub fn monitor(&self) -> Option<&Monitor> {
         match &self.software {
@@ -242,6 +271,7 @@ impl Kernel {
     pub fn is_linux(&self) -> bool {
         match self {
             Self::Debian(_) => true,
+            Self::Sample(_) => false,
             Self::File(program) => program.is_linux(),
         }
     }

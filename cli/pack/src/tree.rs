@@ -1,6 +1,6 @@
 //! Generates the device tree that a domain finds in `x0`.
 
-use bartizan_abi::image::{Emulated, Fill, PAGE, Span, fill};
+use bartizan_abi::image::{Channel, Emulated, Fill, PAGE, Span, fill};
 use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
 use dtoolkit::fdt::Fdt;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
@@ -16,6 +16,12 @@ const LINUX_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1";
 const GIC_PHANDLE: u32 = 1;
 const CLOCK_PHANDLE: u32 = 2;
 const CLOCK_HZ: u32 = 24_000_000;
+
+/// The kinds and triggers of interrupts, in the GIC's binding.
+const SPI: u32 = 0;
+const PPI: u32 = 1;
+const EDGE_RISING: u32 = 1;
+const LEVEL_HIGH: u32 = 4;
 
 /// The binding lists these two timers too, though a domain has neither.
 const SECURE_TIMER_INTID: u32 = 29;
@@ -76,6 +82,11 @@ pub(crate) fn build(system: &System, index: usize, guest: &Guest, initramfs: Opt
     if emulated.mailbox != 0 {
         root = root.child(mailbox(&emulated));
     }
+    for (number, shared) in system.describe_channels().enumerate() {
+        root = channel(&shared, number, index)
+            .into_iter()
+            .fold(root, Node::child);
+    }
     let real = domain.devices.iter().filter_map(|device| real(device));
 
     let mut tree = DeviceTree::new();
@@ -123,8 +134,7 @@ fn cpus(domain: &Domain) -> Node {
     let cpus = Node::new("cpus")
         .with("#address-cells", 1u32)
         .with("#size-cells", 0u32);
-    let count = domain.cores.len().max(1) as u32;
-    (0..count).map(cpu).fold(cpus, Node::child)
+    (0..domain.virtual_cores()).map(cpu).fold(cpus, Node::child)
 }
 
 fn psci() -> Node {
@@ -181,6 +191,22 @@ fn mailbox(emulated: &Emulated) -> Node {
         .with("compatible", "virtio,mmio")
         .interrupts(&[emulated.mailbox_intid])
         .flag("dma-coherent")
+}
+
+/// The node of a channel that the domain at `index` maps.
+fn channel(channel: &Channel, number: usize, index: usize) -> Option<Node> {
+    let end = channel.ends[channel.end_of(index)?];
+    if end.guest == 0 {
+        return None;
+    }
+    let own = Span::new(end.guest, channel.half(0).size);
+    let node = Node::at("channel", &[own, Span::new(own.end(), own.size)])
+        .with("compatible", "bartizan,channel")
+        .with("reg-names", vec!["own", "peer"])
+        .with("interrupts", [SPI, end.intid - 32, EDGE_RISING])
+        .with("label", channel.name())
+        .with("bartizan,index", number as u32);
+    Some(node)
 }
 
 /// The node that the board gives for one of its devices.
@@ -240,9 +266,6 @@ impl Node {
 
     /// Level-triggered interrupts, in the GIC's binding.
     fn interrupts(self, intids: &[u32]) -> Self {
-        const SPI: u32 = 0;
-        const PPI: u32 = 1;
-        const LEVEL_HIGH: u32 = 4;
         let cells = intids.iter().flat_map(|&intid| match intid {
             32.. => [SPI, intid - 32, LEVEL_HIGH],
             _ => [PPI, intid - 16, LEVEL_HIGH],

@@ -145,6 +145,11 @@ impl<'a> Entry<'a> {
         self.value.as_bool() == Some(false)
     }
 
+    pub fn boolean(&self) -> Result<bool> {
+        let value = self.value.as_bool();
+        value.ok_or_else(|| self.expected("true or false"))
+    }
+
     pub fn text(&self) -> Result<&'a str> {
         self.value.as_str().ok_or_else(|| self.expected("a string"))
     }

@@ -23,7 +23,13 @@ const KEYS: &[&str] = &[
     "address",
     "devices",
     "accept",
+    "attachable",
+    "max_cores",
+    "max_download",
 ];
+
+/// What `kernel = "sample:NAME"` can name.
+const SAMPLES: &[&str] = &["sandbox"];
 
 /// Linux keeps 2048 bytes of its command line, and some of them are ours.
 const MAX_CMDLINE: usize = 1900;
@@ -50,19 +56,27 @@ impl Reader<'_> {
         let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
         let restart = table.optional("on_fault", restart)?;
 
+        let attachable = table.optional("attachable", |entry| match role {
+            Role::Base => Err(error!("the base cannot attach to its own console")),
+            _ => entry.boolean(),
+        })?;
+
         let request = self.request(&table)?;
-        let domain = Domain {
+        let mut domain = Domain {
             name: name.to_owned(),
             role,
+            attachable: attachable.unwrap_or(cores.is_empty()),
             cores,
             memory: memory.value,
             devices: Vec::new(),
+            sandbox: None,
             address,
             restart_on_fault: restart.unwrap_or(role == Role::Base),
             software: Software::Guest(self.guest(&table)?),
             place: entry.key_place.clone(),
             memory_place: memory.place,
         };
+        domain.sandbox = self.sandbox(&table, &domain)?;
         Ok((domain, request))
     }
 
@@ -132,6 +146,13 @@ impl Reader<'_> {
     fn kernel(&self, entry: &Entry<'_>) -> Result<Kernel> {
         let name = entry.text()?;
         let lowered = name.trim().to_lowercase();
+        if let Some(sample) = lowered.strip_prefix("sample:").map(str::trim) {
+            let known = SAMPLES.iter().find(|known| **known == sample);
+            return known.map(|name| Kernel::Sample(name)).ok_or_else(|| {
+                error!("there is no sample called `{sample}`")
+                    .suggest(sample, SAMPLES.iter().copied())
+            });
+        }
         let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
             let program = Program::parse(self.file(entry)?);
             let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;

@@ -1,8 +1,10 @@
 //! Reads a system file: its top level here, and each kind of table in a module of its own.
 
+mod channel;
 mod document;
 mod domain;
 mod monitor;
+mod sandbox;
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -13,12 +15,15 @@ use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
 use self::document::{Entry, Table};
 pub(crate) use self::domain::cmdline;
 use crate::board::Board;
+use crate::channel::Channel;
 use crate::devices::Request;
 use crate::error::{Place, Result, Source, error};
 use crate::system::{Domain, Hardware};
 use crate::units::{GIB, KIB, MIB, Size};
 
-const KEYS: &[&str] = &["board", "gic", "cores", "memory", "domain", "monitor"];
+const KEYS: &[&str] = &[
+    "board", "gic", "cores", "memory", "domain", "monitor", "channel",
+];
 /// The console's tags for lines that come from no domain.
 const RESERVED_NAMES: &[&str] = &["hv", "proxy", "agent"];
 /// Anything less is more likely a number of MiB that has lost its unit.
@@ -67,11 +72,10 @@ fn contents(path: &Path, limit: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Returns the hardware, the domains, and what each domain asks for in the way of devices.
-pub(crate) fn system(
-    boards: &'static [Board],
-    source: &Source,
-) -> Result<(Hardware, Vec<Domain>, Vec<Request>)> {
+/// The hardware, the domains, what each domain asks for in the way of devices, and the channels.
+type Contents = (Hardware, Vec<Domain>, Vec<Request>, Vec<Channel>);
+
+pub(crate) fn system(boards: &'static [Board], source: &Source) -> Result<Contents> {
     let document = document::parse(&source.text)?;
     let top = Table::new("the system file", 0..0, document.get_ref());
     top.allow(KEYS)?;
@@ -107,7 +111,10 @@ pub(crate) fn system(
         let monitor = reader.monitor(&entry)?;
         reader.domains.push(monitor);
     }
-    Ok((reader.hardware, reader.domains, requests))
+    let channels = named_tables(&top, "channel")?.into_iter().enumerate();
+    let channels = channels.map(|(number, entry)| reader.channel(&entry, number));
+    let channels = channels.collect::<Result<_>>()?;
+    Ok((reader.hardware, reader.domains, requests, channels))
 }
 
 /// The entry of each `[KIND.NAME]`.
@@ -198,11 +205,8 @@ impl Reader<'_> {
     /// Checks that `entry`'s key can name one more domain.
     fn check_name(&self, entry: &Entry<'_>) -> Result<()> {
         let name = entry.key;
-        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-        let error = if !(1..=MAX_NAME).contains(&name.len()) || !name.chars().all(allowed) {
-            error!("{name:?} cannot name a domain")
-                .help(format!("use up to {MAX_NAME} letters, digits, `-` and `_`"))
-        } else if RESERVED_NAMES.contains(&name) {
+        check_spelling(entry, "domain")?;
+        let error = if RESERVED_NAMES.contains(&name) {
             error!("`{name}` cannot name a domain: the console's [{name}] tag is taken")
         } else if let Some(other) = self.domains.iter().find(|other| other.name == name) {
             error!("there is already a domain called `{name}`").against(&other.place, "here")
@@ -251,6 +255,18 @@ impl Reader<'_> {
         };
         bytes.map_err(|error| error.context(format!("cannot read {}", path.display())))
     }
+}
+
+/// Checks that `entry`'s key can name a `kind` of thing.
+fn check_spelling(entry: &Entry<'_>, kind: &str) -> Result<()> {
+    let name = entry.key;
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    if (1..=MAX_NAME).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(error!("{name:?} cannot name a {kind}")
+        .at(&entry.key_place)
+        .help(format!("use up to {MAX_NAME} letters, digits, `-` and `_`")))
 }
 
 /// Refuses a key that is kept for a feature that this version lacks.

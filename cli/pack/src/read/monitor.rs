@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 use crate::monitor::{self, KERNEL_INTEGRITY};
 use crate::system::{Domain, Monitor, Role, Software};
 
-const KEYS: &[&str] = &["payload", "watch", "core", "period", "memory"];
+const KEYS: &[&str] = &["payload", "watch", "core", "period", "memory", "attachable"];
 const DEFAULT_PERIOD: Duration = Duration::from_millis(500);
 const PERIODS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
 
@@ -32,6 +32,7 @@ impl Reader<'_> {
         let core = table.required("core", "3", claim)?;
         let period = table.optional("period", period)?;
         let memory = table.optional("memory", |entry| Ok(entry.locate(memory(entry)?)))?;
+        let attachable = table.optional("attachable", Entry::boolean)?;
         let example = format!("{KERNEL_INTEGRITY:?}");
         let payload = table.required("payload", &example, |entry| self.payload(entry))?;
 
@@ -49,6 +50,8 @@ impl Reader<'_> {
             cores: vec![core.value],
             memory: memory.as_ref().map_or(enough, |memory| memory.value),
             devices: Vec::new(),
+            sandbox: None,
+            attachable: attachable.unwrap_or(false),
             address: None,
             restart_on_fault: false,
             software: Software::Monitor(monitor),

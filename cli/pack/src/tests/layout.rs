@@ -9,7 +9,7 @@ use crate::System;
 use crate::units::{GIB, MIB};
 
 /// Asserts everything about an image's memory that the hypervisor relies on.
-fn assert_isolated(system: &System) {
+pub(super) fn assert_isolated(system: &System) {
     let packed = Packed::new(system);
     let mut used = vec![packed.image.span()];
     for (domain, wanted) in packed.system.domains.iter().zip(system.domains()) {
@@ -26,12 +26,15 @@ fn assert_isolated(system: &System) {
         let watched = packed.system.domains.get(domain.watch as usize);
         assert!(domain.tables.size >= domain.table_bytes(watched));
         used.push(domain.tables);
+        used.extend(Some(domain.sandbox.downloads).filter(|store| store.size > 0));
 
         let loads = domain.loads.iter().map(|l| Span::new(l.guest, l.file.size));
         for span in loads.chain(domain.fills.iter().map(|fill| fill.guest)) {
             assert!(domain.ram.iter().any(|b| b.guest_span().contains(span)));
         }
     }
+
+    used.extend(packed.system.channels.iter().map(|channel| channel.memory));
 
     let banks = system.board().memory.banks_of(system.memory());
     for (index, &span) in used.iter().enumerate() {

@@ -1,10 +1,12 @@
 //! Tests of the whole crate, and the small files and parts that they are made from.
 
 mod boards;
+mod channels;
 mod files;
 mod image;
 mod layout;
 mod programs;
+mod sandboxes;
 mod trees;
 
 use std::fs;
@@ -136,6 +138,10 @@ impl Parts for TestParts {
     fn debian_kernel(&mut self, series: &str) -> anyhow::Result<Vec<u8>> {
         anyhow::ensure!(series == "6.1", "Debian has no such kernel");
         Ok(linux())
+    }
+
+    fn sample(&mut self, name: &str) -> anyhow::Result<Vec<u8>> {
+        Ok(format!("the sample {name}").into())
     }
 
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> anyhow::Result<Vec<u8>> {

@@ -26,11 +26,11 @@ const SYSTEM: &str = r#"
     cmdline = "x\n  y"
 "#;
 
-struct Tree(DeviceTree);
+pub(super) struct Tree(DeviceTree);
 
 impl Tree {
     /// The tree of the domain called `name`, with every filled-in byte set to 0xFF.
-    fn of(packed: &Packed, name: &str) -> Self {
+    pub fn of(packed: &Packed, name: &str) -> Self {
         let domain = packed.domain(name);
         let size = packed.image.contents(name).unwrap().tree.unwrap().size;
         let mut bytes = packed.read(name, domain.argument, size as usize);
@@ -42,16 +42,16 @@ impl Tree {
         Self(DeviceTree::from_fdt(&Fdt::new(&bytes).unwrap()))
     }
 
-    fn has(&self, path: &str) -> bool {
+    pub fn has(&self, path: &str) -> bool {
         self.0.find_node(path).is_some()
     }
 
-    fn bytes(&self, path: &str, name: &str) -> Vec<u8> {
+    pub fn bytes(&self, path: &str, name: &str) -> Vec<u8> {
         let node = self.0.find_node(path).expect(path);
         node.property(name).expect(name).value().to_vec()
     }
 
-    fn cells(&self, path: &str, name: &str) -> Vec<u32> {
+    pub fn cells(&self, path: &str, name: &str) -> Vec<u32> {
         let bytes = self.bytes(path, name);
         let cells = bytes.as_chunks().0.iter();
         cells.copied().map(u32::from_be_bytes).collect()
