@@ -1,0 +1,20 @@
+//! Type enforcement, after the hardware access vector cache of Fiorin et al.
+//!
+//! A policy is compiled on the host into a [`Table`]. On the device a [`Server`] holds the table in
+//! force, and each core asks through its own [`Cache`]. Nothing but the compiler allocates.
+
+#![cfg_attr(not(any(test, feature = "compile")), no_std)]
+#![forbid(unsafe_code)]
+
+pub mod audit;
+mod cache;
+pub mod class;
+#[cfg(feature = "compile")]
+pub mod compile;
+mod server;
+pub mod table;
+
+pub use cache::{Cache, Counters, Label, Vector};
+pub use class::{Class, Permission};
+pub use server::{Bank, Refusal, Server};
+pub use table::{Decision, Name, Table, Type};

@@ -1,0 +1,181 @@
+//! The security server: the policy in force, which answers the caches' misses.
+//!
+//! A new policy is copied into a spare bank and checked there, with no lock that a miss needs. The
+//! two banks then change places. Each core drops its cache when it next misses or calls
+//! [`Server::refresh`], and a load is over once [`Server::is_current`] holds for every cache.
+
+use core::mem;
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use spin::RelaxStrategy;
+use spin::mutex::TicketMutex;
+use zerocopy::IntoBytes;
+
+use crate::audit::Record;
+use crate::cache::{Cache, Key, Label, Vector};
+use crate::class::{Class, Permission};
+use crate::table::{self, MAX_BYTES, Name, Table, Type};
+
+/// How many words are copied between two pauses.
+const STRIDE: usize = 256;
+
+/// Room for one policy.
+pub struct Bank {
+    /// The type of each fixed label, of which there are `labels`.
+    types: [Type; Label::FIXED],
+    labels: usize,
+    served: u64,
+    length: usize,
+    words: [u32; MAX_BYTES / size_of::<u32>()],
+}
+
+impl Bank {
+    /// Holds a policy that denies everything. It is all zeros.
+    pub const EMPTY: Self = Self {
+        types: [Type(0); _],
+        labels: 0,
+        served: 0,
+        length: 0,
+        words: [0; _],
+    };
+
+    #[inline(always)]
+    fn table(&self) -> Table<'_> {
+        Table::new(&self.words[..self.length]).unwrap_or_default()
+    }
+
+    fn type_of(&self, label: Label) -> Type {
+        match label.0.checked_sub(Label::FIXED as u16) {
+            Some(index) => Type(index),
+            None if usize::from(label.0) < self.labels => self.types[usize::from(label.0)],
+            None => Type(u16::MAX),
+        }
+    }
+}
+
+/// Why a policy was not loaded. The old one is still in force.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It is not a table.
+    Table(table::Error),
+    /// Its version is not above that of the one in force.
+    NotNewer,
+    /// It lacks the type of that fixed label.
+    MissingType(Label),
+    /// Another load is under way.
+    Busy,
+}
+
+/// The policy in force. `R` is how a core waits for a lock.
+pub struct Server<'a, R> {
+    active: TicketMutex<&'a mut Bank, R>,
+    spare: TicketMutex<&'a mut Bank, R>,
+    /// How many policies have been loaded. It changes only while `active` is locked.
+    sequence: AtomicUsize,
+}
+
+impl<'a, R: RelaxStrategy> Server<'a, R> {
+    /// A server that denies everything until its first load. The banks start [`Bank::EMPTY`].
+    pub fn new([active, spare]: &'a mut [Bank; 2]) -> Self {
+        Self {
+            active: TicketMutex::new(active),
+            spare: TicketMutex::new(spare),
+            sequence: AtomicUsize::new(0),
+        }
+    }
+
+    /// What `source` may do to `target`. Only the core that owns `cache` may ask.
+    ///
+    /// A hit takes no lock. It stays a function so that its instructions can be counted.
+    #[inline(never)]
+    pub fn lookup(&self, cache: &Cache, source: Label, target: Label, class: Class) -> Vector {
+        let key = Key::new(source, target, class);
+        cache.find(key).unwrap_or_else(|| self.miss(cache, key))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn miss(&self, cache: &Cache, key: Key) -> Vector {
+        let (source, target, class) = key.parts();
+        let bank = self.active.lock();
+        self.catch_up(cache, &bank);
+        let (source, target) = (bank.type_of(source), bank.type_of(target));
+        let vector = bank.table().decide(source, target, class).into();
+        cache.insert(key, vector);
+        vector
+    }
+
+    /// Drops what `cache` holds of an older policy. Its core calls this between two actions.
+    #[inline]
+    pub fn refresh(&self, cache: &Cache) {
+        if !self.is_current(cache) {
+            self.catch_up(cache, &self.active.lock());
+        }
+    }
+
+    /// Whether `cache` holds nothing of an older policy. Any core may ask.
+    pub fn is_current(&self, cache: &Cache) -> bool {
+        cache.sequence() == self.sequence.load(Ordering::Acquire)
+    }
+
+    fn catch_up(&self, cache: &Cache, locked: &Bank) {
+        if !self.is_current(cache) {
+            cache.flush(self.sequence.load(Ordering::Relaxed), locked.served);
+        }
+    }
+
+    /// Shows `read` the table in force and its sequence number. Misses wait meanwhile.
+    pub fn with_table<T>(&self, read: impl FnOnce(Table<'_>, usize) -> T) -> T {
+        let bank = self.active.lock();
+        read(bank.table(), self.sequence.load(Ordering::Relaxed))
+    }
+
+    /// The line for the log, if the policy in force has names for all of these.
+    pub fn record(&self, source: Label, target: Label, permission: Permission) -> Option<Record> {
+        let bank = self.active.lock();
+        let (source, target) = (bank.type_of(source), bank.type_of(target));
+        Record::new(&bank.table(), source, target, permission)
+    }
+
+    /// Puts a table of `length` bytes in force, with `labels` as the types of the fixed labels.
+    ///
+    /// `copy` fills a buffer from the given offset. Each byte is asked for once, and only the copy is
+    /// checked. `pause` is called at short intervals, and may ask for decisions.
+    pub fn load<'n>(
+        &self,
+        labels: impl IntoIterator<Item = &'n [u8; Name::MAX]>,
+        length: usize,
+        mut copy: impl FnMut(usize, &mut [u8]),
+        mut pause: impl FnMut(),
+    ) -> Result<(), Refusal> {
+        let mut spare = self.spare.try_lock().ok_or(Refusal::Busy)?;
+        let bank = &mut **spare;
+        if length > MAX_BYTES || !length.is_multiple_of(size_of::<u32>()) {
+            return Err(Refusal::Table(table::Error::Damaged));
+        }
+        bank.length = length / size_of::<u32>();
+        for (index, words) in bank.words[..bank.length].chunks_mut(STRIDE).enumerate() {
+            copy(index * STRIDE * size_of::<u32>(), words.as_mut_bytes());
+            pause();
+        }
+
+        let table = Table::new(&bank.words[..bank.length]).map_err(Refusal::Table)?;
+        table.verify(&mut pause).map_err(Refusal::Table)?;
+        if self.with_table(|old, sequence| sequence > 0 && table.version() <= old.version()) {
+            return Err(Refusal::NotNewer);
+        }
+        bank.served = table.served_classes();
+        bank.labels = 0;
+        for (slot, name) in bank.types.iter_mut().zip(labels) {
+            let missing = Refusal::MissingType(Label(bank.labels as u16));
+            *slot = table.find_type(&Name(*name)).ok_or(missing)?;
+            bank.labels += 1;
+            pause();
+        }
+
+        let mut active = self.active.lock();
+        mem::swap(&mut *active, &mut *spare);
+        self.sequence.fetch_add(1, Ordering::Release);
+        Ok(())
+    }
+}

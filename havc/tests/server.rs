@@ -1,0 +1,305 @@
+//! The cache never changes an answer, and a load is all or nothing.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use bartizan_havc::class::{channel, core};
+use bartizan_havc::compile::Policy;
+use bartizan_havc::table::{Error, Header, MAX_BYTES};
+use bartizan_havc::{Bank, Cache, Class, Counters, Label, Name, Permission, Refusal, Type, Vector};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+struct Yield;
+
+impl spin::RelaxStrategy for Yield {
+    fn relax() {
+        std::thread::yield_now();
+    }
+}
+
+type Server<'a> = bartizan_havc::Server<'a, Yield>;
+
+const TYPES: u16 = 24;
+const GUEST: Class = Class(Class::FIRST_GUEST as u8);
+
+fn banks() -> Box<[Bank; 2]> {
+    let banks = Box::from_iter((0..2).map(|_| Bank::EMPTY));
+    banks.try_into().ok().unwrap()
+}
+
+fn name(index: u16) -> Name {
+    Name::new(&format!("t{index}")).unwrap()
+}
+
+/// Loads `bytes`, with `t0`, `t1` and so on as the fixed labels.
+fn load(server: &Server, bytes: &[u8]) -> Result<(), Refusal> {
+    let labels = Vec::from_iter((0..TYPES).map(|index| name(index).0));
+    let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
+    server.load(&labels, bytes.len(), copy, || ())
+}
+
+/// A policy in which the mask that each source has on each target tells `variant`. The variants also
+/// number their types differently.
+fn policy(variant: u16) -> Policy {
+    let permissions = String::from_iter((0..32).map(|bit| format!("p{bit} ")));
+    let mut text = format!("class c class c {{ {permissions} }} permissive t3;");
+    text.extend((0..variant).map(|extra| format!("type a{extra};")));
+    for source in 0..TYPES {
+        text += &format!("type t{source};");
+        for target in 0..TYPES {
+            let (own, other) = (variant % 8, 8 + (source * 7 + target) % 24);
+            text += &format!("allow t{source} t{target}:c {{ p{own} p{other} }};");
+        }
+        text += &format!("auditallow t{source} self:c *; dontaudit t{source} t1:c ~p9;");
+    }
+    Policy::compile(&text).unwrap()
+}
+
+fn uncached(policy: &Policy, source: u16, target: u16) -> Vector {
+    let table = policy.table();
+    let [source, target] = [source, target].map(|index| table.find_type(&name(index)).unwrap());
+    table.decide(source, target, GUEST).into()
+}
+
+fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(6),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+#[test]
+fn the_cached_answer_is_the_uncached_one_across_evictions() {
+    let (policy, mut banks) = (policy(1), banks());
+    let server = Server::new(&mut banks);
+    load(&server, &policy.encode(1)).unwrap();
+    proptest!(seeded(8), |(keys in prop::collection::vec((0..TYPES, 0..TYPES), 3000))| {
+        for entries in Cache::SIZES {
+            let cache = Cache::new(entries).unwrap();
+            for &(source, target) in &keys {
+                let cached = server.lookup(&cache, Label(source), Label(target), GUEST);
+                prop_assert_eq!(cached, uncached(&policy, source, target));
+            }
+            let Counters { hits, misses, evictions } = cache.counters();
+            prop_assert_eq!(hits + misses, keys.len() as u64);
+            prop_assert_eq!((hits > 0, evictions > 0), (entries > 0, entries > 0));
+            prop_assert!(entries == 0 || misses - evictions <= entries as u64);
+        }
+    });
+}
+
+#[test]
+fn keys_that_differ_in_any_one_bit_are_kept_apart() {
+    let mut banks = banks();
+    let server = Server::new(&mut banks);
+    load(&server, &policy(0).encode(1)).unwrap();
+    for key in 0..200u64 {
+        for bit in 0..40 {
+            let cache = Cache::new(32).unwrap();
+            for key in [key, key ^ 1 << bit] {
+                let (source, target) = (Label(key as u16), Label((key >> 16) as u16));
+                server.lookup(&cache, source, target, Class((key >> 32) as u8));
+            }
+            assert_eq!(cache.counters().hits, 0, "{key} {bit}");
+        }
+    }
+}
+
+#[test]
+fn no_core_gives_a_stale_answer_once_a_racing_load_is_over() {
+    const LOADS: u64 = 60;
+    let (policies, mut banks) = (Vec::from_iter((0..8).map(policy)), banks());
+    let server = Server::new(&mut banks);
+    load(&server, &policies[0].encode(0)).unwrap();
+    let caches = [32, 256].map(|entries| Cache::new(entries).unwrap());
+    let (begun, over, done) = (AtomicU64::new(0), AtomicU64::new(0), AtomicBool::new(false));
+    let core = |cache: &Cache| {
+        for turn in (0..=u16::MAX)
+            .cycle()
+            .take_while(|_| !done.load(Ordering::SeqCst))
+        {
+            // Mostly a few keys, so that old entries would go on hitting.
+            let (source, target) = (turn % 3, if turn % 512 == 0 { turn % 23 } else { 0 });
+            let oldest = over.load(Ordering::SeqCst);
+            let answer = server.lookup(cache, Label(source), Label(target), GUEST);
+            let mut lawful = oldest..=begun.load(Ordering::SeqCst);
+            let gives = |version| uncached(&policies[version as usize % 8], source, target);
+            assert!(
+                lawful.any(|version| gives(version) == answer),
+                "stale after {oldest}"
+            );
+            if turn % 100 == 0 {
+                server.refresh(cache);
+                std::thread::yield_now();
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        let cores = caches.each_ref().map(|cache| scope.spawn(|| core(cache)));
+        for version in 1..=LOADS {
+            begun.store(version, Ordering::SeqCst);
+            load(&server, &policies[version as usize % 8].encode(version)).unwrap();
+            while !caches.iter().all(|cache| server.is_current(cache))
+                && !cores.iter().any(|core| core.is_finished())
+            {
+                std::thread::yield_now();
+            }
+            over.store(version, Ordering::SeqCst);
+        }
+        done.store(true, Ordering::SeqCst);
+    });
+    assert!(caches.iter().all(|cache| cache.counters().hits > 0));
+}
+
+#[test]
+fn a_miss_never_mixes_a_new_answer_with_old_ones() {
+    let (old, new, mut banks) = (policy(0), policy(1), banks());
+    let (server, cache) = (Server::new(&mut banks), Cache::new(256).unwrap());
+    load(&server, &old.encode(1)).unwrap();
+    let ask = |source| server.lookup(&cache, Label(source), Label(0), GUEST);
+    assert_eq!(ask(0), uncached(&old, 0, 0));
+    load(&server, &new.encode(2)).unwrap();
+    assert!(!server.is_current(&cache));
+    assert_eq!(
+        [ask(1), ask(0)],
+        [1, 0].map(|source| uncached(&new, source, 0))
+    );
+}
+
+#[test]
+fn a_refused_policy_leaves_the_old_one_in_force() {
+    let (old, new, mut banks) = (policy(0), policy(1), banks());
+    let server = Server::new(&mut banks);
+    load(&server, &old.encode(5)).unwrap();
+    let good = new.encode(6);
+    let mut unsorted = good.clone();
+    unsorted[size_of::<Header>()..][..8].rotate_left(4);
+    let mut wild_choice = good.clone();
+    wild_choice[good.len() - 3] = 0xFF;
+    let damaged = Refusal::Table(Error::Damaged);
+    let partial = Policy::compile("type t0; type t2;").unwrap();
+    for (bytes, refusal) in [
+        (new.encode(4), Refusal::NotNewer),
+        (new.encode(5), Refusal::NotNewer),
+        (partial.encode(6), Refusal::MissingType(Label(1))),
+        (vec![], Refusal::Table(Error::Foreign)),
+        (vec![7; 4096], Refusal::Table(Error::Foreign)),
+        (good[..good.len() - 4].to_vec(), damaged),
+        (good[..good.len() - 1].to_vec(), damaged),
+        ([&good[..], &[0; 4]].concat(), damaged),
+        (vec![0; MAX_BYTES + 4], damaged),
+        (unsorted, damaged),
+        (wild_choice, damaged),
+    ] {
+        assert_eq!(load(&server, &bytes), Err(refusal));
+        let answer = server.lookup(&Cache::new(0).unwrap(), Label(0), Label(2), GUEST);
+        assert_eq!(answer, uncached(&old, 0, 2));
+    }
+    assert_eq!(load(&server, &good), Ok(()));
+}
+
+#[test]
+fn a_load_holds_up_no_decision_and_shuts_out_another_load() {
+    let (old, mut banks) = (policy(0), banks());
+    let server = Server::new(&mut banks);
+    load(&server, &old.encode(1)).unwrap();
+    let (bytes, mut pauses) = (policy(1).encode(2), 0);
+    let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
+    let pause = || {
+        pauses += 1;
+        assert_eq!(load(&server, &bytes), Err(Refusal::Busy));
+        let answer = server.lookup(&Cache::new(0).unwrap(), Label(0), Label(2), GUEST);
+        assert_eq!(answer, uncached(&old, 0, 2));
+    };
+    server.load([], bytes.len(), copy, pause).unwrap();
+    assert!(pauses > bytes.len() / 1024);
+}
+
+#[test]
+fn what_no_policy_names_is_denied() {
+    let mut banks = banks();
+    let (server, cache) = (Server::new(&mut banks), Cache::new(32).unwrap());
+    assert_eq!(
+        server.lookup(&cache, Label(0), Label(0), GUEST).allowed(),
+        0
+    );
+    load(&server, &policy(0).encode(0)).unwrap();
+    server.refresh(&cache);
+    for stranger in [
+        Label(TYPES),
+        Label::of(Type(TYPES)),
+        Label::of(Type(4096)),
+        Label(u16::MAX),
+    ] {
+        for (source, target) in [(stranger, Label(0)), (Label(0), stranger)] {
+            assert_eq!(server.lookup(&cache, source, target, GUEST).allowed(), 0);
+        }
+    }
+    let lend = server.lookup(&cache, Label(0), Label(0), core::LEND.class);
+    assert!(!lend.allows(core::LEND) && lend.logs(core::LEND));
+}
+
+#[test]
+fn each_kind_of_rule_has_its_effect_and_its_line() {
+    let mut text = String::from_iter((0..TYPES).map(|index| format!("type t{index};")));
+    text += "class channel class channel { ring write read } permissive t1;
+        allow t0 t2:channel { read write }; auditallow t0 t2:channel { write ring };
+        dontaudit { t0 t1 } t3:channel ring;";
+    let mut banks = banks();
+    let (server, cache) = (Server::new(&mut banks), Cache::new(32).unwrap());
+    load(&server, &Policy::compile(&text).unwrap().encode(0)).unwrap();
+    let outcome = |source, target, permission: Permission| {
+        let (source, target) = (Label(source), Label(target));
+        let vector = server.lookup(&cache, source, target, permission.class);
+        let record = server.record(source, target, permission).unwrap();
+        let line = vector.logs(permission).then(|| record.to_string());
+        (vector.allows(permission), line.unwrap_or_default())
+    };
+    let line = |what, source, end| {
+        format!("avc:  {what} for  scontext=u:r:{source} tcontext=u:r:t2 tclass=channel{end}")
+    };
+    assert_eq!(outcome(0, 2, channel::READ), (true, String::new()));
+    assert_eq!(
+        outcome(0, 2, channel::WRITE),
+        (true, line("granted  { write }", "t0", ""))
+    );
+    let denied = |source, end| line("denied  { ring }", source, end);
+    assert_eq!(
+        outcome(0, 2, channel::RING),
+        (false, denied("t0", " permissive=0"))
+    );
+    assert_eq!(
+        outcome(1, 2, channel::RING),
+        (true, denied("t1", " permissive=1"))
+    );
+    assert_eq!(outcome(0, 3, channel::RING), (false, String::new()));
+    assert_eq!(outcome(1, 3, channel::RING), (true, String::new()));
+}
+
+#[test]
+fn no_damage_makes_the_server_panic_or_forge_a_line() {
+    let (good, mut banks) = (policy(0).encode(1), banks());
+    let damage = (
+        prop_oneof![0..size_of::<Header>(), 0..good.len()],
+        any::<u8>(),
+    );
+    let banks = std::cell::RefCell::new(&mut banks);
+    proptest!(seeded(300), |(changes in prop::collection::vec(damage, 1..6))| {
+        let mut bytes = good.clone();
+        changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        let mut banks = banks.borrow_mut();
+        let server = Server::new(&mut banks);
+        if load(&server, &bytes).is_ok() {
+            let cache = Cache::new(32).unwrap();
+            for index in 0..64 {
+                let (source, class) = (Label::of(Type(index.into())), Class(index / 2));
+                server.lookup(&cache, source, Label(0), class);
+                if let Some(record) = server.record(source, Label(0), Permission::new(GUEST, index)) {
+                    prop_assert!(record.to_string().bytes().all(|b| (b' '..=b'~').contains(&b)));
+                }
+            }
+        }
+    });
+}
