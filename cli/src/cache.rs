@@ -85,6 +85,8 @@ mod tests {
         let fills = AtomicUsize::new(0);
         let fill = |folder: &Path| {
             fills.fetch_add(1, Ordering::Relaxed);
+            let rival = File::open(root.path().join("locks/thing"))?.try_lock();
+            assert!(matches!(rival, Err(TryLockError::WouldBlock)));
             Ok(fs::write(folder.join("file"), vec![7; 1 << 20])?)
         };
         std::thread::scope(|scope| {
