@@ -6,6 +6,7 @@ use bartizan_guest::gic::DEFAULT_PRIORITY;
 use bartizan_guest::gic::State::{Active, Enabled, Pending};
 use bartizan_guest::gic::register::gicr;
 
+use super::device::a_ringing_device_follows_its_target;
 use super::*;
 use crate::check::{Checks, checks, ensure, wait_until};
 use crate::helper::Helper;
@@ -20,12 +21,13 @@ pub const CHECKS: Checks = checks![
     a_core_configures_exactly_the_redistributor_it_names,
 ];
 
-/// QEMU's own GICv2 ties a pending edge to each target of the moment, so it fails these.
+/// QEMU's own GICv2 keeps an SPI pending or active for each core apart, so it fails these.
 pub const MIGRATION_CHECKS: Checks = checks![
     an_spi_with_two_targets_arrives_once,
     a_pending_spi_follows_its_target,
     an_active_spi_moves_only_once_it_ends,
     an_spi_that_keeps_moving_arrives_exactly_once,
+    a_ringing_device_follows_its_target,
 ];
 
 fn an_spi_goes_to_its_target_alone() -> Outcome {
