@@ -157,7 +157,7 @@ list!(
 );
 list!(
     /// Values to fill in at each boot.
-    Fills: [Fill; 4]
+    Fills: [Fill; 8]
 );
 
 /// Everything that the hypervisor knows about a system.
@@ -284,6 +284,9 @@ pub struct Domain {
     pub ram: Banks,
     /// Real devices.
     pub devices: Devices,
+    /// One bit for each of [`Domain::devices`] that replaces something which the board's emulator
+    /// lacks. The real board withholds these.
+    pub stand_ins: u64,
     /// One bit for each real shared interrupt, which keeps its INTID in the domain.
     pub interrupts: [u64; MAX_INTIDS / 64],
     /// Where its emulated devices are.
@@ -373,6 +376,10 @@ pub mod fill {
     pub const IDENTITY: u64 = 2;
     /// The six bytes of the board's Ethernet address. Left as loaded if the firmware gave none.
     pub const MAC_ADDRESS: u64 = 3;
+    /// Turns a device tree's `status` to `fail` on the board's emulator.
+    pub const FAIL_IF_EMULATED: u64 = 4;
+    /// Turns a device tree's `status` to `fail` on the real board.
+    pub const FAIL_IF_REAL: u64 = 5;
 }
 
 /// A value that is known only on the device.
@@ -413,6 +420,13 @@ impl Domain {
             0 => (self.sandbox.vcpus as usize).clamp(1, MAX_CORES),
             own => own,
         }
+    }
+
+    /// The devices that it gets on the real board, or on that board's emulator.
+    pub fn fitted_devices(&self, emulated: bool) -> impl Iterator<Item = &Mapping> {
+        let fitted = move |index: usize| emulated || self.stand_ins & 1 << index == 0;
+        let devices = self.devices.iter().enumerate();
+        devices.filter_map(move |(index, device)| fitted(index).then_some(device))
     }
 
     /// How large [`Domain::tables`] must be, given the domain that this one watches.

@@ -21,6 +21,8 @@ pub struct Firmware {
     pub has_smmu: bool,
     /// The board has a watchdog that works.
     pub has_watchdog: bool,
+    /// This is an emulator that lacks some of the board's devices.
+    pub is_emulated: bool,
 }
 
 fn bytes<'a>(node: &FdtNode<'a>, name: &str) -> Option<&'a [u8]> {

@@ -8,15 +8,16 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod access;
+pub mod channel;
 pub mod console;
 pub mod devices;
+pub mod download;
 pub mod features;
 pub mod firmware;
 pub mod ids;
 pub mod load;
 pub mod memory;
 mod pl011;
-pub mod power;
 pub mod psci;
 pub mod syndrome;
 pub mod tables;
@@ -34,6 +35,10 @@ pub mod kernel;
 
 /// A fair lock, so that a wait for it is bounded. None is held across unbounded work.
 pub type Lock<T> = spin::mutex::TicketMutex<T, Yield>;
+
+/// A lock that only one domain's cores take, so that its unfairness costs nobody else. A fair one
+/// would crawl under an emulator, which may not be running the core whose turn it is.
+pub type OwnLock<T> = spin::mutex::SpinMutex<T, Yield>;
 
 /// Waits with `YIELD`, on which an emulator that runs cores in turn moves on to the next.
 pub struct Yield;

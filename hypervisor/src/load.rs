@@ -1,10 +1,11 @@
 //! Putting a domain's memory into the state that it boots from.
 
-use bartizan_abi::image::{Domain, Fill, MAX_IDENTITY, Span, fill};
+use bartizan_abi::image::{Domain, Fill, Load, MAX_IDENTITY, Span, fill};
 use sha2::{Digest, Sha256};
+use zerocopy::IntoBytes;
 
 use crate::firmware::Firmware;
-use crate::ids::{DomainId, GuestAddr};
+use crate::ids::{DomainId, GuestAddr, PhysAddr};
 use crate::memory::{CHUNK, Memory, chunks, locate};
 
 /// One boot of one domain.
@@ -15,33 +16,54 @@ pub struct Boot<'a> {
     pub generation: u64,
     /// Its description, which [`validate`](crate::validate) has accepted.
     pub domain: &'a Domain,
-    /// The bytes of each of its loads.
-    pub files: &'a [&'a [u8]],
+    /// The segments that replace its program, if it is a sandbox with a download.
+    pub downloaded: Option<&'a [Load]>,
     /// The source of its fills.
     pub firmware: &'a Firmware,
 }
 
 impl Boot<'_> {
     /// Zeroes the domain's RAM, copies its files in and writes its fills, all of it out to the
-    /// point of coherency. Calls `pause` after each short step.
-    pub fn load(&self, memory: &impl Memory, mut pause: impl FnMut()) {
+    /// point of coherency. Calls `pause` after each short step, and gives up if that fails.
+    pub fn load<'f, E>(
+        &self,
+        memory: &impl Memory,
+        file: impl Fn(&Load) -> &'f [u8],
+        mut pause: impl FnMut() -> Result<(), E>,
+    ) -> Result<(), E> {
         for chunk in chunks(&self.domain.ram) {
             memory.zero(chunk);
             memory.flush(chunk);
-            pause();
+            pause()?;
         }
-        for (load, file) in self.domain.loads.iter().zip(self.files) {
-            for (chunk, index) in file.chunks(CHUNK as usize).zip(0..) {
+        // Words, so that it is copied a word at a time.
+        let mut buffer = [0u64; MAX_IDENTITY / 8];
+        let buffer = buffer.as_mut_bytes();
+        for segment in self.downloaded.unwrap_or_default() {
+            for offset in (0..segment.file.size).step_by(buffer.len()) {
+                let part = &mut buffer[..MAX_IDENTITY.min((segment.file.size - offset) as usize)];
+                memory.read(PhysAddr(segment.file.start + offset), part);
+                self.write(memory, GuestAddr(segment.guest + offset), part);
+                pause()?;
+            }
+        }
+        let replaced = self
+            .downloaded
+            .map_or(0, |_| self.domain.sandbox.program_loads);
+        for load in self.domain.loads.iter().skip(replaced as usize) {
+            for (chunk, index) in file(load).chunks(CHUNK as usize).zip(0..) {
                 self.write(memory, GuestAddr(load.guest + index * CHUNK), chunk);
-                pause();
+                pause()?;
             }
         }
         for (fill, index) in self.domain.fills.iter().zip(0..) {
-            let value = &mut [0; MAX_IDENTITY][..fill.guest.size as usize];
+            let value = &mut buffer[..fill.guest.size as usize];
+            value.fill(0);
             if self.value(fill, index, value).is_some() {
                 self.write(memory, GuestAddr(fill.guest.start), value);
             }
         }
+        Ok(())
     }
 
     fn write(&self, memory: &impl Memory, to: GuestAddr, bytes: &[u8]) {
@@ -61,6 +83,8 @@ impl Boot<'_> {
             }
             fill::IDENTITY => copy(value, &self.firmware.identity),
             fill::MAC_ADDRESS => copy(value, &self.firmware.mac_address?),
+            fill::FAIL_IF_EMULATED if self.firmware.is_emulated => copy(value, b"fail"),
+            fill::FAIL_IF_REAL if !self.firmware.is_emulated => copy(value, b"fail"),
             _ => return None,
         }
         Some(())

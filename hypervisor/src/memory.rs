@@ -7,9 +7,9 @@ use crate::ids::{GuestAddr, PhysAddr};
 
 /// Domains' RAM, by physical address. Guests may change it at any moment, so it is only copied.
 pub trait Memory {
-    /// Copies out. Aligned pairs of bytes are read at once.
+    /// Copies out. An aligned integer is read at once.
     fn read(&self, from: PhysAddr, into: &mut [u8]);
-    /// Copies in. Aligned pairs of bytes are written at once.
+    /// Copies in. An aligned integer is written at once.
     fn write(&self, to: PhysAddr, bytes: &[u8]);
     /// Fills whole pages with zeros.
     fn zero(&self, pages: Span);
@@ -21,6 +21,12 @@ pub trait Memory {
 /// A guest named memory that is not its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutsideRam;
+
+impl From<OutsideRam> for bartizan_abi::call::Error {
+    fn from(_: OutsideRam) -> Self {
+        Self::Invalid
+    }
+}
 
 /// One domain's RAM.
 pub struct GuestRam<'a, M> {

@@ -1,10 +1,10 @@
 //! PSCI 1.1 and the architecture calls of SMCCC 1.1, as guests see them.
 
 use bartizan_abi::image::Mapping;
+use bartizan_domain_scaler::{Halt, Scaler, Start, State, Wake};
 
-use crate::ids::{GuestAddr, VcpuId};
+use crate::ids::{DomainId, GuestAddr, VcpuId};
 use crate::memory::locate;
-use crate::power::{Halt, Power, Start, State};
 
 /// Set in a function's number when its arguments have 64 bits.
 pub const WIDE: u32 = 1 << 30;
@@ -28,6 +28,7 @@ const SYSTEM_RESET2: u32 = 0x8400_0012;
 pub const SUCCESS: i64 = 0;
 const NOT_SUPPORTED: i64 = -1;
 const INVALID_PARAMETERS: i64 = -2;
+const DENIED: i64 = -3;
 const ALREADY_ON: i64 = -4;
 const ON_PENDING: i64 = -5;
 const INVALID_ADDRESS: i64 = -9;
@@ -42,8 +43,8 @@ const WARM_RESET: u32 = 0;
 pub enum Effect {
     /// Return this.
     Return(i64),
-    /// Wake the physical core of this newly started virtual core, and return [`SUCCESS`].
-    Started(VcpuId),
+    /// Wake the cores that could run a newly started virtual core, and return [`SUCCESS`].
+    Started(Wake),
     /// Wait for an interrupt, and return [`SUCCESS`]. Every suspend state is a standby state.
     Standby,
     /// Turn off.
@@ -70,15 +71,22 @@ fn narrow(function: u32) -> u32 {
     }
 }
 
-/// Handles a call from a domain with this `power` state and `ram`.
-pub fn call(power: &mut Power, ram: &[Mapping], function: u32, arguments: [u64; 3]) -> Effect {
+/// Handles a call from `domain`, which has this `ram`.
+pub fn call(
+    scaler: &mut Scaler,
+    domain: DomainId,
+    ram: &[Mapping],
+    function: u32,
+    arguments: [u64; 3],
+) -> Effect {
     let width = if function & WIDE == 0 {
         u32::MAX.into()
     } else {
         u64::MAX
     };
     let [first, second, third] = arguments.map(|argument| argument & width);
-    let target = VcpuId::new(first as usize).and_then(|vcpu| Some((vcpu, power.state(vcpu)?)));
+    let target =
+        VcpuId::new(first as usize).and_then(|vcpu| Some((vcpu, scaler.vcpu_state(domain, vcpu)?)));
 
     Effect::Return(match narrow(function) {
         CPU_SUSPEND if first as u32 & POWER_STATE_RESERVED != 0 => INVALID_PARAMETERS,
@@ -86,21 +94,27 @@ pub fn call(power: &mut Power, ram: &[Mapping], function: u32, arguments: [u64; 
         CPU_OFF => return Effect::TurnOff,
         CPU_ON => match target {
             None => INVALID_PARAMETERS,
-            Some((_, State::Running | State::Saved)) => ALREADY_ON,
-            Some((_, State::Starting(_))) => ON_PENDING,
-            Some((vcpu, State::Off)) => {
-                let (entry, argument) = (GuestAddr(second), third);
-                if !second.is_multiple_of(4) || locate(ram, entry, 4).is_err() {
-                    return Effect::Return(INVALID_ADDRESS);
-                }
-                power.turn_on(vcpu, Start { entry, argument });
-                return Effect::Started(vcpu);
+            Some((_, State::On)) => ALREADY_ON,
+            Some((_, State::Starting)) => ON_PENDING,
+            Some(_) if !second.is_multiple_of(4) || locate(ram, GuestAddr(second), 4).is_err() => {
+                INVALID_ADDRESS
             }
+            Some((vcpu, State::Off)) => match scaler.turn_on(
+                domain,
+                vcpu,
+                Start {
+                    entry: second,
+                    argument: third,
+                },
+            ) {
+                Ok(wake) => return Effect::Started(wake),
+                Err(_) => DENIED,
+            },
         },
         AFFINITY_INFO => match (target, second as u32) {
-            (Some((_, State::Running | State::Saved)), 0) => 0,
+            (Some((_, State::On)), 0) => 0,
             (Some((_, State::Off)), 0) => 1,
-            (Some((_, State::Starting(_))), 0) => 2,
+            (Some((_, State::Starting)), 0) => 2,
             _ => INVALID_PARAMETERS,
         },
         SYSTEM_OFF => return Effect::Halt(Halt::PowerOff),
@@ -122,52 +136,63 @@ pub fn call(power: &mut Power, ram: &[Mapping], function: u32, arguments: [u64; 
 
 #[cfg(test)]
 mod tests {
+    use bartizan_domain_scaler::{Kind, Outcome};
+
     use super::*;
-    use crate::testing::{core, mapping, vcpu};
+    use crate::ids::CoreSet;
+    use crate::testing::{core, mapping};
 
     const RAM: u64 = 0x4000_0000;
+    const STARTED: Effect = Effect::Started(Wake(CoreSet(1 << 3)));
 
-    fn ask(power: &mut Power, function: u32, arguments: [u64; 3]) -> Effect {
-        call(power, &[mapping(RAM, 0, 0x1000)], function, arguments)
+    fn ask(scaler: &mut Scaler, function: u32, arguments: [u64; 3]) -> Effect {
+        call(
+            scaler,
+            DomainId::FIRST,
+            &[mapping(RAM, 0, 0x1000)],
+            function,
+            arguments,
+        )
     }
 
-    fn booted() -> Power {
-        let mut power = Power::new([core(2), core(3)].into());
-        power.take_duty(core(2));
-        let (entry, argument) = (GuestAddr(RAM), 0);
-        power.boot(Start { entry, argument });
-        power.take_duty(core(2));
-        power
+    fn booted() -> Scaler {
+        let mut scaler = Scaler::default();
+        scaler.add(Kind::Fixed([core(2), core(3)].into()));
+        scaler.take_duty(core(2), 0);
+        let (entry, argument) = (RAM, 0);
+        let _ = scaler.leave(core(2), Outcome::Loaded(Start { entry, argument }), 0);
+        scaler.take_duty(core(2), 0);
+        scaler
     }
 
     #[test]
     fn a_core_is_off_only_once_it_has_left() {
-        let power = &mut booted();
-        let info = |power: &mut Power| ask(power, AFFINITY_INFO, [1, 0, 0]);
-        assert_eq!(info(power), Effect::Return(1));
-        assert_eq!(ask(power, CPU_ON, [1, RAM, 0]), Effect::Started(vcpu(1)));
-        assert_eq!(info(power), Effect::Return(2));
-        assert_eq!(ask(power, CPU_ON, [1, RAM, 0]), Effect::Return(ON_PENDING));
-        power.take_duty(core(3));
-        assert_eq!(ask(power, CPU_OFF, [0; 3]), Effect::TurnOff);
-        assert_eq!(info(power), Effect::Return(0));
-        power.leave(vcpu(1), State::Off);
-        assert_eq!(info(power), Effect::Return(1));
+        let scaler = &mut booted();
+        let info = |scaler: &mut Scaler| ask(scaler, AFFINITY_INFO, [1, 0, 0]);
+        assert_eq!(info(scaler), Effect::Return(1));
+        assert_eq!(ask(scaler, CPU_ON, [1, RAM, 0]), STARTED);
+        assert_eq!(info(scaler), Effect::Return(2));
+        assert_eq!(ask(scaler, CPU_ON, [1, RAM, 0]), Effect::Return(ON_PENDING));
+        scaler.take_duty(core(3), 0);
+        assert_eq!(ask(scaler, CPU_OFF, [0; 3]), Effect::TurnOff);
+        assert_eq!(info(scaler), Effect::Return(0));
+        let _ = scaler.leave(core(3), Outcome::Off, 0);
+        assert_eq!(info(scaler), Effect::Return(1));
     }
 
     #[test]
     fn only_the_domains_own_cores_and_memory_can_be_named() {
-        let power = &mut booted();
+        let scaler = &mut booted();
         for target in [2, 3, 8, 0x101, 1 << 32 | 1, u64::MAX] {
-            let effect = ask(power, CPU_ON | WIDE, [target, RAM, 0]);
+            let effect = ask(scaler, CPU_ON | WIDE, [target, RAM, 0]);
             assert_eq!(effect, Effect::Return(INVALID_PARAMETERS));
         }
         for entry in [0, RAM + 2, RAM + 0x1000, 1 << 32 | RAM] {
-            let effect = ask(power, CPU_ON | WIDE, [1, entry, 0]);
+            let effect = ask(scaler, CPU_ON | WIDE, [1, entry, 0]);
             assert_eq!(effect, Effect::Return(INVALID_ADDRESS));
         }
-        let effect = ask(power, CPU_ON, [1 << 32 | 1, 1 << 32 | RAM, 0]);
-        assert_eq!(effect, Effect::Started(vcpu(1)));
+        let effect = ask(scaler, CPU_ON, [1 << 32 | 1, 1 << 32 | RAM, 0]);
+        assert_eq!(effect, STARTED);
     }
 
     #[test]

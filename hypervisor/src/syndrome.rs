@@ -158,6 +158,15 @@ impl fmt::Display for Syndrome {
 }
 
 impl Transfer {
+    /// Itself, if it moves 32 bits and extends no sign, in a form where the compiler knows that.
+    #[inline(always)]
+    pub fn as_plain_word(self) -> Option<Self> {
+        let plain = Abort::SIZE.val(2) + Abort::SIGN_EXTEND::CLEAR;
+        plain
+            .matches_all(self.0)
+            .then_some(Self(plain.modify(self.0)))
+    }
+
     /// Whether it is a store.
     pub fn is_write(self) -> bool {
         Abort::WRITE.is_set(self.0)

@@ -52,6 +52,8 @@ impl Attributes {
 
     /// A domain's RAM.
     pub const GUEST_RAM: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET, S2_WRITE::SET]);
+    /// RAM that a domain shares.
+    pub const GUEST_DATA: Self = Self::GUEST_RAM.never_execute();
     /// RAM that a domain may only read.
     pub const GUEST_READ_ONLY: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET]).never_execute();
     /// A domain's devices.

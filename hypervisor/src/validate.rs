@@ -6,9 +6,11 @@
 use core::fmt;
 
 use bartizan_abi::image::{
-    Domain, MAGIC, MAX_CORES, MAX_IDENTITY, NO_DOMAIN, PAGE, Span, System, VERSION, fill, flag,
-    role,
+    Channel, Domain, MAGIC, MAX_CORES, MAX_IDENTITY, NO_DOMAIN, PAGE, Span, System, VERSION, fill,
+    flag, role,
 };
+
+use bartizan_abi::channel::RING;
 
 use crate::firmware::Firmware;
 use crate::ids::GuestAddr;
@@ -61,6 +63,10 @@ pub fn validate<'a>(
         && system.cores as usize <= MAX_CORES
         && system.service_core < system.cores
         && system
+            .channels
+            .iter()
+            .all(|channel| is_sound_channel(system, channel))
+        && system
             .domains
             .iter()
             .all(|domain| is_sound(system, domain, image));
@@ -89,16 +95,48 @@ pub fn validate<'a>(
             return Err(Refusal::NoSmmu(domain.name()));
         }
     }
+    for (index, channel) in system.channels.iter().enumerate() {
+        require(channel.name(), channel.memory)?;
+        let earlier = system.channels[..index]
+            .iter()
+            .map(|earlier| earlier.memory);
+        let mut others = system
+            .domains
+            .iter()
+            .flat_map(claims)
+            .chain(earlier)
+            .chain([image]);
+        if others.any(|span| span.overlaps(channel.memory)) {
+            return Err(Refusal::Shared(channel.name()));
+        }
+    }
     Ok(())
 }
 
-/// The RAM that EL2 writes on a domain's behalf.
-pub fn memory(domain: &Domain) -> impl Iterator<Item = Span> {
+/// The RAM that EL2 writes.
+pub fn all_memory(system: &System) -> impl Iterator<Item = Span> {
+    let channels = system.channels.iter().map(|channel| channel.memory);
+    system.domains.iter().flat_map(memory).chain(channels)
+}
+
+fn memory(domain: &Domain) -> impl Iterator<Item = Span> {
+    let store = Some(domain.sandbox.downloads).filter(|store| store.size != 0);
     domain
         .ram
         .iter()
         .map(|bank| bank.host)
         .chain([domain.tables])
+        .chain(store)
+}
+
+fn is_sound_channel(system: &System, channel: &Channel) -> bool {
+    let [first, second] = channel.ends.map(|end| end.domain as usize);
+    let capacity = (channel.memory.size / 2).saturating_sub(RING as u64);
+    first != second
+        && first.max(second) < system.domains.len()
+        && (PAGE..=1 << 30).contains(&capacity)
+        && capacity.is_power_of_two()
+        && (channel.memory.start | channel.memory.size).is_multiple_of(PAGE)
 }
 
 fn claims(domain: &Domain) -> impl Iterator<Item = Span> {
@@ -138,7 +176,18 @@ fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
             .count()
             == 1;
     let watch = !is_monitor || (domain.watch as usize) < system.domains.len();
-    loads && fills && cores && pages && tables && watch
+    // What is bound to a physical core cannot be on one that changes hands.
+    let has_hardware =
+        !domain.devices.is_empty() || domain.interrupts != [0; _] || domain.bus_masters != 0;
+    let lends_service = domain.role == role::BASE
+        && domain
+            .cores
+            .iter()
+            .skip(1)
+            .any(|&core| u32::from(core) == system.service_core);
+    let settled =
+        !(lends_service || domain.is_sandbox() && (has_hardware || domain.role != role::GUEST));
+    loads && fills && cores && pages && tables && watch && settled
 }
 
 #[cfg(test)]

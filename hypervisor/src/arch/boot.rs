@@ -15,8 +15,8 @@ use crate::ids::PhysAddr;
 use crate::memory::Memory;
 use crate::tables::{self, Attributes, MEMORY_TYPES, Tables};
 
-/// Each core's stack takes 64 KiB, of which the lowest page is left unmapped.
-const STACK_SHIFT: u32 = 16;
+/// Each core's stack takes 32 KiB, of which the lowest page is left unmapped.
+const STACK_SHIFT: u32 = 15;
 const SCTLR_RES1: u64 = 0x30C5_0830;
 const TCR_RES1: u64 = 0x8080_0000;
 

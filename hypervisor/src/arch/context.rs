@@ -2,13 +2,14 @@
 
 use aarch64_cpu::asm::barrier::{SY, isb};
 use aarch64_cpu::registers::*;
+use bartizan_domain_scaler::Start;
 use tock_registers::register_bitfields;
 
 use super::cpu;
+use super::debug::DebugRegisters;
 use super::exit::Registers;
-use crate::features::{BREAKPOINTS, IdRegisters, PAN, WATCHPOINTS};
+use crate::features::{IdRegisters, PAN, RAS};
 use crate::ids::VcpuId;
-use crate::power::Start;
 
 register_bitfields![u64,
     Pstate [
@@ -55,44 +56,9 @@ macro_rules! system_registers {
 system_registers! {
     sp_el0 sp_el1 elr_el1 spsr_el1 esr_el1 far_el1 afsr0_el1 afsr1_el1 par_el1
     tpidr_el0 tpidrro_el0 tpidr_el1 contextidr_el1 vbar_el1 cpacr_el1 csselr_el1
-    mair_el1 amair_el1 ttbr0_el1 ttbr1_el1 tcr_el1 sctlr_el1 mdscr_el1 mdccint_el1
+    mair_el1 amair_el1 ttbr0_el1 ttbr1_el1 tcr_el1 sctlr_el1
     cntkctl_el1 cntv_cval_el0 cntv_ctl_el0 cntp_cval_el0 cntp_ctl_el0
 }
-
-/// Declares the value and control registers of each breakpoint and watchpoint.
-macro_rules! debug_registers {
-    ($($n:literal)*) => {
-        #[derive(Default)]
-        struct DebugRegisters {
-            breakpoints: [[u64; 2]; 16],
-            watchpoints: [[u64; 2]; 16],
-        }
-
-        impl DebugRegisters {
-            fn save(&mut self, real: &IdRegisters) {$(
-                if ($n..16).contains(&real.field(BREAKPOINTS)) {
-                    self.breakpoints[$n] = [mrs!("dbgbvr", $n, "_el1"), mrs!("dbgbcr", $n, "_el1")];
-                }
-                if ($n..16).contains(&real.field(WATCHPOINTS)) {
-                    self.watchpoints[$n] = [mrs!("dbgwvr", $n, "_el1"), mrs!("dbgwcr", $n, "_el1")];
-                }
-            )*}
-
-            fn load(&self, real: &IdRegisters) {$(
-                if ($n..16).contains(&real.field(BREAKPOINTS)) {
-                    msr!("dbgbvr", $n, "_el1"; self.breakpoints[$n][0]);
-                    msr!("dbgbcr", $n, "_el1"; self.breakpoints[$n][1]);
-                }
-                if ($n..16).contains(&real.field(WATCHPOINTS)) {
-                    msr!("dbgwvr", $n, "_el1"; self.watchpoints[$n][0]);
-                    msr!("dbgwcr", $n, "_el1"; self.watchpoints[$n][1]);
-                }
-            )*}
-        }
-    };
-}
-
-debug_registers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
 
 #[derive(Default)]
 #[repr(C)]
@@ -114,8 +80,9 @@ unsafe extern "C" {
 pub struct Context {
     /// These are saved at every exit, and the rest only by [`Self::save`].
     pub registers: Registers,
+    /// These are always up to date.
+    pub debug: DebugRegisters,
     system: SystemRegisters,
-    debug: DebugRegisters,
     vector: VectorRegisters,
 }
 
@@ -125,7 +92,7 @@ impl Context {
         let mut context = Self::default();
         context.system.sctlr_el1 = SCTLR_RESET;
         context.registers.pstate = EL1_MASKED;
-        context.registers.pc = start.entry.0;
+        context.registers.pc = start.entry;
         context.registers.set(0, start.argument);
         context
     }
@@ -136,15 +103,17 @@ impl Context {
         self.system.load();
         self.debug.load(real);
         load_vector_registers(&self.vector);
+        if real.field(RAS) != 0 {
+            msr!("s3_4_c12_c1_1"; 0); // VDISR_EL2, which a guest can write as DISR_EL1
+        }
         // Drops what another of the domain's cores left here, and whatever a speculative AT cached
         // from the half-loaded registers (Cortex-A72 erratum 1319367).
         cpu::forget_guest_locally();
     }
 
     /// Saves it from this core, and stops its timers there.
-    pub fn save(&mut self, real: &IdRegisters) {
+    pub fn save(&mut self) {
         self.system.save();
-        self.debug.save(real);
         save_vector_registers(&mut self.vector);
         CNTV_CTL_EL0.set(0);
         CNTP_CTL_EL0.set(0);

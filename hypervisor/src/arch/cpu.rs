@@ -86,7 +86,7 @@ pub fn configure(real: &IdRegisters) {
         HDFGWTR_EL2.set(0);
     }
 
-    let mut debug = MDCR_EL2::TDOSA::SET + MDCR_EL2::TDRA::SET;
+    let mut debug = MDCR_EL2::TDA::SET + MDCR_EL2::TDOSA::SET + MDCR_EL2::TDRA::SET;
     if (1..0xF).contains(&real.field(features::PMU)) {
         debug += MDCR_EL2::TPM::SET + MDCR_EL2::HPMN.val(Pmcr::COUNTERS.read(mrs!("pmcr_el0")));
         msr!("pmcr_el0"; 0);
@@ -175,14 +175,24 @@ pub fn abort_address(syndrome: Syndrome) -> Option<GuestAddr> {
     (!Par::FAILED.is_set(par)).then_some(GuestAddr(Par::PAGE.read(par) * PAGE + address % PAGE))
 }
 
+/// The counter.
+pub fn ticks() -> u64 {
+    isb(SY);
+    CNTPCT_EL0.get()
+}
+
+/// The counter's ticks in a second.
+pub fn frequency() -> u64 {
+    CNTFRQ_EL0.get()
+}
+
 /// Milliseconds since the counter started.
 pub fn now() -> u64 {
-    isb(SY);
-    CNTPCT_EL0.get() / ticks_per_millisecond()
+    ticks() / ticks_per_millisecond()
 }
 
 fn ticks_per_millisecond() -> u64 {
-    (CNTFRQ_EL0.get() / 1000).max(1)
+    (frequency() / 1000).max(1)
 }
 
 /// Has this core's EL2 timer interrupt from `deadline` on, in the units of [`now`].

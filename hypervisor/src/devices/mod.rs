@@ -1,6 +1,6 @@
 //! Emulated devices. Each is plain state behind a read and a write, with one interrupt line.
 
-pub mod mailbox;
+pub mod ports;
 #[cfg(test)]
 mod tests;
 pub mod uart;

@@ -2,8 +2,8 @@ use bartizan_abi::call::Error;
 use bartizan_abi::image::Mapping;
 use proptest::prelude::*;
 
-use super::mailbox::Mailbox;
-use super::mailbox::register::*;
+use super::ports::Ports;
+use super::ports::register::*;
 use super::uart::Uart;
 use crate::ids::GuestAddr;
 use crate::memory::GuestRam;
@@ -17,7 +17,7 @@ const WRITABLE: u16 = 2;
 
 /// A virtio driver whose RAM is the middle third of memory. Each queue has a page.
 struct Driver {
-    mailbox: Mailbox,
+    ports: Ports,
     banks: [Mapping; 1],
     memory: FakeMemory,
 }
@@ -25,7 +25,7 @@ struct Driver {
 impl Driver {
     fn new() -> Self {
         let mut driver = Self {
-            mailbox: Mailbox::default(),
+            ports: Ports::new(1),
             banks: [mapping(0, SIZE, SIZE)],
             memory: FakeMemory::new(3 * SIZE as usize, 0),
         };
@@ -41,9 +41,9 @@ impl Driver {
         driver
     }
 
-    fn parts(&mut self) -> (&mut Mailbox, GuestRam<'_, FakeMemory>) {
+    fn parts(&mut self) -> (&mut Ports, GuestRam<'_, FakeMemory>) {
         (
-            &mut self.mailbox,
+            &mut self.ports,
             GuestRam {
                 banks: &self.banks,
                 memory: &self.memory,
@@ -52,8 +52,8 @@ impl Driver {
     }
 
     fn write(&mut self, offset: usize, value: u32) {
-        let (mailbox, ram) = self.parts();
-        mailbox.write(&ram, "eyes", offset, value);
+        let (ports, ram) = self.parts();
+        ports.write(&ram, |_| ["monitor.", "eyes"], offset, value);
     }
 
     /// Offers a chain that starts at descriptor 0: each part's address, length, flags and next.
@@ -78,15 +78,15 @@ impl Driver {
     }
 
     fn receive(&mut self, room: usize) -> Result<Vec<u8>, Error> {
-        let ((mailbox, ram), mut message) = (self.parts(), vec![0; room]);
-        mailbox
-            .receive(&ram, &mut message)
+        let ((ports, ram), mut message) = (self.parts(), vec![0; room]);
+        ports
+            .receive(&ram, 0, &mut message)
             .map(|length| message[..length].to_vec())
     }
 
     fn send(&mut self, message: &[u8]) -> Result<(), Error> {
-        let (mailbox, ram) = self.parts();
-        mailbox.send(&ram, message)
+        let (ports, ram) = self.parts();
+        ports.send(&ram, 0, message)
     }
 
     fn open(&mut self) {
@@ -100,7 +100,7 @@ fn the_port_is_named_after_the_monitor() {
     driver.say(3, &[0, 0, 0, 0, 3, 0, 1, 0]);
     driver.offer(2, &[(BUFFER, 64, WRITABLE, 0)]);
     assert_eq!(&driver.buffer(), b"\0\0\0\0\x07\0\x01\0monitor.eyes\0");
-    assert!(driver.mailbox.interrupt());
+    assert!(driver.ports.interrupt());
 }
 
 #[test]
@@ -131,6 +131,22 @@ fn messages_keep_their_bounds() {
 }
 
 #[test]
+fn a_stream_takes_a_buffer_in_pieces_and_passes_over_empty_ones() {
+    let mut driver = Driver::new();
+    driver.say(1, b"abcdef");
+    driver.offer(1, &[(BUFFER + 4, 2, NEXT, 1), (BUFFER, 3, 0, 0)]);
+    let ((ports, ram), piece) = (driver.parts(), &mut [0; 4]);
+    assert_eq!((ports.read_stream(&ram, 0, piece), &*piece), (4, b"efab"));
+    assert!(!ports.interrupt());
+    assert_eq!((ports.read_stream(&ram, 0, piece), piece[0]), (1, b'c'));
+    assert!(ports.interrupt() && ports.has_output(&ram, 0));
+    driver.say(1, b"");
+    let (ports, ram) = driver.parts();
+    assert_eq!(ports.read_stream(&ram, 0, piece), 0);
+    assert!(!ports.has_output(&ram, 0));
+}
+
+#[test]
 fn a_broken_queue_stops_the_device_until_it_is_reset() {
     for chain in [
         (BUFFER, 1, NEXT, 0),
@@ -142,10 +158,10 @@ fn a_broken_queue_stops_the_device_until_it_is_reset() {
         driver.offer(1, &[chain]);
         assert_eq!(driver.receive(8), Err(Error::Again));
         driver.write(STATUS, 0xF);
-        assert_eq!(driver.mailbox.read(STATUS), 0x4F);
+        assert_eq!(driver.ports.read(STATUS), 0x4F);
         driver.write(STATUS, 0);
         assert_eq!(
-            (driver.mailbox.read(STATUS), driver.mailbox.interrupt()),
+            (driver.ports.read(STATUS), driver.ports.interrupt()),
             (0, false)
         );
     }

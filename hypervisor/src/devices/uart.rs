@@ -26,6 +26,10 @@ pub struct Uart {
     /// The transmit FIFO shows as full.
     blocked: bool,
     input: Deque<u8, 256>,
+    /// The latest output that the base has not read through its port.
+    history: Deque<u8, 2048>,
+    /// The base has that port open.
+    pub attached: bool,
 }
 
 impl Default for Uart {
@@ -36,6 +40,8 @@ impl Default for Uart {
             sent: false,
             blocked: false,
             input: Deque::new(),
+            history: Deque::new(),
+            attached: false,
         }
     }
 }
@@ -49,6 +55,16 @@ fn bits_if(condition: bool, bits: u32) -> u32 {
 }
 
 impl Uart {
+    /// Returns to its state at power-on, as far as the guest can tell.
+    pub fn reset(&mut self) {
+        let (history, attached) = (core::mem::take(&mut self.history), self.attached);
+        *self = Self {
+            history,
+            attached,
+            ..Self::default()
+        };
+    }
+
     /// Reads a register.
     pub fn read(&mut self, offset: usize) -> u32 {
         match offset {
@@ -72,7 +88,13 @@ impl Uart {
     /// Writes a register, and returns the byte to transmit if there is one.
     pub fn write(&mut self, offset: usize, value: u32) -> Option<u8> {
         match (offset, setting(offset)) {
-            (DR, _) => self.sent = !self.blocked,
+            (DR, _) => {
+                self.sent = !self.blocked;
+                if self.history.is_full() {
+                    self.history.pop_front();
+                }
+                self.history.extend([value as u8]);
+            }
             (IMSC, _) => self.unmasked = value & INT_ALL,
             (ICR, _) => self.sent &= value & INT_TRANSMIT == 0,
             (_, Some(index)) => self.settings[index] = value & SETTINGS[index].1,
@@ -99,6 +121,20 @@ impl Uart {
             self.input.extend([byte]);
         }
         false
+    }
+
+    /// How many more bytes it can receive.
+    pub fn input_room(&self) -> usize {
+        self.input.capacity() - self.input.len()
+    }
+
+    /// Moves some of its history out, and returns how many bytes that was.
+    pub fn take_history(&mut self, into: &mut [u8]) -> usize {
+        let history = core::iter::from_fn(|| self.history.pop_front());
+        into.iter_mut()
+            .zip(history)
+            .map(|(to, byte)| *to = byte)
+            .count()
     }
 
     /// The level of the interrupt line.

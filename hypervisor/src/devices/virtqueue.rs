@@ -2,6 +2,7 @@
 
 use core::sync::atomic::{Ordering, fence};
 
+use heapless::Vec;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::ids::GuestAddr;
@@ -45,6 +46,37 @@ pub struct Queue {
     pub used: GuestAddr,
     /// Buffers are returned in order, so one count serves both rings.
     done: u16,
+    /// How much of the next buffer a stream has taken.
+    taken: usize,
+}
+
+/// The parts of one buffer, copied out of the driver's reach.
+struct Chain {
+    head: u16,
+    parts: Vec<(GuestAddr, usize), { MAX_SIZE as usize }>,
+}
+
+impl Chain {
+    fn len(&self) -> usize {
+        self.parts.iter().map(|part| part.1).sum()
+    }
+
+    /// Copies out from `skip` bytes in, and returns how many bytes that was.
+    fn read(
+        &self,
+        ram: &GuestRam<impl Memory>,
+        mut skip: usize,
+        into: &mut [u8],
+    ) -> Result<usize, Broken> {
+        let mut copied = 0;
+        for &(address, length) in &self.parts {
+            let skipped = skip.min(length);
+            let count = (length - skipped).min(into.len() - copied);
+            ram.read(address.offset(skipped as u64), &mut into[copied..][..count])?;
+            (skip, copied) = (skip - skipped, copied + count);
+        }
+        Ok(copied)
+    }
 }
 
 impl Queue {
@@ -52,78 +84,112 @@ impl Queue {
     pub fn pop(
         &mut self,
         ram: &GuestRam<impl Memory>,
-        mut into: &mut [u8],
+        into: &mut [u8],
     ) -> Result<Option<usize>, Broken> {
-        let mut total = 0;
-        let taken = self.take(ram, 0, |address, length| {
-            let part = into.split_off_mut(..length.min(into.len()));
-            total += length;
-            ram.read(address, part.unwrap_or_default()).map(|()| 0)
-        })?;
-        Ok(taken.map(|_| total))
+        let Some(chain) = self.next(ram, 0)? else {
+            return Ok(None);
+        };
+        chain.read(ram, 0, into)?;
+        self.give_back(ram, &chain, 0)?;
+        Ok(Some(chain.len()))
     }
 
-    /// Puts `message` in the driver's next buffer. False if there is none.
-    pub fn push(&mut self, ram: &GuestRam<impl Memory>, message: &[u8]) -> Result<bool, Broken> {
-        let mut rest = message;
-        let written = self.take(ram, WRITABLE, |address, length| {
-            let part = rest.split_off(..length.min(rest.len())).unwrap_or_default();
-            ram.write(address, part).map(|()| part.len())
-        })?;
-        match written {
-            Some(written) if written < message.len() => Err(Broken),
-            _ => Ok(written.is_some()),
-        }
-    }
-
-    /// Visits each part of the next buffer, then returns it with the sum of the bytes written.
-    fn take(
+    /// Takes as much of the driver's next buffer as fits. Returns how much that was, and whether the
+    /// buffer is finished.
+    pub fn pop_some(
         &mut self,
         ram: &GuestRam<impl Memory>,
-        direction: u16,
-        mut visit: impl FnMut(GuestAddr, usize) -> Result<usize, OutsideRam>,
+        into: &mut [u8],
+    ) -> Result<(usize, bool), Broken> {
+        let Some(chain) = self.next(ram, 0)? else {
+            return Ok((0, false));
+        };
+        let count = chain.read(ram, self.taken, into)?;
+        self.taken += count;
+        let finished = self.taken >= chain.len();
+        if finished {
+            self.give_back(ram, &chain, 0)?;
+        }
+        Ok((count, finished))
+    }
+
+    /// Puts as much of `bytes` as fits in the driver's next buffer, if there is one.
+    pub fn push(
+        &mut self,
+        ram: &GuestRam<impl Memory>,
+        bytes: &[u8],
     ) -> Result<Option<usize>, Broken> {
-        if !self.ready {
+        let Some(chain) = self.next(ram, WRITABLE)? else {
             return Ok(None);
+        };
+        let mut written = 0;
+        for &(address, length) in &chain.parts {
+            let count = length.min(bytes.len() - written);
+            ram.write(address, &bytes[written..][..count])?;
+            written += count;
+        }
+        self.give_back(ram, &chain, written)?;
+        Ok(Some(written))
+    }
+
+    /// Whether the driver has offered a buffer.
+    pub fn has_buffer(&self, ram: &GuestRam<impl Memory>) -> Result<bool, Broken> {
+        if !self.ready {
+            return Ok(false);
         }
         let waiting = ram
             .get::<u16>(self.available.offset(INDEX))?
             .wrapping_sub(self.done);
-        if !self.size.is_power_of_two() || self.size > MAX_SIZE || waiting > self.size {
-            return Err(Broken);
-        }
-        if waiting == 0 {
+        let sound = self.size.is_power_of_two() && self.size <= MAX_SIZE && waiting <= self.size;
+        sound.then_some(waiting != 0).ok_or(Broken)
+    }
+
+    fn slot(&self) -> u64 {
+        (self.done % self.size).into()
+    }
+
+    fn next(&self, ram: &GuestRam<impl Memory>, direction: u16) -> Result<Option<Chain>, Broken> {
+        if !self.has_buffer(ram)? {
             return Ok(None);
         }
         // The entry was written before the index that announced it.
         fence(Ordering::Acquire);
-        let slot = u64::from(self.done % self.size);
-        let head: u16 = ram.get(self.available.offset(ENTRIES + 2 * slot))?;
-
-        let (mut next, mut written) = (Some(head), 0);
-        for _ in 0..self.size {
-            let Some(index) = next.filter(|&index| index < self.size) else {
-                break;
-            };
+        let head: u16 = ram.get(self.available.offset(ENTRIES + 2 * self.slot()))?;
+        let (mut chain, mut next) = (
+            Chain {
+                head,
+                parts: Vec::new(),
+            },
+            Some(head),
+        );
+        while let Some(index) = next {
             let place = u64::from(index) * size_of::<Descriptor>() as u64;
             let part: Descriptor = ram.get(self.descriptors.offset(place))?;
-            if part.flags & !HAS_NEXT != direction {
+            if index >= self.size || part.flags & !HAS_NEXT != direction {
                 return Err(Broken);
             }
-            written += visit(GuestAddr(part.address), part.length as usize)?;
+            // A loop overfills the chain.
+            chain
+                .parts
+                .push((GuestAddr(part.address), part.length as usize))
+                .map_err(|_| Broken)?;
             next = (part.flags & HAS_NEXT != 0).then_some(part.next);
         }
-        if next.is_some() {
-            return Err(Broken);
-        }
+        Ok(Some(chain))
+    }
 
+    fn give_back(
+        &mut self,
+        ram: &GuestRam<impl Memory>,
+        chain: &Chain,
+        written: usize,
+    ) -> Result<(), Broken> {
         ram.put(
-            self.used.offset(ENTRIES + 8 * slot),
-            [head.into(), written as u32],
+            self.used.offset(ENTRIES + 8 * self.slot()),
+            [chain.head.into(), written as u32],
         )?;
-        self.done = self.done.wrapping_add(1);
+        (self.done, self.taken) = (self.done.wrapping_add(1), 0);
         fence(Ordering::Release);
-        ram.put(self.used.offset(INDEX), self.done)?;
-        Ok(Some(written))
+        Ok(ram.put(self.used.offset(INDEX), self.done)?)
     }
 }

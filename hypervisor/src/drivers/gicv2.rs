@@ -183,6 +183,10 @@ impl Controller for GicV2 {
             .write(GICC_CTLR, control.modify(self.cpu.read(GICC_CTLR)));
     }
 
+    fn is_edge(&self, intid: Intid) -> bool {
+        is_edge(self.distributor, intid)
+    }
+
     #[inline(always)]
     fn acknowledge(&self) -> u32 {
         self.cpu.read(GICC_IAR)

@@ -237,6 +237,10 @@ impl Controller for GicV3 {
         isb(SY);
     }
 
+    fn is_edge(&self, intid: Intid) -> bool {
+        is_edge(self.distributor, intid)
+    }
+
     #[inline(always)]
     fn acknowledge(&self) -> u32 {
         let acknowledged = read::icc_iar1_el1() as u32;

@@ -47,6 +47,8 @@ pub trait Controller: Gic {
     /// Prepares the calling `core`, with all its private interrupts disabled.
     fn reset_core(&self, core: CoreId);
 
+    /// Whether a shared interrupt is edge-triggered.
+    fn is_edge(&self, intid: Intid) -> bool;
     /// Takes the most urgent pending interrupt.
     fn acknowledge(&self) -> u32;
     /// The number in what [`Self::acknowledge`] returned.
@@ -128,14 +130,24 @@ fn shared_banks(distributor: Device) -> impl Iterator<Item = usize> {
     1..=Typer::LAST_BANK.read(distributor.read(gicd::TYPER)) as usize
 }
 
+/// The register and the bit that make an interrupt edge-triggered.
+fn edge_bit(intid: Intid) -> (usize, u32) {
+    (
+        gicd::ICFGR + intid.index() / 16 * 4,
+        2 << (intid.index() % 16 * 2),
+    )
+}
+
+fn is_edge(distributor: Device, intid: Intid) -> bool {
+    let (register, bit) = edge_bit(intid);
+    distributor.read(register) & bit != 0
+}
+
 fn set_edge(distributor: Device, intid: Intid, edge: bool) {
     // Interrupts of different domains share a register.
     static CONFIGURATION: crate::Lock<()> = crate::Lock::new(());
     let _held = CONFIGURATION.lock();
-    let (register, bit) = (
-        gicd::ICFGR + intid.index() / 16 * 4,
-        2 << (intid.index() % 16 * 2),
-    );
+    let (register, bit) = edge_bit(intid);
     let level = distributor.read(register) & !bit;
     distributor.write(register, if edge { level | bit } else { level });
 }

@@ -42,8 +42,13 @@ pub trait Board: 'static {
     /// every three seconds for as long as every core answers a kick.
     fn feed_watchdog() {}
 
-    /// Ends the run, after a clean stop or a panic.
+    /// Ends the run, after a clean stop or a refusal to start.
     fn power_off();
+
+    /// Ends the run after a panic. A board in the field should reset.
+    fn abort() {
+        Self::power_off();
+    }
 }
 
 /// Makes a hypervisor binary for a [`Board`].

@@ -5,17 +5,16 @@ use core::sync::atomic::{Ordering, fence};
 use bartizan_abi::call::{self, Error, MAILBOX_MESSAGE_MAX};
 
 use super::Board;
-use super::domain::{Domain, Signal};
+use super::domain::Domain;
 use super::runner::{Flow, Leave, Runner};
+use super::signals::Signal;
+use super::traffic::Buffer;
 use crate::access::Action;
+use crate::devices::ports::Port;
 use crate::ids::{DomainId, GuestAddr};
 use crate::memory::locate;
 use crate::psci::{self, Effect};
 use crate::syndrome::{Syndrome, class};
-
-/// Aligned, so that it is copied a word at a time.
-#[repr(align(8))]
-struct Message([u8; MAILBOX_MESSAGE_MAX]);
 
 impl<B: Board> Runner<'_, B> {
     #[inline(never)]
@@ -24,15 +23,17 @@ impl<B: Board> Runner<'_, B> {
             self.registers.skip(syndrome);
         }
         let function = self.registers.get(0) as u32;
-        let arguments @ [first, second, _] = [1, 2, 3].map(|index| self.registers.get(index));
+        let arguments @ [first, second, third] = [1, 2, 3].map(|index| self.registers.get(index));
         let result = match function {
             _ if syndrome.immediate() != 0 => Err(Error::NotSupported),
             call::GET_UID => Ok(self.return_words(&call::UID)),
             call::GET_REVISION => Ok(self.return_words(&call::REVISION)),
-            call::MAILBOX_RECEIVE => self.receive(GuestAddr(first), second),
-            call::MAILBOX_SEND => self.send_message(GuestAddr(first), second),
+            call::MAILBOX_RECEIVE => self.receive(&mut self.buffer(), GuestAddr(first), second),
+            call::MAILBOX_SEND => self.send_message(&mut self.buffer(), GuestAddr(first), second),
             call::WATCH_GENERATION => self.generation(),
             call::TAKE_ALARM => self.take_alarm(),
+            call::CHANNEL_RING => self.ring(first as usize).map(|()| 0).ok_or(Error::Denied),
+            call::CONTROL => self.control_call(&mut self.buffer(), GuestAddr(first), second, third),
             _ => Ok(self.psci(function, arguments)? as u64),
         };
         self.registers
@@ -43,14 +44,15 @@ impl<B: Board> Runner<'_, B> {
     fn psci(&mut self, function: u32, arguments: [u64; 3]) -> Flow<i64> {
         let domain = self.domain;
         let effect = psci::call(
-            &mut domain.power.lock(),
+            &mut self.core.kernel.scaler.lock(),
+            domain.id,
             &domain.config.ram,
             function,
             arguments,
         );
         match effect {
             Effect::Return(result) => return Ok(result),
-            Effect::Started(vcpu) => self.wake(vcpu),
+            Effect::Started(wake) => self.core.kernel.wake(B::GIC, wake),
             Effect::Standby => self.standby(),
             Effect::TurnOff => return Err(Leave::Off),
             Effect::Halt(halt) => {
@@ -74,40 +76,69 @@ impl<B: Board> Runner<'_, B> {
             .ok_or(Error::Denied)
     }
 
-    #[inline(never)]
-    fn receive(&mut self, to: GuestAddr, size: u64) -> Result<u64, Error> {
-        let (peer, own) = (self.watched(Action::Message)?, self.domain.ram());
+    /// The watched domain, and the number of its port to this monitor.
+    fn mailbox(&self) -> Result<(&'static Domain, usize), Error> {
+        let peer = self.watched(Action::Message)?;
+        Ok((
+            peer,
+            peer.port(Port::Monitor(self.domain.id))
+                .ok_or(Error::Again)?,
+        ))
+    }
+
+    fn receive(&mut self, buffer: &mut Buffer, to: GuestAddr, size: u64) -> Result<u64, Error> {
+        let ((peer, port), own) = (self.mailbox()?, self.domain.ram());
         // Checked first, so that a bad buffer loses no message.
-        locate(own.banks, to, size).map_err(|_| Error::Invalid)?;
-        let message = &mut Message([0; _]).0[..MAILBOX_MESSAGE_MAX.min(size as usize)];
-        let length = peer.mailbox.lock().receive(&peer.ram(), message);
+        locate(own.banks, to, size)?;
+        let message = &mut buffer.0[..MAILBOX_MESSAGE_MAX.min(size as usize)];
+        let length = peer.ports.lock().receive(&peer.ram(), port, message);
         if length != Err(Error::Again) {
-            peer.signal(B::GIC, Signal::Mailbox);
+            peer.signal(B::GIC, Signal::PortsInterrupt);
         }
-        own.write(to, &message[..length?])
-            .map_err(|_| Error::Invalid)?;
+        own.write(to, &message[..length?])?;
         Ok(length? as u64)
     }
 
-    #[inline(never)]
-    fn send_message(&mut self, from: GuestAddr, size: u64) -> Result<u64, Error> {
-        let peer = self.watched(Action::Message)?;
-        let mut message = Message([0; _]);
-        let message = message.0.get_mut(..size as usize).ok_or(Error::Invalid)?;
-        self.domain
-            .ram()
-            .read(from, message)
-            .map_err(|_| Error::Invalid)?;
-        peer.mailbox.lock().send(&peer.ram(), message)?;
-        peer.signal(B::GIC, Signal::Mailbox);
+    fn send_message(
+        &mut self,
+        buffer: &mut Buffer,
+        from: GuestAddr,
+        size: u64,
+    ) -> Result<u64, Error> {
+        let (peer, port) = self.mailbox()?;
+        let message = buffer.0.get_mut(..size as usize).ok_or(Error::Invalid)?;
+        self.domain.ram().read(from, message)?;
+        peer.ports.lock().send(&peer.ram(), port, message)?;
+        peer.signal(B::GIC, Signal::PortsInterrupt);
         Ok(size)
+    }
+
+    fn control_call(
+        &mut self,
+        buffer: &mut Buffer,
+        at: GuestAddr,
+        length: u64,
+        room: u64,
+    ) -> Result<u64, Error> {
+        let own = self.domain.ram();
+        // Checked first, so that a bad buffer changes nothing.
+        locate(own.banks, at, room)?;
+        own.read(
+            at,
+            buffer.0.get_mut(..length as usize).ok_or(Error::Invalid)?,
+        )?;
+        let length = self
+            .control(&mut buffer.0, length as usize)
+            .min(room as usize);
+        own.write(at, &buffer.0[..length])?;
+        Ok(length as u64)
     }
 
     fn generation(&self) -> Result<u64, Error> {
         let watched = self.watched(Action::ReadStatus)?;
         // Whatever the monitor read before the call comes before this.
         fence(Ordering::SeqCst);
-        Ok(watched.generation.load(Ordering::SeqCst))
+        Ok(self.core.kernel.scaler.lock().generation(watched.id))
     }
 
     fn take_alarm(&mut self) -> Result<u64, Error> {

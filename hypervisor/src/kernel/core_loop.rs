@@ -1,26 +1,30 @@
-//! What a physical core does for ever: answer interrupts, and carry out its domain's duties.
+//! What a physical core does for ever: answer interrupts, and carry out its owner's duties.
 
-use core::sync::atomic::{Ordering, fence};
+use core::sync::atomic::{AtomicU8, Ordering};
 
-use bartizan_abi::image::{Load, Loads, role};
-use heapless::Vec;
+use bartizan_domain_scaler::{Duty, Scaler};
 
 use super::domain::Domain;
-use super::runner::Runner;
+use super::runner::{Flow, Leave, Runner};
 use super::service::Service;
 use super::{Board, Kernel};
 use crate::arch::cpu;
-use crate::arch::ram::Ram;
 use crate::drivers::{Controller, EL2_TIMER, KICK, MAINTENANCE, SPURIOUS};
-use crate::ids::{CoreId, GuestAddr};
-use crate::load::Boot;
-use crate::power::{Duty, Halt, Start};
-use crate::vgic::Intid;
+use crate::ids::{CoreId, CoreSet};
+use crate::vgic::{Change, Gic, Intid};
+
+/// How many milliseconds a virtual core runs while another waits for the same physical one.
+const SLICE: u64 = 4;
 
 pub struct Core<B> {
     pub id: CoreId,
     pub kernel: &'static Kernel,
+    /// The domain that it is working for.
     domain: Option<&'static Domain>,
+    /// It has to give that work up.
+    evicted: bool,
+    /// Its timer is measuring a slice. The service core is never lent, so it never is.
+    slicing: bool,
     /// On the service core.
     service: Option<Service<B>>,
 }
@@ -34,39 +38,58 @@ impl<B: Board> Core<B> {
         for intid in [KICK, MAINTENANCE, EL2_TIMER] {
             B::GIC.set_enabled(id, intid, true);
         }
-        let domain = kernel.domains().find(|domain| domain.cores.contains(&id));
-        if let Some(domain) = domain {
-            cpu::use_stage2(domain.id, domain.stage2.lock().root());
-        }
-        let service = None;
         Self {
             id,
             kernel,
-            domain,
-            service,
+            domain: None,
+            evicted: false,
+            slicing: false,
+            service: None,
         }
     }
 
     pub fn run(mut self) -> ! {
-        if self.id == self.kernel.service_core {
-            self.service = Some(Service::new(self.kernel));
+        let kernel = self.kernel;
+        if self.id == kernel.service_core {
+            self.service = Some(Service::new(kernel));
         }
+        let mut scaler = kernel.scaler.lock();
         loop {
-            self.poll();
-            let duty = (self.domain).and_then(|d| Some((d, d.power.lock().take_duty(self.id)?)));
-            match duty {
-                Some((domain, Duty::Run(vcpu, start))) => {
-                    Runner::run(&mut self, domain, vcpu, start)
-                }
-                Some((domain, Duty::Finish(halt))) => self.finish(domain, halt),
-                None => cpu::sleep(),
+            let duty = scaler.take_duty(self.id, cpu::ticks());
+            (self.domain, self.evicted) = (duty.and_then(|(id, _)| kernel.domain(id)), false);
+            self.time_slice(&scaler);
+            drop(scaler);
+            let Some((domain, (_, duty))) = self.domain.zip(duty) else {
+                cpu::sleep();
+                self.interrupt(B::GIC.acknowledge());
+                scaler = kernel.scaler.lock();
+                continue;
+            };
+            let outcome = match duty {
+                Duty::Run(vcpu, start) => Runner::run(&mut self, domain, vcpu, start),
+                Duty::Finish(halt) => self.finish(domain, halt),
+            };
+            scaler = kernel.scaler.lock();
+            kernel.wake(B::GIC, scaler.leave(self.id, outcome, cpu::ticks()));
+            if let Duty::Finish(_) = duty {
+                domain.ring_monitor(kernel, B::GIC);
             }
         }
     }
 
-    /// Handles an interrupt, if one is pending. Whatever waits or works for long calls this often.
-    pub fn poll(&mut self) {
+    /// Whether it may go on with its work.
+    pub fn carry_on(&self) -> Flow {
+        if self.evicted {
+            Err(Leave::Evicted)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Handles an interrupt, if one is pending. Long work calls this often.
+    pub fn poll(&mut self) -> Flow {
         self.interrupt(B::GIC.acknowledge());
+        self.carry_on()
     }
 
     /// Handles an acknowledged interrupt. The list registers are folded, or not in use.
@@ -85,75 +108,54 @@ impl<B: Board> Core<B> {
             }
             // Folding has dealt with it.
             Some(MAINTENANCE) => {}
-            Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {}
-            Some(intid)
-                if self
-                    .domain
-                    .is_some_and(|d| d.vgic.lock().arrive(B::GIC, self.id, intid)) =>
-            {
-                return;
+            Some(EL2_TIMER) if self.slicing => {
+                (self.slicing, self.evicted) = (false, true);
+                cpu::set_alarm(None);
             }
-            // It was disabled or rerouted on its way here.
+            Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {}
+            Some(intid) if self.hand_over(intid) => return,
             _ => {}
         }
         B::GIC.finish(acknowledged);
     }
 
-    fn kicked(&mut self) {
-        let (unanswered, own) = (&self.kernel.unanswered, 1 << self.id.index());
-        if unanswered.load(Ordering::Relaxed) & own != 0 {
-            unanswered.fetch_and(!own, Ordering::Relaxed);
+    /// Gives a physical interrupt to its domain. False if it came here only because it was on its way
+    /// while that domain left this core, and has been sent round again.
+    fn hand_over(&self, intid: Intid) -> bool {
+        let anchored =
+            |domain: &&Domain| domain.config.cores.first() == Some(&(self.id.index() as u8));
+        let domain = self.domain.or_else(|| self.kernel.domains().find(anchored));
+        let taken = domain.is_some_and(|domain| domain.vgic.lock().arrive(B::GIC, self.id, intid));
+        if !taken && intid.bank() != 0 && B::GIC.is_edge(intid) {
+            B::GIC.change(self.id, intid.bank(), intid.bit(), Change::Pend);
         }
-        if let Some(domain) = self.domain {
-            domain.take_signals(B::GIC);
+        taken
+    }
+
+    fn kicked(&mut self) {
+        let own = CoreSet::only(self.id).0;
+        let take = |cores: &AtomicU8| {
+            cores.load(Ordering::Relaxed) & own != 0 && cores.fetch_and(!own, Ordering::AcqRel) != 0
+        };
+        take(&self.kernel.unanswered);
+        if take(&self.kernel.woken) && self.domain.is_some() {
+            let scaler = self.kernel.scaler.lock();
+            self.evicted |= scaler.must_leave(self.id);
+            if !self.evicted {
+                self.time_slice(&scaler);
+            }
         }
         if let Some(service) = &mut self.service {
             service.kicked();
         }
     }
 
-    /// Quietens a domain whose cores have all left, and boots it afresh if that is wanted.
-    #[inline(never)]
-    fn finish(&mut self, domain: &'static Domain, halt: Halt) {
-        let (kernel, config) = (self.kernel, domain.config);
-        let remark = |what| domain.remark(kernel, B::GIC, format_args!("{} {what}", config.name()));
-        B::stop_bus_masters(config.bus_masters, || self.poll());
-        domain.reset_devices(B::GIC);
-        match halt {
-            Halt::Boot => {}
-            Halt::Restart => remark("restarting"),
-            Halt::PowerOff | Halt::Stop => {
-                remark(if halt == Halt::Stop {
-                    "stopped"
-                } else {
-                    "powered off"
-                });
-                let last = config.role != role::MONITOR
-                    && kernel.live_domains.fetch_sub(1, Ordering::AcqRel) == 1;
-                if last || halt == Halt::PowerOff && domain.is_base() {
-                    kernel.end_run(B::GIC);
-                }
-                return;
-            }
+    /// Starts or stops measuring a slice, as need be.
+    fn time_slice(&mut self, scaler: &Scaler) {
+        let shared = self.domain.is_some() && scaler.is_shared(self.id);
+        if shared != self.slicing {
+            self.slicing = shared;
+            cpu::set_alarm(shared.then(|| cpu::now() + SLICE));
         }
-
-        let file = |load: &Load| kernel.packed.file(load.file).expect("validated");
-        let files: Vec<_, { Loads::CAPACITY }> = config.loads.iter().map(file).collect();
-        let boot = Boot {
-            id: domain.id,
-            generation: domain.generation.load(Ordering::SeqCst),
-            domain: config,
-            files: &files,
-            firmware: &kernel.firmware,
-        };
-        // A monitor that sees any of the loading also sees the even generation.
-        fence(Ordering::SeqCst);
-        boot.load(&Ram, || self.poll());
-        remark("started");
-        domain.next_generation(kernel, B::GIC);
-        domain.power.lock().boot(Start {
-            entry: GuestAddr(config.entry),
-            argument: config.argument,
-        });
     }
 }

@@ -5,10 +5,14 @@ use bartizan_abi::machine::GIC_REDISTRIBUTOR_STRIDE;
 
 use super::Board;
 use super::runner::{Flow, Runner};
+use super::signals::Signal;
+use crate::access::Action;
+use crate::devices::ports::Port;
 use crate::drivers::Controller;
 use crate::ids::GuestAddr;
+use crate::pl011;
 use crate::syndrome::{Syndrome, Transfer};
-use crate::vgic::{Gic, Intid, Register, Sgi, Version, v2, v3};
+use crate::vgic::{Change, Gic, Intid, Register, Sgi, Version, v2, v3};
 
 /// An emulated device, and an offset into it.
 #[derive(Clone, Copy)]
@@ -18,7 +22,7 @@ pub enum Place {
     /// The second page of a GICv2 CPU interface.
     Deactivation(usize),
     Uart(usize),
-    Mailbox(usize),
+    Ports(usize),
 }
 
 impl<B: Board> Runner<'_, B> {
@@ -36,7 +40,7 @@ impl<B: Board> Runner<'_, B> {
             Version::V3 => (within(at.gic_distributor, v3::DISTRIBUTOR_SIZE)
                 .map(Place::Distributor))
             .or_else(|| {
-                let size = self.domain.cores.len() as u64 * GIC_REDISTRIBUTOR_STRIDE;
+                let size = self.domain.vcpus as u64 * GIC_REDISTRIBUTOR_STRIDE;
                 within(at.gic_cpu, size).map(Place::Redistributors)
             }),
         };
@@ -44,12 +48,31 @@ impl<B: Board> Runner<'_, B> {
             .or_else(|| {
                 within(at.mailbox, PAGE)
                     .filter(|_| at.mailbox != 0)
-                    .map(Place::Mailbox)
+                    .map(Place::Ports)
             })
     }
 
+    /// Nearly every access is of a whole word, and that case is compiled on its own.
     #[inline(always)]
     pub fn emulate(&mut self, syndrome: Syndrome, transfer: Transfer, address: GuestAddr) -> Flow {
+        match transfer.as_plain_word() {
+            Some(word) => self.transfer(syndrome, word, address),
+            None => self.rare_transfer(syndrome, transfer, address),
+        }
+    }
+
+    #[inline(never)]
+    fn rare_transfer(
+        &mut self,
+        syndrome: Syndrome,
+        transfer: Transfer,
+        address: GuestAddr,
+    ) -> Flow {
+        self.transfer(syndrome, transfer, address)
+    }
+
+    #[inline(always)]
+    fn transfer(&mut self, syndrome: Syndrome, transfer: Transfer, address: GuestAddr) -> Flow {
         let size = transfer.size();
         let aligned = address.0 as usize & (size - 1) == 0;
         let Some(place) = self.place(address).filter(|_| aligned) else {
@@ -70,7 +93,7 @@ impl<B: Board> Runner<'_, B> {
 
     #[inline(always)]
     fn decode(&self, place: Place, size: usize) -> Register {
-        let cores = self.domain.cores.len();
+        let cores = self.domain.vcpus;
         match (place, B::Gic::VERSION) {
             (Place::Distributor(offset), Version::V2) => {
                 v2::distributor(self.vcpu, cores, offset, size)
@@ -83,25 +106,39 @@ impl<B: Board> Runner<'_, B> {
 
     #[inline(always)]
     fn load(&mut self, place: Place, size: usize) -> Flow<u64> {
-        match place {
-            Place::Uart(offset) => Ok(self.uart(offset, None).into()),
-            Place::Mailbox(offset) => Ok(self.domain.mailbox.lock().read(offset).into()),
-            _ => match self.decode(place, size) {
-                register if register.reads_lists() => self.with_recall(register, None),
-                register => Ok(self.domain.vgic.lock().read(B::GIC, register)),
-            },
+        match self.decode(place, size) {
+            Register::Bits(vcpu, bank, Change::Enable | Change::Disable) => {
+                Ok(self.domain.vgic.lock().enabled(vcpu, bank).into())
+            }
+            _ => self.rare_load(place, size),
+        }
+    }
+
+    #[inline(never)]
+    fn rare_load(&mut self, place: Place, size: usize) -> Flow<u64> {
+        match (place, self.decode(place, size)) {
+            (Place::Uart(offset), _) => Ok(self.uart(offset, None).into()),
+            (Place::Ports(offset), _) => Ok(self.domain.ports.lock().read(offset).into()),
+            (_, register) if register.reads_lists() => self.with_recall(register, None),
+            (_, register) => Ok(self.domain.vgic.lock().read(B::GIC, register)),
         }
     }
 
     #[inline(always)]
     fn store(&mut self, place: Place, size: usize, value: u32) -> Flow {
+        if let (Place::Distributor(v2::SGIR), Version::V2, 4) = (place, B::Gic::VERSION, size) {
+            self.send(v2::sgi(self.vcpu, value));
+            return Ok(());
+        }
+        self.rare_store(place, size, value)
+    }
+
+    #[inline(never)]
+    fn rare_store(&mut self, place: Place, size: usize, value: u32) -> Flow {
         match place {
-            Place::Distributor(v2::SGIR) if B::Gic::VERSION == Version::V2 && size == 4 => {
-                self.send(v2::sgi(self.vcpu, value));
-            }
             Place::Deactivation(0) => self.deactivate(B::Gic::number(value)),
             Place::Uart(offset) => drop(self.uart(offset, Some(value))),
-            Place::Mailbox(offset) => self.write_mailbox(offset, value),
+            Place::Ports(offset) => self.write_ports(offset, value),
             _ => drop(self.with_recall(self.decode(place, size), Some(value))?),
         }
         Ok(())
@@ -177,6 +214,9 @@ impl<B: Board> Runner<'_, B> {
             drop(outbox);
             self.core.kernel.wake_console(B::GIC);
         }
+        if uart.attached && offset == pl011::DR {
+            self.tell_attached();
+        }
         if uart.interrupt() != level {
             self.fold();
             domain.drive_line(B::GIC, domain.config.emulated.uart_intid, !level);
@@ -184,21 +224,16 @@ impl<B: Board> Runner<'_, B> {
         value
     }
 
-    #[inline(never)]
-    fn write_mailbox(&mut self, offset: usize, value: u32) {
-        let (domain, kernel) = (self.domain, self.core.kernel);
-        let monitor = domain
-            .watcher(kernel)
-            .map_or("", |monitor| monitor.config.name());
-        self.fold();
-        let mut mailbox = domain.mailbox.lock();
-        if mailbox.write(&domain.ram(), monitor, offset, value) {
-            domain.ring_monitor(kernel, B::GIC);
+    /// Tells the base that there is output, or room for input, on this domain's console port.
+    #[cold]
+    fn tell_attached(&self) {
+        let (id, kernel) = (self.domain.id, self.core.kernel);
+        for reader in kernel.domains() {
+            if let Some(port) = reader.port(Port::Console(id))
+                && kernel.reach(reader, Action::UseConsole, id).is_some()
+            {
+                reader.signal(B::GIC, Signal::Port(port));
+            }
         }
-        domain.drive_line(
-            B::GIC,
-            domain.config.emulated.mailbox_intid,
-            mailbox.interrupt(),
-        );
     }
 }

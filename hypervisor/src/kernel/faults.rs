@@ -4,12 +4,12 @@ use core::fmt;
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::flag;
+use bartizan_domain_scaler::Halt;
 
 use super::Board;
 use super::runner::{Flow, Leave, Runner};
 use crate::arch::cpu;
 use crate::ids::GuestAddr;
-use crate::power::Halt;
 use crate::syndrome::{Syndrome, class};
 use crate::tables::Attributes;
 
@@ -27,6 +27,7 @@ impl<B: Board> Runner<'_, B> {
         let why = match mapped.map(|(_, attributes)| attributes) {
             _ if !syndrome.is_stage2_fault() => "that the bus refused",
             Some(Attributes::GUEST_RAM) => return Ok(()),
+            Some(Attributes::GUEST_DATA) if syndrome.class() == class::DATA_ABORT => return Ok(()),
             Some(Attributes::GUEST_READ_ONLY) if syndrome.is_read() => return Ok(()),
             Some(Attributes::GUEST_DEVICE) if is_data && syndrome.has_page() => return Ok(()),
             Some(_) => "without permission",

@@ -4,36 +4,43 @@
 //! domain, or runs a virtual core (`runner`), whose exits come back as ordinary returns. Cores ask
 //! things of each other by changing shared state and sending a kick.
 //!
-//! Locks nest in this order only: a device, then its outbox or the distributor.
+//! Locks nest in this order only: ports, a UART, then an outbox or a distributor; and a download
+//! store, then the scaler.
 
 mod board;
 mod calls;
+mod control;
 mod core_loop;
 mod domain;
 mod emulation;
 mod faults;
+mod reboot;
 mod runner;
 mod service;
+mod signals;
+mod spaces;
 mod start;
 mod stress;
 mod system_registers;
+mod traffic;
 
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use bartizan_abi::image::{MAX_DOMAINS, System};
+use bartizan_domain_scaler::{Scaler, Wake};
 use spin::once::Once;
 
 pub use self::board::Board;
 use self::domain::Domain;
 pub use self::runner::quick_interrupt;
 pub use self::start::{first_core, other_core, panic};
-use crate::Yield;
 use crate::access::{self, Action, Permit};
 use crate::arch::boot::Packed;
 use crate::features::IdRegisters;
 use crate::firmware::Firmware;
-use crate::ids::{CoreId, DomainId};
+use crate::ids::{CoreId, CoreSet, DomainId};
 use crate::vgic::Gic;
+use crate::{Lock, Yield};
 
 static KERNEL: Once<Kernel, Yield> = Once::new();
 static DOMAINS: [Once<Domain, Yield>; MAX_DOMAINS] = [const { Once::new() }; _];
@@ -45,10 +52,13 @@ struct Kernel {
     /// The first core's. All cores are alike.
     real_features: IdRegisters,
     shown_features: Option<IdRegisters>,
+    scaler: Lock<Scaler>,
+    /// A bit for each core that has to ask the scaler again.
+    woken: AtomicU8,
     service_core: CoreId,
     /// The service core will look at the outboxes again without being told.
     console_awake: AtomicBool,
-    /// How many domains that are not monitors have yet to stop.
+    /// How many of the domains that keep the run going have yet to stop.
     live_domains: AtomicUsize,
     /// A bit for each core that has yet to answer the watchdog's last kick.
     unanswered: AtomicU8,
@@ -66,10 +76,22 @@ impl Kernel {
         DOMAINS.iter().map_while(Once::get)
     }
 
+    fn domain(&self, id: DomainId) -> Option<&'static Domain> {
+        DOMAINS[id.index()].get()
+    }
+
     /// The `object` of an action, if `subject` may do that to it.
     fn reach(&self, subject: &Domain, action: Action, object: DomainId) -> Option<&'static Domain> {
-        let open = |permit: Permit| DOMAINS[permit.object().index()].get();
+        let open = |permit: Permit| self.domain(permit.object());
         access::check(self.system(), subject.id, action, object).and_then(open)
+    }
+
+    /// Kicks the cores that a change in the scaler concerns.
+    fn wake(&self, gic: &impl Gic, Wake(cores): Wake) {
+        if cores != CoreSet::EMPTY {
+            self.woken.fetch_or(cores.0, Ordering::Release);
+            cores.iter().for_each(|core| gic.kick(core));
+        }
     }
 
     /// Tells the service core that an outbox has something in it.

@@ -1,24 +1,26 @@
 //! Running one virtual core on this physical core, until it turns off or is evicted.
 
+use bartizan_domain_scaler::{Outcome, Start};
+
 use super::Board;
 use super::core_loop::Core;
 use super::domain::{Domain, SavedCore};
 use crate::arch::context::Context;
 use crate::arch::cpu;
+use crate::arch::debug::DebugRegisters;
 use crate::arch::exit::{Exit, HANDLED, Registers};
 use crate::drivers::{Controller, Interface};
 use crate::ids::VcpuId;
-use crate::power::{Start, State};
 use crate::syndrome::{Syndrome, class};
-use crate::vgic::{Gic, Lists};
+use crate::vgic::Lists;
 
 /// Why a virtual core gives up its physical core.
 #[derive(Clone, Copy)]
 pub enum Leave {
     /// It turned itself off.
     Off,
-    /// Its domain is halting or moving. An instruction that trapped has had no effect unless it
-    /// has also been skipped.
+    /// Its domain is halting, or its time on this core is up. An instruction that trapped has had no
+    /// effect unless it has also been skipped.
     Evicted,
 }
 
@@ -30,6 +32,7 @@ pub struct Runner<'a, B> {
     pub domain: &'static Domain,
     pub vcpu: VcpuId,
     pub registers: &'a mut Registers,
+    pub debug: &'a mut DebugRegisters,
     pub lists: &'a mut Lists,
 }
 
@@ -47,42 +50,58 @@ pub fn quick_interrupt<B: Board>(lists: &Lists) -> u32 {
 impl<B: Board> Runner<'_, B> {
     /// Runs `vcpu` from `start`, or else from where it was saved.
     #[inline(never)]
-    pub fn run(core: &mut Core<B>, domain: &'static Domain, vcpu: VcpuId, start: Option<Start>) {
-        let features = &core.kernel.real_features;
+    pub fn run(
+        core: &mut Core<B>,
+        domain: &'static Domain,
+        vcpu: VcpuId,
+        start: Option<Start>,
+    ) -> Outcome {
         let mut saved = domain.saved[vcpu.index()].lock();
-        let SavedCore { context, interface } = &mut *saved;
         if let Some(start) = start {
-            (*context, *interface) = (Context::new(start), Interface::default());
+            Self::turn_on(&mut saved, domain, vcpu, start);
         }
-        let lists = &mut Lists::new(B::GIC, vcpu);
+        let SavedCore {
+            context,
+            interface,
+            lists,
+        } = saved.as_mut().expect("it was turned on");
+        domain.signals.listen(B::GIC, core.id, true);
         domain.vgic.lock().attach(B::GIC, vcpu, core.id);
         B::GIC.load(interface);
-        context.load(vcpu, features);
+        cpu::use_stage2(domain.id, domain.stage2_root);
+        context.load(vcpu, &core.kernel.real_features);
 
-        let registers = &mut context.registers;
+        let Context {
+            registers, debug, ..
+        } = context;
         let Err(leave) = Runner {
             core,
             domain,
             vcpu,
             registers,
+            debug,
             lists,
         }
         .stay();
 
-        context.save(features);
+        context.save();
         domain.vgic.lock().detach(B::GIC, lists);
         *interface = B::GIC.save();
-        drop(saved);
-        let state = match leave {
-            Leave::Off => State::Off,
-            Leave::Evicted => State::Saved,
-        };
-        let mut power = domain.power.lock();
-        let awaited = power.is_evicting();
-        power.leave(vcpu, state);
-        if awaited {
-            domain.kick_all(B::GIC);
+        domain.signals.listen(B::GIC, core.id, false);
+        match leave {
+            Leave::Off => Outcome::Off,
+            Leave::Evicted => Outcome::Evicted,
         }
+    }
+
+    #[inline(never)]
+    fn turn_on(saved: &mut Option<SavedCore>, domain: &Domain, vcpu: VcpuId, start: Start) {
+        *saved = Some(SavedCore {
+            context: Context::new(start),
+            interface: Interface::default(),
+            lists: Lists::new(B::GIC, vcpu),
+        });
+        domain.vgic.lock().forget_templates(vcpu);
     }
 
     #[inline(never)]
@@ -123,9 +142,8 @@ impl<B: Board> Runner<'_, B> {
     fn interrupted(&mut self, acknowledged: u32) -> Flow {
         self.fold();
         self.core.interrupt(acknowledged);
-        if self.domain.power.lock().is_evicting() {
-            return Err(Leave::Evicted);
-        }
+        self.core.carry_on()?;
+        self.take_signals();
         Ok(())
     }
 
@@ -155,10 +173,5 @@ impl<B: Board> Runner<'_, B> {
         if self.lists.is_filled() && !self.lists.any_pending(B::GIC) {
             cpu::sleep();
         }
-    }
-
-    /// Wakes the physical core of a virtual one that has been turned on.
-    pub fn wake(&self, vcpu: VcpuId) {
-        B::GIC.kick(self.domain.power.lock().core(vcpu));
     }
 }

@@ -8,7 +8,8 @@ use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::{MAX_DOMAINS, flag};
 use heapless::Vec;
 
-use super::domain::{Domain, Signal};
+use super::domain::Domain;
+use super::signals::Signal;
 use super::{Board, Kernel, start, stress};
 use crate::arch::cpu;
 use crate::console::{Progress, Source, Wire};

@@ -4,16 +4,20 @@ use core::fmt::{self, Write};
 use core::panic::PanicInfo;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
-use bartizan_abi::image::{MAX_IDENTITY, Span, System, role};
+use bartizan_abi::image::{MAX_IDENTITY, Span, System};
+use bartizan_domain_scaler::Scaler;
 use dtoolkit::fdt::Fdt;
 
 use super::core_loop::Core;
-use super::domain::Domain;
-use super::{Board, DOMAINS, KERNEL, Kernel};
+use super::domain::{self, Domain};
+use super::reboot::keeps_run_going;
+use super::{Board, DOMAINS, KERNEL, Kernel, spaces};
+use crate::Lock;
 use crate::arch::boot::{self, Packed, TreeAddress};
 use crate::arch::cpu;
 use crate::arch::mmio::Device;
 use crate::arch::ram::Ram;
+use crate::channel::End;
 use crate::drivers::Controller;
 use crate::firmware::{self, Firmware};
 use crate::ids::{CoreId, DomainId, PhysAddr};
@@ -65,7 +69,9 @@ pub fn panic<B: Board>(info: &PanicInfo) -> ! {
             None => print::<B>(format_args!("panic: {}", info.message())),
         }
     }
-    die::<B>()
+    B::SERIAL.drain();
+    B::abort();
+    stall::<B>("")
 }
 
 /// Where the firmware enters.
@@ -84,7 +90,10 @@ pub fn first_core<B: Board>(tree: TreeAddress) -> ! {
         env!("CARGO_PKG_VERSION"),
         B::NAME
     ));
-    let kernel = prepare::<B>(tree);
+    let (packed, firmware) = enable_mmu::<B>(tree);
+    B::GIC.reset();
+    let dma_root = build_domains::<B>(packed.system, firmware.is_emulated);
+    let kernel = prepare::<B>(packed, firmware, dma_root);
 
     let cores = kernel.system().cores as usize;
     let this = Core::<B>::new(kernel);
@@ -116,9 +125,9 @@ pub fn other_core<B: Board>() -> ! {
     this.run()
 }
 
-/// Checks the system, turns the MMU on, and builds everything that the cores share.
+/// Checks the system first.
 #[inline(never)]
-fn prepare<B: Board>(tree: TreeAddress) -> &'static Kernel {
+fn enable_mmu<B: Board>(tree: TreeAddress) -> (Packed, Firmware) {
     let Some(packed) = Packed::find() else {
         refuse::<B>("the boot image is incomplete");
     };
@@ -129,13 +138,22 @@ fn prepare<B: Board>(tree: TreeAddress) -> &'static Kernel {
     if let Err(refusal) = validate(system, boot::image_span(), &firmware) {
         refuse::<B>(refusal);
     }
-    let ram = system.domains.iter().flat_map(validate::memory);
+    let ram = validate::all_memory(system);
     if let Err(error) = boot::enable_mmu(ram, own_devices::<B>()) {
         refuse::<B>(format_args!("its memory cannot be mapped ({error:?})"));
     }
 
-    B::GIC.reset();
-    let dma_root = build_domains::<B>(system);
+    (packed, firmware)
+}
+
+/// Builds what the cores share, once the domains exist.
+#[inline(never)]
+fn prepare<B: Board>(
+    packed: Packed,
+    firmware: Firmware,
+    dma_root: Option<PhysAddr>,
+) -> &'static Kernel {
+    let system = packed.system;
     if let Some(smmu) = B::SMMU.filter(|_| firmware.has_smmu)
         && !smmu.confine(dma_root)
     {
@@ -145,12 +163,19 @@ fn prepare<B: Board>(tree: TreeAddress) -> &'static Kernel {
     let live = system
         .domains
         .iter()
-        .filter(|d| d.role != role::MONITOR && !d.cores.is_empty());
+        .filter(|domain| keeps_run_going(domain));
+    let mut scaler = Scaler::default();
+    system
+        .domains
+        .iter()
+        .for_each(|config| scaler.add(domain::kind(config)));
     KERNEL.call_once(|| Kernel {
         packed,
         firmware,
         real_features,
         shown_features: real_features.for_guests(),
+        scaler: Lock::new(scaler),
+        woken: AtomicU8::new(0),
         service_core: CoreId::new(system.service_core as usize).unwrap_or_default(),
         console_awake: AtomicBool::new(false),
         live_domains: AtomicUsize::new(live.count()),
@@ -188,16 +213,20 @@ fn own_devices<B: Board>() -> impl Iterator<Item = Span> {
 
 /// Returns the tables that DMA goes through, if a domain owns the SMMU's streams.
 #[inline(never)]
-fn build_domains<B: Board>(system: &'static System) -> Option<PhysAddr> {
+fn build_domains<B: Board>(system: &'static System, emulated: bool) -> Option<PhysAddr> {
     let mut dma_root = None;
     for id in DomainId::all(system.domains.len()) {
-        let (stage2, dma) =
-            super::domain::build_tables(B::GIC, system, id).unwrap_or_else(|error| {
-                let name = system.domains[id.index()].name();
-                refuse::<B>(format_args!("{name} cannot be mapped ({error:?})"))
-            });
+        let (stage2, dma) = spaces::build(B::GIC, system, id, emulated).unwrap_or_else(|error| {
+            let name = system.domains[id.index()].name();
+            refuse::<B>(format_args!("{name} cannot be mapped ({error:?})"))
+        });
         dma_root = dma_root.or(dma);
         DOMAINS[id.index()].call_once(|| Domain::new(B::GIC, system, id, stage2));
+    }
+    for channel in system.channels.iter() {
+        Ram.zero(channel.memory);
+        (0..2).for_each(|end| End::new(channel, end, &Ram).format());
+        Ram.flush(channel.memory);
     }
     cpu::complete_writes();
     dma_root

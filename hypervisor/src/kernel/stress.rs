@@ -40,7 +40,7 @@ pub fn disturb<B: Board>(kernel: &Kernel) {
         cpu::complete_writes();
         drop(stage2);
 
-        domain.power.lock().rotate();
-        domain.kick_all(B::GIC);
+        let wake = kernel.scaler.lock().rotate(domain.id);
+        kernel.wake(B::GIC, wake);
     }
 }

@@ -51,9 +51,14 @@ impl<B: Board> Runner<'_, B> {
             // DC ISW, CSW and CISW.
             ((1, 0, 7, 6 | 10 | 14, 2), _) => self.set_and_way(operand)?,
             (OSLSR, _) => value = OS_LOCK_OPEN,
+            (debug @ (2, ..), _) if reads => value = self.debug.read(debug),
+            (debug @ (2, ..), _) => {
+                self.debug
+                    .write(debug, operand, &self.core.kernel.real_features)
+            }
             // These read as zero and ignore writes, since boot code uses them without asking:
-            // implementation-defined controls, debug power-down, and the PMU.
-            (ACTLR | (3, _, 11 | 15, _, _) | (2, 0, 1, _, _), _) => {}
+            // implementation-defined controls, and the PMU.
+            (ACTLR | (3, _, 11 | 15, _, _), _) => {}
             ((3, 0 | 3, 9, 12..=14, _) | (3, 3, 14, 8..=15, _), _) => {}
             _ => return self.undefined(),
         }

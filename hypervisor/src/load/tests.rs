@@ -1,7 +1,5 @@
 use std::collections::HashSet;
 
-use bartizan_abi::image::Load;
-
 use super::*;
 use crate::testing::{FakeMemory, mapping};
 
@@ -38,11 +36,12 @@ fn boot(id: usize, generation: u64, entropy: u8) -> Vec<u8> {
         id: DomainId::new(id).unwrap(),
         generation,
         domain: &domain,
-        files: &[&[7; 0x5001]],
+        downloaded: None,
         firmware: &firmware,
     };
     let memory = FakeMemory::new(0x2_0000, 0xEE);
-    boot.load(&memory, || {});
+    boot.load::<()>(&memory, |_| &[7; 0x5001], || Ok(()))
+        .unwrap();
     memory.coherent.take()
 }
 

@@ -9,7 +9,7 @@ use crate::ids::{VcpuId, VcpuSet, bits};
 /// No reading of [`Gic::vacant`] equals this.
 const NEVER: u32 = u32::MAX;
 
-/// What a physical core knows about its own list registers, and so may use without the lock.
+/// What a virtual core knows about its own list registers, and so may use without the lock.
 ///
 /// While they are all empty and nothing waits for one, an interrupt goes straight into the first,
 /// from a template. The distributor hears of it only if it is still there at the next fold.
@@ -30,7 +30,7 @@ pub struct Lists {
 }
 
 impl Lists {
-    /// For a core whose list registers are empty.
+    /// For a core that has just been turned on.
     pub fn new(gic: &impl Gic, vcpu: VcpuId) -> Self {
         Self {
             linked: [0; MAX_INTIDS],
@@ -56,7 +56,11 @@ impl Lists {
 
     /// Whether an interrupt is waiting for the guest to acknowledge it.
     pub fn any_pending(&self, gic: &impl Gic) -> bool {
-        bits(self.slots & !gic.vacant()).any(|slot| gic.read_list(slot).pending)
+        self.occupied(gic).any(|slot| gic.read_list(slot).pending)
+    }
+
+    fn occupied<G: Gic>(&self, gic: &G) -> impl Iterator<Item = usize> + use<G> {
+        bits((self.slots & !gic.vacant()).into())
     }
 
     /// Lists the physical interrupt that was just acknowledged, if that needs no lock.
@@ -114,7 +118,7 @@ impl Vgic {
             lists.maintenance = Maintenance::default();
             gic.request(lists.maintenance);
         }
-        for slot in bits(lists.slots & !gic.vacant()) {
+        for slot in lists.occupied(gic) {
             let entry = gic.read_list(slot);
             gic.write_list(slot, 0);
             self.take_back(vcpu, entry);
@@ -145,7 +149,7 @@ impl Vgic {
 
         let (mut pending, mut active) = (Queue::default(), Queue::default());
         self.gather(vcpu, &mut pending, &mut active);
-        for slot in bits(lists.slots) {
+        for slot in bits(lists.slots.into()) {
             let preempting = (slot == 0).then(|| pending.take_most_urgent()).flatten();
             let next = preempting.or_else(|| active.take_most_urgent());
             let Some(intid) = next.or_else(|| pending.take_most_urgent()) else {

@@ -43,9 +43,14 @@ impl Intid {
         number.try_into().ok().map(Self)
     }
 
+    /// `None` unless it is a shared interrupt.
+    pub fn shared(number: u32) -> Option<Self> {
+        Self::new(number).filter(|intid| intid.bank() != 0)
+    }
+
     /// Those that `mask` selects from a bank.
     pub fn each(bank: usize, mask: u32) -> impl Iterator<Item = Self> {
-        bits(mask).map(move |bit| Self((bank * 32 + bit) as u8))
+        bits(mask.into()).map(move |bit| Self((bank * 32 + bit) as u8))
     }
 
     /// Its number.
@@ -125,6 +130,9 @@ pub struct Vgic {
     holder: [VcpuId; MAX_INTIDS],
     /// Whether groups 0 and 1 are forwarded.
     groups: [bool; 2],
+    /// Where hardware interrupts go while their virtual core is on no physical one, which may have
+    /// been lent. `None` if there are no such interrupts.
+    anchor: Option<CoreId>,
     present: VcpuSet,
     /// Loaded on a physical core.
     attached: VcpuSet,
@@ -133,10 +141,15 @@ pub struct Vgic {
 }
 
 impl Vgic {
-    /// A distributor as it comes out of reset, for virtual cores that will run on `cores`. It owns
-    /// the shared interrupts in `hardware`, and resets them too.
-    pub fn new<G: Gic>(gic: &G, cores: &[CoreId], hardware: &[u64; MAX_INTIDS / 64]) -> Self {
-        let has_default_route = G::VERSION == Version::V3 || cores.len() == 1;
+    /// A distributor as it comes out of reset, for so many virtual cores. It owns the shared interrupts
+    /// in `hardware`, and resets them too. The domain never loses its `anchor` if it has any.
+    pub fn new<G: Gic>(
+        gic: &G,
+        vcpus: usize,
+        anchor: CoreId,
+        hardware: &[u64; MAX_INTIDS / 64],
+    ) -> Self {
+        let has_default_route = G::VERSION == Version::V3 || vcpus == 1;
         let mut vgic = Self {
             banks: Default::default(),
             vcpus: Default::default(),
@@ -144,12 +157,12 @@ impl Vgic {
             route: [has_default_route.then_some(VcpuId::FIRST); MAX_INTIDS],
             holder: [VcpuId::FIRST; MAX_INTIDS],
             groups: [false; 2],
-            present: VcpuSet::first(cores.len()),
+            anchor: hardware.iter().any(|&owned| owned != 0).then_some(anchor),
+            present: VcpuSet::first(vcpus),
             attached: VcpuSet::EMPTY,
             listing: VcpuSet::EMPTY,
         };
-        for (index, &core) in cores.iter().enumerate() {
-            vgic.vcpus[index].core = core;
+        for index in 0..vcpus {
             vgic.banks[index].edge = SGI_BITS;
             vgic.banks[index].hardware = TIMER_BITS;
         }
@@ -167,11 +180,15 @@ impl Vgic {
         vgic
     }
 
+    /// Has the next fill make every template, for a core that has new [`Lists`].
+    pub fn forget_templates(&mut self, vcpu: VcpuId) {
+        self.vcpus[vcpu.index()].stale_banks = u8::MAX;
+    }
+
     /// Connects `vcpu` to the physical `core` that calls this.
     pub fn attach(&mut self, gic: &impl Gic, vcpu: VcpuId, core: CoreId) {
         self.attached = self.attached.with(vcpu);
         self.vcpus[vcpu.index()].core = core;
-        self.vcpus[vcpu.index()].stale_banks = u8::MAX;
 
         let own = *self.bank(vcpu, 0);
         let both = own.pending & own.active & own.hardware;
@@ -179,11 +196,7 @@ impl Vgic {
         self.write_through(gic, vcpu, 0, own.pending | own.active, Change::Activate);
         self.write_through(gic, vcpu, 0, both, Change::Pend);
         self.write_through(gic, vcpu, 0, own.enabled, Change::Enable);
-        for bank in 1..BANKS {
-            for intid in Intid::each(bank, self.bank(vcpu, bank).hardware) {
-                self.route_hardware(gic, intid);
-            }
-        }
+        self.follow(gic, vcpu);
     }
 
     /// Takes all of a virtual core's interrupt state off the physical core that calls this.
@@ -195,6 +208,17 @@ impl Vgic {
             self.write_through(gic, vcpu, 0, TIMER_BITS, change);
         }
         self.attached = self.attached.without(vcpu);
+        self.follow(gic, vcpu);
+    }
+
+    /// Reroutes the hardware interrupts of a virtual core that has come or gone.
+    fn follow(&self, gic: &impl Gic, vcpu: VcpuId) {
+        for bank in (1..BANKS).take_while(|_| self.anchor.is_some()) {
+            let owned = Intid::each(bank, self.bank(vcpu, bank).hardware);
+            for intid in owned.filter(|intid| self.route[intid.index()] == Some(vcpu)) {
+                self.route_hardware(gic, intid);
+            }
+        }
     }
 
     /// Takes over a physical interrupt that `core` has acknowledged. False if it is not this
@@ -337,9 +361,14 @@ impl Vgic {
     }
 
     fn route_hardware(&self, gic: &impl Gic, intid: Intid) {
-        let vcpu = self.route[intid.index()].unwrap_or_default();
-        if self.bank(vcpu, intid.bank()).hardware & intid.bit() != 0 {
-            gic.route(intid, self.vcpus[vcpu.index()].core);
+        let vcpu = self.route[intid.index()].filter(|&vcpu| self.attached.contains(vcpu));
+        let core = vcpu
+            .map(|vcpu| self.vcpus[vcpu.index()].core)
+            .or(self.anchor);
+        if let Some(core) =
+            core.filter(|_| self.bank(VcpuId::FIRST, intid.bank()).hardware & intid.bit() != 0)
+        {
+            gic.route(intid, core);
         }
     }
 }

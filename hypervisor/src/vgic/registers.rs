@@ -156,8 +156,13 @@ impl Vgic {
             .fold(VcpuSet::EMPTY, VcpuSet::with)
     }
 
-    /// Reads a register.
+    /// Which interrupts of a bank are enabled.
     #[inline(always)]
+    pub fn enabled(&self, vcpu: VcpuId, bank: u8) -> u32 {
+        self.bank(vcpu, bank.into()).enabled
+    }
+
+    /// Reads a register.
     pub fn read<G: Gic>(&self, gic: &G, register: Register) -> u64 {
         match register {
             Register::Constant(value) => value,

@@ -28,7 +28,7 @@ register_bitfields![u32,
 /// Decodes an aligned access by `vcpu` to the distributor of a domain with `cores` cores.
 #[inline(always)]
 pub fn distributor(vcpu: VcpuId, cores: usize, offset: usize, size: usize) -> Register {
-    let bytes = |base: usize, field| Register::bytes(vcpu, offset - base, size, field);
+    let bytes = move |base: usize, field| Register::bytes(vcpu, offset - base, size, field);
     match (offset, size) {
         (0x080..0x800 | 0xC00..0xD00, _) => Register::common(vcpu, 0..BANKS, offset, size),
         (0x000, 4) => Register::Control,

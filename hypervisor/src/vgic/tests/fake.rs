@@ -143,7 +143,7 @@ impl Machine {
     /// Forwarding is on, and every SPI is edge-triggered and aimed at core 0.
     pub fn new() -> Self {
         let gic = FakeGic::default();
-        let vgic = Vgic::new(&gic, &[core(0), core(1)], &[1 << DEVICE, 0, 0, 0]);
+        let vgic = Vgic::new(&gic, 2, core(0), &[1 << DEVICE, 0, 0, 0]);
         let lists = [0, 1].map(|index| Lists::new(&gic, vcpu(index)));
         let mut machine = Self {
             gic,

@@ -1,0 +1,129 @@
+//! A physical core's side: taking work from its owner, and giving it up.
+
+use bartizan_abi::image::MAX_CORES;
+
+use crate::ids::{CoreId, CoreSet, DomainId, VcpuId, VcpuSet};
+use crate::{Domain, Halt, Kind, Phase, Scaler, Start, Wake, Work};
+
+/// What a core should do for a domain, until it calls [`Scaler::leave`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// Run a virtual core, from a [`Start`] or else from its saved state.
+    Run(VcpuId, Option<Start>),
+    /// Finish a halt, now that every other core has left: quieten the domain, and load it if it is
+    /// to boot.
+    Finish(Halt),
+}
+
+/// How a duty ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It was cut short. A virtual core has been saved; a halt has to be finished anew.
+    Evicted,
+    /// The virtual core turned itself off, or the domain is quiet and stays so.
+    Off,
+    /// The domain is loaded, and its first virtual core starts here.
+    Loaded(Start),
+}
+
+impl Domain {
+    /// The virtual core that `core` should run.
+    fn choose(&mut self, core: CoreId) -> Option<VcpuId> {
+        if !matches!(self.kind, Kind::Sandbox(_)) {
+            return self
+                .kind
+                .vcpu_on(core)
+                .filter(|&vcpu| self.waiting.contains(vcpu));
+        }
+        let from_turn = VcpuSet(self.waiting.0.rotate_right(self.turn as u32))
+            .iter()
+            .next()?;
+        let index = (self.turn + from_turn.index()) % MAX_CORES;
+        self.turn = index + 1;
+        VcpuId::new(index)
+    }
+}
+
+impl Scaler {
+    /// Hands a core with no work its next duty, if it has one.
+    pub fn take_duty(&mut self, core: CoreId, now: u64) -> Option<(DomainId, Duty)> {
+        let id = self.owner(core)?;
+        let domain = self.domain_mut(id);
+        let (vcpu, duty) = match domain.phase {
+            Phase::Running => {
+                let vcpu = domain.choose(core)?;
+                domain.waiting = domain.waiting.without(vcpu);
+                (
+                    Some(vcpu),
+                    Duty::Run(vcpu, domain.starts[vcpu.index()].take()),
+                )
+            }
+            Phase::Halting(halt) if domain.busy == CoreSet::EMPTY => {
+                domain.phase = Phase::Finishing(halt);
+                (domain.on, domain.waiting) = (VcpuSet::EMPTY, VcpuSet::EMPTY);
+                (None, Duty::Finish(halt))
+            }
+            _ => return None,
+        };
+        domain.busy = domain.busy.with(core);
+        self.seats[core.index()].work = Some(Work {
+            domain: id,
+            vcpu,
+            since: now,
+        });
+        Some((id, duty))
+    }
+
+    /// Whether `core` has to give up its work.
+    pub fn must_leave(&self, core: CoreId) -> bool {
+        let seat = self.seats[core.index()];
+        seat.work.is_some_and(|work| {
+            let wanted = matches!(
+                self.domain(work.domain).phase,
+                Phase::Running | Phase::Finishing(_)
+            );
+            !wanted || seat.owner != Some(work.domain)
+        })
+    }
+
+    /// Whether `core`'s owner has more virtual cores on than it has cores, so that they take turns.
+    pub fn is_shared(&self, core: CoreId) -> bool {
+        let owner = self.owner(core).map(|owner| self.domain(owner));
+        owner.is_some_and(|domain| domain.on.count() > domain.owned.count())
+    }
+
+    /// Ends `core`'s duty. It then looks for another without being woken.
+    pub fn leave(&mut self, core: CoreId, outcome: Outcome, now: u64) -> Wake {
+        let Some(work) = self.seats[core.index()].work.take() else {
+            return Wake(CoreSet::EMPTY);
+        };
+        let domain = self.domain_mut(work.domain);
+        domain.busy = domain.busy.without(core);
+        match (work.vcpu, outcome, domain.phase) {
+            (Some(vcpu), Outcome::Evicted, _) => domain.waiting = domain.waiting.with(vcpu),
+            (Some(vcpu), ..) => domain.on = domain.on.without(vcpu),
+            (None, Outcome::Evicted, Phase::Finishing(halt)) => domain.phase = Phase::Halting(halt),
+            (None, Outcome::Off, Phase::Finishing(halt)) => domain.phase = Phase::Halted(halt),
+            (None, Outcome::Loaded(start), Phase::Finishing(_)) => {
+                (domain.phase, domain.generation) = (Phase::Running, domain.generation + 1);
+                (domain.on, domain.waiting) = (VcpuSet::first(1), VcpuSet::first(1));
+                domain.starts[0] = Some(start);
+            }
+            // A restart overtook it.
+            (None, ..) => {}
+        }
+        if work.vcpu.is_some() {
+            domain.ticks += now.saturating_sub(work.since);
+        }
+        if let (Phase::Rotating, CoreSet::EMPTY) = (domain.phase, domain.busy) {
+            if let Kind::Fixed(cores) | Kind::Base(cores) = &mut domain.kind {
+                (1..cores.len()).for_each(|next| cores.swap(next - 1, next));
+            }
+            domain.phase = Phase::Running;
+        }
+        let has_work =
+            domain.waiting != VcpuSet::EMPTY || matches!(domain.phase, Phase::Halting(_));
+        let idle = CoreSet(domain.owned.0 & !domain.busy.0).without(core);
+        Wake(if has_work { idle } else { CoreSet::EMPTY })
+    }
+}

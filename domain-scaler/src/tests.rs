@@ -1,0 +1,266 @@
+//! An exhaustive search of a small system, and the refusals.
+
+use std::collections::HashSet;
+
+use bartizan_abi::control::{Refusal, state};
+
+use super::*;
+
+const START: Start = Start {
+    entry: 0,
+    argument: 0,
+};
+const BASE: DomainId = DomainId::FIRST;
+const BIG: DomainId = DomainId::new(1).unwrap();
+const SMALL: DomainId = DomainId::new(2).unwrap();
+const FIXED: DomainId = DomainId::new(3).unwrap();
+
+fn core(index: usize) -> CoreId {
+    CoreId::new(index).unwrap()
+}
+
+fn vcpu(index: usize) -> VcpuId {
+    VcpuId::new(index).unwrap()
+}
+
+/// The scaler, and the cores that have been woken and have yet to look.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct World {
+    scaler: Scaler,
+    woken: CoreSet,
+}
+
+impl World {
+    /// A base on cores 0 to 2, sandboxes of two virtual cores and of one, and a domain on core 3.
+    /// The two with cores are running on their first.
+    fn new() -> Self {
+        let mut scaler = Scaler::default();
+        scaler.add(Kind::Base([0, 1, 2].map(core).into()));
+        scaler.add(Kind::Sandbox(2));
+        scaler.add(Kind::Sandbox(1));
+        scaler.add(Kind::Fixed([core(3)].into()));
+        for first in [0, 3].map(core) {
+            assert_eq!(
+                scaler.take_duty(first, 0).unwrap().1,
+                Duty::Finish(Halt::Boot)
+            );
+            let _ = scaler.leave(first, Outcome::Loaded(START), 0);
+            assert_eq!(
+                scaler.take_duty(first, 0).unwrap().1,
+                Duty::Run(vcpu(0), Some(START))
+            );
+        }
+        let woken = CoreSet::EMPTY;
+        Self { scaler, woken }
+    }
+
+    fn after<E>(&self, change: impl FnOnce(&mut Scaler) -> Result<Wake, E>) -> Option<Self> {
+        let mut next = self.clone();
+        let Ok(Wake(woken)) = change(&mut next.scaler) else {
+            assert!(next == *self, "a refusal changed something");
+            return None;
+        };
+        next.woken = next.woken | woken;
+        // Only its parity and whether it is zero matter, and the search must end.
+        for domain in &mut next.scaler.domains {
+            domain.generation -= if domain.generation > 2 { 2 } else { 0 };
+        }
+        Some(next)
+    }
+
+    fn leaving(&self, core: CoreId, outcome: Outcome) -> Option<Self> {
+        self.after::<()>(|s| Ok(Wake(s.leave(core, outcome, 0).0.with(core))))
+    }
+
+    /// Everything that one core or the base's agent could do next.
+    fn steps(&self) -> impl Iterator<Item = Self> {
+        let mut steps = Vec::<_, 128>::new();
+        for core in [1, 2].map(core) {
+            for (sandbox, other) in [(BIG, SMALL), (SMALL, BIG)] {
+                steps.extend(self.after(|s| s.lend(BASE, core, sandbox)));
+                steps.extend(self.after(|s| s.switch(BASE, core, sandbox, other)));
+                steps.extend(self.after(|s| s.reclaim(BASE, core, sandbox)));
+            }
+            let work = self.scaler.seats[core.index()].work;
+            if self.woken.contains(core) {
+                let mut next = self.clone();
+                next.woken = next.woken.without(core);
+                match work {
+                    None => drop(next.scaler.take_duty(core, 0)),
+                    Some(_) if next.scaler.must_leave(core) => {
+                        next = next.leaving(core, Outcome::Evicted).unwrap()
+                    }
+                    Some(_) => {}
+                }
+                steps.extend([next]);
+            }
+            match work {
+                Some(Work {
+                    vcpu: None, domain, ..
+                }) => {
+                    let boots = self.scaler.state(domain) == state::FRESH;
+                    steps.extend(self.leaving(
+                        core,
+                        if boots {
+                            Outcome::Loaded(START)
+                        } else {
+                            Outcome::Off
+                        },
+                    ));
+                }
+                Some(Work { domain, .. }) if domain != SMALL => {
+                    steps.extend(self.leaving(core, Outcome::Off));
+                    if domain == BIG {
+                        steps.extend(self.after(|s| s.turn_on(BIG, vcpu(1), START)));
+                        steps.extend(self.after::<()>(|s| Ok(s.halt(BIG, Halt::Stop))));
+                        steps.extend(
+                            self.leaving(core, Outcome::Evicted)
+                                .filter(|_| self.scaler.is_shared(core)),
+                        );
+                    }
+                }
+                _ => {}
+            }
+        }
+        steps.extend(self.after(|s| s.turn_on(BASE, vcpu(1), START)));
+        steps.extend(self.after(|s| s.restart(BIG)));
+        steps.into_iter()
+    }
+
+    fn check(&self) {
+        let scaler = &self.scaler;
+        for core in CoreId::all(4) {
+            let owners: Vec<_, 4> = DomainId::all(4)
+                .filter(|&d| scaler.cores(d).contains(core))
+                .collect();
+            assert_eq!(
+                owners[..],
+                [scaler.owner(core).unwrap()],
+                "exactly one owner"
+            );
+            if !self.woken.contains(core) {
+                assert!(
+                    !scaler.must_leave(core),
+                    "an eviction that nobody announced"
+                );
+                let idle = scaler.seats[core.index()].work.is_none();
+                assert!(
+                    !idle || scaler.clone().take_duty(core, 0).is_none(),
+                    "a lost wake-up"
+                );
+            }
+        }
+        assert_eq!(
+            [0, 3].map(|index| scaler.owner(core(index))),
+            [Some(BASE), Some(FIXED)]
+        );
+
+        let work: Vec<Work, 4> = scaler.seats.iter().filter_map(|seat| seat.work).collect();
+        for (index, one) in work.iter().enumerate() {
+            for other in work[..index]
+                .iter()
+                .filter(|other| other.domain == one.domain)
+            {
+                assert!(
+                    one.vcpu.is_some() && other.vcpu.is_some(),
+                    "it runs while it is scrubbed"
+                );
+                assert_ne!(one.vcpu, other.vcpu, "one virtual core in two places");
+            }
+        }
+        let base = scaler.domain(BASE);
+        assert!(
+            base.on
+                .iter()
+                .all(|on| base.owned.contains(core(on.index()))),
+            "a core on while lent"
+        );
+        for domain in &scaler.domains {
+            assert_eq!(domain.generation % 2 == 1, domain.phase == Phase::Running);
+        }
+    }
+}
+
+#[test]
+fn under_every_interleaving_each_core_has_one_owner_and_misses_no_work() {
+    let (mut seen, mut frontier) = (HashSet::new(), vec![World::new()]);
+    let mut shared = false;
+    while let Some(world) = frontier.pop() {
+        world.check();
+        shared |= world.scaler.is_shared(core(2));
+        frontier.extend(world.steps().filter(|next| seen.insert(next.clone())));
+    }
+    assert!(
+        shared && seen.len() > 10_000,
+        "the search covered only {} states",
+        seen.len()
+    );
+}
+
+#[test]
+fn each_impossible_request_has_its_own_refusal() {
+    use Refusal::*;
+    let scaler = &mut World::new().scaler;
+    assert_eq!(scaler.lend(BASE, core(0), BIG), Err(LastCore));
+    assert_eq!(scaler.lend(BASE, core(3), BIG), Err(NotLendable));
+    assert_eq!(scaler.lend(FIXED, core(3), BIG), Err(NotLendable));
+    assert_eq!(scaler.lend(BASE, core(1), FIXED), Err(NotASandbox));
+    assert_eq!(scaler.reclaim(BASE, core(3), FIXED), Err(NotASandbox));
+    assert_eq!(scaler.restart(FIXED), Err(NotASandbox));
+    assert_eq!(scaler.reclaim(BASE, core(1), BIG), Err(NotLent));
+
+    assert!(scaler.lend(BASE, core(1), SMALL).is_ok());
+    assert_eq!(scaler.lend(BASE, core(1), BIG), Err(AlreadyLent));
+    assert_eq!(scaler.lend(BASE, core(2), SMALL), Err(EnoughCores));
+    assert_eq!(
+        scaler.turn_on(BASE, vcpu(1), START),
+        Err(CannotStart::NoCore)
+    );
+    assert!(scaler.turn_on(BASE, vcpu(2), START).is_ok());
+    assert_eq!(scaler.can_lend(BASE, core(2), BIG), Ok(()));
+    assert_eq!(scaler.lend(BASE, core(2), BIG), Err(CoreIsOn));
+}
+
+#[test]
+fn virtual_cores_take_turns_on_one_core_and_their_time_is_counted() {
+    let scaler = &mut World::new().scaler;
+    for lent in [1, 2] {
+        assert!(scaler.lend(BASE, core(lent), BIG).is_ok());
+    }
+    scaler.take_duty(core(1), 0);
+    let _ = scaler.leave(core(1), Outcome::Loaded(START), 100);
+    assert!(scaler.turn_on(BIG, vcpu(1), START).is_ok());
+    assert!(scaler.reclaim(BASE, core(2), BIG).is_ok());
+    for (turn, start) in [(0, Some(START)), (1, Some(START)), (0, None), (1, None)] {
+        assert_eq!(
+            scaler.take_duty(core(1), 100),
+            Some((BIG, Duty::Run(vcpu(turn), start)))
+        );
+        assert!(scaler.is_shared(core(1)));
+        let _ = scaler.leave(core(1), Outcome::Evicted, 110);
+    }
+    scaler.take_duty(core(1), 200);
+    assert_eq!(scaler.ticks(BIG, 202), 42);
+}
+
+#[test]
+fn a_rotated_core_resumes_elsewhere_only_once_all_have_left() {
+    let scaler = &mut World::new().scaler;
+    assert!(scaler.turn_on(BASE, vcpu(1), START).is_ok());
+    scaler.take_duty(core(1), 0);
+    assert_eq!(scaler.rotate(BASE), Wake(CoreSet(0b11)));
+    let _ = scaler.leave(core(0), Outcome::Evicted, 0);
+    assert_eq!(scaler.take_duty(core(0), 0), None);
+    assert_eq!(
+        scaler.leave(core(1), Outcome::Evicted, 0),
+        Wake(CoreSet(0b101))
+    );
+    assert_eq!(
+        scaler.take_duty(core(1), 0),
+        Some((BASE, Duty::Run(vcpu(0), None)))
+    );
+    assert_eq!(
+        scaler.take_duty(core(2), 0),
+        Some((BASE, Duty::Run(vcpu(1), None)))
+    );
+}

@@ -1,0 +1,192 @@
+//! A sandbox's downloaded program.
+//!
+//! The store has two halves. A download goes into the one that is not in use, so one that is bad or
+//! never finished costs the sandbox nothing.
+
+use bartizan_abi::control::{MAX_SEGMENTS, Refusal};
+use bartizan_abi::image::{Domain, Load, Span};
+use heapless::Vec;
+use zerocopy::FromBytes;
+
+use crate::ids::PhysAddr;
+use crate::memory::Memory;
+
+/// A program in the store.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// Where it starts.
+    pub entry: u64,
+    /// With physical addresses for their files.
+    pub segments: Vec<Load, MAX_SEGMENTS>,
+}
+
+/// The state of one sandbox's store.
+#[derive(Default)]
+pub struct Store {
+    /// What the sandbox boots instead of the boot image's program.
+    pub installed: Option<Program>,
+    spare_half: u64,
+    received: u64,
+}
+
+/// The RAM that a downloaded program may occupy: the first bank, below the loads that stay.
+pub fn program_room(domain: &Domain) -> Span {
+    let bank = domain
+        .ram
+        .first()
+        .map_or(Span::new(0, 0), |bank| bank.guest_span());
+    let kept = domain
+        .loads
+        .iter()
+        .skip(domain.sandbox.program_loads as usize);
+    let end = kept.map(|load| load.guest).fold(bank.end(), u64::min);
+    Span::new(bank.start, end.saturating_sub(bank.start))
+}
+
+impl Store {
+    fn spare(&self, domain: &Domain) -> Span {
+        let Span { start, size } = domain.sandbox.downloads;
+        Span::new(start + self.spare_half * (size / 2), size / 2)
+    }
+
+    /// Adds `bytes` at `offset`, which is zero or where the last ones ended.
+    pub fn receive(
+        &mut self,
+        domain: &Domain,
+        memory: &impl Memory,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), Refusal> {
+        if offset != 0 && offset != self.received {
+            return Err(Refusal::Malformed);
+        }
+        let (spare, end) = (self.spare(domain), offset + bytes.len() as u64);
+        if end > spare.size {
+            return Err(Refusal::TooLarge);
+        }
+        memory.write(PhysAddr(spare.start + offset), bytes);
+        self.received = end;
+        Ok(())
+    }
+
+    /// Checks the description of what has been received.
+    pub fn describe(
+        &self,
+        domain: &Domain,
+        entry: u64,
+        segments: &[u8],
+    ) -> Result<Program, Refusal> {
+        let (room, received) = (program_room(domain), Span::new(0, self.received));
+        let mut program = Program {
+            entry,
+            segments: Vec::new(),
+        };
+        for bytes in segments.chunks(size_of::<Load>()) {
+            let mut segment = Load::read_from_bytes(bytes).map_err(|_| Refusal::Malformed)?;
+            if !received.contains(segment.file) {
+                return Err(Refusal::Malformed);
+            }
+            if !room.contains(Span::new(segment.guest, segment.file.size)) {
+                return Err(Refusal::TooLarge);
+            }
+            segment.file.start += self.spare(domain).start;
+            program
+                .segments
+                .push(segment)
+                .map_err(|_| Refusal::Malformed)?;
+        }
+        let holds_entry = |segment: &Load| {
+            Span::new(segment.guest, segment.file.size).contains(Span::new(entry, 4))
+        };
+        let starts = entry.is_multiple_of(4) && program.segments.iter().any(holds_entry);
+        starts.then_some(program).ok_or(Refusal::Malformed)
+    }
+
+    /// Puts what [`Self::describe`] has just returned to use.
+    pub fn install(&mut self, program: Program) {
+        (self.installed, self.received) = (Some(program), 0);
+        self.spare_half ^= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+    use crate::testing::{FakeMemory, mapping};
+
+    const RAM: u64 = 0x4000_0000;
+
+    fn load(guest: u64, start: u64, size: u64) -> Load {
+        Load {
+            guest,
+            file: Span::new(start, size),
+        }
+    }
+
+    /// 64 KiB of RAM with a device tree in its last page, and room for downloads of one page.
+    fn sandbox() -> Domain {
+        let mut domain = Domain::empty();
+        domain.ram.push(mapping(RAM, 0x10_0000, 0x1_0000)).unwrap();
+        domain.loads.push(load(RAM, 0, 8)).unwrap();
+        domain.loads.push(load(RAM + 0xF000, 8, 8)).unwrap();
+        (domain.sandbox.program_loads, domain.sandbox.downloads) = (1, Span::new(0x1000, 0x2000));
+        domain
+    }
+
+    #[test]
+    fn a_download_never_touches_the_program_in_use() {
+        let (domain, memory, mut store) =
+            (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
+        store.receive(domain, memory, 0, &[1; 0x1000]).unwrap();
+        assert_eq!(
+            store.receive(domain, memory, 0x1000, &[1]),
+            Err(Refusal::TooLarge)
+        );
+        store.install(
+            store
+                .describe(domain, RAM, load(RAM, 0, 0x1000).as_bytes())
+                .unwrap(),
+        );
+        store.receive(domain, memory, 0, &[2; 0x1000]).unwrap();
+        let file = store.installed.unwrap().segments[0].file;
+        assert_eq!(
+            memory.cached.borrow()[file.start as usize..file.end() as usize],
+            [1; 0x1000]
+        );
+    }
+
+    #[test]
+    fn a_program_comes_from_what_was_sent_and_stays_in_its_room() {
+        let (domain, memory, mut store) =
+            (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
+        store.receive(domain, memory, 0, &[1; 16]).unwrap();
+        assert_eq!(
+            store.receive(domain, memory, 8, &[1]),
+            Err(Refusal::Malformed)
+        );
+        let refusal = |entry, bytes: &[u8]| store.describe(domain, entry, bytes).err();
+        assert_eq!(
+            refusal(RAM + 0xEFFC, load(RAM + 0xEFF0, 0, 16).as_bytes()),
+            None
+        );
+        for segment in [
+            load(RAM + 0xEFF4, 0, 16),
+            load(RAM - 4, 0, 16),
+            load(u64::MAX, 0, 16),
+        ] {
+            assert_eq!(refusal(RAM, segment.as_bytes()), Some(Refusal::TooLarge));
+        }
+        let good = load(RAM, 0, 16);
+        for bytes in [
+            load(RAM, 1, 16).as_bytes(),
+            &good.as_bytes()[1..],
+            [good; 9].as_bytes(),
+            &[],
+        ] {
+            assert_eq!(refusal(RAM, bytes), Some(Refusal::Malformed));
+        }
+        assert_eq!(refusal(RAM + 16, good.as_bytes()), Some(Refusal::Malformed));
+    }
+}

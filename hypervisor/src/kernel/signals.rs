@@ -1,0 +1,99 @@
+//! How one domain's core gets something done in another, without waiting for it.
+//!
+//! It sets a bit and kicks one of the cores that run that domain. If none does, the bit waits.
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicU8, AtomicU64};
+
+use bartizan_abi::image::MAX_CHANNELS;
+
+use crate::devices::ports::MAX_PORTS;
+use crate::ids::{CoreId, CoreSet, bits};
+use crate::vgic::Gic;
+
+/// Something for one of a domain's own cores to do.
+#[derive(Clone, Copy)]
+pub enum Signal {
+    /// Move whatever can move through the port with this number.
+    Port(usize),
+    /// Raise the doorbell of the channel with this index.
+    Channel(usize),
+    /// Raise a monitor's doorbell.
+    Doorbell,
+    /// Update the UART's interrupt.
+    Uart,
+    /// Update the ports' interrupt.
+    PortsInterrupt,
+    /// Say so on the control port.
+    CoresChanged,
+}
+
+const PLAIN: [Signal; 4] = [
+    Signal::Doorbell,
+    Signal::Uart,
+    Signal::PortsInterrupt,
+    Signal::CoresChanged,
+];
+const FIRST_PLAIN: usize = MAX_PORTS + MAX_CHANNELS;
+const _: () = assert!(FIRST_PLAIN + PLAIN.len() <= 64);
+
+impl Signal {
+    fn bit(self) -> u64 {
+        1 << match self {
+            Self::Port(number) => number,
+            Self::Channel(index) => MAX_PORTS + index,
+            Self::Doorbell => FIRST_PLAIN,
+            Self::Uart => FIRST_PLAIN + 1,
+            Self::PortsInterrupt => FIRST_PLAIN + 2,
+            Self::CoresChanged => FIRST_PLAIN + 3,
+        }
+    }
+
+    fn at(position: usize) -> Self {
+        match position {
+            ..MAX_PORTS => Self::Port(position),
+            MAX_PORTS..FIRST_PLAIN => Self::Channel(position - MAX_PORTS),
+            _ => PLAIN[position - FIRST_PLAIN],
+        }
+    }
+}
+
+/// One domain's signals. A sender writes `raised` and then reads `listeners`, and a core that comes
+/// or goes does the opposite, so one of the two always sees the other.
+#[derive(Default)]
+pub struct Signals {
+    raised: AtomicU64,
+    listeners: AtomicU8,
+}
+
+impl Signals {
+    pub fn raise(&self, gic: &impl Gic, signal: Signal) {
+        if self.raised.fetch_or(signal.bit(), SeqCst) == 0 {
+            self.kick_a_listener(gic);
+        }
+    }
+
+    /// Takes all that are raised.
+    pub fn take(&self) -> impl Iterator<Item = Signal> + use<> {
+        let any = self.raised.load(Relaxed) != 0;
+        bits(if any { self.raised.swap(0, SeqCst) } else { 0 }).map(Signal::at)
+    }
+
+    /// Says whether `core` runs the domain from now on.
+    pub fn listen(&self, gic: &impl Gic, core: CoreId, listens: bool) {
+        let own = CoreSet::only(core).0;
+        match listens {
+            true => self.listeners.fetch_or(own, SeqCst),
+            false => self.listeners.fetch_and(!own, SeqCst),
+        };
+        if self.raised.load(SeqCst) != 0 {
+            self.kick_a_listener(gic);
+        }
+    }
+
+    fn kick_a_listener(&self, gic: &impl Gic) {
+        if let Some(core) = CoreSet(self.listeners.load(SeqCst)).iter().next() {
+            gic.kick(core);
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! What a domain's own cores do about its signals: moving bytes through its ports, and raising its
+//! interrupts. Each step moves one buffer each way, and signals again if there may be more.
+
+use core::ops::DerefMut;
+
+use bartizan_abi::call::Error;
+use bartizan_abi::control::{self, Reply, operation};
+use bartizan_abi::image::{Channel, MAX_CORES};
+use bartizan_abi::machine::DOORBELL_INTID;
+use zerocopy::IntoBytes;
+
+use super::Board;
+use super::domain::Domain;
+use super::runner::Runner;
+use super::signals::Signal;
+use crate::Lock;
+use crate::access::Action;
+use crate::arch::ram::Ram;
+use crate::channel::End;
+use crate::devices::ports::{Name, Port};
+use crate::ids::{DomainId, bits};
+use crate::vgic::Intid;
+
+/// Room for any message. Aligned, so that it is copied a word at a time.
+#[repr(align(8))]
+pub struct Buffer(pub [u8; control::MESSAGE_MAX]);
+
+impl<B: Board> Runner<'_, B> {
+    /// This core's buffer. It holds what any domain left there, and is never cleared, so only bytes
+    /// that have just been put in it may be used.
+    pub fn buffer(&self) -> impl DerefMut<Target = Buffer> + use<B> {
+        static BUFFERS: [Lock<Buffer>; MAX_CORES] = [const { Lock::new(Buffer([0; _])) }; _];
+        BUFFERS[self.core.id.index()].lock()
+    }
+    /// The list registers are folded.
+    #[inline(always)]
+    pub fn take_signals(&mut self) {
+        self.domain
+            .signals
+            .take()
+            .for_each(|signal| self.act_on(signal));
+    }
+
+    #[inline(never)]
+    fn act_on(&mut self, signal: Signal) {
+        let domain = self.domain;
+        let pulse = |intid| {
+            if let Some(intid) = Intid::shared(intid) {
+                domain.vgic.lock().pulse(B::GIC, intid);
+            }
+        };
+        match signal {
+            Signal::Doorbell => return pulse(DOORBELL_INTID),
+            Signal::Channel(index) => {
+                return self
+                    .channel(index)
+                    .into_iter()
+                    .for_each(|(c, end)| pulse(c.ends[end].intid));
+            }
+            Signal::Uart => {
+                let mut uart = domain.uart.lock();
+                uart.set_room(!domain.is_base() || domain.outbox.lock().has_room());
+                return domain.drive_line(
+                    B::GIC,
+                    domain.config.emulated.uart_intid,
+                    uart.interrupt(),
+                );
+            }
+            Signal::Port(number) => self.serve(number),
+            Signal::PortsInterrupt => {}
+            Signal::CoresChanged => {
+                let (version, operation) = (control::VERSION, operation::CORES_CHANGED);
+                let event = Reply {
+                    version,
+                    operation,
+                    ..Reply::default()
+                };
+                if let Some(number) = domain.port(Port::Control) {
+                    // With no buffer free, an earlier event is still waiting to be read.
+                    let _ = domain
+                        .ports
+                        .lock()
+                        .send(&domain.ram(), number, event.as_bytes());
+                }
+            }
+        }
+        self.update_ports_interrupt();
+    }
+
+    fn update_ports_interrupt(&self) {
+        let (domain, ports) = (self.domain, self.domain.ports.lock());
+        domain.drive_line(
+            B::GIC,
+            domain.config.emulated.mailbox_intid,
+            ports.interrupt(),
+        );
+    }
+
+    /// A write to one of the virtio console's registers.
+    #[inline(never)]
+    pub fn write_ports(&mut self, offset: usize, value: u32) {
+        let (domain, system) = (self.domain, self.core.kernel.system());
+        let name = |number: usize| -> Name {
+            let of = |id: DomainId| system.domains[id.index()].name();
+            match domain.port_list[number] {
+                Port::Monitor(id) => ["monitor.", of(id)],
+                Port::Control => [control::PORT, ""],
+                Port::Channel(index) => ["channel.", system.channels[index].name()],
+                Port::Console(id) => ["console.", of(id)],
+            }
+        };
+        self.fold();
+        let stirred = domain
+            .ports
+            .lock()
+            .write(&domain.ram(), name, offset, value);
+        bits(stirred).for_each(|number| self.serve(number));
+        self.update_ports_interrupt();
+    }
+
+    fn serve(&mut self, number: usize) {
+        let (domain, kernel) = (self.domain, self.core.kernel);
+        let moved = match domain.port_list[number] {
+            Port::Monitor(_) => return domain.ring_monitor(kernel, B::GIC),
+            Port::Control => self.serve_control(number),
+            Port::Channel(index) => self.serve_channel(number, index),
+            Port::Console(id) => kernel
+                .reach(domain, Action::UseConsole, id)
+                .is_some_and(|peer| self.serve_console(number, peer)),
+        };
+        if moved {
+            domain.signal(B::GIC, Signal::Port(number));
+        }
+    }
+
+    #[inline(never)]
+    fn serve_control(&mut self, number: usize) -> bool {
+        let (ports, ram) = (&self.domain.ports, &self.domain.ram());
+        let message = &mut self.buffer();
+        let received = ports.lock().receive(ram, number, &mut message.0);
+        if received != Err(Error::Again) {
+            let length = self.control(&mut message.0, received.unwrap_or(0));
+            // A program that has gone, or reads no replies, loses this one.
+            let _ = ports.lock().send(ram, number, &message.0[..length]);
+        }
+        ports.lock().has_output(ram, number)
+    }
+
+    /// The channel with this index and this domain's end of it, if it has one.
+    fn channel(&self, index: usize) -> Option<(&'static Channel, usize)> {
+        let channel = self.core.kernel.system().channels.get(index)?;
+        Some((channel, channel.end_of(self.domain.id.index())?))
+    }
+
+    /// The domain at the other end of a channel, if this one may do `action` to it.
+    fn peer(
+        &self,
+        index: usize,
+        action: fn(usize) -> Action,
+    ) -> Option<(&'static Domain, &'static Channel, usize)> {
+        let (channel, end) = self.channel(index)?;
+        let id = DomainId::new(channel.ends[1 - end].domain as usize)?;
+        Some((
+            self.core.kernel.reach(self.domain, action(index), id)?,
+            channel,
+            end,
+        ))
+    }
+
+    /// Rings the other end of a channel, if this domain may.
+    pub fn ring(&self, index: usize) -> Option<()> {
+        let (peer, ..) = self.peer(index, Action::Ring)?;
+        peer.signal(
+            B::GIC,
+            peer.port(Port::Channel(index))
+                .map_or(Signal::Channel(index), Signal::Port),
+        );
+        Some(())
+    }
+
+    #[inline(never)]
+    fn serve_channel(&mut self, number: usize, index: usize) -> bool {
+        let Some((_, channel, end)) = self.peer(index, Action::UseChannel) else {
+            return false;
+        };
+        let (end, ram, buffer) = (
+            End::new(channel, end, &Ram),
+            &self.domain.ram(),
+            &mut self.buffer(),
+        );
+        // The lock also makes this core the only one that works this end.
+        let mut ports = self.domain.ports.lock();
+        let sent = end.send(&mut buffer.0, |room| ports.read_stream(ram, number, room));
+        let received = ports.has_input_room(ram, number)
+            && end.receive(&mut buffer.0, |bytes| {
+                ports.write_stream(ram, number, bytes)
+            });
+        let moved = sent != 0 || received;
+        if moved {
+            self.ring(index);
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn serve_console(&mut self, number: usize, peer: &Domain) -> bool {
+        let (ram, buffer) = (&self.domain.ram(), &mut self.buffer().0);
+        let mut ports = self.domain.ports.lock();
+        let mut uart = peer.uart.lock();
+        uart.attached = ports.is_open(number);
+        let typed = ports.read_stream(ram, number, &mut buffer[..uart.input_room()]);
+        let mut bytes = buffer[..typed].iter().copied();
+        uart.receive(|| bytes.next());
+        let shown = if ports.has_input_room(ram, number) {
+            uart.take_history(buffer)
+        } else {
+            0
+        };
+        drop(uart);
+        if typed != 0 {
+            peer.signal(B::GIC, Signal::Uart);
+        }
+        if shown != 0 {
+            ports.write_stream(ram, number, &buffer[..shown]);
+        }
+        typed + shown != 0
+    }
+}
