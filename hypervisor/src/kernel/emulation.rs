@@ -12,7 +12,7 @@ use crate::drivers::Controller;
 use crate::ids::GuestAddr;
 use crate::pl011;
 use crate::syndrome::{Syndrome, Transfer};
-use crate::vgic::{Change, Gic, Intid, Register, Sgi, Version, v2, v3};
+use crate::vgic::{Gic, Intid, Register, Sgi, Version, v2, v3};
 
 /// An emulated device, and an offset into it.
 #[derive(Clone, Copy)]
@@ -91,7 +91,6 @@ impl<B: Board> Runner<'_, B> {
         Ok(())
     }
 
-    #[inline(always)]
     fn decode(&self, place: Place, size: usize) -> Register {
         let cores = self.domain.vcpus;
         match (place, B::Gic::VERSION) {
@@ -104,13 +103,19 @@ impl<B: Board> Runner<'_, B> {
         }
     }
 
+    /// Of the reads, only those of enable bits skip the full decoding.
     #[inline(always)]
     fn load(&mut self, place: Place, size: usize) -> Flow<u64> {
-        match self.decode(place, size) {
-            Register::Bits(vcpu, bank, Change::Enable | Change::Disable) => {
-                Ok(self.domain.vgic.lock().enabled(vcpu, bank).into())
-            }
-            _ => self.rare_load(place, size),
+        let enables = match place {
+            Place::Distributor(offset) => Register::enables(offset)
+                .filter(|&bank| bank != 0 || B::Gic::VERSION == Version::V2)
+                .map(|bank| (self.vcpu, bank)),
+            Place::Redistributors(offset) => v3::enables(offset).map(|vcpu| (vcpu, 0)),
+            _ => None,
+        };
+        match enables.filter(|_| size == 4) {
+            Some((vcpu, bank)) => Ok(self.domain.vgic.lock().enabled(vcpu, bank).into()),
+            None => self.rare_load(place, size),
         }
     }
 

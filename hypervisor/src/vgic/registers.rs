@@ -84,6 +84,13 @@ impl Register {
         }
     }
 
+    /// The bank whose ISENABLER or ICENABLER is at `offset`, if any.
+    #[inline(always)]
+    pub fn enables(offset: usize) -> Option<u8> {
+        let bank = (offset & !0x80).wrapping_sub(Change::Enable as usize) / 4;
+        (bank < BANKS).then_some(bank as u8)
+    }
+
     pub(super) fn bytes(vcpu: VcpuId, first: usize, size: usize, field: ByteField) -> Self {
         if size > 4 || first + size > MAX_INTIDS {
             return Self::RESERVED;

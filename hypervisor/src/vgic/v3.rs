@@ -82,6 +82,14 @@ pub fn redistributor(cores: usize, offset: usize, size: usize) -> Register {
     }
 }
 
+/// The core whose ISENABLER0 or ICENABLER0 is at `offset` in the redistributors, if any.
+#[inline(always)]
+pub fn enables(offset: usize) -> Option<VcpuId> {
+    let stride = GIC_REDISTRIBUTOR_STRIDE as usize;
+    let bank = Register::enables((offset % stride).wrapping_sub(SGI_FRAME));
+    VcpuId::new(offset / stride).filter(|_| bank == Some(0))
+}
+
 /// Decodes a write to ICC_SGI1R_EL1, or with `only_group0` to one of its two siblings.
 #[inline(always)]
 pub fn sgi(sender: VcpuId, value: u64, only_group0: bool) -> Sgi {
