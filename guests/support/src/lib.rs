@@ -11,6 +11,7 @@
 #![no_std]
 #![cfg(target_os = "none")]
 
+pub mod channels;
 pub mod console;
 pub mod cores;
 pub mod exception;

@@ -118,7 +118,7 @@ fn named<'a>(parent: FdtNode<'a>, name: &'a str) -> impl Iterator<Item = FdtNode
     children.filter(move |node| node.name_without_address() == name)
 }
 
-fn ranges(node: FdtNode<'_>) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn ranges(node: FdtNode<'_>) -> impl Iterator<Item = Range<usize>> {
     let entries = node.reg().ok().flatten().into_iter().flatten();
     entries.filter_map(|entry| {
         let start = entry.address::<u64>().ok()? as usize;
@@ -131,7 +131,7 @@ fn registers(node: FdtNode<'_>, index: usize) -> Registers {
     device_at(range.expect("a device lacks its registers").start)
 }
 
-fn shared_interrupt(node: FdtNode<'_>) -> Option<u32> {
+pub(crate) fn shared_interrupt(node: FdtNode<'_>) -> Option<u32> {
     let [_kind, number, _flags]: [u32; 3] = node.property("interrupts")?.value_as().ok()?;
     Some(FIRST_SPI + number)
 }

@@ -6,7 +6,7 @@ use core::ops::Range;
 
 use dtoolkit::fdt::Fdt;
 
-use crate::{cores, machine, mmu, psci};
+use crate::{channels, cores, machine, mmu, psci};
 
 core::arch::global_asm!(
     include_str!("start.S"),
@@ -67,6 +67,8 @@ extern "C" fn first_main(address: *const u8) -> ! {
     let tree = unsafe { Fdt::from_raw(address) };
     let machine = machine::discover(tree.expect("x0 holds no device tree"));
     machine.ram.iter().cloned().for_each(mmu::map_ram);
+    let shared = channels::all().flat_map(|end| end.halves());
+    shared.for_each(mmu::map_ram);
     mmu::map_rest_as_devices();
     guest_main();
     psci::power_off()
