@@ -58,6 +58,9 @@ pub fn exits() {
         then_handle(SGI, counts)
     });
 
+    // With GICv3 that register is reserved, and its bits are in the redistributor.
+    let private = gic().frame(0).address();
+    let private_read = sample(|| time_distributor_read(private));
     let affinity = sample(|| time_affinity_info());
     let cross_core = sample_cross_core_sgi();
 
@@ -65,6 +68,7 @@ pub fn exits() {
     for (name, [least, median, most]) in [
         ("psci-call", psci),
         ("distributor-read", read),
+        ("redistributor-read", private_read),
         ("timer-interrupt", timer),
         ("sgi", sgi),
         ("affinity-info", affinity),

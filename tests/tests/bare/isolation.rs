@@ -70,6 +70,8 @@ fn the_base_reaches_no_memory_but_its_own(gic: u32) -> Result<()> {
     faults_as(&mut rig, 0, "read-exclusive", canaries[0], "read")?;
     faults_as(&mut rig, 0, "zero-block", canaries[0] & !0xFF, "write")?;
 
+    fault(&mut rig, 0, "walk", canaries[0] & !0xFFF)?;
+
     let monitor = rig.neighbours_are_well()?;
     assert!(monitor["alarms"] > 0, "the monitor heard of no fault");
     Ok(())
@@ -102,6 +104,7 @@ fn an_access_with_no_syndrome_faults_only_its_domain(gic: u32) -> Result<()> {
         for how in reads.into_iter().chain(["write-pair", "write-and-step"]) {
             fault(&mut rig, 0, how, address)?;
         }
+        fault(&mut rig, 0, "walk", address & !0xFFF)?;
     }
     rig.neighbours_are_well().map(drop)
 }

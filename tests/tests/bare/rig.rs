@@ -204,7 +204,8 @@ impl Rig {
     pub fn check(&mut self, groups: &str) -> Result<()> {
         for group in groups.split(' ') {
             let said = self.run_quietly(&format!("check {group}"))?;
-            ensure!(said.contains("ok ") && !said.contains("failed "), "{said}");
+            let passed = said.contains("ok ") && !said.contains("failed ");
+            ensure!(passed, "`check {group}` failed; the transcript says where");
         }
         Ok(())
     }

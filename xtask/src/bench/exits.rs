@@ -20,9 +20,10 @@ use bartizan_pack::System;
 use super::Figure;
 
 /// Each kind of exit, as the guest names it, and its target in instructions.
-const TARGETS: [(&str, Option<u64>); 6] = [
+const TARGETS: [(&str, Option<u64>); 7] = [
     ("psci-call", Some(48)),
     ("distributor-read", Some(160)),
+    ("redistributor-read", Some(160)),
     ("timer-interrupt", Some(50)),
     ("sgi", Some(200)),
     ("affinity-info", None),
@@ -47,6 +48,9 @@ pub fn measure() -> Result<Vec<Figure>> {
         let xen = under_xen(&guest, &xen, gic)?;
         let ours = under_bartizan(&guest, gic)?;
         for (kind, target) in TARGETS {
+            if gic == 2 && kind == "redistributor-read" {
+                continue;
+            }
             let name = format!("exits/gicv{gic}/{kind}");
             let figure = Figure::new(name, median(&ours, kind)?, "instructions", target);
             let figure = figure.beside("no-hypervisor", median(&alone, kind)?);

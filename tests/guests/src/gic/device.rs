@@ -1,7 +1,7 @@
 //! The interrupt of a real device, which a hypervisor has to forward. The guest must own the clock.
 
 use bartizan_guest::gic::DEFAULT_PRIORITY;
-use bartizan_guest::gic::State::{Enabled, Pending};
+use bartizan_guest::gic::State::{Active, Enabled, Pending};
 
 use super::*;
 use crate::check::{Checks, checks, wait_until};
@@ -11,6 +11,7 @@ use crate::helper::Helper;
 pub const CHECKS: Checks = checks![
     a_device_interrupts_until_it_is_silenced,
     a_disabled_device_waits,
+    software_can_pend_and_activate_a_real_interrupt,
     a_device_disabled_while_active_comes_again,
     a_device_interrupts_the_core_it_is_routed_to,
     a_device_outlives_the_core_that_it_was_pending_on,
@@ -57,6 +58,30 @@ fn a_disabled_device_waits() -> Outcome {
     is_in(clock.intid, &[Pending])?;
     gic().set(Enabled, clock.intid);
     handle_and_silence(clock)
+}
+
+fn software_can_pend_and_activate_a_real_interrupt() -> Outcome {
+    let clock = ringing_clock();
+    handle_and_silence(clock)?;
+    for intid in [clock.intid, Timer::Virtual.intid()] {
+        gic().set(Pending, intid);
+        enable(intid, DEFAULT_PRIORITY);
+        handle(intid)?;
+        nothing_waits()?;
+
+        gic().set(Active, intid);
+        gic().set(Pending, intid);
+        is_in(intid, &[Pending, Active])?;
+        nothing_waits()?;
+        gic().clear(Active, intid);
+        handle(intid)?;
+
+        gic().set(Pending, intid);
+        gic().clear(Pending, intid);
+        is_in(intid, &[])?;
+        nothing_waits()?;
+    }
+    Ok(())
 }
 
 fn a_device_disabled_while_active_comes_again() -> Outcome {

@@ -26,6 +26,7 @@ pub const MIGRATION_CHECKS: Checks = checks![
     an_spi_with_two_targets_arrives_once,
     a_pending_spi_follows_its_target,
     an_active_spi_moves_only_once_it_ends,
+    an_spi_can_be_deactivated_by_another_core,
     an_spi_that_keeps_moving_arrives_exactly_once,
     a_ringing_device_follows_its_target,
 ];
@@ -189,6 +190,19 @@ fn an_active_spi_moves_only_once_it_ends() -> Outcome {
     gic().end(interrupt);
     helper.run(|| handle(SPI))?;
     nothing_waits()
+}
+
+fn an_spi_can_be_deactivated_by_another_core() -> Outcome {
+    let mut helper = Helper::start(1);
+    helper.run(|| gic().set_split_end(true));
+    gic().set_split_end(true);
+    raise(SPI, DEFAULT_PRIORITY);
+    let interrupt = take(SPI)?;
+    gic().end(interrupt);
+    helper.run(|| gic().deactivate(interrupt));
+    wait_until("the deactivation", || !gic().is(Active, SPI))?;
+    pend(SPI);
+    handle(SPI)
 }
 
 fn an_spi_that_keeps_moving_arrives_exactly_once() -> Outcome {

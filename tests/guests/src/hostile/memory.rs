@@ -1,5 +1,7 @@
 //! Touching any address, with any kind of instruction.
 
+use aarch64_cpu::asm::barrier;
+use aarch64_cpu::registers::{ReadWriteable, TCR_EL1, TTBR1_EL1, Writeable};
 use bartizan_guest::println;
 
 use crate::registers;
@@ -35,6 +37,9 @@ touches! {
 /// Prints `pc ADDRESS` for the instruction that is about to touch `address`, and `survived VALUE`
 /// if the guest does.  What is written is zero.
 pub fn touch(how: &str, address: usize) {
+    if how == "walk" {
+        return touch("read", through_table_at(address));
+    }
     let routine = match TOUCHES.iter().find(|(name, _)| *name == how) {
         Some(&(_, routine)) => routine,
         // SAFETY: there is none. The hypervisor is expected to end the guest here.
@@ -46,4 +51,14 @@ pub fn touch(how: &str, address: usize) {
     // SAFETY: the host names no address within the guest's image.
     let value = unsafe { routine(address) };
     println!("survived {value:#x}");
+}
+
+/// Returns an address whose translation starts by reading the first word of the page at `table`.
+fn through_table_at(table: usize) -> usize {
+    const BITS: u64 = 39;
+    TTBR1_EL1.set(table as u64);
+    TCR_EL1.modify(TCR_EL1::EPD1::EnableTTBR1Walks + TCR_EL1::T1SZ.val(64 - BITS));
+    barrier::isb(barrier::SY);
+    // The offset within the page has no bearing on where the table is.
+    usize::MAX << BITS | 0x128
 }
