@@ -107,9 +107,11 @@ impl<B: Board> Runner<'_, B> {
     #[inline(always)]
     fn load(&mut self, place: Place, size: usize) -> Flow<u64> {
         let enables = match place {
-            Place::Distributor(offset) => Register::enables(offset)
-                .filter(|&bank| bank != 0 || B::Gic::VERSION == Version::V2)
-                .map(|bank| (self.vcpu, bank)),
+            Place::Distributor(offset) => match Register::enables(offset) {
+                // With GICv3, bank 0 is in the redistributors.
+                Some(0) if B::Gic::VERSION == Version::V3 => return Ok(0),
+                bank => bank.map(|bank| (self.vcpu, bank)),
+            },
             Place::Redistributors(offset) => v3::enables(offset).map(|vcpu| (vcpu, 0)),
             _ => None,
         };

@@ -18,6 +18,7 @@ macro_rules! for_each_gic {
 }
 
 mod architecture;
+mod boot;
 mod console;
 mod dma;
 mod fuzz;

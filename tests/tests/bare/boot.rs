@@ -1,0 +1,107 @@
+//! The hypervisor's own start, and the protection of its own memory.
+
+use anyhow::{Context, ensure};
+use bartizan_abi::image::{Header, PAGE};
+use bartizan_tests::{Boot, Machine, Result};
+use zerocopy::FromBytes;
+
+use crate::rig::{Rig, domain, number_after};
+
+/// The core that no domain has, which is always at EL2.
+const SPARE_CORE: u32 = 1;
+/// Its first instruction stores to the stack.
+const INTERRUPT_VECTOR: u64 = 0x480;
+const STACK_SIZE: u64 = 32 << 10;
+const STACKS: u64 = 8;
+
+fn system() -> Result<Boot> {
+    Ok(Boot::new(&format!(
+        "cores = 2\n{}",
+        domain("subject", &[0], "", "devices = ['pci']")?
+    )))
+}
+
+fn is_refused(machine: &mut Machine, reason: &str) -> Result<()> {
+    let line = machine.wait_for("[hv] cannot start")?;
+    ensure!(line.contains(reason), "{line}");
+    ensure!(!machine.console().contains("started"));
+    Ok(())
+}
+
+#[test]
+fn a_board_that_lacks_something_is_told_what() -> Result<()> {
+    for (arguments, reason) in [
+        (["-m", "512M"], "subject needs RAM from 0x7"),
+        (["-smp", "1"], "core 1 does not answer"),
+        (["-machine", "dtb-randomness=off"], "random seed"),
+        (["-machine", "iommu=none"], "subject needs an SMMU"),
+        (["-machine", "virtualization=off"], "did not enter at EL2"),
+    ] {
+        is_refused(&mut system()?.qemu(arguments).start()?, reason)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_image_that_was_not_loaded_whole_does_not_start() -> Result<()> {
+    let mut machine = system()?.qemu(["-S"]).start()?;
+    let end = machine.image().span().end();
+    machine.write_memory(end - 8, &[0; 8])?;
+    is_refused(&mut machine, "incomplete")
+}
+
+/// Sends a core at EL2 to that vector, sets one register, and returns the panic's syndrome and
+/// address.
+fn panic_after(register: &str, value: impl FnOnce(&Header) -> u64) -> Result<(u64, u64)> {
+    let mut rig = Rig::start(system()?)?;
+    rig.reply()?;
+    let machine = &mut rig.machine;
+    let header = Header::read_from_prefix(machine.image().bytes());
+    let value = value(&header.ok().context("no header")?.0);
+    let mut paused = machine.pause()?;
+    let vectors = paused.register(SPARE_CORE, "VBAR_EL2")?;
+    paused.set_register(SPARE_CORE, "pc", vectors + INTERRUPT_VECTOR)?;
+    paused.set_register(SPARE_CORE, register, value)?;
+    drop(paused);
+    ensure!(machine.wait_for_exit().is_err(), "it did not panic");
+
+    let console = machine.console();
+    Ok((
+        number_after(console, "exception at EL2: syndrome 0x")?,
+        number_after(console, ", address 0x")?,
+    ))
+}
+
+/// The lowest byte of the spare core's stack, guard page included.
+fn stack(header: &Header) -> u64 {
+    header.address + header.footprint - (STACKS - u64::from(SPARE_CORE)) * STACK_SIZE
+}
+
+#[test]
+fn el2_cannot_execute_its_stack() -> Result<()> {
+    const FETCH_WITHOUT_PERMISSION: u64 = 0x8600_000F;
+    let (syndrome, _) = panic_after("pc", |header| stack(header) + PAGE)?;
+    assert_eq!(syndrome, FETCH_WITHOUT_PERMISSION);
+    Ok(())
+}
+
+#[test]
+fn el2_cannot_write_its_code() -> Result<()> {
+    const WRITE_WITHOUT_PERMISSION: u64 = 0x9600_004F;
+    let (syndrome, _) = panic_after("sp", |header| header.address + 4 * PAGE)?;
+    assert_eq!(syndrome, WRITE_WITHOUT_PERMISSION);
+    Ok(())
+}
+
+#[test]
+fn a_full_stack_stops_at_its_guard_page() -> Result<()> {
+    const WRITE_TO_NOTHING: u64 = 0x9600_0047;
+    let mut guard = 0;
+    let (syndrome, address) = panic_after("sp", |header| {
+        guard = stack(header);
+        guard + PAGE / 2
+    })?;
+    assert_eq!(syndrome, WRITE_TO_NOTHING);
+    assert_eq!(address / PAGE, guard / PAGE);
+    Ok(())
+}
