@@ -3,6 +3,7 @@
 pub mod cache;
 pub mod command;
 pub mod debian;
+pub mod host;
 pub mod initramfs;
 pub mod keeper;
 pub mod keys;

@@ -100,6 +100,12 @@ impl bartizan_pack::Parts for Supplier<'_> {
         read(&self.sources.linux(series)?.0)
     }
 
+    fn sample(&mut self, name: &str) -> Result<Vec<u8>> {
+        let binary = format!("sample-{name}");
+        let package = format!("bartizan-{binary}");
+        read(&self.sources.program(&package, &binary)?)
+    }
+
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> Result<Vec<u8>> {
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
         let agent = self.sources.program("bartizan-agent", "bartizan-agent")?;

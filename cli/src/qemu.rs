@@ -1,12 +1,11 @@
 //! Finds a QEMU that is new enough, fetching one if it must.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{command, debian};
+use crate::{command, debian, host};
 
 const PROGRAM: &str = "qemu-system-aarch64";
 
@@ -61,11 +60,7 @@ impl Qemu {
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         if let Some(root) = &self.root {
-            let libraries = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-            let mut path = OsString::from(root.join("usr").join(&libraries));
-            path.push(":");
-            path.push(root.join(&libraries));
-            command.env("LD_LIBRARY_PATH", path);
+            host::use_libraries(&mut command, root);
             command.arg("-L").arg(root.join("usr/share/qemu"));
         }
         command
