@@ -17,6 +17,7 @@ mod psci;
 mod random;
 mod registers;
 mod reset;
+mod scaling;
 mod shell;
 mod witness;
 
@@ -43,6 +44,8 @@ fn run(command: &str) {
         "sleep" => exception::sleep_until(|| false),
         "echo" => println!("{}", words.rest()),
         "bench" => bench::exits(),
+        "bench-scaling" => scaling::bench::run(),
+        "serve" => scaling::remote::serve(),
 
         "check" => words.for_each(check_group),
         "patience" => check::set_patience(words.number()),
@@ -87,6 +90,6 @@ fn check_group(name: &str) {
         "calls" => calls::CHECKS,
         "monitor-calls" => calls::MONITOR_CHECKS,
         "registers" => registers::CHECKS,
-        unknown => panic!("there is no group of checks {unknown:?}"),
+        other => scaling::group(other).expect("there is no such group of checks"),
     });
 }

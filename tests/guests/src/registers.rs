@@ -54,7 +54,7 @@ core::arch::global_asm!(
     SYSTEM = const offset_of!(File, system),
 );
 
-type Exit = unsafe extern "C" fn();
+pub type Exit = unsafe extern "C" fn();
 
 unsafe extern "C" {
     fn run_with_registers(file: &mut File, exit: Exit);
@@ -119,7 +119,7 @@ fn allow_vectors() {
 /// Takes `exit` with `inputs` from `x0` up and random values elsewhere. Only the general registers
 /// in `outputs` may change.
 #[track_caller]
-fn keeps(exit: Exit, inputs: &[u64], outputs: &[usize]) -> Outcome {
+pub fn keeps(exit: Exit, inputs: &[u64], outputs: &[usize]) -> Outcome {
     let mut before = File::random();
     before.general[..inputs.len()].copy_from_slice(inputs);
     let after = before.clone().after(exit);
