@@ -133,6 +133,12 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+impl From<bartizan_program::Error> for Error {
+    fn from(error: bartizan_program::Error) -> Self {
+        (error.help.into_iter()).fold(Self::new(error.message), Self::help)
+    }
+}
+
 /// Makes an [`Error`] from a format string.
 macro_rules! error {
     ($($format:tt)*) => {

@@ -254,7 +254,7 @@ fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<'a, Program
             "what stands for {title} is not an arm64 Linux Image"
         )),
         Ok(program) => Ok(Cow::Owned(program)),
-        Err(error) => Err(error.context(format!("cannot run {title}"))),
+        Err(error) => Err(Error::from(error).context(format!("cannot run {title}"))),
     };
     fetch().map_err(|error| error.at(&guest.kernel.place))
 }

@@ -10,12 +10,10 @@ pub mod board;
 mod boot;
 mod channel;
 mod devices;
-mod elf;
 mod error;
 mod image;
 mod layout;
 mod monitor;
-mod program;
 mod qemu;
 mod read;
 mod space;
@@ -23,6 +21,8 @@ mod summary;
 mod system;
 mod tree;
 mod units;
+
+use bartizan_program::{elf, program};
 
 pub use board::{Board, Device};
 pub use boot::Contents;

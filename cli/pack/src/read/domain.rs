@@ -6,7 +6,7 @@ use super::document::{Entry, Table};
 use super::{Reader, memory, reserved};
 use crate::board::Device;
 use crate::devices::{Request, Risk};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::program::Program;
 use crate::system::{Domain, Guest, Initramfs, Kernel, Located, Role, Software};
 use crate::units;
@@ -154,7 +154,7 @@ impl Reader<'_> {
             });
         }
         let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
-            let program = Program::parse(self.file(entry)?);
+            let program = Program::parse(self.file(entry)?).map_err(Error::from);
             let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
             return Ok(Kernel::File(program));
         };

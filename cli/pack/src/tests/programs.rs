@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::{Folder, Packed, RAW, arm64_image, elf, seeded, simple_elf};
-use crate::program::gunzip;
+use crate::program::Program;
 use crate::units::MIB;
 
 const SYSTEM: &str = "board = 'qemu-virt'
@@ -133,9 +133,10 @@ fn a_file_that_could_not_run_is_refused_with_the_reason() {
 #[test]
 fn decompression_stops_at_its_limit() {
     let bomb = gzip(&[0; 4096]);
-    assert_eq!(gunzip(&bomb, 4096).unwrap().len(), 4096);
-    let error = gunzip(&bomb, 4095).unwrap_err();
-    assert!(error.message().contains("expands to more than"), "{error}");
+    let size = |limit| Program::parse_within(bomb.clone(), limit).map(|raw| raw.file_size());
+    assert_eq!(size(4096).unwrap(), 4096);
+    let error = size(4095).unwrap_err();
+    assert!(error.message.contains("expands to more than"), "{error}");
 }
 
 #[test]

@@ -5,14 +5,15 @@ use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 
-use crate::error::{Result, error};
+use crate::{Result, error};
 
 /// Far more than any linker makes, and few enough to check each against the rest.
 const MAX_SEGMENTS: usize = 256;
 
 /// An executable, by physical address.
 #[derive(Clone, Debug)]
-pub(crate) struct Elf {
+pub struct Elf {
+    /// Its first instruction.
     pub entry: u64,
     /// In rising order. There is at least one, and no two overlap.
     pub segments: Vec<Segment>,
@@ -20,12 +21,15 @@ pub(crate) struct Elf {
 
 /// A range of memory, and the bytes that it starts with. The rest of it is zero.
 #[derive(Clone, Debug)]
-pub(crate) struct Segment {
+pub struct Segment {
+    /// Where it goes.
     pub memory: Span,
+    /// No more than fit.
     pub bytes: Vec<u8>,
 }
 
 impl Elf {
+    /// Reads and checks a whole file.
     pub fn parse(file: &[u8]) -> Result<Self> {
         let damaged = |cause| error!("it is a damaged ELF file ({cause})");
         let foreign = || {

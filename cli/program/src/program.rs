@@ -9,9 +9,9 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use crate::elf::{Elf, Segment};
-use crate::error::{Result, error};
-use crate::units::{MIB, Size};
+use crate::{Result, error};
 
+const MIB: u64 = 1 << 20;
 /// The most that a compressed kernel may expand to.
 const MAX_EXPANDED: u64 = 256 * MIB;
 
@@ -52,24 +52,36 @@ impl ImageHeader {
     const LEGACY_TEXT_OFFSET: u64 = 0x8_0000;
 }
 
+/// A file that a domain can run.
 #[derive(Clone)]
-pub(crate) enum Program {
+pub enum Program {
+    /// It says where it goes.
     Elf(Elf),
+    /// It goes near the start of RAM.
     Image {
+        /// The whole file.
         bytes: Vec<u8>,
+        /// Its distance from a multiple of 2 MiB.
         text_offset: u64,
         /// Its size in memory.
         size: u64,
         /// Whether it is Linux, rather than a program that borrows the header.
         linux: bool,
     },
+    /// Anything else. It starts at its first byte.
     Raw(Vec<u8>),
 }
 
 impl Program {
-    pub fn parse(mut bytes: Vec<u8>) -> Result<Self> {
+    /// Reads a file, which may be gzipped.
+    pub fn parse(bytes: Vec<u8>) -> Result<Self> {
+        Self::parse_within(bytes, MAX_EXPANDED)
+    }
+
+    /// Likewise, but a gzipped file may expand to no more than `limit` bytes.
+    pub fn parse_within(mut bytes: Vec<u8>, limit: u64) -> Result<Self> {
         if bytes.starts_with(b"\x1F\x8B\x08") {
-            bytes = gunzip(&bytes, MAX_EXPANDED)?;
+            bytes = gunzip(&bytes, limit)?;
         }
         if bytes.is_empty() {
             return Err(error!("it is empty"));
@@ -110,6 +122,7 @@ impl Program {
         })
     }
 
+    /// Whether it is a Linux kernel.
     pub fn is_linux(&self) -> bool {
         matches!(self, Self::Image { linux: true, .. })
     }
@@ -142,14 +155,14 @@ impl Program {
     }
 }
 
-pub(crate) fn gunzip(compressed: &[u8], limit: u64) -> Result<Vec<u8>> {
+fn gunzip(compressed: &[u8], limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     GzDecoder::new(compressed)
         .take(limit + 1)
         .read_to_end(&mut bytes)
         .map_err(|cause| error!("it is a damaged gzip file ({cause})"))?;
     if bytes.len() as u64 > limit {
-        return Err(error!("it expands to more than {}", Size(limit)));
+        return Err(error!("it expands to more than {}MiB", limit / MIB));
     }
     Ok(bytes)
 }
