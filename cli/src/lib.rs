@@ -1,6 +1,7 @@
 //! The host tool that checks, packs and runs systems.
 
 pub mod cache;
+pub mod card;
 pub mod command;
 pub mod debian;
 pub mod host;

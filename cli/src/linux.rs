@@ -62,6 +62,13 @@ impl Kernel {
             modules,
         })
     }
+
+    /// Where the package keeps the device tree `file`, such as `broadcom/bcm2711-rpi-4-b.dtb`.
+    pub fn device_tree(&self, file: &str) -> PathBuf {
+        let release = &self.release;
+        self.root
+            .join(format!("usr/lib/linux-image-{release}/{file}"))
+    }
 }
 
 /// Debian's statically linked BusyBox, fetched on first use.

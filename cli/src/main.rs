@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use bartizan::parts::Sources;
-use bartizan::{keys, progress, run};
+use bartizan::{card, keys, progress, run};
 use bartizan_pack::System;
 use clap::Parser;
 
@@ -28,6 +28,16 @@ enum Command {
         output: Option<PathBuf>,
         #[command(flatten)]
         sources: Sources,
+    },
+    /// Write a system's SD card, as an image and as a folder
+    Image {
+        /// The system file
+        system: PathBuf,
+        /// The folder to write in [default: the system file's path, ending in .card]
+        #[arg(short, long, value_name = "DIR")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        args: card::Args,
     },
     /// Boot a system in QEMU, behind a proxy if it has a monitor
     Run {
@@ -65,6 +75,14 @@ fn perform(command: Command) -> Result<ExitCode> {
             image.write(&output)?;
             let (path, size) = (output.display(), image.bytes().len());
             progress("Packed", format_args!("{path} ({size} bytes)"));
+        }
+        Command::Image {
+            system,
+            output,
+            args,
+        } => {
+            let output = output.unwrap_or_else(|| system.with_extension("card"));
+            card::run(&System::load(&system)?, &output, &args)?;
         }
         Command::Run { system, args } => return run::run(System::load(&system)?, args),
         Command::Keys(args) => keys::run(&args)?,

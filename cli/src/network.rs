@@ -23,6 +23,8 @@ pub const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 100);
 pub const MAC: [u8; 6] = [0x52, 0x54, 0x00, 0x12, 0x34, 0x56];
 /// How QEMU's harmless complaint about a gated network ends: the card is not on the hub, on purpose.
 pub const HUB_WARNING: &str = "warning: hub 0 with no nics";
+/// How QEMU's harmless complaint starts when Linux asks the USB card for an optional descriptor.
+pub const USB_WARNING: &str = "usbnet: failed control transaction: request 0x8006";
 
 const DEVICE_SOCKET: &str = "device.sock";
 const UPLINK_SOCKET: &str = "uplink.sock";
@@ -115,7 +117,8 @@ impl Network {
         }
         let model = match self.options.nic {
             Nic::VirtioPci => "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=",
-            Nic::Usb => "usb-net",
+            // On the root port, or QEMU adds a hub.
+            Nic::Usb => "usb-net,port=1",
         };
         let peer = if self.options.gated { "device" } else { "user" };
         let mac = MAC.map(|byte| format!("{byte:02x}")).join(":");

@@ -27,6 +27,9 @@ pub struct Sources {
     /// A statically linked BusyBox for arm64
     #[arg(long, value_name = "FILE")]
     pub busybox: Option<PathBuf>,
+    /// A folder of the files that a board boots from, such as start4.elf, to stand for Debian's
+    #[arg(long, value_name = "DIR")]
+    pub boot_loader: Option<PathBuf>,
     /// Changes to the base domain's generated initramfs.
     #[arg(skip)]
     pub edits: Vec<Edit>,
@@ -35,7 +38,12 @@ pub struct Sources {
 impl Sources {
     /// Packs `system` into a boot image.
     pub fn pack(&self, system: &System) -> Result<Image> {
-        for path in [&self.firmware, &self.kernel, &self.busybox] {
+        for path in [
+            &self.firmware,
+            &self.kernel,
+            &self.busybox,
+            &self.boot_loader,
+        ] {
             if let Some(path) = path.as_deref().filter(|path| !path.exists()) {
                 bail!("{} does not exist", path.display());
             }
@@ -100,6 +108,14 @@ impl bartizan_pack::Parts for Supplier<'_> {
         read(&self.sources.linux(series)?.0)
     }
 
+    fn debian_tree(&mut self, series: &str, file: &str) -> Result<Vec<u8>> {
+        let kernel = match &self.sources.kernel {
+            Some(root) if root.is_dir() => Kernel::unpacked(root)?,
+            _ => Kernel::debian(series)?,
+        };
+        read(&kernel.device_tree(file))
+    }
+
     fn sample(&mut self, name: &str) -> Result<Vec<u8>> {
         let binary = format!("sample-{name}");
         let package = format!("bartizan-{binary}");
@@ -129,6 +145,6 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }

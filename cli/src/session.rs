@@ -15,10 +15,10 @@ use anyhow::{Context, Result, ensure};
 use bartizan_pack::{Domain, Image, System};
 
 use crate::keeper::Group;
-use crate::keys;
 use crate::network::{self, Network};
 use crate::parts::Sources;
 use crate::qemu::Qemu;
+use crate::{card, keys};
 use text::QueryFilter;
 pub use text::{PANIC, Tags};
 
@@ -79,11 +79,25 @@ impl Session {
         let image = options.sources.pack(&system)?;
         let group = Group::new()?;
         let folder = group.folder();
-        image.write(folder.join("image"))?;
+        let monitored = system.monitors().next().is_some();
+        let keys = monitored.then(|| keys::generate(folder)).transpose()?;
+        let identity = keys.as_ref().map(|keys| keys.identity.as_path());
 
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
         qemu.args(system.qemu_arguments());
-        qemu.arg("-kernel").arg(folder.join("image"));
+        if system.board().card.is_some() {
+            let files = card::files(&system, &image, identity, &options.sources)?;
+            qemu.args(card::emulate::load(
+                &mut card::disk::write(&files)?,
+                folder,
+            )?);
+        } else {
+            image.write(folder.join("image"))?;
+            qemu.arg("-kernel").arg(folder.join("image"));
+            if let Some(identity) = identity {
+                qemu.arg("-initrd").arg(identity);
+            }
+        }
         qemu.args(["-chardev", "stdio,id=console,signal=off"]);
         qemu.args(["-serial", "chardev:console"]);
         let socket = debug_socket(folder).display().to_string();
@@ -91,10 +105,6 @@ impl Session {
         qemu.args(["-chardev", &format!("{socket},server=on,wait=off")]);
         qemu.args(["-gdb", "chardev:debug"]);
 
-        let monitored = system.monitors().next().is_some();
-        if monitored {
-            qemu.arg("-initrd").arg(keys::generate(folder)?.identity);
-        }
         let network = connect(&system, folder, options)?;
         qemu.args(network.iter().flat_map(Network::qemu_args));
         qemu.args(&options.qemu_arguments);
@@ -162,6 +172,7 @@ impl Session {
         loop {
             match self.events.recv_timeout(patience) {
                 Ok(Some(Event::Qemu(line))) if line.ends_with(network::HUB_WARNING) => {}
+                Ok(Some(Event::Qemu(line))) if line.starts_with(network::USB_WARNING) => {}
                 Ok(Some(event)) => return Ok(event),
                 Ok(None) => {
                     self.sender = None;

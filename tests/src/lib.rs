@@ -12,7 +12,8 @@ pub use anyhow::Result;
 use bartizan::initramfs::Initramfs;
 use bartizan::session::{Options, Session};
 use bartizan::workspace;
-use bartizan_pack::System;
+use bartizan_pack::board::Owner;
+use bartizan_pack::{Board, System};
 
 /// The path of a workspace binary, built for the target that its package names.
 pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
@@ -42,7 +43,8 @@ impl Boot {
         }
     }
 
-    /// Chooses a board other than `qemu-virt`.
+    /// Chooses a board other than `qemu-virt`. If the text says nothing about `accept`, the base
+    /// accepts the bus masters that it gets there by default, so one text serves every board.
     pub fn board(mut self, name: &str) -> Self {
         self.board = name.to_owned();
         self
@@ -92,9 +94,23 @@ impl Boot {
     pub fn system(&self) -> Result<System> {
         let gic = self.gic.map(|version| format!("gic = {version}\n"));
         let (board, gic) = (&self.board, gic.unwrap_or_default());
-        let text = format!("board = {board:?}\n{gic}{}", self.text);
+        let text = format!("board = {board:?}\n{gic}{}", self.accepting_text()?);
         let path = workspace::root().join("tests/system.toml");
         Ok(System::parse(&text, &path)?)
+    }
+
+    fn accepting_text(&self) -> Result<String> {
+        let usual = Board::find(&self.board)?.devices.iter();
+        let usual = usual.filter(|device| device.owner == Some(Owner::Base));
+        let unfiltered = usual.filter(|device| device.dma.as_ref().is_some_and(|dma| !dma.smmu));
+        let names: Vec<_> = unfiltered.map(|device| &device.name).collect();
+        let mut text = self.text.clone();
+        if !names.is_empty() && !text.contains("accept") {
+            for role in [r#"role = "base""#, "role = 'base'"] {
+                text = text.replace(role, &format!("{role}\naccept.dma = {names:?}"));
+            }
+        }
+        Ok(text)
     }
 
     /// Boots the system, once it is this test's turn. A test runs one machine at a time.

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use bartizan::linux::{self, Kernel};
 use bartizan::qemu::Qemu;
-use bartizan::{run, workspace};
+use bartizan::{card, run, workspace};
 use bartizan_pack::{Board, System};
 use clap::Parser;
 
@@ -21,14 +21,22 @@ use clap::Parser;
 enum Task {
     /// Boot a system in QEMU, behind a proxy if it has a monitor
     Run {
-        /// The board [default: the system file's, or qemu-virt]
-        #[arg(long)]
-        board: Option<String>,
-        /// The system file [default: the board's own]
-        #[arg(long, value_name = "FILE")]
-        system: Option<PathBuf>,
+        #[command(flatten)]
+        choice: Choice,
         #[command(flatten)]
         args: run::Args,
+    },
+    /// Write a system's SD card, as an image and as a folder
+    ///
+    /// A system file's `device_tree`, `overlays` and `config_txt` adapt the card to your board.
+    Image {
+        #[command(flatten)]
+        choice: Choice,
+        /// The folder to write in [default: target/BOARD, or target/BOARD-self-test]
+        #[arg(short, long, value_name = "DIR")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        args: card::Args,
     },
     /// Flip a bit in a running Linux, and watch it being cut off
     Demo,
@@ -57,17 +65,37 @@ enum Task {
     },
 }
 
+/// Which system to use.
+#[derive(clap::Args)]
+struct Choice {
+    /// The board [default: the system file's, or qemu-virt]
+    #[arg(long)]
+    board: Option<String>,
+    /// The system file [default: the board's own]
+    #[arg(long, value_name = "FILE")]
+    system: Option<PathBuf>,
+    /// Use a system that tests the board's timer, GIC, cores and memory
+    #[arg(long, conflicts_with = "system")]
+    self_test: bool,
+}
+
 fn main() -> ExitCode {
     bartizan::exit_code(perform(Task::parse()))
 }
 
 fn perform(task: Task) -> Result<ExitCode> {
     match task {
-        Task::Run {
-            board,
-            system,
+        Task::Run { choice, args } => return run::run(choose_system(choice)?, args),
+        Task::Image {
+            choice,
+            output,
             args,
-        } => return run::run(choose_system(board, system)?, args),
+        } => {
+            let suffix = if choice.self_test { "-self-test" } else { "" };
+            let system = choose_system(choice)?;
+            let usual = workspace::target_dir().join(format!("{}{suffix}", system.board().name));
+            card::run(&system, &output.unwrap_or(usual), &args)?;
+        }
         Task::Demo => demo::run()?,
         Task::Bench(args) => bench::run(&args)?,
         Task::Lint => lint::run()?,
@@ -88,8 +116,12 @@ fn perform(task: Task) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn choose_system(board: Option<String>, file: Option<PathBuf>) -> Result<System> {
+fn choose_system(choice: Choice) -> Result<System> {
+    let (board, file) = (choice.board, choice.system);
     let wanted = Board::find(board.as_deref().unwrap_or("qemu-virt"))?;
+    if choice.self_test {
+        return Ok(System::self_test_for(wanted)?);
+    }
     let Some(file) = file else {
         return Ok(System::default_for(wanted)?);
     };

@@ -33,6 +33,10 @@ pub struct Board {
     /// Where the base finds its emulated devices, if not where other domains do. The base's RAM
     /// is one to one, so a board with RAM at those addresses must name others.
     pub base: Option<BaseMachine>,
+    /// The vendor's device tree, if the base's Linux should get that rather than a generated one.
+    pub tree: Option<VendorTree>,
+    /// Its SD card, if it boots as a Raspberry Pi does.
+    pub card: Option<Card>,
     /// How QEMU emulates it.
     pub qemu: Qemu,
     /// Its devices, in order of name.
@@ -106,6 +110,28 @@ pub struct BaseMachine {
     pub mailbox_intid: u32,
 }
 
+/// A board's own device tree.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VendorTree {
+    /// Its path among the trees in Debian's kernel package.
+    pub file: String,
+    /// What the root of any tree that replaces it must be compatible with.
+    pub compatible: String,
+}
+
+/// What goes on a board's SD card besides the boot image, the device tree and the identity file.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Card {
+    /// The Debian package that holds the boot loader.
+    pub package: String,
+    /// Each file's name on the card, and its path in that package.
+    pub files: BTreeMap<String, String>,
+    /// Lines of `config.txt`, which a system file cannot override.
+    pub config: Vec<String>,
+}
+
 /// How QEMU emulates a board.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -140,6 +166,11 @@ pub struct Device {
     pub boot_medium: bool,
     /// How its owner can disturb other domains, if it can: "stop their clocks", say.
     pub interference: Option<String>,
+    /// The rate at which the boot loader leaves its clock running, in hertz.
+    pub clock: Option<u32>,
+    /// Lines of `config.txt` that set its pins, when a domain has it.
+    #[serde(default)]
+    pub config: Vec<String>,
     /// The Linux modules that drive it.
     #[serde(default)]
     pub modules: Vec<String>,
@@ -187,6 +218,10 @@ pub struct DeviceQemu {
     pub network: Option<String>,
     /// Arguments that go after all others, the user's included.
     pub trailing_arguments: Vec<String>,
+    /// Whether QEMU lacks it.
+    pub absent: bool,
+    /// What its owner gets in its place under QEMU, and never on the real board.
+    pub stand_in: Option<Box<Device>>,
 }
 
 /// A device-tree property, or a part of one.

@@ -4,6 +4,7 @@
 //! take the highest pages that are left.
 
 use bartizan_abi::image::{Fill, Mapping, PAGE, Span};
+use dtoolkit::model::DeviceTree;
 
 use crate::elf::Elf;
 use crate::error::{Error, Result, error};
@@ -123,10 +124,12 @@ impl Boot {
 
 /// Finds every problem with the domains' contents that shows before any part is fetched or built.
 pub(crate) fn rehearse(system: &System) -> Result<()> {
+    let board_tree = system.own_tree()?;
     for (index, domain) in system.domains.iter().enumerate() {
         let Some(software) = domain.guest() else {
             continue;
         };
+        tree::build(system, index, software, None, board_tree.as_ref())?;
         let Kernel::File(kernel) = &software.kernel.value else {
             if domain.memory < MIN_SAMPLE_MEMORY && !domain.is_linux() {
                 let (title, least) = (&software.title, Size(MIN_SAMPLE_MEMORY));
@@ -145,7 +148,14 @@ pub(crate) fn rehearse(system: &System) -> Result<()> {
             Initramfs::File(bytes) => Some(bytes.as_slice()),
             Initramfs::Generated | Initramfs::None => None,
         };
-        let boot = guest(system, index, software, kernel, initramfs)?;
+        let boot = guest(
+            system,
+            index,
+            software,
+            kernel,
+            initramfs,
+            board_tree.as_ref(),
+        )?;
         crate::image::check_loads(domain, &boot.into_loads(&system.layout.domains[index]))?;
 
         for watcher in system.monitors() {
@@ -164,6 +174,7 @@ pub(crate) fn guest(
     guest: &Guest,
     kernel: &Program,
     initramfs: Option<&[u8]>,
+    board_tree: Option<&DeviceTree>,
 ) -> Result<Boot> {
     let (domain, placement) = (&system.domains[index], &system.layout.domains[index]);
     let ram = Space::new(placement.guest_ranges());
@@ -192,7 +203,7 @@ pub(crate) fn guest(
     let initramfs_span = initramfs
         .map(|bytes| take("initramfs", bytes))
         .transpose()?;
-    let tree = tree::build(system, index, guest, initramfs_span);
+    let tree = tree::build(system, index, guest, initramfs_span, board_tree)?;
     let tree_span = take("device tree", &tree.bytes)?;
 
     let contents = Contents {

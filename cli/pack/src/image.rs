@@ -8,9 +8,10 @@ use bartizan_abi::image::{
     self as abi, Header, Load, Loads, MAGIC, MAX_FOOTPRINT, NO_DOMAIN, PAGE, Span, TRAILER,
     VERSION, flag, role,
 };
+use dtoolkit::model::DeviceTree;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::board::Board;
+use crate::board::{Board, Device};
 use crate::boot::{self, Boot, Contents, Piece};
 use crate::elf::Elf;
 use crate::error::{Error, Result, error};
@@ -20,7 +21,7 @@ use crate::system::{
     Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, watchers,
 };
 use crate::units::{Addresses, MIB, Size};
-use crate::{devices, monitor};
+use crate::{devices, monitor, vendor};
 
 /// The pieces of an image that must be built or fetched. Each is asked for only if it is needed.
 pub trait Parts {
@@ -32,6 +33,10 @@ pub trait Parts {
     fn payload(&mut self, name: &str) -> anyhow::Result<Vec<u8>>;
     /// The `Image`, plain or gzipped, of a series of Debian kernels such as `6.1`.
     fn debian_kernel(&mut self, series: &str) -> anyhow::Result<Vec<u8>>;
+    /// The device tree at `file` among those that come with a series of Debian kernels.
+    fn debian_tree(&mut self, series: &str, file: &str) -> anyhow::Result<Vec<u8>> {
+        anyhow::bail!("these parts do not include {file} from debian:{series}")
+    }
     /// The program that `kernel = "sample:NAME"` names.
     fn sample(&mut self, name: &str) -> anyhow::Result<Vec<u8>> {
         anyhow::bail!("these parts do not include the sample {name}")
@@ -61,6 +66,7 @@ pub struct Image {
     address: u64,
     bytes: Vec<u8>,
     contents: Vec<(String, Contents)>,
+    board_tree: Option<Vec<u8>>,
 }
 
 impl Image {
@@ -78,6 +84,11 @@ impl Image {
     pub fn contents(&self, name: &str) -> Option<&Contents> {
         let (_, contents) = self.contents.iter().find(|(other, _)| other == name)?;
         Some(contents)
+    }
+
+    /// The device tree for the boot loader to pass, if it has none of its own.
+    pub fn board_tree(&self) -> Option<&[u8]> {
+        self.board_tree.as_deref()
     }
 
     /// Writes the file. Whatever happens, `path` holds what it held before or the whole image.
@@ -118,7 +129,8 @@ impl System {
     }
 
     fn assemble(&self, parts: &mut dyn Parts) -> Result<Image> {
-        let boots = self.boots(parts)?;
+        let board_tree = self.board_tree(parts)?;
+        let boots = self.boots(parts, board_tree.as_ref())?;
         let hypervisor = parts.hypervisor(self.board(), self.gic());
         let hypervisor = hypervisor.map_err(missing("the hypervisor"))?;
         let bytes = flatten(&self.hardware, &hypervisor)
@@ -127,6 +139,7 @@ impl System {
             address: self.layout.image.start,
             bytes,
             contents: Vec::new(),
+            board_tree: board_tree.map(vendor::for_boot_loader),
         };
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);
@@ -189,7 +202,7 @@ impl System {
     }
 
     /// The state in which each domain starts.
-    fn boots(&self, parts: &mut dyn Parts) -> Result<Vec<Boot>> {
+    fn boots(&self, parts: &mut dyn Parts, board_tree: Option<&DeviceTree>) -> Result<Vec<Boot>> {
         let mut kernels = Vec::new();
         let mut boots = Vec::new();
         for (index, domain) in self.domains.iter().enumerate() {
@@ -197,7 +210,14 @@ impl System {
                 Software::Guest(guest) => {
                     kernels.push(kernel(guest, parts)?);
                     let initramfs = self.initramfs(index, guest, parts)?;
-                    boot::guest(self, index, guest, &kernels[index], initramfs.as_deref())?
+                    boot::guest(
+                        self,
+                        index,
+                        guest,
+                        &kernels[index],
+                        initramfs.as_deref(),
+                        board_tree,
+                    )?
                 }
                 // Monitors come last, so the watched domain's kernel is here already.
                 Software::Monitor(settings) => {
@@ -220,7 +240,7 @@ impl System {
         parts: &mut dyn Parts,
     ) -> Result<Option<Cow<'a, [u8]>>> {
         let domain = &self.domains[index];
-        let modules = domain.devices.iter().flat_map(|device| &device.modules);
+        let modules = domain.all_devices().flat_map(|device| &device.modules);
         let request = InitramfsRequest {
             domain: &domain.name,
             debian_series: match &guest.kernel.value {
@@ -268,7 +288,7 @@ fn payload<'a>(settings: &'a Monitor, parts: &mut dyn Parts) -> Result<Cow<'a, E
     monitor::payload(name, &file).map(Cow::Owned)
 }
 
-fn missing(part: &str) -> impl FnOnce(anyhow::Error) -> Error {
+pub(crate) fn missing(part: &str) -> impl FnOnce(anyhow::Error) -> Error {
     move |cause| error!("cannot get {part}: {cause:#}")
 }
 
@@ -372,7 +392,13 @@ pub(crate) fn describe(
             .push(mapping)
             .ok_or_else(|| too_many(domain, "devices"))?;
     }
-    for device in &domain.devices {
+    for host in domain.stand_ins().flat_map(Device::pages) {
+        entry.stand_ins |= 1 << entry.devices.len();
+        let guest = host.start;
+        let pushed = entry.devices.push(abi::Mapping { guest, host });
+        pushed.ok_or_else(|| too_many(domain, "devices"))?;
+    }
+    for device in domain.all_devices() {
         for &intid in &device.interrupts {
             entry.interrupts[intid as usize / 64] |= 1 << (intid % 64);
         }

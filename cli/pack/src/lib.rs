@@ -8,6 +8,7 @@
 
 pub mod board;
 mod boot;
+pub mod card;
 mod channel;
 mod devices;
 mod error;
@@ -21,6 +22,7 @@ mod summary;
 mod system;
 mod tree;
 mod units;
+mod vendor;
 
 use bartizan_program::{elf, program};
 

@@ -1,7 +1,7 @@
 //! The QEMU arguments that emulate the hardware which a system was laid out for.
 
 use crate::board::DeviceQemu;
-use crate::system::System;
+use crate::system::{Domain, System};
 use crate::units::MIB;
 
 impl System {
@@ -30,7 +30,7 @@ impl System {
     }
 
     fn qemu_devices(&self) -> impl Iterator<Item = &'static DeviceQemu> {
-        let devices = self.domains.iter().flat_map(|domain| &domain.devices);
-        devices.map(|&device| &device.qemu)
+        let devices = self.domains.iter().flat_map(Domain::all_devices);
+        devices.map(|device| &device.qemu)
     }
 }

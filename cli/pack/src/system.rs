@@ -12,7 +12,7 @@ use crate::elf::Elf;
 use crate::error::{Place, Result, Source, error};
 use crate::layout::Layout;
 use crate::program::Program;
-use crate::{boot, devices, read};
+use crate::{boot, devices, read, vendor};
 
 /// A checked system file, with the files that it names and its place in the board's memory.
 pub struct System {
@@ -21,6 +21,14 @@ pub struct System {
     pub(crate) domains: Vec<Domain>,
     pub(crate) channels: Vec<Channel>,
     pub(crate) layout: Layout,
+    pub(crate) boot_loader: BootLoader,
+}
+
+/// What a system file says to the board's boot loader.
+pub(crate) struct BootLoader {
+    pub trees: vendor::Choice,
+    /// Further lines for `config.txt`.
+    pub config: Vec<String>,
 }
 
 /// A board, with the choices that it leaves open made.
@@ -152,6 +160,16 @@ impl System {
         Self::parse(board.default_system, path)
     }
 
+    /// A system that tests a board's timer, GIC, cores and memory, and reports on the console.
+    pub fn self_test_for(board: &Board) -> Result<Self> {
+        let (name, last) = (board.name, board.cores.default - 1);
+        let text = format!(
+            "board = '{name}'
+             domain.self-test = {{ kernel = 'sample:self-test', memory = '64MiB', cores = '0-{last}' }}"
+        );
+        Self::parse(&text, "self-test.toml")
+    }
+
     pub(crate) fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
         let text = read::normalise(text);
         let source = Arc::new(Source { path, text });
@@ -161,6 +179,7 @@ impl System {
             let system = Self {
                 source: Arc::clone(&source),
                 layout: Layout::new(&hardware, &domains, &channels)?,
+                boot_loader: read::boot_loader(&hardware, &source)?,
                 hardware,
                 domains,
                 channels,
@@ -243,6 +262,16 @@ impl Domain {
     /// Whether it runs Linux.
     pub fn is_linux(&self) -> bool {
         self.guest().is_some_and(|guest| guest.kernel.is_linux())
+    }
+
+    /// What it gets under QEMU in place of devices that QEMU lacks.
+    pub(crate) fn stand_ins(&self) -> impl Iterator<Item = &'static Device> {
+        (self.devices.iter()).filter_map(|device| device.qemu.stand_in.as_deref())
+    }
+
+    /// Its devices, and their stand-ins.
+    pub(crate) fn all_devices(&self) -> impl Iterator<Item = &'static Device> {
+        self.devices.iter().copied().chain(self.stand_ins())
     }
 
     /// How many cores it sees.

@@ -7,8 +7,9 @@ use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
 use dtoolkit::{Node as _, Property as _, ToPropertyValue};
 
 use crate::board::{Device, Value};
-use crate::devices;
+use crate::error::Result;
 use crate::system::{Domain, Guest, Role, System};
+use crate::{devices, vendor};
 
 /// Goes before the system file's `cmdline`, which can therefore override it.
 const LINUX_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1";
@@ -33,27 +34,72 @@ const SEEDS: [(&str, usize); 2] = [("rng-seed", 32), ("kaslr-seed", 8)];
 /// A flattened tree.
 pub(crate) struct Tree {
     pub bytes: Vec<u8>,
+    blanks: Vec<Blank>,
+}
+
+/// A property whose value is known only on the device.
+pub(crate) struct Blank {
+    /// One of [`fill`].
+    kind: u64,
+    path: String,
+    property: &'static str,
+}
+
+impl Blank {
+    pub fn new(kind: u64, path: &str, property: &'static str) -> Self {
+        let path = path.to_owned();
+        Self {
+            kind,
+            path,
+            property,
+        }
+    }
 }
 
 impl Tree {
     /// The values that are filled in at boot, once the tree is loaded at `address`.
     pub fn fills_at(&self, address: u64) -> Vec<Fill> {
         let tree = Fdt::new(&self.bytes).expect("the tree was just written");
-        let chosen = tree.find_node("/chosen").expect("every tree has /chosen");
-        let fill = |(name, _)| {
-            let seed = chosen.property(name).expect("/chosen has every seed");
-            let offset = seed.value().as_ptr().addr() - self.bytes.as_ptr().addr();
-            Fill {
-                kind: fill::SEED,
-                guest: Span::new(address + offset as u64, seed.value().len() as u64),
-            }
+        let fill = |blank: &Blank| {
+            let property = tree.find_node(&blank.path)?.property(blank.property)?;
+            let offset = property.value().as_ptr().addr() - self.bytes.as_ptr().addr();
+            Some(Fill {
+                kind: blank.kind,
+                guest: Span::new(address + offset as u64, property.value().len() as u64),
+            })
         };
-        SEEDS.map(fill).to_vec()
+        self.blanks.iter().filter_map(fill).collect()
     }
 }
 
-/// The tree of the domain at `index`.
-pub(crate) fn build(system: &System, index: usize, guest: &Guest, initramfs: Option<Span>) -> Tree {
+/// The tree of the domain at `index`. The base's Linux gets one derived from `board_tree`.
+pub(crate) fn build(
+    system: &System,
+    index: usize,
+    guest: &Guest,
+    initramfs: Option<Span>,
+    board_tree: Option<&DeviceTree>,
+) -> Result<Tree> {
+    let domain = &system.domains[index];
+    let root = generate(system, index, guest, initramfs);
+    let (tree, more) = match board_tree.filter(|_| domain.role == Role::Base && domain.is_linux()) {
+        Some(board) => vendor::derive(system, index, board, root.0)?,
+        None => {
+            let real = domain.devices.iter().filter_map(|device| real(device));
+            let mut tree = DeviceTree::new();
+            tree.root = real.fold(root, Node::child).0;
+            (tree, Vec::new())
+        }
+    };
+    let seeds = SEEDS.map(|(name, _)| Blank::new(fill::SEED, "/chosen", name));
+    Ok(Tree {
+        bytes: tree.to_dtb(),
+        blanks: seeds.into_iter().chain(more).collect(),
+    })
+}
+
+/// The root of a tree that holds everything but the real devices.
+fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span>) -> Node {
     let domain = &system.domains[index];
     let emulated = devices::emulated(&system.hardware, &system.domains, index);
     let console = format!("/serial@{:x}", emulated.uart);
@@ -87,13 +133,7 @@ pub(crate) fn build(system: &System, index: usize, guest: &Guest, initramfs: Opt
             .into_iter()
             .fold(root, Node::child);
     }
-    let real = domain.devices.iter().filter_map(|device| real(device));
-
-    let mut tree = DeviceTree::new();
-    tree.root = real.fold(root, Node::child).0;
-    Tree {
-        bytes: tree.to_dtb(),
-    }
+    root
 }
 
 fn chosen(guest: &Guest, console: &str, initramfs: Option<Span>) -> Node {
@@ -222,7 +262,7 @@ fn real(device: &Device) -> Option<Node> {
     Some(device.properties.iter().fold(node, property))
 }
 
-fn encode(value: &Value) -> Vec<u8> {
+pub(crate) fn encode(value: &Value) -> Vec<u8> {
     match value {
         Value::Present(_) => Vec::new(),
         Value::Cell(cell) => cell.to_be_bytes().to_vec(),

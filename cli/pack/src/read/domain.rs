@@ -29,7 +29,7 @@ const KEYS: &[&str] = &[
 ];
 
 /// What `kernel = "sample:NAME"` can name.
-const SAMPLES: &[&str] = &["sandbox"];
+const SAMPLES: &[&str] = &["sandbox", "self-test"];
 
 /// Linux keeps 2048 bytes of its command line, and some of them are ours.
 const MAX_CMDLINE: usize = 1900;

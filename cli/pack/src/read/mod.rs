@@ -1,5 +1,6 @@
 //! Reads a system file: its top level here, and each kind of table in a module of its own.
 
+mod boot_loader;
 mod channel;
 mod document;
 mod domain;
@@ -12,6 +13,7 @@ use std::path::Path;
 
 use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
 
+pub(crate) use self::boot_loader::boot_loader;
 use self::document::{Entry, Table};
 pub(crate) use self::domain::cmdline;
 use crate::board::Board;
@@ -22,7 +24,16 @@ use crate::system::{Domain, Hardware};
 use crate::units::{GIB, KIB, MIB, Size};
 
 const KEYS: &[&str] = &[
-    "board", "gic", "cores", "memory", "domain", "monitor", "channel",
+    "board",
+    "gic",
+    "cores",
+    "memory",
+    "device_tree",
+    "overlays",
+    "config_txt",
+    "domain",
+    "monitor",
+    "channel",
 ];
 /// The console's tags for lines that come from no domain.
 const RESERVED_NAMES: &[&str] = &["hv", "proxy", "agent"];
@@ -245,16 +256,21 @@ impl Reader<'_> {
 
     /// Reads the file that `entry` names.
     fn file(&self, entry: &Entry<'_>) -> Result<Vec<u8>> {
-        let path = self.folder.join(entry.text()?);
-        let bytes = match fs::metadata(&path) {
-            // Opening a pipe could wait for ever.
-            Ok(metadata) if !metadata.is_file() => Err(error!("it is not a regular file")),
-            Ok(_) => contents(&path, MAX_GUEST_FILE),
-            Err(cause) if entry.text()?.starts_with('/') => Err(error!("{cause}")),
-            Err(cause) => Err(error!("{cause}").help("paths start from the system file's folder")),
-        };
-        bytes.map_err(|error| error.context(format!("cannot read {}", path.display())))
+        file(self.folder, entry)
     }
+}
+
+/// Reads the file that `entry` names, from `folder`.
+fn file(folder: &Path, entry: &Entry<'_>) -> Result<Vec<u8>> {
+    let path = folder.join(entry.text()?);
+    let bytes = match fs::metadata(&path) {
+        // Opening a pipe could wait for ever.
+        Ok(metadata) if !metadata.is_file() => Err(error!("it is not a regular file")),
+        Ok(_) => contents(&path, MAX_GUEST_FILE),
+        Err(cause) if entry.text()?.starts_with('/') => Err(error!("{cause}")),
+        Err(cause) => Err(error!("{cause}").help("paths start from the system file's folder")),
+    };
+    bytes.map_err(|error| error.context(format!("cannot read {}", path.display())))
 }
 
 /// Checks that `entry`'s key can name a `kind` of thing.

@@ -1,0 +1,144 @@
+//! Stops the bus masters. With no SMMU, nothing else keeps a transfer that the last Linux started
+//! out of the next one's RAM.
+
+use tock_registers::register_bitfields;
+
+use crate::{DWC2, EMMC2, GENET, MAILBOX, PCIE, survey, wait};
+
+// The `dma.master` numbers in board.toml.
+const ETHERNET: u32 = 1 << 0;
+const SD: u32 = 1 << 1;
+const PCI: u32 = 1 << 2;
+const FIRMWARE: u32 = 1 << 3;
+
+/// Milliseconds that a device gets to fall quiet. The watchdog is fed meanwhile.
+const PATIENCE: u64 = 10_000;
+
+/// Stops those whose bits are set. If one will not stop, only a reset of the board is safe.
+pub fn stop(masters: u32, mut pause: impl FnMut()) {
+    let (owns, real) = (|master| masters & master != 0, !survey::is_qemu());
+    if owns(ETHERNET) && real {
+        assert!(stop_genet(&mut pause), "Ethernet will not stop");
+    } else if owns(ETHERNET) {
+        stop_qemu_usb(&mut pause);
+    }
+    if owns(SD) {
+        assert!(stop_sd(&mut pause), "the SD controller will not stop");
+    }
+    if owns(PCI) && real {
+        stop_pcie(&mut pause);
+    }
+    if owns(FIRMWARE) {
+        assert!(drain_mailbox(&mut pause), "the firmware does not answer");
+    }
+}
+
+fn delay(milliseconds: u64, pause: &mut dyn FnMut()) {
+    wait(milliseconds, pause, || false);
+}
+
+/// In the order that Linux's driver uses: the receiver, both engines, and the transmitter last.
+fn stop_genet(pause: &mut dyn FnMut()) -> bool {
+    const MAC_RESET: usize = 0x008;
+    const MAC_COMMAND: usize = 0x808;
+    /// Each engine's registers follow its 256 descriptors and 17 rings.
+    const RECEIVE_ENGINE: usize = 0x2000 + 256 * 12 + 17 * 0x40;
+    const TRANSMIT_ENGINE: usize = RECEIVE_ENGINE + 0x2000;
+    const CONTROL: usize = 0x04;
+    const STATUS: usize = 0x08;
+    register_bitfields![u32,
+        Command [TRANSMIT 0, RECEIVE 1],
+        Control [ENABLE 0],
+        Status [DISABLED 0]
+    ];
+
+    let clear = |register, bit: u32| GENET.write(register, GENET.read(register) & !bit);
+    // A MAC that is held in reset does not answer the bus.
+    GENET.write(MAC_RESET, 0);
+    delay(1, pause);
+    clear(MAC_COMMAND, Command::RECEIVE::SET.value);
+    for engine in [TRANSMIT_ENGINE, RECEIVE_ENGINE] {
+        if Control::ENABLE.is_set(GENET.read(engine + CONTROL)) {
+            clear(engine + CONTROL, Control::ENABLE::SET.value);
+            let stopped = || Status::DISABLED.is_set(GENET.read(engine + STATUS));
+            if !wait(PATIENCE, &mut *pause, stopped) {
+                return false;
+            }
+            // Frames that are on their way drain.
+            delay(10, pause);
+        }
+        // The other bits enable rings.
+        GENET.write(engine + CONTROL, 0);
+    }
+    clear(MAC_COMMAND, Command::TRANSMIT::SET.value);
+    true
+}
+
+/// Stops the DWC2 that stands in for Ethernet. QEMU's model ignores a soft reset, and retries a
+/// bulk transfer even on a halted channel. An empty interrupt transfer is tried just once.
+fn stop_qemu_usb(pause: &mut dyn FnMut()) {
+    const BUS_CONFIGURATION: usize = 0x008;
+    const CHARACTER: usize = 0x00;
+    const SIZE: usize = 0x10;
+    register_bitfields![u32,
+        Character [
+            KIND OFFSET(18) NUMBITS(2) [Interrupt = 3],
+            ENABLED OFFSET(31) NUMBITS(1) [],
+        ]
+    ];
+
+    DWC2.write(BUS_CONFIGURATION, 0);
+    let channels = || (0..8).map(|channel| DWC2.from(0x500 + 0x20 * channel));
+    for channel in channels() {
+        channel.write(SIZE, 0);
+        let once = Character::KIND::Interrupt + Character::ENABLED::CLEAR;
+        channel.write(CHARACTER, once.modify(channel.read(CHARACTER)));
+    }
+    let idle = || channels().all(|channel| !Character::ENABLED.is_set(channel.read(CHARACTER)));
+    // A channel whose device has gone stays enabled, and moves nothing.
+    wait(PATIENCE, pause, idle);
+}
+
+/// The SD Host Controller standard's "software reset for all".
+fn stop_sd(pause: &mut dyn FnMut()) -> bool {
+    const CONTROL: usize = 0x2C;
+    register_bitfields![u32, Control [RESET_ALL 24]];
+
+    EMMC2.write(CONTROL, Control::RESET_ALL::SET.value);
+    wait(PATIENCE, pause, || {
+        !Control::RESET_ALL.is_set(EMMC2.read(CONTROL))
+    })
+}
+
+/// Holds the bridge and the device behind it in reset, as Linux's driver does first of all.
+fn stop_pcie(pause: &mut dyn FnMut()) {
+    const RESETS: usize = 0x9210;
+    register_bitfields![u32, Resets [DEVICE 0, BRIDGE 1]];
+
+    let both = Resets::DEVICE::SET + Resets::BRIDGE::SET;
+    PCIE.write(RESETS, both.modify(PCIE.read(RESETS)));
+    delay(1, pause);
+}
+
+/// The VideoCore cannot be stopped. This lets it answer what it was asked, and drops the answers.
+fn drain_mailbox(pause: &mut dyn FnMut()) -> bool {
+    const ANSWER: usize = 0x00;
+    const ANSWERS: usize = 0x18;
+    const INTERRUPTS: usize = 0x1C;
+    const REQUESTS: usize = 0x38;
+    /// Milliseconds. Linux gives a request as long.
+    const SLOWEST_ANSWER: u64 = 1000;
+    register_bitfields![u32, Queue [EMPTY 30]];
+
+    let is_empty = |queue| Queue::EMPTY.is_set(MAILBOX.read(queue));
+    let mut drop_answers = || {
+        if !is_empty(ANSWERS) {
+            MAILBOX.read(ANSWER);
+        }
+        pause();
+    };
+    MAILBOX.write(INTERRUPTS, 0);
+    let taken = wait(PATIENCE, &mut drop_answers, || is_empty(REQUESTS));
+    delay(SLOWEST_ANSWER, &mut drop_answers);
+    taken
+}

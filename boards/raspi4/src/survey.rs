@@ -1,0 +1,74 @@
+//! Finds out what this board has, and says so. The MMU is still off, so these lines appear even if
+//! nothing after them works.
+
+use core::fmt::{Arguments, Write};
+
+use aarch64_cpu::registers::{CNTFRQ_EL0, Readable};
+use bartizan_hypervisor::firmware::Firmware;
+use bartizan_hypervisor::kernel::Board;
+use bartizan_hypervisor::vgic::Gic;
+use dtoolkit::Node;
+use dtoolkit::fdt::Fdt;
+use dtoolkit::standard::{NodeStandard, Status};
+
+use crate::{GICD, RaspberryPi4, rng, watchdog};
+
+const GICD_IIDR: usize = 0x008;
+/// Arm, and no product. The real GIC-400 names itself.
+const QEMU_IIDR: u32 = 0x43B;
+
+/// Whether the chip is QEMU's, which has no Ethernet, PCIe or random number generator.
+pub fn is_qemu() -> bool {
+    GICD.read(GICD_IIDR) == QEMU_IIDR
+}
+
+/// Completes `firmware`.
+pub fn probe(tree: Fdt, firmware: &mut Firmware) {
+    // An emulator gets a bus master more and a watchdog less, so it takes two signs: only the real
+    // firmware adds /system.
+    firmware.is_emulated = is_qemu() && tree.find_node("/system").is_none();
+    firmware.has_watchdog = is_enabled(tree, "brcm,bcm2835-pm-wdt");
+    if !firmware.is_emulated {
+        watchdog::allow_arming();
+    }
+
+    let seeded = firmware.entropy.len();
+    let has_rng = !is_qemu() && is_enabled(tree, "brcm,bcm2711-rng200");
+    let random = has_rng.then(rng::read).flatten();
+    if let Some(mut random) = random {
+        // The result is as good as the better of the two sources.
+        for (byte, seed) in random.iter_mut().zip(&firmware.entropy) {
+            *byte ^= seed;
+        }
+        firmware.entropy = random.into();
+    }
+
+    for bank in &firmware.memory {
+        let (start, end, size) = (bank.start, bank.end(), bank.size >> 20);
+        say(format_args!("memory: {start:#x} to {end:#x}, {size} MiB"));
+    }
+    let (hertz, iidr) = (CNTFRQ_EL0.get(), GICD.read(GICD_IIDR));
+    let lists = RaspberryPi4::GIC.list_count();
+    say(format_args!(
+        "counter: {hertz} Hz; GIC: {iidr:#010x}, {lists} list registers"
+    ));
+    let generated = random.map_or(0, |random| random.len());
+    let watchdog = match (firmware.has_watchdog, firmware.is_emulated) {
+        (false, _) => "off",
+        (true, true) => "not armed on an emulator",
+        (true, false) => "16 s",
+    };
+    say(format_args!(
+        "entropy: {seeded} bytes from the firmware, {generated} from RNG200; watchdog: {watchdog}"
+    ));
+}
+
+fn is_enabled(tree: Fdt, compatible: &str) -> bool {
+    let mut devices = tree.root().children().flat_map(|bus| bus.children());
+    devices.any(|node| node.is_compatible(compatible) && node.status() == Ok(Status::Okay))
+}
+
+fn say(line: Arguments) {
+    // The UART never fails.
+    let _ = write!({ RaspberryPi4::SERIAL }, "[hv] {line}\r\n");
+}

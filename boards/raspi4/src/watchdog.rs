@@ -1,0 +1,60 @@
+//! The power manager's watchdog, which is also the only way to reset or halt the board.
+
+use core::sync::atomic::{AtomicBool, Ordering};
+
+use tock_registers::register_bitfields;
+
+use crate::POWER;
+
+const RESET_CONTROL: usize = 0x1C;
+const RESET_STATUS: usize = 0x20;
+const COUNT: usize = 0x24;
+
+register_bitfields![u32,
+    // A write without this is ignored.
+    Any [PASSWORD OFFSET(24) NUMBITS(8) [Value = 0x5A]],
+    Control [ON_EXPIRY OFFSET(4) NUMBITS(2) [FullReset = 0b10]]
+];
+
+/// The longest count: 16 seconds, at 65536 ticks to the second.
+const LONGEST: u32 = 0xF_FFFF;
+const AT_ONCE: u32 = 10;
+/// The boot loader reads a partition's number from the even bits of the status. 63 means "halt".
+const HALT: u32 = 0x555;
+
+/// QEMU keeps the count but does not run it, and resets as soon as the watchdog is armed.
+static ARMABLE: AtomicBool = AtomicBool::new(false);
+
+/// Lets [`feed`] arm the watchdog.
+pub fn allow_arming() {
+    ARMABLE.store(true, Ordering::Relaxed);
+}
+
+/// Puts off the reset.
+pub fn feed() {
+    write(COUNT, LONGEST);
+    if ARMABLE.load(Ordering::Relaxed) {
+        arm();
+    }
+}
+
+/// Resets the board, within a millisecond.
+pub fn reset() {
+    write(COUNT, AT_ONCE);
+    arm();
+}
+
+/// Resets the board into a boot loader that boots nothing.
+pub fn halt() {
+    write(RESET_STATUS, POWER.read(RESET_STATUS) | HALT);
+    reset();
+}
+
+fn arm() {
+    let control = Control::ON_EXPIRY::FullReset.modify(POWER.read(RESET_CONTROL));
+    write(RESET_CONTROL, control);
+}
+
+fn write(register: usize, value: u32) {
+    POWER.write(register, Any::PASSWORD::Value.modify(value));
+}
