@@ -26,3 +26,4 @@ mod isolation;
 mod life_cycle;
 mod mailbox;
 mod rig;
+mod scaling;

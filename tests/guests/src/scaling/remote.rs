@@ -115,6 +115,9 @@ impl Remote {
     pub fn fresh(name: &str) -> Self {
         let remote = Self::find(name);
         control().restart(remote.index).expect("it is a sandbox");
+        // Until it has left its last core, the old boot could still take a job from the channel.
+        let is_idle = || remote.status().ticks == remote.status().ticks;
+        assert!(patiently("it to leave its cores", is_idle).is_ok());
         remote
     }
 
