@@ -2,6 +2,7 @@
 
 mod exits;
 mod linux_exits;
+mod scaling;
 
 use std::collections::BTreeMap;
 
@@ -24,6 +25,8 @@ enum Benchmark {
     Exits,
     /// Exits, other than for its interrupts, that a busy Linux takes
     LinuxExits,
+    /// Moving a core between domains
+    Scaling,
 }
 
 /// One result.
@@ -65,9 +68,12 @@ pub fn run(args: &Args) -> Result<()> {
         let figures = match benchmark {
             Benchmark::Exits => exits::measure()?,
             Benchmark::LinuxExits => linux_exits::measure()?,
+            Benchmark::Scaling => scaling::measure()?,
         };
         if !args.json {
-            println!("{}", table(&figures));
+            for alike in figures.chunk_by(|one, next| one.unit == next.unit) {
+                println!("{}", table(alike));
+            }
         }
         all.extend(figures);
     }
@@ -77,7 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Lays out one benchmark's figures, which share a unit and what they stand beside.
+/// Lays out figures that share a unit and what they stand beside.
 fn table(figures: &[Figure]) -> String {
     let Some(first) = figures.first() else {
         return String::new();

@@ -17,11 +17,11 @@ use bartizan_guest::{cores, machine, println};
 
 use super::remote::{self, Remote};
 use super::{control, nap, patiently, physical};
-use crate::check::{Outcome, same};
+use crate::check::{Outcome, ensure, same};
 use crate::{gic, psci};
 
 const ROUNDS: usize = 100;
-const YIELDS: usize = 4;
+const YIELDS: usize = 8;
 
 core::arch::global_asm!(include_str!("bench.S"), CPU_OFF = const function::CPU_OFF);
 
@@ -31,21 +31,31 @@ unsafe extern "C" {
     fn stand_by();
 }
 
+fn let_others_run() {
+    // SAFETY: it is only a hint.
+    unsafe { asm!("yield") };
+}
+
+/// Lets the other cores finish what they are doing.
 fn settle() {
-    for _ in 0..YIELDS {
-        // SAFETY: it is only a hint.
-        unsafe { asm!("yield") };
-    }
+    (0..YIELDS).for_each(|_| let_others_run());
 }
 
-fn time(request: impl FnOnce()) -> u64 {
-    let start = Timer::Virtual.now();
+/// The counts from before `request` until the core that it moves has changed `sign`, and settled.
+#[track_caller]
+fn time(sign: &AtomicU64, request: impl FnOnce()) -> Outcome<u64> {
+    let (before, start) = (sign.load(SeqCst), Timer::Virtual.now());
     request();
+    let has_arrived = (0..1000).any(|_| {
+        let_others_run();
+        sign.load(SeqCst) != before
+    });
     settle();
-    Timer::Virtual.now() - start
+    let counts = Timer::Virtual.now() - start;
+    ensure(has_arrived, "the core arrived").map(|()| counts)
 }
 
-/// Prints `cost NAME MEDIAN` for each transition, and `work PHASE BASE SANDBOX` for each phase.
+/// Prints `cost NAME MEDIAN MOST` for each transition, and `work PHASE BASE SANDBOX` for each phase.
 pub fn run() {
     gic::start_afresh();
     println!("counter frequency {}", CNTFRQ_EL0.get());
@@ -70,26 +80,24 @@ fn transitions() -> Outcome {
 
     let mut costs = [[0; ROUNDS]; 3];
     for round in 0..ROUNDS {
-        let wakings = [a.progress(0), b.progress(0)];
-        costs[0][round] = time(|| {
+        costs[0][round] = time(a.counter(0), || {
             IS_ON.store(0, SeqCst);
             settle();
             assert!(control.lend(a.index, core).is_ok());
-        });
-        same(a.progress(0) > wakings[0], true)?;
-        costs[1][round] = time(|| assert!(control.switch(b.index, core).is_ok()));
-        same(b.progress(0) > wakings[1], true)?;
-        costs[2][round] = time(|| {
+        })?;
+        costs[1][round] = time(b.counter(0), || {
+            assert!(control.switch(b.index, core).is_ok())
+        })?;
+        costs[2][round] = time(&IS_ON, || {
             assert!(control.reclaim(b.index, core).is_ok());
             settle();
             psci::call(function::CPU_ON, turn_on);
-        });
-        same(IS_ON.load(SeqCst) != 0, true)?;
+        })?;
     }
     IS_ON.store(0, SeqCst);
     for (name, mut costs) in ["separate", "switch", "merge"].into_iter().zip(costs) {
         costs.sort_unstable();
-        println!("cost {name} {}", costs[ROUNDS / 2]);
+        println!("cost {name} {} {}", costs[ROUNDS / 2], costs[ROUNDS - 1]);
     }
     patiently("the core to turn off", || cores::is_off(1))
 }
@@ -104,7 +112,6 @@ fn work(done: &AtomicU64, stop: &AtomicU64) {
 
 /// Four of the base's cores work. One is lent to a sandbox that does the same work, and returns.
 fn shares() -> Outcome {
-    const PHASE: Duration = Duration::from_millis(200);
     static DONE: [AtomicU64; cores::MAX] = [const { AtomicU64::new(0) }; cores::MAX];
     static STOP: [AtomicU64; cores::MAX] = [const { AtomicU64::new(0) }; cores::MAX];
     let start = |core: usize| {
@@ -131,7 +138,8 @@ fn shares() -> Outcome {
     };
     let phase = |name: &str| {
         let before: [u64; 2] = totals();
-        nap(PHASE);
+        // Short naps keep each core's turn short, and so the turns fair.
+        (0..200).for_each(|_| nap(Duration::from_millis(1)));
         let after = totals();
         let [base, sandbox] = [0, 1].map(|domain| after[domain] - before[domain]);
         println!("work {name} {base} {sandbox}");

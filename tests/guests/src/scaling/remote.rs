@@ -197,9 +197,13 @@ impl Remote {
         self.becomes(state::FAULTED)
     }
 
-    /// What one of its cores has put in [`progress`].
+    /// The [`progress`] of one of its cores.
+    pub fn counter(&self, core: usize) -> &'static AtomicU64 {
+        spare(self.halves[1], core)
+    }
+
     pub fn progress(&self, core: usize) -> u64 {
-        spare(self.halves[1], core).load(SeqCst)
+        self.counter(core).load(SeqCst)
     }
 
     /// Waits until one of its cores shows new progress, and returns that.

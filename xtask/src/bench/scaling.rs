@@ -1,0 +1,88 @@
+//! What moving a core costs the hypervisor, how the work follows the core, and how large the code is.
+
+mod size;
+
+use anyhow::{Context, Result, ensure};
+use bartizan::machine::Machine;
+use bartizan::session::{Options, Session};
+use bartizan::{progress, workspace};
+use bartizan_pack::System;
+
+use super::Figure;
+
+/// Each transition, and its target in instructions.
+const TARGETS: [(&str, u64); 3] = [("separate", 3600), ("switch", 1200), ("merge", 3600)];
+const PHASES: [&str; 3] = ["before", "lent", "returned"];
+
+pub fn measure() -> Result<Vec<Figure>> {
+    let (mut costs, mut shares) = (Vec::new(), Vec::new());
+    for gic in [2, 3] {
+        progress("Measuring", format!("transitions with GICv{gic}"));
+        let console = count_instructions(&system(gic)?)?;
+        for (transition, target) in TARGETS {
+            let [cost, most] = numbers(&console, &format!("cost {transition} "))?;
+            let name = format!("scaling/gicv{gic}/{transition}");
+            let figure = Figure::new(name, cost, "instructions", Some(target));
+            costs.push(figure.beside("worst", most));
+        }
+        shares = work_shares(&console)?;
+    }
+    Ok([costs, shares, size::measure()?]
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+/// Runs a system until it powers off, with a count for each instruction, and returns its console.
+fn count_instructions(system: &str) -> Result<String> {
+    let options = Options {
+        qemu_arguments: ["-icount", "shift=4"].map(Into::into).into(),
+        ..Options::default()
+    };
+    let system = System::parse(system, "bench.toml")?;
+    let mut machine = Machine::new(Session::start(system, &options)?);
+    machine.wait_for_exit()?;
+    let [frequency] = numbers(machine.console(), "counter frequency ")?;
+    ensure!(frequency == 62_500_000, "a count is not an instruction");
+    Ok(machine.console().to_owned())
+}
+
+/// A base whose first core only directs, and two sandboxes.
+fn system(gic: u32) -> Result<String> {
+    let guest = workspace::build("bartizan-test-guests", "test-guest")?;
+    let guest = format!("kernel = {guest:?}\nmemory = '1MiB'");
+    let mut text = format!(
+        "board = 'qemu-virt'\ngic = {gic}\ncores = 5\n\
+         [domain.base]\n{guest}\nrole = 'base'\ncores = '0-4'\ncmdline = 'bench-scaling; off'\n"
+    );
+    for name in ["a", "b"] {
+        text += &format!("[domain.{name}]\n{guest}\ncmdline = 'serve'\n");
+        text += &format!("[channel.{name}]\nbetween = ['base', '{name}']\n");
+    }
+    Ok(text)
+}
+
+/// Each domain's share of the work in each phase.
+fn work_shares(console: &str) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    for phase in PHASES {
+        let work: [u64; 2] = numbers(console, &format!("work {phase} "))?;
+        let whole: u64 = work.iter().sum();
+        for (domain, work) in ["base", "sandbox"].into_iter().zip(work) {
+            let share = (100 * work + whole / 2).checked_div(whole);
+            let share = share.context("no work was done")?;
+            let name = format!("scaling/work/{phase}/{domain}");
+            figures.push(Figure::new(name, share, "percent", None));
+        }
+    }
+    Ok(figures)
+}
+
+/// The numbers on the line that starts with `label`.
+fn numbers<const N: usize>(console: &str, label: &str) -> Result<[u64; N]> {
+    let line = console.lines().find_map(|line| line.strip_prefix(label));
+    let words = line.unwrap_or_default().split_whitespace();
+    let numbers: Vec<_> = words.filter_map(|word| word.parse().ok()).collect();
+    let numbers = numbers.try_into().ok();
+    numbers.with_context(|| format!("the guest printed no `{label}`:\n{console}"))
+}
