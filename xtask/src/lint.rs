@@ -1,9 +1,12 @@
-//! rustfmt and clippy, over everything and for every target.
+//! rustfmt and clippy, over everything and for every target, and cppcheck over the C.
+
+use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use bartizan::toolchain::Target;
 use bartizan::workspace::{self, Package};
-use bartizan::{command, progress};
+use bartizan::{command, host, progress};
 
 /// Runs every check, even after one has failed, so that one run shows all that is wrong.
 pub fn run() -> Result<()> {
@@ -28,7 +31,10 @@ pub fn run() -> Result<()> {
     }
 
     let mut failed = Vec::new();
-    for (name, mut check) in [("formatting", format)].into_iter().chain(clippy) {
+    for (name, mut check) in [("formatting", format), ("C", cppcheck()?)]
+        .into_iter()
+        .chain(clippy)
+    {
         progress("Linting", name);
         if let Err(error) = command::shown(&mut check) {
             failed.push(format!("{name}: {error:#}"));
@@ -36,4 +42,22 @@ pub fn run() -> Result<()> {
     }
     ensure!(failed.is_empty(), "lint failed\n{}", failed.join("\n"));
     Ok(())
+}
+
+fn cppcheck() -> Result<Command> {
+    let mut cppcheck = host::tool("cppcheck", "cppcheck")?;
+    // One that is not installed finds its description of the C library only in the current folder.
+    let libraries = format!("../lib/{}-linux-gnu/cppcheck/cfg", std::env::consts::ARCH);
+    let libraries = Path::new(cppcheck.get_program()).with_file_name(libraries);
+    if libraries.is_absolute() {
+        cppcheck.current_dir(libraries);
+    }
+    let client = workspace::root().join("guests/client");
+    cppcheck.args([
+        "--enable=warning,style,performance,portability",
+        "--std=c99",
+    ]);
+    cppcheck.args(["--error-exitcode=1", "--quiet", "-I"]);
+    cppcheck.args(["include", "examples/c"].map(|folder| client.join(folder)));
+    Ok(cppcheck)
 }

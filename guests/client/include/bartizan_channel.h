@@ -61,11 +61,13 @@ static inline int bartizan_channel_open(struct bartizan_channel *channel, void *
  */
 static inline int bartizan_channel_ring(const struct bartizan_channel *channel)
 {
-    register uint64_t x0 __asm__("x0") = BARTIZAN_CHANNEL_RING_CALL;
-    register uint64_t x1 __asm__("x1") = channel->index;
+    int result = 0;
 
-    __asm__ __volatile__("hvc #0" : "+r"(x0), "+r"(x1) : : "x2", "x3", "memory");
-    return (int)x0;
+    __asm__ __volatile__("mov w0, %w1; mov w1, %w2; hvc #0; mov %w0, w0"
+                         : "=r"(result)
+                         : "r"(BARTIZAN_CHANNEL_RING_CALL), "r"(channel->index)
+                         : "x0", "x1", "x2", "x3", "memory");
+    return result;
 }
 
 /* Takes up to `size` bytes, and returns how many it took. */

@@ -57,15 +57,14 @@ static void enable_doorbell(void)
 /* Interrupts stay masked, so a ring since the last look at the channel ends the sleep at once. */
 static void sleep_until_rung(void)
 {
-    uint64_t interrupt = 0;
-
     __asm__ __volatile__("wfi" : : : "memory");
     if (has_gicv3()) {
+        uint64_t interrupt = 0;
+
         READ(icc_iar1_el1, interrupt);
         WRITE(icc_eoir1_el1, interrupt);
     } else {
-        interrupt = GICC_IAR;
-        GICC_EOIR = (uint32_t)interrupt;
+        GICC_EOIR = GICC_IAR;
     }
     __asm__ __volatile__("dsb sy" : : : "memory");
 }
