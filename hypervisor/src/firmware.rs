@@ -1,7 +1,8 @@
 //! What the hypervisor keeps of the boot firmware's device tree.
 
 use bartizan_abi::image::{MAX_IDENTITY, Span};
-use dtoolkit::fdt::{Fdt, FdtNode};
+pub use dtoolkit::fdt::Fdt;
+use dtoolkit::fdt::FdtNode;
 use dtoolkit::standard::NodeStandard;
 use dtoolkit::{Node, Property};
 use heapless::Vec;
@@ -21,7 +22,7 @@ pub struct Firmware {
     pub has_smmu: bool,
     /// The board has a watchdog that works.
     pub has_watchdog: bool,
-    /// This is an emulator that lacks some of the board's devices.
+    /// This is an emulator, which may lack some of the board's devices.
     pub is_emulated: bool,
 }
 

@@ -16,7 +16,9 @@ pub mod features;
 pub mod firmware;
 pub mod ids;
 pub mod load;
+pub mod lock;
 pub mod memory;
+pub mod pace;
 mod pl011;
 pub mod psci;
 pub mod syndrome;
@@ -33,19 +35,4 @@ pub mod drivers;
 #[cfg(target_os = "none")]
 pub mod kernel;
 
-/// A fair lock, so that a wait for it is bounded. None is held across unbounded work.
-pub type Lock<T> = spin::mutex::TicketMutex<T, Yield>;
-
-/// A lock that only one domain's cores take, so that its unfairness costs nobody else. A fair one
-/// would crawl under an emulator, which may not be running the core whose turn it is.
-pub type OwnLock<T> = spin::mutex::SpinMutex<T, Yield>;
-
-/// Waits with `YIELD`, on which an emulator that runs cores in turn moves on to the next.
-pub struct Yield;
-
-impl spin::RelaxStrategy for Yield {
-    fn relax() {
-        #[cfg(target_os = "none")]
-        arch::cpu::relax();
-    }
-}
+pub use self::lock::Lock;

@@ -9,6 +9,7 @@ use bartizan_hypervisor::arch::cpu;
 use bartizan_hypervisor::arch::mmio::Device;
 use bartizan_hypervisor::devices;
 use bartizan_hypervisor::drivers::{Controller, GicV2, GicV3, PciHost, Serial, Smmu};
+use bartizan_hypervisor::firmware::{Fdt, Firmware};
 use bartizan_hypervisor::ids::CoreId;
 use bartizan_hypervisor::kernel::Board;
 use bartizan_hypervisor::vgic::Intid;
@@ -67,6 +68,10 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
     });
     const DEVICES: &[Device] = &[ECAM];
     const STRESS_PERIOD: Option<u64> = if STRESSED { Some(20) } else { None };
+
+    fn probe(_: Fdt, firmware: &mut Firmware) {
+        firmware.is_emulated = true;
+    }
 
     fn start_core(core: CoreId) -> bool {
         cpu::firmware_start_core(core)

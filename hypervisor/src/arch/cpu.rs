@@ -191,13 +191,14 @@ pub fn now() -> u64 {
     ticks() / ticks_per_millisecond()
 }
 
-fn ticks_per_millisecond() -> u64 {
+/// The counter's ticks in a millisecond.
+pub fn ticks_per_millisecond() -> u64 {
     (frequency() / 1000).max(1)
 }
 
-/// Has this core's EL2 timer interrupt from `deadline` on, in the units of [`now`].
+/// Has this core's EL2 timer interrupt from `deadline` on, in [`ticks`].
 pub fn set_alarm(deadline: Option<u64>) {
-    msr!("cnthp_cval_el2"; deadline.unwrap_or(0).saturating_mul(ticks_per_millisecond()));
+    msr!("cnthp_cval_el2"; deadline.unwrap_or(0));
     CNTHP_CTL_EL2.write(CNTHP_CTL_EL2::ENABLE.val(deadline.is_some().into()));
     isb(SY);
 }

@@ -47,9 +47,14 @@
 .balign 0x800
 .globl vectors
 vectors:
-    .rept   8                           // from EL2 itself
+    .rept   7                           // from EL2 itself
     vector  el2_exception
     .endr
+
+.balign 0x80                            // SError, unmasked only in take_system_error
+    msr     daifset, #4
+    mov     w0, #1
+    ret
 
 .balign 0x80                            // synchronous, from a guest
 synchronous:
@@ -114,6 +119,16 @@ trap:
     stp     x2, x3, [x1, #{PC}]
     high_registers ldp, sp, HOST
     add     sp, sp, #FRAME
+    ret
+
+// If there is one, its vector returns to the caller.
+.globl take_system_error
+take_system_error:
+    dsb     sy
+    msr     daifclr, #4
+    isb
+    msr     daifset, #4
+    mov     w0, #0
     ret
 
 // x0 is the guest's Registers and x1 its Lists.

@@ -18,6 +18,9 @@ const HVC_0: u64 = class::HVC << 26 | 1 << 25;
 const INTERRUPT: u64 = 1 << 63;
 const SYSTEM_ERROR: u64 = 1 << 62;
 
+/// PSTATE.SS: a single step has yet to execute its instruction.
+const STEP_NOT_TAKEN: u64 = 1 << 21;
+
 /// A guest's general registers.
 #[derive(Clone, Default)]
 #[repr(C)]
@@ -52,6 +55,9 @@ core::arch::global_asm!(
 
 unsafe extern "C" {
     fn run_guest(registers: &mut Registers, lists: *const ()) -> u64;
+    /// Waits for the departing guest's accesses, and consumes any SError that they caused, which the
+    /// core's next guest would take otherwise. True if there was one.
+    pub safe fn take_system_error() -> bool;
 }
 
 impl Registers {
@@ -72,6 +78,7 @@ impl Registers {
     #[inline(always)]
     pub fn skip(&mut self, syndrome: Syndrome) {
         self.pc = self.pc.wrapping_add(syndrome.length());
+        self.pstate &= !STEP_NOT_TAKEN;
     }
 
     /// Runs the guest whose [`Context`](super::context::Context) is loaded. The board's quick

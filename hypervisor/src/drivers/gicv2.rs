@@ -183,6 +183,11 @@ impl Controller for GicV2 {
             .write(GICC_CTLR, control.modify(self.cpu.read(GICC_CTLR)));
     }
 
+    fn set_rank(&self, _: CoreId, intid: Intid, rank: Rank) {
+        self.distributor
+            .write_sized(gicd::IPRIORITYR + intid.index(), rank as u8);
+    }
+
     fn is_edge(&self, intid: Intid) -> bool {
         is_edge(self.distributor, intid)
     }

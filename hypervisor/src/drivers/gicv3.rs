@@ -172,7 +172,8 @@ impl Gic for GicV3 {
     }
 
     fn request(&self, maintenance: Maintenance) {
-        let trap = Hcr::TRAP_DEACTIVATE.val(maintenance.unlisted_end.into());
+        // The hardware would not say which interrupt, if it were not listed on this core.
+        let trap = Hcr::TRAP_DEACTIVATE::SET;
         write::ich_hcr_el2((hypervisor_control(maintenance) | trap.value).into());
         isb(SY);
     }
@@ -235,6 +236,11 @@ impl Controller for GicV3 {
         write::icc_ctlr_el1(CpuControl::SPLIT_END::SET.value);
         write::icc_igrpen1_el1(1);
         isb(SY);
+    }
+
+    fn set_rank(&self, core: CoreId, intid: Intid, rank: Rank) {
+        self.frame(core, intid.bank())
+            .write_sized(gicd::IPRIORITYR + intid.index(), rank as u8);
     }
 
     fn is_edge(&self, intid: Intid) -> bool {

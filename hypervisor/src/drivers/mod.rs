@@ -47,6 +47,8 @@ pub trait Controller: Gic {
     /// Prepares the calling `core`, with all its private interrupts disabled.
     fn reset_core(&self, core: CoreId);
 
+    /// Ranks one of the hypervisor's own interrupts.
+    fn set_rank(&self, core: CoreId, intid: Intid, rank: Rank);
     /// Whether a shared interrupt is edge-triggered.
     fn is_edge(&self, intid: Intid) -> bool;
     /// Takes the most urgent pending interrupt.
@@ -106,9 +108,19 @@ mod gicd {
     pub const ICFGR: usize = 0xC00;
 }
 
-/// Every physical interrupt has the same priority, since EL2 drops it at once.
-const PRIORITIES: u32 = 0xA0A0_A0A0;
-/// Lets that priority through.
+/// Which physical interrupt is taken first. Whatever a guest can keep pending ranks below what it
+/// could otherwise starve. Nothing is preempted, since EL2 drops the priority at once.
+#[derive(Clone, Copy)]
+pub enum Rank {
+    /// The hypervisor's timer and devices.
+    Own = 0x80,
+    /// Kicks and maintenance.
+    Request = 0xA0,
+    /// Guests' timers and devices.
+    Guest = 0xC0,
+}
+
+/// Lets every rank through.
 const PRIORITY_MASK: u32 = 0xF0;
 
 fn hypervisor_control(maintenance: Maintenance) -> u32 {
@@ -116,13 +128,16 @@ fn hypervisor_control(maintenance: Maintenance) -> u32 {
     (Hcr::ENABLE::SET + on_end + Hcr::ON_NONE_PENDING.val(maintenance.none_pending.into())).value
 }
 
-/// Leaves a bank's interrupts disabled and idle, at the one priority.
+/// Leaves a bank's interrupts disabled and idle, with a guest's rank.
 fn reset_bank(frame: Device, bank: usize) {
     for change in [Change::Disable, Change::Unpend, Change::Deactivate] {
         frame.write(change as usize + 4 * bank, u32::MAX);
     }
     for word in 0..8 {
-        frame.write(gicd::IPRIORITYR + 32 * bank + 4 * word, PRIORITIES);
+        frame.write(
+            gicd::IPRIORITYR + 32 * bank + 4 * word,
+            u32::from_le_bytes([Rank::Guest as u8; 4]),
+        );
     }
 }
 

@@ -9,8 +9,9 @@ use super::runner::{Flow, Leave, Runner};
 use super::service::Service;
 use super::{Board, Kernel};
 use crate::arch::cpu;
-use crate::drivers::{Controller, EL2_TIMER, KICK, MAINTENANCE, SPURIOUS};
+use crate::drivers::{Controller, EL2_TIMER, KICK, MAINTENANCE, Rank, SPURIOUS};
 use crate::ids::{CoreId, CoreSet};
+use crate::pace::Pace;
 use crate::vgic::{Change, Gic, Intid};
 
 /// How many milliseconds a virtual core runs while another waits for the same physical one.
@@ -23,8 +24,11 @@ pub struct Core<B> {
     domain: Option<&'static Domain>,
     /// It has to give that work up.
     evicted: bool,
-    /// Its timer is measuring a slice. The service core is never lent, so it never is.
-    slicing: bool,
+    /// When its virtual core has to make way for another.
+    slice_end: Option<u64>,
+    pace: Pace,
+    /// Until when it holds its domain's signals back.
+    rest_end: Option<u64>,
     /// On the service core.
     service: Option<Service<B>>,
 }
@@ -35,7 +39,12 @@ impl<B: Board> Core<B> {
         let id = cpu::id().expect("too many cores");
         cpu::configure(&kernel.real_features);
         B::GIC.reset_core(id);
-        for intid in [KICK, MAINTENANCE, EL2_TIMER] {
+        for (intid, rank) in [
+            (EL2_TIMER, Rank::Own),
+            (KICK, Rank::Request),
+            (MAINTENANCE, Rank::Request),
+        ] {
+            B::GIC.set_rank(id, intid, rank);
             B::GIC.set_enabled(id, intid, true);
         }
         Self {
@@ -43,7 +52,9 @@ impl<B: Board> Core<B> {
             kernel,
             domain: None,
             evicted: false,
-            slicing: false,
+            slice_end: None,
+            pace: Pace::new(cpu::frequency()),
+            rest_end: None,
             service: None,
         }
     }
@@ -52,6 +63,7 @@ impl<B: Board> Core<B> {
         let kernel = self.kernel;
         if self.id == kernel.service_core {
             self.service = Some(Service::new(kernel));
+            self.set_alarm();
         }
         let mut scaler = kernel.scaler.lock();
         loop {
@@ -108,11 +120,10 @@ impl<B: Board> Core<B> {
             }
             // Folding has dealt with it.
             Some(MAINTENANCE) => {}
-            Some(EL2_TIMER) if self.slicing => {
-                (self.slicing, self.evicted) = (false, true);
-                cpu::set_alarm(None);
+            Some(EL2_TIMER) => self.alarm(),
+            Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {
+                self.set_alarm()
             }
-            Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {}
             Some(intid) if self.hand_over(intid) => return,
             _ => {}
         }
@@ -145,17 +156,58 @@ impl<B: Board> Core<B> {
                 self.time_slice(&scaler);
             }
         }
-        if let Some(service) = &mut self.service {
-            service.kicked();
+        if self.service.as_mut().is_some_and(Service::kicked) {
+            self.set_alarm();
         }
     }
 
     /// Starts or stops measuring a slice, as need be.
     fn time_slice(&mut self, scaler: &Scaler) {
         let shared = self.domain.is_some() && scaler.is_shared(self.id);
-        if shared != self.slicing {
-            self.slicing = shared;
-            cpu::set_alarm(shared.then(|| cpu::now() + SLICE));
+        if shared != self.slice_end.is_some() {
+            self.slice_end = shared.then(|| cpu::ticks() + SLICE * cpu::ticks_per_millisecond());
+            self.set_alarm();
         }
+    }
+
+    /// Accounts for the time since `start`, which went on `domain`'s signals.
+    pub fn charge(&mut self, domain: &Domain, start: u64) {
+        if let Some(end) = self.pace.charge(start, cpu::ticks()) {
+            domain.signals.hold();
+            self.rest_end = Some(end);
+            self.set_alarm();
+        }
+    }
+
+    /// Stops holding `domain`'s signals back.
+    pub fn end_rest(&mut self, domain: &Domain) {
+        if self.rest_end.take().is_some() {
+            domain.signals.release();
+        }
+    }
+
+    fn alarm(&mut self) {
+        let now = cpu::ticks();
+        self.evicted |= self.slice_end.take_if(|end| *end <= now).is_some();
+        if let Some(domain) = self
+            .domain
+            .filter(|_| self.rest_end.is_some_and(|end| end <= now))
+        {
+            self.end_rest(domain);
+        }
+        if let Some(service) = &mut self.service {
+            service.do_due_chores();
+        }
+        self.set_alarm();
+    }
+
+    fn set_alarm(&self) {
+        let chore = self.service.as_ref().and_then(Service::next_due);
+        cpu::set_alarm(
+            [self.slice_end, self.rest_end, chore]
+                .into_iter()
+                .flatten()
+                .min(),
+        );
     }
 }

@@ -18,10 +18,10 @@ use crate::devices::uart::Uart;
 use crate::download::Store;
 use crate::drivers::Interface;
 use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr};
+use crate::lock::{BusyLock, Lock};
 use crate::memory::GuestRam;
 use crate::tables::Tables;
 use crate::vgic::{Gic, Intid, Lists, Vgic};
-use crate::{Lock, OwnLock};
 
 // These are too large to pass through a stack on the way into a `Domain`.
 static OUTBOXES: [Lock<Outbox>; MAX_DOMAINS] = [const { Lock::new(Outbox::new()) }; _];
@@ -35,6 +35,8 @@ pub struct SavedCore {
     pub context: Context,
     pub interface: Interface,
     pub lists: Lists,
+    /// How many chunks a flush by set and way had done when it was interrupted.
+    pub flushed: usize,
 }
 
 pub struct Domain {
@@ -43,7 +45,7 @@ pub struct Domain {
     pub vcpus: usize,
     /// The monitor that watches it.
     pub monitor: Option<DomainId>,
-    pub vgic: OwnLock<Vgic>,
+    pub vgic: BusyLock<Vgic>,
     pub stage2: Lock<Tables<'static>>,
     pub stage2_root: PhysAddr,
     pub uart: Lock<Uart>,
@@ -100,7 +102,7 @@ impl Domain {
             config,
             vcpus: config.vcpus(),
             monitor,
-            vgic: OwnLock::new(fresh_vgic(gic, config)),
+            vgic: BusyLock::new(fresh_vgic(gic, config)),
             stage2_root: stage2.root(),
             stage2: Lock::new(stage2),
             uart: Lock::default(),

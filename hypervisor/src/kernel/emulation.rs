@@ -12,7 +12,7 @@ use crate::drivers::Controller;
 use crate::ids::GuestAddr;
 use crate::pl011;
 use crate::syndrome::{Syndrome, Transfer};
-use crate::vgic::{Gic, Intid, Register, Sgi, Version, v2, v3};
+use crate::vgic::{Change, Gic, Intid, Register, Sgi, Version, v2, v3};
 
 /// An emulated device, and an offset into it.
 #[derive(Clone, Copy)]
@@ -143,7 +143,7 @@ impl<B: Board> Runner<'_, B> {
     #[inline(never)]
     fn rare_store(&mut self, place: Place, size: usize, value: u32) -> Flow {
         match place {
-            Place::Deactivation(0) => self.deactivate(B::Gic::number(value)),
+            Place::Deactivation(0) => self.deactivate(B::Gic::number(value))?,
             Place::Uart(offset) => drop(self.uart(offset, Some(value))),
             Place::Ports(offset) => self.write_ports(offset, value),
             _ => drop(self.with_recall(self.decode(place, size), Some(value))?),
@@ -190,12 +190,12 @@ impl<B: Board> Runner<'_, B> {
 
     /// A write to GICV_DIR or ICC_DIR_EL1.
     #[inline(never)]
-    pub fn deactivate(&mut self, number: u32) {
+    pub fn deactivate(&mut self, number: u32) -> Flow {
         if let Some(intid) = Intid::new(number).filter(|_| B::GIC.guest_splits_end()) {
-            let mut vgic = self.domain.vgic.lock();
-            vgic.fold(B::GIC, self.lists);
-            vgic.deactivate(B::GIC, self.vcpu, intid);
+            let register = Register::Bits(self.vcpu, intid.bank() as u8, Change::Deactivate);
+            self.with_recall(register, Some(intid.bit()))?;
         }
+        Ok(())
     }
 
     #[inline(never)]

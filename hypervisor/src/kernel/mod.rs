@@ -39,8 +39,8 @@ use crate::arch::boot::Packed;
 use crate::features::IdRegisters;
 use crate::firmware::Firmware;
 use crate::ids::{CoreId, CoreSet, DomainId};
+use crate::lock::{Lock, Yield};
 use crate::vgic::Gic;
-use crate::{Lock, Yield};
 
 static KERNEL: Once<Kernel, Yield> = Once::new();
 static DOMAINS: [Once<Domain, Yield>; MAX_DOMAINS] = [const { Once::new() }; _];

@@ -8,7 +8,7 @@ use super::domain::{Domain, SavedCore};
 use crate::arch::context::Context;
 use crate::arch::cpu;
 use crate::arch::debug::DebugRegisters;
-use crate::arch::exit::{Exit, HANDLED, Registers};
+use crate::arch::exit::{Exit, HANDLED, Registers, take_system_error};
 use crate::drivers::{Controller, Interface};
 use crate::ids::VcpuId;
 use crate::syndrome::{Syndrome, class};
@@ -34,6 +34,7 @@ pub struct Runner<'a, B> {
     pub registers: &'a mut Registers,
     pub debug: &'a mut DebugRegisters,
     pub lists: &'a mut Lists,
+    pub flushed: &'a mut usize,
 }
 
 /// Forwards an interrupt straight to the running guest if it can, and otherwise returns it.
@@ -64,6 +65,7 @@ impl<B: Board> Runner<'_, B> {
             context,
             interface,
             lists,
+            flushed,
         } = saved.as_mut().expect("it was turned on");
         domain.signals.listen(B::GIC, core.id, true);
         domain.vgic.lock().attach(B::GIC, vcpu, core.id);
@@ -74,19 +76,24 @@ impl<B: Board> Runner<'_, B> {
         let Context {
             registers, debug, ..
         } = context;
-        let Err(leave) = Runner {
+        let mut runner = Runner {
             core,
             domain,
             vcpu,
             registers,
             debug,
             lists,
+            flushed,
+        };
+        let Err(mut leave) = runner.stay();
+        if take_system_error() {
+            leave = runner.system_error();
         }
-        .stay();
 
         context.save();
         domain.vgic.lock().detach(B::GIC, lists);
         *interface = B::GIC.save();
+        core.end_rest(domain);
         domain.signals.listen(B::GIC, core.id, false);
         match leave {
             Leave::Off => Outcome::Off,
@@ -100,6 +107,7 @@ impl<B: Board> Runner<'_, B> {
             context: Context::new(start),
             interface: Interface::default(),
             lists: Lists::new(B::GIC, vcpu),
+            flushed: 0,
         });
         domain.vgic.lock().forget_templates(vcpu);
     }

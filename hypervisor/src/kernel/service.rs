@@ -13,7 +13,7 @@ use super::signals::Signal;
 use super::{Board, Kernel, start, stress};
 use crate::arch::cpu;
 use crate::console::{Progress, Source, Wire};
-use crate::drivers::{Controller, EL2_TIMER, Smmu};
+use crate::drivers::{Controller, Rank, Smmu};
 use crate::ids::CoreId;
 use crate::vgic::{Gic, Intid};
 
@@ -84,6 +84,7 @@ impl<B: Board> Service<B> {
         let smmu = service.dma.map(|(smmu, _)| (smmu.event_intid, true));
         for (intid, edge) in [(B::SERIAL.intid, false)].into_iter().chain(smmu) {
             B::GIC.set_edge(intid, edge);
+            B::GIC.set_rank(kernel.service_core, intid, Rank::Own);
             B::GIC.route(intid, kernel.service_core);
             B::GIC.set_enabled(kernel.service_core, intid, true);
         }
@@ -91,16 +92,24 @@ impl<B: Board> Service<B> {
         service
     }
 
+    /// When the caller should next call [`Self::do_due_chores`], in ticks.
+    pub fn next_due(&self) -> Option<u64> {
+        let due = self.due.iter().flatten().min()?;
+        Some(due * cpu::ticks_per_millisecond())
+    }
+
+    pub fn do_due_chores(&mut self) {
+        let now = cpu::now();
+        for chore in CHORES {
+            if self.due[chore as usize].is_some_and(|due| due <= now) {
+                self.perform(chore);
+            }
+        }
+    }
+
     /// Handles an interrupt, if it is one of the service's.
     pub fn interrupt(&mut self, intid: Intid) -> bool {
-        if intid == EL2_TIMER {
-            let now = cpu::now();
-            for chore in CHORES {
-                if self.due[chore as usize].is_some_and(|due| due <= now) {
-                    self.perform(chore);
-                }
-            }
-        } else if intid == B::SERIAL.intid {
+        if intid == B::SERIAL.intid {
             self.perform(Chore::Input);
         } else if self.dma.is_some_and(|(smmu, _)| smmu.event_intid == intid) {
             self.perform(Chore::BlockedDma);
@@ -110,15 +119,18 @@ impl<B: Board> Service<B> {
         true
     }
 
-    pub fn kicked(&mut self) {
+    /// True if it had something to do.
+    pub fn kicked(&mut self) -> bool {
         if self.kernel.ending.load(Ordering::Acquire) {
             self.wire.flush(&self.sources, |byte| B::SERIAL.send(byte));
             start::die::<B>();
         }
         let asleep = self.due[Chore::Output as usize].is_none();
-        if asleep && self.kernel.console_awake.load(Ordering::Acquire) {
+        let woken = asleep && self.kernel.console_awake.load(Ordering::Acquire);
+        if woken {
             self.perform(Chore::Output);
         }
+        woken
     }
 
     fn perform(&mut self, chore: Chore) {
@@ -131,7 +143,6 @@ impl<B: Board> Service<B> {
             Chore::Stress => B::STRESS_PERIOD.inspect(|_| stress::disturb::<B>(self.kernel)),
         };
         self.due[chore as usize] = delay.map(|delay| cpu::now() + delay);
-        cpu::set_alarm(self.due.iter().flatten().copied().min());
     }
 
     fn output(&mut self) -> Option<u64> {

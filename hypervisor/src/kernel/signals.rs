@@ -1,6 +1,7 @@
 //! How one domain's core gets something done in another, without waiting for it.
 //!
 //! It sets a bit and kicks one of the cores that run that domain. If none does, the bit waits.
+//! A core that has spent its [share](crate::pace) on signals has them held back for a while.
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU8, AtomicU64};
@@ -35,7 +36,9 @@ const PLAIN: [Signal; 4] = [
     Signal::CoresChanged,
 ];
 const FIRST_PLAIN: usize = MAX_PORTS + MAX_CHANNELS;
-const _: () = assert!(FIRST_PLAIN + PLAIN.len() <= 64);
+/// Raised like a signal, so that raising any other sends no kick.
+const HELD: u64 = 1 << 63;
+const _: () = assert!(FIRST_PLAIN + PLAIN.len() < 64);
 
 impl Signal {
     fn bit(self) -> u64 {
@@ -73,10 +76,24 @@ impl Signals {
         }
     }
 
+    /// Whether there are any to take.
+    pub fn are_waiting(&self) -> bool {
+        (1..HELD).contains(&self.raised.load(Relaxed))
+    }
+
     /// Takes all that are raised.
     pub fn take(&self) -> impl Iterator<Item = Signal> + use<> {
-        let any = self.raised.load(Relaxed) != 0;
-        bits(if any { self.raised.swap(0, SeqCst) } else { 0 }).map(Signal::at)
+        bits(self.raised.fetch_and(HELD, SeqCst) & !HELD).map(Signal::at)
+    }
+
+    /// Holds them back, until the same core calls [`Self::release`].
+    pub fn hold(&self) {
+        self.raised.fetch_or(HELD, SeqCst);
+    }
+
+    /// The caller then takes them, or stops listening.
+    pub fn release(&self) {
+        self.raised.fetch_and(!HELD, SeqCst);
     }
 
     /// Says whether `core` runs the domain from now on.
@@ -86,7 +103,7 @@ impl Signals {
             true => self.listeners.fetch_or(own, SeqCst),
             false => self.listeners.fetch_and(!own, SeqCst),
         };
-        if self.raised.load(SeqCst) != 0 {
+        if (1..HELD).contains(&self.raised.load(SeqCst)) {
             self.kick_a_listener(gic);
         }
     }

@@ -91,6 +91,9 @@ pub fn first_core<B: Board>(tree: TreeAddress) -> ! {
         B::NAME
     ));
     let (packed, firmware) = enable_mmu::<B>(tree);
+    if firmware.is_emulated {
+        crate::lock::assume_emulator();
+    }
     B::GIC.reset();
     let dma_root = build_domains::<B>(packed.system, firmware.is_emulated);
     let kernel = prepare::<B>(packed, firmware, dma_root);

@@ -44,7 +44,7 @@ impl<B: Board> Runner<'_, B> {
             ((3, 0, 0, crm @ 1..=7, op2), Some(shown)) if reads => {
                 value = shown.0[usize::from(crm) - 1][usize::from(op2)];
             }
-            (ICC_DIR, _) if writes_gic => self.deactivate(operand as u32),
+            (ICC_DIR, _) if writes_gic => self.deactivate(operand as u32)?,
             (ICC_SGI0R | ICC_ASGI1R, _) if writes_gic => {
                 self.send(v3::sgi(self.vcpu, operand, true))
             }
@@ -73,10 +73,12 @@ impl<B: Board> Runner<'_, B> {
     /// any loop that does so names the first set and way of the first level exactly once.
     fn set_and_way(&mut self, operand: u64) -> Flow {
         if operand as u32 == 0 {
-            for chunk in chunks(&self.domain.config.ram) {
+            for chunk in chunks(&self.domain.config.ram).skip(*self.flushed) {
                 Ram.flush(chunk);
+                *self.flushed += 1;
                 self.pause()?;
             }
+            *self.flushed = 0;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use super::runner::Runner;
 use super::signals::Signal;
 use crate::Lock;
 use crate::access::Action;
+use crate::arch::cpu;
 use crate::arch::ram::Ram;
 use crate::channel::End;
 use crate::devices::ports::{Name, Port};
@@ -35,10 +36,14 @@ impl<B: Board> Runner<'_, B> {
     /// The list registers are folded.
     #[inline(always)]
     pub fn take_signals(&mut self) {
-        self.domain
-            .signals
-            .take()
-            .for_each(|signal| self.act_on(signal));
+        if self.domain.signals.are_waiting() {
+            let start = cpu::ticks();
+            self.domain
+                .signals
+                .take()
+                .for_each(|signal| self.act_on(signal));
+            self.core.charge(self.domain, start);
+        }
     }
 
     #[inline(never)]

@@ -270,7 +270,7 @@ impl Vgic {
     }
 
     /// Deactivates an interrupt for a core that has folded.
-    pub fn deactivate(&mut self, gic: &impl Gic, vcpu: VcpuId, intid: Intid) {
+    fn deactivate(&mut self, gic: &impl Gic, vcpu: VcpuId, intid: Intid) {
         let bank = self.bank_mut(vcpu, intid.bank());
         let (ended, held) = (bank.active & intid.bit(), bank.pending);
         bank.active &= !ended;
