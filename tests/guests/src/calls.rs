@@ -4,7 +4,7 @@ use bartizan_abi::call::*;
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_guest::machine;
 
-use crate::check::{Checks, Outcome, checks, ensure, same, wait_until};
+use crate::check::{Checks, Outcome, checks, same, wait_until};
 use crate::gic::gic;
 use crate::psci::call_for_all;
 
@@ -74,9 +74,7 @@ fn buffers_outside_the_callers_ram_are_invalid() -> Outcome {
     for (address, length) in buffers {
         for function in [MAILBOX_SEND, MAILBOX_RECEIVE] {
             let result = call(function, address, length);
-            // With no message to move, a hypervisor need not look at the buffer.
-            let is_refused = matches!(result, Err(Error::Invalid | Error::Again));
-            ensure(is_refused, "the buffer is refused")?;
+            same((address, result), (address, Err(Error::Invalid)))?;
         }
     }
     let too_long = MAILBOX_MESSAGE_MAX as u64 + 1;

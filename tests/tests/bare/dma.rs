@@ -14,14 +14,17 @@ fn transfer(rig: &mut Rig, direction: &str, address: u64) -> Result<()> {
     Ok(())
 }
 
-/// Has a transfer blocked, and waits for its report. Eight bytes may make two accesses.
+/// Tries a transfer that must leave `address` as it was, and be reported. Eight bytes may make two
+/// accesses.
 fn blocked(rig: &mut Rig, direction: &str, address: u64) -> Result<()> {
     let from = rig.machine.console().rfind('\n').map_or(0, |end| end + 1);
     let is_about_it = |line: &str| {
         let reported = number_after(line, "address 0x");
         line.starts_with("blocked DMA of subject") && reported.is_ok_and(|it| it & !4 == address)
     };
+    let before = rig.machine.read_memory(address, 8)?;
     transfer(rig, direction, address)?;
+    assert_eq!(rig.machine.read_memory(address, 8)?, before);
     rig.machine.wait_until("a report of the DMA", |transcript| {
         let mut lines = lines_of(&transcript.console()[from..], "hv");
         lines.any(is_about_it).then_some(())
@@ -43,9 +46,7 @@ fn a_device_reaches_only_its_owners_ram_and_only_until_a_reset(gic: u32) -> Resu
 
     let (monitor, witness) = (rig.canary("monitor")?, rig.canary("witness")?);
     for victim in [rig.machine.image().span().start, monitor, witness] {
-        let before = rig.machine.read_memory(victim, 8)?;
         blocked(&mut rig, "store", victim)?;
-        assert_eq!(rig.machine.read_memory(victim, 8)?, before);
     }
     blocked(&mut rig, "fetch", monitor)?;
     transfer(&mut rig, "store", destination)?;

@@ -136,12 +136,13 @@ fn the_real_cores_controls_are_out_of_reach(gic: u32) -> Result<()> {
 
 fn a_monitor_has_its_calls_and_cannot_write_what_it_watches(gic: u32) -> Result<()> {
     let address = WATCH_WINDOW + RAM;
-    let commands = format!("check monitor-calls; touch read {address}; touch write {address}");
+    let commands = format!("check monitor-calls; touch read {address}; touch write {address}; off");
     let mut rig = Rig::start_with_monitor(Rig::trio(gic, "", &commands)?)?;
+    rig.machine.expect("[hv] monitor started")?;
+    assert_eq!(rig.machine.expect("[hv] monitor ")?, "[hv] monitor stopped");
     let report = rig.machine.wait_for("[hv] fault in monitor on core 0: ")?;
     assert!(report.contains(": write"), "{report}");
     assert_eq!(number_after(&report, "address 0x")?, address);
-    rig.machine.wait_for("[hv] monitor stopped")?;
 
     let said: String = lines_of(rig.machine.console(), "monitor").collect();
     assert!(said.contains("ok ") && !said.contains("failed "), "{said}");

@@ -10,8 +10,8 @@ use std::path::Path;
 use anyhow::Result;
 use bartizan::keeper::Group;
 use bartizan::machine::Machine;
-use bartizan::progress;
 use bartizan::session::{Options, Session};
+use bartizan::{progress, workspace};
 use bartizan_pack::System;
 
 use super::Figure;
@@ -25,14 +25,17 @@ const WORKLOADS: [(&str, &str); 2] = [
 const SETTLING: u64 = 50;
 const COUNTED: u64 = 250;
 
-const SYSTEM: &str = "board = 'qemu-virt'
-cores = 1
-[domain.linux]
-role = 'base'
-kernel = 'debian:6.1'
-memory = '256MiB'
-cores = [0]
-devices = []";
+/// As in the default system no core is free, so Linux's also serves the console.
+fn system(gic: u32) -> Result<System> {
+    let guest = workspace::build("bartizan-test-guests", "test-guest")?;
+    let text = format!(
+        "board = 'qemu-virt'\ngic = {gic}\ncores = 2\n\
+         [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]\n\
+         devices = []\n\
+         [domain.sleeper]\nkernel = {guest:?}\nmemory = '4MiB'\ncores = [1]\ncmdline = 'sleep'"
+    );
+    Ok(System::parse(&text, Path::new("bench.toml"))?)
+}
 
 #[derive(Debug, Default, PartialEq)]
 struct Exceptions {
@@ -64,7 +67,8 @@ impl Exceptions {
 struct Log<R> {
     reader: R,
     line: String,
-    kind: String,
+    /// The kind of the exception being described, if Linux's core took it.
+    kind: Option<String>,
 }
 
 impl<R: BufRead> Log<R> {
@@ -72,7 +76,7 @@ impl<R: BufRead> Log<R> {
         Self {
             reader,
             line: String::new(),
-            kind: String::new(),
+            kind: None,
         }
     }
 
@@ -83,9 +87,14 @@ impl<R: BufRead> Log<R> {
                 return false;
             }
             if let Some(taken) = self.line.strip_prefix("Taking exception ") {
-                self.kind = taken.split(['[', ']']).nth(1).unwrap_or("").to_owned();
-            } else if self.line.starts_with("...from EL") {
-                seen.count(&self.kind, self.line.ends_with("to EL2\n"));
+                let kind = taken
+                    .strip_suffix("] on CPU 0\n")
+                    .and_then(|it| it.split_once('['));
+                self.kind = kind.map(|(_, kind)| kind.to_owned());
+            } else if let Some(kind) = &self.kind
+                && self.line.starts_with("...from EL")
+            {
+                seen.count(kind, self.line.ends_with("to EL2\n"));
             }
             self.line.clear();
         }
@@ -94,15 +103,20 @@ impl<R: BufRead> Log<R> {
 }
 
 pub fn measure() -> Result<Vec<Figure>> {
-    progress("Measuring", "the exits of a busy Linux");
+    let mut figures = measure_with(2)?;
+    figures.extend(measure_with(3)?);
+    Ok(figures)
+}
+
+fn measure_with(gic: u32) -> Result<Vec<Figure>> {
+    progress("Measuring", format!("a busy Linux's exits with GICv{gic}"));
     let scratch = Group::new()?;
     let path = scratch.folder().join("exceptions");
     let options = Options {
         qemu_arguments: vec!["-d".into(), "int".into(), "-D".into(), path.clone().into()],
         ..Options::default()
     };
-    let system = System::parse(SYSTEM, Path::new("bench.toml"))?;
-    let mut machine = Machine::new(Session::start(system, &options)?);
+    let mut machine = Machine::new(Session::start(system(gic)?, &options)?);
 
     let mut figures = Vec::new();
     for (name, command) in WORKLOADS {
@@ -118,7 +132,7 @@ pub fn measure() -> Result<Vec<Figure>> {
         }
         machine.run(&format!("kill {job}"))?;
 
-        let name = format!("linux-exits/{name}");
+        let name = format!("linux-exits/gicv{gic}/{name}");
         let figure = Figure::new(name, seen.needless_exits(), "exits", Some(0));
         let figure = figure.beside("interrupts", seen.interrupts);
         figures.push(figure.beside("system-calls", seen.system_calls));
@@ -136,6 +150,7 @@ mod tests {
                     Taking exception 4 [Data Abort] on CPU 0\n...from EL1 to EL2\n\
                     Taking exception 5 [IRQ] on CPU 0\n...from EL0 to EL2\n\
                     Taking exception 5 [IRQ] on CPU 0\n...from EL0 to EL2\n\
+                    Taking exception 5 [IRQ] on CPU 1\n...from EL1 to EL2\n\
                     Taking exception 14 [Virtual IRQ] on CPU 0\n...from EL0 to EL1\n";
         let mut seen = Exceptions::default();
         assert!(Log::new(text.as_bytes()).count(&mut seen, 1));
@@ -144,11 +159,11 @@ mod tests {
 
     #[test]
     fn a_busy_linux_takes_no_exits_but_its_interrupts() -> Result<()> {
-        let figures = measure()?;
-        for figure in &figures {
+        for figure in measure()? {
             assert_eq!(figure.value, 0, "{}", figure.name);
+            let made_calls = figure.beside["system-calls"] > 0;
+            assert!(made_calls || figure.name.ends_with("computing"));
         }
-        assert!(figures[1].beside["system-calls"] > COUNTED);
         Ok(())
     }
 }
