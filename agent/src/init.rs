@@ -8,7 +8,7 @@ mod network;
 mod process;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
 use nix::unistd::sync;
 
-use crate::{reference, say};
+use crate::{port, reference, say};
 use process::{Event, Supervisor};
 
 pub use network::{LEASE_HOOK, apply_lease};
@@ -50,12 +50,12 @@ fn boot() -> Result<RebootMode> {
         .parse()
         .context(plan::PATH)?;
 
-    // A failure here ends the boot. Going on would leave the one request for a reference to
-    // whatever runs later.
-    for module in &plan.mailbox_modules {
-        load(module)?;
-    }
     let watched = !plan.monitors.is_empty();
+    match plan.mailbox_modules.iter().try_for_each(|path| load(path)) {
+        // Going on would leave the one request for a reference to whatever runs later.
+        Err(error) if watched => return Err(error),
+        loaded => loaded.unwrap_or_else(warn),
+    }
     if watched {
         // A monitor that answered has latched its verdict, and the relay should report it.
         for problem in reference::request(&plan.monitors)? {
@@ -63,6 +63,9 @@ fn boot() -> Result<RebootMode> {
         }
     }
 
+    if port::are_coming() {
+        start_server().unwrap_or_else(warn);
+    }
     for module in &plan.modules {
         load(module).unwrap_or_else(warn);
     }
@@ -119,6 +122,14 @@ fn load(module: &str) -> Result<()> {
         Ok(()) | Err(Errno::EEXIST) => Ok(()),
         Err(error) => Err(error).with_context(|| format!("cannot load {module}")),
     }
+}
+
+/// Starts the server, and waits until the ports have their names or it has failed.
+fn start_server() -> Result<()> {
+    let (ready, writer) = io::pipe()?;
+    process::spawn(Command::new(AGENT_PATH).arg("serve").stdout(writer))?;
+    BufReader::new(ready).skip_until(b'\n')?;
+    Ok(())
 }
 
 /// Starts the relay once. If it dies the device is unreachable, as it should be.

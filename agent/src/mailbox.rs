@@ -3,23 +3,19 @@
 //! One `write` is one datagram, and so is one `read`. Linux lets one process at a time open a port.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 
+use crate::port;
 use crate::wait::within;
 
-const PORT_CLASS: &str = "/sys/class/virtio-ports";
 const PORT_PREFIX: &str = "monitor.";
-
-/// Ports appear, and get their names, some time after their driver loads.
-const PORT_WAIT: Duration = Duration::from_secs(30);
 
 /// An open port.
 pub struct Mailbox {
@@ -31,7 +27,7 @@ pub struct Mailbox {
 impl Mailbox {
     /// Opens the ports of `monitors`, or of every monitor if none is named.
     pub fn open_all(monitors: &[String]) -> Result<Vec<Self>> {
-        let Some(ports) = within(PORT_WAIT, || find(Path::new(PORT_CLASS), monitors)) else {
+        let Some(ports) = within(port::WAIT, || find(Path::new(port::CLASS), monitors)) else {
             let wanted = match monitors {
                 [] => "any monitor".to_owned(),
                 names => format!("monitor `{}`", names.join("`, `")),
@@ -84,15 +80,13 @@ pub fn fresh_tag() -> u32 {
 fn find(class: &Path, monitors: &[String]) -> Option<BTreeMap<String, PathBuf>> {
     let mut ports = BTreeMap::new();
     let mut unnamed = false;
-    for entry in fs::read_dir(class).ok()?.flatten() {
-        match fs::read_to_string(entry.path().join("name")) {
-            Ok(name) => {
-                if let Some(monitor) = name.trim_end().strip_prefix(PORT_PREFIX) {
-                    let device = Path::new("/dev").join(entry.file_name());
-                    ports.insert(monitor.to_owned(), device);
-                }
-            }
-            Err(_) => unnamed = true,
+    for (device, name) in port::scan(class) {
+        unnamed |= name.is_none();
+        if let Some(monitor) = name
+            .as_ref()
+            .and_then(|name| name.strip_prefix(PORT_PREFIX))
+        {
+            ports.insert(monitor.to_owned(), device);
         }
     }
     if monitors.is_empty() {
@@ -110,6 +104,7 @@ pub mod fake {
 
     use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixDatagram;
+    use std::time::Duration;
 
     use super::*;
 
@@ -138,6 +133,8 @@ pub mod fake {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -3,11 +3,15 @@
 //! Nothing trusts it. It holds no keys, and the worst that it can do is have its own device taken
 //! off the network. As process 1 it is the initramfs's init; otherwise it takes a subcommand.
 
+mod control;
+mod domain;
 #[cfg(target_os = "linux")]
 mod init;
 mod mailbox;
+mod port;
 mod reference;
 mod relay;
+mod serve;
 mod wait;
 
 use std::ffi::OsString;
@@ -19,15 +23,20 @@ use bartizan_abi::wire;
 use lexopt::prelude::*;
 
 const HELP: &str = "\
-Connects this Linux to the monitor that watches it.
+Connects this Linux to the monitor that watches it, and to the other domains.
 
 Usage: bartizan-agent reference [MONITOR]...
        bartizan-agent relay [--proxy ADDRESS:PORT] [MONITOR]...
+       bartizan-agent domain COMMAND
+       bartizan-agent serve
 
 Commands:
   reference  Ask for this boot's reference. Do it once, before any disk or network driver
              loads: a second request quarantines the device.
   relay      Carry heartbeats between the monitor and the proxy, until killed.
+  domain     Lend cores to sandboxes, and manage them: see `bartizan-agent domain --help`.
+  serve      Name the ports in /dev/bartizan, carry the channels and, in a sandbox, follow
+             its cores by hotplug. The generated initramfs starts it.
 
 With no MONITOR, a command addresses every monitor that has a mailbox port.
 
@@ -52,6 +61,8 @@ enum Request {
     Version,
     Reference(Vec<String>),
     Relay(SocketAddr, Vec<String>),
+    Domain(domain::Command),
+    Serve,
 }
 
 fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Request> {
@@ -65,6 +76,8 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
                 request = Some(match command.string()?.as_str() {
                     "reference" => Request::Reference(Vec::new()),
                     "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
+                    "domain" => Request::Domain(domain::parse(&mut parser)?),
+                    "serve" => Request::Serve,
                     other => bail!("there is no command `{other}`"),
                 });
             }
@@ -95,6 +108,8 @@ fn main() -> ExitCode {
         Ok(Request::Version) => print(concat!("bartizan-agent ", env!("CARGO_PKG_VERSION"))),
         Ok(Request::Reference(monitors)) => reference::run(&monitors),
         Ok(Request::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
+        Ok(Request::Domain(command)) => domain::run(command),
+        Ok(Request::Serve) => serve::run(),
         Err(error) => {
             say!("{error}; try `bartizan-agent --help`");
             return ExitCode::from(2);

@@ -1,6 +1,6 @@
 //! Bounded waits for what Linux sets up in the background and gives no simple event for.
 //!
-//! They serve boot and shutdown only. The relay sleeps in `poll`.
+//! They serve boot, shutdown and rare races only. Whatever runs for long sleeps in the kernel.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};

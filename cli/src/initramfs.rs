@@ -25,7 +25,7 @@ pub use bartizan_agent::{PROMPT, RELAY_PID_PATH};
 
 const BUSYBOX_PATH: &str = "/bin/busybox";
 
-/// The stock drivers of the mailbox, which is a virtio-mmio console.
+/// The stock drivers of the mailbox and the other ports, which are a virtio-mmio console.
 const MAILBOX_MODULES: [&str; 2] = ["virtio_mmio", "virtio_console"];
 
 /// What goes into an initramfs.
@@ -136,9 +136,7 @@ impl Initramfs {
         };
         if let Some(directory) = &self.module_dir {
             let mut modules = Modules::open(directory)?;
-            if !self.monitors.is_empty() {
-                plan.mailbox_modules = modules.select(&MAILBOX_MODULES)?;
-            }
+            plan.mailbox_modules = modules.select(&MAILBOX_MODULES)?;
             plan.modules = modules.select(&self.load)?;
             modules.select(&self.carry)?;
             modules.install(&mut archive)?;

@@ -43,6 +43,12 @@ impl Boot {
         }
     }
 
+    /// Adds tables to the system file.
+    pub fn tables(mut self, text: &str) -> Self {
+        self.text += text;
+        self
+    }
+
     /// Chooses a board other than `qemu-virt`. If the text says nothing about `accept`, the base
     /// accepts the bus masters that it gets there by default, so one text serves every board.
     pub fn board(mut self, name: &str) -> Self {

@@ -124,11 +124,11 @@ fn only_the_mailbox_loads_before_the_reference_and_dependencies_load_first() {
 }
 
 #[test]
-fn a_system_without_a_monitor_has_no_mailbox() {
+fn a_system_without_a_monitor_still_has_its_ports() {
     let (_root, mut initramfs) = fixture();
     initramfs.monitors.clear();
     let plan = plan_of(&initramfs);
-    assert!(plan.mailbox_modules.is_empty() && plan.monitors.is_empty());
+    assert!(!plan.mailbox_modules.is_empty() && plan.monitors.is_empty());
 }
 
 #[test]

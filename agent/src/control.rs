@@ -1,0 +1,216 @@
+//! The client of the hypervisor's [control protocol](bartizan_abi::control).
+//!
+//! Linux lets one process at a time open the port, so clients queue on a lock file. Whoever holds
+//! a [`Control`] is the only one that talks to the hypervisor until it is dropped.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bartizan_abi::control::{self, MESSAGE_MAX, Refusal, Reply, Request, Status, operation};
+use bartizan_abi::image::MAX_DOMAINS;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::mailbox::fresh_tag;
+use crate::port;
+use crate::wait::within;
+
+/// Holds what the agent's processes share during one boot.
+pub const RUN_DIR: &str = "/run/bartizan";
+/// Has a link to each port, under the port's name.
+pub const LINK_DIR: &str = "/dev/bartizan";
+/// The most data that one request carries.
+pub const DATA_MAX: usize = MESSAGE_MAX - size_of::<Request>();
+
+/// A datagram here asks a [listener](Control::listen) to give up the port.
+const KNOCK: &str = "/run/bartizan/knock";
+const LOCK: &str = "/run/bartizan/lock";
+/// How long a process that is outside the queue may keep the port.
+const BUSY_WAIT: Duration = Duration::from_secs(30);
+
+/// The open control port.
+pub struct Control {
+    // Closed before the lock is released, since fields drop in order.
+    port: File,
+    lock: Option<File>,
+    tag: u32,
+}
+
+impl Control {
+    /// Waits for its turn, however long the queue is, and opens the port.
+    pub fn open() -> Result<Self> {
+        let device = device()?;
+        let lock = (fs::create_dir_all(RUN_DIR).and_then(|()| File::create(LOCK)))
+            .and_then(|file| file.lock().map(|()| file))
+            .with_context(|| format!("cannot lock {LOCK}"))?;
+        let port = within(BUSY_WAIT, || match port::open(&device) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                // It fails if nobody listens, as when a killed client has yet to close the port.
+                let _ = knock();
+                None
+            }
+            opened => Some(opened),
+        });
+        let port = port.with_context(|| format!("another program keeps {}", device.display()))?;
+        Ok(Self {
+            port: port.with_context(|| format!("cannot open {}", device.display()))?,
+            lock: Some(lock),
+            tag: fresh_tag(),
+        })
+    }
+
+    /// Sends `request`, with its version and tag filled in, and returns the reply's data. If the
+    /// hypervisor refuses, [`refusal`] finds the reason in the error.
+    pub fn request(&mut self, request: Request, data: &[u8]) -> Result<Vec<u8>> {
+        ensure!(data.len() <= DATA_MAX, "the request is too long");
+        self.tag = self.tag.wrapping_add(1);
+        let request = Request {
+            version: control::VERSION,
+            tag: self.tag,
+            ..request
+        };
+        (self.port.write_all(&[request.as_bytes(), data].concat()))
+            .context("cannot write to the control port")?;
+        loop {
+            let message = self.receive()?;
+            let (reply, data) = Reply::read_from_prefix(&message)
+                .map_err(|_| anyhow!("the hypervisor's reply is cut short"))?;
+            // Anything else is an announcement, or answers a client that has died.
+            if (reply.tag, reply.operation) == (request.tag, request.operation) {
+                return match (reply.refusal, Refusal::from_code(reply.refusal)) {
+                    (0, _) => Ok(data.to_vec()),
+                    (_, Some(refusal)) => Err(refusal.into()),
+                    (code, None) => bail!("the hypervisor refuses, for reason {code}"),
+                };
+            }
+        }
+    }
+
+    fn receive(&mut self) -> Result<Vec<u8>> {
+        let mut message = vec![0; MESSAGE_MAX];
+        let length = (self.port.read(&mut message)).context("cannot read the control port")?;
+        ensure!(length > 0, "the control port has hung up");
+        message.truncate(length);
+        Ok(message)
+    }
+
+    /// The status of the domain with this index, or of [`control::CALLER`].
+    pub fn status(&mut self, domain: u32) -> Result<Status> {
+        let data = self.request(request(operation::STATUS, domain), &[])?;
+        let (status, _) = Status::read_from_prefix(&data)
+            .map_err(|_| anyhow!("the hypervisor's status is cut short"))?;
+        Ok(status)
+    }
+
+    /// The status of every domain that this one may see.
+    pub fn domains(&mut self) -> Result<Vec<Status>> {
+        let mut domains = Vec::new();
+        for index in 0..MAX_DOMAINS as u32 {
+            match self.status(index) {
+                Ok(status) => domains.push(status),
+                Err(error) => match refusal(&error) {
+                    Some(Refusal::NoSuchDomain) => break,
+                    Some(Refusal::Denied) => {}
+                    _ => return Err(error),
+                },
+            }
+        }
+        Ok(domains)
+    }
+
+    /// Leaves the queue but keeps the port, until the hypervisor announces something or another
+    /// client wants the port. Either way, the caller opens it again and looks at what has changed.
+    pub fn listen(mut self) -> Result<()> {
+        let _ = fs::remove_file(KNOCK);
+        let door = UnixDatagram::bind(KNOCK).with_context(|| format!("cannot bind {KNOCK}"))?;
+        self.lock = None;
+        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
+        let watched: [BorrowedFd<'_>; 2] = [self.port.as_fd(), door.as_fd()];
+        poll(&mut watched.map(readable), PollTimeout::NONE)?;
+        Ok(())
+    }
+}
+
+/// A request about a domain, with no core and no argument.
+pub fn request(operation: u16, domain: u32) -> Request {
+    Request {
+        operation,
+        domain,
+        ..Request::default()
+    }
+}
+
+/// The hypervisor's reason, if `error` is a refusal.
+pub fn refusal(error: &anyhow::Error) -> Option<Refusal> {
+    error.downcast_ref().copied()
+}
+
+/// A domain's name.
+pub fn name_of(domain: &Status) -> &str {
+    let name = domain.name.split(|&byte| byte == 0).next();
+    str::from_utf8(name.unwrap_or_default()).unwrap_or("?")
+}
+
+/// The domain called `name`.
+pub fn named<'a>(domains: &'a [Status], name: &str) -> Result<&'a Status> {
+    let found = domains.iter().find(|domain| name_of(domain) == name);
+    found.with_context(|| {
+        let names: Vec<_> = domains.iter().map(name_of).collect();
+        format!("there is no domain `{name}`, only `{}`", names.join("`, `"))
+    })
+}
+
+fn device() -> Result<PathBuf> {
+    let link = Path::new(LINK_DIR).join(control::PORT);
+    match link.exists() {
+        true => Ok(link),
+        false => (port::all()?.remove(control::PORT)).context("there is no control port"),
+    }
+}
+
+fn knock() -> std::io::Result<usize> {
+    let socket = UnixDatagram::unbound()?;
+    socket.set_nonblocking(true)?;
+    socket.send_to(&[0], KNOCK)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    /// Makes a request with tag 8, to which `replies` (tag, refusal, data) are already waiting.
+    fn ask(replies: &[(u32, u64, &[u8])]) -> Result<Vec<u8>> {
+        let (near, far) = UnixDatagram::pair()?;
+        for &(tag, refusal, data) in replies {
+            let reply = Reply {
+                version: control::VERSION,
+                operation: operation::STATUS,
+                tag,
+                refusal,
+            };
+            far.send(&[reply.as_bytes(), data].concat())?;
+        }
+        let (port, lock, tag) = (OwnedFd::from(near).into(), None, 7);
+        Control { port, lock, tag }.request(request(operation::STATUS, 0), &[])
+    }
+
+    #[test]
+    fn a_dead_clients_reply_is_passed_over() {
+        assert_eq!(ask(&[(3, 0, b"old"), (8, 0, b"new")]).unwrap(), b"new");
+    }
+
+    #[test]
+    fn every_refusal_is_an_error_even_one_from_a_later_version() {
+        let known = ask(&[(8, Refusal::LastCore as u64, b"")]).unwrap_err();
+        assert_eq!(refusal(&known), Some(Refusal::LastCore));
+        let unknown = ask(&[(8, 9999, b"")]).unwrap_err();
+        assert!(unknown.to_string().contains("9999"));
+    }
+}
