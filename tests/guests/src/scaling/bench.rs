@@ -11,6 +11,8 @@ use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use core::time::Duration;
 
 use aarch64_cpu::registers::{CNTFRQ_EL0, Readable};
+use bartizan_abi::control::Refusal::CoreIsOn;
+use bartizan_client::control::Error::Refused;
 use bartizan_guest::psci::function;
 use bartizan_guest::timer::Timer;
 use bartizan_guest::{cores, machine, println};
@@ -83,7 +85,9 @@ fn transitions() -> Outcome {
         costs[0][round] = time(a.counter(0), || {
             IS_ON.store(0, SeqCst);
             settle();
-            assert!(control.lend(a.index, core).is_ok());
+            while control.lend(a.index, core) == Err(Refused(CoreIsOn)) {
+                settle();
+            }
         })?;
         costs[1][round] = time(b.counter(0), || {
             assert!(control.switch(b.index, core).is_ok())

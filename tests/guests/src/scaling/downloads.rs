@@ -25,7 +25,7 @@ pub const CHECKS: Checks = checks![
 const CODE_SIZE: usize = 32;
 const DATA: u64 = RAM + 0x8_0000;
 /// More than one message holds, so that the data comes in a later one than the code.
-const FILE_SIZE: usize = 10_000;
+const FILE_SIZE: usize = 4200;
 const DATA_OFFSET: usize = FILE_SIZE - 16;
 const ENTRY: u64 = RAM + 0x1000;
 const CODE: Load = segment(ENTRY, 0, CODE_SIZE as u64);
@@ -48,19 +48,20 @@ const fn segment(guest: u64, offset: u64, size: u64) -> Load {
     Load { guest, file }
 }
 
-/// A program that stores `value` at `address`.
-fn program(value: u64, address: u64) -> [u8; FILE_SIZE] {
+/// Downloads a program that stores `value` at `address`. Inlined, its buffers would fill the stack.
+#[inline(never)]
+fn download(sandbox: u32, value: u64, address: u64) -> Outcome {
     let mut file = [0xFF; FILE_SIZE];
     file[..CODE_SIZE].copy_from_slice(&reporter);
     file[DATA_OFFSET..].copy_from_slice([value, address].as_bytes());
-    file
+    same(control().download(sandbox, &file), Ok(()))
 }
 
 fn hostile_segments_are_refused_and_leave_the_old_program() -> Outcome {
     let mut host = Remote::on("host", 1)?;
     host.run(tally, 0)?;
     let (index, status) = (host.index, host.status());
-    same(control().download(index, &program(0, 0)), Ok(()))?;
+    download(index, 0, 0)?;
     let install = |entry| request(INSTALL, index, 0, entry);
     refused(install(ENTRY), SEGMENTS.as_bytes(), NotStopped)?;
     host.reclaim(1)?;
@@ -88,17 +89,17 @@ fn hostile_segments_are_refused_and_leave_the_old_program() -> Outcome {
         refused(install(ENTRY), data, Malformed)?;
     }
 
-    let download = |sent| request(DOWNLOAD, index, 0, sent);
+    let part = |sent| request(DOWNLOAD, index, 0, sent);
     for sent in [size - 1, size + 1, u64::MAX] {
-        refused(download(sent), &[0], Malformed)?;
+        refused(part(sent), &[0], Malformed)?;
     }
     for sent in (0..status.download_max).step_by(2048) {
         same(
-            control().request(&download(sent), &[0xFF; 2048]).map(drop),
+            control().request(&part(sent), &[0xFF; 2048]).map(drop),
             Ok(()),
         )?;
     }
-    refused(download(status.download_max), &[0], TooLarge)?;
+    refused(part(status.download_max), &[0], TooLarge)?;
 
     host.lend(1)?;
     same(host.run(tally, 0)?, 2)?;
@@ -114,10 +115,10 @@ fn a_download_runs_and_only_a_finished_one_replaces_it() -> Outcome {
     let shows = |value| patiently("the program", || host.progress(0) == value);
     // Three, so that each half of the store is used again.
     for value in 1..=3 {
-        same(control().download(index, &program(value, address)), Ok(()))?;
+        download(index, value, address)?;
         same(control().install(index, ENTRY, &SEGMENTS), Ok(()))?;
         // This one is whole, but is never installed.
-        same(control().download(index, &program(99, address)), Ok(()))?;
+        download(index, 99, address)?;
         host.lend(1)?;
         shows(value)?;
         host.reclaim(1)?;
