@@ -2,13 +2,15 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
 use bartizan::initramfs::{File, Initramfs};
 use bartizan::network::{GATEWAY, HOST};
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_tests::{Boot, Result, binary};
 
-use crate::device::{Device, PATIENT, Setup};
+use crate::device::{Device, GICV3, PATIENT, Setup};
 
 #[test]
 fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
@@ -19,7 +21,9 @@ fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
     assert_eq!(device.run("nproc")?, "3");
 
     let netcat = device.netcat()?;
-    device.run(&format!("({netcat} -e sed -n 's/ping/pong/p;q' &)"))?;
+    device.run(&format!(
+        "({netcat} -e sh -c 'read word; echo $word pong' &)"
+    ))?;
     let mut stream = device.accept()?;
     stream.write_all(b"ping\n")?;
     assert_eq!(
@@ -28,7 +32,7 @@ fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
             .next()
             .transpose()?
             .as_deref(),
-        Some("pong")
+        Some("ping pong")
     );
 
     // The default uplink leads to no other server, even on this machine.
@@ -57,10 +61,37 @@ fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
 
 #[test]
 fn linux_boots_on_a_cpu_with_every_feature() -> Result<()> {
-    let mut device = PATIENT.admitted_with(|boot| boot.cpu("max"))?;
+    let mut device = GICV3.admitted_with(|boot| boot.cpu("max"))?;
     assert_eq!(device.run("nproc")?, "3");
     device.run("grep -qw atomics /proc/cpuinfo")?;
     assert_untainted(&mut device)
+}
+
+#[test]
+fn linux_boots_without_a_device_that_a_neighbour_owns_and_cannot_touch_it() -> Result<()> {
+    /// The PL061's first identification register, which reads 0x61.
+    const GPIO_ID: &str = "0x9030fe0";
+    let guest = binary("bartizan-test-guests", "test-guest")?;
+    let neighbour = format!(
+        r#"
+        [domain.neighbour]
+        kernel = {guest:?}
+        memory = "4MiB"
+        cores = [3]
+        devices = ["gpio"]
+        cmdline = "touch read {GPIO_ID}; sleep"
+        "#
+    );
+    let mut machine = Boot::new(&(PATIENT.linux() + &neighbour)).start()?;
+    assert!(machine.wait_for("[neighbour] survived")?.ends_with("61"));
+    assert_eq!(
+        machine.run("find /sys/firmware/devicetree -name 'gpio*'")?,
+        ""
+    );
+    machine.launch(&format!("devmem {GPIO_ID}"))?;
+    let fault = machine.wait_for("[hv] fault in linux")?;
+    assert!(fault.contains(&format!("address {GPIO_ID},")), "{fault}");
+    Ok(())
 }
 
 /// Replaces the module `name` with a file that Linux refuses.
@@ -98,21 +129,39 @@ fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> 
 
 #[test]
 fn a_busy_linux_6_1_raises_no_alarm() -> Result<()> {
-    raises_no_alarm_under_load(PATIENT)
+    raises_no_alarm_under_load(PATIENT, None)
 }
 
 #[test]
 fn a_busy_linux_6_12_raises_no_alarm() -> Result<()> {
-    raises_no_alarm_under_load(Setup {
-        kernel: "6.12",
-        ..PATIENT
-    })
+    let kernel = "6.12";
+    raises_no_alarm_under_load(Setup { kernel, ..GICV3 }, None)
 }
 
-fn raises_no_alarm_under_load(setup: Setup) -> Result<()> {
+/// The stressed hypervisor keeps moving each virtual core to another real one, and keeps taking
+/// pages away and putting them back.
+#[test]
+fn a_busy_linux_does_not_notice_its_cores_and_pages_being_moved() -> Result<()> {
+    let firmware = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    for (package, name) in [
+        ("bartizan-qemu-virt", "qemu-virt-gicv2-stressed"),
+        ("bartizan-monitor-runtime", "monitor-runtime"),
+        ("bartizan-kernel-integrity", "kernel-integrity"),
+        ("bartizan-agent", "bartizan-agent"),
+        ("bartizan-proxy", "bartizan-proxy"),
+    ] {
+        let link = firmware.path().join(name.trim_end_matches("-stressed"));
+        symlink(binary(package, name)?, link)?;
+    }
+    raises_no_alarm_under_load(PATIENT, Some(firmware.path().to_owned()))
+}
+
+fn raises_no_alarm_under_load(setup: Setup, firmware: Option<PathBuf>) -> Result<()> {
     const MEBIBYTES: u64 = 4;
-    let mut device = setup
-        .admitted_with(|boot| boot.initramfs(|initramfs| initramfs.carry.push("dummy".into())))?;
+    let mut device = setup.admitted_with(|boot| {
+        boot.initramfs(|initramfs| initramfs.carry.push("dummy".into()))
+            .options(|options| options.sources.firmware = firmware)
+    })?;
     let repeat = |commands: &str| format!("for i in 1 2 3 4 5; do {commands}; done");
     let online = "/sys/devices/system/cpu/cpu2/online";
     let static_key = "/proc/sys/kernel/sched_schedstats";

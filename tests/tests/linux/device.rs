@@ -45,6 +45,9 @@ pub const BRISK: Setup = Setup {
     ..PATIENT
 };
 
+/// As [`PATIENT`], with the other interrupt controller.
+pub const GICV3: Setup = Setup { gic: 3, ..PATIENT };
+
 impl Setup {
     /// Linux on three cores, as a system file's table.
     pub fn linux(self) -> String {

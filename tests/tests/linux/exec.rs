@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::keeper::Group;
 use bartizan::network::GATEWAY;
 use bartizan_tests::{Result, Turn, binary};
@@ -89,7 +90,7 @@ fn a_command_runs_admitted_and_its_output_and_status_come_back_exactly() -> Resu
 fn without_a_monitor_a_command_has_a_network_and_no_relay() -> Result<()> {
     let script = format!(
         "ping -c 1 -W 5 {GATEWAY} >/dev/null && echo reached
-         pidof bartizan-agent; grep virtio_mmio /proc/modules; kill -KILL $$"
+         ls {RELAY_PID_PATH} 2>/dev/null; grep virtio_mmio /proc/modules; kill -KILL $$"
     );
     let (output, status) = exec(&PATIENT.linux(), script.as_bytes())?;
     assert_eq!(String::from_utf8(output)?, "reached\n");

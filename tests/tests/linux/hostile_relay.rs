@@ -55,8 +55,8 @@ fn a_relay_that_drops_only_the_bad_news_is_cut_off() -> Result<()> {
     device.run("touch /tmp/redial-at-alerts")?;
     let address = device.unused_code()?;
     device.flip_bit(address, 0)?;
+    device.run("until [ -e /tmp/redial-at-alerts.played ]; do usleep 50000; done")?;
     device.expect_cut_off("unreachable")?;
-    device.run("ls /tmp/redial-at-alerts.played")?;
 
     // Passing the replies on without the alert shows the gap.
     device.run("touch /tmp/drop-alerts; rm /tmp/redial-at-alerts")?;

@@ -6,11 +6,20 @@ use anyhow::Context;
 use bartizan_abi::wire::Source;
 use bartizan_tests::Result;
 
-use crate::device::PATIENT;
+use crate::device::{GICV3, PATIENT, Setup};
 
 #[test]
-fn a_bit_flipped_in_code_cuts_even_an_open_connection_both_ways() -> Result<()> {
-    let mut device = PATIENT.admitted()?;
+fn a_bit_flipped_in_code_cuts_even_an_open_connection_on_gicv2() -> Result<()> {
+    a_flip_in_code_cuts_both_ways(PATIENT, "cortex-a72")
+}
+
+#[test]
+fn a_bit_flipped_in_code_cuts_even_an_open_connection_on_gicv3() -> Result<()> {
+    a_flip_in_code_cuts_both_ways(GICV3, "cortex-a53")
+}
+
+fn a_flip_in_code_cuts_both_ways(setup: Setup, cpu: &str) -> Result<()> {
+    let mut device = setup.admitted_with(|boot| boot.cpu(cpu))?;
     let netcat = device.netcat()?;
     device.run(&format!("mkfifo /tmp/out; {netcat} <>/tmp/out >/tmp/in &"))?;
     let mut stream = device.accept()?;
@@ -60,4 +69,44 @@ fn a_second_request_for_a_reference_is_refused_and_quarantines() -> Result<()> {
     assert!(request.text.contains("refused"), "{request:?}");
     device.run("bartizan-agent relay &")?;
     device.expect_finding(Source::SECOND_REFERENCE, 0)
+}
+
+/// The DMA is real: root drives QEMU's `edu` device through `/dev/mem`.
+#[test]
+fn dma_aimed_at_the_monitor_is_blocked_and_quarantines() -> Result<()> {
+    const FUNCTION: &str = "/sys/bus/pci/devices/0000:00:05.0";
+    /// The device's own buffer, which starts out zero.
+    const BUFFER: u64 = 0x4_0000;
+    const RUN_TOWARDS_RAM: u64 = 0b11;
+    const LENGTH: usize = 4;
+
+    let edu = ["-device", "edu,addr=5,dma_mask=0xffffffffff"];
+    let mut device = PATIENT.admitted_with(|boot| boot.qemu(edu))?;
+    let entry = device
+        .image()
+        .contents("kernel")
+        .context("no monitor")?
+        .entry;
+    let monitor = device.system().layout().domain("kernel");
+    let victim = (monitor.and_then(|monitor| monitor.physical(entry))).context("no entry")?;
+    let before = device.read_memory(victim, LENGTH)?;
+    assert_ne!(before, [0; LENGTH]);
+
+    // Bits 1 and 2 of the command register let the device decode addresses and master the bus.
+    device.run(&format!(
+        r"cd {FUNCTION} && echo 1 >enable && printf '\6' | dd of=config bs=1 seek=4 conv=notrunc"
+    ))?;
+    let registers = device.run("head -c 18 resource")?;
+    let (source, destination, count, command) = (0x80, 0x88, 0x90, 0x98);
+    for (offset, value) in [
+        (source, BUFFER),
+        (destination, victim),
+        (count, LENGTH as u64),
+        (command, RUN_TOWARDS_RAM),
+    ] {
+        device.run(&format!("devmem $(({registers} + {offset})) 64 {value}"))?;
+    }
+    device.expect_finding(Source::DMA, victim)?;
+    assert_eq!(device.read_memory(victim, LENGTH)?, before);
+    Ok(())
 }
