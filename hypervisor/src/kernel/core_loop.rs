@@ -2,6 +2,7 @@
 
 use core::sync::atomic::{AtomicU8, Ordering};
 
+use bartizan_abi::image::{self, System, role};
 use bartizan_domain_scaler::{Duty, Scaler};
 
 use super::domain::Domain;
@@ -16,6 +17,8 @@ use crate::vgic::{Change, Gic, Intid};
 
 /// How many milliseconds a virtual core runs while another waits for the same physical one.
 const SLICE: u64 = 4;
+/// Milliseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
+const NUDGE: u64 = 10;
 
 pub struct Core<B> {
     pub id: CoreId,
@@ -29,8 +32,19 @@ pub struct Core<B> {
     pace: Pace,
     /// Until when it holds its domain's signals back.
     rest_end: Option<u64>,
+    /// When its timer next fires for nothing but the change on its line, on the one core that nudges.
+    nudge: Option<u64>,
     /// On the service core.
     service: Option<Service<B>>,
+}
+
+/// The core that an interrupt disturbs least: a free one, a monitor's, and the base's last of all.
+fn least_busy(system: &System) -> Option<CoreId> {
+    CoreId::all(system.cores as usize).min_by_key(|core| {
+        let owns = |domain: &&image::Domain| domain.cores.contains(&(core.index() as u8));
+        let owner = system.domains.iter().find(owns);
+        owner.map(|domain| (domain.role != role::MONITOR, domain.role == role::BASE))
+    })
 }
 
 impl<B: Board> Core<B> {
@@ -55,6 +69,8 @@ impl<B: Board> Core<B> {
             slice_end: None,
             pace: Pace::new(cpu::frequency()),
             rest_end: None,
+            nudge: (B::GIC.misses_linked_ends() && least_busy(kernel.system()) == Some(id))
+                .then_some(0),
             service: None,
         }
     }
@@ -63,8 +79,8 @@ impl<B: Board> Core<B> {
         let kernel = self.kernel;
         if self.id == kernel.service_core {
             self.service = Some(Service::new(kernel));
-            self.set_alarm();
         }
+        self.set_alarm();
         let mut scaler = kernel.scaler.lock();
         loop {
             let duty = scaler.take_duty(self.id, cpu::ticks());
@@ -195,6 +211,9 @@ impl<B: Board> Core<B> {
         {
             self.end_rest(domain);
         }
+        if let Some(nudge) = self.nudge.as_mut().filter(|nudge| **nudge <= now) {
+            *nudge = now + NUDGE * cpu::ticks_per_millisecond();
+        }
         if let Some(service) = &mut self.service {
             service.do_due_chores();
         }
@@ -204,7 +223,7 @@ impl<B: Board> Core<B> {
     fn set_alarm(&self) {
         let chore = self.service.as_ref().and_then(Service::next_due);
         cpu::set_alarm(
-            [self.slice_end, self.rest_end, chore]
+            [self.slice_end, self.rest_end, self.nudge, chore]
                 .into_iter()
                 .flatten()
                 .min(),

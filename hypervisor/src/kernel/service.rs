@@ -31,17 +31,14 @@ enum Chore {
     Output,
     Input,
     BlockedDma,
-    /// Does nothing, but the timer's own line makes a forgetful GIC look at all the others.
-    Nudge,
     Watchdog,
     Stress,
 }
 
-const CHORES: [Chore; 6] = [
+const CHORES: [Chore; 5] = [
     Chore::Output,
     Chore::Input,
     Chore::BlockedDma,
-    Chore::Nudge,
     Chore::Watchdog,
     Chore::Stress,
 ];
@@ -138,7 +135,6 @@ impl<B: Board> Service<B> {
             Chore::Output => self.output(),
             Chore::Input => self.input(),
             Chore::BlockedDma => self.blocked_dma(),
-            Chore::Nudge => B::GIC.misses_linked_ends().then_some(RETRY),
             Chore::Watchdog => self.kernel.firmware.has_watchdog.then(|| self.call_roll()),
             Chore::Stress => B::STRESS_PERIOD.inspect(|_| stress::disturb::<B>(self.kernel)),
         };
