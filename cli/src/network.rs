@@ -8,8 +8,9 @@
 //! takes a TCP port, so runs in parallel cannot collide.
 
 use std::fs;
-use std::net::Ipv4Addr;
-use std::os::unix::net::SocketAddr;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Shutdown};
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
 use std::process::Command;
 
@@ -28,6 +29,7 @@ pub const USB_WARNING: &str = "usbnet: failed control transaction: request 0x800
 
 const DEVICE_SOCKET: &str = "device.sock";
 const UPLINK_SOCKET: &str = "uplink.sock";
+const CONTROL_SOCKET: &str = "control";
 const CAPTURE: &str = "uplink.pcap";
 
 /// The network card that the base domain gets.
@@ -115,14 +117,15 @@ impl Network {
                 );
             }
         }
-        let model = match self.options.nic {
-            Nic::VirtioPci => "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=",
-            // On the root port, or QEMU adds a hub.
-            Nic::Usb => "usb-net,port=1",
-        };
-        let peer = if self.options.gated { "device" } else { "user" };
-        let mac = MAC.map(|byte| format!("{byte:02x}")).join(":");
-        add("-device", format!("{model},netdev={peer},mac={mac}"));
+        add("-device", self.card());
+        if self.options.nic == Nic::Usb {
+            let path = escaped(&self.path(CONTROL_SOCKET));
+            add(
+                "-chardev",
+                format!("socket,id=control,path={path},server=on,wait=off"),
+            );
+            add("-mon", "control".to_owned());
+        }
         if self.options.capture {
             let file = escaped(&self.path(CAPTURE));
             add(
@@ -150,6 +153,30 @@ impl Network {
         let path = self.path(CAPTURE);
         let file = fs::read(&path).with_context(|| format!("cannot read {path}"))?;
         Ok(packets(&file).collect())
+    }
+
+    /// The kind of card.
+    pub fn nic(&self) -> Nic {
+        self.options.nic
+    }
+
+    /// Pulls a USB card out and plugs it in again.
+    pub fn replug(&self) -> io::Result<()> {
+        let mut control = UnixStream::connect(self.path(CONTROL_SOCKET))?;
+        write!(control, "device_del card\ndevice_add {}\n", self.card())?;
+        control.shutdown(Shutdown::Write)?;
+        io::copy(&mut control, &mut io::sink()).map(drop)
+    }
+
+    fn card(&self) -> String {
+        let model = match self.options.nic {
+            Nic::VirtioPci => "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=",
+            // On the root port, or QEMU adds a hub.
+            Nic::Usb => "usb-net,id=card,port=1",
+        };
+        let peer = if self.options.gated { "device" } else { "user" };
+        let mac = MAC.map(|byte| format!("{byte:02x}")).join(":");
+        format!("{model},netdev={peer},mac={mac}")
     }
 
     fn path(&self, name: &str) -> String {

@@ -107,6 +107,7 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
     console.finish()?;
     succeeded(qemu)?;
     ensure!(!console.saw_panic(), "the hypervisor panicked");
+    ensure!(!console.saw_refusal(), "the hypervisor could not start");
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,5 +1,6 @@
 //! One boot of a system: QEMU, the proxy if there is a monitor, and what they print.
 
+mod replug;
 mod text;
 
 use std::ffi::OsString;
@@ -19,8 +20,9 @@ use crate::network::{self, Network};
 use crate::parts::Sources;
 use crate::qemu::Qemu;
 use crate::{card, keys};
+use replug::Replug;
 use text::QueryFilter;
-pub use text::{PANIC, Tags};
+pub use text::{PANIC, REFUSAL, Tags};
 
 /// How to boot a system.
 #[derive(Clone, Default)]
@@ -117,6 +119,7 @@ impl Session {
                 &group,
                 qemu,
                 options,
+                Replug::new(&system, network.as_ref()),
                 sender.clone(),
             )?)),
             deadline: None,
@@ -282,6 +285,7 @@ fn start_qemu(
     group: &Group,
     mut qemu: Command,
     options: &Options,
+    mut replug: Option<Replug>,
     sender: Sender<Option<Event>>,
 ) -> Result<Child> {
     let (mut console, stdout) = std::io::pipe()?;
@@ -291,6 +295,9 @@ fn start_qemu(
     thread::spawn(move || {
         let mut buffer = [0; 4096];
         while let Ok(count @ 1..) = console.read(&mut buffer) {
+            if let Some(replug) = &mut replug {
+                replug.watch(&buffer[..count]);
+            }
             let bytes = match &mut filter {
                 Some(filter) => filter.apply(&buffer[..count]),
                 None => buffer[..count].to_vec(),

@@ -3,7 +3,7 @@
 use std::io::{Result, Write};
 
 use crate::initramfs::PROMPT;
-use crate::session::PANIC;
+use crate::session::{PANIC, REFUSAL};
 
 /// The most of an unfinished line that is kept, to be shown again after an interruption.
 const LONGEST_LINE: usize = 4096;
@@ -18,6 +18,7 @@ pub struct Console<W> {
     held: String,
     prompted: bool,
     panicked: bool,
+    refused: bool,
 }
 
 impl<W: Write> Console<W> {
@@ -29,6 +30,7 @@ impl<W: Write> Console<W> {
             held: String::new(),
             prompted: false,
             panicked: false,
+            refused: false,
         }
     }
 
@@ -42,6 +44,11 @@ impl<W: Write> Console<W> {
         self.panicked
     }
 
+    /// Whether the hypervisor has said that it cannot start.
+    pub fn saw_refusal(&self) -> bool {
+        self.refused
+    }
+
     /// Shows bytes from the console.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -50,6 +57,7 @@ impl<W: Write> Console<W> {
                 self.line.extend(piece);
             }
             self.panicked |= self.line.starts_with(PANIC.as_bytes());
+            self.refused |= self.line.starts_with(REFUSAL.as_bytes());
             self.prompted = self.prompted || String::from_utf8_lossy(&self.line).contains(PROMPT);
             if piece.ends_with(b"\n") {
                 self.line.clear();

@@ -27,6 +27,8 @@ impl Tags {
 
 /// Opens the line that the hypervisor prints when it dies.
 pub const PANIC: &str = "[hv] panic";
+/// Opens the line that it prints when the system does not fit the board.
+pub const REFUSAL: &str = "[hv] cannot start";
 
 /// Removes requests for the cursor's position, which BusyBox makes at every prompt.
 #[derive(Default)]

@@ -8,5 +8,6 @@ mod device;
 mod exec;
 mod heartbeat;
 mod hostile_relay;
+mod raspi4;
 mod reboot;
 mod tamper;

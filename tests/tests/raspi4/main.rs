@@ -1,0 +1,10 @@
+//! The Raspberry Pi 4: its card, its device trees, and its hypervisor on QEMU's `raspi4b`.
+//!
+//! The tamper and reboot tests on this board are in the `linux` suite.
+
+mod card;
+mod devices;
+mod instructions;
+mod rig;
+mod start;
+mod trees;

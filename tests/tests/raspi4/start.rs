@@ -1,0 +1,173 @@
+//! From the firmware's jump to the first guest, and the ways in which the board stops.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bartizan::parts::Sources;
+use bartizan::session::{Event, Options, Session};
+use bartizan_pack::{Board, System};
+use bartizan_tests::{Result, Turn, binary};
+use object::{Object, ObjectSymbol};
+
+use crate::rig::{Folder, boot, guest, register, vendor_tree};
+
+const BANNER: &str = "[hv] Bartizan ";
+
+/// The console up to the moment when the board halts or starts a second time.
+fn first_boot(system: System, qemu: &[&str]) -> Result<(String, End)> {
+    let _turn = Turn::wait();
+    let arguments = ["-action", "reboot=reset"].iter().chain(qemu);
+    let options = Options {
+        qemu_arguments: arguments.map(Into::into).collect(),
+        ..Options::default()
+    };
+    let mut session = Session::start(system, &options)?;
+    session.set_deadline(Duration::from_secs(300));
+    let mut console = String::new();
+    loop {
+        match session.next_event(Duration::MAX)? {
+            Event::Console(bytes) => console += &String::from_utf8_lossy(&bytes),
+            Event::Ended(status) if status.success() => return Ok((console, End::Halt)),
+            Event::Ended(status) => bail!("QEMU failed ({status}):\n{console}"),
+            _ => {}
+        }
+        if console.matches(BANNER).count() > 1 {
+            return Ok((console, End::Reset));
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum End {
+    Halt,
+    Reset,
+}
+
+fn sleeper(top: &str) -> Result<System> {
+    boot(&(top.to_owned() + &guest(1, "sleep")?)).system()
+}
+
+#[test]
+fn the_self_test_reports_timer_gic_cores_and_memory_and_then_halts() -> Result<()> {
+    let (console, end) = first_boot(System::self_test_for(Board::find("raspi4")?)?, &[])?;
+    for line in [
+        "[hv] memory: 0x0 to 0x3c000000, 960 MiB",
+        "4 list registers",
+        "[self-test] cores: ok: 4 of 4",
+        "[self-test] timer: ok",
+        "[self-test] GIC: ok",
+        "[self-test] memory: ok",
+        "[self-test] passed",
+    ] {
+        assert!(console.contains(line), "{console}");
+    }
+    assert_eq!(end, End::Halt);
+    Ok(())
+}
+
+#[test]
+fn a_board_that_cannot_start_says_why_and_halts() -> Result<()> {
+    let folder = Folder::new()?;
+    let image = Sources::default().pack(&sleeper("")?)?;
+    let cut = folder.put("cut", &image.bytes()[..image.bytes().len() - 1])?;
+    let unseeded = vendor_tree("6.1", "4-b")?;
+    let (cut, unseeded) = (cut.display().to_string(), unseeded.display().to_string());
+    for (qemu, reason) in [
+        (["-kernel", &cut], "the boot image is incomplete"),
+        (["-dtb", &unseeded], "gave a random seed"),
+    ] {
+        let (console, end) = first_boot(sleeper("")?, &qemu)?;
+        let last = console.lines().last().unwrap_or_default();
+        assert!(
+            last.starts_with("[hv] cannot start: ") && last.contains(reason),
+            "{console}"
+        );
+        assert_eq!(end, End::Halt);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_system_for_a_larger_model_is_refused_and_fails_the_run() -> Result<()> {
+    let folder = Folder::new()?;
+    let text = format!("board = 'raspi4'\nmemory = '4GiB'\n{}", guest(0, "off")?);
+    let system = folder.put("system.toml", text.as_bytes())?;
+    let _turn = Turn::wait();
+    let run = Command::new(binary("bartizan", "bartizan")?)
+        .arg("run")
+        .arg(system)
+        .output()?;
+    assert!(
+        String::from_utf8_lossy(&run.stdout).contains("which this board lacks"),
+        "{run:?}"
+    );
+    assert_eq!(run.status.code(), Some(1));
+    Ok(())
+}
+
+#[test]
+fn a_crash_before_the_mmu_is_on_is_printed_and_resets_the_board() -> Result<()> {
+    let elf = std::fs::read(binary("bartizan-raspi4", "raspi4-gicv2")?)?;
+    let elf = object::File::parse(&*elf)?;
+    let routine = elf.symbol_by_name("enable_mmu").context("no enable_mmu")?;
+    let image = Sources::default().pack(&sleeper("")?)?;
+    let mut bytes = image.bytes().to_vec();
+    // Zero is an undefined instruction.
+    bytes[(routine.address() - image.span().start) as usize..][..4].fill(0);
+    let folder = Folder::new()?;
+    let broken = folder.put("broken", &bytes)?.display().to_string();
+
+    let (console, end) = first_boot(sleeper("")?, &["-kernel", &broken])?;
+    assert!(console.contains("[hv] panic: "), "{console}");
+    assert_eq!(end, End::Reset);
+    Ok(())
+}
+
+/// QEMU's watchdog expires the moment that it is armed.
+#[test]
+fn on_a_real_board_the_watchdog_is_armed_to_reset() -> Result<()> {
+    let folder = Folder::new()?;
+    let (console, end) = first_boot(sleeper(&folder.pass_for_real("okay")?)?, &[])?;
+    assert!(
+        console.contains("watchdog: 16 s") && !console.contains("panic"),
+        "{console}"
+    );
+    assert_eq!(end, End::Reset);
+    Ok(())
+}
+
+#[test]
+fn the_watchdog_is_fed_only_while_every_core_answers() -> Result<()> {
+    const COUNT: u64 = 0xFE10_0024;
+    const EMPTY: u32 = 0x5A00_0000;
+    const MICROSECONDS: u64 = 0xFE00_3004;
+    /// Longer than the time between two feeds.
+    const ROUND: u32 = 4_000_000;
+
+    // Idle time passes at once.
+    let boot = boot(&guest(1, "")?).qemu(["-icount", "shift=0,sleep=off"]);
+    let mut machine = boot.start()?;
+    machine.wait_for("ready")?;
+    let mut feeds = |stopped: bool| -> Result<usize> {
+        match stopped {
+            true => machine.stop_core(3)?,
+            false => machine.resume_core(3)?,
+        }
+        let mut feeds = 0;
+        for _ in 0..4 {
+            machine.write_memory(COUNT, &EMPTY.to_le_bytes())?;
+            let start = register(&mut machine, MICROSECONDS)?;
+            while register(&mut machine, MICROSECONDS)?.wrapping_sub(start) < ROUND {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            feeds += usize::from(register(&mut machine, COUNT)? == 0xF_FFFF);
+        }
+        Ok(feeds)
+    };
+    assert_eq!(feeds(false)?, 4);
+    // The core may have answered the last call before it stopped.
+    assert!(feeds(true)? <= 1);
+    assert!(feeds(false)? >= 3);
+    Ok(())
+}
