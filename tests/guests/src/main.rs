@@ -66,6 +66,7 @@ fn run(command: &str) {
         "fuzz-calls" => hostile::fuzz::calls(words.number()),
         "fuzz-device" => hostile::fuzz::device(words.range(), words.number(), words.number()),
         "mailbox" => hostile::mailbox::drive(words.word(), words.number(), words.number()),
+        "ring-for-ever" => hostile::mailbox::ring_for_ever(words.number()),
         "dma" => hostile::dma::start(words.word(), words.number()),
         "finish-dma" => hostile::dma::finish(),
         "print" => hostile::console::print_bytes(words.word()),

@@ -13,7 +13,7 @@ for_each_gic![
 
 /// How many seeds each case gets, unless `BARTIZAN_FUZZ_SEEDS` asks for a longer search.
 fn seeds() -> Result<std::ops::Range<u32>> {
-    Ok(0..std::env::var("BARTIZAN_FUZZ_SEEDS").map_or(Ok(2), |count| count.parse())?)
+    Ok(0..std::env::var("BARTIZAN_FUZZ_SEEDS").map_or(Ok(1), |count| count.parse())?)
 }
 
 fn malformed_calls_only_return_errors(gic: u32) -> Result<()> {

@@ -5,7 +5,10 @@ use bartizan_tests::Result;
 
 use crate::rig::{MAILBOX, Rig};
 
-for_each_gic![a_lying_driver_hurts_nobody_else];
+for_each_gic![
+    a_lying_driver_hurts_nobody_else,
+    endless_ringing_starves_neither_the_monitor_nor_the_console
+];
 
 /// Lies that name an address.
 const MISDIRECTIONS: [&str; 6] = [
@@ -54,4 +57,12 @@ fn a_lying_driver_hurts_nobody_else(gic: u32) -> Result<()> {
     assert_eq!(rig.machine.read_memory(hypervisor, 64)?, code);
     assert!(rig.neighbours_are_well()?["messages"] > 0);
     Ok(())
+}
+
+fn endless_ringing_starves_neither_the_monitor_nor_the_console(gic: u32) -> Result<()> {
+    // The subject's second core is the one that serves the console.
+    let mut rig = Rig::with_neighbours(gic, "")?;
+    rig.send(&format!("ring-for-ever {MAILBOX:#x}"))?;
+    rig.reply_up_to("ringing")?;
+    (0..5).try_for_each(|_| rig.neighbours_are_well().map(drop))
 }

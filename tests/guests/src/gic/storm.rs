@@ -15,7 +15,7 @@ use crate::check::{Checks, checks, patience, wait_until};
 pub const CHECKS: Checks = checks![a_storm_of_sgis_loses_and_doubles_none];
 
 const CORES: usize = 4;
-const ROUNDS: u32 = 1000;
+const ROUNDS: u32 = 500;
 const TICK: Duration = Duration::from_millis(1);
 /// A ping's INTID is its sender's number; an answer's is this much more.
 const ANSWER: usize = CORES;

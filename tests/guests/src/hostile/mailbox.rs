@@ -9,6 +9,7 @@ use bartizan_guest::mmio::Registers;
 use bartizan_guest::println;
 
 use crate::check::{Outcome, ensure, same, wait_for};
+use crate::helper::Helper;
 
 mod register {
     pub const MAGIC: usize = 0x00;
@@ -142,7 +143,7 @@ impl Queue {
 
     fn offer(self, descriptor: Descriptor) {
         let index = self.ring_index(AVAILABLE);
-        self.offer_as(descriptor, index % QUEUE_SIZE, index + 1);
+        self.offer_as(descriptor, index % QUEUE_SIZE, index.wrapping_add(1));
     }
 
     /// Puts `descriptor` in the next slot, but tells the device `head` and `new_index`.
@@ -216,6 +217,34 @@ pub fn drive(how: &str, address: usize, victim: usize) {
     if exchange(device, how, victim as u64).is_ok() {
         println!("{}", if how == "none" { "echoed" } else { "lied" });
     }
+}
+
+/// Opens the mailbox at `address`, prints `ringing`, and never lets it rest. This core keeps the
+/// control queue full, while the next rings for the port's send queue.
+pub fn ring_for_ever(address: usize) {
+    // SAFETY: the host names the mailbox.
+    let device = unsafe { Registers::new(address) };
+    let Ok((_, send)) = open(device, None) else {
+        return;
+    };
+    let requests = Queue {
+        device,
+        index: CONTROL_SEND,
+    };
+    let ring = || loop {
+        device.write(register::QUEUE_NOTIFY, send.index);
+    };
+    Helper::start(1).beside::<(), ()>(ring, || {
+        println!("ringing");
+        loop {
+            let waiting = requests
+                .ring_index(AVAILABLE)
+                .wrapping_sub(requests.ring_index(USED));
+            if waiting < QUEUE_SIZE {
+                requests.offer(requests.honest(&[0, 0, 0, 0, PORT_OPEN as u8, 0, 1, 0]));
+            }
+        }
+    });
 }
 
 fn exchange(device: Registers, how: &str, victim: u64) -> Outcome {
