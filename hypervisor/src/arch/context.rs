@@ -87,14 +87,13 @@ pub struct Context {
 }
 
 impl Context {
-    /// A core fresh out of reset, at EL1 with its MMU off and its interrupts masked.
-    pub fn new(start: Start) -> Self {
-        let mut context = Self::default();
-        context.system.sctlr_el1 = SCTLR_RESET;
-        context.registers.pstate = EL1_MASKED;
-        context.registers.pc = start.entry;
-        context.registers.set(0, start.argument);
-        context
+    /// Makes it a core fresh out of reset, at EL1 with its MMU off and its interrupts masked.
+    pub fn reset(&mut self, start: Start) {
+        *self = Self::default();
+        self.system.sctlr_el1 = SCTLR_RESET;
+        self.registers.pstate = EL1_MASKED;
+        self.registers.pc = start.entry;
+        self.registers.set(0, start.argument);
     }
 
     /// Loads it on this core, which has the `real` ID registers and the domain's stage 2.

@@ -127,9 +127,7 @@ impl<B: Board> Runner<'_, B> {
             at,
             buffer.0.get_mut(..length as usize).ok_or(Error::Invalid)?,
         )?;
-        let length = self
-            .control(&mut buffer.0, length as usize)
-            .min(room as usize);
+        let length = self.control(buffer, length as usize).min(room as usize);
         own.write(at, &buffer.0[..length])?;
         Ok(length as u64)
     }

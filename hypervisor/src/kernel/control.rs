@@ -8,6 +8,7 @@ use super::Board;
 use super::domain::Domain;
 use super::runner::Runner;
 use super::signals::Signal;
+use super::traffic::Buffer;
 use crate::access::Action;
 use crate::arch::cpu;
 use crate::arch::ram::Ram;
@@ -18,7 +19,7 @@ use crate::ids::{CoreId, CoreSet, DomainId};
 impl<B: Board> Runner<'_, B> {
     /// Carries out the request in the first `length` bytes of `message`, puts the reply in its place,
     /// and returns the reply's length.
-    pub fn control(&mut self, message: &mut [u8], length: usize) -> usize {
+    pub fn control(&mut self, Buffer(message): &mut Buffer, length: usize) -> usize {
         let parsed = message
             .get(..length)
             .and_then(|bytes| Request::read_from_prefix(bytes).ok());

@@ -59,7 +59,7 @@ impl<B: Board> Runner<'_, B> {
     ) -> Outcome {
         let mut saved = domain.saved[vcpu.index()].lock();
         if let Some(start) = start {
-            Self::turn_on(&mut saved, domain, vcpu, start);
+            Self::turn_on(&mut saved, vcpu, start);
         }
         let SavedCore {
             context,
@@ -101,15 +101,18 @@ impl<B: Board> Runner<'_, B> {
         }
     }
 
+    /// In place, since copying a core costs as much as the rest of turning it on. Its lists were
+    /// emptied when it left, and the distributor knows which of their templates are stale.
     #[inline(never)]
-    fn turn_on(saved: &mut Option<SavedCore>, domain: &Domain, vcpu: VcpuId, start: Start) {
-        *saved = Some(SavedCore {
-            context: Context::new(start),
+    fn turn_on(saved: &mut Option<SavedCore>, vcpu: VcpuId, start: Start) {
+        let saved = saved.get_or_insert_with(|| SavedCore {
+            context: Context::default(),
             interface: Interface::default(),
             lists: Lists::new(B::GIC, vcpu),
             flushed: 0,
         });
-        domain.vgic.lock().forget_templates(vcpu);
+        saved.context.reset(start);
+        (saved.interface, saved.flushed) = Default::default();
     }
 
     #[inline(never)]

@@ -30,7 +30,7 @@ pub struct Lists {
 }
 
 impl Lists {
-    /// For a core that has just been turned on.
+    /// For a core that is turned on for the first time.
     pub fn new(gic: &impl Gic, vcpu: VcpuId) -> Self {
         Self {
             linked: [0; MAX_INTIDS],

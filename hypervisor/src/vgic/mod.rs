@@ -165,6 +165,8 @@ impl Vgic {
         for index in 0..vcpus {
             vgic.banks[index].edge = SGI_BITS;
             vgic.banks[index].hardware = TIMER_BITS;
+            // Its lists outlive a reset, with their templates.
+            vgic.vcpus[index].stale_banks = u8::MAX;
         }
         for bank in 1..BANKS {
             let owned = (hardware[bank / 2] >> (bank % 2 * 32)) as u32;
@@ -178,11 +180,6 @@ impl Vgic {
             }
         }
         vgic
-    }
-
-    /// Has the next fill make every template, for a core that has new [`Lists`].
-    pub fn forget_templates(&mut self, vcpu: VcpuId) {
-        self.vcpus[vcpu.index()].stale_banks = u8::MAX;
     }
 
     /// Connects `vcpu` to the physical `core` that calls this.
