@@ -48,12 +48,14 @@ pub enum AlarmSource {
     Fault = 1,
     /// The SMMU blocked one of its devices.
     Dma = 2,
+    /// The policy refused a domain that the system file quarantines for that. It may be any domain.
+    Denial = 16,
 }
 
 impl AlarmSource {
     /// Decodes the result of [`TAKE_ALARM`].
     pub fn from_code(code: u64) -> Option<Self> {
-        [Self::Fault, Self::Dma]
+        [Self::Fault, Self::Dma, Self::Denial]
             .into_iter()
             .find(|source| *source as u64 == code)
     }

@@ -24,7 +24,7 @@ pub const CALLER: u32 = u32::MAX;
 /// The most segments in a downloaded program.
 pub const MAX_SEGMENTS: usize = 8;
 
-/// Values of [`Request::operation`].
+/// Values of [`Request::operation`], beside those of [`policy`](crate::policy::operation).
 pub mod operation {
     /// Returns the domain's [`Status`](super::Status).
     pub const STATUS: u16 = 1;
@@ -170,6 +170,8 @@ refusals! {
     EnoughCores = 11, "the sandbox has as many cores as it can use";
     NotStopped = 12, "the sandbox still has a core";
     TooLarge = 13, "the program does not fit";
+    UnknownName = 32, "the policy has no such type or permission";
+    Stale = 33, "the policy has changed since the names were resolved";
 }
 
 impl core::error::Error for Refusal {}

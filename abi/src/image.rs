@@ -178,6 +178,8 @@ pub struct System {
     pub domains: Domains,
     /// The channels.
     pub channels: Channels,
+    /// Access control.
+    pub policy: crate::policy::Settings,
 }
 
 /// One [`channel`](crate::channel).

@@ -13,4 +13,6 @@ pub mod image;
 pub mod machine;
 pub mod mailbox;
 pub mod monitor;
+pub mod policy;
+pub mod signed;
 pub mod wire;

@@ -30,6 +30,7 @@ mod kind {
     pub const OPEN: u8 = 2;
     pub const FRAME: u8 = 3;
     pub const CLOSE: u8 = 4;
+    // `policy` has 16.
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -157,12 +158,12 @@ impl<'a> ToAgent<'a> {
     }
 }
 
-fn decode(mut datagram: &[u8]) -> Option<(u8, u32, &[u8])> {
+pub(crate) fn decode(mut datagram: &[u8]) -> Option<(u8, u32, &[u8])> {
     let header: Header = take(&mut datagram)?;
     (header.version == VERSION).then_some((header.kind, header.tag.get(), datagram))
 }
 
-fn encode<'a>(out: &'a mut Buffer, kind: u8, tag: u32, body: &[u8]) -> &'a [u8] {
+pub(crate) fn encode<'a>(out: &'a mut Buffer, kind: u8, tag: u32, body: &[u8]) -> &'a [u8] {
     let header = Header {
         version: VERSION,
         kind,

@@ -16,6 +16,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::image::{Banks, Fill, MAX_IDENTITY, PAGE, Span, fill};
 use crate::machine::RAM;
+use crate::signed::PublicKey;
 
 /// The version of [`Config`].
 pub const VERSION: u32 = 1;
@@ -51,6 +52,10 @@ pub struct Config {
     pub workspace: Span,
     /// The watched domain's RAM. Only the guest-physical ranges matter.
     pub watched: Banks,
+    /// The key that policies are signed with, or zeros if none can be loaded.
+    pub policy_key: PublicKey,
+    /// The version of the boot image's policy.
+    pub policy_version: u64,
     /// Zero in the image: see [`Config::FILLS`].
     pub seed: [u8; 32],
     /// Zero in the image: see [`Config::FILLS`].

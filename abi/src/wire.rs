@@ -79,6 +79,8 @@ impl Source {
     pub const PAYLOAD: Self = Self(5);
     /// The watched domain asked for a second reference in one boot.
     pub const SECOND_REFERENCE: Self = Self(6);
+    /// The policy refused an action: [`AlarmSource::Denial`](crate::call::AlarmSource::Denial).
+    pub const DENIAL: Self = Self(16);
 }
 
 impl fmt::Display for Source {
@@ -90,6 +92,7 @@ impl fmt::Display for Source {
             Self::DMA => "a device's DMA was blocked",
             Self::PAYLOAD => "the monitor's payload failed",
             Self::SECOND_REFERENCE => "a second reference was requested",
+            Self::DENIAL => "the policy denied an action",
             Self(code) => return write!(f, "finding from source {code}"),
         })
     }
@@ -219,6 +222,7 @@ impl Report {
     const ALERT: u8 = 2;
     const REJECTED: u8 = 3;
     const UNSUPPORTED: u8 = 4;
+    // `policy` has 16.
 
     /// Reads a decrypted message, or returns `None` if it is cut short.
     pub fn decode(message: &[u8]) -> Option<Self> {

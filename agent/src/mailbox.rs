@@ -5,15 +5,15 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 
-use crate::port;
 use crate::wait::within;
+use crate::{port, switchboard};
 
 const PORT_PREFIX: &str = "monitor.";
 
@@ -22,11 +22,45 @@ pub struct Mailbox {
     /// The name of the monitor at the other end.
     pub monitor: String,
     port: File,
+    /// Where to read in place of `port`, if that is shared.
+    incoming: Option<File>,
 }
 
 impl Mailbox {
     /// Opens the ports of `monitors`, or of every monitor if none is named.
     pub fn open_all(monitors: &[String]) -> Result<Vec<Self>> {
+        let ports = Self::ports(monitors)?.into_iter();
+        ports.map(|(name, path)| Self::open(name, &path)).collect()
+    }
+
+    /// A way to this domain's monitor for a policy: through its relay, or else by its port.
+    pub fn call() -> Result<Self> {
+        let (monitor, path) = Self::ports(&[])?
+            .pop_first()
+            .context("there is no monitor")?;
+        match switchboard::call(Path::new(switchboard::FOLDER), &monitor) {
+            Ok(line) => Ok(Self::new(monitor, line)),
+            Err(_) => Self::open(monitor, &path),
+        }
+    }
+
+    /// Lets [`Self::call`] reach the monitor while this keeps the port.
+    pub fn share(&mut self) -> io::Result<()> {
+        let folder = Path::new(switchboard::FOLDER);
+        self.incoming = Some(switchboard::share(&self.port, folder, &self.monitor)?);
+        Ok(())
+    }
+
+    fn new(monitor: String, port: File) -> Self {
+        let incoming = None;
+        Self {
+            monitor,
+            port,
+            incoming,
+        }
+    }
+
+    fn ports(monitors: &[String]) -> Result<BTreeMap<String, PathBuf>> {
         let Some(ports) = within(port::WAIT, || find(Path::new(port::CLASS), monitors)) else {
             let wanted = match monitors {
                 [] => "any monitor".to_owned(),
@@ -34,8 +68,7 @@ impl Mailbox {
             };
             bail!("no mailbox port for {wanted}: are virtio_mmio and virtio_console loaded?");
         };
-        let ports = ports.into_iter();
-        ports.map(|(name, path)| Self::open(name, &path)).collect()
+        Ok(ports)
     }
 
     fn open(monitor: String, path: &Path) -> Result<Self> {
@@ -45,28 +78,37 @@ impl Mailbox {
             }
             opened => opened.with_context(|| format!("cannot open {}", path.display()))?,
         };
-        Ok(Self { monitor, port })
+        Ok(Self::new(monitor, port))
     }
 
     /// Sends one datagram, sleeping until there is room.
     pub fn send(&mut self, message: ToMonitor<'_>) -> Result<()> {
-        let mut buffer: Buffer = [0; _];
-        (self.port.write_all(message.encode(&mut buffer)))
+        self.write(message.encode(&mut [0; _]))
+    }
+
+    /// As [`Self::send`], for any datagram.
+    pub fn write(&mut self, datagram: &[u8]) -> Result<()> {
+        (self.port.write_all(datagram))
             .with_context(|| format!("cannot write to monitor `{}`", self.monitor))
     }
 
     /// Sleeps until a datagram comes. Returns `None` for one that this agent does not understand.
     pub fn receive<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Option<ToAgent<'a>>> {
-        let length = (self.port.read(buffer))
+        Ok(ToAgent::decode(self.read(buffer)?))
+    }
+
+    /// As [`Self::receive`], for any datagram.
+    pub fn read<'a>(&mut self, buffer: &'a mut Buffer) -> Result<&'a [u8]> {
+        let length = (self.incoming.as_ref().unwrap_or(&self.port).read(buffer))
             .with_context(|| format!("cannot read from monitor `{}`", self.monitor))?;
         ensure!(length > 0, "monitor `{}` has hung up", self.monitor);
-        Ok(ToAgent::decode(&buffer[..length]))
+        Ok(&buffer[..length])
     }
 }
 
 impl AsFd for Mailbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.port.as_fd()
+        self.incoming.as_ref().unwrap_or(&self.port).as_fd()
     }
 }
 
@@ -116,7 +158,7 @@ pub mod fake {
         let (near, far) = UnixDatagram::pair().unwrap();
         far.set_read_timeout(Some(DEADLINE)).unwrap();
         let (monitor, port) = ("kernel".into(), OwnedFd::from(near).into());
-        (Mailbox { monitor, port }, Monitor(far, [0; _]))
+        (Mailbox::new(monitor, port), Monitor(far, [0; _]))
     }
 
     impl Monitor {

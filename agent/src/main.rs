@@ -8,10 +8,12 @@ mod domain;
 #[cfg(target_os = "linux")]
 mod init;
 mod mailbox;
+mod policy;
 mod port;
 mod reference;
 mod relay;
 mod serve;
+mod switchboard;
 mod wait;
 
 use std::ffi::OsString;
@@ -28,6 +30,7 @@ Connects this Linux to the monitor that watches it, and to the other domains.
 Usage: bartizan-agent reference [MONITOR]...
        bartizan-agent relay [--proxy ADDRESS:PORT] [MONITOR]...
        bartizan-agent domain COMMAND
+       bartizan-agent policy COMMAND
        bartizan-agent serve
 
 Commands:
@@ -35,6 +38,7 @@ Commands:
              loads: a second request quarantines the device.
   relay      Carry heartbeats between the monitor and the proxy, until killed.
   domain     Lend cores to sandboxes, and manage them: see `bartizan-agent domain --help`.
+  policy     Load a signed policy, and ask about it: see `bartizan-agent policy --help`.
   serve      Name the ports in /dev/bartizan, carry the channels and, in a sandbox, follow
              its cores by hotplug. The generated initramfs starts it.
 
@@ -62,6 +66,7 @@ enum Request {
     Reference(Vec<String>),
     Relay(SocketAddr, Vec<String>),
     Domain(domain::Command),
+    Policy(policy::Command),
     Serve,
 }
 
@@ -77,6 +82,7 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
                     "reference" => Request::Reference(Vec::new()),
                     "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
                     "domain" => Request::Domain(domain::parse(&mut parser)?),
+                    "policy" => Request::Policy(policy::parse(&mut parser)?),
                     "serve" => Request::Serve,
                     other => bail!("there is no command `{other}`"),
                 });
@@ -109,6 +115,10 @@ fn main() -> ExitCode {
         Ok(Request::Reference(monitors)) => reference::run(&monitors),
         Ok(Request::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
         Ok(Request::Domain(command)) => domain::run(command),
+        Ok(Request::Policy(command)) => match policy::run(command) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Ok(Request::Serve) => serve::run(),
         Err(error) => {
             say!("{error}; try `bartizan-agent --help`");

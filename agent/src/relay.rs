@@ -33,7 +33,10 @@ const FAILURES_WORTH_A_WORD: u32 = 5;
 /// The `relay` command. Returns only when a mailbox fails.
 pub fn run(proxy: SocketAddr, monitors: &[String]) -> Result<()> {
     let (failed, failure) = mpsc::channel();
-    for mailbox in Mailbox::open_all(monitors)? {
+    for mut mailbox in Mailbox::open_all(monitors)? {
+        if let Err(error) = mailbox.share() {
+            say!("no policy can be loaded while this relay runs: {error}");
+        }
         let failed = failed.clone();
         thread::spawn(move || {
             let Err(error) = serve(mailbox, proxy, SILENCE);

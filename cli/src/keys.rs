@@ -63,7 +63,7 @@ pub fn generate(directory: &Path) -> Result<Files> {
 }
 
 /// Makes `path` appear whole or not at all. A temporary file has mode 0600 from the start.
-fn create(directory: &Path, path: &Path, contents: &[u8]) -> Result<()> {
+pub(crate) fn create(directory: &Path, path: &Path, contents: &[u8]) -> Result<()> {
     let write = || {
         let mut file = NamedTempFile::new_in(directory)?;
         file.write_all(contents)?;
@@ -73,7 +73,7 @@ fn create(directory: &Path, path: &Path, contents: &[u8]) -> Result<()> {
     let path = path.display();
     write().map(drop).map_err(|error| match error.kind() {
         ErrorKind::AlreadyExists => {
-            anyhow!("{path} exists, and keys are never replaced; name a new folder")
+            anyhow!("{path} exists, and keys are never replaced; choose another name")
         }
         _ => anyhow!("cannot write {path}: {error}"),
     })

@@ -12,9 +12,11 @@ pub mod linux;
 pub mod machine;
 pub mod network;
 pub mod parts;
+pub mod policy;
 pub mod qemu;
 pub mod run;
 pub mod session;
+pub mod signing;
 pub mod toolchain;
 pub mod workspace;
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use bartizan::parts::Sources;
-use bartizan::{card, keys, progress, run};
+use bartizan::{card, keys, policy, progress, run, signing};
 use bartizan_pack::System;
 use clap::Parser;
 
@@ -48,6 +48,12 @@ enum Command {
     },
     /// Make the keys of one device
     Keys(keys::Args),
+    /// Make the keys that sign policies
+    #[command(subcommand)]
+    Key(signing::Command),
+    /// Show, query, compile and sign access-control policies
+    #[command(subcommand)]
+    Policy(policy::Command),
 }
 
 fn main() -> ExitCode {
@@ -86,6 +92,8 @@ fn perform(command: Command) -> Result<ExitCode> {
         }
         Command::Run { system, args } => return run::run(System::load(&system)?, args),
         Command::Keys(args) => keys::run(&args)?,
+        Command::Key(command) => signing::run(command)?,
+        Command::Policy(command) => return policy::run(command),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -63,6 +63,11 @@ impl Limiter {
     /// Milliseconds between records after that.
     pub const PACE: u64 = 500;
 
+    /// One that is ready for a burst.
+    pub const fn new() -> Self {
+        Self { rested: 0 }
+    }
+
     /// Whether a record may pass at `now`, in milliseconds.
     pub fn admit(&mut self, now: u64) -> bool {
         let rested = self.rested.max(now) + Self::PACE;

@@ -117,19 +117,15 @@ classes! {
     }
     /// A channel.
     channel = 4 {
-        /// Receive from it.
-        READ = 0 "read",
-        /// Send on it.
-        WRITE = 1 "write",
+        /// Send and receive.
+        USE = 0 "use",
         /// Ring its doorbell.
-        RING = 2 "ring",
+        RING = 1 "ring",
     }
     /// A domain's console.
     console = 5 {
-        /// Read its output.
-        READ = 0 "read",
-        /// Type on it.
-        WRITE = 1 "write",
+        /// Read it and type on it.
+        USE = 0 "use",
     }
     /// A real device.
     device = 6 {

@@ -17,4 +17,4 @@ pub mod table;
 pub use cache::{Cache, Counters, Label, Vector};
 pub use class::{Class, Permission};
 pub use server::{Bank, Refusal, Server};
-pub use table::{Decision, Name, Table, Type};
+pub use table::{Decision, Masks, Name, Table, Type};

@@ -2,14 +2,14 @@
 //!
 //! A new policy is copied into a spare bank and checked there, with no lock that a miss needs. The
 //! two banks then change places. Each core drops its cache when it next misses or calls
-//! [`Server::refresh`], and a load is over once [`Server::is_current`] holds for every cache.
+//! [`Server::refresh`], and a load is over once every core has done the latter.
 
 use core::mem;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use spin::RelaxStrategy;
 use spin::mutex::TicketMutex;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::audit::Record;
 use crate::cache::{Cache, Key, Label, Vector};
@@ -19,26 +19,20 @@ use crate::table::{self, MAX_BYTES, Name, Table, Type};
 /// How many words are copied between two pauses.
 const STRIDE: usize = 256;
 
-/// Room for one policy.
+/// Room for one policy. It may start with any bytes in it.
+#[derive(FromBytes)]
+#[repr(C)]
 pub struct Bank {
     /// The type of each fixed label, of which there are `labels`.
     types: [Type; Label::FIXED],
     labels: usize,
     served: u64,
+    version: u64,
     length: usize,
     words: [u32; MAX_BYTES / size_of::<u32>()],
 }
 
 impl Bank {
-    /// Holds a policy that denies everything. It is all zeros.
-    pub const EMPTY: Self = Self {
-        types: [Type(0); _],
-        labels: 0,
-        served: 0,
-        length: 0,
-        words: [0; _],
-    };
-
     #[inline(always)]
     fn table(&self) -> Table<'_> {
         Table::new(&self.words[..self.length]).unwrap_or_default()
@@ -75,8 +69,9 @@ pub struct Server<'a, R> {
 }
 
 impl<'a, R: RelaxStrategy> Server<'a, R> {
-    /// A server that denies everything until its first load. The banks start [`Bank::EMPTY`].
+    /// A server that denies everything until its first load.
     pub fn new([active, spare]: &'a mut [Bank; 2]) -> Self {
+        (active.length, active.labels, active.served) = (0, 0, 0);
         Self {
             active: TicketMutex::new(active),
             spare: TicketMutex::new(spare),
@@ -130,6 +125,12 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
         read(bank.table(), self.sequence.load(Ordering::Relaxed))
     }
 
+    /// The version of the policy in force, if one has been loaded.
+    pub fn version(&self) -> Option<u64> {
+        let bank = self.active.lock();
+        (bank.length > 0).then_some(bank.version)
+    }
+
     /// The line for the log, if the policy in force has names for all of these.
     pub fn record(&self, source: Label, target: Label, permission: Permission) -> Option<Record> {
         let bank = self.active.lock();
@@ -144,12 +145,16 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
     pub fn load<'n>(
         &self,
         labels: impl IntoIterator<Item = &'n [u8; Name::MAX]>,
+        version: u64,
         length: usize,
         mut copy: impl FnMut(usize, &mut [u8]),
         mut pause: impl FnMut(),
     ) -> Result<(), Refusal> {
         let mut spare = self.spare.try_lock().ok_or(Refusal::Busy)?;
         let bank = &mut **spare;
+        if self.version().is_some_and(|old| version <= old) {
+            return Err(Refusal::NotNewer);
+        }
         if length > MAX_BYTES || !length.is_multiple_of(size_of::<u32>()) {
             return Err(Refusal::Table(table::Error::Damaged));
         }
@@ -161,9 +166,7 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
 
         let table = Table::new(&bank.words[..bank.length]).map_err(Refusal::Table)?;
         table.verify(&mut pause).map_err(Refusal::Table)?;
-        if self.with_table(|old, sequence| sequence > 0 && table.version() <= old.version()) {
-            return Err(Refusal::NotNewer);
-        }
+        bank.version = version;
         bank.served = table.served_classes();
         bank.labels = 0;
         for (slot, name) in bank.types.iter_mut().zip(labels) {

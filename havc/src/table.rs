@@ -15,7 +15,6 @@
 
 use core::fmt;
 
-use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::class::{Class, Permission};
@@ -71,7 +70,7 @@ impl fmt::Display for Name {
 }
 
 /// A type, by its place in one table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes)]
 pub struct Type(pub u16);
 
 /// The start of a table. Its counts say how long the other parts are.
@@ -84,8 +83,6 @@ pub struct Header {
     pub format: u32,
     /// How many keys, and so how many choices.
     pub keys: u32,
-    /// The policy's own version, which each load must raise.
-    pub version: U64,
     /// How many masks.
     pub masks: u16,
     /// How many types.
@@ -148,7 +145,6 @@ pub enum Error {
 /// A compiled policy.
 #[derive(Clone, Copy, Default)]
 pub struct Table<'a> {
-    version: u64,
     keys: &'a [u32],
     masks: &'a [Masks],
     types: &'a [TypeEntry],
@@ -179,7 +175,6 @@ impl<'a> Table<'a> {
             return Err(Error::Foreign);
         }
         let table = Self {
-            version: header.version.get(),
             keys: take(&mut rest, header.keys as usize)?,
             masks: take(&mut rest, header.masks.into())?,
             types: take(&mut rest, header.types.into())?,
@@ -211,14 +206,9 @@ impl<'a> Table<'a> {
                 i == 0 || types[i - 1].name < types[i].name
             })
             && all(self.classes.len(), &|i| {
-                self.names(Class(i as u8)).is_some()
+                self.permission_names(Class(i as u8)).is_some()
             });
         sound.then_some(()).ok_or(Error::Damaged)
-    }
-
-    /// The policy's own version.
-    pub fn version(&self) -> u64 {
-        self.version
     }
 
     /// How many sources, targets and classes have a rule.
@@ -257,8 +247,22 @@ impl<'a> Table<'a> {
 
     /// The permission of that name.
     pub fn find_permission(&self, class: Class, name: &Name) -> Option<Permission> {
-        let bit = self.names(class)?.iter().position(|other| other == name)?;
+        let bit = self
+            .permission_names(class)?
+            .iter()
+            .position(|other| other == name)?;
         Some(Permission::new(class, bit as u8))
+    }
+
+    /// The name of every type.
+    pub fn type_names(&self) -> impl Iterator<Item = &'a Name> {
+        self.types.iter().map(|entry| &entry.name)
+    }
+
+    /// The name of every class.
+    pub fn class_names(&self) -> impl Iterator<Item = &'a Name> {
+        let names = self.classes.iter().map(|entry| &entry.name);
+        names.filter(|name| **name != Name::NONE)
     }
 
     /// The name of a type.
@@ -269,20 +273,27 @@ impl<'a> Table<'a> {
     /// The names of a permission's class and of the permission.
     pub fn permission_name(&self, of: Permission) -> Option<[&'a Name; 2]> {
         let class = &self.classes.get(usize::from(of.class.0))?.name;
-        Some([class, self.names(of.class)?.get(usize::from(of.bit()))?])
+        Some([
+            class,
+            self.permission_names(of.class)?
+                .get(usize::from(of.bit()))?,
+        ])
     }
 
     /// A bit for each class that guests may be allowed to ask about.
     pub(crate) fn served_classes(&self) -> u64 {
         let served = |index: &usize| {
-            let first = self.names(Class(*index as u8)).and_then(<[_]>::first);
+            let first = self
+                .permission_names(Class(*index as u8))
+                .and_then(<[_]>::first);
             first.is_some_and(|name| name.as_str() == Class::DECIDE)
         };
         let classes = (Class::FIRST_GUEST..self.classes.len()).filter(served);
         classes.fold(0, |bits, index| bits | 1 << index)
     }
 
-    fn names(&self, class: Class) -> Option<&'a [Name]> {
+    /// The names of a class's permissions, by bit.
+    pub fn permission_names(&self, class: Class) -> Option<&'a [Name]> {
         let entry = self.classes.get(usize::from(class.0))?;
         let names = self.permissions.get(entry.first.into()..)?;
         let names = names.get(..entry.count.into())?;

@@ -5,7 +5,7 @@ use bartizan_havc::compile::{Hint, Kind, Policy};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-const START: &str = "class channel class door class channel { read ring } class door { open shut }
+const START: &str = "class channel class door class channel { ring } class door { open shut }
 attribute all; type a_t, all; type b_t; typeattribute b_t all;\n";
 
 #[test]
@@ -27,7 +27,7 @@ fn each_mistake_is_named_and_pointed_at() {
         ("allow a_t b_t:^dor open;", "no class `dor`"),
         ("allow a_t b_t:^core lend;", "does not declare class `core`"),
         ("allow a_t b_t:door ^opn;", "no permission `opn`"),
-        ("allow a_t b_t:channel ^write;", "no permission `write`"),
+        ("allow a_t b_t:channel ^use;", "no permission `use`"),
         (
             "allow a_t b_t:{ door channel } ^open;",
             "class `channel` has no",

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use bartizan_havc::class::{channel, core};
+use bartizan_havc::class::core;
 use bartizan_havc::compile::Policy;
 use bartizan_havc::table::{Error, Header, MAX_BYTES};
 use bartizan_havc::{Bank, Cache, Class, Counters, Label, Name, Permission, Refusal, Type, Vector};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use zerocopy::FromZeros;
 
 struct Yield;
 
@@ -23,7 +24,7 @@ const TYPES: u16 = 24;
 const GUEST: Class = Class(Class::FIRST_GUEST as u8);
 
 fn banks() -> Box<[Bank; 2]> {
-    let banks = Box::from_iter((0..2).map(|_| Bank::EMPTY));
+    let banks = Box::from_iter((0..2).map(|_| Bank::new_zeroed()));
     banks.try_into().ok().unwrap()
 }
 
@@ -32,10 +33,10 @@ fn name(index: u16) -> Name {
 }
 
 /// Loads `bytes`, with `t0`, `t1` and so on as the fixed labels.
-fn load(server: &Server, bytes: &[u8]) -> Result<(), Refusal> {
+fn load(server: &Server, bytes: &[u8], version: u64) -> Result<(), Refusal> {
     let labels = Vec::from_iter((0..TYPES).map(|index| name(index).0));
     let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
-    server.load(&labels, bytes.len(), copy, || ())
+    server.load(&labels, version, bytes.len(), copy, || ())
 }
 
 /// A policy in which the mask that each source has on each target tells `variant`. The variants also
@@ -74,7 +75,7 @@ fn seeded(cases: u32) -> Config {
 fn the_cached_answer_is_the_uncached_one_across_evictions() {
     let (policy, mut banks) = (policy(1), banks());
     let server = Server::new(&mut banks);
-    load(&server, &policy.encode(1)).unwrap();
+    load(&server, policy.bytes(), 1).unwrap();
     proptest!(seeded(8), |(keys in prop::collection::vec((0..TYPES, 0..TYPES), 3000))| {
         for entries in Cache::SIZES {
             let cache = Cache::new(entries).unwrap();
@@ -94,7 +95,7 @@ fn the_cached_answer_is_the_uncached_one_across_evictions() {
 fn keys_that_differ_in_any_one_bit_are_kept_apart() {
     let mut banks = banks();
     let server = Server::new(&mut banks);
-    load(&server, &policy(0).encode(1)).unwrap();
+    load(&server, policy(0).bytes(), 1).unwrap();
     for key in 0..200u64 {
         for bit in 0..40 {
             let cache = Cache::new(32).unwrap();
@@ -112,7 +113,7 @@ fn no_core_gives_a_stale_answer_once_a_racing_load_is_over() {
     const LOADS: u64 = 60;
     let (policies, mut banks) = (Vec::from_iter((0..8).map(policy)), banks());
     let server = Server::new(&mut banks);
-    load(&server, &policies[0].encode(0)).unwrap();
+    load(&server, policies[0].bytes(), 0).unwrap();
     let caches = [32, 256].map(|entries| Cache::new(entries).unwrap());
     let (begun, over, done) = (AtomicU64::new(0), AtomicU64::new(0), AtomicBool::new(false));
     let core = |cache: &Cache| {
@@ -140,7 +141,7 @@ fn no_core_gives_a_stale_answer_once_a_racing_load_is_over() {
         let cores = caches.each_ref().map(|cache| scope.spawn(|| core(cache)));
         for version in 1..=LOADS {
             begun.store(version, Ordering::SeqCst);
-            load(&server, &policies[version as usize % 8].encode(version)).unwrap();
+            load(&server, policies[version as usize % 8].bytes(), version).unwrap();
             while !caches.iter().all(|cache| server.is_current(cache))
                 && !cores.iter().any(|core| core.is_finished())
             {
@@ -157,10 +158,10 @@ fn no_core_gives_a_stale_answer_once_a_racing_load_is_over() {
 fn a_miss_never_mixes_a_new_answer_with_old_ones() {
     let (old, new, mut banks) = (policy(0), policy(1), banks());
     let (server, cache) = (Server::new(&mut banks), Cache::new(256).unwrap());
-    load(&server, &old.encode(1)).unwrap();
+    load(&server, old.bytes(), 1).unwrap();
     let ask = |source| server.lookup(&cache, Label(source), Label(0), GUEST);
     assert_eq!(ask(0), uncached(&old, 0, 0));
-    load(&server, &new.encode(2)).unwrap();
+    load(&server, new.bytes(), 2).unwrap();
     assert!(!server.is_current(&cache));
     assert_eq!(
         [ask(1), ask(0)],
@@ -172,18 +173,19 @@ fn a_miss_never_mixes_a_new_answer_with_old_ones() {
 fn a_refused_policy_leaves_the_old_one_in_force() {
     let (old, new, mut banks) = (policy(0), policy(1), banks());
     let server = Server::new(&mut banks);
-    load(&server, &old.encode(5)).unwrap();
-    let good = new.encode(6);
+    load(&server, old.bytes(), 5).unwrap();
+    let good = new.bytes().to_vec();
     let mut unsorted = good.clone();
     unsorted[size_of::<Header>()..][..8].rotate_left(4);
     let mut wild_choice = good.clone();
     wild_choice[good.len() - 3] = 0xFF;
     let damaged = Refusal::Table(Error::Damaged);
     let partial = Policy::compile("type t0; type t2;").unwrap();
+    for version in [0, 4, 5] {
+        assert_eq!(load(&server, &good, version), Err(Refusal::NotNewer));
+    }
     for (bytes, refusal) in [
-        (new.encode(4), Refusal::NotNewer),
-        (new.encode(5), Refusal::NotNewer),
-        (partial.encode(6), Refusal::MissingType(Label(1))),
+        (partial.bytes().to_vec(), Refusal::MissingType(Label(1))),
         (vec![], Refusal::Table(Error::Foreign)),
         (vec![7; 4096], Refusal::Table(Error::Foreign)),
         (good[..good.len() - 4].to_vec(), damaged),
@@ -193,27 +195,27 @@ fn a_refused_policy_leaves_the_old_one_in_force() {
         (unsorted, damaged),
         (wild_choice, damaged),
     ] {
-        assert_eq!(load(&server, &bytes), Err(refusal));
+        assert_eq!(load(&server, &bytes, 9), Err(refusal));
         let answer = server.lookup(&Cache::new(0).unwrap(), Label(0), Label(2), GUEST);
         assert_eq!(answer, uncached(&old, 0, 2));
     }
-    assert_eq!(load(&server, &good), Ok(()));
+    assert_eq!(load(&server, &good, 6), Ok(()));
 }
 
 #[test]
 fn a_load_holds_up_no_decision_and_shuts_out_another_load() {
     let (old, mut banks) = (policy(0), banks());
     let server = Server::new(&mut banks);
-    load(&server, &old.encode(1)).unwrap();
-    let (bytes, mut pauses) = (policy(1).encode(2), 0);
+    load(&server, old.bytes(), 1).unwrap();
+    let (bytes, mut pauses) = (policy(1).bytes().to_vec(), 0);
     let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
     let pause = || {
         pauses += 1;
-        assert_eq!(load(&server, &bytes), Err(Refusal::Busy));
+        assert_eq!(load(&server, &bytes, 3), Err(Refusal::Busy));
         let answer = server.lookup(&Cache::new(0).unwrap(), Label(0), Label(2), GUEST);
         assert_eq!(answer, uncached(&old, 0, 2));
     };
-    server.load([], bytes.len(), copy, pause).unwrap();
+    server.load([], 2, bytes.len(), copy, pause).unwrap();
     assert!(pauses > bytes.len() / 1024);
 }
 
@@ -225,7 +227,7 @@ fn what_no_policy_names_is_denied() {
         server.lookup(&cache, Label(0), Label(0), GUEST).allowed(),
         0
     );
-    load(&server, &policy(0).encode(0)).unwrap();
+    load(&server, policy(0).bytes(), 0).unwrap();
     server.refresh(&cache);
     for stranger in [
         Label(TYPES),
@@ -244,12 +246,12 @@ fn what_no_policy_names_is_denied() {
 #[test]
 fn each_kind_of_rule_has_its_effect_and_its_line() {
     let mut text = String::from_iter((0..TYPES).map(|index| format!("type t{index};")));
-    text += "class channel class channel { ring write read } permissive t1;
-        allow t0 t2:channel { read write }; auditallow t0 t2:channel { write ring };
-        dontaudit { t0 t1 } t3:channel ring;";
+    text += "class core class core { reclaim switch lend } permissive t1;
+        allow t0 t2:core { lend switch }; auditallow t0 t2:core { switch reclaim };
+        dontaudit { t0 t1 } t3:core reclaim;";
     let mut banks = banks();
     let (server, cache) = (Server::new(&mut banks), Cache::new(32).unwrap());
-    load(&server, &Policy::compile(&text).unwrap().encode(0)).unwrap();
+    load(&server, Policy::compile(&text).unwrap().bytes(), 0).unwrap();
     let outcome = |source, target, permission: Permission| {
         let (source, target) = (Label(source), Label(target));
         let vector = server.lookup(&cache, source, target, permission.class);
@@ -258,29 +260,29 @@ fn each_kind_of_rule_has_its_effect_and_its_line() {
         (vector.allows(permission), line.unwrap_or_default())
     };
     let line = |what, source, end| {
-        format!("avc:  {what} for  scontext=u:r:{source} tcontext=u:r:t2 tclass=channel{end}")
+        format!("avc:  {what} for  scontext=u:r:{source} tcontext=u:r:t2 tclass=core{end}")
     };
-    assert_eq!(outcome(0, 2, channel::READ), (true, String::new()));
+    assert_eq!(outcome(0, 2, core::LEND), (true, String::new()));
     assert_eq!(
-        outcome(0, 2, channel::WRITE),
-        (true, line("granted  { write }", "t0", ""))
+        outcome(0, 2, core::SWITCH),
+        (true, line("granted  { switch }", "t0", ""))
     );
-    let denied = |source, end| line("denied  { ring }", source, end);
+    let denied = |source, end| line("denied  { reclaim }", source, end);
     assert_eq!(
-        outcome(0, 2, channel::RING),
+        outcome(0, 2, core::RECLAIM),
         (false, denied("t0", " permissive=0"))
     );
     assert_eq!(
-        outcome(1, 2, channel::RING),
+        outcome(1, 2, core::RECLAIM),
         (true, denied("t1", " permissive=1"))
     );
-    assert_eq!(outcome(0, 3, channel::RING), (false, String::new()));
-    assert_eq!(outcome(1, 3, channel::RING), (true, String::new()));
+    assert_eq!(outcome(0, 3, core::RECLAIM), (false, String::new()));
+    assert_eq!(outcome(1, 3, core::RECLAIM), (true, String::new()));
 }
 
 #[test]
 fn no_damage_makes_the_server_panic_or_forge_a_line() {
-    let (good, mut banks) = (policy(0).encode(1), banks());
+    let (good, mut banks) = (policy(0).bytes().to_vec(), banks());
     let damage = (
         prop_oneof![0..size_of::<Header>(), 0..good.len()],
         any::<u8>(),
@@ -291,7 +293,7 @@ fn no_damage_makes_the_server_panic_or_forge_a_line() {
         changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
         let mut banks = banks.borrow_mut();
         let server = Server::new(&mut banks);
-        if load(&server, &bytes).is_ok() {
+        if load(&server, &bytes, 1).is_ok() {
             let cache = Cache::new(32).unwrap();
             for index in 0..64 {
                 let (source, class) = (Label::of(Type(index.into())), Class(index / 2));

@@ -1,13 +1,20 @@
 //! The one check that every action of one domain on another passes.
 //!
-//! Such an action takes a [`Permit`], which only [`check`] can make, so forgetting the check does
-//! not compile.
+//! Such an action takes a [`Permit`], which only [`Guard::check`] can make, so forgetting the check
+//! does not compile. The policy decides among the actions that the system makes possible: no rule
+//! gives a domain a channel that it is no end of, or lets any but a monitor load a policy.
 
-use bartizan_abi::image::{System, flag, role};
+use bartizan_abi::image::{System, role};
+use bartizan_havc::class::{channel, console, core, device, domain, memory, security};
+use bartizan_havc::{Cache, Label, Permission, Server};
 
 use crate::ids::DomainId;
+use crate::lock::Yield;
 
-/// What one domain may want to do to another.
+/// The label of the hypervisor itself.
+pub const HYPERVISOR: Label = Label(0);
+
+/// What one domain may want to do to another. Where there is no other, it names itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Have its RAM mapped, read-only.
@@ -24,6 +31,8 @@ pub enum Action {
     Switch,
     /// Take a core from it.
     Reclaim,
+    /// Have it boot, by giving it a core.
+    Start,
     /// Have it boot afresh.
     Restart,
     /// Replace its program.
@@ -34,9 +43,32 @@ pub enum Action {
     UseChannel(usize),
     /// Ring it on the channel with this index.
     Ring(usize),
+    /// Have the registers of the device with this label mapped.
+    MapDevice(Label),
+    /// Replace the policy.
+    LoadPolicy,
+    /// Take lines from the audit log.
+    ReadAudit,
+    /// Read the policy's version and the caches' counters.
+    ReadCounters,
+    /// Ask for decisions in a class that the policy defines for guests.
+    Decide(bartizan_havc::Class),
 }
 
-/// Proof that [`check`] allowed an action on a domain.
+impl Action {
+    /// Whether it is checked only because its subject asked for it. The others are also checked when
+    /// a policy loads or the other side stirs, so their denials are no evidence against the subject.
+    pub fn is_requested(self) -> bool {
+        use Action::*;
+        !matches!(
+            self,
+            ReadMemory | Notify | UseConsole | UseChannel(_) | MapDevice(_)
+        )
+    }
+}
+
+/// Proof that [`Guard::check`] allowed an action on a domain. A policy that loads waits for every
+/// core to take a kick, so a permit must not be kept across a pause.
 #[derive(Debug)]
 pub struct Permit {
     object: DomainId,
@@ -49,61 +81,167 @@ impl Permit {
     }
 }
 
-/// Decides whether `subject` may do `action` to `object`.
-pub fn check(
-    system: &System,
-    subject: DomainId,
-    action: Action,
-    object: DomainId,
-) -> Option<Permit> {
-    let (actor, target) = (
-        system.domains.get(subject.index())?,
-        system.domains.get(object.index())?,
-    );
-    let watches = actor.role == role::MONITOR && actor.watch as usize == object.index();
-    let manages = actor.role == role::BASE;
-    let allowed = match action {
-        Action::ReadMemory | Action::Message => watches,
-        Action::ReadStatus => watches || manages || subject == object,
-        Action::Notify => target.role == role::MONITOR && target.watch as usize == subject.index(),
-        Action::Lend | Action::Switch | Action::Reclaim | Action::Restart | Action::Load => {
-            manages && target.is_sandbox()
+/// A decision that the policy wants logged.
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    /// Who acts.
+    pub source: Label,
+    /// What is acted on.
+    pub target: Label,
+    /// How.
+    pub permission: Permission,
+    /// The subject asked for the action, and was refused.
+    pub is_offence: bool,
+}
+
+/// A system and the policy in force, as one core sees them.
+#[derive(Clone, Copy)]
+pub struct Guard<'a, 'banks> {
+    /// The system.
+    pub system: &'a System,
+    /// The policy.
+    pub server: &'a Server<'banks, Yield>,
+    /// That core's cache.
+    pub cache: &'a Cache,
+}
+
+impl Guard<'_, '_> {
+    /// Decides whether `subject` may do `action` to `object`.
+    #[inline(always)]
+    pub fn check(
+        self,
+        subject: DomainId,
+        action: Action,
+        object: DomainId,
+        log: impl FnOnce(Event),
+    ) -> Option<Permit> {
+        let (target, permission) = self.question(subject, action, object)?;
+        let source = self.label(subject);
+        let vector = self
+            .server
+            .lookup(self.cache, source, target, permission.class);
+        if vector.logs(permission) {
+            log(Event {
+                source,
+                target,
+                permission,
+                is_offence: !vector.allows(permission) && action.is_requested(),
+            });
         }
-        Action::UseConsole => manages && target.flags & flag::ATTACHABLE != 0,
-        Action::UseChannel(index) | Action::Ring(index) => {
-            let channel = system.channels.get(index)?;
-            channel.end_of(subject.index())? != channel.end_of(object.index())?
+        vector.allows(permission).then_some(Permit { object })
+    }
+
+    fn label(self, domain: DomainId) -> Label {
+        Label(self.system.policy.domains[domain.index()].into())
+    }
+
+    /// What to ask the policy, if the action is possible at all.
+    #[inline(always)]
+    fn question(
+        self,
+        subject: DomainId,
+        action: Action,
+        object: DomainId,
+    ) -> Option<(Label, Permission)> {
+        let config = |id: DomainId| self.system.domains.get(id.index());
+        let monitor = |id| config(id).filter(|config| config.role == role::MONITOR);
+        let watches =
+            |id, other: DomainId| (monitor(id)?.watch as usize == other.index()).then_some(());
+        let of_object = |permission| config(object).map(|_| (self.label(object), permission));
+        let of_channel = |index: usize, permission| {
+            let ends = self
+                .system
+                .channels
+                .get(index)?
+                .ends
+                .map(|end| end.domain as usize);
+            let pair = [subject.index(), object.index()];
+            let label = Label(self.system.policy.channels[index].into());
+            (ends == pair || ends == [pair[1], pair[0]]).then_some((label, permission))
+        };
+        match action {
+            Action::ReadMemory => watches(subject, object).and(of_object(memory::READ)),
+            Action::Message => watches(subject, object).and(of_object(domain::MESSAGE)),
+            Action::Notify => watches(object, subject).and(of_object(domain::NOTIFY)),
+            Action::ReadStatus => of_object(domain::STATUS),
+            Action::Lend => of_object(core::LEND),
+            Action::Switch => of_object(core::SWITCH),
+            Action::Reclaim => of_object(core::RECLAIM),
+            Action::Start => of_object(domain::START),
+            Action::Restart => of_object(domain::RESTART),
+            Action::Load => of_object(domain::LOAD),
+            Action::UseConsole => of_object(console::USE),
+            Action::UseChannel(index) => of_channel(index, channel::USE),
+            Action::Ring(index) => of_channel(index, channel::RING),
+            Action::MapDevice(label) => Some((label, device::MAP)),
+            // Only a monitor's runtime verifies signatures and tells the proxy.
+            Action::LoadPolicy => monitor(subject).map(|_| (HYPERVISOR, security::LOAD_POLICY)),
+            Action::ReadAudit => monitor(subject).map(|_| (HYPERVISOR, security::READ_AUDIT)),
+            Action::ReadCounters => Some((HYPERVISOR, security::STATUS)),
+            Action::Decide(class) => self
+                .cache
+                .serves(class)
+                .then_some((HYPERVISOR, class.decide())),
         }
-    };
-    allowed.then_some(Permit { object })
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use bartizan_abi::image::Channel;
+    use bartizan_havc::compile::Policy;
+    use bartizan_havc::{Bank, Class, Name};
+    use zerocopy::FromZeros;
+
     use super::*;
     use crate::testing::watched_system;
 
     #[test]
-    fn each_action_is_allowed_only_to_the_domain_whose_role_needs_it() {
+    fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
         let mut system = watched_system();
         // A `watch` means nothing without the role.
         let mut pretender = system.domains[1];
         pretender.role = role::GUEST;
-        pretender.cores = zerocopy::FromZeros::new_zeroed();
         system.domains.push(pretender).unwrap();
+        let mut channel = Channel::new_zeroed();
+        channel.ends[1].domain = 2;
+        system.channels.push(channel).unwrap();
 
+        let text = "class door class door { open } type t; permissive t;";
+        let (policy, label) = (Policy::compile(text).unwrap(), Name::new("t").unwrap());
+        let (bytes, mut banks) = (policy.bytes(), vec![Bank::new_zeroed(), Bank::new_zeroed()]);
+        let (server, cache) = (
+            Server::new(banks.first_chunk_mut().unwrap()),
+            Cache::new(32).unwrap(),
+        );
+        let copy = |at, into: &mut [u8]| into.copy_from_slice(&bytes[at..][..into.len()]);
+        server
+            .load([&label.0], 0, bytes.len(), copy, || ())
+            .unwrap();
+        server.refresh(&cache);
+
+        let (system, server, cache) = (&system, &server, &cache);
+        let guard = Guard {
+            system,
+            server,
+            cache,
+        };
         let allowed = |action| {
             let pairs = DomainId::all(4).flat_map(|s| DomainId::all(4).map(move |o| (s, o)));
-            pairs
-                .filter(|&(s, o)| check(&system, s, action, o).is_some())
-                .map(|(s, o)| (s.index(), o.index()))
-                .collect::<Vec<_>>()
+            let pairs = pairs.filter(|&(s, o)| guard.check(s, action, o, drop).is_some());
+            Vec::from_iter(pairs.map(|(s, o)| (s.index(), o.index())))
         };
         for action in [Action::ReadMemory, Action::Message] {
             assert_eq!(allowed(action), [(1, 0)]);
         }
         assert_eq!(allowed(Action::Notify), [(0, 1)]);
-        assert_eq!(allowed(Action::Lend), [(0, 2)]);
-        assert_eq!(allowed(Action::UseConsole), []);
+        assert_eq!(allowed(Action::Ring(0)), [(0, 2), (2, 0)]);
+        assert_eq!(allowed(Action::UseChannel(1)), []);
+        for action in [Action::LoadPolicy, Action::ReadAudit] {
+            assert_eq!(allowed(action), [(1, 0), (1, 1), (1, 2), (1, 3)]);
+        }
+        for class in [0, Class::FIRST_GUEST as u8, u8::MAX] {
+            assert_eq!(allowed(Action::Decide(Class(class))), []);
+        }
     }
 }

@@ -36,6 +36,7 @@ pub fn seeded(cases: u32) -> Config {
 pub fn watched_system() -> System {
     let mut system = System::new_zeroed();
     (system.magic, system.version, system.cores) = (MAGIC, VERSION, 2);
+    system.policy.memory = Span::new(15 << 20, 1 << 20);
     for (index, name) in [*b"base", *b"eyes"].into_iter().enumerate() {
         let start = (16 + 2 * index as u64) << 20;
         let mut domain = Domain::empty();

@@ -95,19 +95,19 @@ pub fn validate<'a>(
             return Err(Refusal::NoSmmu(domain.name()));
         }
     }
-    for (index, channel) in system.channels.iter().enumerate() {
-        require(channel.name(), channel.memory)?;
-        let earlier = system.channels[..index]
-            .iter()
-            .map(|earlier| earlier.memory);
+    for (index, (name, memory)) in common_memory(system).enumerate() {
+        require(name, memory)?;
+        let earlier = common_memory(system)
+            .take(index)
+            .map(|(_, earlier)| earlier);
         let mut others = system
             .domains
             .iter()
             .flat_map(claims)
             .chain(earlier)
             .chain([image]);
-        if others.any(|span| span.overlaps(channel.memory)) {
-            return Err(Refusal::Shared(channel.name()));
+        if others.any(|span| span.overlaps(memory)) {
+            return Err(Refusal::Shared(name));
         }
     }
     Ok(())
@@ -115,8 +115,17 @@ pub fn validate<'a>(
 
 /// The RAM that EL2 writes.
 pub fn all_memory(system: &System) -> impl Iterator<Item = Span> {
-    let channels = system.channels.iter().map(|channel| channel.memory);
-    system.domains.iter().flat_map(memory).chain(channels)
+    let common = common_memory(system).map(|(_, memory)| memory);
+    system.domains.iter().flat_map(memory).chain(common)
+}
+
+/// The RAM that is no one domain's, with what it is for.
+fn common_memory(system: &System) -> impl Iterator<Item = (&str, Span)> {
+    let channels = system
+        .channels
+        .iter()
+        .map(|channel| (channel.name(), channel.memory));
+    channels.chain([("the policy", system.policy.memory)])
 }
 
 fn memory(domain: &Domain) -> impl Iterator<Item = Span> {

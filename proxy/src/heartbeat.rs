@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bartizan_abi::mailbox::Frame;
+use bartizan_abi::policy::AUDIT_REPORT;
 use bartizan_abi::wire::{Nonce, Report, Request};
 use bartizan_link::{Channel, Responder};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -181,7 +182,15 @@ impl Session {
     ) -> Result<Option<Event>, Offence> {
         let mut message = [0; _];
         let message = self.channel.open(framed(frame), &mut message);
-        match Report::decode(message.or(Err(Offence::Forged))?).ok_or(Offence::Malformed)? {
+        let message = message.or(Err(Offence::Forged))?;
+        if let [AUDIT_REPORT, lines @ ..] = message {
+            let lines = lines
+                .split(|&byte| byte == b'\n')
+                .filter(|line| !line.is_empty());
+            lines.for_each(|line| log(line.escape_ascii()));
+            return Ok(None);
+        }
+        match Report::decode(message).ok_or(Offence::Malformed)? {
             Report::Reply(nonce, status) => match open.take() {
                 Some((sent, asked)) if sent == nonce => Ok(Some(Event::Reply { asked, status })),
                 _ => Err(Offence::WrongNonce),

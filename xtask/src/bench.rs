@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: runs benchmarks, and prints their figures beside their targets.
 
 mod exits;
+mod havc;
 mod linux_exits;
 mod scaling;
 
@@ -27,6 +28,8 @@ enum Benchmark {
     LinuxExits,
     /// Moving a core between domains
     Scaling,
+    /// Instructions for an access check, and the caches' hit rates
+    Havc,
 }
 
 /// One result.
@@ -69,6 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Exits => exits::measure()?,
             Benchmark::LinuxExits => linux_exits::measure()?,
             Benchmark::Scaling => scaling::measure()?,
+            Benchmark::Havc => havc::measure()?,
         };
         if !args.json {
             for alike in figures.chunk_by(|one, next| one.unit == next.unit) {

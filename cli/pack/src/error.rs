@@ -82,9 +82,9 @@ impl Error {
         self
     }
 
-    /// Names the file that the places are in.
+    /// Names the file that the places are in, unless that is known to be another.
     pub(crate) fn within(mut self, source: &Arc<Source>) -> Self {
-        self.0.source = Some(Arc::clone(source));
+        self.0.source.get_or_insert_with(|| Arc::clone(source));
         self
     }
 

@@ -8,6 +8,7 @@ use bartizan_abi::image::{
     self as abi, Header, Load, Loads, MAGIC, MAX_FOOTPRINT, NO_DOMAIN, PAGE, Span, TRAILER,
     VERSION, flag, role,
 };
+use bartizan_abi::policy::MAX_TABLE;
 use dtoolkit::model::DeviceTree;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -107,7 +108,8 @@ impl Image {
     }
 }
 
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// Writes a file so that `path` holds what it held before or all of `bytes`.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     // Renaming over a link or a device would replace it, and leave what it leads to as it was.
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
@@ -183,6 +185,9 @@ impl System {
             let pushed = system.channels.push(channel);
             pushed.expect("the channels were counted");
         }
+
+        let table = image.append(self.policy().bytes());
+        system.policy = self.access.describe(self, table);
 
         let size = (image.bytes.len() + TRAILER.len()).next_multiple_of(PAGE as usize);
         image.bytes.resize(size - TRAILER.len(), 0);
@@ -436,5 +441,6 @@ pub(crate) fn estimate(domains: &[Domain]) -> u64 {
         .iter()
         .map(|d| d.guest().map_or(MONITOR, files))
         .sum();
-    (MAX_FOOTPRINT + size_of::<abi::System>() as u64 + files).next_multiple_of(2 * MIB)
+    (MAX_FOOTPRINT + (size_of::<abi::System>() + MAX_TABLE) as u64 + files)
+        .next_multiple_of(2 * MIB)
 }

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use bartizan_abi::image::{self, Banks, MAX_FOOTPRINT, Mapping, PAGE, Span};
 use bartizan_abi::machine;
+use bartizan_abi::policy::Settings;
 use zerocopy::FromZeros;
 
 use crate::channel::Channel;
@@ -31,6 +32,8 @@ pub struct Layout {
     pub domains: Vec<Placement>,
     /// The memory of each of [`System::channels`](crate::System::channels).
     pub channels: Vec<Span>,
+    /// Where the hypervisor keeps its policies.
+    pub policy: Span,
     /// How many bytes nothing is expected to need.
     pub free: u64,
 }
@@ -96,17 +99,26 @@ impl Layout {
                 })?;
         }
 
+        let policy = planner
+            .space
+            .take(Settings::MEMORY, PAGE, ANYWHERE)
+            .ok_or_else(|| {
+                let error = error!("no memory is left for the hypervisor's policy");
+                planner.suggest_more(error.at(&domains[0].memory_place))
+            })?;
+
         let taken = placements.iter().flat_map(|placement| {
             let ram = placement.ram.iter().map(|bank| bank.host);
             ram.chain([placement.tables, placement.downloads])
         });
-        let taken = taken.chain(shared.iter().copied());
+        let taken = taken.chain(shared.iter().copied()).chain([policy]);
         let taken = taken.filter(|span| span.size > 0).map(|span| span.start);
         Ok(Self {
             hypervisor: Span::new(start, MAX_FOOTPRINT),
             image: Span::new(start, taken.fold(first_bank.end(), u64::min) - start),
             domains: placements,
             channels: shared,
+            policy,
             free: planner.space.total(),
         })
     }

@@ -15,8 +15,10 @@ mod error;
 mod image;
 mod layout;
 mod monitor;
+mod policy;
 mod qemu;
 mod read;
+mod signing;
 mod space;
 mod summary;
 mod system;
@@ -30,8 +32,10 @@ pub use board::{Board, Device};
 pub use boot::Contents;
 pub use channel::Channel;
 pub use error::Error;
-pub use image::{Image, InitramfsRequest, Parts};
+pub use image::{Image, InitramfsRequest, Parts, replace};
 pub use layout::{Layout, Placement};
+pub use policy::{Policy, Ruling};
+pub use signing::SecretKey;
 pub use system::{Domain, Monitor, Role, Sandbox, System};
 
 #[cfg(test)]

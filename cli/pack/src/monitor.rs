@@ -98,6 +98,11 @@ pub(crate) fn brief(
     let size = settings.len() as u64;
     let error = match Config::new(system.gic(), period, watched.banks(), size, workspace) {
         Some(config) if config.workspace.end() - RAM <= domain.memory => {
+            let config = Config {
+                policy_key: system.policy_key().unwrap_or_default(),
+                policy_version: system.policy_version(),
+                ..config
+            };
             return Ok(Briefing { config, settings });
         }
         Some(config) => error!("monitor `{}` has too little memory", domain.name)

@@ -32,7 +32,9 @@ impl Display for System {
         let mut domains = self.domains.iter().zip(&self.layout.domains);
         domains.try_for_each(|(domain, placement)| self.summarise(f, domain, placement))?;
         let mut channels = self.describe_channels().zip(&self.channels);
-        channels.try_for_each(|(channel, asked)| self.summarise_channel(f, &channel, asked.size))
+        channels
+            .try_for_each(|(channel, asked)| self.summarise_channel(f, &channel, asked.size))?;
+        self.summarise_policy(f)
     }
 }
 
@@ -115,6 +117,25 @@ impl System {
             }
         }
         Ok(())
+    }
+
+    fn summarise_policy(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let access = &self.access;
+        write!(f, "\n\npolicy")?;
+        match access.is_derived {
+            true => row(f, "rules", "the least that this system needs"),
+            false => row(f, "rules", access.policy.path().display()),
+        }?;
+        match access.key {
+            None => row(f, "loading", "none: there is no key"),
+            Some(_) => row(
+                f,
+                "loading",
+                format!("signed, above version {}", access.version),
+            ),
+        }?;
+        let denied = self.denied_by(&access.policy).unwrap_or_default();
+        denied.iter().try_for_each(|need| row(f, "denies", need))
     }
 
     fn summarise_channel(

@@ -11,6 +11,7 @@ use crate::channel::Channel;
 use crate::elf::Elf;
 use crate::error::{Place, Result, Source, error};
 use crate::layout::Layout;
+use crate::policy::AccessControl;
 use crate::program::Program;
 use crate::{boot, devices, read, vendor};
 
@@ -20,6 +21,7 @@ pub struct System {
     pub(crate) hardware: Hardware,
     pub(crate) domains: Vec<Domain>,
     pub(crate) channels: Vec<Channel>,
+    pub(crate) access: AccessControl,
     pub(crate) layout: Layout,
     pub(crate) boot_loader: BootLoader,
 }
@@ -180,6 +182,7 @@ impl System {
                 source: Arc::clone(&source),
                 layout: Layout::new(&hardware, &domains, &channels)?,
                 boot_loader: read::boot_loader(&hardware, &source)?,
+                access: read::access_control(&source, &domains, &channels)?,
                 hardware,
                 domains,
                 channels,

@@ -10,6 +10,7 @@
 mod call;
 mod channel;
 pub mod control;
+mod policy;
 
 pub use bartizan_abi as abi;
 pub use channel::{Channel, NotAChannel};

@@ -77,7 +77,6 @@ pub fn emit(policy: &Resolved) -> Result<Vec<u32>> {
         magic: table::MAGIC,
         format: table::FORMAT,
         keys: keys.len() as u32,
-        version: 0.into(),
         masks: masks.len() as u16,
         types: types.len() as u16,
         classes: classes.len() as u16,

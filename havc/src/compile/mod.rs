@@ -11,10 +11,10 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::ops::Range;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::class::{Class, Permission};
-use crate::table::{Header, Table, Type};
+use crate::table::{Table, Type};
 
 /// A range of bytes in a policy's text.
 pub type Place = Range<usize>;
@@ -112,7 +112,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Compiles `text`. The table's version is 0.
+    /// Compiles `text`.
     pub fn compile(text: &str) -> Result<Self> {
         let resolved = resolve::resolve(&parse::parse(text)?)?;
         let words = emit::emit(&resolved)?;
@@ -126,12 +126,9 @@ impl Policy {
         Table::new(&self.words).expect("the compiler made it")
     }
 
-    /// The table, to store, with `version` as the policy's own.
-    pub fn encode(&self, version: u64) -> Vec<u8> {
-        let mut words = self.words.clone();
-        let (header, _) = Header::mut_from_prefix(words.as_mut_bytes()).expect("it has a header");
-        header.version = version.into();
-        words.as_bytes().to_vec()
+    /// The table, to store.
+    pub fn bytes(&self) -> &[u8] {
+        self.words.as_bytes()
     }
 
     /// Every rule that speaks of an action, in the order of the text.

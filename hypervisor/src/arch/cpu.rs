@@ -132,6 +132,14 @@ pub fn forget_mapping(domain: DomainId, address: u64) {
     complete_writes();
 }
 
+/// Drops every core's cached translations for every domain.
+pub fn forget_all_mappings() {
+    dsb(ISH);
+    // SAFETY: dropping guests' TLB entries changes no translation.
+    unsafe { asm!("tlbi alle1is", options(nostack)) };
+    complete_writes();
+}
+
 /// Drops this core's cached translations and instructions for its current domain.
 pub fn forget_guest_locally() {
     // SAFETY: neither cache holds anything that memory does not.

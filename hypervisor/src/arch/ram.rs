@@ -1,10 +1,11 @@
 //! Memory outside the boot image, which is no Rust object: domains' RAM and their table pools.
 
 use core::arch::asm;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use aarch64_cpu::asm::barrier::{SY, dsb};
 use bartizan_abi::image::{PAGE, Span};
+use bartizan_havc::Bank;
 
 use super::boot::image_span;
 use crate::ids::PhysAddr;
@@ -91,4 +92,17 @@ pub fn table_pool(pool: Span) -> &'static [AtomicU64] {
     unsafe {
         core::slice::from_raw_parts(foreign(pool.start, size).cast(), size / size_of::<u64>())
     }
+}
+
+/// The memory for policies, if it is large enough. Only the first call gets it.
+pub fn policy_banks(memory: Span) -> Option<&'static mut [Bank; 2]> {
+    static TAKEN: AtomicBool = AtomicBool::new(false);
+    let banks = foreign(memory.start, memory.size as usize).cast::<[Bank; 2]>();
+    let fits = banks.is_aligned() && memory.size as usize >= size_of::<[Bank; 2]>();
+    if !fits || TAKEN.swap(true, Ordering::Relaxed) {
+        return None;
+    }
+    // SAFETY: the memory is foreign, aligned and large enough, `validate` has seen that nothing else
+    // uses it, this is the only reference to it, and a `Bank` is `FromBytes`.
+    unsafe { banks.as_mut() }
 }

@@ -9,7 +9,7 @@ use super::Voice;
 const CAPACITY: usize = 8192;
 /// Kept free for the hypervisor's remarks, so that a flood cannot hide a fault report.
 const RESERVE: usize = 1024;
-const REMARK: usize = 200;
+const REMARK: usize = 240;
 /// How much a driver may write once it has been told that there is room.
 const BURST: usize = 64;
 

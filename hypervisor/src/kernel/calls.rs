@@ -3,6 +3,7 @@
 use core::sync::atomic::{Ordering, fence};
 
 use bartizan_abi::call::{self, Error, MAILBOX_MESSAGE_MAX};
+use bartizan_abi::policy;
 
 use super::Board;
 use super::domain::Domain;
@@ -34,11 +35,21 @@ impl<B: Board> Runner<'_, B> {
             call::TAKE_ALARM => self.take_alarm(),
             call::CHANNEL_RING => self.ring(first as usize).map(|()| 0).ok_or(Error::Denied),
             call::CONTROL => self.control_call(&mut self.buffer(), GuestAddr(first), second, third),
+            policy::TAKE_AUDIT => self.take_audit(GuestAddr(first)),
+            policy::LOAD => {
+                let result = self.load_policy(GuestAddr(first), second, third);
+                self.finish_call(result);
+                return self.core.carry_on();
+            }
             _ => Ok(self.psci(function, arguments)? as u64),
         };
+        self.finish_call(result);
+        Ok(())
+    }
+
+    fn finish_call(&mut self, result: Result<u64, Error>) {
         self.registers
             .set(0, result.unwrap_or_else(|error| error as i64 as u64));
-        Ok(())
     }
 
     fn psci(&mut self, function: u32, arguments: [u64; 3]) -> Flow<i64> {
@@ -72,7 +83,7 @@ impl<B: Board> Runner<'_, B> {
 
     fn watched(&self, action: Action) -> Result<&'static Domain, Error> {
         let id = DomainId::new(self.domain.config.watch as usize);
-        id.and_then(|id| self.core.kernel.reach(self.domain, action, id))
+        id.and_then(|id| self.core.kernel.reach(B::GIC, self.domain, action, id))
             .ok_or(Error::Denied)
     }
 

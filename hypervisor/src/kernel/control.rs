@@ -1,8 +1,8 @@
 //! A domain's [control requests](bartizan_abi::control), from its port or from a call.
 
-use bartizan_abi::control::{self, Refusal, Reply, Request, Status, operation};
+use bartizan_abi::control::{self, Refusal, Reply, Request, Status, operation, state};
 use bartizan_domain_scaler::{Scaler, Wake};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Board;
 use super::domain::Domain;
@@ -15,6 +15,13 @@ use crate::arch::ram::Ram;
 use crate::devices::ports::Port;
 use crate::download::program_room;
 use crate::ids::{CoreId, CoreSet, DomainId};
+
+/// What follows a reply's header.
+pub type Data = heapless::Vec<u8, 256>;
+
+pub fn data<T: IntoBytes + Immutable>(value: T) -> Data {
+    Data::from_slice(value.as_bytes()).expect("every reply fits")
+}
 
 impl<B: Board> Runner<'_, B> {
     /// Carries out the request in the first `length` bytes of `message`, puts the reply in its place,
@@ -35,16 +42,12 @@ impl<B: Board> Runner<'_, B> {
         };
         let (header, rest) = message.split_at_mut(size_of::<Reply>());
         header.copy_from_slice(reply.as_bytes());
-        let data = result
-            .as_ref()
-            .ok()
-            .and_then(Option::as_ref)
-            .map_or(&[][..], Status::as_bytes);
+        let data = result.as_deref().unwrap_or_default();
         rest[..data.len()].copy_from_slice(data);
         header.len() + data.len()
     }
 
-    fn carry_out(&self, request: &Request, data: &[u8]) -> Result<Option<Status>, Refusal> {
+    fn carry_out(&self, request: &Request, body: &[u8]) -> Result<Data, Refusal> {
         if request.version != control::VERSION {
             return Err(Refusal::Unsupported);
         }
@@ -52,19 +55,16 @@ impl<B: Board> Runner<'_, B> {
         let object = |action| self.object(request.domain, action);
         let core = CoreId::new(request.core as usize).ok_or(Refusal::NotLendable);
         match request.operation {
-            operation::STATUS => return Ok(Some(self.status(object(Action::ReadStatus)?))),
+            operation::STATUS => return Ok(data(self.status(object(Action::ReadStatus)?))),
             operation::LEND if request.argument == control::REHEARSE => {
                 let to = object(Action::Lend)?;
-                self.core
-                    .kernel
-                    .scaler
-                    .lock()
-                    .can_lend(base, core?, to.id)?;
+                let scaler = self.core.kernel.scaler.lock();
+                scaler.can_lend(base, core?, self.taker(&scaler, to)?)?;
             }
             operation::LEND if request.argument != 0 => return Err(Refusal::Malformed),
             operation::LEND => {
                 let to = object(Action::Lend)?;
-                self.change(|scaler| scaler.lend(base, core?, to.id))?;
+                self.change(|scaler| scaler.lend(base, core?, self.taker(scaler, to)?))?;
                 self.announce_cores(to);
             }
             operation::SWITCH => {
@@ -77,7 +77,7 @@ impl<B: Board> Runner<'_, B> {
                             Refusal::NotASandbox => Refusal::NotLent,
                             other => other,
                         })?;
-                self.change(|scaler| scaler.switch(base, core, from.id, to.id))?;
+                self.change(|scaler| scaler.switch(base, core, from.id, self.taker(scaler, to)?))?;
                 [from, to]
                     .into_iter()
                     .for_each(|sandbox| self.announce_cores(sandbox));
@@ -97,12 +97,12 @@ impl<B: Board> Runner<'_, B> {
                 sandbox
                     .store
                     .lock()
-                    .receive(sandbox.config, &Ram, request.argument, data)?;
+                    .receive(sandbox.config, &Ram, request.argument, body)?;
             }
-            operation::INSTALL => self.install(object(Action::Load)?, request.argument, data)?,
-            _ => return Err(Refusal::Unsupported),
+            operation::INSTALL => self.install(object(Action::Load)?, request.argument, body)?,
+            other => return self.policy_request(other, body),
         }
-        Ok(None)
+        Ok(Data::new())
     }
 
     /// The domain that a request names, if the caller may do `action` to it.
@@ -117,10 +117,24 @@ impl<B: Board> Runner<'_, B> {
         let (id, config) = DomainId::new(index)
             .zip(config)
             .ok_or(Refusal::NoSuchDomain)?;
-        if action != Action::ReadStatus && self.domain.is_base() && !config.is_sandbox() {
-            return Err(Refusal::NotASandbox);
+        match action {
+            Action::ReadStatus if id == self.domain.id => return Ok(self.domain),
+            Action::ReadStatus => {}
+            _ if config.is_sandbox() => {}
+            _ if self.domain.is_base() => return Err(Refusal::NotASandbox),
+            _ => return Err(Refusal::Denied),
         }
-        kernel.reach(self.domain, action, id).ok_or(Refusal::Denied)
+        kernel
+            .reach(B::GIC, self.domain, action, id)
+            .ok_or(Refusal::Denied)
+    }
+
+    /// A sandbox that is to get a core. If that would boot it, the caller must be allowed to start it.
+    fn taker(&self, scaler: &Scaler, sandbox: &Domain) -> Result<DomainId, Refusal> {
+        match scaler.state(sandbox.id) {
+            state::RUNNING | state::SUSPENDED => Ok(sandbox.id),
+            _ => Ok(self.object(sandbox.id.index() as u32, Action::Start)?.id),
+        }
     }
 
     fn change(

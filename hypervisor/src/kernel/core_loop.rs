@@ -165,6 +165,9 @@ impl<B: Board> Core<B> {
             cores.load(Ordering::Relaxed) & own != 0 && cores.fetch_and(!own, Ordering::AcqRel) != 0
         };
         take(&self.kernel.unanswered);
+        if take(&self.kernel.policy.stale) {
+            self.kernel.policy.refresh();
+        }
         if take(&self.kernel.woken) && self.domain.is_some() {
             let scaler = self.kernel.scaler.lock();
             self.evicted |= scaler.must_leave(self.id);

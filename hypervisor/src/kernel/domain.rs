@@ -152,7 +152,7 @@ impl Domain {
     pub fn ring_monitor(&self, kernel: &Kernel, gic: &impl Gic) {
         if let Some(monitor) = self
             .monitor
-            .and_then(|id| kernel.reach(self, Action::Notify, id))
+            .and_then(|id| kernel.reach(gic, self, Action::Notify, id))
         {
             monitor.signal(gic, Signal::Doorbell);
         }

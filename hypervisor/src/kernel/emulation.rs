@@ -237,7 +237,9 @@ impl<B: Board> Runner<'_, B> {
         let (id, kernel) = (self.domain.id, self.core.kernel);
         for reader in kernel.domains() {
             if let Some(port) = reader.port(Port::Console(id))
-                && kernel.reach(reader, Action::UseConsole, id).is_some()
+                && kernel
+                    .reach(B::GIC, reader, Action::UseConsole, id)
+                    .is_some()
             {
                 reader.signal(B::GIC, Signal::Port(port));
             }

@@ -6,8 +6,8 @@ use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::flag;
 use bartizan_domain_scaler::Halt;
 
-use super::Board;
 use super::runner::{Flow, Leave, Runner};
+use super::{Board, spaces};
 use crate::arch::cpu;
 use crate::ids::GuestAddr;
 use crate::syndrome::{Syndrome, class};
@@ -32,6 +32,9 @@ impl<B: Board> Runner<'_, B> {
             Some(Attributes::GUEST_DEVICE) if is_data && syndrome.has_page() => return Ok(()),
             Some(_) => "without permission",
             None if self.place(address).is_some() => "that cannot be emulated",
+            None if spaces::is_shared(self.core.kernel, self.domain, address) => {
+                "that the policy denies"
+            }
             None => "outside the domain",
         };
         Err(self.fault(format_args!("{syndrome} {why}"), address))

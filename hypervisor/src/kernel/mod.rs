@@ -5,8 +5,10 @@
 //! things of each other by changing shared state and sending a kick.
 //!
 //! Locks nest in this order only: ports, a UART, then an outbox or a distributor; and a download
-//! store, then the scaler.
+//! store, then the scaler. Any of those may be held around a check, which takes an audit log and then
+//! the policy, alarms or an outbox; so an outbox never is.
 
+mod audit;
 mod board;
 mod calls;
 mod control;
@@ -14,6 +16,7 @@ mod core_loop;
 mod domain;
 mod emulation;
 mod faults;
+mod policy;
 mod reboot;
 mod runner;
 mod service;
@@ -32,9 +35,10 @@ use spin::once::Once;
 
 pub use self::board::Board;
 use self::domain::Domain;
+use self::policy::Policy;
 pub use self::runner::quick_interrupt;
 pub use self::start::{first_core, other_core, panic};
-use crate::access::{self, Action, Permit};
+use crate::access::Action;
 use crate::arch::boot::Packed;
 use crate::features::IdRegisters;
 use crate::firmware::Firmware;
@@ -52,6 +56,7 @@ struct Kernel {
     /// The first core's. All cores are alike.
     real_features: IdRegisters,
     shown_features: Option<IdRegisters>,
+    policy: Policy,
     scaler: Lock<Scaler>,
     /// A bit for each core that has to ask the scaler again.
     woken: AtomicU8,
@@ -81,9 +86,15 @@ impl Kernel {
     }
 
     /// The `object` of an action, if `subject` may do that to it.
-    fn reach(&self, subject: &Domain, action: Action, object: DomainId) -> Option<&'static Domain> {
-        let open = |permit: Permit| self.domain(permit.object());
-        access::check(self.system(), subject.id, action, object).and_then(open)
+    #[inline(always)]
+    fn reach(
+        &self,
+        gic: &impl Gic,
+        subject: &Domain,
+        action: Action,
+        object: DomainId,
+    ) -> Option<&'static Domain> {
+        self.domain(self.check(gic, subject, action, object)?.object())
     }
 
     /// Kicks the cores that a change in the scaler concerns.

@@ -10,7 +10,7 @@ use heapless::Vec;
 
 use super::domain::Domain;
 use super::signals::Signal;
-use super::{Board, Kernel, start, stress};
+use super::{Board, Kernel, audit, start, stress};
 use crate::arch::cpu;
 use crate::console::{Progress, Source, Wire};
 use crate::drivers::{Controller, Rank, Smmu};
@@ -25,6 +25,8 @@ const RETRY: u64 = 10;
 const DMA_PACE: u64 = 100;
 /// Milliseconds between two feeds of the watchdog.
 const WATCHDOG_PACE: u64 = 3000;
+/// Milliseconds between two counts of dropped audit records.
+const AUDIT_PACE: u64 = 1000;
 
 #[derive(Clone, Copy)]
 enum Chore {
@@ -33,14 +35,16 @@ enum Chore {
     BlockedDma,
     Watchdog,
     Stress,
+    Audit,
 }
 
-const CHORES: [Chore; 5] = [
+const CHORES: [Chore; 6] = [
     Chore::Output,
     Chore::Input,
     Chore::BlockedDma,
     Chore::Watchdog,
     Chore::Stress,
+    Chore::Audit,
 ];
 
 pub struct Service<B> {
@@ -127,7 +131,11 @@ impl<B: Board> Service<B> {
         if woken {
             self.perform(Chore::Output);
         }
-        woken
+        let counting = self.due[Chore::Audit as usize].is_none() && audit::counts_wait();
+        if counting {
+            self.perform(Chore::Audit);
+        }
+        woken || counting
     }
 
     fn perform(&mut self, chore: Chore) {
@@ -137,6 +145,10 @@ impl<B: Board> Service<B> {
             Chore::BlockedDma => self.blocked_dma(),
             Chore::Watchdog => self.kernel.firmware.has_watchdog.then(|| self.call_roll()),
             Chore::Stress => B::STRESS_PERIOD.inspect(|_| stress::disturb::<B>(self.kernel)),
+            Chore::Audit => audit::counts_wait().then(|| {
+                audit::show_counts(self.kernel, B::GIC);
+                AUDIT_PACE
+            }),
         };
         self.due[chore as usize] = delay.map(|delay| cpu::now() + delay);
     }

@@ -1,23 +1,153 @@
-//! What each domain's stage 2 holds.
+//! What each domain's stage 2 holds: its own RAM, and whatever else the policy in force allows.
 
-use bartizan_abi::image::{self, Mapping, System, flag};
+use bartizan_abi::image::{self, Mapping, Span, System, flag};
 use bartizan_abi::machine::WATCH_WINDOW;
+use bartizan_havc::Label;
 
-use crate::access::{self, Action};
-use crate::arch::ram;
+use super::Kernel;
+use super::domain::Domain;
+use crate::access::Action;
+use crate::arch::{cpu, ram};
 use crate::drivers::Controller;
-use crate::ids::{DomainId, PhysAddr};
+use crate::ids::{DomainId, GuestAddr, PhysAddr, bits};
 use crate::tables::{Attributes, Error, Tables};
+use crate::vgic::Gic;
 
-fn map(
-    tables: &mut Tables,
-    offset: u64,
-    mappings: &[Mapping],
+/// The most that is mapped or unmapped between two pauses. It splits no block but the largest.
+const PIECE: u64 = 2 << 20;
+
+/// Something that a domain has mapped for as long as the policy allows.
+#[derive(Clone, Copy)]
+struct Share {
+    mapping: Mapping,
     attributes: Attributes,
-) -> Result<(), Error> {
-    mappings
+    need: Need,
+}
+
+#[derive(Clone, Copy)]
+enum Need {
+    /// An action on the domain with this index.
+    Action(Action, u32),
+    /// A bit for the label of each device.
+    Devices(u64),
+}
+
+impl Share {
+    fn pieces(self) -> impl Iterator<Item = (u64, Span)> {
+        let (guest, host) = (self.mapping.guest_span(), self.mapping.host.start);
+        (guest.start / PIECE..guest.end().div_ceil(PIECE)).map(move |index| {
+            let (start, end) = (
+                guest.start.max(index * PIECE),
+                guest.end().min((index + 1) * PIECE),
+            );
+            (start, Span::new(host + (start - guest.start), end - start))
+        })
+    }
+
+    fn is_allowed(self, kernel: &Kernel, gic: &impl Gic, domain: &Domain) -> bool {
+        let check = |action, object| kernel.check(gic, domain, action, object).is_some();
+        match self.need {
+            Need::Action(action, object) => {
+                DomainId::new(object as usize).is_some_and(|id| check(action, id))
+            }
+            Need::Devices(labels) => {
+                labels != 0
+                    && bits(labels)
+                        .all(|bit| check(Action::MapDevice(Label(bit as u16)), domain.id))
+            }
+        }
+    }
+}
+
+fn shares(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item = Share> {
+    let config = &system.domains[id.index()];
+    let share = |guest, host, attributes, need| Share {
+        mapping: Mapping { guest, host },
+        attributes,
+        need,
+    };
+    let devices = config.devices.iter().zip(system.policy.devices[id.index()]);
+    let devices = devices
+        .filter(move |(device, _)| {
+            config
+                .fitted_devices(emulated)
+                .any(|fitted| fitted.host == device.host)
+        })
+        .map(move |(device, labels)| {
+            share(
+                device.guest,
+                device.host,
+                Attributes::GUEST_DEVICE,
+                Need::Devices(labels),
+            )
+        });
+
+    let watched = system.domains.get(config.watch as usize).into_iter();
+    let window = watched
+        .flat_map(|watched| watched.ram.iter())
+        .map(move |bank| {
+            let need = Need::Action(Action::ReadMemory, config.watch);
+            share(
+                WATCH_WINDOW + bank.guest,
+                bank.host,
+                Attributes::GUEST_READ_ONLY,
+                need,
+            )
+        });
+
+    let halves = system
+        .channels
         .iter()
-        .try_for_each(|mapping| tables.map(offset + mapping.guest, mapping.host, attributes))
+        .enumerate()
+        .filter_map(move |(index, channel)| {
+            let end = channel.end_of(id.index())?;
+            let (guest, own, other) = (
+                channel.ends[end].guest,
+                channel.half(end),
+                channel.half(1 - end),
+            );
+            let need = Need::Action(Action::UseChannel(index), channel.ends[1 - end].domain);
+            (guest != 0).then_some([
+                share(guest, own, Attributes::GUEST_DATA, need),
+                share(guest + own.size, other, Attributes::GUEST_READ_ONLY, need),
+            ])
+        });
+    devices.chain(window).chain(halves.flatten())
+}
+
+/// Maps what the policy in force allows `domain`, and takes away the rest. One core does so at a time.
+pub fn follow_policy(kernel: &Kernel, gic: &impl Gic, domain: &Domain, mut pause: impl FnMut()) {
+    for share in shares(kernel.system(), domain.id, kernel.firmware.is_emulated) {
+        let allowed = share.is_allowed(kernel, gic, domain);
+        if allowed == domain.stage2.lock().lookup(share.mapping.guest).is_some() {
+            continue;
+        }
+        for (guest, host) in share.pieces() {
+            let changed = match allowed {
+                true => domain.stage2.lock().map(guest, host, share.attributes),
+                // No entry is remade, so one invalidation at the end will do.
+                false => domain
+                    .stage2
+                    .lock()
+                    .change(Span::new(guest, host.size), None, drop),
+            };
+            changed.expect("its tables were made at boot");
+            pause();
+        }
+        cpu::forget_all_mappings();
+    }
+}
+
+/// Whether a policy could give `domain` something at `address`.
+pub fn is_shared(kernel: &Kernel, domain: &Domain, address: GuestAddr) -> bool {
+    let mut shares = shares(kernel.system(), domain.id, kernel.firmware.is_emulated);
+    shares.any(|share| share.mapping.guest_span().contains(Span::new(address.0, 1)))
+}
+
+fn map_ram(tables: &mut Tables, banks: &[Mapping]) -> Result<(), Error> {
+    banks
+        .iter()
+        .try_for_each(|mapping| tables.map(mapping.guest, mapping.host, Attributes::GUEST_RAM))
 }
 
 /// Builds a domain's stage 2, and the tables for its devices' DMA if it needs them.
@@ -28,37 +158,25 @@ pub fn build(
     emulated: bool,
 ) -> Result<(Tables<'static>, Option<PhysAddr>), Error> {
     let config = &system.domains[id.index()];
-    let check =
-        |action, object: u32| access::check(system, id, action, DomainId::new(object as usize)?);
     let mut stage2 = Tables::new(
         ram::table_pool(config.tables),
         PhysAddr(config.tables.start),
     );
-    map(&mut stage2, 0, &config.ram, Attributes::GUEST_RAM)?;
-    for device in config.fitted_devices(emulated) {
-        stage2.map(device.guest, device.host, Attributes::GUEST_DEVICE)?;
-    }
+    map_ram(&mut stage2, &config.ram)?;
     if let Some(page) = gic.guest_interface() {
         stage2.map(config.emulated.gic_cpu, page, Attributes::GUEST_DEVICE)?;
     }
-    if let Some(permit) = check(Action::ReadMemory, config.watch) {
-        let ram = &system.domains[permit.object().index()].ram;
-        map(&mut stage2, WATCH_WINDOW, ram, Attributes::GUEST_READ_ONLY)?;
-    }
-    for (index, channel) in system.channels.iter().enumerate() {
-        if let Some(end) = channel.end_of(id.index())
-            && let guest @ 1.. = channel.ends[end].guest
-            && check(Action::UseChannel(index), channel.ends[1 - end].domain).is_some()
-        {
-            let (own, other) = (channel.half(end), channel.half(1 - end));
-            stage2.map(guest, own, Attributes::GUEST_DATA)?;
-            stage2.map(guest + own.size, other, Attributes::GUEST_READ_ONLY)?;
+    // Their tables are made now, so that no policy can find the pool empty.
+    for share in shares(system, id, emulated) {
+        for (guest, host) in share.pieces() {
+            stage2.map(guest, host, share.attributes)?;
+            stage2.change(Span::new(guest, host.size), None, drop)?;
         }
     }
     if config.flags & flag::OWNS_SMMU_STREAMS == 0 {
         return Ok((stage2, None));
     }
     let mut dma = stage2.split_pool(image::Domain::SPARE_TABLES as usize)?;
-    map(&mut dma, 0, &config.ram, Attributes::GUEST_RAM)?;
+    map_ram(&mut dma, &config.ram)?;
     Ok((stage2, Some(dma.root())))
 }

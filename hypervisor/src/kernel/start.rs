@@ -10,6 +10,7 @@ use dtoolkit::fdt::Fdt;
 
 use super::core_loop::Core;
 use super::domain::{self, Domain};
+use super::policy::Policy;
 use super::reboot::keeps_run_going;
 use super::{Board, DOMAINS, KERNEL, Kernel, spaces};
 use crate::Lock;
@@ -100,6 +101,9 @@ pub fn first_core<B: Board>(tree: TreeAddress) -> ! {
 
     let cores = kernel.system().cores as usize;
     let this = Core::<B>::new(kernel);
+    for domain in kernel.domains() {
+        spaces::follow_policy(kernel, B::GIC, domain, || ());
+    }
     for (core, ready) in CoreId::all(cores).skip(1).zip(1..) {
         let (started, deadline) = (B::start_core(core), cpu::now() + CORE_PATIENCE);
         while CORES_READY.load(Ordering::Acquire) < ready {
@@ -167,6 +171,7 @@ fn prepare<B: Board>(
         .domains
         .iter()
         .filter(|domain| keeps_run_going(domain));
+    let policy = Policy::new(&packed).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
     let mut scaler = Scaler::default();
     system
         .domains
@@ -177,6 +182,7 @@ fn prepare<B: Board>(
         firmware,
         real_features,
         shown_features: real_features.for_guests(),
+        policy,
         scaler: Lock::new(scaler),
         woken: AtomicU8::new(0),
         service_core: CoreId::new(system.service_core as usize).unwrap_or_default(),

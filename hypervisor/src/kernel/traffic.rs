@@ -130,7 +130,7 @@ impl<B: Board> Runner<'_, B> {
             Port::Control => self.serve_control(number),
             Port::Channel(index) => self.serve_channel(number, index),
             Port::Console(id) => kernel
-                .reach(domain, Action::UseConsole, id)
+                .reach(B::GIC, domain, Action::UseConsole, id)
                 .is_some_and(|peer| self.serve_console(number, peer)),
         };
         if moved {
@@ -158,6 +158,7 @@ impl<B: Board> Runner<'_, B> {
     }
 
     /// The domain at the other end of a channel, if this one may do `action` to it.
+    #[inline(always)]
     fn peer(
         &self,
         index: usize,
@@ -166,15 +167,23 @@ impl<B: Board> Runner<'_, B> {
         let (channel, end) = self.channel(index)?;
         let id = DomainId::new(channel.ends[1 - end].domain as usize)?;
         Some((
-            self.core.kernel.reach(self.domain, action(index), id)?,
+            self.core
+                .kernel
+                .reach(B::GIC, self.domain, action(index), id)?,
             channel,
             end,
         ))
     }
 
+    /// A function of its own, so that the check's instructions can be counted.
+    #[inline(never)]
+    fn may_ring(&self, index: usize) -> Option<&'static Domain> {
+        Some(self.peer(index, Action::Ring)?.0)
+    }
+
     /// Rings the other end of a channel, if this domain may.
     pub fn ring(&self, index: usize) -> Option<()> {
-        let (peer, ..) = self.peer(index, Action::Ring)?;
+        let peer = self.may_ring(index)?;
         peer.signal(
             B::GIC,
             peer.port(Port::Channel(index))

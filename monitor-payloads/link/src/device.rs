@@ -72,15 +72,27 @@ impl Device {
     /// Returns a datagram that tells the proxy of the finding in `status` ahead of its next
     /// challenge: once in a session, and only if there is a finding.
     pub fn alert<'a>(&mut self, status: &Status, out: &'a mut Buffer) -> Option<&'a [u8]> {
-        let Session::Open { channel, alerted } = &mut self.session else {
+        let Session::Open { alerted, .. } = &mut self.session else {
             return None;
         };
         if status.finding.is_none() || mem::replace(alerted, true) {
             return None;
         }
+        self.tell(Report::Alert(*status).encode(&mut [0; _]), out)
+    }
+
+    /// Whether there is a session.
+    pub fn is_open(&self) -> bool {
+        matches!(self.session, Session::Open { .. })
+    }
+
+    /// Returns a datagram that carries an encoded report to the proxy, if there is a session.
+    pub fn tell<'a>(&mut self, report: &[u8], out: &'a mut Buffer) -> Option<&'a [u8]> {
+        let Session::Open { channel, .. } = &mut self.session else {
+            return None;
+        };
         let mut scratch = [0; _];
-        let frame = channel.seal(Report::Alert(*status).encode(&mut [0; _]), &mut scratch);
-        Some(ToAgent::Frame(self.connection, frame).encode(out))
+        Some(ToAgent::Frame(self.connection, channel.seal(report, &mut scratch)).encode(out))
     }
 
     /// Forgets the session, after which an unsent datagram may be thrown away.

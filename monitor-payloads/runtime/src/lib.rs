@@ -9,6 +9,7 @@
 
 pub mod layout;
 mod monitor;
+mod policy;
 pub mod tables;
 mod watch;
 
@@ -17,9 +18,11 @@ use core::time::Duration;
 
 use bartizan_abi::call;
 use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
 
 pub use crate::monitor::{Monitor, Refusal};
+pub use crate::policy::PolicyBuffer;
 
 /// The time since some fixed moment.
 pub type Instant = Duration;
@@ -58,6 +61,10 @@ pub trait Machine {
     fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, call::Error>;
     /// [`call::MAILBOX_SEND`].
     fn send(&mut self, datagram: &[u8]) -> Result<(), call::Error>;
+    /// [`LOAD`](bartizan_abi::policy::LOAD).
+    fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, call::Error>;
+    /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
+    fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize>;
     /// Gives a payload that has finished its next job.
     fn assign(&mut self, job: Job);
     /// Runs the payload, until `deadline` at the latest. The doorbell does not interrupt it.

@@ -3,17 +3,19 @@
 //! Each gets a bounded slice in turn. So a payload that hangs cannot delay a heartbeat by more than
 //! a slice, and a flood of messages cannot keep the payload from running.
 
-use core::fmt;
 use core::time::Duration;
+use core::{fmt, mem};
 
 use bartizan_abi::call::Error;
 use bartizan_abi::identity::{self, Identity};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use bartizan_abi::monitor::Config;
+use bartizan_abi::policy::Piece;
 use bartizan_link::Device;
 use zeroize::Zeroize;
 
 use crate::Machine;
+use crate::policy::{Loader, PolicyBuffer, audit_report};
 use crate::watch::Watch;
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
@@ -42,6 +44,9 @@ impl fmt::Display for Refusal {
 pub struct Monitor {
     watch: Watch,
     link: Device,
+    loader: Loader,
+    /// The proxy has spoken since it was last sent the audit log. So its challenges pace the log.
+    audit_due: bool,
     outbox: Buffer,
     /// The length of a datagram in `outbox` that has yet to go. The proxy takes a gap for
     /// tampering, so no other is made until it has.
@@ -50,7 +55,7 @@ pub struct Monitor {
 
 impl Monitor {
     /// Takes the keys and the seed out of `config`, leaving zeros.
-    pub fn new(config: &mut Config) -> Result<Self, Refusal> {
+    pub fn new(config: &mut Config, buffer: &'static mut PolicyBuffer) -> Result<Self, Refusal> {
         let link = Identity::decode(&config.identity)
             .map_err(Refusal::Identity)
             .and_then(|identity| Device::new(&identity, &config.seed).map_err(Refusal::Link));
@@ -59,6 +64,8 @@ impl Monitor {
         Ok(Self {
             watch: Watch::new(Duration::from_millis(config.period_ms)),
             link: link?,
+            loader: Loader::new(config, buffer),
+            audit_due: false,
             outbox: [0; _],
             unsent: None,
         })
@@ -106,6 +113,12 @@ impl Monitor {
         }
         .map(<[u8]>::len);
 
+        if self.unsent.is_none() && mem::take(&mut self.audit_due) && self.link.is_open() {
+            let mut report = [0; _];
+            let report = audit_report(machine, &mut report);
+            let datagram = report.and_then(|report| self.link.tell(report, &mut self.outbox));
+            self.unsent = datagram.map(<[u8]>::len);
+        }
         if self.unsent.is_none() {
             let mut inbox = [0; _];
             match machine.receive(&mut inbox) {
@@ -127,9 +140,13 @@ impl Monitor {
             }
             Some(message) => {
                 let status = self.watch.status(machine.now());
+                self.audit_due = true;
                 self.link.handle(message, &status, &mut self.outbox)
             }
-            None => None,
+            None => Piece::decode(datagram).and_then(|piece| {
+                let outcome = self.loader.receive(piece, machine)?;
+                Some(outcome.encode(piece.tag, &mut self.outbox))
+            }),
         };
         self.unsent = reply.map(<[u8]>::len);
     }

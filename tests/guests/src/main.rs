@@ -13,6 +13,7 @@ mod clock;
 mod gic;
 mod helper;
 mod hostile;
+mod policy;
 mod psci;
 mod random;
 mod registers;
@@ -45,6 +46,7 @@ fn run(command: &str) {
         "echo" => println!("{}", words.rest()),
         "bench" => bench::exits(),
         "bench-scaling" => scaling::bench::run(),
+        "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),
 
         "check" => words.for_each(check_group),

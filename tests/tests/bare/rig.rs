@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use bartizan_abi::image::{self, Domains, Header, PAGE, Span, role};
+use bartizan_pack::Policy;
 use bartizan_tests::{Boot, Machine, Result, binary};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -149,6 +150,13 @@ impl Rig {
         for domain in [subject, witness, monitor] {
             system.domains.push(domain).context("too many domains")?;
         }
+        let rules =
+            "allow monitor_t subject_t:memory read; allow subject_t monitor_t:domain notify;
+            allow monitor_t subject_t:domain { status message };";
+        let policy = Policy::parse(&[self.machine.system().policy().text(), rules].concat(), "")?;
+        system.policy.table.size = policy.bytes().len() as u64;
+        self.machine
+            .write_memory(span.start + system.policy.table.start, policy.bytes())?;
         let address = span.start + header.footprint;
         self.machine.write_memory(address, system.as_bytes())
     }

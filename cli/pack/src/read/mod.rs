@@ -5,6 +5,7 @@ mod channel;
 mod document;
 mod domain;
 mod monitor;
+mod policy;
 mod sandbox;
 
 use std::fs::{self, File};
@@ -16,6 +17,7 @@ use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
 pub(crate) use self::boot_loader::boot_loader;
 use self::document::{Entry, Table};
 pub(crate) use self::domain::cmdline;
+pub(crate) use self::policy::access_control;
 use crate::board::Board;
 use crate::channel::Channel;
 use crate::devices::Request;
@@ -34,6 +36,7 @@ const KEYS: &[&str] = &[
     "domain",
     "monitor",
     "channel",
+    "policy",
 ];
 /// The console's tags for lines that come from no domain.
 const RESERVED_NAMES: &[&str] = &["hv", "proxy", "agent"];

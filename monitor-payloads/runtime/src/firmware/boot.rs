@@ -10,6 +10,7 @@ use aarch64_cpu::registers::{
 };
 use bartizan_abi::image::ADDRESS_LIMIT;
 use bartizan_abi::monitor::{CONFIG, Config, PAYLOAD, PayloadHeader, RUNTIME};
+use bartizan_monitor_runtime::PolicyBuffer;
 use bartizan_monitor_runtime::layout::{self, Sections};
 use bartizan_monitor_runtime::tables::{MEMORY_ATTRIBUTES, Tables};
 
@@ -30,6 +31,7 @@ unsafe extern "C" {
 }
 
 static mut TABLES: Tables = Tables::empty();
+static mut POLICY: PolicyBuffer = [0; _];
 
 /// Sets up every translation register but `SCTLR_EL1`, and returns the value for that.
 extern "C" fn prepare() -> u64 {
@@ -78,7 +80,9 @@ extern "C" fn prepare() -> u64 {
 extern "C" fn mapped() -> ! {
     // SAFETY: this function runs once, after `prepare` has returned.
     let (config, header) = unsafe { packed() };
-    crate::main(config, header)
+    let policy = &raw mut POLICY;
+    // SAFETY: likewise, and nothing else names `POLICY`.
+    crate::main(config, header, unsafe { &mut *policy })
 }
 
 /// What `pack` put beside the runtime.

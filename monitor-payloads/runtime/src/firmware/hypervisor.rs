@@ -7,6 +7,7 @@ use core::arch::asm;
 use aarch64_cpu::asm::wfi;
 use bartizan_abi::call::{self, AlarmSource, Error};
 use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::policy::{self, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Source};
 
 const PSCI_SYSTEM_OFF: u32 = 0x8400_0008;
@@ -16,7 +17,7 @@ const PSCI_SYSTEM_OFF: u32 = 0x8400_0008;
 /// # Safety
 ///
 /// If the function takes a buffer, the arguments must name one that it may use.
-unsafe fn hvc(function: u32, arguments: [u64; 2]) -> Result<(u64, u64), Error> {
+unsafe fn hvc(function: u32, arguments: [u64; 3]) -> Result<(u64, u64), Error> {
     let (x0, x1);
     // SAFETY: the hypervisor keeps every register but these, and the caller answers for memory.
     unsafe {
@@ -25,7 +26,7 @@ unsafe fn hvc(function: u32, arguments: [u64; 2]) -> Result<(u64, u64), Error> {
             inout("x0") u64::from(function) => x0,
             inout("x1") arguments[0] => x1,
             inout("x2") arguments[1] => _,
-            out("x3") _,
+            inout("x3") arguments[2] => _,
             options(nostack),
         );
     }
@@ -33,37 +34,50 @@ unsafe fn hvc(function: u32, arguments: [u64; 2]) -> Result<(u64, u64), Error> {
 }
 
 pub fn receive(buffer: &mut Buffer) -> Result<usize, Error> {
-    let arguments = [buffer.as_mut_ptr() as u64, buffer.len() as u64];
+    let arguments = [buffer.as_mut_ptr() as u64, buffer.len() as u64, 0];
     // SAFETY: the buffer is ours to write, and its address is guest-physical too.
     let (length, _) = unsafe { hvc(call::MAILBOX_RECEIVE, arguments) }?;
     Ok(length as usize)
 }
 
 pub fn send(datagram: &[u8]) -> Result<(), Error> {
-    let arguments = [datagram.as_ptr() as u64, datagram.len() as u64];
+    let arguments = [datagram.as_ptr() as u64, datagram.len() as u64, 0];
     // SAFETY: the call only reads the datagram.
     unsafe { hvc(call::MAILBOX_SEND, arguments) }.map(drop)
 }
 
 pub fn generation() -> u64 {
     // SAFETY: the call takes no buffer.
-    let result = unsafe { hvc(call::WATCH_GENERATION, [0; 2]) };
+    let result = unsafe { hvc(call::WATCH_GENERATION, [0; 3]) };
     result.expect("this domain is a monitor").0
 }
 
 pub fn take_alarm() -> Option<Finding> {
     // SAFETY: the call takes no buffer.
-    let (code, address) = unsafe { hvc(call::TAKE_ALARM, [0; 2]) }.ok()?;
+    let (code, address) = unsafe { hvc(call::TAKE_ALARM, [0; 3]) }.ok()?;
     let source = match AlarmSource::from_code(code) {
+        Some(AlarmSource::Denial) => Source::DENIAL,
         Some(AlarmSource::Dma) => Source::DMA,
         Some(AlarmSource::Fault) | None => Source::FAULT,
     };
     Some(Finding { source, address })
 }
 
+pub fn load_policy(table: &[u8], version: u64) -> Result<Outcome, Error> {
+    let arguments = [table.as_ptr() as u64, table.len() as u64, version];
+    // SAFETY: the call only reads the table.
+    unsafe { hvc(policy::LOAD, arguments) }.map(|(code, _)| Outcome(code as u8))
+}
+
+pub fn take_audit(line: &mut [u8; MAX_LINE]) -> Option<usize> {
+    // SAFETY: the buffer is ours to write, and as long as the call expects.
+    let (length, _) = unsafe { hvc(policy::TAKE_AUDIT, [line.as_mut_ptr() as u64, 0, 0]) }.ok()?;
+    Some(length as usize)
+}
+
 pub fn power_off() -> ! {
     // SAFETY: the call takes no buffer.
-    _ = unsafe { hvc(PSCI_SYSTEM_OFF, [0; 2]) };
+    _ = unsafe { hvc(PSCI_SYSTEM_OFF, [0; 3]) };
     loop {
         wfi();
     }

@@ -21,15 +21,16 @@ use aarch64_cpu::asm::{barrier, wfi};
 use bartizan_abi::call;
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::monitor::{Config, PayloadHeader};
+use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
-use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, layout};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, PolicyBuffer, layout};
 
 use crate::gic::{Gic, Listen};
 use crate::payload::Payload;
 
 /// Runs once the MMU is on, with a configuration and a header that have been checked.
-fn main(config: &mut Config, header: &PayloadHeader) -> ! {
-    let mut monitor = Monitor::new(config).unwrap_or_else(|why| refuse(&why));
+fn main(config: &mut Config, header: &PayloadHeader, policy: &'static mut PolicyBuffer) -> ! {
+    let mut monitor = Monitor::new(config, policy).unwrap_or_else(|why| refuse(&why));
     let mut domain = Domain {
         gic: Gic::new(config.gic_version),
         payload: Payload::new(header, layout::environment(config)),
@@ -98,6 +99,14 @@ impl Machine for Domain {
 
     fn send(&mut self, datagram: &[u8]) -> Result<(), call::Error> {
         hypervisor::send(datagram)
+    }
+
+    fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, call::Error> {
+        hypervisor::load_policy(table, version)
+    }
+
+    fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize> {
+        hypervisor::take_audit(line)
     }
 
     fn assign(&mut self, job: Job) {

@@ -1,17 +1,18 @@
 //! The runtime's promises, as the agent and the proxy see them.
 
+mod policy;
 mod rig;
 
 use std::time::Duration;
 
 use bartizan_abi::mailbox::{Reference, ToMonitor};
 use bartizan_abi::wire::{Finding, Report, Source};
-use bartizan_monitor_runtime::{Exit, Job, Monitor};
+use bartizan_monitor_runtime::{Exit, Job};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::rig::{JOB, PERIOD, Rig, config};
+use crate::rig::{JOB, PERIOD, Rig, config, monitor};
 
 const TAMPERED: Finding = Finding {
     source: Source::KERNEL_CODE,
@@ -38,7 +39,7 @@ fn it_refuses_to_start_without_identity_or_entropy() {
     nameless.identity.fill(0);
     unseeded.seed.fill(0);
     for (mut config, why) in [(nameless, "identity"), (unseeded, "entropy")] {
-        let refusal = Monitor::new(&mut config).err().unwrap().to_string();
+        let refusal = monitor(&mut config).err().unwrap().to_string();
         assert!(refusal.contains(why), "{refusal}");
     }
 }
@@ -46,7 +47,7 @@ fn it_refuses_to_start_without_identity_or_entropy() {
 #[test]
 fn no_secret_stays_in_the_configuration() {
     let mut config = config();
-    Monitor::new(&mut config).unwrap();
+    monitor(&mut config).unwrap();
     assert_eq!((config.seed, config.identity), ([0; _], [0; _]));
 }
 

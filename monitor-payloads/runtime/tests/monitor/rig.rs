@@ -9,9 +9,10 @@ use bartizan_abi::identity::{self, Identity, Key};
 use bartizan_abi::image::Domain;
 use bartizan_abi::mailbox::{Buffer, Frame, Reference, ToAgent, ToMonitor};
 use bartizan_abi::monitor::Config;
+use bartizan_abi::policy::{MAX_FILE, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Report, Request, Status};
 use bartizan_link::{Channel, Responder, public_key};
-use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, Refusal};
 
 pub const PERIOD: Duration = Duration::from_millis(500);
 /// How long the payload takes over a job: several slices.
@@ -29,6 +30,10 @@ pub fn config() -> Config {
     config.identity[..identity::LENGTH].copy_from_slice(&identity.encode());
     config.seed = std::array::from_fn(|index| index as u8);
     config
+}
+
+pub fn monitor(config: &mut Config) -> Result<Monitor, Refusal> {
+    Monitor::new(config, vec![0; MAX_FILE].leak().try_into().unwrap())
 }
 
 #[derive(Default)]
@@ -50,6 +55,12 @@ pub struct Fake {
     pub reset_under_payload: Option<u64>,
     pub asleep: Duration,
     pub log: Vec<String>,
+    /// The tables that the hypervisor was given, with their versions.
+    pub policies: Vec<(Vec<u8>, u64)>,
+    /// What the hypervisor says to the next one, in place of loading it.
+    pub refusal: Option<Result<Outcome, Error>>,
+    /// A line that the audit log never runs out of.
+    pub audit: Option<String>,
 }
 
 impl Machine for Fake {
@@ -81,6 +92,19 @@ impl Machine for Fake {
         }
         self.sent.push_back(datagram.to_vec());
         Ok(())
+    }
+
+    fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, Error> {
+        self.refusal.take().unwrap_or_else(|| {
+            self.policies.push((table.to_vec(), version));
+            Ok(Outcome::LOADED)
+        })
+    }
+
+    fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize> {
+        let text = self.audit.as_ref()?;
+        line[..text.len()].copy_from_slice(text.as_bytes());
+        Some(text.len())
     }
 
     fn assign(&mut self, job: Job) {
@@ -125,9 +149,13 @@ pub struct Rig {
 impl Rig {
     /// Linux has booted and connected, but has not asked for a reference.
     pub fn booted() -> Self {
+        Self::configured(config())
+    }
+
+    pub fn configured(mut config: Config) -> Self {
         let mut rig = Self {
             machine: Fake::default(),
-            monitor: Monitor::new(&mut config()).unwrap(),
+            monitor: monitor(&mut config).unwrap(),
             channel: None,
         };
         rig.reboot();

@@ -43,7 +43,7 @@ pub fn group(name: &str) -> Option<Checks> {
 }
 
 #[allow(unsafe_code)]
-fn control() -> Control {
+pub fn control() -> Control {
     // SAFETY: the guest maps all of its RAM one to one.
     unsafe { Control::new() }
 }
@@ -55,7 +55,7 @@ fn physical(core: usize) -> u32 {
 }
 
 /// Leaves the host's processors to the other cores for a moment.
-fn nap(length: Duration) {
+pub fn nap(length: Duration) {
     let timer = Timer::Physical;
     gic::enable(timer.intid(), DEFAULT_PRIORITY);
     let due = timer.fire_after(length);

@@ -1,0 +1,69 @@
+//! A signed file: a [`Header`], a body, and an Ed25519 signature of both.
+//!
+//! The header says what the body is for, so one key can sign several kinds of thing and none can
+//! pass for another.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// Opens a signed file.
+pub const MAGIC: [u8; 8] = *b"BZSIGNED";
+/// The version of this format.
+pub const FORMAT: u32 = 1;
+/// How much longer a file is than its body.
+pub const OVERHEAD: usize = size_of::<Header>() + size_of::<Signature>();
+
+/// An Ed25519 public key.
+pub type PublicKey = [u8; 32];
+/// An Ed25519 signature.
+pub type Signature = [u8; 64];
+
+/// Values of [`Header::purpose`].
+pub mod purpose {
+    /// The body is a compiled policy.
+    pub const POLICY: u32 = 1;
+}
+
+/// The start of a signed file.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    /// [`MAGIC`].
+    pub magic: [u8; 8],
+    /// [`FORMAT`].
+    pub format: U32,
+    /// One of [`purpose`].
+    pub purpose: U32,
+    /// The body's own version. A device takes only one that is higher than the one it has.
+    pub version: U64,
+    /// The key that the file claims to be signed by.
+    pub signer: PublicKey,
+}
+
+/// The parts of a signed file. Nothing in them is known to be true until the signature is verified.
+#[derive(Clone, Copy, Debug)]
+pub struct Unverified<'a> {
+    /// The header.
+    pub header: Header,
+    /// The body.
+    pub body: &'a [u8],
+    /// What the signature is of.
+    pub message: &'a [u8],
+    /// The signature.
+    pub signature: &'a Signature,
+}
+
+impl<'a> Unverified<'a> {
+    /// `None` unless `file` has this format and that purpose.
+    pub fn split(file: &'a [u8], purpose: u32) -> Option<Self> {
+        let (message, signature) = file.split_last_chunk()?;
+        let (header, body) = Header::read_from_prefix(message).ok()?;
+        let kind = (header.magic, header.format.get(), header.purpose.get());
+        (kind == (MAGIC, FORMAT, purpose)).then_some(Self {
+            header,
+            body,
+            message,
+            signature,
+        })
+    }
+}

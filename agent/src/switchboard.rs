@@ -1,0 +1,128 @@
+//! Shares a monitor's port, which only one process can open, between the relay and `policy load`.
+//!
+//! The relay listens on a datagram socket that only root can reach. Pieces of policies from there go
+//! to the monitor, and each outcome goes back to whoever sent the pieces with its tag.
+
+use std::collections::VecDeque;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::policy::{Outcome, Piece};
+use nix::sys::socket::UnixAddr;
+
+/// Where the sockets are.
+pub const FOLDER: &str = "/run/bartizan-mailbox";
+/// How many senders are remembered.
+const CALLERS: usize = 16;
+/// How long a sender waits for a relay that may have died.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+fn socket(folder: &Path, monitor: &str) -> PathBuf {
+    folder.join(format!("monitor.{monitor}"))
+}
+
+fn bind(path: &Path) -> io::Result<UnixDatagram> {
+    // Whoever had it before is dead.
+    let _ = fs::remove_file(path);
+    UnixDatagram::bind(path)
+}
+
+/// Takes over the reading of `port`, and returns where its other datagrams can be read.
+pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    let listener = Arc::new(bind(&socket(folder, monitor))?);
+    listener.set_write_timeout(Some(Duration::from_secs(1)))?;
+    let callers = Arc::new(Mutex::new(VecDeque::<(u32, SocketAddr)>::new()));
+    let (to_relay, relay) = UnixDatagram::pair()?;
+
+    let (mut to_monitor, pieces, known) = (port.try_clone()?, listener.clone(), callers.clone());
+    thread::spawn(move || -> io::Result<()> {
+        let mut buffer: Buffer = [0; _];
+        loop {
+            let (length, caller) = pieces.recv_from(&mut buffer)?;
+            let Some(piece) = Piece::decode(&buffer[..length]) else {
+                continue;
+            };
+            if let (0, Ok(mut known)) = (piece.offset, known.lock()) {
+                known.truncate(CALLERS - 1);
+                known.push_front((piece.tag, caller));
+            }
+            to_monitor.write_all(&buffer[..length])?;
+        }
+    });
+
+    let mut from_monitor = port.try_clone()?;
+    thread::spawn(move || {
+        let mut buffer: Buffer = [0; _];
+        while let Ok(length @ 1..) = from_monitor.read(&mut buffer) {
+            let datagram = &buffer[..length];
+            let caller = |tag| Some(callers.lock().ok()?.iter().find(|c| c.0 == tag)?.1.clone());
+            // A reader that has gone loses its datagram.
+            let _ = match Outcome::decode(datagram).and_then(|(tag, _)| caller(tag)) {
+                Some(caller) => listener.send_to_addr(datagram, &caller),
+                None => to_relay.send(datagram),
+            };
+        }
+        // An empty datagram is how a port hangs up.
+        to_relay.send(&[])
+    });
+    Ok(OwnedFd::from(relay).into())
+}
+
+/// A line to `monitor` through its relay, if one is running.
+pub fn call(folder: &Path, monitor: &str) -> io::Result<File> {
+    let line = UnixDatagram::unbound()?;
+    // Linux gives the socket an address of its own, which goes when the socket does.
+    nix::sys::socket::bind(line.as_raw_fd(), &UnixAddr::new_unnamed())?;
+    line.set_read_timeout(Some(PATIENCE))?;
+    line.set_write_timeout(Some(PATIENCE))?;
+    line.connect(socket(folder, monitor))?;
+    Ok(OwnedFd::from(line).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_outcome_goes_to_its_sender_and_the_rest_to_the_relay() -> io::Result<()> {
+        let (folder, (port, monitor)) = (tempfile::tempdir()?, UnixDatagram::pair()?);
+        let mut relay = share(&OwnedFd::from(port).into(), folder.path(), "kernel")?;
+        let mut lines = [
+            call(folder.path(), "kernel")?,
+            call(folder.path(), "kernel")?,
+        ];
+        let buffer: &mut Buffer = &mut [0; _];
+        lines[0].write_all(b"not a piece, so it must not reach the monitor")?;
+        for (line, tag) in lines.iter_mut().zip(1..) {
+            let piece = Piece::all(tag, b"policy").next().unwrap();
+            line.write_all(piece.encode(buffer))?;
+            let length = monitor.recv(buffer)?;
+            assert_eq!(Piece::decode(&buffer[..length]), Some(piece));
+        }
+        monitor.send(Outcome::LOADED.encode(2, buffer))?;
+        monitor.send(b"frame")?;
+        monitor.send(Outcome::INTERRUPTED.encode(1, buffer))?;
+        for (line, outcome) in lines
+            .iter_mut()
+            .zip([(1, Outcome::INTERRUPTED), (2, Outcome::LOADED)])
+        {
+            let length = line.read(buffer)?;
+            assert_eq!(Outcome::decode(&buffer[..length]), Some(outcome));
+        }
+        monitor.send(&[])?;
+        assert_eq!([relay.read(buffer)?, relay.read(buffer)?], [5, 0]);
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! The least policy that a system file needs.
+
+use std::fmt::{self, Display};
+
+use bartizan_havc::Permission;
+use bartizan_havc::class::{
+    BUILT_IN, HYPERVISOR, channel, console, core, device, domain, memory, security,
+};
+
+use super::{Sort, Types, names};
+use crate::channel::Channel;
+use crate::system::{Domain, Role};
+
+/// Permissions of one class that the system file implies.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Need {
+    /// The heading that it goes under.
+    reason: &'static str,
+    pub source: String,
+    pub target: String,
+    pub permissions: Vec<Permission>,
+}
+
+/// A rule, less its first word and its semicolon.
+impl Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [class, first] = names(self.permissions[0]);
+        write!(f, "{} {}:{class} ", self.source, self.target)?;
+        match Vec::from_iter(self.permissions.iter().map(|&p| names(p)[1])) {
+            all if all.len() > 1 => write!(f, "{{ {} }}", all.join(" ")),
+            _ => f.write_str(first),
+        }
+    }
+}
+
+struct Needs<'a> {
+    types: &'a Types,
+    reason: &'static str,
+    list: Vec<Need>,
+}
+
+impl<'a> Needs<'a> {
+    fn of(&self, domain: &Domain) -> &'a str {
+        self.types.of(Sort::Domain, &domain.name)
+    }
+
+    fn add(&mut self, source: &Domain, target: &str, permissions: &[Permission]) {
+        let need = Need {
+            reason: self.reason,
+            source: self.of(source).to_owned(),
+            target: target.to_owned(),
+            permissions: permissions.to_vec(),
+        };
+        if !self.list.contains(&need) {
+            self.list.push(need);
+        }
+    }
+
+    fn monitors(&mut self, domains: &[Domain], loads_policies: bool) {
+        self.reason = "Monitors";
+        for monitor in domains {
+            let Some(watched) = monitor.monitor().map(|settings| &domains[settings.watch]) else {
+                continue;
+            };
+            self.add(monitor, self.of(watched), &[memory::READ]);
+            self.add(
+                monitor,
+                self.of(watched),
+                &[domain::STATUS, domain::MESSAGE],
+            );
+            self.add(watched, self.of(monitor), &[domain::NOTIFY]);
+            self.add(monitor, HYPERVISOR, &[security::READ_AUDIT]);
+            if loads_policies {
+                self.add(monitor, HYPERVISOR, &[security::LOAD_POLICY]);
+            }
+        }
+    }
+
+    fn base(&mut self, base: &Domain, domains: &[Domain]) {
+        self.reason = "What the base sees";
+        self.add(base, HYPERVISOR, &[security::STATUS]);
+        for other in domains.iter().filter(|other| other.role != Role::Base) {
+            self.add(base, self.of(other), &[domain::STATUS]);
+            if other.attachable {
+                self.add(base, self.of(other), &[console::USE]);
+            }
+        }
+
+        self.reason = "Sandboxes";
+        let sandboxes = Vec::from_iter(
+            domains
+                .iter()
+                .filter_map(|d| Some((self.of(d), d.sandbox?))),
+        );
+        for &(target, sandbox) in &sandboxes {
+            let (mut cores, mut life) = (
+                vec![core::LEND, core::RECLAIM],
+                vec![domain::START, domain::RESTART],
+            );
+            cores.extend((sandboxes.len() > 1).then_some(core::SWITCH));
+            life.extend((sandbox.max_download > 0).then_some(domain::LOAD));
+            self.add(base, target, &cores);
+            self.add(base, target, &life);
+        }
+    }
+}
+
+/// Everything that the system's domains have to be allowed.
+pub(crate) fn needs(
+    types: &Types,
+    domains: &[Domain],
+    channels: &[Channel],
+    loads_policies: bool,
+) -> Vec<Need> {
+    let mut needs = Needs {
+        types,
+        reason: "Devices",
+        list: Vec::new(),
+    };
+    for owner in domains {
+        for owned in &owner.devices {
+            needs.add(owner, types.of(Sort::Device, &owned.name), &[device::MAP]);
+        }
+    }
+    needs.monitors(domains, loads_policies);
+    if let Some(base) = domains.iter().find(|domain| domain.role == Role::Base) {
+        needs.base(base, domains);
+    }
+    needs.reason = "Channels";
+    for shared in channels {
+        for end in shared.between {
+            let all = [channel::USE, channel::RING];
+            needs.add(&domains[end], types.of(Sort::Channel, &shared.name), &all);
+        }
+    }
+    needs.list
+}
+
+/// The text of a policy that allows just `needs`, in the order that `checkpolicy` wants.
+pub(crate) fn derive(types: &Types, needs: &[Need]) -> String {
+    let mut text = String::from("# The least policy that the system file needs.\n\n");
+    text.extend(BUILT_IN.iter().map(|(class, _)| format!("class {class}\n")));
+    text += "\nsid kernel\n\n";
+    for (class, permissions) in BUILT_IN {
+        text += &format!("class {class} {{ {} }}\n", permissions.join(" "));
+    }
+    text += "\n";
+    let labels = types.labels();
+    text.extend(labels.iter().map(|name| format!("type {name};\n")));
+    for group in needs.chunk_by(|a, b| a.reason == b.reason) {
+        text += &format!("\n# {}\n", group[0].reason);
+        text.extend(group.iter().map(|need| format!("allow {need};\n")));
+    }
+    let all = labels.join(" ");
+    text + &format!(
+        "\nrole r;\nrole r types {{ {all} }};\nuser u roles r;\n\nsid kernel u:r:{HYPERVISOR}\n"
+    )
+}

@@ -1,0 +1,222 @@
+//! `bartizan policy`: shows, queries, compiles and signs access-control policies.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use bartizan_abi::policy::MAX_TABLE;
+use bartizan_abi::signed::{self, purpose};
+use bartizan_havc::{Table, table};
+use bartizan_pack::{Policy, SecretKey, System};
+use zerocopy::IntoBytes;
+
+use crate::progress;
+
+/// The exit status of a query whose action is refused.
+const DENIED: u8 = 3;
+
+/// What to do with a policy.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print a system's policy: its own, or else the least that it needs
+    Show {
+        /// The system file
+        system: PathBuf,
+    },
+    /// Say whether an action is allowed, and by which rules. The status is 3 if it is refused
+    Query {
+        /// A policy, or a system file (*.toml)
+        policy: PathBuf,
+        /// The type that acts
+        source: String,
+        /// The type that is acted on
+        target: String,
+        /// The class of the action
+        class: String,
+        /// The permission
+        permission: String,
+    },
+    /// Check a policy and compile it into a table
+    Compile {
+        /// The policy
+        policy: PathBuf,
+        /// Also check it against this system file
+        #[arg(long, value_name = "FILE")]
+        system: Option<PathBuf>,
+        /// Where to write the table [default: the policy's path, ending in .bin]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Sign a policy, for `bartizan-agent policy load`
+    Sign {
+        /// The policy, or its compiled table
+        policy: PathBuf,
+        /// The secret key, from `bartizan key new`
+        #[arg(long, value_name = "FILE")]
+        key: PathBuf,
+        /// A number above the version of every earlier policy
+        #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(u64).range(1..))]
+        version: u64,
+        /// Also check that this system would load it
+        #[arg(long, value_name = "FILE")]
+        system: Option<PathBuf>,
+        /// Where to write the result [default: the policy's path, ending in .signed]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+}
+
+/// Runs the command.
+pub fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Show { system } => {
+            io::stdout().write_all(System::load(system)?.policy().text().as_bytes())?;
+        }
+        Command::Query {
+            policy,
+            source,
+            target,
+            class,
+            permission,
+        } => {
+            let action = [&*source, &target, &class, &permission];
+            return match policy
+                .extension()
+                .is_some_and(|e| e.eq_ignore_ascii_case("toml"))
+            {
+                true => query(System::load(policy)?.policy(), action),
+                false => query(&Policy::load(&policy)?, action),
+            };
+        }
+        Command::Compile {
+            policy,
+            system,
+            output,
+        } => {
+            let table = compile(
+                &policy,
+                system.as_ref().map(System::load).transpose()?.as_ref(),
+            )?;
+            let output = output.unwrap_or_else(|| policy.with_extension("bin"));
+            write("Compiled", &output, &table)?;
+        }
+        Command::Sign {
+            policy,
+            key,
+            version,
+            system,
+            output,
+        } => {
+            let (key, system) = (
+                SecretKey::load(&key)?,
+                system.map(System::load).transpose()?,
+            );
+            if let Some(system) = &system {
+                let (expected, first) = (system.policy_key(), system.policy_version());
+                ensure!(
+                    expected == Some(key.public()),
+                    "that key is not the `key` in the system's [policy]"
+                );
+                ensure!(
+                    version > first,
+                    "the system boots with version {first}, so use a higher one"
+                );
+            }
+            let table = match compiled(&policy)? {
+                None => compile(&policy, system.as_ref())?,
+                Some(table) => {
+                    ensure!(
+                        system.is_none(),
+                        "--system needs the policy's text, not its table"
+                    );
+                    table
+                }
+            };
+            let output = output.unwrap_or_else(|| policy.with_extension("signed"));
+            write(
+                "Signed",
+                &output,
+                &key.sign(purpose::POLICY, version, &table),
+            )?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn query(policy: &Policy, action: [&str; 4]) -> Result<ExitCode> {
+    let ruling = policy.query(action)?;
+    let verdict = match (ruling.allowed, ruling.permissive) {
+        (true, _) => "allowed",
+        (false, true) => "denied, but not enforced: the source is permissive",
+        (false, false) => "denied: no rule allows it",
+    };
+    let logged = if ruling.logged {
+        "logged"
+    } else {
+        "not logged"
+    };
+    let mut out = io::stdout().lock();
+    writeln!(out, "{verdict} ({logged})")?;
+    ruling
+        .rules
+        .iter()
+        .try_for_each(|rule| writeln!(out, "  {rule}"))?;
+    Ok(match ruling.allowed || ruling.permissive {
+        true => ExitCode::SUCCESS,
+        false => DENIED.into(),
+    })
+}
+
+fn compile(path: &Path, system: Option<&System>) -> Result<Vec<u8>> {
+    let policy = Policy::load(path)?;
+    if let Some(system) = system {
+        for need in system.denied_by(&policy)? {
+            writeln!(
+                io::stderr(),
+                "warning: the policy denies `{need}`, which the system file implies"
+            )?;
+        }
+    }
+    Ok(policy.bytes().to_vec())
+}
+
+/// Up to `limit` bytes from the start of a regular file.
+fn start_of(path: &Path, limit: usize) -> Option<Vec<u8>> {
+    let (file, mut bytes) = (path.is_file().then(|| File::open(path))?.ok()?, Vec::new());
+    file.take(limit as u64).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// The file's bytes, if it is a compiled table.
+fn compiled(path: &Path) -> Result<Option<Vec<u8>>> {
+    let bytes = start_of(path, MAX_TABLE + 1).unwrap_or_default();
+    ensure!(
+        !bytes.starts_with(&signed::MAGIC),
+        "{} is signed already",
+        path.display()
+    );
+    if !bytes.starts_with(&table::MAGIC) {
+        return Ok(None);
+    }
+    let mut words = vec![0u32; bytes.len() / size_of::<u32>()];
+    let sound = bytes.write_to(words.as_mut_bytes()).is_ok()
+        && Table::new(&words)
+            .and_then(|table| table.verify(|| ()))
+            .is_ok();
+    ensure!(sound, "{} is damaged: compile it again", path.display());
+    Ok(Some(bytes))
+}
+
+/// Replaces only a file of the same kind, and so never a policy's text or a key.
+fn write(verb: &str, path: &Path, bytes: &[u8]) -> Result<()> {
+    let (name, old) = (path.display(), start_of(path, signed::MAGIC.len()));
+    ensure!(
+        old.is_none_or(|old| bytes.starts_with(&old)),
+        "{name} holds something else; choose another path with --output"
+    );
+    bartizan_pack::replace(path, bytes).with_context(|| format!("cannot write {name}"))?;
+    progress(verb, format_args!("{name} ({} bytes)", bytes.len()));
+    Ok(())
+}

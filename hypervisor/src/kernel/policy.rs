@@ -1,0 +1,255 @@
+//! The policy in force: loading one, and what guests may ask about it.
+
+use core::sync::atomic::{AtomicU8, Ordering};
+
+use bartizan_abi::call::Error;
+use bartizan_abi::control::Refusal;
+use bartizan_abi::image::MAX_CORES;
+use bartizan_abi::policy::{Answer, Names, Outcome, Question, Status, operation};
+use bartizan_havc::{self as havc, Cache, Class, Label, Name, Permission, Server, Type};
+use spin::once::Once;
+use zerocopy::FromBytes;
+
+use super::control::{Data, data};
+use super::domain::Domain;
+use super::runner::Runner;
+use super::signals::Signal;
+use super::{Board, Kernel, audit, spaces};
+use crate::access::{Action, Event, Guard, Permit};
+use crate::arch::boot::Packed;
+use crate::arch::{cpu, ram};
+use crate::ids::{CoreSet, DomainId, GuestAddr};
+use crate::lock::{Lock, Yield};
+use crate::memory::locate;
+use crate::vgic::Gic;
+
+static CACHES: [Once<Cache, Yield>; MAX_CORES] = [const { Once::new() }; _];
+
+pub struct Policy {
+    pub server: Server<'static, Yield>,
+    caches: [&'static Cache; MAX_CORES],
+    /// Held for the whole of a load.
+    loading: Lock<()>,
+    /// A bit for each core that may still be acting on the last policy.
+    pub stale: AtomicU8,
+}
+
+impl Policy {
+    /// Puts the boot image's policy in force. `None` if that is damaged.
+    #[inline(never)]
+    pub fn new(packed: &Packed) -> Option<Self> {
+        let settings = &packed.system.policy;
+        let (server, table) = (
+            Server::new(ram::policy_banks(settings.memory)?),
+            packed.file(settings.table)?,
+        );
+        let copy = |at, into: &mut [u8]| into.copy_from_slice(&table[at..][..into.len()]);
+        server
+            .load(settings.types(), settings.version, table.len(), copy, || ())
+            .ok()?;
+        for cache in &CACHES {
+            let empty = Cache::new(settings.cache_entries as usize)?;
+            server.refresh(cache.call_once(|| empty));
+        }
+        Some(Self {
+            server,
+            caches: CACHES.each_ref().map(Once::wait),
+            loading: Lock::new(()),
+            stale: AtomicU8::new(0),
+        })
+    }
+
+    /// The calling core's cache.
+    fn cache(&self) -> &'static Cache {
+        self.caches[cpu::id().unwrap_or_default().index()]
+    }
+
+    /// Drops the calling core's decisions under an older policy.
+    pub fn refresh(&self) {
+        self.server.refresh(self.cache());
+    }
+}
+
+impl Kernel {
+    /// Asks the policy whether `subject` may do `action` to `object`, and logs what it wants logged.
+    #[inline(always)]
+    pub fn check(
+        &self,
+        gic: &impl Gic,
+        subject: &Domain,
+        action: Action,
+        object: DomainId,
+    ) -> Option<Permit> {
+        let (system, server, cache) = (self.system(), &self.policy.server, self.policy.cache());
+        let log = |event| audit::log(self, gic, subject, event);
+        Guard {
+            system,
+            server,
+            cache,
+        }
+        .check(subject.id, action, object, log)
+    }
+}
+
+impl<B: Board> Runner<'_, B> {
+    /// Checks an action that concerns no other domain.
+    pub fn may(&self, action: Action) -> Option<Permit> {
+        self.core
+            .kernel
+            .check(B::GIC, self.domain, action, self.domain.id)
+    }
+
+    /// [`LOAD`](bartizan_abi::policy::LOAD). An eviction waits until it is over.
+    #[cold]
+    #[inline(never)]
+    pub fn load_policy(
+        &mut self,
+        from: GuestAddr,
+        length: u64,
+        version: u64,
+    ) -> Result<u64, Error> {
+        let (kernel, own) = (self.core.kernel, self.domain.ram());
+        let (policy, system) = (&kernel.policy, kernel.system());
+        let loading = policy.loading.try_lock();
+        self.may(Action::LoadPolicy).ok_or(Error::Denied)?;
+        locate(own.banks, from, length)?;
+        let mut pause = || self.pause().unwrap_or(());
+        let copy = |at, into: &mut [u8]| own.read(from.offset(at as u64), into).expect("located");
+        let loaded = match loading {
+            Some(_) => (policy.server).load(
+                system.policy.types(),
+                version,
+                length as usize,
+                copy,
+                &mut pause,
+            ),
+            None => Err(havc::Refusal::Busy),
+        };
+        if let Err(refusal) = loaded {
+            let Outcome(code) = match refusal {
+                havc::Refusal::Table(_) => Outcome::MALFORMED,
+                havc::Refusal::NotNewer => Outcome::NOT_NEWER,
+                havc::Refusal::MissingType(_) => Outcome::MISSING_TYPE,
+                havc::Refusal::Busy => Outcome::INTERRUPTED,
+            };
+            return Ok(code.into());
+        }
+
+        // A core takes a kick only between actions, and no guest can keep it from that.
+        let cores = CoreSet::first(system.cores as usize);
+        policy.stale.store(cores.0, Ordering::Release);
+        cores.iter().for_each(|core| B::GIC.kick(core));
+        while policy.stale.load(Ordering::Acquire) != 0 {
+            pause();
+        }
+        policy.refresh();
+        for domain in kernel.domains() {
+            spaces::follow_policy(kernel, B::GIC, domain, &mut pause);
+            // What the old policy held up may now move.
+            (0..domain.port_list.len()).for_each(|port| domain.signal(B::GIC, Signal::Port(port)));
+        }
+        self.domain.remark(
+            kernel,
+            B::GIC,
+            format_args!("policy version {version} is in force"),
+        );
+        Ok(Outcome::LOADED.0.into())
+    }
+
+    /// Carries out one of the control requests of [`operation`].
+    #[inline(never)]
+    pub fn policy_request(&self, operation: u16, body: &[u8]) -> Result<Data, Refusal> {
+        let malformed = Refusal::Malformed;
+        Ok(match operation {
+            operation::STATUS => data(self.policy_status()?),
+            operation::RESOLVE => {
+                data(self.resolve(Names::ref_from_bytes(body).or(Err(malformed))?)?)
+            }
+            operation::DECIDE => {
+                data(self.decide(Question::read_from_bytes(body).or(Err(malformed))?)?)
+            }
+            _ => return Err(Refusal::Unsupported),
+        })
+    }
+
+    fn policy_status(&self) -> Result<Status, Refusal> {
+        self.may(Action::ReadCounters).ok_or(Refusal::Denied)?;
+        let (policy, system) = (&self.core.kernel.policy, self.core.kernel.system());
+        let counters = policy.caches.map(Cache::counters);
+        Ok(Status {
+            version: policy.server.version().unwrap_or(0),
+            cache_entries: system.policy.cache_entries,
+            cores: system.cores,
+            counters: counters.map(|core| [core.hits, core.misses, core.evictions]),
+        })
+    }
+
+    /// A domain that may not ask about the class learns nothing of the other names.
+    fn resolve(&self, names: &Names) -> Result<Question, Refusal> {
+        let policy = &self.core.kernel.policy;
+        let (class, sequence, rest) = policy.server.with_table(|table, sequence| {
+            let class = table.find_class(&Name(names.class));
+            let permission = class.and_then(|c| table.find_permission(c, &Name(names.permission)));
+            let [source, target] = [names.source, names.target].map(|n| table.find_type(&Name(n)));
+            (class, sequence as u64, source.zip(target).zip(permission))
+        });
+        let class = class.ok_or(Refusal::Denied)?;
+        policy.refresh();
+        self.under(sequence, self.may(Action::Decide(class)))?;
+        let ((Type(source), Type(target)), permission) = rest.ok_or(Refusal::UnknownName)?;
+        Ok(Question {
+            sequence,
+            source,
+            target,
+            class: class.0,
+            permission: permission.bit(),
+            reserved: 0,
+        })
+    }
+
+    fn decide(&self, question: Question) -> Result<Answer, Refusal> {
+        let (kernel, class) = (self.core.kernel, Class(question.class));
+        let [source, target] = [question.source, question.target].map(|of| Label::of(Type(of)));
+        let permission = Permission::new(class, question.permission);
+        if question.permission != permission.bit() || question.reserved != 0 {
+            return Err(Refusal::Malformed);
+        }
+        // Numbers from another policy mean something else, and must not be logged as a denial.
+        kernel.policy.refresh();
+        self.under(question.sequence, Some(()))?;
+        let permit = self.may(Action::Decide(class));
+        let lookup = |_| {
+            kernel
+                .policy
+                .server
+                .lookup(kernel.policy.cache(), source, target, class)
+        };
+        let vector = self.under(question.sequence, permit.map(lookup))?;
+        if vector.logs(permission) {
+            let is_offence = false;
+            audit::log(
+                kernel,
+                B::GIC,
+                self.domain,
+                Event {
+                    source,
+                    target,
+                    permission,
+                    is_offence,
+                },
+            );
+        }
+        Ok(Answer {
+            allowed: vector.allows(permission).into(),
+            vector: vector.allowed(),
+        })
+    }
+
+    /// What was just `granted`, if this core's decisions come from the policy with that number.
+    fn under<T>(&self, sequence: u64, granted: Option<T>) -> Result<T, Refusal> {
+        match self.core.kernel.policy.cache().sequence() as u64 == sequence {
+            true => granted.ok_or(Refusal::Denied),
+            false => Err(Refusal::Stale),
+        }
+    }
+}
