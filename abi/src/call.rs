@@ -3,7 +3,8 @@
 //! They follow the SMC Calling Convention: `HVC #0` or `SMC #0`, the function in `w0`, arguments
 //! in `x1` to `x3`. `x0` returns a count or a negative [`Error`]; `x1` to `x3` may be overwritten,
 //! and every other register is kept. A buffer is named by its guest-physical address, lies in the
-//! caller's own RAM, and must be mapped write-back and inner-shareable.
+//! caller's own RAM (a pinned part, if it is paged), and must be mapped write-back and
+//! inner-shareable.
 
 /// Returns [`UID`] in `w0` to `w3`.
 pub const GET_UID: u32 = 0x8600_FF01;
@@ -50,12 +51,14 @@ pub enum AlarmSource {
     Dma = 2,
     /// The policy refused a domain that the system file quarantines for that. It may be any domain.
     Denial = 16,
+    /// A page of some paged domain, which need not be the watched one, was changed in its store.
+    Pager = 3,
 }
 
 impl AlarmSource {
     /// Decodes the result of [`TAKE_ALARM`].
     pub fn from_code(code: u64) -> Option<Self> {
-        [Self::Fault, Self::Dma, Self::Denial]
+        [Self::Fault, Self::Dma, Self::Pager, Self::Denial]
             .into_iter()
             .find(|source| *source as u64 == code)
     }

@@ -46,6 +46,8 @@ pub mod operation {
     pub const INSTALL: u16 = 7;
     /// Never requested. Sent on a sandbox's port, with no data, when its number of cores changes.
     pub const CORES_CHANGED: u16 = 8;
+    /// Returns a paged domain's [`Statistics`](crate::pager::Statistics).
+    pub const PAGING: u16 = 0x20;
 }
 
 /// As the argument of [`operation::LEND`]: only say whether it would work once the core is off.
@@ -172,6 +174,7 @@ refusals! {
     TooLarge = 13, "the program does not fit";
     UnknownName = 32, "the policy has no such type or permission";
     Stale = 33, "the policy has changed since the names were resolved";
+    NotPaged = 48, "the domain is not paged";
 }
 
 impl core::error::Error for Refusal {}

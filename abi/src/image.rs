@@ -12,6 +12,8 @@
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::pager::{Local, Paging};
+
 /// The version of this format. The hypervisor and the system in one image always agree on it.
 pub const VERSION: u32 = 1;
 /// Opens [`Header::magic`] and [`System::magic`].
@@ -152,6 +154,10 @@ list!(
     Devices: [Mapping; 24]
 );
 list!(
+    /// Ranges of a paged domain that stay resident.
+    Pins: [Mapping; 16]
+);
+list!(
     /// Files to copy into a domain.
     Loads: [Load; 16]
 );
@@ -258,6 +264,8 @@ pub mod flag {
     pub const OWNS_SMMU_STREAMS: u32 = 1 << 1;
     /// The base can read and type on this domain's console, through the port `console.NAME`.
     pub const ATTACHABLE: u32 = 1 << 2;
+    /// The base can read and write this paged domain's store, at its physical addresses.
+    pub const EXPOSE_STORE: u32 = 1 << 3;
 }
 
 /// One domain.
@@ -301,6 +309,8 @@ pub struct Domain {
     pub tables: Span,
     /// Zeros unless it is a sandbox.
     pub sandbox: Sandbox,
+    /// Zeros unless it is paged.
+    pub paging: Paging,
 }
 
 /// What only a sandbox has.
@@ -360,6 +370,11 @@ impl Mapping {
     }
 }
 
+fn total(mappings: &[Mapping]) -> u64 {
+    let sizes = mappings.iter().map(|mapping| mapping.host.size);
+    sizes.fold(0, u64::saturating_add)
+}
+
 /// Bytes of the image that go into a domain's RAM.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -414,6 +429,23 @@ impl Domain {
     /// Whether it runs only on cores that it is lent.
     pub fn is_sandbox(&self) -> bool {
         self.cores.is_empty()
+    }
+
+    /// Whether its RAM is only a store for its pages.
+    pub fn is_paged(&self) -> bool {
+        self.paging.local.size != 0
+    }
+
+    /// How many bytes of RAM it has.
+    pub fn memory(&self) -> u64 {
+        total(&self.ram)
+    }
+
+    /// The parts of its local memory, if it is paged.
+    pub fn local(&self) -> Local {
+        let frames = self.paging.frames.saturating_mul(PAGE);
+        let pool = frames.saturating_add(total(&self.paging.pins));
+        Local::new(self.paging.local.start, self.memory(), pool)
     }
 
     /// How many virtual cores it has.

@@ -13,6 +13,7 @@ pub mod image;
 pub mod machine;
 pub mod mailbox;
 pub mod monitor;
+pub mod pager;
 pub mod policy;
 pub mod signed;
 pub mod wire;

@@ -81,6 +81,9 @@ impl Source {
     pub const SECOND_REFERENCE: Self = Self(6);
     /// The policy refused an action: [`AlarmSource::Denial`](crate::call::AlarmSource::Denial).
     pub const DENIAL: Self = Self(16);
+    /// A paged domain's store was changed: [`AlarmSource::Pager`](crate::call::AlarmSource::Pager).
+    /// The address is that domain's.
+    pub const PAGER: Self = Self(7);
 }
 
 impl fmt::Display for Source {
@@ -93,6 +96,7 @@ impl fmt::Display for Source {
             Self::PAYLOAD => "the monitor's payload failed",
             Self::SECOND_REFERENCE => "a second reference was requested",
             Self::DENIAL => "the policy denied an action",
+            Self::PAGER => "a page was changed in the pager's store",
             Self(code) => return write!(f, "finding from source {code}"),
         })
     }

@@ -8,6 +8,7 @@ mod domain;
 #[cfg(target_os = "linux")]
 mod init;
 mod mailbox;
+mod paging;
 mod policy;
 mod port;
 mod reference;
@@ -31,6 +32,7 @@ Usage: bartizan-agent reference [MONITOR]...
        bartizan-agent relay [--proxy ADDRESS:PORT] [MONITOR]...
        bartizan-agent domain COMMAND
        bartizan-agent policy COMMAND
+       bartizan-agent paging NAME
        bartizan-agent serve
 
 Commands:
@@ -39,6 +41,7 @@ Commands:
   relay      Carry heartbeats between the monitor and the proxy, until killed.
   domain     Lend cores to sandboxes, and manage them: see `bartizan-agent domain --help`.
   policy     Load a signed policy, and ask about it: see `bartizan-agent policy --help`.
+  paging     Print the faults, evictions and worst fault of a paged domain.
   serve      Name the ports in /dev/bartizan, carry the channels and, in a sandbox, follow
              its cores by hotplug. The generated initramfs starts it.
 
@@ -67,6 +70,7 @@ enum Request {
     Relay(SocketAddr, Vec<String>),
     Domain(domain::Command),
     Policy(policy::Command),
+    Paging(String),
     Serve,
 }
 
@@ -83,6 +87,11 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
                     "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
                     "domain" => Request::Domain(domain::parse(&mut parser)?),
                     "policy" => Request::Policy(policy::parse(&mut parser)?),
+                    "paging" => match parser.next()? {
+                        Some(Value(name)) => Request::Paging(name.string()?),
+                        Some(Short('h') | Long("help")) => Request::Help,
+                        _ => bail!("`paging` needs the name of a domain"),
+                    },
                     "serve" => Request::Serve,
                     other => bail!("there is no command `{other}`"),
                 });
@@ -119,6 +128,7 @@ fn main() -> ExitCode {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
+        Ok(Request::Paging(name)) => paging::run(&name),
         Ok(Request::Serve) => serve::run(),
         Err(error) => {
             say!("{error}; try `bartizan-agent --help`");

@@ -122,6 +122,18 @@ impl bartizan_pack::Parts for Supplier<'_> {
         read(&self.sources.program(&package, &binary)?)
     }
 
+    fn pager_worker(&mut self, crypto_extension: bool) -> Result<Vec<u8>> {
+        let binary = match crypto_extension {
+            true => "pager-worker-crypto",
+            false => "pager-worker",
+        };
+        read(
+            &self
+                .sources
+                .program(&format!("bartizan-{binary}"), binary)?,
+        )
+    }
+
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> Result<Vec<u8>> {
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
         let agent = self.sources.program("bartizan-agent", "bartizan-agent")?;

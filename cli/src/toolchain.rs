@@ -23,6 +23,8 @@ pub enum Target {
     SoftFloat,
     /// Bare metal.
     BareMetal,
+    /// Bare metal, on a CPU with the AES and SHA-2 instructions, and never on Device memory.
+    Crypto,
     /// A statically linked program in a Linux guest.
     Linux,
 }
@@ -34,6 +36,7 @@ impl FromStr for Target {
         match name {
             "aarch64-unknown-none-softfloat" => Ok(Self::SoftFloat),
             "aarch64-unknown-none" => Ok(Self::BareMetal),
+            "aarch64-unknown-none+crypto" => Ok(Self::Crypto),
             "linux" => Ok(Self::Linux),
             _ => bail!("unknown target {name}"),
         }
@@ -42,13 +45,13 @@ impl FromStr for Target {
 
 impl Target {
     /// Every target.
-    pub const ALL: [Self; 3] = [Self::SoftFloat, Self::BareMetal, Self::Linux];
+    pub const ALL: [Self; 4] = [Self::SoftFloat, Self::BareMetal, Self::Crypto, Self::Linux];
 
     /// The compiler's name for it.
     pub fn triple(self) -> &'static str {
         match self {
             Self::SoftFloat => "aarch64-unknown-none-softfloat",
-            Self::BareMetal => "aarch64-unknown-none",
+            Self::BareMetal | Self::Crypto => "aarch64-unknown-none",
             Self::Linux => "aarch64-unknown-linux-musl",
         }
     }
@@ -58,8 +61,14 @@ impl Target {
         let mut cargo = workspace::cargo(subcommand);
         cargo.args(["--profile=firmware", "--target", self.triple()]);
         let mut flags = vec!["-Clinker=rust-lld".to_owned()];
-        if self != Self::Linux {
-            // The Raspberry Pi 4 has no cryptographic instructions, so firmware contains none.
+        if self == Self::Crypto {
+            // Without unaligned loads AES-GCM goes byte by byte, at twice the cost. The compiler
+            // warns that it may rename that feature. The same source is also built without it,
+            // so no other warning is lost.
+            flags.push("-Ctarget-feature=+aes,+sha2,-strict-align".to_owned());
+            flags.push("--allow=warnings".to_owned());
+        } else if self != Self::Linux {
+            // The Raspberry Pi 4 has no cryptographic instructions, so other firmware has none.
             let crates = ["aes", "polyval", "sha2"];
             flags.extend(crates.map(|name| format!(r#"--cfg={name}_backend="soft""#)));
         }

@@ -17,15 +17,16 @@ SECTIONS
     }
 
     /* Data has pages of its own: an emulator slows down on writes beside code. */
-    .data : ALIGN(4096) { *(.data .data.*) }
+    .data : ALIGN(4096) { *(.data .data.*) . = ALIGN(8); }
     .got : { *(.got .got.*) }
     .dynamic : { *(.dynamic) }
     .bss : ALIGN(4096) {
         bss_start = .;
         *(.bss .bss.*)
-        . = ALIGN(4096);
-        image_end = .;
     }
+    .stack : ALIGN(4096) { *(.stack) }
+    .other_stacks : { KEEP(*(.other_stacks)) }
+    image_end = .;
 
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr .interp) }
 }

@@ -4,7 +4,7 @@
 //! does not compile. The policy decides among the actions that the system makes possible: no rule
 //! gives a domain a channel that it is no end of, or lets any but a monitor load a policy.
 
-use bartizan_abi::image::{System, role};
+use bartizan_abi::image::{System, flag, role};
 use bartizan_havc::class::{channel, console, core, device, domain, memory, security};
 use bartizan_havc::{Cache, Label, Permission, Server};
 
@@ -19,6 +19,8 @@ pub const HYPERVISOR: Label = Label(0);
 pub enum Action {
     /// Have its RAM mapped, read-only.
     ReadMemory,
+    /// Have the store of this paged domain mapped, to read and to write.
+    MapStore,
     /// Learn of its state, its resets and its faults.
     ReadStatus,
     /// Exchange mailbox messages with it.
@@ -62,7 +64,7 @@ impl Action {
         use Action::*;
         !matches!(
             self,
-            ReadMemory | Notify | UseConsole | UseChannel(_) | MapDevice(_)
+            ReadMemory | MapStore | Notify | UseConsole | UseChannel(_) | MapDevice(_)
         )
     }
 }
@@ -161,6 +163,9 @@ impl Guard<'_, '_> {
         };
         match action {
             Action::ReadMemory => watches(subject, object).and(of_object(memory::READ)),
+            Action::MapStore => config(object)
+                .filter(|paged| paged.flags & flag::EXPOSE_STORE != 0)
+                .and(of_object(memory::MAP_STORE)),
             Action::Message => watches(subject, object).and(of_object(domain::MESSAGE)),
             Action::Notify => watches(object, subject).and(of_object(domain::NOTIFY)),
             Action::ReadStatus => of_object(domain::STATUS),

@@ -14,6 +14,7 @@ pub mod devices;
 pub mod download;
 pub mod features;
 pub mod firmware;
+pub mod hints;
 pub mod ids;
 pub mod load;
 pub mod lock;

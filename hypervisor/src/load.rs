@@ -47,23 +47,38 @@ impl Boot<'_> {
                 pause()?;
             }
         }
+        self.place(file, |to, bytes| {
+            self.write(memory, to, bytes);
+            pause()
+        })
+    }
+
+    /// Has `write` put the image's files in place, a short piece at a time, and then the fills.
+    pub fn place<'f, E>(
+        &self,
+        file: impl Fn(&Load) -> &'f [u8],
+        mut write: impl FnMut(GuestAddr, &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let replaced = self
             .downloaded
             .map_or(0, |_| self.domain.sandbox.program_loads);
         for load in self.domain.loads.iter().skip(replaced as usize) {
             for (chunk, index) in file(load).chunks(CHUNK as usize).zip(0..) {
-                self.write(memory, GuestAddr(load.guest + index * CHUNK), chunk);
-                pause()?;
+                write(GuestAddr(load.guest + index * CHUNK), chunk)?;
             }
         }
         for (fill, index) in self.domain.fills.iter().zip(0..) {
-            let value = &mut buffer[..fill.guest.size as usize];
-            value.fill(0);
+            let value = &mut [0; MAX_IDENTITY][..fill.guest.size as usize];
             if self.value(fill, index, value).is_some() {
-                self.write(memory, GuestAddr(fill.guest.start), value);
+                write(GuestAddr(fill.guest.start), value)?;
             }
         }
         Ok(())
+    }
+
+    /// The key with this `number`, which no other key or seed reveals.
+    pub fn key(&self, number: u32) -> [u8; 32] {
+        self.seed(u64::MAX - u64::from(number), 0)
     }
 
     fn write(&self, memory: &impl Memory, to: GuestAddr, bytes: &[u8]) {

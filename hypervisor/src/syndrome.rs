@@ -111,6 +111,15 @@ impl Syndrome {
         self.class() == class::DATA_ABORT && !Abort::WRITE.is_set(self.0)
     }
 
+    /// For an abort on a page that is either absent or only lacks write permission, whether that
+    /// permission is wanted. Cache maintenance calls itself a write even when it only reads.
+    pub fn needs_write(self) -> bool {
+        let store = Esr::CLASS.val(class::DATA_ABORT).matches_all(self.0)
+            && (Abort::WRITE::SET + Abort::CACHE_MAINTENANCE::CLEAR + Abort::TABLE_WALK::CLEAR)
+                .matches_all(self.0);
+        store || self.is_permission_fault()
+    }
+
     /// For a system register, which one.
     #[inline(always)]
     pub fn encoding(self) -> Encoding {

@@ -54,8 +54,10 @@ impl Attributes {
     pub const GUEST_RAM: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET, S2_WRITE::SET]);
     /// RAM that a domain shares.
     pub const GUEST_DATA: Self = Self::GUEST_RAM.never_execute();
+    /// RAM that a domain may read and execute.
+    pub const GUEST_CODE: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET]);
     /// RAM that a domain may only read.
-    pub const GUEST_READ_ONLY: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET]).never_execute();
+    pub const GUEST_READ_ONLY: Self = Self::GUEST_CODE.never_execute();
     /// A domain's devices.
     pub const GUEST_DEVICE: Self =
         Self::of(&[S2_TYPE::Device, S2_READ::SET, S2_WRITE::SET]).never_execute();

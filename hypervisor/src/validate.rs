@@ -87,7 +87,8 @@ pub fn validate<'a>(
         {
             return Err(Refusal::Shared(domain.name()));
         }
-        let needs_seed = domain.fills.iter().any(|fill| fill.kind == fill::SEED);
+        let needs_seed =
+            domain.is_paged() || domain.fills.iter().any(|fill| fill.kind == fill::SEED);
         if needs_seed && firmware.entropy.len() < MIN_ENTROPY {
             return Err(Refusal::NoEntropy);
         }
@@ -129,13 +130,13 @@ fn common_memory(system: &System) -> impl Iterator<Item = (&str, Span)> {
 }
 
 fn memory(domain: &Domain) -> impl Iterator<Item = Span> {
-    let store = Some(domain.sandbox.downloads).filter(|store| store.size != 0);
+    let optional = [domain.sandbox.downloads, domain.paging.local].into_iter();
     domain
         .ram
         .iter()
         .map(|bank| bank.host)
         .chain([domain.tables])
-        .chain(store)
+        .chain(optional.filter(|span| span.size != 0))
 }
 
 fn is_sound_channel(system: &System, channel: &Channel) -> bool {
@@ -196,8 +197,17 @@ fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
             .any(|&core| u32::from(core) == system.service_core);
     let settled =
         !(lends_service || domain.is_sandbox() && (has_hardware || domain.role != role::GUEST));
-    loads && fills && cores && pages && tables && watch && settled
+    loads
+        && fills
+        && cores
+        && pages
+        && tables
+        && watch
+        && settled
+        && paging::is_sound(system, domain, image)
 }
+
+mod paging;
 
 #[cfg(test)]
 mod tests;

@@ -3,6 +3,7 @@
 mod exits;
 mod havc;
 mod linux_exits;
+mod pager;
 mod scaling;
 
 use std::collections::BTreeMap;
@@ -30,6 +31,8 @@ enum Benchmark {
     Scaling,
     /// Instructions for an access check, and the caches' hit rates
     Havc,
+    /// Faults, interrupt latency and hackbench in a paged domain
+    Pager,
 }
 
 /// One result.
@@ -73,6 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::LinuxExits => linux_exits::measure()?,
             Benchmark::Scaling => scaling::measure()?,
             Benchmark::Havc => havc::measure()?,
+            Benchmark::Pager => pager::measure()?,
         };
         if !args.json {
             for alike in figures.chunk_by(|one, next| one.unit == next.unit) {

@@ -28,6 +28,9 @@ pub struct Board {
     pub firmware: Firmware,
     /// How many cores it has.
     pub cores: Cores,
+    /// Whether they have the AES and SHA-2 instructions.
+    #[serde(default)]
+    pub crypto_extension: bool,
     /// Where its RAM is.
     pub memory: Memory,
     /// Where the base finds its emulated devices, if not where other domains do. The base's RAM

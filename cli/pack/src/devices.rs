@@ -172,6 +172,12 @@ fn check_usable(
         return Err(error!("only the base domain can have `{name}`")
             .help("with no SMMU, a bus master needs its owner's RAM to be mapped one to one"));
     }
+    if domain.paging.is_some() && device.dma.is_some() {
+        return Err(
+            error!("the paged domain `{owner_name}` cannot have `{name}`")
+                .help("a bus master cannot wait for a page to be brought in"),
+        );
+    }
 
     let emulated = emulated(hardware, domains, owner);
     let [distributor, cpu] = gic_registers(hardware.gic, &emulated, domain);
@@ -271,7 +277,8 @@ pub(crate) fn emulated(hardware: &Hardware, domains: &[Domain], index: usize) ->
     };
     let domain = &domains[index];
     let watched = !watchers(domains, index).is_empty();
-    let has_ports = watched || domain.role == Role::Base || domain.is_linux();
+    let has_ports =
+        watched || domain.role == Role::Base || domain.is_linux() && domain.paging.is_none();
     Emulated {
         gic_distributor: machine.gic_distributor,
         gic_cpu: machine.gic_cpu,

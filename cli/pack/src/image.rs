@@ -17,12 +17,16 @@ use crate::boot::{self, Boot, Contents, Piece};
 use crate::elf::Elf;
 use crate::error::{Error, Result, error};
 use crate::layout::Placement;
+use crate::paging::Paging;
 use crate::program::Program;
 use crate::system::{
     Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, watchers,
 };
 use crate::units::{Addresses, MIB, Size};
 use crate::{devices, monitor, vendor};
+
+/// The room that the image keeps for each paged domain's worker.
+const MAX_WORKER: u64 = MIB / 4;
 
 /// The pieces of an image that must be built or fetched. Each is asked for only if it is needed.
 pub trait Parts {
@@ -41,6 +45,10 @@ pub trait Parts {
     /// The program that `kernel = "sample:NAME"` names.
     fn sample(&mut self, name: &str) -> anyhow::Result<Vec<u8>> {
         anyhow::bail!("these parts do not include the sample {name}")
+    }
+    /// The flat binary of the pager's worker, for a CPU with or without the crypto extension.
+    fn pager_worker(&mut self, _crypto_extension: bool) -> anyhow::Result<Vec<u8>> {
+        anyhow::bail!("these parts do not include it")
     }
     /// The generated initramfs of a Linux domain.
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> anyhow::Result<Vec<u8>>;
@@ -132,7 +140,7 @@ impl System {
 
     fn assemble(&self, parts: &mut dyn Parts) -> Result<Image> {
         let board_tree = self.board_tree(parts)?;
-        let boots = self.boots(parts, board_tree.as_ref())?;
+        let (kernels, boots) = self.boots(parts, board_tree.as_ref())?;
         let hypervisor = parts.hypervisor(self.board(), self.gic());
         let hypervisor = hypervisor.map_err(missing("the hypervisor"))?;
         let bytes = flatten(&self.hardware, &hypervisor)
@@ -164,6 +172,11 @@ impl System {
             for &fill in &boot.fills {
                 let pushed = entry.fills.push(fill);
                 pushed.ok_or_else(|| too_many(domain, "values filled in at boot"))?;
+            }
+            if let Some(paging) = &domain.paging {
+                let worker = image.append(&worker(paging, parts)?);
+                let local = placements[index].local;
+                entry.paging = paging.describe(domain, local, &kernels[index], worker)?;
             }
             let loads = boot.into_loads(&placements[index]);
             check_loads(domain, &loads)?;
@@ -206,8 +219,12 @@ impl System {
         Ok(image)
     }
 
-    /// The state in which each domain starts.
-    fn boots(&self, parts: &mut dyn Parts, board_tree: Option<&DeviceTree>) -> Result<Vec<Boot>> {
+    /// The kernel of each domain but the monitors, and the state in which each domain starts.
+    fn boots(
+        &self,
+        parts: &mut dyn Parts,
+        board_tree: Option<&DeviceTree>,
+    ) -> Result<(Vec<Cow<'_, Program>>, Vec<Boot>)> {
         let mut kernels = Vec::new();
         let mut boots = Vec::new();
         for (index, domain) in self.domains.iter().enumerate() {
@@ -235,7 +252,7 @@ impl System {
                 }
             });
         }
-        Ok(boots)
+        Ok((kernels, boots))
     }
 
     fn initramfs<'a>(
@@ -291,6 +308,15 @@ fn payload<'a>(settings: &'a Monitor, parts: &mut dyn Parts) -> Result<Cow<'a, E
     let name = &settings.payload;
     let file = parts.payload(name).map_err(missing(name))?;
     monitor::payload(name, &file).map(Cow::Owned)
+}
+
+fn worker(paging: &Paging, parts: &mut dyn Parts) -> Result<Vec<u8>> {
+    let bytes = parts.pager_worker(paging.crypto_extension);
+    let bytes = bytes.map_err(missing("the pager's worker"))?;
+    match (1..=MAX_WORKER).contains(&(bytes.len() as u64)) {
+        true => Ok(bytes),
+        false => Err(error!("the pager's worker is empty or too large")),
+    }
 }
 
 pub(crate) fn missing(part: &str) -> impl FnOnce(anyhow::Error) -> Error {
@@ -381,6 +407,9 @@ pub(crate) fn describe(
     if domain.attachable {
         entry.flags |= flag::ATTACHABLE;
     }
+    if domain.paging.as_ref().is_some_and(|p| p.expose_store) {
+        entry.flags |= flag::EXPOSE_STORE;
+    }
     if let Some(sandbox) = domain.sandbox {
         entry.sandbox.vcpus = sandbox.max_cores;
         entry.sandbox.downloads = placement.downloads;
@@ -439,7 +468,7 @@ pub(crate) fn estimate(domains: &[Domain]) -> u64 {
     };
     let files: u64 = domains
         .iter()
-        .map(|d| d.guest().map_or(MONITOR, files))
+        .map(|d| d.guest().map_or(MONITOR, files) + d.paging.as_ref().map_or(0, |_| MAX_WORKER))
         .sum();
     (MAX_FOOTPRINT + (size_of::<abi::System>() + MAX_TABLE) as u64 + files)
         .next_multiple_of(2 * MIB)

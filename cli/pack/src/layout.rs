@@ -49,6 +49,8 @@ pub struct Placement {
     pub tables: Span,
     /// The store for a sandbox's downloads. Empty if it takes none.
     pub downloads: Span,
+    /// A paged domain's pool and all that protects its store, which `ram` then is. Otherwise empty.
+    pub local: Span,
 }
 
 impl Layout {
@@ -84,9 +86,11 @@ impl Layout {
         let shared = shared.collect::<Result<Vec<_>>>()?;
         for (index, domain) in domains.iter().enumerate() {
             placements[index].downloads = planner.downloads(domain)?;
+            placements[index].local = planner.local(domain)?;
             let describe = |index| describe(hardware, domains, &placements, index);
             let watched = domain.monitor().map(|m| describe(m.watch)).transpose()?;
             let mut size = image::Domain::table_bytes(&describe(index)?, watched.as_ref());
+            size += paging_tables(domains, index);
             for (channel, &memory) in channels.iter().zip(&shared) {
                 if channel.is_mapped_by(domains, index) {
                     size += channel.describe(memory).table_bytes();
@@ -109,7 +113,7 @@ impl Layout {
 
         let taken = placements.iter().flat_map(|placement| {
             let ram = placement.ram.iter().map(|bank| bank.host);
-            ram.chain([placement.tables, placement.downloads])
+            ram.chain([placement.tables, placement.downloads, placement.local])
         });
         let taken = taken.chain(shared.iter().copied()).chain([policy]);
         let taken = taken.filter(|span| span.size > 0).map(|span| span.start);
@@ -174,6 +178,7 @@ impl Planner<'_> {
             ram: Vec::new(),
             tables: Span::new(0, 0),
             downloads: Span::new(0, 0),
+            local: Span::new(0, 0),
         };
         let mut placements: Vec<_> = domains.iter().map(unplaced).collect();
         let mut order: Vec<_> = domains.iter().enumerate().collect();
@@ -292,6 +297,17 @@ impl Planner<'_> {
         })
     }
 
+    fn local(&mut self, domain: &Domain) -> Result<Span> {
+        let Some(paging) = &domain.paging else {
+            return Ok(Span::new(0, 0));
+        };
+        let size = paging.parts(domain, 0).whole().size;
+        self.space.take(size, PAGE, ANYWHERE).ok_or_else(|| {
+            let error = error!("no memory is left for the local pool of `{}`", domain.name);
+            self.suggest_more(error.at(&paging.local_place))
+        })
+    }
+
     /// Takes `size` bytes, aligned for the largest blocks that they can hold.
     fn take_aligned(&mut self, size: u64, limit: u64, role: Role) -> Option<Span> {
         // However small the base is, an Image in it must start on a block.
@@ -315,6 +331,17 @@ impl Planner<'_> {
             false => error,
         }
     }
+}
+
+/// The bytes of tables that the domain at `index` needs for its own paging, or for exposed stores.
+fn paging_tables(domains: &[Domain], index: usize) -> u64 {
+    let is_base = domains[index].role == Role::Base;
+    let needs = |(other, domain): (usize, &Domain)| {
+        let paging = domain.paging.as_ref()?;
+        let maps = other == index || is_base && paging.expose_store;
+        maps.then(|| paging.parts(domain, 0).table_bytes(domain.memory))
+    };
+    domains.iter().enumerate().filter_map(needs).sum()
 }
 
 /// The address below which a domain needs some RAM for all of its devices to reach.

@@ -102,9 +102,20 @@ impl System {
         for bank in &at.ram {
             row(
                 f,
-                "memory",
+                if domain.paging.is_some() {
+                    "store"
+                } else {
+                    "memory"
+                },
                 format!("{} at {}", Size(bank.host.size), Addresses(bank.host)),
             )?;
+        }
+        for (label, value) in domain
+            .paging
+            .iter()
+            .flat_map(|p| p.summary(domain, at.local))
+        {
+            row(f, label, value)?;
         }
         for device in &domain.devices {
             row(

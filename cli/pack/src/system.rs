@@ -11,6 +11,7 @@ use crate::channel::Channel;
 use crate::elf::Elf;
 use crate::error::{Place, Result, Source, error};
 use crate::layout::Layout;
+use crate::paging::Paging;
 use crate::policy::AccessControl;
 use crate::program::Program;
 use crate::{boot, devices, read, vendor};
@@ -82,6 +83,8 @@ pub struct Domain {
     pub devices: Vec<&'static Device>,
     /// Its settings as a sandbox, if it has no cores.
     pub sandbox: Option<Sandbox>,
+    /// Its settings, if it is paged.
+    pub paging: Option<Paging>,
     /// Whether the base can attach to its console.
     pub attachable: bool,
     pub(crate) address: Option<Located<u64>>,

@@ -3,12 +3,15 @@
 use bartizan_abi::image::{ADDRESS_LIMIT, Span};
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
 use crate::{Result, error};
 
 /// Far more than any linker makes, and few enough to check each against the rest.
 const MAX_SEGMENTS: usize = 256;
+/// Likewise, and few enough that names which share the file's bytes cannot expand it much.
+const MAX_SECTIONS: usize = 4096;
+const MAX_SECTION_NAME: usize = 256;
 
 /// An executable, by physical address.
 #[derive(Clone, Debug)]
@@ -17,6 +20,19 @@ pub struct Elf {
     pub entry: u64,
     /// In rising order. There is at least one, and no two overlap.
     pub segments: Vec<Segment>,
+    /// Those that take memory. Loading needs none, so a damaged table of them counts as empty.
+    pub sections: Vec<Section>,
+}
+
+/// A named part of a segment.
+#[derive(Clone, Debug)]
+pub struct Section {
+    /// Its name, such as `.text`.
+    pub name: String,
+    /// Its physical addresses.
+    pub loaded: Span,
+    /// Its virtual addresses.
+    pub linked: Span,
 }
 
 /// A range of memory, and the bytes that it starts with. The rest of it is zero.
@@ -96,7 +112,11 @@ impl Elf {
         };
         let physical = locate(ProgramHeader::p_vaddr).or_else(|| locate(ProgramHeader::p_paddr));
         match physical {
-            Some(entry) if entry.is_multiple_of(4) => Ok(Self { entry, segments }),
+            Some(entry) if entry.is_multiple_of(4) => Ok(Self {
+                entry,
+                segments,
+                sections: sections(header, file, &loadable).unwrap_or_default(),
+            }),
             _ => Err(error!(
                 "its entry point, {entry:#x}, is not one of its instructions"
             )),
@@ -109,4 +129,29 @@ impl Elf {
         let last = &self.segments[self.segments.len() - 1];
         Span::new(start, last.memory.end() - start)
     }
+}
+
+fn sections(
+    header: &FileHeader64<Le>,
+    file: &[u8],
+    loadable: &[&elf::ProgramHeader64<Le>],
+) -> Option<Vec<Section>> {
+    let table = header.sections(Le, file).ok()?;
+    let locate = |section: &elf::SectionHeader64<Le>| {
+        let linked = Span::new(section.sh_addr(Le), section.sh_size(Le));
+        let holds = |s: &&&elf::ProgramHeader64<Le>| {
+            Span::new(s.p_vaddr(Le), s.p_memsz(Le)).contains(linked)
+        };
+        let segment = loadable.iter().find(holds)?;
+        let start = segment.p_paddr(Le) + (linked.start - segment.p_vaddr(Le));
+        let name = table.section_name(Le, section).ok()?;
+        (name.len() <= MAX_SECTION_NAME).then(|| Section {
+            name: String::from_utf8_lossy(name).into_owned(),
+            loaded: Span::new(start, linked.size),
+            linked,
+        })
+    };
+    let takes_memory = |s: &&elf::SectionHeader64<Le>| s.sh_flags(Le).contains(elf::SHF_ALLOC);
+    let sections = table.iter().take(MAX_SECTIONS).filter(takes_memory);
+    Some(sections.filter_map(locate).collect())
 }

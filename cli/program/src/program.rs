@@ -151,7 +151,11 @@ impl Program {
             memory: Span::new(entry, size),
             bytes: bytes.clone(),
         }];
-        Cow::Owned(Elf { entry, segments })
+        Cow::Owned(Elf {
+            entry,
+            segments,
+            sections: Vec::new(),
+        })
     }
 }
 

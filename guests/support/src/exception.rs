@@ -41,9 +41,14 @@ pub fn mask() {
     unsafe { asm!("msr daifset, #0b0010", options(nostack)) };
 }
 
+/// Whether this core takes no interrupts.
+pub fn is_masked() -> bool {
+    DAIF.is_set(DAIF::I)
+}
+
 /// Runs `work` with interrupts masked.
 pub fn masked<T>(work: impl FnOnce() -> T) -> T {
-    let was_masked = DAIF.is_set(DAIF::I);
+    let was_masked = is_masked();
     mask();
     let result = work();
     if !was_masked {

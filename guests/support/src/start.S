@@ -106,7 +106,9 @@ enable_mmu:
     ret
 .ltorg
 
-.section .bss.stacks, "aw", %nobits
-.balign 16
+// The first core's stack has a section of its own, so that it can be pinned without the others.
+.section .stack, "aw", %nobits
 stacks:
-    .skip {STACK_SIZE} * {MAX_CORES}
+    .skip {STACK_SIZE}
+.section .other_stacks, "aw", %nobits
+    .skip {STACK_SIZE} * ({MAX_CORES} - 1)

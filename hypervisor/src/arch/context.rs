@@ -12,7 +12,7 @@ use crate::features::{IdRegisters, PAN, RAS};
 use crate::ids::VcpuId;
 
 register_bitfields![u64,
-    Pstate [
+    pub(super) Pstate [
         MODE OFFSET(0) NUMBITS(5) [El0 = 0b00000, El1WithSp0 = 0b00100, El1 = 0b00101],
         MASKS OFFSET(6) NUMBITS(4) [],
         SSBS OFFSET(12) NUMBITS(1) [],
@@ -27,8 +27,8 @@ register_bitfields![u64,
 ];
 
 /// SCTLR_EL1 with only the bits set that Armv8.0 reserves as one: MMU and caches off.
-const SCTLR_RESET: u64 = 0x30D0_0800;
-const EL1_MASKED: u64 = Pstate::MODE::El1.value | Pstate::MASKS::SET.value;
+pub(super) const SCTLR_RESET: u64 = 0x30D0_0800;
+pub(super) const EL1_MASKED: u64 = Pstate::MODE::El1.value | Pstate::MASKS::SET.value;
 const MPIDR_RES1: u64 = 1 << 31;
 /// The syndrome of a 32-bit instruction that is undefined.
 const UNDEFINED: u64 = 1 << 25;
@@ -62,7 +62,7 @@ system_registers! {
 
 #[derive(Default)]
 #[repr(C)]
-struct VectorRegisters {
+pub(super) struct VectorRegisters {
     v: [u128; 32],
     control: u64,
     status: u64,
@@ -71,8 +71,8 @@ struct VectorRegisters {
 core::arch::global_asm!(include_str!("vector.S"));
 
 unsafe extern "C" {
-    safe fn save_vector_registers(into: &mut VectorRegisters);
-    safe fn load_vector_registers(from: &VectorRegisters);
+    pub(super) safe fn save_vector_registers(into: &mut VectorRegisters);
+    pub(super) safe fn load_vector_registers(from: &VectorRegisters);
 }
 
 /// A virtual core's registers. It can be loaded on any physical core.

@@ -106,7 +106,7 @@ pub fn configure(real: &IdRegisters) {
     isb(SY);
 }
 
-fn vmid(domain: DomainId) -> u64 {
+pub(super) fn vmid(domain: DomainId) -> u64 {
     domain.index() as u64 + 1
 }
 
@@ -138,6 +138,23 @@ pub fn forget_all_mappings() {
     // SAFETY: dropping guests' TLB entries changes no translation.
     unsafe { asm!("tlbi alle1is", options(nostack)) };
     complete_writes();
+}
+
+/// The same for this core alone, which has the domain's stage 2. That is enough for a domain with one
+/// core, and keeps its paging from slowing the others.
+pub fn forget_mapping_locally(address: u64) {
+    dsb(ISH);
+    // SAFETY: as above.
+    unsafe {
+        asm!("tlbi ipas2e1, {}", "dsb nsh", "tlbi vmalle1", "dsb nsh", "isb",
+            in(reg) address / PAGE, options(nostack));
+    }
+}
+
+/// Drops this core's cached instructions.
+pub fn forget_instructions_locally() {
+    // SAFETY: the cache holds nothing that memory does not.
+    unsafe { asm!("ic iallu", "dsb nsh", "isb", options(nostack)) };
 }
 
 /// Drops this core's cached translations and instructions for its current domain.

@@ -29,3 +29,4 @@ pub mod exit;
 pub mod gic_registers;
 pub mod mmio;
 pub mod ram;
+pub mod worker;

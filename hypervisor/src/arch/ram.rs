@@ -1,14 +1,14 @@
 //! Memory outside the boot image, which is no Rust object: domains' RAM and their table pools.
 
 use core::arch::asm;
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use aarch64_cpu::asm::barrier::{SY, dsb};
 use bartizan_abi::image::{PAGE, Span};
 use bartizan_havc::Bank;
 
 use super::boot::image_span;
-use crate::ids::PhysAddr;
+use crate::ids::{DomainId, PhysAddr};
 use crate::memory::Memory;
 
 /// The physical memory that EL2 maps for domains. Touching any other is a fault at EL2.
@@ -105,4 +105,14 @@ pub fn policy_banks(memory: Span) -> Option<&'static mut [Bank; 2]> {
     // SAFETY: the memory is foreign, aligned and large enough, `validate` has seen that nothing else
     // uses it, this is the only reference to it, and a `Bank` is `FromBytes`.
     unsafe { banks.as_mut() }
+}
+
+/// The bytes in which a paged domain's residency is kept. Each domain may claim them once.
+pub fn claim(domain: DomainId, entries: Span) -> &'static mut [u8] {
+    static CLAIMED: AtomicU32 = AtomicU32::new(0);
+    let (bit, size) = (1 << domain.index(), entries.size as usize);
+    assert!(entries.start != 0 && CLAIMED.fetch_or(bit, Ordering::Relaxed) & bit == 0);
+    // SAFETY: the memory is foreign, `validate` keeps everything else off it, and this is the only
+    // reference to it.
+    unsafe { core::slice::from_raw_parts_mut(foreign(entries.start, size), size) }
 }

@@ -15,7 +15,6 @@ use heapless::{Deque, String};
 
 use super::domain::Domain;
 use super::runner::Runner;
-use super::signals::Signal;
 use super::{Board, Kernel};
 use crate::Lock;
 use crate::access::{Action, Event};
@@ -70,7 +69,7 @@ pub fn log(kernel: &Kernel, gic: &impl Gic, subject: &Domain, event: Event) {
     let mut log = LOGS[subject.id.index()].lock();
     let quarantines = kernel.system().policy.quarantine >> subject.id.index() & 1 != 0;
     if quarantines && event.is_offence && !mem::replace(&mut log.reported, true) {
-        report(kernel, gic);
+        kernel.report(gic, AlarmSource::Denial, GuestAddr(0));
     }
     let record = || {
         kernel
@@ -85,20 +84,6 @@ pub fn log(kernel: &Kernel, gic: &impl Gic, subject: &Domain, event: Event) {
         log.unshown += 1;
         if !COUNTS_WAIT.swap(true, Ordering::AcqRel) {
             gic.kick(kernel.service_core);
-        }
-    }
-}
-
-/// Gives every monitor a finding. It is the hypervisor's own act, which no policy can stop.
-fn report(kernel: &Kernel, gic: &impl Gic) {
-    for watched in kernel.domains() {
-        if let Some(monitor) = watched.monitor.and_then(|id| kernel.domain(id)) {
-            // With the queue full, the monitor has reason enough already.
-            let _ = watched
-                .alarms
-                .lock()
-                .push_back((AlarmSource::Denial, GuestAddr(0)));
-            monitor.signal(gic, Signal::Doorbell);
         }
     }
 }

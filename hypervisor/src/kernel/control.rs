@@ -56,6 +56,9 @@ impl<B: Board> Runner<'_, B> {
         let core = CoreId::new(request.core as usize).ok_or(Refusal::NotLendable);
         match request.operation {
             operation::STATUS => return Ok(data(self.status(object(Action::ReadStatus)?))),
+            operation::PAGING => {
+                return object(Action::ReadStatus)?.paging_statistics().map(data);
+            }
             operation::LEND if request.argument == control::REHEARSE => {
                 let to = object(Action::Lend)?;
                 let scaler = self.core.kernel.scaler.lock();

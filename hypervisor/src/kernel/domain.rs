@@ -86,6 +86,20 @@ fn fresh_vgic(gic: &impl Gic, config: &image::Domain) -> Vgic {
     )
 }
 
+impl Kernel {
+    /// Raises an alarm with every monitor, whichever domain that watches. It is the hypervisor's own
+    /// finding and no domain's action, so no policy can hold it back.
+    pub fn report(&self, gic: &impl Gic, source: AlarmSource, at: GuestAddr) {
+        for watched in self.domains() {
+            if let Some(monitor) = watched.monitor.and_then(|id| self.domain(id)) {
+                // With the queue full, the monitor has reason enough already.
+                let _ = watched.alarms.lock().push_back((source, at));
+                monitor.signal(gic, Signal::Doorbell);
+            }
+        }
+    }
+}
+
 impl Domain {
     pub fn new(
         gic: &impl Gic,
@@ -120,9 +134,13 @@ impl Domain {
         self.config.role == role::BASE
     }
 
+    /// As much of its RAM as is always there.
     pub fn ram(&self) -> GuestRam<'static, Ram> {
         GuestRam {
-            banks: &self.config.ram,
+            banks: match self.config.is_paged() {
+                true => &self.config.paging.pins,
+                false => &self.config.ram,
+            },
             memory: &Ram,
         }
     }

@@ -9,9 +9,11 @@ use bartizan_domain_scaler::Halt;
 use super::runner::{Flow, Leave, Runner};
 use super::{Board, spaces};
 use crate::arch::cpu;
+use crate::hints;
 use crate::ids::GuestAddr;
 use crate::syndrome::{Syndrome, class};
 use crate::tables::Attributes;
+use crate::vgic::Gic;
 
 impl<B: Board> Runner<'_, B> {
     /// Handles an abort that cannot be emulated.
@@ -21,6 +23,11 @@ impl<B: Board> Runner<'_, B> {
             // Another of its cores changed its tables. It will take its own fault, if any.
             return Ok(());
         };
+        if let Some(page) = self.domain.pageable(address)
+            && syndrome.is_stage2_fault()
+        {
+            return self.page_fault(syndrome, page);
+        }
         let is_data = syndrome.class() == class::DATA_ABORT && !syndrome.is_table_walk();
         // The lock waits out a change that had the mapping broken for a moment.
         let mapped = self.domain.stage2.lock().lookup(address.0);
@@ -37,7 +44,16 @@ impl<B: Board> Runner<'_, B> {
             }
             None => "outside the domain",
         };
-        Err(self.fault(format_args!("{syndrome} {why}"), address))
+        let leave = self.fault(format_args!("{syndrome} {why}"), address);
+        let (domain, is_stray) = (
+            self.domain,
+            mapped.is_none() && self.place(address).is_none(),
+        );
+        if is_stray && let Some(hint) = hints::for_stray(domain.config, B::Gic::VERSION, address) {
+            let line = format_args!("hint for {}: {hint}", domain.config.name());
+            domain.remark(self.core.kernel, B::GIC, line);
+        }
+        Err(leave)
     }
 
     /// Handles an SError, which comes with no address.
@@ -46,7 +62,8 @@ impl<B: Board> Runner<'_, B> {
         self.fault(format_args!("bus error"), GuestAddr(0))
     }
 
-    fn fault(&mut self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
+    /// Reports a fault, and stops or restarts the domain.
+    pub fn fault(&mut self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
         let (domain, kernel) = (self.domain, self.core.kernel);
         let (name, core, pc) = (domain.config.name(), self.vcpu.index(), self.registers.pc);
         let at = address.0;

@@ -16,6 +16,7 @@ mod core_loop;
 mod domain;
 mod emulation;
 mod faults;
+mod paging;
 mod policy;
 mod reboot;
 mod runner;

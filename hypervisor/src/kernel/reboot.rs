@@ -47,8 +47,12 @@ impl<B: Board> Core<B> {
             firmware: &kernel.firmware,
         };
         let file = |load: &Load| kernel.packed.file(load.file).expect("validated");
-        if boot.load(&Ram, file, || self.poll()).is_err() {
-            return Outcome::Evicted;
+        let loaded = match config.is_paged() {
+            true => self.load_paged(domain, &boot),
+            false => (boot.load(&Ram, file, || self.poll())).map_err(|_| Outcome::Evicted),
+        };
+        if let Err(outcome) = loaded {
+            return outcome;
         }
         remark("started");
         let entry = downloaded.map_or(config.entry, |program| program.entry);

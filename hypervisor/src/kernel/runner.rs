@@ -150,7 +150,7 @@ impl<B: Board> Runner<'_, B> {
     }
 
     #[inline(never)]
-    fn interrupted(&mut self, acknowledged: u32) -> Flow {
+    pub fn interrupted(&mut self, acknowledged: u32) -> Flow {
         self.fold();
         self.core.interrupt(acknowledged);
         self.core.carry_on()?;

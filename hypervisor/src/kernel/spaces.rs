@@ -1,6 +1,6 @@
 //! What each domain's stage 2 holds: its own RAM, and whatever else the policy in force allows.
 
-use bartizan_abi::image::{self, Mapping, Span, System, flag};
+use bartizan_abi::image::{self, Mapping, Span, System, flag, role};
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_havc::Label;
 
@@ -112,7 +112,16 @@ fn shares(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item =
                 share(guest + own.size, other, Attributes::GUEST_READ_ONLY, need),
             ])
         });
-    devices.chain(window).chain(halves.flatten())
+
+    let is_base = config.role == role::BASE;
+    let exposed = (system.domains.iter().zip(0..))
+        .filter(move |(paged, _)| is_base && paged.flags & flag::EXPOSE_STORE != 0);
+    let stores = exposed.flat_map(move |(paged, index)| {
+        let need = Need::Action(Action::MapStore, index);
+        let banks = paged.ram.iter().map(|bank| bank.host);
+        banks.map(move |host| share(host.start, host, Attributes::GUEST_DATA, need))
+    });
+    devices.chain(window).chain(halves.flatten()).chain(stores)
 }
 
 /// Maps what the policy in force allows `domain`, and takes away the rest. One core does so at a time.
@@ -162,7 +171,9 @@ pub fn build(
         ram::table_pool(config.tables),
         PhysAddr(config.tables.start),
     );
-    map_ram(&mut stage2, &config.ram)?;
+    if !config.is_paged() {
+        map_ram(&mut stage2, &config.ram)?;
+    }
     if let Some(page) = gic.guest_interface() {
         stage2.map(config.emulated.gic_cpu, page, Attributes::GUEST_DEVICE)?;
     }
@@ -172,6 +183,9 @@ pub fn build(
             stage2.map(guest, host, share.attributes)?;
             stage2.change(Span::new(guest, host.size), None, drop)?;
         }
+    }
+    if config.is_paged() {
+        super::paging::prepare(id, config, &mut stage2)?;
     }
     if config.flags & flag::OWNS_SMMU_STREAMS == 0 {
         return Ok((stage2, None));

@@ -18,7 +18,15 @@ pub fn disturb<B: Board>(kernel: &Kernel) {
     static ROUND: AtomicU64 = AtomicU64::new(0);
     let round = ROUND.fetch_add(1, Ordering::Relaxed);
     for domain in kernel.domains() {
-        let Some(bank) = domain.config.ram.first() else {
+        let wake = kernel.scaler.lock().rotate(domain.id);
+        kernel.wake(B::GIC, wake);
+        // The pager disturbs its own domains enough.
+        let Some(bank) = domain
+            .config
+            .ram
+            .first()
+            .filter(|_| !domain.config.is_paged())
+        else {
             continue;
         };
         // Each block that is touched gets split, and takes a spare table.
@@ -38,9 +46,5 @@ pub fn disturb<B: Board>(kernel: &Kernel) {
             .map(guest, Span::new(host, size), Attributes::GUEST_RAM)
             .expect("unmapped");
         cpu::complete_writes();
-        drop(stage2);
-
-        let wake = kernel.scaler.lock().rotate(domain.id);
-        kernel.wake(B::GIC, wake);
     }
 }

@@ -1,5 +1,7 @@
 //! The system registers and instructions that trap.
 
+use bartizan_abi::image::Mapping;
+
 use super::Board;
 use super::runner::{Flow, Runner};
 use crate::arch::ram::Ram;
@@ -73,7 +75,15 @@ impl<B: Board> Runner<'_, B> {
     /// any loop that does so names the first set and way of the first level exactly once.
     fn set_and_way(&mut self, operand: u64) -> Flow {
         if operand as u32 == 0 {
-            for chunk in chunks(&self.domain.config.ram).skip(*self.flushed) {
+            let config = self.domain.config;
+            let pool = config.is_paged().then(|| {
+                [Mapping {
+                    guest: 0,
+                    host: config.local().pool,
+                }]
+            });
+            for chunk in chunks(pool.as_ref().map_or(&config.ram, |pool| pool)).skip(*self.flushed)
+            {
                 Ram.flush(chunk);
                 *self.flushed += 1;
                 self.pause()?;

@@ -13,6 +13,7 @@ mod clock;
 mod gic;
 mod helper;
 mod hostile;
+mod paging;
 mod policy;
 mod psci;
 mod random;
@@ -48,6 +49,7 @@ fn run(command: &str) {
         "bench-scaling" => scaling::bench::run(),
         "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),
+        "paging" => paging::run(words),
 
         "check" => words.for_each(check_group),
         "patience" => check::set_patience(words.number()),

@@ -133,6 +133,11 @@ pub fn keeps(exit: Exit, inputs: &[u64], outputs: &[usize]) -> Outcome {
     same(system, before.system)
 }
 
+/// Stores the low half of `value` at `address`.
+pub fn store_keeps_registers(address: u64, value: u64) -> Outcome {
+    keeps(do_store, &[address, value], &[])
+}
+
 fn calls_keep_registers() -> Outcome {
     const RESULTS: &[usize] = &[0, 1, 2, 3];
     // A pending interrupt makes CPU_SUSPEND return.

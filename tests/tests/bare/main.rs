@@ -25,5 +25,6 @@ mod fuzz;
 mod isolation;
 mod life_cycle;
 mod mailbox;
+mod paging;
 mod rig;
 mod scaling;

@@ -8,6 +8,7 @@ mod device;
 mod exec;
 mod heartbeat;
 mod hostile_relay;
+mod paging;
 mod raspi4;
 mod reboot;
 mod tamper;

@@ -45,9 +45,9 @@ fn the_default_system_is_admitted_with_one_bus_master_that_root_cannot_program()
         "until ping -c 1 -W 1 {GATEWAY}; do usleep 50000; done"
     ))?;
 
-    assert_eq!(machine.run("nproc")?, "3");
-    let online = "/sys/devices/system/cpu/cpu2/online";
-    assert_eq!(machine.run(&format!("echo 0 >{online}; nproc"))?, "2");
+    assert_eq!(machine.run("nproc")?, "2");
+    let online = "/sys/devices/system/cpu/cpu1/online";
+    assert_eq!(machine.run(&format!("echo 0 >{online}; nproc"))?, "1");
     assert_eq!(
         machine.run(&format!("echo 1 >{online}; cat {online}"))?,
         "1"

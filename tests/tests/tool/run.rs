@@ -120,7 +120,7 @@ fn exec_gives_a_script_the_commands_output_and_status() -> Result<()> {
     let script = "ping -c 1 -w 60 10.0.2.2 >/dev/null && nproc; printf 'no newline'; exit 42";
     let mut run = Run::start(&["--exec", script], Stdio::null())?;
     assert_eq!(run.wait_for_exit()?.code(), Some(42));
-    assert_eq!(run.read("stdout"), "3\nno newline");
+    assert_eq!(run.read("stdout"), "2\nno newline");
     assert!(run.read("stderr").contains("[proxy] admitted"));
     assert!(run.left_nothing());
     Ok(())

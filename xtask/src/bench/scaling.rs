@@ -34,7 +34,7 @@ pub fn measure() -> Result<Vec<Figure>> {
 }
 
 /// Runs a system until it powers off, with a count for each instruction, and returns its console.
-fn count_instructions(system: &str) -> Result<String> {
+pub(super) fn count_instructions(system: &str) -> Result<String> {
     let options = Options {
         qemu_arguments: ["-icount", "shift=4"].map(Into::into).into(),
         ..Options::default()

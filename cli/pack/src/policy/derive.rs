@@ -81,6 +81,9 @@ impl<'a> Needs<'a> {
         self.add(base, HYPERVISOR, &[security::STATUS]);
         for other in domains.iter().filter(|other| other.role != Role::Base) {
             self.add(base, self.of(other), &[domain::STATUS]);
+            if other.paging.as_ref().is_some_and(|p| p.expose_store) {
+                self.add(base, self.of(other), &[memory::MAP_STORE]);
+            }
             if other.attachable {
                 self.add(base, self.of(other), &[console::USE]);
             }

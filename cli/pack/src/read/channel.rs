@@ -49,6 +49,12 @@ impl Reader<'_> {
         let name = item.text()?.trim();
         let names = || self.domains.iter().map(|domain| domain.name.as_str());
         let error = match names().position(|other| other == name) {
+            Some(index)
+                if self.domains[index].is_linux() && self.domains[index].paging.is_some() =>
+            {
+                error!("`{name}` cannot have a channel, as it is Linux and is paged")
+                    .help("the hypervisor cannot reach a port's buffers while they are paged out")
+            }
             Some(index) if self.domains[index].role != Role::Monitor => return Ok(index),
             Some(_) => error!("the monitor `{name}` cannot have a channel")
                 .help("it talks to the domain that it watches through its mailbox"),

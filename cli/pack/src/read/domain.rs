@@ -3,7 +3,7 @@
 use bartizan_abi::image::PAGE;
 
 use super::document::{Entry, Table};
-use super::{Reader, memory, reserved};
+use super::{Reader, memory};
 use crate::board::Device;
 use crate::devices::{Request, Risk};
 use crate::error::{Error, Result, error};
@@ -26,10 +26,11 @@ const KEYS: &[&str] = &[
     "attachable",
     "max_cores",
     "max_download",
+    "paging",
 ];
 
 /// What `kernel = "sample:NAME"` can name.
-const SAMPLES: &[&str] = &["sandbox", "self-test"];
+const SAMPLES: &[&str] = &["rtos", "sandbox", "self-test"];
 
 /// Linux keeps 2048 bytes of its command line, and some of them are ours.
 const MAX_CMDLINE: usize = 1900;
@@ -38,8 +39,6 @@ impl Reader<'_> {
     pub(super) fn domain(&mut self, entry: &Entry<'_>) -> Result<(Domain, Request)> {
         let name = entry.key;
         let table = entry.table(format!("[domain.{name}]"))?;
-        let help = "remove it: the whole domain is then pinned, with no local pool to page through";
-        reserved(&table, "paging", help)?;
         table.allow(KEYS)?;
 
         let role = table.optional("role", |entry| self.role(entry))?;
@@ -70,6 +69,7 @@ impl Reader<'_> {
             memory: memory.value,
             devices: Vec::new(),
             sandbox: None,
+            paging: None,
             address,
             restart_on_fault: restart.unwrap_or(role == Role::Base),
             software: Software::Guest(self.guest(&table)?),
@@ -77,6 +77,7 @@ impl Reader<'_> {
             memory_place: memory.place,
         };
         domain.sandbox = self.sandbox(&table, &domain)?;
+        domain.paging = table.optional("paging", |entry| self.paging(entry, &domain))?;
         Ok((domain, request))
     }
 

@@ -5,6 +5,7 @@ mod channel;
 mod document;
 mod domain;
 mod monitor;
+mod paging;
 mod policy;
 mod sandbox;
 
@@ -125,6 +126,7 @@ pub(crate) fn system(boards: &'static [Board], source: &Source) -> Result<Conten
         let monitor = reader.monitor(&entry)?;
         reader.domains.push(monitor);
     }
+    reader.check_paging()?;
     let channels = named_tables(&top, "channel")?.into_iter().enumerate();
     let channels = channels.map(|(number, entry)| reader.channel(&entry, number));
     let channels = channels.collect::<Result<_>>()?;

@@ -51,6 +51,7 @@ impl Reader<'_> {
             memory: memory.as_ref().map_or(enough, |memory| memory.value),
             devices: Vec::new(),
             sandbox: None,
+            paging: None,
             attachable: attachable.unwrap_or(false),
             address: None,
             restart_on_fault: false,

@@ -5,6 +5,7 @@ mod channels;
 mod files;
 mod image;
 mod layout;
+mod paging;
 mod programs;
 mod sandboxes;
 mod trees;
@@ -142,6 +143,10 @@ impl Parts for TestParts {
 
     fn sample(&mut self, name: &str) -> anyhow::Result<Vec<u8>> {
         Ok(format!("the sample {name}").into())
+    }
+
+    fn pager_worker(&mut self, crypto_extension: bool) -> anyhow::Result<Vec<u8>> {
+        Ok(if crypto_extension { "crypto" } else { "plain" }.into())
     }
 
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> anyhow::Result<Vec<u8>> {

@@ -58,6 +58,7 @@ pub fn take_alarm() -> Option<Finding> {
     let source = match AlarmSource::from_code(code) {
         Some(AlarmSource::Denial) => Source::DENIAL,
         Some(AlarmSource::Dma) => Source::DMA,
+        Some(AlarmSource::Pager) => Source::PAGER,
         Some(AlarmSource::Fault) | None => Source::FAULT,
     };
     Some(Finding { source, address })

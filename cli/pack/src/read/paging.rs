@@ -1,0 +1,137 @@
+//! Reads a domain's `paging`.
+
+use bartizan_abi::image::{PAGE, Span};
+use bartizan_abi::pager::{Policy, Primitive};
+
+use super::Reader;
+use super::document::Entry;
+use crate::error::{Result, error};
+use crate::paging::{POLICIES, PRIMITIVES, Paging, Pin, no_sections};
+use crate::system::{Domain, Located, Role};
+use crate::units::Size;
+
+const KEYS: &[&str] = &[
+    "local",
+    "mode",
+    "primitive",
+    "policy",
+    "pin",
+    "crypto_extension",
+    "expose_store",
+];
+
+impl Reader<'_> {
+    pub(super) fn paging(&self, entry: &Entry<'_>, domain: &Domain) -> Result<Paging> {
+        check_pageable(domain).map_err(|error| error.at(&entry.key_place))?;
+        let table = entry.table("`paging`")?;
+        table.allow(KEYS)?;
+        let local = table.required("local", r#""256KiB""#, |entry| local(entry, domain))?;
+        let seals = |entry: &Entry<'_>| entry.choice(&[("hashed", false), ("sealed", true)]);
+        let seals = table.required("mode", r#""sealed""#, seals)?.value;
+
+        let board = self.hardware.board;
+        let extension = table.optional("crypto_extension", |entry| match entry.boolean()? {
+            true if !board.crypto_extension => Err(error!(
+                "the cores of {} have no crypto extension",
+                board.name
+            )),
+            wanted => Ok(wanted),
+        })?;
+        let crypto_extension = extension.unwrap_or(board.crypto_extension);
+        let fastest = match (seals, crypto_extension) {
+            (false, true) => Primitive::Sha256,
+            (false, false) => Primitive::Blake2b,
+            (true, true) => Primitive::AesGcm,
+            (true, false) => Primitive::ChaCha20Poly1305,
+        };
+        let primitive = table.optional("primitive", |entry| primitive(entry, seals))?;
+        let policy = table.optional("policy", |entry| entry.choice(&POLICIES))?;
+        let pins = |entry: &Entry<'_>| entry.items().iter().map(|i| pin(i, domain)).collect();
+        let expose_store = table.optional("expose_store", Entry::boolean)?;
+        Ok(Paging {
+            local: local.value,
+            primitive: primitive.unwrap_or(fastest),
+            policy: policy.unwrap_or(Policy::ScanResistant),
+            crypto_extension,
+            expose_store: expose_store.unwrap_or(false),
+            pins: table.optional("pin", pins)?.unwrap_or_default(),
+            local_place: local.place,
+        })
+    }
+
+    /// Checks what the paged domains need of the others, once all have been read.
+    pub(super) fn check_paging(&self) -> Result<()> {
+        let has_base = self.domains.iter().any(|other| other.role == Role::Base);
+        for (index, domain) in self.domains.iter().enumerate() {
+            let Some(paging) = &domain.paging else {
+                continue;
+            };
+            let name = &domain.name;
+            let watches = |other: &&Domain| other.monitor().is_some_and(|m| m.watch == index);
+            if let Some(monitor) = self.domains.iter().find(watches) {
+                return Err(error!("the paged domain `{name}` cannot be watched")
+                    .at(&monitor.place)
+                    .help("a monitor reads RAM, and most of a paged domain is not there to read"));
+            }
+            if paging.expose_store && !has_base {
+                let error = error!("there is no base domain to expose the store of `{name}` to");
+                return Err(error.at(&domain.place));
+            }
+            paging.rehearse(domain)?;
+        }
+        Ok(())
+    }
+}
+
+fn check_pageable(domain: &Domain) -> Result<()> {
+    let name = &domain.name;
+    match domain.cores.len() {
+        _ if domain.role == Role::Base => Err(error!("the base domain `{name}` cannot be paged")
+            .help("its RAM is mapped one to one, for its devices")),
+        0 => Err(error!("the sandbox `{name}` cannot be paged")
+            .help("give it a core of its own, with a line such as cores = [2]")),
+        1 => Ok(()),
+        count => Err(error!(
+            "a paged domain has one core, and `{name}` has {count}"
+        )),
+    }
+}
+
+fn local(entry: &Entry<'_>, domain: &Domain) -> Result<u64> {
+    let (local, memory) = (Size(entry.size()?), Size(domain.memory));
+    if !local.0.is_multiple_of(PAGE) {
+        return Err(error!("a `local` pool of {local} is not whole 4KiB pages"));
+    }
+    if local.0 > memory.0 {
+        return Err(error!(
+            "a `local` pool of {local} is more than the domain's {memory} of memory"
+        ));
+    }
+    Ok(local.0)
+}
+
+fn primitive(entry: &Entry<'_>, seals: bool) -> Result<Primitive> {
+    let primitive = entry.choice(&PRIMITIVES)?;
+    if primitive.seals() == seals {
+        return Ok(primitive);
+    }
+    let fitting = PRIMITIVES.iter().filter(|(_, p)| p.seals() == seals);
+    let fitting: Vec<_> = fitting.map(|(word, _)| *word).collect();
+    let mode = if seals { "sealed" } else { "hashed" };
+    Err(error!("`{}` is not for the mode `{mode}`", entry.text()?)
+        .help(format!("choose `{}`", fitting.join("` or `"))))
+}
+
+fn pin(item: &Entry<'_>, domain: &Domain) -> Result<Located<Pin>> {
+    if let Ok(name) = item.text() {
+        return match domain.is_linux() {
+            true => Err(no_sections(name).at(&item.place)),
+            false => Ok(item.locate(Pin::Section(name.trim().to_owned()))),
+        };
+    }
+    let table = item.table("a pinned range")?;
+    table.allow(&["address", "size"])?;
+    let address = table.required("address", "0x4000_0000", Entry::integer)?;
+    let size = table.required("size", r#""64KiB""#, Entry::size)?;
+    Ok(item.locate(Pin::Range(Span::new(*address, *size))))
+}

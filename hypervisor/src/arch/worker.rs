@@ -1,0 +1,139 @@
+//! Running a paged domain's [worker](bartizan_abi::pager::worker) in its guest's place.
+//!
+//! Only the registers that the worker uses change hands. The guest's timers, its stage-1 tables and
+//! the virtual CPU interface stay loaded, and the worker runs with the guest's interrupt masks. So
+//! the GIC interrupts the worker exactly when it would have interrupted the guest.
+
+use aarch64_cpu::asm::barrier::{SY, isb};
+use aarch64_cpu::registers::*;
+use bartizan_abi::image::MAX_DOMAINS;
+use bartizan_abi::pager::worker::{ENTRY, INTERRUPTED, PROGRAM, READY};
+
+use super::context::{EL1_MASKED, Pstate, SCTLR_RESET, VectorRegisters};
+use super::context::{load_vector_registers, save_vector_registers};
+use super::cpu;
+use super::exit::{Exit, Registers};
+use crate::ids::{DomainId, PhysAddr};
+use crate::syndrome::class;
+use crate::vgic::Lists;
+
+/// No domain and no worker has this.
+const SPARE_VMID: u64 = 0xFF;
+const INTERRUPT_MASKS: u64 = SPSR_EL2::I::SET.value | SPSR_EL2::F::SET.value;
+
+#[repr(align(4096))]
+struct Table([u64; 512]);
+static EMPTY: Table = Table([0; _]);
+
+/// Why the worker has stopped.
+#[derive(Clone, Copy)]
+pub enum Pause {
+    /// It has nothing to do, and says this of its last job.
+    Ready(u64),
+    /// The guest has an interrupt to take.
+    Preempted,
+    /// This interrupt was acknowledged, and the quick handler left it.
+    Interrupt(u32),
+    /// It cannot go on.
+    Failed,
+}
+
+/// The registers of whichever of the two is not running.
+#[derive(Default)]
+struct Waiting {
+    /// They are in each of these by turns, which saves a copy.
+    vectors: [VectorRegisters; 2],
+    turn: bool,
+    system: [u64; 8],
+}
+
+/// A worker that is not running.
+#[derive(Default)]
+pub struct Worker {
+    registers: Registers,
+    waiting: Waiting,
+}
+
+impl Worker {
+    /// A worker at its entry point, with `arguments` in its first registers. It runs on this core.
+    pub fn new(domain: DomainId, root: PhysAddr, arguments: [u64; 5]) -> Self {
+        let mut worker = Self::default();
+        worker.registers.pc = ENTRY;
+        worker.answer(&arguments);
+        let vmid = cpu::vmid(domain) + MAX_DOMAINS as u64;
+        // In the order of `exchange`. With DC, its memory is cacheable though it has no stage 1.
+        worker.waiting.system = [
+            VTTBR_EL2::VMID.val(vmid).value | root.0,
+            HCR_EL2.get() | HCR_EL2::DC::SET.value,
+            SCTLR_RESET | SCTLR_EL1::C::SET.value | SCTLR_EL1::I::SET.value,
+            PROGRAM.start,
+            CPACR_EL1::FPEN::TrapNothing.value,
+            0,
+            0,
+            0,
+        ];
+        worker.waiting.exchange();
+        cpu::forget_guest_locally();
+        worker.waiting.exchange();
+        worker
+    }
+
+    /// Sets its first registers.
+    pub fn answer(&mut self, values: &[u64]) {
+        for (index, &value) in values.iter().enumerate() {
+            self.registers.set(index, value);
+        }
+    }
+
+    /// Runs it for a while. With no `guest` loaded, nothing preempts it.
+    pub fn run(&mut self, guest: Option<&Registers>, lists: &Lists) -> Pause {
+        let unmasked = guest.map_or(0, |guest| !guest.pstate & INTERRUPT_MASKS);
+        let flags = self.registers.pstate & Pstate::FLAGS::SET.value;
+        self.registers.pstate = flags | EL1_MASKED & !unmasked;
+
+        self.waiting.exchange();
+        let pause = match self.registers.run(lists) {
+            Exit::Trap(call) if call.class() == class::HVC => match call.immediate() {
+                READY => Pause::Ready(self.registers.get(0)),
+                INTERRUPTED => {
+                    // It goes on from where it was, as if it had never seen the interrupt.
+                    self.registers.pc = ELR_EL1.get();
+                    self.registers.pstate = SPSR_EL1.get() & Pstate::FLAGS::SET.value;
+                    Pause::Preempted
+                }
+                _ => Pause::Failed,
+            },
+            Exit::Interrupt(acknowledged) => Pause::Interrupt(acknowledged),
+            Exit::Trap(_) | Exit::SystemError => Pause::Failed,
+        };
+        self.waiting.exchange();
+        pause
+    }
+}
+
+impl Waiting {
+    /// Changes places with what is loaded.
+    #[inline(never)]
+    fn exchange(&mut self) {
+        self.turn = !self.turn;
+        save_vector_registers(&mut self.vectors[usize::from(self.turn)]);
+        load_vector_registers(&self.vectors[usize::from(!self.turn)]);
+
+        // A speculative AT may cache translations from half-exchanged registers (Cortex-A72 erratum
+        // 1319367), so for that time stage 2 is empty.
+        let [stage2, rest @ ..] = &mut self.system;
+        let arriving = core::mem::replace(stage2, VTTBR_EL2.get());
+        VTTBR_EL2.set(VTTBR_EL2::VMID.val(SPARE_VMID).value | EMPTY.0.as_ptr() as u64);
+        isb(SY);
+        macro_rules! exchange {
+            ($($name:ident)*) => {
+                let [$($name),*] = rest;
+                $(msr!(stringify!($name); core::mem::replace($name, mrs!(stringify!($name))));)*
+            };
+        }
+        exchange!(hcr_el2 sctlr_el1 vbar_el1 cpacr_el1 sp_el1 elr_el1 spsr_el1);
+        isb(SY);
+        VTTBR_EL2.set(arriving);
+        isb(SY);
+    }
+}

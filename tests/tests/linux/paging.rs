@@ -1,0 +1,102 @@
+//! Linux beside a paged RTOS, and Linux as a paged domain itself.
+
+use anyhow::Context;
+use bartizan_abi::wire::Source;
+use bartizan_pack::Board;
+use bartizan_tests::{Boot, Machine, Result};
+
+use crate::device::PATIENT;
+
+/// The default system, with its RTOS made to report, and with `paging` added to its settings.
+fn default_system(paging: &str) -> Result<Boot> {
+    let text = Board::find("qemu-virt")?.default_system;
+    let text = (text.replace("board = \"qemu-virt\"", ""))
+        .replace("\"512MiB\"", "\"256MiB\"")
+        .replace("[domain.rtos]", "[domain.rtos]\ncmdline = 'report'")
+        .replace(
+            "[domain.rtos.paging]",
+            &format!("[domain.rtos.paging]\n{paging}"),
+        );
+    Ok(Boot::new(&text).proxy(["--timeout=120s", "--max-check-age=120s"]))
+}
+
+#[test]
+fn a_page_changed_from_linuxs_shell_stops_the_rtos_and_reaches_the_proxy() -> Result<()> {
+    // The RTOS's history starts here. It reads its old pages back in an order of its own.
+    const HISTORY: u64 = 0x4000_0000;
+    let mut machine = default_system("expose_store = true")?.start()?;
+    machine.wait_for_proxy("admitted")?;
+    let placement = machine
+        .system()
+        .layout()
+        .domain("rtos")
+        .context("no RTOS")?;
+    let store = placement.physical(HISTORY).context("no store")?;
+
+    // Whichever pages have been written back by now are the ones to change.
+    machine.run("until bartizan-agent paging rtos | grep -q 'write-backs  *[1-9][0-9]'; do usleep 200000; done")?;
+    machine.run(&format!(
+        "for page in $(seq 0 127); do devmem $(({store} + page * 4096)) 32 0xBAD; done"
+    ))?;
+    let fault = machine.expect("[hv] fault in rtos on core 0: page changed in the store")?;
+    machine.expect("[hv] rtos stopped")?;
+    let address = fault.split(", ").find(|part| part.starts_with("address"));
+    let expected = format!(
+        "quarantined: {}, {}",
+        Source::PAGER,
+        address.context("no address")?
+    );
+    assert_eq!(machine.wait_for_proxy("quarantined")?, expected);
+    assert!(!machine.console().contains("guest panic"));
+
+    assert_eq!(machine.run("nproc")?, "2");
+    let refusal = machine.shell("bartizan-agent paging linux")?;
+    assert!(
+        refusal.status != 0 && refusal.text.contains("not paged"),
+        "{refusal:?}"
+    );
+    Ok(())
+}
+
+/// Waits for the RTOS's next report, and checks that it has yet to miss a period.
+fn assert_on_time(machine: &mut Machine) -> Result<()> {
+    let from = machine.console().len();
+    let report = machine.wait_until("a report", |transcript| {
+        let (_, rest) = transcript.console()[from..].split_once("[rtos] periods")?;
+        Some(rest.split_once('\n')?.0.to_owned())
+    })?;
+    assert!(report.contains("missed 0,"), "{report}");
+    Ok(())
+}
+
+/// With `-icount`, time is counted in instructions, so a busy host cannot make a period late.
+#[test]
+fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Result<()> {
+    let boot = default_system("")?.qemu(["-icount", "shift=0,sleep=off"]);
+    let mut machine = PATIENT.start(|_| boot)?;
+    machine.wait_for_shell()?;
+    for command in ["reboot -f", "echo c > /proc/sysrq-trigger"] {
+        machine.launch(command)?;
+        machine.expect("[hv] linux restarting")?;
+        machine.wait_for_shell()?;
+        assert_on_time(&mut machine)?;
+    }
+    let address = machine.unused_code()?;
+    machine.flip_bit(address, 0)?;
+    machine.wait_for_proxy("quarantined")?;
+    assert_on_time(&mut machine)?;
+    assert_eq!(machine.console().matches("[hv] rtos ").count(), 1);
+    Ok(())
+}
+
+#[test]
+fn debians_kernel_boots_to_a_shell_with_a_quarter_of_its_ram_local() -> Result<()> {
+    let system = "[domain.paged]\nkernel = 'debian:6.1'\nmemory = '128MiB'\ncores = [1]\n\
+        paging = { local = '32MiB', mode = 'sealed' }";
+    let mut machine = Boot::new(system).start()?;
+    machine.wait_until("a prompt", |t| {
+        t.console().contains("linux# ").then_some(())
+    })?;
+    machine.send("echo answer $((6 * 7))\n")?;
+    machine.expect("answer 42").map(drop)
+}
