@@ -73,7 +73,7 @@ fn complete(bytes: &[u8]) -> Result<Vec<u8>> {
 
 /// A node that names no device is one that QEMU keeps, with the Ethernet address in it.
 fn disown_lacking(node: &mut DeviceTreeNode) {
-    if LACKING.iter().any(|device| (&*node).is_compatible(device)) {
+    if LACKING.iter().any(|device| node.is_compatible(device)) {
         node.remove_property("compatible");
     }
     node.children_mut().for_each(disown_lacking);
