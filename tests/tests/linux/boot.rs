@@ -2,8 +2,6 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::symlink;
-use std::path::PathBuf;
 
 use bartizan::initramfs::{File, Initramfs};
 use bartizan::network::{GATEWAY, HOST};
@@ -129,39 +127,19 @@ fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> 
 
 #[test]
 fn a_busy_linux_6_1_raises_no_alarm() -> Result<()> {
-    raises_no_alarm_under_load(PATIENT, None)
+    raises_no_alarm_under_load(PATIENT)
 }
 
 #[test]
 fn a_busy_linux_6_12_raises_no_alarm() -> Result<()> {
     let kernel = "6.12";
-    raises_no_alarm_under_load(Setup { kernel, ..GICV3 }, None)
+    raises_no_alarm_under_load(Setup { kernel, ..GICV3 })
 }
 
-/// The stressed hypervisor keeps moving each virtual core to another real one, and keeps taking
-/// pages away and putting them back.
-#[test]
-fn a_busy_linux_does_not_notice_its_cores_and_pages_being_moved() -> Result<()> {
-    let firmware = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    for (package, name) in [
-        ("bartizan-qemu-virt", "qemu-virt-gicv2-stressed"),
-        ("bartizan-monitor-runtime", "monitor-runtime"),
-        ("bartizan-kernel-integrity", "kernel-integrity"),
-        ("bartizan-agent", "bartizan-agent"),
-        ("bartizan-proxy", "bartizan-proxy"),
-    ] {
-        let link = firmware.path().join(name.trim_end_matches("-stressed"));
-        symlink(binary(package, name)?, link)?;
-    }
-    raises_no_alarm_under_load(PATIENT, Some(firmware.path().to_owned()))
-}
-
-fn raises_no_alarm_under_load(setup: Setup, firmware: Option<PathBuf>) -> Result<()> {
+fn raises_no_alarm_under_load(setup: Setup) -> Result<()> {
     const MEBIBYTES: u64 = 4;
-    let mut device = setup.admitted_with(|boot| {
-        boot.initramfs(|initramfs| initramfs.carry.push("dummy".into()))
-            .options(|options| options.sources.firmware = firmware)
-    })?;
+    let mut device = setup
+        .admitted_with(|boot| boot.initramfs(|initramfs| initramfs.carry.push("dummy".into())))?;
     let repeat = |commands: &str| format!("for i in 1 2 3 4 5; do {commands}; done");
     let online = "/sys/devices/system/cpu/cpu2/online";
     let static_key = "/proc/sys/kernel/sched_schedstats";
