@@ -10,8 +10,10 @@ use crate::arch::cpu;
 use crate::tables::Attributes;
 
 const BLOCK: u64 = 2 << 20;
-/// How many pages one round takes away.
-const PAGES: u64 = 64;
+/// How many pages one round takes away. An emulator stops every core for each.
+const PAGES: u64 = 2;
+/// How many pages further on the next round starts.
+const STRIDE: u64 = 61;
 
 /// Rotates each domain's cores, and takes some of its RAM through every state and back.
 pub fn disturb<B: Board>(kernel: &Kernel) {
@@ -31,7 +33,7 @@ pub fn disturb<B: Board>(kernel: &Kernel) {
         };
         // Each block that is touched gets split, and takes a spare table.
         let reach = bank.host.size.min(Domain::SPARE_TABLES / 2 * BLOCK);
-        let offset = round * PAGES * PAGE % reach;
+        let offset = round * STRIDE * PAGE % reach;
         let size = (PAGES * PAGE).min(reach - offset);
         let (guest, host) = (bank.guest + offset, bank.host.start + offset);
 

@@ -362,9 +362,11 @@ impl Vgic {
         let core = vcpu
             .map(|vcpu| self.vcpus[vcpu.index()].core)
             .or(self.anchor);
-        if let Some(core) =
-            core.filter(|_| self.bank(VcpuId::FIRST, intid.bank()).hardware & intid.bit() != 0)
-        {
+        let bank = self.bank(VcpuId::FIRST, intid.bank());
+        if let Some(core) = core.filter(|_| bank.hardware & intid.bit() != 0) {
+            // It is active already, but QEMU's GICv2 knows that only for the core that took it.
+            let held = (bank.pending | bank.active) & intid.bit();
+            self.write_through(gic, VcpuId::FIRST, intid.bank(), held, Change::Activate);
             gic.route(intid, core);
         }
     }
