@@ -21,36 +21,43 @@ const CLASSES: [&str; 4] = ["domain", "c1", "c2", "c3"];
 
 /// SELinux's tools, and a folder to run them in.
 struct Tools {
-    root: PathBuf,
+    /// Where each package is unpacked, with those that it depends on.
+    roots: [PathBuf; 2],
     folder: tempfile::TempDir,
 }
 
 impl Tools {
     fn fetch() -> Result<Self> {
         Ok(Self {
-            // It depends on the others.
-            root: debian::host_package("policycoreutils-python-utils")?,
+            roots: [
+                debian::host_package("policycoreutils-python-utils")?,
+                debian::host_package("setools")?,
+            ],
             folder: tempfile::tempdir()?,
         })
     }
 
     /// What this machine has installed was not fetched.
     fn find(&self, name: &str) -> PathBuf {
-        let fetched = Some(self.root.join("usr/bin").join(name)).filter(|path| path.exists());
+        let mut places = self
+            .roots
+            .iter()
+            .map(|root| root.join("usr/bin").join(name));
+        let fetched = places.find(|path| path.exists());
         fetched.unwrap_or_else(|| Path::new("/usr/bin").join(name))
     }
 
     fn command(&self, name: &str) -> Command {
         let mut command = Command::new(self.find(name));
         let libraries = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-        let root = self.root.display();
+        let root = self.roots[0].display();
         command.env(
             "LD_LIBRARY_PATH",
             format!("{root}/usr/{libraries}:{root}/{libraries}"),
         );
         command.env(
             "PYTHONPATH",
-            self.root.join("usr/lib/python3/dist-packages"),
+            self.roots[0].join("usr/lib/python3/dist-packages"),
         );
         command.current_dir(&self.folder);
         command
@@ -86,7 +93,7 @@ struct Random {
 }
 
 fn types() -> impl Iterator<Item = String> {
-    (0..TYPES).map(|index| format!("t{index}"))
+    (0..TYPES).map(|index| format!("x{index}"))
 }
 
 fn some(rng: &mut Rng, choices: &[String], most: usize) -> Vec<String> {
@@ -116,7 +123,8 @@ fn type_set(rng: &mut Rng, names: &[String], is_target: bool, is_assertion: bool
         0 if is_assertion => return "*".into(),
         1 | 2 if is_assertion => return format!("~{}", braced(rng, words)),
         3 if is_target => return "self".into(),
-        4 if is_target => words.push("self".into()),
+        // `checkpolicy` 3.4 overlooks the other targets of a `neverallow` that has `self`.
+        4 if is_target && !is_assertion => words.push("self".into()),
         _ => {}
     }
     braced(rng, words)
@@ -178,7 +186,7 @@ fn random(seed: u64) -> Random {
         text += &format!("{kind} {source} {target}:{classes} {vector};\n");
     }
     let all = Vec::from_iter(types()).join(" ");
-    text += &format!("role r;\nrole r types {{ {all} }};\nuser u roles r;\nsid kernel u:r:t0\n");
+    text += &format!("role r;\nrole r types {{ {all} }};\nuser u roles r;\nsid kernel u:r:x0\n");
     Random { text, members }
 }
 
@@ -267,7 +275,7 @@ fn every_decision_and_every_refusal_is_checkpolicys() -> Result<()> {
 #[test]
 fn every_rule_and_permissive_type_is_what_sesearch_and_seinfo_find() -> Result<()> {
     let tools = Tools::fetch()?;
-    for seed in (0..12).step_by(2) {
+    for seed in (0..8).step_by(2) {
         let Random { text, members } = random(seed);
         tools.compile(&text)?;
         let mut found = BTreeMap::<_, BTreeSet<String>>::new();

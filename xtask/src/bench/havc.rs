@@ -132,8 +132,8 @@ fn measured(console: &str, name: &str) -> Result<u64> {
 fn trace(folder: &Path) -> Result<[u64; 3]> {
     let elf = fs::read(workspace::build("bartizan-qemu-virt", "qemu-virt-gicv2")?)?;
     let elf = object::File::parse(&*elf)?;
-    let function = |name: &str| -> Result<Range<u64>> {
-        let is_it = |symbol: &&str| symbol.contains("bartizan") && symbol.contains(name);
+    let function = |module: &str, name: &str| -> Result<Range<u64>> {
+        let is_it = |symbol: &&str| symbol.contains(module) && symbol.contains(name);
         let found = Vec::from_iter(
             elf.symbols()
                 .filter(|s| s.name().ok().filter(is_it).is_some()),
@@ -146,9 +146,9 @@ fn trace(folder: &Path) -> Result<[u64; 3]> {
         Ok(found[0].address()..found[0].address() + found[0].size())
     };
     let functions = [
-        function("6lookup")?,
-        function("5Cache6insert")?,
-        function("8may_ring")?,
+        function("bartizan_havc", "6lookup")?,
+        function("bartizan_havc", "6insert")?,
+        function("bartizan_hypervisor", "8may_ring")?,
     ];
     let ranges = functions
         .each_ref()
