@@ -106,11 +106,13 @@ fn transitions() -> Outcome {
     patiently("the core to turn off", || cores::is_off(1))
 }
 
-/// The same loop in every domain. It ends when `stop` is set.
+/// The same loop in every domain. It ends when `stop` is set. QEMU's own turns favour some cores,
+/// so each core ends its turn after the same number of rounds.
 #[inline(never)]
 fn work(done: &AtomicU64, stop: &AtomicU64) {
     while stop.load(SeqCst) == 0 {
-        done.store(done.load(SeqCst) + 1, SeqCst);
+        (0..1000).for_each(|_| done.store(done.load(SeqCst) + 1, SeqCst));
+        let_others_run();
     }
 }
 
@@ -142,8 +144,7 @@ fn shares() -> Outcome {
     };
     let phase = |name: &str| {
         let before: [u64; 2] = totals();
-        // Short naps keep each core's turn short, and so the turns fair.
-        (0..200).for_each(|_| nap(Duration::from_millis(1)));
+        nap(Duration::from_millis(200));
         let after = totals();
         let [base, sandbox] = [0, 1].map(|domain| after[domain] - before[domain]);
         println!("work {name} {base} {sandbox}");

@@ -284,9 +284,7 @@ fn the_base_gets_back_a_clean_core() -> Outcome {
         patiently("the core to turn off", || cores::is_off(1))?;
         same(SUM.load(SeqCst), 0)?;
 
-        a.lend(2)?;
-        a.advances(0)?;
-        a.reclaim(2)?;
+        holding("b", side, 2)?.reclaim(2)?;
         same(cores::start(2, inspect_boot), Ok(()))?;
         patiently("the core to turn off", || cores::is_off(2))?;
         booted_clean(0)?;
