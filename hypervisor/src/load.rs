@@ -77,8 +77,8 @@ impl Boot<'_> {
     }
 
     /// The key with this `number`, which no other key or seed reveals.
-    pub fn key(&self, number: u32) -> [u8; 32] {
-        self.seed(u64::MAX - u64::from(number), 0)
+    pub fn key(&self, number: u64) -> [u8; 32] {
+        self.seed(u64::MAX - number, 0)
     }
 
     fn write(&self, memory: &impl Memory, to: GuestAddr, bytes: &[u8]) {

@@ -87,6 +87,9 @@ impl Worker {
 
     /// Runs it for a while. With no `guest` loaded, nothing preempts it.
     pub fn run(&mut self, guest: Option<&Registers>, lists: &Lists) -> Pause {
+        // Its vectors lie below its entry point. There, a second interrupt would overwrite the only
+        // record of where the first one found it.
+        let guest = guest.filter(|_| self.registers.pc >= ENTRY);
         let unmasked = guest.map_or(0, |guest| !guest.pstate & INTERRUPT_MASKS);
         let flags = self.registers.pstate & Pstate::FLAGS::SET.value;
         self.registers.pstate = flags | EL1_MASKED & !unmasked;

@@ -218,8 +218,12 @@ impl<B: Board> Runner<'_, B> {
             } else {
                 outbox.put_tagged(byte);
             }
+            // Only output that exists paces the service core, so a dropped byte must not wake it.
+            let queued = !outbox.is_empty();
             drop(outbox);
-            self.core.kernel.wake_console(B::GIC);
+            if queued {
+                self.core.kernel.wake_console(B::GIC);
+            }
         }
         if uart.attached && offset == pl011::DR {
             self.tell_attached();
@@ -237,9 +241,7 @@ impl<B: Board> Runner<'_, B> {
         let (id, kernel) = (self.domain.id, self.core.kernel);
         for reader in kernel.domains() {
             if let Some(port) = reader.port(Port::Console(id))
-                && kernel
-                    .reach(B::GIC, reader, Action::UseConsole, id)
-                    .is_some()
+                && kernel.would_allow(reader, Action::UseConsole, id)
             {
                 reader.signal(B::GIC, Signal::Port(port));
             }

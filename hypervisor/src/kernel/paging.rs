@@ -50,7 +50,7 @@ struct Pager {
     ticks: u64,
     worst_ticks: u64,
     /// How many workers have been started. Each has a key of its own.
-    starts: u32,
+    starts: u64,
 }
 
 /// Why a page could not be brought in.
@@ -77,12 +77,10 @@ pub fn prepare(id: DomainId, config: &image::Domain, stage2: &mut Tables) -> Res
         stage2.map(block, frame_span(config, Frame(0)), Attributes::GUEST_RAM)?;
         stage2.change(Span::new(block, PAGE), None, |_| {})?;
     }
-    if config.flags & image::flag::EXPOSE_STORE != 0 {
-        // The firmware may have left the device's keys there.
-        for bank in config.ram.iter() {
-            Ram.zero(bank.host);
-            Ram.flush(bank.host);
-        }
+    // The firmware may have left its seed or the device's keys in the store.
+    for bank in config.ram.iter() {
+        Ram.zero(bank.host);
+        Ram.flush(bank.host);
     }
     for pin in paging.pins.iter() {
         stage2.map(pin.guest, pin.host, Attributes::GUEST_RAM)?;

@@ -89,6 +89,19 @@ impl Kernel {
         }
         .check(subject.id, action, object, log)
     }
+
+    /// Asks without a record, before an action that the other side has set off. Otherwise that side
+    /// could fill the subject's log with denials, or have it blamed for one.
+    pub fn would_allow(&self, subject: &Domain, action: Action, object: DomainId) -> bool {
+        let (system, server, cache) = (self.system(), &self.policy.server, self.policy.cache());
+        Guard {
+            system,
+            server,
+            cache,
+        }
+        .check(subject.id, action, object, |_| {})
+        .is_some()
+    }
 }
 
 impl<B: Board> Runner<'_, B> {

@@ -71,7 +71,8 @@ impl<B: Board> Runner<'_, B> {
                     uart.interrupt(),
                 );
             }
-            Signal::Port(number) => self.serve(number),
+            Signal::Port(number) if self.could_serve(number) => self.serve(number),
+            Signal::Port(_) => {}
             Signal::PortsInterrupt => {}
             Signal::CoresChanged => {
                 let (version, operation) = (control::VERSION, operation::CORES_CHANGED);
@@ -121,6 +122,26 @@ impl<B: Board> Runner<'_, B> {
             .write(&domain.ram(), name, offset, value);
         bits(stirred).for_each(|number| self.serve(number));
         self.update_ports_interrupt();
+    }
+
+    /// Whether a port may be served when this domain has not asked for that.
+    fn could_serve(&self, number: usize) -> bool {
+        match self.domain.port_list[number] {
+            Port::Monitor(_) | Port::Control => true,
+            Port::Channel(index) => self.could(index, Action::UseChannel),
+            Port::Console(id) => self
+                .core
+                .kernel
+                .would_allow(self.domain, Action::UseConsole, id),
+        }
+    }
+
+    /// As [`Self::peer`], but it only asks.
+    fn could(&self, index: usize, action: fn(usize) -> Action) -> bool {
+        let peer = self
+            .channel(index)
+            .and_then(|(channel, end)| DomainId::new(channel.ends[1 - end].domain as usize));
+        peer.is_some_and(|id| self.core.kernel.would_allow(self.domain, action(index), id))
     }
 
     fn serve(&mut self, number: usize) {
@@ -210,7 +231,7 @@ impl<B: Board> Runner<'_, B> {
                 ports.write_stream(ram, number, bytes)
             });
         let moved = sent != 0 || received;
-        if moved {
+        if sent != 0 || received && self.could(index, Action::Ring) {
             self.ring(index);
         }
         moved
