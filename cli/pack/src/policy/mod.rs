@@ -242,9 +242,15 @@ impl AccessControl {
         }
         for (index, domain) in system.domains().iter().enumerate() {
             settings.domains[index] = label(Sort::Domain, &domain.name);
-            let mappings = crate::devices::mappings(domain);
-            for (slot, mapping) in settings.devices[index].iter_mut().zip(mappings) {
-                let is_there = |d: &&&Device| d.pages().any(|pages| pages.overlaps(mapping.host));
+            let real = crate::devices::mappings(domain).into_iter().map(|m| m.host);
+            let spans = real.chain(domain.stand_ins().flat_map(Device::pages));
+            for (slot, span) in settings.devices[index].iter_mut().zip(spans) {
+                // A stand-in has the label of the device that it replaces.
+                let is_there = |d: &&&Device| {
+                    let stand_in = d.qemu.stand_in.as_deref().into_iter();
+                    let mut pages = d.pages().chain(stand_in.flat_map(Device::pages));
+                    pages.any(|pages| pages.overlaps(span))
+                };
                 for device in domain.devices.iter().filter(is_there) {
                     *slot |= 1 << label(Sort::Device, &device.name);
                 }
