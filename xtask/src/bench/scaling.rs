@@ -42,8 +42,8 @@ pub(super) fn count_instructions(system: &str) -> Result<String> {
     let system = System::parse(system, "bench.toml")?;
     let mut machine = Machine::new(Session::start(system, &options)?);
     machine.wait_for_exit()?;
-    let [frequency] = numbers(machine.console(), "counter frequency ")?;
-    ensure!(frequency == 62_500_000, "a count is not an instruction");
+    let is_exact = machine.console().contains("counter frequency 62500000\n");
+    ensure!(is_exact, "a count is not an instruction");
     Ok(machine.console().to_owned())
 }
 

@@ -84,7 +84,7 @@ const TASKS: usize = 45;
 const ROUNDS: u64 = 8;
 /// These two make eight rounds take about 420,000 instructions.
 const MESSAGES: usize = 10;
-const WORDS: usize = 13;
+const WORDS: usize = 18;
 /// Where in a task's page it keeps the sum of all that it has received.
 const SUM: usize = PAGE - 8;
 
