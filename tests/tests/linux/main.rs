@@ -11,4 +11,5 @@ mod hostile_relay;
 mod paging;
 mod raspi4;
 mod reboot;
+mod scaling;
 mod tamper;
