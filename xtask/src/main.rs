@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod firmware;
 mod lint;
+mod soak;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -42,6 +43,8 @@ enum Task {
     Demo,
     /// Measure the hypervisor against its targets
     Bench(bench::Args),
+    /// Repeat an operation for far longer than the tests do
+    Soak(soak::Args),
     /// Check formatting, and run clippy on the code for every target
     Lint,
     /// Build the programs that `bartizan --firmware` takes, into one folder
@@ -98,6 +101,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         }
         Task::Demo => demo::run()?,
         Task::Bench(args) => bench::run(&args)?,
+        Task::Soak(args) => soak::run(&args)?,
         Task::Lint => lint::run()?,
         Task::Firmware { folder } => firmware::gather(&folder)?,
         Task::Build { package, binary } => {

@@ -1,0 +1,42 @@
+//! `cargo xtask soak`: runs that are too long for the tests. Each fails at its first fault.
+
+mod scaling;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use bartizan::progress;
+use clap::ValueEnum;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The soak [default: all]
+    name: Option<Soak>,
+    /// How many times to repeat its operation [default: its own number]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Soak {
+    /// Linux lends a core and takes it back, 1,000 times
+    Scaling,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let chosen = (args.name.as_ref()).map_or(Soak::value_variants(), std::slice::from_ref);
+    for soak in chosen {
+        let (usual, run): (_, fn(u32) -> Result<()>) = match soak {
+            Soak::Scaling => (scaling::ROUNDS, scaling::run),
+        };
+        let name = format!("{soak:?}").to_lowercase();
+        let (rounds, started) = (args.rounds.unwrap_or(usual), Instant::now());
+        progress("Soaking", format!("{name}, {rounds} rounds"));
+        run(rounds).with_context(|| format!("the soak `{name}` failed"))?;
+        println!(
+            "{name}: {rounds} rounds passed in {} s",
+            started.elapsed().as_secs()
+        );
+    }
+    Ok(())
+}
