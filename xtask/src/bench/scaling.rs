@@ -1,5 +1,6 @@
 //! What moving a core costs the hypervisor, how the work follows the core, and how large the code is.
 
+mod command;
 mod size;
 
 use anyhow::{Context, Result, ensure};
@@ -27,7 +28,7 @@ pub fn measure() -> Result<Vec<Figure>> {
         }
         shares = work_shares(&console)?;
     }
-    Ok([costs, shares, size::measure()?]
+    Ok([costs, shares, size::measure()?, command::measure()?]
         .into_iter()
         .flatten()
         .collect())
