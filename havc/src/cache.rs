@@ -77,14 +77,17 @@ impl Key {
     /// Equal to no key.
     const EMPTY: u64 = u64::MAX;
 
+    /// `source` is a label, widened.
     #[inline(always)]
-    pub fn new(source: Label, target: Label, class: Class) -> Self {
-        Self(u64::from(source.0) | u64::from(target.0) << 16 | u64::from(class.0) << 32)
+    pub fn new(source: u32, target: Label, class: Class) -> Self {
+        // Each field that ends at the top of a register goes in with one instruction.
+        let labels = source | u32::from(target.0) << 16;
+        Self(u64::from(labels) | u64::from(class.0) << 56)
     }
 
     pub fn parts(self) -> (Label, Label, Class) {
         let (source, target) = (Label(self.0 as u16), Label((self.0 >> 16) as u16));
-        (source, target, Class((self.0 >> 32) as u8))
+        (source, target, Class((self.0 >> 56) as u8))
     }
 }
 

@@ -81,9 +81,16 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
 
     /// What `source` may do to `target`. Only the core that owns `cache` may ask.
     ///
-    /// A hit takes no lock. It stays a function so that its instructions can be counted.
-    #[inline(never)]
+    /// A hit takes no lock.
+    #[inline(always)]
     pub fn lookup(&self, cache: &Cache, source: Label, target: Label, class: Class) -> Vector {
+        // The load that fetched the label has widened it already.
+        self.search(cache, source.0.into(), target, class)
+    }
+
+    /// It stays a function so that its instructions can be counted.
+    #[inline(never)]
+    fn search(&self, cache: &Cache, source: u32, target: Label, class: Class) -> Vector {
         let key = Key::new(source, target, class);
         cache.find(key).unwrap_or_else(|| self.miss(cache, key))
     }

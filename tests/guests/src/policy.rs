@@ -141,16 +141,17 @@ fn misses() -> u64 {
 
 /// How much longer the first asking of a question takes than the second, where one miss is why.
 fn time_miss() {
-    let (mut control, mut worst) = (control(), 0);
+    let (mut control, mut costs) = (control(), heapless::Vec::<_, { SOURCES * TARGETS }>::new());
     for question in (0..SOURCES * TARGETS).map(question) {
         let before = misses();
         let [first, second] =
             [0; 2].map(|_| time(|| control.decide(&question).expect("it may ask")));
         if misses() == before + 1 {
-            worst = worst.max(first.saturating_sub(second));
+            costs.push(first.saturating_sub(second)).expect("it fits");
         }
     }
-    println!("measured miss {worst}");
+    costs.sort_unstable();
+    println!("measured miss {}", costs[costs.len() / 2]);
 }
 
 /// Misses in random questions about 1,000 keys: all alike, then nine in ten about 50 of them.

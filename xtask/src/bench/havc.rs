@@ -146,7 +146,7 @@ fn trace(folder: &Path) -> Result<[u64; 3]> {
         Ok(found[0].address()..found[0].address() + found[0].size())
     };
     let functions = [
-        function("bartizan_havc", "6lookup")?,
+        function("bartizan_havc", "6search")?,
         function("bartizan_havc", "6insert")?,
         function("bartizan_hypervisor", "8may_ring")?,
     ];
