@@ -299,7 +299,8 @@ fn every_rule_and_permissive_type_is_what_sesearch_and_seinfo_find() -> Result<(
 
         let policy = Policy::compile(&text)?;
         let table = policy.table();
-        let masks: [(_, fn(Masks) -> u32); 3] = [
+        type Mask = fn(Masks) -> u32;
+        let masks: [(_, Mask); 3] = [
             ("allow", |masks| masks.allow),
             ("auditallow", |masks| masks.audit_allow),
             ("dontaudit", |masks| masks.dont_audit),

@@ -80,26 +80,30 @@ fn transitions() -> Outcome {
     // The console is quiet once the hypervisor has printed that the sandboxes started.
     nap(Duration::from_millis(1));
 
-    let mut costs = [[0; ROUNDS]; 3];
+    let [mut separates, mut switches, mut merges] = [[0; ROUNDS]; 3];
     for round in 0..ROUNDS {
-        costs[0][round] = time(a.counter(0), || {
+        separates[round] = time(a.counter(0), || {
             IS_ON.store(0, SeqCst);
             settle();
             while control.lend(a.index, core) == Err(Refused(CoreIsOn)) {
                 settle();
             }
         })?;
-        costs[1][round] = time(b.counter(0), || {
+        switches[round] = time(b.counter(0), || {
             assert!(control.switch(b.index, core).is_ok())
         })?;
-        costs[2][round] = time(&IS_ON, || {
+        merges[round] = time(&IS_ON, || {
             assert!(control.reclaim(b.index, core).is_ok());
             settle();
             psci::call(function::CPU_ON, turn_on);
         })?;
     }
     IS_ON.store(0, SeqCst);
-    for (name, mut costs) in ["separate", "switch", "merge"].into_iter().zip(costs) {
+    for (name, mut costs) in [
+        ("separate", separates),
+        ("switch", switches),
+        ("merge", merges),
+    ] {
         costs.sort_unstable();
         println!("cost {name} {} {}", costs[ROUNDS / 2], costs[ROUNDS - 1]);
     }
