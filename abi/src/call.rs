@@ -6,6 +6,8 @@
 //! caller's own RAM (a pinned part, if it is paged), and must be mapped write-back and
 //! inner-shareable.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 /// Returns [`UID`] in `w0` to `w3`.
 pub const GET_UID: u32 = 0x8600_FF01;
 /// Identifies this hypervisor.
@@ -15,10 +17,10 @@ pub const GET_REVISION: u32 = 0x8600_FF03;
 /// The major and minor version of these calls. A new minor version only adds.
 pub const REVISION: [u32; 2] = [1, 0];
 
-/// Monitors only. Moves the next message from the watched domain into the buffer at `x1`, of `x2`
+/// Monitors only. Moves the next message from the relaying domain into the buffer at `x1`, of `x2`
 /// bytes, and returns its length. A message that does not fit is dropped with [`Error::Invalid`].
 pub const MAILBOX_RECEIVE: u32 = 0xC600_0001;
-/// Monitors only. Sends the `x2` bytes at `x1` to the watched domain as one message.
+/// Monitors only. Sends the `x2` bytes at `x1` to the relaying domain as one message.
 pub const MAILBOX_SEND: u32 = 0xC600_0002;
 /// The longest mailbox message.
 pub const MAILBOX_MESSAGE_MAX: usize = 4096;
@@ -40,6 +42,36 @@ pub const CHANNEL_RING: u32 = 0xC600_0005;
 /// Carries out the [`control`](crate::control) request of `x2` bytes in the buffer at `x1`, which
 /// has room for `x3`. Leaves the reply there, cut short if need be, and returns its length.
 pub const CONTROL: u32 = 0xC600_0006;
+
+/// Scheduled monitors only. Gives up the core until the counter reaches `x1`, or until the doorbell
+/// has rung since the last sleep ended. It may end sooner.
+pub const SLEEP: u32 = 0xC600_0007;
+
+/// Monitors only. Writes to the buffer at `x2` the [`ControlRegisters`] that the watched domain's
+/// core `x1` had at some moment since the counter read `x3`, and returns 1; or returns 0 if the core
+/// is off. After [`Error::Again`] the core has been asked for them.
+pub const WATCH_REGISTERS: u32 = 0xC600_0008;
+
+/// Monitors only. Succeeds if the policy lets the caller run a new payload.
+pub const MAY_LOAD_PAYLOAD: u32 = 0xC600_0009;
+
+/// The EL1 registers that decide what code a core runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ControlRegisters {
+    /// `SCTLR_EL1`: the MMU's and the caches' switches.
+    pub sctlr: u64,
+    /// `TCR_EL1`: the shape of the translation tables.
+    pub tcr: u64,
+    /// `TTBR0_EL1`: the tables for low addresses.
+    pub ttbr0: u64,
+    /// `TTBR1_EL1`: the tables for high addresses.
+    pub ttbr1: u64,
+    /// `MAIR_EL1`: the memory types.
+    pub mair: u64,
+    /// `VBAR_EL1`: the exception vectors.
+    pub vbar: u64,
+}
 
 /// What the hypervisor saw the watched domain do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

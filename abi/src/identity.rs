@@ -5,7 +5,7 @@
 //! 8   u16 VERSION
 //! 10  u16 the body's length
 //! 12  u32 the body's CRC-32
-//! 16  the body: the device's secret key, then the proxy's public key
+//! 16  the body: the device's secret key, the proxy's public key, then the fleet key
 //! ```
 //!
 //! The body may grow without a new version: a reader skips what it does not know. Whatever follows
@@ -15,6 +15,8 @@ use core::fmt;
 
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use crate::payload::FleetKey;
 
 /// The file's first bytes.
 pub const MAGIC: [u8; 8] = *b"BARTIZID";
@@ -49,6 +51,8 @@ pub struct Identity {
     pub device_secret: Key,
     /// The only proxy that this device answers.
     pub proxy_public: Key,
+    /// Decrypts payloads. A release image refuses the development one.
+    pub fleet_key: FleetKey,
 }
 
 impl Identity {
@@ -100,7 +104,9 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Missing => f.write_str("the identity file is missing or empty"),
-            Self::Foreign => f.write_str("this is not an identity file from `bartizan keys`"),
+            Self::Foreign => {
+                f.write_str("this is not an identity file from `bartizan key provision`")
+            }
             Self::Version(found) => {
                 write!(f, "the identity file has version {found}, not {VERSION}")
             }
@@ -127,6 +133,7 @@ mod tests {
     const SAMPLE: Identity = Identity {
         device_secret: [1; 32],
         proxy_public: [2; 32],
+        fleet_key: [3; 32],
     };
 
     fn padded() -> [u8; crate::image::MAX_IDENTITY] {

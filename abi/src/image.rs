@@ -29,6 +29,8 @@ pub const ADDRESS_LIMIT: u64 = 1 << 39;
 pub const MAX_DOMAINS: usize = 16;
 /// The most cores on a board, and so in a domain.
 pub const MAX_CORES: usize = 8;
+/// The most monitors in a system.
+pub const MAX_MONITORS: usize = 4;
 /// The most channels in a system.
 pub const MAX_CHANNELS: usize = 16;
 /// Every interrupt's INTID is below this.
@@ -266,6 +268,10 @@ pub mod flag {
     pub const ATTACHABLE: u32 = 1 << 2;
     /// The base can read and write this paged domain's store, at its physical addresses.
     pub const EXPOSE_STORE: u32 = 1 << 3;
+    /// This monitor has the watched domain's RAM at [`WATCH_WINDOW`](crate::machine::WATCH_WINDOW).
+    pub const READS_MEMORY: u32 = 1 << 4;
+    /// This monitor can sample the watched domain's control registers.
+    pub const READS_REGISTERS: u32 = 1 << 5;
 }
 
 /// One domain.
@@ -278,13 +284,16 @@ pub struct Domain {
     pub role: u32,
     /// Any of [`flag`].
     pub flags: u32,
-    /// For a monitor, the domain that it watches; otherwise [`NO_DOMAIN`]. The hypervisor maps
-    /// that domain's RAM at [`WATCH_WINDOW`](crate::machine::WATCH_WINDOW).
+    /// For a monitor, the domain that it watches; otherwise [`NO_DOMAIN`].
     pub watch: u32,
+    /// For a monitor, the domain that has its mailbox's other end; otherwise [`NO_DOMAIN`].
+    pub relay: u32,
+    /// Zero.
+    pub reserved: u32,
     /// One bit for each of the board's bus masters that this domain owns, as the board numbers
     /// them. They are stopped before the domain's RAM is reused.
     pub bus_masters: u32,
-    /// Its own cores. A domain with none is a sandbox, and has no real devices either.
+    /// Its own cores. A domain with none is a sandbox or a scheduled monitor, and has no real devices.
     pub cores: Cores,
     /// Where virtual core 0 starts, at EL1 with its MMU off.
     pub entry: u64,
@@ -336,8 +345,8 @@ pub struct Emulated {
     pub gic_cpu: u64,
     /// The PL011's page.
     pub uart: u64,
-    /// The page of a DMA-coherent virtio-mmio console, or 0 for none. Its ports are `monitor.NAME` if a
-    /// monitor watches this domain, `control`, and any for channels and consoles.
+    /// The page of a DMA-coherent virtio-mmio console, or 0 for none. Its ports are `monitor.NAME` for
+    /// each monitor that it relays, `control`, and any for channels and consoles.
     pub mailbox: u64,
     /// Level-triggered.
     pub uart_intid: u32,
@@ -417,6 +426,7 @@ impl Domain {
     pub fn empty() -> Self {
         Self {
             watch: NO_DOMAIN,
+            relay: NO_DOMAIN,
             ..Self::new_zeroed()
         }
     }
@@ -428,7 +438,12 @@ impl Domain {
 
     /// Whether it runs only on cores that it is lent.
     pub fn is_sandbox(&self) -> bool {
-        self.cores.is_empty()
+        self.cores.is_empty() && self.role != role::MONITOR
+    }
+
+    /// Whether it is a monitor that runs only on cores that it borrows.
+    pub fn is_scheduled(&self) -> bool {
+        self.cores.is_empty() && self.role == role::MONITOR
     }
 
     /// Whether its RAM is only a store for its pages.

@@ -14,6 +14,7 @@ pub mod machine;
 pub mod mailbox;
 pub mod monitor;
 pub mod pager;
+pub mod payload;
 pub mod policy;
 pub mod signed;
 pub mod wire;

@@ -49,6 +49,8 @@ pub struct Settings {
     pub types: [Name; MAX_LABELS],
     /// The label of each domain.
     pub domains: [u8; MAX_DOMAINS],
+    /// For each domain that is a monitor, the label of its payload.
+    pub payloads: [u8; MAX_DOMAINS],
     /// The label of each channel.
     pub channels: [u8; MAX_CHANNELS],
     /// For each of each domain's ranges of device registers, a bit for the label of each device there.

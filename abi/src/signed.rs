@@ -22,6 +22,8 @@ pub type Signature = [u8; 64];
 pub mod purpose {
     /// The body is a compiled policy.
     pub const POLICY: u32 = 1;
+    /// The body is a [`payload`](crate::payload).
+    pub const PAYLOAD: u32 = 2;
 }
 
 /// The start of a signed file.

@@ -3,7 +3,7 @@
 //! ```text
 //! device -> proxy   Hello, then Noise: e, es
 //! proxy -> device   Noise: e, ee
-//! device -> proxy   Noise: s, se
+//! device -> proxy   Noise: s, se, with the Introduction
 //! either way        one encrypted Request or Report in each frame
 //! ```
 //!
@@ -12,11 +12,13 @@
 
 use core::fmt;
 use core::net::{Ipv4Addr, SocketAddrV4};
+use core::time::Duration;
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::identity::Key;
+use crate::payload::{Name, Outcome};
 
 /// Opens every connection.
 pub const MAGIC: [u8; 4] = *b"BZHB";
@@ -59,6 +61,44 @@ impl Hello {
     }
 }
 
+/// Which of the device's monitors a connection leads to. It ends the handshake, encrypted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Introduction {
+    /// Below `count`.
+    pub index: u8,
+    /// How many monitors the device has. Each must vouch for it.
+    pub count: u8,
+    /// 1 if the proxy starts its runs.
+    pub scheduled: u8,
+    /// Zero.
+    pub reserved: u8,
+    /// If so, the milliseconds from one run's end to the next one's start.
+    pub every_ms: U32,
+    /// Its name in the system file.
+    pub monitor: Name,
+    /// Its payload's name.
+    pub payload: Name,
+}
+
+impl Introduction {
+    /// A device's only monitor, with a core of its own and no name.
+    pub const SOLE: Self = Self {
+        index: 0,
+        count: 1,
+        scheduled: 0,
+        reserved: 0,
+        every_ms: U32::ZERO,
+        monitor: [0; _],
+        payload: [0; _],
+    };
+
+    /// The time between a scheduled monitor's runs.
+    pub fn every(&self) -> Option<Duration> {
+        (self.scheduled != 0).then(|| Duration::from_millis(self.every_ms.get().into()))
+    }
+}
+
 /// A challenge's random bytes.
 pub type Nonce = [u8; 32];
 
@@ -79,11 +119,18 @@ impl Source {
     pub const PAYLOAD: Self = Self(5);
     /// The watched domain asked for a second reference in one boot.
     pub const SECOND_REFERENCE: Self = Self(6);
+    /// The payload worked beyond its time limit.
+    pub const HUNG: Self = Self(8);
     /// The policy refused an action: [`AlarmSource::Denial`](crate::call::AlarmSource::Denial).
     pub const DENIAL: Self = Self(16);
     /// A paged domain's store was changed: [`AlarmSource::Pager`](crate::call::AlarmSource::Pager).
     /// The address is that domain's.
     pub const PAGER: Self = Self(7);
+
+    /// The sources that are kept for users' own payloads.
+    pub const fn custom(number: u8) -> Self {
+        Self(0x100 | number as u16)
+    }
 }
 
 impl fmt::Display for Source {
@@ -97,6 +144,10 @@ impl fmt::Display for Source {
             Self::SECOND_REFERENCE => "a second reference was requested",
             Self::DENIAL => "the policy denied an action",
             Self::PAGER => "a page was changed in the pager's store",
+            Self::HUNG => "the monitor's payload hung",
+            Self(code @ 0x100..0x200) => {
+                return write!(f, "the payload's check {} failed", code as u8);
+            }
             Self(code) => return write!(f, "finding from source {code}"),
         })
     }
@@ -129,6 +180,8 @@ pub struct Status {
     pub check_age_ms: Option<u32>,
     /// The watched domain's [generation](crate::call::WATCH_GENERATION).
     pub generation: u64,
+    /// The version of the payload that was loaded last.
+    pub payload_version: u64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -143,6 +196,7 @@ struct RawStatus {
     check_age_ms: U32,
     address: U64,
     generation: U64,
+    payload_version: U64,
 }
 
 impl RawStatus {
@@ -158,6 +212,7 @@ impl From<Status> for RawStatus {
             check_age_ms: status.check_age_ms.unwrap_or(Self::NEVER).into(),
             address: status.finding.map_or(0, |found| found.address).into(),
             generation: status.generation.into(),
+            payload_version: status.payload_version.into(),
         }
     }
 }
@@ -172,36 +227,84 @@ impl From<RawStatus> for Status {
             reference: raw.reference == 1,
             check_age_ms: Some(raw.check_age_ms.get()).filter(|&age| age != RawStatus::NEVER),
             generation: raw.generation.get(),
+            payload_version: raw.payload_version.get(),
         }
     }
 }
 
+/// Part of a payload's file. The first has offset 0, and each waits for the last one's answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece<'a> {
+    /// Where it goes.
+    pub offset: u32,
+    /// The length of the whole file.
+    pub total: u32,
+    /// At most [`Self::MAX`].
+    pub bytes: &'a [u8],
+}
+
+impl Piece<'_> {
+    /// The most bytes in a piece.
+    pub const MAX: usize = 4000;
+}
+
 /// From the proxy to the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
+pub enum Request<'a> {
     /// Asks for a [`Report::Reply`].
     Challenge(Nonce),
+    /// Asks for a [`Report::Started`], a check, and a [`Report::End`].
+    Start(Nonce),
+    /// Asks for a [`Report::Payload`].
+    Payload(Piece<'a>),
     /// A kind from a later release.
     Unknown(u8),
 }
 
-impl Request {
+impl<'a> Request<'a> {
     const CHALLENGE: u8 = 1;
+    const START: u8 = 2;
+    const PAYLOAD: u8 = 3;
 
     /// Reads a decrypted message, or returns `None` if it is cut short.
-    pub fn decode(message: &[u8]) -> Option<Self> {
+    pub fn decode(message: &'a [u8]) -> Option<Self> {
         let (&kind, mut body) = message.split_first()?;
         Some(match kind {
             Self::CHALLENGE => Self::Challenge(take(&mut body)?),
+            Self::START => Self::Start(take(&mut body)?),
+            Self::PAYLOAD => {
+                let [offset, total, length] = take::<[U32; 3]>(&mut body)?.map(U32::get);
+                let bytes = body.get(..length as usize)?;
+                Self::Payload(Piece {
+                    offset,
+                    total,
+                    bytes,
+                })
+            }
             _ => Self::Unknown(kind),
         })
     }
 
-    /// Writes the message into `out`, and returns the part that it fills.
-    pub fn encode<'a>(&self, out: &'a mut [u8; MAX_MESSAGE]) -> &'a [u8] {
+    /// Its first byte.
+    pub fn kind(&self) -> u8 {
         match self {
-            Self::Challenge(nonce) => join(out, &[&[Self::CHALLENGE], nonce]),
-            Self::Unknown(kind) => join(out, &[&[*kind]]),
+            Self::Challenge(_) => Self::CHALLENGE,
+            Self::Start(_) => Self::START,
+            Self::Payload(_) => Self::PAYLOAD,
+            Self::Unknown(kind) => *kind,
+        }
+    }
+
+    /// Writes the message into `out`, and returns the part that it fills.
+    pub fn encode<'o>(&self, out: &'o mut [u8; MAX_MESSAGE]) -> &'o [u8] {
+        let kind = &[self.kind()];
+        match self {
+            Self::Challenge(nonce) | Self::Start(nonce) => join(out, &[kind, nonce]),
+            Self::Payload(piece) => {
+                let fields = [piece.offset, piece.total, piece.bytes.len() as u32].map(U32::new);
+                join(out, &[kind, fields.as_bytes(), piece.bytes])
+            }
+            Self::Unknown(_) => join(out, &[kind]),
         }
     }
 }
@@ -217,6 +320,12 @@ pub enum Report {
     Rejected(Status),
     /// Answers a [`Request::Unknown`] of that kind.
     Unsupported(u8, Status),
+    /// Answers the [`Request::Start`] with that nonce.
+    Started(Nonce, Status),
+    /// A whole check has been made since then.
+    End(Nonce, Status),
+    /// Answers a [`Request::Payload`].
+    Payload(Outcome, Status),
     /// A kind from a later release.
     Unknown(u8),
 }
@@ -226,6 +335,9 @@ impl Report {
     const ALERT: u8 = 2;
     const REJECTED: u8 = 3;
     const UNSUPPORTED: u8 = 4;
+    const STARTED: u8 = 5;
+    const END: u8 = 6;
+    const PAYLOAD: u8 = 7;
     // `policy` has 16.
 
     /// Reads a decrypted message, or returns `None` if it is cut short.
@@ -238,6 +350,9 @@ impl Report {
             Self::ALERT => Self::Alert(status(body)?),
             Self::REJECTED => Self::Rejected(status(body)?),
             Self::UNSUPPORTED => Self::Unsupported(take(body)?, status(body)?),
+            Self::STARTED => Self::Started(take(body)?, status(body)?),
+            Self::END => Self::End(take(body)?, status(body)?),
+            Self::PAYLOAD => Self::Payload(Outcome(take(body)?), status(body)?),
             _ => Self::Unknown(kind),
         })
     }
@@ -249,6 +364,9 @@ impl Report {
             Self::Alert(status) => (Self::ALERT, &[], status),
             Self::Rejected(status) => (Self::REJECTED, &[], status),
             Self::Unsupported(kind, status) => (Self::UNSUPPORTED, kind.as_bytes(), status),
+            Self::Started(nonce, status) => (Self::STARTED, nonce, status),
+            Self::End(nonce, status) => (Self::END, nonce, status),
+            Self::Payload(Outcome(code), status) => (Self::PAYLOAD, code.as_bytes(), status),
             Self::Unknown(kind) => return join(out, &[&[*kind]]),
         };
         join(out, &[&[kind], fields, RawStatus::from(*status).as_bytes()])
@@ -284,6 +402,7 @@ mod tests {
         reference: true,
         check_age_ms: Some(0x1F4),
         generation: 3,
+        payload_version: 9,
     };
 
     #[test]
@@ -291,7 +410,7 @@ mod tests {
         let mut out = [0; _];
         assert_eq!(
             Report::Alert(TAMPERED).encode(&mut out),
-            b"\x02\x01\x01\x02\0\xF4\x01\0\0\x68\x45\x23\x41\0\0\0\0\x03\0\0\0\0\0\0\0"
+            b"\x02\x01\x01\x02\0\xF4\x01\0\0\x68\x45\x23\x41\0\0\0\0\x03\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0"
         );
     }
 
@@ -303,6 +422,9 @@ mod tests {
             Report::Alert(TAMPERED),
             Report::Rejected(TAMPERED),
             Report::Unsupported(9, TAMPERED),
+            Report::Started([7; 32], TAMPERED),
+            Report::End([7; 32], TAMPERED),
+            Report::Payload(Outcome::ALTERED, TAMPERED),
             Report::Unknown(200),
         ] {
             let mut out = [0xAA; _];

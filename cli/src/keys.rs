@@ -47,7 +47,8 @@ pub fn run(args: &Args) -> Result<()> {
 /// Writes both files with fresh keys, for their owner's eyes only. On failure it writes neither,
 /// and it never replaces a file.
 pub fn generate(directory: &Path) -> Result<Files> {
-    let (keys, identity) = Keys::generate().context("cannot make keys")?;
+    let (keys, identity) =
+        Keys::generate(bartizan_abi::payload::DEVELOPMENT_FLEET_KEY).context("cannot make keys")?;
     let created = DirBuilder::new()
         .recursive(true)
         .mode(0o700)

@@ -91,8 +91,11 @@ fn the_derived_policy_allows_what_the_system_needs_and_no_more() {
         [
             "linux_t pci_device_t:device map;",
             "kernel_t linux_t:memory read;",
-            "kernel_t linux_t:domain { status message };",
+            "kernel_t linux_t:core inspect;",
+            "kernel_t linux_t:domain status;",
+            "kernel_t linux_t:domain message;",
             "linux_t kernel_t:domain notify;",
+            "kernel_t kernel_payload_t:payload load;",
             "kernel_t hypervisor_t:security read_audit;",
             "linux_t hypervisor_t:security status;",
             "linux_t rtos_t:domain status;",

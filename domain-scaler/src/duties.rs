@@ -29,7 +29,7 @@ pub enum Outcome {
 impl Domain {
     /// The virtual core that `core` should run.
     fn choose(&mut self, core: CoreId) -> Option<VcpuId> {
-        if !matches!(self.kind, Kind::Sandbox(_)) {
+        if let Kind::Fixed(_) | Kind::Base(_) = self.kind {
             return self
                 .kind
                 .vcpu_on(core)
@@ -47,7 +47,8 @@ impl Domain {
 impl Scaler {
     /// Hands a core with no work its next duty, if it has one.
     pub fn take_duty(&mut self, core: CoreId, now: u64) -> Option<(DomainId, Duty)> {
-        let id = self.owner(core)?;
+        let seat = &self.seats[core.index()];
+        let id = seat.visitor.or(seat.owner)?;
         let domain = self.domain_mut(id);
         let (vcpu, duty) = match domain.phase {
             Phase::Running => {
@@ -58,7 +59,7 @@ impl Scaler {
                     Duty::Run(vcpu, domain.starts[vcpu.index()].take()),
                 )
             }
-            Phase::Halting(halt) if domain.busy == CoreSet::EMPTY => {
+            Phase::Halting(halt) if domain.busy.without(core) == CoreSet::EMPTY => {
                 domain.phase = Phase::Finishing(halt);
                 (domain.on, domain.waiting) = (VcpuSet::EMPTY, VcpuSet::EMPTY);
                 (None, Duty::Finish(halt))
@@ -82,7 +83,11 @@ impl Scaler {
                 self.domain(work.domain).phase,
                 Phase::Running | Phase::Finishing(_)
             );
-            !wanted || seat.owner != Some(work.domain)
+            // A halt is finished before a visit begins.
+            let visitor = seat
+                .visitor
+                .filter(|&id| id == work.domain || work.vcpu.is_some());
+            !wanted || visitor.or(seat.owner) != Some(work.domain)
         })
     }
 
@@ -94,9 +99,13 @@ impl Scaler {
 
     /// Ends `core`'s duty. It then looks for another without being woken.
     pub fn leave(&mut self, core: CoreId, outcome: Outcome, now: u64) -> Wake {
-        let Some(work) = self.seats[core.index()].work.take() else {
+        let seat = &mut self.seats[core.index()];
+        let Some(work) = seat.work.take() else {
             return Wake(CoreSet::EMPTY);
         };
+        if seat.visitor.take_if(|id| *id == work.domain).is_some() && work.vcpu.is_some() {
+            seat.spared_until = now.saturating_add(now.saturating_sub(work.since));
+        }
         let domain = self.domain_mut(work.domain);
         domain.busy = domain.busy.without(core);
         match (work.vcpu, outcome, domain.phase) {

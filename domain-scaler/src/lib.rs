@@ -16,6 +16,7 @@ mod power;
 #[cfg(test)]
 mod tests;
 mod transitions;
+mod visits;
 
 use bartizan_abi::image::{MAX_CORES, MAX_DOMAINS};
 use heapless::Vec;
@@ -23,6 +24,7 @@ use heapless::Vec;
 pub use self::duties::{Duty, Outcome};
 use self::ids::{CoreId, CoreSet, DomainId, VcpuId, VcpuSet};
 pub use self::power::{CannotStart, Halt, Start, State};
+pub use self::visits::NoVisit;
 
 /// The cores that the caller has to kick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub enum Kind {
     Base(Vec<CoreId, MAX_CORES>),
     /// So many virtual cores share whatever it is lent.
     Sandbox(usize),
+    /// Its one virtual core [visits](Scaler::summon) these cores, which nobody owns, or the base's.
+    Visitor(CoreSet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +82,10 @@ struct Domain {
 struct Seat {
     owner: Option<DomainId>,
     work: Option<Work>,
+    /// Has the core before its owner does, for one duty.
+    visitor: Option<DomainId>,
+    /// When it may be borrowed again.
+    spared_until: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,19 +101,22 @@ struct Work {
 pub struct Scaler {
     seats: [Seat; MAX_CORES],
     domains: Vec<Domain, MAX_DOMAINS>,
+    /// The core that was borrowed last.
+    borrowed: CoreId,
 }
 
 impl Kind {
     fn own_cores(&self) -> &[CoreId] {
         match self {
             Self::Fixed(cores) | Self::Base(cores) => cores,
-            Self::Sandbox(_) => &[],
+            Self::Sandbox(_) | Self::Visitor(_) => &[],
         }
     }
 
     fn vcpus(&self) -> usize {
         match self {
             Self::Sandbox(vcpus) => *vcpus,
+            Self::Visitor(_) => 1,
             _ => self.own_cores().len(),
         }
     }
@@ -146,6 +157,16 @@ impl Scaler {
     /// The cores that `domain` owns.
     pub fn cores(&self, domain: DomainId) -> CoreSet {
         self.domain(domain).owned
+    }
+
+    /// The core that `domain`'s `vcpu` is on.
+    pub fn place(&self, domain: DomainId, vcpu: VcpuId) -> Option<CoreId> {
+        let is_it = |work: Work| (work.domain, work.vcpu) == (domain, Some(vcpu));
+        CoreId::new(
+            self.seats
+                .iter()
+                .position(|seat| seat.work.is_some_and(is_it))?,
+        )
     }
 
     /// How long `domain`'s virtual cores have run, until `now`.

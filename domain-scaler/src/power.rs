@@ -67,6 +67,7 @@ impl Scaler {
     pub fn state(&self, domain: DomainId) -> u32 {
         let domain = self.domain(domain);
         match domain.phase {
+            Phase::Running if matches!(domain.kind, Kind::Visitor(_)) => state::RUNNING,
             Phase::Running | Phase::Rotating if domain.owned == CoreSet::EMPTY => state::SUSPENDED,
             Phase::Running | Phase::Rotating => state::RUNNING,
             Phase::Halting(halt) | Phase::Finishing(halt) | Phase::Halted(halt) => match halt {

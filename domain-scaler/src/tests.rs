@@ -74,7 +74,7 @@ impl World {
 
     /// Everything that one core or the base's agent could do next.
     fn steps(&self) -> impl Iterator<Item = Self> {
-        let mut steps = Vec::<_, 128>::new();
+        let mut steps = std::vec::Vec::new();
         for core in [1, 2].map(core) {
             for (sandbox, other) in [(BIG, SMALL), (SMALL, BIG)] {
                 steps.extend(self.after(|s| s.lend(BASE, core, sandbox)));
@@ -262,5 +262,78 @@ fn a_rotated_core_resumes_elsewhere_only_once_all_have_left() {
     assert_eq!(
         scaler.take_duty(core(2), 0),
         Some((BASE, Duty::Run(vcpu(1), None)))
+    );
+}
+
+/// The world with a visitor that has booted on core 1, and the base running on all its cores.
+fn visited(free: CoreSet) -> (Scaler, DomainId) {
+    let (mut scaler, visitor) = (World::new().scaler, DomainId::new(4).unwrap());
+    scaler.add(Kind::Visitor(free));
+    let first = scaler.summon(visitor, 0, |_| true).unwrap();
+    assert_eq!(
+        scaler.take_duty(first, 0),
+        Some((visitor, Duty::Finish(Halt::Boot)))
+    );
+    let _ = scaler.leave(first, Outcome::Loaded(START), 0);
+    for index in [1, 2] {
+        let _ = scaler.turn_on(BASE, vcpu(index), START).unwrap();
+        scaler.take_duty(core(index), 0).unwrap();
+    }
+    (scaler, visitor)
+}
+
+/// Takes `visitor` through a visit of four ticks from `now`, and returns where that was.
+fn visit(scaler: &mut Scaler, visitor: DomainId, now: u64) -> Result<usize, NoVisit> {
+    let core = scaler.summon(visitor, now, |_| true)?;
+    assert_eq!(
+        scaler.summon(visitor, now, |_| true),
+        Err(NoVisit::Needless)
+    );
+    let host = scaler.seats[core.index()].work.map(|work| work.domain);
+    assert_eq!(scaler.must_leave(core), host.is_some());
+    let _ = scaler.leave(core, Outcome::Evicted, now);
+    assert_eq!(scaler.take_duty(core, now).unwrap().0, visitor);
+
+    // Nothing that the base does ends it.
+    let mut meddled = scaler.clone();
+    let _ = (
+        meddled.lend(BASE, core, SMALL),
+        meddled.halt(BASE, Halt::Restart),
+    );
+    assert!(!meddled.must_leave(core));
+
+    let _ = scaler.leave(core, Outcome::Evicted, now + 4);
+    assert_eq!(scaler.take_duty(core, now + 4).map(|(id, _)| id), host);
+    Ok(core.index())
+}
+
+#[test]
+fn a_visitor_prefers_a_free_core() {
+    let (mut scaler, visitor) = visited(CoreSet::only(core(4)));
+    assert_eq!(
+        [0, 4, 8].map(|now| visit(&mut scaler, visitor, now)),
+        [Ok(4); 3]
+    );
+}
+
+#[test]
+fn a_visitor_borrows_the_bases_cores_in_turn_and_no_others() {
+    let (mut scaler, visitor) = visited(CoreSet::EMPTY);
+    let hosts = [0, 4, 8, 12].map(|now| visit(&mut scaler, visitor, now));
+    assert_eq!(hosts, [2, 0, 1, 2].map(Ok));
+    assert_eq!(
+        scaler.summon(visitor, 99, |base| base != BASE),
+        Err(NoVisit::Later)
+    );
+
+    // With one core left, the base keeps half of it.
+    for (index, sandbox) in [(1, BIG), (2, SMALL)] {
+        let _ = scaler.leave(core(index), Outcome::Off, 20);
+        let _ = scaler.lend(BASE, core(index), sandbox).unwrap();
+    }
+    let hosts = [20, 24, 27, 28].map(|now| visit(&mut scaler, visitor, now));
+    assert_eq!(
+        hosts,
+        [Ok(0), Err(NoVisit::Later), Err(NoVisit::Later), Ok(0)]
     );
 }

@@ -99,7 +99,7 @@ classes! {
         /// Raise its mailbox doorbell.
         NOTIFY = 5 "notify",
     }
-    /// A sandbox's cores. The target is the sandbox.
+    /// A domain's cores.
     core = 2 {
         /// Give it one of the base's.
         LEND = 0 "lend",
@@ -107,6 +107,10 @@ classes! {
         SWITCH = 1 "switch",
         /// Take one from it.
         RECLAIM = 2 "reclaim",
+        /// Run on one of the base's, for a slice.
+        BORROW = 3 "borrow",
+        /// Sample their control registers.
+        INSPECT = 4 "inspect",
     }
     /// A domain's memory.
     memory = 3 {
@@ -132,9 +136,9 @@ classes! {
         /// Have its registers mapped.
         MAP = 0 "map",
     }
-    /// A monitor's payload. Reserved.
+    /// A monitor's payload.
     payload = 7 {
-        /// Run it.
+        /// Replace it.
         LOAD = 0 "load",
     }
     /// A domain's measurements. Reserved.

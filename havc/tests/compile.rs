@@ -42,10 +42,7 @@ fn each_mistake_is_named_and_pointed_at() {
         ("attribute ^b_t;", "declared twice"),
         ("class ^door", "declared twice"),
         ("class c class c { p ^p }", "declared twice"),
-        (
-            "class core class core { ^borrow }",
-            "no permission `borrow`",
-        ),
+        ("class core class core { ^steal }", "no permission `steal`"),
         ("class ^c { p }", "no class `c`"),
         ("type c_t, ^none;", "no attribute `none`"),
         ("type ^self;", "expected a name"),

@@ -5,7 +5,7 @@
 //! gives a domain a channel that it is no end of, or lets any but a monitor load a policy.
 
 use bartizan_abi::image::{System, flag, role};
-use bartizan_havc::class::{channel, console, core, device, domain, memory, security};
+use bartizan_havc::class::{channel, console, core, device, domain, memory, payload, security};
 use bartizan_havc::{Cache, Label, Permission, Server};
 
 use crate::ids::DomainId;
@@ -19,6 +19,12 @@ pub const HYPERVISOR: Label = Label(0);
 pub enum Action {
     /// Have its RAM mapped, read-only.
     ReadMemory,
+    /// Sample its cores' control registers.
+    ReadRegisters,
+    /// Run on one of its cores for a slice.
+    Borrow,
+    /// Run a new payload.
+    LoadPayload,
     /// Have the store of this paged domain mapped, to read and to write.
     MapStore,
     /// Learn of its state, its resets and its faults.
@@ -64,7 +70,7 @@ impl Action {
         use Action::*;
         !matches!(
             self,
-            ReadMemory | MapStore | Notify | UseConsole | UseChannel(_) | MapDevice(_)
+            ReadMemory | Borrow | MapStore | Notify | UseConsole | UseChannel(_) | MapDevice(_)
         )
     }
 }
@@ -147,8 +153,9 @@ impl Guard<'_, '_> {
     ) -> Option<(Label, Permission)> {
         let config = |id: DomainId| self.system.domains.get(id.index());
         let monitor = |id| config(id).filter(|config| config.role == role::MONITOR);
+        let is = |index: u32, id: DomainId| index as usize == id.index();
         let watches =
-            |id, other: DomainId| (monitor(id)?.watch as usize == other.index()).then_some(());
+            |right| monitor(subject).filter(|m| is(m.watch, object) && m.flags & right != 0);
         let of_object = |permission| config(object).map(|_| (self.label(object), permission));
         let of_channel = |index: usize, permission| {
             let ends = self
@@ -162,12 +169,22 @@ impl Guard<'_, '_> {
             (ends == pair || ends == [pair[1], pair[0]]).then_some((label, permission))
         };
         match action {
-            Action::ReadMemory => watches(subject, object).and(of_object(memory::READ)),
+            Action::ReadMemory => watches(flag::READS_MEMORY).and(of_object(memory::READ)),
+            Action::ReadRegisters => watches(flag::READS_REGISTERS).and(of_object(core::INSPECT)),
+            Action::Borrow => monitor(subject).and(of_object(core::BORROW)),
+            Action::LoadPayload => {
+                let label = Label(self.system.policy.payloads[subject.index()].into());
+                monitor(subject).map(|_| (label, payload::LOAD))
+            }
             Action::MapStore => config(object)
                 .filter(|paged| paged.flags & flag::EXPOSE_STORE != 0)
                 .and(of_object(memory::MAP_STORE)),
-            Action::Message => watches(subject, object).and(of_object(domain::MESSAGE)),
-            Action::Notify => watches(object, subject).and(of_object(domain::NOTIFY)),
+            Action::Message => monitor(subject)
+                .filter(|m| is(m.relay, object))
+                .and(of_object(domain::MESSAGE)),
+            Action::Notify => monitor(object)
+                .filter(|m| is(m.watch, subject) || is(m.relay, subject))
+                .and(of_object(domain::NOTIFY)),
             Action::ReadStatus => of_object(domain::STATUS),
             Action::Lend => of_object(core::LEND),
             Action::Switch => of_object(core::SWITCH),
@@ -240,9 +257,14 @@ mod tests {
             assert_eq!(allowed(action), [(1, 0)]);
         }
         assert_eq!(allowed(Action::Notify), [(0, 1)]);
+        assert_eq!(
+            allowed(Action::ReadRegisters),
+            [],
+            "it has not declared that"
+        );
         assert_eq!(allowed(Action::Ring(0)), [(0, 2), (2, 0)]);
         assert_eq!(allowed(Action::UseChannel(1)), []);
-        for action in [Action::LoadPolicy, Action::ReadAudit] {
+        for action in [Action::LoadPolicy, Action::ReadAudit, Action::LoadPayload] {
             assert_eq!(allowed(action), [(1, 0), (1, 1), (1, 2), (1, 3)]);
         }
         for class in [0, Class::FIRST_GUEST as u8, u8::MAX] {

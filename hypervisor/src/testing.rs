@@ -49,7 +49,8 @@ pub fn watched_system() -> System {
         domain.tables = Span::new(start + (1 << 20), 1 << 20);
         domain.role = role::BASE;
         if index == 1 {
-            (domain.role, domain.watch) = (role::MONITOR, 0);
+            (domain.role, domain.watch, domain.relay) = (role::MONITOR, 0, 0);
+            domain.flags = bartizan_abi::image::flag::READS_MEMORY;
         }
         system.domains.push(domain).unwrap();
     }

@@ -6,8 +6,8 @@
 use core::fmt;
 
 use bartizan_abi::image::{
-    Channel, Domain, MAGIC, MAX_CORES, MAX_IDENTITY, NO_DOMAIN, PAGE, Span, System, VERSION, fill,
-    flag, role,
+    Channel, Domain, MAGIC, MAX_CORES, MAX_IDENTITY, MAX_MONITORS, PAGE, Span, System, VERSION,
+    fill, flag, role,
 };
 
 use bartizan_abi::channel::RING;
@@ -62,6 +62,12 @@ pub fn validate<'a>(
         && system.version == VERSION
         && system.cores as usize <= MAX_CORES
         && system.service_core < system.cores
+        && system
+            .domains
+            .iter()
+            .filter(|d| d.role == role::MONITOR)
+            .count()
+            <= MAX_MONITORS
         && system
             .channels
             .iter()
@@ -162,7 +168,6 @@ fn shares(one: &Domain, other: &Domain) -> bool {
             .zip(other.interrupts)
             .any(|(a, b)| a & b != 0)
         || one.flags & other.flags & flag::OWNS_SMMU_STREAMS != 0
-        || one.watch == other.watch && one.watch != NO_DOMAIN
 }
 
 fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
@@ -185,7 +190,7 @@ fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
             .filter(|span| span.overlaps(domain.tables))
             .count()
             == 1;
-    let watch = !is_monitor || (domain.watch as usize) < system.domains.len();
+    let watch = !is_monitor || (domain.watch.max(domain.relay) as usize) < system.domains.len();
     // What is bound to a physical core cannot be on one that changes hands.
     let has_hardware =
         !domain.devices.is_empty() || domain.interrupts != [0; _] || domain.bus_masters != 0;
@@ -196,7 +201,7 @@ fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
             .skip(1)
             .any(|&core| u32::from(core) == system.service_core);
     let settled =
-        !(lends_service || domain.is_sandbox() && (has_hardware || domain.role != role::GUEST));
+        !(lends_service || domain.cores.is_empty() && (has_hardware || domain.role == role::BASE));
     loads
         && fills
         && cores

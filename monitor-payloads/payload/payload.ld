@@ -1,7 +1,7 @@
 /* The layout that bartizan_abi::monitor::PayloadHeader describes. */
 
 ENTRY(payload_main)
-EXTERN(payload_header)
+EXTERN(payload_header payload_label)
 
 PHDRS
 {
@@ -13,7 +13,7 @@ PHDRS
 SECTIONS
 {
     . = PAYLOAD_START;
-    .rodata : { KEEP(*(.payload_header)) *(.rodata .rodata.* .got) } :rodata
+    .rodata : { KEEP(*(.payload_header)) KEEP(*(.payload_label)) *(.rodata .rodata.* .got) } :rodata
 
     . = ALIGN(4K);
     payload_code = .;

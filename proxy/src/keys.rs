@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use bartizan_abi::identity::{self, Identity, Key};
+use bartizan_abi::payload::FleetKey;
 use bartizan_link::public_key;
 
 /// The version of the key file.
@@ -56,7 +57,7 @@ pub enum Error {
 
 impl Keys {
     /// Makes fresh keys for a proxy and its device, or fails if the system has no entropy.
-    pub fn generate() -> io::Result<(Self, Identity)> {
+    pub fn generate(fleet_key: FleetKey) -> io::Result<(Self, Identity)> {
         let (proxy_secret, device_secret) = (crate::random()?, crate::random()?);
         let keys = Self {
             proxy_secret,
@@ -65,6 +66,7 @@ impl Keys {
         let identity = Identity {
             device_secret,
             proxy_public: public_key(&proxy_secret),
+            fleet_key,
         };
         Ok((keys, identity))
     }

@@ -13,6 +13,8 @@ pub mod gate;
 mod heartbeat;
 pub mod keys;
 mod service;
+mod session;
+mod updates;
 
 use std::io;
 

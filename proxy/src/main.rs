@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_abi::payload::Name;
 use bartizan_proxy::gate::Timing;
 use bartizan_proxy::keys::Keys;
 use bartizan_proxy::{Config, Sockets};
@@ -44,6 +45,15 @@ struct Serve {
     /// Shut the gate when the monitor's last full check is older than this
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     max_check_age: Duration,
+    /// Shut the gate when a scheduled run takes longer than this
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    run_timeout: Duration,
+    /// Send this signed payload to the monitors that run one of its name, whenever it changes
+    #[arg(long, value_name = "FILE")]
+    payload: Vec<PathBuf>,
+    /// Keep the gate shut while that payload has a lower version
+    #[arg(long, value_name = "NAME=VERSION", value_parser = floor)]
+    min_payload_version: Vec<(Name, u64)>,
     /// Take heartbeats on this TCP address too, for a device that has another way to the proxy
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
@@ -54,6 +64,20 @@ fn duration(text: &str) -> Result<Duration> {
     let duration = humantime::parse_duration(text)?;
     ensure!(allowed.contains(&duration), "it must be from 1ms to 24h");
     Ok(duration)
+}
+
+fn floor(text: &str) -> Result<(Name, u64)> {
+    let (given, version) = text
+        .split_once('=')
+        .context("write it like kernel-integrity=2")?;
+    let (given, mut name): (_, Name) = (given.trim().as_bytes(), [0; _]);
+    ensure!(
+        (1..=name.len()).contains(&given.len()),
+        "a name has 1 to {} characters",
+        name.len()
+    );
+    name[..given.len()].copy_from_slice(given);
+    Ok((name, version.trim().parse()?))
 }
 
 fn main() -> ExitCode {
@@ -94,7 +118,10 @@ fn serve(arguments: Serve) -> Result<()> {
             interval,
             timeout,
             max_check_age,
+            run_timeout: arguments.run_timeout,
         },
+        payloads: arguments.payload,
+        floors: arguments.min_payload_version,
     };
     // On one thread, no frame can be on its way out while the gate shuts.
     let mut runtime = tokio::runtime::Builder::new_current_thread();

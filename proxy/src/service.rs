@@ -4,9 +4,11 @@ use std::convert::Infallible;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use bartizan_abi::payload::Name;
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{Sender, channel};
@@ -16,6 +18,7 @@ use crate::bridge::{self, Sockets};
 use crate::gate::{Event, Gate, Pass, State, Timing};
 use crate::heartbeat::{self, Stream};
 use crate::keys::Keys;
+use crate::updates::Offer;
 
 /// The most new connections that wait for their handshake to begin.
 const BACKLOG: usize = 16;
@@ -30,12 +33,18 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     /// The heartbeats' timing.
     pub timing: Timing,
+    /// Where signed payloads are, or will be.
+    pub payloads: Vec<PathBuf>,
+    /// The least version that each of these payloads must have.
+    pub floors: Vec<(Name, u64)>,
 }
 
 /// Runs a proxy, logging to standard output. It returns only on an error, with the gate shut.
 pub async fn serve(config: Config) -> io::Result<Infallible> {
     let shared = Arc::new(Shared {
-        gate: Mutex::new(Gate::new(config.timing)),
+        gate: Mutex::new(Gate::new(config.timing).requiring(config.floors)),
+        interval: config.timing.interval,
+        offers: Mutex::default(),
         changed: Notify::new(),
     });
     let mut tasks = Tasks::new();
@@ -60,13 +69,10 @@ pub async fn serve(config: Config) -> io::Result<Infallible> {
         tasks.spawn(accept(listener, arrivals));
     }
     log(State::Waiting);
+    lock(&shared.offers).extend(config.payloads.into_iter().map(Offer::new));
     let arrivals = greeter(&mut tasks);
     bridge::start(&mut tasks, config.sockets, &shared, arrivals);
-    tasks.spawn(heartbeat::challenge(
-        sessions,
-        config.timing.interval,
-        shared.clone(),
-    ));
+    tasks.spawn(heartbeat::challenge(sessions, shared.clone()));
     tasks.spawn(announce_silence(shared));
 
     tasks.join_next().await.expect("tasks were spawned")?
@@ -75,10 +81,14 @@ pub async fn serve(config: Config) -> io::Result<Infallible> {
 /// Tasks that run for ever. If one fails or panics, all are dropped.
 pub type Tasks = JoinSet<io::Result<Infallible>>;
 
-/// The gate, on the real clock, with each change logged.
+/// The gate, on the real clock and with each change logged, and what else the sessions share.
 pub struct Shared {
     gate: Mutex<Gate>,
     changed: Notify,
+    /// The time between challenges.
+    pub interval: Duration,
+    /// The payloads for the monitors.
+    pub offers: Mutex<Vec<Offer>>,
 }
 
 impl Shared {

@@ -218,7 +218,7 @@ fn a_flooded_mailbox_does_not_hide_the_last_watched_byte() -> Result<()> {
     machine.wait_for_shell()?;
     // The port opens only once the relay has let go of it. No text is a well-formed datagram.
     machine.run(
-        "kill $(cat /run/bartizan-relay.pid); port=$(echo /dev/vport*); \
+        "kill $(cat /run/bartizan-relay.pid); port=/dev/vport0p0; \
          until true >$port; do usleep 10000; done; \
          yes | dd of=$port bs=4096 count=100 && (yes | dd of=$port bs=9 &)",
     )?;
@@ -231,6 +231,6 @@ fn a_flooded_mailbox_does_not_hide_the_last_watched_byte() -> Result<()> {
     let finding = format!("kernel read-only data changed, address {address:#x}");
     assert!(line.ends_with(&finding), "{line}");
     machine.run("pidof dd")?;
-    assert_eq!(machine.console().matches("[m] ").count(), 3);
+    assert_eq!(machine.console().matches("[m] ").count(), 4);
     Ok(())
 }

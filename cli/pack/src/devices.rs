@@ -6,7 +6,7 @@ use bartizan_abi::machine;
 
 use crate::board::{BaseMachine, Device, Owner};
 use crate::error::{Error, Result, error};
-use crate::system::{Domain, Hardware, Located, Role, watchers};
+use crate::system::{Domain, Hardware, Located, Role, relayed_by};
 use crate::units::Addresses;
 
 /// Where a domain finds its mailbox, the virtio console: the first virtio-mmio slot of QEMU's `virt`.
@@ -276,9 +276,9 @@ pub(crate) fn emulated(hardware: &Hardware, domains: &[Domain], index: usize) ->
         _ => &small_virt,
     };
     let domain = &domains[index];
-    let watched = !watchers(domains, index).is_empty();
+    let relays = !relayed_by(domains, index).is_empty();
     let has_ports =
-        watched || domain.role == Role::Base || domain.is_linux() && domain.paging.is_none();
+        relays || domain.role == Role::Base || domain.is_linux() && domain.paging.is_none();
     Emulated {
         gic_distributor: machine.gic_distributor,
         gic_cpu: machine.gic_cpu,

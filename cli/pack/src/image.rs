@@ -18,9 +18,10 @@ use crate::elf::Elf;
 use crate::error::{Error, Result, error};
 use crate::layout::Placement;
 use crate::paging::Paging;
+use crate::payload::Payload;
 use crate::program::Program;
 use crate::system::{
-    Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, watchers,
+    Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, relayed_by,
 };
 use crate::units::{Addresses, MIB, Size};
 use crate::{devices, monitor, vendor};
@@ -64,7 +65,7 @@ pub struct InitramfsRequest<'a> {
     pub debian_series: Option<&'a str>,
     /// Whether it runs only on cores that it is lent.
     pub is_sandbox: bool,
-    /// The monitors that watch it.
+    /// The monitors whose messages it carries.
     pub monitors: Vec<&'a str>,
     /// The modules that drive its devices, without their dependencies. Any may be built in.
     pub modules: Vec<&'a str>,
@@ -247,7 +248,8 @@ impl System {
                         monitor::brief(self, domain, settings, &kernels[settings.watch])?;
                     let runtime = parts.monitor_runtime();
                     let runtime = runtime.map_err(missing("the monitor's runtime"))?;
-                    let payload = payload(settings, parts)?;
+                    let payload = payload(settings, parts)?.seal(settings.version);
+                    let payload = payload.map_err(|error| error.at(&settings.payload_place))?;
                     monitor::boot(briefing, &monitor::runtime(&runtime)?, &payload)
                 }
             });
@@ -270,7 +272,7 @@ impl System {
                 Kernel::Sample(_) | Kernel::File(_) => None,
             },
             is_sandbox: domain.sandbox.is_some(),
-            monitors: watchers(&self.domains, index),
+            monitors: relayed_by(&self.domains, index),
             modules: modules.map(String::as_str).collect(),
         };
         Ok(match &guest.initramfs {
@@ -301,13 +303,13 @@ fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<'a, Program
     fetch().map_err(|error| error.at(&guest.kernel.place))
 }
 
-fn payload<'a>(settings: &'a Monitor, parts: &mut dyn Parts) -> Result<Cow<'a, Elf>> {
-    if let Some(elf) = &settings.file {
-        return Ok(Cow::Borrowed(elf));
+fn payload<'a>(settings: &'a Monitor, parts: &mut dyn Parts) -> Result<Cow<'a, Payload>> {
+    if let Some(own) = &settings.file {
+        return Ok(Cow::Borrowed(own));
     }
     let name = &settings.payload;
     let file = parts.payload(name).map_err(missing(name))?;
-    monitor::payload(name, &file).map(Cow::Owned)
+    Payload::parse(name, &file).map(Cow::Owned)
 }
 
 fn worker(paging: &Paging, parts: &mut dyn Parts) -> Result<Vec<u8>> {
@@ -395,6 +397,7 @@ pub(crate) fn describe(
             Role::Monitor => role::MONITOR,
         },
         watch: domain.monitor().map_or(NO_DOMAIN, |m| m.watch as u32),
+        relay: domain.monitor().map_or(NO_DOMAIN, |m| m.relay as u32),
         ram: placement.banks(),
         emulated: devices::emulated(hardware, domains, index),
         tables: placement.tables,
@@ -409,6 +412,14 @@ pub(crate) fn describe(
     }
     if domain.paging.as_ref().is_some_and(|p| p.expose_store) {
         entry.flags |= flag::EXPOSE_STORE;
+    }
+    if let Some(access) = domain.monitor().map(|monitor| monitor.access) {
+        entry.flags |= if access.memory { flag::READS_MEMORY } else { 0 };
+        entry.flags |= if access.registers {
+            flag::READS_REGISTERS
+        } else {
+            0
+        };
     }
     if let Some(sandbox) = domain.sandbox {
         entry.sandbox.vcpus = sandbox.max_cores;

@@ -16,6 +16,7 @@ mod image;
 mod layout;
 mod monitor;
 mod paging;
+mod payload;
 mod policy;
 mod qemu;
 mod read;
@@ -36,9 +37,10 @@ pub use error::Error;
 pub use image::{Image, InitramfsRequest, Parts, replace};
 pub use layout::{Layout, Placement};
 pub use paging::Paging;
+pub use payload::payload_image;
 pub use policy::{Policy, Ruling};
 pub use signing::SecretKey;
-pub use system::{Domain, Monitor, Role, Sandbox, System};
+pub use system::{Domain, Monitor, Rights, Role, Sandbox, System};
 
 #[cfg(test)]
 mod tests;

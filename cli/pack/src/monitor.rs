@@ -2,15 +2,17 @@
 
 use bartizan_abi::image::{Banks, PAGE, Span};
 use bartizan_abi::machine::RAM;
-use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, PAYLOAD, RUNTIME, SETTINGS};
+use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, RUNTIME, SETTINGS, STAGING, flag};
+use bartizan_abi::wire::Introduction;
 use bartizan_kernel_map::KernelMap;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::boot::{Boot, Contents};
 use crate::elf::Elf;
 use crate::error::{Result, error};
+use crate::payload::Sealed;
 use crate::program::Program;
-use crate::system::{Domain, Kernel, Monitor, System};
+use crate::system::{Domain, Kernel, Monitor, Role, System};
 use crate::units::{Addresses, MIB, Size};
 
 /// The one payload that is built in.
@@ -24,13 +26,13 @@ const MEMORY_FOR_FILE: u64 = 4 * MIB;
 /// The RAM that `monitor` gets unless the system file says otherwise.
 pub(crate) fn default_memory(monitor: &Monitor, watched: &Domain) -> Result<u64> {
     if monitor.file.is_some() {
-        return Ok(MEMORY_FOR_FILE);
+        return Ok(MEMORY_FOR_FILE + (monitor.settings.len() as u64).next_multiple_of(2 * MIB));
     }
     match watched.guest().map(|guest| &guest.kernel.value) {
         Some(Kernel::File(kernel)) => {
             let map = kernel_map(monitor, watched, kernel)?;
             let settings = map.settings(RAM).len() as u64;
-            let config = Config::new(0, 0, Banks::new_zeroed(), settings, map.workspace());
+            let config = Config::new(settings, map.workspace());
             Ok(config.map_or(MAX_MEMORY, |config| config.memory()))
         }
         _ => Ok(MEMORY_FOR_DEBIAN),
@@ -48,17 +50,12 @@ fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<K
     map.map_err(|error| error.context(context).at(&monitor.payload_place))
 }
 
-/// Reads the ELF file of the payload called `name`.
-pub(crate) fn payload(name: &str, file: &[u8]) -> Result<Elf> {
-    linked_within(PAYLOAD, file).map_err(|error| error.context(format!("{name} is not a payload")))
-}
-
 /// Reads the runtime's ELF file.
 pub(crate) fn runtime(file: &[u8]) -> Result<Elf> {
     linked_within(RUNTIME, file).map_err(|error| error.context("the monitor's runtime is unusable"))
 }
 
-fn linked_within(room: Span, file: &[u8]) -> Result<Elf> {
+pub(crate) fn linked_within(room: Span, file: &[u8]) -> Result<Elf> {
     let elf = Elf::parse(file)?;
     if !room.contains(elf.extent()) {
         let (extent, room) = (Addresses(elf.extent()), Addresses(room));
@@ -82,7 +79,13 @@ pub(crate) fn brief(
 ) -> Result<Briefing> {
     let watched = &system.layout.domains[monitor.watch];
     let (settings, workspace) = match monitor.file {
-        Some(_) => (Vec::new(), domain.memory.saturating_sub(SETTINGS - RAM)),
+        Some(_) => {
+            let taken = SETTINGS - RAM + (monitor.settings.len() as u64).next_multiple_of(PAGE);
+            (
+                monitor.settings.clone(),
+                domain.memory.saturating_sub(taken),
+            )
+        }
         None => {
             let map = kernel_map(monitor, &system.domains[monitor.watch], kernel)?;
             let address = kernel.locate(watched.ram[0].guest, None).entry;
@@ -94,11 +97,26 @@ pub(crate) fn brief(
         }
     };
 
-    let period = monitor.period.as_millis() as u64;
-    let size = settings.len() as u64;
-    let error = match Config::new(system.gic(), period, watched.banks(), size, workspace) {
+    let error = match Config::new(settings.len() as u64, workspace) {
         Some(config) if config.workspace.end() - RAM <= domain.memory => {
+            let target = &system.domains[monitor.watch];
+            let has_agent = target.is_linux() || target.role == Role::Base;
             let config = Config {
+                gic_version: system.gic(),
+                flags: if has_agent {
+                    0
+                } else {
+                    flag::REFERENCE_UNASKED
+                },
+                period_ms: monitor.period.as_millis() as u64,
+                time_limit_ms: monitor.time_limit.as_millis() as u64,
+                introduction: introduce(system, domain, monitor),
+                watched: if monitor.access.memory {
+                    watched.banks()
+                } else {
+                    Banks::new_zeroed()
+                },
+                watched_cores: target.virtual_cores().into(),
                 policy_key: system.policy_key().unwrap_or_default(),
                 policy_version: system.policy_version(),
                 ..config
@@ -112,8 +130,28 @@ pub(crate) fn brief(
     Err(error.at(&domain.memory_place))
 }
 
+fn introduce(system: &System, domain: &Domain, monitor: &Monitor) -> Introduction {
+    let mut introduction = Introduction {
+        index: system
+            .monitors()
+            .take_while(|m| m.name != domain.name)
+            .count() as u8,
+        count: system.monitors().count() as u8,
+        scheduled: monitor.every.is_some().into(),
+        every_ms: (monitor.every.unwrap_or_default().as_millis() as u32).into(),
+        ..Introduction::SOLE
+    };
+    introduction.monitor[..domain.name.len()].copy_from_slice(domain.name.as_bytes());
+    introduction
+}
+
 /// What goes into the monitor's RAM.
-pub(crate) fn boot(briefing: Briefing, runtime: &Elf, payload: &Elf) -> Boot {
+pub(crate) fn boot(mut briefing: Briefing, runtime: &Elf, payload: &Sealed) -> Boot {
+    let config = &mut briefing.config;
+    config.introduction.payload = payload.claims.name;
+    config.payload_length = payload.file.len() as u64;
+    config.signers[..payload.signers.len()].copy_from_slice(&payload.signers);
+
     let contents = Contents {
         entry: runtime.entry,
         kernel: runtime.extent(),
@@ -123,7 +161,7 @@ pub(crate) fn boot(briefing: Briefing, runtime: &Elf, payload: &Elf) -> Boot {
     let mut boot = Boot::new(contents, CONFIG.start, Config::FILLS.to_vec());
     boot.load_elf(runtime);
     boot.load(CONFIG.start, briefing.config.as_bytes());
-    boot.load_elf(payload);
+    boot.load(STAGING.start, &payload.file);
     boot.load(SETTINGS, &briefing.settings);
     boot
 }

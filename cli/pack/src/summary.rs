@@ -71,10 +71,25 @@ impl System {
             Software::Monitor(monitor) => {
                 let (watched, period) = (&self.domains[monitor.watch].name, monitor.period);
                 row(f, "payload", &monitor.payload)?;
+                let access = [
+                    ("memory", monitor.access.memory),
+                    ("registers", monitor.access.registers),
+                ];
+                let access = access
+                    .into_iter()
+                    .filter_map(|(name, has)| has.then_some(name));
+                let pace = match monitor.every {
+                    Some(every) => format!(
+                        "{every:?} between the proxy's runs and about {period:?} between its own"
+                    ),
+                    None => format!("{period:?} between checks"),
+                };
+                row(f, "watches", format!("{watched}, with {pace}"))?;
+                let access = Vec::from_iter(access).join(", ");
                 row(
                     f,
-                    "watches",
-                    format!("{watched}, with {period:?} between checks"),
+                    "access",
+                    if access.is_empty() { "none" } else { &access },
                 )?;
             }
         }

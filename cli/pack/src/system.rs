@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use crate::board::{Board, Device};
 use crate::channel::Channel;
-use crate::elf::Elf;
 use crate::error::{Place, Result, Source, error};
 use crate::layout::Layout;
 use crate::paging::Paging;
+use crate::payload::Payload;
 use crate::policy::AccessControl;
 use crate::program::Program;
 use crate::{boot, devices, read, vendor};
@@ -140,11 +140,32 @@ pub struct Monitor {
     pub payload: String,
     /// The index of the watched domain.
     pub watch: usize,
-    /// How long it sleeps between checks.
+    /// The index of the domain whose agent carries its messages.
+    pub relay: usize,
+    /// How long it sleeps between its own checks: on average, if it is scheduled.
     pub period: Duration,
+    /// If it is scheduled, the time from the end of one of the proxy's runs to the next.
+    pub every: Option<Duration>,
+    /// How long the payload may work on one job.
+    pub time_limit: Duration,
+    /// What it may see.
+    pub access: Rights,
+    /// The version that `pack` signs the payload as.
+    pub version: u64,
     /// The payload, if it is the user's own.
-    pub(crate) file: Option<Elf>,
+    pub(crate) file: Option<Payload>,
+    /// The settings of such a payload.
+    pub(crate) settings: Vec<u8>,
     pub(crate) payload_place: Place,
+}
+
+/// What a monitor may see of the domain that it watches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rights {
+    /// Its RAM.
+    pub memory: bool,
+    /// Its cores' control registers.
+    pub registers: bool,
 }
 
 impl System {
@@ -282,7 +303,7 @@ impl Domain {
 
     /// How many cores it sees.
     pub fn virtual_cores(&self) -> u32 {
-        let own = self.cores.len() as u32;
+        let own = self.cores.len().max(1) as u32;
         self.sandbox.map_or(own, |sandbox| sandbox.max_cores)
     }
 
@@ -312,9 +333,9 @@ impl Kernel {
     }
 }
 
-/// The names of the monitors that watch the domain at `index`.
-pub(crate) fn watchers(domains: &[Domain], index: usize) -> Vec<&str> {
-    let watches = |domain: &&Domain| domain.monitor().is_some_and(|m| m.watch == index);
-    let watchers = domains.iter().filter(watches);
-    watchers.map(|domain| domain.name.as_str()).collect()
+/// The names of the monitors whose messages the domain at `index` carries.
+pub(crate) fn relayed_by(domains: &[Domain], index: usize) -> Vec<&str> {
+    let is_relayed = |domain: &&Domain| domain.monitor().is_some_and(|m| m.relay == index);
+    let monitors = domains.iter().filter(is_relayed);
+    monitors.map(|domain| domain.name.as_str()).collect()
 }

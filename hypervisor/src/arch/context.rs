@@ -2,6 +2,7 @@
 
 use aarch64_cpu::asm::barrier::{SY, isb};
 use aarch64_cpu::registers::*;
+use bartizan_abi::call::ControlRegisters;
 use bartizan_domain_scaler::Start;
 use tock_registers::register_bitfields;
 
@@ -60,6 +61,19 @@ system_registers! {
     cntkctl_el1 cntv_cval_el0 cntv_ctl_el0 cntp_cval_el0 cntp_ctl_el0
 }
 
+impl SystemRegisters {
+    fn controls(&self) -> ControlRegisters {
+        ControlRegisters {
+            sctlr: self.sctlr_el1,
+            tcr: self.tcr_el1,
+            ttbr0: self.ttbr0_el1,
+            ttbr1: self.ttbr1_el1,
+            mair: self.mair_el1,
+            vbar: self.vbar_el1,
+        }
+    }
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct VectorRegisters {
@@ -108,6 +122,19 @@ impl Context {
         // Drops what another of the domain's cores left here, and whatever a speculative AT cached
         // from the half-loaded registers (Cortex-A72 erratum 1319367).
         cpu::forget_guest_locally();
+    }
+
+    /// Its control registers, as they were saved.
+    pub fn controls(&self) -> ControlRegisters {
+        self.system.controls()
+    }
+
+    /// The control registers of the virtual core that is loaded.
+    #[cold]
+    pub fn loaded_controls() -> ControlRegisters {
+        let mut system = SystemRegisters::default();
+        system.save();
+        system.controls()
     }
 
     /// Saves it from this core, and stops its timers there.

@@ -5,7 +5,7 @@
 //! and the other side can send only into a buffer that the domain has offered.
 
 use bartizan_abi::call::Error;
-use bartizan_abi::image::{MAX_CHANNELS, MAX_DOMAINS, MAX_NAME, System, flag, role};
+use bartizan_abi::image::{MAX_CHANNELS, MAX_DOMAINS, MAX_MONITORS, MAX_NAME, System, flag, role};
 use heapless::Vec;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -43,7 +43,7 @@ const USED_BUFFER: u32 = 1 << 0;
 const CONFIGURATION_CHANGE: u32 = 1 << 1;
 
 /// The most ports that a domain has.
-pub const MAX_PORTS: usize = 2 + MAX_CHANNELS + MAX_DOMAINS;
+pub const MAX_PORTS: usize = 1 + MAX_MONITORS + MAX_CHANNELS + MAX_DOMAINS;
 /// Queues come in pairs, the driver's input first. The second pair carries control messages.
 const CONTROL_IN: usize = 2;
 const CONTROL_OUT: usize = 3;
@@ -82,7 +82,7 @@ pub type Name<'a> = [&'a str; 2];
 
 impl Port {
     /// The ports of domain `id`, which `monitor` watches.
-    pub fn all(system: &System, id: DomainId, monitor: Option<DomainId>) -> Vec<Self, MAX_PORTS> {
+    pub fn all(system: &System, id: DomainId) -> Vec<Self, MAX_PORTS> {
         let domain = &system.domains[id.index()];
         let channels = (0..system.channels.len()).filter(|&index| {
             let channel = &system.channels[index];
@@ -94,9 +94,9 @@ impl Port {
             let attachable = system.domains[other.index()].flags & flag::ATTACHABLE != 0;
             attachable && domain.role == role::BASE && other != id
         });
-        let ports = monitor
+        let ports = DomainId::all(system.domains.len())
+            .filter(|other| system.domains[other.index()].relay as usize == id.index())
             .map(Self::Monitor)
-            .into_iter()
             .chain([Self::Control]);
         let ports = ports
             .chain(channels.map(Self::Channel))

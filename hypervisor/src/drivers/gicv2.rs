@@ -176,7 +176,7 @@ impl Controller for GicV2 {
         for slot in 0..=Vtr::LAST_LIST.read(self.control.read(GICH_VTR)) as usize {
             self.control.write(GICH_LR + 4 * slot, 0);
         }
-        self.cpu.write(GICC_PMR, PRIORITY_MASK);
+        self.admit(Rank::Guest);
         // The other bits say whether the legacy interrupt lines bypass the GIC.
         let control = CpuControl::ENABLE::SET + CpuControl::SPLIT_END::SET;
         self.cpu
@@ -186,6 +186,10 @@ impl Controller for GicV2 {
     fn set_rank(&self, _: CoreId, intid: Intid, rank: Rank) {
         self.distributor
             .write_sized(gicd::IPRIORITYR + intid.index(), rank as u8);
+    }
+
+    fn admit(&self, lowest: Rank) {
+        self.cpu.write(GICC_PMR, lowest.mask());
     }
 
     fn is_edge(&self, intid: Intid) -> bool {

@@ -231,7 +231,7 @@ impl Controller for GicV3 {
         );
         write::ich_hcr_el2(0);
         (0..self.list_count()).for_each(|slot| write::list(slot, 0));
-        write::icc_pmr_el1(PRIORITY_MASK.into());
+        self.admit(Rank::Guest);
         write::icc_bpr1_el1(0);
         write::icc_ctlr_el1(CpuControl::SPLIT_END::SET.value);
         write::icc_igrpen1_el1(1);
@@ -241,6 +241,12 @@ impl Controller for GicV3 {
     fn set_rank(&self, core: CoreId, intid: Intid, rank: Rank) {
         self.frame(core, intid.bank())
             .write_sized(gicd::IPRIORITYR + intid.index(), rank as u8);
+    }
+
+    fn admit(&self, lowest: Rank) {
+        write::icc_pmr_el1(lowest.mask().into());
+        // The redistributor may hold interrupts back by the old mask until it has seen the new one.
+        crate::arch::cpu::complete_writes();
     }
 
     fn is_edge(&self, intid: Intid) -> bool {

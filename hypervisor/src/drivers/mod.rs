@@ -47,8 +47,10 @@ pub trait Controller: Gic {
     /// Prepares the calling `core`, with all its private interrupts disabled.
     fn reset_core(&self, core: CoreId);
 
-    /// Ranks one of the hypervisor's own interrupts.
+    /// Ranks an interrupt.
     fn set_rank(&self, core: CoreId, intid: Intid, rank: Rank);
+    /// Keeps interrupts that rank below `lowest` from the calling core. They stay pending.
+    fn admit(&self, lowest: Rank);
     /// Whether a shared interrupt is edge-triggered.
     fn is_edge(&self, intid: Intid) -> bool;
     /// Takes the most urgent pending interrupt.
@@ -120,8 +122,12 @@ pub enum Rank {
     Guest = 0xC0,
 }
 
-/// Lets every rank through.
-const PRIORITY_MASK: u32 = 0xF0;
+impl Rank {
+    /// The priority mask that lets this rank and those above it through.
+    fn mask(self) -> u32 {
+        self as u32 + 0x20
+    }
+}
 
 fn hypervisor_control(maintenance: Maintenance) -> u32 {
     let on_end = Hcr::ON_UNLISTED_END.val(maintenance.unlisted_end.into());

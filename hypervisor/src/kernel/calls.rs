@@ -35,6 +35,16 @@ impl<B: Board> Runner<'_, B> {
             call::TAKE_ALARM => self.take_alarm(),
             call::CHANNEL_RING => self.ring(first as usize).map(|()| 0).ok_or(Error::Denied),
             call::CONTROL => self.control_call(&mut self.buffer(), GuestAddr(first), second, third),
+            call::SLEEP if self.domain.config.is_scheduled() => {
+                self.finish_call(Ok(0));
+                return self.sleep(first);
+            }
+            call::SLEEP => Err(Error::Denied),
+            call::WATCH_REGISTERS => self.watch_registers(first, GuestAddr(second), third),
+            call::MAY_LOAD_PAYLOAD => self
+                .may(Action::LoadPayload)
+                .map(|_| 0)
+                .ok_or(Error::Denied),
             policy::TAKE_AUDIT => self.take_audit(GuestAddr(first)),
             policy::LOAD => {
                 let result = self.load_policy(GuestAddr(first), second, third);
@@ -81,15 +91,21 @@ impl<B: Board> Runner<'_, B> {
         self.registers.get(0)
     }
 
-    fn watched(&self, action: Action) -> Result<&'static Domain, Error> {
+    pub fn watched(&self, action: Action) -> Result<&'static Domain, Error> {
         let id = DomainId::new(self.domain.config.watch as usize);
         id.and_then(|id| self.core.kernel.reach(B::GIC, self.domain, action, id))
             .ok_or(Error::Denied)
     }
 
-    /// The watched domain, and the number of its port to this monitor.
+    /// The relaying domain, and the number of its port to this monitor.
     fn mailbox(&self) -> Result<(&'static Domain, usize), Error> {
-        let peer = self.watched(Action::Message)?;
+        let id = DomainId::new(self.domain.config.relay as usize);
+        let peer = id.and_then(|id| {
+            self.core
+                .kernel
+                .reach(B::GIC, self.domain, Action::Message, id)
+        });
+        let peer = peer.ok_or(Error::Denied)?;
         Ok((
             peer,
             peer.port(Port::Monitor(self.domain.id))
@@ -151,7 +167,8 @@ impl<B: Board> Runner<'_, B> {
     }
 
     fn take_alarm(&mut self) -> Result<u64, Error> {
-        let alarm = self.watched(Action::ReadStatus)?.alarms.lock().pop_front();
+        self.watched(Action::ReadStatus)?;
+        let alarm = self.domain.alarms.lock().pop_front();
         let (source, address) = alarm.ok_or(Error::Again)?;
         self.registers.set(1, address.0);
         Ok(source as u64)

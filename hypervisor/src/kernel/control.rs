@@ -93,7 +93,7 @@ impl<B: Board> Runner<'_, B> {
             operation::RESTART => {
                 let sandbox = object(Action::Restart)?;
                 self.change(|scaler| scaler.restart(sandbox.id))?;
-                sandbox.ring_monitor(self.core.kernel, B::GIC);
+                sandbox.ring_monitors(self.core.kernel, B::GIC);
             }
             operation::DOWNLOAD => {
                 let sandbox = object(Action::Load)?;
@@ -164,7 +164,7 @@ impl<B: Board> Runner<'_, B> {
             _ => Err(Refusal::NotStopped),
         })?;
         store.install(program);
-        sandbox.ring_monitor(self.core.kernel, B::GIC);
+        sandbox.ring_monitors(self.core.kernel, B::GIC);
         Ok(())
     }
 

@@ -8,15 +8,17 @@ use bartizan_domain_scaler::{Duty, Scaler};
 use super::domain::Domain;
 use super::runner::{Flow, Leave, Runner};
 use super::service::Service;
+use super::visits::Visits;
 use super::{Board, Kernel};
 use crate::arch::cpu;
 use crate::drivers::{Controller, EL2_TIMER, KICK, MAINTENANCE, Rank, SPURIOUS};
-use crate::ids::{CoreId, CoreSet};
+use crate::ids::{CoreId, CoreSet, DomainId, VcpuId};
 use crate::pace::Pace;
 use crate::vgic::{Change, Gic, Intid};
 
-/// How many milliseconds a virtual core runs while another waits for the same physical one.
-const SLICE: u64 = 4;
+/// How many microseconds a virtual core runs while another waits for the same physical one. With
+/// the hand-over, that stays within 4 ms.
+const SLICE: u64 = 3900;
 /// Milliseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
 const NUDGE: u64 = 10;
 
@@ -25,8 +27,11 @@ pub struct Core<B> {
     pub kernel: &'static Kernel,
     /// The domain that it is working for.
     domain: Option<&'static Domain>,
+    /// The virtual core that it is running.
+    loaded: Option<(DomainId, VcpuId)>,
     /// It has to give that work up.
-    evicted: bool,
+    pub evicted: bool,
+    pub visits: Visits,
     /// When its virtual core has to make way for another.
     slice_end: Option<u64>,
     pace: Pace,
@@ -65,7 +70,9 @@ impl<B: Board> Core<B> {
             id,
             kernel,
             domain: None,
+            loaded: None,
             evicted: false,
+            visits: Visits::default(),
             slice_end: None,
             pace: Pace::new(cpu::frequency()),
             rest_end: None,
@@ -79,12 +86,24 @@ impl<B: Board> Core<B> {
         let kernel = self.kernel;
         if self.id == kernel.service_core {
             self.service = Some(Service::new(kernel));
+            for monitor in kernel.domains().filter(|d| d.config.is_scheduled()) {
+                self.mind(monitor, 0);
+            }
         }
         self.set_alarm();
         let mut scaler = kernel.scaler.lock();
         loop {
             let duty = scaler.take_duty(self.id, cpu::ticks());
             (self.domain, self.evicted) = (duty.and_then(|(id, _)| kernel.domain(id)), false);
+            self.loaded = match duty {
+                Some((id, Duty::Run(vcpu, _))) => Some((id, vcpu)),
+                _ => None,
+            };
+            let visitor = self.domain.filter(|domain| domain.config.is_scheduled());
+            if let Some(monitor) = visitor.filter(|_| self.loaded.is_some()) {
+                self.shield(monitor);
+                self.slice_end = None;
+            }
             self.time_slice(&scaler);
             drop(scaler);
             let Some((domain, (_, duty))) = self.domain.zip(duty) else {
@@ -100,7 +119,19 @@ impl<B: Board> Core<B> {
             scaler = kernel.scaler.lock();
             kernel.wake(B::GIC, scaler.leave(self.id, outcome, cpu::ticks()));
             if let Duty::Finish(_) = duty {
-                domain.ring_monitor(kernel, B::GIC);
+                domain.ring_monitors(kernel, B::GIC);
+            }
+            if let Some(monitor) = visitor {
+                (self.domain, self.loaded, self.slice_end) = (None, None, None);
+                self.see_off(monitor, &mut scaler);
+                self.set_alarm();
+                // A free core may go from slice to slice, and has to take its kicks in between.
+                if scaler.owner(self.id).is_none() {
+                    drop(scaler);
+                    self.interrupt(B::GIC.acknowledge());
+                    self.interrupt(B::GIC.acknowledge());
+                    scaler = kernel.scaler.lock();
+                }
             }
         }
     }
@@ -175,16 +206,22 @@ impl<B: Board> Core<B> {
                 self.time_slice(&scaler);
             }
         }
-        if self.service.as_mut().is_some_and(Service::kicked) {
+        self.kernel.samples.answer(self.id, self.loaded);
+        let minding = self.visits.minds_any();
+        if minding {
+            self.rouse(cpu::ticks());
+        }
+        if self.service.as_mut().is_some_and(Service::kicked) || minding {
             self.set_alarm();
         }
     }
 
     /// Starts or stops measuring a slice, as need be.
     fn time_slice(&mut self, scaler: &Scaler) {
-        let shared = self.domain.is_some() && scaler.is_shared(self.id);
+        let shared = self.visits.is_shielded || self.domain.is_some() && scaler.is_shared(self.id);
         if shared != self.slice_end.is_some() {
-            self.slice_end = shared.then(|| cpu::ticks() + SLICE * cpu::ticks_per_millisecond());
+            self.slice_end =
+                shared.then(|| cpu::ticks() + SLICE * cpu::ticks_per_millisecond() / 1000);
             self.set_alarm();
         }
     }
@@ -208,6 +245,12 @@ impl<B: Board> Core<B> {
     fn alarm(&mut self) {
         let now = cpu::ticks();
         self.evicted |= self.slice_end.take_if(|end| *end <= now).is_some();
+        if self.visits.is_shielded {
+            return self.set_alarm();
+        }
+        if self.visits.minds_any() {
+            self.rouse(now);
+        }
         if let Some(domain) = self
             .domain
             .filter(|_| self.rest_end.is_some_and(|end| end <= now))
@@ -224,12 +267,21 @@ impl<B: Board> Core<B> {
     }
 
     fn set_alarm(&self) {
+        if self.visits.is_shielded {
+            return cpu::set_alarm(self.slice_end);
+        }
         let chore = self.service.as_ref().and_then(Service::next_due);
         cpu::set_alarm(
-            [self.slice_end, self.rest_end, self.nudge, chore]
-                .into_iter()
-                .flatten()
-                .min(),
+            [
+                self.slice_end,
+                self.rest_end,
+                self.nudge,
+                chore,
+                self.visits.next_due(),
+            ]
+            .into_iter()
+            .flatten()
+            .min(),
         );
     }
 }

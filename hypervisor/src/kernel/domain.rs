@@ -3,7 +3,7 @@
 use core::fmt;
 
 use bartizan_abi::call::AlarmSource;
-use bartizan_abi::image::{self, MAX_CORES, MAX_DOMAINS, System, role};
+use bartizan_abi::image::{self, MAX_CORES, MAX_DOMAINS, MAX_MONITORS, System, role};
 use bartizan_domain_scaler::{Halt, Kind};
 use heapless::{Deque, Vec};
 
@@ -17,7 +17,7 @@ use crate::devices::ports::{MAX_PORTS, Port, Ports};
 use crate::devices::uart::Uart;
 use crate::download::Store;
 use crate::drivers::Interface;
-use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr};
+use crate::ids::{CoreId, CoreSet, DomainId, GuestAddr, PhysAddr};
 use crate::lock::{BusyLock, Lock};
 use crate::memory::GuestRam;
 use crate::tables::Tables;
@@ -43,8 +43,8 @@ pub struct Domain {
     pub id: DomainId,
     pub config: &'static image::Domain,
     pub vcpus: usize,
-    /// The monitor that watches it.
-    pub monitor: Option<DomainId>,
+    /// The monitors that watch it.
+    pub monitors: Vec<DomainId, MAX_MONITORS>,
     pub vgic: BusyLock<Vgic>,
     pub stage2: Lock<Tables<'static>>,
     pub stage2_root: PhysAddr,
@@ -53,7 +53,7 @@ pub struct Domain {
     pub ports: Lock<Ports>,
     /// What each port is for, by its number.
     pub port_list: Vec<Port, MAX_PORTS>,
-    /// For its monitor. The oldest are kept.
+    /// What a monitor has yet to take. The oldest are kept.
     pub alarms: Lock<Deque<(AlarmSource, GuestAddr), 8>>,
     pub store: Lock<Store>,
     pub signals: Signals,
@@ -61,13 +61,18 @@ pub struct Domain {
 }
 
 /// How a domain comes by its cores.
-pub fn kind(config: &image::Domain) -> Kind {
+pub fn kind(system: &System, config: &image::Domain) -> Kind {
     let cores = config
         .cores
         .iter()
         .filter_map(|&core| CoreId::new(core.into()));
     match config.role {
         _ if config.is_sandbox() => Kind::Sandbox(config.vcpus()),
+        _ if config.is_scheduled() => {
+            let owned = system.domains.iter().flat_map(|domain| domain.cores.iter());
+            let all = CoreSet::first(system.cores as usize).0;
+            Kind::Visitor(CoreSet(owned.fold(all, |free, core| free & !(1 << core))))
+        }
         role::BASE => Kind::Base(cores.collect()),
         _ => Kind::Fixed(cores.collect()),
     }
@@ -90,12 +95,9 @@ impl Kernel {
     /// Raises an alarm with every monitor, whichever domain that watches. It is the hypervisor's own
     /// finding and no domain's action, so no policy can hold it back.
     pub fn report(&self, gic: &impl Gic, source: AlarmSource, at: GuestAddr) {
-        for watched in self.domains() {
-            if let Some(monitor) = watched.monitor.and_then(|id| self.domain(id)) {
-                // With the queue full, the monitor has reason enough already.
-                let _ = watched.alarms.lock().push_back((source, at));
-                monitor.signal(gic, Signal::Doorbell);
-            }
+        for monitor in self.domains().filter(|d| d.config.role == role::MONITOR) {
+            monitor.take_note(source, at);
+            monitor.signal(gic, Signal::Doorbell);
         }
     }
 }
@@ -109,13 +111,14 @@ impl Domain {
     ) -> Self {
         let config = &system.domains[id.index()];
         let watches = |other: &DomainId| system.domains[other.index()].watch as usize == id.index();
-        let monitor = DomainId::all(system.domains.len()).find(watches);
-        let port_list = Port::all(system, id, monitor);
+        let port_list = Port::all(system, id);
         Self {
             id,
             config,
             vcpus: config.vcpus(),
-            monitor,
+            monitors: DomainId::all(system.domains.len())
+                .filter(watches)
+                .collect(),
             vgic: BusyLock::new(fresh_vgic(gic, config)),
             stage2_root: stage2.root(),
             stage2: Lock::new(stage2),
@@ -167,19 +170,29 @@ impl Domain {
         }
     }
 
-    pub fn ring_monitor(&self, kernel: &Kernel, gic: &impl Gic) {
-        if let Some(monitor) = self
-            .monitor
-            .and_then(|id| kernel.reach(gic, self, Action::Notify, id))
-        {
+    pub fn ring_monitor(&self, kernel: &Kernel, gic: &impl Gic, monitor: DomainId) {
+        if let Some(monitor) = kernel.reach(gic, self, Action::Notify, monitor) {
             monitor.signal(gic, Signal::Doorbell);
         }
     }
 
+    /// Rings the monitors that watch it.
+    pub fn ring_monitors(&self, kernel: &Kernel, gic: &impl Gic) {
+        for &monitor in &self.monitors {
+            self.ring_monitor(kernel, gic, monitor);
+        }
+    }
+
     pub fn raise_alarm(&self, kernel: &Kernel, gic: &impl Gic, source: AlarmSource, at: GuestAddr) {
+        for monitor in self.monitors.iter().filter_map(|&id| kernel.domain(id)) {
+            monitor.take_note(source, at);
+        }
+        self.ring_monitors(kernel, gic);
+    }
+
+    fn take_note(&self, source: AlarmSource, at: GuestAddr) {
         // With the queue full, the monitor has reason enough already.
         let _ = self.alarms.lock().push_back((source, at));
-        self.ring_monitor(kernel, gic);
     }
 
     /// Has every core leave. A monitor stays stopped, since a restart would lose its verdict.
@@ -190,7 +203,7 @@ impl Domain {
         };
         let wake = kernel.scaler.lock().halt(self.id, halt);
         kernel.wake(gic, wake);
-        self.ring_monitor(kernel, gic);
+        self.ring_monitors(kernel, gic);
     }
 
     /// Returns its interrupts and emulated devices to their state at power-on.

@@ -20,6 +20,7 @@ mod paging;
 mod policy;
 mod reboot;
 mod runner;
+mod samples;
 mod service;
 mod signals;
 mod spaces;
@@ -27,6 +28,7 @@ mod start;
 mod stress;
 mod system_registers;
 mod traffic;
+mod visits;
 
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
@@ -68,6 +70,7 @@ struct Kernel {
     live_domains: AtomicUsize,
     /// A bit for each core that has yet to answer the watchdog's last kick.
     unanswered: AtomicU8,
+    samples: samples::Samples,
     /// The run is over.
     ending: AtomicBool,
 }

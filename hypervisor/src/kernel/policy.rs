@@ -126,6 +126,7 @@ impl<B: Board> Runner<'_, B> {
         let loading = policy.loading.try_lock();
         self.may(Action::LoadPolicy).ok_or(Error::Denied)?;
         locate(own.banks, from, length)?;
+        let this = self.core.id;
         let mut pause = || self.pause().unwrap_or(());
         let copy = |at, into: &mut [u8]| own.read(from.offset(at as u64), into).expect("located");
         let loaded = match loading {
@@ -148,14 +149,14 @@ impl<B: Board> Runner<'_, B> {
             return Ok(code.into());
         }
 
+        policy.refresh();
         // A core takes a kick only between actions, and no guest can keep it from that.
-        let cores = CoreSet::first(system.cores as usize);
+        let cores = CoreSet::first(system.cores as usize).without(this);
         policy.stale.store(cores.0, Ordering::Release);
         cores.iter().for_each(|core| B::GIC.kick(core));
         while policy.stale.load(Ordering::Acquire) != 0 {
             pause();
         }
-        policy.refresh();
         for domain in kernel.domains() {
             spaces::follow_policy(kernel, B::GIC, domain, &mut pause);
             // What the old policy held up may now move.

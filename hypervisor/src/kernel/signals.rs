@@ -86,6 +86,11 @@ impl Signals {
         bits(self.raised.fetch_and(HELD, SeqCst) & !HELD).map(Signal::at)
     }
 
+    /// Forgets all that are raised, and says whether there were any.
+    pub fn clear(&self) -> bool {
+        self.raised.fetch_and(HELD, SeqCst) & !HELD != 0
+    }
+
     /// Holds them back, until the same core calls [`Self::release`].
     pub fn hold(&self) {
         self.raised.fetch_or(HELD, SeqCst);

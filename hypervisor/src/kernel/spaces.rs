@@ -82,7 +82,10 @@ fn shares(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item =
             )
         });
 
-    let watched = system.domains.get(config.watch as usize).into_iter();
+    let watched = system.domains.get(config.watch as usize);
+    let watched = watched
+        .filter(|_| config.flags & flag::READS_MEMORY != 0)
+        .into_iter();
     let window = watched
         .flat_map(|watched| watched.ram.iter())
         .map(move |bank| {

@@ -176,7 +176,7 @@ fn prepare<B: Board>(
     system
         .domains
         .iter()
-        .for_each(|config| scaler.add(domain::kind(config)));
+        .for_each(|config| scaler.add(domain::kind(system, config)));
     KERNEL.call_once(|| Kernel {
         packed,
         firmware,
@@ -189,6 +189,7 @@ fn prepare<B: Board>(
         console_awake: AtomicBool::new(false),
         live_domains: AtomicUsize::new(live.count()),
         unanswered: AtomicU8::new(0),
+        samples: Default::default(),
         ending: AtomicBool::new(false),
     })
 }

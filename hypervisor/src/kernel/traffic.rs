@@ -147,7 +147,7 @@ impl<B: Board> Runner<'_, B> {
     fn serve(&mut self, number: usize) {
         let (domain, kernel) = (self.domain, self.core.kernel);
         let moved = match domain.port_list[number] {
-            Port::Monitor(_) => return domain.ring_monitor(kernel, B::GIC),
+            Port::Monitor(id) => return domain.ring_monitor(kernel, B::GIC, id),
             Port::Control => self.serve_control(number),
             Port::Channel(index) => self.serve_channel(number, index),
             Port::Console(id) => kernel

@@ -13,7 +13,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bartizan_abi::image::PAGE;
 use bartizan_abi::monitor::integrity::{Header, MAGIC, Site, VERSION};
-use bartizan_payload::{Finding, Memory, Payload, Source, Span};
+use bartizan_payload::{Finding, Memory, Payload, Source, Span, Watched};
 use zerocopy::FromBytes;
 
 #[cfg(test)]
@@ -31,6 +31,8 @@ pub struct KernelIntegrity<'a> {
 }
 
 impl<'a> Payload<'a> for KernelIntegrity<'a> {
+    const NAME: &'static str = "kernel-integrity";
+
     fn new(settings: &'a [u8], workspace: &'a mut [u64]) -> Option<Self> {
         let kernel = Kernel::parse(settings)?;
         let pages = (kernel.header.watched.size / PAGE) as usize;
@@ -38,7 +40,7 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
         Some(Self { kernel, reference })
     }
 
-    fn take_reference(&mut self, memory: &impl Memory) -> Result<(), Finding> {
+    fn take_reference(&mut self, memory: &impl Watched) -> Result<(), Finding> {
         for (number, copy) in self.reference.iter_mut().enumerate() {
             for (copy, live) in copy.iter_mut().zip(self.kernel.page(memory, number)?) {
                 *copy = live.load(Relaxed);
@@ -52,9 +54,9 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
         })
     }
 
-    fn check(&mut self, memory: &impl Memory) -> Result<(), Finding> {
-        for (number, copy) in self.reference.iter().enumerate() {
-            let live = self.kernel.page(memory, number)?;
+    fn check(&mut self, memory: &impl Watched) -> Result<(), Finding> {
+        for number in memory.order(self.reference.len()) {
+            let (live, copy) = (self.kernel.page(memory, number)?, &self.reference[number]);
             if differs(live, copy) {
                 self.kernel.judge_page(number as u64 * PAGE, live, copy)?;
             }

@@ -56,6 +56,20 @@ impl Memory for Ram {
     }
 }
 
+impl Watched for Ram {
+    fn cores(&self) -> usize {
+        0
+    }
+
+    fn registers(&self, _: usize) -> Option<bartizan_payload::ControlRegisters> {
+        None
+    }
+
+    fn order(&self, count: usize) -> bartizan_payload::Order {
+        bartizan_payload::Order::new(count, 0)
+    }
+}
+
 fn header() -> Header {
     Header {
         magic: MAGIC,

@@ -4,7 +4,7 @@ use core::mem;
 
 use bartizan_abi::identity::{Identity, Key};
 use bartizan_abi::mailbox::{Buffer, Frame, ToAgent, ToMonitor};
-use bartizan_abi::wire::{Report, Request, Status};
+use bartizan_abi::wire::{Introduction, Report, Request, Status};
 use noise_protocol::Hash;
 
 use crate::suite::Sha256;
@@ -17,12 +17,37 @@ enum Session {
     Open { channel: Channel, alerted: bool },
 }
 
+/// Answers the proxy.
+pub trait Respond {
+    /// The answer to a request, or to a frame that holds none and so ends the session.
+    fn respond(self, request: Option<Request<'_>>) -> Report;
+}
+
+impl<F: FnOnce(Option<Request<'_>>) -> Report> Respond for F {
+    fn respond(self, request: Option<Request<'_>>) -> Report {
+        self(request)
+    }
+}
+
+/// A status is enough to answer challenges.
+impl Respond for &Status {
+    fn respond(self, request: Option<Request<'_>>) -> Report {
+        match request {
+            Some(Request::Challenge(nonce)) => Report::Reply(nonce, *self),
+            Some(other) => Report::Unsupported(other.kind(), *self),
+            None => Report::Rejected(*self),
+        }
+    }
+}
+
 /// A device's keys and its session with the proxy.
 ///
 /// Every datagram that it returns must reach the agent, in order. The proxy takes a gap for
 /// tampering, so a caller whose mailbox is full keeps the datagram and makes no other until then.
 pub struct Device {
     identity: Identity,
+    /// What each new session is told.
+    pub introduction: Introduction,
     /// The HKDF chain that ephemeral keys come from.
     chain: Key,
     /// The agent's tag for the connection that `session` is on.
@@ -38,6 +63,7 @@ impl Device {
         }
         Ok(Self {
             identity: identity.clone(),
+            introduction: Introduction::SOLE,
             chain: Sha256::hkdf(seed, &identity.device_secret).0,
             connection: 0,
             session: Session::None,
@@ -49,14 +75,14 @@ impl Device {
     pub fn handle<'a>(
         &mut self,
         datagram: ToMonitor<'_>,
-        status: &Status,
+        respond: impl Respond,
         out: &'a mut Buffer,
     ) -> Option<&'a [u8]> {
         let mut scratch = [0; _];
         let (tag, frame) = match datagram {
             ToMonitor::Opened(tag) => (tag, self.greet(tag, &mut scratch)),
             ToMonitor::Frame(tag, frame) if tag == self.connection => {
-                (tag, self.answer(frame, *status, &mut scratch))
+                (tag, self.answer(frame, respond, &mut scratch))
             }
             ToMonitor::Frame(tag, _) => (tag, None),
             ToMonitor::Closed(tag) if tag == self.connection => {
@@ -113,13 +139,13 @@ impl Device {
     fn answer<'a>(
         &mut self,
         frame: Frame<'_>,
-        status: Status,
+        respond: impl Respond,
         out: &'a mut FrameBuffer,
     ) -> Option<Frame<'a>> {
         match mem::replace(&mut self.session, Session::None) {
             Session::None => None,
             Session::Greeting(initiator) => {
-                let (channel, last) = initiator.finish(frame, out).ok()?;
+                let (channel, last) = initiator.finish(frame, &self.introduction, out).ok()?;
                 let alerted = false;
                 self.session = Session::Open { channel, alerted };
                 Some(last)
@@ -131,13 +157,9 @@ impl Device {
                 let mut message = [0; _];
                 let opened = channel.open(frame, &mut message).ok();
                 let request = opened.and_then(Request::decode);
-                let report = match request {
-                    Some(Request::Challenge(nonce)) => Report::Reply(nonce, status),
-                    Some(Request::Unknown(kind)) => Report::Unsupported(kind, status),
-                    None => Report::Rejected(status),
-                };
+                let (is_sound, report) = (request.is_some(), respond.respond(request));
                 let sealed = channel.seal(report.encode(&mut message), out);
-                if request.is_some() {
+                if is_sound {
                     self.session = Session::Open { channel, alerted };
                 }
                 Some(sealed)

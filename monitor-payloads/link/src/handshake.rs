@@ -4,8 +4,9 @@
 //! completes a handshake, and whatever goes wrong afterwards happened on the real device's link.
 
 use bartizan_abi::identity::{Identity, Key};
+use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::mailbox::Frame;
-use bartizan_abi::wire::{self, Hello, MAX_MESSAGE};
+use bartizan_abi::wire::{self, Hello, Introduction, MAX_MESSAGE};
 use noise_protocol::patterns::noise_xk;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -34,7 +35,7 @@ impl Initiator {
             Some(identity.proxy_public),
             None,
         );
-        let frame = write(&mut state, hello.as_bytes(), out)?;
+        let frame = write(&mut state, hello.as_bytes(), &[], out)?;
         Ok((Self(state), frame))
     }
 
@@ -42,13 +43,24 @@ impl Initiator {
     pub fn finish<'a>(
         mut self,
         answer: Frame<'_>,
+        introduction: &Introduction,
         out: &'a mut FrameBuffer,
     ) -> Result<(Channel, Frame<'a>), Error> {
-        read(&mut self.0, answer.bytes())?;
-        let frame = write(&mut self.0, &[], out)?;
+        read(&mut self.0, answer.bytes(), &mut [0; _])?;
+        let frame = write(&mut self.0, &[], introduction.as_bytes(), out)?;
         let (sending, receiving) = self.0.get_ciphers();
         Ok((Channel { sending, receiving }, frame))
     }
+}
+
+/// Who is at the other end of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// The public key that it has proved to be its own. Anyone can make a key: the caller decides
+    /// whether this one is a device's.
+    pub key: Key,
+    /// What it says of itself.
+    pub introduction: Introduction,
 }
 
 /// The proxy's side, waiting for the last frame. The peer is still a stranger.
@@ -81,18 +93,29 @@ impl Responder {
             None,
             None,
         );
-        read(&mut state, noise)?;
-        let frame = write(&mut state, &[], out)?;
+        read(&mut state, noise, &mut [0; _])?;
+        let frame = write(&mut state, &[], &[], out)?;
         Ok((Self(state), frame))
     }
 
-    /// Checks the last frame, and returns the public key that the peer has proved to be its own.
-    /// Anyone can make a key: the caller decides whether this one is a device's.
-    pub fn finish(mut self, last: Frame<'_>) -> Result<(Channel, Key), Error> {
-        read(&mut self.0, last.bytes())?;
-        let peer = self.0.get_rs().ok_or(Error::Forged)?;
+    /// Checks the last frame. A peer that does not introduce itself is a sole monitor.
+    pub fn finish(mut self, last: Frame<'_>) -> Result<(Channel, Peer), Error> {
+        let introduction = match read(&mut self.0, last.bytes(), &mut [0; _])? {
+            [] => Introduction::SOLE,
+            payload => {
+                Introduction::read_from_prefix(payload)
+                    .or(Err(Error::Malformed))?
+                    .0
+            }
+        };
+        if introduction.index >= introduction.count
+            || usize::from(introduction.count) > MAX_MONITORS
+        {
+            return Err(Error::Malformed);
+        }
+        let key = self.0.get_rs().ok_or(Error::Forged)?;
         let (receiving, sending) = self.0.get_ciphers();
-        Ok((Channel { sending, receiving }, peer))
+        Ok((Channel { sending, receiving }, Peer { key, introduction }))
     }
 }
 
@@ -100,18 +123,28 @@ impl Responder {
 fn write<'a>(
     state: &mut State,
     prefix: &[u8],
+    payload: &[u8],
     out: &'a mut FrameBuffer,
 ) -> Result<Frame<'a>, Error> {
-    let frame = &mut out[..prefix.len() + state.get_next_message_overhead()];
+    let frame = &mut out[..prefix.len() + payload.len() + state.get_next_message_overhead()];
     let (head, message) = frame.split_at_mut(prefix.len());
     head.copy_from_slice(prefix);
-    state.write_message(&[], message).or(Err(Error::Forged))?;
+    state
+        .write_message(payload, message)
+        .or(Err(Error::Forged))?;
     Frame::new(frame).ok_or(Error::Malformed)
 }
 
-/// Takes the next handshake message. Its payload is for later releases, and is skipped.
-fn read(state: &mut State, message: &[u8]) -> Result<(), Error> {
+/// Takes the next handshake message, and returns its payload.
+fn read<'a>(
+    state: &mut State,
+    message: &[u8],
+    out: &'a mut [u8; MAX_MESSAGE],
+) -> Result<&'a [u8], Error> {
     let length = message.len().checked_sub(state.get_next_message_overhead());
-    let payload = &mut [0; MAX_MESSAGE][..length.ok_or(Error::Malformed)?];
-    state.read_message(message, payload).or(Err(Error::Forged))
+    let payload = &mut out[..length.ok_or(Error::Malformed)?];
+    state
+        .read_message(message, payload)
+        .or(Err(Error::Forged))?;
+    Ok(payload)
 }

@@ -15,8 +15,8 @@ mod suite;
 use core::fmt;
 
 pub use channel::Channel;
-pub use device::Device;
-pub use handshake::{Initiator, Responder};
+pub use device::{Device, Respond};
+pub use handshake::{Initiator, Peer, Responder};
 pub use suite::public_key;
 
 /// Room for any frame.

@@ -17,12 +17,14 @@ const TAMPERED: Status = Status {
     reference: true,
     check_age_ms: Some(40),
     generation: 1,
+    payload_version: 1,
 };
 
 fn identity() -> Identity {
     Identity {
         device_secret: DEVICE_SECRET,
         proxy_public: public_key(&PROXY_SECRET),
+        fleet_key: [0; _],
     }
 }
 
@@ -77,7 +79,8 @@ impl Pair {
             .unwrap();
         let answer = written(|out| proxy.write_message(b"from a later release", out));
         let last = deliver(&mut device, ToMonitor::Frame(TAG, frame(&answer))).unwrap();
-        proxy.read_message(&last, &mut []).unwrap();
+        let introduction = written(|out| proxy.read_message(&last, out));
+        assert_eq!(introduction[..8], [0, 1, 0, 0, 0, 0, 0, 0]);
         assert_eq!(
             proxy.get_remote_static().unwrap(),
             public_key(&DEVICE_SECRET)
@@ -138,7 +141,7 @@ fn the_proxy_answers_a_standard_initiator() {
     device.read_message(answer.bytes(), &mut []).unwrap();
     let last = written(|out| device.write_message(&[], out));
     let (mut channel, peer) = responder.finish(frame(&last)).unwrap();
-    assert_eq!(peer, public_key(&DEVICE_SECRET));
+    assert_eq!(peer.key, public_key(&DEVICE_SECRET));
 
     let mut device = device.into_transport_mode().unwrap();
     for message in [&b"short"[..], &[5; wire::MAX_MESSAGE]] {

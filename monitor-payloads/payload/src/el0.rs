@@ -9,8 +9,9 @@ use core::sync::atomic::AtomicU64;
 
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_abi::monitor::{Environment, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, call, job};
+use bartizan_abi::payload::Name;
 
-use crate::{Memory, Payload, Span};
+use crate::{ControlRegisters, Memory, Order, Payload, Span, Watched};
 
 global_asm!(
     include_str!("header.S"),
@@ -18,6 +19,29 @@ global_asm!(
     magic = const u64::from_le_bytes(PAYLOAD_MAGIC),
     version = const PAYLOAD_VERSION,
 );
+
+/// The end of a payload's header.
+#[repr(C)]
+pub struct Label(Name, u64);
+
+impl Label {
+    /// A name that does not suit is an error at compile time.
+    pub const fn of<P: Payload<'static>>() -> Self {
+        let (mut name, given): (Name, _) = ([0; _], P::NAME.as_bytes());
+        assert!(
+            !given.is_empty() && given.len() <= name.len(),
+            "a name has 1 to 24 characters"
+        );
+        let mut index = 0;
+        while index < given.len() {
+            name[index] = given[index];
+            let allowed = name[index].is_ascii_alphanumeric() || matches!(name[index], b'-' | b'_');
+            assert!(allowed, "a name has only letters, digits, `-` and `_`");
+            index += 1;
+        }
+        Self(name, P::REFERENCE_FORMAT)
+    }
+}
 
 /// The entry point's argument. Only the runtime can make one, and it makes one only.
 #[repr(transparent)]
@@ -30,6 +54,7 @@ impl Start {
             settings,
             workspace,
             watched,
+            cores,
         } = self.0;
         // SAFETY: the runtime maps the settings for good, and nothing writes them.
         let settings = unsafe { slice::from_raw_parts(settings.start as _, settings.size as _) };
@@ -39,9 +64,15 @@ impl Start {
         let workspace = unsafe { slice::from_raw_parts_mut(workspace.start as _, words) };
 
         let mut payload = P::new(settings, workspace).expect("usable settings");
-        let window = Window::new(watched);
         loop {
-            let outcome = match runtime(call::NEXT_JOB, 0, 0) {
+            let (job, shuffle) = runtime(call::NEXT_JOB, 0, 0);
+            let window = Window {
+                banks: watched,
+                line: cache_line(),
+                cores: *cores as usize,
+                shuffle,
+            };
+            let outcome = match job {
                 job::TAKE_REFERENCE => payload.take_reference(&window),
                 job::CHECK => payload.check(&window),
                 _ => panic!("unknown job"),
@@ -53,13 +84,13 @@ impl Start {
     }
 }
 
-fn runtime(function: u64, x1: u64, x2: u64) -> u64 {
-    let result;
-    // SAFETY: the runtime changes no register but x0, and none of the payload's memory.
+fn runtime(function: u64, x1: u64, x2: u64) -> (u64, u64) {
+    let (first, second);
+    // SAFETY: the runtime changes no register but these two, and none of the payload's memory.
     unsafe {
-        asm!("svc #0", inout("x0") function => result, in("x1") x1, in("x2") x2, options(nostack));
+        asm!("svc #0", inout("x0") function => first, inout("x1") x1 => second, in("x2") x2, options(nostack));
     }
-    result
+    (first, second)
 }
 
 #[panic_handler]
@@ -72,19 +103,37 @@ fn panic(info: &PanicInfo) -> ! {
 
 struct Window {
     banks: &'static [Span],
-    /// The smallest data-cache line, in bytes.
     line: u64,
+    cores: usize,
+    shuffle: u64,
 }
 
-impl Window {
-    fn new(banks: &'static [Span]) -> Self {
-        const DMINLINE_SHIFT: u32 = 16;
-        const DMINLINE_MASK: u64 = 0xF;
-        let cache_type: u64;
-        // SAFETY: reading this register has no effect.
-        unsafe { asm!("mrs {}, ctr_el0", out(reg) cache_type, options(nomem, nostack)) };
-        let line = 4 << (cache_type >> DMINLINE_SHIFT & DMINLINE_MASK);
-        Self { banks, line }
+/// The smallest data-cache line, in bytes.
+fn cache_line() -> u64 {
+    const DMINLINE_SHIFT: u32 = 16;
+    const DMINLINE_MASK: u64 = 0xF;
+    let cache_type: u64;
+    // SAFETY: reading this register has no effect.
+    unsafe { asm!("mrs {}, ctr_el0", out(reg) cache_type, options(nomem, nostack)) };
+    4 << (cache_type >> DMINLINE_SHIFT & DMINLINE_MASK)
+}
+
+impl Watched for Window {
+    fn cores(&self) -> usize {
+        self.cores
+    }
+
+    fn registers(&self, core: usize) -> Option<ControlRegisters> {
+        let mut words = [0u64; 6];
+        for (word, index) in words.iter_mut().zip(0..) {
+            let (is_on, value) = runtime(call::REGISTER, core as u64, index);
+            *word = (is_on != 0).then_some(value)?;
+        }
+        Some(zerocopy::transmute!(words))
+    }
+
+    fn order(&self, count: usize) -> Order {
+        Order::new(count, self.shuffle)
     }
 }
 

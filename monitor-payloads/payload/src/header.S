@@ -1,4 +1,4 @@
-// The PayloadHeader, and the link address for payload.ld.
+// The PayloadHeader up to its name, which `entry!` supplies, and the link address for payload.ld.
 
 .global PAYLOAD_START
 .set PAYLOAD_START, {start}

@@ -6,7 +6,7 @@
 
 use core::arch::asm;
 
-use bartizan_payload::{Finding, Memory, Payload};
+use bartizan_payload::{Finding, Payload, Watched};
 use bartizan_probe::*;
 
 bartizan_payload::entry!(Probe);
@@ -16,6 +16,8 @@ struct Probe<'a> {
 }
 
 impl<'a> Payload<'a> for Probe<'a> {
+    const NAME: &'static str = "probe";
+
     fn new(_: &'a [u8], workspace: &'a mut [u64]) -> Option<Self> {
         let order = workspace.first_chunk()?;
         let probe = Self { order };
@@ -23,11 +25,11 @@ impl<'a> Payload<'a> for Probe<'a> {
         Some(probe)
     }
 
-    fn take_reference(&mut self, _: &impl Memory) -> Result<(), Finding> {
+    fn take_reference(&mut self, _: &impl Watched) -> Result<(), Finding> {
         Ok(())
     }
 
-    fn check(&mut self, _: &impl Memory) -> Result<(), Finding> {
+    fn check(&mut self, _: &impl Watched) -> Result<(), Finding> {
         self.obey();
         Ok(())
     }

@@ -7,14 +7,12 @@ use core::fmt;
 use bartizan_abi::image::{ADDRESS_LIMIT, PAGE, Span};
 use bartizan_abi::machine::{GIC_DISTRIBUTOR, RAM, UART, WATCH_WINDOW};
 use bartizan_abi::monitor::{
-    CONFIG, Config, Environment, MAGIC, MAX_MEMORY, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION,
-    PayloadHeader, RUNTIME, SETTINGS, VERSION,
+    CONFIG, Config, Environment, MAGIC, MAX_MEMORY, PAYLOAD, PAYLOAD_STACK, PayloadHeader, RUNTIME,
+    SETTINGS, STAGING, VERSION,
 };
 
 use crate::tables::{Access, Tables};
 
-/// The payload's stack. The page below it is never mapped.
-pub const PAYLOAD_STACK: Span = Span::new(PAYLOAD.end() - (64 << 10), 64 << 10);
 /// Covers the distributor and either kind of per-core interface.
 const GIC: Span = Span::new(GIC_DISTRIBUTOR, 2 << 20);
 
@@ -35,8 +33,6 @@ pub struct Sections {
 pub enum Error {
     /// The configuration is of another version, or makes no sense.
     Config,
-    /// The payload is of another version, or its header makes no sense.
-    Payload,
     /// Two ranges overlap, or one is not whole pages.
     Unmappable,
 }
@@ -45,23 +41,15 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Config => "the configuration was not packed for this runtime",
-            Self::Payload => "the payload was not built for this runtime",
             Self::Unmappable => "the domain's memory cannot be mapped",
         })
     }
 }
 
-/// Checks the configuration and the payload's header, and maps the domain.
-pub fn map(
-    tables: &mut Tables,
-    runtime: &Sections,
-    config: &Config,
-    payload: &PayloadHeader,
-) -> Result<(), Error> {
+/// Checks the configuration and maps the domain, with no payload in it.
+pub fn map(tables: &mut Tables, runtime: &Sections, config: &Config) -> Result<(), Error> {
     check_config(config).ok_or(Error::Config)?;
-    check_payload(payload).ok_or(Error::Payload)?;
 
-    let between = |start: u64, end: u64| Span::new(start, end - start);
     let settings = between(SETTINGS, config.settings.end().next_multiple_of(PAGE));
     let own = [
         (GIC, Access::Device),
@@ -74,10 +62,8 @@ pub fn map(
             Access::RuntimeWrite,
         ),
         (CONFIG, Access::RuntimeWrite),
-        (between(PAYLOAD.start, payload.code), Access::PayloadRead),
-        (between(payload.code, payload.data), Access::PayloadCode),
-        (between(payload.data, payload.end), Access::PayloadWrite),
-        (PAYLOAD_STACK, Access::PayloadWrite),
+        (PAYLOAD, Access::RuntimeWrite),
+        (STAGING, Access::RuntimeWrite),
         (settings, Access::PayloadRead),
         (config.workspace, Access::PayloadWrite),
     ];
@@ -91,6 +77,26 @@ pub fn map(
         .ok_or(Error::Unmappable)
 }
 
+/// Hands the payload's memory to the payload with a checked `header`, or else back to the runtime.
+/// The caller invalidates the TLB.
+pub fn map_payload(tables: &mut Tables, header: Option<&PayloadHeader>) {
+    let Some(header) = header else {
+        return tables.change(PAYLOAD, Some(Access::RuntimeWrite));
+    };
+    tables.change(
+        between(PAYLOAD.start, header.code),
+        Some(Access::PayloadRead),
+    );
+    tables.change(between(header.code, header.data), Some(Access::PayloadCode));
+    tables.change(between(header.data, header.end), Some(Access::PayloadWrite));
+    tables.change(between(header.end, PAYLOAD_STACK.start), None);
+    tables.change(PAYLOAD_STACK, Some(Access::PayloadWrite));
+}
+
+fn between(start: u64, end: u64) -> Span {
+    Span::new(start, end - start)
+}
+
 /// What the payload is told.
 pub fn environment(config: &Config) -> Environment {
     let bank = |index: usize| config.watched.get(index).map(|bank| bank.guest_span());
@@ -98,6 +104,7 @@ pub fn environment(config: &Config) -> Environment {
         settings: config.settings,
         workspace: config.workspace,
         watched: core::array::from_fn(|index| bank(index).unwrap_or(Span::new(0, 0))),
+        cores: config.watched_cores,
     }
 }
 
@@ -114,24 +121,11 @@ fn check_config(config: &Config) -> Option<()> {
     .then_some(())
 }
 
-fn check_payload(header: &PayloadHeader) -> Option<()> {
-    let guard = PAYLOAD_STACK.start - PAGE;
-    ((header.magic, header.version) == (PAYLOAD_MAGIC, PAYLOAD_VERSION)
-        && [
-            PAYLOAD.start + PAGE,
-            header.code,
-            header.data,
-            header.end,
-            guard,
-        ]
-        .is_sorted()
-        && (header.code..header.data).contains(&header.entry))
-    .then_some(())
-}
-
 #[cfg(test)]
 mod tests {
     use bartizan_abi::image::{Domain, Mapping};
+    use bartizan_abi::monitor::{PAYLOAD_MAGIC, PAYLOAD_VERSION};
+    use zerocopy::IntoBytes;
 
     use super::*;
 
@@ -148,6 +142,8 @@ mod tests {
         entry: PAYLOAD.start + PAGE + 8,
         data: PAYLOAD.start + 2 * PAGE,
         end: PAYLOAD.start + 3 * PAGE,
+        name: [0; _],
+        reference_format: 1,
     };
 
     /// As many banks as there can be, each with ends that need tables of their own.
@@ -158,12 +154,18 @@ mod tests {
             let guest = host.start;
             banks.push(Mapping { guest, host }).unwrap();
         }
-        Config::new(2, 500, banks, (2 << 20) + 100, 30 << 20).unwrap()
+        Config {
+            gic_version: 2,
+            watched: banks,
+            ..Config::new((2 << 20) + 100, 30 << 20).unwrap()
+        }
     }
 
     fn mapped(config: &Config, header: &PayloadHeader) -> Result<Box<Tables>, Error> {
         let mut tables = Box::new(Tables::empty());
-        map(&mut tables, &SECTIONS, config, header).map(|()| tables)
+        map(&mut tables, &SECTIONS, config)?;
+        map_payload(&mut tables, Some(header));
+        Ok(tables)
     }
 
     #[test]
@@ -183,7 +185,8 @@ mod tests {
                 (HEADER.data, Some("r--/r-x")),
                 (HEADER.end, Some("rw-/rw-")),
                 (PAYLOAD_STACK.start, None),
-                (SETTINGS, Some("rw-/rw-")),
+                (STAGING.start, Some("rw-/rw-")),
+                (SETTINGS, Some("rw-/---")),
                 (config.workspace.start, Some("r--/r--")),
                 (config.workspace.end(), Some("rw-/rw-")),
                 (u64::MAX, None),
@@ -210,27 +213,50 @@ mod tests {
     }
 
     #[test]
-    fn an_image_that_makes_no_sense_is_refused() {
-        type Spoiler = fn(&mut Config, &mut PayloadHeader);
-        let cases: [(Spoiler, Error); 10] = [
-            (|config, _| config.version += 1, Error::Config),
-            (|config, _| config.gic_version = 4, Error::Config),
-            (|config, _| config.settings.size = u64::MAX, Error::Config),
-            (|config, _| config.workspace = CONFIG, Error::Config),
-            (
-                |config, _| config.workspace.start -= PAGE,
-                Error::Unmappable,
-            ),
-            (|_, header| header.version += 1, Error::Payload),
-            (|_, header| header.code = CONFIG.start, Error::Payload),
-            (|_, header| header.entry = RUNTIME.start, Error::Payload),
-            (|_, header| header.end = PAYLOAD_STACK.start, Error::Payload),
-            (|_, header| header.data += 4, Error::Unmappable),
+    fn a_payload_that_has_gone_keeps_no_page() {
+        let mut tables = mapped(&config(), &HEADER).unwrap();
+        map_payload(&mut tables, None);
+        for page in (PAYLOAD.start..PAYLOAD.end()).step_by(PAGE as usize) {
+            assert_eq!(tables.rights(page).as_deref(), Some("rw-/---"));
+        }
+    }
+
+    #[test]
+    fn a_configuration_that_makes_no_sense_is_refused() {
+        type Spoiler = fn(&mut Config);
+        let cases: [(Spoiler, Error); 5] = [
+            (|config| config.version += 1, Error::Config),
+            (|config| config.gic_version = 4, Error::Config),
+            (|config| config.settings.size = u64::MAX, Error::Config),
+            (|config| config.workspace = CONFIG, Error::Config),
+            (|config| config.workspace.start -= PAGE, Error::Unmappable),
         ];
         for (number, (spoil, error)) in cases.into_iter().enumerate() {
-            let (mut config, mut header) = (config(), HEADER);
-            spoil(&mut config, &mut header);
-            assert_eq!(mapped(&config, &header).err(), Some(error), "case {number}");
+            let mut config = config();
+            spoil(&mut config);
+            assert_eq!(mapped(&config, &HEADER).err(), Some(error), "case {number}");
         }
+    }
+
+    #[test]
+    fn a_header_that_makes_no_sense_is_refused() {
+        let spoilers: [fn(&mut PayloadHeader); 5] = [
+            |header| header.version += 1,
+            |header| header.code = CONFIG.start,
+            |header| header.entry = RUNTIME.start,
+            |header| header.end = PAYLOAD_STACK.start,
+            |header| header.data += 4,
+        ];
+        assert!(PayloadHeader::of(HEADER.as_bytes()).is_some());
+        for (number, spoil) in spoilers.into_iter().enumerate() {
+            let mut header = HEADER;
+            spoil(&mut header);
+            assert!(
+                PayloadHeader::of(header.as_bytes()).is_none(),
+                "case {number}"
+            );
+        }
+        let too_long = [HEADER.as_bytes(), &[0; 3 * PAGE as usize]].concat();
+        assert!(PayloadHeader::of(&too_long).is_none());
     }
 }

@@ -7,7 +7,9 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
+mod dice;
 pub mod layout;
+mod loader;
 mod monitor;
 mod policy;
 pub mod tables;
@@ -18,9 +20,11 @@ use core::time::Duration;
 
 use bartizan_abi::call;
 use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
 
+pub use crate::loader::Staging;
 pub use crate::monitor::{Monitor, Refusal};
 pub use crate::policy::PolicyBuffer;
 
@@ -32,8 +36,8 @@ pub type Instant = Duration;
 pub enum Job {
     /// Record what the watched domain holds.
     TakeReference,
-    /// Check it against that record.
-    Check,
+    /// Check it against that record, in the order that this number shuffles, or rising if it is 0.
+    Check(u64),
 }
 
 /// Why the payload stopped running.
@@ -65,6 +69,12 @@ pub trait Machine {
     fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, call::Error>;
     /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
     fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize>;
+    /// [`call::MAY_LOAD_PAYLOAD`].
+    fn may_load_payload(&mut self) -> bool;
+    /// Erases the payload's registers and all its memory but the workspace, and puts this one there.
+    fn install(&mut self, header: &PayloadHeader, image: &[u8]);
+    /// Erases the payload's registers and all its memory. It is not run again.
+    fn erase(&mut self);
     /// Gives a payload that has finished its next job.
     fn assign(&mut self, job: Job);
     /// Runs the payload, until `deadline` at the latest. The doorbell does not interrupt it.

@@ -9,13 +9,16 @@ use core::{fmt, mem};
 use bartizan_abi::call::Error;
 use bartizan_abi::identity::{self, Identity};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
-use bartizan_abi::monitor::Config;
+use bartizan_abi::monitor::{Config, flag};
+use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::policy::Piece;
-use bartizan_link::Device;
+use bartizan_abi::wire::{Report, Request};
+use bartizan_link::{Device, Respond};
 use zeroize::Zeroize;
 
 use crate::Machine;
-use crate::policy::{Loader, PolicyBuffer, audit_report};
+use crate::loader::{Loader, Staging};
+use crate::policy::{self, PolicyBuffer, audit_report};
 use crate::watch::Watch;
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
@@ -29,6 +32,10 @@ pub enum Refusal {
     Identity(identity::Error),
     /// The link cannot be made safely.
     Link(bartizan_link::Error),
+    /// The image is a release, and the identity is not.
+    DevelopmentIdentity,
+    /// The boot image's payload does not load.
+    Payload(Outcome),
 }
 
 impl fmt::Display for Refusal {
@@ -36,6 +43,10 @@ impl fmt::Display for Refusal {
         match self {
             Self::Identity(error) => error.fmt(f),
             Self::Link(error) => error.fmt(f),
+            Self::DevelopmentIdentity => {
+                f.write_str("a release image takes no development identity")
+            }
+            Self::Payload(why) => write!(f, "the payload is refused: {why}"),
         }
     }
 }
@@ -45,7 +56,8 @@ pub struct Monitor {
     watch: Watch,
     link: Device,
     loader: Loader,
-    /// The proxy has spoken since it was last sent the audit log. So its challenges pace the log.
+    policies: policy::Loader,
+    /// A challenge has come since the proxy was last sent the audit log, so those pace the log.
     audit_due: bool,
     outbox: Buffer,
     /// The length of a datagram in `outbox` that has yet to go. The proxy takes a gap for
@@ -54,17 +66,32 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Takes the keys and the seed out of `config`, leaving zeros.
-    pub fn new(config: &mut Config, buffer: &'static mut PolicyBuffer) -> Result<Self, Refusal> {
-        let link = Identity::decode(&config.identity)
-            .map_err(Refusal::Identity)
-            .and_then(|identity| Device::new(&identity, &config.seed).map_err(Refusal::Link));
+    /// Takes the keys and the seed out of `config`, leaving zeros, and loads the payload that is in
+    /// `staging`.
+    pub fn new(
+        config: &mut Config,
+        policy: &'static mut PolicyBuffer,
+        staging: &'static mut Staging,
+        machine: &mut impl Machine,
+    ) -> Result<Self, Refusal> {
+        let (identity, seed) = (Identity::decode(&config.identity), config.seed);
         config.identity.zeroize();
         config.seed.zeroize();
+        let identity = identity.map_err(Refusal::Identity)?;
+        if config.flags & flag::RELEASE != 0 && identity.fleet_key == DEVELOPMENT_FLEET_KEY {
+            return Err(Refusal::DevelopmentIdentity);
+        }
+        let mut link = Device::new(&identity, &seed).map_err(Refusal::Link)?;
+        link.introduction = config.introduction;
+        let loader = Loader::boot(config, identity.fleet_key, staging, machine);
+        let loader = loader.map_err(Refusal::Payload)?;
+        let mut watch = Watch::new(config, &seed);
+        watch.payload_replaced(loader.version());
         Ok(Self {
-            watch: Watch::new(Duration::from_millis(config.period_ms)),
-            link: link?,
-            loader: Loader::new(config, buffer),
+            watch,
+            link,
+            loader,
+            policies: policy::Loader::new(config, policy),
             audit_due: false,
             outbox: [0; _],
             unsent: None,
@@ -86,7 +113,11 @@ impl Monitor {
         }
 
         if self.watch.schedule(machine) {
-            let exit = machine.run_payload(machine.now() + PAYLOAD_SLICE);
+            let began = machine.now();
+            let exit = machine.run_payload(began + PAYLOAD_SLICE);
+            // A machine that stalls, or a core that is away for long, is not the payload's doing.
+            self.watch
+                .charge((machine.now() - began).min(PAYLOAD_SLICE));
             self.observe_generation(machine);
             self.watch.payload_exited(exit, machine);
         } else if !backlog && alarm.is_none() {
@@ -113,6 +144,13 @@ impl Monitor {
         }
         .map(<[u8]>::len);
 
+        if self.unsent.is_none()
+            && let Some(nonce) = self.watch.take_ended_run()
+        {
+            let mut report = [0; _];
+            let report = Report::End(nonce, status).encode(&mut report);
+            self.unsent = self.link.tell(report, &mut self.outbox).map(<[u8]>::len);
+        }
         if self.unsent.is_none() && mem::take(&mut self.audit_due) && self.link.is_open() {
             let mut report = [0; _];
             let report = audit_report(machine, &mut report);
@@ -139,12 +177,19 @@ impl Monitor {
                 answer.map(|answer| ToAgent::Reference(tag, answer).encode(&mut self.outbox))
             }
             Some(message) => {
-                let status = self.watch.status(machine.now());
-                self.audit_due = true;
-                self.link.handle(message, &status, &mut self.outbox)
+                if let ToMonitor::Opened(_) = message {
+                    self.watch.forget_run();
+                }
+                let (watch, loader, audit_due) =
+                    (&mut self.watch, &mut self.loader, &mut self.audit_due);
+                let respond = |request: Option<Request<'_>>| {
+                    *audit_due |= matches!(request, Some(Request::Challenge(_)));
+                    respond(request, watch, loader, machine)
+                };
+                self.link.handle(message, respond, &mut self.outbox)
             }
             None => Piece::decode(datagram).and_then(|piece| {
-                let outcome = self.loader.receive(piece, machine)?;
+                let outcome = self.policies.receive(piece, machine)?;
                 Some(outcome.encode(piece.tag, &mut self.outbox))
             }),
         };
@@ -157,5 +202,27 @@ impl Monitor {
         self.unsent
             .take_if(|&mut length| machine.send(&outbox[..length]) != Err(Error::Again));
         self.unsent.is_none()
+    }
+}
+
+fn respond(
+    request: Option<Request<'_>>,
+    watch: &mut Watch,
+    loader: &mut Loader,
+    machine: &mut impl Machine,
+) -> Report {
+    match request {
+        Some(Request::Start(nonce)) => {
+            watch.start_run(nonce);
+            Report::Started(nonce, watch.status(machine.now()))
+        }
+        Some(Request::Payload(piece)) => {
+            let outcome = loader.receive(piece, machine);
+            if outcome == Outcome::LOADED {
+                watch.payload_replaced(loader.version());
+            }
+            Report::Payload(outcome, watch.status(machine.now()))
+        }
+        other => watch.status(machine.now()).respond(other),
     }
 }

@@ -1,6 +1,4 @@
 //! Builds stage-1 translation tables: one to one, 39 bits, 4 KiB granule.
-//!
-//! They are finished before the MMU is on and never change, so there is no TLB to maintain.
 
 use bartizan_abi::image::{ADDRESS_LIMIT, PAGE, Span};
 
@@ -98,6 +96,15 @@ impl Tables {
             address += size;
         }
         Some(())
+    }
+
+    /// Changes or removes the rights to a span that was mapped in pages. An entry keeps its address
+    /// and its type of memory, so it needs no break before it is made again.
+    pub(crate) fn change(&mut self, span: Span, access: Option<Access>) {
+        for page in (span.start..span.end()).step_by(PAGE as usize) {
+            let entry = self.entry(page, PAGE).expect("it was mapped in pages");
+            *entry = access.map_or(0, |to| page | to.bits() | ACCESSED | TABLE_OR_PAGE | VALID);
+        }
     }
 
     /// The entry that maps `size` bytes at `address`, after adding any tables above it.

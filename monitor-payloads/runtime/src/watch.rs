@@ -3,19 +3,22 @@
 use core::time::Duration;
 
 use bartizan_abi::mailbox::Reference as Answer;
-use bartizan_abi::wire::{Finding, Source, Status};
+use bartizan_abi::monitor::{Config, flag};
+use bartizan_abi::wire::{Finding, Nonce, Source, Status};
 
+use crate::dice::Dice;
 use crate::{Exit, Instant, Job, Machine};
 
 /// The state of one boot's reference. It only ever moves down this list.
 #[derive(Clone, Copy)]
 enum Reference {
     Absent,
-    /// Asked for under this tag.
-    Requested(u32),
+    /// Asked for under this tag, if by the agent.
+    Requested(Option<u32>),
     Taken {
         /// When the last job that ran to its end began.
         checked: Instant,
+        /// When the next one begins unasked.
         next_check: Instant,
     },
     Failed,
@@ -33,8 +36,27 @@ enum Payload {
     Dead,
 }
 
+/// The run that the proxy has asked for.
+#[derive(Clone, Copy, PartialEq)]
+enum Run {
+    Asked,
+    /// The job in hand began after the request.
+    Checking,
+    Ended,
+}
+
 pub struct Watch {
     period: Duration,
+    /// Whether the watched domain can tell when the proxy's checks begin. If so, the monitor's own
+    /// come at random times, and all go in random order.
+    is_scheduled: bool,
+    takes_reference_unasked: bool,
+    time_limit: Duration,
+    dice: Dice,
+    run: Option<(Nonce, Run)>,
+    payload_version: u64,
+    /// How long the payload has run since it was last idle.
+    worked: Duration,
     /// The verdict. Nothing clears or replaces it.
     finding: Option<Finding>,
     /// One bit for each source that has had its line on the console.
@@ -47,9 +69,16 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(period: Duration) -> Self {
+    pub fn new(config: &Config, seed: &[u8; 32]) -> Self {
         Self {
-            period,
+            period: Duration::from_millis(config.period_ms),
+            is_scheduled: config.introduction.every().is_some(),
+            takes_reference_unasked: config.flags & flag::REFERENCE_UNASKED != 0,
+            time_limit: Duration::from_millis(config.time_limit_ms),
+            dice: Dice::new(seed),
+            run: None,
+            payload_version: 0,
+            worked: Duration::ZERO,
             finding: None,
             logged: 0,
             payload: Payload::Disregarded,
@@ -69,6 +98,7 @@ impl Watch {
             reference: age.is_some(),
             check_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u32::MAX)),
             generation: self.generation,
+            payload_version: self.payload_version,
         }
     }
 
@@ -79,12 +109,46 @@ impl Watch {
             return false;
         }
         self.generation = generation;
-        self.reference = Reference::Absent;
-        self.answer = None;
+        self.reference = match self.takes_reference_unasked && generation % 2 == 1 {
+            true => Reference::Requested(None),
+            false => Reference::Absent,
+        };
+        (self.answer, self.run) = (None, None);
         if let Payload::Working { .. } = self.payload {
             self.payload = Payload::Disregarded;
         }
         true
+    }
+
+    /// Notes that a new payload is starting up. It does over again whatever job was in hand.
+    pub fn payload_replaced(&mut self, version: u64) {
+        self.advance_run(Run::Checking, Run::Asked);
+        (self.payload, self.payload_version) = (Payload::Disregarded, version);
+        self.worked = Duration::ZERO;
+    }
+
+    pub fn start_run(&mut self, nonce: Nonce) {
+        self.run = Some((nonce, Run::Asked));
+    }
+
+    /// A run belongs to the session that asked for it.
+    pub fn forget_run(&mut self) {
+        self.run = None;
+    }
+
+    pub fn take_ended_run(&mut self) -> Option<Nonce> {
+        Some(self.run.take_if(|(_, run)| *run == Run::Ended)?.0)
+    }
+
+    fn advance_run(&mut self, from: Run, to: Run) {
+        if let Some((_, run)) = self.run.as_mut().filter(|(_, run)| *run == from) {
+            *run = to;
+        }
+    }
+
+    /// Counts time towards the payload's limit.
+    pub fn charge(&mut self, time: Duration) {
+        self.worked += time;
     }
 
     /// Makes `finding` the verdict unless there is one. Each source is logged once, so that the
@@ -102,13 +166,15 @@ impl Watch {
     pub fn request_reference(&mut self, tag: u32, machine: &mut impl Machine) -> Option<Answer> {
         let running = self.generation % 2 == 1;
         match (self.reference, self.payload) {
+            // The agent speaks for its own domain alone.
+            _ if self.takes_reference_unasked => Some(Answer::Taken),
             _ if !running => Some(Answer::Failed),
             (Reference::Absent, Payload::Dead) => {
                 self.reference = Reference::Failed;
                 Some(Answer::Failed)
             }
             (Reference::Absent, _) => {
-                self.reference = Reference::Requested(tag);
+                self.reference = Reference::Requested(Some(tag));
                 None
             }
             _ => {
@@ -129,10 +195,20 @@ impl Watch {
         let job = match (self.payload, self.reference) {
             (Payload::Working { .. } | Payload::Disregarded, _) => return true,
             (Payload::Idle, Reference::Requested(_)) => Job::TakeReference,
-            _ if self.next_check().is_some_and(|due| due <= began) => Job::Check,
+            (Payload::Idle, Reference::Taken { next_check, .. })
+                if next_check <= began || matches!(self.run, Some((_, Run::Asked))) =>
+            {
+                self.advance_run(Run::Asked, Run::Checking);
+                Job::Check(if self.is_scheduled {
+                    self.dice.throw() | 1
+                } else {
+                    0
+                })
+            }
             _ => return false,
         };
         machine.assign(job);
+        self.worked = Duration::ZERO;
         self.payload = Payload::Working { job, began };
         true
     }
@@ -149,19 +225,13 @@ impl Watch {
     /// payload read during a reset says nothing about either boot.
     pub fn payload_exited(&mut self, exit: Exit, machine: &mut impl Machine) {
         match (exit, self.payload) {
-            (Exit::Failed, _) => {
-                self.payload = Payload::Dead;
-                self.latch(without_address(Source::PAYLOAD), machine);
-                self.fail_request();
-            }
-            (Exit::Found(finding), Payload::Working { job, .. }) => {
+            (Exit::Failed, _) => self.bury(Source::PAYLOAD, machine),
+            (Exit::Found(finding), Payload::Working { job, began }) => {
                 self.payload = Payload::Disregarded;
                 self.latch(finding, machine);
-                match (job, &mut self.reference) {
-                    (Job::Check, Reference::Taken { next_check, .. }) => {
-                        *next_check = machine.now().saturating_add(self.period);
-                    }
-                    _ => self.fail_request(),
+                match job {
+                    Job::Check(_) => self.end_check(began, machine.now()),
+                    Job::TakeReference => self.fail_request(),
                 }
             }
             (Exit::Finished, Payload::Working { began, .. }) => {
@@ -169,27 +239,62 @@ impl Watch {
                 self.complete(began, machine);
             }
             (Exit::Finished, _) => self.payload = Payload::Idle,
+            _ if self.worked > self.time_limit => self.bury(Source::HUNG, machine),
             (Exit::Found(_) | Exit::Preempted, _) => {}
         }
     }
 
-    fn complete(&mut self, began: Instant, machine: &mut impl Machine) {
-        let now = machine.now();
-        if let Reference::Requested(tag) = self.reference {
-            self.answer = Some((tag, Answer::Taken));
-            let took = now.saturating_sub(began).as_millis();
-            machine.log(format_args!("reference taken in {took} ms"));
+    /// Ends the payload. Its reference goes with the rest of its memory.
+    fn bury(&mut self, cause: Source, machine: &mut impl Machine) {
+        machine.erase();
+        self.payload = Payload::Dead;
+        self.latch(without_address(cause), machine);
+        self.fail_request();
+        if let Reference::Taken { .. } = self.reference {
+            self.reference = Reference::Failed;
         }
+    }
+
+    fn complete(&mut self, began: Instant, machine: &mut impl Machine) {
+        let (now, mut next_check) = (machine.now(), began);
+        match self.reference {
+            Reference::Requested(tag) => {
+                self.answer = tag.map(|tag| (tag, Answer::Taken));
+                let took = now.saturating_sub(began).as_millis();
+                machine.log(format_args!("reference taken in {took} ms"));
+            }
+            Reference::Taken {
+                next_check: due, ..
+            } => next_check = due,
+            Reference::Absent | Reference::Failed => {}
+        }
+        let checked = began;
         self.reference = Reference::Taken {
-            checked: began,
-            next_check: now.saturating_add(self.period),
+            checked,
+            next_check,
         };
+        self.end_check(began, now);
+    }
+
+    /// Plans the next check, unless this one was early. So the proxy's runs, which the watched domain
+    /// can hurry along by reconnecting, never put off one of the monitor's own.
+    fn end_check(&mut self, began: Instant, now: Instant) {
+        self.advance_run(Run::Checking, Run::Ended);
+        if let Reference::Taken { next_check, .. } = &mut self.reference
+            && *next_check <= began
+        {
+            let longest = 2 * self.period.as_micros() as u64;
+            *next_check = now.saturating_add(match self.is_scheduled {
+                true => Duration::from_micros(self.dice.throw() % (longest + 1)),
+                false => self.period,
+            });
+        }
     }
 
     fn fail_request(&mut self) {
         if let Reference::Requested(tag) = self.reference {
             self.reference = Reference::Failed;
-            self.answer = Some((tag, Answer::Failed));
+            self.answer = tag.map(|tag| (tag, Answer::Failed));
         }
     }
 }

@@ -3,11 +3,10 @@
 use std::io::Write;
 use std::net::{Shutdown, TcpStream};
 
-use bartizan_abi::mailbox::Frame;
-use bartizan_abi::wire::{Nonce, Report, Request, Status};
-use bartizan_link::{Channel, Initiator};
+use bartizan_abi::wire::{Report, Status};
 
 use crate::rig::*;
+use crate::speaker::Speaker;
 
 const FORGED: &str = "quarantined: bad reply: a frame was altered, replayed or dropped";
 const MALFORMED: &str = "quarantined: bad reply: a frame is malformed";
@@ -160,41 +159,6 @@ fn a_new_session_takes_over_from_a_dead_one_without_a_cut() {
     rig.expect(FOUND);
 }
 
-/// A holder of the device's key that says whatever it likes.
-struct Speaker(TcpStream, Channel);
-
-impl Speaker {
-    fn new(rig: &Rig) -> Self {
-        let (mut stream, mut out) = (rig.connect(), [0; _]);
-        let (initiator, first) = Initiator::start(&rig.identity, [9; 32], &mut out).unwrap();
-        stream.write_all(&prefixed(first.bytes())).unwrap();
-        let answer = receive(&mut stream);
-        let (channel, last) = initiator
-            .finish(Frame::new(&answer).unwrap(), &mut out)
-            .unwrap();
-        stream.write_all(&prefixed(last.bytes())).unwrap();
-        Self(stream, channel)
-    }
-
-    fn challenge(&mut self) -> Nonce {
-        let (frame, mut out) = (receive(&mut self.0), [0; _]);
-        match Request::decode(self.1.open(Frame::new(&frame).unwrap(), &mut out).unwrap()) {
-            Some(Request::Challenge(nonce)) => nonce,
-            other => panic!("{other:?}"),
-        }
-    }
-
-    fn say(&mut self, report: Report) {
-        self.say_bytes(report.encode(&mut [0; _]));
-    }
-
-    fn say_bytes(&mut self, message: &[u8]) {
-        self.0
-            .write_all(&prefixed(self.1.seal(message, &mut [0; _]).bytes()))
-            .unwrap();
-    }
-}
-
 #[test]
 fn each_challenge_is_fresh_and_needs_its_own_answer() {
     let rig = Rig::start(RELAXED);
@@ -204,7 +168,7 @@ fn each_challenge_is_fresh_and_needs_its_own_answer() {
     rig.expect("admitted");
     assert_ne!(speaker.challenge(), first);
     speaker.say(Report::Reply(first, HEALTHY));
-    rig.expect("quarantined: bad reply: it does not answer the challenge");
+    rig.expect("quarantined: bad reply: it does not answer what was asked");
 }
 
 #[test]

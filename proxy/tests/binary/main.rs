@@ -5,8 +5,11 @@ mod card;
 #[path = "../frames/mod.rs"]
 mod frames;
 mod rig;
+mod speaker;
 
 mod command_line;
 mod heartbeats;
+mod runs;
 mod strangers;
 mod traffic;
+mod updates;

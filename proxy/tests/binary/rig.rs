@@ -29,6 +29,7 @@ pub const HEALTHY: Status = Status {
     reference: true,
     check_age_ms: Some(0),
     generation: 1,
+    payload_version: 1,
 };
 pub const TAMPERED: Status = Status {
     finding: Some(Finding {
@@ -42,7 +43,7 @@ pub const FOUND: &str = "quarantined: kernel code changed, address 0x41234567";
 /// A folder with a key file in it, and the identity that matches.
 pub fn keyed_folder() -> (TempDir, Identity) {
     let folder = tempfile::tempdir().unwrap();
-    let (keys, identity) = Keys::generate().unwrap();
+    let (keys, identity) = Keys::generate([0; _]).unwrap();
     let path = folder.path().join("keys");
     let file = OpenOptions::new()
         .write(true)
@@ -80,7 +81,7 @@ pub struct Rig {
     pub device: Port,
     pub uplink: Port,
     log: Receiver<String>,
-    folder: TempDir,
+    pub folder: TempDir,
 }
 
 impl Rig {

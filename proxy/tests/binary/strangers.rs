@@ -66,7 +66,7 @@ fn another_device_of_the_same_proxy_gets_no_challenge() {
 #[test]
 fn mismatched_key_files_are_named_in_the_log_but_cannot_flood_it() {
     let rig = Rig::start(RELAXED);
-    let (_, identity) = Keys::generate().unwrap();
+    let (_, identity) = Keys::generate([0; _]).unwrap();
     let first = prefixed(
         Initiator::start(&identity, [9; 32], &mut [0; _])
             .unwrap()

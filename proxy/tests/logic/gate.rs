@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bartizan_abi::wire::{Finding, Source, Status};
+use bartizan_abi::wire::{Finding, Introduction, Source, Status};
 use bartizan_proxy::gate::{Event, Gate, Lapse, Offence, State, Timing};
 use proptest::prelude::*;
 
@@ -11,12 +11,14 @@ const TIMING: Timing = Timing {
     interval: SECOND,
     timeout: Duration::from_secs(3),
     max_check_age: Duration::from_secs(10),
+    run_timeout: Duration::from_secs(2),
 };
 const HEALTHY: Status = Status {
     finding: None,
     reference: true,
     check_age_ms: Some(0),
     generation: 1,
+    payload_version: 1,
 };
 
 /// Half-seconds, so that events often fall exactly on a limit.
@@ -68,7 +70,15 @@ fn take(step: &Step, gate: &mut Gate, now: &mut Instant) -> Vec<State> {
         }
         Step::Reply(delay, status) => {
             *now += delay;
-            gate.apply(Event::Reply { asked, status }, *now).collect()
+            gate.apply(
+                Event::Reply {
+                    from: Introduction::SOLE,
+                    asked,
+                    status,
+                },
+                *now,
+            )
+            .collect()
         }
         Step::Forgery => gate.apply(Event::Offence(Offence::Forged), *now).collect(),
         Step::Expire => gate.expire(*now).into_iter().collect(),
@@ -122,6 +132,7 @@ proptest! {
 fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
     let (mut gate, start) = (Gate::new(TIMING), Instant::now());
     let reply = |asked| Event::Reply {
+        from: Introduction::SOLE,
         asked,
         status: HEALTHY,
     };
@@ -135,4 +146,36 @@ fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
         ]
     );
     assert_ne!(gate.pass(later), before);
+}
+
+#[test]
+fn a_run_holds_the_gate_until_the_next_is_overdue_and_a_late_one_holds_nothing() {
+    let (mut gate, start) = (Gate::new(TIMING), Instant::now());
+    let from = Introduction {
+        scheduled: 1,
+        every_ms: 5000.into(),
+        ..Introduction::SOLE
+    };
+    let mut is_open_at = |second, run: Option<u32>| {
+        let (now, status) = (start + second * SECOND, HEALTHY);
+        gate.apply(
+            Event::Reply {
+                from,
+                asked: now,
+                status,
+            },
+            now,
+        )
+        .count();
+        if let Some(asked) = run.map(|second| start + second * SECOND) {
+            gate.apply(Event::Run { from, asked }, now).count();
+        }
+        gate.pass(now).is_some()
+    };
+    assert!(!is_open_at(0, None));
+    assert!(is_open_at(1, Some(0)));
+    assert!(is_open_at(7, None));
+    assert!(!is_open_at(8, None));
+    assert!(!is_open_at(9, Some(6)));
+    assert!(is_open_at(15, Some(14)));
 }

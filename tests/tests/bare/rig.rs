@@ -143,7 +143,8 @@ impl Rig {
         let [mut subject, witness, mut monitor] = system.domains[..].try_into()?;
         subject.emulated.mailbox = MAILBOX;
         subject.emulated.mailbox_intid = MAILBOX_INTID;
-        (monitor.role, monitor.watch) = (role::MONITOR, 0);
+        (monitor.role, monitor.watch, monitor.relay) = (role::MONITOR, 0, 0);
+        monitor.flags |= image::flag::READS_MEMORY;
         let unused = span.end().next_multiple_of(PAGE);
         monitor.tables = Span::new(unused, monitor.table_bytes(Some(&subject)));
         system.domains = Domains::new_zeroed();

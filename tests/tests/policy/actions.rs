@@ -60,6 +60,18 @@ fn each_action_needs_its_own_permission() -> Result<()> {
             again,
         ),
         (
+            "monitor_t a_t:core inspect",
+            call(call::WATCH_REGISTERS, 0, BUFFER),
+            denied,
+            "returned ",
+        ),
+        (
+            "monitor_t hypervisor_t:payload load",
+            call(call::MAY_LOAD_PAYLOAD, 0, 0),
+            denied,
+            "returned 0",
+        ),
+        (
             "monitor_t a_t:domain message",
             call(call::MAILBOX_RECEIVE, BUFFER, 64),
             denied,

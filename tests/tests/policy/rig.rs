@@ -20,6 +20,8 @@ const TABLE: u64 = RAM + (3 << 20);
 const RULES: &str = "
 allow monitor_t a_t:memory read;
 allow monitor_t a_t:domain { status message };
+allow monitor_t a_t:core inspect;
+allow monitor_t hypervisor_t:payload load;
 allow a_t monitor_t:domain notify;
 allow monitor_t hypervisor_t:security { load_policy read_audit };
 class door class door { open decide shut }
@@ -72,7 +74,8 @@ impl Rig {
         let (mut system, _) = system.ok().context("no system")?;
 
         let mut domains = system.domains.to_vec();
-        (domains[1].role, domains[1].watch) = (role::MONITOR, A);
+        (domains[1].role, domains[1].watch, domains[1].relay) = (role::MONITOR, A, A);
+        domains[1].flags |= image::flag::READS_MEMORY | image::flag::READS_REGISTERS;
         let size = domains[1].table_bytes(Some(&domains[A as usize]));
         domains[1].tables = Span::new(span.end().next_multiple_of(PAGE), size);
         system.domains = Domains::new_zeroed();

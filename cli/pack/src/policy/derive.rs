@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use bartizan_havc::Permission;
 use bartizan_havc::class::{
-    BUILT_IN, HYPERVISOR, channel, console, core, device, domain, memory, security,
+    BUILT_IN, HYPERVISOR, channel, console, core, device, domain, memory, payload, security,
 };
 
 use super::{Sort, Types, names};
@@ -59,16 +59,29 @@ impl<'a> Needs<'a> {
     fn monitors(&mut self, domains: &[Domain], loads_policies: bool) {
         self.reason = "Monitors";
         for monitor in domains {
-            let Some(watched) = monitor.monitor().map(|settings| &domains[settings.watch]) else {
+            let Some(settings) = monitor.monitor() else {
                 continue;
             };
-            self.add(monitor, self.of(watched), &[memory::READ]);
+            let (watched, relay) = (&domains[settings.watch], &domains[settings.relay]);
+            if settings.access.memory {
+                self.add(monitor, self.of(watched), &[memory::READ]);
+            }
+            if settings.access.registers {
+                self.add(monitor, self.of(watched), &[core::INSPECT]);
+            }
+            if settings.every.is_some() && relay.role == Role::Base {
+                self.add(monitor, self.of(relay), &[core::BORROW]);
+            }
+            self.add(monitor, self.of(watched), &[domain::STATUS]);
+            self.add(monitor, self.of(relay), &[domain::MESSAGE]);
+            for other in [watched, relay] {
+                self.add(other, self.of(monitor), &[domain::NOTIFY]);
+            }
             self.add(
                 monitor,
-                self.of(watched),
-                &[domain::STATUS, domain::MESSAGE],
+                self.types.of(Sort::Payload, &monitor.name),
+                &[payload::LOAD],
             );
-            self.add(watched, self.of(monitor), &[domain::NOTIFY]);
             self.add(monitor, HYPERVISOR, &[security::READ_AUDIT]);
             if loads_policies {
                 self.add(monitor, HYPERVISOR, &[security::LOAD_POLICY]);

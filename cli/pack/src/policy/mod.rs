@@ -242,6 +242,9 @@ impl AccessControl {
         }
         for (index, domain) in system.domains().iter().enumerate() {
             settings.domains[index] = label(Sort::Domain, &domain.name);
+            if domain.monitor().is_some() {
+                settings.payloads[index] = label(Sort::Payload, &domain.name);
+            }
             let real = crate::devices::mappings(domain).into_iter().map(|m| m.host);
             let spans = real.chain(domain.stand_ins().flat_map(Device::pages));
             for (slot, span) in settings.devices[index].iter_mut().zip(spans) {

@@ -126,6 +126,7 @@ pub(crate) fn system(boards: &'static [Board], source: &Source) -> Result<Conten
         let monitor = reader.monitor(&entry)?;
         reader.domains.push(monitor);
     }
+    reader.check_scheduling()?;
     reader.check_paging()?;
     let channels = named_tables(&top, "channel")?.into_iter().enumerate();
     let channels = channels.map(|(number, entry)| reader.channel(&entry, number));
@@ -288,12 +289,4 @@ fn check_spelling(entry: &Entry<'_>, kind: &str) -> Result<()> {
     Err(error!("{name:?} cannot name a {kind}")
         .at(&entry.key_place)
         .help(format!("use up to {MAX_NAME} letters, digits, `-` and `_`")))
-}
-
-/// Refuses a key that is kept for a feature that this version lacks.
-fn reserved(table: &Table<'_>, key: &str, help: &str) -> Result<()> {
-    table.get(key).map_or(Ok(()), |entry| {
-        let error = error!("this version of Bartizan does not support `{key}`");
-        Err(error.at(&entry.key_place).help(help))
-    })
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use bartizan_abi::image::{Header, MAX_FOOTPRINT, NO_DOMAIN, Span, TRAILER, fill, flag, role};
 use bartizan_abi::machine::RAM;
-use bartizan_abi::monitor::{CONFIG, Config, PAYLOAD, RUNTIME};
+use bartizan_abi::monitor::{CONFIG, Config, RUNTIME, STAGING};
 use zerocopy::FromBytes;
 
 use super::{Folder, INITRAMFS, TestParts, arm64_image};
@@ -49,7 +49,7 @@ fn each_domain_has_its_own_role_cores_and_devices() {
         [&*rtos.cores, &*linux.cores, &*guard.cores],
         [&[0][..], &[2, 1], &[3]]
     );
-    assert_eq!([rtos.flags, guard.flags], [0, 0]);
+    assert_eq!([rtos.flags, guard.flags], [0, flag::READS_MEMORY]);
     assert_eq!(
         linux.flags,
         flag::RESTART_ON_FAULT | flag::OWNS_SMMU_STREAMS
@@ -122,10 +122,15 @@ fn a_monitor_gets_its_runtime_payload_and_configuration() {
     let guard = packed.domain("guard");
     assert_eq!((guard.entry, guard.argument), (RUNTIME.start, CONFIG.start));
     assert_eq!(packed.read("guard", RUNTIME.start, 7), b"runtime");
-    assert_eq!(packed.read("guard", PAYLOAD.start, 7), b"payload");
 
     let config = packed.read("guard", CONFIG.start, size_of::<Config>());
     let config = Config::read_from_bytes(&config).unwrap();
+    let mut file = packed.read("guard", STAGING.start, config.payload_length as usize);
+    let opened = bartizan_loader::open(&mut file, &config.signers, &[0; _]).unwrap();
+    assert_eq!(
+        (opened.image, opened.claims.version),
+        (&super::payload()[..], 1)
+    );
     assert_eq!((config.gic_version, config.period_ms), (2, 1250));
     assert_eq!(*config.watched, *packed.domain("linux").ram);
     assert_eq!(config.workspace.end(), RAM + guard.ram[0].host.size);

@@ -14,7 +14,7 @@ use std::fs;
 use std::sync::LazyLock;
 
 use bartizan_abi::image::{self as abi, Header, MAGIC, Span, VERSION};
-use bartizan_abi::monitor::{PAYLOAD, RUNTIME};
+use bartizan_abi::monitor::{PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, PayloadHeader, RUNTIME};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -37,6 +37,22 @@ fn boards() -> &'static [Board] {
     &*BOARDS
 }
 
+/// The start of a payload's memory.
+fn payload() -> Vec<u8> {
+    let [code, data] = [0x1000, 0x2000].map(|offset| PAYLOAD.start + offset);
+    let header = PayloadHeader {
+        magic: PAYLOAD_MAGIC,
+        version: PAYLOAD_VERSION,
+        code,
+        entry: code,
+        data,
+        end: data,
+        name: [b'p'; _],
+        reference_format: 1,
+    };
+    header.as_bytes().to_vec()
+}
+
 /// A folder of guest files.
 struct Folder(TempDir);
 
@@ -47,7 +63,7 @@ impl Folder {
         folder.put("large.bin", &[7; 128 * KIB as usize]);
         folder.put("empty", b"");
         folder.put("linux", &linux());
-        folder.put("payload.elf", &simple_elf(PAYLOAD.start, b"payload"));
+        folder.put("payload.elf", &simple_elf(PAYLOAD.start, &payload()));
         folder.put("runtime.elf", &simple_elf(RUNTIME.start, b"runtime"));
         folder
     }

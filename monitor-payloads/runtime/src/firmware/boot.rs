@@ -9,10 +9,10 @@ use aarch64_cpu::registers::{
     TTBR0_EL1, Writeable,
 };
 use bartizan_abi::image::ADDRESS_LIMIT;
-use bartizan_abi::monitor::{CONFIG, Config, PAYLOAD, PayloadHeader, RUNTIME};
-use bartizan_monitor_runtime::PolicyBuffer;
+use bartizan_abi::monitor::{CONFIG, Config, RUNTIME, STAGING};
 use bartizan_monitor_runtime::layout::{self, Sections};
 use bartizan_monitor_runtime::tables::{MEMORY_ATTRIBUTES, Tables};
+use bartizan_monitor_runtime::{PolicyBuffer, Staging};
 
 global_asm!(
     include_str!("boot.S"),
@@ -41,12 +41,9 @@ extern "C" fn prepare() -> u64 {
         guard: &raw const runtime_guard as u64,
         stack_top: &raw const runtime_stack_top as u64,
     };
-    let tables = &raw mut TABLES;
-    // SAFETY: this function runs once, on the only core, and nothing else names `TABLES`.
-    let tables = unsafe { &mut *tables };
     // SAFETY: these references end with this function, before `mapped` makes its own.
-    let (config, header) = unsafe { packed() };
-    layout::map(tables, &sections, config, header).unwrap_or_else(|why| crate::refuse(&why));
+    let Memory { config, tables, .. } = unsafe { Memory::claim() };
+    layout::map(tables, &sections, config).unwrap_or_else(|why| crate::refuse(&why));
 
     MAIR_EL1.set(MEMORY_ATTRIBUTES);
     TTBR0_EL1.set(tables.root());
@@ -79,25 +76,33 @@ extern "C" fn prepare() -> u64 {
 
 extern "C" fn mapped() -> ! {
     // SAFETY: this function runs once, after `prepare` has returned.
-    let (config, header) = unsafe { packed() };
-    let policy = &raw mut POLICY;
-    // SAFETY: likewise, and nothing else names `POLICY`.
-    crate::main(config, header, unsafe { &mut *policy })
+    crate::main(unsafe { Memory::claim() })
 }
 
-/// What `pack` put beside the runtime.
-///
-/// # Safety
-///
-/// No reference from an earlier call may be live.
-unsafe fn packed() -> (&'static mut Config, &'static PayloadHeader) {
-    // SAFETY: each lies at the start of a page of RAM that holds nothing of the runtime's, any
-    // bytes are valid for either, and the payload's header is read-only to the payload.
-    unsafe {
-        (
-            &mut *(CONFIG.start as *mut Config),
-            &*(PAYLOAD.start as *const PayloadHeader),
-        )
+/// What the runtime has that is too large for its stack, or that `pack` put beside it.
+pub struct Memory {
+    pub config: &'static mut Config,
+    pub staging: &'static mut Staging,
+    pub policy: &'static mut PolicyBuffer,
+    pub tables: &'static mut Tables,
+}
+
+impl Memory {
+    /// # Safety
+    ///
+    /// No reference from an earlier call may be live.
+    unsafe fn claim() -> Self {
+        let (policy, tables) = (&raw mut POLICY, &raw mut TABLES);
+        // SAFETY: nothing else names the statics. The other two lie in pages of RAM that hold
+        // nothing else and that the payload cannot reach, and any bytes are valid for them.
+        unsafe {
+            Self {
+                config: &mut *(CONFIG.start as *mut Config),
+                staging: &mut *(STAGING.start as *mut Staging),
+                policy: &mut *policy,
+                tables: &mut *tables,
+            }
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 use core::arch::asm;
 
 use aarch64_cpu::asm::wfi;
-use bartizan_abi::call::{self, AlarmSource, Error};
+use bartizan_abi::call::{self, AlarmSource, ControlRegisters, Error};
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::policy::{self, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Source};
@@ -74,6 +74,34 @@ pub fn take_audit(line: &mut [u8; MAX_LINE]) -> Option<usize> {
     // SAFETY: the buffer is ours to write, and as long as the call expects.
     let (length, _) = unsafe { hvc(policy::TAKE_AUDIT, [line.as_mut_ptr() as u64, 0, 0]) }.ok()?;
     Some(length as usize)
+}
+
+pub fn registers(core: u64, since: u64) -> Result<Option<ControlRegisters>, Error> {
+    let mut registers = ControlRegisters::default();
+    // SAFETY: the buffer is ours to write, and any bytes are valid for it.
+    let (is_on, _) = unsafe {
+        hvc(
+            call::WATCH_REGISTERS,
+            [core, &raw mut registers as u64, since],
+        )
+    }?;
+    Ok((is_on != 0).then_some(registers))
+}
+
+pub fn may_load_payload() -> bool {
+    // SAFETY: the call takes no buffer.
+    unsafe { hvc(call::MAY_LOAD_PAYLOAD, [0; 3]) }.is_ok()
+}
+
+pub fn sleep(until: u64) {
+    // SAFETY: the call takes no buffer.
+    unsafe { hvc(call::SLEEP, [until, 0, 0]) }.expect("this monitor is scheduled");
+}
+
+/// Marks one turn of a wait for another core.
+pub fn relax() {
+    // SAFETY: a hint.
+    unsafe { asm!("yield", options(nomem, nostack)) };
 }
 
 pub fn power_off() -> ! {

@@ -12,6 +12,7 @@ mod gic;
 mod hypervisor;
 mod mmio;
 mod payload;
+mod room;
 mod timer;
 
 use core::fmt;
@@ -20,25 +21,30 @@ use core::panic::PanicInfo;
 use aarch64_cpu::asm::{barrier, wfi};
 use bartizan_abi::call;
 use bartizan_abi::mailbox::Buffer;
-use bartizan_abi::monitor::{Config, PayloadHeader};
+use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
-use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, PolicyBuffer, layout};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, layout};
 
+use crate::boot::Memory;
 use crate::gic::{Gic, Listen};
 use crate::payload::Payload;
+use crate::room::Room;
 
-/// Runs once the MMU is on, with a configuration and a header that have been checked.
-fn main(config: &mut Config, header: &PayloadHeader, policy: &'static mut PolicyBuffer) -> ! {
-    let mut monitor = Monitor::new(config, policy).unwrap_or_else(|why| refuse(&why));
+/// Runs once the MMU is on, with a configuration that has been checked.
+fn main(memory: Memory) -> ! {
+    let config = memory.config;
+    let every = config.introduction.every();
     let mut domain = Domain {
         gic: Gic::new(config.gic_version),
-        payload: Payload::new(header, layout::environment(config)),
+        payload: Payload::new(0),
+        room: Room::new(memory.tables, layout::environment(config)),
+        is_scheduled: every.is_some(),
     };
-    console::line(format_args!(
-        "ready, checking every {} ms",
-        config.period_ms
-    ));
+    let monitor = Monitor::new(config, memory.policy, memory.staging, &mut domain);
+    let mut monitor = monitor.unwrap_or_else(|why| refuse(&why));
+    let period = every.map_or(config.period_ms, |every| every.as_millis() as u64);
+    console::line(format_args!("ready, checking every {period} ms"));
     loop {
         monitor.turn(&mut domain);
     }
@@ -59,6 +65,8 @@ fn panic(info: &PanicInfo) -> ! {
 struct Domain {
     gic: Gic,
     payload: Payload,
+    room: Room,
+    is_scheduled: bool,
 }
 
 impl Domain {
@@ -109,6 +117,20 @@ impl Machine for Domain {
         hypervisor::take_audit(line)
     }
 
+    fn may_load_payload(&mut self) -> bool {
+        hypervisor::may_load_payload()
+    }
+
+    fn install(&mut self, header: &PayloadHeader, image: &[u8]) {
+        self.room.install(header, image);
+        self.payload = Payload::new(header.entry);
+    }
+
+    fn erase(&mut self) {
+        self.room.erase();
+        self.payload = Payload::new(0);
+    }
+
     fn assign(&mut self, job: Job) {
         self.payload.assign(job);
     }
@@ -118,7 +140,10 @@ impl Machine for Domain {
     }
 
     fn sleep(&mut self, deadline: Option<Instant>) {
-        self.until(deadline, Listen::TimerAndDoorbell, |_| wfi());
+        match self.is_scheduled {
+            true => hypervisor::sleep(deadline.map_or(u64::MAX, timer::ticks_at)),
+            false => self.until(deadline, Listen::TimerAndDoorbell, |_| wfi()),
+        }
     }
 
     fn log(&mut self, line: fmt::Arguments) {

@@ -6,13 +6,15 @@ use core::arch::global_asm;
 use core::fmt;
 use core::mem::offset_of;
 
-use aarch64_cpu::registers::{ESR_EL1, FAR_EL1, Readable, SPSR_EL1};
-use bartizan_abi::monitor::{Environment, PayloadHeader, call, job};
+use aarch64_cpu::registers::{ESR_EL1, FAR_EL1, Readable, SP_EL0, SPSR_EL1, TPIDR_EL0, Writeable};
+use bartizan_abi::call::{ControlRegisters, Error};
+use bartizan_abi::image::MAX_CORES;
+use bartizan_abi::monitor::{call, job};
 use bartizan_abi::wire::{Finding, Source};
-use bartizan_monitor_runtime::layout::PAYLOAD_STACK;
 use bartizan_monitor_runtime::{Exit, Job};
 
-use crate::console;
+use crate::room::STACK_TOP;
+use crate::{console, hypervisor, timer};
 
 /// Which vector the payload left by.
 mod cause {
@@ -26,18 +28,18 @@ global_asm!(
     synchronous = const cause::SYNCHRONOUS,
     interrupt = const cause::INTERRUPT,
     other = const cause::OTHER,
-    sp = const offset_of!(Payload, sp),
-    pc = const offset_of!(Payload, pc),
-    state = const offset_of!(Payload, state),
+    sp = const offset_of!(Registers, sp),
+    pc = const offset_of!(Registers, pc),
+    state = const offset_of!(Registers, state),
 );
 
 unsafe extern "C" {
-    fn enter_payload(registers: &mut Payload) -> u64;
+    fn enter_payload(registers: &mut Registers) -> u64;
 }
 
 /// The payload's registers.
 #[repr(C)]
-pub struct Payload {
+struct Registers {
     x: [u64; 31],
     sp: u64,
     pc: u64,
@@ -45,48 +47,89 @@ pub struct Payload {
     state: u64,
 }
 
+pub struct Payload {
+    registers: Registers,
+    /// The counter when its job began.
+    job_began: u64,
+    /// Each of the watched cores that has been sampled since, with `None` for one that is off.
+    samples: [Option<Option<ControlRegisters>>; MAX_CORES],
+}
+
 impl Payload {
-    /// A payload that has yet to run, with `environment` at the top of its stack.
-    pub fn new(header: &PayloadHeader, environment: Environment) -> Self {
-        let sp = PAYLOAD_STACK.end() - size_of::<Environment>().next_multiple_of(16) as u64;
-        // SAFETY: the stack is mapped writable, and no Rust object of the runtime's lies in it.
-        unsafe { (sp as *mut Environment).write(environment) };
+    /// A payload that has yet to run. Nothing of an earlier one is left in a register.
+    pub fn new(entry: u64) -> Self {
+        TPIDR_EL0.set(0);
+        SP_EL0.set(0);
         let mut x = [0; _];
-        x[0] = sp;
+        x[0] = STACK_TOP;
         Self {
-            x,
-            sp,
-            pc: header.entry,
-            state: SPSR_EL1::M::EL0t.value,
+            registers: Registers {
+                x,
+                sp: STACK_TOP,
+                pc: entry,
+                state: SPSR_EL1::M::EL0t.value,
+            },
+            job_began: 0,
+            samples: [None; _],
         }
     }
 
     /// Sets the result of the [`call::NEXT_JOB`] that the payload waits in.
     pub fn assign(&mut self, job: Job) {
-        self.x[0] = match job {
-            Job::TakeReference => job::TAKE_REFERENCE,
-            Job::Check => job::CHECK,
+        [self.registers.x[0], self.registers.x[1]] = match job {
+            Job::TakeReference => [job::TAKE_REFERENCE, 0],
+            Job::Check(shuffle) => [job::CHECK, shuffle],
         };
+        (self.job_began, self.samples) = (timer::ticks(), [None; _]);
     }
 
-    /// Runs the payload until its next exception.
+    /// Runs the payload until its next exception that the rest of the runtime has to hear of.
     pub fn run(&mut self) -> Exit {
-        // SAFETY: `state` names EL0, which can reach nothing of the runtime's, and every way back
-        // restores the registers that the C convention keeps.
-        match unsafe { enter_payload(self) } {
-            cause::INTERRUPT => Exit::Preempted,
-            cause::SYNCHRONOUS if ESR_EL1.matches_all(ESR_EL1::EC::SVC64) => self.call(),
-            _ => {
-                let (syndrome, address) = (ESR_EL1.get(), FAR_EL1.get());
-                self.fail(format_args!(
-                    "faulted: syndrome {syndrome:#x}, address {address:#x}"
-                ))
-            }
+        loop {
+            // SAFETY: `state` names EL0, which can reach nothing of the runtime's, and every way
+            // back restores the registers that the C convention keeps.
+            return match unsafe { enter_payload(&mut self.registers) } {
+                cause::INTERRUPT => Exit::Preempted,
+                cause::SYNCHRONOUS if ESR_EL1.matches_all(ESR_EL1::EC::SVC64) => {
+                    match self.registers.x {
+                        [call::REGISTER, core, index, ..] => match self.register(core, index) {
+                            Ok(()) => continue,
+                            Err(_) => {
+                                self.fail(format_args!("asked for a register that it may not read"))
+                            }
+                        },
+                        _ => self.call(),
+                    }
+                }
+                _ => {
+                    let (syndrome, address) = (ESR_EL1.get(), FAR_EL1.get());
+                    self.fail(format_args!(
+                        "faulted: syndrome {syndrome:#x}, address {address:#x}"
+                    ))
+                }
+            };
         }
     }
 
+    /// Until the core has answered, the payload repeats its call, and so can be preempted.
+    fn register(&mut self, core: u64, index: u64) -> Result<(), Error> {
+        let slot = self.samples.get_mut(core as usize).ok_or(Error::Invalid)?;
+        let sample = match slot.map_or_else(|| hypervisor::registers(core, self.job_began), Ok) {
+            Err(Error::Again) => {
+                self.registers.pc -= 4;
+                hypervisor::relax();
+                return Ok(());
+            }
+            other => *slot.insert(other?),
+        };
+        let words: [u64; 6] = zerocopy::transmute!(sample.unwrap_or_default());
+        self.registers.x[1] = *words.get(index as usize).ok_or(Error::Invalid)?;
+        self.registers.x[0] = sample.is_some().into();
+        Ok(())
+    }
+
     fn call(&self) -> Exit {
-        match self.x {
+        match self.registers.x {
             [call::NEXT_JOB, ..] => Exit::Finished,
             [call::REPORT, address, source, ..] => Exit::Found(Finding {
                 source: source.try_into().map_or(Source::PAYLOAD, Source),
@@ -98,7 +141,7 @@ impl Payload {
     }
 
     fn fail(&self, how: fmt::Arguments) -> Exit {
-        console::line(format_args!("payload {how}, pc {:#x}", self.pc));
+        console::line(format_args!("payload {how}, pc {:#x}", self.registers.pc));
         Exit::Failed
     }
 }

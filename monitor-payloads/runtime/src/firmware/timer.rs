@@ -8,19 +8,30 @@ use bartizan_monitor_runtime::Instant;
 
 const NANOSECONDS: u64 = 1_000_000_000;
 
-pub fn now() -> Instant {
+pub fn ticks() -> u64 {
     barrier::isb(barrier::SY);
-    let (ticks, rate) = (CNTVCT_EL0.get(), CNTFRQ_EL0.get());
+    CNTVCT_EL0.get()
+}
+
+pub fn now() -> Instant {
+    let (ticks, rate) = (ticks(), CNTFRQ_EL0.get());
     Instant::new(ticks / rate, (ticks % rate * NANOSECONDS / rate) as u32)
+}
+
+/// The first reading of the counter that is not before `instant`.
+pub fn ticks_at(instant: Instant) -> u64 {
+    let rate = CNTFRQ_EL0.get();
+    let fraction = (u64::from(instant.subsec_nanos()) * rate).div_ceil(NANOSECONDS);
+    instant
+        .as_secs()
+        .saturating_mul(rate)
+        .saturating_add(fraction)
 }
 
 /// Raises the timer's interrupt from `deadline` on, or withdraws it.
 pub fn set(deadline: Option<Instant>) {
     if let Some(deadline) = deadline {
-        let rate = CNTFRQ_EL0.get();
-        let fraction = (u64::from(deadline.subsec_nanos()) * rate).div_ceil(NANOSECONDS);
-        let whole = deadline.as_secs().saturating_mul(rate);
-        CNTV_CVAL_EL0.set(whole.saturating_add(fraction));
+        CNTV_CVAL_EL0.set(ticks_at(deadline));
     }
     CNTV_CTL_EL0.write(CNTV_CTL_EL0::ENABLE.val(deadline.is_some().into()));
     barrier::isb(barrier::SY);

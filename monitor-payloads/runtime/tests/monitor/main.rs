@@ -1,7 +1,9 @@
 //! The runtime's promises, as the agent and the proxy see them.
 
+mod loader;
 mod policy;
 mod rig;
+mod runs;
 
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::rig::{JOB, PERIOD, Rig, config, monitor};
+use crate::rig::{Fake, JOB, PERIOD, Rig, TIME_LIMIT, config, monitor};
 
 const TAMPERED: Finding = Finding {
     source: Source::KERNEL_CODE,
@@ -39,7 +41,10 @@ fn it_refuses_to_start_without_identity_or_entropy() {
     nameless.identity.fill(0);
     unseeded.seed.fill(0);
     for (mut config, why) in [(nameless, "identity"), (unseeded, "entropy")] {
-        let refusal = monitor(&mut config).err().unwrap().to_string();
+        let refusal = monitor(&mut config, &mut Fake::default())
+            .err()
+            .unwrap()
+            .to_string();
         assert!(refusal.contains(why), "{refusal}");
     }
 }
@@ -47,7 +52,7 @@ fn it_refuses_to_start_without_identity_or_entropy() {
 #[test]
 fn no_secret_stays_in_the_configuration() {
     let mut config = config();
-    monitor(&mut config).unwrap();
+    monitor(&mut config, &mut Fake::default()).unwrap();
     assert_eq!((config.seed, config.identity), ([0; _], [0; _]));
 }
 
@@ -69,7 +74,7 @@ fn checks_are_a_period_apart_with_sleep_between() {
     for pair in rig.machine.jobs.windows(2) {
         assert_eq!(
             (pair[1].0 - pair[0].0, pair[1].1),
-            (JOB + PERIOD, Job::Check)
+            (JOB + PERIOD, Job::Check(0))
         );
     }
     assert!(rig.machine.asleep >= 4 * PERIOD);
@@ -87,7 +92,7 @@ fn the_age_runs_from_the_start_of_the_last_whole_check() {
 }
 
 #[test]
-fn a_hung_payload_delays_no_heartbeat_and_its_check_goes_stale() {
+fn a_hung_payload_delays_no_heartbeat_and_goes_from_stale_to_a_finding() {
     let mut rig = Rig::watching();
     rig.run_into_job();
     rig.machine.work = Duration::MAX;
@@ -95,6 +100,10 @@ fn a_hung_payload_delays_no_heartbeat_and_its_check_goes_stale() {
     let asked = rig.machine.now;
     assert!(rig.heartbeat().check_age_ms > Some(20_000));
     assert!(rig.machine.now - asked < PROMPTLY);
+
+    rig.run_until(|machine| machine.is_erased);
+    assert!(rig.machine.now > TIME_LIMIT);
+    assert_eq!(source(&mut rig), Some(Source::HUNG));
 }
 
 #[test]
@@ -153,7 +162,7 @@ fn a_reset_withdraws_the_reference_and_allows_a_new_one() {
     rig.reboot();
     rig.run_for(2 * PERIOD);
     assert!(!rig.heartbeat().reference);
-    assert_eq!(count(&rig, Job::Check), 0);
+    assert_eq!(count(&rig, Job::Check(0)), 0);
     assert_eq!(rig.request_reference(), Reference::Taken);
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (true, None));
@@ -232,7 +241,7 @@ fn a_flood_neither_stops_checks_nor_fills_the_console() {
         let mut rig = Rig::watching();
         rig.machine.flood = Some(flood);
         rig.run_for(4 * (PERIOD + 2 * JOB));
-        assert_eq!(count(&rig, Job::Check), 4);
+        assert_eq!(count(&rig, Job::Check(0)), 4);
         assert!(rig.machine.log.len() <= 2, "{:?}", rig.machine.log);
     }
 }

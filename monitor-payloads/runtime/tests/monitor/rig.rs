@@ -6,34 +6,76 @@ use std::time::Duration;
 
 use bartizan_abi::call::Error;
 use bartizan_abi::identity::{self, Identity, Key};
-use bartizan_abi::image::Domain;
+use bartizan_abi::image::PAGE;
 use bartizan_abi::mailbox::{Buffer, Frame, Reference, ToAgent, ToMonitor};
-use bartizan_abi::monitor::Config;
+use bartizan_abi::monitor::{Config, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, PayloadHeader};
+use bartizan_abi::payload::{self, FleetKey};
 use bartizan_abi::policy::{MAX_FILE, MAX_LINE, Outcome};
-use bartizan_abi::wire::{Finding, Report, Request, Status};
+use bartizan_abi::wire::{Finding, Introduction, Report, Request, Status};
 use bartizan_link::{Channel, Responder, public_key};
 use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, Refusal};
+use ed25519_dalek::SigningKey;
+use zerocopy::IntoBytes;
 
 pub const PERIOD: Duration = Duration::from_millis(500);
 /// How long the payload takes over a job: several slices.
 pub const JOB: Duration = Duration::from_millis(35);
+pub const TIME_LIMIT: Duration = Duration::from_secs(30);
+pub const FLEET_KEY: FleetKey = [8; 32];
 const PROXY_SECRET: Key = [7; 32];
 const CONNECTION: u32 = 0x1234;
 
 pub fn config() -> Config {
-    let banks = Domain::empty().ram;
-    let mut config = Config::new(2, PERIOD.as_millis() as u64, banks, 0, 0).unwrap();
+    let mut config = Config::new(0, 0).unwrap();
+    config.introduction = Introduction::SOLE;
+    config.period_ms = PERIOD.as_millis() as u64;
+    config.time_limit_ms = TIME_LIMIT.as_millis() as u64;
+    config.signers[1] = signer().verifying_key().to_bytes();
+    config.signers[0] = SigningKey::from_bytes(&[6; 32]).verifying_key().to_bytes();
     let identity = Identity {
         device_secret: [9; 32],
         proxy_public: public_key(&PROXY_SECRET),
+        fleet_key: FLEET_KEY,
     };
     config.identity[..identity::LENGTH].copy_from_slice(&identity.encode());
     config.seed = std::array::from_fn(|index| index as u8);
     config
 }
 
-pub fn monitor(config: &mut Config) -> Result<Monitor, Refusal> {
-    Monitor::new(config, vec![0; MAX_FILE].leak().try_into().unwrap())
+pub fn signer() -> SigningKey {
+    SigningKey::from_bytes(&[5; 32])
+}
+
+/// A payload's memory: two pages, after `edit` to its header.
+pub fn image(edit: impl FnOnce(&mut PayloadHeader)) -> Vec<u8> {
+    let [code, data] = [1, 2].map(|pages| PAYLOAD.start + pages * PAGE);
+    let mut header = PayloadHeader {
+        magic: PAYLOAD_MAGIC,
+        version: PAYLOAD_VERSION,
+        code,
+        entry: code,
+        data,
+        end: data,
+        name: [b'p'; _],
+        reference_format: 1,
+    };
+    edit(&mut header);
+    let mut image = header.as_bytes().to_vec();
+    image.resize(2 * PAGE as usize, 0xC0);
+    image
+}
+
+pub fn sealed(version: u64) -> Vec<u8> {
+    bartizan_loader::seal(&image(|_| ()), version, &signer(), &FLEET_KEY).unwrap()
+}
+
+/// Starts a monitor whose boot image has version 5 of the payload.
+pub fn monitor(config: &mut Config, machine: &mut Fake) -> Result<Monitor, Refusal> {
+    let mut staging = sealed(5);
+    config.payload_length = staging.len() as u64;
+    staging.resize(payload::MAX_FILE, 0);
+    let policy = vec![0; MAX_FILE].leak().try_into().unwrap();
+    Monitor::new(config, policy, staging.leak().try_into().unwrap(), machine)
 }
 
 #[derive(Default)]
@@ -61,6 +103,11 @@ pub struct Fake {
     pub refusal: Option<Result<Outcome, Error>>,
     /// A line that the audit log never runs out of.
     pub audit: Option<String>,
+    /// The policy forbids new payloads.
+    pub denies_payloads: bool,
+    /// Each payload that has been installed.
+    pub installed: Vec<Vec<u8>>,
+    pub is_erased: bool,
 }
 
 impl Machine for Fake {
@@ -105,6 +152,19 @@ impl Machine for Fake {
         let text = self.audit.as_ref()?;
         line[..text.len()].copy_from_slice(text.as_bytes());
         Some(text.len())
+    }
+
+    fn may_load_payload(&mut self) -> bool {
+        !self.denies_payloads
+    }
+
+    fn install(&mut self, _: &PayloadHeader, image: &[u8]) {
+        self.installed.push(image.to_vec());
+        self.work = Duration::ZERO;
+    }
+
+    fn erase(&mut self) {
+        self.is_erased = true;
     }
 
     fn assign(&mut self, job: Job) {
@@ -153,9 +213,12 @@ impl Rig {
     }
 
     pub fn configured(mut config: Config) -> Self {
+        let mut machine = Fake::default();
+        let monitor = monitor(&mut config, &mut machine).unwrap();
+        machine.log.clear();
         let mut rig = Self {
-            machine: Fake::default(),
-            monitor: monitor(&mut config).unwrap(),
+            machine,
+            monitor,
             channel: None,
         };
         rig.reboot();
@@ -236,8 +299,12 @@ impl Rig {
     }
 
     pub fn challenge(&mut self, nonce: u8) {
+        self.ask(Request::Challenge([nonce; 32]));
+    }
+
+    pub fn ask(&mut self, request: Request<'_>) {
         let (mut message, mut out) = ([0; _], [0; _]);
-        let message = Request::Challenge([nonce; 32]).encode(&mut message);
+        let message = request.encode(&mut message);
         let frame = self.channel.as_mut().unwrap().seal(message, &mut out);
         self.post(ToMonitor::Frame(CONNECTION, frame));
     }

@@ -1,0 +1,125 @@
+//! Scheduled monitors, which own no core and visit others a slice at a time.
+//!
+//! Between visits a monitor is minded by the core that ran it last. That core's timer keeps its
+//! deadline, and its doorbell kicks that core, which then has the scaler find it the next one.
+
+use bartizan_abi::image::MAX_MONITORS;
+use bartizan_abi::machine::VIRTUAL_TIMER_INTID;
+use bartizan_domain_scaler::{NoVisit, Scaler, Wake};
+use heapless::Vec;
+
+use super::Board;
+use super::core_loop::Core;
+use super::domain::Domain;
+use super::runner::{Flow, Leave, Runner};
+use crate::access::Action;
+use crate::arch::cpu;
+use crate::drivers::{Controller, Rank};
+use crate::ids::CoreSet;
+use crate::vgic::Intid;
+
+const MONITOR_TIMER: Intid = Intid(VIRTUAL_TIMER_INTID as u8);
+
+/// One core's part in visits.
+#[derive(Default)]
+pub struct Visits {
+    /// The monitor that it is running has it to itself.
+    pub is_shielded: bool,
+    /// When the monitor that is leaving wants to run again.
+    wake_at: u64,
+    minded: Vec<Minded, MAX_MONITORS>,
+}
+
+struct Minded {
+    monitor: &'static Domain,
+    until: u64,
+}
+
+impl Visits {
+    /// When a minded monitor next wants a core.
+    pub fn next_due(&self) -> Option<u64> {
+        self.minded.iter().map(|minded| minded.until).min()
+    }
+
+    pub fn minds_any(&self) -> bool {
+        !self.minded.is_empty()
+    }
+}
+
+impl<B: Board> Core<B> {
+    /// Keeps all that another domain can set off from this core: its devices' interrupts, kicks and
+    /// the monitor's doorbell. They wait for the end of the slice.
+    pub fn shield(&mut self, monitor: &Domain) {
+        self.visits.is_shielded = true;
+        monitor.signals.hold();
+        B::GIC.set_rank(self.id, MONITOR_TIMER, Rank::Own);
+        B::GIC.admit(Rank::Own);
+    }
+
+    /// Ends a visit, and minds the monitor from now on.
+    pub fn see_off(&mut self, monitor: &'static Domain, scaler: &mut Scaler) {
+        if core::mem::take(&mut self.visits.is_shielded) {
+            B::GIC.set_rank(self.id, MONITOR_TIMER, Rank::Guest);
+            B::GIC.admit(Rank::Guest);
+            monitor.signals.release();
+        }
+        let until = core::mem::take(&mut self.visits.wake_at);
+        if until == 0 {
+            self.summon(monitor, scaler, cpu::ticks());
+        } else {
+            self.mind(monitor, until);
+            monitor.signals.listen(B::GIC, self.id, true);
+        }
+    }
+
+    pub fn mind(&mut self, monitor: &'static Domain, until: u64) {
+        // There is room for every monitor.
+        let _ = self.visits.minded.push(Minded { monitor, until });
+    }
+
+    /// Finds a core for each minded monitor whose time has come or whose doorbell has rung.
+    #[inline(never)]
+    pub fn rouse(&mut self, now: u64) {
+        let is_due = |m: &Minded| m.until <= now || m.monitor.signals.are_waiting();
+        while let Some(index) = self.visits.minded.iter().position(is_due) {
+            let Minded { monitor, .. } = self.visits.minded.swap_remove(index);
+            monitor.signals.listen(B::GIC, self.id, false);
+            monitor.signals.clear();
+            let mut scaler = self.kernel.scaler.lock();
+            if !self.summon(monitor, &mut scaler, now) {
+                break;
+            }
+        }
+    }
+
+    /// False if the monitor has to wait.
+    fn summon(&mut self, monitor: &'static Domain, scaler: &mut Scaler, now: u64) -> bool {
+        let kernel = self.kernel;
+        let may_borrow = |base| {
+            kernel
+                .check(B::GIC, monitor, Action::Borrow, base)
+                .is_some()
+        };
+        match scaler.summon(monitor.id, now, may_borrow) {
+            Ok(core) if core == self.id => self.evicted |= scaler.must_leave(core),
+            Ok(core) => kernel.wake(B::GIC, Wake(CoreSet::only(core))),
+            Err(NoVisit::Later) => {
+                self.mind(monitor, now + cpu::ticks_per_millisecond());
+                return false;
+            }
+            Err(NoVisit::Needless) => {}
+        }
+        true
+    }
+}
+
+impl<B: Board> Runner<'_, B> {
+    /// [`SLEEP`](bartizan_abi::call::SLEEP).
+    pub fn sleep(&mut self, until: u64) -> Flow {
+        if self.domain.signals.clear() {
+            return Ok(());
+        }
+        self.core.visits.wake_at = until;
+        Err(Leave::Evicted)
+    }
+}
