@@ -162,6 +162,13 @@ pub struct Finding {
     pub address: u64,
 }
 
+impl Finding {
+    /// One that `source` raised about `address`.
+    pub const fn new(source: Source, address: u64) -> Self {
+        Self { source, address }
+    }
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, address {:#x}", self.source, self.address)

@@ -48,8 +48,13 @@ struct Bench {
 
 impl Bench {
     fn watching(program: [u32; 2]) -> Result<Self> {
+        Self::with_keys(program, "")
+    }
+
+    /// The monitor has these further `keys`.
+    fn with_keys(program: [u32; 2], keys: &str) -> Result<Self> {
         let files = TempDir::new()?;
-        let mut text = monitor("watched")?;
+        let mut text = monitor("watched")? + keys;
         for (core, (name, program)) in [("watched", program), ("idle", IDLE)].iter().enumerate() {
             let path = files.path().join(name);
             std::fs::write(&path, program.map(u32::to_le_bytes).concat())?;
@@ -159,6 +164,66 @@ fn an_unknown_call_is_a_finding() -> Result<()> {
 }
 
 #[test]
+fn a_payload_that_ends_leaves_nothing_in_its_domain() -> Result<()> {
+    let bench = Bench::watching(IDLE)?;
+    let mut machine = bench.boot.clone().start()?;
+    let ram = machine.system().layout().domain("m").unwrap().ram[0].host;
+    let marks = |machine: &mut Machine, start: u64| -> Result<usize> {
+        let skipped = start - RAM;
+        let bytes =
+            machine.read_memory(ram.start + skipped, (WORKSPACE + PAGE - start) as usize)?;
+        let words = bytes.as_chunks().0.iter();
+        Ok(words
+            .filter(|&&word| word == order::MARK.to_le_bytes())
+            .count())
+    };
+    machine.expect("[m] ready")?;
+    give(&mut machine, order::BEHAVE, 0)?;
+    machine.expect("[m] reference taken")?;
+    assert!(marks(&mut machine, PAYLOAD.start)? >= 3);
+
+    give(&mut machine, order::SCRIBBLE, 0)?;
+    machine.expect("[m] finding: the monitor's payload failed")?;
+    assert_eq!(marks(&mut machine, RAM)?, 0);
+    let memory = machine.read_memory(
+        ram.start + PAYLOAD.start - RAM,
+        (SETTINGS - PAYLOAD.start) as usize,
+    )?;
+    assert!(
+        memory.iter().all(|&byte| byte == 0),
+        "neither the payload nor its decrypted file is left"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_payload_that_hangs_is_a_finding() -> Result<()> {
+    let bench = Bench::with_keys(IDLE, "time_limit = '200ms'\n")?;
+    let mut machine = bench.boot.clone().start()?;
+    machine
+        .wait_for("[m] finding: the monitor's payload hung")
+        .map(drop)
+}
+
+#[test]
+fn a_monitor_has_only_the_access_that_it_declares() -> Result<()> {
+    let [memory, registers] = ["memory", "registers"].map(|it| format!("access = ['{it}']\n"));
+    let line = Bench::with_keys(IDLE, &memory)?.last_words(order::SAMPLE, 0)?;
+    assert!(line.contains("a register that it may not read"), "{line}");
+
+    let bench = Bench::with_keys(IDLE, &registers)?;
+    let line = bench.last_words(order::SAMPLE, 0)?;
+    assert!(line.contains("payload panicked"), "{line}");
+    let line = bench.last_words(order::READ, WATCH_WINDOW + RAM)?;
+    assert_eq!(
+        fault(&line),
+        Some((DATA_ABORT, WATCH_WINDOW + RAM)),
+        "{line}"
+    );
+    Ok(())
+}
+
+#[test]
 fn the_watched_domains_fault_is_a_finding_even_while_the_payload_hangs() -> Result<()> {
     let bench = Bench::watching(STRAY)?;
     for gic in [2, 3] {
@@ -218,7 +283,7 @@ fn a_flooded_mailbox_does_not_hide_the_last_watched_byte() -> Result<()> {
     machine.wait_for_shell()?;
     // The port opens only once the relay has let go of it. No text is a well-formed datagram.
     machine.run(
-        "kill $(cat /run/bartizan-relay.pid); port=/dev/vport0p0; \
+        "kill $(cat /run/bartizan-relay.pid); port=/dev/bartizan/monitor.m; \
          until true >$port; do usleep 10000; done; \
          yes | dd of=$port bs=4096 count=100 && (yes | dd of=$port bs=9 &)",
     )?;

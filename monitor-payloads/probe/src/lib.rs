@@ -23,5 +23,13 @@ pub const STOP_TIMER: u64 = 6;
 pub const MASK_INTERRUPTS: u64 = 7;
 /// Call the runtime, with the address as the function.
 pub const CALL: u64 = 8;
+/// Ask for a core's registers.
+pub const SAMPLE: u64 = 10;
+/// Fill every register with [`MARK`], and fault.
+pub const SCRIBBLE: u64 = 11;
 /// Panic, as the payload also does when it gets away with any of the above.
 pub const PANIC: u64 = 9;
+
+/// What the payload leaves in its data, its stack, its thread register and the third word of its
+/// workspace. It panics if it starts with this in any but the last.
+pub const MARK: u64 = 0x5EC2_E75E_C2E7_5EC2;

@@ -3,12 +3,16 @@
 //! `hostile-relay ADDRESS:PORT DIRECTORY` listens for the real relay, and passes its frames to and
 //! from the proxy. It is honest until a file named for a trick appears in `DIRECTORY`, and it
 //! creates `TRICK.played` there whenever it cheats.
+//!
+//! A START looks like a challenge, and a STARTED or an END like a reply. So the tricks that name
+//! those go by counting, and need a proxy that sends only one challenge on a connection.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use bartizan_abi::mailbox::Frame;
 use bartizan_abi::wire::{self, Report, Status};
@@ -26,6 +30,14 @@ impl Tricks {
     fn play(&self, trick: &str) -> bool {
         let path = self.0.join(trick);
         path.exists() && File::create(path.with_extension("played")).is_ok()
+    }
+
+    /// Sends an extra copy of `frame` if its `message` is to be replayed. True if it is to be dropped.
+    fn mishandle(&self, message: &str, to: &TcpStream, frame: &[u8]) -> io::Result<bool> {
+        if self.play(&format!("replay-{message}")) {
+            write(to, frame)?;
+        }
+        Ok(self.play(&format!("drop-{message}")))
     }
 }
 
@@ -57,13 +69,25 @@ fn challenges(proxy: &TcpStream, device: &TcpStream, tricks: &Tricks) -> io::Res
     for _ in 0..PROXY_HANDSHAKE {
         write(device, &read(proxy)?)?;
     }
-    loop {
+    for index in 0.. {
         let mut frame = read(proxy)?;
+        if index > 0 {
+            if tricks.play("hold-start") {
+                println!("holding START");
+                while fs::remove_file(tricks.0.join("go")).is_err() {
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }
+            if tricks.mishandle("start", device, &frame)? {
+                continue;
+            }
+        }
         if tricks.play("alter-challenge") {
             frame[1] ^= 1;
         }
         write(device, &frame)?;
     }
+    Ok(())
 }
 
 fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result<()> {
@@ -73,8 +97,17 @@ fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result
     // Encryption hides what a frame says, but its length gives an alert away.
     let alert_length = Report::Alert(Status::default()).encode(&mut [0; _]).len() + TAG;
     let mut previous = Vec::new();
-    loop {
+    for index in 0.. {
         let mut frame = read(device)?;
+        if index > 0 && frame.len() != alert_length {
+            let message = ["end", "started"][index % 2];
+            if message == "end" && tricks.play("hold-start") {
+                println!("passing END");
+            }
+            if tricks.mishandle(message, proxy, &frame)? {
+                continue;
+            }
+        }
         if frame.len() == alert_length {
             if tricks.play("drop-alerts") {
                 continue;
@@ -92,6 +125,7 @@ fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result
         write(proxy, &frame)?;
         previous = frame;
     }
+    Ok(())
 }
 
 fn read(mut stream: &TcpStream) -> io::Result<Vec<u8>> {

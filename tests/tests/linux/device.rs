@@ -29,6 +29,8 @@ pub struct Setup {
     pub kernel: &'static str,
     /// The seconds of silence that shut the gate.
     pub timeout: u32,
+    /// Keys that take the place of the monitor's core.
+    pub schedule: Option<&'static str>,
 }
 
 /// For tests in which silence plays no part, however busy the host is.
@@ -37,6 +39,7 @@ pub const PATIENT: Setup = Setup {
     gic: 2,
     kernel: "6.1",
     timeout: 120,
+    schedule: None,
 };
 
 /// For tests that wait for silence to be noticed.
@@ -92,7 +95,9 @@ impl Setup {
         let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         server.set_nonblocking(true)?;
         let port = server.local_addr()?.port();
-        let boot = Boot::new(&(self.linux() + &Self::monitor()))
+        let dedicated = format!("core = {MONITOR_CORE}");
+        let monitor = Self::monitor().replace(&dedicated, self.schedule.unwrap_or(&dedicated));
+        let boot = Boot::new(&(self.linux() + &monitor))
             .board(self.board)
             .gic(self.gic)
             .proxy([format!("--timeout={}s", self.timeout)])

@@ -7,17 +7,17 @@ use std::fs;
 
 use bartizan::initramfs::File;
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Result, binary};
+use bartizan_tests::{Boot, Result, binary};
 
 use crate::device::{BRISK, Device, PATIENT, Setup};
 
 /// Boots a device that a fresh proxy has admitted through the hostile relay, honest so far.
-fn infiltrated(setup: Setup) -> Result<Device> {
+pub fn infiltrated(setup: Setup, change: impl FnOnce(Boot) -> Boot) -> Result<Device> {
     const ADDRESS: &str = "127.0.0.1:7000";
     let program = fs::read(binary("bartizan-hostile-relay", "hostile-relay")?)?;
     let program = File::program("/bin/hostile-relay", program);
-    let mut device =
-        setup.start(|boot| boot.initramfs(move |ramfs| ramfs.files.push(program.clone())))?;
+    let mut device = setup
+        .start(|boot| change(boot).initramfs(move |ramfs| ramfs.files.push(program.clone())))?;
     device.kill_relay()?;
     device.replace_proxy()?;
     device.run(&format!("hostile-relay {ADDRESS} /tmp &"))?;
@@ -28,7 +28,7 @@ fn infiltrated(setup: Setup) -> Result<Device> {
 
 #[test]
 fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
-    let mut device = infiltrated(PATIENT)?;
+    let mut device = infiltrated(PATIENT, |boot| boot)?;
     for (trick, cause) in [
         ("alter-reply", "a frame was altered, replayed or dropped"),
         ("replay-reply", "a frame was altered, replayed or dropped"),
@@ -50,7 +50,7 @@ fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
 
 #[test]
 fn a_relay_that_drops_only_the_bad_news_is_cut_off() -> Result<()> {
-    let mut device = infiltrated(BRISK)?;
+    let mut device = infiltrated(BRISK, |boot| boot)?;
     // Hanging up at each alert leaves no gap to notice, and no reply that would renew the gate.
     device.run("touch /tmp/redial-at-alerts")?;
     let address = device.unused_code()?;
