@@ -90,7 +90,8 @@ fn a_command_runs_admitted_and_its_output_and_status_come_back_exactly() -> Resu
 fn without_a_monitor_a_command_has_a_network_and_no_relay() -> Result<()> {
     let script = format!(
         "ping -c 1 -W 5 {GATEWAY} >/dev/null && echo reached
-         ls {RELAY_PID_PATH} 2>/dev/null; grep virtio_mmio /proc/modules; kill -KILL $$"
+         ls {RELAY_PID_PATH} 2>/dev/null; grep -h monitor /sys/class/virtio-ports/*/name
+         ps | grep 'agent rela[y]'; kill -KILL $$"
     );
     let (output, status) = exec(&PATIENT.linux(), script.as_bytes())?;
     assert_eq!(String::from_utf8(output)?, "reached\n");
