@@ -15,12 +15,16 @@ use anyhow::{Context, Result};
 use bartizan_abi::mailbox::{Buffer, Frame, ToAgent, ToMonitor};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::mailbox::{Mailbox, fresh_tag};
 use crate::say;
 
 /// A proxy that has said nothing for this long may have gone without closing the connection.
 const SILENCE: Duration = Duration::from_secs(10);
+/// After this many seconds of silence TCP probes the proxy, and again as often. One that has been
+/// restarted answers with a reset, long before [`SILENCE`] is over.
+const PROBE_SECONDS: u32 = 2;
 /// Short, because TCP's own retries soon come too far apart.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pause between connections doubles from the first of these to the second, for as long as
@@ -81,6 +85,9 @@ fn connect(proxy: SocketAddr, silence: Duration) -> io::Result<TcpStream> {
     let stream = TcpStream::connect_timeout(&proxy, CONNECT_TIMEOUT)?;
     stream.set_nodelay(true)?;
     stream.set_write_timeout(Some(silence))?;
+    setsockopt(&stream, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
+    setsockopt(&stream, sockopt::TcpKeepInterval, &PROBE_SECONDS)?;
+    setsockopt(&stream, sockopt::KeepAlive, &true)?;
     Ok(stream)
 }
 
