@@ -56,10 +56,10 @@ impl Target {
         }
     }
 
-    /// `cargo SUBCOMMAND` for this target in the `firmware` profile, with what it needs fetched.
+    /// `cargo SUBCOMMAND` for this target, with what it needs fetched.
     pub fn cargo(self, subcommand: &str) -> Result<Command> {
         let mut cargo = workspace::cargo(subcommand);
-        cargo.args(["--profile=firmware", "--target", self.triple()]);
+        cargo.args(["--target", self.triple()]);
         let mut flags = vec!["-Clinker=rust-lld".to_owned()];
         if self == Self::Crypto {
             // Without unaligned loads AES-GCM goes byte by byte, at twice the cost. The compiler

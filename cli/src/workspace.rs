@@ -79,6 +79,30 @@ pub fn package(name: &str) -> Result<Package> {
     }
 }
 
+/// The arguments that make Cargo select every package for `target`, with its bare-metal binaries.
+/// Selecting them together gives their dependencies one set of features, so each is compiled once.
+pub fn selection(target: Target) -> Result<Vec<String>> {
+    let mut arguments = Vec::new();
+    for package in packages()? {
+        if package.target == Some(target) {
+            arguments.push(format!("--package={}", package.name));
+            if package.has_bare_metal_feature {
+                arguments.push(format!("--features={}/{BARE_METAL}", package.name));
+            }
+        }
+    }
+    Ok(arguments)
+}
+
+/// Builds every binary that does not run on the host, and returns their paths.
+pub fn build_all() -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for target in Target::ALL {
+        paths.extend(executables(build_command(Some(target))?.arg("--bins"))?);
+    }
+    Ok(paths)
+}
+
 /// Builds one binary for the target that its package names, and returns its path. A process asks
 /// Cargo for each binary only once.
 pub fn build(package: &str, binary: &str) -> Result<PathBuf> {
@@ -110,15 +134,6 @@ impl Package {
         })
     }
 
-    /// The arguments that make Cargo select this package, with its bare-metal binaries.
-    pub fn selection(&self) -> Vec<String> {
-        let mut arguments = vec![format!("--package={}", self.name)];
-        if self.has_bare_metal_feature {
-            arguments.push(format!("--features={}/{BARE_METAL}", self.name));
-        }
-        arguments
-    }
-
     /// Builds `binary`, or all of the package's binaries, and returns their paths.
     pub fn build(&self, binary: Option<&str>) -> Result<Vec<PathBuf>> {
         let (name, binaries) = (&self.name, &self.binaries);
@@ -132,30 +147,37 @@ impl Package {
             binary.unwrap_or_default(),
             binaries.join(", ")
         );
-        let mut cargo = match self.target {
-            Some(target) => target.cargo("build")?,
-            None => cargo("build"),
-        };
-        match self.target {
-            Some(_) => cargo.args(self.selection()),
-            // This gives dependencies the features that they have under `cargo xtask` and
-            // `cargo test`, so they are not compiled a second time.
-            None => cargo.arg("--workspace"),
-        };
+        let mut cargo = build_command(self.target)?;
         for binary in wanted {
             cargo.args(["--bin", binary]);
         }
-        cargo.arg("--message-format=json-render-diagnostics");
-        let messages = command::output(cargo.stderr(Stdio::inherit()))
-            .with_context(|| format!("cannot build {name}"))?;
-        Ok(messages
-            .lines()
-            .filter_map(|line| {
-                let message: Value = serde_json::from_str(line).ok()?;
-                message["executable"].as_str().map(PathBuf::from)
-            })
-            .collect())
+        executables(&mut cargo).with_context(|| format!("cannot build {name}"))
     }
+}
+
+/// `cargo build` for `target` or the host, ready to be told which binaries.
+fn build_command(target: Option<Target>) -> Result<Command> {
+    let Some(target) = target else {
+        // This gives dependencies the features that they have under `cargo xtask` and
+        // `cargo test`, so they are not compiled a second time.
+        let mut cargo = cargo("build");
+        cargo.arg("--workspace");
+        return Ok(cargo);
+    };
+    let mut cargo = target.cargo("build")?;
+    cargo.arg("--profile=firmware").args(selection(target)?);
+    Ok(cargo)
+}
+
+/// Runs a build, and returns the paths of its binaries.
+fn executables(cargo: &mut Command) -> Result<Vec<PathBuf>> {
+    cargo.arg("--message-format=json-render-diagnostics");
+    let messages = command::output(cargo.stderr(Stdio::inherit()))?;
+    let executable = |line| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().map(PathBuf::from)
+    };
+    Ok(messages.lines().filter_map(executable).collect())
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

@@ -5,8 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use bartizan::toolchain::Target;
-use bartizan::workspace::{self, Package};
-use bartizan::{command, host, progress};
+use bartizan::{command, host, progress, workspace};
 
 /// Runs every check, even after one has failed, so that one run shows all that is wrong.
 pub fn run() -> Result<()> {
@@ -16,15 +15,11 @@ pub fn run() -> Result<()> {
     host.args(["--workspace", "--all-targets"]);
 
     let mut clippy = vec![("the host", host)];
-    let packages = workspace::packages()?;
     for target in Target::ALL {
-        let members = (packages.iter()).filter(|package| package.target == Some(target));
-        let selection: Vec<_> = members.flat_map(Package::selection).collect();
-        if !selection.is_empty() {
-            let mut cargo = target.cargo("clippy")?;
-            cargo.args(selection);
-            clippy.push((target.triple(), cargo));
-        }
+        // In the host's profile, so that macros and build scripts are not compiled again.
+        let mut cargo = target.cargo("clippy")?;
+        cargo.args(workspace::selection(target)?);
+        clippy.push((target.triple(), cargo));
     }
     for (_, cargo) in &mut clippy {
         cargo.args(["--keep-going", "--", "--deny=warnings"]);

@@ -55,8 +55,8 @@ enum Task {
     },
     /// Build a package for the target that it runs on, and print its binaries' paths
     Build {
-        /// A package of this workspace
-        package: String,
+        /// A package of this workspace [default: all that do not run on the host]
+        package: Option<String>,
         /// One of its binaries [default: all]
         binary: Option<String>,
     },
@@ -105,7 +105,11 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Lint => lint::run()?,
         Task::Firmware { folder } => firmware::gather(&folder)?,
         Task::Build { package, binary } => {
-            for path in workspace::package(&package)?.build(binary.as_deref())? {
+            let paths = match package {
+                Some(package) => workspace::package(&package)?.build(binary.as_deref())?,
+                None => workspace::build_all()?,
+            };
+            for path in paths {
                 println!("{}", path.display());
             }
         }
