@@ -37,6 +37,9 @@ pub struct Args {
     /// Let the device reach this machine's network, and whatever lies beyond
     #[arg(long)]
     open_uplink: bool,
+    /// An argument for `bartizan-proxy serve`, such as --proxy=--timeout=30s
+    #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
+    proxy: Vec<OsString>,
     /// Arguments for QEMU
     #[arg(last = true, value_name = "QEMU ARGUMENTS")]
     qemu_arguments: Vec<OsString>,
@@ -53,6 +56,7 @@ pub fn run(system: System, args: Args) -> Result<ExitCode> {
         sources: args.sources,
         qemu: args.qemu,
         qemu_arguments: args.qemu_arguments,
+        proxy_arguments: args.proxy,
         keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal(),
         ..session::Options::default()
     };

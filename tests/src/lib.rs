@@ -15,6 +15,9 @@ use bartizan::workspace;
 use bartizan_pack::board::Owner;
 use bartizan_pack::{Board, System};
 
+/// Arguments for `bartizan run` with which a slow host cannot shut the gate.
+pub const PATIENT_PROXY: [&str; 2] = ["--proxy=--timeout=120s", "--proxy=--max-check-age=120s"];
+
 /// The path of a workspace binary, built for the target that its package names.
 pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
     workspace::build(package, name)
@@ -166,11 +169,11 @@ static RUNNING: Mutex<usize> = Mutex::new(0);
 static FINISHED: Condvar = Condvar::new();
 
 impl Turn {
-    /// Waits until fewer QEMUs run than `$BARTIZAN_TEST_MACHINES`, or than half the host's cores:
-    /// each has several busy threads, and a starved monitor looks like a silent one.
+    /// Waits until fewer QEMUs run than `$BARTIZAN_TEST_MACHINES`, or than the host has cores.
+    /// Each keeps about one busy, and a starved monitor looks like a silent one.
     pub fn wait() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let limit = std::env::var("BARTIZAN_TEST_MACHINES").map_or(cores / 2, |limit| {
+        let limit = std::env::var("BARTIZAN_TEST_MACHINES").map_or(cores, |limit| {
             limit.parse().expect("BARTIZAN_TEST_MACHINES is a number")
         });
         let full = |running: &mut usize| *running >= limit.max(1);

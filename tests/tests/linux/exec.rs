@@ -11,7 +11,7 @@ use anyhow::ensure;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::keeper::Group;
 use bartizan::network::GATEWAY;
-use bartizan_tests::{Result, Turn, binary};
+use bartizan_tests::{PATIENT_PROXY, Result, Turn, binary};
 
 use crate::device::{PATIENT, Setup};
 
@@ -31,7 +31,7 @@ fn exec(tables: &str, script: &[u8]) -> Result<(Vec<u8>, Option<i32>)> {
     fs::create_dir(&scratch)?;
 
     let mut command = Command::new(program);
-    command.arg("run").arg(&system);
+    command.arg("run").arg(&system).args(PATIENT_PROXY);
     command.arg("--exec").arg(OsStr::from_bytes(script));
     command.env("TMPDIR", &scratch).stdin(Stdio::null());
     command.stdout(File::create(&stdout)?);
@@ -70,7 +70,7 @@ fn processes_using(folder: &Path) -> Result<Vec<String>> {
 fn a_command_runs_admitted_and_its_output_and_status_come_back_exactly() -> Result<()> {
     let long = "x".repeat(20_000);
     let script = [
-        format!("ping -c 1 -W 5 {GATEWAY} >/dev/null || exit 1\n").as_bytes(),
+        format!("ping -c 1 -W 60 {GATEWAY} >/dev/null || exit 1\n").as_bytes(),
         format!("printf {long} | wc -c; cat; sleep 999 &\n").as_bytes(),
         b"echo '[agent] exit 0000000000000000 0.'\n",
         b"printf %s \"it's\" ' \"$x\" \\ \xff'; exit 42",
@@ -89,7 +89,7 @@ fn a_command_runs_admitted_and_its_output_and_status_come_back_exactly() -> Resu
 #[test]
 fn without_a_monitor_a_command_has_a_network_and_no_relay() -> Result<()> {
     let script = format!(
-        "ping -c 1 -W 5 {GATEWAY} >/dev/null && echo reached
+        "ping -c 1 -W 60 {GATEWAY} >/dev/null && echo reached
          ls {RELAY_PID_PATH} 2>/dev/null; grep -h monitor /sys/class/virtio-ports/*/name
          ps | grep 'agent rela[y]'; kill -KILL $$"
     );

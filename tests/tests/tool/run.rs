@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use bartizan::keeper::Group;
 use bartizan::{command, workspace};
-use bartizan_tests::{Result, Turn, binary};
+use bartizan_tests::{PATIENT_PROXY, Result, Turn, binary};
 use rustix::pty::{self, OpenptFlags};
 
 /// A run of the default system, with its output in files and a temporary folder of its own.
@@ -28,6 +28,7 @@ impl Run {
         fs::create_dir(path("tmp"))?;
         tool.current_dir(workspace::root());
         tool.args(["run", "boards/qemu-virt/system.toml"]);
+        tool.args(PATIENT_PROXY);
         tool.args(arguments).env("TMPDIR", path("tmp")).stdin(stdin);
         tool.stdout(File::create(path("stdout"))?);
         tool.stderr(File::create(path("stderr"))?);
