@@ -54,7 +54,22 @@ pub struct Yield;
 impl spin::RelaxStrategy for Yield {
     fn relax() {
         #[cfg(target_os = "none")]
-        crate::arch::cpu::relax();
+        {
+            use core::sync::atomic::AtomicU32;
+
+            use crate::arch::cpu;
+
+            /// After this many turns, the holder is probably a thread that is not running.
+            const LONG_WAIT: u32 = 256;
+            static TURNS: AtomicU32 = AtomicU32::new(1);
+
+            cpu::relax();
+            if EMULATED.load(Ordering::Relaxed)
+                && (TURNS.fetch_add(1, Ordering::Relaxed)).is_multiple_of(LONG_WAIT)
+            {
+                cpu::let_others_run();
+            }
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! `cargo xtask soak`: runs that are too long for the tests. Each fails at its first fault.
 
 mod scaling;
+mod stressed;
 
 use std::time::Instant;
 
@@ -21,6 +22,8 @@ pub struct Args {
 enum Soak {
     /// Linux lends a core and takes it back, 1,000 times
     Scaling,
+    /// Linux works while the hypervisor keeps moving its cores and pages
+    Stressed,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -28,6 +31,7 @@ pub fn run(args: &Args) -> Result<()> {
     for soak in chosen {
         let (usual, run): (_, fn(u32) -> Result<()>) = match soak {
             Soak::Scaling => (scaling::ROUNDS, scaling::run),
+            Soak::Stressed => (stressed::ROUNDS, stressed::run),
         };
         let name = format!("{soak:?}").to_lowercase();
         let (rounds, started) = (args.rounds.unwrap_or(usual), Instant::now());

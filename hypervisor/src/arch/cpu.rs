@@ -240,6 +240,13 @@ pub fn relax() {
     unsafe { asm!("yield", options(nomem, nostack)) };
 }
 
+/// Has an emulator put this core's thread to sleep until every other running core has had a turn,
+/// as it must for any broadcast TLB maintenance.
+pub fn let_others_run() {
+    // SAFETY: dropping a TLB entry changes no translation.
+    unsafe { asm!("tlbi vale2is, xzr", "dsb ish", options(nostack)) };
+}
+
 /// Asks the firmware to start a core at the hypervisor's entry point. True if it did.
 pub fn firmware_start_core(core: CoreId) -> bool {
     let entry = super::boot::entry_point();
