@@ -1,5 +1,6 @@
 //! The proxy's key file: the other half of one device's identity.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -32,11 +33,14 @@ pub enum Error {
     /// The file's mode lets anyone in.
     #[error("it holds a secret but is open to every user; run `chmod 600` on it")]
     Exposed,
-    /// The two files from `bartizan keys` were mixed up.
+    /// A device's two files were mixed up.
     #[error("this is a device's identity; the proxy takes the proxy.key that was made with it")]
     Identity,
+    /// `bartizan key` has withdrawn it.
+    #[error("its device's identity has been revoked or replaced; see `bartizan key list`")]
+    Revoked,
     /// It is too long or not text.
-    #[error("a key file is UTF-8 text of less than 64 KiB, as `bartizan keys` writes it")]
+    #[error("a key file is UTF-8 text of less than 64 KiB, as `bartizan key provision` writes it")]
     Foreign,
     /// The TOML is wrong at that line.
     #[error("line {0}: {1}")]
@@ -97,6 +101,9 @@ impl Keys {
             Error::Syntax(line, error.message().to_owned())
         })?;
 
+        if table.contains_key("revoked") {
+            return Err(Error::Revoked);
+        }
         let mut take = |name| table.remove(name).ok_or(Error::Missing(name));
         if take("version")?.as_integer() != Some(VERSION.into()) {
             return Err(Error::Version);
@@ -111,6 +118,14 @@ impl Keys {
             device_public: key("device_public")?,
         };
         table.is_empty().then_some(keys).ok_or(Error::Unknown)
+    }
+
+    /// What becomes of a key `file` that is revoked at `date`. It keeps all that it held.
+    pub fn revoke(file: &[u8], date: impl Display) -> Vec<u8> {
+        match Self::decode(file) {
+            Err(Error::Revoked) => file.to_vec(),
+            _ => [file, format!("\nrevoked = \"{date}\"\n").as_bytes()].concat(),
+        }
     }
 
     /// The key file's contents.
@@ -160,6 +175,7 @@ mod tests {
             (file.replace("device_", ""), "`device_public` is missing"),
             (format!("{file}port = 1"), "a key other than"),
             (format!("{file}{}", " ".repeat(70_000)), "64 KiB"),
+            (format!("{file}revoked = false"), "revoked or replaced"),
             ("BARTIZID".into(), "a device's identity"),
         ] {
             let error = Keys::decode(damaged.as_bytes()).err().unwrap().to_string();

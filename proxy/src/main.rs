@@ -27,7 +27,7 @@ enum Command {
 
 #[derive(Args)]
 struct Serve {
-    /// The proxy.key from `bartizan keys`
+    /// The proxy.key from `bartizan key provision`
     #[arg(long, value_name = "FILE")]
     keys: PathBuf,
     /// The Unix socket of the device's netdev
