@@ -10,13 +10,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::identity::Identity;
+use bartizan_abi::image::MAX_IDENTITY;
+use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
 use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use bartizan_pack::{Board, Image, System};
 use tempfile::NamedTempFile;
 
 use crate::debian::{self, Suite};
+use crate::keys::{self, devices};
 use crate::parts::{Sources, read};
-use crate::{keys, progress};
+use crate::{output, progress};
 
 /// The files that a board boots from, by name.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -26,8 +29,8 @@ const CONFIG: &str = "config.txt";
 /// How to write a card.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The device's identity, from `bartizan keys` [default: keys/device.id in the output folder,
-    /// made if it is missing]
+    /// The device's identity, from `bartizan key provision` [default: keys/device.id in the output
+    /// folder, made if it is missing]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
     #[command(flatten)]
@@ -53,11 +56,16 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
         monitored || args.identity.is_none(),
         "this system has no monitor, and so no use for an identity"
     );
+    let usual = keys::Files::in_dir(&output.join("keys"));
+    let is_kept = monitored && usual.identity.exists();
+    let mut identity = (args.identity.clone()).or(is_kept.then_some(usual.identity));
+    if let Some(path) = &identity {
+        check_identity(system, path).with_context(|| format!("cannot use {}", path.display()))?;
+    }
     let image = args.sources.pack(system)?;
-    let identity = match &args.identity {
-        None if monitored => Some(usual_identity(&output.join("keys"))?),
-        given => given.clone(),
-    };
+    if monitored && identity.is_none() {
+        identity = Some(make_identity(system, &output.join("keys"))?);
+    }
     let files = files(system, &image, identity.as_deref(), &args.sources)?;
     let card = disk::write(&files)?;
 
@@ -69,20 +77,29 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
     replace(output, "card.img", &card)?;
     progress("Wrote", folder.display());
     progress("Wrote", output.join("card.img").display());
+    keys::note_development(system);
     Ok(())
 }
 
-/// The identity in `folder`. It lasts from one card to the next, so that the proxy's key does too.
-fn usual_identity(folder: &Path) -> Result<PathBuf> {
-    let mut keys = keys::Files::in_dir(folder);
-    if !keys.identity.exists() {
-        keys = keys::generate(folder)?;
-        let proxy = keys.proxy.display();
-        progress(
-            "Made",
-            format_args!("keys for one device; keep {proxy} for its proxy"),
-        );
-    }
+/// Refuses an identity with which the monitor would not start, or that its proxy would not admit.
+fn check_identity(system: &System, path: &Path) -> Result<()> {
+    let identity = Identity::decode(&output::start_of(path, MAX_IDENTITY)?)?;
+    system.trust().admit(&identity)?;
+    (system.trust().ring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))
+}
+
+/// Puts an identity in `folder`. It lasts from one card to the next, so that the proxy's key does too.
+fn make_identity(system: &System, folder: &Path) -> Result<PathBuf> {
+    let keys = match system.trust().ring() {
+        None => keys::generate(folder, DEVELOPMENT_FLEET_KEY)?,
+        Some(ring) => devices::provision_into(ring, folder)
+            .context("cannot provision a device; pass one with --identity")?,
+    };
+    let proxy = keys.proxy.display();
+    progress(
+        "Made",
+        format_args!("keys for one device; keep {proxy} for its proxy"),
+    );
     Ok(keys.identity)
 }
 

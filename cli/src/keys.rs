@@ -1,129 +1,170 @@
-//! `bartizan keys`: a fresh identity for one device, and the matching key file for its proxy.
+//! `bartizan key`: a fleet's key ring and its devices.
 
-use std::fs::{self, DirBuilder};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+pub mod devices;
+mod list;
+mod pair;
+pub(crate) mod store;
+
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-use bartizan_proxy::keys::Keys;
-use tempfile::NamedTempFile;
+use anyhow::Result;
+use bartizan_pack::System;
+use bartizan_pack::ring::{CURRENT, Ring};
 
-/// Make a device's identity and its proxy's key file
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// The folder for device.id and proxy.key; it is created if need be
-    #[arg(value_name = "DIR")]
-    pub directory: PathBuf,
-}
+use crate::{progress, signing};
+use devices::Names;
+pub use pair::{Files, generate};
+use store::Store;
 
-/// The two files that belong to one device.
-#[derive(Clone, Debug)]
-pub struct Files {
-    /// The device's identity, which the boot loader passes as the initial RAM disk.
-    pub identity: PathBuf,
-    /// The proxy's key file.
-    pub proxy: PathBuf,
-}
-
-impl Files {
-    /// The files' names in `directory`.
-    pub fn in_dir(directory: &Path) -> Self {
-        Self {
-            identity: directory.join("device.id"),
-            proxy: directory.join("proxy.key"),
-        }
-    }
+/// What to do with keys.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a key ring: a private folder with a fleet key and a signing key
+    New {
+        /// The ring's folder, which must be missing or empty
+        ring: PathBuf,
+    },
+    /// List a ring's keys and devices, without any secret
+    List {
+        /// The ring's folder
+        ring: PathBuf,
+        /// Print a JSON list in place of the table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Retire the signing key for a new one, or give devices new identities
+    Rotate {
+        /// The ring's folder
+        ring: PathBuf,
+        /// Replace these devices' identities, and leave the signing key alone
+        #[arg(long, value_name = "NAME", num_args = 1..)]
+        device: Vec<String>,
+    },
+    /// Stop trusting a signing key, or devices
+    #[command(group = clap::ArgGroup::new("what").required(true))]
+    Revoke {
+        /// The ring's folder
+        ring: PathBuf,
+        /// The signing key. A new one replaces it if it is the current one
+        #[arg(long, value_name = "ID", group = "what")]
+        key: Option<String>,
+        /// The devices
+        #[arg(long, value_name = "NAME", num_args = 1.., group = "what")]
+        device: Vec<String>,
+    },
+    /// Write each new device's identity and its proxy's entry, and print its folder
+    Provision {
+        /// The ring's folder or, with --development, any other folder
+        ring: PathBuf,
+        /// The devices' names
+        #[arg(value_name = "NAME", required_unless_present = "count")]
+        names: Vec<String>,
+        /// Make this many numbered devices, in place of named ones
+        #[arg(long, value_name = "NUMBER", conflicts_with = "names")]
+        #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+        count: Option<u32>,
+        /// What comes before each number
+        #[arg(long, value_name = "TEXT", default_value = devices::PREFIX, conflicts_with = "names")]
+        prefix: String,
+        /// Make development identities, which need no ring and which a release refuses
+        #[arg(long)]
+        development: bool,
+    },
 }
 
 /// Runs the command.
-pub fn run(args: &Args) -> Result<()> {
-    let files = generate(&args.directory)?;
-    println!("{}: for the device", files.identity.display());
-    println!("{}: for its proxy", files.proxy.display());
-    Ok(())
-}
-
-/// Writes both files with fresh keys, for their owner's eyes only. On failure it writes neither,
-/// and it never replaces a file.
-pub fn generate(directory: &Path) -> Result<Files> {
-    let (keys, identity) =
-        Keys::generate(bartizan_abi::payload::DEVELOPMENT_FLEET_KEY).context("cannot make keys")?;
-    let created = DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(directory);
-    created.with_context(|| format!("cannot create the folder {}", directory.display()))?;
-
-    let files = Files::in_dir(directory);
-    create(directory, &files.identity, &identity.encode())?;
-    create(directory, &files.proxy, keys.encode().as_bytes()).inspect_err(|_| {
-        let _ = fs::remove_file(&files.identity);
-    })?;
-    Ok(files)
-}
-
-/// Makes `path` appear whole or not at all. A temporary file has mode 0600 from the start.
-pub(crate) fn create(directory: &Path, path: &Path, contents: &[u8]) -> Result<()> {
-    let write = || {
-        let mut file = NamedTempFile::new_in(directory)?;
-        file.write_all(contents)?;
-        file.as_file().sync_all()?;
-        file.persist_noclobber(path).map_err(|failed| failed.error)
-    };
-    let path = path.display();
-    write().map(drop).map_err(|error| match error.kind() {
-        ErrorKind::AlreadyExists => {
-            anyhow!("{path} exists, and keys are never replaced; choose another name")
+pub fn run(command: Command) -> Result<()> {
+    const RESTART: &str = "restart each one's proxy with the proxy.key in its folder";
+    match command {
+        Command::New { ring } => {
+            let ring = signing::create(&ring)?;
+            let folder = ring.folder.display();
+            progress(
+                "Made",
+                format_args!("the key ring {folder}; keep a private backup of it"),
+            );
+            print_current(&ring)
         }
-        _ => anyhow!("cannot write {path}: {error}"),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::{PermissionsExt, symlink};
-
-    use bartizan_abi::identity::Identity;
-
-    use super::*;
-
-    #[test]
-    fn each_device_gets_its_own_keys_in_private_files() -> Result<()> {
-        let root = tempfile::tempdir()?;
-        let mut secrets = std::collections::HashSet::new();
-        for name in ["fleet/a", "fleet/b"] {
-            let files = generate(&root.path().join(name))?;
-            secrets.insert(Identity::decode(&fs::read(&files.identity)?)?.device_secret);
-            secrets.insert(Keys::load(&files.proxy)?.proxy_secret);
-            for file in [files.identity, files.proxy] {
-                assert_eq!(fs::metadata(file)?.permissions().mode() & 0o777, 0o600);
-            }
+        Command::List { ring, json } => list::run(&ring, json),
+        Command::Rotate { ring, device } if device.is_empty() => {
+            let (old, ring) = signing::rotate(&ring)?;
+            progress(
+                "Retired",
+                format_args!("{old}; sign with --key {old} for images packed before now"),
+            );
+            print_current(&ring)
         }
-        assert_eq!(secrets.len(), 4);
-        Ok(())
+        Command::Rotate { ring, device } => {
+            let advice = format!("give each its new device.id, and {RESTART}");
+            report("Rotated", &devices::rotate(&ring, &device)?, &advice)
+        }
+        Command::Revoke {
+            ring,
+            key: Some(id),
+            ..
+        } => {
+            let (old, ring) = signing::revoke(&ring, &id)?;
+            progress(
+                "Revoked",
+                format_args!("{old}; a device trusts it until it has a new image"),
+            );
+            print_current(&ring)
+        }
+        Command::Revoke { ring, device, .. } => {
+            let advice = "stop each one's proxy, and copy its proxy.key over any other copy";
+            report("Revoked", &devices::revoke(&ring, &device)?, advice)
+        }
+        Command::Provision {
+            ring,
+            names,
+            count,
+            prefix,
+            development,
+        } => {
+            let names = count.map_or(Names::Given(names), |count| Names::Numbered(prefix, count));
+            let homes = match development {
+                true => devices::provision_development(&ring, names)?,
+                false => devices::provision(&ring, names)?,
+            };
+            report(
+                "Provisioned",
+                &homes,
+                "device.id is for the device, and proxy.key for its proxy",
+            )
+        }
     }
+}
 
-    #[test]
-    fn an_existing_file_is_kept_and_gets_no_mismatched_partner() -> Result<()> {
-        for name in ["device.id", "proxy.key"] {
-            let folder = tempfile::tempdir()?;
-            fs::write(folder.path().join(name), "precious")?;
-            let error = generate(folder.path()).unwrap_err().to_string();
-            assert!(error.contains(&format!("{name} exists")), "{error}");
-            assert_eq!(fs::read(folder.path().join(name))?, b"precious");
-            assert_eq!(fs::read_dir(&folder)?.count(), 1);
-        }
-        Ok(())
+fn print_current(ring: &Ring) -> Result<()> {
+    let id = ring.signer(CURRENT)?.public;
+    Ok(writeln!(io::stdout(), "the current signing key is {id}")?)
+}
+
+fn report(verb: &str, homes: &[PathBuf], advice: &str) -> Result<()> {
+    let (count, plural) = (homes.len(), if homes.len() == 1 { "" } else { "s" });
+    progress(verb, format_args!("{count} device{plural}; {advice}"));
+    let mut out = BufWriter::new(io::stdout().lock());
+    for home in homes {
+        writeln!(out, "{}", home.display())?;
     }
+    Ok(out.flush()?)
+}
 
-    #[test]
-    fn a_dangling_link_does_not_lead_a_secret_elsewhere() -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let elsewhere = folder.path().join("elsewhere");
-        symlink(&elsewhere, folder.path().join("device.id"))?;
-        assert!(generate(folder.path()).is_err());
-        assert!(!elsewhere.exists());
-        Ok(())
+/// Opens a ring, which no other command can change while the store lasts.
+pub(crate) fn lock(folder: &Path) -> Result<(Store, Ring)> {
+    // Locking may finish the making of the ring, so it comes first.
+    let store = Store::lock(folder);
+    let ring = Ring::open(folder)?;
+    Ok((store?, ring))
+}
+
+/// Tells the user if the image of `system` trusts the development key.
+pub fn note_development(system: &System) {
+    if system.monitors().next().is_some() && !system.trust().is_release() {
+        progress(
+            "Note",
+            "this is a development image: it trusts a key that everyone has",
+        );
     }
 }

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use bartizan::parts::Sources;
-use bartizan::{card, keys, policy, progress, run, signing};
+use bartizan::{card, keys, output, payload, policy, progress, run};
 use bartizan_pack::System;
 use clap::Parser;
 
@@ -46,11 +46,12 @@ enum Command {
         #[command(flatten)]
         args: run::Args,
     },
-    /// Make the keys of one device
-    Keys(keys::Args),
-    /// Make the keys that sign policies
+    /// Make, list, rotate and revoke keys, and provision devices
     #[command(subcommand)]
-    Key(signing::Command),
+    Key(keys::Command),
+    /// Sign, verify and inspect the payloads of monitors
+    #[command(subcommand)]
+    Payload(payload::Command),
     /// Show, query, compile and sign access-control policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -77,10 +78,12 @@ fn perform(command: Command) -> Result<ExitCode> {
                 output.canonicalize().ok() != Some(system.canonicalize()?),
                 "the image would overwrite the system file; choose another path with --output"
             );
+            output::spare_keys(&output)?;
             let image = sources.pack(&loaded)?;
             image.write(&output)?;
             let (path, size) = (output.display(), image.bytes().len());
             progress("Packed", format_args!("{path} ({size} bytes)"));
+            keys::note_development(&loaded);
         }
         Command::Image {
             system,
@@ -91,8 +94,8 @@ fn perform(command: Command) -> Result<ExitCode> {
             card::run(&System::load(&system)?, &output, &args)?;
         }
         Command::Run { system, args } => return run::run(System::load(&system)?, args),
-        Command::Keys(args) => keys::run(&args)?,
-        Command::Key(command) => signing::run(command)?,
+        Command::Key(command) => keys::run(command)?,
+        Command::Payload(command) => payload::run(command)?,
         Command::Policy(command) => return policy::run(command),
     }
     Ok(ExitCode::SUCCESS)

@@ -69,6 +69,11 @@ impl Sources {
         Ok(path)
     }
 
+    /// The ELF file of a built-in payload.
+    pub fn payload(&self, name: &str) -> Result<Vec<u8>> {
+        read(&self.program(&format!("bartizan-{name}"), name)?)
+    }
+
     /// The Image that stands for `debian:SERIES`, and its modules if it has any.
     fn linux(&self, series: &str) -> Result<(PathBuf, Option<PathBuf>)> {
         let kernel = match &self.kernel {
@@ -101,7 +106,7 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 
     fn payload(&mut self, name: &str) -> Result<Vec<u8>> {
-        read(&self.sources.program(&format!("bartizan-{name}"), name)?)
+        self.sources.payload(name)
     }
 
     fn debian_kernel(&mut self, series: &str) -> Result<Vec<u8>> {

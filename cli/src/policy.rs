@@ -1,7 +1,6 @@
 //! `bartizan policy`: shows, queries, compiles and signs access-control policies.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -9,10 +8,12 @@ use anyhow::{Context, Result, ensure};
 use bartizan_abi::policy::MAX_TABLE;
 use bartizan_abi::signed::{self, purpose};
 use bartizan_havc::{Table, table};
+use bartizan_pack::ring::{CURRENT, Ring};
+use bartizan_pack::stored::Public;
 use bartizan_pack::{Policy, SecretKey, System};
 use zerocopy::IntoBytes;
 
-use crate::progress;
+use crate::output::{start_of, write};
 
 /// The exit status of a query whose action is refused.
 const DENIED: u8 = 3;
@@ -53,9 +54,12 @@ pub enum Command {
     Sign {
         /// The policy, or its compiled table
         policy: PathBuf,
-        /// The secret key, from `bartizan key new`
-        #[arg(long, value_name = "FILE")]
-        key: PathBuf,
+        /// The key ring [default: that of --system]
+        #[arg(long, value_name = "DIR", required_unless_present = "system")]
+        ring: Option<PathBuf>,
+        /// The key to sign with [default: the one that --system takes, or else the current one]
+        #[arg(long, value_name = "ID")]
+        key: Option<String>,
         /// A number above the version of every earlier policy
         #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(u64).range(1..))]
         version: u64,
@@ -104,21 +108,16 @@ pub fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Sign {
             policy,
+            ring,
             key,
             version,
             system,
             output,
         } => {
-            let (key, system) = (
-                SecretKey::load(&key)?,
-                system.map(System::load).transpose()?,
-            );
+            let system = system.map(System::load).transpose()?;
+            let key = signing_key(ring.as_deref(), key, system.as_ref())?;
             if let Some(system) = &system {
-                let (expected, first) = (system.policy_key(), system.policy_version());
-                ensure!(
-                    expected == Some(key.public()),
-                    "that key is not the `key` in the system's [policy]"
-                );
+                let first = system.policy_version();
                 ensure!(
                     version > first,
                     "the system boots with version {first}, so use a higher one"
@@ -182,11 +181,29 @@ fn compile(path: &Path, system: Option<&System>) -> Result<Vec<u8>> {
     Ok(policy.bytes().to_vec())
 }
 
-/// Up to `limit` bytes from the start of a regular file.
-fn start_of(path: &Path, limit: usize) -> Option<Vec<u8>> {
-    let (file, mut bytes) = (path.is_file().then(|| File::open(path))?.ok()?, Vec::new());
-    file.take(limit as u64).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
+/// The key that is asked for, or else the one that `system` takes, or else the ring's current one.
+fn signing_key(
+    ring: Option<&Path>,
+    id: Option<String>,
+    system: Option<&System>,
+) -> Result<SecretKey> {
+    let expected = system.map(|system| {
+        system
+            .policy_key()
+            .context("the system's [policy] has no `key`")
+    });
+    let expected = expected.transpose()?;
+    let ring = match ring {
+        Some(folder) => &Ring::open(folder)?,
+        None => (system.and_then(|system| system.trust().ring())).context("pass --ring")?,
+    };
+    let id = id.or(expected.map(|key| Public(key).to_string()));
+    let key = ring.secret_key(id.as_deref().unwrap_or(CURRENT))?;
+    ensure!(
+        expected.is_none_or(|expected| expected == key.public()),
+        "that key is not the `key` in the system's [policy]"
+    );
+    Ok(key)
 }
 
 /// The file's bytes, if it is a compiled table.
@@ -207,16 +224,4 @@ fn compiled(path: &Path) -> Result<Option<Vec<u8>>> {
             .is_ok();
     ensure!(sound, "{} is damaged: compile it again", path.display());
     Ok(Some(bytes))
-}
-
-/// Replaces only a file of the same kind, and so never a policy's text or a key.
-fn write(verb: &str, path: &Path, bytes: &[u8]) -> Result<()> {
-    let (name, old) = (path.display(), start_of(path, signed::MAGIC.len()));
-    ensure!(
-        old.is_none_or(|old| bytes.starts_with(&old)),
-        "{name} holds something else; choose another path with --output"
-    );
-    bartizan_pack::replace(path, bytes).with_context(|| format!("cannot write {name}"))?;
-    progress(verb, format_args!("{name} ({} bytes)", bytes.len()));
-    Ok(())
 }

@@ -40,6 +40,9 @@ pub struct Args {
     /// An argument for `bartizan-proxy serve`, such as --proxy=--timeout=30s
     #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
     proxy: Vec<OsString>,
+    /// Have the proxy send this signed payload to its monitor, whenever the file changes
+    #[arg(long, value_name = "FILE")]
+    payload: Vec<PathBuf>,
     /// Arguments for QEMU
     #[arg(last = true, value_name = "QEMU ARGUMENTS")]
     qemu_arguments: Vec<OsString>,
@@ -61,6 +64,14 @@ pub fn run(system: System, args: Args) -> Result<ExitCode> {
         ..session::Options::default()
     };
     options.network.open = args.open_uplink;
+    for path in args.payload {
+        ensure!(
+            system.monitors().next().is_some() && system.qemu_network_device().is_some(),
+            "--payload needs a proxy, and so a system with a monitor and a network device"
+        );
+        let path = std::path::absolute(path)?;
+        (options.proxy_arguments).extend(["--payload".into(), path.into()]);
+    }
     match args.exec {
         Some(command) => execute(system, options, &command),
         None => interact(system, options),

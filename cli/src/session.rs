@@ -35,6 +35,8 @@ pub struct Options {
     pub qemu_arguments: Vec<OsString>,
     /// The uplink. Whether it is gated follows from the system.
     pub network: network::Options,
+    /// A provisioned device to boot as, in place of a throw-away one.
+    pub device: Option<keys::Files>,
     /// Further arguments for `bartizan-proxy serve`.
     pub proxy_arguments: Vec<OsString>,
     /// Whether the console keeps the guest's requests for the cursor's position. Unless a terminal
@@ -65,6 +67,7 @@ pub struct Session {
     qemu: Arc<Mutex<Child>>,
     /// Dropping this calls off the deadline.
     deadline: Option<Sender<()>>,
+    keys: Option<keys::Files>,
     proxy: Option<Child>,
     proxy_arguments: Vec<OsString>,
     /// Dropped when the console ends, so that `events` ends too.
@@ -82,7 +85,10 @@ impl Session {
         let group = Group::new()?;
         let folder = group.folder();
         let monitored = system.monitors().next().is_some();
-        let keys = monitored.then(|| keys::generate(folder)).transpose()?;
+        let keys = match &options.device {
+            None if monitored => Some(keys::generate(folder, system.trust().fleet_key()?)?),
+            given => given.clone(),
+        };
         let identity = keys.as_ref().map(|keys| keys.identity.as_path());
 
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
@@ -123,6 +129,7 @@ impl Session {
                 sender.clone(),
             )?)),
             deadline: None,
+            keys,
             proxy: None,
             sender: Some(sender),
             system,
@@ -198,9 +205,8 @@ impl Session {
     /// Starts a proxy with the same keys and arguments, after killing any that is running.
     pub fn restart_proxy(&mut self) -> Result<()> {
         end(self.proxy.take())?;
-        let keys = keys::Files::in_dir(self.folder()).proxy;
-        let mut proxy = (self.network())
-            .and_then(|network| network.proxy_command(&keys))
+        let mut proxy = (self.network().zip(self.keys.as_ref()))
+            .and_then(|(network, keys)| network.proxy_command(&keys.proxy))
             .context("this system has no proxy")?;
         let (log, writer) = std::io::pipe()?;
         proxy.args(&self.proxy_arguments).stdin(Stdio::null());

@@ -1,45 +1,90 @@
-//! `bartizan key`: the key pairs that sign what a running device may load.
+//! Makes a key ring, and rotates and revokes its signing keys.
 
-use std::fs;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bartizan_pack::SecretKey;
+use bartizan_pack::ring::{self, CURRENT, FLEET, INDEX, MAX_TRUSTED, Ring, Signer, State};
+use bartizan_pack::stored::{Date, Public};
 
-use crate::keys::create;
+use crate::keys::devices::{REGISTER, Register};
+use crate::keys::store::Store;
 
-/// What to do with signing keys.
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Make a key pair: NAME.key, which signs, and NAME.pub, for the system file
-    New {
-        /// The files' path, without an ending
-        name: PathBuf,
-    },
+/// Makes a ring in `folder`, which must be missing or empty.
+pub fn create(folder: &Path) -> Result<Ring> {
+    let (mut store, name) = (Store::create(folder)?, folder.display());
+    ensure!(
+        fs::read_dir(folder)?.next().is_none(),
+        "{name} exists and is not empty; keys are never replaced, so choose another folder"
+    );
+    fs::set_permissions(folder, Permissions::from_mode(0o700))
+        .with_context(|| format!("cannot make {name} private"))?;
+    let fleet_key = random()?;
+    let mut ring = Ring {
+        folder: folder.to_owned(),
+        fleet: ring::fingerprint(&fleet_key),
+        signing: Vec::new(),
+    };
+    add_key(&mut store, &mut ring)?;
+    store.add(FLEET, ring::fleet_file(&fleet_key))?;
+    store.add(REGISTER, Register::default().file())?;
+    store.add(".gitignore", format!("*\n!.gitignore\n!{INDEX}\n"))?;
+    commit(store, ring)
 }
 
-/// Runs the command.
-pub fn run(Command::New { name }: Command) -> Result<()> {
-    let [secret, public] = generate(&name)?;
-    writeln!(io::stdout(), "{}: secret, for signing", secret.display())?;
-    writeln!(io::stdout(), "{}: for the system file", public.display())?;
-    Ok(())
+/// Retires the current key in favour of a new one, and returns the old one and the ring.
+pub fn rotate(folder: &Path) -> Result<(Public, Ring)> {
+    let (mut store, mut ring) = begin(folder)?;
+    ensure!(
+        ring.trusted().count() < MAX_TRUSTED,
+        "a ring trusts at most {MAX_TRUSTED} keys; revoke a retired one first"
+    );
+    let old = ring.position(CURRENT)?;
+    ring.signing[old].retired = Some(Date::now());
+    add_key(&mut store, &mut ring)?;
+    Ok((ring.signing[old].public, commit(store, ring)?))
 }
 
-/// Writes a fresh secret key and its public one, and returns their paths. On failure it writes
-/// neither, and it never replaces a file.
-pub fn generate(name: &Path) -> Result<[PathBuf; 2]> {
+/// Revokes a key, and returns it and the ring. If it was the current one, a new one replaces it.
+pub fn revoke(folder: &Path, id: &str) -> Result<(Public, Ring)> {
+    let (mut store, mut ring) = begin(folder)?;
+    let old = ring.position(id)?;
+    if ring.signing[old].state() == State::Current {
+        add_key(&mut store, &mut ring)?;
+    }
+    ring.signing[old].revoked.get_or_insert(Date::now());
+    Ok((ring.signing[old].public, commit(store, ring)?))
+}
+
+/// Refuses a copy of the public half, whose changes the ring itself would never see.
+fn begin(folder: &Path) -> Result<(Store, Ring)> {
+    let (store, ring) = crate::keys::lock(folder)?;
+    ring.fleet_key()?;
+    Ok((store, ring))
+}
+
+fn commit(mut store: Store, ring: Ring) -> Result<Ring> {
+    store.replace(INDEX, ring.index_file());
+    store.commit().map(|()| ring)
+}
+
+fn add_key(store: &mut Store, ring: &mut Ring) -> Result<()> {
+    let key = SecretKey::new(&random()?);
+    let signer = Signer {
+        public: Public(key.public()),
+        created: Date::now(),
+        retired: None,
+        revoked: None,
+    };
+    ring.signing.push(signer);
+    store.add(signer.secret_path(), key.file())
+}
+
+fn random() -> Result<[u8; 32]> {
     let mut random = [0; _];
-    getrandom::fill(&mut random)
-        .map_err(io::Error::other)
-        .context("cannot make a key")?;
-    let key = SecretKey::new(&random);
-    let folder = name.parent().unwrap_or(Path::new(""));
-    let [secret, public] = ["key", "pub"].map(|ending| name.with_added_extension(ending));
-    create(folder, &secret, key.secret_file().as_bytes())?;
-    create(folder, &public, key.public_file().as_bytes()).inspect_err(|_| {
-        let _ = fs::remove_file(&secret);
-    })?;
-    Ok([secret, public])
+    let filled = getrandom::fill(&mut random).map_err(io::Error::other);
+    filled.context("cannot make a key").map(|()| random)
 }

@@ -1,7 +1,6 @@
-//! `bartizan policy` and `bartizan key`, and the system file's `[policy]`.
+//! `bartizan policy`, and the system file's `[policy]`.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -33,12 +32,12 @@ const SAMPLE: &str = include_str!("../../havc/policies/sandbox.te");
 struct Folder(TempDir);
 
 impl Folder {
-    /// Has `my.toml`, which ends with `more`, its derived policy `my.te`, and the key pair `signer`.
+    /// Has `my.toml`, which ends with `more`, its derived policy `my.te`, and the ring `keys`.
     fn with(more: &str) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         folder.write("my.toml", SYSTEM);
         folder.write("my.te", &folder.run("policy show my.toml", 0));
-        folder.run("key new signer", 0);
+        folder.run("key new keys", 0);
         folder.write("my.toml", &[SYSTEM, more].concat());
         folder
     }
@@ -209,12 +208,12 @@ fn a_mistake_in_the_system_file_or_its_policy_is_shown_where_it_is() {
             ["did you mean `linux`", "my.toml:21"],
         ),
         (
-            "[policy]\nkey = 'signer.key'",
-            ["it is the secret one", "my.toml:21"],
+            "[policy]\nkey = 'current'",
+            ["the system has none", "my.toml:21"],
         ),
         (
-            "[policy]\nkey = 'my.te'",
-            ["not a public signing key", "my.toml:21"],
+            "[policy]\nkey = 'curent'\n[keys]\nring = 'keys'\nrelease = false",
+            ["did you mean `current`", "my.toml:21"],
         ),
         (
             "[policy.types]\ndomain.rots = 'a_t'",
@@ -233,16 +232,12 @@ fn a_mistake_in_the_system_file_or_its_policy_is_shown_where_it_is() {
 
 #[test]
 fn text_and_its_table_sign_alike_and_only_for_the_right_system() {
-    let folder = Folder::with("[policy]\nkey = 'signer.pub'\nversion = 4\n");
+    let folder = Folder::with(
+        "[policy]\nkey = 'current'\nversion = 4\n[keys]\nring = 'keys'\nrelease = false",
+    );
     folder.run("policy compile my.te", 0);
-    folder.run(
-        "policy sign my.te --key signer.key --version 5 --system my.toml",
-        0,
-    );
-    folder.run(
-        "policy sign my.bin --key signer.key --version 5 -o again",
-        0,
-    );
+    folder.run("policy sign my.te --version 5 --system my.toml", 0);
+    folder.run("policy sign my.bin --ring keys --version 5 -o again", 0);
     let signed = folder.read("my.signed");
     assert_eq!(signed, folder.read("again"));
     let file = Unverified::split(&signed, purpose::POLICY).unwrap();
@@ -255,44 +250,34 @@ fn text_and_its_table_sign_alike_and_only_for_the_right_system() {
     fs::write(folder.path("cut.bin"), &file.body[..file.body.len() - 4]).unwrap();
     for (arguments, cause) in [
         (
-            "my.te --key signer.key --version 4 --system my.toml",
+            "my.te --ring keys --version 4 --system my.toml",
             "version 4",
         ),
         (
-            "my.te --key other.key --version 5 --system my.toml",
+            "my.te --ring other --key current --version 5 --system my.toml",
             "not the `key`",
         ),
-        ("my.te --key signer.pub --version 5", "it is the public one"),
-        ("cut.bin --key signer.key --version 5", "damaged"),
-        ("my.signed --key signer.key --version 6", "signed already"),
+        (
+            "my.te --ring keys --key development --version 5",
+            "has no key",
+        ),
+        ("cut.bin --ring keys --version 5", "damaged"),
+        ("my.signed --ring keys --version 6", "signed already"),
     ] {
         folder.says(&format!("policy sign {arguments}"), 1, &[cause]);
     }
 }
 
 #[test]
-fn no_key_or_source_is_ever_overwritten_and_a_secret_is_private() {
+fn no_key_or_source_is_ever_overwritten() {
     let folder = Folder::with("");
-    let contents = || ["signer.key", "signer.pub", "my.te"].map(|name| folder.read(name));
+    let contents = || ["keys/fleet.key", "my.te"].map(|name| folder.read(name));
     let before = contents();
-    folder.says("key new signer", 1, &["exists"]);
     folder.says("policy compile my.te -o my.te", 1, &["something else"]);
     folder.says(
-        "policy sign my.te --key signer.key --version 1 -o signer.key",
+        "policy sign my.te --ring keys --version 1 -o keys/fleet.key",
         1,
         &["something else"],
     );
     assert_eq!(contents(), before);
-
-    let secret = folder.path("signer.key");
-    assert_eq!(
-        secret.metadata().unwrap().permissions().mode() & 0o777,
-        0o600
-    );
-    fs::set_permissions(secret, fs::Permissions::from_mode(0o644)).unwrap();
-    folder.says(
-        "policy sign my.te --key signer.key --version 1",
-        1,
-        &["chmod 600"],
-    );
 }

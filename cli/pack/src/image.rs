@@ -248,7 +248,7 @@ impl System {
                         monitor::brief(self, domain, settings, &kernels[settings.watch])?;
                     let runtime = parts.monitor_runtime();
                     let runtime = runtime.map_err(missing("the monitor's runtime"))?;
-                    let payload = payload(settings, parts)?.seal(settings.version);
+                    let payload = payload(settings, parts)?.seal(settings.version, &self.trust);
                     let payload = payload.map_err(|error| error.at(&settings.payload_place))?;
                     monitor::boot(briefing, &monitor::runtime(&runtime)?, &payload)
                 }

@@ -20,11 +20,14 @@ mod payload;
 mod policy;
 mod qemu;
 mod read;
+pub mod ring;
 mod signing;
 mod space;
+pub mod stored;
 mod summary;
 mod system;
 mod tree;
+mod trust;
 mod units;
 mod vendor;
 
@@ -36,11 +39,13 @@ pub use channel::Channel;
 pub use error::Error;
 pub use image::{Image, InitramfsRequest, Parts, replace};
 pub use layout::{Layout, Placement};
+pub use monitor::KERNEL_INTEGRITY;
 pub use paging::Paging;
 pub use payload::payload_image;
 pub use policy::{Policy, Ruling};
 pub use signing::SecretKey;
 pub use system::{Domain, Monitor, Rights, Role, Sandbox, System};
+pub use trust::{Trust, Verified};
 
 #[cfg(test)]
 mod tests;

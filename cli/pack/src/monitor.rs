@@ -16,7 +16,7 @@ use crate::system::{Domain, Kernel, Monitor, Role, System};
 use crate::units::{Addresses, MIB, Size};
 
 /// The one payload that is built in.
-pub(crate) const KERNEL_INTEGRITY: &str = "kernel-integrity";
+pub const KERNEL_INTEGRITY: &str = "kernel-integrity";
 
 /// Holds the reference of a Debian kernel, whose size is unknown until it is fetched.
 const MEMORY_FOR_DEBIAN: u64 = 40 * MIB;
@@ -25,7 +25,7 @@ const MEMORY_FOR_FILE: u64 = 4 * MIB;
 
 /// The RAM that `monitor` gets unless the system file says otherwise.
 pub(crate) fn default_memory(monitor: &Monitor, watched: &Domain) -> Result<u64> {
-    if monitor.file.is_some() {
+    if monitor.own_payload().is_some() {
         return Ok(MEMORY_FOR_FILE + (monitor.settings.len() as u64).next_multiple_of(2 * MIB));
     }
     match watched.guest().map(|guest| &guest.kernel.value) {
@@ -78,7 +78,7 @@ pub(crate) fn brief(
     kernel: &Program,
 ) -> Result<Briefing> {
     let watched = &system.layout.domains[monitor.watch];
-    let (settings, workspace) = match monitor.file {
+    let (settings, workspace) = match monitor.own_payload() {
         Some(_) => {
             let taken = SETTINGS - RAM + (monitor.settings.len() as u64).next_multiple_of(PAGE);
             (
@@ -150,6 +150,7 @@ pub(crate) fn boot(mut briefing: Briefing, runtime: &Elf, payload: &Sealed) -> B
     let config = &mut briefing.config;
     config.introduction.payload = payload.claims.name;
     config.payload_length = payload.file.len() as u64;
+    config.flags |= if payload.is_release { flag::RELEASE } else { 0 };
     config.signers[..payload.signers.len()].copy_from_slice(&payload.signers);
 
     let contents = Contents {

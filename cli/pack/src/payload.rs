@@ -2,12 +2,15 @@
 
 use bartizan_abi::image::unpadded;
 use bartizan_abi::monitor::{PAYLOAD, PayloadHeader};
-use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
+use bartizan_abi::payload::{Name, Outcome};
 use bartizan_abi::signed::{self, PublicKey};
-use bartizan_loader::{Claims, development_key, seal, verify};
+use bartizan_loader::Claims;
 
-use crate::error::{Result, error};
-use crate::monitor::linked_within;
+use crate::error::{Error, Result, error};
+use crate::image::missing;
+use crate::monitor::{KERNEL_INTEGRITY, linked_within};
+use crate::system::{Domain, System};
+use crate::trust::{Trust, Verified};
 
 /// A payload that a system file names.
 #[derive(Clone)]
@@ -23,6 +26,7 @@ pub(crate) struct Sealed {
     pub claims: Claims,
     /// The keys that the image trusts.
     pub signers: Vec<PublicKey>,
+    pub is_release: bool,
 }
 
 /// The start of the memory of the payload in an ELF file.
@@ -52,26 +56,95 @@ impl Payload {
         payload.map_err(|error| error.context(format!("{name} is not a payload")))
     }
 
+    /// Whether it is `kernel-integrity`, whose settings `pack` makes.
+    pub fn is_kernel_integrity(&self) -> bool {
+        unpadded(&self.name()) == KERNEL_INTEGRITY
+    }
+
+    fn name(&self) -> Name {
+        let name = match self {
+            Self::Signed(file) => Claims::of(file).ok().map(|claims| claims.name),
+            Self::Unsigned(image) => PayloadHeader::of(image).map(|header| header.name),
+        };
+        name.unwrap_or_default()
+    }
+
+    /// Checks its signature, if it has one.
+    pub fn check(&self, trust: &Trust) -> Result<()> {
+        if let Self::Signed(file) = self {
+            (trust.verify_signature(file)).map_err(|error| self.refusal(error))?;
+        }
+        Ok(())
+    }
+
     /// Signs it as `version` if it is not signed, and checks it as the device will.
-    pub fn seal(&self, version: u64) -> Result<Sealed> {
-        let key = development_key();
-        let signers = vec![key.verifying_key().to_bytes()];
+    pub fn seal(&self, version: u64, trust: &Trust) -> Result<Sealed> {
         let file = match self {
             Self::Signed(file) => file.clone(),
-            Self::Unsigned(image) => seal(image, version, &key, &DEVELOPMENT_FLEET_KEY)
-                .map_err(|why| error!("cannot sign the payload: {why}"))?,
+            Self::Unsigned(image) => trust.seal(image, version).map_err(|error| {
+                error.help("or name a payload that `bartizan payload sign` has signed already")
+            })?,
         };
-        let claims = verify(&file, &signers).map_err(|why| {
-            let name = Claims::of(&file).map_or([0; _], |claims| claims.name);
-            error!(
-                "the device would refuse the payload {}: {why}",
-                unpadded(&name).escape_debug()
-            )
-        })?;
+        let verified = trust.verify(&file).map_err(|error| self.refusal(error))?;
         Ok(Sealed {
             file,
-            claims,
-            signers,
+            claims: verified.claims,
+            signers: trust.signers(),
+            is_release: trust.is_release(),
         })
+    }
+
+    fn refusal(&self, error: Error) -> Error {
+        let name = self.name();
+        let name = unpadded(&name).escape_debug();
+        error.context(format!("the device would refuse the payload {name}"))
+    }
+
+    /// Whether an image with this payload as `version` boots `file`, or else takes it as an update.
+    fn gives_way(&self, version: u64, trust: &Trust, file: &[u8]) -> Result<(), Outcome> {
+        let offered = Claims::of(file)?;
+        let mut running = offered;
+        match self {
+            Self::Signed(own) => running = Claims::of(own)?,
+            Self::Unsigned(image) => {
+                let header = PayloadHeader::of(image).ok_or(Outcome::UNUSABLE)?;
+                (running.name, running.version) = (header.name, version);
+                running.reference_format = header.reference_format;
+            }
+        }
+        let is_own = || self.seal(version, trust).is_ok_and(|own| own.file == file);
+        (offered.may_replace(&running)).or_else(|why| is_own().then_some(()).ok_or(why))
+    }
+}
+
+impl System {
+    /// Checks that a monitor of this system, freshly booted, would run the payload in `file`.
+    /// `built_in` gives the ELF file of a payload that the system names and does not supply.
+    pub fn verify_payload(
+        &self,
+        file: &[u8],
+        built_in: impl Fn(&str) -> anyhow::Result<Vec<u8>>,
+    ) -> Result<Verified> {
+        let verified = self.trust.verify(file)?;
+        let name = verified.claims.name;
+        let mut refusal = error!(
+            "no monitor of the system runs a payload called {}",
+            unpadded(&name).escape_debug()
+        );
+        for monitor in self.monitors().filter_map(Domain::monitor) {
+            let title = &monitor.payload;
+            let own = match &monitor.file {
+                Some(own) if own.name() == name => own.clone(),
+                None if unpadded(&name) == title => {
+                    Payload::parse(title, &built_in(title).map_err(missing(title))?)?
+                }
+                _ => continue,
+            };
+            match own.gives_way(monitor.version, &self.trust, file) {
+                Ok(()) => return Ok(verified),
+                Err(why) => refusal = error!("{why}"),
+            }
+        }
+        Err(refusal)
     }
 }

@@ -1,20 +1,18 @@
-//! Signing keys: the two files of a key pair, and the signed files that a secret key makes.
+//! Secret keys, their files, and the signed files that they make.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use bartizan_abi::payload::FleetKey;
 use bartizan_abi::signed::{FORMAT, Header, MAGIC, PublicKey};
-use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
+use ed25519_dalek::{Signer, SigningKey};
 use zerocopy::IntoBytes;
 
 use crate::error::{Result, error};
-use crate::read;
+use crate::stored::{self, VERSION};
 
-/// The version of both key files.
-const VERSION: i64 = 1;
-const ALGORITHM: &str = "ed25519";
-const SECRET: &str = "secret";
-const PUBLIC: &str = "public";
+pub(crate) const ED25519: &str = "ed25519";
+pub(crate) const AES_256_GCM: &str = "aes-256-gcm";
 
 /// A key that signs. It has no `Debug`, so that it cannot end up in a log.
 pub struct SecretKey(SigningKey);
@@ -25,20 +23,9 @@ impl SecretKey {
         Self(SigningKey::from_bytes(random))
     }
 
-    /// Reads a secret key's file.
-    pub fn load(path: &Path) -> Result<Self> {
-        let key = Self::new(&load(path, SECRET)?);
-        if path
-            .metadata()
-            .is_ok_and(|file| file.permissions().mode() & 0o006 != 0)
-        {
-            let error = error!(
-                "{} holds a secret but is open to every user",
-                path.display()
-            );
-            return Err(error.help("run `chmod 600` on it"));
-        }
-        Ok(key)
+    /// The key that everyone has.
+    pub fn development() -> Self {
+        Self(bartizan_loader::development_key())
     }
 
     /// The key that verifies its signatures.
@@ -46,14 +33,9 @@ impl SecretKey {
         self.0.verifying_key().to_bytes()
     }
 
-    /// The text of its own file.
-    pub fn secret_file(&self) -> String {
-        encode(SECRET, self.0.as_bytes())
-    }
-
-    /// The text of its public key's file.
-    pub fn public_file(&self) -> String {
-        encode(PUBLIC, &self.public())
+    /// The text of its file.
+    pub fn file(&self) -> String {
+        secret_file(ED25519, self.0.as_bytes())
     }
 
     /// A [signed file](bartizan_abi::signed) that holds `body`.
@@ -69,44 +51,45 @@ impl SecretKey {
         file.extend(self.0.sign(&file).to_bytes());
         file
     }
-}
 
-/// Reads a public key's file.
-pub(crate) fn public_key(path: &Path) -> Result<PublicKey> {
-    let key = load(path, PUBLIC)?;
-    match VerifyingKey::from_bytes(&key) {
-        Ok(point) if !point.is_weak() => Ok(key),
-        _ => Err(error!(
-            "{} does not hold a sound Ed25519 key",
-            path.display()
-        )),
+    /// The file of the payload whose memory starts with `image`.
+    pub fn seal(&self, image: &[u8], version: u64, fleet_key: &FleetKey) -> Result<Vec<u8>> {
+        bartizan_loader::seal(image, version, &self.0, fleet_key)
+            .map_err(|why| error!("cannot sign the payload: {why}"))
     }
 }
 
-fn encode(half: &str, key: &[u8; 32]) -> String {
-    let digits = hex::encode(key);
-    format!("version = {VERSION}\nalgorithm = {ALGORITHM:?}\n{half} = {digits:?}\n")
+/// The text of a fleet key's file.
+pub fn fleet_file(key: &FleetKey) -> String {
+    secret_file(AES_256_GCM, key)
 }
 
-/// No message quotes the file, which may hold a secret.
-fn load(path: &Path, half: &str) -> Result<[u8; 32]> {
-    let table = read::normalise(&read::text(path)?).parse::<toml::Table>();
-    let table = table.unwrap_or_default();
-    let text = |key| table.get(key).and_then(toml::Value::as_str);
-    let other = if half == SECRET { PUBLIC } else { SECRET };
-    let problem = match table.get("version").and_then(toml::Value::as_integer) {
-        Some(VERSION) if text(other).is_some() => format!("it is the {other} one"),
-        Some(VERSION) if text("algorithm") == Some(ALGORITHM) => {
-            match text(half).map(|digits| hex::FromHex::from_hex(digits.trim())) {
-                Some(Ok(key)) => return Ok(key),
-                _ => format!("`{half}` must be 64 hexadecimal digits in quotes"),
-            }
-        }
-        Some(VERSION) | None => "`bartizan key new` did not write it".to_owned(),
-        Some(version) => format!("it has version {version}, not {VERSION}"),
+fn secret_file(algorithm: &str, key: &[u8; 32]) -> String {
+    let digits = hex::encode(key);
+    format!(
+        "# Keep this file secret.\n\
+         version = {VERSION}\nalgorithm = {algorithm:?}\nsecret = {digits:?}\n"
+    )
+}
+
+/// Reads a secret's file. No message quotes it.
+pub(crate) fn load(path: &Path, algorithm: &str) -> Result<[u8; 32]> {
+    let (name, table) = (path.display(), stored::table(path)?);
+    let text = |key| table.get(key).and_then(toml::Value::as_str).map(str::trim);
+    if !text("algorithm").is_some_and(|found| found.eq_ignore_ascii_case(algorithm)) {
+        return Err(error!("{name} does not hold an {algorithm} key"));
+    }
+    let Some(Ok(key)) = text("secret").map(hex::FromHex::from_hex) else {
+        return Err(error!(
+            "`secret` in {name} must be 64 hexadecimal digits in quotes"
+        ));
     };
-    Err(error!(
-        "{} is not a {half} signing key: {problem}",
-        path.display()
-    ))
+    match path
+        .metadata()
+        .map(|file| file.permissions().mode() & 0o077)
+    {
+        Ok(0) => Ok(key),
+        _ => Err(error!("{name} holds a secret but is open to other users")
+            .help("run `chmod 600` on it")),
+    }
 }

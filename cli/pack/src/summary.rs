@@ -6,6 +6,7 @@ use bartizan_abi::image::Channel;
 
 use crate::devices::Risk;
 use crate::layout::Placement;
+use crate::stored::Public;
 use crate::system::{Domain, Initramfs, Role, Software, System};
 use crate::units::{Addresses, MIB, Size};
 
@@ -34,6 +35,7 @@ impl Display for System {
         let mut channels = self.describe_channels().zip(&self.channels);
         channels
             .try_for_each(|(channel, asked)| self.summarise_channel(f, &channel, asked.size))?;
+        self.summarise_keys(f)?;
         self.summarise_policy(f)
     }
 }
@@ -145,6 +147,28 @@ impl System {
         Ok(())
     }
 
+    fn summarise_keys(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.monitors().next().is_none() {
+            return Ok(());
+        }
+        write!(f, "\n\nkeys")?;
+        match self.trust.is_release() {
+            true => row(f, "image", "release: it refuses development keys")?,
+            false => {
+                row(f, "image", "development: not for devices in the field")?;
+                row(f, "trusts", "the development key, which everyone has")?;
+            }
+        }
+        if let Some(ring) = self.trust.ring() {
+            for key in ring.trusted() {
+                row(f, "trusts", format!("{} ({})", key.public, key.state()))?;
+            }
+            row(f, "fleet", ring.fleet)?;
+            row(f, "ring", ring.folder.display())?;
+        }
+        Ok(())
+    }
+
     fn summarise_policy(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let access = &self.access;
         write!(f, "\n\npolicy")?;
@@ -154,10 +178,14 @@ impl System {
         }?;
         match access.key {
             None => row(f, "loading", "none: there is no key"),
-            Some(_) => row(
+            Some(key) => row(
                 f,
                 "loading",
-                format!("signed, above version {}", access.version),
+                format!(
+                    "signed by {}, above version {}",
+                    Public(key),
+                    access.version
+                ),
             ),
         }?;
         let denied = self.denied_by(&access.policy).unwrap_or_default();

@@ -14,6 +14,7 @@ use crate::paging::Paging;
 use crate::payload::Payload;
 use crate::policy::AccessControl;
 use crate::program::Program;
+use crate::trust::Trust;
 use crate::{boot, devices, read, vendor};
 
 /// A checked system file, with the files that it names and its place in the board's memory.
@@ -23,6 +24,7 @@ pub struct System {
     pub(crate) domains: Vec<Domain>,
     pub(crate) channels: Vec<Channel>,
     pub(crate) access: AccessControl,
+    pub(crate) trust: Trust,
     pub(crate) layout: Layout,
     pub(crate) boot_loader: BootLoader,
 }
@@ -152,9 +154,9 @@ pub struct Monitor {
     pub access: Rights,
     /// The version that `pack` signs the payload as.
     pub version: u64,
-    /// The payload, if it is the user's own.
+    /// The payload, if the system file gives its path.
     pub(crate) file: Option<Payload>,
-    /// The settings of such a payload.
+    /// The settings of a payload that is the user's own.
     pub(crate) settings: Vec<u8>,
     pub(crate) payload_place: Place,
 }
@@ -202,11 +204,13 @@ impl System {
         let check = || {
             let (hardware, mut domains, requests, channels) = read::system(boards, &source)?;
             devices::assign(&hardware, &mut domains, &requests)?;
+            let trust = read::trust(&source, &domains)?;
             let system = Self {
                 source: Arc::clone(&source),
                 layout: Layout::new(&hardware, &domains, &channels)?,
                 boot_loader: read::boot_loader(&hardware, &source)?,
-                access: read::access_control(&source, &domains, &channels)?,
+                access: read::access_control(&source, &domains, &channels, &trust)?,
+                trust,
                 hardware,
                 domains,
                 channels,
@@ -254,6 +258,11 @@ impl System {
     /// Its monitors.
     pub fn monitors(&self) -> impl Iterator<Item = &Domain> {
         self.domains.iter().filter(|d| d.role == Role::Monitor)
+    }
+
+    /// The keys that its image trusts.
+    pub fn trust(&self) -> &Trust {
+        &self.trust
     }
 
     /// Where everything is in physical memory. Packing does not change it.
@@ -320,6 +329,13 @@ impl Domain {
             Software::Guest(guest) => Some(guest),
             Software::Monitor(_) => None,
         }
+    }
+}
+
+impl Monitor {
+    /// Its payload, unless that is `kernel-integrity`, whether built in or in a file.
+    pub(crate) fn own_payload(&self) -> Option<&Payload> {
+        (self.file.as_ref()).filter(|file| !file.is_kernel_integrity())
     }
 }
 

@@ -14,7 +14,7 @@ const DOOR: &str = "class door class door { decide open shut }
 const CHANNEL: &str = "/dev/bartizan/channel.sandbox";
 const CONSOLE: &str = "/dev/bartizan/console.sandbox";
 
-fn system(key: &std::path::Path) -> String {
+fn system(ring: &std::path::Path) -> String {
     format!(
         r#"
         [domain.linux]
@@ -33,9 +33,12 @@ fn system(key: &std::path::Path) -> String {
         core = 3
         period = "2s"
 
+        [keys]
+        ring = {ring:?}
+        release = true
         [policy]
         file = "sample:sandbox"
-        key = {key:?}
+        key = "current"
         version = 10
         quarantine = ["linux"]
         [policy.types]
@@ -107,9 +110,9 @@ fn load(machine: &mut Machine, name: &str, version: u64) -> Result<()> {
 #[test]
 fn signed_policies_govern_a_running_system_and_denials_reach_the_proxy() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let [secret, public] = signing::generate(&folder.path().join("policy"))?;
-    let files = files(&SecretKey::load(&secret)?)?;
-    let machine = &mut Boot::new(&system(&public))
+    let ring = signing::create(folder.path())?;
+    let files = files(&ring.secret_key("current")?)?;
+    let machine = &mut Boot::new(&system(&ring.folder))
         .proxy(["--timeout=120s", "--max-check-age=120s"])
         .initramfs(move |initramfs| initramfs.files.extend(files.clone()))
         .start()?;

@@ -1,4 +1,5 @@
 //! The host's side: `bartizan run` as a user meets it, and the harness that other suites trust.
 
 mod harness;
+mod release;
 mod run;

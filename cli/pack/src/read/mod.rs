@@ -4,6 +4,7 @@ mod boot_loader;
 mod channel;
 mod document;
 mod domain;
+mod keys;
 mod monitor;
 mod paging;
 mod policy;
@@ -18,6 +19,7 @@ use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
 pub(crate) use self::boot_loader::boot_loader;
 use self::document::{Entry, Table};
 pub(crate) use self::domain::cmdline;
+pub(crate) use self::keys::trust;
 pub(crate) use self::policy::access_control;
 use crate::board::Board;
 use crate::channel::Channel;
@@ -38,6 +40,7 @@ const KEYS: &[&str] = &[
     "monitor",
     "channel",
     "policy",
+    "keys",
 ];
 /// The console's tags for lines that come from no domain.
 const RESERVED_NAMES: &[&str] = &["hv", "proxy", "agent"];
@@ -48,8 +51,13 @@ const MAX_GUEST_FILE: u64 = GIB;
 
 /// Reads the text of a system file, in UTF-8 or, as Windows may save it, UTF-16.
 pub(crate) fn text(path: &Path) -> Result<String> {
+    text_within(path, MAX_SYSTEM_FILE)
+}
+
+/// Likewise, for a file of at most `limit` bytes.
+pub(crate) fn text_within(path: &Path, limit: u64) -> Result<String> {
     let name = path.display();
-    let bytes = contents(path, MAX_SYSTEM_FILE);
+    let bytes = contents(path, limit);
     let bytes = bytes.map_err(|error| error.context(format!("cannot read {name}")))?;
     let utf16 = |bytes: &[u8], decode: fn([u8; 2]) -> u16| {
         let (units, odd) = bytes.as_chunks();

@@ -72,6 +72,7 @@ impl Reader<'_> {
         let example = format!("{KERNEL_INTEGRITY:?}");
         let payload = table.required("payload", &example, |entry| self.payload(entry))?;
         let (title, file) = payload.value;
+        let is_built_in = file.as_ref().is_none_or(Payload::is_kernel_integrity);
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);
         let monitor = Monitor {
@@ -81,9 +82,9 @@ impl Reader<'_> {
             period: period.unwrap_or(every.map_or(DEDICATED_PERIOD, |e| e.max(SCHEDULED_PERIOD))),
             every,
             time_limit: time_limit.unwrap_or(TIME_LIMIT),
-            access: access(&table, file.is_none())?,
+            access: access(&table, is_built_in)?,
             version: version(&table, file.as_ref())?,
-            settings: self.settings(&table, file.is_none())?,
+            settings: self.settings(&table, is_built_in)?,
             file,
             payload_place: payload.place,
         };

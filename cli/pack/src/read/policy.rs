@@ -11,8 +11,8 @@ use super::document::{self, Entry, Table};
 use crate::channel::Channel;
 use crate::error::{Place, Result, Source, error};
 use crate::policy::{self, AccessControl, Object, Policy, SANDBOX_SAMPLE, Sort, Types};
-use crate::signing;
 use crate::system::{Domain, Role};
+use crate::trust::Trust;
 
 const KEYS: &[&str] = &["file", "key", "version", "cache", "quarantine", "types"];
 
@@ -20,6 +20,7 @@ pub(crate) fn access_control(
     source: &Source,
     domains: &[Domain],
     channels: &[Channel],
+    trust: &Trust,
 ) -> Result<AccessControl> {
     let (document, nothing) = (document::parse(&source.text)?, Default::default());
     let top = Table::new("the system file", 0..0, document.get_ref());
@@ -41,7 +42,11 @@ pub(crate) fn access_control(
 
     let key = table.optional("key", |entry| {
         needs_monitor(entry, "verifies each policy")?;
-        signing::public_key(&regular_file(folder, entry)?)
+        let ring = trust.ring().ok_or_else(|| {
+            error!("`key` names a key of the system's ring, and the system has none")
+                .help("run `bartizan key new`, and name its folder as `ring` in [keys]")
+        })?;
+        Ok(ring.signer(entry.text()?)?.public.0)
     })?;
     let cache = table.optional("cache", |entry| {
         let entries = entry.integer()?;

@@ -1,0 +1,41 @@
+//! Reads `[keys]`.
+
+use std::path::Path;
+
+use super::document::{self, Entry, Table};
+use crate::error::{Result, Source, error};
+use crate::ring::Ring;
+use crate::system::Domain;
+use crate::trust::Trust;
+
+const KEYS: &[&str] = &["ring", "release"];
+
+/// Also checks the signature of each payload that comes signed.
+pub(crate) fn trust(source: &Source, domains: &[Domain]) -> Result<Trust> {
+    let document = document::parse(&source.text)?;
+    let top = Table::new("the system file", 0..0, document.get_ref());
+    let folder = source.path.parent().unwrap_or(Path::new(""));
+    let trust = top.optional("keys", |entry| keys(folder, &entry.table("[keys]")?))?;
+    let trust = trust.unwrap_or(Trust::Development(None));
+    for monitor in domains.iter().filter_map(Domain::monitor) {
+        if let Some(payload) = &monitor.file {
+            (payload.check(&trust)).map_err(|error| error.at(&monitor.payload_place))?;
+        }
+    }
+    Ok(trust)
+}
+
+fn keys(folder: &Path, table: &Table<'_>) -> Result<Trust> {
+    table.allow(KEYS)?;
+    // It has no default, so that nobody ships the development key by leaving a line out.
+    let example = "true, or false to trust the development key too";
+    let release = table.required("release", example, Entry::boolean)?;
+    let ring = table.optional("ring", |entry| Ring::open(&folder.join(entry.text()?)))?;
+    match (release.value, ring) {
+        (false, ring) => Ok(Trust::Development(ring)),
+        (true, Some(ring)) => Ok(Trust::Release(ring)),
+        (true, None) => Err(error!("a release cannot use the development key")
+            .at(&release.place)
+            .help(r#"run `bartizan key new keys`, and add ring = "keys""#)),
+    }
+}
