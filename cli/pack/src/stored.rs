@@ -78,7 +78,7 @@ impl TryFrom<String> for Date {
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let time = humantime::parse_rfc3339_weak(text.trim());
         time.map(Self)
-            .or(Err(r#"write a date like "2030-01-31T12:00:00Z""#))
+            .or(Err(r#"write a date in UTC, like "2030-01-31T12:00:00Z""#))
     }
 }
 

@@ -179,3 +179,25 @@ fn config_txt_sets_the_pins_of_assigned_devices_and_ends_with_the_users_lines() 
     }
     Ok(())
 }
+
+#[test]
+fn a_release_card_gets_one_device_of_its_ring() -> Result<()> {
+    let folder = Folder::new()?;
+    let [ring, output] = ["ring", "out"].map(|name| folder.0.path().join(name));
+    bartizan::signing::create(&ring)?;
+    let (guest, payload) = (guest(0, "")?, binary("bartizan-probe", "probe")?);
+    let text = format!(
+        "board = 'raspi4'
+         keys = {{ ring = 'ring', release = true }}
+         monitor.m = {{ payload = {payload:?}, watch = 'guest', core = 1 }}\n{guest}"
+    );
+    let system = folder.put("system.toml", text.as_bytes())?;
+    for _ in 0..2 {
+        let outcome = image(&system, &output, &[])?;
+        assert!(outcome.status.success(), "{outcome:?}");
+        let provisioned = fs::read(ring.join("devices/device-00001/device.id"))?;
+        assert!(fs::read(output.join("boot/device.id"))? == provisioned);
+    }
+    assert_eq!(fs::read_dir(ring.join("devices"))?.count(), 1);
+    Ok(())
+}
