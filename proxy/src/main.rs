@@ -19,7 +19,7 @@ use clap::{Args, Parser};
 #[command(version)]
 enum Command {
     /// Guard one device, between two of QEMU's stream netdevs
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Join standard input and output to a port on loopback, for QEMU's guestfwd
     #[command(hide = true)]
     Splice { port: u16 },
@@ -82,7 +82,7 @@ fn floor(text: &str) -> Result<(Name, u64)> {
 
 fn main() -> ExitCode {
     let succeeded = match Command::parse() {
-        Command::Serve(arguments) => serve(arguments)
+        Command::Serve(arguments) => serve(*arguments)
             .inspect_err(|error| eprintln!("error: {error:#}"))
             .is_ok(),
         Command::Splice { port } => splice(port).is_ok(),

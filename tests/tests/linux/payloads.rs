@@ -50,7 +50,7 @@ fn build_from_the_manual(folder: &Path) -> Result<PathBuf> {
     command::output(
         cargo
             .current_dir(project)
-            .arg("--offline")
+            .args(["--offline", "--profile=firmware"])
             .arg("--target-dir")
             .arg(&into),
     )?;
