@@ -7,8 +7,13 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::debian::{self, Suite};
 
-/// The kernel series that a system file can name as `debian:SERIES`.
-const SERIES: [(&str, Suite); 2] = [("6.1", Suite::Stable), ("6.12", Suite::Backports)];
+/// The kernel series that a system file can name as `debian:SERIES`, and their metapackages.
+const SERIES: [(&str, Suite, &str); 4] = [
+    ("6.1", Suite::Stable, "linux-image-arm64"),
+    ("6.1-rt", Suite::Stable, "linux-image-rt-arm64"),
+    ("6.12", Suite::Backports, "linux-image-arm64"),
+    ("6.12-rt", Suite::Backports, "linux-image-rt-arm64"),
+];
 
 /// An unpacked kernel package.
 #[derive(Clone, Debug)]
@@ -26,11 +31,11 @@ pub struct Kernel {
 impl Kernel {
     /// Debian's current kernel of a series such as `6.1`, fetched on first use.
     pub fn debian(series: &str) -> Result<Self> {
-        let Some(&(_, suite)) = SERIES.iter().find(|(name, _)| *name == series) else {
-            let known = SERIES.map(|(name, _)| format!("debian:{name}")).join(", ");
+        let Some(&(_, suite, package)) = SERIES.iter().find(|(name, ..)| *name == series) else {
+            let known = SERIES.map(|(name, ..)| format!("debian:{name}")).join(", ");
             bail!("there is no kernel debian:{series}; choose from {known}");
         };
-        let root = debian::metapackage(suite, "linux-image-arm64").context(
+        let root = debian::metapackage(suite, package).context(
             "no Linux kernel: unpack Debian's linux-image package for arm64 \
              and pass its folder with --kernel",
         )?;

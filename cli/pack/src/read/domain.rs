@@ -160,12 +160,12 @@ impl Reader<'_> {
             return Ok(Kernel::File(program));
         };
         let number = |part: &str| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit());
-        match series.split_once('.') {
+        match series.strip_suffix("-rt").unwrap_or(series).split_once('.') {
             Some((major, minor)) if number(major) && number(minor) => {
                 Ok(Kernel::Debian(series.to_owned()))
             }
             _ => Err(error!("`{series}` is not a series of Debian kernels")
-                .help(r#"write it like "debian:6.1""#)),
+                .help(r#"write it like "debian:6.1" or "debian:6.1-rt""#)),
         }
     }
 
