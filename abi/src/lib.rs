@@ -8,8 +8,10 @@
 pub mod call;
 pub mod channel;
 pub mod control;
+pub mod detail;
 pub mod identity;
 pub mod image;
+pub mod integrity;
 pub mod machine;
 pub mod mailbox;
 pub mod monitor;

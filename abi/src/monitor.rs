@@ -206,7 +206,7 @@ pub mod call {
     /// Ends the job in hand, if any, and sleeps until there is another. Returns one of
     /// [`job`](super::job), and a secret random number to shuffle the work by, or 0 for none.
     pub const NEXT_JOB: u64 = 1;
-    /// Reports a finding: the watched domain's address in `x1`, and a
+    /// Reports a finding that ends the job: the watched domain's address in `x1`, and a
     /// [`Source`](crate::wire::Source) in `x2`.
     pub const REPORT: u64 = 2;
     /// Gives up, which is a finding. `x1` holds the line of source that panicked.
@@ -214,6 +214,15 @@ pub mod call {
     /// Returns 1 and the control register with index `x2` of the watched domain's core `x1`, or 0
     /// if that core is off. A core is sampled once in a job. Without the right, this is a finding.
     pub const REGISTER: u64 = 4;
+    /// Adds the bytes of `x1` and `x2`, up to the first zero, to the [`Detail`](crate::detail::Detail)
+    /// that the next [`FINDING`] or [`NOTICE`] takes.
+    pub const DETAIL: u64 = 5;
+    /// As [`REPORT`], with the detail. The job goes on.
+    pub const FINDING: u64 = 6;
+    /// Has the detail logged here and at the proxy. It is no finding.
+    pub const NOTICE: u64 = 7;
+    /// Returns the microseconds since some fixed moment.
+    pub const TIME: u64 = 8;
 }
 
 /// Results of [`call::NEXT_JOB`].
@@ -222,43 +231,4 @@ pub mod job {
     pub const TAKE_REFERENCE: u64 = 1;
     /// Check all of it against the reference.
     pub const CHECK: u64 = 2;
-}
-
-/// The settings of the `kernel-integrity` payload: a [`Header`](integrity::Header), then
-/// [`Site`](integrity::Site)s in rising order. It needs a workspace as large as the watched range.
-pub mod integrity {
-    use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
-    use crate::image::Span;
-
-    /// The version of these settings.
-    pub const VERSION: u32 = 1;
-    /// Opens a [`Header`].
-    pub const MAGIC: [u8; 8] = *b"BZKERNEL";
-
-    /// What to watch.
-    #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-    #[repr(C)]
-    pub struct Header {
-        /// [`MAGIC`].
-        pub magic: [u8; 8],
-        /// [`VERSION`].
-        pub version: u32,
-        /// How many [`Site`]s follow.
-        pub sites: u32,
-        /// The kernel's code and read-only data: whole pages, at the watched domain's addresses.
-        pub watched: Span,
-        /// How many bytes at its start are code.
-        pub code_size: u64,
-    }
-
-    /// An instruction that a healthy kernel rewrites.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
-    #[repr(C)]
-    pub struct Site {
-        /// Bytes from the start of [`Header::watched`].
-        pub offset: u32,
-        /// The only values that it may hold.
-        pub legal: [u32; 2],
-    }
 }

@@ -17,6 +17,7 @@ use core::time::Duration;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::detail::Detail;
 use crate::identity::Key;
 use crate::payload::{Name, Outcome};
 
@@ -126,6 +127,26 @@ impl Source {
     /// A paged domain's store was changed: [`AlarmSource::Pager`](crate::call::AlarmSource::Pager).
     /// The address is that domain's.
     pub const PAGER: Self = Self(7);
+    /// The kernel's virtual addresses do not lead to its pages, or allow writes.
+    pub const KERNEL_MAPPING: Self = Self(20);
+    /// A core's vector base, translation base or MMU controls are not the kernel's.
+    pub const CORE_REGISTER: Self = Self(21);
+    /// A module's code differs from what it was when it was first seen.
+    pub const MODULE_CODE: Self = Self(22);
+    /// The kernel can execute memory that belongs to nothing known.
+    pub const UNKNOWN_CODE: Self = Self(23);
+    /// A running module is missing from one of the kernel's records.
+    pub const HIDDEN_MODULE: Self = Self(24);
+    /// Likewise a process.
+    pub const HIDDEN_PROCESS: Self = Self(25);
+    /// The system file forbids function tracing.
+    pub const FUNCTION_TRACING: Self = Self(26);
+    /// It forbids kprobes.
+    pub const KPROBE: Self = Self(27);
+    /// It forbids BPF.
+    pub const BPF: Self = Self(28);
+    /// It forbids modules.
+    pub const MODULE_LOADED: Self = Self(29);
 
     /// The sources that are kept for users' own payloads.
     pub const fn custom(number: u8) -> Self {
@@ -144,6 +165,16 @@ impl fmt::Display for Source {
             Self::SECOND_REFERENCE => "a second reference was requested",
             Self::DENIAL => "the policy denied an action",
             Self::PAGER => "a page was changed in the pager's store",
+            Self::KERNEL_MAPPING => "a kernel mapping changed",
+            Self::CORE_REGISTER => "a core's control register changed",
+            Self::MODULE_CODE => "module code changed",
+            Self::UNKNOWN_CODE => "unknown memory is executable",
+            Self::HIDDEN_MODULE => "a module is hidden",
+            Self::HIDDEN_PROCESS => "a process is hidden",
+            Self::FUNCTION_TRACING => "function tracing is in use",
+            Self::KPROBE => "a kprobe is in use",
+            Self::BPF => "BPF is in use",
+            Self::MODULE_LOADED => "a module was loaded",
             Self::HUNG => "the monitor's payload hung",
             Self(code @ 0x100..0x200) => {
                 return write!(f, "the payload's check {} failed", code as u8);
@@ -180,6 +211,8 @@ impl fmt::Display for Finding {
 pub struct Status {
     /// The latched verdict: the first finding, if there has been one.
     pub finding: Option<Finding>,
+    /// What the payload said of it.
+    pub detail: Detail,
     /// Whether this boot's reference exists.
     pub reference: bool,
     /// Milliseconds since the start of the last check that ran to its end in this boot, if any.
@@ -191,6 +224,7 @@ pub struct Status {
     pub payload_version: u64,
 }
 
+/// If it has a finding, a byte for the detail's length follows, and then the detail.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct RawStatus {
@@ -231,6 +265,7 @@ impl From<RawStatus> for Status {
                 source: Source(raw.source.get()),
                 address: raw.address.get(),
             }),
+            detail: Detail::NONE,
             reference: raw.reference == 1,
             check_age_ms: Some(raw.check_age_ms.get()).filter(|&age| age != RawStatus::NEVER),
             generation: raw.generation.get(),
@@ -333,6 +368,8 @@ pub enum Report {
     End(Nonce, Status),
     /// Answers a [`Request::Payload`].
     Payload(Outcome, Status),
+    /// Something for the log that is no finding.
+    Notice(Detail),
     /// A kind from a later release.
     Unknown(u8),
 }
@@ -345,13 +382,24 @@ impl Report {
     const STARTED: u8 = 5;
     const END: u8 = 6;
     const PAYLOAD: u8 = 7;
+    const NOTICE: u8 = 8;
     // `policy` has 16.
 
     /// Reads a decrypted message, or returns `None` if it is cut short.
     pub fn decode(message: &[u8]) -> Option<Self> {
         let (&kind, mut body) = message.split_first()?;
         let body = &mut body;
-        let status = |body: &mut &[u8]| take::<RawStatus>(body).map(Status::from);
+        let detail = |body: &mut &[u8]| {
+            let length = usize::from(take::<u8>(body)?);
+            Some(Detail::from_bytes(body.get(..length)?))
+        };
+        let status = |body: &mut &[u8]| {
+            let mut status = Status::from(take::<RawStatus>(body)?);
+            if status.finding.is_some() {
+                status.detail = detail(body)?;
+            }
+            Some(status)
+        };
         Some(match kind {
             Self::REPLY => Self::Reply(take(body)?, status(body)?),
             Self::ALERT => Self::Alert(status(body)?),
@@ -360,6 +408,7 @@ impl Report {
             Self::STARTED => Self::Started(take(body)?, status(body)?),
             Self::END => Self::End(take(body)?, status(body)?),
             Self::PAYLOAD => Self::Payload(Outcome(take(body)?), status(body)?),
+            Self::NOTICE => Self::Notice(detail(body)?),
             _ => Self::Unknown(kind),
         })
     }
@@ -374,9 +423,15 @@ impl Report {
             Self::Started(nonce, status) => (Self::STARTED, nonce, status),
             Self::End(nonce, status) => (Self::END, nonce, status),
             Self::Payload(Outcome(code), status) => (Self::PAYLOAD, code.as_bytes(), status),
+            Self::Notice(detail) => {
+                let text = detail.as_str().as_bytes();
+                return join(out, &[&[Self::NOTICE, text.len() as u8], text]);
+            }
             Self::Unknown(kind) => return join(out, &[&[*kind]]),
         };
-        join(out, &[&[kind], fields, RawStatus::from(*status).as_bytes()])
+        let (raw, text) = (RawStatus::from(*status), status.detail.as_str().as_bytes());
+        let parts = [&[kind], fields, raw.as_bytes(), &[text.len() as u8], text];
+        join(out, &parts[..if status.finding.is_some() { 5 } else { 3 }])
     }
 }
 
@@ -406,6 +461,7 @@ mod tests {
             source: Source::KERNEL_DATA,
             address: 0x4123_4568,
         }),
+        detail: Detail::NONE,
         reference: true,
         check_age_ms: Some(0x1F4),
         generation: 3,
@@ -417,7 +473,7 @@ mod tests {
         let mut out = [0; _];
         assert_eq!(
             Report::Alert(TAMPERED).encode(&mut out),
-            b"\x02\x01\x01\x02\0\xF4\x01\0\0\x68\x45\x23\x41\0\0\0\0\x03\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0"
+            b"\x02\x01\x01\x02\0\xF4\x01\0\0\x68\x45\x23\x41\0\0\0\0\x03\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\0"
         );
     }
 
@@ -432,6 +488,8 @@ mod tests {
             Report::Started([7; 32], TAMPERED),
             Report::End([7; 32], TAMPERED),
             Report::Payload(Outcome::ALTERED, TAMPERED),
+            Report::Alert(Status { detail: Detail::new("why"), ..TAMPERED }),
+            Report::Notice(Detail::new("news")),
             Report::Unknown(200),
         ] {
             let mut out = [0xAA; _];

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use bartizan_abi::detail::Detail;
 use bartizan_abi::payload::Name;
 use bartizan_abi::wire::{Finding, Introduction, Status};
 
@@ -56,7 +57,7 @@ pub enum Lapse {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offence {
     /// Its monitor says so.
-    Finding(Finding),
+    Finding(Finding, Detail),
     /// A frame in an authenticated connection was altered, repeated or out of order.
     Forged,
     /// A frame or message in an authenticated connection had the wrong form.
@@ -65,6 +66,13 @@ pub enum Offence {
     WrongNonce,
     /// The monitor got a frame that the proxy did not send.
     Rejected,
+}
+
+impl Offence {
+    /// The one that `status` tells of, if any.
+    pub fn found_in(status: &Status) -> Option<Self> {
+        Some(Self::Finding(status.finding?, status.detail))
+    }
 }
 
 /// What an authenticated connection brings. Strangers cause no events.
@@ -161,10 +169,11 @@ impl Gate {
                 status:
                     Status {
                         finding: Some(finding),
+ detail,
                         ..
                     },
                 ..
-            } => State::Quarantined(Offence::Finding(finding)),
+            } => State::Quarantined(Offence::Finding(finding, detail)),
             Event::Reply {
                 from,
                 asked,
@@ -286,7 +295,7 @@ impl fmt::Display for Lapse {
 impl fmt::Display for Offence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fault = match self {
-            Self::Finding(finding) => return finding.fmt(f),
+            Self::Finding(finding, detail) => return write!(f, "{finding}{}", detail.aside()),
             Self::Forged => "a frame was altered, replayed or dropped",
             Self::Malformed => "a frame is malformed",
             Self::WrongNonce => "it does not answer what was asked",

@@ -134,7 +134,7 @@ impl Session {
         }
         let from = self.monitor;
         let heed = |status: Status| {
-            let offence = status.finding.map(Offence::Finding);
+            let offence = Offence::found_in(&status);
             offence
                 .into_iter()
                 .for_each(|offence| shared.apply(Event::Offence(offence)));
@@ -170,8 +170,9 @@ impl Session {
             }
             Report::Alert(status) | Report::Unsupported(_, status) => heed(status),
             Report::Rejected(status) => {
-                return Err(status.finding.map_or(Offence::Rejected, Offence::Finding));
+                return Err(Offence::found_in(&status).unwrap_or(Offence::Rejected));
             }
+            Report::Notice(detail) => log(format_args!("notice: {detail}")),
             Report::Unknown(_) => {}
         }
         Ok(())

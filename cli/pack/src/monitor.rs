@@ -1,10 +1,11 @@
 //! Puts a monitor domain together: its runtime, configuration, payload and the payload's settings.
 
 use bartizan_abi::image::{Banks, PAGE, Span};
+use bartizan_abi::integrity::{Feature, Permission};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, RUNTIME, SETTINGS, STAGING, flag};
 use bartizan_abi::wire::Introduction;
-use bartizan_kernel_map::KernelMap;
+use bartizan_kernel_map::{KernelMap, Rules};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::boot::{Boot, Contents};
@@ -18,8 +19,11 @@ use crate::units::{Addresses, MIB, Size};
 /// The one payload that is built in.
 pub const KERNEL_INTEGRITY: &str = "kernel-integrity";
 
-/// Holds the reference of a Debian kernel, whose size is unknown until it is fetched.
-const MEMORY_FOR_DEBIAN: u64 = 40 * MIB;
+/// For Debian's kernels, whose sizes are unknown until they are fetched: within 16 MiB of them.
+const MEMORY_FOR_6_1: u64 = 36 * MIB;
+const MEMORY_FOR_LATER: u64 = 44 * MIB;
+/// For the copies of any other kernel's modules.
+const MEMORY_FOR_MODULES: u64 = 8 * MIB;
 /// For a payload of the user's own.
 const MEMORY_FOR_FILE: u64 = 4 * MIB;
 
@@ -31,23 +35,44 @@ pub(crate) fn default_memory(monitor: &Monitor, watched: &Domain) -> Result<u64>
     match watched.guest().map(|guest| &guest.kernel.value) {
         Some(Kernel::File(kernel)) => {
             let map = kernel_map(monitor, watched, kernel)?;
-            let settings = map.settings(RAM).len() as u64;
-            let config = Config::new(settings, map.workspace());
+            let settings = map.settings(RAM, &monitor.rules).len() as u64;
+            let config = Config::new(settings, map.workspace() + MEMORY_FOR_MODULES);
             Ok(config.map_or(MAX_MEMORY, |config| config.memory()))
         }
-        _ => Ok(MEMORY_FOR_DEBIAN),
+        Some(Kernel::Debian(series)) if series.trim_end_matches("-rt") == "6.1" => Ok(MEMORY_FOR_6_1),
+        _ => Ok(MEMORY_FOR_LATER),
     }
 }
 
 fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<KernelMap> {
     let map = match kernel {
         Program::Image { bytes, linux, .. } if *linux => {
-            KernelMap::parse(bytes).map_err(|cause| error!("{cause}"))
+            let map = KernelMap::parse(bytes).map_err(|cause| error!("{cause}"));
+ map.and_then(|map| check_rules(&map, &monitor.rules).map(|()| map))
         }
         _ => Err(error!("its kernel is not a Linux Image")),
     };
     let context = format!("{KERNEL_INTEGRITY} cannot watch `{}`", watched.name);
     map.map_err(|error| error.context(context).at(&monitor.payload_place))
+}
+
+/// Refuses to leave out a check unless the system file says so.
+fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
+    let unavailable = || map.unavailable().iter();
+    let unaccepted = unavailable().filter(|(check, _)| !rules.skipped.contains(check));
+    let reasons = unaccepted.map(|(check, cause)| format!("`{}` is unavailable: {cause}", check.name()));
+    let reasons = Vec::from_iter(reasons).join("; ");
+    if !reasons.is_empty() {
+        let names = Vec::from_iter(unavailable().map(|(check, _)| check.name()));
+        return Err(error!("{reasons}").help(format!("to do without, write skip = {names:?}")));
+    }
+    match (map.untraceable(), rules.permissions[Feature::FunctionTracing as usize]) {
+        (Some(cause), Permission::Allow | Permission::Report) => {
+            Err(error!("function tracing cannot be told from tampering: {cause}")
+                .help(r#"write function_tracing = "forbid""#))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Reads the runtime's ELF file.
@@ -78,14 +103,8 @@ pub(crate) fn brief(
     kernel: &Program,
 ) -> Result<Briefing> {
     let watched = &system.layout.domains[monitor.watch];
-    let (settings, workspace) = match monitor.own_payload() {
-        Some(_) => {
-            let taken = SETTINGS - RAM + (monitor.settings.len() as u64).next_multiple_of(PAGE);
-            (
-                monitor.settings.clone(),
-                domain.memory.saturating_sub(taken),
-            )
-        }
+    let (settings, least) = match monitor.own_payload() {
+        Some(_) => (monitor.settings.clone(), 0),
         None => {
             let map = kernel_map(monitor, &system.domains[monitor.watch], kernel)?;
             let address = kernel.locate(watched.ram[0].guest, None).entry;
@@ -93,9 +112,11 @@ pub(crate) fn brief(
                 let error = error!("the watched kernel's `text_offset` is not a whole page");
                 return Err(error.at(&monitor.payload_place));
             }
-            (map.settings(address), map.workspace())
+            (map.settings(address, &monitor.rules), map.workspace())
         }
     };
+    let taken = SETTINGS - RAM + (settings.len() as u64).next_multiple_of(PAGE);
+    let workspace = domain.memory.saturating_sub(taken).max(least);
 
     let error = match Config::new(settings.len() as u64, workspace) {
         Some(config) if config.workspace.end() - RAM <= domain.memory => {

@@ -158,6 +158,8 @@ pub struct Monitor {
     pub(crate) file: Option<Payload>,
     /// The settings of a payload that is the user's own.
     pub(crate) settings: Vec<u8>,
+    /// What the built-in payload is asked to do.
+    pub(crate) rules: bartizan_kernel_map::Rules,
     pub(crate) payload_place: Place,
 }
 

@@ -1,149 +1,189 @@
-//! Watches Linux's code and read-only data.
+//! Watches a Linux kernel from outside.
 //!
 //! The reference is a private copy, since comparing costs a fiftieth of hashing and tells which
 //! byte changed. It is never refreshed: a word that differs from it is judged against the values
 //! that its site may hold, and most words are no site at all.
+//!
+//! Linux runs on during a sweep, and either of the two may stall anywhere for any time. So every
+//! pointer is a guess, every walk is bounded, and whatever a healthy kernel can show in passing is
+//! only a suspicion until it has lasted.
 
-#![cfg_attr(not(test), no_std)]
+#![no_std]
 #![forbid(unsafe_code)]
 
-use core::cmp::min_by_key;
-use core::iter::zip;
+mod compare;
+mod cores;
+mod executable;
+mod linux;
+mod mappings;
+mod modules;
+mod processes;
+mod shelf;
+mod symbols;
+mod verdicts;
+
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bartizan_abi::image::PAGE;
-use bartizan_abi::monitor::integrity::{Header, MAGIC, Site, VERSION};
-use bartizan_payload::{Finding, Memory, Payload, Source, Span, Watched};
-use zerocopy::FromBytes;
+use bartizan_abi::integrity::{Check, Feature, Settings, WORKING_MEMORY};
+use bartizan_payload::{Finding, Memory, PAGE, Payload, Source, Span, Watched};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-#[cfg(test)]
-mod tests;
-
-/// The number of 64-bit units in a page.
-const UNITS: usize = PAGE as usize / 8;
-/// The number of units that are compared without a branch.
-const RUN: usize = 8;
+use crate::compare::{Change, Changes, Page};
+use crate::linux::{Linux, Placement};
+use crate::shelf::Shelf;
+use crate::symbols::Symbols;
+use crate::verdicts::{History, Verdicts};
 
 /// The payload.
 pub struct KernelIntegrity<'a> {
-    kernel: Kernel<'a>,
-    reference: &'a mut [[u64; UNITS]],
+    settings: Settings<'a>,
+    state: &'a mut State,
+    reference: &'a mut [Page],
+    shelf: Shelf<'a>,
 }
+
+/// The start of the workspace. A copy of the watched range follows, and then the [`Shelf`].
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct State {
+    placement: Placement,
+    history: History,
+    modules: modules::State,
+    processes: processes::Scratch,
+}
+
+const _: () = assert!(size_of::<State>() + shelf::RESERVE <= WORKING_MEMORY as usize);
 
 impl<'a> Payload<'a> for KernelIntegrity<'a> {
     const NAME: &'static str = "kernel-integrity";
+    const REFERENCE_FORMAT: u64 = 2;
 
     fn new(settings: &'a [u8], workspace: &'a mut [u64]) -> Option<Self> {
-        let kernel = Kernel::parse(settings)?;
-        let pages = (kernel.header.watched.size / PAGE) as usize;
-        let reference = workspace.as_chunks_mut().0.get_mut(..pages)?;
-        Some(Self { kernel, reference })
+        let settings = Settings::parse(settings)?;
+        let pages = (settings.header.watched.size / PAGE) as usize;
+        let (state, rest) = State::mut_from_prefix(workspace.as_mut_bytes()).ok()?;
+        let (reference, rest) = <[Page]>::mut_from_prefix_with_elems(rest, pages).ok()?;
+        Some(Self {
+            settings,
+            state,
+            reference,
+            shelf: Shelf(rest),
+        })
     }
 
-    fn take_reference(&mut self, memory: &impl Watched) -> Result<(), Finding> {
+    fn take_reference(&mut self, watched: &impl Watched) -> Result<(), Finding> {
+        self.state.as_mut_bytes().fill(0);
+        self.shelf.clear();
         for (number, copy) in self.reference.iter_mut().enumerate() {
-            for (copy, live) in copy.iter_mut().zip(self.kernel.page(memory, number)?) {
+            for (copy, live) in copy.iter_mut().zip(page(&self.settings, watched, number)?) {
                 *copy = live.load(Relaxed);
             }
         }
         // Thousands of sound sites also show that this is the kernel that the settings describe.
-        let units = self.reference.as_flattened();
-        self.kernel.sites.iter().try_for_each(|site| {
-            let word = words(units[site.offset as usize / 8])[site.offset as usize / 4 % 2];
-            self.kernel.judge(site.offset.into(), site.legal, word)
-        })
+        let changes = Changes::already_in(self.reference, self.settings.patches);
+        let mut verdicts = Verdicts::begin(watched, self.settings.header, &mut self.state.history);
+        report(&self.settings, self.reference, &changes, &mut verdicts);
+        if let Some(change) = changes.illegal {
+            return Err(finding(&self.settings, change));
+        }
+
+        if self.settings.header.checks != 0 {
+            self.state.placement = Placement::find(watched, self.settings.header)?;
+        }
+        self.check_running_kernel(watched, true);
+        Ok(())
     }
 
-    fn check(&mut self, memory: &impl Watched) -> Result<(), Finding> {
-        for number in memory.order(self.reference.len()) {
-            let (live, copy) = (self.kernel.page(memory, number)?, &self.reference[number]);
-            if differs(live, copy) {
-                self.kernel.judge_page(number as u64 * PAGE, live, copy)?;
+    fn check(&mut self, watched: &impl Watched) -> Result<(), Finding> {
+        let mut verdicts = Verdicts::begin(watched, self.settings.header, &mut self.state.history);
+        for number in watched.order(self.reference.len()) {
+            let live = page(&self.settings, watched, number)?;
+            let mut changes = Changes::default();
+            let copy = &mut self.reference[number];
+            if changes.compare(number, live, copy, self.settings.patches) {
+                report(&self.settings, self.reference, &changes, &mut verdicts);
             }
         }
+        self.check_running_kernel(watched, false);
         Ok(())
     }
 }
 
-/// Where a sweep spends its time, so it takes one branch for each run.
-fn differs(live: &[AtomicU64], copy: &[u64; UNITS]) -> bool {
-    let mut bits = 0;
-    for (live, copy) in zip(live.as_chunks::<RUN>().0, copy.as_chunks::<RUN>().0) {
-        for (live, copy) in zip(live, copy) {
-            bits |= live.load(Relaxed) ^ copy;
+impl KernelIntegrity<'_> {
+    /// Makes the checks that follow the kernel's pointers. While it `is_trusted`, whatever code it
+    /// has loaded or compiled is accepted.
+    fn check_running_kernel(&mut self, watched: &impl Watched, is_trusted: bool) {
+        let (header, state) = (self.settings.header, &mut *self.state);
+        let symbols = Symbols::new(header, self.reference);
+        let linux = Linux::new(watched, header, state.placement, symbols);
+        let verdicts = &mut Verdicts::resume(watched, header, &mut state.history);
+        if header.makes(Check::Registers) {
+            cores::check(&linux, verdicts);
+        }
+        if header.makes(Check::Mappings) {
+            mappings::check(&linux, verdicts);
+        }
+        let mut modules = None;
+        if header.makes(Check::Modules) {
+            let sweep = modules::Sweep {
+                linux: &linux,
+                expected: self.settings.expected_modules,
+                is_trusted,
+            };
+            modules = sweep.check(&mut state.modules, &mut self.shelf, verdicts);
+        }
+        if header.makes(Check::ExecutableMemory) {
+            let sweep = executable::Sweep {
+                linux: &linux,
+                modules,
+                is_trusted,
+            };
+            sweep.check(&mut self.shelf, verdicts);
+        }
+        if header.makes(Check::Processes) {
+            processes::check(&linux, &mut state.processes, verdicts);
         }
     }
-    bits != 0
 }
 
-/// The two instruction-sized words of a unit, in address order.
-fn words(unit: u64) -> [u32; 2] {
-    [unit as u32, (unit >> 32) as u32]
+fn page<'m>(
+    settings: &Settings,
+    memory: &'m impl Memory,
+    number: usize,
+) -> Result<&'m [AtomicU64], Finding> {
+    let address = settings.header.watched.start + number as u64 * PAGE;
+    memory.read(Span::new(address, PAGE)).ok_or(Finding {
+        source: Source::PAYLOAD,
+        address,
+    })
 }
 
-/// Settings that have been checked: whole pages, with sites that are aligned, sorted and inside.
-struct Kernel<'a> {
-    header: Header,
-    sites: &'a [Site],
+fn finding(settings: &Settings, change: Change) -> Finding {
+    let source = match change.offset < settings.header.code_size {
+        true => Source::KERNEL_CODE,
+        false => Source::KERNEL_DATA,
+    };
+    let address = settings.header.watched.start + change.first_byte();
+    Finding { source, address }
 }
 
-impl<'a> Kernel<'a> {
-    fn parse(settings: &'a [u8]) -> Option<Self> {
-        let (header, rest) = Header::read_from_prefix(settings).ok()?;
-        let sites = <[Site]>::ref_from_bytes_with_elems(rest, header.sites as usize).ok()?;
-        let Span { start, size } = header.watched;
-        let placed = |site: &Site| site.offset.is_multiple_of(4) && u64::from(site.offset) < size;
-        let sound = (header.magic, header.version) == (MAGIC, VERSION)
-            && (start | size).is_multiple_of(PAGE)
-            && start.checked_add(size) > Some(start)
-            && sites.iter().all(placed)
-            && sites.is_sorted_by(|a, b| a.offset < b.offset);
-        sound.then_some(Self { header, sites })
+fn report(
+    settings: &Settings,
+    reference: &[Page],
+    changes: &Changes,
+    verdicts: &mut Verdicts<impl Watched>,
+) {
+    let symbols = Symbols::new(settings.header, reference);
+    if let Some(change) = changes.illegal {
+        let (Finding { source, address }, place) =
+            (finding(settings, change), symbols.at(change.offset.into()));
+        verdicts.find(source, address, format_args!("{place}: {change}"));
     }
-
-    fn page<'m>(&self, memory: &'m impl Memory, number: usize) -> Result<&'m [AtomicU64], Finding> {
-        let address = self.header.watched.start + number as u64 * PAGE;
-        memory.read(Span::new(address, PAGE)).ok_or(Finding {
-            source: Source::PAYLOAD,
-            address,
-        })
-    }
-
-    /// Judges each word that differs from the reference in the page at offset `start`.
-    fn judge_page(&self, start: u64, live: &[AtomicU64], copy: &[u64]) -> Result<(), Finding> {
-        for (index, (live, &recorded)) in zip(live, copy).enumerate() {
-            let found = live.load(Relaxed);
-            if found == recorded {
-                continue;
-            }
-            for (half, (found, recorded)) in zip(words(found), words(recorded)).enumerate() {
-                let offset = start + (8 * index + 4 * half) as u64;
-                let legal = self.site(offset).map_or([recorded; 2], |site| site.legal);
-                self.judge(offset, legal, found)?;
-            }
+    for (feature, change) in Feature::ALL.into_iter().zip(changes.uses) {
+        if let Some(change) = change {
+            let offset = change.offset.into();
+            let (address, place) = (settings.header.watched.start + offset, symbols.at(offset));
+            verdicts.in_use(feature, address, format_args!("{place}: {change}"));
         }
-        Ok(())
-    }
-
-    fn site(&self, offset: u64) -> Option<&Site> {
-        let key = |site: &Site| u64::from(site.offset);
-        Some(&self.sites[self.sites.binary_search_by_key(&offset, key).ok()?])
-    }
-
-    /// Accepts a legal word. Otherwise names its first byte that differs from the legal value that
-    /// it most resembles.
-    fn judge(&self, offset: u64, legal: [u32; 2], found: u32) -> Result<(), Finding> {
-        if legal.contains(&found) {
-            return Ok(());
-        }
-        let wrong = min_by_key(legal[0] ^ found, legal[1] ^ found, |bits| bits.count_ones());
-        let offset = offset + u64::from(wrong.trailing_zeros() / 8);
-        let source = if offset < self.header.code_size {
-            Source::KERNEL_CODE
-        } else {
-            Source::KERNEL_DATA
-        };
-        let address = self.header.watched.start + offset;
-        Err(Finding { source, address })
     }
 }

@@ -1,16 +1,21 @@
 //! The few A64 instructions that lead from a function to the data that it uses.
 
 use bartizan_abi::image::Span;
+use bartizan_abi::integrity;
 
 use crate::image::Image;
 
-pub const NOP: u32 = 0xD503_201F;
-const B: u32 = 0x1400_0000;
-const B_MASK: u32 = 0xFC00_0000;
+/// Turns a branch into a call.
+const LINK: u32 = 1 << 31;
 const ADRP: u32 = 0x9000_0000;
 const ADRP_MASK: u32 = 0x9F00_0000;
 const ADD_IMMEDIATE: u32 = 0x9100_0000;
 const ADD_IMMEDIATE_MASK: u32 = 0xFFC0_0000;
+/// Loads of four or eight bytes: with a scaled offset, and with an offset that is written back.
+const LOAD: u32 = 0xB940_0000;
+const LOAD_MASK: u32 = 0xBFC0_0000;
+const LOAD_INDEXED: u32 = 0xB840_0C00;
+const LOAD_INDEXED_MASK: u32 = 0xBFE0_0C00;
 
 fn field(word: u32, lowest: u32, width: u32) -> u32 {
     (word >> lowest) & ((1 << width) - 1)
@@ -22,15 +27,7 @@ fn sign_extend(value: u32, width: u32) -> i64 {
 
 /// Where `word`, at `at`, leads if it is an unconditional branch.
 pub fn branch_target(at: u64, word: u32) -> Option<u64> {
-    let distance = sign_extend(field(word, 0, 26), 26) * 4;
-    at.checked_add_signed(distance)
-        .filter(|_| word & B_MASK == B)
-}
-
-/// The branch from `at` to `target`, if there is one.
-pub fn branch(at: u64, target: u64) -> Option<u32> {
-    let word = B | field((target.wrapping_sub(at) / 4) as u32, 0, 26);
-    (branch_target(at, word) == Some(target)).then_some(word)
+    integrity::branch_target(at as i64, word)?.try_into().ok()
 }
 
 /// The addresses that a function forms, in the order of its instructions.
@@ -40,11 +37,15 @@ pub struct References {
     pub pages: Vec<u64>,
     /// By adding a constant to one of those pages, or to such a sum.
     pub addresses: Vec<u64>,
+    /// To load a word from one of either.
+    pub loads: Vec<Span>,
+    /// To call.
+    pub calls: Vec<u64>,
 }
 
 impl References {
-    /// The functions of interest are far shorter than this, and the limit bounds later searches.
-    const LONGEST_FUNCTION: u64 = 2048;
+    /// The functions of interest are shorter than this, and the limit bounds later searches.
+    const LONGEST_FUNCTION: u64 = 16 << 10;
 
     /// Reads `function` from top to bottom, ignoring its control flow. So the result is a list of
     /// candidates, which the caller must confirm.
@@ -55,16 +56,34 @@ impl References {
         for at in (function.start..end).step_by(4) {
             let Some(word) = image.u32(at) else { break };
             let destination = field(word, 0, 5) as usize;
+            let source: Option<u64> = registers[field(word, 5, 5) as usize];
             if word & ADRP_MASK == ADRP {
                 let pages = sign_extend(field(word, 5, 19) << 2 | field(word, 29, 2), 21);
                 registers[destination] = (at & !0xFFF).checked_add_signed(pages << 12);
                 found.pages.extend(registers[destination]);
             } else if word & ADD_IMMEDIATE_MASK == ADD_IMMEDIATE {
-                let source: Option<u64> = registers[field(word, 5, 5) as usize];
                 registers[destination] = source.map(|base| base + u64::from(field(word, 10, 12)));
                 found.addresses.extend(registers[destination]);
+            } else if let Some((distance, size)) = load(word) {
+                let start = source.and_then(|base| base.checked_add_signed(distance));
+                found.loads.extend(start.map(|start| Span::new(start, size)));
+                registers[destination] = None;
+            } else {
+                found.calls.extend(branch_target(at, word ^ LINK));
             }
         }
         found
+    }
+}
+
+/// The offset and size, if `word` is a load.
+fn load(word: u32) -> Option<(i64, u64)> {
+    let scale = field(word, 30, 2);
+    if word & LOAD_MASK == LOAD {
+        Some(((field(word, 10, 12) << scale).into(), 1 << scale))
+    } else if word & LOAD_INDEXED_MASK == LOAD_INDEXED {
+        Some((sign_extend(field(word, 12, 9), 9), 1 << scale))
+    } else {
+        None
     }
 }

@@ -7,6 +7,7 @@ use crate::{Error, code};
 pub struct Image<'a>(&'a [u8]);
 
 impl<'a> Image<'a> {
+    const SIZE: u64 = 16;
     const FLAGS: u64 = 24;
     const BIG_ENDIAN: u32 = 1;
     const MAGIC: u64 = 56;
@@ -24,6 +25,16 @@ impl<'a> Image<'a> {
         [0, 4]
             .into_iter()
             .find_map(|at| code::branch_target(at, self.u32(at)?))
+    }
+
+    /// Whether the kernel's pages are 4 KiB.
+    pub fn has_small_pages(self) -> bool {
+        self.u32(Self::FLAGS).is_some_and(|flags| flags >> 1 & 3 == 1)
+    }
+
+    /// The length with the variables that start out zero.
+    pub fn size_in_memory(self) -> u64 {
+        self.u32(Self::SIZE).map_or(0, u64::from)
     }
 
     pub fn len(self) -> u64 {

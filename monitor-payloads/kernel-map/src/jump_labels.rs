@@ -2,10 +2,10 @@
 //! branch.
 
 use bartizan_abi::image::Span;
-use bartizan_abi::monitor::integrity::Site;
+use bartizan_abi::integrity::{self, NOP, Site};
 
-use crate::Error;
-use crate::code::{self, NOP, References};
+use crate::code::References;
+use crate::{Error, Kernel};
 use crate::image::Image;
 use crate::kallsyms::Symbols;
 
@@ -50,9 +50,8 @@ impl Table {
             }
         }
         let table = longest.ok_or(UNRECOGNISED)?;
-        let agrees = |name, at| symbols.get(name).is_none_or(|listed| listed == at);
-        if agrees("__start___jump_table", table.span.start)
-            && agrees("__stop___jump_table", table.span.end())
+        if symbols.agrees("__start___jump_table", table.span.start)
+            && symbols.agrees("__stop___jump_table", table.span.end())
         {
             Ok(Some(table))
         } else {
@@ -71,20 +70,13 @@ impl Table {
         }
     }
 
-    /// The entries that lie in `watched`. The rest are in code that is freed after boot.
-    pub fn sites(&self, watched: Span) -> Result<Vec<Site>, Error> {
-        let inside = |entry: &&Entry| watched.contains(Span::new(entry.at, 4));
-        let site = |entry: &Entry| Site {
-            offset: (entry.at - watched.start) as u32,
-            legal: [NOP, entry.branch],
+    /// The entries that lie in the kernel's code. The rest are in code that is freed after boot.
+    pub fn sites(&self, kernel: &Kernel) -> Vec<Site> {
+        let site = |entry: &Entry| {
+            let (offset, rule) = (kernel.in_code(entry.at)?, entry.branch);
+            Some(Site { offset, rule })
         };
-        let mut sites: Vec<_> = self.entries.iter().filter(inside).map(site).collect();
-        sites.sort_unstable_by_key(|site| site.offset);
-        if sites.is_sorted_by(|a, b| a.offset < b.offset) {
-            Ok(sites)
-        } else {
-            Err(UNRECOGNISED)
-        }
+        self.entries.iter().filter_map(site).collect()
     }
 }
 
@@ -92,7 +84,7 @@ impl Entry {
     /// Reads an entry, if the instruction that it names holds one of its two values.
     fn read(image: Image, entry: u64) -> Option<Self> {
         let at = image.relative(entry).filter(|at| at.is_multiple_of(4))?;
-        let branch = code::branch(at, image.relative(entry + 4)?)?;
+        let branch = integrity::branch(at as i64, image.relative(entry + 4)? as i64)?;
         [NOP, branch]
             .contains(&image.u32(at)?)
             .then_some(Self { at, branch })

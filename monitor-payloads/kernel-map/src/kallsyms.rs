@@ -10,6 +10,7 @@
 use std::collections::HashMap;
 
 use bartizan_abi::image::Span;
+use bartizan_abi::integrity::SymbolTable;
 
 use crate::Error;
 use crate::image::Image;
@@ -32,16 +33,18 @@ pub struct Symbols {
     by_name: HashMap<Vec<u8>, u64>,
     /// In rising order.
     offsets: Vec<u64>,
+    /// Where its parts are, counted from the start of the Image.
+    table: SymbolTable,
 }
 
 impl Symbols {
     pub fn read(image: Image) -> Result<Self, Error> {
         let tokens = Tokens::find(image).ok_or(Error::NoSymbols)?;
-        let (count_at, names) = find_names(image, &tokens).ok_or(Error::NoSymbols)?;
+        let (count_at, markers, names) = find_names(image, &tokens).ok_or(Error::NoSymbols)?;
         let table_size = (4 * names.len() as u64).next_multiple_of(ALIGN);
-        let mut offsets = [Some(tokens.end), count_at.checked_sub(ALIGN + table_size)]
+        let (addresses, mut offsets) = [Some(tokens.end), count_at.checked_sub(ALIGN + table_size)]
             .into_iter()
-            .find_map(|at| read_offsets(image, at?, names.len()))
+            .find_map(|at| at.zip(read_offsets(image, at?, names.len())))
             .ok_or(Error::NoSymbols)?;
 
         // Offsets count from the first symbol. The header says where one of them really is.
@@ -53,6 +56,15 @@ impl Symbols {
 
         let by_name = names.into_iter().zip(offsets.iter().copied());
         Ok(Self {
+            table: SymbolTable {
+                count: offsets.len() as u64,
+                bias: first,
+                addresses,
+                names: count_at + ALIGN,
+                markers,
+                tokens: tokens.start,
+                token_index: tokens.end - 2 * 256,
+            },
             by_name: by_name.rev().collect(),
             offsets,
         })
@@ -64,6 +76,33 @@ impl Symbols {
 
     pub fn require(&self, name: &'static str) -> Result<u64, Error> {
         self.get(name).ok_or(Error::MissingSymbol(name))
+    }
+
+    /// Whether `name` is at `offset`, or is not listed.
+    pub fn agrees(&self, name: &str, offset: u64) -> bool {
+        self.get(name).is_none_or(|listed| listed == offset)
+    }
+
+    /// Where the table's parts are, counted from `origin`.
+    pub fn table(&self, origin: u64) -> SymbolTable {
+        let mut table = self.table;
+        for part in [
+            &mut table.bias,
+            &mut table.addresses,
+            &mut table.names,
+            &mut table.markers,
+            &mut table.tokens,
+            &mut table.token_index,
+        ] {
+            *part = part.wrapping_sub(origin);
+        }
+        table
+    }
+
+    /// The extent of the function `name`, or of the copy that the compiler specialised.
+    pub fn function(&self, name: &str) -> Option<Span> {
+        let suffixes = ["", ".isra.0", ".constprop.0", ".constprop.0.isra.0"];
+        (suffixes.iter()).find_map(|suffix| self.extent(&format!("{name}{suffix}")))
     }
 
     /// From a symbol to the next one.
@@ -139,9 +178,9 @@ impl<'a> Tokens<'a> {
 }
 
 /// Searches back from the tokens for a count that is followed by that many names and by markers
-/// that agree with them. Returns where the count is, and the names.
-fn find_names(image: Image, tokens: &Tokens) -> Option<(u64, Vec<Vec<u8>>)> {
-    let (at, compressed) = (0..tokens.start / ALIGN)
+/// that agree with them. Returns where the count and the markers are, and the names.
+fn find_names(image: Image, tokens: &Tokens) -> Option<(u64, u64, Vec<Vec<u8>>)> {
+    let (at, (markers, compressed)) = (0..tokens.start / ALIGN)
         .rev()
         .map(|slot| slot * ALIGN)
         .filter_map(|at| Some((at, image.u64(at)?)))
@@ -154,10 +193,10 @@ fn find_names(image: Image, tokens: &Tokens) -> Option<(u64, Vec<Vec<u8>>)> {
         room = room.checked_sub(name.len())?;
         Some(name)
     });
-    Some((at, names.collect::<Option<_>>()?))
+    Some((at, markers, names.collect::<Option<_>>()?))
 }
 
-fn split_names<'a>(image: Image<'a>, start: u64, count: u64) -> Option<Vec<&'a [u8]>> {
+fn split_names<'a>(image: Image<'a>, start: u64, count: u64) -> Option<(u64, Vec<&'a [u8]>)> {
     let mut names = Vec::new();
     let mut markers = Vec::new();
     let mut at = start;
@@ -173,11 +212,11 @@ fn split_names<'a>(image: Image<'a>, start: u64, count: u64) -> Option<Vec<&'a [
         names.push(image.bytes(at + prefix, len)?);
         at += prefix + len;
     }
-    let stored = (at.next_multiple_of(ALIGN)..).step_by(4);
-    let mut pairs = markers.into_iter().zip(stored);
+    let stored = at.next_multiple_of(ALIGN);
+    let mut pairs = markers.into_iter().zip((stored..).step_by(4));
     pairs
         .all(|(marker, at)| image.u32(at) == Some(marker))
-        .then_some(names)
+        .then_some((stored, names))
 }
 
 /// Reads `count` offsets, if they start at zero and rise as a real table's do.

@@ -2,7 +2,7 @@
 
 use bartizan_abi::image::{PAGE, Span};
 
-use crate::Error;
+use crate::{Error, Kernel};
 use crate::code::References;
 use crate::image::Image;
 use crate::kallsyms::Symbols;
@@ -33,34 +33,33 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
         .into_iter()
         .filter(|&page| ends_the_segment(page) && is_empty(page))
         .max()
-        .filter(|&page| symbols.get("swapper_pg_dir").is_none_or(|at| at == page))
+        .filter(|&page| symbols.agrees("swapper_pg_dir", page))
         .ok_or(Error::Unrecognised("top-level page table"))?;
     Ok(Span::new(start, swapper - start))
 }
 
-/// The address that the system-call path forms and that is relocated to hold call 0's handler.
-pub fn system_call_table(image: Image, symbols: &Symbols, sealed: Span) -> Option<u64> {
-    const R_AARCH64_RELATIVE: u64 = 1027;
+/// The run of pointers to code that the system-call path refers to and that starts with the
+/// handlers of calls 0 and 1.
+pub fn system_call_table(kernel: &Kernel) -> Option<Span> {
     const CALLS: [&str; 2] = ["__arm64_sys_io_setup", "__arm64_sys_io_destroy"];
-
-    let candidates = References::of(image, symbols.extent("do_el0_svc")?).addresses;
-    let (first, second) = (symbols.get(CALLS[0])?, symbols.get(CALLS[1])?);
-    // A relocation holds two link-time addresses. The distance between them is the same as
-    // between the offsets, so the link address need not be known.
-    let relocations = |table: u64, handler: u64| {
-        (sealed.end()..image.len()).step_by(8).any(|at| {
-            image.u64(at + 8) == Some(R_AARCH64_RELATIVE)
-                && image
-                    .u64(at)
-                    .zip(image.u64(at + 16))
-                    .is_some_and(|(place, value)| {
-                        place.wrapping_sub(value) == table.wrapping_sub(handler)
-                    })
-        })
-    };
-    candidates
+    let Kernel { image, symbols, pointers, .. } = kernel;
+    let handlers = [Some(symbols.get(CALLS[0])?), Some(symbols.get(CALLS[1])?)];
+    let start = (References::of(*image, symbols.extent("do_el0_svc")?).addresses)
         .into_iter()
-        .filter(|&table| sealed.contains(Span::new(table, 16)))
-        .take(8)
-        .find(|&table| relocations(table, first) && relocations(table + 8, second))
+        .chain(symbols.get("sys_call_table"))
+        .filter(|&table| kernel.watched.contains(Span::new(table, 16)))
+        .find(|&table| [table, table + 8].map(|at| pointers.get(at)) == handlers)?;
+    let entries = (start..kernel.watched.end()).step_by(8);
+    let length = entries.map_while(|at| kernel.in_code(pointers.get(at)?));
+    Some(Span::new(start, 8 * length.count() as u64))
+}
+
+/// The offsets of the exception vectors, and of their copies that resist Spectre.
+pub fn vectors(kernel: &Kernel) -> Result<[u32; 2], Error> {
+    let find = |name| {
+        let offset = kernel.in_code(kernel.symbols.require(name)?);
+        let offset = offset.filter(|offset| offset.is_multiple_of(2048));
+        offset.ok_or(Error::Unrecognised("exception vectors"))
+    };
+    Ok([find("vectors")?, find("__bp_harden_el1_vectors")?])
 }

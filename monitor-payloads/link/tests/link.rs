@@ -1,5 +1,6 @@
 //! Both ends of the link against `snow`, a separate implementation of Noise.
 
+use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::{Identity, Key};
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{self, Finding, Report, Request, Source, Status};
@@ -14,6 +15,7 @@ const TAMPERED: Status = Status {
         source: Source::KERNEL_CODE,
         address: 0x4100_0123,
     }),
+    detail: Detail::NONE,
     reference: true,
     check_age_ms: Some(40),
     generation: 1,

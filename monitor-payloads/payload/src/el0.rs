@@ -3,15 +3,18 @@
 #![allow(unsafe_code)]
 
 use core::arch::{asm, global_asm};
+use core::fmt::Arguments;
+use core::time::Duration;
 use core::panic::PanicInfo;
 use core::slice;
 use core::sync::atomic::AtomicU64;
 
+use bartizan_abi::detail::Detail;
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_abi::monitor::{Environment, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, call, job};
 use bartizan_abi::payload::Name;
 
-use crate::{ControlRegisters, Memory, Order, Payload, Span, Watched};
+use crate::{ControlRegisters, Finding, Memory, Order, Payload, Span, Watched};
 
 global_asm!(
     include_str!("header.S"),
@@ -134,6 +137,30 @@ impl Watched for Window {
 
     fn order(&self, count: usize) -> Order {
         Order::new(count, self.shuffle)
+    }
+
+    fn now(&self) -> Duration {
+        Duration::from_micros(runtime(call::TIME, 0, 0).0)
+    }
+
+    fn report(&self, finding: Finding, detail: Arguments) {
+        hand_over(detail);
+        runtime(call::FINDING, finding.address, finding.source.0.into());
+    }
+
+    fn notice(&self, text: Arguments) {
+        hand_over(text);
+        runtime(call::NOTICE, 0, 0);
+    }
+}
+
+/// Passes `text` in registers, so that the runtime follows no pointer of the payload's.
+fn hand_over(text: Arguments) {
+    for piece in Detail::new(text).as_str().as_bytes().chunks(16) {
+        let mut bytes = [0; 16];
+        bytes[..piece.len()].copy_from_slice(piece);
+        let [low, high]: [u64; 2] = zerocopy::transmute!(bytes);
+        runtime(call::DETAIL, low, high);
     }
 }
 

@@ -9,6 +9,8 @@
 mod order;
 mod space;
 
+use core::fmt::Arguments;
+use core::time::Duration;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use bartizan_abi::call::ControlRegisters;
@@ -49,6 +51,15 @@ pub trait Watched: Memory {
     /// The numbers below `count`, for the order in which to check things. It is a secret one if
     /// the watched domain can tell when the job begins, as it can under a scheduled monitor.
     fn order(&self, count: usize) -> Order;
+
+    /// The time since some fixed moment.
+    fn now(&self) -> Duration;
+
+    /// Makes a finding without ending the job. `detail` is escaped, and cut to 160 characters.
+    fn report(&self, finding: Finding, detail: Arguments);
+
+    /// Has `text` logged on the console and at the proxy, likewise. It is no finding.
+    fn notice(&self, text: Arguments);
 }
 
 /// A check on the watched domain.

@@ -6,6 +6,8 @@ use crate::Memory;
 
 const MMU_ON: u64 = 1 << 0;
 const WRITABLE_NEVER_EXECUTES: u64 = 1 << 19;
+/// In TCR_EL1.
+const FIVE_LEVELS: u64 = 1 << 59;
 
 const VALID: u64 = 1 << 0;
 const TABLE_OR_PAGE: u64 = 1 << 1;
@@ -20,7 +22,7 @@ const TABLE_READ_ONLY: u64 = 1 << 62;
 const ADDRESS: u64 = (1 << 48) - 1;
 
 /// The virtual addresses of one core. The tables are hostile and may change at any moment, so a
-/// walk reads each entry once and at most four.
+/// walk reads each entry once and at most five.
 pub struct AddressSpace<'a, M> {
     memory: &'a M,
     registers: ControlRegisters,
@@ -45,7 +47,8 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
         Self { memory, registers }
     }
 
-    /// `None` if `address` is not mapped. Any granule will do, with addresses of up to 48 bits.
+    /// `None` if `address` is not mapped. Any granule will do, with addresses of up to 48 bits,
+    /// or 52 with 4 KiB pages.
     pub fn translate(&self, address: u64) -> Option<Translation> {
         let ControlRegisters { sctlr, tcr, .. } = self.registers;
         if sctlr & MMU_ON == 0 {
@@ -62,7 +65,8 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
             _ => (self.registers.ttbr1, tcr >> 16, [0, 14, 12, 16], !address),
         };
         let (width, granule) = (64 - (fields & 63), granules[(fields >> 14 & 3) as usize]);
-        let walks = fields & 1 << 7 == 0 && granule != 0 && (25..=48).contains(&width);
+        let widest = if granule == 12 && tcr & FIVE_LEVELS != 0 { 52 } else { 48 };
+        let walks = fields & 1 << 7 == 0 && granule != 0 && (25..=widest).contains(&width);
         if !walks || extended >> width != 0 {
             return None;
         }

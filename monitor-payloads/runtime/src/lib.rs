@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod dice;
+mod journal;
 pub mod layout;
 mod loader;
 mod monitor;
@@ -19,6 +20,7 @@ use core::fmt;
 use core::time::Duration;
 
 use bartizan_abi::call;
+use bartizan_abi::detail::Detail;
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
@@ -47,8 +49,12 @@ pub enum Exit {
     Preempted,
     /// It wants another job.
     Finished,
-    /// It has found something, and will go on.
+    /// It has found something that ends its job.
     Found(Finding),
+    /// It has found something, and goes on with its job.
+    Reported(Finding, Detail),
+    /// It has something to say that is no finding.
+    Noticed(Detail),
     /// It faulted or gave up, and cannot go on.
     Failed,
 }

@@ -151,6 +151,14 @@ impl Monitor {
             let report = Report::End(nonce, status).encode(&mut report);
             self.unsent = self.link.tell(report, &mut self.outbox).map(<[u8]>::len);
         }
+        if self.unsent.is_none()
+            && self.link.is_open()
+            && let Some(notice) = self.watch.take_notice()
+        {
+            let mut report = [0; _];
+            let report = Report::Notice(notice).encode(&mut report);
+            self.unsent = self.link.tell(report, &mut self.outbox).map(<[u8]>::len);
+        }
         if self.unsent.is_none() && mem::take(&mut self.audit_due) && self.link.is_open() {
             let mut report = [0; _];
             let report = audit_report(machine, &mut report);

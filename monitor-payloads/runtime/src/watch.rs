@@ -2,11 +2,13 @@
 
 use core::time::Duration;
 
+use bartizan_abi::detail::Detail;
 use bartizan_abi::mailbox::Reference as Answer;
 use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::wire::{Finding, Nonce, Source, Status};
 
 use crate::dice::Dice;
+use crate::journal::Journal;
 use crate::{Exit, Instant, Job, Machine};
 
 /// The state of one boot's reference. It only ever moves down this list.
@@ -58,9 +60,8 @@ pub struct Watch {
     /// How long the payload has run since it was last idle.
     worked: Duration,
     /// The verdict. Nothing clears or replaces it.
-    finding: Option<Finding>,
-    /// One bit for each source that has had its line on the console.
-    logged: u64,
+    verdict: Option<(Finding, Detail)>,
+    journal: Journal,
     payload: Payload,
     generation: u64,
     reference: Reference,
@@ -79,8 +80,8 @@ impl Watch {
             run: None,
             payload_version: 0,
             worked: Duration::ZERO,
-            finding: None,
-            logged: 0,
+            verdict: None,
+            journal: Journal::default(),
             payload: Payload::Disregarded,
             generation: 0,
             reference: Reference::Absent,
@@ -94,7 +95,8 @@ impl Watch {
             _ => None,
         };
         Status {
-            finding: self.finding,
+            finding: self.verdict.map(|(finding, _)| finding),
+            detail: self.verdict.map_or(Detail::NONE, |(_, detail)| detail),
             reference: age.is_some(),
             check_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u32::MAX)),
             generation: self.generation,
@@ -151,15 +153,19 @@ impl Watch {
         self.worked += time;
     }
 
-    /// Makes `finding` the verdict unless there is one. Each source is logged once, so that the
-    /// watched domain cannot fill the console.
+    /// Makes `finding` the verdict unless there is one.
     pub fn latch(&mut self, finding: Finding, machine: &mut impl Machine) {
-        self.finding.get_or_insert(finding);
-        let source = 1 << finding.source.0.min(63);
-        if self.logged & source == 0 {
-            self.logged |= source;
-            machine.log(format_args!("finding: {finding}"));
-        }
+        self.latch_with(finding, Detail::NONE, machine);
+    }
+
+    fn latch_with(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
+        self.verdict.get_or_insert((finding, detail));
+        self.journal.finding(finding, detail, machine);
+    }
+
+    /// The oldest notice that the proxy has not been sent.
+    pub fn take_notice(&mut self) -> Option<Detail> {
+        self.journal.take_notice()
     }
 
     /// Takes up a request for the reference, or returns the answer that turns it down.
@@ -208,6 +214,7 @@ impl Watch {
             _ => return false,
         };
         machine.assign(job);
+        self.journal.job_began();
         self.worked = Duration::ZERO;
         self.payload = Payload::Working { job, began };
         true
@@ -240,7 +247,11 @@ impl Watch {
             }
             (Exit::Finished, _) => self.payload = Payload::Idle,
             _ if self.worked > self.time_limit => self.bury(Source::HUNG, machine),
-            (Exit::Found(_) | Exit::Preempted, _) => {}
+            (Exit::Reported(finding, detail), Payload::Working { .. }) => {
+                self.latch_with(finding, detail, machine);
+            }
+            (Exit::Noticed(detail), Payload::Working { .. }) => self.journal.notice(detail, machine),
+            (Exit::Found(_) | Exit::Reported(..) | Exit::Noticed(_) | Exit::Preempted, _) => {}
         }
     }
 

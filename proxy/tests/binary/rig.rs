@@ -11,6 +11,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::Duration;
 
+use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{Finding, Source, Status};
@@ -26,6 +27,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const RELAXED: &str = "--interval 5ms --timeout 1h --max-check-age 1h";
 pub const HEALTHY: Status = Status {
     finding: None,
+    detail: Detail::NONE,
     reference: true,
     check_age_ms: Some(0),
     generation: 1,

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use bartizan_abi::detail::Detail;
 use bartizan_abi::wire::{Finding, Introduction, Source, Status};
 use bartizan_proxy::gate::{Event, Gate, Lapse, Offence, State, Timing};
 use proptest::prelude::*;
@@ -15,6 +16,7 @@ const TIMING: Timing = Timing {
 };
 const HEALTHY: Status = Status {
     finding: None,
+    detail: Detail::NONE,
     reference: true,
     check_age_ms: Some(0),
     generation: 1,
@@ -96,7 +98,7 @@ proptest! {
         for step in &steps {
             match *step {
                 Step::Reply(delay, status) => {
-                    offence = offence.or(status.finding.map(Offence::Finding));
+                    offence = offence.or(Offence::found_in(&status));
                     let fresh = |age| u128::from(age) + delay.as_millis() <= 10_000;
                     vouched = (status.reference && status.check_age_ms.is_some_and(fresh)).then_some(now);
                 }

@@ -4,6 +4,7 @@ mod boot_loader;
 mod channel;
 mod document;
 mod domain;
+mod integrity;
 mod keys;
 mod monitor;
 mod paging;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bartizan_abi::image::MAX_MONITORS;
 
 use super::document::{Entry, Table};
-use super::{Reader, memory};
+use super::{Reader, integrity, memory};
 use crate::error::{Result, error};
 use crate::monitor::{self, KERNEL_INTEGRITY};
 use crate::payload::Payload;
@@ -44,7 +44,7 @@ impl Reader<'_> {
             return Err(error!("a system has at most {MAX_MONITORS} monitors").at(&entry.key_place));
         }
         let table = entry.table(format!("[monitor.{name}]"))?;
-        table.allow(KEYS)?;
+        table.allow(&[KEYS, &integrity::KEYS].concat())?;
 
         let watch = table.required("watch", r#""linux""#, |entry| self.watch(entry))?;
         let every = table.optional("every", |entry| milliseconds(entry, 0))?;
@@ -85,6 +85,7 @@ impl Reader<'_> {
             access: access(&table, is_built_in)?,
             version: version(&table, file.as_ref())?,
             settings: self.settings(&table, is_built_in)?,
+            rules: integrity::rules(&table, is_built_in)?,
             file,
             payload_place: payload.place,
         };

@@ -69,6 +69,8 @@ pub fn build(layout: Layout, mut symbols: Vec<(String, usize)>) -> Vec<u8> {
         0,
         &[0xFA40_5A4D, 0x1400_0000 | (INIT as u32 / 4)],
     );
+    // Its pages are 4 KiB.
+    image[24] = 1 << 1;
     image[56..60].copy_from_slice(b"ARM\x64");
 
     refer(&mut image, SECONDARY_STARTUP, &[SWAPPER, IDMAP]);

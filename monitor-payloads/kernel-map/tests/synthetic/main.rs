@@ -4,8 +4,8 @@
 mod kernel;
 
 use bartizan_abi::image::Span;
-use bartizan_abi::monitor::integrity::{Header, Site};
-use bartizan_kernel_map::{Error, KernelMap};
+use bartizan_abi::integrity::{Check, Header, Site};
+use bartizan_kernel_map::{Error, KernelMap, Rules};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -38,10 +38,10 @@ fn both_layouts_give_every_symbol_the_range_and_the_sites() {
         assert_eq!(map.symbol("absent"), None);
         let size = (SWAPPER - STEXT) as u64;
         assert_eq!(map.watched(), Span::new(STEXT as u64, size));
-        let legal = [NOP, BRANCH];
+        let rule = BRANCH;
         assert_eq!(
             map.sites(),
-            [0x800, 0x804].map(|offset| Site { offset, legal })
+            [0x800, 0x804].map(|offset| Site { offset, rule })
         );
     }
 }
@@ -49,11 +49,38 @@ fn both_layouts_give_every_symbol_the_range_and_the_sites() {
 #[test]
 fn the_settings_follow_the_load_address() {
     let map = KernelMap::parse(&sound()).unwrap();
-    let settings = map.settings(0x6020_0000);
+    let settings = map.settings(0x6020_0000, &Rules::default());
     let (header, sites) = Header::read_from_prefix(&settings).unwrap();
-    assert_eq!(header.watched, Span::new(0x6021_0000, map.workspace()));
+    assert_eq!(header.watched, Span::new(0x6021_0000, map.watched().size));
     assert_eq!((header.code_size, header.sites), (0x2000, 2));
     assert_eq!(sites, map.sites().as_bytes());
+}
+
+#[test]
+fn a_check_that_cannot_be_made_is_named_with_its_cause_and_left_out() {
+    let map = KernelMap::parse(&sound()).unwrap();
+    let no_btf = Error::Needs("CONFIG_DEBUG_INFO_BTF");
+    let expected = [
+        (Check::Registers, Error::MissingSymbol("vectors")),
+        (Check::ExecutableMemory, no_btf),
+        (Check::Processes, no_btf),
+    ];
+    assert_eq!(map.unavailable(), expected);
+    let rules = Rules { skipped: vec![Check::Modules], ..Rules::default() };
+    assert_eq!(map.header(0, &rules).checks, Check::Mappings.bit());
+
+    let mut large_pages = sound();
+    large_pages[24] = 3 << 1;
+    let map = KernelMap::parse(&large_pages).unwrap();
+    assert_eq!(map.unavailable().len(), Check::ALL.len());
+}
+
+#[test]
+fn a_tracer_whose_table_is_not_found_gets_no_sites() {
+    let mut symbols = symbols();
+    symbols.push(("ftrace_init".to_owned(), STEXT + 0x500));
+    let map = KernelMap::parse(&build(Layout::Old, symbols)).unwrap();
+    assert!(map.untraceable().is_some() && map.sites().len() == 2);
 }
 
 #[test]

@@ -4,10 +4,11 @@
 
 use core::arch::global_asm;
 use core::fmt;
-use core::mem::offset_of;
+use core::mem::{self, offset_of};
 
 use aarch64_cpu::registers::{ESR_EL1, FAR_EL1, Readable, SP_EL0, SPSR_EL1, TPIDR_EL0, Writeable};
 use bartizan_abi::call::{ControlRegisters, Error};
+use bartizan_abi::detail::Detail;
 use bartizan_abi::image::MAX_CORES;
 use bartizan_abi::monitor::{call, job};
 use bartizan_abi::wire::{Finding, Source};
@@ -53,6 +54,8 @@ pub struct Payload {
     job_began: u64,
     /// Each of the watched cores that has been sampled since, with `None` for one that is off.
     samples: [Option<Option<ControlRegisters>>; MAX_CORES],
+    /// For its next finding or notice.
+    detail: Detail,
 }
 
 impl Payload {
@@ -71,6 +74,7 @@ impl Payload {
             },
             job_began: 0,
             samples: [None; _],
+            detail: Detail::NONE,
         }
     }
 
@@ -98,6 +102,16 @@ impl Payload {
                                 self.fail(format_args!("asked for a register that it may not read"))
                             }
                         },
+                        [call::DETAIL, low, high, ..] => {
+                            let bytes = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
+                            let text = bytes.split(|&byte| byte == 0).next();
+                            self.detail.extend(text.unwrap_or_default());
+                            continue;
+                        }
+                        [call::TIME, ..] => {
+                            self.registers.x[0] = timer::now().as_micros() as u64;
+                            continue;
+                        }
                         _ => self.call(),
                     }
                 }
@@ -128,13 +142,15 @@ impl Payload {
         Ok(())
     }
 
-    fn call(&self) -> Exit {
+    fn call(&mut self) -> Exit {
+        let [_, address, source, ..] = self.registers.x;
+        let source = source.try_into().map_or(Source::PAYLOAD, Source);
+        let (finding, detail) = (Finding { source, address }, mem::take(&mut self.detail));
         match self.registers.x {
             [call::NEXT_JOB, ..] => Exit::Finished,
-            [call::REPORT, address, source, ..] => Exit::Found(Finding {
-                source: source.try_into().map_or(Source::PAYLOAD, Source),
-                address,
-            }),
+            [call::REPORT, ..] => Exit::Found(finding),
+            [call::FINDING, ..] => Exit::Reported(finding, detail),
+            [call::NOTICE, ..] => Exit::Noticed(detail),
             [call::ABORT, line, ..] => self.fail(format_args!("panicked: line {line}")),
             [function, ..] => self.fail(format_args!("made unknown call {function:#x}")),
         }

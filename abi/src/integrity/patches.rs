@@ -1,0 +1,203 @@
+//! What each word of a kernel's or a module's code may hold.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::Feature;
+
+/// The instruction that does nothing.
+pub const NOP: u32 = 0xD503_201F;
+/// The breakpoint that a kprobe puts in place of an instruction.
+pub const KPROBE: u32 = 0xD420_0080;
+
+const B: u32 = 0x1400_0000;
+/// Turns a branch into a call.
+const LINK: u32 = 1 << 31;
+const DISTANCE: u32 = (1 << 26) - 1;
+const BTI_C: u32 = 0xD503_245F;
+
+/// Where `word`, at `at`, leads if it is an unconditional branch.
+pub fn branch_target(at: i64, word: u32) -> Option<i64> {
+    let distance = i64::from((word << 6) as i32 >> 4);
+    (word & !DISTANCE == B).then_some(at.wrapping_add(distance))
+}
+
+/// The branch from `at` to `target`, if there is one.
+pub fn branch(at: i64, target: i64) -> Option<u32> {
+    let word = B | (target.wrapping_sub(at) >> 2) as u32 & DISTANCE;
+    (branch_target(at, word) == Some(target)).then_some(word)
+}
+
+/// A word that a healthy kernel rewrites.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Site {
+    /// Bytes from the start of the code.
+    pub offset: u32,
+    /// One of the constants below, or else a jump label's branch, which alternates with a NOP.
+    pub rule: u32,
+}
+
+impl Site {
+    /// A NOP, or a call to one of [`PatchTable::tracers`].
+    pub const TRACER_CALL: u32 = 1;
+    /// The tracer's own call to whichever function is hooked in.
+    pub const HOOK_CALL: u32 = 2;
+    /// The low half of a pointer to a function's tracer.
+    pub const POINTER_LOW: u32 = 3;
+    /// Its high half.
+    pub const POINTER_HIGH: u32 = 4;
+
+    /// The sites of the function that Linux's table of traceable functions lists as `entry`.
+    /// `third` is the third word there, and `pointer` is
+    /// [`tracer_pointers`](super::Header::tracer_pointers).
+    pub fn traceable(entry: u32, third: u32, pointer: bool) -> impl Iterator<Item = Self> {
+        let call = match (pointer, third) {
+            (false, _) => 4,
+            (true, BTI_C) => 16,
+            (true, _) => 12,
+        };
+        let parts = [
+            (0, Self::POINTER_LOW),
+            (4, Self::POINTER_HIGH),
+            (call, Self::TRACER_CALL),
+        ];
+        let site = move |(distance, rule)| Self {
+            offset: entry.wrapping_add(distance),
+            rule,
+        };
+        parts.into_iter().skip(if pointer { 0 } else { 2 }).map(site)
+    }
+}
+
+/// What a word's value means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Judgement {
+    /// Any kernel may hold it.
+    Legal,
+    /// It is well formed, and means that a feature is in use.
+    Uses(Feature),
+    /// A kprobe that was there when the word was recorded has gone. What it covered was never
+    /// seen, so this value cannot be judged.
+    Uncovered,
+    /// No healthy kernel holds it.
+    Illegal {
+        /// The legal value that it most resembles.
+        expected: u32,
+    },
+}
+
+/// The words of one piece of code that may change, and how.
+#[derive(Clone, Copy, Debug)]
+pub struct PatchTable<'a> {
+    /// In rising order.
+    pub sites: &'a [Site],
+    /// What lies beyond is data, where no kprobe belongs.
+    pub code_size: u32,
+    /// The offsets, which may lie outside the code, that a traced function may call.
+    pub tracers: [i64; 4],
+    /// Whether it may instead call straight out of the code, into a BPF trampoline.
+    pub direct_calls: bool,
+}
+
+impl PatchTable<'_> {
+    /// The same table, for quicker answers about the `size` bytes at `offset` and no others.
+    pub fn within(self, offset: u32, size: u32) -> Self {
+        let before = |end: u32| self.sites.partition_point(|site| site.offset < end);
+        let range = before(offset)..before(offset.saturating_add(size));
+        let sites = self.sites.get(range).unwrap_or_default();
+        Self { sites, ..self }
+    }
+
+    /// Judges the aligned word at `offset`, which held `recorded` when it was trusted and now
+    /// holds `found`. It takes one binary search, and cannot panic.
+    pub fn judge(&self, offset: u32, recorded: u32, found: u32) -> Judgement {
+        const TRACING: Judgement = Judgement::Uses(Feature::FunctionTracing);
+        let index = self.sites.binary_search_by_key(&offset, |site| site.offset);
+        let rule = index.ok().map(|index| self.sites[index].rule);
+        let callee = branch_target(offset.into(), found ^ LINK);
+        let is_code = offset < self.code_size;
+        let is_outside = |target| !(0..self.code_size.into()).contains(&target);
+
+        let expected = match rule {
+            Some(Site::TRACER_CALL) => match callee {
+                Some(to) if self.tracers.contains(&to) => return TRACING,
+                Some(to) if self.direct_calls && is_outside(to) => {
+                    return Judgement::Uses(Feature::Bpf);
+                }
+                _ => NOP,
+            },
+            Some(Site::HOOK_CALL | Site::POINTER_LOW | Site::POINTER_HIGH) if found == recorded => {
+                found
+            }
+            Some(Site::HOOK_CALL) if callee.is_some() => return TRACING,
+            Some(Site::POINTER_LOW) if found.is_multiple_of(8) => return TRACING,
+            Some(Site::POINTER_HIGH) if found >> 20 == 0xFFF => return TRACING,
+            Some(Site::HOOK_CALL | Site::POINTER_LOW | Site::POINTER_HIGH) => recorded,
+            Some(branch) if (branch ^ found).count_ones() < (NOP ^ found).count_ones() => branch,
+            Some(_) => NOP,
+            None if is_code && found == KPROBE => return Judgement::Uses(Feature::Kprobes),
+            None if is_code && recorded == KPROBE => return Judgement::Uncovered,
+            None => recorded,
+        };
+        match found == expected {
+            true => Judgement::Legal,
+            false => Judgement::Illegal { expected },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Judgement::*;
+    use super::*;
+
+    #[test]
+    fn a_word_is_judged_by_the_rule_of_its_own_site() {
+        const JUMP: u32 = B | 8;
+        let sites = [
+            (0x10, JUMP),
+            (0x20, Site::POINTER_LOW),
+            (0x24, Site::POINTER_HIGH),
+            (0x2C, Site::TRACER_CALL),
+            (0x40, Site::HOOK_CALL),
+        ];
+        let table = PatchTable {
+            sites: &sites.map(|(offset, rule)| Site { offset, rule }),
+            code_size: 0x100,
+            tracers: [0x80, 0x80, -0x40, 0x80],
+            direct_calls: true,
+        };
+        let call = |at, target| branch(at, target).unwrap() | LINK;
+        let (tracing, not) = (Uses(Feature::FunctionTracing), |expected| Illegal { expected });
+        for (offset, recorded, found, judgement) in [
+            (0x0C, 7, 7, Legal),
+            (0x0C, NOP, JUMP, not(NOP)),
+            (0x0C, 7, KPROBE, Uses(Feature::Kprobes)),
+            (0x0C, KPROBE, 7, Uncovered),
+            (0x100, 7, KPROBE, not(7)),
+            (0x100, KPROBE, 7, not(KPROBE)),
+            (0x10, NOP, JUMP, Legal),
+            (0x10, JUMP, NOP, Legal),
+            (0x10, NOP, JUMP + 1, not(JUMP)),
+            (0x10, 7, 7, not(JUMP)),
+            (0x20, 8, 8, Legal),
+            (0x20, 8, 16, tracing),
+            (0x20, 8, 9, not(8)),
+            (0x24, !0, 0xFFFF_0000, tracing),
+            (0x24, !0, 0xFFFF, not(!0)),
+            (0x2C, call(0x2C, 0x80), NOP, Legal),
+            (0x2C, NOP, call(0x2C, 0x80), tracing),
+            (0x2C, NOP, call(0x2C, -0x40), tracing),
+            (0x2C, NOP, call(0x2C, 0x84), not(NOP)),
+            (0x2C, NOP, call(0x2C, 0x80) ^ LINK, not(NOP)),
+            (0x2C, NOP, call(0x2C, 0x1000), Uses(Feature::Bpf)),
+            (0x40, 7, call(0x40, 0), tracing),
+            (0x40, 7, JUMP, not(7)),
+        ] {
+            for table in [table, table.within(offset, 4)] {
+                let judged = table.judge(offset, recorded, found);
+                assert_eq!(judged, judgement, "{found:#x} at {offset:#x}");
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Reads the keys of a `[monitor.NAME]` that only `kernel-integrity` has.
+
+use bartizan_abi::integrity::{Check, Feature, MAX_EXPECTED_MODULES, ModuleName, Permission};
+use bartizan_kernel_map::Rules;
+
+use super::document::{Entry, Table};
+use crate::error::{Result, error};
+use crate::monitor::KERNEL_INTEGRITY;
+
+/// The first four are in the order of [`Feature::ALL`].
+pub(super) const KEYS: [&str; 6] = [
+    "function_tracing",
+    "kprobes",
+    "bpf",
+    "modules",
+    "expected_modules",
+    "skip",
+];
+const PERMISSIONS: [(&str, Permission); 3] = [
+    ("allow", Permission::Allow),
+    ("report", Permission::Report),
+    ("forbid", Permission::Forbid),
+];
+
+pub(super) fn rules(table: &Table<'_>, is_built_in: bool) -> Result<Rules> {
+    if let Some(entry) = KEYS.iter().find_map(|key| table.get(key))
+        && !is_built_in
+    {
+        return Err(error!("`{}` is only for {KERNEL_INTEGRITY}", entry.key).at(&entry.key_place));
+    }
+    let skipped = table.optional("skip", |list| each(list, |item| item.choice(&Check::ALL)))?;
+    let expected = table.optional("expected_modules", |list| match each(list, module_name)? {
+        names if names.len() > MAX_EXPECTED_MODULES => {
+            Err(error!("at most {MAX_EXPECTED_MODULES} modules can be expected"))
+        }
+        names => Ok(names),
+    })?;
+    let mut rules = Rules {
+        skipped: skipped.unwrap_or_default(),
+        expected_modules: expected.unwrap_or_default(),
+        ..Rules::default()
+    };
+    for (feature, key) in Feature::ALL.into_iter().zip(KEYS) {
+        let read = |entry: &Entry<'_>| match (entry.choice(&PERMISSIONS)?, seen_by(feature)) {
+            (Permission::Report | Permission::Forbid, Some(check))
+                if rules.skipped.contains(&check) =>
+            {
+                Err(error!("this needs the check `{}`, which is skipped", check.name()))
+            }
+            (permission, _) => Ok(permission),
+        };
+        if let Some(permission) = table.optional(key, read)? {
+            rules.permissions[feature as usize] = permission;
+        }
+    }
+    Ok(rules)
+}
+
+/// The check without which the use of `feature` goes unseen.
+fn seen_by(feature: Feature) -> Option<Check> {
+    match feature {
+        Feature::FunctionTracing | Feature::Kprobes => None,
+        Feature::Bpf => Some(Check::ExecutableMemory),
+        Feature::Modules => Some(Check::Modules),
+    }
+}
+
+fn each<T>(list: &Entry<'_>, read: impl Fn(&Entry<'_>) -> Result<T>) -> Result<Vec<T>> {
+    let read = |item: &Entry<'_>| read(item).map_err(|error| error.at(&item.place));
+    list.items().iter().map(read).collect()
+}
+
+/// Linux writes `_` where a module's file has `-`.
+fn module_name(item: &Entry<'_>) -> Result<ModuleName> {
+    let (text, mut name): (_, ModuleName) = (item.text()?.trim().replace('-', "_"), [0; _]);
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+    if !(1..name.len()).contains(&text.len()) || !text.bytes().all(is_plain) {
+        return Err(error!("`{}` is not the name of a module", item.text()?)
+            .help(r#"write it as `lsmod` shows it, like "virtio_net""#));
+    }
+    name[..text.len()].copy_from_slice(text.as_bytes());
+    Ok(name)
+}

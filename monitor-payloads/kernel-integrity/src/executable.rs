@@ -1,0 +1,203 @@
+//! Finds an owner for every page that the kernel can execute.
+//!
+//! Beyond the Image and listed modules, the owner is whichever function Linux says allocated the
+//! page. No list would do in its place: socket and seccomp filters are compiled but are in none.
+
+use core::iter::zip;
+use core::sync::atomic::Ordering::Relaxed;
+
+use bartizan_abi::integrity::{Feature, Permission};
+use bartizan_payload::{AddressSpace, ControlRegisters, Finding, PAGE, Source, Span, Watched};
+use zerocopy::FromZeros;
+
+use crate::linux::{Linux, for_each_executable};
+use crate::modules::{Census, LEFT, RIGHT};
+use crate::shelf::{Label, Shelf};
+use crate::verdicts::{Patience, Verdicts};
+
+/// No red-black tree that fits in memory is deeper.
+const MAX_DEPTH: usize = 64;
+/// Linux has a tree for each core, up to this many.
+const MAX_TREES: u32 = 128;
+/// The most stretches of code that one sweep looks up.
+const MAX_STRETCHES: u32 = 1 << 14;
+
+/// An allocation of virtual memory.
+struct Area {
+    span: Span,
+    /// The offset in the kernel's code that asked for it.
+    caller: u64,
+}
+
+pub struct Sweep<'a, W> {
+    pub linux: &'a Linux<'a, W>,
+    /// `None` if this sweep does not know them, and so trusts the module loader's memory.
+    pub modules: Option<Census<'a>>,
+    pub is_trusted: bool,
+}
+
+impl<W: Watched> Sweep<'_, W> {
+    pub fn check(&self, shelf: &mut Shelf, verdicts: &mut Verdicts<W>) {
+        let placement = self.linux.placement;
+        let code = Span::new(placement.text, self.linux.header.code_size.into());
+        let (mut explained, mut stretches) = (0, 0);
+        let mut visit = |pages: Span, _| {
+            if code.contains(pages) || placement.trampoline.contains(pages) {
+                return;
+            }
+            explained = explained.max(pages.start);
+            while explained < pages.end() && stretches < MAX_STRETCHES {
+                stretches += 1;
+                explained = self.explain(explained, pages, shelf, verdicts);
+            }
+        };
+        let searched = for_each_executable(self.linux.watched, placement.registers, &mut visit);
+        if searched.is_break() || stretches == MAX_STRETCHES {
+            let detail = format_args!("there are too many page tables or pages to search");
+            verdicts.suspect(Patience::Long, unknown(0), 0, detail);
+        }
+        if let Some(registers) = self.linux.user_registers() {
+            self.check_user_tables(registers, verdicts);
+        }
+    }
+
+    /// The tables that stay in place under user space have no code but the trampoline.
+    fn check_user_tables(&self, registers: ControlRegisters, verdicts: &mut Verdicts<W>) {
+        let space = AddressSpace::new(self.linux.watched, registers);
+        let mut stray = None;
+        let searched = for_each_executable(self.linux.watched, registers, &mut |pages, _| {
+            if stray.is_none() && !self.linux.placement.trampoline.contains(pages) {
+                stray = space.translate(pages.start).map(|_| pages.start);
+            }
+        });
+        if let Some(address) = stray.or(searched.is_break().then_some(0)) {
+            let detail = format_args!("the tables for user space map more than the trampoline");
+            verdicts.find(Source::UNKNOWN_CODE, address, detail);
+        }
+    }
+
+    /// Accounts for the page at `address`, in `pages`. Returns where the next stretch may start.
+    fn explain(
+        &self,
+        address: u64,
+        pages: Span,
+        shelf: &mut Shelf,
+        verdicts: &mut Verdicts<W>,
+    ) -> u64 {
+        let Some(page) = self.linux.space.translate(address).filter(|it| it.executable) else {
+            return pages.end();
+        };
+        let next_page = address.saturating_add(PAGE);
+        let (finding, physical) = (unknown(address), page.physical);
+        let is_modules = self.modules.and_then(|all| all.text_at(address)).is_some();
+        if is_modules && !page.writable {
+            return next_page;
+        }
+        let Some(area) = self.area(address) else {
+            // Linux forgets an area just before it unmaps it, and can be preempted in between.
+            let patience = if page.writable { Patience::Brief } else { Patience::Long };
+            let detail = format_args!("page {physical:#x} is in no allocation");
+            verdicts.suspect(patience, finding, physical, detail);
+            return pages.end();
+        };
+
+        let allocators = zip(Feature::ALL, &self.linux.header.areas.allocators);
+        let mut owners = allocators.filter(|(_, functions)| {
+            (functions.iter()).any(|function| function.contains(Span::new(area.caller, 1)))
+        });
+        match owners.next().map(|(feature, _)| feature) {
+            Some(Feature::Bpf) => self.check_compiled(area.span, shelf, verdicts),
+            // Linux 6.1 leaves BPF's trampolines writable, but no other code.
+            _ if page.writable => {
+                let detail = format_args!("page {physical:#x} is writable too");
+                verdicts.suspect(Patience::Brief, finding, physical, detail);
+            }
+            Some(Feature::Modules) => {
+                // What a module has finished with stays mapped until every core has moved on.
+                if let Some(Census { sequence, .. }) = self.modules {
+                    let detail = format_args!("page {physical:#x} is no listed module's code");
+                    verdicts.suspect(Patience::Long, finding, sequence.into(), detail);
+                }
+            }
+            // These hold the instructions that probes have displaced.
+            Some(feature) => verdicts.in_use(feature, address, format_args!("page {physical:#x}")),
+            None if area.caller < self.linux.header.watched.size => {
+                let caller = self.linux.symbols.at(area.caller);
+                let detail = format_args!("page {physical:#x} was allocated by {caller}");
+                verdicts.suspect(Patience::Brief, finding, physical, detail);
+            }
+            None => {
+                let caller = self.linux.address(area.caller);
+                let detail = format_args!("page {physical:#x} was allocated by {caller:#x}");
+                verdicts.suspect(Patience::Brief, finding, physical, detail);
+            }
+        }
+        area.span.end().max(next_page)
+    }
+
+    /// Tells new BPF programs from those that the kernel compiled for itself while it booted. From
+    /// Linux 6.9 they share pages.
+    fn check_compiled(&self, area: Span, shelf: &mut Shelf, verdicts: &mut Verdicts<W>) {
+        if self.linux.header.permission(Feature::Bpf) == Permission::Allow {
+            return;
+        }
+        // An area ends with a page that is not mapped.
+        let text = Span::new(area.start, area.size.saturating_sub(PAGE));
+        if self.is_trusted {
+            let label = Label { text, ..Label::new_zeroed() };
+            shelf.add(label, |mut item| item.copy(self.linux));
+            return;
+        }
+        let is_unchanged = |(number, copy)| {
+            let live = self.linux.page(text, number).unwrap_or_default();
+            zip(live, copy).all(|(live, &copy): (_, &u64)| live.load(Relaxed) == copy)
+        };
+        let old = shelf.items().find(|it| it.label.module == 0 && it.label.text == text);
+        if !old.is_some_and(|item| item.pages.iter().enumerate().all(is_unchanged)) {
+            let detail = format_args!("new code in {} KiB at {:#x}", text.size >> 10, text.start);
+            verdicts.in_use(Feature::Bpf, text.start, detail);
+        }
+    }
+
+    /// The allocation that holds `address`. A search can miss it while a tree is rebalanced.
+    fn area(&self, address: u64) -> Option<Area> {
+        let (linux, layout) = (self.linux, &self.linux.header.areas);
+        let first = linux.word(linux.placement.text, layout.trees)?;
+        if layout.count == 0 {
+            return self.search(first, address);
+        }
+        let trees = linux.half(linux.placement.text, layout.count)?;
+        (0..trees.min(MAX_TREES)).find_map(|tree| {
+            let root = linux.word(first, u64::from(tree) * layout.stride + layout.root)?;
+            self.search(root, address)
+        })
+    }
+
+    fn search(&self, mut link: u64, address: u64) -> Option<Area> {
+        let (linux, layout) = (self.linux, &self.linux.header.areas);
+        for _ in 0..MAX_DEPTH {
+            let area = link.wrapping_sub(layout.node);
+            let start = linux.word(area, layout.start)?;
+            if address < start {
+                link = linux.word(link, LEFT)?;
+                continue;
+            }
+            let end = linux.word(area, layout.end)?;
+            if address >= end {
+                link = linux.word(link, RIGHT)?;
+                continue;
+            }
+            let caller = linux.word(linux.word(area, layout.vm)?, layout.caller)?;
+            return Some(Area {
+                span: Span::new(start, end - start),
+                caller: caller.wrapping_sub(linux.placement.text),
+            });
+        }
+        None
+    }
+}
+
+fn unknown(address: u64) -> Finding {
+    let source = Source::UNKNOWN_CODE;
+    Finding { source, address }
+}

@@ -1,0 +1,275 @@
+//! Checks loaded modules: that none is hidden, and that their code stays as it was first seen.
+//!
+//! Linux records a running module three times over: in a list, in a tree of addresses and in sysfs.
+//! It enters all three before it marks the module live, and leaves them only afterwards.
+
+mod code;
+
+use bartizan_abi::integrity::{self, Feature, MAX_EXPECTED_MODULES, ModuleName, ModuleText};
+use bartizan_payload::{Finding, PAGE, Source, Span, Watched};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::linux::Linux;
+use crate::shelf::{Label, Shelf};
+use crate::symbols::padded;
+use crate::verdicts::{Patience, Verdicts};
+
+pub const MAX_MODULES: usize = 1024;
+/// A module has a node in the tree for each kind of memory.
+const MAX_NODES: usize = 8 * MAX_MODULES;
+/// A red-black tree of that many nodes is no deeper.
+const MAX_DEPTH: usize = 32;
+/// Where `rb_node` keeps its children.
+pub const RIGHT: u64 = 8;
+pub const LEFT: u64 = 16;
+
+/// Values of `module.state`.
+const LIVE: u32 = 0;
+const COMING: u32 = 1;
+const UNFORMED: u32 = 3;
+
+/// Bits of [`Module::records`].
+const IN_LIST: u32 = 1 << 0;
+const IN_TREE: u32 = 1 << 1;
+
+/// A module as one sweep saw it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Module {
+    address: u64,
+    /// The ID of its folder in sysfs, which no other load has, or 0.
+    instance: u64,
+    text: Span,
+    init_text: Span,
+    state: u32,
+    records: u32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct State {
+    /// Not 0 for each expected module that has been loaded.
+    arrived: [u8; MAX_EXPECTED_MODULES],
+    scratch: [Module; MAX_MODULES],
+}
+
+/// The modules that there were at one moment.
+#[derive(Clone, Copy)]
+pub struct Census<'a> {
+    modules: &'a [Module],
+    /// Changes whenever a module comes, starts or goes.
+    pub sequence: u32,
+}
+
+impl Census<'_> {
+    /// The code of a listed module that holds `address`.
+    pub fn text_at(self, address: u64) -> Option<Span> {
+        let listed = self.modules.iter().filter(|it| it.records & IN_LIST != 0);
+        let mut spans = listed.flat_map(|module| [module.text, module.init_text]);
+        spans.find(|span| span.contains(Span::new(address, 1)))
+    }
+}
+
+pub struct Sweep<'a, W> {
+    pub linux: &'a Linux<'a, W>,
+    pub expected: &'a [ModuleName],
+    pub is_trusted: bool,
+}
+
+impl<W: Watched> Sweep<'_, W> {
+    /// Returns the census, unless modules came and went too quickly to take one.
+    pub fn check<'s>(
+        &self,
+        state: &'s mut State,
+        shelf: &mut Shelf,
+        verdicts: &mut Verdicts<W>,
+    ) -> Option<Census<'s>> {
+        if self.layout().head == 0 {
+            return None;
+        }
+        // This needs no census, so no amount of loading and unloading holds it up.
+        shelf.retain(|label| label.module == 0 || self.is_loaded(label));
+        for item in shelf.items().filter(|item| item.label.module != 0) {
+            self.compare(item, verdicts);
+        }
+
+        let (count, sequence) = (0..4).find_map(|_| self.census(&mut state.scratch, verdicts))?;
+        let modules = &mut state.scratch[..count];
+        for item in shelf.items().filter(|item| item.label.module != 0) {
+            let label = *item.label;
+            match modules.iter_mut().find(|it| it.address == label.module) {
+                // Whatever the structure says by now, it owns no other code than this.
+                Some(module) if module.instance == label.instance => module.text = label.text,
+                Some(_) => {}
+                None if self.state(label.module) == Some(LIVE) && self.is_loaded(&label) => {
+                    self.hidden(label.module, "the list and the tree", sequence, verdicts);
+                }
+                None => {}
+            }
+        }
+        for module in &*modules {
+            self.check_records(module, sequence, verdicts);
+            let is_new = |shelf: &mut Shelf| {
+                let mut labels = shelf.items().map(|item| *item.label);
+                labels.all(|it| (it.module, it.instance) != (module.address, module.instance))
+            };
+            if matches!(module.state, LIVE | COMING) && module.instance != 0 && is_new(shelf) {
+                self.admit(module, &mut state.arrived, shelf, verdicts);
+            }
+        }
+        Some(Census { modules, sequence })
+    }
+
+    fn layout(&self) -> &integrity::Modules {
+        &self.linux.header.modules
+    }
+
+    fn state(&self, module: u64) -> Option<u32> {
+        self.linux.half(module, self.layout().state)
+    }
+
+    fn instance(&self, module: u64) -> Option<u64> {
+        let node = self.linux.word(module, self.layout().sysfs_node)?;
+        self.linux.word(node, self.layout().sysfs_id)
+    }
+
+    /// Whether the load that `label` is from has lasted until now. If it has, whatever was read of
+    /// the module before this call was still the module's.
+    fn is_loaded(&self, label: &Label) -> bool {
+        self.state(label.module).is_some_and(|state| state < UNFORMED)
+            && self.instance(label.module) == Some(label.instance)
+    }
+
+    /// Fills `modules` from the list and the tree. Linux changes the tree's sequence number before
+    /// it frees any module, so if that stays the same, nothing was read from freed memory.
+    fn census(&self, modules: &mut [Module], verdicts: &mut Verdicts<W>) -> Option<(usize, u32)> {
+        let read_sequence = || self.linux.half(self.linux.placement.text, self.layout().sequence);
+        let sequence = read_sequence()?;
+        let mut count = 0;
+        let mut note = |address: u64, record: u32| {
+            let known = modules[..count].iter().position(|it| it.address == address);
+            if known.is_none() {
+                *modules.get_mut(count)? = self.read(address)?;
+                count += 1;
+            }
+            modules[known.unwrap_or(count - 1)].records |= record;
+            Some(())
+        };
+        let walked = (self.walk_list(|module| note(module, IN_LIST)))
+            .and_then(|()| self.walk_tree(sequence, |module| note(module, IN_TREE)));
+        if read_sequence()? != sequence {
+            return None;
+        }
+        if walked.is_none() {
+            let (source, address) = (Source::HIDDEN_MODULE, self.linux.address(self.layout().head));
+            let detail = format_args!("the list or the tree of modules is broken or endless");
+            verdicts.suspect(Patience::Brief, Finding { source, address }, sequence.into(), detail);
+        }
+        walked.map(|()| (count, sequence))
+    }
+
+    fn walk_list(&self, mut visit: impl FnMut(u64) -> Option<()>) -> Option<()> {
+        let head = self.linux.address(self.layout().head);
+        let mut link = head;
+        for _ in 0..=MAX_MODULES {
+            link = self.linux.word(link, 0)?;
+            if link == head {
+                return Some(());
+            }
+            visit(link.wrapping_sub(self.layout().list))?;
+        }
+        None
+    }
+
+    /// Walks the copy of the tree that is not being changed.
+    fn walk_tree(&self, sequence: u32, mut visit: impl FnMut(u64) -> Option<()>) -> Option<()> {
+        let (linux, layout, copy) = (self.linux, self.layout(), sequence as usize % 2);
+        let mut pending = heapless::Vec::<u64, MAX_DEPTH>::new();
+        let mut link = linux.word(linux.placement.text, layout.roots[copy])?;
+        for _ in 0..=2 * MAX_NODES {
+            if link == 0 {
+                let Some(next) = pending.pop() else {
+                    return Some(());
+                };
+                link = next;
+                continue;
+            }
+            visit(linux.word(link.wrapping_sub(layout.node_links[copy]), layout.node_module)?)?;
+            pending.push(linux.word(link, RIGHT)?).ok()?;
+            link = linux.word(link, LEFT)?;
+        }
+        None
+    }
+
+    fn read(&self, address: u64) -> Option<Module> {
+        let span = |text: ModuleText| {
+            let size = u64::from(self.linux.half(address, text.size)?).next_multiple_of(PAGE);
+            Some(Span::new(self.linux.word(address, text.base)?, size))
+        };
+        let state = self.state(address)?;
+        Some(Module {
+            address,
+            instance: self.instance(address).unwrap_or(0),
+            text: span(self.layout().text)?,
+            init_text: span(self.layout().init_text)?,
+            // If it has moved on meanwhile, the fields may be from either state.
+            state: if self.state(address)? == state { state } else { UNFORMED },
+            records: 0,
+        })
+    }
+
+    fn check_records(&self, module: &Module, sequence: u32, verdicts: &mut Verdicts<W>) {
+        let missing = match module {
+            Module { state: 1.., .. } => return,
+            _ if module.records & IN_LIST == 0 => "the list",
+            _ if module.records & IN_TREE == 0 => "the tree",
+            Module { instance: 0, .. } => "sysfs",
+            _ => return,
+        };
+        self.hidden(module.address, missing, sequence, verdicts);
+    }
+
+    fn hidden(&self, address: u64, missing: &str, sequence: u32, verdicts: &mut Verdicts<W>) {
+        let name: ModuleName = self.linux.bytes(address, self.layout().name).unwrap_or([0; _]);
+        let (source, name) = (Source::HIDDEN_MODULE, padded(&name));
+        // Other modules' comings and goings must not start the wait afresh.
+        let instance = self.instance(address).unwrap_or(sequence.into());
+        let detail = format_args!("{name} is running, but is not in {missing}");
+        verdicts.suspect(Patience::Brief, Finding { source, address }, instance, detail);
+    }
+
+    /// Records a module that has not been seen before, and applies the system file's rule.
+    fn admit(
+        &self,
+        module: &Module,
+        arrived: &mut [u8],
+        shelf: &mut Shelf,
+        verdicts: &mut Verdicts<W>,
+    ) {
+        let Some(label) = self.label(module) else {
+            return;
+        };
+        let length = label.name.iter().take_while(|&&byte| byte != 0).count();
+        let is_named = |name: &ModuleName| {
+            name[..length] == label.name[..length] && name.get(length).is_none_or(|&end| end == 0)
+        };
+        let mut expected = self.expected.iter().zip(arrived);
+        let ticket = expected.find(|(name, arrived)| is_named(name) && **arrived == 0);
+        let is_welcome = self.is_trusted || ticket.is_some();
+        let name = padded(&label.name);
+
+        // Its tables of sites are not final until it is live, which it can put off for ever.
+        if module.state == COMING {
+            if !is_welcome && self.is_loaded(&label) {
+                verdicts.in_use(Feature::Modules, module.address, format_args!("{name}, starting"));
+            }
+        } else if self.record(label, shelf, verdicts).is_some() {
+            if let Some((_, arrived)) = ticket {
+                *arrived = 1;
+            }
+            if !is_welcome {
+                verdicts.used(Feature::Modules, module.address, format_args!("{name}"));
+            }
+        }
+    }
+}

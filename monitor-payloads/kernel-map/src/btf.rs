@@ -1,0 +1,221 @@
+//! Reads structures' layouts from the BTF that a kernel embeds.
+//!
+//! A few dozen fields are wanted out of some 150,000 types at every packing, so this indexes the
+//! types in place where a general parser would build them all.
+
+use std::collections::HashMap;
+
+use crate::Error;
+use crate::image::Image;
+
+/// The magic number, version 1, no flags, and the length of the header.
+const OPENING: [u8; 8] = [0x9F, 0xEB, 1, 0, 24, 0, 0, 0];
+/// Bounds chains of aliases and nests of unnamed members, which a hostile file can make circular.
+const MAX_DEPTH: u32 = 8;
+/// Bounds the members that one search looks at.
+const MAX_MEMBERS: u32 = 1 << 16;
+
+mod kind {
+    pub const INT: u32 = 1;
+    pub const POINTER: u32 = 2;
+    pub const ARRAY: u32 = 3;
+    pub const STRUCT: u32 = 4;
+    pub const UNION: u32 = 5;
+    pub const ENUM: u32 = 6;
+    pub const FORWARD: u32 = 7;
+    pub const TYPEDEF: u32 = 8;
+    pub const RESTRICT: u32 = 11;
+    pub const FUNCTION: u32 = 12;
+    pub const PROTOTYPE: u32 = 13;
+    pub const VARIABLE: u32 = 14;
+    pub const SECTION: u32 = 15;
+    pub const FLOAT: u32 = 16;
+    pub const DECLARATION_TAG: u32 = 17;
+    pub const TYPE_TAG: u32 = 18;
+    pub const ENUM64: u32 = 19;
+}
+
+#[derive(Clone, Copy)]
+struct Type<'a> {
+    kind: u32,
+    /// Its size, or the type that it refers to.
+    size_or_type: u32,
+    /// Whether its members' offsets carry the widths of bit fields.
+    has_bit_fields: bool,
+    /// The words that follow the three that every type has.
+    details: &'a [[u8; 4]],
+}
+
+/// A member of a structure, at any depth.
+#[derive(Clone, Copy)]
+struct Member<'a> {
+    offset: u64,
+    of_type: Type<'a>,
+}
+
+pub struct Btf<'a> {
+    /// By ID, less one.
+    types: Vec<Type<'a>>,
+    strings: &'a [u8],
+    /// `None` if several have the name.
+    structures: HashMap<&'a [u8], Option<Type<'a>>>,
+}
+
+impl<'a> Btf<'a> {
+    /// Finds the one run of types that holds together and describes a task.
+    pub fn find(image: Image<'a>) -> Result<Self, Error> {
+        memchr::memmem::find_iter(image.tail(0).unwrap_or_default(), &OPENING)
+            .take(32)
+            .filter_map(|at| Self::read(image, at as u64))
+            .find(|btf| btf.structures.contains_key(&b"task_struct"[..]))
+            .ok_or(Error::Needs("CONFIG_DEBUG_INFO_BTF"))
+    }
+
+    fn read(image: Image<'a>, header: u64) -> Option<Self> {
+        let section = |at| {
+            let (start, size) = (image.u32(header + at)?, image.u32(header + at + 4)?);
+            image.bytes(header + 24 + u64::from(start), size.into())
+        };
+        let mut btf = Self {
+            types: Vec::new(),
+            strings: section(16)?,
+            structures: HashMap::new(),
+        };
+        let mut words = section(8)?.as_chunks().0;
+        while let Some((common, rest)) = words.split_first_chunk() {
+            let [name, info, size_or_type] = common.map(u32::from_le_bytes);
+            let (kind, count) = (info >> 24 & 0x1F, info as usize & 0xFFFF);
+            let length = match kind {
+                kind::POINTER | kind::FORWARD..=kind::FUNCTION | kind::FLOAT | kind::TYPE_TAG => 0,
+                kind::INT | kind::VARIABLE | kind::DECLARATION_TAG => 1,
+                kind::ARRAY => 3,
+                kind::ENUM | kind::PROTOTYPE => 2 * count,
+                kind::STRUCT | kind::UNION | kind::SECTION | kind::ENUM64 => 3 * count,
+                _ => return None,
+            };
+            let details;
+            (details, words) = rest.split_at_checked(length)?;
+            let this = Type {
+                kind,
+                size_or_type,
+                has_bit_fields: info >> 31 != 0,
+                details,
+            };
+            btf.types.push(this);
+            if kind == kind::STRUCT {
+                let entry = btf.structures.entry(btf.string(name)?);
+                entry.and_modify(|seen| *seen = None).or_insert(Some(this));
+            }
+        }
+        Some(btf)
+    }
+
+    fn string(&self, at: u32) -> Option<&'a [u8]> {
+        let tail = self.strings.get(at as usize..)?;
+        Some(&tail[..tail.iter().take(512).position(|&byte| byte == 0)?])
+    }
+
+    /// The type with `id`, without its aliases and qualifiers.
+    fn resolve(&self, mut id: u32) -> Option<Type<'a>> {
+        for _ in 0..MAX_DEPTH {
+            let found = *self.types.get(id.checked_sub(1)? as usize)?;
+            if !matches!(found.kind, kind::TYPEDEF..=kind::RESTRICT | kind::TYPE_TAG) {
+                return Some(found);
+            }
+            id = found.size_or_type;
+        }
+        None
+    }
+
+    /// An array's element and length.
+    fn array(&self, array: Type) -> Option<(Type<'a>, u64)> {
+        let [element, _, length] = array.details.first_chunk()?.map(u32::from_le_bytes);
+        (array.kind == kind::ARRAY).then_some((self.resolve(element)?, length.into()))
+    }
+
+    fn size_of(&self, of_type: Type) -> Option<u64> {
+        let (element, length) = self.array(of_type).unwrap_or((of_type, 1));
+        match element.kind {
+            kind::POINTER => Some(8 * length),
+            kind::INT | kind::STRUCT | kind::UNION | kind::ENUM => {
+                Some(u64::from(element.size_or_type) * length)
+            }
+            _ => None,
+        }
+    }
+
+    /// Looks for `name` in `parent` and its unnamed members. Bit fields are never found.
+    fn member(&self, parent: Type<'a>, name: &str) -> Option<Member<'a>> {
+        let mut pending = vec![(0, parent)];
+        let mut allowance = 0..MAX_MEMBERS;
+        while let Some((base, parent)) = pending.pop() {
+            if !matches!(parent.kind, kind::STRUCT | kind::UNION) {
+                continue;
+            }
+            for member in parent.details.as_chunks().0 {
+                allowance.next()?;
+                let [own_name, id, bits] = member.map(u32::from_le_bytes);
+                if bits % 8 != 0 || parent.has_bit_fields && bits >> 24 != 0 {
+                    continue;
+                }
+                let (offset, of_type) = (base + u64::from(bits / 8), self.resolve(id));
+                match self.string(own_name)? {
+                    b"" => pending.push((offset, of_type?)),
+                    own if own == name.as_bytes() => {
+                        let of_type = of_type?;
+                        return Some(Member { offset, of_type });
+                    }
+                    _ => {}
+                }
+            }
+        }
+        None
+    }
+
+    /// An array's index: a number, or the name of a constant.
+    fn index(&self, text: &str) -> Option<u64> {
+        text.parse().ok().or_else(|| self.constant(text))
+    }
+
+    /// The value of an enumeration's constant.
+    pub fn constant(&self, name: &str) -> Option<u64> {
+        let enumerations = self.types.iter().filter(|it| it.kind == kind::ENUM);
+        let constants = enumerations.flat_map(|it| it.details.as_chunks().0);
+        let mut constants = constants.map(|words| words.map(u32::from_le_bytes));
+        let [_, value] = constants.find(|[own, _]| self.string(*own) == Some(name.as_bytes()))?;
+        Some(value.into())
+    }
+
+    fn follow(&self, path: &str) -> Option<Member<'a>> {
+        let mut steps = path.split(['.', '[']);
+        let of_type = (*self.structures.get(steps.next()?.as_bytes())?)?;
+        steps.try_fold(Member { offset: 0, of_type }, |outer, step| {
+            let inner = match step.strip_suffix(']') {
+                None => self.member(outer.of_type, step)?,
+                Some(index) => {
+                    let (of_type, length) = self.array(outer.of_type)?;
+                    let index = self.index(index).filter(|&index| index < length)?;
+                    let offset = index * self.size_of(of_type)?;
+                    Member { offset, of_type }
+                }
+            };
+            let offset = u32::try_from(outer.offset.checked_add(inner.offset)?).ok()?;
+            let offset = offset.into();
+            Some(Member { offset, ..inner })
+        })
+    }
+
+    /// The offset of the field at `path`, such as `pid.tasks[PIDTYPE_TGID].first`, which must be
+    /// `size` bytes long.
+    pub fn field(&self, path: &'static str, size: u64) -> Result<u64, Error> {
+        let member = self.follow(path);
+        let member = member.filter(|member| self.size_of(member.of_type) == Some(size));
+        member.map(|it| it.offset).ok_or(Error::Field(path))
+    }
+
+    /// The size of the structure or field at `path`.
+    pub fn size(&self, path: &'static str) -> Result<u64, Error> {
+        let size = self.follow(path).and_then(|it| self.size_of(it.of_type));
+        size.ok_or(Error::Field(path))
+    }
+}

@@ -1,0 +1,196 @@
+//! One fault for each check, made from outside and in places that Linux does not use.
+
+use anyhow::{Context, bail};
+use bartizan_abi::image::PAGE;
+use bartizan_abi::wire::Source;
+use bartizan_tests::Result;
+use zerocopy::IntoBytes;
+
+use crate::patient::Patient;
+
+/// Bits of a page table's entry.
+const READ_ONLY: u64 = 1 << 7;
+const KERNEL_NEVER_EXECUTES: u64 = 1 << 53;
+
+/// Checks that there has been no finding, and then that each fault makes its own and no other.
+pub fn inject_all(patient: &mut Patient) -> Result<()> {
+    assert_eq!(patient.run("cat /proc/sys/kernel/tainted")?.parse::<u32>()? & 0x280, 0);
+    patient.run("modprobe dummy && modprobe veth && (load 999999 static_keys &)")?;
+    patient.assert_no_other_finding(&[]);
+    in_the_image(patient)?;
+    patient.run("killall load")?;
+    in_mappings(patient)?;
+    in_records(patient)?;
+    in_module_code(patient)?;
+    patient.assert_no_other_finding(&[]);
+    in_registers(patient)
+}
+
+/// A table entry, a handler's code, a reference to a table and a vector, while a static key flips.
+fn in_the_image(patient: &mut Patient) -> Result<()> {
+    const ACCT: u64 = 89;
+    let (entry, handler) = (patient.symbol("sys_call_table")? + 8 * ACCT, patient.symbol("__arm64_sys_acct")?);
+    let other = patient.symbol("__arm64_sys_swapon")?;
+    patient.debugger()?.write(entry, other)?;
+    // Linux's own idea of its addresses confirms the monitor's, whatever KASLR has done.
+    let detail = format!("(sys_call_table+0x2c8: expected {handler:#x}, found {other:#x})");
+    let line = patient.expect_finding(Source::KERNEL_DATA, &detail)?;
+    patient.wait_for_proxy(&format!("quarantined: {line}"))?;
+
+    // Nothing here makes a 32-bit system call. ADRP gives the page of their table.
+    let dispatch = patient.symbol("do_el0_svc_compat")?;
+    let mut debugger = patient.debugger()?;
+    let is_adrp = |word: u64| word & 0x9F00_0000 == 0x9000_0000;
+    let adrp = (0..128).step_by(4).find(|at| debugger.read(dispatch + at).is_ok_and(is_adrp));
+    drop(debugger);
+    let places = [
+        ("__arm64_sys_acct", 0x10),
+        ("do_el0_svc_compat", adrp.context("no reference to the table")?),
+        ("vectors", 0x88),
+    ];
+    let mut details = Vec::new();
+    for (symbol, distance) in places {
+        let address = patient.symbol(symbol)? + distance;
+        let mut debugger = patient.debugger()?;
+        let (unit, byte) = (debugger.read(address)?, debugger.physical(address)? + 1);
+        debugger.write(address, unit ^ 0x100)?;
+        let (old, new) = (unit as u32, unit as u32 ^ 0x100);
+        details.push(format!("{byte:#x} ({symbol}+{distance:#x}: expected {old:#x}, found {new:#x})"));
+    }
+    for detail in details {
+        patient.expect_finding(Source::KERNEL_CODE, &detail)?;
+    }
+    Ok(())
+}
+
+/// The last two pages of the range are page tables, which Linux uses by their physical addresses.
+fn in_mappings(patient: &mut Patient) -> Result<()> {
+    let watched = patient.header.watched;
+    let (last, page) = (patient.text + watched.size - PAGE, watched.end() - PAGE);
+    let redirected = format!("expected page {page:#x}, found {:#x})", page ^ PAGE);
+    for (address, bits, detail) in [
+        (last, PAGE, redirected.as_str()),
+        (last - PAGE, READ_ONLY, "expected read-only, found writable)"),
+    ] {
+        patient.debugger()?.flip_in_entry(address, bits)?;
+        let line = patient.expect_finding(Source::KERNEL_MAPPING, detail)?;
+        assert!(line.contains(&format!("address {address:#x} ")), "{line}");
+        patient.debugger()?.flip_in_entry(address, bits)?;
+    }
+    Ok(())
+}
+
+/// These are only reported once they have lasted, so they are made together.
+fn in_records(patient: &mut Patient) -> Result<()> {
+    let (modules, processes) = (patient.header.modules, patient.header.processes);
+    let module = patient.address_in("/sys/module/veth/sections/.gnu.linkonce.this_module")?;
+    let data = patient.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")? & !(PAGE - 1);
+    let constants = patient.text + patient.header.watched.size - PAGE;
+    // The outer two keep Linux from touching the links of the others.
+    let ids = patient.run("(for i in 1 2 3 4; do sleep 999 >/dev/null & echo $!; done)")?;
+    let ids = Vec::from_iter(ids.lines().map(str::parse::<u32>));
+    let (unlisted, unnumbered) = (ids[1].clone()?, ids[2].clone()?);
+    patient.run(&format!("for p in {unlisted} {unnumbered}; do until grep -qx sleep /proc/$p/comm; do :; done; done"))?;
+    let head = patient.text + processes.init_task + processes.list;
+
+    let mut debugger = patient.debugger()?;
+    let mut task = |id: u32| {
+        let mut link = debugger.read(head)?;
+        while link != head {
+            if debugger.read(link - processes.list + processes.id)? as u32 == id {
+                return Ok(link - processes.list);
+            }
+            link = debugger.read(link)?;
+        }
+        bail!("there is no process {id}")
+    };
+    let tasks = [task(unlisted)?, task(unnumbered)?];
+    debugger.unlink(tasks[0] + processes.list)?;
+    let slot = debugger.read(tasks[1] + processes.pid_link + 8)?;
+    debugger.write(slot, 0)?;
+    debugger.unlink(module + modules.list)?;
+    debugger.flip_in_entry(data, KERNEL_NEVER_EXECUTES)?;
+    debugger.flip_in_entry(constants, KERNEL_NEVER_EXECUTES)?;
+    let (data_page, constants_page) = (debugger.physical(data)?, debugger.physical(constants)?);
+    drop(debugger);
+
+    let [first, second] = tasks;
+    for (source, text) in [
+        (Source::HIDDEN_PROCESS, format!("{first:#x} (process {unlisted}, sleep, is not in the task list)")),
+        (Source::HIDDEN_PROCESS, format!("{second:#x} (process {unnumbered}, sleep, is not in the table of IDs)")),
+        (Source::HIDDEN_MODULE, format!("{module:#x} (veth is running, but is not in the list)")),
+        (Source::UNKNOWN_CODE, format!("{data:#x} (page {data_page:#x} is writable too)")),
+        (Source::UNKNOWN_CODE, format!("{constants:#x} (page {constants_page:#x} was allocated by ")),
+    ] {
+        patient.expect_finding(source, &text)?;
+    }
+    // Left out of the list, the module's code would in time be unknown too.
+    let mut debugger = patient.debugger()?;
+    let link = module + modules.list;
+    let (next, previous) = (debugger.read(link)?, debugger.read(link + 8)?);
+    debugger.write(previous, link)?;
+    debugger.write(next + 8, link)
+}
+
+/// The findings before this show that a sweep has seen the module.
+fn in_module_code(patient: &mut Patient) -> Result<()> {
+    let module = patient.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")?;
+    let exit = patient.address_in("/sys/module/dummy/sections/.exit.text")?;
+    let field = module + patient.header.modules.text.base;
+    let mut debugger = patient.debugger()?;
+    let (unit, offset) = (debugger.read(exit)?, exit - debugger.read(field)?);
+    debugger.write(exit, unit ^ 1)?;
+    drop(debugger);
+    let (old, new) = (unit as u32, unit as u32 ^ 1);
+    let text = format!("{exit:#x} (dummy+{offset:#x}: expected {old:#x}, found {new:#x})");
+    patient.expect_finding(Source::MODULE_CODE, &text).map(drop)
+}
+
+/// A debugger cannot write these, so one core is sent to a few instructions that do, and stays.
+fn in_registers(patient: &mut Patient) -> Result<()> {
+    const CORE: u32 = 1;
+    const MRS_X0: u32 = 0xD538_0000;
+    const MSR_X0: u32 = 0xD518_0000;
+    /// `eor x0, x0, xN`, with N from bit 16.
+    const EOR_X0: u32 = 0xCA00_0000;
+    const WAIT_FOR_EVER: [u32; 2] = [0xD503_207F, 0x17FF_FFFF];
+    const EL1_MASKED: u64 = 0x3C5;
+
+    // A copy of the top-level table goes over the names of symbols, which Linux is done with.
+    let Patient { header, text, .. } = *patient;
+    let root = header.watched.end();
+    let copy = (header.watched.start + header.symbols.names).next_multiple_of(PAGE);
+    let changes = [
+        ("VBAR_EL1", 0xC000, 1 << 30),
+        ("TTBR1_EL1", 0x2020, root ^ copy),
+        ("TCR_EL1", 0x2040, 1 << 24),
+        ("SCTLR_EL1", 0x1000, 1 << 12),
+        ("MAIR_EL1", 0xA200, 0x44 << 56),
+    ];
+    let invert = |((_, number, _), x): (&(_, u32, _), u32)| [MRS_X0 | number, EOR_X0 | x << 16, MSR_X0 | number];
+    let code = Vec::from_iter(changes.iter().zip(1..).flat_map(invert).chain(WAIT_FOR_EVER));
+    let fixture = patient.symbol("__arm64_sys_acct")?;
+
+    let in_kernel = text + PAGE * 4..text + u64::from(header.code_size);
+    let mut debugger = loop {
+        let mut debugger = patient.debugger()?;
+        if in_kernel.contains(&debugger.paused.register(CORE, "pc")?) {
+            break debugger;
+        }
+    };
+    let (at, paused) = (debugger.physical(fixture)?, &mut debugger.paused);
+    let table = paused.read_memory(root, PAGE as usize)?;
+    paused.write_memory(copy, &table)?;
+    paused.write_memory(at, code.as_bytes())?;
+    for ((.., bits), x) in changes.iter().zip(1..) {
+        paused.set_register(CORE, &format!("x{x}"), *bits)?;
+    }
+    paused.set_register(CORE, "cpsr", EL1_MASKED)?;
+    paused.set_register(CORE, "pc", fixture)?;
+    drop(debugger);
+
+    for (name, ..) in changes {
+        patient.expect_finding(Source::CORE_REGISTER, &format!("({name} of core {CORE}: expected"))?;
+    }
+    Ok(())
+}
