@@ -65,7 +65,10 @@ impl Site {
             offset: entry.wrapping_add(distance),
             rule,
         };
-        parts.into_iter().skip(if pointer { 0 } else { 2 }).map(site)
+        parts
+            .into_iter()
+            .skip(if pointer { 0 } else { 2 })
+            .map(site)
     }
 }
 
@@ -121,9 +124,8 @@ impl PatchTable<'_> {
         let expected = match rule {
             Some(Site::TRACER_CALL) => match callee {
                 Some(to) if self.tracers.contains(&to) => return TRACING,
-                Some(to) if self.direct_calls && is_outside(to) => {
-                    return Judgement::Uses(Feature::Bpf);
-                }
+                // Nothing shows that BPF made it, so a permission for BPF alone is not enough.
+                Some(to) if self.direct_calls && is_outside(to) => return TRACING,
                 _ => NOP,
             },
             Some(Site::HOOK_CALL | Site::POINTER_LOW | Site::POINTER_HIGH) if found == recorded => {
@@ -168,7 +170,9 @@ mod tests {
             direct_calls: true,
         };
         let call = |at, target| branch(at, target).unwrap() | LINK;
-        let (tracing, not) = (Uses(Feature::FunctionTracing), |expected| Illegal { expected });
+        let (tracing, not) = (Uses(Feature::FunctionTracing), |expected| Illegal {
+            expected,
+        });
         for (offset, recorded, found, judgement) in [
             (0x0C, 7, 7, Legal),
             (0x0C, NOP, JUMP, not(NOP)),
@@ -190,7 +194,7 @@ mod tests {
             (0x2C, NOP, call(0x2C, -0x40), tracing),
             (0x2C, NOP, call(0x2C, 0x84), not(NOP)),
             (0x2C, NOP, call(0x2C, 0x80) ^ LINK, not(NOP)),
-            (0x2C, NOP, call(0x2C, 0x1000), Uses(Feature::Bpf)),
+            (0x2C, NOP, call(0x2C, 0x1000), tracing),
             (0x40, 7, call(0x40, 0), tracing),
             (0x40, 7, JUMP, not(7)),
         ] {
