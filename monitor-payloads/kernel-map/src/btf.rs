@@ -195,7 +195,7 @@ impl<'a> Btf<'a> {
                 Some(index) => {
                     let (of_type, length) = self.array(outer.of_type)?;
                     let index = self.index(index).filter(|&index| index < length)?;
-                    let offset = index * self.size_of(of_type)?;
+                    let offset = index.checked_mul(self.size_of(of_type)?)?;
                     Member { offset, of_type }
                 }
             };
@@ -217,5 +217,74 @@ impl<'a> Btf<'a> {
     pub fn size(&self, path: &'static str) -> Result<u64, Error> {
         let size = self.follow(path).and_then(|it| self.size_of(it.of_type));
         size.ok_or(Error::Field(path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    const STRINGS: &[u8] = b"\0task_struct\0grid\0LAST\0ring\0";
+    const TASK_STRUCT: u32 = 1;
+    const GRID: u32 = 13;
+    const LAST: u32 = 18;
+    const RING: u32 = 23;
+    const PATHS: [&str; 3] = [
+        "task_struct.grid[LAST]",
+        "task_struct.ring",
+        "task_struct.none",
+    ];
+
+    /// A task holds a grid of integers, an alias of itself, and last of all itself with no name.
+    fn image(integer: u32, length: u32) -> Vec<u8> {
+        let types: [&[u32]; 6] = [
+            &[0, kind::INT << 24, integer, 0],
+            &[0, kind::ARRAY << 24, 0, 1, 1, length],
+            &[0, kind::ARRAY << 24, 0, 2, 1, length],
+            &[0, kind::ENUM << 24 | 1, 4, LAST, length - 1],
+            &[0, kind::TYPEDEF << 24, 5],
+            &[
+                TASK_STRUCT,
+                kind::STRUCT << 24 | 3,
+                0,
+                GRID,
+                3,
+                64,
+                RING,
+                5,
+                0,
+                0,
+                6,
+                0,
+            ],
+        ];
+        let types = types.concat();
+        let size = 4 * types.len() as u32;
+        let sections = [0, size, size, STRINGS.len() as u32];
+        let header = [&[0; 56][..], b"ARM\x64\0\0\0\0", &OPENING].concat();
+        [&header, sections.as_bytes(), types.as_bytes(), STRINGS].concat()
+    }
+
+    fn fields(image: &[u8]) -> Option<[Option<u64>; 3]> {
+        let btf = Btf::find(Image::new(image).ok()?).ok()?;
+        Some(PATHS.map(|path| btf.field(path, 12).ok()))
+    }
+
+    #[test]
+    fn a_field_is_found_and_circles_and_huge_arrays_are_not() {
+        assert_eq!(fields(&image(4, 3)), Some([Some(8 + 2 * 12), None, None]));
+        assert_eq!(fields(&image(u32::MAX, u32::MAX)), Some([None; 3]));
+    }
+
+    #[test]
+    fn no_damaged_byte_gives_an_offset_that_could_overflow() {
+        for at in 64..image(4, 3).len() {
+            let mut image = image(4, 3);
+            image[at] = !image[at];
+            let mut offsets = fields(&image).into_iter().flatten().flatten();
+            assert!(offsets.all(|offset| offset <= u32::MAX.into()));
+        }
     }
 }
