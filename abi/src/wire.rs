@@ -488,7 +488,10 @@ mod tests {
             Report::Started([7; 32], TAMPERED),
             Report::End([7; 32], TAMPERED),
             Report::Payload(Outcome::ALTERED, TAMPERED),
-            Report::Alert(Status { detail: Detail::new("why"), ..TAMPERED }),
+            Report::Alert(Status {
+                detail: Detail::new("why"),
+                ..TAMPERED
+            }),
             Report::Notice(Detail::new("news")),
             Report::Unknown(200),
         ] {

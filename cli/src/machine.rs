@@ -3,6 +3,7 @@
 mod gdb;
 mod shell;
 mod transcript;
+pub mod workload;
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -13,8 +14,8 @@ use anyhow::{Context, Result, bail};
 use bartizan_pack::{Image, System};
 
 use crate::session::{Event, PANIC, Session};
-pub use gdb::Paused;
 use gdb::Stub;
+pub use gdb::{Paused, Trap};
 pub use shell::Output;
 use shell::Shell;
 pub use transcript::Transcript;

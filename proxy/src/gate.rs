@@ -169,7 +169,7 @@ impl Gate {
                 status:
                     Status {
                         finding: Some(finding),
- detail,
+                        detail,
                         ..
                     },
                 ..

@@ -2,6 +2,11 @@
 //!
 //! Each of the three has at most one request open, and they go on side by side.
 
+#![expect(
+    clippy::result_large_err,
+    reason = "an offence is `Copy`, and a session has one at most"
+)]
+
 use std::io;
 use std::time::Instant;
 

@@ -2,8 +2,6 @@
 //!
 //! Whatever a test needs is built or fetched on first use. If that fails, so does the test.
 
-pub mod workload;
-
 use std::ffi::OsString;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
@@ -12,6 +10,7 @@ use std::time::Duration;
 
 pub use anyhow::Result;
 use bartizan::initramfs::Initramfs;
+pub use bartizan::machine::workload;
 use bartizan::session::{Options, Session};
 use bartizan::workspace;
 use bartizan_pack::board::Owner;

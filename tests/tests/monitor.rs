@@ -293,8 +293,8 @@ fn a_flooded_mailbox_does_not_hide_the_last_watched_byte() -> Result<()> {
     let address = machine.image().contents("linux").unwrap().kernel.start + map.watched().end() - 1;
     machine.flip_bit(address, 0)?;
     let line = machine.wait_for("[m] finding")?;
-    let finding = format!("kernel read-only data changed, address {address:#x}");
-    assert!(line.ends_with(&finding), "{line}");
+    let finding = format!("kernel read-only data changed, address {address:#x} (");
+    assert!(line.contains(&finding), "{line}");
     machine.run("pidof dd")?;
     assert_eq!(machine.console().matches("[m] ").count(), 4);
     Ok(())

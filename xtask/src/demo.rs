@@ -60,7 +60,7 @@ pub fn run() -> Result<()> {
     println!("[proxy] {verdict}");
     println!("That took {:.1} s.", flipped.elapsed().as_secs_f32());
     ensure!(
-        verdict.ends_with(&format!("address {victim:#x}")),
+        verdict.contains(&format!("address {victim:#x} ({VICTIM}+0x0: expected ")),
         "the report does not name the flipped bit"
     );
 

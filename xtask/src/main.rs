@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use bartizan::linux::{self, Kernel};
+use bartizan::machine::workload;
 use bartizan::qemu::Qemu;
 use bartizan::{card, run, workspace};
 use bartizan_pack::{Board, System};
@@ -65,6 +66,9 @@ enum Task {
         /// The kernel's series
         #[arg(default_value = "6.1")]
         series: String,
+        /// Also fetch the programs that the tests run in Linux
+        #[arg(long)]
+        workload: bool,
     },
 }
 
@@ -113,12 +117,15 @@ fn perform(task: Task) -> Result<ExitCode> {
                 println!("{}", path.display());
             }
         }
-        Task::Fetch { series } => {
+        Task::Fetch { series, workload } => {
             let kernel = Kernel::debian(&series)?;
             println!("kernel   {}", kernel.image.display());
             println!("modules  {}", kernel.modules.display());
             println!("busybox  {}", linux::busybox()?.display());
             println!("qemu     {}", Qemu::find(None)?);
+            if workload {
+                drop((workload::equipment()?, workload::kexec()?));
+            }
         }
     }
     Ok(ExitCode::SUCCESS)

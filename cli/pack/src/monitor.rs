@@ -39,7 +39,9 @@ pub(crate) fn default_memory(monitor: &Monitor, watched: &Domain) -> Result<u64>
             let config = Config::new(settings, map.workspace() + MEMORY_FOR_MODULES);
             Ok(config.map_or(MAX_MEMORY, |config| config.memory()))
         }
-        Some(Kernel::Debian(series)) if series.trim_end_matches("-rt") == "6.1" => Ok(MEMORY_FOR_6_1),
+        Some(Kernel::Debian(series)) if series.trim_end_matches("-rt") == "6.1" => {
+            Ok(MEMORY_FOR_6_1)
+        }
         _ => Ok(MEMORY_FOR_LATER),
     }
 }
@@ -48,7 +50,7 @@ fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<K
     let map = match kernel {
         Program::Image { bytes, linux, .. } if *linux => {
             let map = KernelMap::parse(bytes).map_err(|cause| error!("{cause}"));
- map.and_then(|map| check_rules(&map, &monitor.rules).map(|()| map))
+            map.and_then(|map| check_rules(&map, &monitor.rules).map(|()| map))
         }
         _ => Err(error!("its kernel is not a Linux Image")),
     };
@@ -60,17 +62,21 @@ fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<K
 fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
     let unavailable = || map.unavailable().iter();
     let unaccepted = unavailable().filter(|(check, _)| !rules.skipped.contains(check));
-    let reasons = unaccepted.map(|(check, cause)| format!("`{}` is unavailable: {cause}", check.name()));
+    let reasons =
+        unaccepted.map(|(check, cause)| format!("`{}` is unavailable: {cause}", check.name()));
     let reasons = Vec::from_iter(reasons).join("; ");
     if !reasons.is_empty() {
         let names = Vec::from_iter(unavailable().map(|(check, _)| check.name()));
         return Err(error!("{reasons}").help(format!("to do without, write skip = {names:?}")));
     }
-    match (map.untraceable(), rules.permissions[Feature::FunctionTracing as usize]) {
-        (Some(cause), Permission::Allow | Permission::Report) => {
-            Err(error!("function tracing cannot be told from tampering: {cause}")
-                .help(r#"write function_tracing = "forbid""#))
-        }
+    match (
+        map.untraceable(),
+        rules.permissions[Feature::FunctionTracing as usize],
+    ) {
+        (Some(cause), Permission::Allow | Permission::Report) => Err(error!(
+            "function tracing cannot be told from tampering: {cause}"
+        )
+        .help(r#"write function_tracing = "forbid""#)),
         _ => Ok(()),
     }
 }

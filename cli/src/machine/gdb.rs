@@ -66,6 +66,15 @@ impl Stub {
     }
 }
 
+/// Something that stops the machine just before any core does it, by virtual address.
+#[derive(Clone, Copy, Debug)]
+pub enum Trap {
+    /// Executing this instruction.
+    Execute(u64),
+    /// Reading any of these eight bytes.
+    Read(u64),
+}
+
 /// A machine whose cores are all stopped. They run again when this is dropped.
 pub struct Paused<'a> {
     stub: &'a mut Stub,
@@ -111,6 +120,27 @@ impl Paused<'_> {
         self.stub.request(&packet).map(drop)
     }
 
+    /// Lets the machine run until it comes to one of `traps`. It does not move if it is at one.
+    pub fn run_until(&mut self, traps: &[Trap]) -> Result<()> {
+        let describe = |trap: &Trap| match trap {
+            Trap::Execute(address) => format!("1,{address:x},4"),
+            Trap::Read(address) => format!("3,{address:x},8"),
+        };
+        for trap in traps {
+            self.stub.request(&format!("Z{}", describe(trap)))?;
+        }
+        self.stub.request(&self.resumption())?;
+        for trap in traps {
+            self.stub.request(&format!("z{}", describe(trap)))?;
+        }
+        Ok(())
+    }
+
+    fn resumption(&self) -> String {
+        let action = |&core: &u32| format!(";c:{:x}", thread(core));
+        format!("vCont{}", String::from_iter(self.resume.iter().map(action)))
+    }
+
     /// Makes `core` the subject of register requests, and returns the register's number.
     fn select(&mut self, core: u32, name: &str) -> Result<u32> {
         self.stub.request(&format!("Hg{:x}", thread(core)))?;
@@ -138,11 +168,8 @@ impl Paused<'_> {
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
-        let action = |&core: &u32| format!(";c:{:x}", thread(core));
-        let actions: String = self.resume.iter().map(action).collect();
         // If this fails QEMU has gone, which the next wait reports.
-        self.stub.running =
-            !actions.is_empty() && self.stub.send(&format!("vCont{actions}")).is_ok();
+        self.stub.running = !self.resume.is_empty() && self.stub.send(&self.resumption()).is_ok();
     }
 }
 

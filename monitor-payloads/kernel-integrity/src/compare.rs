@@ -96,7 +96,11 @@ impl Changes {
             let offset = start + 8 * index as u32;
             if offset >= patches.code_size {
                 let expected = *copy;
-                self.illegal.get_or_insert(Change { offset, expected, found });
+                self.illegal.get_or_insert(Change {
+                    offset,
+                    expected,
+                    found,
+                });
                 continue;
             }
             for half in [0, 32] {

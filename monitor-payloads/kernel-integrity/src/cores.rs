@@ -28,7 +28,12 @@ pub fn check<W: Watched>(linux: &Linux<W>, verdicts: &mut Verdicts<W>) {
             let detail = format_args!(
                 "core {core} runs outside the kernel: SCTLR_EL1 {sctlr:#x}, VBAR_EL1 {vbar:#x}"
             );
-            verdicts.suspect(Patience::Long, Finding { source, address: 0 }, core as u64, detail);
+            verdicts.suspect(
+                Patience::Long,
+                Finding { source, address: 0 },
+                core as u64,
+                detail,
+            );
             continue;
         }
         for (name, expected, found) in expectations(linux, sample) {
@@ -47,7 +52,10 @@ fn expectations<W: Watched>(
     sample: ControlRegisters,
 ) -> [(&'static str, u64, u64); 5] {
     let (usual, trampoline) = (linux.placement.registers, linux.placement.trampoline);
-    let [plain, hardened] = linux.header.vectors.map(|offset| linux.address(offset.into()));
+    let [plain, hardened] = linux
+        .header
+        .vectors
+        .map(|offset| linux.address(offset.into()));
     let is_among = |first: u64, count: u64| {
         let distance = sample.vbar.wrapping_sub(first);
         distance.is_multiple_of(VECTORS_SIZE) && distance / VECTORS_SIZE < count
@@ -65,8 +73,16 @@ fn expectations<W: Watched>(
     [
         ("VBAR_EL1", vbar, sample.vbar),
         ("TTBR1_EL1", ttbr1, sample.ttbr1),
-        ("TCR_EL1", sample.tcr & !SHAPE | usual.tcr & SHAPE, sample.tcr),
-        ("SCTLR_EL1", sample.sctlr & !CONTROLS | usual.sctlr & CONTROLS, sample.sctlr),
+        (
+            "TCR_EL1",
+            sample.tcr & !SHAPE | usual.tcr & SHAPE,
+            sample.tcr,
+        ),
+        (
+            "SCTLR_EL1",
+            sample.sctlr & !CONTROLS | usual.sctlr & CONTROLS,
+            sample.sctlr,
+        ),
         ("MAIR_EL1", usual.mair, sample.mair),
     ]
 }

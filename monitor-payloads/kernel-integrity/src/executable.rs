@@ -84,7 +84,12 @@ impl<W: Watched> Sweep<'_, W> {
         shelf: &mut Shelf,
         verdicts: &mut Verdicts<W>,
     ) -> u64 {
-        let Some(page) = self.linux.space.translate(address).filter(|it| it.executable) else {
+        let Some(page) = self
+            .linux
+            .space
+            .translate(address)
+            .filter(|it| it.executable)
+        else {
             return pages.end();
         };
         let next_page = address.saturating_add(PAGE);
@@ -95,7 +100,11 @@ impl<W: Watched> Sweep<'_, W> {
         }
         let Some(area) = self.area(address) else {
             // Linux forgets an area just before it unmaps it, and can be preempted in between.
-            let patience = if page.writable { Patience::Brief } else { Patience::Long };
+            let patience = if page.writable {
+                Patience::Brief
+            } else {
+                Patience::Long
+            };
             let detail = format_args!("page {physical:#x} is in no allocation");
             verdicts.suspect(patience, finding, physical, detail);
             return pages.end();
@@ -144,7 +153,10 @@ impl<W: Watched> Sweep<'_, W> {
         // An area ends with a page that is not mapped.
         let text = Span::new(area.start, area.size.saturating_sub(PAGE));
         if self.is_trusted {
-            let label = Label { text, ..Label::new_zeroed() };
+            let label = Label {
+                text,
+                ..Label::new_zeroed()
+            };
             shelf.add(label, |mut item| item.copy(self.linux));
             return;
         }
@@ -152,7 +164,9 @@ impl<W: Watched> Sweep<'_, W> {
             let live = self.linux.page(text, number).unwrap_or_default();
             zip(live, copy).all(|(live, &copy): (_, &u64)| live.load(Relaxed) == copy)
         };
-        let old = shelf.items().find(|it| it.label.module == 0 && it.label.text == text);
+        let old = shelf
+            .items()
+            .find(|it| it.label.module == 0 && it.label.text == text);
         if !old.is_some_and(|item| item.pages.iter().enumerate().all(is_unchanged)) {
             let detail = format_args!("new code in {} KiB at {:#x}", text.size >> 10, text.start);
             verdicts.in_use(Feature::Bpf, text.start, detail);

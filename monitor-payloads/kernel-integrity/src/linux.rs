@@ -88,7 +88,14 @@ pub fn for_each_executable(
     let width = (64 - (registers.tcr >> 16 & 63)).clamp(25, 52);
     let shift = 12 + (width - 13) / 9 * 9;
     let table = Span::new(registers.ttbr1, 8 << (width - shift));
-    search(watched, table, !0 << width, shift, &mut { MAX_TABLES }, visit)
+    search(
+        watched,
+        table,
+        !0 << width,
+        shift,
+        &mut { MAX_TABLES },
+        visit,
+    )
 }
 
 fn search(
@@ -115,7 +122,10 @@ fn search(
                 search(watched, next, address, shift - 9, allowance, visit)?;
             }
         } else if entry & KERNEL_NEVER_EXECUTES == 0 {
-            visit(Span::new(address, 1 << shift), (entry & ADDRESS) >> shift << shift);
+            visit(
+                Span::new(address, 1 << shift),
+                (entry & ADDRESS) >> shift << shift,
+            );
         }
     }
     ControlFlow::Continue(())
@@ -138,7 +148,13 @@ impl<'a, W: Watched> Linux<'a, W> {
         symbols: Symbols<'a>,
     ) -> Self {
         let space = AddressSpace::new(watched, placement.registers);
-        Self { watched, header, placement, symbols, space }
+        Self {
+            watched,
+            header,
+            placement,
+            symbols,
+            space,
+        }
     }
 
     /// The virtual address of one of the settings' offsets.
@@ -172,7 +188,9 @@ impl<'a, W: Watched> Linux<'a, W> {
 
     /// The page with this `number` in `span`.
     pub fn page(&self, span: Span, number: usize) -> Option<&'a [AtomicU64]> {
-        let page = self.space.translate(span.start.wrapping_add(number as u64 * PAGE))?;
+        let page = self
+            .space
+            .translate(span.start.wrapping_add(number as u64 * PAGE))?;
         self.watched.read(Span::new(page.physical, PAGE))
     }
 }

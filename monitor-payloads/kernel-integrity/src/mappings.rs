@@ -12,7 +12,13 @@ pub fn check<W: Watched>(linux: &Linux<W>, verdicts: &mut Verdicts<W>) {
     check_span(linux, &linux.space, image, 0, verdicts);
     if let Some(registers) = linux.user_registers() {
         for space in [&linux.space, &AddressSpace::new(linux.watched, registers)] {
-            check_span(linux, space, placement.trampoline, placement.trampoline_offset, verdicts);
+            check_span(
+                linux,
+                space,
+                placement.trampoline,
+                placement.trampoline_offset,
+                verdicts,
+            );
         }
     }
 }

@@ -136,14 +136,18 @@ impl<W: Watched> Sweep<'_, W> {
     /// Whether the load that `label` is from has lasted until now. If it has, whatever was read of
     /// the module before this call was still the module's.
     fn is_loaded(&self, label: &Label) -> bool {
-        self.state(label.module).is_some_and(|state| state < UNFORMED)
+        self.state(label.module)
+            .is_some_and(|state| state < UNFORMED)
             && self.instance(label.module) == Some(label.instance)
     }
 
     /// Fills `modules` from the list and the tree. Linux changes the tree's sequence number before
     /// it frees any module, so if that stays the same, nothing was read from freed memory.
     fn census(&self, modules: &mut [Module], verdicts: &mut Verdicts<W>) -> Option<(usize, u32)> {
-        let read_sequence = || self.linux.half(self.linux.placement.text, self.layout().sequence);
+        let read_sequence = || {
+            self.linux
+                .half(self.linux.placement.text, self.layout().sequence)
+        };
         let sequence = read_sequence()?;
         let mut count = 0;
         let mut note = |address: u64, record: u32| {
@@ -161,9 +165,17 @@ impl<W: Watched> Sweep<'_, W> {
             return None;
         }
         if walked.is_none() {
-            let (source, address) = (Source::HIDDEN_MODULE, self.linux.address(self.layout().head));
+            let (source, address) = (
+                Source::HIDDEN_MODULE,
+                self.linux.address(self.layout().head),
+            );
             let detail = format_args!("the list or the tree of modules is broken or endless");
-            verdicts.suspect(Patience::Brief, Finding { source, address }, sequence.into(), detail);
+            verdicts.suspect(
+                Patience::Brief,
+                Finding { source, address },
+                sequence.into(),
+                detail,
+            );
         }
         walked.map(|()| (count, sequence))
     }
@@ -194,7 +206,10 @@ impl<W: Watched> Sweep<'_, W> {
                 link = next;
                 continue;
             }
-            visit(linux.word(link.wrapping_sub(layout.node_links[copy]), layout.node_module)?)?;
+            visit(linux.word(
+                link.wrapping_sub(layout.node_links[copy]),
+                layout.node_module,
+            )?)?;
             pending.push(linux.word(link, RIGHT)?).ok()?;
             link = linux.word(link, LEFT)?;
         }
@@ -213,7 +228,11 @@ impl<W: Watched> Sweep<'_, W> {
             text: span(self.layout().text)?,
             init_text: span(self.layout().init_text)?,
             // If it has moved on meanwhile, the fields may be from either state.
-            state: if self.state(address)? == state { state } else { UNFORMED },
+            state: if self.state(address)? == state {
+                state
+            } else {
+                UNFORMED
+            },
             records: 0,
         })
     }
@@ -230,12 +249,20 @@ impl<W: Watched> Sweep<'_, W> {
     }
 
     fn hidden(&self, address: u64, missing: &str, sequence: u32, verdicts: &mut Verdicts<W>) {
-        let name: ModuleName = self.linux.bytes(address, self.layout().name).unwrap_or([0; _]);
+        let name: ModuleName = self
+            .linux
+            .bytes(address, self.layout().name)
+            .unwrap_or([0; _]);
         let (source, name) = (Source::HIDDEN_MODULE, padded(&name));
         // Other modules' comings and goings must not start the wait afresh.
         let instance = self.instance(address).unwrap_or(sequence.into());
         let detail = format_args!("{name} is running, but is not in {missing}");
-        verdicts.suspect(Patience::Brief, Finding { source, address }, instance, detail);
+        verdicts.suspect(
+            Patience::Brief,
+            Finding { source, address },
+            instance,
+            detail,
+        );
     }
 
     /// Records a module that has not been seen before, and applies the system file's rule.
@@ -261,7 +288,11 @@ impl<W: Watched> Sweep<'_, W> {
         // Its tables of sites are not final until it is live, which it can put off for ever.
         if module.state == COMING {
             if !is_welcome && self.is_loaded(&label) {
-                verdicts.in_use(Feature::Modules, module.address, format_args!("{name}, starting"));
+                verdicts.in_use(
+                    Feature::Modules,
+                    module.address,
+                    format_args!("{name}, starting"),
+                );
             }
         } else if self.record(label, shelf, verdicts).is_some() {
             if let Some((_, arrived)) = ticket {

@@ -49,11 +49,16 @@ pub fn check<W: Watched>(linux: &Linux<W>, scratch: &mut Scratch, verdicts: &mut
     }
     listed.sort_unstable();
     let root = linux.word(linux.placement.text, layout.table).unwrap_or(0);
-    sweep.walk_table(root, MAX_SHIFT + NODE_BITS, &mut { MAX_NODES }, &mut |task| {
-        if listed.binary_search(&task).is_err() {
-            sweep.suspect(task, "the task list", verdicts);
-        }
-    });
+    sweep.walk_table(
+        root,
+        MAX_SHIFT + NODE_BITS,
+        &mut { MAX_NODES },
+        &mut |task| {
+            if listed.binary_search(&task).is_err() {
+                sweep.suspect(task, "the task list", verdicts);
+            }
+        },
+    );
 }
 
 struct Sweep<'a, W> {
@@ -96,11 +101,16 @@ impl<W: Watched> Sweep<'_, W> {
     }
 
     fn look_up(&self, id: u32) -> Option<u64> {
-        let mut slot = self.linux.word(self.linux.placement.text, self.layout.table)?;
+        let mut slot = self
+            .linux
+            .word(self.linux.placement.text, self.layout.table)?;
         let mut parents = MAX_SHIFT + NODE_BITS;
         while let Some((node, shift)) = self.node(slot, parents) {
             let index = u64::from(id >> shift) % SLOTS;
-            (slot, parents) = (self.linux.word(node, self.layout.node_slots + 8 * index)?, shift);
+            (slot, parents) = (
+                self.linux.word(node, self.layout.node_slots + 8 * index)?,
+                shift,
+            );
         }
         self.process(slot)
     }
@@ -121,13 +131,20 @@ impl<W: Watched> Sweep<'_, W> {
 
     fn suspect(&self, task: u64, missing: &str, verdicts: &mut Verdicts<W>) -> Option<()> {
         let (linux, layout) = (self.linux, self.layout);
-        let (id, name) = (linux.half(task, layout.id)?, linux.bytes::<16>(task, layout.name)?);
+        let (id, name) = (
+            linux.half(task, layout.id)?,
+            linux.bytes::<16>(task, layout.name)?,
+        );
         // Under PREEMPT_RT the lock's holder can be preempted, with a task half added or removed,
         // or with a thread that has called `exec` half way into its leader's place.
         let is_changing = linux.half(task, layout.state)? & TASK_NEW != 0
             || linux.half(task, layout.exit_state)? & EXIT_DEAD != 0
             || linux.word(task, layout.leader)? != task;
-        let patience = if is_changing { Patience::Long } else { Patience::Brief };
+        let patience = if is_changing {
+            Patience::Long
+        } else {
+            Patience::Brief
+        };
         let finding = Finding {
             source: Source::HIDDEN_PROCESS,
             address: task,

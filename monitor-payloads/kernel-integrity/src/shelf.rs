@@ -46,7 +46,9 @@ impl Label {
     fn size(&self) -> usize {
         let sites = (self.room as usize).saturating_mul(size_of::<Site>());
         let pages = (self.pages as usize).saturating_mul(size_of::<Page>());
-        (OPENING + size_of::<Self>()).saturating_add(sites).saturating_add(pages)
+        (OPENING + size_of::<Self>())
+            .saturating_add(sites)
+            .saturating_add(pages)
     }
 }
 
@@ -61,7 +63,11 @@ impl<'a> Item<'a> {
         let (label, rest) = Label::mut_from_prefix(block.get_mut(OPENING..)?).ok()?;
         let (sites, rest) = <[Site]>::mut_from_prefix_with_elems(rest, label.room as _).ok()?;
         let (pages, _) = <[Page]>::mut_from_prefix_with_elems(rest, label.pages as _).ok()?;
-        Some(Self { label, sites, pages })
+        Some(Self {
+            label,
+            sites,
+            pages,
+        })
     }
 
     /// Fills its pages from the kernel.
@@ -122,10 +128,12 @@ impl Shelf<'_> {
         label.pages = label.text.size / PAGE;
         let limit = self.0.len().saturating_sub(RESERVE);
         let room = self.room(label.size());
-        let (start, length) = room.filter(|(start, _)| start + label.size() <= limit).or_else(|| {
-            (label.room, label.pages) = (0, 0);
-            self.room(label.size())
-        })?;
+        let (start, length) = room
+            .filter(|(start, _)| start + label.size() <= limit)
+            .or_else(|| {
+                (label.room, label.pages) = (0, 0);
+                self.room(label.size())
+            })?;
         let free = &mut self.0[start..][..length];
         open(free, length as u64);
         let (block, rest) = free.split_at_mut(label.size());

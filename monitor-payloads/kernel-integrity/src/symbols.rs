@@ -41,7 +41,8 @@ impl<'a> Symbols<'a> {
         };
         let strings = tokens.iter().filter_map(|&token| self.token(token));
         // The first letter gives the symbol's type.
-        (strings.flatten().skip(1).take(LONGEST_NAME)).try_for_each(|&byte| char::from(byte).fmt(f))?;
+        (strings.flatten().skip(1).take(LONGEST_NAME))
+            .try_for_each(|&byte| char::from(byte).fmt(f))?;
         write!(f, "+{distance:#x}")
     }
 
@@ -61,7 +62,9 @@ impl<'a> Symbols<'a> {
         for _ in 0..=index % MARKER_STRIDE {
             let (length, after) = match rest {
                 [short @ ..0x80, after @ ..] => (usize::from(*short), after),
-                [low, high, after @ ..] => (usize::from(low & 0x7F) | usize::from(*high) << 7, after),
+                [low, high, after @ ..] => {
+                    (usize::from(low & 0x7F) | usize::from(*high) << 7, after)
+                }
                 _ => return None,
             };
             let tokens;
@@ -83,7 +86,11 @@ impl<'a> Symbols<'a> {
     }
 
     fn array<T: FromBytes + zerocopy::Immutable>(self, offset: u64, n: usize) -> Option<&'a [T]> {
-        Some(<[T]>::ref_from_prefix_with_elems(self.tail(offset)?, n).ok()?.0)
+        Some(
+            <[T]>::ref_from_prefix_with_elems(self.tail(offset)?, n)
+                .ok()?
+                .0,
+        )
     }
 }
 

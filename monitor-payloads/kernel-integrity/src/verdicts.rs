@@ -67,7 +67,11 @@ impl<'a, W: Watched> Verdicts<'a, W> {
 
     /// Goes on with the sweep that was begun last.
     pub fn resume(watched: &'a W, header: &'a Header, history: &'a mut History) -> Self {
-        Self { watched, header, history }
+        Self {
+            watched,
+            header,
+            history,
+        }
     }
 
     pub fn find(&mut self, source: Source, address: u64, detail: Arguments) {
@@ -103,7 +107,9 @@ impl<'a, W: Watched> Verdicts<'a, W> {
             }
             return;
         };
-        known.last_sweep = sweep;
+        if core::mem::replace(&mut known.last_sweep, sweep) == sweep {
+            return;
+        }
         let (sweeps, ms) = patience.limits();
         if sweep - known.first_sweep + 1 >= sweeps && now.saturating_sub(known.since_ms) >= ms {
             self.find(source, address, detail);

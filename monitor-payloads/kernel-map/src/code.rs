@@ -66,7 +66,9 @@ impl References {
                 found.addresses.extend(registers[destination]);
             } else if let Some((distance, size)) = load(word) {
                 let start = source.and_then(|base| base.checked_add_signed(distance));
-                found.loads.extend(start.map(|start| Span::new(start, size)));
+                found
+                    .loads
+                    .extend(start.map(|start| Span::new(start, size)));
                 registers[destination] = None;
             } else {
                 found.calls.extend(branch_target(at, word ^ LINK));

@@ -29,7 +29,8 @@ impl<'a> Image<'a> {
 
     /// Whether the kernel's pages are 4 KiB.
     pub fn has_small_pages(self) -> bool {
-        self.u32(Self::FLAGS).is_some_and(|flags| flags >> 1 & 3 == 1)
+        self.u32(Self::FLAGS)
+            .is_some_and(|flags| flags >> 1 & 3 == 1)
     }
 
     /// The length with the variables that start out zero.

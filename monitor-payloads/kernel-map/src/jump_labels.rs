@@ -5,9 +5,9 @@ use bartizan_abi::image::Span;
 use bartizan_abi::integrity::{self, NOP, Site};
 
 use crate::code::References;
-use crate::{Error, Kernel};
 use crate::image::Image;
 use crate::kallsyms::Symbols;
+use crate::{Error, Kernel};
 
 /// An entry holds the distances to the instruction, to its target and to its key.
 const ENTRY_SIZE: u64 = 16;

@@ -2,10 +2,10 @@
 
 use bartizan_abi::image::{PAGE, Span};
 
-use crate::{Error, Kernel};
 use crate::code::References;
 use crate::image::Image;
 use crate::kallsyms::Symbols;
+use crate::{Error, Kernel};
 
 /// The alignment of the kernel's segments, which is also its largest page.
 const SEGMENT: u64 = 64 << 10;
@@ -42,7 +42,12 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
 /// handlers of calls 0 and 1.
 pub fn system_call_table(kernel: &Kernel) -> Option<Span> {
     const CALLS: [&str; 2] = ["__arm64_sys_io_setup", "__arm64_sys_io_destroy"];
-    let Kernel { image, symbols, pointers, .. } = kernel;
+    let Kernel {
+        image,
+        symbols,
+        pointers,
+        ..
+    } = kernel;
     let handlers = [Some(symbols.get(CALLS[0])?), Some(symbols.get(CALLS[1])?)];
     let start = (References::of(*image, symbols.extent("do_el0_svc")?).addresses)
         .into_iter()

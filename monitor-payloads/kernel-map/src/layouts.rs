@@ -85,9 +85,14 @@ pub fn modules(kernel: &Kernel, btf: &Btf) -> Result<Modules, Error> {
             .ok_or(Error::Needs("CONFIG_SYSFS"))?,
         text: text("module.core_layout.base", "module.core_layout.text_size")
             .or_else(|_: Error| text("module.mem[MOD_TEXT].base", "module.mem[MOD_TEXT].size"))?,
-        init_text: text("module.init_layout.base", "module.init_layout.text_size").or_else(|_| {
-            text("module.mem[MOD_INIT_TEXT].base", "module.mem[MOD_INIT_TEXT].size")
-        })?,
+        init_text: text("module.init_layout.base", "module.init_layout.text_size").or_else(
+            |_| {
+                text(
+                    "module.mem[MOD_INIT_TEXT].base",
+                    "module.mem[MOD_INIT_TEXT].size",
+                )
+            },
+        )?,
         ..Modules::new_zeroed()
     };
     if has("jump_label_init") {
@@ -121,21 +126,42 @@ pub fn areas(kernel: &Kernel, btf: &Btf) -> Result<Areas, Error> {
     }
 
     // Which function Linux records depends on what the compiler inlined, so each is a candidate.
-    let loader = ["module_memory_alloc", "move_module", "layout_and_allocate", "load_module"];
+    let loader = [
+        "module_memory_alloc",
+        "move_module",
+        "layout_and_allocate",
+        "load_module",
+    ];
     for (feature, sign, candidates) in [
         (Feature::Modules, "find_module_all", &loader[..]),
-        (Feature::Bpf, "bpf_jit_binary_alloc", &["bpf_jit_alloc_exec"]),
-        (Feature::Kprobes, "register_kprobe", &["alloc_insn_page", "__get_insn_slot"]),
+        (
+            Feature::Bpf,
+            "bpf_jit_binary_alloc",
+            &["bpf_jit_alloc_exec"],
+        ),
+        (
+            Feature::Kprobes,
+            "register_kprobe",
+            &["alloc_insn_page", "__get_insn_slot"],
+        ),
     ] {
         if kernel.symbols.get(sign).is_none() {
             continue;
         }
-        let functions = candidates.iter().filter_map(|name| kernel.symbols.function(name));
+        let functions = candidates
+            .iter()
+            .filter_map(|name| kernel.symbols.function(name));
         let functions: Vec<Span> = functions.collect();
-        if !functions.iter().any(|&function| allocates(kernel, function)) {
+        if !functions
+            .iter()
+            .any(|&function| allocates(kernel, function))
+        {
             return Err(Error::Unrecognised("allocators of code"));
         }
-        for (slot, function) in layout.allocators[feature as usize].iter_mut().zip(functions) {
+        for (slot, function) in layout.allocators[feature as usize]
+            .iter_mut()
+            .zip(functions)
+        {
             *slot = Span::new(kernel.offset(function.start), function.size);
         }
     }
@@ -154,5 +180,7 @@ fn allocates(kernel: &Kernel, function: Span) -> bool {
     ];
     let allocators = ALLOCATORS.map(|name| kernel.symbols.get(name));
     let calls = References::of(kernel.image, function).calls;
-    calls.into_iter().any(|callee| allocators.contains(&Some(callee)))
+    calls
+        .into_iter()
+        .any(|callee| allocators.contains(&Some(callee)))
 }

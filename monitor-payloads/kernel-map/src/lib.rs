@@ -49,7 +49,9 @@ pub enum Error {
     #[error("the kernel must be built with {0}")]
     Needs(&'static str),
     /// A structure is not as it is in the supported kernels.
-    #[error("the kernel's BTF has no `{0}` of the usual size; Linux 6.1 and 6.12 are known to work")]
+    #[error(
+        "the kernel's BTF has no `{0}` of the usual size; Linux 6.1 and 6.12 are known to work"
+    )]
     Field(&'static str),
 }
 
@@ -149,10 +151,18 @@ impl KernelMap {
 
         let tracing = Tracing::find(&kernel);
         let untraceable = tracing.as_ref().err().copied();
-        let Tracing { mut sites, tracers, pointers } = tracing.unwrap_or_default();
+        let Tracing {
+            mut sites,
+            tracers,
+            pointers,
+        } = tracing.unwrap_or_default();
         if let Some(table) = jump_labels::Table::find(image, &kernel.symbols, watched)? {
-            kernel.symbols.infer("__start___jump_table", table.span.start);
-            kernel.symbols.infer("__stop___jump_table", table.span.end());
+            kernel
+                .symbols
+                .infer("__start___jump_table", table.span.start);
+            kernel
+                .symbols
+                .infer("__stop___jump_table", table.span.end());
             sites.extend(table.sites(&kernel));
         }
         sites.sort_unstable_by_key(|site| site.offset);

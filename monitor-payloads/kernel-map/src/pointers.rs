@@ -16,8 +16,13 @@ impl<'a> Pointers<'a> {
     /// Gathers the relocations, which lie after `from`.
     pub fn new(image: Image<'a>, from: u64) -> Self {
         let relocation = |at| {
-            image.u64(at + 8).filter(|&kind| kind == R_AARCH64_RELATIVE)?;
-            Some((offset(image.u64(at)?)?, image.u64(at + 16)? % LINK_ALIGNMENT))
+            image
+                .u64(at + 8)
+                .filter(|&kind| kind == R_AARCH64_RELATIVE)?;
+            Some((
+                offset(image.u64(at)?)?,
+                image.u64(at + 16)? % LINK_ALIGNMENT,
+            ))
         };
         let places = (from..image.len()).step_by(8);
         let mut relocations: Vec<_> = places.filter_map(relocation).collect();

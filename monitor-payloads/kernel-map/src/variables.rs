@@ -34,7 +34,8 @@ impl Kernel<'_> {
     /// The variable `name`: the only one that all of `readers` load with a width of `size` bytes.
     pub fn read_by(&self, name: &str, size: u64, readers: [&str; 2]) -> Result<u64, Error> {
         let inferred = || {
-            let loads = |reader| Some(References::of(self.image, self.symbols.extent(reader)?).loads);
+            let loads =
+                |reader| Some(References::of(self.image, self.symbols.extent(reader)?).loads);
             let (mut common, second) = (loads(readers[0])?, loads(readers[1])?);
             common.retain(|load| load.size == size && second.contains(load));
             let places = common.iter().map(|load| load.start);

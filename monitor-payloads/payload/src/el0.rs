@@ -4,10 +4,10 @@
 
 use core::arch::{asm, global_asm};
 use core::fmt::Arguments;
-use core::time::Duration;
 use core::panic::PanicInfo;
 use core::slice;
 use core::sync::atomic::AtomicU64;
+use core::time::Duration;
 
 use bartizan_abi::detail::Detail;
 use bartizan_abi::machine::WATCH_WINDOW;

@@ -10,8 +10,8 @@ mod order;
 mod space;
 
 use core::fmt::Arguments;
-use core::time::Duration;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::time::Duration;
 
 pub use bartizan_abi::call::ControlRegisters;
 pub use bartizan_abi::image::{PAGE, Span};

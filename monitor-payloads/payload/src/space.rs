@@ -65,7 +65,11 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
             _ => (self.registers.ttbr1, tcr >> 16, [0, 14, 12, 16], !address),
         };
         let (width, granule) = (64 - (fields & 63), granules[(fields >> 14 & 3) as usize]);
-        let widest = if granule == 12 && tcr & FIVE_LEVELS != 0 { 52 } else { 48 };
+        let widest = if granule == 12 && tcr & FIVE_LEVELS != 0 {
+            52
+        } else {
+            48
+        };
         let walks = fields & 1 << 7 == 0 && granule != 0 && (25..=widest).contains(&width);
         if !walks || extended >> width != 0 {
             return None;

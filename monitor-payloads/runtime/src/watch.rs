@@ -250,7 +250,9 @@ impl Watch {
             (Exit::Reported(finding, detail), Payload::Working { .. }) => {
                 self.latch_with(finding, detail, machine);
             }
-            (Exit::Noticed(detail), Payload::Working { .. }) => self.journal.notice(detail, machine),
+            (Exit::Noticed(detail), Payload::Working { .. }) => {
+                self.journal.notice(detail, machine)
+            }
             (Exit::Found(_) | Exit::Reported(..) | Exit::Noticed(_) | Exit::Preempted, _) => {}
         }
     }

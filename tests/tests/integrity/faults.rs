@@ -6,20 +6,29 @@ use bartizan_abi::wire::Source;
 use bartizan_tests::Result;
 use zerocopy::IntoBytes;
 
-use crate::patient::Patient;
+use crate::patient::{ADDRESS, Patient};
 
 /// Bits of a page table's entry.
 const READ_ONLY: u64 = 1 << 7;
 const KERNEL_NEVER_EXECUTES: u64 = 1 << 53;
 
 /// Checks that there has been no finding, and then that each fault makes its own and no other.
-pub fn inject_all(patient: &mut Patient) -> Result<()> {
-    assert_eq!(patient.run("cat /proc/sys/kernel/tainted")?.parse::<u32>()? & 0x280, 0);
+pub fn inject_all(patient: &mut Patient, has_kpti: bool) -> Result<()> {
+    assert_eq!(
+        patient
+            .run("cat /proc/sys/kernel/tainted")?
+            .parse::<u32>()?
+            & 0x280,
+        0
+    );
     patient.run("modprobe dummy && modprobe veth && (load 999999 static_keys &)")?;
     patient.assert_no_other_finding(&[]);
     in_the_image(patient)?;
     patient.run("killall load")?;
     in_mappings(patient)?;
+    if has_kpti {
+        in_user_tables(patient)?;
+    }
     in_records(patient)?;
     in_module_code(patient)?;
     patient.assert_no_other_finding(&[]);
@@ -29,7 +38,10 @@ pub fn inject_all(patient: &mut Patient) -> Result<()> {
 /// A table entry, a handler's code, a reference to a table and a vector, while a static key flips.
 fn in_the_image(patient: &mut Patient) -> Result<()> {
     const ACCT: u64 = 89;
-    let (entry, handler) = (patient.symbol("sys_call_table")? + 8 * ACCT, patient.symbol("__arm64_sys_acct")?);
+    let (entry, handler) = (
+        patient.symbol("sys_call_table")? + 8 * ACCT,
+        patient.symbol("__arm64_sys_acct")?,
+    );
     let other = patient.symbol("__arm64_sys_swapon")?;
     patient.debugger()?.write(entry, other)?;
     // Linux's own idea of its addresses confirms the monitor's, whatever KASLR has done.
@@ -41,11 +53,16 @@ fn in_the_image(patient: &mut Patient) -> Result<()> {
     let dispatch = patient.symbol("do_el0_svc_compat")?;
     let mut debugger = patient.debugger()?;
     let is_adrp = |word: u64| word & 0x9F00_0000 == 0x9000_0000;
-    let adrp = (0..128).step_by(4).find(|at| debugger.read(dispatch + at).is_ok_and(is_adrp));
+    let adrp = (0..128)
+        .step_by(4)
+        .find(|at| debugger.read(dispatch + at).is_ok_and(is_adrp));
     drop(debugger);
     let places = [
         ("__arm64_sys_acct", 0x10),
-        ("do_el0_svc_compat", adrp.context("no reference to the table")?),
+        (
+            "do_el0_svc_compat",
+            adrp.context("no reference to the table")?,
+        ),
         ("vectors", 0x88),
     ];
     let mut details = Vec::new();
@@ -55,7 +72,9 @@ fn in_the_image(patient: &mut Patient) -> Result<()> {
         let (unit, byte) = (debugger.read(address)?, debugger.physical(address)? + 1);
         debugger.write(address, unit ^ 0x100)?;
         let (old, new) = (unit as u32, unit as u32 ^ 0x100);
-        details.push(format!("{byte:#x} ({symbol}+{distance:#x}: expected {old:#x}, found {new:#x})"));
+        details.push(format!(
+            "{byte:#x} ({symbol}+{distance:#x}: expected {old:#x}, found {new:#x})"
+        ));
     }
     for detail in details {
         patient.expect_finding(Source::KERNEL_CODE, &detail)?;
@@ -70,7 +89,11 @@ fn in_mappings(patient: &mut Patient) -> Result<()> {
     let redirected = format!("expected page {page:#x}, found {:#x})", page ^ PAGE);
     for (address, bits, detail) in [
         (last, PAGE, redirected.as_str()),
-        (last - PAGE, READ_ONLY, "expected read-only, found writable)"),
+        (
+            last - PAGE,
+            READ_ONLY,
+            "expected read-only, found writable)",
+        ),
     ] {
         patient.debugger()?.flip_in_entry(address, bits)?;
         let line = patient.expect_finding(Source::KERNEL_MAPPING, detail)?;
@@ -80,17 +103,62 @@ fn in_mappings(patient: &mut Patient) -> Result<()> {
     Ok(())
 }
 
+/// Under KPTI, which KASLR turns on unless the CPU has no need of it, user space has its own tables.
+fn in_user_tables(patient: &mut Patient) -> Result<()> {
+    let mut at = patient.header.watched.end() - 2 * PAGE;
+    let mut entry = at;
+    for _ in 0..4 {
+        let table = entry & ADDRESS;
+        let bytes = patient.read_memory(table, PAGE as usize)?;
+        let entries = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&entry| u64::from_le_bytes(entry));
+        let mut used = (table..)
+            .step_by(8)
+            .zip(entries)
+            .filter(|(_, entry)| *entry != 0);
+        (at, entry) = used.next().context("no trampoline")?;
+    }
+    let vacant = at ^ (PAGE / 2);
+    for (at, value, old, source, text) in [
+        (
+            at,
+            entry ^ READ_ONLY,
+            entry,
+            Source::KERNEL_MAPPING,
+            "found writable)",
+        ),
+        (
+            vacant,
+            entry,
+            0,
+            Source::UNKNOWN_CODE,
+            "map more than the trampoline)",
+        ),
+    ] {
+        patient.write_memory(at, value.as_bytes())?;
+        patient.expect_finding(source, text)?;
+        patient.write_memory(at, old.as_bytes())?;
+    }
+    Ok(())
+}
+
 /// These are only reported once they have lasted, so they are made together.
 fn in_records(patient: &mut Patient) -> Result<()> {
     let (modules, processes) = (patient.header.modules, patient.header.processes);
     let module = patient.address_in("/sys/module/veth/sections/.gnu.linkonce.this_module")?;
-    let data = patient.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")? & !(PAGE - 1);
+    let data =
+        patient.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")? & !(PAGE - 1);
     let constants = patient.text + patient.header.watched.size - PAGE;
     // The outer two keep Linux from touching the links of the others.
     let ids = patient.run("(for i in 1 2 3 4; do sleep 999 >/dev/null & echo $!; done)")?;
     let ids = Vec::from_iter(ids.lines().map(str::parse::<u32>));
     let (unlisted, unnumbered) = (ids[1].clone()?, ids[2].clone()?);
-    patient.run(&format!("for p in {unlisted} {unnumbered}; do until grep -qx sleep /proc/$p/comm; do :; done; done"))?;
+    patient.run(&format!(
+        "for p in {unlisted} {unnumbered}; do until grep -qx sleep /proc/$p/comm; do :; done; done"
+    ))?;
     let head = patient.text + processes.init_task + processes.list;
 
     let mut debugger = patient.debugger()?;
@@ -116,11 +184,26 @@ fn in_records(patient: &mut Patient) -> Result<()> {
 
     let [first, second] = tasks;
     for (source, text) in [
-        (Source::HIDDEN_PROCESS, format!("{first:#x} (process {unlisted}, sleep, is not in the task list)")),
-        (Source::HIDDEN_PROCESS, format!("{second:#x} (process {unnumbered}, sleep, is not in the table of IDs)")),
-        (Source::HIDDEN_MODULE, format!("{module:#x} (veth is running, but is not in the list)")),
-        (Source::UNKNOWN_CODE, format!("{data:#x} (page {data_page:#x} is writable too)")),
-        (Source::UNKNOWN_CODE, format!("{constants:#x} (page {constants_page:#x} was allocated by ")),
+        (
+            Source::HIDDEN_PROCESS,
+            format!("{first:#x} (process {unlisted}, sleep, is not in the task list)"),
+        ),
+        (
+            Source::HIDDEN_PROCESS,
+            format!("{second:#x} (process {unnumbered}, sleep, is not in the table of IDs)"),
+        ),
+        (
+            Source::HIDDEN_MODULE,
+            format!("{module:#x} (veth is running, but is not in the list)"),
+        ),
+        (
+            Source::UNKNOWN_CODE,
+            format!("{data:#x} (page {data_page:#x} is writable too)"),
+        ),
+        (
+            Source::UNKNOWN_CODE,
+            format!("{constants:#x} (page {constants_page:#x} was allocated by "),
+        ),
     ] {
         patient.expect_finding(source, &text)?;
     }
@@ -167,8 +250,16 @@ fn in_registers(patient: &mut Patient) -> Result<()> {
         ("SCTLR_EL1", 0x1000, 1 << 12),
         ("MAIR_EL1", 0xA200, 0x44 << 56),
     ];
-    let invert = |((_, number, _), x): (&(_, u32, _), u32)| [MRS_X0 | number, EOR_X0 | x << 16, MSR_X0 | number];
-    let code = Vec::from_iter(changes.iter().zip(1..).flat_map(invert).chain(WAIT_FOR_EVER));
+    let invert = |((_, number, _), x): (&(_, u32, _), u32)| {
+        [MRS_X0 | number, EOR_X0 | x << 16, MSR_X0 | number]
+    };
+    let code = Vec::from_iter(
+        changes
+            .iter()
+            .zip(1..)
+            .flat_map(invert)
+            .chain(WAIT_FOR_EVER),
+    );
     let fixture = patient.symbol("__arm64_sys_acct")?;
 
     let in_kernel = text + PAGE * 4..text + u64::from(header.code_size);
@@ -190,7 +281,10 @@ fn in_registers(patient: &mut Patient) -> Result<()> {
     drop(debugger);
 
     for (name, ..) in changes {
-        patient.expect_finding(Source::CORE_REGISTER, &format!("({name} of core {CORE}: expected"))?;
+        patient.expect_finding(
+            Source::CORE_REGISTER,
+            &format!("({name} of core {CORE}: expected"),
+        )?;
     }
     Ok(())
 }

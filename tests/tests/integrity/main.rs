@@ -4,6 +4,7 @@
 
 mod faults;
 mod patient;
+mod unfamiliar;
 
 use std::fs;
 
@@ -28,14 +29,19 @@ const ALLOW_ALL: &str = r#"
 
 /// Each command leaves its feature in use.
 fn uses() -> [(Source, &'static str, String); 4] {
-    let probe = "echo 'p:held __arm64_sys_acct+12' >kprobe_events && echo 1 >events/kprobes/held/enable";
+    let probe =
+        "echo 'p:held __arm64_sys_acct+12' >kprobe_events && echo 1 >events/kprobes/held/enable";
     let tracer = "echo __arm64_sys_swapon >set_ftrace_filter && echo function >current_tracer";
     let filter = "stress-ng -q --temp-path /tmp --seccomp 1 --timeout 600 &";
     [
         (Source::MODULE_LOADED, "(dummy", "modprobe dummy".into()),
         (Source::BPF, "(new code in", format!("({filter})")),
         (Source::KPROBE, "(", format!("cd {TRACING} && {probe}")),
-        (Source::FUNCTION_TRACING, "(", format!("cd {TRACING} && {tracer}")),
+        (
+            Source::FUNCTION_TRACING,
+            "(",
+            format!("cd {TRACING} && {tracer}"),
+        ),
     ]
 }
 
@@ -54,7 +60,7 @@ fn linux_6_1_works_without_alarm_and_every_fault_is_found() -> Result<()> {
          echo 0 >events/kprobes/held/enable",
     )?;
     workload::run(&mut patient, 2, &format!("{ORDINARY} {HOOKS}"))?;
-    faults::inject_all(&mut patient)
+    faults::inject_all(&mut patient, true)
 }
 
 /// This CPU has five levels of page tables, and needs no KPTI.
@@ -63,7 +69,7 @@ fn linux_6_12_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut patient = Patient::boot("6.12", ALLOW_ALL, |boot| boot.gic(3).cpu("max"))?;
     workload::run(&mut patient, 2, &format!("{ORDINARY} {HOOKS}"))?;
     assert!(!patient.console().contains("notice"));
-    faults::inject_all(&mut patient)
+    faults::inject_all(&mut patient, false)
 }
 
 #[test]
@@ -71,7 +77,7 @@ fn a_real_time_linux_works_without_alarm_and_every_fault_is_found() -> Result<()
     let mut patient = Patient::boot("6.1-rt", "", |boot| boot)?;
     assert_eq!(patient.run("cat /sys/kernel/realtime")?, "1");
     workload::run(&mut patient, 2, ORDINARY)?;
-    faults::inject_all(&mut patient)
+    faults::inject_all(&mut patient, true)
 }
 
 #[test]
@@ -82,8 +88,11 @@ fn what_the_system_file_forbids_is_a_finding_and_so_is_kexec() -> Result<()> {
         expected_modules = ["virtio_pci", "virtio_pci_legacy_dev", "virtio_pci_modern_dev",
             "virtio_net", "net_failover", "failover", "veth"]
     "#;
-    let mut files = workload::debian_program("kexec-tools", "sbin/kexec")?;
-    files.push(File::data("/Image", fs::read(Kernel::debian("6.1")?.image)?));
+    let mut files = workload::kexec()?;
+    files.push(File::data(
+        "/Image",
+        fs::read(Kernel::debian("6.1")?.image)?,
+    ));
     let mut patient = Patient::boot("6.12", rules, |boot| {
         boot.initramfs(move |initramfs| initramfs.files.extend(files.clone()))
     })?;
@@ -102,5 +111,7 @@ fn what_the_system_file_forbids_is_a_finding_and_so_is_kexec() -> Result<()> {
     patient.expect_finding(Source::MODULE_LOADED, "(veth")?;
 
     patient.launch("kexec --no-checks --load /Image && kexec --exec")?;
-    patient.expect_finding(Source::CORE_REGISTER, "of core").map(drop)
+    patient
+        .expect_finding(Source::CORE_REGISTER, "of core")
+        .map(drop)
 }

@@ -13,7 +13,7 @@ use bartizan_tests::{Boot, Machine, Result, workload};
 
 const FINDING: &str = "[kernel] finding: ";
 /// The bits of a table's entry that hold an address.
-const ADDRESS: u64 = (1 << 48) - 4096;
+pub const ADDRESS: u64 = (1 << 48) - 4096;
 
 pub struct Patient {
     machine: Machine,
@@ -63,7 +63,10 @@ impl Patient {
 
     /// The virtual address of a symbol.
     pub fn symbol(&self, name: &str) -> Result<u64> {
-        let offset = self.map.symbol(name).with_context(|| format!("no {name}"))?;
+        let offset = self
+            .map
+            .symbol(name)
+            .with_context(|| format!("no {name}"))?;
         Ok(self.text + (offset - self.map.watched().start))
     }
 
@@ -77,16 +80,25 @@ impl Patient {
     pub fn debugger(&mut self) -> Result<Debugger<'_>> {
         let (root, mut paused) = (self.header.watched.end(), self.machine.pause()?);
         let width = 64 - (paused.register(0, "TCR_EL1")? >> 16 & 63);
-        Ok(Debugger { paused, root, width })
+        Ok(Debugger {
+            paused,
+            root,
+            width,
+        })
     }
 
-    /// Waits for a finding from `source` that contains `text`, and returns it.
+    /// Waits for a further finding from `source` that contains `text`, and returns it.
     pub fn expect_finding(&mut self, source: Source, text: &str) -> Result<String> {
         let start = format!("{source}, address ");
-        let line = self.machine.wait_until(&format!("{start}..{text}"), |transcript| {
-            let mut findings = findings(transcript.console());
-            findings.find(|line| line.starts_with(&start) && line.contains(text)).map(str::to_owned)
-        })?;
+        let is_new = |line: &str| self.expected.iter().all(|old| old != line);
+        let line = self
+            .machine
+            .wait_until(&format!("{start}..{text}"), |transcript| {
+                let mut findings = findings(transcript.console());
+                findings
+                    .find(|line| line.starts_with(&start) && line.contains(text) && is_new(line))
+                    .map(str::to_owned)
+            })?;
         self.expected.push(line.clone());
         Ok(line)
     }
@@ -94,14 +106,21 @@ impl Patient {
     /// Checks that every finding so far was expected, or is from one of `sources`.
     pub fn assert_no_other_finding(&mut self, sources: &[Source]) {
         for line in findings(self.machine.console()) {
-            let is_excused = sources.iter().any(|source| line.starts_with(&source.to_string()));
-            assert!(is_excused || self.expected.iter().any(|it| it == line), "{line}");
+            let is_excused = sources
+                .iter()
+                .any(|source| line.starts_with(&source.to_string()));
+            assert!(
+                is_excused || self.expected.iter().any(|it| it == line),
+                "{line}"
+            );
         }
     }
 }
 
 fn findings(console: &str) -> impl Iterator<Item = &str> {
-    let whole = console.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let whole = console
+        .split_inclusive('\n')
+        .filter(|line| line.ends_with('\n'));
     whole.filter_map(|line| Some(line.split_once(FINDING)?.1.trim_end()))
 }
 
@@ -128,7 +147,9 @@ pub struct Debugger<'a> {
 
 impl Debugger<'_> {
     fn physical_word(&mut self, at: u64) -> Result<u64> {
-        Ok(u64::from_le_bytes(self.paused.read_memory(at, 8)?[..].try_into()?))
+        Ok(u64::from_le_bytes(
+            self.paused.read_memory(at, 8)?[..].try_into()?,
+        ))
     }
 
     /// The physical addresses of the entry that maps `address`, and of the byte itself.

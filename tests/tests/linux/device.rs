@@ -154,7 +154,8 @@ impl Device {
     /// Waits for a quarantine that names `cause` and `address`, and checks that nothing passes.
     pub fn expect_finding(&mut self, cause: impl std::fmt::Display, address: u64) -> Result<()> {
         let expected = format!("quarantined: {cause}, address {address:#x}");
-        assert_eq!(self.expect_cut_off("quarantined")?, expected);
+        let line = self.expect_cut_off("quarantined")?;
+        assert_eq!(line.split(" (").next(), Some(expected.as_str()), "{line}");
         Ok(())
     }
 

@@ -30,9 +30,9 @@ pub(super) fn rules(table: &Table<'_>, is_built_in: bool) -> Result<Rules> {
     }
     let skipped = table.optional("skip", |list| each(list, |item| item.choice(&Check::ALL)))?;
     let expected = table.optional("expected_modules", |list| match each(list, module_name)? {
-        names if names.len() > MAX_EXPECTED_MODULES => {
-            Err(error!("at most {MAX_EXPECTED_MODULES} modules can be expected"))
-        }
+        names if names.len() > MAX_EXPECTED_MODULES => Err(error!(
+            "at most {MAX_EXPECTED_MODULES} modules can be expected"
+        )),
         names => Ok(names),
     })?;
     let mut rules = Rules {
@@ -45,7 +45,10 @@ pub(super) fn rules(table: &Table<'_>, is_built_in: bool) -> Result<Rules> {
             (Permission::Report | Permission::Forbid, Some(check))
                 if rules.skipped.contains(&check) =>
             {
-                Err(error!("this needs the check `{}`, which is skipped", check.name()))
+                Err(error!(
+                    "this needs the check `{}`, which is skipped",
+                    check.name()
+                ))
             }
             (permission, _) => Ok(permission),
         };

@@ -24,13 +24,19 @@ impl<W: Watched> Sweep<'_, W> {
         if items == 0 {
             return Some((0, 0));
         }
-        Some((self.linux.word(module, items)?, self.linux.half(module, length)?.into()))
+        Some((
+            self.linux.word(module, items)?,
+            self.linux.half(module, length)?.into(),
+        ))
     }
 
     pub(super) fn label(&self, module: &Module) -> Option<Label> {
         let (linux, layout) = (self.linux, self.layout());
         let within = |address: u64| address.wrapping_sub(module.text.start) as i64;
-        let [plain, saving] = linux.header.tracers.map(|at| within(linux.address(at.into())));
+        let [plain, saving] = linux
+            .header
+            .tracers
+            .map(|at| within(linux.address(at.into())));
         let stub = within(linux.word(module.address, layout.tracer_stubs)?);
         // From Linux 6.2 there is one tracer, and so one stub.
         let second_stub = stub.wrapping_add(if plain == saving { 0 } else { STUB_SIZE });
@@ -56,7 +62,9 @@ impl<W: Watched> Sweep<'_, W> {
         verdicts: &mut Verdicts<W>,
     ) -> Option<()> {
         shelf.add(label, |mut item| {
-            let copied = item.copy(self.linux).and_then(|()| self.find_sites(&mut item));
+            let copied = item
+                .copy(self.linux)
+                .and_then(|()| self.find_sites(&mut item));
             let changes = Changes::already_in(item.pages, self.patches(item.label, item.sites));
             self.is_loaded(&label).then_some(())?;
             let name = padded(&label.name);
@@ -93,10 +101,14 @@ impl<W: Watched> Sweep<'_, W> {
         for index in 0..length.min(label.room) {
             let follow = |field: u64| {
                 let at = table.wrapping_add(index * JUMP_ENTRY_SIZE + field);
-                Some(within(at.wrapping_add_signed((linux.half(at, 0)? as i32).into())))
+                Some(within(
+                    at.wrapping_add_signed((linux.half(at, 0)? as i32).into()),
+                ))
             };
             let (at, target) = (follow(0)?, follow(4)?);
-            if let (Ok(offset), Some(rule)) = (at.try_into(), integrity::branch(at as _, target as _)) {
+            if let (Ok(offset), Some(rule)) =
+                (at.try_into(), integrity::branch(at as _, target as _))
+            {
                 add(Site { offset, rule });
             }
         }
@@ -138,7 +150,11 @@ impl<W: Watched> Sweep<'_, W> {
         if let Some(offset) = hole {
             let name = padded(&label.name);
             let detail = format_args!("{name}+{offset:#x}: expected a page, found none");
-            verdicts.find(Source::MODULE_CODE, label.text.start.wrapping_add(offset), detail);
+            verdicts.find(
+                Source::MODULE_CODE,
+                label.text.start.wrapping_add(offset),
+                detail,
+            );
         }
         report(&label, &changes, verdicts);
     }
@@ -154,7 +170,11 @@ fn report(label: &Label, changes: &Changes, verdicts: &mut Verdicts<impl Watched
     for (feature, change) in Feature::ALL.into_iter().zip(changes.uses) {
         if let Some(change) = change {
             let address = label.text.start.wrapping_add(change.offset.into());
-            verdicts.in_use(feature, address, format_args!("{name}+{:#x}: {change}", change.offset));
+            verdicts.in_use(
+                feature,
+                address,
+                format_args!("{name}+{:#x}: {change}", change.offset),
+            );
         }
     }
 }

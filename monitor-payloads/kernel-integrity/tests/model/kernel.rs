@@ -32,7 +32,10 @@ pub const fn allocator(feature: Feature) -> u64 {
 }
 
 const fn label(offset: u32) -> Site {
-    Site { offset, rule: BRANCH }
+    Site {
+        offset,
+        rule: BRANCH,
+    }
 }
 
 pub fn header() -> Header {
@@ -51,17 +54,32 @@ pub fn header() -> Header {
     (m.head, m.sequence, m.roots) = (VARIABLES, VARIABLES + 16, [VARIABLES + 24; 2]);
     (m.list, m.state, m.name, m.sysfs_node, m.sysfs_id) = (0, 16, 24, 80, 88);
     (m.node_module, m.node_links) = (96, [104; 2]);
-    m.text = ModuleText { base: 128, size: 136 };
-    m.init_text = ModuleText { base: 144, size: 152 };
+    m.text = ModuleText {
+        base: 128,
+        size: 136,
+    };
+    m.init_text = ModuleText {
+        base: 144,
+        size: 152,
+    };
     m.jump_labels = [160, 168];
     let a = &mut header.areas;
     (a.trees, a.start, a.end, a.vm, a.caller) = (VARIABLES + 32, 24, 32, 40, 48);
     a.allocators = Feature::ALL.map(|feature| [Span::new(allocator(feature), 0x10); 4]);
     let p = &mut header.processes;
     (p.table, p.init_task, p.list, p.id, p.name) = (VARIABLES + 40, VARIABLES + 48, 0, 16, 24);
-    (p.state, p.exit_state, p.leader, p.pid_link, p.pid_task, p.node_slots) = (40, 44, 48, 56, 64, 8);
+    (
+        p.state,
+        p.exit_state,
+        p.leader,
+        p.pid_link,
+        p.pid_task,
+        p.node_slots,
+    ) = (40, 44, 48, 56, 64, 8);
     header
 }
+
+type Act = fn(&Kernel);
 
 pub struct Kernel {
     ram: Vec<AtomicU64>,
@@ -74,7 +92,7 @@ pub struct Kernel {
     /// How many reads there have been.
     pub reads: Cell<u64>,
     /// Something that Linux does just before the read with that number.
-    pub meanwhile: Cell<Option<(u64, fn(&Kernel))>>,
+    pub meanwhile: Cell<Option<(u64, Act)>>,
     free_page: Cell<u64>,
     free_heap: Cell<u64>,
 }
@@ -99,7 +117,9 @@ impl Kernel {
             free_heap: Cell::new(text + HEAP),
         };
         for offset in (0..MAPPED).step_by(PAGE as usize) {
-            let rights = [CODE, CONSTANTS].get((offset / PAGE) as usize).unwrap_or(&DATA);
+            let rights = [CODE, CONSTANTS]
+                .get((offset / PAGE) as usize)
+                .unwrap_or(&DATA);
             kernel.map(text + offset, (START + offset) | rights);
         }
         for offset in (0..SIZE).step_by(8) {
@@ -108,7 +128,9 @@ impl Kernel {
         for site in SITES {
             kernel.patch(text + u64::from(site.offset), NOP);
         }
-        let Header { modules, processes, .. } = header();
+        let Header {
+            modules, processes, ..
+        } = header();
         for head in [text + modules.head, text + processes.init_task] {
             kernel.write(head, head);
             kernel.write(head + 8, head);
@@ -166,7 +188,12 @@ impl Kernel {
 
     fn link(&self, link: u64, head: u64) {
         let last = self.get(head + 8);
-        for (at, value) in [(link, head), (link + 8, last), (last, link), (head + 8, link)] {
+        for (at, value) in [
+            (link, head),
+            (link + 8, last),
+            (last, link),
+            (head + 8, link),
+        ] {
             self.write(at, value);
         }
     }
@@ -181,7 +208,14 @@ impl Kernel {
         let (root, area) = (self.text + header().areas.trees, self.allocate(56));
         let start = self.text - 2 * (self.free_page.get() - START);
         self.map(start, self.new_page() | CODE);
-        let fields = [self.get(root), 0, start, start + 2 * PAGE, area, self.text + caller];
+        let fields = [
+            self.get(root),
+            0,
+            start,
+            start + 2 * PAGE,
+            area,
+            self.text + caller,
+        ];
         for (field, value) in (8..).step_by(8).zip(fields) {
             self.write(area + field, value);
         }

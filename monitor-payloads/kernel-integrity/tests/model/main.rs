@@ -32,7 +32,11 @@ impl Rig {
         settings.as_mut_bytes().copy_from_slice(&bytes);
         let size = SIZE + bartizan_abi::integrity::WORKING_MEMORY;
         let (kernel, workspace) = (Kernel::new(TEXT), vec![0; size as usize / 8]);
-        Self { kernel, settings, workspace }
+        Self {
+            kernel,
+            settings,
+            workspace,
+        }
     }
 
     fn watching() -> Self {
@@ -83,9 +87,18 @@ impl Rig {
 
 #[test]
 fn a_bit_flipped_in_any_byte_is_reported_with_that_bytes_address() {
-    let mut rig = Rig::new(Header { checks: 0, ..header() }, &SITES, &[]).trusting();
+    let mut rig = Rig::new(
+        Header {
+            checks: 0,
+            ..header()
+        },
+        &SITES,
+        &[],
+    )
+    .trusting();
     for address in START..START + SIZE {
-        let source = [Source::KERNEL_CODE, Source::KERNEL_DATA][((address - START) / PAGE) as usize];
+        let source =
+            [Source::KERNEL_CODE, Source::KERNEL_DATA][((address - START) / PAGE) as usize];
         let bit = 1 << (address % 8 * 8 + address / 8 % 8);
         rig.kernel.unit(address).fetch_xor(bit, Relaxed);
         rig.says_after(1, &format!("{source}, address {address:#x} "));
@@ -115,21 +128,43 @@ fn there_is_no_reference_of_a_kernel_whose_sites_are_wrong() {
     let mut rig = Rig::new(header(), &SITES, &[]);
     rig.kernel.patch(TEXT + 0x100, 0);
     let (mut payload, kernel) = rig.payload().unwrap();
-    assert_eq!(payload.take_reference(kernel).unwrap_err().source, Source::KERNEL_CODE);
+    assert_eq!(
+        payload.take_reference(kernel).unwrap_err().source,
+        Source::KERNEL_CODE
+    );
 }
 
 #[test]
 fn settings_that_make_no_sense_are_refused() {
     let ([a, b, c], sound) = (SITES, header());
-    let watching = |start, size| Header { watched: Span::new(start, size), ..sound };
+    let watching = |start, size| Header {
+        watched: Span::new(start, size),
+        ..sound
+    };
     for (header, sites) in [
-        (Header { version: 1, ..sound }, SITES),
+        (
+            Header {
+                version: 1,
+                ..sound
+            },
+            SITES,
+        ),
         (Header { sites: 4, ..sound }, SITES),
         (watching(START + 8, SIZE), SITES),
         (watching(START, 1 << 30), SITES),
         (watching(0u64.wrapping_sub(PAGE), SIZE), SITES),
         (sound, [b, a, c]),
-        (sound, [a, b, Site { offset: PAGE as u32, ..c }]),
+        (
+            sound,
+            [
+                a,
+                b,
+                Site {
+                    offset: PAGE as u32,
+                    ..c
+                },
+            ],
+        ),
     ] {
         assert!(Rig::new(header, &sites, &[]).payload().is_none());
     }
@@ -165,7 +200,12 @@ fn a_reported_feature_is_noticed_once_for_each_spell_of_use() {
 fn what_a_kprobe_covered_when_a_module_was_first_seen_is_learnt_once() {
     let mut rig = Rig::permitting(Feature::Kprobes, Permission::Allow, &[]).trusting();
     let (_, code) = rig.module();
-    for (address, word) in [(code, KPROBE), (code, 7), (code + 4, BRANCH), (code, KPROBE)] {
+    for (address, word) in [
+        (code, KPROBE),
+        (code, 7),
+        (code + 4, BRANCH),
+        (code, KPROBE),
+    ] {
         rig.kernel.patch(address, word);
         assert_eq!(rig.sweeps(1), "");
     }
@@ -184,6 +224,7 @@ fn a_module_may_give_way_to_another_at_any_point_in_a_sweep() {
     }
     let mut rig = Rig::watching();
     let (_, code) = rig.module();
+    rig.kernel.reads.set(0);
     rig.sweeps(1);
     let length = rig.kernel.reads.take();
     for point in 0..length {
@@ -193,6 +234,7 @@ fn a_module_may_give_way_to_another_at_any_point_in_a_sweep() {
             rig.kernel.meanwhile.set(Some((point, replace)));
             assert_eq!(rig.sweeps(1), "", "at read {point}");
         }
+        rig.kernel.meanwhile.set(None);
         assert_eq!(rig.sweeps(1), "");
     }
     rig.kernel.patch(code, 1);
@@ -214,7 +256,10 @@ fn a_running_module_that_leaves_any_record_is_hidden() {
         list.then(|| rig.kernel.unlink(module));
         tree.then(|| rig.kernel.set_tree(0));
         sysfs.then(|| rig.kernel.write(module + layout.sysfs_node, 0));
-        rig.says_after(BRIEF, &format!("(dummy is running, but is not in {missing}"));
+        rig.says_after(
+            BRIEF,
+            &format!("(dummy is running, but is not in {missing}"),
+        );
     }
 }
 
@@ -247,8 +292,12 @@ fn an_expected_module_is_let_in_once() {
 fn a_module_that_is_too_large_to_copy_is_noticed_once() {
     let mut rig = Rig::watching();
     let (module, _) = rig.module();
-    rig.kernel.write(module + header().modules.text.size, 1 << 20);
-    rig.says_after(1, "notice: the monitor has too little memory to check module dummy");
+    rig.kernel
+        .write(module + header().modules.text.size, 1 << 20);
+    rig.says_after(
+        1,
+        "notice: the monitor has too little memory to check module dummy",
+    );
     assert_eq!(rig.sweeps(LONG), "");
 }
 
@@ -260,7 +309,8 @@ fn executable_memory_needs_an_owner() {
     let code = rig.kernel.add_code(0x400);
     rig.says_after(BRIEF, "was allocated by _stext+0x400");
     rig.kernel.entry(code).store(0, Relaxed);
-    rig.kernel.map(TEXT + (1 << 30), rig.kernel.new_page() | CODE);
+    rig.kernel
+        .map(TEXT + (1 << 30), rig.kernel.new_page() | CODE);
     rig.says_after(LONG, "is in no allocation");
 }
 
@@ -275,13 +325,52 @@ fn what_bpf_compiled_while_booting_is_not_its_use_until_it_changes() {
 }
 
 #[test]
+fn an_address_that_leads_elsewhere_or_allows_writes_is_a_finding() {
+    let mut rig = Rig::watching();
+    let elsewhere = rig.kernel.new_page();
+    rig.kernel.map(TEXT, elsewhere | CODE);
+    rig.says_after(
+        1,
+        &format!("expected page {START:#x}, found {elsewhere:#x})"),
+    );
+    rig.kernel.map(TEXT, START);
+    rig.says_after(1, "expected read-only, found writable");
+}
+
+#[test]
+fn one_wrong_sample_of_a_register_is_a_finding_but_a_new_asid_is_not() {
+    type Change = fn(&mut ControlRegisters);
+    let mut rig = Rig::watching();
+    let usual = rig.kernel.registers.get();
+    let changes: [(&str, Change); 5] = [
+        ("VBAR_EL1", |it| it.vbar -= 0x800),
+        ("TTBR1_EL1", |it| it.ttbr1 += PAGE),
+        ("TCR_EL1", |it| it.tcr ^= 1 << 16),
+        ("SCTLR_EL1", |it| it.sctlr ^= 1 << 2),
+        ("MAIR_EL1", |it| it.mair ^= 1),
+    ];
+    for (name, change) in changes {
+        let mut sample = ControlRegisters {
+            ttbr1: usual.ttbr1 | 7 << 48,
+            ..usual
+        };
+        change(&mut sample);
+        rig.kernel.registers.set(sample);
+        rig.says_after(1, &format!("({name} of core 1: expected"));
+    }
+}
+
+#[test]
 fn a_core_has_a_long_time_to_start() {
     let mut rig = Rig::watching();
     let running = rig.kernel.registers.take();
     assert_eq!(rig.sweeps(LONG - 1), "");
     rig.kernel.registers.set(running);
     assert_eq!(rig.sweeps(1), "");
-    rig.kernel.registers.set(ControlRegisters { sctlr: 0, ..running });
+    rig.kernel.registers.set(ControlRegisters {
+        sctlr: 0,
+        ..running
+    });
     rig.says_after(LONG, "core 1 runs outside the kernel");
 }
 
@@ -297,6 +386,9 @@ fn a_process_is_hidden_only_if_it_stays_half_removed() {
     }
     rig.kernel.unlink(rig.kernel.fork(20));
     rig.says_after(BRIEF, "(process 20, sh\n, is not in the task list)");
+    rig.kernel.fork(21);
+    (20..=21).for_each(|id| rig.kernel.write(rig.kernel.slot(id), 0));
+    rig.says_after(BRIEF, "(process 21, sh\n, is not in the table of IDs)");
 }
 
 #[test]
@@ -318,12 +410,23 @@ fn no_corruption_crashes_a_sweep_or_keeps_it_from_ending() {
         let mut rig = Rig::watching();
         rig.module();
         (1..4).for_each(|id| _ = rig.kernel.fork(id));
-        let units = (START + SIZE..RAM.end()).step_by(8).map(|at| rig.kernel.unit(at));
+        let units = (START + SIZE..RAM.end())
+            .step_by(8)
+            .map(|at| rig.kernel.unit(at));
         let used = Vec::from_iter(units.filter(|unit| unit.load(Relaxed) != 0));
         for _ in 0..random.usize(1..4) {
             let other = random.choice(&used).unwrap().load(Relaxed);
-            let values = [other, other ^ 1 << random.u32(..64), u64::MAX, !7, random.u64(..)];
-            random.choice(&used).unwrap().store(random.choice(values).unwrap(), Relaxed);
+            let values = [
+                other,
+                other ^ 1 << random.u32(..64),
+                u64::MAX,
+                !7,
+                random.u64(..),
+            ];
+            random
+                .choice(&used)
+                .unwrap()
+                .store(random.choice(values).unwrap(), Relaxed);
         }
         rig.sweeps(2);
         assert!(rig.kernel.reads.get() < 50_000_000);

@@ -66,7 +66,10 @@ fn a_check_that_cannot_be_made_is_named_with_its_cause_and_left_out() {
         (Check::Processes, no_btf),
     ];
     assert_eq!(map.unavailable(), expected);
-    let rules = Rules { skipped: vec![Check::Modules], ..Rules::default() };
+    let rules = Rules {
+        skipped: vec![Check::Modules],
+        ..Rules::default()
+    };
     assert_eq!(map.header(0, &rules).checks, Check::Mappings.bit());
 
     let mut large_pages = sound();

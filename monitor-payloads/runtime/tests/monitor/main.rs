@@ -1,5 +1,6 @@
 //! The runtime's promises, as the agent and the proxy see them.
 
+mod journal;
 mod loader;
 mod policy;
 mod rig;

@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::debian::{self, Suite};
-use bartizan::initramfs::{File, Initramfs};
-use bartizan::machine::Machine;
 use object::read::elf::{Dyn, ElfFile64};
 use object::{Endianness, elf};
+
+use super::Machine;
+use crate::debian::{self, Suite};
+use crate::initramfs::{File, Initramfs};
 
 /// Where the script mounts tracefs.
 pub const TRACING: &str = "/sys/kernel/tracing";
 
 /// `load ROUNDS NAME...` repeats each of the named jobs, all at once, and prints if any fails.
+/// Whichever jobs are left end their rounds once `/tmp/stop` exists.
 const SCRIPT: &str = r#"#!/bin/sh
 tracing=/sys/kernel/tracing
 [ -e $tracing/trace ] || mount -t tracefs tracefs $tracing
@@ -40,7 +42,8 @@ function_tracing() {
 rounds=$1
 shift
 for job; do
-    for round in $(seq $rounds); do
+    round=0
+    while [ $((round += 1)) -le $rounds ] && [ ! -e /tmp/stop ]; do
         $job >/tmp/$job.log 2>&1 || { echo "$job failed:"; cat /tmp/$job.log; break; }
     done &
 done
@@ -58,8 +61,15 @@ pub fn equipment() -> Result<impl Fn(&mut Initramfs) + Send + Sync + 'static> {
     files.push(File::program("/bin/load", SCRIPT));
     Ok(move |initramfs: &mut Initramfs| {
         initramfs.files.extend(files.clone());
-        initramfs.carry.extend(["dummy", "veth", "test_bpf"].map(String::from));
+        initramfs
+            .carry
+            .extend(["dummy", "veth", "test_bpf"].map(String::from));
     })
+}
+
+/// The `kexec` program and its libraries.
+pub fn kexec() -> Result<Vec<File>> {
+    debian_program("kexec-tools", "sbin/kexec")
 }
 
 /// Repeats each of `jobs`, all at once.
@@ -70,8 +80,15 @@ pub fn run(machine: &mut Machine, rounds: u32, jobs: &str) -> Result<()> {
     Ok(())
 }
 
+/// Likewise, for a time by Linux's clock.
+pub fn run_for(machine: &mut Machine, seconds: u32, jobs: &str) -> Result<()> {
+    machine.run(&format!("(sleep {seconds} && touch /tmp/stop &)"))?;
+    run(machine, u32::MAX, jobs)?;
+    machine.run("rm /tmp/stop").map(drop)
+}
+
 /// The program at `path` in a Debian package, for `/bin`, and the libraries that it links.
-pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
+fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
     let root = debian::package_with_dependencies(Suite::Stable, package)?;
     let program = fs::read(root.join(path))?;
     let (mut wanted, mut seen) = (libraries(&program)?, BTreeSet::new());
@@ -80,7 +97,8 @@ pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
     while let Some(name) = wanted.pop() {
         if seen.insert(name.clone()) {
             let read = |folder| fs::read(root.join(folder).join(&name)).ok();
-            let library = read("lib/aarch64-linux-gnu").or_else(|| read("usr/lib/aarch64-linux-gnu"));
+            let library =
+                read("lib/aarch64-linux-gnu").or_else(|| read("usr/lib/aarch64-linux-gnu"));
             let library = library.with_context(|| format!("{package} comes without {name}"))?;
             wanted.extend(libraries(&library)?);
             files.push(File::program(format!("/lib/{name}"), library));
@@ -92,8 +110,14 @@ pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
 fn libraries(file: &[u8]) -> Result<Vec<String>> {
     let elf = ElfFile64::<Endianness>::parse(file)?;
     let (sections, endian) = (elf.elf_section_table(), elf.endian());
-    let (entries, link) = sections.dynamic(endian, file)?.context("it is not dynamically linked")?;
+    let (entries, link) = sections
+        .dynamic(endian, file)?
+        .context("it is not dynamically linked")?;
     let strings = sections.strings(endian, file, link)?;
-    let needed = entries.iter().filter(|entry| entry.d_tag(endian) == elf::DT_NEEDED);
-    needed.map(|entry| Ok(str::from_utf8(entry.string(endian, strings)?)?.to_owned())).collect()
+    let needed = entries
+        .iter()
+        .filter(|entry| entry.d_tag(endian) == elf::DT_NEEDED);
+    needed
+        .map(|entry| Ok(str::from_utf8(entry.string(endian, strings)?)?.to_owned()))
+        .collect()
 }

@@ -1,0 +1,92 @@
+//! Kernels that `pack` understands in part, or not at all. Each is Debian's with a part defaced.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Context;
+use bartizan::command;
+use bartizan::linux::Kernel;
+use bartizan_kernel_map::KernelMap;
+use bartizan_tests::{Boot, Result};
+use tempfile::TempDir;
+
+const BTF_HEADER: &[u8] = b"\x9F\xEB\x01\0\x18\0\0\0";
+/// Part of the strings that the names of symbols are made from.
+const SYMBOL_TOKENS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\0";
+const SKIP: &str = r#"skip = ["modules", "executable-memory", "processes"]"#;
+
+fn defaced(kernel: &Kernel, part: &[u8]) -> Result<Vec<u8>> {
+    let original = fs::read(&kernel.image)?;
+    let mut image = original.clone();
+    for at in memchr::memmem::find_iter(&original, part) {
+        image[at] ^= 0xFF;
+    }
+    Ok(image)
+}
+
+fn system(kernel: &Path, keys: &str) -> Boot {
+    Boot::new(&format!(
+        "[domain.linux]\nrole = 'base'\nkernel = {kernel:?}\nmemory = '256MiB'\ncores = [0]\n\
+         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n{keys}"
+    ))
+}
+
+fn refusal(boot: Boot) -> Result<String> {
+    Ok(boot.system().err().context("it was accepted")?.to_string())
+}
+
+#[test]
+fn a_kernel_without_symbols_is_refused_whatever_is_skipped() -> Result<()> {
+    let folder = TempDir::new()?;
+    let path = folder.path().join("Image");
+    fs::write(&path, defaced(&Kernel::debian("6.1")?, SYMBOL_TOKENS)?)?;
+    let report = refusal(system(&path, SKIP))?;
+    assert!(report.contains("built with CONFIG_KALLSYMS"), "{report}");
+    Ok(())
+}
+
+#[test]
+fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up() -> Result<()> {
+    let (folder, kernel) = (TempDir::new()?, Kernel::debian("6.1")?);
+    let (path, image) = (folder.path().join("Image"), defaced(&kernel, BTF_HEADER)?);
+    fs::write(&path, &image)?;
+    for keys in ["", "skip = ['modules', 'processes']"] {
+        let report = refusal(system(&path, keys))?;
+        let reason = "`executable-memory` is unavailable: \
+                      the kernel must be built with CONFIG_DEBUG_INFO_BTF";
+        assert!(report.contains(reason) && report.contains(SKIP), "{report}");
+    }
+
+    // As a package, it still has Debian's modules.
+    command::output(Command::new("gzip").arg("-1").arg(&path))?;
+    fs::create_dir(folder.path().join("boot"))?;
+    let packaged = folder.path().join(kernel.image.strip_prefix(&kernel.root)?);
+    fs::rename(path.with_extension("gz"), packaged)?;
+    symlink(kernel.root.join("lib"), folder.path().join("lib"))?;
+    let boot = system(Path::new("debian:6.1"), SKIP);
+    let boot = boot.options(|options| options.sources.kernel = Some(folder.path().into()));
+    let mut machine = boot
+        .proxy(["--timeout=120s", "--max-check-age=120s"])
+        .start()?;
+    machine.wait_for_proxy("admitted")?;
+
+    let map = KernelMap::parse(&image)?;
+    let start = machine
+        .image()
+        .contents("linux")
+        .context("no Linux")?
+        .kernel
+        .start;
+    for (symbol, distance) in [("__arm64_sys_acct", 0x10), ("sys_call_table", 0x2C8)] {
+        let address = start + map.symbol(symbol).context(symbol)? + distance;
+        machine.flip_bit(address, 2)?;
+        machine.wait_for(&format!(
+            "address {address:#x} ({symbol}+{distance:#x}: expected"
+        ))?;
+    }
+    let verdict = machine.wait_for_proxy("quarantined")?;
+    assert!(verdict.contains("(__arm64_sys_acct+0x10: "), "{verdict}");
+    Ok(())
+}
