@@ -2,6 +2,7 @@
 
 mod exits;
 mod havc;
+mod integrity;
 mod linux_exits;
 mod pager;
 mod scaling;
@@ -33,6 +34,8 @@ enum Benchmark {
     Havc,
     /// Faults, interrupt latency and hackbench in a paged domain
     Pager,
+    /// What a sweep of a kernel costs, and how soon it finds a write
+    Integrity,
 }
 
 /// One result.
@@ -77,6 +80,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Scaling => scaling::measure()?,
             Benchmark::Havc => havc::measure()?,
             Benchmark::Pager => pager::measure()?,
+            Benchmark::Integrity => integrity::measure()?,
         };
         if !args.json {
             for alike in figures.chunk_by(|one, next| one.unit == next.unit) {

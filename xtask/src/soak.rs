@@ -1,5 +1,6 @@
 //! `cargo xtask soak`: runs that are too long for the tests. Each fails at its first fault.
 
+mod integrity;
 mod scaling;
 mod stressed;
 
@@ -24,6 +25,8 @@ enum Soak {
     Scaling,
     /// Linux works while the hypervisor keeps moving its cores and pages
     Stressed,
+    /// Twenty boots of Debian's kernels work for 30 minutes in all, with no alarm
+    Integrity,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -32,6 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         let (usual, run): (_, fn(u32) -> Result<()>) = match soak {
             Soak::Scaling => (scaling::ROUNDS, scaling::run),
             Soak::Stressed => (stressed::ROUNDS, stressed::run),
+            Soak::Integrity => (integrity::ROUNDS, integrity::run),
         };
         let name = format!("{soak:?}").to_lowercase();
         let (rounds, started) = (args.rounds.unwrap_or(usual), Instant::now());

@@ -1,0 +1,157 @@
+//! What `kernel-integrity` costs on Debian's kernels, and how soon it finds a write.
+
+mod stopwatch;
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bartizan::linux::Kernel;
+use bartizan::machine::Machine;
+use bartizan::progress;
+use bartizan::session::{Options, Session};
+use bartizan_kernel_map::KernelMap;
+use bartizan_pack::System;
+
+use self::stopwatch::Stopwatch;
+use super::Figure;
+
+const KERNELS: [&str; 4] = ["6.1", "6.1-rt", "6.12", "6.12-rt"];
+const CORE: u32 = 3;
+/// The longest that the monitor sleeps: its period, or twice that if it is scheduled.
+const SLEEP_US: u64 = 500_000;
+const DEDICATED: &str = "core = 3\nperiod = '500ms'";
+const SCHEDULED: &str = "every = '60min'\nperiod = '250ms'";
+/// The runtime's slices for the payload and for the mailbox.
+const TURN_US: u64 = 10_000 + 2_000;
+const SPARE_KIB: u64 = 16 << 10;
+
+/// What one boot shows. Times are microseconds, at 16 ns an instruction.
+struct Run {
+    checked_kib: u64,
+    memory_kib: u64,
+    /// In rising order.
+    sweeps: Vec<u64>,
+    slowest_finding: u64,
+    mailbox_unread: u64,
+}
+
+impl Run {
+    fn longest_sweep(&self) -> u64 {
+        self.sweeps[self.sweeps.len() - 1]
+    }
+
+    fn cost(&self, name: &str) -> Figure {
+        let per_kib = |microseconds: u64| microseconds * 1000 / 16 / self.checked_kib;
+        let (name, worst) = (
+            format!("integrity/{name}/sweep"),
+            per_kib(self.longest_sweep()),
+        );
+        Figure::new(name, worst, "instructions/KiB", Some(1024))
+            .beside("median", per_kib(self.sweeps[self.sweeps.len() / 2]))
+    }
+
+    fn latency(&self, name: &str, sweeps: u64) -> Figure {
+        let (name, sweep) = (format!("integrity/{name}/finding"), self.longest_sweep());
+        let target = SLEEP_US + sweeps * sweep;
+        Figure::new(name, self.slowest_finding, "microseconds", Some(target)).beside("sweep", sweep)
+    }
+
+    fn heartbeat(&self, name: &str) -> Figure {
+        let name = format!("integrity/{name}/heartbeat");
+        Figure::new(name, self.mailbox_unread, "microseconds", Some(TURN_US))
+            .beside("sweep", self.longest_sweep())
+    }
+
+    fn memory(&self, name: &str) -> Figure {
+        let (name, target) = (
+            format!("integrity/{name}/memory"),
+            self.checked_kib + SPARE_KIB,
+        );
+        Figure::new(name, self.memory_kib, "KiB", Some(target)).beside("checked", self.checked_kib)
+    }
+}
+
+pub fn measure() -> Result<Vec<Figure>> {
+    let mut runs = Vec::new();
+    for series in KERNELS {
+        runs.push((series, run(series, DEDICATED, 5)?));
+    }
+    let shuffled = run("6.1", SCHEDULED, 20)?;
+    let each =
+        |figure: fn(&Run, &str) -> Figure| runs.iter().map(move |(name, run)| figure(run, name));
+    let figures = (each(Run::cost).chain([shuffled.cost("shuffled")]))
+        .chain(each(|run, name| run.latency(name, 1)))
+        .chain([shuffled.latency("shuffled", 2)])
+        .chain(each(Run::heartbeat))
+        .chain([shuffled.heartbeat("shuffled")])
+        .chain(each(Run::memory));
+    Ok(figures.collect())
+}
+
+fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
+    progress("Measuring", format!("sweeps of Linux {series}"));
+    let text = format!(
+        "board = 'qemu-virt'\n\
+         [domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '256MiB'\n\
+         cores = [0, 1, 2]\n\
+         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\n{keys}"
+    );
+    let options = Options {
+        // Idle time is skipped, so the host's speed does not reach the guest's clock.
+        qemu_arguments: vec!["-icount".into(), "shift=4,sleep=off".into()],
+        proxy_arguments: vec![
+            "--timeout=1h".into(),
+            "--max-check-age=1h".into(),
+            "--run-timeout=1h".into(),
+        ],
+        ..Options::default()
+    };
+    let mut machine = Machine::new(Session::start(
+        System::parse(&text, "bench.toml")?,
+        &options,
+    )?);
+    machine.patience = Duration::from_secs(600);
+    machine.set_deadline(2 * machine.patience);
+    machine.wait_for_proxy("admitted")?;
+    machine.run("until ip route | grep -q 10.0.2; do sleep 1; done")?;
+
+    let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
+    let linux = machine.image().contents("linux").context("no Linux")?;
+    let victim = linux.kernel.start + map.symbol("__arm64_sys_acct").context("no victim")?;
+    let monitor = machine.system().monitors().next().context("no monitor")?;
+    let (checked_kib, memory_kib) = (map.watched().size >> 10, monitor.memory >> 10);
+
+    let mut watch = Stopwatch::new(&mut machine, CORE)?;
+    let (mut sweeps, mut slowest_finding) = (Vec::new(), 0);
+    watch.end_of_sweep()?;
+    for _ in 0..rounds {
+        // The worst moment for a write is just after the sweep has passed.
+        let began = watch.start_of_sweep()?;
+        let written = watch.just_after_reading(victim)?;
+        watch.flip_bit(victim)?;
+        sweeps.push(watch.end_of_sweep()? - began);
+
+        let began = watch.start_of_sweep()?;
+        slowest_finding = slowest_finding.max(watch.finding(victim)? - written);
+        watch.flip_bit(victim)?;
+        sweeps.push(watch.end_of_sweep()? - began);
+    }
+    watch.start_of_sweep()?;
+    let mailbox_unread = watch.longest_time_away_from_mailbox()?;
+    drop(watch);
+
+    let verdict = machine.wait_for_proxy("quarantined")?;
+    ensure!(
+        verdict.contains(&format!("address {victim:#x} ")),
+        "{verdict}"
+    );
+    sweeps.sort_unstable();
+    Ok(Run {
+        checked_kib,
+        memory_kib,
+        sweeps,
+        slowest_finding,
+        mailbox_unread,
+    })
+}

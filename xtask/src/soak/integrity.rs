@@ -1,0 +1,123 @@
+//! Healthy kernels do all that most resembles tampering, and `kernel-integrity` must stay silent.
+//!
+//! Each round is a boot with a slide of its own. It ends with one real fault, so that silence cannot
+//! come from a monitor that has lost its way.
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bartizan::linux::Kernel;
+use bartizan::machine::Machine;
+use bartizan::machine::workload::{self, HOOKS, ORDINARY};
+use bartizan::progress;
+use bartizan::session::{Options, Session};
+use bartizan_kernel_map::KernelMap;
+use bartizan_pack::System;
+
+pub const ROUNDS: u32 = 20;
+/// Of work in each round: three times as long as the most patient check waits.
+const SECONDS: u32 = 90;
+const PATIENCE: Duration = Duration::from_secs(600);
+
+const KERNELS: [&str; 4] = ["6.1", "6.12-rt", "6.12", "6.1-rt"];
+/// The CPU, the GIC, the monitor's keys and the further jobs that those allow. Twenty rounds try
+/// each with each kernel.
+const SETUPS: [(&str, u32, &str, &str); 5] = [
+    ("cortex-a72", 2, "core = 3", HOOKS),
+    ("cortex-a72", 2, "core = 3", ""),
+    ("max", 3, "core = 3", HOOKS),
+    ("cortex-a53", 3, "every = '200ms'", HOOKS),
+    ("max", 3, "every = '200ms'", ""),
+];
+
+pub fn run(rounds: u32) -> Result<()> {
+    let pairs = KERNELS.iter().cycle().zip(SETUPS.iter().cycle());
+    for (round, (series, &(cpu, gic, place, hooks))) in (1..=rounds).zip(pairs) {
+        let jobs = format!("{ORDINARY} {hooks}");
+        progress("Round", format!("{round}: {series} on {cpu}, {place}"));
+        let permission = if hooks.is_empty() { "forbid" } else { "allow" };
+        let system = format!(
+            "board = 'qemu-virt'\ngic = {gic}\n\
+             [domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '512MiB'\n\
+             cores = [0, 1, 2]\n\
+             [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\n{place}\n\
+             period = '100ms'\nfunction_tracing = '{permission}'\nkprobes = '{permission}'"
+        );
+        let mut machine = boot(&system, cpu)?;
+        (work(&mut machine, &jobs).and_then(|()| confirm(&mut machine, series)))
+            .with_context(|| format!("in round {round}:\n{}", machine.transcript().tail(60)))?;
+    }
+    Ok(())
+}
+
+fn boot(system: &str, cpu: &str) -> Result<Machine> {
+    let limits = ["timeout", "max-check-age", "run-timeout"];
+    let mut options = Options {
+        qemu_arguments: vec!["-cpu".into(), cpu.into()],
+        proxy_arguments: limits.map(|limit| format!("--{limit}=600s").into()).into(),
+        ..Options::default()
+    };
+    options.sources.edits.push(Arc::new(workload::equipment()?));
+    let mut machine = Machine::new(Session::start(
+        System::parse(system, "soak.toml")?,
+        &options,
+    )?);
+    machine.patience = PATIENCE;
+    machine.set_deadline(2 * PATIENCE);
+    Ok(machine)
+}
+
+fn work(machine: &mut Machine, jobs: &str) -> Result<()> {
+    machine.wait_for_proxy("admitted")?;
+    workload::run_for(machine, SECONDS, jobs)?;
+    let transcript = machine.transcript();
+    let mut lines = transcript
+        .console()
+        .lines()
+        .chain(transcript.proxy().lines());
+    let is_alarm = |line: &&str| {
+        ["finding: ", "notice: ", "quarantined"]
+            .iter()
+            .any(|word| line.contains(word))
+    };
+    let alarm = lines.find(is_alarm);
+    ensure!(
+        alarm.is_none(),
+        "a false alarm: {}",
+        alarm.unwrap_or_default()
+    );
+    Ok(())
+}
+
+/// Makes the first page of code writable. The finding must give Linux's own address for it.
+fn confirm(machine: &mut Machine, series: &str) -> Result<()> {
+    const TABLE: u64 = 0b11;
+    const ADDRESS: u64 = (1 << 48) - 4096;
+    const READ_ONLY_BIT: u32 = 7;
+    let text = machine.run("grep -m 1 -w _stext /proc/kallsyms | cut -c -16")?;
+    let text = u64::from_str_radix(&text, 16)?;
+    let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
+    let linux = machine.image().contents("linux").context("no Linux")?;
+    let mut table = linux.kernel.start + map.watched().end();
+
+    let width = 64 - (machine.pause()?.register(0, "TCR_EL1")? >> 16 & 63);
+    let mut at = table;
+    for shift in (12..width as u32).step_by(9).rev() {
+        at = table + 8 * (text % (1 << width) >> shift & 511);
+        let entry = u64::from_le_bytes(machine.read_memory(at, 8)?[..].try_into()?);
+        if entry & TABLE != TABLE {
+            break;
+        }
+        table = entry & ADDRESS;
+    }
+    machine.flip_bit(at, READ_ONLY_BIT)?;
+    let verdict = machine.wait_for_proxy("quarantined")?;
+    let expected = format!("a kernel mapping changed, address {text:#x} ");
+    ensure!(
+        verdict.contains(&expected),
+        "Linux is at {text:#x}, but: {verdict}"
+    );
+    Ok(())
+}
