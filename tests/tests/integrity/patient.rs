@@ -156,7 +156,7 @@ impl Debugger<'_> {
     fn walk(&mut self, address: u64) -> Result<(u64, u64)> {
         let (mut table, mut shift) = (self.root, 12 + (self.width - 13) / 9 * 9);
         loop {
-            let at = table + 8 * (address % (1 << self.width) >> shift & 511);
+            let at = table + 8 * ((address % (1 << self.width)) >> shift & 511);
             let entry = self.physical_word(at)?;
             ensure!(entry & 1 != 0, "{address:#x} is not mapped");
             table = entry & ADDRESS;

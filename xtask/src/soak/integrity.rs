@@ -105,7 +105,7 @@ fn confirm(machine: &mut Machine, series: &str) -> Result<()> {
     let width = 64 - (machine.pause()?.register(0, "TCR_EL1")? >> 16 & 63);
     let mut at = table;
     for shift in (12..width as u32).step_by(9).rev() {
-        at = table + 8 * (text % (1 << width) >> shift & 511);
+        at = table + 8 * ((text % (1 << width)) >> shift & 511);
         let entry = u64::from_le_bytes(machine.read_memory(at, 8)?[..].try_into()?);
         if entry & TABLE != TABLE {
             break;
