@@ -29,6 +29,7 @@ fn ticks(most: u32) -> impl Strategy<Value = Duration> {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "most steps are replies")]
 enum Step {
     Wait(Duration),
     /// A reply that took this long.
