@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// A page, in 64-bit units.
 pub type Page = [u64; PAGE as usize / 8];
-/// The number of units that are compared without a branch.
+/// The number of units that are compared in one turn of the loop.
 const RUN: usize = 16;
 
 /// A word of code, or a unit of data, that does not hold what it did.
@@ -68,19 +68,18 @@ impl Changes {
     ) -> bool {
         let start = number as u32 * PAGE as u32;
         let mut nearby = None;
-        let runs = zip(live.as_chunks::<RUN>().0, copy.as_chunks_mut::<RUN>().0);
-        for (index, (live, copy)) in runs.enumerate() {
-            // A sweep spends its time here.
-            let differences = zip(live, &*copy).map(|(live, copy)| live.load(Relaxed) ^ copy);
-            if differences.fold(0, |all, bits| all | bits) != 0 {
-                let patches = *nearby.get_or_insert_with(|| patches.within(start, PAGE as u32));
-                self.judge_run(start + (8 * RUN * index) as u32, live, copy, patches);
-            }
+        let (live, copy) = (live.as_chunks::<RUN>().0, copy.as_chunks_mut::<RUN>().0);
+        let mut index = 0;
+        while let Some(equal) = first_difference(&live[index..], &copy[index..]) {
+            index += equal;
+            let patches = *nearby.get_or_insert_with(|| patches.within(start, PAGE as u32));
+            let offset = start + (8 * RUN * index) as u32;
+            self.judge_run(offset, &live[index], &mut copy[index], patches);
+            index += 1;
         }
         self.illegal.is_some() || self.uses.iter().any(Option::is_some)
     }
 
-    #[inline(never)]
     fn judge_run(
         &mut self,
         start: u32,
@@ -130,4 +129,13 @@ impl Changes {
         });
         judgement
     }
+}
+
+/// A sweep spends its time here. Inlined, the loop runs out of registers and costs a quarter more.
+#[inline(never)]
+fn first_difference(live: &[[AtomicU64; RUN]], copy: &[[u64; RUN]]) -> Option<usize> {
+    zip(live, copy).position(|(live, copy)| {
+        let differences = zip(live, copy).map(|(live, copy)| live.load(Relaxed) ^ copy);
+        differences.fold(0, |all, bits| all | bits) != 0
+    })
 }

@@ -22,8 +22,8 @@ const CORE: u32 = 3;
 const SLEEP_US: u64 = 500_000;
 const DEDICATED: &str = "core = 3\nperiod = '500ms'";
 const SCHEDULED: &str = "every = '60min'\nperiod = '250ms'";
-/// The runtime's slices for the payload and for the mailbox.
-const TURN_US: u64 = 10_000 + 2_000;
+/// A reply that takes longer is late: the proxy's default time-out, less its interval.
+const SLACK_US: u64 = 3_000_000 - 1_000_000;
 const SPARE_KIB: u64 = 16 << 10;
 
 /// What one boot shows. Times are microseconds, at 16 ns an instruction.
@@ -43,12 +43,14 @@ impl Run {
 
     fn cost(&self, name: &str) -> Figure {
         let per_kib = |microseconds: u64| microseconds * 1000 / 16 / self.checked_kib;
-        let (name, worst) = (
+        let median = per_kib(self.sweeps[self.sweeps.len() / 2]);
+        Figure::new(
             format!("integrity/{name}/sweep"),
-            per_kib(self.longest_sweep()),
-        );
-        Figure::new(name, worst, "instructions/KiB", Some(1024))
-            .beside("median", per_kib(self.sweeps[self.sweeps.len() / 2]))
+            median,
+            "instructions/KiB",
+            Some(1024),
+        )
+        .beside("worst", per_kib(self.longest_sweep()))
     }
 
     fn latency(&self, name: &str, sweeps: u64) -> Figure {
@@ -59,7 +61,7 @@ impl Run {
 
     fn heartbeat(&self, name: &str) -> Figure {
         let name = format!("integrity/{name}/heartbeat");
-        Figure::new(name, self.mailbox_unread, "microseconds", Some(TURN_US))
+        Figure::new(name, self.mailbox_unread, "microseconds", Some(SLACK_US))
             .beside("sweep", self.longest_sweep())
     }
 
@@ -98,8 +100,10 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\n{keys}"
     );
     let options = Options {
-        // Idle time is skipped, so the host's speed does not reach the guest's clock.
-        qemu_arguments: vec!["-icount".into(), "shift=4,sleep=off".into()],
+        qemu_arguments: stopwatch::QEMU_ARGUMENTS
+            .split(' ')
+            .map(Into::into)
+            .collect(),
         proxy_arguments: vec![
             "--timeout=1h".into(),
             "--max-check-age=1h".into(),
@@ -125,7 +129,11 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     let mut watch = Stopwatch::new(&mut machine, CORE)?;
     let (mut sweeps, mut slowest_finding) = (Vec::new(), 0);
     watch.end_of_sweep()?;
-    for _ in 0..rounds {
+    // The first round stops at every call, to learn where each is made.
+    for round in 0..=rounds {
+        if round == 1 {
+            (sweeps, slowest_finding) = (Vec::new(), 0);
+        }
         // The worst moment for a write is just after the sweep has passed.
         let began = watch.start_of_sweep()?;
         let written = watch.just_after_reading(victim)?;

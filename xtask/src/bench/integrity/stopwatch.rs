@@ -3,6 +3,8 @@
 //! No debugger can read the counter, so at each event the payload is made to ask its runtime for
 //! the time. Those instructions are not subtracted. Times are microseconds.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use bartizan::machine::{Machine, Paused, Trap};
 use bartizan::workspace;
@@ -10,6 +12,12 @@ use bartizan_abi::call::MAILBOX_RECEIVE;
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_abi::monitor::call;
 use object::{Object, ObjectSection, SectionKind};
+
+/// For QEMU. Idle time is skipped, so the host's speed does not reach the guest's clock. But a
+/// breakpoint counts as idleness, and moves the clock on to the next timer: an unused network filter
+/// has one every 100 microseconds.
+pub const QEMU_ARGUMENTS: &str = "-icount shift=4,sleep=off -netdev hubport,id=unused,hubid=1 \
+                                  -object filter-buffer,id=pace,netdev=unused,interval=100";
 
 const SVC: u32 = 0xD400_0001;
 const HVC: u32 = 0xD400_0002;
@@ -22,6 +30,8 @@ pub struct Stopwatch<'a> {
     /// Where the payload calls the runtime, and where the runtime calls the hypervisor.
     payload_calls: Vec<u64>,
     runtime_calls: Vec<u64>,
+    /// Where each call has been seen. The programs make those that matter here in one place each.
+    seen: BTreeMap<u64, u64>,
 }
 
 impl<'a> Stopwatch<'a> {
@@ -30,6 +40,7 @@ impl<'a> Stopwatch<'a> {
         Ok(Self {
             payload_calls: places("kernel-integrity", SVC)?,
             runtime_calls: places("monitor-runtime", HVC)?,
+            seen: BTreeMap::new(),
             paused: machine.pause()?,
             core,
         })
@@ -39,17 +50,25 @@ impl<'a> Stopwatch<'a> {
         self.paused.register(self.core, name)
     }
 
-    /// Runs until the monitor is about to make one of the calls at `places`, and returns its number.
-    fn next_call(&mut self, places: &[u64]) -> Result<u64> {
-        let pc = self.register("pc")?;
-        if places.contains(&pc) {
-            self.paused.run_until(&[Trap::Execute(pc + 4)])?;
-        }
+    /// Runs until the monitor is about to make one of the `wanted` calls, and returns which.
+    fn until_call(&mut self, wanted: &[u64]) -> Result<u64> {
+        let known: Option<Vec<_>> = wanted.iter().map(|it| self.seen.get(it).copied()).collect();
+        let places =
+            known.unwrap_or_else(|| [&self.payload_calls[..], &self.runtime_calls].concat());
         let traps = Vec::from_iter(places.iter().copied().map(Trap::Execute));
-        self.paused.run_until(&traps)?;
-        let pc = self.register("pc")?;
-        ensure!(places.contains(&pc), "the monitor is not on its core");
-        self.register("x0")
+        loop {
+            let pc = self.register("pc")?;
+            if places.contains(&pc) {
+                self.paused.run_until(&[Trap::Execute(pc + 4)])?;
+            }
+            self.paused.run_until(&traps)?;
+            let (pc, number) = (self.register("pc")?, self.register("x0")?);
+            ensure!(places.contains(&pc), "the monitor is not on its core");
+            self.seen.insert(number, pc);
+            if wanted.contains(&number) {
+                return Ok(number);
+            }
+        }
     }
 
     /// The payload must be running.
@@ -69,8 +88,7 @@ impl<'a> Stopwatch<'a> {
     }
 
     pub fn end_of_sweep(&mut self) -> Result<u64> {
-        let places = self.payload_calls.clone();
-        while self.next_call(&places)? != call::NEXT_JOB {}
+        self.until_call(&[call::NEXT_JOB])?;
         self.now()
     }
 
@@ -90,8 +108,7 @@ impl<'a> Stopwatch<'a> {
 
     /// Fails unless this sweep reports `address`.
     pub fn finding(&mut self, address: u64) -> Result<u64> {
-        let places = self.payload_calls.clone();
-        while ![call::FINDING, call::NEXT_JOB].contains(&self.next_call(&places)?) {}
+        self.until_call(&[call::FINDING, call::NEXT_JOB])?;
         let is_found = (self.register("x0")?, self.register("x1")?) == (call::FINDING, address);
         ensure!(is_found, "the sweep after the write did not report it");
         self.now()
@@ -104,17 +121,11 @@ impl<'a> Stopwatch<'a> {
 
     /// In the rest of this sweep. The timer's deadline tells when the payload's last slice began.
     pub fn longest_time_away_from_mailbox(&mut self) -> Result<u64> {
-        let places = [&self.payload_calls[..], &self.runtime_calls].concat();
         let mut slices = vec![self.register("CNTV_CVAL_EL0")?];
-        loop {
-            let number = self.next_call(&places)?;
-            let is_last = number == call::NEXT_JOB;
-            if is_last || number == u64::from(MAILBOX_RECEIVE) {
-                slices.push(self.register("CNTV_CVAL_EL0")?);
-            }
-            if is_last {
-                break;
-            }
+        let mut is_over = false;
+        while !is_over {
+            is_over = self.until_call(&[call::NEXT_JOB, MAILBOX_RECEIVE.into()])? == call::NEXT_JOB;
+            slices.push(self.register("CNTV_CVAL_EL0")?);
         }
         slices.dedup();
         let ticks = slices.windows(2).map(|pair| pair[1] - pair[0]).max();
