@@ -62,9 +62,10 @@ pub struct Census<'a> {
 }
 
 impl Census<'_> {
-    /// The code of a listed module that holds `address`.
+    /// The code of a module that Linux shows in its list, if that holds `address`.
     pub fn text_at(self, address: u64) -> Option<Span> {
-        let listed = self.modules.iter().filter(|it| it.records & IN_LIST != 0);
+        let is_shown = |it: &&Module| it.records & IN_LIST != 0 && it.state < UNFORMED;
+        let listed = self.modules.iter().filter(is_shown);
         let mut spans = listed.flat_map(|module| [module.text, module.init_text]);
         spans.find(|span| span.contains(Span::new(address, 1)))
     }
@@ -93,13 +94,20 @@ impl<W: Watched> Sweep<'_, W> {
             self.compare(item, verdicts);
         }
 
-        let (count, sequence) = (0..4).find_map(|_| self.census(&mut state.scratch, verdicts))?;
+        let census = (0..4).find_map(|_| self.census(&mut state.scratch, verdicts));
+        let Some((count, sequence)) = census else {
+            let detail = format_args!("the modules cannot be counted");
+            verdicts.suspect(Patience::Long, self.broken_list(), u64::MAX, detail);
+            return None;
+        };
         let modules = &mut state.scratch[..count];
         for item in shelf.items().filter(|item| item.label.module != 0) {
             let label = *item.label;
             match modules.iter_mut().find(|it| it.address == label.module) {
                 // Whatever the structure says by now, it owns no other code than this.
-                Some(module) if module.instance == label.instance => module.text = label.text,
+                Some(module) if module.instance == label.instance => {
+                    (module.text, module.init_text) = (label.text, Span::new(0, 0));
+                }
                 Some(_) => {}
                 None if self.state(label.module) == Some(LIVE) && self.is_loaded(&label) => {
                     self.hidden(label.module, "the list and the tree", sequence, verdicts);
@@ -113,7 +121,8 @@ impl<W: Watched> Sweep<'_, W> {
                 let mut labels = shelf.items().map(|item| *item.label);
                 labels.all(|it| (it.module, it.instance) != (module.address, module.instance))
             };
-            if matches!(module.state, LIVE | COMING) && module.instance != 0 && is_new(shelf) {
+            let has_begun = matches!((module.state, module.instance), (LIVE, 1..) | (COMING, _));
+            if has_begun && is_new(shelf) {
                 self.admit(module, &mut state.arrived, shelf, verdicts);
             }
         }
@@ -138,7 +147,7 @@ impl<W: Watched> Sweep<'_, W> {
     fn is_loaded(&self, label: &Label) -> bool {
         self.state(label.module)
             .is_some_and(|state| state < UNFORMED)
-            && self.instance(label.module) == Some(label.instance)
+            && self.instance(label.module).unwrap_or(0) == label.instance
     }
 
     /// Fills `modules` from the list and the tree. Linux changes the tree's sequence number before
@@ -165,19 +174,17 @@ impl<W: Watched> Sweep<'_, W> {
             return None;
         }
         if walked.is_none() {
-            let (source, address) = (
-                Source::HIDDEN_MODULE,
-                self.linux.address(self.layout().head),
-            );
             let detail = format_args!("the list or the tree of modules is broken or endless");
-            verdicts.suspect(
-                Patience::Brief,
-                Finding { source, address },
-                sequence.into(),
-                detail,
-            );
+            verdicts.suspect(Patience::Brief, self.broken_list(), sequence.into(), detail);
         }
         walked.map(|()| (count, sequence))
+    }
+
+    fn broken_list(&self) -> Finding {
+        Finding {
+            source: Source::HIDDEN_MODULE,
+            address: self.linux.address(self.layout().head),
+        }
     }
 
     fn walk_list(&self, mut visit: impl FnMut(u64) -> Option<()>) -> Option<()> {
@@ -287,7 +294,7 @@ impl<W: Watched> Sweep<'_, W> {
 
         // Its tables of sites are not final until it is live, which it can put off for ever.
         if module.state == COMING {
-            if !is_welcome && self.is_loaded(&label) {
+            if !is_welcome && self.is_loaded(&label) && self.state(label.module) == Some(COMING) {
                 verdicts.in_use(
                     Feature::Modules,
                     module.address,

@@ -35,9 +35,10 @@ pub fn check<W: Watched>(linux: &Linux<W>, scratch: &mut Scratch, verdicts: &mut
     let listed = sweep.walk_list(&mut scratch.0);
     let listed = match listed.or_else(|_| sweep.walk_list(&mut scratch.0)) {
         Ok(count) => &mut scratch.0[..count],
-        Err(address) => {
-            let source = Source::HIDDEN_PROCESS;
-            let detail = format_args!("the task list is broken or endless");
+        Err(link) => {
+            // One suspicion, however the break moves about.
+            let (source, address) = (Source::HIDDEN_PROCESS, sweep.head());
+            let detail = format_args!("the task list is broken or endless, at {link:#x}");
             return verdicts.suspect(Patience::Long, Finding { source, address }, 0, detail);
         }
     };
@@ -67,9 +68,13 @@ struct Sweep<'a, W> {
 }
 
 impl<W: Watched> Sweep<'_, W> {
+    fn head(&self) -> u64 {
+        self.linux.address(self.layout.init_task + self.layout.list)
+    }
+
     /// Fills `tasks` and returns how many there are, or else the link where the walk failed.
     fn walk_list(&self, tasks: &mut [u64]) -> Result<usize, u64> {
-        let head = self.linux.address(self.layout.init_task + self.layout.list);
+        let head = self.head();
         let (mut previous, mut link) = (head, self.linux.word(head, 0).ok_or(head)?);
         for (count, task) in tasks.iter_mut().enumerate() {
             if link == head {

@@ -47,7 +47,8 @@ pub struct History {
     last_use: [u64; 4],
     /// How many findings this sweep has made, by the low bits of their source.
     findings: [u8; 32],
-    suspicions: [Suspicion; 128],
+    /// Likewise by source, so that one check's do not crowd out another's.
+    suspicions: [[Suspicion; 64]; 8],
 }
 
 pub struct Verdicts<'a, W> {
@@ -94,9 +95,9 @@ impl<'a, W: Watched> Verdicts<'a, W> {
         let (sweep, now) = (self.history.sweep, self.watched.now().as_millis() as u64);
         let key = [source.0.into(), address, instance];
         let is_current = |suspicion: &Suspicion| suspicion.last_sweep + 1 >= sweep;
-        let all = &mut self.history.suspicions;
+        let all = &mut self.history.suspicions[usize::from(source.0) % 8];
         let Some(known) = all.iter_mut().find(|it| is_current(it) && it.key == key) else {
-            // With no room, the older ones are about to be confirmed or dropped.
+            // A full table is no finding, since a burst of new processes can fill it.
             if let Some(free) = all.iter_mut().find(|it| !is_current(it)) {
                 *free = Suspicion {
                     key,

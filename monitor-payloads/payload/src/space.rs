@@ -6,6 +6,7 @@ use crate::Memory;
 
 const MMU_ON: u64 = 1 << 0;
 const WRITABLE_NEVER_EXECUTES: u64 = 1 << 19;
+const BIG_ENDIAN: u64 = 1 << 25;
 /// In TCR_EL1.
 const FIVE_LEVELS: u64 = 1 << 59;
 
@@ -48,7 +49,7 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
     }
 
     /// `None` if `address` is not mapped. Any granule will do, with addresses of up to 48 bits,
-    /// or 52 with 4 KiB pages.
+    /// or 52 with 4 KiB pages. Tables that are big-endian or misaligned map nothing.
     pub fn translate(&self, address: u64) -> Option<Translation> {
         let ControlRegisters { sctlr, tcr, .. } = self.registers;
         if sctlr & MMU_ON == 0 {
@@ -78,6 +79,10 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
         let (step, offset) = (granule - 3, address & ((1 << width) - 1));
         let mut shift = granule + (width - granule - 1) / step * step;
         let (mut table, mut limits) = (base & ADDRESS & !1, 0);
+        // A CPU may or may not ignore the low bits of a base that is out of line.
+        if sctlr & BIG_ENDIAN != 0 || !table.is_multiple_of((8 << (width - shift)).max(64)) {
+            return None;
+        }
         let entry = loop {
             let index = offset >> shift & ((1 << step) - 1);
             let entry = self.memory.word(table + 8 * index)?;
@@ -202,6 +207,21 @@ mod tests {
             let found = space.translate(address);
             let found = found.map(|t| (t.physical, t.remaining, t.writable, t.executable));
             assert_eq!(found, expected, "{address:#x}");
+        }
+    }
+
+    #[test]
+    fn tables_that_the_mmu_may_read_differently_map_nothing() {
+        let words = words();
+        // Adding the index to this base would come to the first table's usual entry.
+        let (mut shifted, mut swapped) = (REGISTERS, REGISTERS);
+        shifted.ttbr1 = 0x1000 + 8 * 256;
+        swapped.sctlr |= BIG_ENDIAN;
+        for (registers, address) in [(shifted, !0 << 48), (swapped, KERNEL)] {
+            assert_eq!(
+                AddressSpace::new(&words, registers).translate(address),
+                None
+            );
         }
     }
 

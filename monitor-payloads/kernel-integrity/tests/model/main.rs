@@ -1,6 +1,7 @@
 //! The payload against a model, for what a real kernel cannot be made to do on cue: races, long
 //! waits and corrupt structures.
 
+mod evasion;
 mod kernel;
 
 use std::sync::atomic::Ordering::Relaxed;
