@@ -33,7 +33,7 @@ pub const MAILBOX_MESSAGE_MAX: usize = 4096;
 pub const WATCH_GENERATION: u32 = 0xC600_0003;
 
 /// Monitors only. Takes the oldest waiting alarm: returns its [`AlarmSource`], with the address
-/// concerned in `x1`, or [`Error::Again`].
+/// concerned in `x1` and the PC in `x2`, or 0 for none; or [`Error::Again`].
 pub const TAKE_ALARM: u32 = 0xC600_0004;
 
 /// Rings the other end of the channel whose index is `x1`: its interrupt is raised, as an edge.
@@ -54,6 +54,11 @@ pub const WATCH_REGISTERS: u32 = 0xC600_0008;
 
 /// Monitors only. Succeeds if the policy lets the caller run a new payload.
 pub const MAY_LOAD_PAYLOAD: u32 = 0xC600_0009;
+
+/// Monitors only. Write-protects the watched kernel's code until that domain is reset, if its
+/// generation is `x3`. From then on only the patches land that the [`integrity`](crate::integrity)
+/// settings allow: the `x2` bytes at `x1` in the caller, as the boot image has them.
+pub const ENFORCE: u32 = 0xC600_000A;
 
 /// The EL1 registers that decide what code a core runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -85,14 +90,22 @@ pub enum AlarmSource {
     Denial = 16,
     /// A page of some paged domain, which need not be the watched one, was changed in its store.
     Pager = 3,
+    /// One of its cores tried to write code that is protected.
+    CodeWrite = 4,
 }
 
 impl AlarmSource {
     /// Decodes the result of [`TAKE_ALARM`].
     pub fn from_code(code: u64) -> Option<Self> {
-        [Self::Fault, Self::Dma, Self::Pager, Self::Denial]
-            .into_iter()
-            .find(|source| *source as u64 == code)
+        [
+            Self::Fault,
+            Self::Dma,
+            Self::Pager,
+            Self::CodeWrite,
+            Self::Denial,
+        ]
+        .into_iter()
+        .find(|source| *source as u64 == code)
     }
 }
 

@@ -272,6 +272,8 @@ pub mod flag {
     pub const READS_MEMORY: u32 = 1 << 4;
     /// This monitor can sample the watched domain's control registers.
     pub const READS_REGISTERS: u32 = 1 << 5;
+    /// This monitor can have the watched domain's code write-protected.
+    pub const ENFORCES: u32 = 1 << 6;
 }
 
 /// One domain.

@@ -47,6 +47,8 @@ pub mod flag {
     pub const RELEASE: u64 = 1 << 0;
     /// The watched domain has no agent to ask, so the reference is taken as soon as it runs.
     pub const REFERENCE_UNASKED: u64 = 1 << 1;
+    /// A reference counts only once the hypervisor [enforces](crate::call::ENFORCE) the settings.
+    pub const ENFORCE: u64 = 1 << 2;
 }
 
 /// Everything that the runtime knows about its domain.

@@ -122,6 +122,8 @@ impl Source {
     pub const SECOND_REFERENCE: Self = Self(6);
     /// The payload worked beyond its time limit.
     pub const HUNG: Self = Self(8);
+    /// A write was kept from kernel code: [`AlarmSource::CodeWrite`](crate::call::AlarmSource::CodeWrite).
+    pub const CODE_WRITE: Self = Self(9);
     /// The policy refused an action: [`AlarmSource::Denial`](crate::call::AlarmSource::Denial).
     pub const DENIAL: Self = Self(16);
     /// A paged domain's store was changed: [`AlarmSource::Pager`](crate::call::AlarmSource::Pager).
@@ -175,6 +177,7 @@ impl fmt::Display for Source {
             Self::KPROBE => "a kprobe is in use",
             Self::BPF => "BPF is in use",
             Self::MODULE_LOADED => "a module was loaded",
+            Self::CODE_WRITE => "a write to kernel code was blocked",
             Self::HUNG => "the monitor's payload hung",
             Self(code @ 0x100..0x200) => {
                 return write!(f, "the payload's check {} failed", code as u8);

@@ -85,7 +85,8 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
 fn check_identity(system: &System, path: &Path) -> Result<()> {
     let identity = Identity::decode(&output::start_of(path, MAX_IDENTITY)?)?;
     system.trust().admit(&identity)?;
-    (system.trust().ring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))
+    (system.trust().ring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))?;
+    Ok(bartizan_pack::refuse_exposed(path)?)
 }
 
 /// Puts an identity in `folder`. It lasts from one card to the next, so that the proxy's key does too.

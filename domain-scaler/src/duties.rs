@@ -8,8 +8,8 @@ use crate::{Domain, Halt, Kind, Phase, Scaler, Start, Wake, Work};
 /// What a core should do for a domain, until it calls [`Scaler::leave`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
-    /// Run a virtual core, from a [`Start`] or else from its saved state.
-    Run(VcpuId, Option<Start>),
+    /// Run a virtual core, from its [start](Scaler::take_start) or else from its saved state.
+    Run(VcpuId),
     /// Finish a halt, now that every other core has left: quieten the domain, and load it if it is
     /// to boot.
     Finish(Halt),
@@ -29,11 +29,8 @@ pub enum Outcome {
 impl Domain {
     /// The virtual core that `core` should run.
     fn choose(&mut self, core: CoreId) -> Option<VcpuId> {
-        if let Kind::Fixed(_) | Kind::Base(_) = self.kind {
-            return self
-                .kind
-                .vcpu_on(core)
-                .filter(|&vcpu| self.waiting.contains(vcpu));
+        if let Kind::Fixed(cores) | Kind::Base(cores) = &self.kind {
+            return (self.waiting.iter()).find(|vcpu| cores.get(vcpu.index()) == Some(&core));
         }
         let from_turn = VcpuSet(self.waiting.0.rotate_right(self.turn as u32))
             .iter()
@@ -54,10 +51,7 @@ impl Scaler {
             Phase::Running => {
                 let vcpu = domain.choose(core)?;
                 domain.waiting = domain.waiting.without(vcpu);
-                (
-                    Some(vcpu),
-                    Duty::Run(vcpu, domain.starts[vcpu.index()].take()),
-                )
+                (Some(vcpu), Duty::Run(vcpu))
             }
             Phase::Halting(halt) if domain.busy.without(core) == CoreSet::EMPTY => {
                 domain.phase = Phase::Finishing(halt);
@@ -73,6 +67,11 @@ impl Scaler {
             since: now,
         });
         Some((id, duty))
+    }
+
+    /// Where a virtual core that is about to run starts, if it has been turned on since it last ran.
+    pub fn take_start(&mut self, domain: DomainId, vcpu: VcpuId) -> Option<Start> {
+        self.domain_mut(domain).starts[vcpu.index()].take()
     }
 
     /// Whether `core` has to give up its work.
@@ -94,7 +93,8 @@ impl Scaler {
     /// Whether `core`'s owner has more virtual cores on than it has cores, so that they take turns.
     pub fn is_shared(&self, core: CoreId) -> bool {
         let owner = self.owner(core).map(|owner| self.domain(owner));
-        owner.is_some_and(|domain| domain.on.count() > domain.owned.count())
+        let sandbox = owner.filter(|domain| matches!(domain.kind, Kind::Sandbox(_)));
+        sandbox.is_some_and(|domain| domain.on.count() > domain.owned.count())
     }
 
     /// Ends `core`'s duty. It then looks for another without being woken.

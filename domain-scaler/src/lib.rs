@@ -18,7 +18,7 @@ mod tests;
 mod transitions;
 mod visits;
 
-use bartizan_abi::image::{MAX_CORES, MAX_DOMAINS};
+use bartizan_abi::image::{MAX_CORES, MAX_DOMAINS, MAX_MONITORS};
 use heapless::Vec;
 
 pub use self::duties::{Duty, Outcome};
@@ -103,6 +103,8 @@ pub struct Scaler {
     domains: Vec<Domain, MAX_DOMAINS>,
     /// The core that was borrowed last.
     borrowed: CoreId,
+    /// The visitors that wait for a core, in the order in which they asked.
+    queue: Vec<DomainId, MAX_MONITORS>,
 }
 
 impl Kind {

@@ -45,10 +45,9 @@ impl World {
                 Duty::Finish(Halt::Boot)
             );
             let _ = scaler.leave(first, Outcome::Loaded(START), 0);
-            assert_eq!(
-                scaler.take_duty(first, 0).unwrap().1,
-                Duty::Run(vcpu(0), Some(START))
-            );
+            assert_eq!(scaler.take_duty(first, 0).unwrap().1, Duty::Run(vcpu(0)));
+            let id = scaler.owner(first).unwrap();
+            assert_eq!(scaler.take_start(id, vcpu(0)), Some(START));
         }
         let woken = CoreSet::EMPTY;
         Self { scaler, woken }
@@ -86,7 +85,11 @@ impl World {
                 let mut next = self.clone();
                 next.woken = next.woken.without(core);
                 match work {
-                    None => drop(next.scaler.take_duty(core, 0)),
+                    None => {
+                        if let Some((id, Duty::Run(vcpu))) = next.scaler.take_duty(core, 0) {
+                            next.scaler.take_start(id, vcpu);
+                        }
+                    }
                     Some(_) if next.scaler.must_leave(core) => {
                         next = next.leaving(core, Outcome::Evicted).unwrap()
                     }
@@ -234,8 +237,9 @@ fn virtual_cores_take_turns_on_one_core_and_their_time_is_counted() {
     for (turn, start) in [(0, Some(START)), (1, Some(START)), (0, None), (1, None)] {
         assert_eq!(
             scaler.take_duty(core(1), 100),
-            Some((BIG, Duty::Run(vcpu(turn), start)))
+            Some((BIG, Duty::Run(vcpu(turn))))
         );
+        assert_eq!(scaler.take_start(BIG, vcpu(turn)), start);
         assert!(scaler.is_shared(core(1)));
         let _ = scaler.leave(core(1), Outcome::Evicted, 110);
     }
@@ -257,11 +261,11 @@ fn a_rotated_core_resumes_elsewhere_only_once_all_have_left() {
     );
     assert_eq!(
         scaler.take_duty(core(1), 0),
-        Some((BASE, Duty::Run(vcpu(0), None)))
+        Some((BASE, Duty::Run(vcpu(0))))
     );
     assert_eq!(
         scaler.take_duty(core(2), 0),
-        Some((BASE, Duty::Run(vcpu(1), None)))
+        Some((BASE, Duty::Run(vcpu(1))))
     );
 }
 
@@ -336,4 +340,22 @@ fn a_visitor_borrows_the_bases_cores_in_turn_and_no_others() {
         hosts,
         [Ok(0), Err(NoVisit::Later), Err(NoVisit::Later), Ok(0)]
     );
+}
+
+#[test]
+fn a_visitor_that_waits_is_not_overtaken_and_one_that_is_refused_holds_nobody_up() {
+    let ((mut scaler, eager), patient) = (visited(CoreSet::EMPTY), DomainId::new(5).unwrap());
+    scaler.add(Kind::Visitor(CoreSet::EMPTY));
+    for now in [0, 1, 2] {
+        visit(&mut scaler, eager, now).unwrap();
+    }
+    assert_eq!(scaler.summon(patient, 3, |_| true), Err(NoVisit::Later));
+    let mut refused = scaler.clone();
+
+    assert_eq!(visit(&mut scaler, eager, 20), Err(NoVisit::Later));
+    assert!(scaler.summon(patient, 20, |_| true).is_ok());
+    assert!(visit(&mut scaler, eager, 21).is_ok());
+
+    assert_eq!(refused.summon(patient, 20, |_| false), Err(NoVisit::Later));
+    assert!(visit(&mut refused, eager, 20).is_ok());
 }

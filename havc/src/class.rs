@@ -118,6 +118,8 @@ classes! {
         READ = 0 "read",
         /// Have its pager's backing store mapped.
         MAP_STORE = 1 "map_store",
+        /// Have its kernel's code write-protected.
+        PROTECT = 2 "protect",
     }
     /// A channel.
     channel = 4 {

@@ -21,6 +21,8 @@ pub enum Action {
     ReadMemory,
     /// Sample its cores' control registers.
     ReadRegisters,
+    /// Have its kernel's code write-protected.
+    Protect,
     /// Run on one of its cores for a slice.
     Borrow,
     /// Run a new payload.
@@ -171,6 +173,7 @@ impl Guard<'_, '_> {
         match action {
             Action::ReadMemory => watches(flag::READS_MEMORY).and(of_object(memory::READ)),
             Action::ReadRegisters => watches(flag::READS_REGISTERS).and(of_object(core::INSPECT)),
+            Action::Protect => watches(flag::ENFORCES).and(of_object(memory::PROTECT)),
             Action::Borrow => monitor(subject).and(of_object(core::BORROW)),
             Action::LoadPayload => {
                 let label = Label(self.system.policy.payloads[subject.index()].into());

@@ -20,6 +20,7 @@ pub mod load;
 pub mod lock;
 pub mod memory;
 pub mod pace;
+pub mod patching;
 mod pl011;
 pub mod psci;
 pub mod syndrome;

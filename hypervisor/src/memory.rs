@@ -18,7 +18,7 @@ pub trait Memory {
     fn flush(&self, span: Span);
 }
 
-/// A guest named memory that is not its own.
+/// A guest named memory that is not its own, or not its own to write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutsideRam;
 
@@ -32,6 +32,8 @@ impl From<OutsideRam> for bartizan_abi::call::Error {
 pub struct GuestRam<'a, M> {
     /// Where it is.
     pub banks: &'a [Mapping],
+    /// What is write-protected there. The domain cannot have the hypervisor write it either.
+    pub protected: Span,
     /// How to reach it.
     pub memory: &'a M,
 }
@@ -54,6 +56,9 @@ impl<M: Memory> GuestRam<'_, M> {
 
     /// Copies in.
     pub fn write(&self, to: GuestAddr, bytes: &[u8]) -> Result<(), OutsideRam> {
+        if self.protected.overlaps(Span::new(to.0, bytes.len() as u64)) {
+            return Err(OutsideRam);
+        }
         let to = locate(self.banks, to, bytes.len() as u64)?;
         self.memory.write(to, bytes);
         Ok(())
@@ -87,7 +92,20 @@ pub fn chunks(banks: &[Mapping]) -> impl Iterator<Item = Span> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::mapping;
+    use crate::testing::{FakeMemory, mapping};
+
+    #[test]
+    fn no_byte_of_what_is_protected_is_written() {
+        let ram = GuestRam {
+            banks: &[mapping(0, 0, 0x3000)],
+            protected: Span::new(0x1000, 0x1000),
+            memory: &FakeMemory::new(0x3000, 0),
+        };
+        let landed =
+            [0xFFE, 0xFFF, 0x1FFF, 0x2000].map(|at| ram.put(GuestAddr(at), !0_u16).is_ok());
+        assert_eq!(landed, [true, false, false, true]);
+        assert_eq!(ram.get(GuestAddr(0x1000)), Ok([0_u8; 0x1000]));
+    }
 
     #[test]
     fn a_range_must_lie_wholly_in_one_bank() {

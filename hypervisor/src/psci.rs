@@ -136,7 +136,7 @@ pub fn call(
 
 #[cfg(test)]
 mod tests {
-    use bartizan_domain_scaler::{Kind, Outcome};
+    use bartizan_domain_scaler::{Duty, Kind, Outcome};
 
     use super::*;
     use crate::ids::CoreSet;
@@ -161,8 +161,15 @@ mod tests {
         scaler.take_duty(core(2), 0);
         let (entry, argument) = (RAM, 0);
         let _ = scaler.leave(core(2), Outcome::Loaded(Start { entry, argument }), 0);
-        scaler.take_duty(core(2), 0);
+        run(&mut scaler, 2);
         scaler
+    }
+
+    fn run(scaler: &mut Scaler, on: usize) {
+        let Some((id, Duty::Run(vcpu))) = scaler.take_duty(core(on), 0) else {
+            panic!("core {on} has nothing to run");
+        };
+        assert!(scaler.take_start(id, vcpu).is_some());
     }
 
     #[test]
@@ -173,7 +180,7 @@ mod tests {
         assert_eq!(ask(scaler, CPU_ON, [1, RAM, 0]), STARTED);
         assert_eq!(info(scaler), Effect::Return(2));
         assert_eq!(ask(scaler, CPU_ON, [1, RAM, 0]), Effect::Return(ON_PENDING));
-        scaler.take_duty(core(3), 0);
+        run(scaler, 3);
         assert_eq!(ask(scaler, CPU_OFF, [0; 3]), Effect::TurnOff);
         assert_eq!(info(scaler), Effect::Return(0));
         let _ = scaler.leave(core(3), Outcome::Off, 0);

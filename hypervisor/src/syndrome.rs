@@ -87,6 +87,12 @@ impl Syndrome {
         matches.then_some(Transfer(self.0))
     }
 
+    /// For a data abort, the transfer, if it is a fully described store.
+    pub fn refused_store(self) -> Option<Transfer> {
+        let wanted = Abort::DESCRIBED::SET + Abort::WRITE::SET + Abort::CACHE_MAINTENANCE::CLEAR;
+        wanted.matches_all(self.0).then_some(Transfer(self.0))
+    }
+
     /// For an abort, whether stage 2 refused it, and not the bus or the alignment.
     pub fn is_stage2_fault(self) -> bool {
         Abort::STATUS::Translation.matches_all(self.0) || self.is_permission_fault()

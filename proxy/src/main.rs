@@ -48,6 +48,9 @@ struct Serve {
     /// Shut the gate when a scheduled run takes longer than this
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     run_timeout: Duration,
+    /// Log how long each scheduled run took
+    #[arg(long)]
+    log_runs: bool,
     /// Send this signed payload to the monitors that run one of its name, whenever it changes
     #[arg(long, value_name = "FILE")]
     payload: Vec<PathBuf>,
@@ -120,6 +123,7 @@ fn serve(arguments: Serve) -> Result<()> {
             max_check_age,
             run_timeout: arguments.run_timeout,
         },
+        log_runs: arguments.log_runs,
         payloads: arguments.payload,
         floors: arguments.min_payload_version,
     };

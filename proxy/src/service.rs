@@ -33,6 +33,8 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     /// The heartbeats' timing.
     pub timing: Timing,
+    /// Whether each scheduled run gets a line in the log.
+    pub log_runs: bool,
     /// Where signed payloads are, or will be.
     pub payloads: Vec<PathBuf>,
     /// The least version that each of these payloads must have.
@@ -44,6 +46,7 @@ pub async fn serve(config: Config) -> io::Result<Infallible> {
     let shared = Arc::new(Shared {
         gate: Mutex::new(Gate::new(config.timing).requiring(config.floors)),
         interval: config.timing.interval,
+        log_runs: config.log_runs,
         offers: Mutex::default(),
         changed: Notify::new(),
     });
@@ -87,6 +90,8 @@ pub struct Shared {
     changed: Notify,
     /// The time between challenges.
     pub interval: Duration,
+    /// See [`Config::log_runs`].
+    pub log_runs: bool,
     /// The payloads for the monitors.
     pub offers: Mutex<Vec<Offer>>,
 }

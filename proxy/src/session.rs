@@ -168,6 +168,10 @@ impl Session {
                     .every()
                     .map(|every| Exchange::Due(Instant::now() + every));
                 shared.apply(Event::Run { from, asked });
+                if shared.log_runs {
+                    let (index, took) = (from.index, asked.elapsed().as_millis());
+                    log(format_args!("a run of monitor {index} took {took} ms"));
+                }
             }
             Report::Payload(outcome, status) => {
                 heed(status);

@@ -153,6 +153,18 @@ impl Upload {
     }
 }
 
+/// A relay can withhold an update by reconnecting, and that should not pass in silence.
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if let Some(update) = self.update.as_ref().filter(|_| self.stage != Stage::Over) {
+            let (monitor, payload) = (printable(&self.monitor.monitor), title(&update.claims));
+            log(format_args!(
+                "monitor {monitor} was cut off while it got {payload}"
+            ));
+        }
+    }
+}
+
 fn title(claims: &Claims) -> String {
     format!("{} version {}", printable(&claims.name), claims.version)
 }

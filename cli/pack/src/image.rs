@@ -413,6 +413,9 @@ pub(crate) fn describe(
     if domain.paging.as_ref().is_some_and(|p| p.expose_store) {
         entry.flags |= flag::EXPOSE_STORE;
     }
+    if domain.monitor().is_some_and(|monitor| monitor.enforces) {
+        entry.flags |= flag::ENFORCES;
+    }
     if let Some(access) = domain.monitor().map(|monitor| monitor.access) {
         entry.flags |= if access.memory { flag::READS_MEMORY } else { 0 };
         entry.flags |= if access.registers {

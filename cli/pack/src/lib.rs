@@ -43,7 +43,7 @@ pub use monitor::KERNEL_INTEGRITY;
 pub use paging::Paging;
 pub use payload::payload_image;
 pub use policy::{Policy, Ruling};
-pub use signing::SecretKey;
+pub use signing::{SecretKey, refuse_exposed};
 pub use system::{Domain, Monitor, Rights, Role, Sandbox, System};
 pub use trust::{Trust, Verified};
 

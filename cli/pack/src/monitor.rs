@@ -128,13 +128,15 @@ pub(crate) fn brief(
         Some(config) if config.workspace.end() - RAM <= domain.memory => {
             let target = &system.domains[monitor.watch];
             let has_agent = target.is_linux() || target.role == Role::Base;
+            let enforce = if monitor.enforces { flag::ENFORCE } else { 0 };
             let config = Config {
                 gic_version: system.gic(),
-                flags: if has_agent {
-                    0
-                } else {
-                    flag::REFERENCE_UNASKED
-                },
+                flags: enforce
+                    | if has_agent {
+                        0
+                    } else {
+                        flag::REFERENCE_UNASKED
+                    },
                 period_ms: monitor.period.as_millis() as u64,
                 time_limit_ms: monitor.time_limit.as_millis() as u64,
                 introduction: introduce(system, domain, monitor),

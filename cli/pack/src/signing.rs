@@ -84,12 +84,20 @@ pub(crate) fn load(path: &Path, algorithm: &str) -> Result<[u8; 32]> {
             "`secret` in {name} must be 64 hexadecimal digits in quotes"
         ));
     };
+    refuse_exposed(path).map(|()| key)
+}
+
+/// Refuses a file with a secret that other users can reach.
+pub fn refuse_exposed(path: &Path) -> Result<()> {
     match path
         .metadata()
         .map(|file| file.permissions().mode() & 0o077)
     {
-        Ok(0) => Ok(key),
-        _ => Err(error!("{name} holds a secret but is open to other users")
-            .help("run `chmod 600` on it")),
+        Ok(0) => Ok(()),
+        _ => Err(error!(
+            "{} holds a secret but is open to other users",
+            path.display()
+        )
+        .help("run `chmod 600` on it")),
     }
 }

@@ -93,6 +93,9 @@ impl System {
                     "access",
                     if access.is_empty() { "none" } else { &access },
                 )?;
+                if monitor.enforces {
+                    row(f, "enforces", "write protection of the kernel")?;
+                }
             }
         }
 
@@ -101,6 +104,9 @@ impl System {
             domain.sandbox,
             self.base().filter(|base| base.cores.len() > 1),
         ) {
+            (None, _) if cores.is_empty() => {
+                row(f, "cores", "a free one, or else the base's in turn")
+            }
             (None, _) => row(f, "cores", cores.join(", ")),
             (Some(_), None) => row(f, "cores", "none, and no base has one to lend"),
             (Some(sandbox), Some(base)) => {

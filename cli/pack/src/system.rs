@@ -152,6 +152,8 @@ pub struct Monitor {
     pub time_limit: Duration,
     /// What it may see.
     pub access: Rights,
+    /// Whether the watched kernel's code is write-protected.
+    pub enforces: bool,
     /// The version that `pack` signs the payload as.
     pub version: u64,
     /// The payload, if the system file gives its path.

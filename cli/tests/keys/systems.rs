@@ -100,6 +100,11 @@ fn a_card_takes_only_a_live_identity_of_its_fleet() {
         folder.write("kept/keys/device.id", folder.read(&identity));
         folder.refuses("image my.toml -o kept", cause);
     }
+    folder.run("key provision keys live");
+    let open = std::os::unix::fs::PermissionsExt::from_mode(0o640);
+    std::fs::set_permissions(folder.path("keys/devices/live/device.id"), open).unwrap();
+    let command = "image my.toml -o given --identity keys/devices/live/device.id";
+    folder.refuses(command, "open to other users");
 }
 
 #[test]

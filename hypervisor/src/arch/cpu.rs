@@ -99,7 +99,7 @@ pub fn configure(real: &IdRegisters) {
     CNTVOFF_EL2.set(0);
     CNTV_CTL_EL0.set(0);
     CNTP_CTL_EL0.set(0);
-    set_alarm(None);
+    set_alarm(NEVER);
     msr!("vpidr_el2"; MIDR_EL1.get());
     VTCR_EL2.set(STAGE2_SHAPE | VTCR_EL2::RES1::SET.value);
     VTTBR_EL2.set(0);
@@ -221,10 +221,18 @@ pub fn ticks_per_millisecond() -> u64 {
     (frequency() / 1000).max(1)
 }
 
+/// The counter's ticks in so many microseconds, which are few.
+pub fn ticks_in(microseconds: u64) -> u64 {
+    frequency().wrapping_mul(microseconds) / 1_000_000
+}
+
+/// A time that the counter does not reach.
+pub const NEVER: u64 = u64::MAX;
+
 /// Has this core's EL2 timer interrupt from `deadline` on, in [`ticks`].
-pub fn set_alarm(deadline: Option<u64>) {
-    msr!("cnthp_cval_el2"; deadline.unwrap_or(0));
-    CNTHP_CTL_EL2.write(CNTHP_CTL_EL2::ENABLE.val(deadline.is_some().into()));
+pub fn set_alarm(deadline: u64) {
+    msr!("cnthp_cval_el2"; deadline);
+    CNTHP_CTL_EL2.write(CNTHP_CTL_EL2::ENABLE.val((deadline != NEVER).into()));
     isb(SY);
 }
 

@@ -46,6 +46,7 @@ impl Driver {
             &mut self.ports,
             GuestRam {
                 banks: &self.banks,
+                protected: bartizan_abi::image::Span::new(0, 0),
                 memory: &self.memory,
             },
         )

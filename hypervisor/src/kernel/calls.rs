@@ -3,6 +3,7 @@
 use core::sync::atomic::{Ordering, fence};
 
 use bartizan_abi::call::{self, Error, MAILBOX_MESSAGE_MAX};
+use bartizan_abi::image::Span;
 use bartizan_abi::policy;
 
 use super::Board;
@@ -46,6 +47,7 @@ impl<B: Board> Runner<'_, B> {
                 .map(|_| 0)
                 .ok_or(Error::Denied),
             policy::TAKE_AUDIT => self.take_audit(GuestAddr(first)),
+            call::ENFORCE => self.enforce(Span::new(first, second), third),
             policy::LOAD => {
                 let result = self.load_policy(GuestAddr(first), second, third);
                 self.finish_call(result);
@@ -169,8 +171,9 @@ impl<B: Board> Runner<'_, B> {
     fn take_alarm(&mut self) -> Result<u64, Error> {
         self.watched(Action::ReadStatus)?;
         let alarm = self.domain.alarms.lock().pop_front();
-        let (source, address) = alarm.ok_or(Error::Again)?;
-        self.registers.set(1, address.0);
-        Ok(source as u64)
+        let alarm = alarm.ok_or(Error::Again)?;
+        self.registers.set(1, alarm.address.0);
+        self.registers.set(2, alarm.pc);
+        Ok(alarm.source as u64)
     }
 }

@@ -180,7 +180,12 @@ impl<B: Board> Runner<'_, B> {
             vcpus_on: scaler.vcpus_on(id).0.into(),
             cores: scaler.cores(id).0.into(),
             own_cores: core::array::from_fn(|vcpu| *config.cores.get(vcpu).unwrap_or(&u8::MAX)),
-            ticks: scaler.ticks(id, cpu::ticks()),
+            // It would tell the base just when a secret run begins.
+            ticks: if config.is_scheduled() {
+                0
+            } else {
+                scaler.ticks(id, cpu::ticks())
+            },
             frequency: cpu::frequency(),
             boots: scaler.generation(id).div_ceil(2),
             download_max: config.sandbox.downloads.size / 2,

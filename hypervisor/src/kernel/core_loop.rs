@@ -10,7 +10,7 @@ use super::runner::{Flow, Leave, Runner};
 use super::service::Service;
 use super::visits::Visits;
 use super::{Board, Kernel};
-use crate::arch::cpu;
+use crate::arch::cpu::{self, NEVER};
 use crate::drivers::{Controller, EL2_TIMER, KICK, MAINTENANCE, Rank, SPURIOUS};
 use crate::ids::{CoreId, CoreSet, DomainId, VcpuId};
 use crate::pace::Pace;
@@ -18,9 +18,9 @@ use crate::vgic::{Change, Gic, Intid};
 
 /// How many microseconds a virtual core runs while another waits for the same physical one. With
 /// the hand-over, that stays within 4 ms.
-const SLICE: u64 = 3900;
-/// Milliseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
-const NUDGE: u64 = 10;
+const SLICE: u64 = 3800;
+/// Microseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
+const NUDGE: u64 = 10_000;
 
 pub struct Core<B> {
     pub id: CoreId,
@@ -33,12 +33,12 @@ pub struct Core<B> {
     pub evicted: bool,
     pub visits: Visits,
     /// When its virtual core has to make way for another.
-    slice_end: Option<u64>,
+    slice_end: u64,
     pace: Pace,
     /// Until when it holds its domain's signals back.
-    rest_end: Option<u64>,
+    rest_end: u64,
     /// When its timer next fires for nothing but the change on its line, on the one core that nudges.
-    nudge: Option<u64>,
+    nudge: u64,
     /// On the service core.
     service: Option<Service<B>>,
 }
@@ -66,6 +66,7 @@ impl<B: Board> Core<B> {
             B::GIC.set_rank(id, intid, rank);
             B::GIC.set_enabled(id, intid, true);
         }
+        let nudges = B::GIC.misses_linked_ends() && least_busy(kernel.system()) == Some(id);
         Self {
             id,
             kernel,
@@ -73,11 +74,10 @@ impl<B: Board> Core<B> {
             loaded: None,
             evicted: false,
             visits: Visits::default(),
-            slice_end: None,
+            slice_end: NEVER,
             pace: Pace::new(cpu::frequency()),
-            rest_end: None,
-            nudge: (B::GIC.misses_linked_ends() && least_busy(kernel.system()) == Some(id))
-                .then_some(0),
+            rest_end: NEVER,
+            nudge: if nudges { 0 } else { NEVER },
             service: None,
         }
     }
@@ -87,43 +87,55 @@ impl<B: Board> Core<B> {
         if self.id == kernel.service_core {
             self.service = Some(Service::new(kernel));
             for monitor in kernel.domains().filter(|d| d.config.is_scheduled()) {
-                self.mind(monitor, 0);
+                self.mind(monitor, 0, false);
             }
         }
         self.set_alarm();
         let mut scaler = kernel.scaler.lock();
         loop {
-            let duty = scaler.take_duty(self.id, cpu::ticks());
-            (self.domain, self.evicted) = (duty.and_then(|(id, _)| kernel.domain(id)), false);
-            self.loaded = match duty {
-                Some((id, Duty::Run(vcpu, _))) => Some((id, vcpu)),
-                _ => None,
-            };
-            let visitor = self.domain.filter(|domain| domain.config.is_scheduled());
-            if let Some(monitor) = visitor.filter(|_| self.loaded.is_some()) {
-                self.shield(monitor);
-                self.slice_end = None;
-            }
-            self.time_slice(&scaler);
-            drop(scaler);
-            let Some((domain, (_, duty))) = self.domain.zip(duty) else {
+            let now = cpu::ticks();
+            let duty = scaler.take_duty(self.id, now);
+            self.evicted = false;
+            let Some((domain, duty)) = duty.and_then(|(id, duty)| Some((kernel.domain(id)?, duty)))
+            else {
+                self.time_slice(&scaler);
+                drop(scaler);
                 cpu::sleep();
                 self.interrupt(B::GIC.acknowledge());
                 scaler = kernel.scaler.lock();
                 continue;
             };
+            self.domain = Some(domain);
+            let is_visit = domain.config.is_scheduled();
             let outcome = match duty {
-                Duty::Run(vcpu, start) => Runner::run(&mut self, domain, vcpu, start),
-                Duty::Finish(halt) => self.finish(domain, halt),
+                Duty::Run(vcpu) => {
+                    self.loaded = Some((domain.id, vcpu));
+                    let start = scaler.take_start(domain.id, vcpu);
+                    if is_visit {
+                        self.shield(domain);
+                        self.slice_end = now + cpu::ticks_in(SLICE);
+                        cpu::set_alarm(self.slice_end);
+                    } else {
+                        self.time_slice(&scaler);
+                    }
+                    drop(scaler);
+                    Runner::run(&mut self, domain, vcpu, start)
+                }
+                Duty::Finish(halt) => {
+                    self.time_slice(&scaler);
+                    drop(scaler);
+                    self.finish(domain, halt)
+                }
             };
+            (self.domain, self.loaded) = (None, None);
             scaler = kernel.scaler.lock();
             kernel.wake(B::GIC, scaler.leave(self.id, outcome, cpu::ticks()));
             if let Duty::Finish(_) = duty {
                 domain.ring_monitors(kernel, B::GIC);
             }
-            if let Some(monitor) = visitor {
-                (self.domain, self.loaded, self.slice_end) = (None, None, None);
-                self.see_off(monitor, &mut scaler);
+            if is_visit {
+                self.slice_end = NEVER;
+                self.see_off(domain, &mut scaler);
                 self.set_alarm();
                 // A free core may go from slice to slice, and has to take its kicks in between.
                 if scaler.owner(self.id).is_none() {
@@ -217,11 +229,15 @@ impl<B: Board> Core<B> {
     }
 
     /// Starts or stops measuring a slice, as need be.
+    #[inline(always)]
     fn time_slice(&mut self, scaler: &Scaler) {
         let shared = self.visits.is_shielded || self.domain.is_some() && scaler.is_shared(self.id);
-        if shared != self.slice_end.is_some() {
-            self.slice_end =
-                shared.then(|| cpu::ticks() + SLICE * cpu::ticks_per_millisecond() / 1000);
+        if shared != (self.slice_end != NEVER) {
+            self.slice_end = if shared {
+                cpu::ticks() + cpu::ticks_in(SLICE)
+            } else {
+                NEVER
+            };
             self.set_alarm();
         }
     }
@@ -230,37 +246,36 @@ impl<B: Board> Core<B> {
     pub fn charge(&mut self, domain: &Domain, start: u64) {
         if let Some(end) = self.pace.charge(start, cpu::ticks()) {
             domain.signals.hold();
-            self.rest_end = Some(end);
+            self.rest_end = end;
             self.set_alarm();
         }
     }
 
     /// Stops holding `domain`'s signals back.
     pub fn end_rest(&mut self, domain: &Domain) {
-        if self.rest_end.take().is_some() {
+        if core::mem::replace(&mut self.rest_end, NEVER) != NEVER {
             domain.signals.release();
         }
     }
 
     fn alarm(&mut self) {
         let now = cpu::ticks();
-        self.evicted |= self.slice_end.take_if(|end| *end <= now).is_some();
+        if self.slice_end <= now {
+            (self.evicted, self.slice_end) = (true, NEVER);
+        }
         if self.visits.is_shielded {
             return self.set_alarm();
         }
         if self.visits.minds_any() {
             self.rouse(now);
         }
-        if let Some(domain) = self
-            .domain
-            .filter(|_| self.rest_end.is_some_and(|end| end <= now))
-        {
+        if let Some(domain) = self.domain.filter(|_| self.rest_end <= now) {
             self.end_rest(domain);
         }
-        if let Some(nudge) = self.nudge.as_mut().filter(|nudge| **nudge <= now) {
-            *nudge = now + NUDGE * cpu::ticks_per_millisecond();
+        if self.nudge <= now {
+            self.nudge = now + cpu::ticks_in(NUDGE);
         }
-        if let Some(service) = &mut self.service {
+        if let Some(service) = self.service.as_mut().filter(|s| s.next_due() <= now) {
             service.do_due_chores();
         }
         self.set_alarm();
@@ -270,18 +285,8 @@ impl<B: Board> Core<B> {
         if self.visits.is_shielded {
             return cpu::set_alarm(self.slice_end);
         }
-        let chore = self.service.as_ref().and_then(Service::next_due);
-        cpu::set_alarm(
-            [
-                self.slice_end,
-                self.rest_end,
-                self.nudge,
-                chore,
-                self.visits.next_due(),
-            ]
-            .into_iter()
-            .flatten()
-            .min(),
-        );
+        let chore = self.service.as_ref().map_or(NEVER, Service::next_due);
+        let own = self.slice_end.min(self.rest_end).min(self.nudge);
+        cpu::set_alarm(own.min(chore).min(self.visits.next_due()));
     }
 }

@@ -8,6 +8,7 @@ use bartizan_domain_scaler::{Halt, Kind};
 use heapless::{Deque, Vec};
 
 use super::Kernel;
+use super::enforcement::Protected;
 use super::signals::{Signal, Signals};
 use crate::access::Action;
 use crate::arch::context::Context;
@@ -39,6 +40,15 @@ pub struct SavedCore {
     pub flushed: usize,
 }
 
+/// Something that the hypervisor has seen, for a monitor.
+#[derive(Clone, Copy)]
+pub struct Alarm {
+    pub source: AlarmSource,
+    pub address: GuestAddr,
+    /// The instruction at fault, or 0.
+    pub pc: u64,
+}
+
 pub struct Domain {
     pub id: DomainId,
     pub config: &'static image::Domain,
@@ -48,13 +58,14 @@ pub struct Domain {
     pub vgic: BusyLock<Vgic>,
     pub stage2: Lock<Tables<'static>>,
     pub stage2_root: PhysAddr,
+    pub protected: Protected,
     pub uart: Lock<Uart>,
     pub outbox: &'static Lock<Outbox>,
     pub ports: Lock<Ports>,
     /// What each port is for, by its number.
     pub port_list: Vec<Port, MAX_PORTS>,
     /// What a monitor has yet to take. The oldest are kept.
-    pub alarms: Lock<Deque<(AlarmSource, GuestAddr), 8>>,
+    pub alarms: Lock<Deque<Alarm, 8>>,
     pub store: Lock<Store>,
     pub signals: Signals,
     pub saved: &'static SavedCores,
@@ -94,9 +105,13 @@ fn fresh_vgic(gic: &impl Gic, config: &image::Domain) -> Vgic {
 impl Kernel {
     /// Raises an alarm with every monitor, whichever domain that watches. It is the hypervisor's own
     /// finding and no domain's action, so no policy can hold it back.
-    pub fn report(&self, gic: &impl Gic, source: AlarmSource, at: GuestAddr) {
+    pub fn report(&self, gic: &impl Gic, source: AlarmSource, address: GuestAddr) {
         for monitor in self.domains().filter(|d| d.config.role == role::MONITOR) {
-            monitor.take_note(source, at);
+            monitor.take_note(Alarm {
+                source,
+                address,
+                pc: 0,
+            });
             monitor.signal(gic, Signal::Doorbell);
         }
     }
@@ -122,6 +137,7 @@ impl Domain {
             vgic: BusyLock::new(fresh_vgic(gic, config)),
             stage2_root: stage2.root(),
             stage2: Lock::new(stage2),
+            protected: Protected::default(),
             uart: Lock::default(),
             outbox: &OUTBOXES[id.index()],
             ports: Lock::new(Ports::new(port_list.len())),
@@ -144,6 +160,7 @@ impl Domain {
                 true => &self.config.paging.pins,
                 false => &self.config.ram,
             },
+            protected: self.protected.get(),
             memory: &Ram,
         }
     }
@@ -183,16 +200,16 @@ impl Domain {
         }
     }
 
-    pub fn raise_alarm(&self, kernel: &Kernel, gic: &impl Gic, source: AlarmSource, at: GuestAddr) {
+    pub fn raise_alarm(&self, kernel: &Kernel, gic: &impl Gic, alarm: Alarm) {
         for monitor in self.monitors.iter().filter_map(|&id| kernel.domain(id)) {
-            monitor.take_note(source, at);
+            monitor.take_note(alarm);
         }
         self.ring_monitors(kernel, gic);
     }
 
-    fn take_note(&self, source: AlarmSource, at: GuestAddr) {
+    fn take_note(&self, alarm: Alarm) {
         // With the queue full, the monitor has reason enough already.
-        let _ = self.alarms.lock().push_back((source, at));
+        let _ = self.alarms.lock().push_back(alarm);
     }
 
     /// Has every core leave. A monitor stays stopped, since a restart would lose its verdict.

@@ -6,6 +6,7 @@ use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::flag;
 use bartizan_domain_scaler::Halt;
 
+use super::domain::Alarm;
 use super::runner::{Flow, Leave, Runner};
 use super::{Board, spaces};
 use crate::arch::cpu;
@@ -34,6 +35,8 @@ impl<B: Board> Runner<'_, B> {
         let why = match mapped.map(|(_, attributes)| attributes) {
             _ if !syndrome.is_stage2_fault() => "that the bus refused",
             Some(Attributes::GUEST_RAM) => return Ok(()),
+            Some(Attributes::GUEST_CODE) if !syndrome.needs_write() => return Ok(()),
+            Some(Attributes::GUEST_CODE) if is_data => return self.write_code(syndrome, address),
             Some(Attributes::GUEST_DATA) if syndrome.class() == class::DATA_ABORT => return Ok(()),
             Some(Attributes::GUEST_READ_ONLY) if syndrome.is_read() => return Ok(()),
             Some(Attributes::GUEST_DEVICE) if is_data && syndrome.has_page() => return Ok(()),
@@ -56,6 +59,18 @@ impl<B: Board> Runner<'_, B> {
         Err(leave)
     }
 
+    /// Tells the console and the domain's monitors what its current instruction tried.
+    pub fn accuse(&self, source: AlarmSource, address: GuestAddr, report: fmt::Arguments) {
+        let (kernel, pc) = (self.core.kernel, self.registers.pc);
+        self.domain.remark(kernel, B::GIC, report);
+        let alarm = Alarm {
+            source,
+            address,
+            pc,
+        };
+        self.domain.raise_alarm(kernel, B::GIC, alarm);
+    }
+
     /// Handles an SError, which comes with no address.
     #[cold]
     pub fn system_error(&mut self) -> Leave {
@@ -69,8 +84,7 @@ impl<B: Board> Runner<'_, B> {
         let at = address.0;
         let report =
             format_args!("fault in {name} on core {core}: {cause}, address {at:#x}, pc {pc:#x}");
-        domain.remark(kernel, B::GIC, report);
-        domain.raise_alarm(kernel, B::GIC, AlarmSource::Fault, address);
+        self.accuse(AlarmSource::Fault, address, report);
         let restarts = domain.config.flags & flag::RESTART_ON_FAULT != 0;
         domain.halt(
             kernel,

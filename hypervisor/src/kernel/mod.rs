@@ -15,6 +15,7 @@ mod control;
 mod core_loop;
 mod domain;
 mod emulation;
+mod enforcement;
 mod faults;
 mod paging;
 mod policy;

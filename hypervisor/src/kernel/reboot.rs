@@ -20,6 +20,7 @@ impl<B: Board> Core<B> {
         // Only a sandbox is evicted from this, and it has no bus masters.
         B::stop_bus_masters(config.bus_masters, || self.poll().unwrap_or(()));
         domain.reset_devices(B::GIC);
+        super::enforcement::lift(domain);
         match halt {
             Halt::Boot => {}
             Halt::Restart => remark("restarting"),

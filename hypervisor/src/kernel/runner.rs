@@ -115,7 +115,7 @@ impl<B: Board> Runner<'_, B> {
         (saved.interface, saved.flushed) = Default::default();
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn stay(&mut self) -> Flow<core::convert::Infallible> {
         loop {
             if !self.lists.is_filled() {
@@ -159,6 +159,7 @@ impl<B: Board> Runner<'_, B> {
     }
 
     /// One turn of any wait or long work on the guest's behalf.
+    #[inline(never)]
     pub fn pause(&mut self) -> Flow {
         cpu::relax();
         self.interrupted(B::GIC.acknowledge())
@@ -168,8 +169,8 @@ impl<B: Board> Runner<'_, B> {
         self.domain.vgic.lock().fold(B::GIC, self.lists);
     }
 
-    #[inline(never)]
-    pub fn fill(&mut self) -> Flow {
+    #[inline(always)]
+    fn fill(&mut self) -> Flow {
         loop {
             self.domain.vgic.lock().fill(B::GIC, self.lists);
             if self.lists.is_filled() {

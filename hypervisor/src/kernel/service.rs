@@ -8,7 +8,7 @@ use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::{MAX_DOMAINS, flag};
 use heapless::Vec;
 
-use super::domain::Domain;
+use super::domain::{Alarm, Domain};
 use super::signals::Signal;
 use super::{Board, Kernel, audit, start, stress};
 use crate::arch::cpu;
@@ -57,6 +57,8 @@ pub struct Service<B> {
     dma: Option<(Smmu, &'static Domain)>,
     /// When each chore is next done.
     due: [Option<u64>; CHORES.len()],
+    /// The first of those, in ticks.
+    next_due: u64,
     board: PhantomData<B>,
 }
 
@@ -80,6 +82,7 @@ impl<B: Board> Service<B> {
             reader,
             dma: B::SMMU.zip(owner),
             due: [None; _],
+            next_due: cpu::NEVER,
             board: PhantomData,
         };
         let smmu = service.dma.map(|(smmu, _)| (smmu.event_intid, true));
@@ -94,9 +97,8 @@ impl<B: Board> Service<B> {
     }
 
     /// When the caller should next call [`Self::do_due_chores`], in ticks.
-    pub fn next_due(&self) -> Option<u64> {
-        let due = self.due.iter().flatten().min()?;
-        Some(due * cpu::ticks_per_millisecond())
+    pub fn next_due(&self) -> u64 {
+        self.next_due
     }
 
     pub fn do_due_chores(&mut self) {
@@ -151,6 +153,8 @@ impl<B: Board> Service<B> {
             }),
         };
         self.due[chore as usize] = delay.map(|delay| cpu::now() + delay);
+        let due = self.due.iter().flatten().min();
+        self.next_due = due.map_or(cpu::NEVER, |due| due * cpu::ticks_per_millisecond());
     }
 
     fn output(&mut self) -> Option<u64> {
@@ -210,7 +214,16 @@ impl<B: Board> Service<B> {
         let (name, at) = (owner.config.name(), address.0);
         let report = format_args!("blocked DMA of {name}: stream {stream:#x}, address {at:#x}");
         owner.remark(kernel, B::GIC, report);
-        owner.raise_alarm(kernel, B::GIC, AlarmSource::Dma, address);
+        let source = AlarmSource::Dma;
+        owner.raise_alarm(
+            kernel,
+            B::GIC,
+            Alarm {
+                source,
+                address,
+                pc: 0,
+            },
+        );
         Some(DMA_PACE)
     }
 }

@@ -19,6 +19,9 @@ use crate::ids::CoreSet;
 use crate::vgic::Intid;
 
 const MONITOR_TIMER: Intid = Intid(VIRTUAL_TIMER_INTID as u8);
+/// Microseconds that are added to the base's share of a core, or short visits would leave it nothing
+/// but the hand-overs.
+const GRACE: u64 = 100;
 
 /// One core's part in visits.
 #[derive(Default)]
@@ -33,12 +36,14 @@ pub struct Visits {
 struct Minded {
     monitor: &'static Domain,
     until: u64,
+    /// It asked to sleep, so its doorbell wakes it. Otherwise a ring waits for its next request.
+    is_asleep: bool,
 }
 
 impl Visits {
     /// When a minded monitor next wants a core.
-    pub fn next_due(&self) -> Option<u64> {
-        self.minded.iter().map(|minded| minded.until).min()
+    pub fn next_due(&self) -> u64 {
+        (self.minded.iter()).fold(cpu::NEVER, |due, minded| due.min(minded.until))
     }
 
     pub fn minds_any(&self) -> bool {
@@ -67,49 +72,50 @@ impl<B: Board> Core<B> {
         if until == 0 {
             self.summon(monitor, scaler, cpu::ticks());
         } else {
-            self.mind(monitor, until);
+            self.mind(monitor, until, true);
             monitor.signals.listen(B::GIC, self.id, true);
         }
     }
 
-    pub fn mind(&mut self, monitor: &'static Domain, until: u64) {
+    pub fn mind(&mut self, monitor: &'static Domain, until: u64, is_asleep: bool) {
         // There is room for every monitor.
-        let _ = self.visits.minded.push(Minded { monitor, until });
+        let _ = self.visits.minded.push(Minded {
+            monitor,
+            until,
+            is_asleep,
+        });
     }
 
     /// Finds a core for each minded monitor whose time has come or whose doorbell has rung.
-    #[inline(never)]
+    #[inline(always)]
     pub fn rouse(&mut self, now: u64) {
-        let is_due = |m: &Minded| m.until <= now || m.monitor.signals.are_waiting();
+        let is_due = |m: &Minded| m.until <= now || m.is_asleep && m.monitor.signals.are_waiting();
         while let Some(index) = self.visits.minded.iter().position(is_due) {
-            let Minded { monitor, .. } = self.visits.minded.swap_remove(index);
-            monitor.signals.listen(B::GIC, self.id, false);
-            monitor.signals.clear();
-            let mut scaler = self.kernel.scaler.lock();
-            if !self.summon(monitor, &mut scaler, now) {
-                break;
+            let Minded {
+                monitor, is_asleep, ..
+            } = self.visits.minded.swap_remove(index);
+            if is_asleep {
+                monitor.signals.listen(B::GIC, self.id, false);
+                monitor.signals.clear();
             }
+            self.summon(monitor, &mut self.kernel.scaler.lock(), now);
         }
     }
 
-    /// False if the monitor has to wait.
-    fn summon(&mut self, monitor: &'static Domain, scaler: &mut Scaler, now: u64) -> bool {
+    fn summon(&mut self, monitor: &'static Domain, scaler: &mut Scaler, now: u64) {
         let kernel = self.kernel;
         let may_borrow = |base| {
             kernel
                 .check(B::GIC, monitor, Action::Borrow, base)
                 .is_some()
         };
-        match scaler.summon(monitor.id, now, may_borrow) {
+        let grace = cpu::ticks_in(GRACE);
+        match scaler.summon(monitor.id, now.saturating_sub(grace), may_borrow) {
             Ok(core) if core == self.id => self.evicted |= scaler.must_leave(core),
             Ok(core) => kernel.wake(B::GIC, Wake(CoreSet::only(core))),
-            Err(NoVisit::Later) => {
-                self.mind(monitor, now + cpu::ticks_per_millisecond());
-                return false;
-            }
+            Err(NoVisit::Later) => self.mind(monitor, now + cpu::ticks_per_millisecond(), false),
             Err(NoVisit::Needless) => {}
         }
-        true
     }
 }
 

@@ -3,7 +3,7 @@
 use bartizan_abi::image::MAX_INTIDS;
 use heapless::Vec;
 
-use super::{BANKS, Entry, Gic, Intid, Maintenance, SGI_BITS, SGIS, Sgi, Vgic};
+use super::{Entry, Gic, Intid, Maintenance, SGI_BITS, SGIS, Sgi, Vgic};
 use crate::ids::{VcpuId, VcpuSet, bits};
 
 /// No reading of [`Gic::vacant`] equals this.
@@ -106,13 +106,21 @@ impl Queue {
 
 impl Vgic {
     /// Empties the calling core's list registers into the distributor.
+    #[inline(always)]
     pub fn fold(&mut self, gic: &impl Gic, lists: &mut Lists) {
         if !core::mem::take(&mut lists.filled) {
             return;
         }
+        let idle = core::mem::replace(&mut lists.idle, NEVER);
+        self.listing = self.listing.without(lists.vcpu);
+        if gic.vacant() != idle || !lists.listed.is_empty() {
+            self.unlist(gic, lists);
+        }
+    }
+
+    #[inline(never)]
+    fn unlist(&mut self, gic: &impl Gic, lists: &mut Lists) {
         let vcpu = lists.vcpu;
-        lists.idle = NEVER;
-        self.listing = self.listing.without(vcpu);
         if lists.maintenance != Maintenance::default() {
             self.end_unlisted(gic, vcpu);
             lists.maintenance = Maintenance::default();
@@ -147,7 +155,21 @@ impl Vgic {
             self.make_templates::<G>(lists, bank);
         }
 
-        let (mut pending, mut active) = (Queue::default(), Queue::default());
+        lists.filled = true;
+        self.listing = self.listing.with(vcpu);
+        for index in bits((self.stirred_banks & !1).into()) {
+            self.stirred_banks &= !(u8::from(!self.bank(vcpu, index).is_busy()) << index);
+        }
+        if self.stirred_banks & !1 != 0 || self.bank(vcpu, 0).is_busy() {
+            self.list(gic, lists);
+        } else {
+            lists.idle = lists.slots;
+        }
+    }
+
+    #[inline(never)]
+    fn list<G: Gic>(&mut self, gic: &G, lists: &mut Lists) {
+        let (vcpu, mut pending, mut active) = (lists.vcpu, Queue::default(), Queue::default());
         self.gather(vcpu, &mut pending, &mut active);
         for slot in bits(lists.slots.into()) {
             let preempting = (slot == 0).then(|| pending.take_most_urgent()).flatten();
@@ -169,17 +191,12 @@ impl Vgic {
         } else {
             gic.request(lists.maintenance);
         }
-        lists.filled = true;
-        self.listing = self.listing.with(vcpu);
     }
 
     /// Finds the interrupts that `vcpu` should list.
     fn gather(&self, vcpu: VcpuId, pending: &mut Queue, active: &mut Queue) {
-        for index in 0..BANKS {
+        for index in bits((self.stirred_banks | 1).into()) {
             let bank = self.bank(vcpu, index);
-            if bank.pending | bank.line | bank.active == 0 {
-                continue;
-            }
             for intid in Intid::each(index, bank.asserted() & self.forwarded(bank) | bank.active) {
                 if self.home(vcpu, intid) != Some(vcpu) {
                     continue;
@@ -195,6 +212,7 @@ impl Vgic {
     /// The hardware only counts the ends of unlisted interrupts. They nest, so those were the most
     /// urgent of the active ones.
     #[cold]
+    #[inline(never)]
     fn end_unlisted(&mut self, gic: &impl Gic, vcpu: VcpuId) {
         let mut active = Queue::default();
         self.gather(vcpu, &mut Queue::default(), &mut active);
@@ -261,6 +279,7 @@ impl Vgic {
     }
 
     #[cold]
+    #[inline(never)]
     fn make_templates<G: Gic>(&self, lists: &mut Lists, index: usize) {
         let vcpu = lists.vcpu;
         let bank = self.bank(vcpu, index);

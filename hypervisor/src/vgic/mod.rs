@@ -94,6 +94,11 @@ struct Bank {
 }
 
 impl Bank {
+    /// Whether any may want a list register.
+    fn is_busy(&self) -> bool {
+        self.asserted() & self.enabled | self.active != 0
+    }
+
     fn asserted(&self) -> u32 {
         self.pending | self.line & !self.edge
     }
@@ -131,8 +136,14 @@ pub struct Vgic {
     /// Whether groups 0 and 1 are forwarded.
     groups: [bool; 2],
     /// Where hardware interrupts go while their virtual core is on no physical one, which may have
-    /// been lent. `None` if there are no such interrupts.
-    anchor: Option<CoreId>,
+    /// been lent.
+    anchor: CoreId,
+    /// A bit for each shared bank that has hardware interrupts.
+    wired_banks: u8,
+    /// Those that a hardware interrupt is routed to, or has been.
+    routed: VcpuSet,
+    /// A bit for each shared bank that may be busy. Any change sets it, and filling clears it.
+    stirred_banks: u8,
     present: VcpuSet,
     /// Loaded on a physical core.
     attached: VcpuSet,
@@ -157,7 +168,10 @@ impl Vgic {
             route: [has_default_route.then_some(VcpuId::FIRST); MAX_INTIDS],
             holder: [VcpuId::FIRST; MAX_INTIDS],
             groups: [false; 2],
-            anchor: hardware.iter().any(|&owned| owned != 0).then_some(anchor),
+            anchor,
+            wired_banks: 0,
+            routed: VcpuSet::EMPTY,
+            stirred_banks: 0,
             present: VcpuSet::first(vcpus),
             attached: VcpuSet::EMPTY,
             listing: VcpuSet::EMPTY,
@@ -171,6 +185,7 @@ impl Vgic {
         for bank in 1..BANKS {
             let owned = (hardware[bank / 2] >> (bank % 2 * 32)) as u32;
             vgic.bank_mut(VcpuId::FIRST, bank).hardware = owned;
+            vgic.wired_banks |= u8::from(owned != 0) << bank;
             for change in [Change::Disable, Change::Unpend, Change::Deactivate] {
                 vgic.write_through(gic, VcpuId::FIRST, bank, owned, change);
             }
@@ -201,19 +216,29 @@ impl Vgic {
         let vcpu = lists.vcpu();
         self.fold(gic, lists);
         self.release(vcpu);
+        let core = self.vcpus[vcpu.index()].core;
         for change in [Change::Disable, Change::Unpend, Change::Deactivate] {
-            self.write_through(gic, vcpu, 0, TIMER_BITS, change);
+            gic.change(core, 0, TIMER_BITS, change);
         }
         self.attached = self.attached.without(vcpu);
         self.follow(gic, vcpu);
     }
 
     /// Reroutes the hardware interrupts of a virtual core that has come or gone.
-    fn follow(&self, gic: &impl Gic, vcpu: VcpuId) {
-        for bank in (1..BANKS).take_while(|_| self.anchor.is_some()) {
-            let owned = Intid::each(bank, self.bank(vcpu, bank).hardware);
-            for intid in owned.filter(|intid| self.route[intid.index()] == Some(vcpu)) {
-                self.route_hardware(gic, intid);
+    #[inline(always)]
+    fn follow(&mut self, gic: &impl Gic, vcpu: VcpuId) {
+        if self.routed.contains(vcpu) && self.vcpus[vcpu.index()].core != self.anchor {
+            self.reroute(gic, vcpu);
+        }
+    }
+
+    #[inline(never)]
+    fn reroute(&mut self, gic: &impl Gic, vcpu: VcpuId) {
+        for bank in bits(self.wired_banks.into()) {
+            for intid in Intid::each(bank, self.bank(vcpu, bank).hardware) {
+                if self.route[intid.index()] == Some(vcpu) {
+                    self.route_hardware(gic, intid);
+                }
             }
         }
     }
@@ -280,6 +305,7 @@ impl Vgic {
     }
 
     fn bank_mut(&mut self, vcpu: VcpuId, bank: usize) -> &mut Bank {
+        self.stirred_banks |= 1 << (bank % BANKS);
         &mut self.banks[Self::place(vcpu, bank)]
     }
 
@@ -338,7 +364,7 @@ impl Vgic {
         self.bank(vcpu, bank).hardware
     }
 
-    /// The only way to a physical interrupt's state, and so where other domains' are masked out.
+    /// A guest's only way to a physical interrupt's state, and so where other domains' are masked out.
     fn write_through(&self, gic: &impl Gic, vcpu: VcpuId, bank: usize, mask: u32, change: Change) {
         let mask = mask & self.wired(vcpu, bank);
         if mask != 0 {
@@ -357,17 +383,16 @@ impl Vgic {
         self.write_through(gic, vcpu, index, held & !active, Change::Deactivate);
     }
 
-    fn route_hardware(&self, gic: &impl Gic, intid: Intid) {
+    fn route_hardware(&mut self, gic: &impl Gic, intid: Intid) {
         let vcpu = self.route[intid.index()].filter(|&vcpu| self.attached.contains(vcpu));
-        let core = vcpu
-            .map(|vcpu| self.vcpus[vcpu.index()].core)
-            .or(self.anchor);
+        let core = vcpu.map_or(self.anchor, |vcpu| self.vcpus[vcpu.index()].core);
         let bank = self.bank(VcpuId::FIRST, intid.bank());
-        if let Some(core) = core.filter(|_| bank.hardware & intid.bit() != 0) {
+        if bank.hardware & intid.bit() != 0 {
             // It is active already, but QEMU's GICv2 knows that only for the core that took it.
             let held = (bank.pending | bank.active) & intid.bit();
             self.write_through(gic, VcpuId::FIRST, intid.bank(), held, Change::Activate);
             gic.route(intid, core);
+            self.routed = self.route[intid.index()].map_or(self.routed, |to| self.routed.with(to));
         }
     }
 }

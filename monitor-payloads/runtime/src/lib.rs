@@ -21,6 +21,7 @@ use core::time::Duration;
 
 use bartizan_abi::call;
 use bartizan_abi::detail::Detail;
+use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
@@ -66,7 +67,9 @@ pub trait Machine {
     /// [`call::WATCH_GENERATION`], ordered after everything that the payload has read.
     fn generation(&mut self) -> u64;
     /// [`call::TAKE_ALARM`].
-    fn take_alarm(&mut self) -> Option<Finding>;
+    fn take_alarm(&mut self) -> Option<(Finding, Detail)>;
+    /// [`call::ENFORCE`].
+    fn enforce(&mut self, settings: Span, generation: u64) -> Result<(), call::Error>;
     /// [`call::MAILBOX_RECEIVE`].
     fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, call::Error>;
     /// [`call::MAILBOX_SEND`].

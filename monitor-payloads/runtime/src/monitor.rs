@@ -85,10 +85,8 @@ impl Monitor {
         link.introduction = config.introduction;
         let loader = Loader::boot(config, identity.fleet_key, staging, machine);
         let loader = loader.map_err(Refusal::Payload)?;
-        let mut watch = Watch::new(config, &seed);
-        watch.payload_replaced(loader.version());
         Ok(Self {
-            watch,
+            watch: Watch::new(config, &seed, loader.version()),
             link,
             loader,
             policies: policy::Loader::new(config, policy),
@@ -101,8 +99,8 @@ impl Monitor {
     /// Serves the mailbox, then runs the payload or sleeps. To be called for ever.
     pub fn turn(&mut self, machine: &mut impl Machine) {
         let alarm = machine.take_alarm();
-        if let Some(finding) = alarm {
-            self.watch.latch(finding, machine);
+        if let Some((finding, detail)) = alarm {
+            self.watch.latch_with(finding, detail, machine);
         }
         self.observe_generation(machine);
 
@@ -113,16 +111,24 @@ impl Monitor {
         }
 
         if self.watch.schedule(machine) {
-            let began = machine.now();
-            let exit = machine.run_payload(began + PAYLOAD_SLICE);
-            // A machine that stalls, or a core that is away for long, is not the payload's doing.
-            self.watch
-                .charge((machine.now() - began).min(PAYLOAD_SLICE));
-            self.observe_generation(machine);
-            self.watch.payload_exited(exit, machine);
+            self.run_payload(machine);
         } else if !backlog && alarm.is_none() {
             machine.sleep(self.watch.next_check());
+            // The watched domain can see its queue move, so a check that is due begins first.
+            self.observe_generation(machine);
+            if self.watch.schedule(machine) {
+                self.run_payload(machine);
+            }
         }
+    }
+
+    fn run_payload(&mut self, machine: &mut impl Machine) {
+        let began = machine.now();
+        let exit = machine.run_payload(began + PAYLOAD_SLICE);
+        // A machine that stalls, or a core that is away for long, is not the payload's doing.
+        (self.watch).charge((machine.now() - began).min(PAYLOAD_SLICE));
+        self.observe_generation(machine);
+        self.watch.payload_exited(exit, machine);
     }
 
     fn observe_generation(&mut self, machine: &mut impl Machine) {

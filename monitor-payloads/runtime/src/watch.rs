@@ -3,6 +3,7 @@
 use core::time::Duration;
 
 use bartizan_abi::detail::Detail;
+use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Reference as Answer;
 use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::wire::{Finding, Nonce, Source, Status};
@@ -53,9 +54,13 @@ pub struct Watch {
     /// come at random times, and all go in random order.
     is_scheduled: bool,
     takes_reference_unasked: bool,
+    /// The settings for the hypervisor to enforce.
+    enforced: Option<Span>,
     time_limit: Duration,
     dice: Dice,
     run: Option<(Nonce, Run)>,
+    /// The version that is loaded, and the one that the verdict is from.
+    loaded_version: u64,
     payload_version: u64,
     /// How long the payload has run since it was last idle.
     worked: Duration,
@@ -70,15 +75,17 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(config: &Config, seed: &[u8; 32]) -> Self {
+    pub fn new(config: &Config, seed: &[u8; 32], payload_version: u64) -> Self {
         Self {
             period: Duration::from_millis(config.period_ms),
             is_scheduled: config.introduction.every().is_some(),
             takes_reference_unasked: config.flags & flag::REFERENCE_UNASKED != 0,
+            enforced: (config.flags & flag::ENFORCE != 0).then_some(config.settings),
             time_limit: Duration::from_millis(config.time_limit_ms),
             dice: Dice::new(seed),
             run: None,
-            payload_version: 0,
+            loaded_version: payload_version,
+            payload_version,
             worked: Duration::ZERO,
             verdict: None,
             journal: Journal::default(),
@@ -122,10 +129,14 @@ impl Watch {
         true
     }
 
-    /// Notes that a new payload is starting up. It does over again whatever job was in hand.
+    /// Notes that a new payload is starting up. It does over again whatever job was in hand, or
+    /// else checks at once.
     pub fn payload_replaced(&mut self, version: u64) {
         self.advance_run(Run::Checking, Run::Asked);
-        (self.payload, self.payload_version) = (Payload::Disregarded, version);
+        (self.payload, self.loaded_version) = (Payload::Disregarded, version);
+        if let Reference::Taken { next_check, .. } = &mut self.reference {
+            *next_check = Instant::ZERO;
+        }
         self.worked = Duration::ZERO;
     }
 
@@ -154,11 +165,11 @@ impl Watch {
     }
 
     /// Makes `finding` the verdict unless there is one.
-    pub fn latch(&mut self, finding: Finding, machine: &mut impl Machine) {
+    fn latch(&mut self, finding: Finding, machine: &mut impl Machine) {
         self.latch_with(finding, Detail::NONE, machine);
     }
 
-    fn latch_with(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
+    pub fn latch_with(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
         self.verdict.get_or_insert((finding, detail));
         self.journal.finding(finding, detail, machine);
     }
@@ -272,6 +283,14 @@ impl Watch {
         let (now, mut next_check) = (machine.now(), began);
         match self.reference {
             Reference::Requested(tag) => {
+                if let Some(settings) = self.enforced
+                    && let Err(error) = machine.enforce(settings, self.generation)
+                {
+                    machine.log(format_args!(
+                        "the kernel's code cannot be protected: {error:?}"
+                    ));
+                    return self.fail_request();
+                }
                 self.answer = tag.map(|tag| (tag, Answer::Taken));
                 let took = now.saturating_sub(began).as_millis();
                 machine.log(format_args!("reference taken in {took} ms"));
@@ -293,6 +312,7 @@ impl Watch {
     /// can hurry along by reconnecting, never put off one of the monitor's own.
     fn end_check(&mut self, began: Instant, now: Instant) {
         self.advance_run(Run::Checking, Run::Ended);
+        self.payload_version = self.loaded_version;
         if let Reference::Taken { next_check, .. } = &mut self.reference
             && *next_check <= began
         {

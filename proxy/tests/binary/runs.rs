@@ -31,7 +31,7 @@ fn run(speaker: &mut Speaker) -> Nonce {
 
 #[test]
 fn heartbeats_alone_neither_open_the_gate_nor_keep_it_open() {
-    let mut rig = Rig::start(&format!("{RELAXED} --run-timeout 2s"));
+    let mut rig = Rig::start(&format!("{RELAXED} --run-timeout 2s --log-runs"));
     let mut speaker = Speaker::introduced(&rig, SCHEDULED);
     start(&mut speaker);
     rig.assert_shut();
@@ -39,6 +39,7 @@ fn heartbeats_alone_neither_open_the_gate_nor_keep_it_open() {
     let mut speaker = Speaker::introduced(&rig, SCHEDULED);
     run(&mut speaker);
     rig.expect("admitted");
+    assert!(rig.next_line().starts_with("a run of monitor 0 took "));
     let late = start(&mut speaker);
     speaker.say(Report::Started(late, HEALTHY));
     rig.expect("unreachable: a scheduled run did not end within 2s");

@@ -86,6 +86,14 @@ fn a_file_is_sent_once_each_time_that_it_changes_and_a_refusal_shuts_nothing() {
     assert_eq!(download(&mut speaker, 1, Outcome::LOADED), file);
     rig.expect("offering guard version 3");
     rig.expect("monitor guard runs guard version 3");
+
+    offer(&rig, 4);
+    while let Some(Request::Challenge(nonce)) = Request::decode(&speaker.hear()) {
+        speaker.say(Report::Reply(nonce, HEALTHY));
+    }
+    drop(speaker);
+    rig.expect("offering guard version 4");
+    rig.expect("monitor guard was cut off while it got guard version 4");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! fault. A boot is dear, so each serves for many faults, which the console goes on showing after
 //! the first has latched.
 
+mod enforce;
 mod faults;
 mod patient;
 mod unfamiliar;

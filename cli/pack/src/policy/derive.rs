@@ -66,6 +66,9 @@ impl<'a> Needs<'a> {
             if settings.access.memory {
                 self.add(monitor, self.of(watched), &[memory::READ]);
             }
+            if settings.enforces {
+                self.add(monitor, self.of(watched), &[memory::PROTECT]);
+            }
             if settings.access.registers {
                 self.add(monitor, self.of(watched), &[core::INSPECT]);
             }

@@ -24,6 +24,7 @@ const KEYS: &[&str] = &[
     "settings",
     "memory",
     "attachable",
+    "enforce",
 ];
 const DEDICATED_PERIOD: Duration = Duration::from_millis(500);
 /// The least mean between a scheduled monitor's own runs, unless the file gives one.
@@ -83,6 +84,7 @@ impl Reader<'_> {
             every,
             time_limit: time_limit.unwrap_or(TIME_LIMIT),
             access: access(&table, is_built_in)?,
+            enforces: self.enforces(&table, is_built_in)?,
             version: version(&table, file.as_ref())?,
             settings: self.settings(&table, is_built_in)?,
             rules: integrity::rules(&table, is_built_in)?,
@@ -167,6 +169,18 @@ impl Reader<'_> {
             name.to_owned(),
             Some(Payload::parse(name, &self.file(entry)?)?),
         ))
+    }
+
+    fn enforces(&self, table: &Table<'_>, is_built_in: bool) -> Result<bool> {
+        let mut others = self.domains.iter().filter_map(Domain::monitor);
+        let enforces = table.optional("enforce", |entry| match entry.boolean()? {
+            true if !is_built_in => Err(error!("`enforce` is only for {KERNEL_INTEGRITY}")),
+            true if others.any(|other| other.enforces) => {
+                Err(error!("only one monitor can enforce"))
+            }
+            enforces => Ok(enforces),
+        });
+        Ok(enforces?.unwrap_or(false))
     }
 
     fn settings(&self, table: &Table<'_>, is_built_in: bool) -> Result<Vec<u8>> {

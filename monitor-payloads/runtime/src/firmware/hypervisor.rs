@@ -6,31 +6,33 @@ use core::arch::asm;
 
 use aarch64_cpu::asm::wfi;
 use bartizan_abi::call::{self, AlarmSource, ControlRegisters, Error};
+use bartizan_abi::detail::Detail;
+use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::policy::{self, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Source};
 
 const PSCI_SYSTEM_OFF: u32 = 0x8400_0008;
 
-/// Returns the checked `x0`, and `x1`.
+/// Returns the checked `x0`, and the two registers after it.
 ///
 /// # Safety
 ///
 /// If the function takes a buffer, the arguments must name one that it may use.
-unsafe fn hvc(function: u32, arguments: [u64; 3]) -> Result<(u64, u64), Error> {
-    let (x0, x1);
+unsafe fn hvc(function: u32, arguments: [u64; 3]) -> Result<(u64, [u64; 2]), Error> {
+    let (x0, x1, x2);
     // SAFETY: the hypervisor keeps every register but these, and the caller answers for memory.
     unsafe {
         asm!(
             "hvc #0",
             inout("x0") u64::from(function) => x0,
             inout("x1") arguments[0] => x1,
-            inout("x2") arguments[1] => _,
+            inout("x2") arguments[1] => x2,
             inout("x3") arguments[2] => _,
             options(nostack),
         );
     }
-    Ok((Error::check(x0)?, x1))
+    Ok((Error::check(x0)?, [x1, x2]))
 }
 
 pub fn receive(buffer: &mut Buffer) -> Result<usize, Error> {
@@ -52,16 +54,26 @@ pub fn generation() -> u64 {
     result.expect("this domain is a monitor").0
 }
 
-pub fn take_alarm() -> Option<Finding> {
+pub fn take_alarm() -> Option<(Finding, Detail)> {
     // SAFETY: the call takes no buffer.
-    let (code, address) = unsafe { hvc(call::TAKE_ALARM, [0; 3]) }.ok()?;
+    let (code, [address, pc]) = unsafe { hvc(call::TAKE_ALARM, [0; 3]) }.ok()?;
     let source = match AlarmSource::from_code(code) {
         Some(AlarmSource::Denial) => Source::DENIAL,
+        Some(AlarmSource::CodeWrite) => Source::CODE_WRITE,
         Some(AlarmSource::Dma) => Source::DMA,
         Some(AlarmSource::Pager) => Source::PAGER,
         Some(AlarmSource::Fault) | None => Source::FAULT,
     };
-    Some(Finding { source, address })
+    let detail = match source {
+        Source::CODE_WRITE => Detail::new(format_args!("pc {pc:#x}")),
+        _ => Detail::NONE,
+    };
+    Some((Finding { source, address }, detail))
+}
+
+pub fn enforce(settings: Span, generation: u64) -> Result<(), Error> {
+    // SAFETY: the call touches none of this domain's memory.
+    unsafe { hvc(call::ENFORCE, [settings.start, settings.size, generation]) }.map(drop)
 }
 
 pub fn load_policy(table: &[u8], version: u64) -> Result<Outcome, Error> {

@@ -20,6 +20,8 @@ use core::panic::PanicInfo;
 
 use aarch64_cpu::asm::{barrier, wfi};
 use bartizan_abi::call;
+use bartizan_abi::detail::Detail;
+use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
@@ -97,8 +99,12 @@ impl Machine for Domain {
         hypervisor::generation()
     }
 
-    fn take_alarm(&mut self) -> Option<Finding> {
+    fn take_alarm(&mut self) -> Option<(Finding, Detail)> {
         hypervisor::take_alarm()
+    }
+
+    fn enforce(&mut self, settings: Span, generation: u64) -> Result<(), call::Error> {
+        hypervisor::enforce(settings, generation)
     }
 
     fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, call::Error> {

@@ -55,6 +55,23 @@ fn an_update_inherits_the_reference_and_the_verdict_and_redoes_the_job_in_hand()
 }
 
 #[test]
+fn an_update_checks_at_once_and_its_version_counts_only_then() {
+    let mut config = config();
+    config.period_ms = 3_600_000;
+    let mut rig = Rig::configured(config);
+    rig.request_reference();
+    assert_eq!(upload(&mut rig, &sealed(6)), Outcome::LOADED);
+    rig.run_into_job();
+    rig.machine.work = PERIOD;
+    assert_eq!(rig.heartbeat().payload_version, 5);
+    rig.run_for(2 * PERIOD);
+    assert_eq!(
+        (count(&rig, Job::Check(0)), rig.heartbeat().payload_version),
+        (1, 6)
+    );
+}
+
+#[test]
 fn each_refusal_has_its_reason_and_the_running_payload_carries_on() {
     let (good, usual) = (sealed(6), image(|_| ()));
     let by = |key: &SigningKey, fleet_key| seal(&usual, 6, key, fleet_key).unwrap();

@@ -170,6 +170,19 @@ fn a_reset_withdraws_the_reference_and_allows_a_new_one() {
 }
 
 #[test]
+fn an_enforcing_monitor_vouches_only_for_a_boot_whose_code_is_protected() {
+    let mut config = config();
+    config.flags = bartizan_abi::monitor::flag::ENFORCE;
+    let mut rig = Rig::configured(config);
+    assert_eq!(rig.request_reference(), Reference::Taken);
+    rig.reboot();
+    rig.machine.refusal = Some(Err(bartizan_abi::call::Error::Denied));
+    assert_eq!(rig.request_reference(), Reference::Failed);
+    assert!(!rig.heartbeat().reference);
+    assert_eq!(rig.machine.enforced, [1, 3]);
+}
+
+#[test]
 fn a_domain_that_is_not_running_gets_no_reference() {
     let mut rig = Rig::booted();
     rig.machine.generation += 1;

@@ -5,8 +5,9 @@ use std::fmt;
 use std::time::Duration;
 
 use bartizan_abi::call::Error;
+use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::{self, Identity, Key};
-use bartizan_abi::image::PAGE;
+use bartizan_abi::image::{PAGE, Span};
 use bartizan_abi::mailbox::{Buffer, Frame, Reference, ToAgent, ToMonitor};
 use bartizan_abi::monitor::{Config, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, PayloadHeader};
 use bartizan_abi::payload::{self, FleetKey};
@@ -108,6 +109,8 @@ pub struct Fake {
     /// Each payload that has been installed.
     pub installed: Vec<Vec<u8>>,
     pub is_erased: bool,
+    /// Each generation whose code was to be protected.
+    pub enforced: Vec<u64>,
 }
 
 impl Machine for Fake {
@@ -119,8 +122,15 @@ impl Machine for Fake {
         self.generation
     }
 
-    fn take_alarm(&mut self) -> Option<Finding> {
-        self.alarms.pop_front()
+    fn take_alarm(&mut self) -> Option<(Finding, Detail)> {
+        Some((self.alarms.pop_front()?, Detail::NONE))
+    }
+
+    fn enforce(&mut self, _: Span, generation: u64) -> Result<(), Error> {
+        self.enforced.push(generation);
+        self.refusal
+            .take()
+            .map_or(Ok(()), |refusal| refusal.map(drop))
     }
 
     fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, Error> {

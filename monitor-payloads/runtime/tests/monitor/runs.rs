@@ -103,3 +103,16 @@ fn a_domain_with_no_agent_gets_its_reference_unasked_and_the_agent_has_no_say() 
         (true, None, 1)
     );
 }
+
+#[test]
+fn a_run_of_its_own_has_begun_before_the_mailbox_shows_that_it_is_awake() {
+    let mut alone = scheduled(PERIOD, 0);
+    alone.run_into_job();
+    let due = alone.machine.jobs[1].0;
+
+    let mut rig = scheduled(PERIOD, 0);
+    rig.run_until(|machine| machine.now >= due);
+    rig.machine.flood = Some(vec![0]);
+    rig.run_into_job();
+    assert_eq!(rig.machine.jobs[1].0, due);
+}
