@@ -2,6 +2,8 @@
 //!
 //! Whatever a test needs is built or fetched on first use. If that fails, so does the test.
 
+pub mod promotion;
+
 use std::ffi::OsString;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;

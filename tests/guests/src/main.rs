@@ -21,6 +21,7 @@ mod registers;
 mod reset;
 mod scaling;
 mod shell;
+mod visits;
 mod witness;
 
 use bartizan_guest::psci::{Conduit, power_off};
@@ -49,6 +50,8 @@ fn run(command: &str) {
         "bench-scaling" => scaling::bench::run(),
         "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),
+        "bench-visits" => assert!(visits::bench::run(words.number() as u64).is_ok()),
+        "visit" => visits::serve(),
         "paging" => paging::run(words),
 
         "check" => words.for_each(check_group),
@@ -95,6 +98,6 @@ fn check_group(name: &str) {
         "calls" => calls::CHECKS,
         "monitor-calls" => calls::MONITOR_CHECKS,
         "registers" => registers::CHECKS,
-        other => scaling::group(other).expect("there is no such group of checks"),
+        other => (scaling::group(other).or(visits::group(other))).expect("there is no such group"),
     });
 }

@@ -63,11 +63,9 @@ pub fn snapshot() {
     }
     describe_core();
     for core in 1..cores::count() {
-        println!(
-            "state core {core} starts: {:?}",
-            cores::start(core, describe_core)
-        );
+        let started = cores::start(core, describe_core);
         while !cores::is_off(core) {}
+        println!("state core {core} started: {started:?}");
     }
     println!("seed {:02x?}", machine().seed.get(..16).unwrap_or_default());
 }

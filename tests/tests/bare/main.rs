@@ -28,3 +28,4 @@ mod mailbox;
 mod paging;
 mod rig;
 mod scaling;
+mod visits;

@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use bartizan_abi::image::{self, Domains, Header, PAGE, Span, role};
-use bartizan_pack::Policy;
-use bartizan_tests::{Boot, Machine, Result, binary};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use bartizan_abi::image::{PAGE, Span, flag};
+use bartizan_tests::{Boot, Machine, Result, binary, promotion};
 
 /// Where [`Rig::with_neighbours`] puts the subject's mailbox.
 pub const MAILBOX: u64 = 0x0A00_0000;
@@ -132,34 +130,19 @@ impl Rig {
         Ok(rig)
     }
 
-    /// A system file can only name the real monitor runtime. So that the test guest can play that
-    /// part, this edits the loaded image before the first instruction runs.
     fn promote_monitor(&mut self) -> Result<()> {
-        let (bytes, span) = (self.machine.image().bytes(), self.machine.image().span());
-        let (header, _) = Header::read_from_prefix(bytes).ok().context("no header")?;
-        let system = image::System::read_from_prefix(&bytes[header.footprint as usize..]);
-        let (mut system, _) = system.ok().context("no system")?;
-
-        let [mut subject, witness, mut monitor] = system.domains[..].try_into()?;
-        subject.emulated.mailbox = MAILBOX;
-        subject.emulated.mailbox_intid = MAILBOX_INTID;
-        (monitor.role, monitor.watch, monitor.relay) = (role::MONITOR, 0, 0);
-        monitor.flags |= image::flag::READS_MEMORY;
-        let unused = span.end().next_multiple_of(PAGE);
-        monitor.tables = Span::new(unused, monitor.table_bytes(Some(&subject)));
-        system.domains = Domains::new_zeroed();
-        for domain in [subject, witness, monitor] {
-            system.domains.push(domain).context("too many domains")?;
-        }
+        let unused = self.machine.image().span().end().next_multiple_of(PAGE);
         let rules =
-            "allow monitor_t subject_t:memory read; allow subject_t monitor_t:domain notify;
-            allow monitor_t subject_t:domain { status message };";
-        let policy = Policy::parse(&[self.machine.system().policy().text(), rules].concat(), "")?;
-        system.policy.table.size = policy.bytes().len() as u64;
-        self.machine
-            .write_memory(span.start + system.policy.table.start, policy.bytes())?;
-        let address = span.start + header.footprint;
-        self.machine.write_memory(address, system.as_bytes())
+            "allow monitor_t subject_t:memory read; allow monitor_t hypervisor_t:payload load;";
+        promotion::monitor(&mut self.machine, "monitor", rules, |domains| {
+            let [subject, _, monitor] = domains else {
+                panic!("this is no trio");
+            };
+            subject.emulated.mailbox = MAILBOX;
+            subject.emulated.mailbox_intid = MAILBOX_INTID;
+            monitor.flags |= flag::READS_MEMORY;
+            monitor.tables = Span::new(unused, monitor.table_bytes(Some(subject)));
+        })
     }
 
     /// Waits until the subject has said `word`, and returns all since the last reply.

@@ -247,6 +247,12 @@ pub fn ring_for_ever(address: usize) {
     });
 }
 
+/// Opens the first port of the mailbox, and returns what rings its doorbell.
+pub fn doorbell(device: Registers) -> Outcome<impl Fn() + Copy> {
+    let (_, send) = open(device, None)?;
+    Ok(move || device.write(register::QUEUE_NOTIFY, send.index))
+}
+
 fn exchange(device: Registers, how: &str, victim: u64) -> Outcome {
     let (receive, send) = match how {
         "descriptor-table" => open(device, Some((register::QUEUE_DESCRIPTORS, victim))),

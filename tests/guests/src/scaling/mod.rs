@@ -9,7 +9,7 @@ mod downloads;
 mod handover;
 mod refusals;
 pub mod remote;
-mod state;
+pub mod state;
 mod transitions;
 
 use core::time::Duration;
@@ -69,7 +69,7 @@ pub fn nap(length: Duration) {
 
 /// Waits for something that another domain does.
 #[track_caller]
-fn patiently(event: &str, mut holds: impl FnMut() -> bool) -> Outcome {
+pub fn patiently(event: &str, mut holds: impl FnMut() -> bool) -> Outcome {
     wait_until(event, || {
         let has_happened = holds();
         if !has_happened {

@@ -20,6 +20,8 @@ use crate::gic::{self, gic};
 
 pub type Job = fn(u64) -> Outcome<u64>;
 
+/// The bytes in which a job is sent.
+pub const ORDER: usize = 16;
 /// Where in a half's header the tests keep words of their own.
 const SPARE: usize = 2048;
 /// The answer to a job that failed.
@@ -74,12 +76,19 @@ pub fn sleep_until(mut done: impl FnMut() -> bool) {
 
 /// Runs the base's jobs, for ever.
 pub fn serve() {
+    serve_between(|end, channel| {
+        listen_to(end);
+        sleep_until(|| channel.waiting() >= ORDER);
+    });
+}
+
+/// As [`serve`], with another way to `wait` until the channel holds an [`ORDER`].
+pub fn serve_between(wait: fn(&End, &mut Channel)) {
     super::state::inspect_boot();
     let end = to_base();
     let mut channel = end.open();
     loop {
-        listen_to(&end);
-        sleep_until(|| channel.waiting() >= 16);
+        wait(&end, &mut channel);
         let [offset, argument] = [(); 2].map(|()| receive(&mut channel));
         // SAFETY: the base took the offset from a `Job` in its own copy of this image.
         let job = unsafe { core::mem::transmute::<usize, Job>(image().start + offset as usize) };
@@ -172,7 +181,7 @@ impl Remote {
         spare(self.halves[0], 0).store(0, SeqCst);
         let offset = (job as usize - image().start) as u64;
         let order = [offset, argument].map(u64::to_le_bytes);
-        assert_eq!(self.channel.write(order.as_flattened()), 16);
+        assert_eq!(self.channel.write(order.as_flattened()), ORDER);
     }
 
     /// Releases the job, and returns its result.

@@ -139,6 +139,13 @@ fn nest_interrupts(side: u32) -> Outcome<Vec<Interrupt, 7>> {
 /// A job that fills its core with the patterns of one `side`, counts until it is released, and
 /// then checks them all.
 fn hold(side: u64) -> Outcome<u64> {
+    let [progress, release] = [remote::progress(), remote::release()];
+    let inputs = [progress.as_ptr() as u64, release.as_ptr() as u64, 0];
+    keeps_state(side, || registers::keeps(do_hold, &inputs, &[2, 3])).map(|()| 0)
+}
+
+/// Fills this core with the patterns of one `side`, and checks that they outlast `wait`.
+pub fn keeps_state(side: u64, wait: impl FnOnce() -> Outcome) -> Outcome {
     gic::start_afresh();
     let active = nest_interrupts(side as u32)?;
     let priority = gic().running_priority();
@@ -147,9 +154,7 @@ fn hold(side: u64) -> Outcome<u64> {
     stain(side);
     let (stained, tags) = (read_all(), claim_tags());
 
-    let [progress, release] = [remote::progress(), remote::release()];
-    let inputs = [progress.as_ptr() as u64, release.as_ptr() as u64, 0];
-    registers::keeps(do_hold, &inputs, &[2, 3])?;
+    wait()?;
 
     let found = read_all();
     for (index, register) in REGISTERS.iter().enumerate() {
@@ -168,7 +173,7 @@ fn hold(side: u64) -> Outcome<u64> {
         .for_each(|&interrupt| gic().end(interrupt));
     gic::handle(8 + side as u32)?;
     gic::handle(SPI + side as u32)?;
-    gic::nothing_waits().map(|()| 0)
+    gic::nothing_waits()
 }
 
 /// Checks that this core, which has only just started, holds nothing.
