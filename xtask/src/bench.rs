@@ -1,9 +1,11 @@
 //! `cargo xtask bench`: runs benchmarks, and prints their figures beside their targets.
 
+mod exceptions;
 mod exits;
 mod havc;
 mod integrity;
 mod linux_exits;
+mod monitor;
 mod pager;
 mod scaling;
 
@@ -36,6 +38,8 @@ enum Benchmark {
     Pager,
     /// What a sweep of a kernel costs, and how soon it finds a write
     Integrity,
+    /// What a dedicated or scheduled monitor takes from Linux
+    Monitor,
 }
 
 /// One result.
@@ -81,6 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Havc => havc::measure()?,
             Benchmark::Pager => pager::measure()?,
             Benchmark::Integrity => integrity::measure()?,
+            Benchmark::Monitor => monitor::measure()?,
         };
         if !args.json {
             for alike in figures.chunk_by(|one, next| one.unit == next.unit) {

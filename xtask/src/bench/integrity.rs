@@ -91,6 +91,11 @@ pub fn measure() -> Result<Vec<Figure>> {
     Ok(figures.collect())
 }
 
+/// The instructions in the cheapest sweep of an idle Linux 6.1.
+pub fn sweep_instructions() -> Result<u64> {
+    Ok(run("6.1", DEDICATED, 1)?.sweeps[0] * 1000 / 16)
+}
+
 fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     progress("Measuring", format!("sweeps of Linux {series}"));
     let text = format!(

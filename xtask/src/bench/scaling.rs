@@ -41,7 +41,11 @@ pub(super) fn count_instructions(system: &str) -> Result<String> {
         ..Options::default()
     };
     let system = System::parse(system, "bench.toml")?;
-    let mut machine = Machine::new(Session::start(system, &options)?);
+    counted_console(Machine::new(Session::start(system, &options)?))
+}
+
+/// The console of a machine that counts instructions, once it has powered off.
+pub(super) fn counted_console(mut machine: Machine) -> Result<String> {
     machine.wait_for_exit()?;
     let is_exact = machine.console().contains("counter frequency 62500000\n");
     ensure!(is_exact, "a count is not an instruction");
@@ -80,7 +84,7 @@ fn work_shares(console: &str) -> Result<Vec<Figure>> {
 }
 
 /// The numbers on the line that starts with `label`.
-fn numbers<const N: usize>(console: &str, label: &str) -> Result<[u64; N]> {
+pub(super) fn numbers<const N: usize>(console: &str, label: &str) -> Result<[u64; N]> {
     let line = console.lines().find_map(|line| line.strip_prefix(label));
     let words = line.unwrap_or_default().split_whitespace();
     let numbers: Vec<_> = words.filter_map(|word| word.parse().ok()).collect();
