@@ -29,7 +29,7 @@ tracepoints() { flip $tracing/events/sched/sched_switch/enable 1 0; }
 module() { cycle dummy; }
 other_module() { cycle veth; }
 bpf() { cycle test_bpf test_suite=test_bpf test_range=1,3; }
-stress() { stress-ng -q --temp-path /tmp --timeout 1 --fork 1 --pthread 1 --seccomp 1; }
+stress() { stress-ng --temp-path /tmp --timeout 1 --fork 1 --pthread 1 --seccomp 1; }
 kprobes() {
     echo 'p:probe do_sys_openat2' >$tracing/kprobe_events &&
         flip $tracing/events/kprobes/probe/enable 1 0 && : >$tracing/kprobe_events
@@ -44,7 +44,7 @@ shift
 for job; do
     round=0
     while [ $((round += 1)) -le $rounds ] && [ ! -e /tmp/stop ]; do
-        $job >/tmp/$job.log 2>&1 || { echo "$job failed:"; cat /tmp/$job.log; break; }
+        $job >/tmp/$job.log 2>&1 || { echo "$job failed: status $?"; cat /tmp/$job.log; break; }
     done &
 done
 wait

@@ -33,6 +33,8 @@ struct Run {
     /// In rising order.
     sweeps: Vec<u64>,
     slowest_finding: u64,
+    /// From the end of one sweep to the start of the next.
+    longest_pause: u64,
     mailbox_unread: u64,
 }
 
@@ -56,7 +58,9 @@ impl Run {
     fn latency(&self, name: &str, sweeps: u64) -> Figure {
         let (name, sweep) = (format!("integrity/{name}/finding"), self.longest_sweep());
         let target = SLEEP_US + sweeps * sweep;
-        Figure::new(name, self.slowest_finding, "microseconds", Some(target)).beside("sweep", sweep)
+        Figure::new(name, self.slowest_finding, "microseconds", Some(target))
+            .beside("sweep", sweep)
+            .beside("pause", self.longest_pause)
     }
 
     fn heartbeat(&self, name: &str) -> Figure {
@@ -85,9 +89,9 @@ pub fn measure() -> Result<Vec<Figure>> {
     let figures = (each(Run::cost).chain([shuffled.cost("shuffled")]))
         .chain(each(|run, name| run.latency(name, 1)))
         .chain([shuffled.latency("shuffled", 2)])
+        .chain(each(Run::memory))
         .chain(each(Run::heartbeat))
-        .chain([shuffled.heartbeat("shuffled")])
-        .chain(each(Run::memory));
+        .chain([shuffled.heartbeat("shuffled")]);
     Ok(figures.collect())
 }
 
@@ -124,6 +128,9 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     machine.set_deadline(2 * machine.patience);
     machine.wait_for_proxy("admitted")?;
     machine.run("until ip route | grep -q 10.0.2; do sleep 1; done")?;
+    // Linux's instructions count too, so its work after boot must be over: only the shell runs.
+    machine
+        .run("until sleep 1; read load </proc/loadavg; [ -z \"${load##* 1/*}\" ]; do :; done")?;
 
     let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
     let linux = machine.image().contents("linux").context("no Linux")?;
@@ -132,20 +139,22 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     let (checked_kib, memory_kib) = (map.watched().size >> 10, monitor.memory >> 10);
 
     let mut watch = Stopwatch::new(&mut machine, CORE)?;
-    let (mut sweeps, mut slowest_finding) = (Vec::new(), 0);
+    let (mut sweeps, mut slowest_finding, mut longest_pause) = (Vec::new(), 0, 0);
     watch.end_of_sweep()?;
     // The first round stops at every call, to learn where each is made.
     for round in 0..=rounds {
         if round == 1 {
-            (sweeps, slowest_finding) = (Vec::new(), 0);
+            (sweeps, slowest_finding, longest_pause) = (Vec::new(), 0, 0);
         }
         // The worst moment for a write is just after the sweep has passed.
         let began = watch.start_of_sweep()?;
         let written = watch.just_after_reading(victim)?;
         watch.flip_bit(victim)?;
-        sweeps.push(watch.end_of_sweep()? - began);
+        let ended = watch.end_of_sweep()?;
+        sweeps.push(ended - began);
 
         let began = watch.start_of_sweep()?;
+        longest_pause = longest_pause.max(began - ended);
         slowest_finding = slowest_finding.max(watch.finding(victim)? - written);
         watch.flip_bit(victim)?;
         sweeps.push(watch.end_of_sweep()? - began);
@@ -165,6 +174,7 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
         memory_kib,
         sweeps,
         slowest_finding,
+        longest_pause,
         mailbox_unread,
     })
 }
