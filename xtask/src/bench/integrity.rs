@@ -128,9 +128,12 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     machine.set_deadline(2 * machine.patience);
     machine.wait_for_proxy("admitted")?;
     machine.run("until ip route | grep -q 10.0.2; do sleep 1; done")?;
-    // Linux's instructions count too, so its work after boot must be over: only the shell runs.
-    machine
-        .run("until sleep 1; read load </proc/loadavg; [ -z \"${load##* 1/*}\" ]; do :; done")?;
+    // Linux's instructions count too, and it tests its ciphers for some time after it has booted.
+    // Of three cores, more than two and a half must be idle.
+    machine.run(
+        "until { cat /proc/uptime; sleep 2; cat /proc/uptime; } | xargs | \
+         awk '{ exit ($4 - $2 < 2.5 * ($3 - $1)) }'; do :; done",
+    )?;
 
     let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
     let linux = machine.image().contents("linux").context("no Linux")?;
