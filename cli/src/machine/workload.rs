@@ -29,7 +29,11 @@ tracepoints() { flip $tracing/events/sched/sched_switch/enable 1 0; }
 module() { cycle dummy; }
 other_module() { cycle veth; }
 bpf() { cycle test_bpf test_suite=test_bpf test_range=1,3; }
-stress() { stress-ng --temp-path /tmp --timeout 1 --fork 1 --pthread 1 --seccomp 1; }
+# Threads come from membarrier: 0.15's pthread stressor can crash as it exits, with no hypervisor too.
+stress() {
+    stress-ng -v --temp-path /tmp --timeout 1 --fork 1 --zombie 1 --zombie-max 16 --membarrier 1 \
+        --seccomp 1
+}
 kprobes() {
     echo 'p:probe do_sys_openat2' >$tracing/kprobe_events &&
         flip $tracing/events/kprobes/probe/enable 1 0 && : >$tracing/kprobe_events
