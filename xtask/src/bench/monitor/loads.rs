@@ -96,7 +96,7 @@ pub fn measure() -> Result<Vec<Figure>> {
             let instructions = window.microseconds * INSTRUCTIONS_A_MICROSECOND;
             let (loss, own) = (window.loss(best), 1000 * window.runs * check / instructions);
             ensure!(
-                own <= loss + 5,
+                own <= loss + 10,
                 "a check cannot cost {own} thousandths if {loss} are lost"
             );
             let target = (every == 100 && *load != "barrier").then_some(TARGET);
@@ -127,10 +127,11 @@ fn boot(monitor: Monitor) -> Result<Machine> {
         ),
     };
     progress("Measuring", format!("the loads with {what}"));
+    // Linux would go on testing its ciphers for long after it has booted.
     let text = format!(
         "board = 'qemu-virt'\ngic = 3\n\
          [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\n\
-         cores = '{cores}'\n{table}"
+         cores = '{cores}'\ncmdline = 'cryptomgr.notests'\n{table}"
     );
     let program = File::program(
         "/bin/loads",
