@@ -40,6 +40,7 @@ impl Protected {
 }
 
 /// Undoes the protection of a domain whose cores have all left.
+#[inline(never)]
 pub fn lift(domain: &Domain) {
     let mut patching = PATCHER.lock();
     if let Some((_, patcher)) = patching.as_ref().filter(|(id, _)| *id == domain.id) {

@@ -65,6 +65,7 @@ impl Policy {
     }
 
     /// Drops the calling core's decisions under an older policy.
+    #[inline(never)]
     pub fn refresh(&self) {
         self.server.refresh(self.cache());
     }

@@ -64,6 +64,7 @@ pub struct Service<B> {
 
 impl<B: Board> Service<B> {
     /// Takes the hypervisor's shared interrupts for the calling core.
+    #[inline(never)]
     pub fn new(kernel: &'static Kernel) -> Self {
         let reader = kernel.domains().nth(kernel.system().console_input as usize);
         let owner = kernel
@@ -101,6 +102,7 @@ impl<B: Board> Service<B> {
         self.next_due
     }
 
+    #[inline(never)]
     pub fn do_due_chores(&mut self) {
         let now = cpu::now();
         for chore in CHORES {
@@ -111,6 +113,7 @@ impl<B: Board> Service<B> {
     }
 
     /// Handles an interrupt, if it is one of the service's.
+    #[inline(never)]
     pub fn interrupt(&mut self, intid: Intid) -> bool {
         if intid == B::SERIAL.intid {
             self.perform(Chore::Input);
@@ -125,8 +128,7 @@ impl<B: Board> Service<B> {
     /// True if it had something to do.
     pub fn kicked(&mut self) -> bool {
         if self.kernel.ending.load(Ordering::Acquire) {
-            self.wire.flush(&self.sources, |byte| B::SERIAL.send(byte));
-            start::die::<B>();
+            self.end();
         }
         let asleep = self.due[Chore::Output as usize].is_none();
         let woken = asleep && self.kernel.console_awake.load(Ordering::Acquire);
@@ -140,6 +142,14 @@ impl<B: Board> Service<B> {
         woken || counting
     }
 
+    #[cold]
+    #[inline(never)]
+    fn end(&mut self) -> ! {
+        self.wire.flush(&self.sources, |byte| B::SERIAL.send(byte));
+        start::die::<B>()
+    }
+
+    #[inline(never)]
     fn perform(&mut self, chore: Chore) {
         let delay = match chore {
             Chore::Output => self.output(),

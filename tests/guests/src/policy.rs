@@ -156,7 +156,9 @@ fn time_miss() {
 
 /// Misses in random questions about 1,000 keys: all alike, then nine in ten about 50 of them.
 fn traces() {
-    let questions: [_; SOURCES * TARGETS] = core::array::from_fn(question);
+    // The stack has no room for all the questions.
+    let sources: [_; SOURCES] = core::array::from_fn(question);
+    let targets: [_; TARGETS] = core::array::from_fn(|number| question(number * SOURCES).target);
     let (mut control, mut random) = (control(), Random::new(6));
     println!("measured questions {QUESTIONS}");
     for (name, tenths) in [("uniform", 0), ("skewed", 9)] {
@@ -164,9 +166,14 @@ fn traces() {
         for _ in 0..QUESTIONS {
             let key = match random.below(10) < tenths {
                 true => random.below(50) * 19,
-                false => random.below(questions.len()),
+                false => random.below(SOURCES * TARGETS),
             };
-            control.decide(&questions[key]).expect("it may ask");
+            let target = targets[key / SOURCES];
+            let question = Question {
+                target,
+                ..sources[key % SOURCES]
+            };
+            control.decide(&question).expect("it may ask");
         }
         println!("measured {name} {}", misses() - before);
     }
