@@ -87,7 +87,7 @@ impl<B: Board> Core<B> {
     }
 
     /// Finds a core for each minded monitor whose time has come or whose doorbell has rung.
-    #[inline(always)]
+    #[inline(never)]
     pub fn rouse(&mut self, now: u64) {
         let is_due = |m: &Minded| m.until <= now || m.is_asleep && m.monitor.signals.are_waiting();
         while let Some(index) = self.visits.minded.iter().position(is_due) {
