@@ -10,7 +10,7 @@ use std::{env, io, thread};
 const AREA: usize = 1 << 20;
 const PIECE: usize = 1 << 12;
 /// The steps that each thread of the synchronised load takes between two barriers.
-const PHASE: u64 = 5;
+const PHASE: u64 = 3;
 
 static STEPS: AtomicU64 = AtomicU64::new(0);
 static ARRIVALS: AtomicU64 = AtomicU64::new(0);

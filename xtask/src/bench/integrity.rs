@@ -48,11 +48,11 @@ impl Run {
         let median = per_kib(self.sweeps[self.sweeps.len() / 2]);
         Figure::new(
             format!("integrity/{name}/sweep"),
-            median,
+            per_kib(self.longest_sweep()),
             "instructions/KiB",
             Some(1024),
         )
-        .beside("worst", per_kib(self.longest_sweep()))
+        .beside("median", median)
     }
 
     fn latency(&self, name: &str, sweeps: u64) -> Figure {

@@ -23,10 +23,10 @@ const THREADS: u32 = 4;
 const INTERVALS: [u64; 5] = [0, 100, 200, 500, 1000];
 /// The most that the first two loads should lose at 100 ms, beyond the check itself.
 const TARGET: u64 = 20;
-const INSTRUCTIONS_A_MICROSECOND: u64 = 125;
+const NANOSECONDS_AN_INSTRUCTION: u64 = 16;
 const QEMU: [&str; 4] = [
     "-icount",
-    "shift=3,align=on",
+    "shift=4,align=on",
     // A turn is the time to the next timer over the number of cores, so spare ones, which are never
     // started, keep the turns short and even.
     "-smp",
@@ -93,7 +93,7 @@ pub fn measure() -> Result<Vec<Figure>> {
             .zip(&alone)
         {
             let name = |figure| format!("monitor/{figure}/{load}/{every}ms");
-            let instructions = window.microseconds * INSTRUCTIONS_A_MICROSECOND;
+            let instructions = window.microseconds * 1000 / NANOSECONDS_AN_INSTRUCTION;
             let (loss, own) = (window.loss(best), 1000 * window.runs * check / instructions);
             ensure!(
                 own <= loss + 10,
@@ -197,9 +197,7 @@ fn steady_window(machine: &mut Machine, has_runs: bool) -> Result<Window> {
             return Ok(window);
         }
     }
-    bail!(
-        "this host cannot keep QEMU to {INSTRUCTIONS_A_MICROSECOND} million instructions a second"
-    )
+    bail!("this host cannot keep QEMU to {NANOSECONDS_AN_INSTRUCTION} ns an instruction")
 }
 
 /// Returns just after an END.
