@@ -48,7 +48,8 @@ enum Monitor {
 /// What happened between two of a load's reports.
 #[derive(Default)]
 struct Window {
-    steps: u64,
+    /// The load's own, not counting its waits.
+    instructions: u64,
     microseconds: u64,
     runs: u64,
     /// From START to END, for all the runs together.
@@ -56,10 +57,14 @@ struct Window {
 }
 
 impl Window {
-    /// The thousandths of its work that are lost, by comparison with the `best`.
+    /// What these instructions come to, in thousandths of the `best` window's in the same time.
+    fn share(&self, instructions: u64, best: &Self) -> u64 {
+        let rate = |instructions, window: &Self| instructions as f64 / window.microseconds as f64;
+        (1000.0 * rate(instructions, self) / rate(best.instructions, best)).round() as u64
+    }
+
     fn loss(&self, best: &Self) -> u64 {
-        let rate = |window: &Self| window.steps as f64 / window.microseconds as f64;
-        (1000.0 * (1.0 - rate(self) / rate(best))).round() as u64
+        1000_u64.saturating_sub(self.share(self.instructions, best))
     }
 
     fn run_time(&self, name: String) -> Figure {
@@ -78,6 +83,10 @@ pub fn measure() -> Result<Vec<Figure>> {
     let dedicated = under_each_load(&mut boot(Monitor::Dedicated)?, false)?;
     let lost = |name, value, target| Figure::new(name, value, "thousandths", target);
     let (mut totals, mut excesses, mut times) = (Vec::new(), Vec::new(), Vec::new());
+    for (load, best) in LOADS.iter().zip(&alone) {
+        let own = best.instructions * NANOSECONDS_AN_INSTRUCTION / best.microseconds;
+        totals.push(lost(format!("monitor/unwatched/{load}/share"), own, None));
+    }
     for ((load, window), best) in LOADS.iter().zip(dedicated).zip(&alone) {
         totals.push(lost(
             format!("monitor/loss/{load}/dedicated"),
@@ -93,8 +102,7 @@ pub fn measure() -> Result<Vec<Figure>> {
             .zip(&alone)
         {
             let name = |figure| format!("monitor/{figure}/{load}/{every}ms");
-            let instructions = window.microseconds * 1000 / NANOSECONDS_AN_INSTRUCTION;
-            let (loss, own) = (window.loss(best), 1000 * window.runs * check / instructions);
+            let (loss, own) = (window.loss(best), window.share(window.runs * check, best));
             ensure!(
                 own <= loss + 10,
                 "a check cannot cost {own} thousandths if {loss} are lost"
@@ -164,15 +172,16 @@ fn under_each_load(machine: &mut Machine, has_runs: bool) -> Result<Vec<Window>>
     let mut windows = Vec::new();
     for load in LOADS {
         machine.launch(&format!("loads {load} {THREADS}"))?;
-        machine.expect("working")?;
-        windows.push(steady_window(machine, has_runs).with_context(|| format!("under {load}"))?);
+        let [step] = numbers(&machine.expect("step ")?, "step ")?;
+        let window = steady_window(machine, step / NANOSECONDS_AN_INSTRUCTION, has_runs);
+        windows.push(window.with_context(|| format!("under {load}"))?);
         machine.send("end\n")?;
     }
     Ok(windows)
 }
 
 /// The first window in which the guest's clock kept to the host's. It runs fast after it has lagged.
-fn steady_window(machine: &mut Machine, has_runs: bool) -> Result<Window> {
+fn steady_window(machine: &mut Machine, step: u64, has_runs: bool) -> Result<Window> {
     let pass_time = |machine: &mut Machine| match has_runs {
         true => watch_runs(machine),
         false => {
@@ -191,7 +200,8 @@ fn steady_window(machine: &mut Machine, has_runs: bool) -> Result<Window> {
         let ([steps, microseconds], began) = report(machine)?;
         let mut window = pass_time(machine)?;
         let (after, ended) = report(machine)?;
-        (window.steps, window.microseconds) = (after[0] - steps, after[1] - microseconds);
+        window.instructions = (after[0] - steps) * step;
+        window.microseconds = after[1] - microseconds;
         let host = (ended - began).as_micros() as u64;
         if host.abs_diff(window.microseconds) < host / 50 {
             return Ok(window);
