@@ -48,8 +48,9 @@ enum Monitor {
 /// What happened between two of a load's reports.
 #[derive(Default)]
 struct Window {
-    /// The load's own, not counting its waits.
-    instructions: u64,
+    steps: u64,
+    /// The instructions in each. It is exact only with no monitor, which would share the clock.
+    step: u64,
     microseconds: u64,
     runs: u64,
     /// From START to END, for all the runs together.
@@ -60,11 +61,11 @@ impl Window {
     /// What these instructions come to, in thousandths of the `best` window's in the same time.
     fn share(&self, instructions: u64, best: &Self) -> u64 {
         let rate = |instructions, window: &Self| instructions as f64 / window.microseconds as f64;
-        (1000.0 * rate(instructions, self) / rate(best.instructions, best)).round() as u64
+        (1000.0 * rate(instructions, self) / rate(best.steps * best.step, best)).round() as u64
     }
 
     fn loss(&self, best: &Self) -> u64 {
-        1000_u64.saturating_sub(self.share(self.instructions, best))
+        1000_u64.saturating_sub(self.share(self.steps * best.step, best))
     }
 
     fn run_time(&self, name: String) -> Figure {
@@ -84,7 +85,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     let lost = |name, value, target| Figure::new(name, value, "thousandths", target);
     let (mut totals, mut excesses, mut times) = (Vec::new(), Vec::new(), Vec::new());
     for (load, best) in LOADS.iter().zip(&alone) {
-        let own = best.instructions * NANOSECONDS_AN_INSTRUCTION / best.microseconds;
+        let own = best.steps * best.step * NANOSECONDS_AN_INSTRUCTION / best.microseconds;
         totals.push(lost(format!("monitor/unwatched/{load}/share"), own, None));
     }
     for ((load, window), best) in LOADS.iter().zip(dedicated).zip(&alone) {
@@ -200,7 +201,7 @@ fn steady_window(machine: &mut Machine, step: u64, has_runs: bool) -> Result<Win
         let ([steps, microseconds], began) = report(machine)?;
         let mut window = pass_time(machine)?;
         let (after, ended) = report(machine)?;
-        window.instructions = (after[0] - steps) * step;
+        (window.steps, window.step) = (after[0] - steps, step);
         window.microseconds = after[1] - microseconds;
         let host = (ended - began).as_micros() as u64;
         if host.abs_diff(window.microseconds) < host / 50 {
