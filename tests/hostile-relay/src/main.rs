@@ -94,12 +94,15 @@ fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result
     for _ in 0..DEVICE_HANDSHAKE {
         write(proxy, &read(device)?)?;
     }
-    // Encryption hides what a frame says, but its length gives an alert away.
-    let alert_length = Report::Alert(Status::default()).encode(&mut [0; _]).len() + TAG;
-    let mut previous = Vec::new();
+    // Encryption hides what a frame says, but an alert is the first that is not as long as good news.
+    let good_news = Report::Reply([0; _], Status::default());
+    let usual_length = good_news.encode(&mut [0; _]).len() + TAG;
+    let (mut previous, mut has_alerted) = (Vec::new(), false);
     for index in 0.. {
         let mut frame = read(device)?;
-        if index > 0 && frame.len() != alert_length {
+        let is_alert = !has_alerted && frame.len() != usual_length;
+        has_alerted |= is_alert;
+        if index > 0 && !is_alert {
             let message = ["end", "started"][index % 2];
             if message == "end" && tricks.play("hold-start") {
                 println!("passing END");
@@ -108,7 +111,7 @@ fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result
                 continue;
             }
         }
-        if frame.len() == alert_length {
+        if is_alert {
             if tricks.play("drop-alerts") {
                 continue;
             }
