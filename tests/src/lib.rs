@@ -127,7 +127,12 @@ impl Boot {
 
     /// Boots the system, once it is this test's turn. A test runs one machine at a time.
     pub fn start(self) -> Result<Machine> {
-        let system = self.system()?;
+        let mut system = self.system()?;
+        // Linux would keep a core busy with testing its ciphers, for longer than most tests last.
+        let linuxes = system.domains().iter().filter(|domain| domain.is_linux());
+        for name in Vec::from_iter(linuxes.map(|domain| domain.name.clone())) {
+            system.append_cmdline(&name, "cryptomgr.notests")?;
+        }
         let turn = Turn::wait();
         let mut machine = bartizan::machine::Machine::new(Session::start(system, &self.options)?);
         machine.set_deadline(self.deadline);
