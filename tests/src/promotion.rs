@@ -1,5 +1,5 @@
-//! The test guest as a monitor. A system file can only name the real runtime, so these edit the loaded
-//! image before the first instruction runs.
+//! What no system file can ask for, such as the test guest as a monitor. These edit the loaded image
+//! before the first instruction runs.
 
 use anyhow::{Context, Result};
 use bartizan::machine::Machine;
@@ -12,12 +12,10 @@ pub const MAY_BORROW: &str = "allow visitor_t subject_t:core borrow;";
 /// Arguments for a QEMU that waits to be edited, and then counts once for each instruction.
 pub const QEMU: [&str; 3] = ["-S", "-icount", "shift=4,sleep=off"];
 
-/// Makes the domain `name` a monitor of the first, `subject`. The policy gets these further
-/// `rules`, and the domains this further `edit`.
-pub fn monitor(
+/// Replaces the policy, and has `edit` change the domains.
+pub fn rewrite(
     machine: &mut Machine,
-    name: &str,
-    rules: &str,
+    policy: &str,
     edit: impl FnOnce(&mut [Domain]),
 ) -> Result<()> {
     let (bytes, span) = (machine.image().bytes(), machine.image().span());
@@ -26,24 +24,37 @@ pub fn monitor(
     let (mut system, _) = system.ok().context("no system")?;
 
     let mut domains = system.domains.to_vec();
-    let monitor = domains.iter_mut().find(|domain| domain.name() == name);
-    let monitor = monitor.context("no such domain")?;
-    (monitor.role, monitor.watch, monitor.relay) = (role::MONITOR, 0, 0);
     edit(&mut domains);
     system.domains = Domains::new_zeroed();
     for domain in domains {
         system.domains.push(domain).context("too many domains")?;
     }
-    let text = format!(
-        "{}{rules} allow {name}_t subject_t:domain {{ status message }};
-         allow subject_t {name}_t:domain notify;",
-        machine.system().policy().text()
-    );
-    let (policy, table) = (Policy::parse(&text, "")?, &mut system.policy.table);
+    let (policy, table) = (Policy::parse(policy, "boot")?, &mut system.policy.table);
     table.size = policy.bytes().len() as u64;
     assert!(table.end() <= span.size.next_multiple_of(PAGE));
     machine.write_memory(span.start + table.start, policy.bytes())?;
     machine.write_memory(span.start + header.footprint, system.as_bytes())
+}
+
+/// Makes the domain `name` a monitor of the first, `subject`. The policy gets these further
+/// `rules`, and the domains this further `edit`.
+pub fn monitor(
+    machine: &mut Machine,
+    name: &str,
+    rules: &str,
+    edit: impl FnOnce(&mut [Domain]),
+) -> Result<()> {
+    let policy = format!(
+        "{}{rules} allow {name}_t subject_t:domain {{ status message }};
+         allow subject_t {name}_t:domain notify;",
+        machine.system().policy().text()
+    );
+    rewrite(machine, &policy, |domains| {
+        for monitor in domains.iter_mut().filter(|domain| domain.name() == name) {
+            (monitor.role, monitor.watch, monitor.relay) = (role::MONITOR, 0, 0);
+        }
+        edit(domains);
+    })
 }
 
 /// Makes the second domain, the sandbox `visitor`, a scheduled [`monitor`] that may sample registers.

@@ -66,6 +66,12 @@ fn each_action_needs_its_own_permission() -> Result<()> {
             "returned ",
         ),
         (
+            "monitor_t a_t:memory protect",
+            call(call::ENFORCE, 0, 0),
+            denied,
+            "returned -2",
+        ),
+        (
             "monitor_t hypervisor_t:payload load",
             call(call::MAY_LOAD_PAYLOAD, 0, 0),
             denied,

@@ -1,12 +1,11 @@
 //! Test guests that take commands through memory, one of which plays the monitor and loads policies.
 
 use anyhow::{Context, ensure};
-use bartizan_abi::image::{self, Domains, Header, PAGE, Span, role};
+use bartizan_abi::image::{PAGE, Span, flag, role};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::policy::{self, Outcome};
 use bartizan_pack::Policy;
-use bartizan_tests::{Boot, Machine, Result, binary};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use bartizan_tests::{Boot, Machine, Result, binary, promotion};
 
 /// The sandboxes' indices. The monitor watches `A`.
 pub const A: u32 = 3;
@@ -18,7 +17,7 @@ const TABLE: u64 = RAM + (3 << 20);
 
 /// What the derived policy lacks: the monitor's rules, and a class for guests.
 const RULES: &str = "
-allow monitor_t a_t:memory read;
+allow monitor_t a_t:memory { read protect };
 allow monitor_t a_t:domain { status message };
 allow monitor_t a_t:core inspect;
 allow monitor_t hypervisor_t:payload load;
@@ -66,29 +65,14 @@ impl Rig {
         Ok(rig)
     }
 
-    /// A system file can only name the real runtime, so this edits the image before it runs.
     fn promote_monitor(&mut self, policy: &str) -> Result<()> {
-        let (bytes, span) = (self.machine.image().bytes(), self.machine.image().span());
-        let (header, _) = Header::read_from_prefix(bytes).ok().context("no header")?;
-        let system = image::System::read_from_prefix(&bytes[header.footprint as usize..]);
-        let (mut system, _) = system.ok().context("no system")?;
-
-        let mut domains = system.domains.to_vec();
-        (domains[1].role, domains[1].watch, domains[1].relay) = (role::MONITOR, A, A);
-        domains[1].flags |= image::flag::READS_MEMORY | image::flag::READS_REGISTERS;
-        let size = domains[1].table_bytes(Some(&domains[A as usize]));
-        domains[1].tables = Span::new(span.end().next_multiple_of(PAGE), size);
-        system.domains = Domains::new_zeroed();
-        for domain in domains {
-            system.domains.push(domain).context("too many domains")?;
-        }
-        let (policy, table) = (Policy::parse(policy, "boot")?, &mut system.policy.table);
-        table.size = policy.bytes().len() as u64;
-        ensure!(table.end() + 8 <= span.size, "the policy outgrows its page");
-        self.machine
-            .write_memory(span.start + table.start, policy.bytes())?;
-        self.machine
-            .write_memory(span.start + header.footprint, system.as_bytes())
+        let unused = self.machine.image().span().end().next_multiple_of(PAGE);
+        promotion::rewrite(&mut self.machine, policy, |domains| {
+            (domains[1].role, domains[1].watch, domains[1].relay) = (role::MONITOR, A, A);
+            domains[1].flags |= flag::READS_MEMORY | flag::READS_REGISTERS | flag::ENFORCES;
+            let size = domains[1].table_bytes(Some(&domains[A as usize]));
+            domains[1].tables = Span::new(unused, size);
+        })
     }
 
     /// The generous policy, less each `SOURCE TARGET:CLASS PERMISSION`.
