@@ -25,15 +25,16 @@ pub struct Tally {
     pub system_calls: u64,
     /// Interrupts that the guest took.
     pub interrupts: u64,
-    /// Entries to EL2 for an interrupt.
+    /// Entries to EL2 for an interrupt, and for anything else.
     interrupt_exits: u64,
+    other_exits: u64,
 }
 
 impl Tally {
     pub fn count(&mut self, exception: &Exception) {
         match (exception.kind.as_str(), exception.is_exit) {
             ("IRQ", true) => self.interrupt_exits += 1,
-            (_, true) => {}
+            (_, true) => self.other_exits += 1,
             ("Virtual IRQ", _) => self.interrupts += 1,
             ("SVC", _) => self.system_calls += 1,
             _ => {}
@@ -43,6 +44,10 @@ impl Tally {
     /// Exits that came from outside the guest and brought it no interrupt.
     pub fn disturbances(&self) -> u64 {
         self.interrupt_exits.saturating_sub(self.interrupts)
+    }
+
+    pub fn needless_exits(&self) -> u64 {
+        self.other_exits + self.disturbances()
     }
 }
 
@@ -109,7 +114,7 @@ mod tests {
         }));
         let mut tallies = [Tally::default(); 2];
         Log::new(text.as_bytes()).for_each(|exception| tallies[exception.core].count(&exception));
-        let figures = tallies.map(|it| (it.system_calls, it.disturbances()));
-        assert_eq!(figures, [(1, 1), (0, 1)]);
+        let figures = tallies.map(|it| (it.system_calls, it.disturbances(), it.needless_exits()));
+        assert_eq!(figures, [(1, 1, 2), (0, 1, 1)]);
     }
 }

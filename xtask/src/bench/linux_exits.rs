@@ -4,7 +4,7 @@
 //! against the hypervisor, except one for each interrupt that Linux then takes itself.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Seek, SeekFrom};
+use std::io::{BufReader, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::Result;
@@ -15,6 +15,7 @@ use bartizan::{progress, workspace};
 use bartizan_pack::System;
 
 use super::Figure;
+use super::exceptions::{self, Log, Tally};
 
 /// Shell commands that run for ever and print nothing.
 const WORKLOADS: [(&str, &str); 2] = [
@@ -37,71 +38,6 @@ fn system(gic: u32) -> Result<System> {
     Ok(System::parse(&text, Path::new("bench.toml"))?)
 }
 
-#[derive(Debug, Default, PartialEq)]
-struct Exceptions {
-    system_calls: u64,
-    /// Interrupts that Linux took.
-    interrupts: u64,
-    /// Entries to EL2 for an interrupt, and for anything else.
-    interrupt_exits: u64,
-    other_exits: u64,
-}
-
-impl Exceptions {
-    fn count(&mut self, kind: &str, to_el2: bool) {
-        match (kind, to_el2) {
-            ("IRQ", true) => self.interrupt_exits += 1,
-            (_, true) => self.other_exits += 1,
-            ("Virtual IRQ", _) => self.interrupts += 1,
-            ("SVC", _) => self.system_calls += 1,
-            _ => {}
-        }
-    }
-
-    fn needless_exits(&self) -> u64 {
-        self.other_exits + self.interrupt_exits.saturating_sub(self.interrupts)
-    }
-}
-
-/// QEMU's log, read while it grows.
-struct Log<R> {
-    reader: R,
-    line: String,
-    /// The kind of the exception being described, if Linux's core took it.
-    kind: Option<String>,
-}
-
-impl<R: BufRead> Log<R> {
-    fn new(reader: R) -> Self {
-        Self {
-            reader,
-            line: String::new(),
-            kind: None,
-        }
-    }
-
-    /// Counts on until Linux has taken `interrupts`, and returns whether the log went that far.
-    fn count(&mut self, seen: &mut Exceptions, interrupts: u64) -> bool {
-        while seen.interrupts < interrupts {
-            if self.reader.read_line(&mut self.line).is_err() || !self.line.ends_with('\n') {
-                return false;
-            }
-            if let Some(taken) = self.line.strip_prefix("Taking exception ") {
-                let kind = taken
-                    .strip_suffix("] on CPU 0\n")
-                    .and_then(|it| it.split_once('['));
-                self.kind = kind.map(|(_, kind)| kind.to_owned());
-            } else if let Some(kind) = &self.kind
-                && self.line.starts_with("...from EL")
-            {
-                seen.count(kind, self.line.ends_with("to EL2\n"));
-            }
-            self.line.clear();
-        }
-        true
-    }
-}
-
 pub fn measure() -> Result<Vec<Figure>> {
     let mut figures = measure_with(2)?;
     figures.extend(measure_with(3)?);
@@ -113,7 +49,7 @@ fn measure_with(gic: u32) -> Result<Vec<Figure>> {
     let scratch = Group::new()?;
     let path = scratch.folder().join("exceptions");
     let options = Options {
-        qemu_arguments: vec!["-d".into(), "int".into(), "-D".into(), path.clone().into()],
+        qemu_arguments: exceptions::logged_to(&path),
         ..Options::default()
     };
     let mut machine = Machine::new(Session::start(system(gic)?, &options)?);
@@ -123,12 +59,16 @@ fn measure_with(gic: u32) -> Result<Vec<Figure>> {
         let job = machine.run(&format!("sh -c '{command}' & echo $!"))?;
         let mut file = File::open(&path)?;
         file.seek(SeekFrom::End(0))?;
-        let mut log = Log::new(BufReader::new(file));
-        let mut seen = Exceptions::default();
+        let mut log = Log::new(BufReader::new(file)).filter(|exception| exception.core == 0);
+        let mut seen = Tally::default();
         for interrupts in [SETTLING, COUNTED] {
-            seen = Exceptions::default();
-            let enough = |_: &_| log.count(&mut seen, interrupts).then_some(());
-            machine.wait_until("Linux's interrupts", enough)?;
+            seen = Tally::default();
+            machine.wait_until("Linux's interrupts", |_| {
+                log.find(|exception| {
+                    seen.count(exception);
+                    seen.interrupts == interrupts
+                })
+            })?;
         }
         machine.run(&format!("kill {job}"))?;
 
@@ -143,19 +83,6 @@ fn measure_with(gic: u32) -> Result<Vec<Figure>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_an_exit_that_gives_linux_an_interrupt_is_excused() {
-        let text = "Taking exception 2 [SVC] on CPU 0\n...from EL0 to EL1\n\
-                    Taking exception 4 [Data Abort] on CPU 0\n...from EL1 to EL2\n\
-                    Taking exception 5 [IRQ] on CPU 0\n...from EL0 to EL2\n\
-                    Taking exception 5 [IRQ] on CPU 0\n...from EL0 to EL2\n\
-                    Taking exception 5 [IRQ] on CPU 1\n...from EL1 to EL2\n\
-                    Taking exception 14 [Virtual IRQ] on CPU 0\n...from EL0 to EL1\n";
-        let mut seen = Exceptions::default();
-        assert!(Log::new(text.as_bytes()).count(&mut seen, 1));
-        assert_eq!((seen.system_calls, seen.needless_exits()), (1, 2));
-    }
 
     #[test]
     fn a_busy_linux_takes_no_exits_but_its_interrupts() -> Result<()> {
