@@ -16,7 +16,7 @@ for_each_gic![
     the_base_powering_off_ends_the_run,
 ];
 
-/// Bao's issue 157.
+/// Bao had this fault (its bug 157).
 fn a_hundred_resets_leave_the_neighbours_alone(gic: u32) -> Result<()> {
     let mut rig = Rig::with_neighbours(gic, "")?;
     let ways = ["reset", "reset warm", "reset warm32", "on 1 reset"];
@@ -27,7 +27,7 @@ fn a_hundred_resets_leave_the_neighbours_alone(gic: u32) -> Result<()> {
     rig.neighbours_are_well().map(drop)
 }
 
-/// hvisor's issue 261.
+/// hvisor had this fault (its bug 261).
 fn every_boot_finds_the_machine_as_the_first_did(gic: u32) -> Result<()> {
     let system = domain("subject", &[2, 0, 3, 1], "snapshot", "on_fault = 'restart'")?;
     let mut rig = Rig::start(Boot::new(&system).gic(gic))?;

@@ -77,7 +77,7 @@ fn a_disabled_timer_shows_as_pending() -> Outcome {
     Ok(())
 }
 
-/// Bao's issue 371.
+/// Bao had this fault (its bug 371).
 pub fn disable_while_active(intid: u32) -> Outcome {
     let interrupt = take(intid)?;
     gic().clear(Enabled, intid);

@@ -89,7 +89,7 @@ fn every_level_nests_through_the_vectors() -> Outcome {
     SPIS.into_iter().try_for_each(|intid| is_in(intid, &[]))
 }
 
-/// Bao's issue 398.
+/// Bao had this fault (its bug 398).
 fn a_less_urgent_interrupt_arrives_after_any_depth_of_nesting() -> Outcome {
     let latecomer = SPIS.end - 1;
     for depth in 1..=DEPTH {

@@ -139,7 +139,7 @@ fn private_interrupts_are_private() -> Outcome {
     Ok(())
 }
 
-/// Bao's issue 394. With GICv2 a core can name only its own, which it does through the helper.
+/// Bao had this fault (its bug 394). With GICv2 a core can name only its own, which it does through the helper.
 fn a_core_configures_exactly_the_redistributor_it_names() -> Outcome {
     let (timer, intid) = (Timer::Virtual, Timer::Virtual.intid());
     let (mut named, mut bystander) = (Helper::start(1), Helper::start(2));

@@ -149,7 +149,7 @@ fn an_acknowledged_interrupt_can_be_cleared() -> Outcome {
     Ok(())
 }
 
-/// Bao's issue 371.
+/// Bao had this fault (its bug 371).
 fn an_interrupt_disabled_while_active_comes_again() -> Outcome {
     for pend_while_disabled in [false, true] {
         raise(SPI, DEFAULT_PRIORITY);

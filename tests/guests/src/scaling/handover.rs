@@ -37,7 +37,7 @@ const WAYS: [fn(); 5] = [
     || assert!(control().status(0).is_err()),
 ];
 
-/// hvisor's issue 131.
+/// hvisor had this fault (its bug 131).
 fn a_core_returns_whatever_its_sandbox_does() -> Outcome {
     for way in 0..WAYS.len() {
         let mut a = Remote::on("a", 1)?;
@@ -61,7 +61,7 @@ fn sulk(way: u64) -> Outcome<u64> {
     }
 }
 
-/// hvisor's issue 155.
+/// hvisor had this fault (its bug 155).
 fn a_start_works_after_one_has_failed() -> Outcome {
     let mut a = Remote::fresh("a");
     let helper = Helper::start(1);
