@@ -1,93 +1,99 @@
 //! The one check that every action of one domain on another passes.
 //!
-//! Such an action takes a [`Permit`], which only [`Guard::check`] can make, so forgetting the check
-//! does not compile. The policy decides among the actions that the system makes possible: no rule
-//! gives a domain a channel that it is no end of, or lets any but a monitor load a policy.
+//! Whatever carries out such an action takes the [`Permit`] for it, and finds there whom to act on.
+//! Only [`Guard::check`] makes one, so neither a missing check nor the wrong one compiles:
+//!
+//! ```
+//! # use bartizan_hypervisor::{access::{Permit, may}, cores::Cores};
+//! fn restart(cores: &mut Cores, permit: Permit<may::Restart>) {
+//!     let _ = cores.restart(&permit);
+//! }
+//! ```
+//! ```compile_fail,E0308
+//! # use bartizan_hypervisor::{access::{Permit, may}, cores::Cores};
+//! fn restart(cores: &mut Cores, permit: Permit<may::ReadStatus>) {
+//!     let _ = cores.restart(&permit);
+//! }
+//! ```
+//! ```compile_fail,E0451
+//! # use bartizan_hypervisor::{access::{Permit, may}, cores::Cores, ids::DomainId};
+//! fn restart(cores: &mut Cores, subject: DomainId, object: DomainId) {
+//!     let _ = cores.restart(&Permit { subject, object, action: may::Restart });
+//! }
+//! ```
+//! ```compile_fail,E0596
+//! # use bartizan_hypervisor::{cores::Cores, ids::DomainId};
+//! fn restart(cores: &mut Cores, sandbox: DomainId) {
+//!     let _ = bartizan_domain_scaler::Scaler::restart(cores, sandbox);
+//! }
+//! ```
+//!
+//! The policy decides among the actions that the system makes possible: no rule gives a domain a
+//! channel that it is no end of, or lets any but a monitor load a policy.
+
+pub mod may;
 
 use bartizan_abi::image::{System, flag, role};
 use bartizan_havc::class::{channel, console, core, device, domain, memory, payload, security};
 use bartizan_havc::{Cache, Label, Permission, Server};
 
+pub use self::may::Action;
 use crate::ids::DomainId;
 use crate::lock::Yield;
 
 /// The label of the hypervisor itself.
 pub const HYPERVISOR: Label = Label(0);
 
-/// What one domain may want to do to another. Where there is no other, it names itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// Have its RAM mapped, read-only.
-    ReadMemory,
-    /// Sample its cores' control registers.
-    ReadRegisters,
-    /// Have its kernel's code write-protected.
-    Protect,
-    /// Run on one of its cores for a slice.
-    Borrow,
-    /// Run a new payload.
-    LoadPayload,
-    /// Have the store of this paged domain mapped, to read and to write.
-    MapStore,
-    /// Learn of its state, its resets and its faults.
-    ReadStatus,
-    /// Exchange mailbox messages with it.
-    Message,
-    /// Raise the doorbell of this monitor.
-    Notify,
-    /// Give it one of the base's cores.
-    Lend,
-    /// Give it a core that another sandbox has.
-    Switch,
-    /// Take a core from it.
-    Reclaim,
-    /// Have it boot, by giving it a core.
-    Start,
-    /// Have it boot afresh.
-    Restart,
-    /// Replace its program.
-    Load,
-    /// Read and type on its console.
-    UseConsole,
-    /// Share the memory of the channel with this index with it.
-    UseChannel(usize),
-    /// Ring it on the channel with this index.
-    Ring(usize),
-    /// Have the registers of the device with this label mapped.
-    MapDevice(Label),
-    /// Replace the policy.
-    LoadPolicy,
-    /// Take lines from the audit log.
-    ReadAudit,
-    /// Read the policy's version and the caches' counters.
-    ReadCounters,
-    /// Ask for decisions in a class that the policy defines for guests.
-    Decide(bartizan_havc::Class),
-}
-
-impl Action {
-    /// Whether it is checked only because its subject asked for it. The others are also checked when
-    /// a policy loads or the other side stirs, so their denials are no evidence against the subject.
-    pub fn is_requested(self) -> bool {
-        use Action::*;
-        !matches!(
-            self,
-            ReadMemory | Borrow | MapStore | Notify | UseConsole | UseChannel(_) | MapDevice(_)
-        )
-    }
-}
-
-/// Proof that [`Guard::check`] allowed an action on a domain. A policy that loads waits for every
-/// core to take a kick, so a permit must not be kept across a pause.
+/// Proof that [`Guard::check`] allowed the action `A`. A policy that loads waits for every core to
+/// take a kick, so a permit must not be kept across a pause.
 #[derive(Debug)]
-pub struct Permit {
+pub struct Permit<A> {
+    subject: DomainId,
     object: DomainId,
+    action: A,
 }
 
-impl Permit {
+impl<A: Copy> Permit<A> {
+    /// The domain that may act.
+    pub fn subject(&self) -> DomainId {
+        self.subject
+    }
+
     /// The domain that may be acted on.
     pub fn object(&self) -> DomainId {
         self.object
+    }
+
+    /// What may be done.
+    pub fn action(&self) -> A {
+        self.action
+    }
+
+    /// A permit that nobody checked.
+    #[cfg(test)]
+    pub fn forged(action: A) -> Self {
+        let first = DomainId::new(0).unwrap();
+        Self {
+            subject: first,
+            object: first,
+            action,
+        }
+    }
+}
+
+impl Permit<Action> {
+    /// The same permit under the type of `action`, if it is for that. So callers can share one copy
+    /// of the check.
+    #[inline(always)]
+    pub fn narrow<A: Copy + Into<Action>>(self, action: A) -> Option<Permit<A>> {
+        let Self {
+            subject, object, ..
+        } = self;
+        (self.action == action.into()).then_some(Permit {
+            subject,
+            object,
+            action,
+        })
     }
 }
 
@@ -118,13 +124,24 @@ pub struct Guard<'a, 'banks> {
 impl Guard<'_, '_> {
     /// Decides whether `subject` may do `action` to `object`.
     #[inline(always)]
-    pub fn check(
+    pub fn check<A: Copy + Into<Action>>(
         self,
         subject: DomainId,
-        action: Action,
+        action: A,
         object: DomainId,
         log: impl FnOnce(Event),
-    ) -> Option<Permit> {
+    ) -> Option<Permit<A>> {
+        let (permit, action) = (
+            Permit {
+                subject,
+                object,
+                action,
+            },
+            action.into(),
+        );
+        if action == Action::ReadStatus && subject == object {
+            return Some(permit);
+        }
         let (target, permission) = self.question(subject, action, object)?;
         let source = self.label(subject);
         let vector = self
@@ -138,7 +155,7 @@ impl Guard<'_, '_> {
                 is_offence: !vector.allows(permission) && action.is_requested(),
             });
         }
-        vector.allows(permission).then_some(Permit { object })
+        vector.allows(permission).then_some(permit)
     }
 
     fn label(self, domain: DomainId) -> Label {
@@ -212,66 +229,4 @@ impl Guard<'_, '_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use bartizan_abi::image::Channel;
-    use bartizan_havc::compile::Policy;
-    use bartizan_havc::{Bank, Class, Name};
-    use zerocopy::FromZeros;
-
-    use super::*;
-    use crate::testing::watched_system;
-
-    #[test]
-    fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
-        let mut system = watched_system();
-        // A `watch` means nothing without the role.
-        let mut pretender = system.domains[1];
-        pretender.role = role::GUEST;
-        system.domains.push(pretender).unwrap();
-        let mut channel = Channel::new_zeroed();
-        channel.ends[1].domain = 2;
-        system.channels.push(channel).unwrap();
-
-        let text = "class door class door { open } type t; permissive t;";
-        let (policy, label) = (Policy::compile(text).unwrap(), Name::new("t").unwrap());
-        let (bytes, mut banks) = (policy.bytes(), vec![Bank::new_zeroed(), Bank::new_zeroed()]);
-        let (server, cache) = (
-            Server::new(banks.first_chunk_mut().unwrap()),
-            Cache::new(32).unwrap(),
-        );
-        let copy = |at, into: &mut [u8]| into.copy_from_slice(&bytes[at..][..into.len()]);
-        server
-            .load([&label.0], 0, bytes.len(), copy, || ())
-            .unwrap();
-        server.refresh(&cache);
-
-        let (system, server, cache) = (&system, &server, &cache);
-        let guard = Guard {
-            system,
-            server,
-            cache,
-        };
-        let allowed = |action| {
-            let pairs = DomainId::all(4).flat_map(|s| DomainId::all(4).map(move |o| (s, o)));
-            let pairs = pairs.filter(|&(s, o)| guard.check(s, action, o, drop).is_some());
-            Vec::from_iter(pairs.map(|(s, o)| (s.index(), o.index())))
-        };
-        for action in [Action::ReadMemory, Action::Message] {
-            assert_eq!(allowed(action), [(1, 0)]);
-        }
-        assert_eq!(allowed(Action::Notify), [(0, 1)]);
-        assert_eq!(
-            allowed(Action::ReadRegisters),
-            [],
-            "it has not declared that"
-        );
-        assert_eq!(allowed(Action::Ring(0)), [(0, 2), (2, 0)]);
-        assert_eq!(allowed(Action::UseChannel(1)), []);
-        for action in [Action::LoadPolicy, Action::ReadAudit, Action::LoadPayload] {
-            assert_eq!(allowed(action), [(1, 0), (1, 1), (1, 2), (1, 3)]);
-        }
-        for class in [0, Class::FIRST_GUEST as u8, u8::MAX] {
-            assert_eq!(allowed(Action::Decide(Class(class))), []);
-        }
-    }
-}
+mod tests;

@@ -3,9 +3,10 @@
 use core::sync::atomic::{Ordering, fence};
 
 use bartizan_abi::channel::{MAGIC, READ, RING, Stream, VERSION, WRITTEN};
-use bartizan_abi::image::Channel;
+use bartizan_abi::image::{Channel, System};
 use zerocopy::IntoBytes;
 
+use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
 use crate::memory::Memory;
 
@@ -17,9 +18,25 @@ pub struct End<'a, M> {
     memory: &'a M,
 }
 
+/// Gives a channel's memory the state that it has at boot.
+pub fn format(channel: &Channel, memory: &impl Memory) {
+    memory.zero(channel.memory);
+    for end in [0, 1].map(|end| End::new(channel, end, memory)) {
+        memory.write(PhysAddr(end.own), [MAGIC, VERSION, end.capacity].as_bytes());
+    }
+    memory.flush(channel.memory);
+}
+
 impl<'a, M: Memory> End<'a, M> {
+    /// The end of one of the `system`'s channels that the subject of `permit` has.
+    pub fn open(system: &System, permit: &Permit<may::UseChannel>, memory: &'a M) -> Self {
+        let channel = &system.channels[permit.action().0];
+        let end = channel.end_of(permit.subject().index());
+        Self::new(channel, end.expect("checked"), memory)
+    }
+
     /// End 0 or 1 of a channel that [`validate`](crate::validate) has accepted.
-    pub fn new(channel: &Channel, end: usize, memory: &'a M) -> Self {
+    fn new(channel: &Channel, end: usize, memory: &'a M) -> Self {
         let own = channel.half(end);
         let (other, capacity) = (channel.half(end + 1).start, (own.size - RING as u64) as u32);
         Self {
@@ -28,14 +45,6 @@ impl<'a, M: Memory> End<'a, M> {
             capacity,
             memory,
         }
-    }
-
-    /// Writes the header of this end's half, which is all zeros.
-    pub fn format(&self) {
-        self.memory.write(
-            PhysAddr(self.own),
-            [MAGIC, VERSION, self.capacity].as_bytes(),
-        );
     }
 
     /// Lets `source` fill as much of `buffer` as there is room for, sends that, and returns its length.

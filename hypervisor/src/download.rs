@@ -8,6 +8,7 @@ use bartizan_abi::image::{Domain, Load, Span};
 use heapless::Vec;
 use zerocopy::FromBytes;
 
+use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
 use crate::memory::Memory;
 
@@ -23,8 +24,7 @@ pub struct Program {
 /// The state of one sandbox's store.
 #[derive(Default)]
 pub struct Store {
-    /// What the sandbox boots instead of the boot image's program.
-    pub installed: Option<Program>,
+    installed: Option<Program>,
     spare_half: u64,
     received: u64,
 }
@@ -44,6 +44,11 @@ pub fn program_room(domain: &Domain) -> Span {
 }
 
 impl Store {
+    /// What the sandbox boots instead of the boot image's program.
+    pub fn installed(&self) -> Option<&Program> {
+        self.installed.as_ref()
+    }
+
     fn spare(&self, domain: &Domain) -> Span {
         let Span { start, size } = domain.sandbox.downloads;
         Span::new(start + self.spare_half * (size / 2), size / 2)
@@ -52,6 +57,7 @@ impl Store {
     /// Adds `bytes` at `offset`, which is zero or where the last ones ended.
     pub fn receive(
         &mut self,
+        _: &Permit<may::Load>,
         domain: &Domain,
         memory: &impl Memory,
         offset: u64,
@@ -103,7 +109,7 @@ impl Store {
     }
 
     /// Puts what [`Self::describe`] has just returned to use.
-    pub fn install(&mut self, program: Program) {
+    pub fn install(&mut self, _: &Permit<may::Load>, program: Program) {
         (self.installed, self.received) = (Some(program), 0);
         self.spare_half ^= 1;
     }
@@ -117,6 +123,10 @@ mod tests {
     use crate::testing::{FakeMemory, mapping};
 
     const RAM: u64 = 0x4000_0000;
+
+    fn permit() -> Permit<may::Load> {
+        Permit::forged(may::Load)
+    }
 
     fn load(guest: u64, start: u64, size: u64) -> Load {
         Load {
@@ -139,17 +149,22 @@ mod tests {
     fn a_download_never_touches_the_program_in_use() {
         let (domain, memory, mut store) =
             (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
-        store.receive(domain, memory, 0, &[1; 0x1000]).unwrap();
+        store
+            .receive(&permit(), domain, memory, 0, &[1; 0x1000])
+            .unwrap();
         assert_eq!(
-            store.receive(domain, memory, 0x1000, &[1]),
+            store.receive(&permit(), domain, memory, 0x1000, &[1]),
             Err(Refusal::TooLarge)
         );
         store.install(
+            &permit(),
             store
                 .describe(domain, RAM, load(RAM, 0, 0x1000).as_bytes())
                 .unwrap(),
         );
-        store.receive(domain, memory, 0, &[2; 0x1000]).unwrap();
+        store
+            .receive(&permit(), domain, memory, 0, &[2; 0x1000])
+            .unwrap();
         let file = store.installed.unwrap().segments[0].file;
         assert_eq!(
             memory.cached.borrow()[file.start as usize..file.end() as usize],
@@ -161,9 +176,11 @@ mod tests {
     fn a_program_comes_from_what_was_sent_and_stays_in_its_room() {
         let (domain, memory, mut store) =
             (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
-        store.receive(domain, memory, 0, &[1; 16]).unwrap();
+        store
+            .receive(&permit(), domain, memory, 0, &[1; 16])
+            .unwrap();
         assert_eq!(
-            store.receive(domain, memory, 8, &[1]),
+            store.receive(&permit(), domain, memory, 8, &[1]),
             Err(Refusal::Malformed)
         );
         let refusal = |entry, bytes: &[u8]| store.describe(domain, entry, bytes).err();

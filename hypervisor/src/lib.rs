@@ -10,6 +10,7 @@
 pub mod access;
 pub mod channel;
 pub mod console;
+pub mod cores;
 pub mod devices;
 pub mod download;
 pub mod features;

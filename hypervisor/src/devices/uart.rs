@@ -2,6 +2,7 @@
 
 use heapless::Deque;
 
+use crate::access::{Permit, may};
 use crate::pl011::*;
 
 const IDENTITY: [u32; 8] = [0x11, 0x10, 0x14, 0x00, 0x0D, 0xF0, 0x05, 0xB1];
@@ -114,7 +115,7 @@ impl Uart {
         self.blocked
     }
 
-    /// Receives bytes for as long as there is room. False if it ran out of room first.
+    /// Receives bytes from the real console for as long as there is room. False if it ran out of room first.
     pub fn receive(&mut self, mut next: impl FnMut() -> Option<u8>) -> bool {
         while !self.input.is_full() {
             let Some(byte) = next() else { return true };
@@ -128,8 +129,14 @@ impl Uart {
         self.input.capacity() - self.input.len()
     }
 
+    /// Receives as much as there is room for of what another domain types.
+    pub fn type_in(&mut self, _: &Permit<may::UseConsole>, bytes: &[u8]) {
+        let mut bytes = bytes.iter().copied();
+        self.receive(|| bytes.next());
+    }
+
     /// Moves some of its history out, and returns how many bytes that was.
-    pub fn take_history(&mut self, into: &mut [u8]) -> usize {
+    pub fn take_history(&mut self, _: &Permit<may::UseConsole>, into: &mut [u8]) -> usize {
         let history = core::iter::from_fn(|| self.history.pop_front());
         into.iter_mut()
             .zip(history)

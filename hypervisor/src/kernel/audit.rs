@@ -17,7 +17,7 @@ use super::domain::Domain;
 use super::runner::Runner;
 use super::{Board, Kernel};
 use crate::Lock;
-use crate::access::{Action, Event};
+use crate::access::{Event, Permit, may};
 use crate::arch::cpu;
 use crate::ids::GuestAddr;
 use crate::memory::locate;
@@ -71,12 +71,7 @@ pub fn log(kernel: &Kernel, gic: &impl Gic, subject: &Domain, event: Event) {
     if quarantines && event.is_offence && !mem::replace(&mut log.reported, true) {
         kernel.report(gic, AlarmSource::Denial, GuestAddr(0));
     }
-    let record = || {
-        kernel
-            .policy
-            .server
-            .record(event.source, event.target, event.permission)
-    };
+    let record = || kernel.policy.record(event);
     let record = log.limiter.admit(cpu::now()).then(record).flatten();
     let queued = record.is_some_and(|record| log.for_proxy.push_back(record).is_ok());
     log.unsent += u64::from(!queued);
@@ -115,28 +110,36 @@ pub fn show_counts(kernel: &Kernel, gic: &impl Gic) {
     }
 }
 
+/// The next line for the proxy. The domains take turns.
+fn take_line(kernel: &Kernel, _: Permit<may::ReadAudit>) -> Option<String<MAX_LINE>> {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    let later = kernel.domains().skip(NEXT.load(Ordering::Relaxed));
+    for domain in later.chain(kernel.domains()) {
+        let (mut log, mut line) = (LOGS[domain.id.index()].lock(), String::new());
+        let written = match log.for_proxy.pop_front() {
+            Some(record) => write!(line, "{record}"),
+            None if log.unsent == 0 => continue,
+            None => write!(line, "{}", Dropped(domain, mem::take(&mut log.unsent))),
+        };
+        written.expect("every line fits");
+        NEXT.store(domain.id.index() + 1, Ordering::Relaxed);
+        return Some(line);
+    }
+    None
+}
+
 impl<B: Board> Runner<'_, B> {
-    /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT). The domains take turns.
+    /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
     #[inline(never)]
     pub fn take_audit(&self, to: GuestAddr) -> Result<u64, Error> {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        self.may(Action::ReadAudit).ok_or(Error::Denied)?;
-        let (kernel, own) = (self.core.kernel, self.domain.ram());
+        let (permit, own) = (
+            self.may(may::ReadAudit).ok_or(Error::Denied)?,
+            self.domain.ram(),
+        );
         // Checked first, so that a bad buffer loses no line.
         locate(own.banks, to, MAX_LINE as u64)?;
-        let later = kernel.domains().skip(NEXT.load(Ordering::Relaxed));
-        for domain in later.chain(kernel.domains()) {
-            let (mut log, mut line) = (LOGS[domain.id.index()].lock(), String::<MAX_LINE>::new());
-            let written = match log.for_proxy.pop_front() {
-                Some(record) => write!(line, "{record}"),
-                None if log.unsent == 0 => continue,
-                None => write!(line, "{}", Dropped(domain, mem::take(&mut log.unsent))),
-            };
-            written.expect("every line fits");
-            NEXT.store(domain.id.index() + 1, Ordering::Relaxed);
-            own.write(to, line.as_bytes())?;
-            return Ok(line.len() as u64);
-        }
-        Err(Error::Again)
+        let line = take_line(self.core.kernel, permit).ok_or(Error::Again)?;
+        own.write(to, line.as_bytes())?;
+        Ok(line.len() as u64)
     }
 }

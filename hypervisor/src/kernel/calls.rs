@@ -2,17 +2,14 @@
 
 use core::sync::atomic::{Ordering, fence};
 
-use bartizan_abi::call::{self, Error, MAILBOX_MESSAGE_MAX};
+use bartizan_abi::call::{self, Error};
 use bartizan_abi::image::Span;
 use bartizan_abi::policy;
 
 use super::Board;
-use super::domain::Domain;
 use super::runner::{Flow, Leave, Runner};
-use super::signals::Signal;
 use super::traffic::Buffer;
-use crate::access::Action;
-use crate::devices::ports::Port;
+use crate::access::{Action, Permit, may};
 use crate::ids::{DomainId, GuestAddr};
 use crate::memory::locate;
 use crate::psci::{self, Effect};
@@ -42,10 +39,7 @@ impl<B: Board> Runner<'_, B> {
             }
             call::SLEEP => Err(Error::Denied),
             call::WATCH_REGISTERS => self.watch_registers(first, GuestAddr(second), third),
-            call::MAY_LOAD_PAYLOAD => self
-                .may(Action::LoadPayload)
-                .map(|_| 0)
-                .ok_or(Error::Denied),
+            call::MAY_LOAD_PAYLOAD => self.may(may::LoadPayload).map(|_| 0).ok_or(Error::Denied),
             policy::TAKE_AUDIT => self.take_audit(GuestAddr(first)),
             call::ENFORCE => self.enforce(Span::new(first, second), third),
             policy::LOAD => {
@@ -66,8 +60,7 @@ impl<B: Board> Runner<'_, B> {
 
     fn psci(&mut self, function: u32, arguments: [u64; 3]) -> Flow<i64> {
         let domain = self.domain;
-        let effect = psci::call(
-            &mut self.core.kernel.scaler.lock(),
+        let effect = (self.core.kernel.scaler.lock()).psci(
             domain.id,
             &domain.config.ram,
             function,
@@ -93,53 +86,11 @@ impl<B: Board> Runner<'_, B> {
         self.registers.get(0)
     }
 
-    pub fn watched(&self, action: Action) -> Result<&'static Domain, Error> {
+    /// Checks an action of this monitor on the domain that it watches.
+    pub fn watched<A: Copy + Into<Action>>(&self, action: A) -> Result<Permit<A>, Error> {
         let id = DomainId::new(self.domain.config.watch as usize);
-        id.and_then(|id| self.core.kernel.reach(B::GIC, self.domain, action, id))
+        id.and_then(|id| self.may_do(action, id))
             .ok_or(Error::Denied)
-    }
-
-    /// The relaying domain, and the number of its port to this monitor.
-    fn mailbox(&self) -> Result<(&'static Domain, usize), Error> {
-        let id = DomainId::new(self.domain.config.relay as usize);
-        let peer = id.and_then(|id| {
-            self.core
-                .kernel
-                .reach(B::GIC, self.domain, Action::Message, id)
-        });
-        let peer = peer.ok_or(Error::Denied)?;
-        Ok((
-            peer,
-            peer.port(Port::Monitor(self.domain.id))
-                .ok_or(Error::Again)?,
-        ))
-    }
-
-    fn receive(&mut self, buffer: &mut Buffer, to: GuestAddr, size: u64) -> Result<u64, Error> {
-        let ((peer, port), own) = (self.mailbox()?, self.domain.ram());
-        // Checked first, so that a bad buffer loses no message.
-        locate(own.banks, to, size)?;
-        let message = &mut buffer.0[..MAILBOX_MESSAGE_MAX.min(size as usize)];
-        let length = peer.ports.lock().receive(&peer.ram(), port, message);
-        if length != Err(Error::Again) {
-            peer.signal(B::GIC, Signal::PortsInterrupt);
-        }
-        own.write(to, &message[..length?])?;
-        Ok(length? as u64)
-    }
-
-    fn send_message(
-        &mut self,
-        buffer: &mut Buffer,
-        from: GuestAddr,
-        size: u64,
-    ) -> Result<u64, Error> {
-        let (peer, port) = self.mailbox()?;
-        let message = buffer.0.get_mut(..size as usize).ok_or(Error::Invalid)?;
-        self.domain.ram().read(from, message)?;
-        peer.ports.lock().send(&peer.ram(), port, message)?;
-        peer.signal(B::GIC, Signal::PortsInterrupt);
-        Ok(size)
     }
 
     fn control_call(
@@ -162,15 +113,14 @@ impl<B: Board> Runner<'_, B> {
     }
 
     fn generation(&self) -> Result<u64, Error> {
-        let watched = self.watched(Action::ReadStatus)?;
+        let watched = self.watched(may::ReadStatus)?;
         // Whatever the monitor read before the call comes before this.
         fence(Ordering::SeqCst);
-        Ok(self.core.kernel.scaler.lock().generation(watched.id))
+        Ok(self.core.kernel.scaler.lock().generation(watched.object()))
     }
 
     fn take_alarm(&mut self) -> Result<u64, Error> {
-        self.watched(Action::ReadStatus)?;
-        let alarm = self.domain.alarms.lock().pop_front();
+        let alarm = self.domain.take_alarm(self.watched(may::ReadStatus)?);
         let alarm = alarm.ok_or(Error::Again)?;
         self.registers.set(1, alarm.address.0);
         self.registers.set(2, alarm.pc);

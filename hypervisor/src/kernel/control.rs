@@ -1,20 +1,20 @@
 //! A domain's [control requests](bartizan_abi::control), from its port or from a call.
 
-use bartizan_abi::control::{self, Refusal, Reply, Request, Status, operation, state};
-use bartizan_domain_scaler::{Scaler, Wake};
+use bartizan_abi::control::{self, Refusal, Reply, Request, Status, operation};
+use bartizan_domain_scaler::Wake;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Board;
-use super::domain::Domain;
 use super::runner::Runner;
 use super::signals::Signal;
 use super::traffic::Buffer;
-use crate::access::Action;
+use crate::access::{Action, Permit, may};
 use crate::arch::cpu;
 use crate::arch::ram::Ram;
+use crate::cores::Cores;
 use crate::devices::ports::Port;
 use crate::download::program_room;
-use crate::ids::{CoreId, CoreSet, DomainId};
+use crate::ids::{CoreId, DomainId};
 
 /// What follows a reply's header.
 pub type Data = heapless::Vec<u8, 256>;
@@ -51,125 +51,131 @@ impl<B: Board> Runner<'_, B> {
         if request.version != control::VERSION {
             return Err(Refusal::Unsupported);
         }
-        let base = self.domain.id;
-        let object = |action| self.object(request.domain, action);
+        let (kernel, named) = (self.core.kernel, request.domain);
         let core = CoreId::new(request.core as usize).ok_or(Refusal::NotLendable);
+        let may_start = |sandbox| self.may_do(may::Start, sandbox);
         match request.operation {
-            operation::STATUS => return Ok(data(self.status(object(Action::ReadStatus)?))),
+            operation::STATUS => {
+                return Ok(data(self.status(self.permit(may::ReadStatus, named)?)));
+            }
             operation::PAGING => {
-                return object(Action::ReadStatus)?.paging_statistics().map(data);
+                return kernel
+                    .paging_statistics(self.permit(may::ReadStatus, named)?)
+                    .map(data);
             }
             operation::LEND if request.argument == control::REHEARSE => {
-                let to = object(Action::Lend)?;
-                let scaler = self.core.kernel.scaler.lock();
-                scaler.can_lend(base, core?, self.taker(&scaler, to)?)?;
+                let to = self.permit(may::Lend, named)?;
+                kernel.scaler.lock().rehearse(&to, core?, may_start)?;
             }
             operation::LEND if request.argument != 0 => return Err(Refusal::Malformed),
             operation::LEND => {
-                let to = object(Action::Lend)?;
-                self.change(|scaler| scaler.lend(base, core?, self.taker(scaler, to)?))?;
-                self.announce_cores(to);
+                let to = self.permit(may::Lend, named)?;
+                self.change(|cores| cores.lend(&to, core?, may_start))?;
+                self.announce_cores(to.object());
             }
             operation::SWITCH => {
-                let (to, core) = (object(Action::Switch)?, core?);
-                let owner = self.core.kernel.scaler.lock().owner(core);
+                let (to, core) = (self.permit(may::Switch, named)?, core?);
+                let owner = kernel.scaler.lock().owner(core);
                 let owner = owner.ok_or(Refusal::NotLendable)?.index() as u32;
-                let from =
-                    self.object(owner, Action::Reclaim)
-                        .map_err(|refusal| match refusal {
-                            Refusal::NotASandbox => Refusal::NotLent,
-                            other => other,
-                        })?;
-                self.change(|scaler| scaler.switch(base, core, from.id, self.taker(scaler, to)?))?;
-                [from, to]
-                    .into_iter()
-                    .for_each(|sandbox| self.announce_cores(sandbox));
+                let from = self
+                    .permit(may::Reclaim, owner)
+                    .map_err(|refusal| match refusal {
+                        Refusal::NotASandbox => Refusal::NotLent,
+                        other => other,
+                    })?;
+                self.change(|cores| cores.switch(&from, &to, core, may_start))?;
+                self.announce_cores(from.object());
+                self.announce_cores(to.object());
             }
             operation::RECLAIM => {
-                let from = object(Action::Reclaim)?;
-                self.change(|scaler| scaler.reclaim(base, core?, from.id))?;
-                self.announce_cores(from);
+                let from = self.permit(may::Reclaim, named)?;
+                self.change(|cores| cores.reclaim(&from, core?))?;
+                self.announce_cores(from.object());
             }
             operation::RESTART => {
-                let sandbox = object(Action::Restart)?;
-                self.change(|scaler| scaler.restart(sandbox.id))?;
-                sandbox.ring_monitors(self.core.kernel, B::GIC);
+                let permit = self.permit(may::Restart, named)?;
+                self.change(|cores| cores.restart(&permit))?;
+                kernel.object(&permit).ring_monitors(kernel, B::GIC);
             }
             operation::DOWNLOAD => {
-                let sandbox = object(Action::Load)?;
-                sandbox
-                    .store
-                    .lock()
-                    .receive(sandbox.config, &Ram, request.argument, body)?;
+                let permit = self.permit(may::Load, named)?;
+                let sandbox = kernel.object(&permit);
+                (sandbox.store.lock()).receive(
+                    &permit,
+                    sandbox.config,
+                    &Ram,
+                    request.argument,
+                    body,
+                )?;
             }
-            operation::INSTALL => self.install(object(Action::Load)?, request.argument, body)?,
+            operation::INSTALL => {
+                self.install(self.permit(may::Load, named)?, request.argument, body)?
+            }
             other => return self.policy_request(other, body),
         }
         Ok(Data::new())
     }
 
-    /// The domain that a request names, if the caller may do `action` to it.
-    fn object(&self, index: u32, action: Action) -> Result<&'static Domain, Refusal> {
-        let kernel = self.core.kernel;
-        let index = if index == control::CALLER {
-            self.domain.id.index()
-        } else {
-            index as usize
+    /// Checks `action` on the domain that a request names.
+    #[inline(always)]
+    fn permit<A: Copy + Into<Action>>(&self, action: A, index: u32) -> Result<Permit<A>, Refusal> {
+        let object = self.named(index, action.into() == Action::ReadStatus)?;
+        self.may_do(action, object).ok_or(Refusal::Denied)
+    }
+
+    /// The domain that a request names. Unless it is `only_read`, it has to be a sandbox.
+    fn named(&self, index: u32, only_read: bool) -> Result<DomainId, Refusal> {
+        let index = match index {
+            control::CALLER => self.domain.id.index(),
+            index => index as usize,
         };
-        let config = kernel.system().domains.get(index);
+        let config = self.core.kernel.system().domains.get(index);
         let (id, config) = DomainId::new(index)
             .zip(config)
             .ok_or(Refusal::NoSuchDomain)?;
-        match action {
-            Action::ReadStatus if id == self.domain.id => return Ok(self.domain),
-            Action::ReadStatus => {}
-            _ if config.is_sandbox() => {}
-            _ if self.domain.is_base() => return Err(Refusal::NotASandbox),
-            _ => return Err(Refusal::Denied),
-        }
-        kernel
-            .reach(B::GIC, self.domain, action, id)
-            .ok_or(Refusal::Denied)
-    }
-
-    /// A sandbox that is to get a core. If that would boot it, the caller must be allowed to start it.
-    fn taker(&self, scaler: &Scaler, sandbox: &Domain) -> Result<DomainId, Refusal> {
-        match scaler.state(sandbox.id) {
-            state::RUNNING | state::SUSPENDED => Ok(sandbox.id),
-            _ => Ok(self.object(sandbox.id.index() as u32, Action::Start)?.id),
+        match only_read || config.is_sandbox() {
+            true => Ok(id),
+            false if self.domain.is_base() => Err(Refusal::NotASandbox),
+            false => Err(Refusal::Denied),
         }
     }
 
     fn change(
         &self,
-        change: impl FnOnce(&mut Scaler) -> Result<Wake, Refusal>,
+        change: impl FnOnce(&mut Cores) -> Result<Wake, Refusal>,
     ) -> Result<(), Refusal> {
         let wake = change(&mut self.core.kernel.scaler.lock())?;
         self.core.kernel.wake(B::GIC, wake);
         Ok(())
     }
 
-    fn announce_cores(&self, sandbox: &Domain) {
-        if sandbox.port(Port::Control).is_some() {
+    fn announce_cores(&self, sandbox: DomainId) {
+        let sandbox = self.core.kernel.domain(sandbox);
+        if let Some(sandbox) = sandbox.filter(|sandbox| sandbox.port(Port::Control).is_some()) {
             sandbox.signal(B::GIC, Signal::CoresChanged);
         }
     }
 
-    fn install(&self, sandbox: &Domain, entry: u64, segments: &[u8]) -> Result<(), Refusal> {
+    #[inline(never)]
+    fn install(
+        &self,
+        permit: Permit<may::Load>,
+        entry: u64,
+        segments: &[u8],
+    ) -> Result<(), Refusal> {
+        let sandbox = self.core.kernel.object(&permit);
         // A core that is lent next waits for the store, and so loads the new program.
         let mut store = sandbox.store.lock();
         let program = store.describe(sandbox.config, entry, segments)?;
-        self.change(|scaler| match scaler.cores(sandbox.id) {
-            CoreSet::EMPTY => scaler.restart(sandbox.id),
-            _ => Err(Refusal::NotStopped),
-        })?;
-        store.install(program);
+        self.change(|cores| cores.reload(&permit))?;
+        store.install(&permit, program);
         sandbox.ring_monitors(self.core.kernel, B::GIC);
         Ok(())
     }
 
     #[inline(never)]
-    fn status(&self, domain: &Domain) -> Status {
+    fn status(&self, permit: Permit<may::ReadStatus>) -> Status {
+        let domain = self.core.kernel.object(&permit);
         let (id, config, scaler) = (domain.id, domain.config, self.core.kernel.scaler.lock());
         Status {
             name: config.name,

@@ -10,7 +10,7 @@ use heapless::{Deque, Vec};
 use super::Kernel;
 use super::enforcement::Protected;
 use super::signals::{Signal, Signals};
-use crate::access::Action;
+use crate::access::{Permit, may};
 use crate::arch::context::Context;
 use crate::arch::ram::Ram;
 use crate::console::Outbox;
@@ -65,7 +65,7 @@ pub struct Domain {
     /// What each port is for, by its number.
     pub port_list: Vec<Port, MAX_PORTS>,
     /// What a monitor has yet to take. The oldest are kept.
-    pub alarms: Lock<Deque<Alarm, 8>>,
+    alarms: Lock<Deque<Alarm, 8>>,
     pub store: Lock<Store>,
     pub signals: Signals,
     pub saved: &'static SavedCores,
@@ -100,21 +100,6 @@ fn fresh_vgic(gic: &impl Gic, config: &image::Domain) -> Vgic {
         first.unwrap_or_default(),
         &config.interrupts,
     )
-}
-
-impl Kernel {
-    /// Raises an alarm with every monitor, whichever domain that watches. It is the hypervisor's own
-    /// finding and no domain's action, so no policy can hold it back.
-    pub fn report(&self, gic: &impl Gic, source: AlarmSource, address: GuestAddr) {
-        for monitor in self.domains().filter(|d| d.config.role == role::MONITOR) {
-            monitor.take_note(Alarm {
-                source,
-                address,
-                pc: 0,
-            });
-            monitor.signal(gic, Signal::Doorbell);
-        }
-    }
 }
 
 impl Domain {
@@ -188,8 +173,8 @@ impl Domain {
     }
 
     pub fn ring_monitor(&self, kernel: &Kernel, gic: &impl Gic, monitor: DomainId) {
-        if let Some(monitor) = kernel.reach(gic, self, Action::Notify, monitor) {
-            monitor.signal(gic, Signal::Doorbell);
+        if let Some(permit) = kernel.check(gic, self, may::Notify, monitor) {
+            kernel.notify(gic, permit);
         }
     }
 
@@ -207,9 +192,14 @@ impl Domain {
         self.ring_monitors(kernel, gic);
     }
 
-    fn take_note(&self, alarm: Alarm) {
+    pub fn take_note(&self, alarm: Alarm) {
         // With the queue full, the monitor has reason enough already.
         let _ = self.alarms.lock().push_back(alarm);
+    }
+
+    /// This monitor's oldest alarm, if it may learn of the faults of the domain that it watches.
+    pub fn take_alarm(&self, _: Permit<may::ReadStatus>) -> Option<Alarm> {
+        self.alarms.lock().pop_front()
     }
 
     /// Has every core leave. A monitor stays stopped, since a restart would lose its verdict.

@@ -9,7 +9,7 @@ use bartizan_abi::integrity::Settings;
 use super::Board;
 use super::domain::Domain;
 use super::runner::{Flow, Runner};
-use crate::access::Action;
+use crate::access::{Permit, may};
 use crate::arch::cpu;
 use crate::ids::{DomainId, GuestAddr};
 use crate::lock::Lock;
@@ -58,10 +58,22 @@ impl<B: Board> Runner<'_, B> {
     #[cold]
     #[inline(never)]
     pub fn enforce(&self, settings: Span, generation: u64) -> Result<u64, Error> {
-        let watched = self.watched(Action::Protect)?;
+        let permit = self.watched(may::Protect)?;
         let settings = self.as_packed(settings).and_then(Settings::parse);
-        let patcher = Patcher::new(settings.ok_or(Error::Invalid)?);
-        let code = patcher.pages();
+        self.protect(
+            permit,
+            Patcher::new(settings.ok_or(Error::Invalid)?),
+            generation,
+        )
+    }
+
+    fn protect(
+        &self,
+        permit: Permit<may::Protect>,
+        patcher: Patcher<'static>,
+        generation: u64,
+    ) -> Result<u64, Error> {
+        let (watched, code) = (self.core.kernel.object(&permit), patcher.pages());
         locate(&watched.config.ram, GuestAddr(code.start), code.size)?;
 
         let mut patching = PATCHER.lock();

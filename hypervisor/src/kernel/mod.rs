@@ -17,6 +17,7 @@ mod domain;
 mod emulation;
 mod enforcement;
 mod faults;
+mod mailbox;
 mod paging;
 mod policy;
 mod reboot;
@@ -34,7 +35,7 @@ mod visits;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use bartizan_abi::image::{MAX_DOMAINS, System};
-use bartizan_domain_scaler::{Scaler, Wake};
+use bartizan_domain_scaler::Wake;
 use spin::once::Once;
 
 pub use self::board::Board;
@@ -42,8 +43,9 @@ use self::domain::Domain;
 use self::policy::Policy;
 pub use self::runner::quick_interrupt;
 pub use self::start::{first_core, other_core, panic};
-use crate::access::Action;
+use crate::access::Permit;
 use crate::arch::boot::Packed;
+use crate::cores::Cores;
 use crate::features::IdRegisters;
 use crate::firmware::Firmware;
 use crate::ids::{CoreId, CoreSet, DomainId};
@@ -61,7 +63,7 @@ struct Kernel {
     real_features: IdRegisters,
     shown_features: Option<IdRegisters>,
     policy: Policy,
-    scaler: Lock<Scaler>,
+    scaler: Lock<Cores>,
     /// A bit for each core that has to ask the scaler again.
     woken: AtomicU8,
     service_core: CoreId,
@@ -81,7 +83,7 @@ impl Kernel {
         self.packed.system
     }
 
-    /// Every domain, for the kernel's own purposes. What it does for a domain needs [`Self::reach`].
+    /// Every domain, for the kernel's own purposes. What it does for a domain needs a [`Permit`].
     fn domains(&self) -> impl Iterator<Item = &'static Domain> {
         DOMAINS.iter().map_while(Once::get)
     }
@@ -90,16 +92,10 @@ impl Kernel {
         DOMAINS[id.index()].get()
     }
 
-    /// The `object` of an action, if `subject` may do that to it.
+    /// The domain that `permit` lets its subject act on.
     #[inline(always)]
-    fn reach(
-        &self,
-        gic: &impl Gic,
-        subject: &Domain,
-        action: Action,
-        object: DomainId,
-    ) -> Option<&'static Domain> {
-        self.domain(self.check(gic, subject, action, object)?.object())
+    fn object<A: Copy>(&self, permit: &Permit<A>) -> &'static Domain {
+        self.domain(permit.object()).expect("checked")
     }
 
     /// Kicks the cores that a change in the scaler concerns.

@@ -13,11 +13,12 @@ use bartizan_secure_pager::{Access, Counts, Frame, Job, Mmu, Page, Residency, St
 use spin::once::Once;
 use zerocopy::FromBytes;
 
-use super::Board;
 use super::core_loop::Core;
 use super::domain::Domain;
 use super::runner::{Flow, Leave, Runner};
+use super::{Board, Kernel};
 use crate::Lock;
+use crate::access::{Permit, may};
 use crate::arch::ram::{self, Ram};
 use crate::arch::worker::{Pause, Worker};
 use crate::arch::{boot, cpu};
@@ -189,18 +190,20 @@ impl Domain {
         PAGERS[self.id.index()].get().expect("it is paged")
     }
 
-    /// What paging has cost it since it last booted.
-    pub fn paging_statistics(&self) -> Result<Statistics, Refusal> {
-        let paged = PAGERS[self.id.index()].get().ok_or(Refusal::NotPaged)?;
-        Ok(*paged.statistics.lock())
-    }
-
     /// The page at `address`, if the pager is in charge of it.
     pub fn pageable(&self, address: GuestAddr) -> Option<Page> {
         let within = |banks| locate(banks, address, 1).is_ok();
         let config = self.config;
         (config.is_paged() && within(&config.ram) && !within(&config.paging.pins))
             .then(|| Page(((address.0 - RAM) / PAGE) as u32))
+    }
+}
+
+impl Kernel {
+    /// What paging has cost a domain since it last booted.
+    pub fn paging_statistics(&self, of: Permit<may::ReadStatus>) -> Result<Statistics, Refusal> {
+        let paged = PAGERS[of.object().index()].get().ok_or(Refusal::NotPaged)?;
+        Ok(*paged.statistics.lock())
     }
 }
 

@@ -4,9 +4,10 @@ use core::sync::atomic::{AtomicU8, Ordering};
 
 use bartizan_abi::call::Error;
 use bartizan_abi::control::Refusal;
-use bartizan_abi::image::MAX_CORES;
-use bartizan_abi::policy::{Answer, Names, Outcome, Question, Status, operation};
-use bartizan_havc::{self as havc, Cache, Class, Label, Name, Permission, Server, Type};
+use bartizan_abi::image::{MAX_CORES, System};
+use bartizan_abi::policy::{Answer, Names, Outcome, Question, Settings, Status, operation};
+use bartizan_havc::audit::Record;
+use bartizan_havc::{self as havc, Cache, Class, Label, Name, Permission, Server, Type, Vector};
 use spin::once::Once;
 use zerocopy::FromBytes;
 
@@ -15,7 +16,7 @@ use super::domain::Domain;
 use super::runner::Runner;
 use super::signals::Signal;
 use super::{Board, Kernel, audit, spaces};
-use crate::access::{Action, Event, Guard, Permit};
+use crate::access::{Action, Event, Guard, Permit, may};
 use crate::arch::boot::Packed;
 use crate::arch::{cpu, ram};
 use crate::ids::{CoreSet, DomainId, GuestAddr};
@@ -26,7 +27,7 @@ use crate::vgic::Gic;
 static CACHES: [Once<Cache, Yield>; MAX_CORES] = [const { Once::new() }; _];
 
 pub struct Policy {
-    pub server: Server<'static, Yield>,
+    server: Server<'static, Yield>,
     caches: [&'static Cache; MAX_CORES],
     /// Held for the whole of a load.
     loading: Lock<()>,
@@ -64,6 +65,42 @@ impl Policy {
         self.caches[cpu::id().unwrap_or_default().index()]
     }
 
+    /// The log's line about `event`, if the policy in force has names for all of it.
+    pub fn record(&self, event: Event) -> Option<Record> {
+        self.server
+            .record(event.source, event.target, event.permission)
+    }
+
+    /// Swaps in a table that `copy` hands over piece by piece. The permit is spent on that, though
+    /// there are pauses: the caller holds `loading`, so no other load can revoke it.
+    fn replace(
+        &self,
+        _: Permit<may::LoadPolicy>,
+        settings: &Settings,
+        (version, length): (u64, usize),
+        copy: impl FnMut(usize, &mut [u8]),
+        pause: impl FnMut(),
+    ) -> Result<(), havc::Refusal> {
+        self.server
+            .load(settings.types(), version, length, copy, pause)
+    }
+
+    fn status(&self, _: Permit<may::ReadCounters>, system: &System) -> Status {
+        let counters = self.caches.map(Cache::counters);
+        Status {
+            version: self.server.version().unwrap_or(0),
+            cache_entries: system.policy.cache_entries,
+            cores: system.cores,
+            counters: counters.map(|core| [core.hits, core.misses, core.evictions]),
+        }
+    }
+
+    /// A decision in a class that the policy defines for guests.
+    fn decide(&self, permit: Permit<may::Decide>, source: Label, target: Label) -> Vector {
+        self.server
+            .lookup(self.cache(), source, target, permit.action().0)
+    }
+
     /// Drops the calling core's decisions under an older policy.
     #[inline(never)]
     pub fn refresh(&self) {
@@ -74,13 +111,13 @@ impl Policy {
 impl Kernel {
     /// Asks the policy whether `subject` may do `action` to `object`, and logs what it wants logged.
     #[inline(always)]
-    pub fn check(
+    pub fn check<A: Copy + Into<Action>>(
         &self,
         gic: &impl Gic,
         subject: &Domain,
-        action: Action,
+        action: A,
         object: DomainId,
-    ) -> Option<Permit> {
+    ) -> Option<Permit<A>> {
         let (system, server, cache) = (self.system(), &self.policy.server, self.policy.cache());
         let log = |event| audit::log(self, gic, subject, event);
         Guard {
@@ -106,11 +143,20 @@ impl Kernel {
 }
 
 impl<B: Board> Runner<'_, B> {
+    /// Checks what this domain asks to do to `object`, where a few instructions do not matter.
+    #[inline(always)]
+    pub fn may_do<A: Copy + Into<Action>>(&self, action: A, object: DomainId) -> Option<Permit<A>> {
+        self.check(action.into(), object)?.narrow(action)
+    }
+
+    #[inline(never)]
+    fn check(&self, action: Action, object: DomainId) -> Option<Permit<Action>> {
+        self.core.kernel.check(B::GIC, self.domain, action, object)
+    }
+
     /// Checks an action that concerns no other domain.
-    pub fn may(&self, action: Action) -> Option<Permit> {
-        self.core
-            .kernel
-            .check(B::GIC, self.domain, action, self.domain.id)
+    pub fn may<A: Copy + Into<Action>>(&self, action: A) -> Option<Permit<A>> {
+        self.may_do(action, self.domain.id)
     }
 
     /// [`LOAD`](bartizan_abi::policy::LOAD). An eviction waits until it is over.
@@ -125,16 +171,16 @@ impl<B: Board> Runner<'_, B> {
         let (kernel, own) = (self.core.kernel, self.domain.ram());
         let (policy, system) = (&kernel.policy, kernel.system());
         let loading = policy.loading.try_lock();
-        self.may(Action::LoadPolicy).ok_or(Error::Denied)?;
+        let permit = self.may(may::LoadPolicy).ok_or(Error::Denied)?;
         locate(own.banks, from, length)?;
         let this = self.core.id;
         let mut pause = || self.pause().unwrap_or(());
         let copy = |at, into: &mut [u8]| own.read(from.offset(at as u64), into).expect("located");
         let loaded = match loading {
-            Some(_) => (policy.server).load(
-                system.policy.types(),
-                version,
-                length as usize,
+            Some(_) => policy.replace(
+                permit,
+                &system.policy,
+                (version, length as usize),
                 copy,
                 &mut pause,
             ),
@@ -174,9 +220,12 @@ impl<B: Board> Runner<'_, B> {
     /// Carries out one of the control requests of [`operation`].
     #[inline(never)]
     pub fn policy_request(&self, operation: u16, body: &[u8]) -> Result<Data, Refusal> {
-        let malformed = Refusal::Malformed;
+        let (kernel, malformed) = (self.core.kernel, Refusal::Malformed);
         Ok(match operation {
-            operation::STATUS => data(self.policy_status()?),
+            operation::STATUS => {
+                let permit = self.may(may::ReadCounters).ok_or(Refusal::Denied)?;
+                data(kernel.policy.status(permit, kernel.system()))
+            }
             operation::RESOLVE => {
                 data(self.resolve(Names::ref_from_bytes(body).or(Err(malformed))?)?)
             }
@@ -184,18 +233,6 @@ impl<B: Board> Runner<'_, B> {
                 data(self.decide(Question::read_from_bytes(body).or(Err(malformed))?)?)
             }
             _ => return Err(Refusal::Unsupported),
-        })
-    }
-
-    fn policy_status(&self) -> Result<Status, Refusal> {
-        self.may(Action::ReadCounters).ok_or(Refusal::Denied)?;
-        let (policy, system) = (&self.core.kernel.policy, self.core.kernel.system());
-        let counters = policy.caches.map(Cache::counters);
-        Ok(Status {
-            version: policy.server.version().unwrap_or(0),
-            cache_entries: system.policy.cache_entries,
-            cores: system.cores,
-            counters: counters.map(|core| [core.hits, core.misses, core.evictions]),
         })
     }
 
@@ -210,7 +247,7 @@ impl<B: Board> Runner<'_, B> {
         });
         let class = class.ok_or(Refusal::Denied)?;
         policy.refresh();
-        self.under(sequence, self.may(Action::Decide(class)))?;
+        self.under(sequence, self.may(may::Decide(class)))?;
         let ((Type(source), Type(target)), permission) = rest.ok_or(Refusal::UnknownName)?;
         Ok(Question {
             sequence,
@@ -232,13 +269,8 @@ impl<B: Board> Runner<'_, B> {
         // Numbers from another policy mean something else, and must not be logged as a denial.
         kernel.policy.refresh();
         self.under(question.sequence, Some(()))?;
-        let permit = self.may(Action::Decide(class));
-        let lookup = |_| {
-            kernel
-                .policy
-                .server
-                .lookup(kernel.policy.cache(), source, target, class)
-        };
+        let permit = self.may(may::Decide(class));
+        let lookup = |permit| kernel.policy.decide(permit, source, target);
         let vector = self.under(question.sequence, permit.map(lookup))?;
         if vector.logs(permission) {
             let is_offence = false;

@@ -39,7 +39,7 @@ impl<B: Board> Core<B> {
             }
         }
 
-        let downloaded = domain.store.lock().installed.clone();
+        let downloaded = domain.store.lock().installed().cloned();
         let boot = Boot {
             id: domain.id,
             generation: kernel.scaler.lock().generation(domain.id),

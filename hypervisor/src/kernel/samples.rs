@@ -8,9 +8,8 @@ use bartizan_domain_scaler::State;
 use zerocopy::IntoBytes;
 
 use super::Board;
-use super::domain::Domain;
 use super::runner::Runner;
-use crate::access::Action;
+use crate::access::{Permit, may};
 use crate::arch::context::Context;
 use crate::arch::cpu;
 use crate::ids::{CoreId, CoreSet, DomainId, GuestAddr, VcpuId};
@@ -53,9 +52,9 @@ impl<B: Board> Runner<'_, B> {
     /// [`WATCH_REGISTERS`](bartizan_abi::call::WATCH_REGISTERS).
     #[inline(never)]
     pub fn watch_registers(&self, index: u64, to: GuestAddr, since: u64) -> Result<u64, Error> {
-        let watched = self.watched(Action::ReadRegisters)?;
+        let permit = self.watched(may::ReadRegisters)?;
         let vcpu = VcpuId::new(index as usize).ok_or(Error::Invalid)?;
-        let Some(registers) = self.sample(watched, vcpu, since)? else {
+        let Some(registers) = self.sample(permit, vcpu, since)? else {
             return Ok(0);
         };
         self.domain.ram().write(to, registers.as_bytes())?;
@@ -64,10 +63,11 @@ impl<B: Board> Runner<'_, B> {
 
     fn sample(
         &self,
-        watched: &Domain,
+        permit: Permit<may::ReadRegisters>,
         vcpu: VcpuId,
         since: u64,
     ) -> Result<Option<ControlRegisters>, Error> {
+        let watched = self.core.kernel.object(&permit);
         let (samples, scaler) = (&self.core.kernel.samples, self.core.kernel.scaler.lock());
         if scaler.vcpu_state(watched.id, vcpu).ok_or(Error::Invalid)? != State::On {
             return Ok(None);

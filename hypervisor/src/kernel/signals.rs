@@ -6,10 +6,14 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU8, AtomicU64};
 
-use bartizan_abi::image::MAX_CHANNELS;
+use bartizan_abi::call::AlarmSource;
+use bartizan_abi::image::{MAX_CHANNELS, role};
 
-use crate::devices::ports::MAX_PORTS;
-use crate::ids::{CoreId, CoreSet, bits};
+use super::Kernel;
+use super::domain::Alarm;
+use crate::access::{Permit, may};
+use crate::devices::ports::{MAX_PORTS, Port};
+use crate::ids::{CoreId, CoreSet, GuestAddr, bits};
 use crate::vgic::Gic;
 
 /// Something for one of a domain's own cores to do.
@@ -18,9 +22,9 @@ pub enum Signal {
     /// Move whatever can move through the port with this number.
     Port(usize),
     /// Raise the doorbell of the channel with this index.
-    Channel(usize),
+    Channel(usize, Checked),
     /// Raise a monitor's doorbell.
-    Doorbell,
+    Doorbell(Checked),
     /// Update the UART's interrupt.
     Uart,
     /// Update the ports' interrupt.
@@ -29,8 +33,12 @@ pub enum Signal {
     CoresChanged,
 }
 
+/// Marks the signals that only this module can make.
+#[derive(Clone, Copy)]
+pub struct Checked(());
+
 const PLAIN: [Signal; 4] = [
-    Signal::Doorbell,
+    Signal::Doorbell(Checked(())),
     Signal::Uart,
     Signal::PortsInterrupt,
     Signal::CoresChanged,
@@ -44,8 +52,8 @@ impl Signal {
     fn bit(self) -> u64 {
         1 << match self {
             Self::Port(number) => number,
-            Self::Channel(index) => MAX_PORTS + index,
-            Self::Doorbell => FIRST_PLAIN,
+            Self::Channel(index, _) => MAX_PORTS + index,
+            Self::Doorbell(_) => FIRST_PLAIN,
             Self::Uart => FIRST_PLAIN + 1,
             Self::PortsInterrupt => FIRST_PLAIN + 2,
             Self::CoresChanged => FIRST_PLAIN + 3,
@@ -55,8 +63,40 @@ impl Signal {
     fn at(position: usize) -> Self {
         match position {
             ..MAX_PORTS => Self::Port(position),
-            MAX_PORTS..FIRST_PLAIN => Self::Channel(position - MAX_PORTS),
+            MAX_PORTS..FIRST_PLAIN => Self::Channel(position - MAX_PORTS, Checked(())),
             _ => PLAIN[position - FIRST_PLAIN],
+        }
+    }
+}
+
+/// The doorbells.
+impl Kernel {
+    /// Rings the other end of a channel.
+    pub fn ring(&self, gic: &impl Gic, permit: Permit<may::Ring>) {
+        let (peer, may::Ring(index)) = (self.object(&permit), permit.action());
+        let port = peer.port(Port::Channel(index));
+        peer.signal(
+            gic,
+            port.map_or(Signal::Channel(index, Checked(())), Signal::Port),
+        );
+    }
+
+    /// Rings a monitor.
+    pub fn notify(&self, gic: &impl Gic, permit: Permit<may::Notify>) {
+        self.object(&permit)
+            .signal(gic, Signal::Doorbell(Checked(())));
+    }
+
+    /// Raises an alarm with every monitor, whichever domain that watches. It is the hypervisor's own
+    /// finding and no domain's action, so no policy can hold it back.
+    pub fn report(&self, gic: &impl Gic, source: AlarmSource, address: GuestAddr) {
+        for monitor in self.domains().filter(|d| d.config.role == role::MONITOR) {
+            monitor.take_note(Alarm {
+                source,
+                address,
+                pc: 0,
+            });
+            monitor.signal(gic, Signal::Doorbell(Checked(())));
         }
     }
 }

@@ -6,7 +6,7 @@ use bartizan_havc::Label;
 
 use super::Kernel;
 use super::domain::Domain;
-use crate::access::Action;
+use crate::access::{Action, Permit};
 use crate::arch::{cpu, ram};
 use crate::drivers::Controller;
 use crate::ids::{DomainId, GuestAddr, PhysAddr, bits};
@@ -44,18 +44,33 @@ impl Share {
         })
     }
 
-    fn is_allowed(self, kernel: &Kernel, gic: &impl Gic, domain: &Domain) -> bool {
-        let check = |action, object| kernel.check(gic, domain, action, object).is_some();
+    /// The last of the permits that it needs, if `domain` gets them all.
+    fn permit(self, kernel: &Kernel, gic: &impl Gic, domain: &Domain) -> Option<Permit<Action>> {
+        let check = |action, object| kernel.check(gic, domain, action, object);
         match self.need {
-            Need::Action(action, object) => {
-                DomainId::new(object as usize).is_some_and(|id| check(action, id))
-            }
-            Need::Devices(labels) => {
-                labels != 0
-                    && bits(labels)
-                        .all(|bit| check(Action::MapDevice(Label(bit as u16)), domain.id))
-            }
+            Need::Action(action, object) => check(action, DomainId::new(object as usize)?),
+            Need::Devices(labels) => bits(labels).try_fold(None, |_, bit| {
+                check(Action::MapDevice(Label(bit as u16)), domain.id).map(Some)
+            })?,
         }
+    }
+
+    /// Maps it for `domain`, or takes it away if there is no `permit`. The caller is the one
+    /// core that loads a policy, so no pause can outdate the permit.
+    fn follow(self, permit: Option<Permit<Action>>, domain: &Domain, mut pause: impl FnMut()) {
+        if permit.is_some() == domain.stage2.lock().lookup(self.mapping.guest).is_some() {
+            return;
+        }
+        for (guest, host) in self.pieces() {
+            let changed = match permit {
+                Some(_) => domain.stage2.lock().map(guest, host, self.attributes),
+                // No entry is remade, so one invalidation at the end will do.
+                None => (domain.stage2.lock()).change(Span::new(guest, host.size), None, drop),
+            };
+            changed.expect("its tables were made at boot");
+            pause();
+        }
+        cpu::forget_all_mappings();
     }
 }
 
@@ -130,23 +145,7 @@ fn shares(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item =
 /// Maps what the policy in force allows `domain`, and takes away the rest. One core does so at a time.
 pub fn follow_policy(kernel: &Kernel, gic: &impl Gic, domain: &Domain, mut pause: impl FnMut()) {
     for share in shares(kernel.system(), domain.id, kernel.firmware.is_emulated) {
-        let allowed = share.is_allowed(kernel, gic, domain);
-        if allowed == domain.stage2.lock().lookup(share.mapping.guest).is_some() {
-            continue;
-        }
-        for (guest, host) in share.pieces() {
-            let changed = match allowed {
-                true => domain.stage2.lock().map(guest, host, share.attributes),
-                // No entry is remade, so one invalidation at the end will do.
-                false => domain
-                    .stage2
-                    .lock()
-                    .change(Span::new(guest, host.size), None, drop),
-            };
-            changed.expect("its tables were made at boot");
-            pause();
-        }
-        cpu::forget_all_mappings();
+        share.follow(share.permit(kernel, gic, domain), domain, &mut pause);
     }
 }
 

@@ -5,7 +5,6 @@ use core::panic::PanicInfo;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use bartizan_abi::image::{MAX_IDENTITY, Span, System};
-use bartizan_domain_scaler::Scaler;
 use dtoolkit::fdt::Fdt;
 
 use super::core_loop::Core;
@@ -18,7 +17,7 @@ use crate::arch::boot::{self, Packed, TreeAddress};
 use crate::arch::cpu;
 use crate::arch::mmio::Device;
 use crate::arch::ram::Ram;
-use crate::channel::End;
+use crate::channel;
 use crate::drivers::Controller;
 use crate::firmware::{self, Firmware};
 use crate::ids::{CoreId, DomainId, PhysAddr};
@@ -172,18 +171,14 @@ fn prepare<B: Board>(
         .iter()
         .filter(|domain| keeps_run_going(domain));
     let policy = Policy::new(&packed).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
-    let mut scaler = Scaler::default();
-    system
-        .domains
-        .iter()
-        .for_each(|config| scaler.add(domain::kind(system, config)));
+    let kinds = (system.domains.iter()).map(|config| domain::kind(system, config));
     KERNEL.call_once(|| Kernel {
         packed,
         firmware,
         real_features,
         shown_features: real_features.for_guests(),
         policy,
-        scaler: Lock::new(scaler),
+        scaler: Lock::new(kinds.collect()),
         woken: AtomicU8::new(0),
         service_core: CoreId::new(system.service_core as usize).unwrap_or_default(),
         console_awake: AtomicBool::new(false),
@@ -233,10 +228,8 @@ fn build_domains<B: Board>(system: &'static System, emulated: bool) -> Option<Ph
         dma_root = dma_root.or(dma);
         DOMAINS[id.index()].call_once(|| Domain::new(B::GIC, system, id, stage2));
     }
-    for channel in system.channels.iter() {
-        Ram.zero(channel.memory);
-        (0..2).for_each(|end| End::new(channel, end, &Ram).format());
-        Ram.flush(channel.memory);
+    for config in system.channels.iter() {
+        channel::format(config, &Ram);
     }
     cpu::complete_writes();
     dma_root

@@ -10,11 +10,10 @@ use bartizan_abi::machine::DOORBELL_INTID;
 use zerocopy::IntoBytes;
 
 use super::Board;
-use super::domain::Domain;
 use super::runner::Runner;
 use super::signals::Signal;
 use crate::Lock;
-use crate::access::Action;
+use crate::access::{Action, Permit, may};
 use crate::arch::cpu;
 use crate::arch::ram::Ram;
 use crate::channel::End;
@@ -55,8 +54,8 @@ impl<B: Board> Runner<'_, B> {
             }
         };
         match signal {
-            Signal::Doorbell => return pulse(DOORBELL_INTID),
-            Signal::Channel(index) => {
+            Signal::Doorbell(_) => return pulse(DOORBELL_INTID),
+            Signal::Channel(index, _) => {
                 return self
                     .channel(index)
                     .into_iter()
@@ -136,11 +135,9 @@ impl<B: Board> Runner<'_, B> {
         }
     }
 
-    /// As [`Self::peer`], but it only asks.
+    /// Asks, without a record, about an action on the other end of a channel.
     fn could(&self, index: usize, action: fn(usize) -> Action) -> bool {
-        let peer = self
-            .channel(index)
-            .and_then(|(channel, end)| DomainId::new(channel.ends[1 - end].domain as usize));
+        let peer = self.peer(index);
         peer.is_some_and(|id| self.core.kernel.would_allow(self.domain, action(index), id))
     }
 
@@ -150,9 +147,8 @@ impl<B: Board> Runner<'_, B> {
             Port::Monitor(id) => return domain.ring_monitor(kernel, B::GIC, id),
             Port::Control => self.serve_control(number),
             Port::Channel(index) => self.serve_channel(number, index),
-            Port::Console(id) => kernel
-                .reach(B::GIC, domain, Action::UseConsole, id)
-                .is_some_and(|peer| self.serve_console(number, peer)),
+            Port::Console(id) => (self.may_do(may::UseConsole, id))
+                .is_some_and(|permit| self.serve_console(number, permit)),
         };
         if moved {
             domain.signal(B::GIC, Signal::Port(number));
@@ -178,51 +174,33 @@ impl<B: Board> Runner<'_, B> {
         Some((channel, channel.end_of(self.domain.id.index())?))
     }
 
-    /// The domain at the other end of a channel, if this one may do `action` to it.
+    /// The domain at the other end of a channel.
     #[inline(always)]
-    fn peer(
-        &self,
-        index: usize,
-        action: fn(usize) -> Action,
-    ) -> Option<(&'static Domain, &'static Channel, usize)> {
+    fn peer(&self, index: usize) -> Option<DomainId> {
         let (channel, end) = self.channel(index)?;
-        let id = DomainId::new(channel.ends[1 - end].domain as usize)?;
-        Some((
-            self.core
-                .kernel
-                .reach(B::GIC, self.domain, action(index), id)?,
-            channel,
-            end,
-        ))
+        DomainId::new(channel.ends[1 - end].domain as usize)
     }
 
     /// A function of its own, so that the check's instructions can be counted.
     #[inline(never)]
-    fn may_ring(&self, index: usize) -> Option<&'static Domain> {
-        Some(self.peer(index, Action::Ring)?.0)
+    fn may_ring(&self, index: usize) -> Option<Permit<may::Ring>> {
+        (self.core.kernel).check(B::GIC, self.domain, may::Ring(index), self.peer(index)?)
     }
 
     /// Rings the other end of a channel, if this domain may.
     pub fn ring(&self, index: usize) -> Option<()> {
-        let peer = self.may_ring(index)?;
-        peer.signal(
-            B::GIC,
-            peer.port(Port::Channel(index))
-                .map_or(Signal::Channel(index), Signal::Port),
-        );
+        self.core.kernel.ring(B::GIC, self.may_ring(index)?);
         Some(())
     }
 
     #[inline(never)]
     fn serve_channel(&mut self, number: usize, index: usize) -> bool {
-        let Some((_, channel, end)) = self.peer(index, Action::UseChannel) else {
+        let may_use = |peer| self.may_do(may::UseChannel(index), peer);
+        let Some(permit) = self.peer(index).and_then(may_use) else {
             return false;
         };
-        let (end, ram, buffer) = (
-            End::new(channel, end, &Ram),
-            &self.domain.ram(),
-            &mut self.buffer(),
-        );
+        let end = End::open(self.core.kernel.system(), &permit, &Ram);
+        let (ram, buffer) = (&self.domain.ram(), &mut self.buffer());
         // The lock also makes this core the only one that works this end.
         let mut ports = self.domain.ports.lock();
         let sent = end.send(&mut buffer.0, |room| ports.read_stream(ram, number, room));
@@ -238,16 +216,15 @@ impl<B: Board> Runner<'_, B> {
     }
 
     #[inline(never)]
-    fn serve_console(&mut self, number: usize, peer: &Domain) -> bool {
+    fn serve_console(&mut self, number: usize, permit: Permit<may::UseConsole>) -> bool {
         let (ram, buffer) = (&self.domain.ram(), &mut self.buffer().0);
-        let mut ports = self.domain.ports.lock();
+        let (peer, mut ports) = (self.core.kernel.object(&permit), self.domain.ports.lock());
         let mut uart = peer.uart.lock();
         uart.attached = ports.is_open(number);
         let typed = ports.read_stream(ram, number, &mut buffer[..uart.input_room()]);
-        let mut bytes = buffer[..typed].iter().copied();
-        uart.receive(|| bytes.next());
+        uart.type_in(&permit, &buffer[..typed]);
         let shown = if ports.has_input_room(ram, number) {
-            uart.take_history(buffer)
+            uart.take_history(&permit, buffer)
         } else {
             0
         };

@@ -5,15 +5,16 @@
 
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::machine::VIRTUAL_TIMER_INTID;
-use bartizan_domain_scaler::{NoVisit, Scaler, Wake};
+use bartizan_domain_scaler::{NoVisit, Wake};
 use heapless::Vec;
 
 use super::Board;
 use super::core_loop::Core;
 use super::domain::Domain;
 use super::runner::{Flow, Leave, Runner};
-use crate::access::Action;
+use crate::access::may;
 use crate::arch::cpu;
+use crate::cores::Cores;
 use crate::drivers::{Controller, Rank};
 use crate::ids::CoreSet;
 use crate::vgic::Intid;
@@ -62,7 +63,7 @@ impl<B: Board> Core<B> {
     }
 
     /// Ends a visit, and minds the monitor from now on.
-    pub fn see_off(&mut self, monitor: &'static Domain, scaler: &mut Scaler) {
+    pub fn see_off(&mut self, monitor: &'static Domain, scaler: &mut Cores) {
         if core::mem::take(&mut self.visits.is_shielded) {
             B::GIC.set_rank(self.id, MONITOR_TIMER, Rank::Guest);
             B::GIC.admit(Rank::Guest);
@@ -102,13 +103,9 @@ impl<B: Board> Core<B> {
         }
     }
 
-    fn summon(&mut self, monitor: &'static Domain, scaler: &mut Scaler, now: u64) {
+    fn summon(&mut self, monitor: &'static Domain, scaler: &mut Cores, now: u64) {
         let kernel = self.kernel;
-        let may_borrow = |base| {
-            kernel
-                .check(B::GIC, monitor, Action::Borrow, base)
-                .is_some()
-        };
+        let may_borrow = |base| kernel.check(B::GIC, monitor, may::Borrow, base);
         let grace = cpu::ticks_in(GRACE);
         match scaler.summon(monitor.id, now.saturating_sub(grace), may_borrow) {
             Ok(core) if core == self.id => self.evicted |= scaler.must_leave(core),

@@ -23,6 +23,7 @@ const SOURCES: &[&str] = &[
     "domain-scaler/src/",
     "hypervisor/src/arch/context.rs",
     "hypervisor/src/arch/debug.rs",
+    "hypervisor/src/cores.rs",
     "hypervisor/src/download.rs",
     "hypervisor/src/kernel/control.rs",
     "hypervisor/src/kernel/core_loop.rs",

@@ -1,0 +1,146 @@
+//! The scaler, behind permits: one domain moves or restarts another's cores only with one in hand.
+
+use core::ops::Deref;
+
+use bartizan_abi::control::{Refusal, state};
+use bartizan_abi::image::Mapping;
+use bartizan_domain_scaler::{Duty, Halt, Kind, NoVisit, Outcome, Scaler, Start, Wake};
+
+use crate::access::{Permit, may};
+use crate::ids::{CoreId, CoreSet, DomainId, VcpuId};
+use crate::psci::{self, Effect};
+
+/// All cores and all domains. The [`Scaler`] describes each change.
+pub struct Cores(Scaler);
+
+impl Deref for Cores {
+    type Target = Scaler;
+
+    fn deref(&self) -> &Scaler {
+        &self.0
+    }
+}
+
+impl FromIterator<Kind> for Cores {
+    fn from_iter<I: IntoIterator<Item = Kind>>(kinds: I) -> Self {
+        let mut scaler = Scaler::default();
+        kinds.into_iter().for_each(|kind| scaler.add(kind));
+        Self(scaler)
+    }
+}
+
+/// Asks whether the caller may start a sandbox.
+pub trait MayStart: FnOnce(DomainId) -> Option<Permit<may::Start>> {}
+impl<F: FnOnce(DomainId) -> Option<Permit<may::Start>>> MayStart for F {}
+
+/// What one domain does to another.
+impl Cores {
+    /// A sandbox that is to get a core. If that would boot it, the caller must be allowed to start it.
+    fn taker(&self, sandbox: DomainId, may_start: impl MayStart) -> Result<DomainId, Refusal> {
+        match self.state(sandbox) {
+            state::RUNNING | state::SUSPENDED => Ok(sandbox),
+            _ => Ok(may_start(sandbox).ok_or(Refusal::Denied)?.object()),
+        }
+    }
+
+    /// [`Scaler::can_lend`].
+    pub fn rehearse(
+        &self,
+        to: &Permit<may::Lend>,
+        core: CoreId,
+        may_start: impl MayStart,
+    ) -> Result<(), Refusal> {
+        self.can_lend(to.subject(), core, self.taker(to.object(), may_start)?)
+    }
+
+    /// [`Scaler::lend`].
+    pub fn lend(
+        &mut self,
+        to: &Permit<may::Lend>,
+        core: CoreId,
+        may_start: impl MayStart,
+    ) -> Result<Wake, Refusal> {
+        let sandbox = self.taker(to.object(), may_start)?;
+        self.0.lend(to.subject(), core, sandbox)
+    }
+
+    /// [`Scaler::switch`].
+    pub fn switch(
+        &mut self,
+        from: &Permit<may::Reclaim>,
+        to: &Permit<may::Switch>,
+        core: CoreId,
+        may_start: impl MayStart,
+    ) -> Result<Wake, Refusal> {
+        let sandbox = self.taker(to.object(), may_start)?;
+        self.0.switch(to.subject(), core, from.object(), sandbox)
+    }
+
+    /// [`Scaler::reclaim`].
+    pub fn reclaim(&mut self, from: &Permit<may::Reclaim>, core: CoreId) -> Result<Wake, Refusal> {
+        self.0.reclaim(from.subject(), core, from.object())
+    }
+
+    /// [`Scaler::restart`].
+    pub fn restart(&mut self, sandbox: &Permit<may::Restart>) -> Result<Wake, Refusal> {
+        self.0.restart(sandbox.object())
+    }
+
+    /// Has a sandbox that has no core boot afresh, for the sake of a new program.
+    pub fn reload(&mut self, sandbox: &Permit<may::Load>) -> Result<Wake, Refusal> {
+        match self.cores(sandbox.object()) {
+            CoreSet::EMPTY => self.0.restart(sandbox.object()),
+            _ => Err(Refusal::NotStopped),
+        }
+    }
+
+    /// [`Scaler::summon`].
+    pub fn summon(
+        &mut self,
+        visitor: DomainId,
+        now: u64,
+        may_borrow: impl FnOnce(DomainId) -> Option<Permit<may::Borrow>>,
+    ) -> Result<CoreId, NoVisit> {
+        self.0
+            .summon(visitor, now, |base| may_borrow(base).is_some())
+    }
+}
+
+/// What a core or a domain does to itself, and what the hypervisor does of its own accord.
+impl Cores {
+    /// [`Scaler::take_duty`].
+    pub fn take_duty(&mut self, core: CoreId, now: u64) -> Option<(DomainId, Duty)> {
+        self.0.take_duty(core, now)
+    }
+
+    /// [`Scaler::take_start`].
+    pub fn take_start(&mut self, domain: DomainId, vcpu: VcpuId) -> Option<Start> {
+        self.0.take_start(domain, vcpu)
+    }
+
+    /// [`Scaler::leave`].
+    pub fn leave(&mut self, core: CoreId, outcome: Outcome, now: u64) -> Wake {
+        self.0.leave(core, outcome, now)
+    }
+
+    /// [`Scaler::halt`], after the domain's own request or fault.
+    pub fn halt(&mut self, domain: DomainId, halt: Halt) -> Wake {
+        self.0.halt(domain, halt)
+    }
+
+    /// [`Scaler::rotate`].
+    pub fn rotate(&mut self, domain: DomainId) -> Wake {
+        self.0.rotate(domain)
+    }
+
+    /// [`psci::call`].
+    pub fn psci(
+        &mut self,
+        domain: DomainId,
+        ram: &[Mapping],
+        function: u32,
+        arguments: [u64; 3],
+    ) -> Effect {
+        psci::call(&mut self.0, domain, ram, function, arguments)
+    }
+}
