@@ -60,6 +60,14 @@ pub const MAY_LOAD_PAYLOAD: u32 = 0xC600_0009;
 /// settings allow: the `x2` bytes at `x1` in the caller, as the boot image has them.
 pub const ENFORCE: u32 = 0xC600_000A;
 
+/// Monitors only. Copies the last that the watched domain wrote to its console into the `x2` bytes
+/// at `x1`, and returns how many it copied.
+pub const WATCH_CONSOLE: u32 = 0xC600_000B;
+
+/// Monitors only. Says that the caller has cleared its verdict, so alarms that are raised once may
+/// come again. If `x1` is 1, the relaying domain first boots afresh.
+pub const RELEASE: u32 = 0xC600_000C;
+
 /// The EL1 registers that decide what code a core runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -92,6 +100,8 @@ pub enum AlarmSource {
     Pager = 3,
     /// One of its cores tried to write code that is protected.
     CodeWrite = 4,
+    /// It closed its [measurer's port](crate::measure::PORT). The address is its generation.
+    Measurer = 5,
 }
 
 impl AlarmSource {
@@ -102,6 +112,7 @@ impl AlarmSource {
             Self::Dma,
             Self::Pager,
             Self::CodeWrite,
+            Self::Measurer,
             Self::Denial,
         ]
         .into_iter()

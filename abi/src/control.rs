@@ -24,7 +24,8 @@ pub const CALLER: u32 = u32::MAX;
 /// The most segments in a downloaded program.
 pub const MAX_SEGMENTS: usize = 8;
 
-/// Values of [`Request::operation`], beside those of [`policy`](crate::policy::operation).
+/// Values of [`Request::operation`], beside those of [`policy`](crate::policy::operation) and
+/// [`measure`](crate::measure::EXTEND).
 pub mod operation {
     /// Returns the domain's [`Status`](super::Status).
     pub const STATUS: u16 = 1;
@@ -99,6 +100,20 @@ pub mod state {
     pub const FAULTED: u32 = 4;
 }
 
+/// Values of [`Status::last_reset`].
+pub mod reset {
+    /// It has not been reset since the board was.
+    pub const BOARD: u8 = 0;
+    /// It asked.
+    pub const REQUESTED: u8 = 1;
+    /// It faulted.
+    pub const FAULT: u8 = 2;
+    /// The base restarted it, or gave it a new program.
+    pub const BASE: u8 = 3;
+    /// An operator released the device.
+    pub const RELEASE: u8 = 4;
+}
+
 /// One domain, as it is now.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -129,6 +144,8 @@ pub struct Status {
     pub download_max: u64,
     /// How many bytes of RAM, from the first, a downloaded program may occupy.
     pub program_room: u64,
+    /// One of [`reset`].
+    pub last_reset: u64,
 }
 
 /// Declares the refusals, each with its number and its words.
@@ -175,6 +192,8 @@ refusals! {
     UnknownName = 32, "the policy has no such type or permission";
     Stale = 33, "the policy has changed since the names were resolved";
     NotPaged = 48, "the domain is not paged";
+    NotAllowed = 64, "the allow-list lacks its digest";
+    NotMeasured = 65, "this system keeps no measurements";
 }
 
 impl core::error::Error for Refusal {}

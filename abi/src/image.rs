@@ -188,6 +188,8 @@ pub struct System {
     pub channels: Channels,
     /// Access control.
     pub policy: crate::policy::Settings,
+    /// Integrity measurement.
+    pub measure: crate::measure::Settings,
 }
 
 /// One [`channel`](crate::channel).
@@ -274,6 +276,8 @@ pub mod flag {
     pub const READS_REGISTERS: u32 = 1 << 5;
     /// This monitor can have the watched domain's code write-protected.
     pub const ENFORCES: u32 = 1 << 6;
+    /// This domain has the [measurer's port](crate::measure::PORT).
+    pub const MEASURES: u32 = 1 << 7;
 }
 
 /// One domain.

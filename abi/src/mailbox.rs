@@ -30,6 +30,7 @@ mod kind {
     pub const OPEN: u8 = 2;
     pub const FRAME: u8 = 3;
     pub const CLOSE: u8 = 4;
+    pub const FAREWELL: u8 = 5;
     // `policy` has 16.
 }
 
@@ -82,6 +83,9 @@ pub enum ToMonitor<'a> {
     Frame(u32, Frame<'a>),
     /// The connection has ended.
     Closed(u32),
+    /// The domain is shutting down. [`ToAgent::Farewell`] answers, and the monitor vouches no more
+    /// for this boot.
+    Farewell(u32),
 }
 
 impl<'a> ToMonitor<'a> {
@@ -93,6 +97,7 @@ impl<'a> ToMonitor<'a> {
             kind::OPEN => Self::Opened(tag),
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Closed(tag),
+            kind::FAREWELL => Self::Farewell(tag),
             _ => return None,
         })
     }
@@ -104,6 +109,7 @@ impl<'a> ToMonitor<'a> {
             Self::Opened(tag) => encode(out, kind::OPEN, tag, &[]),
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Closed(tag) => encode(out, kind::CLOSE, tag, &[]),
+            Self::Farewell(tag) => encode(out, kind::FAREWELL, tag, &[]),
         }
     }
 }
@@ -129,6 +135,8 @@ pub enum ToAgent<'a> {
     Frame(u32, Frame<'a>),
     /// The runtime has no session on that connection. The agent closes it and opens another.
     Close(u32),
+    /// Answers [`ToMonitor::Farewell`]: whether the proxy has stored the news.
+    Farewell(u32, bool),
 }
 
 impl<'a> ToAgent<'a> {
@@ -144,6 +152,7 @@ impl<'a> ToAgent<'a> {
             }
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Close(tag),
+            kind::FAREWELL => Self::Farewell(tag, *body.first()? == 1),
             _ => return None,
         })
     }
@@ -154,6 +163,7 @@ impl<'a> ToAgent<'a> {
             Self::Reference(tag, outcome) => encode(out, kind::REFERENCE, tag, &[outcome as u8]),
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Close(tag) => encode(out, kind::CLOSE, tag, &[]),
+            Self::Farewell(tag, heard) => encode(out, kind::FAREWELL, tag, &[heard.into()]),
         }
     }
 }
@@ -186,6 +196,7 @@ mod tests {
             ToMonitor::Opened(2),
             ToMonitor::Frame(u32::MAX, longest),
             ToMonitor::Closed(4),
+            ToMonitor::Farewell(5),
         ] {
             assert_eq!(ToMonitor::decode(sent.encode(&mut out)), Some(sent));
         }
@@ -195,6 +206,7 @@ mod tests {
             ToAgent::Reference(1, Reference::Failed),
             ToAgent::Frame(2, longest),
             ToAgent::Close(3),
+            ToAgent::Farewell(4, true),
         ] {
             assert_eq!(ToAgent::decode(sent.encode(&mut out)), Some(sent));
         }

@@ -18,6 +18,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::detail::Detail;
+use crate::errand::Errand;
 use crate::identity::Key;
 use crate::payload::{Name, Outcome};
 
@@ -60,6 +61,14 @@ impl Hello {
             proxy_public,
         }
     }
+
+    /// Refuses what is no greeting, or else gives the other version that it is from.
+    pub fn check(&self) -> Result<(), Option<u16>> {
+        match (self.magic, self.version.get()) {
+            (MAGIC, VERSION) => Ok(()),
+            (magic, version) => Err((magic == MAGIC).then_some(version)),
+        }
+    }
 }
 
 /// Which of the device's monitors a connection leads to. It ends the handshake, encrypted.
@@ -80,6 +89,8 @@ pub struct Introduction {
     pub monitor: Name,
     /// Its payload's name.
     pub payload: Name,
+    /// Random, and the same until the board resets.
+    pub boot: [u8; 16],
 }
 
 impl Introduction {
@@ -92,6 +103,7 @@ impl Introduction {
         every_ms: U32::ZERO,
         monitor: [0; _],
         payload: [0; _],
+        boot: [0; _],
     };
 
     /// The time between a scheduled monitor's runs.
@@ -124,6 +136,8 @@ impl Source {
     pub const HUNG: Self = Self(8);
     /// A write was kept from kernel code: [`AlarmSource::CodeWrite`](crate::call::AlarmSource::CodeWrite).
     pub const CODE_WRITE: Self = Self(9);
+    /// Linux's measurer has gone: [`AlarmSource::Measurer`](crate::call::AlarmSource::Measurer).
+    pub const MEASURER: Self = Self(10);
     /// The policy refused an action: [`AlarmSource::Denial`](crate::call::AlarmSource::Denial).
     pub const DENIAL: Self = Self(16);
     /// A paged domain's store was changed: [`AlarmSource::Pager`](crate::call::AlarmSource::Pager).
@@ -178,6 +192,7 @@ impl fmt::Display for Source {
             Self::BPF => "BPF is in use",
             Self::MODULE_LOADED => "a module was loaded",
             Self::CODE_WRITE => "a write to kernel code was blocked",
+            Self::MEASURER => "programs are no longer measured",
             Self::HUNG => "the monitor's payload hung",
             Self(code @ 0x100..0x200) => {
                 return write!(f, "the payload's check {} failed", code as u8);
@@ -302,6 +317,8 @@ pub enum Request<'a> {
     Start(Nonce),
     /// Asks for a [`Report::Payload`].
     Payload(Piece<'a>),
+    /// Asks for an [`Answer`](crate::errand::Answer).
+    Errand(Errand),
     /// A kind from a later release.
     Unknown(u8),
 }
@@ -326,7 +343,7 @@ impl<'a> Request<'a> {
                     bytes,
                 })
             }
-            _ => Self::Unknown(kind),
+            _ => Errand::decode(kind, &mut body)?.map_or(Self::Unknown(kind), Self::Errand),
         })
     }
 
@@ -336,6 +353,7 @@ impl<'a> Request<'a> {
             Self::Challenge(_) => Self::CHALLENGE,
             Self::Start(_) => Self::START,
             Self::Payload(_) => Self::PAYLOAD,
+            Self::Errand(errand) => errand.kind(),
             Self::Unknown(kind) => *kind,
         }
     }
@@ -349,6 +367,7 @@ impl<'a> Request<'a> {
                 let fields = [piece.offset, piece.total, piece.bytes.len() as u32].map(U32::new);
                 join(out, &[kind, fields.as_bytes(), piece.bytes])
             }
+            Self::Errand(errand) => errand.encode(out),
             Self::Unknown(_) => join(out, &[kind]),
         }
     }
@@ -386,7 +405,19 @@ impl Report {
     const END: u8 = 6;
     const PAYLOAD: u8 = 7;
     const NOTICE: u8 = 8;
-    // `policy` has 16.
+    // `policy` has 16, and `errand` 17 to 24.
+
+    /// The monitor's state, if it carries that.
+    pub fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Reply(_, status) | Self::Started(_, status) | Self::End(_, status) => {
+                Some(status)
+            }
+            Self::Alert(status) | Self::Rejected(status) => Some(status),
+            Self::Unsupported(_, status) | Self::Payload(_, status) => Some(status),
+            Self::Notice(_) | Self::Unknown(_) => None,
+        }
+    }
 
     /// Reads a decrypted message, or returns `None` if it is cut short.
     pub fn decode(message: &[u8]) -> Option<Self> {
@@ -456,65 +487,4 @@ pub(crate) fn join<'a>(out: &'a mut [u8], parts: &[&[u8]]) -> &'a [u8] {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const TAMPERED: Status = Status {
-        finding: Some(Finding {
-            source: Source::KERNEL_DATA,
-            address: 0x4123_4568,
-        }),
-        detail: Detail::NONE,
-        reference: true,
-        check_age_ms: Some(0x1F4),
-        generation: 3,
-        payload_version: 9,
-    };
-
-    #[test]
-    fn a_status_keeps_its_published_layout() {
-        let mut out = [0; _];
-        assert_eq!(
-            Report::Alert(TAMPERED).encode(&mut out),
-            b"\x02\x01\x01\x02\0\xF4\x01\0\0\x68\x45\x23\x41\0\0\0\0\x03\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\0"
-        );
-    }
-
-    #[test]
-    fn a_report_may_grow_but_not_shrink() {
-        for report in [
-            Report::Reply([7; 32], TAMPERED),
-            Report::Reply([7; 32], Status::default()),
-            Report::Alert(TAMPERED),
-            Report::Rejected(TAMPERED),
-            Report::Unsupported(9, TAMPERED),
-            Report::Started([7; 32], TAMPERED),
-            Report::End([7; 32], TAMPERED),
-            Report::Payload(Outcome::ALTERED, TAMPERED),
-            Report::Alert(Status {
-                detail: Detail::new("why"),
-                ..TAMPERED
-            }),
-            Report::Notice(Detail::new("news")),
-            Report::Unknown(200),
-        ] {
-            let mut out = [0xAA; _];
-            let length = report.encode(&mut out).len();
-            for cut in 0..length + 8 {
-                assert_eq!(
-                    Report::decode(&out[..cut]),
-                    (cut >= length).then_some(report)
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn a_verdict_that_this_build_cannot_name_is_still_a_finding() {
-        let mut out = [0; _];
-        Report::Alert(Status::default()).encode(&mut out);
-        out[1] = 0x80;
-        let report = Report::decode(&out);
-        assert!(matches!(report, Some(Report::Alert(status)) if status.finding.is_some()));
-    }
-}
+mod tests;

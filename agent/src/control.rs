@@ -64,6 +64,19 @@ impl Control {
         })
     }
 
+    /// Opens another port that takes control requests, and keeps it.
+    pub fn dedicated(name: &str) -> Result<Self> {
+        let device = port::all()?
+            .remove(name)
+            .with_context(|| format!("this domain has no port `{name}`"))?;
+        let port = port::open(&device).with_context(|| format!("cannot open the port `{name}`"))?;
+        Ok(Self {
+            port,
+            lock: None,
+            tag: fresh_tag(),
+        })
+    }
+
     /// Sends `request`, with its version and tag filled in, and returns the reply's data. If the
     /// hypervisor refuses, [`refusal`] finds the reason in the error.
     pub fn request(&mut self, request: Request, data: &[u8]) -> Result<Vec<u8>> {

@@ -9,10 +9,10 @@ mod process;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bartizan_agent::plan::{self, Plan};
 use bartizan_agent::{AGENT_PATH, RELAY_PID_PATH, status};
 use nix::errno::Errno;
@@ -22,7 +22,7 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
 use nix::unistd::sync;
 
-use crate::{port, reference, say};
+use crate::{farewell, port, reference, say};
 use process::{Event, Supervisor};
 
 pub use network::{LEASE_HOOK, apply_lease};
@@ -63,8 +63,19 @@ fn boot() -> Result<RebootMode> {
         }
     }
 
+    if plan.measures {
+        let excludes = plan
+            .excludes
+            .iter()
+            .map(|pattern| format!("--exclude={pattern}"));
+        // Going on would run programs that are not measured.
+        start_service(Command::new(AGENT_PATH).arg("measurer").args(excludes))
+            .context("the measurer")?;
+    }
     if port::are_coming() {
-        start_server().unwrap_or_else(warn);
+        start_service(Command::new(AGENT_PATH).arg("serve"))
+            .context("the server")
+            .unwrap_or_else(warn);
     }
     for module in &plan.modules {
         load(module).unwrap_or_else(warn);
@@ -82,9 +93,9 @@ fn boot() -> Result<RebootMode> {
             if networked {
                 network::wait_until_usable(watched);
             }
-            run_command(&supervisor, tag)
+            run_command(&supervisor, tag, &plan.monitors)
         }
-        None => run_shell(&supervisor),
+        None => run_shell(&supervisor, &plan.monitors),
     }
 }
 
@@ -124,11 +135,16 @@ fn load(module: &str) -> Result<()> {
     }
 }
 
-/// Starts the server, and waits until the ports have their names or it has failed.
-fn start_server() -> Result<()> {
+/// Starts `command`, and waits until it says that it is ready or has failed.
+fn start_service(command: &mut Command) -> Result<()> {
     let (ready, writer) = io::pipe()?;
-    process::spawn(Command::new(AGENT_PATH).arg("serve").stdout(writer))?;
-    BufReader::new(ready).skip_until(b'\n')?;
+    process::spawn(command.stdout(writer))?;
+    // The command would keep the pipe open.
+    command.stdout(Stdio::null());
+    ensure!(
+        BufReader::new(ready).skip_until(b'\n')? > 0,
+        "it did not start"
+    );
     Ok(())
 }
 
@@ -139,30 +155,34 @@ fn start_relay(monitors: &[String]) -> Result<()> {
 }
 
 /// Runs the plan's command, and reports its status once nothing else can write to the console.
-fn run_command(supervisor: &Supervisor, tag: &str) -> Result<RebootMode> {
+fn run_command(supervisor: &Supervisor, tag: &str, monitors: &[String]) -> Result<RebootMode> {
     let command = process::spawn(&mut busybox("sh", [plan::COMMAND_PATH]))?;
     let status = match supervisor.wait_for(command)? {
         Event::Exited(status) => status,
-        Event::Shutdown(mode) => return Ok(shut_down(mode)),
+        Event::Shutdown(mode) => return Ok(shut_down(mode, monitors)),
     };
-    process::end_all();
+    let mode = shut_down(RebootMode::RB_POWER_OFF, monitors);
     io::stdout().write_all(status::report(tag, status).as_bytes())?;
-    Ok(RebootMode::RB_POWER_OFF)
+    Ok(mode)
 }
 
 /// Keeps a shell on the console until someone asks for a shutdown.
-fn run_shell(supervisor: &Supervisor) -> Result<RebootMode> {
+fn run_shell(supervisor: &Supervisor, monitors: &[String]) -> Result<RebootMode> {
     loop {
         let started = Instant::now();
         let shell = process::spawn_on_console(&mut busybox("sh", ["-i"]))?;
         if let Event::Shutdown(mode) = supervisor.wait_for(shell)? {
-            return Ok(shut_down(mode));
+            return Ok(shut_down(mode, monitors));
         }
         std::thread::sleep(SHELL_RESTART_PERIOD.saturating_sub(started.elapsed()));
     }
 }
 
-fn shut_down(mode: RebootMode) -> RebootMode {
+fn shut_down(mode: RebootMode, monitors: &[String]) -> RebootMode {
+    if !monitors.is_empty() {
+        // The proxy's log has the consequence, and this console may be a command's output.
+        let _ = farewell::run(monitors);
+    }
     process::end_all();
     mode
 }

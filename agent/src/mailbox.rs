@@ -38,9 +38,19 @@ impl Mailbox {
         let (monitor, path) = Self::ports(&[])?
             .pop_first()
             .context("there is no monitor")?;
+        Self::reach(monitor, &path)
+    }
+
+    /// Likewise to each of `monitors`, or to every monitor if none is named.
+    pub fn call_all(monitors: &[String]) -> Result<Vec<Self>> {
+        let ports = Self::ports(monitors)?.into_iter();
+        ports.map(|(name, path)| Self::reach(name, &path)).collect()
+    }
+
+    fn reach(monitor: String, path: &Path) -> Result<Self> {
         match switchboard::call(Path::new(switchboard::FOLDER), &monitor) {
             Ok(line) => Ok(Self::new(monitor, line)),
-            Err(_) => Self::open(monitor, &path),
+            Err(_) => Self::open(monitor, path),
         }
     }
 

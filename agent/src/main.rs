@@ -5,9 +5,11 @@
 
 mod control;
 mod domain;
+mod farewell;
 #[cfg(target_os = "linux")]
 mod init;
 mod mailbox;
+mod measurer;
 mod paging;
 mod policy;
 mod port;
@@ -19,6 +21,7 @@ mod wait;
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -30,6 +33,9 @@ Connects this Linux to the monitor that watches it, and to the other domains.
 
 Usage: bartizan-agent reference [MONITOR]...
        bartizan-agent relay [--proxy ADDRESS:PORT] [MONITOR]...
+       bartizan-agent shutdown [MONITOR]...
+       bartizan-agent measure FILE...
+       bartizan-agent measurer [--exclude REGEX]...
        bartizan-agent domain COMMAND
        bartizan-agent policy COMMAND
        bartizan-agent paging NAME
@@ -39,6 +45,10 @@ Commands:
   reference  Ask for this boot's reference. Do it once, before any disk or network driver
              loads: a second request quarantines the device.
   relay      Carry heartbeats between the monitor and the proxy, until killed.
+  shutdown   Have the proxy told that this boot ends cleanly. The gate then shuts.
+  measure    Add files, such as configuration, to the list of measurements.
+  measurer   Measure each program before it runs, until killed. That is a finding, unless
+             `shutdown` came first. The generated initramfs starts it.
   domain     Lend cores to sandboxes, and manage them: see `bartizan-agent domain --help`.
   policy     Load a signed policy, and ask about it: see `bartizan-agent policy --help`.
   paging     Print the faults, evictions and worst fault of a paged domain.
@@ -49,6 +59,7 @@ With no MONITOR, a command addresses every monitor that has a mailbox port.
 
 Options:
       --proxy ADDRESS:PORT  Where the proxy listens [default: 169.254.66.1:7466]
+      --exclude REGEX       Measure the paths that start so, but never refuse them
   -h, --help                Print this text
   -V, --version             Print the version";
 
@@ -68,6 +79,9 @@ enum Request {
     Version,
     Reference(Vec<String>),
     Relay(SocketAddr, Vec<String>),
+    Shutdown(Vec<String>),
+    Measure(Vec<PathBuf>),
+    Measurer(Vec<String>),
     Domain(domain::Command),
     Policy(policy::Command),
     Paging(String),
@@ -85,6 +99,9 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
                 request = Some(match command.string()?.as_str() {
                     "reference" => Request::Reference(Vec::new()),
                     "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
+                    "shutdown" => Request::Shutdown(Vec::new()),
+                    "measure" => Request::Measure(Vec::new()),
+                    "measurer" => Request::Measurer(Vec::new()),
                     "domain" => Request::Domain(domain::parse(&mut parser)?),
                     "policy" => Request::Policy(policy::parse(&mut parser)?),
                     "paging" => match parser.next()? {
@@ -97,11 +114,25 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
                 });
             }
             (Long("proxy"), Some(Request::Relay(proxy, _))) => *proxy = parser.value()?.parse()?,
-            (Value(name), Some(Request::Reference(monitors) | Request::Relay(_, monitors))) => {
+            (Long("exclude"), Some(Request::Measurer(excludes))) => {
+                excludes.push(parser.value()?.string()?)
+            }
+            (Value(path), Some(Request::Measure(paths))) => paths.push(path.into()),
+            (
+                Value(name),
+                Some(
+                    Request::Reference(monitors)
+                    | Request::Relay(_, monitors)
+                    | Request::Shutdown(monitors),
+                ),
+            ) => {
                 monitors.push(name.string()?);
             }
             (other, _) => bail!(other.unexpected()),
         }
+    }
+    if request == Some(Request::Measure(Vec::new())) {
+        bail!("`measure` needs a file");
     }
     request.ok_or_else(|| anyhow::anyhow!("a command is needed"))
 }
@@ -123,6 +154,9 @@ fn main() -> ExitCode {
         Ok(Request::Version) => print(concat!("bartizan-agent ", env!("CARGO_PKG_VERSION"))),
         Ok(Request::Reference(monitors)) => reference::run(&monitors),
         Ok(Request::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
+        Ok(Request::Shutdown(monitors)) => farewell::run(&monitors),
+        Ok(Request::Measure(paths)) => measurer::measure(&paths),
+        Ok(Request::Measurer(excludes)) => measurer::run(&excludes),
         Ok(Request::Domain(command)) => domain::run(command),
         Ok(Request::Policy(command)) => match policy::run(command) {
             Ok(code) => return code,

@@ -18,6 +18,10 @@ const VERSION_LINE: &str = "version 1";
 pub struct Plan {
     /// Module files that the ports need. They are all that loads before the reference.
     pub mailbox_modules: Vec<String>,
+    /// Whether programs are measured.
+    pub measures: bool,
+    /// Expressions for the paths that no allow-list binds.
+    pub excludes: Vec<String>,
     /// The monitors that watch this domain.
     pub monitors: Vec<String>,
     /// Module files for the board's devices.
@@ -60,6 +64,8 @@ impl FromStr for Plan {
             let value = value.trim_start().to_owned();
             match key {
                 "mailbox-module" => plan.mailbox_modules.push(value),
+                "measure" => plan.measures = value == "programs",
+                "exclude" => plan.excludes.push(value),
                 "monitor" => plan.monitors.push(value),
                 "module" => plan.modules.push(value),
                 "command-tag" => plan.command_tag = Some(value),
@@ -73,8 +79,12 @@ impl FromStr for Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{VERSION_LINE}")?;
+        if self.measures {
+            writeln!(f, "measure programs")?;
+        }
         for (key, values) in [
             ("mailbox-module", self.mailbox_modules.as_slice()),
+            ("exclude", &self.excludes),
             ("monitor", &self.monitors),
             ("module", &self.modules),
             ("command-tag", self.command_tag.as_slice()),
@@ -95,6 +105,8 @@ mod tests {
     fn a_plan_reads_back_in_the_order_written() {
         let plan = Plan {
             mailbox_modules: vec!["/z.ko".into(), "/a.ko".into()],
+            measures: true,
+            excludes: vec!["/tmp/.* x".into()],
             monitors: vec!["kernel".into()],
             modules: vec!["/with space.ko".into()],
             command_tag: Some("00ff".into()),

@@ -1,7 +1,7 @@
-//! Shares a monitor's port, which only one process can open, between the relay and `policy load`.
+//! Shares a monitor's port, which only one process can open, between the relay and other commands.
 //!
-//! The relay listens on a datagram socket that only root can reach. Pieces of policies from there go
-//! to the monitor, and each outcome goes back to whoever sent the pieces with its tag.
+//! The relay listens on a datagram socket that only root can reach. Pieces of policies and farewells
+//! go from there to the monitor, and each answer goes back to whoever used its tag.
 
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File};
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use bartizan_abi::policy::{Outcome, Piece};
 use nix::sys::socket::UnixAddr;
 
@@ -51,12 +51,17 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
         let mut buffer: Buffer = [0; _];
         loop {
             let (length, caller) = pieces.recv_from(&mut buffer)?;
-            let Some(piece) = Piece::decode(&buffer[..length]) else {
-                continue;
+            let (tag, is_first) = match (
+                Piece::decode(&buffer[..length]),
+                ToMonitor::decode(&buffer[..length]),
+            ) {
+                (Some(piece), _) => (piece.tag, piece.offset == 0),
+                (_, Some(ToMonitor::Farewell(tag))) => (tag, true),
+                _ => continue,
             };
-            if let (0, Ok(mut known)) = (piece.offset, known.lock()) {
+            if let (true, Ok(mut known)) = (is_first, known.lock()) {
                 known.truncate(CALLERS - 1);
-                known.push_front((piece.tag, caller));
+                known.push_front((tag, caller));
             }
             to_monitor.write_all(&buffer[..length])?;
         }
@@ -68,8 +73,12 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
         while let Ok(length @ 1..) = from_monitor.read(&mut buffer) {
             let datagram = &buffer[..length];
             let caller = |tag| Some(callers.lock().ok()?.iter().find(|c| c.0 == tag)?.1.clone());
+            let tag = match ToAgent::decode(datagram) {
+                Some(ToAgent::Farewell(tag, _)) => Some(tag),
+                _ => Outcome::decode(datagram).map(|(tag, _)| tag),
+            };
             // A reader that has gone loses its datagram.
-            let _ = match Outcome::decode(datagram).and_then(|(tag, _)| caller(tag)) {
+            let _ = match tag.and_then(caller) {
                 Some(caller) => listener.send_to_addr(datagram, &caller),
                 None => to_relay.send(datagram),
             };
@@ -82,13 +91,18 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
 
 /// A line to `monitor` through its relay, if one is running.
 pub fn call(folder: &Path, monitor: &str) -> io::Result<File> {
+    Ok(OwnedFd::from(dial(&socket(folder, monitor))?).into())
+}
+
+/// A line to the socket at `path`, on which answers can come back.
+pub fn dial(path: &Path) -> io::Result<UnixDatagram> {
     let line = UnixDatagram::unbound()?;
     // Linux gives the socket an address of its own, which goes when the socket does.
     nix::sys::socket::bind(line.as_raw_fd(), &UnixAddr::new_unnamed())?;
     line.set_read_timeout(Some(PATIENCE))?;
     line.set_write_timeout(Some(PATIENCE))?;
-    line.connect(socket(folder, monitor))?;
-    Ok(OwnedFd::from(line).into())
+    line.connect(path)?;
+    Ok(line)
 }
 
 #[cfg(test)]

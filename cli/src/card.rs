@@ -77,6 +77,7 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
     replace(output, "card.img", &card)?;
     progress("Wrote", folder.display());
     progress("Wrote", output.join("card.img").display());
+    output::write_reference(&image, &output.join("card.reference"))?;
     keys::note_development(system);
     Ok(())
 }

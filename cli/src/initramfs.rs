@@ -39,6 +39,8 @@ pub struct Initramfs {
     pub module_dir: Option<PathBuf>,
     /// The monitors that watch this domain.
     pub monitors: Vec<String>,
+    /// If programs are measured, the expressions for the paths that no allow-list binds.
+    pub measures: Option<Vec<String>>,
     /// Modules to load once the reference is taken.
     pub load: Vec<String>,
     /// Modules to leave for `modprobe`.
@@ -101,6 +103,7 @@ impl Initramfs {
             busybox: busybox.into(),
             module_dir: None,
             monitors: Vec::new(),
+            measures: None,
             load: Vec::new(),
             carry: Vec::new(),
             files: Vec::new(),
@@ -132,6 +135,8 @@ impl Initramfs {
 
         let mut plan = Plan {
             monitors: self.monitors.clone(),
+            measures: self.measures.is_some(),
+            excludes: self.measures.clone().unwrap_or_default(),
             ..Plan::default()
         };
         if let Some(directory) = &self.module_dir {
@@ -148,7 +153,7 @@ impl Initramfs {
         let text = plan.to_string();
         ensure!(
             text.parse().as_ref() == Ok(&plan),
-            "a monitor's or module's name is empty, or has a line break or outer spaces"
+            "an exclude, or a monitor's or module's name, is empty, or has a line break or outer spaces"
         );
         archive.add(plan::PATH, Node::text(&text))?;
 

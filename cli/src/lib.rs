@@ -1,5 +1,6 @@
 //! The host tool that checks, packs and runs systems.
 
+pub mod attest;
 pub mod cache;
 pub mod card;
 pub mod command;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use bartizan::parts::Sources;
-use bartizan::{card, keys, output, payload, policy, progress, run};
+use bartizan::{attest, card, keys, output, payload, policy, progress, run};
 use bartizan_pack::System;
 use clap::Parser;
 
@@ -55,6 +55,8 @@ enum Command {
     /// Show, query, compile and sign access-control policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Fetch, verify and export what a device has measured, and replay IMA lists
+    Attest(attest::Args),
 }
 
 fn main() -> ExitCode {
@@ -78,11 +80,16 @@ fn perform(command: Command) -> Result<ExitCode> {
                 output.canonicalize().ok() != Some(system.canonicalize()?),
                 "the image would overwrite the system file; choose another path with --output"
             );
+            ensure!(
+                output.extension().is_none_or(|end| end != "reference"),
+                "that name is for the reference values; choose another with --output"
+            );
             output::spare_keys(&output)?;
             let image = sources.pack(&loaded)?;
             image.write(&output)?;
             let (path, size) = (output.display(), image.bytes().len());
             progress("Packed", format_args!("{path} ({size} bytes)"));
+            output::write_reference(&image, &output.with_extension("reference"))?;
             keys::note_development(&loaded);
         }
         Command::Image {
@@ -96,6 +103,7 @@ fn perform(command: Command) -> Result<ExitCode> {
         Command::Run { system, args } => return run::run(System::load(&system)?, args),
         Command::Key(command) => keys::run(command)?,
         Command::Payload(command) => payload::run(command)?,
+        Command::Attest(args) => return attest::run(args),
         Command::Policy(command) => return policy::run(command),
     }
     Ok(ExitCode::SUCCESS)

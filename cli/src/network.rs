@@ -49,6 +49,9 @@ pub struct Options {
     pub nic: Nic,
     /// Whether the proxy carries the traffic. With no monitor to admit it, a system goes without.
     pub gated: bool,
+    /// Two TAP interfaces on one Linux bridge, the device's and the uplink's, which take the
+    /// sockets' place. The gate is then the kernel's.
+    pub bridge_ports: Option<[String; 2]>,
     /// Whether the uplink reaches all that this machine can, with a default route and DNS.
     pub open: bool,
     /// TCP ports on this machine's loopback that the guest reaches at [`HOST`]. A closed uplink
@@ -103,11 +106,17 @@ impl Network {
         let mut add = |flag: &str, value: String| args.extend([flag.to_owned(), value]);
         add("-netdev", self.user_network());
         if self.options.gated {
-            for (id, socket) in [("device", DEVICE_SOCKET), ("uplink", UPLINK_SOCKET)] {
+            for (side, id, socket) in [(0, "device", DEVICE_SOCKET), (1, "uplink", UPLINK_SOCKET)] {
                 let path = escaped(&self.path(socket));
                 add(
                     "-netdev",
-                    format!("stream,id={id},server=on,addr.type=unix,addr.path={path}"),
+                    match &self.options.bridge_ports {
+                        Some(ports) => format!(
+                            "tap,id={id},ifname={},script=no,downscript=no",
+                            escaped(&ports[side])
+                        ),
+                        None => format!("stream,id={id},server=on,addr.type=unix,addr.path={path}"),
+                    },
                 );
             }
             for end in ["uplink", "user"] {
@@ -141,8 +150,15 @@ impl Network {
         self.options.gated.then(|| {
             let mut command = Command::new(&self.proxy);
             command.arg("serve").arg("--keys").arg(keys);
-            command.arg("--device").arg(self.path(DEVICE_SOCKET));
-            command.arg("--uplink").arg(self.path(UPLINK_SOCKET));
+            match &self.options.bridge_ports {
+                Some([port, _]) => command.args(["--port", port]),
+                None => command.args([
+                    "--device",
+                    &self.path(DEVICE_SOCKET),
+                    "--uplink",
+                    &self.path(UPLINK_SOCKET),
+                ]),
+            };
             command
         })
     }

@@ -58,3 +58,9 @@ pub(crate) fn write(verb: &str, path: &Path, bytes: &[u8]) -> Result<()> {
     progress(verb, format_args!("{name} ({} bytes)", bytes.len()));
     Ok(())
 }
+
+/// Writes an image's reference values, if it has any. It replaces only other such values.
+pub fn write_reference(image: &bartizan_pack::Image, path: &Path) -> Result<()> {
+    let text = image.reference().map(|reference| reference.encode());
+    text.map_or(Ok(()), |text| write("Wrote", path, text.as_bytes()))
+}

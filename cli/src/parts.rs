@@ -152,6 +152,7 @@ impl bartizan_pack::Parts for Supplier<'_> {
             initramfs.module_dir = self.sources.linux(series)?.1;
         }
         initramfs.monitors = owned(&request.monitors);
+        initramfs.measures = request.measures.as_deref().map(owned);
         initramfs.load = owned(&request.modules);
         if self.base == Some(request.domain) {
             for edit in &self.sources.edits {

@@ -60,6 +60,7 @@ pub fn run(system: System, args: Args) -> Result<ExitCode> {
         qemu: args.qemu,
         qemu_arguments: args.qemu_arguments,
         proxy_arguments: args.proxy,
+        admin: args.exec.is_none(),
         keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal(),
         ..session::Options::default()
     };

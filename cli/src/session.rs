@@ -24,6 +24,11 @@ use replug::Replug;
 use text::QueryFilter;
 pub use text::{PANIC, REFUSAL, Tags};
 
+/// In a session's folder, the image's reference values.
+pub const REFERENCE: &str = "image.reference";
+/// Likewise the proxy's token, if it has [administration](Options::admin).
+pub const TOKEN: &str = "token";
+
 /// How to boot a system.
 #[derive(Clone, Default)]
 pub struct Options {
@@ -39,6 +44,8 @@ pub struct Options {
     pub device: Option<keys::Files>,
     /// Further arguments for `bartizan-proxy serve`.
     pub proxy_arguments: Vec<OsString>,
+    /// Whether the proxy serves its status page and its API, on a port that it logs.
+    pub admin: bool,
     /// Whether the console keeps the guest's requests for the cursor's position. Unless a terminal
     /// types on the console, its answers would go astray.
     pub keep_cursor_queries: bool,
@@ -118,9 +125,24 @@ impl Session {
         qemu.args(&options.qemu_arguments);
         qemu.args(system.qemu_trailing_arguments());
 
+        let mut proxy_arguments = proxy_arguments(&system, options);
+        if let Some(reference) = image.reference() {
+            std::fs::write(folder.join(REFERENCE), reference.encode())?;
+            proxy_arguments.extend(["--reference".into(), folder.join(REFERENCE).into()]);
+        }
+        if options.admin {
+            proxy_arguments.extend([
+                "--admin=127.0.0.1:0".into(),
+                "--token-file".into(),
+                folder.join(TOKEN).into(),
+            ]);
+            // An open uplink leads to this machine's loopback too.
+            proxy_arguments.extend(options.network.open.then(|| "--private".into()));
+        }
+
         let (sender, events) = mpsc::channel();
         let mut session = Self {
-            proxy_arguments: proxy_arguments(&system, options),
+            proxy_arguments,
             qemu: Arc::new(Mutex::new(start_qemu(
                 &group,
                 qemu,

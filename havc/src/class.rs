@@ -143,11 +143,11 @@ classes! {
         /// Replace it.
         LOAD = 0 "load",
     }
-    /// A domain's measurements. Reserved.
+    /// The list of measurements. The target is [`HYPERVISOR`].
     measurement = 8 {
         /// Add one.
         EXTEND = 0 "extend",
-        /// Have them signed.
+        /// Read them, to sign them.
         QUOTE = 1 "quote",
     }
 }

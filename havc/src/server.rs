@@ -154,8 +154,20 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
         labels: impl IntoIterator<Item = &'n [u8; Name::MAX]>,
         version: u64,
         length: usize,
+        copy: impl FnMut(usize, &mut [u8]),
+        pause: impl FnMut(),
+    ) -> Result<(), Refusal> {
+        self.load_noting(labels, (version, length), copy, pause, || ())
+    }
+
+    /// As [`Self::load`], and calls `accepted` just before a table takes effect.
+    pub fn load_noting<'n>(
+        &self,
+        labels: impl IntoIterator<Item = &'n [u8; Name::MAX]>,
+        (version, length): (u64, usize),
         mut copy: impl FnMut(usize, &mut [u8]),
         mut pause: impl FnMut(),
+        accepted: impl FnOnce(),
     ) -> Result<(), Refusal> {
         let mut spare = self.spare.try_lock().ok_or(Refusal::Busy)?;
         let bank = &mut **spare;
@@ -183,6 +195,7 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
             pause();
         }
 
+        accepted();
         let mut active = self.active.lock();
         mem::swap(&mut *active, &mut *spare);
         self.sequence.fetch_add(1, Ordering::Release);

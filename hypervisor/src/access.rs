@@ -34,7 +34,9 @@
 pub mod may;
 
 use bartizan_abi::image::{System, flag, role};
-use bartizan_havc::class::{channel, console, core, device, domain, memory, payload, security};
+use bartizan_havc::class::{
+    channel, console, core, device, domain, measurement, memory, payload, security,
+};
 use bartizan_havc::{Cache, Label, Permission, Server};
 
 pub use self::may::Action;
@@ -219,6 +221,8 @@ impl Guard<'_, '_> {
             // Only a monitor's runtime verifies signatures and tells the proxy.
             Action::LoadPolicy => monitor(subject).map(|_| (HYPERVISOR, security::LOAD_POLICY)),
             Action::ReadAudit => monitor(subject).map(|_| (HYPERVISOR, security::READ_AUDIT)),
+            Action::Quote => monitor(subject).map(|_| (HYPERVISOR, measurement::QUOTE)),
+            Action::Extend => Some((HYPERVISOR, measurement::EXTEND)),
             Action::ReadCounters => Some((HYPERVISOR, security::STATUS)),
             Action::Decide(class) => self
                 .cache

@@ -86,6 +86,11 @@ impl Cores {
         self.0.restart(sandbox.object())
     }
 
+    /// Has a domain that is running boot afresh, whatever its cores are.
+    pub fn reboot(&mut self, domain: &Permit<may::Restart>) -> Wake {
+        self.0.halt(domain.object(), Halt::Restart)
+    }
+
     /// Has a sandbox that has no core boot afresh, for the sake of a new program.
     pub fn reload(&mut self, sandbox: &Permit<may::Load>) -> Result<Wake, Refusal> {
         match self.cores(sandbox.object()) {

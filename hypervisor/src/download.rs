@@ -3,11 +3,14 @@
 //! The store has two halves. A download goes into the one that is not in use, so one that is bad or
 //! never finished costs the sandbox nothing.
 
+mod digest;
+
 use bartizan_abi::control::{MAX_SEGMENTS, Refusal};
 use bartizan_abi::image::{Domain, Load, Span};
 use heapless::Vec;
 use zerocopy::FromBytes;
 
+use self::digest::Hasher;
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
 use crate::memory::Memory;
@@ -27,6 +30,7 @@ pub struct Store {
     installed: Option<Program>,
     spare_half: u64,
     received: u64,
+    hasher: Hasher,
 }
 
 /// The RAM that a downloaded program may occupy: the first bank, below the loads that stay.
@@ -71,6 +75,7 @@ impl Store {
             return Err(Refusal::TooLarge);
         }
         memory.write(PhysAddr(spare.start + offset), bytes);
+        self.hasher.add(offset, bytes);
         self.received = end;
         Ok(())
     }
@@ -169,6 +174,31 @@ mod tests {
         assert_eq!(
             memory.cached.borrow()[file.start as usize..file.end() as usize],
             [1; 0x1000]
+        );
+    }
+
+    #[test]
+    fn a_download_has_its_files_digest_only_where_that_file_goes() {
+        use sha2::{Digest, Sha256};
+        let (domain, memory, mut store) =
+            (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
+        for (offset, bytes) in [(0, &[9; 8]), (0, &[1; 8]), (8, &[2; 8])] {
+            store
+                .receive(&permit(), domain, memory, offset, bytes)
+                .unwrap();
+        }
+        let digest = |entry, loads: &[Load]| store.digest(domain, memory, entry, loads.as_bytes());
+        let digests = [
+            digest(RAM, &[load(RAM, 0, 16)]),
+            digest(RAM + 4, &[load(RAM, 0, 16)]),
+            digest(RAM + 4, &[load(RAM + 4, 0, 16)]),
+            digest(RAM, &[load(RAM, 8, 8)]),
+            digest(RAM, &[load(RAM, 0, 16), load(RAM, 8, 4)]),
+        ];
+        assert_eq!(digests[0], *Sha256::digest([[1; 8], [2; 8]].concat()));
+        assert_eq!(
+            std::collections::BTreeSet::from(digests).len(),
+            digests.len()
         );
     }
 

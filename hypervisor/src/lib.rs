@@ -17,6 +17,7 @@ pub mod features;
 pub mod firmware;
 pub mod hints;
 pub mod ids;
+pub mod ledger;
 pub mod load;
 pub mod lock;
 pub mod memory;

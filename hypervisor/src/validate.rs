@@ -132,7 +132,10 @@ fn common_memory(system: &System) -> impl Iterator<Item = (&str, Span)> {
         .channels
         .iter()
         .map(|channel| (channel.name(), channel.memory));
-    channels.chain([("the policy", system.policy.memory)])
+    let list = Some(("the measurements", system.measure.memory)).filter(|(_, list)| list.size != 0);
+    channels
+        .chain([("the policy", system.policy.memory)])
+        .chain(list)
 }
 
 fn memory(domain: &Domain) -> impl Iterator<Item = Span> {

@@ -3,7 +3,6 @@
 //! Each side is read all the time, and a full queue drops frames, so a stalled uplink cannot hold
 //! up heartbeats. A frame's pass is checked again at the moment that it leaves its queue.
 
-use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -13,13 +12,15 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::task::JoinSet;
 
-use crate::endpoint;
+use crate::device::Pass;
+use crate::endpoint::Endpoint;
 use crate::filter::{Filter, Route};
+use crate::fleet::{Fleet, Member};
 use crate::framing::Frames;
-use crate::gate::Pass;
-use crate::heartbeat::Stream;
-use crate::service::{Shared, Tasks, lock, log};
+use crate::lock;
+use crate::log::log;
 
 /// The most frames that wait in one queue.
 const QUEUE: usize = 512;
@@ -30,18 +31,9 @@ const RETRY: Duration = Duration::from_millis(50);
 /// After this many tries in a row, the log says that a socket is missing.
 const QUIET_TRIES: u64 = 100;
 
-/// The two sockets that QEMU listens on.
-#[derive(Clone, Debug)]
-pub struct Sockets {
-    /// The netdev of the device's network card.
-    pub device: PathBuf,
-    /// The netdev that leads to the rest of the network.
-    pub uplink: PathBuf,
-}
-
 /// The sending ends of one side's queues.
 struct Outlet {
-    /// Heartbeats and address set-up, which need no pass and go first.
+    /// Heartbeats, address set-up and exceptions, which need no pass and go first.
     exempt: Sender<Vec<u8>>,
     gated: Sender<(Vec<u8>, Pass)>,
 }
@@ -69,110 +61,114 @@ impl Outlet {
     fn offer(&self, route: Route, frame: Vec<u8>, pass: Option<Pass>) {
         match (route, pass) {
             (Route::Forward, Some(pass)) => drop(self.gated.try_send((frame, pass))),
+            (Route::Exempt, _) => drop(self.exempt.try_send(frame)),
             (Route::Replace(rebuilt), _) => drop(self.exempt.try_send(rebuilt)),
             _ => {}
         }
     }
 }
 
-/// Starts both sides, and the heartbeat port, whose connections go to `arrivals`.
+/// Starts both sides, and the heartbeat port.
 pub fn start(
-    tasks: &mut Tasks,
-    sockets: Sockets,
-    shared: &Arc<Shared>,
-    arrivals: Sender<Box<dyn Stream>>,
+    tasks: &mut JoinSet<()>,
+    [device, uplink]: [&PathBuf; 2],
+    fleet: &Arc<Fleet>,
+    member: &Arc<Member>,
 ) {
     let (to_device, for_device) = queues();
     let (to_uplink, for_uplink) = queues();
-    let (to_endpoint, for_endpoint) = channel(QUEUE);
-    tasks.spawn(endpoint::run(
-        for_endpoint,
-        to_device.exempt.clone(),
-        arrivals,
-    ));
+    let answers = to_device.exempt.clone();
+    let mut endpoint = Endpoint::start(fleet, member, move |frame| drop(answers.try_send(frame)));
 
-    let filter = Arc::new(Mutex::new(Filter::default()));
+    let (filter, fleet) = (Arc::new(Mutex::new(Filter::default())), fleet.clone());
+    let route = move |frame: &[u8],
+                      pass: Option<Pass>,
+                      way: fn(&mut Filter, &[u8], bool, Instant) -> Route| {
+        let mut filter = lock(&filter);
+        if pass.is_none() {
+            filter.except(&fleet.roster().exceptions);
+        }
+        way(&mut filter, frame, pass.is_some(), Instant::now())
+    };
     let outbound = {
-        let filter = filter.clone();
-        move |frame: Vec<u8>, pass: Option<Pass>| match lock(&filter).outbound(
-            &frame,
-            pass.is_some(),
-            Instant::now(),
-        ) {
-            Route::Heartbeat => drop(to_endpoint.try_send(frame)),
+        let route = route.clone();
+        move |frame: Vec<u8>, pass| match route(&frame, pass, Filter::outbound) {
+            Route::Heartbeat => endpoint.receive(frame),
             route => to_uplink.offer(route, frame, pass),
         }
     };
-    let inbound = move |frame: Vec<u8>, pass: Option<Pass>| {
-        to_device.offer(lock(&filter).inbound(&frame, pass.is_some()), frame, pass);
+    let inbound = move |frame: Vec<u8>, pass| {
+        to_device.offer(route(&frame, pass, Filter::inbound), frame, pass)
     };
-    tasks.spawn(side(sockets.device, outbound, for_device, shared.clone()));
-    tasks.spawn(side(sockets.uplink, inbound, for_uplink, shared.clone()));
+    tasks.spawn(side(device.clone(), outbound, for_device, member.clone()));
+    tasks.spawn(side(uplink.clone(), inbound, for_uplink, member.clone()));
 }
 
 /// Serves one socket, again and again: QEMU may start after the proxy, or be restarted.
 async fn side(
     path: PathBuf,
-    route: impl Fn(Vec<u8>, Option<Pass>),
+    mut route: impl FnMut(Vec<u8>, Option<Pass>),
     mut queues: Queues,
-    shared: Arc<Shared>,
-) -> io::Result<Infallible> {
+    member: Arc<Member>,
+) {
     loop {
-        let mut stream = connect(&path).await.map_err(|error| {
-            let path = path.display();
-            io::Error::new(error.kind(), format!("cannot connect to {path}: {error}"))
-        })?;
+        let mut stream = connect(&path).await;
         let (reader, writer) = stream.split();
         tokio::select! {
-            () = receive(reader, &route, &shared) => {}
-            _ = transmit(writer, &mut queues, &shared) => {}
+            () = receive(reader, &mut route, &member) => {}
+            _ = transmit(writer, &mut queues, &member) => {}
         }
         drop(stream);
         tokio::time::sleep(RETRY).await;
     }
 }
 
-async fn connect(path: &Path) -> io::Result<UnixStream> {
-    use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, WouldBlock};
+async fn connect(path: &Path) -> UnixStream {
+    use io::ErrorKind::{ConnectionRefused, NotFound};
     let mut tries = 0;
     loop {
+        // What the kernel has taken cannot be called back when the gate shuts, so it gets the
+        // smallest buffer that it allows.
+        let tighten = |stream| {
+            socket2::SockRef::from(&stream)
+                .set_send_buffer_size(2048)
+                .map(|()| stream)
+        };
+        let error = match UnixStream::connect(path).await.and_then(tighten) {
+            Ok(stream) => return stream,
+            Err(error) => error,
+        };
         tries += 1;
-        if tries == QUIET_TRIES {
-            log(format_args!(
-                "nothing listens on {}; still trying",
-                path.display()
-            ));
-        }
-        match UnixStream::connect(path).await {
-            Ok(stream) => {
-                // What the kernel has taken cannot be called back when the gate shuts, so it gets
-                // the smallest buffer that it allows.
-                socket2::SockRef::from(&stream).set_send_buffer_size(2048)?;
-                return Ok(stream);
+        match (tries, error.kind(), path.display()) {
+            (QUIET_TRIES, NotFound | ConnectionRefused, path) => {
+                log(format_args!("nothing listens on {path}; still trying"))
             }
-            Err(error) => match error.kind() {
-                NotFound | ConnectionRefused | ConnectionReset | WouldBlock => {
-                    tokio::time::sleep(RETRY).await;
-                }
-                _ => return Err(error),
-            },
+            (QUIET_TRIES, _, path) => log(format_args!(
+                "cannot connect to {path}, still trying: {error}"
+            )),
+            _ => {}
         }
+        tokio::time::sleep(RETRY).await;
     }
 }
 
-async fn receive(reader: ReadHalf<'_>, route: impl Fn(Vec<u8>, Option<Pass>), shared: &Shared) {
+async fn receive(
+    reader: ReadHalf<'_>,
+    mut route: impl FnMut(Vec<u8>, Option<Pass>),
+    member: &Member,
+) {
     let length =
         |prefix| Some(u32::from_be_bytes(prefix) as usize).filter(|&n| n <= QEMU_MAX_FRAME);
     let mut frames = Frames::new(reader, length);
     while let Ok(frame) = frames.next().await {
-        route(frame, shared.pass());
+        route(frame, member.pass());
     }
 }
 
 async fn transmit(
     mut writer: WriteHalf<'_>,
     queues: &mut Queues,
-    shared: &Shared,
+    member: &Member,
 ) -> io::Result<()> {
     loop {
         let (frame, pass) = tokio::select! {
@@ -182,7 +178,7 @@ async fn transmit(
             else => return Ok(()),
         };
         let bytes = [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat();
-        while pass.is_none() || pass == shared.pass() {
+        while pass.is_none() || pass == member.pass() {
             match writer.try_write(&bytes) {
                 // A frame that has begun must be finished, or the stream falls out of step.
                 Ok(written) => {

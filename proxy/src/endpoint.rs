@@ -2,10 +2,10 @@
 //!
 //! So heartbeats need no lease, no root and no uplink, and open no hole in the gate.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -16,10 +16,12 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant as Timestamp;
 use smoltcp::wire::IpCidr;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
-use tokio::sync::mpsc::{Receiver, Sender};
+use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::filter::PROXY_MAC;
-use crate::heartbeat::Stream;
+use crate::fleet::{Fleet, Member};
+use crate::heartbeat::Greeter;
+use crate::ration::Ration;
 
 /// The proxy answers any link-local address.
 const LINK_LOCAL_PREFIX: u8 = 16;
@@ -29,19 +31,51 @@ const MTU: usize = 1514;
 const BUFFER: usize = 8192;
 /// The most connections that may be half open. A further one displaces the oldest.
 const MAX_HALF_OPEN: usize = 16;
+/// The most frames that wait for the stack.
+const QUEUE: usize = 128;
+/// How many frames one device may send here. Others are dropped, as by a busy link.
+const FRAMES: Ration = Ration::new(2000, Duration::from_micros(500));
 
-/// Answers `frames` with `answers`, and hands each new connection to `arrivals`.
-pub async fn run(
-    mut frames: Receiver<Vec<u8>>,
-    answers: Sender<Vec<u8>>,
-    arrivals: Sender<Box<dyn Stream>>,
-) -> io::Result<Infallible> {
-    let mut stack = Stack::new(answers, arrivals)?;
+/// Sends a frame to the device, or loses it.
+type Answers = Box<dyn Fn(Vec<u8>) + Send>;
+
+/// One device's heartbeat port. It ends when this is dropped.
+pub struct Endpoint {
+    frames: Sender<Vec<u8>>,
+    ration: Ration,
+}
+
+impl Endpoint {
+    pub fn start(
+        fleet: &Arc<Fleet>,
+        member: &Arc<Member>,
+        answers: impl Fn(Vec<u8>) + Send + 'static,
+    ) -> Self {
+        let (frames, received) = channel(QUEUE);
+        let greeter = Greeter::new(fleet.clone(), Some(member.clone()));
+        tokio::spawn(run(received, Stack::new(Box::new(answers), greeter)));
+        Self {
+            frames,
+            ration: FRAMES,
+        }
+    }
+
+    /// Takes a frame from the device.
+    pub fn receive(&mut self, frame: Vec<u8>) {
+        if self.ration.spend(Instant::now()) {
+            let _ = self.frames.try_send(frame);
+        }
+    }
+}
+
+async fn run(mut frames: Receiver<Vec<u8>>, mut stack: Stack) {
     let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
     poll_fn(|context| {
         loop {
-            if let Poll::Ready(frame) = frames.poll_recv(context) {
-                stack.link.received = frame;
+            match frames.poll_recv(context) {
+                Poll::Ready(None) => return Poll::Ready(()),
+                Poll::Ready(frame) => stack.link.received = frame,
+                Poll::Pending => {}
             }
             if stack.step(context) {
                 continue;
@@ -64,30 +98,30 @@ struct Stack {
     listener: SocketHandle,
     /// Oldest first. One that is half open has no pipe yet.
     connections: Vec<(SocketHandle, Option<DuplexStream>)>,
-    arrivals: Sender<Box<dyn Stream>>,
+    greeter: Greeter,
 }
 
 impl Stack {
-    fn new(answers: Sender<Vec<u8>>, arrivals: Sender<Box<dyn Stream>>) -> io::Result<Self> {
+    fn new(answers: Answers, greeter: Greeter) -> Self {
         let mut link = Link {
             received: None,
             answers,
         };
         let mut config = Config::new(PROXY_MAC.into());
-        config.random_seed = u64::from_ne_bytes(crate::random()?);
+        config.random_seed = u64::from_ne_bytes(crate::fresh());
         let mut interface = Interface::new(config, &mut link, Timestamp::ZERO);
         let address = IpCidr::new((*PROXY.ip()).into(), LINK_LOCAL_PREFIX);
         interface.update_ip_addrs(|addresses| addresses.extend([address]));
         let mut sockets = SocketSet::new(Vec::new());
-        Ok(Self {
+        Self {
             started: Instant::now(),
             link,
             interface,
             listener: sockets.add(listener()),
             sockets,
             connections: Vec::new(),
-            arrivals,
-        })
+            greeter,
+        }
     }
 
     fn now(&self) -> Timestamp {
@@ -125,7 +159,7 @@ impl Stack {
                 }
                 State::SynReceived => true,
                 _ => {
-                    let pipe = pipe.get_or_insert_with(|| hand_over(&self.arrivals));
+                    let pipe = pipe.get_or_insert_with(|| hand_over(&mut self.greeter));
                     progress |= pump(socket, pipe, context);
                     true
                 }
@@ -150,10 +184,10 @@ fn listener() -> Socket<'static> {
     socket
 }
 
-/// Makes a connection's pipe. If its far end finds no room, it reads as closed.
-fn hand_over(arrivals: &Sender<Box<dyn Stream>>) -> DuplexStream {
+/// Makes a connection's pipe.
+fn hand_over(greeter: &mut Greeter) -> DuplexStream {
     let (near, far) = tokio::io::duplex(BUFFER);
-    let _ = arrivals.try_send(Box::new(far));
+    greeter.greet(Box::new(far), None);
     near
 }
 
@@ -190,11 +224,11 @@ fn pump(socket: &mut Socket<'_>, pipe: &mut DuplexStream, context: &mut Context<
 /// The device's link, as smoltcp sees it.
 struct Link {
     received: Option<Vec<u8>>,
-    answers: Sender<Vec<u8>>,
+    answers: Answers,
 }
 
 struct Received(Vec<u8>);
-struct Answer<'a>(&'a Sender<Vec<u8>>);
+struct Answer<'a>(&'a Answers);
 
 impl phy::Device for Link {
     type RxToken<'a> = Received;
@@ -226,8 +260,7 @@ impl phy::TxToken for Answer<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
         let mut frame = vec![0; length];
         let result = write(&mut frame);
-        // A full queue loses the frame, as a busy link would.
-        let _ = self.0.try_send(frame);
+        self.0(frame);
         result
     }
 }

@@ -36,6 +36,14 @@ impl<R: AsyncRead + Unpin, const N: usize> Frames<R, N> {
         &mut self.stream
     }
 
+    /// Gives back the room that a long frame took, for a connection that is mostly idle.
+    pub fn shrink(&mut self) {
+        const ENOUGH: usize = 256;
+        if self.consumed == self.buffer.len() && self.buffer.capacity() > ENOUGH {
+            (self.buffer, self.consumed) = (Vec::with_capacity(ENOUGH), 0);
+        }
+    }
+
     /// The next frame. Cancelling this loses nothing.
     pub async fn next(&mut self) -> Result<Vec<u8>, End> {
         // A peer that always has more to say must not starve the others.

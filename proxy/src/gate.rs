@@ -1,4 +1,4 @@
-//! Whether a device's traffic may pass: a pure state machine over its monitors' replies.
+//! Whether a device's monitors vouch for it: a pure state machine over their replies.
 //!
 //! An open gate is a lease. It runs out unless something renews it, so a proxy that stalls
 //! passes nothing when it wakes.
@@ -6,9 +6,8 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use bartizan_abi::detail::Detail;
 use bartizan_abi::payload::Name;
-use bartizan_abi::wire::{Finding, Introduction, Status};
+use bartizan_abi::wire::{Introduction, Status};
 
 /// How often to ask, and how long to believe an answer.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +20,10 @@ pub struct Timing {
     /// The oldest that the last full check may be when a reply arrives, beyond a scheduled
     /// monitor's time between runs.
     pub max_check_age: Duration,
-    /// The longest that a scheduled run may take, from the START to its END.
+    /// The longest that a scheduled run or an attestation may take.
     pub run_timeout: Duration,
+    /// The time from one attestation to the next, if the device is attested.
+    pub attest_every: Option<Duration>,
 }
 
 /// Where a device stands.
@@ -34,8 +35,6 @@ pub enum State {
     Admitted(Instant),
     /// Shut until the next good reply.
     Unreachable(Lapse),
-    /// Shut for good.
-    Quarantined(Offence),
 }
 
 /// Why nothing is known about a device for now.
@@ -51,32 +50,17 @@ pub enum Lapse {
     LateRun(Duration),
     /// The monitor's payload is older than that version.
     OldPayload(u64),
+    /// An attestation did not end within that time.
+    LateAttestation(Duration),
+    /// The monitor cannot or may not quote.
+    NoQuote,
+    /// The device has said that it is shutting down.
+    Left,
 }
 
-/// Why a device is known to be bad.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Offence {
-    /// Its monitor says so.
-    Finding(Finding, Detail),
-    /// A frame in an authenticated connection was altered, repeated or out of order.
-    Forged,
-    /// A frame or message in an authenticated connection had the wrong form.
-    Malformed,
-    /// An authentic reply did not answer the open challenge.
-    WrongNonce,
-    /// The monitor got a frame that the proxy did not send.
-    Rejected,
-}
-
-impl Offence {
-    /// The one that `status` tells of, if any.
-    pub fn found_in(status: &Status) -> Option<Self> {
-        Some(Self::Finding(status.finding?, status.detail))
-    }
-}
-
-/// What an authenticated connection brings. Strangers cause no events.
+/// What an authenticated connection brings, short of an offence. Strangers cause no events.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "most events are replies")]
 pub enum Event {
     /// The answer to a challenge.
     Reply {
@@ -94,13 +78,13 @@ pub enum Event {
         /// When its START was sent.
         asked: Instant,
     },
-    /// Anything that latches.
-    Offence(Offence),
+    /// An attestation that began then has passed.
+    Attested(Instant),
+    /// The monitor has refused to quote.
+    NoQuote,
+    /// This monitor vouches no more for this boot.
+    Left(Introduction),
 }
-
-/// Proof that the gate was open. It is void once the gate shuts, even if the gate opens again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pass(u64);
 
 /// Until when something is vouched for, or why it is not. `None` until there is word.
 type Lease = Option<Result<Instant, Lapse>>;
@@ -120,8 +104,8 @@ pub struct Gate {
     /// The least version of each payload that has one.
     floors: Vec<(Name, u64)>,
     monitors: Vec<Witness>,
+    attestation: Lease,
     state: State,
-    admissions: u64,
 }
 
 impl Gate {
@@ -131,14 +115,39 @@ impl Gate {
             timing,
             floors: Vec::new(),
             monitors: Vec::new(),
+            attestation: None,
             state: State::Waiting,
-            admissions: 0,
         }
     }
 
-    /// Keeps it shut while a payload of one of these names is older than the version beside it.
-    pub fn requiring(self, floors: Vec<(Name, u64)>) -> Self {
-        Self { floors, ..self }
+    /// Applies to the replies from now on. It keeps the gate shut while a payload that has a name in
+    /// `floors` is older than the version beside it.
+    pub fn configure(&mut self, timing: Timing, floors: &[(Name, u64)]) {
+        // An admitted device has as long to meet a new demand as it would have for a late one.
+        if let (State::Admitted(until), None) = (self.state, self.timing.attest_every) {
+            self.attestation = Some(Ok(until + timing.run_timeout));
+        }
+        (self.timing, self.floors) = (timing, floors.to_vec());
+    }
+
+    /// Forgets all that the device has said.
+    pub fn reset(&mut self) {
+        (self.monitors, self.attestation, self.state) = (Vec::new(), None, State::Waiting);
+    }
+
+    /// Forgets what one monitor has said, and any attestation.
+    pub fn forget(&mut self, monitor: &Introduction) {
+        let witness = self.witness(monitor);
+        (witness.replies, witness.runs) = (None, None);
+        self.attestation = None;
+        if let State::Admitted(_) = self.state {
+            self.state = State::Waiting;
+        }
+    }
+
+    /// Whether the gate waits for an attestation, among other things.
+    pub fn needs_attestation(&self) -> bool {
+        self.timing.attest_every.is_some() && !matches!(self.attestation, Some(Ok(_)))
     }
 
     /// The state as of the last call that could change it.
@@ -146,9 +155,12 @@ impl Gate {
         self.state
     }
 
-    /// A pass, if the gate is open at `now`.
-    pub fn pass(&self, now: Instant) -> Option<Pass> {
-        matches!(self.state, State::Admitted(until) if now < until).then_some(Pass(self.admissions))
+    /// Until when the gate is open, if it is at `now`.
+    pub fn lease(&self, now: Instant) -> Option<Instant> {
+        match self.state {
+            State::Admitted(until) if now < until => Some(until),
+            _ => None,
+        }
     }
 
     /// Notices a lease that has run out, and returns the new state if so.
@@ -163,40 +175,44 @@ impl Gate {
     /// A renewed lease is not a change.
     pub fn apply(&mut self, event: Event, now: Instant) -> impl Iterator<Item = State> + use<> {
         let expired = self.expire(now);
-        let next = match event {
-            Event::Offence(offence) => State::Quarantined(offence),
-            Event::Reply {
-                status:
-                    Status {
-                        finding: Some(finding),
-                        detail,
-                        ..
-                    },
-                ..
-            } => State::Quarantined(Offence::Finding(finding, detail)),
+        let limit = self.timing.run_timeout;
+        match event {
             Event::Reply {
                 from,
                 asked,
                 status,
             } => {
-                self.witness(&from).replies = Some(self.judge(&from, asked, status, now));
-                self.verdict(now)
+                let lease = match (
+                    self.judge(&from, asked, status, now),
+                    self.witness(&from).replies,
+                ) {
+                    (Err(Lapse::NoReference), Some(Err(Lapse::Left))) => Err(Lapse::Left),
+                    (lease, _) => lease,
+                };
+                self.witness(&from).replies = Some(lease);
             }
             Event::Run { from, asked } => {
-                let limit = self.timing.run_timeout;
                 self.witness(&from).runs = Some(match now < asked + limit {
                     true => Ok(now + from.every().unwrap_or_default() + limit),
                     false => Err(Lapse::LateRun(limit)),
                 });
-                self.verdict(now)
             }
-        };
-        expired.into_iter().chain(self.enter(next))
+            Event::Attested(asked) => {
+                let next = self.timing.attest_every.unwrap_or_default() + self.timing.interval;
+                self.attestation = Some(match now < asked + limit {
+                    true => Ok(now + next + limit),
+                    false => Err(Lapse::LateAttestation(limit)),
+                });
+            }
+            Event::NoQuote => self.attestation = Some(Err(Lapse::NoQuote)),
+            Event::Left(from) => self.witness(&from).replies = Some(Err(Lapse::Left)),
+        }
+        expired.into_iter().chain(self.enter(self.verdict(now)))
     }
 
     /// A device that has another number of monitors has been given a new image, and starts afresh.
     fn witness(&mut self, monitor: &Introduction) -> &mut Witness {
-        if self.monitors.len() != monitor.count.into() {
+        if self.monitors.len() != usize::from(monitor.count) {
             self.monitors = vec![Witness::default(); monitor.count.into()];
         }
         let witness = &mut self.monitors[usize::from(monitor.index)];
@@ -239,7 +255,18 @@ impl Gate {
         let replies = self.monitors.iter().map(|m| (m.replies, silence));
         let scheduled = self.monitors.iter().filter(|m| m.is_scheduled);
         let mut ends = Vec::new();
-        for (lease, run_out) in replies.chain(scheduled.map(|m| (m.runs, late))) {
+        let attestation = (self.timing.attest_every).map(|_| {
+            (
+                self.attestation,
+                Lapse::LateAttestation(self.timing.run_timeout),
+            )
+        });
+        let unheard = self.monitors.is_empty().then_some((None, silence));
+        for (lease, run_out) in replies
+            .chain(scheduled.map(|m| (m.runs, late)))
+            .chain(attestation)
+            .chain(unheard)
+        {
             match lease {
                 Some(Err(lapse)) => return State::Unreachable(lapse),
                 Some(Ok(until)) if now >= until => return State::Unreachable(run_out),
@@ -255,10 +282,12 @@ impl Gate {
 
     fn enter(&mut self, next: State) -> Option<State> {
         let news = match (self.state, next) {
-            (State::Quarantined(_), _) => return None,
             (State::Admitted(_), State::Admitted(_)) => false,
-            (_, State::Admitted(_)) => {
-                self.admissions += 1;
+            // It is on its way back.
+            (State::Unreachable(_), State::Waiting) => return None,
+            (State::Admitted(_), _) => {
+                // Every admission has an attestation of its own.
+                self.attestation = self.attestation.filter(Result::is_err);
                 true
             }
             (previous, _) => previous != next,
@@ -268,39 +297,21 @@ impl Gate {
     }
 }
 
-/// The state's line in the log.
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Waiting => f.write_str("waiting: the gate is shut until the monitor answers"),
-            Self::Admitted(_) => f.write_str("admitted"),
-            Self::Unreachable(lapse) => write!(f, "unreachable: {lapse}"),
-            Self::Quarantined(offence) => write!(f, "quarantined: {offence}"),
-        }
-    }
-}
-
 impl fmt::Display for Lapse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Silence(timeout) => write!(f, "no reply within {timeout:?}"),
             Self::LateRun(limit) => write!(f, "a scheduled run did not end within {limit:?}"),
             Self::OldPayload(least) => write!(f, "the payload is older than version {least}"),
+            Self::LateAttestation(limit) => {
+                write!(f, "an attestation did not end within {limit:?}")
+            }
+            Self::NoQuote => f.write_str(
+                "the monitor gives no quote; does its policy allow `measurement quote`?",
+            ),
+            Self::Left => f.write_str("the device has shut down"),
             Self::NoReference => f.write_str("the monitor has no reference"),
             Self::StaleCheck(limit) => write!(f, "the last full check is older than {limit:?}"),
         }
-    }
-}
-
-impl fmt::Display for Offence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fault = match self {
-            Self::Finding(finding, detail) => return write!(f, "{finding}{}", detail.aside()),
-            Self::Forged => "a frame was altered, replayed or dropped",
-            Self::Malformed => "a frame is malformed",
-            Self::WrongNonce => "it does not answer what was asked",
-            Self::Rejected => "a challenge was altered or replayed on its way to the monitor",
-        };
-        write!(f, "bad reply: {fault}")
     }
 }

@@ -1,35 +1,42 @@
-//! Connections from the agent: the handshake, and which session counts for each monitor.
+//! Connections from agents, until their handshake ends.
 //!
-//! A peer is a stranger until its handshake ends with the device's key. Nothing that a stranger
-//! does reaches the gate or the device's session.
+//! A peer is a stranger until it has proved a device's key. Nothing that a stranger does reaches a
+//! gate or a session. Each listener has its own room for strangers and its own pace, so a flood on
+//! one cannot crowd out another.
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::io;
-use std::sync::Arc;
+use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::mailbox::Frame;
-use bartizan_link::Responder;
+use bartizan_abi::wire::Hello;
+use bartizan_link::{Error, Responder};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::sync::mpsc::{Receiver, Sender};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::net::TcpListener;
+use tokio::task::AbortHandle;
 use tokio::time::timeout;
+use zerocopy::FromBytes;
 
+use crate::fleet::{Fleet, Member};
 use crate::framing::{End, Frames};
-use crate::gate::Event;
-use crate::keys::Keys;
-use crate::random;
-use crate::service::{Shared, log};
+use crate::lock;
+use crate::log::log;
+use crate::ration::Ration;
+use crate::service::accept;
 use crate::session::Session;
 
-/// The most handshakes in progress on one listener. A further one displaces the oldest.
-const MAX_STRANGERS: usize = 32;
+/// The most handshakes in progress from one address. A further one displaces the oldest.
+const PER_SOURCE: usize = 32;
+/// Likewise on one listener. A further one displaces the oldest from the busiest address.
+const PER_LISTENER: usize = 2048;
 /// How long a handshake may take.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The least time between two log lines about strangers.
-const COMPLAINT_SPACING: Duration = Duration::from_secs(10);
+/// How long a peer may leave a frame unread.
+const WRITE_TIME: Duration = Duration::from_secs(5);
+/// The pace of handshakes on the TCP listener, and on a device's own link.
+const LISTENER_PACE: Ration = Ration::new(64, Duration::from_millis(1));
+const LINK_PACE: Ration = Ration::new(32, Duration::from_millis(100));
 
 /// A connection of any kind.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -45,93 +52,131 @@ enum Refusal {
     #[error("the peer's key is not this device's")]
     UnknownDevice,
     #[error(transparent)]
-    Link(#[from] bartizan_link::Error),
-    #[error(transparent)]
-    Entropy(#[from] io::Error),
+    Link(#[from] Error),
 }
 
 impl From<End> for Refusal {
     fn from(end: End) -> Self {
         match end {
             End::Closed => Self::Left,
-            End::BadLength => bartizan_link::Error::Malformed.into(),
+            End::BadLength => Error::Malformed.into(),
         }
     }
 }
 
 /// Turns one listener's connections into sessions.
-pub async fn greet(
-    mut arrivals: Receiver<Box<dyn Stream>>,
-    keys: Keys,
-    sessions: Sender<Session>,
-) -> io::Result<Infallible> {
-    let mut handshakes = JoinSet::new();
-    let mut strangers = VecDeque::<AbortHandle>::new();
-    let mut quiet_until = Instant::now();
-    loop {
-        tokio::select! {
-            Some(stream) = arrivals.recv() => {
-                strangers.retain(|stranger| !stranger.is_finished());
-                if strangers.len() == MAX_STRANGERS && let Some(oldest) = strangers.pop_front() {
-                    oldest.abort();
-                }
-                let handshake = timeout(HANDSHAKE_TIME, handshake(stream, keys.clone()));
-                strangers.push_back(handshakes.spawn(handshake));
-            }
-            Some(ended) = handshakes.join_next() => match ended {
-                Ok(Ok(Ok(session))) => drop(sessions.send(session).await),
-                Ok(Ok(Err(Refusal::Entropy(error)))) => return Err(error),
-                Ok(Ok(Err(Refusal::Left)) | Err(_)) | Err(_) => {}
-                Ok(Ok(Err(refusal))) => if Instant::now() >= quiet_until {
-                    quiet_until = Instant::now() + COMPLAINT_SPACING;
-                    log(format_args!("ignored a connection: {refusal}"));
-                }
-            },
-            else => return Err(io::Error::other("a heartbeat listener ended")),
+pub struct Greeter {
+    fleet: Arc<Fleet>,
+    /// The only device that may connect, if this is its link.
+    owner: Option<Arc<Member>>,
+    strangers: HashMap<Option<IpAddr>, VecDeque<AbortHandle>>,
+    /// No fewer than there are.
+    count: usize,
+    pace: Arc<Mutex<Ration>>,
+}
+
+impl Greeter {
+    pub fn new(fleet: Arc<Fleet>, owner: Option<Arc<Member>>) -> Self {
+        let pace = Arc::new(Mutex::new(if owner.is_some() {
+            LINK_PACE
+        } else {
+            LISTENER_PACE
+        }));
+        Self {
+            fleet,
+            owner,
+            strangers: HashMap::new(),
+            count: 0,
+            pace,
         }
+    }
+
+    pub fn greet(&mut self, stream: Box<dyn Stream>, source: Option<IpAddr>) {
+        let prune =
+            |queue: &mut VecDeque<AbortHandle>| queue.retain(|stranger| !stranger.is_finished());
+        if self.count >= PER_LISTENER {
+            self.strangers.values_mut().for_each(prune);
+            self.strangers.retain(|_, queue| !queue.is_empty());
+            self.count = self.strangers.values().map(VecDeque::len).sum();
+            let busiest = self
+                .strangers
+                .values_mut()
+                .max_by_key(|queue| queue.len())
+                .filter(|_| self.count >= PER_LISTENER);
+            busiest
+                .and_then(VecDeque::pop_front)
+                .inspect(AbortHandle::abort);
+        }
+        let queue = self.strangers.entry(source).or_default();
+        prune(queue);
+        if queue.len() == PER_SOURCE {
+            queue.pop_front().inspect(AbortHandle::abort);
+        }
+        let (fleet, owner, pace) = (self.fleet.clone(), self.owner.clone(), self.pace.clone());
+        let task = tokio::spawn(async move {
+            match timeout(HANDSHAKE_TIME, handshake(stream, fleet, owner, &pace)).await {
+                Ok(Ok(session)) => drop(tokio::spawn(session.run())),
+                Ok(Err(Refusal::Left)) | Err(_) => {}
+                Ok(Err(refusal)) => complain(&refusal),
+            }
+        });
+        queue.push_back(task.abort_handle());
+        self.count += 1;
     }
 }
 
-async fn handshake(stream: Box<dyn Stream>, keys: Keys) -> Result<Session, Refusal> {
+/// Takes heartbeats on an address of this host.
+pub async fn listen(listener: TcpListener, fleet: Arc<Fleet>) {
+    let mut greeter = Greeter::new(fleet, None);
+    loop {
+        let (stream, peer) = accept(&listener).await;
+        greeter.greet(Box::new(stream), Some(peer.ip()));
+    }
+}
+
+fn complain(refusal: &Refusal) {
+    static COMPLAINTS: Mutex<Ration> = Mutex::new(Ration::new(1, Duration::from_secs(10)));
+    if lock(&COMPLAINTS).spend(Instant::now()) {
+        log(format_args!("ignored a connection: {refusal}"));
+    }
+}
+
+async fn handshake(
+    stream: Box<dyn Stream>,
+    fleet: Arc<Fleet>,
+    owner: Option<Arc<Member>>,
+    pace: &Mutex<Ration>,
+) -> Result<Session, Refusal> {
+    /// How often a handshake that is held back asks again.
+    const RETRY: Duration = Duration::from_millis(50);
     let mut connection = Frames::new(stream, Frame::length);
     let first = connection.next().await?;
-    let mut out = [0; _];
+    let (hello, _) = Hello::read_from_prefix(&first).or(Err(Error::Malformed))?;
+    hello
+        .check()
+        .map_err(|version| version.map_or(Error::Malformed, Error::Version))?;
+    let secret = fleet
+        .roster()
+        .secret(&hello.proxy_public)
+        .ok_or(Error::WrongProxy)?;
+    while !lock(pace).spend(Instant::now()) {
+        tokio::time::sleep(RETRY).await;
+    }
     let (responder, answer) =
-        Responder::start(&keys.proxy_secret, random()?, framed(&first), &mut out)?;
-    send(&mut connection, answer).await?;
+        Responder::start(&secret, crate::fresh(), framed(&first), &mut [0; _])
+            .map(|(responder, answer)| (responder, prefixed(answer)))?;
+    send(&mut connection, &answer).await?;
     let (channel, peer) = responder.finish(framed(&connection.next().await?))?;
-    if peer.key != keys.device_public {
-        return Err(Refusal::UnknownDevice);
-    }
-    Ok(Session::new(connection, channel, peer.introduction))
-}
-
-/// Questions each monitor on its newest session. An older one is left over from before a restart.
-pub async fn challenge(
-    mut sessions: Receiver<Session>,
-    shared: Arc<Shared>,
-) -> io::Result<Infallible> {
-    let mut running = JoinSet::new();
-    let mut newest: [Option<AbortHandle>; MAX_MONITORS] = Default::default();
-    loop {
-        tokio::select! {
-            biased;
-            Some(ended) = running.join_next() => match ended {
-                Err(error) if error.is_cancelled() => {}
-                ended => ended??,
-            },
-            session = sessions.recv() => {
-                let session = session.ok_or_else(|| io::Error::other("every listener ended"))?;
-                let (index, shared) = (session.index(), shared.clone());
-                let task = running.spawn(async move {
-                    let offence = session.run(&shared).await?;
-                    offence.into_iter().for_each(|offence| shared.apply(Event::Offence(offence)));
-                    io::Result::Ok(())
-                });
-                newest[index].replace(task).inspect(AbortHandle::abort);
-            }
-        }
-    }
+    let member = fleet.roster().with_key(&peer.key).filter(|member| {
+        member.keys.proxy_secret == secret && owner.is_none_or(|owner| Arc::ptr_eq(&owner, member))
+    });
+    Ok(Session::new(
+        fleet.clone(),
+        member.ok_or(Refusal::UnknownDevice)?,
+        connection,
+        channel,
+        peer.introduction,
+    ))
 }
 
 /// A frame as [`Connection`] has read it.
@@ -139,12 +184,15 @@ pub fn framed(bytes: &[u8]) -> Frame<'_> {
     Frame::new(bytes).expect("its length was checked when it was read")
 }
 
-/// Writes one frame.
-pub async fn send(connection: &mut Connection, frame: Frame<'_>) -> Result<(), End> {
-    let bytes = [&frame.prefix(), frame.bytes()].concat();
-    connection
-        .stream()
-        .write_all(&bytes)
-        .await
-        .or(Err(End::Closed))
+/// A frame as it goes on the connection.
+pub fn prefixed(frame: Frame<'_>) -> Vec<u8> {
+    [&frame.prefix(), frame.bytes()].concat()
+}
+
+/// Writes a [`prefixed`] frame.
+pub async fn send(connection: &mut Connection, bytes: &[u8]) -> Result<(), End> {
+    match timeout(WRITE_TIME, connection.stream().write_all(bytes)).await {
+        Ok(Ok(())) => Ok(()),
+        _ => Err(End::Closed),
+    }
 }

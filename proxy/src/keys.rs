@@ -9,6 +9,7 @@ use std::path::Path;
 use bartizan_abi::identity::{self, Identity, Key};
 use bartizan_abi::payload::FleetKey;
 use bartizan_link::public_key;
+use bartizan_quote::{PublicKey, Signer};
 
 /// The version of the key file.
 pub const VERSION: u32 = 1;
@@ -16,12 +17,14 @@ pub const VERSION: u32 = 1;
 const MAX_FILE: u64 = 64 << 10;
 
 /// What a proxy needs to talk to one device. It has no `Debug`, so that it cannot end up in a log.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Keys {
     /// Proves to the device that a challenge comes from its proxy.
     pub proxy_secret: Key,
     /// The only device that this proxy admits.
     pub device_public: Key,
+    /// Checks that device's quotes.
+    pub quote_public: PublicKey,
 }
 
 /// Why there are no keys to use. No message quotes the file, which holds a secret.
@@ -49,14 +52,16 @@ pub enum Error {
     #[error("`{0}` is missing")]
     Missing(&'static str),
     /// It has a key that this version does not.
-    #[error("it has a key other than `version`, `proxy_secret` and `device_public`")]
+    #[error(
+        "it has a key other than `version`, `proxy_secret`, `device_public` and `quote_public`"
+    )]
     Unknown,
     /// It has a version that this build does not read.
     #[error("this proxy reads only files with `version = {VERSION}`")]
     Version,
     /// That key's value is not a key.
-    #[error("`{0}` must be 64 hexadecimal digits in quotes")]
-    Digits(&'static str),
+    #[error("`{0}` must be {1} hexadecimal digits in quotes")]
+    Digits(&'static str, usize),
 }
 
 impl Keys {
@@ -66,6 +71,7 @@ impl Keys {
         let keys = Self {
             proxy_secret,
             device_public: public_key(&device_secret),
+            quote_public: Signer::new(&device_secret).public(),
         };
         let identity = Identity {
             device_secret,
@@ -77,6 +83,10 @@ impl Keys {
 
     /// Reads a key file.
     pub fn load(path: &Path) -> Result<Self, Error> {
+        // Opening a folder succeeds, and a pipe could wait for ever.
+        if !path.metadata()?.is_file() {
+            return Err(Error::Foreign);
+        }
         let file = File::open(path)?;
         let mut bytes = Vec::new();
         (&file).take(MAX_FILE).read_to_end(&mut bytes)?;
@@ -104,18 +114,14 @@ impl Keys {
         if table.contains_key("revoked") {
             return Err(Error::Revoked);
         }
-        let mut take = |name| table.remove(name).ok_or(Error::Missing(name));
-        if take("version")?.as_integer() != Some(VERSION.into()) {
+        let version = table.remove("version").ok_or(Error::Missing("version"))?;
+        if version.as_integer() != Some(VERSION.into()) {
             return Err(Error::Version);
         }
-        let mut key = |name| {
-            let value = take(name)?;
-            let digits = value.as_str().ok_or(Error::Digits(name))?;
-            hex::FromHex::from_hex(digits.trim()).or(Err(Error::Digits(name)))
-        };
         let keys = Self {
-            proxy_secret: key("proxy_secret")?,
-            device_public: key("device_public")?,
+            proxy_secret: take_key(&mut table, "proxy_secret")?,
+            device_public: take_key(&mut table, "device_public")?,
+            quote_public: take_key(&mut table, "quote_public")?,
         };
         table.is_empty().then_some(keys).ok_or(Error::Unknown)
     }
@@ -134,11 +140,20 @@ impl Keys {
             "# Keys for bartizan-proxy. Keep this file secret.\n\
              version = {VERSION}\n\
              proxy_secret = \"{}\"\n\
-             device_public = \"{}\"\n",
+             device_public = \"{}\"\n\
+             quote_public = \"{}\"\n",
             hex::encode(self.proxy_secret),
             hex::encode(self.device_public),
+            hex::encode(self.quote_public),
         )
     }
+}
+
+fn take_key<const N: usize>(table: &mut toml::Table, name: &'static str) -> Result<[u8; N], Error> {
+    let (value, mut key) = (table.remove(name).ok_or(Error::Missing(name))?, [0; N]);
+    let digits = value.as_str().unwrap_or_default().trim();
+    hex::decode_to_slice(digits, &mut key).or(Err(Error::Digits(name, 2 * N)))?;
+    Ok(key)
 }
 
 #[cfg(test)]
@@ -148,6 +163,7 @@ mod tests {
     const SAMPLE: Keys = Keys {
         proxy_secret: [0xAB; 32],
         device_public: [0xCD; 32],
+        quote_public: [0xEF; 65],
     };
 
     #[test]

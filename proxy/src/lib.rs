@@ -1,30 +1,47 @@
 //! The security proxy: it carries a device's traffic only while the device's monitor vouches for it.
 //!
-//! [`gate`] decides whether traffic may pass and [`filter`] what becomes of each frame; neither
-//! does I/O or reads a clock. [`serve`] connects them to the device and its uplink.
+//! [`gate`] and `device` decide whether traffic may pass, and [`filter`] what becomes of each frame;
+//! none of them does I/O. `fleet` carries their decisions to the ports and the journal, and [`serve`]
+//! puts it all together on one thread.
 
-#![forbid(unsafe_code)]
-
+pub mod admin;
 mod bridge;
+pub mod config;
+mod device;
 mod endpoint;
 pub mod filter;
+mod fleet;
 mod framing;
 pub mod gate;
 mod heartbeat;
+mod journal;
+mod kernel;
 pub mod keys;
+mod log;
+mod ration;
 mod service;
 mod session;
 mod updates;
 
 use std::io;
+use std::sync::{Mutex, MutexGuard};
 
-pub use bridge::Sockets;
-pub use service::{Config, serve};
+pub use service::serve;
 
 /// Bytes from the system's random source. There is no fallback.
-fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
         .map_err(|error| io::Error::other(format!("the system gives no entropy: {error}")))?;
     Ok(bytes)
+}
+
+/// Likewise in a running proxy, which has seen the source work.
+fn fresh<const N: usize>() -> [u8; N] {
+    random().expect("a source that has given entropy goes on doing so")
+}
+
+/// Locks state that tasks share.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the proxy")
 }

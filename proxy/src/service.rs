@@ -1,153 +1,197 @@
-//! Puts the proxy together: one gate, the tasks that feed and obey it, and the log.
+//! Puts the proxy together: the fleet, the tasks that feed and obey it, and reloads.
 
-use std::convert::Infallible;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr as UnixAddr, UnixDatagram};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use bartizan_abi::payload::Name;
-use tokio::net::TcpListener;
-use tokio::sync::Notify;
-use tokio::sync::mpsc::{Sender, channel};
-use tokio::task::JoinSet;
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Mutex;
 
-use crate::bridge::{self, Sockets};
-use crate::gate::{Event, Gate, Pass, State, Timing};
-use crate::heartbeat::{self, Stream};
-use crate::keys::Keys;
+use crate::config::{Config, Fixed};
+use crate::fleet::Fleet;
+use crate::journal::{Journal, Store};
+use crate::kernel::Kernel;
+use crate::log::{self, log};
 use crate::updates::Offer;
+use crate::{admin, heartbeat, kernel};
 
-/// The most new connections that wait for their handshake to begin.
-const BACKLOG: usize = 16;
+/// How many connections the kernel holds for a listener.
+const BACKLOG: u32 = 4096;
+/// How long a proxy that is told to stop waits for its journal.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
-/// Everything that a proxy is told.
-pub struct Config {
-    /// The device's and the proxy's keys.
-    pub keys: Keys,
-    /// Where the device's traffic comes from and goes to.
-    pub sockets: Sockets,
-    /// An address of this host at which to take heartbeats as well.
-    pub listen: Option<SocketAddr>,
-    /// The heartbeats' timing.
-    pub timing: Timing,
-    /// Whether each scheduled run gets a line in the log.
-    pub log_runs: bool,
-    /// Where signed payloads are, or will be.
-    pub payloads: Vec<PathBuf>,
-    /// The least version that each of these payloads must have.
-    pub floors: Vec<(Name, u64)>,
+/// A running proxy.
+pub struct Service {
+    pub fleet: Arc<Fleet>,
+    pub fixed: Fixed,
+    /// The file to reload, locked for the whole of a reload.
+    source: Mutex<Option<PathBuf>>,
 }
 
-/// Runs a proxy, logging to standard output. It returns only on an error, with the gate shut.
-pub async fn serve(config: Config) -> io::Result<Infallible> {
-    let shared = Arc::new(Shared {
-        gate: Mutex::new(Gate::new(config.timing).requiring(config.floors)),
-        interval: config.timing.interval,
-        log_runs: config.log_runs,
-        offers: Mutex::default(),
-        changed: Notify::new(),
+/// Runs a proxy, logging to standard output, until it is told to stop. Its gates shut when it ends,
+/// however it does.
+pub async fn serve(config: Config) -> Result<()> {
+    crate::random::<1>()?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    let (mut reloads, mut stops, mut interrupts) = (
+        signal(SignalKind::hangup())?,
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    log::set_format(config.log);
+
+    let fixed = config.fixed.clone();
+    let open =
+        || Store::open(fixed.state.as_deref()).and_then(|store| Ok((store.devices()?, store)));
+    let (stored, store) = open().with_context(|| {
+        format!(
+            "cannot use the database {}",
+            fixed.state.clone().unwrap_or_default().display()
+        )
+    })?;
+    let heartbeats = fixed.listen.map(listen).transpose()?;
+    let admin = fixed.admin.as_ref().map(|(address, token)| {
+        anyhow::Ok((listen(*address)?, admin::Token::load_or_create(token)?))
     });
-    let mut tasks = Tasks::new();
-    let (authenticated, sessions) = channel(1);
-    // Each listener has its own room for strangers, so a flood on one cannot crowd out the other.
-    let greeter = |tasks: &mut Tasks| {
-        let (arrive, arrivals) = channel(BACKLOG);
-        tasks.spawn(heartbeat::greet(
-            arrivals,
-            config.keys.clone(),
-            authenticated.clone(),
-        ));
-        arrive
-    };
+    let admin = admin.transpose()?;
 
-    if let Some(address) = config.listen {
-        let listener = TcpListener::bind(address).await.map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"))
-        })?;
+    let (journal, progress) = Journal::start(store);
+    let fleet = Arc::new(Fleet::new(journal, stored, Kernel::new(&fixed.table)));
+    let service = Arc::new(Service {
+        fleet: fleet.clone(),
+        fixed,
+        source: Mutex::new(config.source.clone()),
+    });
+    kernel::configure(&fleet, &config).await?;
+    if let Some(listener) = heartbeats {
         log(format_args!("listening on {}", listener.local_addr()?));
-        let arrivals = greeter(&mut tasks);
-        tasks.spawn(accept(listener, arrivals));
+        tokio::spawn(heartbeat::listen(listener, fleet.clone()));
     }
-    log(State::Waiting);
-    lock(&shared.offers).extend(config.payloads.into_iter().map(Offer::new));
-    let arrivals = greeter(&mut tasks);
-    bridge::start(&mut tasks, config.sockets, &shared, arrivals);
-    tasks.spawn(heartbeat::challenge(sessions, shared.clone()));
-    tasks.spawn(announce_silence(shared));
-
-    tasks.join_next().await.expect("tasks were spawned")?
-}
-
-/// Tasks that run for ever. If one fails or panics, all are dropped.
-pub type Tasks = JoinSet<io::Result<Infallible>>;
-
-/// The gate, on the real clock and with each change logged, and what else the sessions share.
-pub struct Shared {
-    gate: Mutex<Gate>,
-    changed: Notify,
-    /// The time between challenges.
-    pub interval: Duration,
-    /// See [`Config::log_runs`].
-    pub log_runs: bool,
-    /// The payloads for the monitors.
-    pub offers: Mutex<Vec<Offer>>,
-}
-
-impl Shared {
-    /// A pass, if the gate is open at this moment.
-    pub fn pass(&self) -> Option<Pass> {
-        lock(&self.gate).pass(Instant::now())
+    if let Some((listener, token)) = admin {
+        let file = service
+            .fixed
+            .admin
+            .iter()
+            .map(|(_, file)| file.display().to_string());
+        log(format_args!(
+            "status page at http://{}/ (the token is in {})",
+            listener.local_addr()?,
+            String::from_iter(file)
+        ));
+        tokio::spawn(admin::serve(listener, token, service.clone()));
     }
+    tokio::spawn(fleet.clone().follow_journal(progress));
+    tokio::spawn(admin::webhook::deliver(fleet.clone()));
+    tokio::spawn(kernel::keep(fleet.clone()));
+    service.apply(&config).await;
+    drop(config);
+    notify_manager();
 
-    /// Acts on `event`. The gate has moved by the time that the log says so.
-    pub fn apply(&self, event: Event) {
-        let mut gate = lock(&self.gate);
-        gate.apply(event, Instant::now()).for_each(log);
-        self.changed.notify_one();
-    }
-}
-
-/// Logs the end of a lease. The gate shuts on time without this task.
-async fn announce_silence(shared: Arc<Shared>) -> io::Result<Infallible> {
     loop {
-        let state = {
-            let mut gate = lock(&shared.gate);
-            gate.expire(Instant::now()).into_iter().for_each(log);
-            gate.state()
-        };
-        match state {
-            State::Admitted(until) => tokio::time::sleep_until(until.into()).await,
-            _ => shared.changed.notified().await,
+        tokio::select! {
+            _ = reloads.recv() => drop(service.reload().await),
+            _ = stops.recv() => break,
+            _ = interrupts.recv() => break,
         }
     }
+    fleet.kernel.shut_all();
+    let _ = tokio::time::timeout(LAST_WORDS, fleet.stored()).await;
+    Ok(())
 }
 
-async fn accept(
-    listener: TcpListener,
-    arrivals: Sender<Box<dyn Stream>>,
-) -> io::Result<Infallible> {
-    /// The wait after a failure, such as a lack of descriptors, that may pass.
+impl Service {
+    async fn apply(&self, config: &Config) {
+        let fleet = &self.fleet;
+        log::set_format(config.log);
+        fleet.journal.set_retention(config.retention);
+        fleet.webhook.aim(config.webhook.clone());
+        fleet.configure(config);
+        // A failure is in the log, and the proxy is of use without its disk: it can still cut.
+        let _ = fleet.stored().await;
+        for path in config.devices.iter().flat_map(|device| &device.payloads) {
+            fleet
+                .roster()
+                .offers
+                .entry(path.clone())
+                .or_insert_with(|| Offer::new(path.clone()));
+        }
+    }
+
+    /// Reads the file again. If anything is wrong with it, the old one stays in force.
+    pub async fn reload(&self) -> Result<()> {
+        let source = self.source.lock().await;
+        let reloaded = async {
+            let path = source
+                .clone()
+                .context("this proxy was started without --config")?;
+            let config = tokio::task::spawn_blocking(move || Config::load(&path)).await??;
+            ensure!(
+                config.fixed == self.fixed,
+                "`state`, `listen`, `admin`, `token`, `private` and `table` change only with a restart"
+            );
+            kernel::configure(&self.fleet, &config).await?;
+            self.apply(&config).await;
+            anyhow::Ok(config.devices.len())
+        };
+        let reloaded = reloaded.await;
+        match &reloaded {
+            Ok(count) => self
+                .fleet
+                .record(format_args!("reloaded the configuration: {count} devices")),
+            Err(error) => self.fleet.record(format_args!(
+                "the old configuration stays in force: {error:#}"
+            )),
+        };
+        reloaded.map(drop)
+    }
+}
+
+/// The address need not be this host's yet, since the proxy starts before the network.
+fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket2::SockRef::from(&socket).set_freebind_v4(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// The next connection. A failure, such as a lack of descriptors, may pass.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     const PAUSE: Duration = Duration::from_millis(50);
     loop {
         match listener.accept().await {
-            Ok((stream, _)) if stream.set_nodelay(true).is_ok() => {
-                let _ = arrivals.send(Box::new(stream)).await;
-            }
+            Ok((stream, peer)) if stream.set_nodelay(true).is_ok() => return (stream, peer),
             Ok(_) => {}
             Err(_) => tokio::time::sleep(PAUSE).await,
         }
     }
 }
 
-/// Writes one line of the log. A log that nobody reads any more does not stop the proxy.
-pub fn log(line: impl Display) {
-    let _ = writeln!(io::stdout(), "{line}");
-}
-
-/// Locks state that tasks share.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("a task's panic ends the proxy")
+/// Tells systemd, if that started the proxy, that the gates are in place.
+fn notify_manager() -> Option<()> {
+    let path = std::env::var_os("NOTIFY_SOCKET")?;
+    let address = match path.as_bytes() {
+        [b'@', name @ ..] => UnixAddr::from_abstract_name(name),
+        _ => UnixAddr::from_pathname(path),
+    };
+    UnixDatagram::unbound()
+        .ok()?
+        .send_to_addr(b"READY=1", &address.ok()?)
+        .ok()
+        .map(drop)
 }

@@ -1,26 +1,34 @@
-//! One monitor's authenticated connection: its heartbeats, its scheduled runs and its updates.
+//! One monitor's authenticated connection: its heartbeats, scheduled runs, updates and errands.
 //!
-//! Each of the three has at most one request open, and they go on side by side.
+//! Each of the four has at most one request open, and they go on side by side.
 
-#![expect(
-    clippy::result_large_err,
-    reason = "an offence is `Copy`, and a session has one at most"
-)]
+#![expect(clippy::result_large_err, reason = "a session has one offence at most")]
 
-use std::io;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::policy::AUDIT_REPORT;
-use bartizan_abi::wire::{Introduction, Nonce, Report, Request, Status};
+use bartizan_abi::wire::{Introduction, Nonce, Report, Request};
+use bartizan_evidence::printable;
 use bartizan_link::Channel;
+use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
+use crate::admin::view::Kind;
+use crate::device::{Device, LinkId, Offence, Standing, Task};
+use crate::fleet::{Fleet, Member};
 use crate::framing::End;
-use crate::gate::{Event, Offence};
-use crate::heartbeat::{Connection, framed, send};
-use crate::random;
-use crate::service::{Shared, lock, log};
+use crate::gate::Event;
+use crate::heartbeat::{Connection, framed, prefixed, send};
+use crate::ration::Ration;
 use crate::updates::Upload;
+
+/// How many frames a peer may send, beside [`PER_REQUEST`] for each that it is sent.
+const FRAMES: Ration = Ration::new(256, Duration::from_millis(20));
+const PER_REQUEST: u32 = 4;
+/// How much longer than the timeout a challenge may stay open before its connection is dropped.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A question that is asked over and over.
 #[derive(Clone, Copy)]
@@ -47,142 +55,294 @@ impl Exchange {
     }
 }
 
-/// A connection whose peer holds the device's key.
+/// A connection whose peer holds a device's key.
 pub struct Session {
+    fleet: Arc<Fleet>,
+    member: Arc<Member>,
     connection: Connection,
+    dialogue: Dialogue,
+}
+
+/// What has been said on it.
+struct Dialogue {
     channel: Channel,
-    monitor: Introduction,
+    from: Introduction,
     heartbeat: Exchange,
     /// Only a scheduled monitor has runs.
     run: Option<Exchange>,
     /// The open run's STARTED has come.
     has_started: bool,
     upload: Upload,
+    /// The payload's version, from a reply that the offers have yet to be compared with.
+    running: Option<u64>,
+    errand: Option<(Errand, Task)>,
+    frames: Ration,
+}
+
+/// What a session does next.
+enum Step {
+    Send(Vec<u8>),
+    /// Reads until then.
+    Listen(Instant),
+    /// Waits to be woken, and reads nothing.
+    Wait,
+    End,
 }
 
 impl Session {
-    pub fn new(connection: Connection, channel: Channel, monitor: Introduction) -> Self {
+    pub fn new(
+        fleet: Arc<Fleet>,
+        member: Arc<Member>,
+        connection: Connection,
+        channel: Channel,
+        from: Introduction,
+    ) -> Self {
         let now = Exchange::Due(Instant::now());
-        Self {
-            connection,
+        let dialogue = Dialogue {
             channel,
-            monitor,
+            from,
             heartbeat: now,
-            run: monitor.every().map(|_| now),
+            run: from.every().map(|_| now),
             has_started: false,
-            upload: Upload::new(monitor),
+            upload: Upload::new(from),
+            running: None,
+            errand: None,
+            frames: FRAMES,
+        };
+        Self {
+            fleet,
+            member,
+            connection,
+            dialogue,
         }
     }
 
-    /// Which of the device's monitors this is.
-    pub fn index(&self) -> usize {
-        self.monitor.index.into()
+    /// Runs until the connection ends.
+    pub async fn run(mut self) {
+        let (wake, from) = (Arc::new(Notify::new()), self.dialogue.from);
+        let link = self.fleet.with(&self.member, |device, now| {
+            device.connect(from, wake.clone(), now)
+        });
+        let ended = self.converse(link, &wake).await;
+        self.fleet.with(&self.member, |device, now| {
+            if let Err(offence) = ended {
+                device.offend(&offence);
+            }
+            if let Some(line) = self.dialogue.upload.unfinished() {
+                device.note(Kind::Payload, line, now);
+            }
+            device.disconnect(link);
+        });
     }
 
-    /// Runs until the connection ends, and returns the offence that ended it, if one did.
-    pub async fn run(mut self, shared: &Shared) -> io::Result<Option<Offence>> {
+    async fn converse(&mut self, link: LinkId, wake: &Notify) -> Result<(), Offence> {
+        let Self {
+            fleet,
+            member,
+            connection,
+            dialogue,
+        } = self;
         loop {
-            let due = [Some(self.heartbeat), self.run].into_iter().flatten();
-            let due = due
-                .filter_map(Exchange::due)
-                .chain(self.upload.is_ready().then(Instant::now))
-                .min();
-            let frame = tokio::select! {
-                biased;
-                frame = self.connection.next() => frame,
-                () = sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {
-                    let mut message = [0; _];
-                    let message = self.next_request()?.encode(&mut message);
-                    match send(&mut self.connection, self.channel.seal(message, &mut [0; _])).await {
-                        Ok(()) => continue,
-                        Err(end) => Err(end),
-                    }
+            if let Some(running) = dialogue.running.take() {
+                let settings = member.look(|device, _| device.settings.clone());
+                dialogue
+                    .upload
+                    .consider(&settings.payloads, &mut fleet.roster().offers, running);
+            }
+            let frame = match fleet.with(member, |device, now| dialogue.next(device, link, now)) {
+                Step::Send(bytes) => match send(connection, &bytes).await {
+                    Ok(()) => continue,
+                    Err(end) => Err(end),
+                },
+                Step::Listen(until) => tokio::select! {
+                    biased;
+                    frame = connection.next() => frame,
+                    () = wake.notified() => continue,
+                    () = sleep_until(until.into()) => continue,
+                },
+                Step::Wait => {
+                    wake.notified().await;
+                    continue;
                 }
+                Step::End => return Ok(()),
             };
-            let read = match frame {
-                Ok(frame) => self.read(&frame, shared),
-                Err(End::BadLength) => Err(Offence::Malformed),
-                Err(End::Closed) => return Ok(None),
+            let frame = match frame {
+                Ok(frame) => frame,
+                Err(End::BadLength) => return Err(Offence::Malformed),
+                Err(End::Closed) => return Ok(()),
             };
-            if let Err(offence) = read {
-                return Ok(Some(offence));
+            connection.shrink();
+            let goes_on = fleet.with(member, |device, now| {
+                let is_calm = dialogue.frames.spend(now);
+                if !is_calm {
+                    device.note(Kind::Notice, "dropped a connection that sent too much", now);
+                }
+                dialogue.read(&frame, device, link, now).map(|()| is_calm)
+            })?;
+            if !goes_on {
+                return Ok(());
             }
         }
     }
+}
 
-    /// The most urgent of the requests that are due. There is one.
-    fn next_request(&mut self) -> io::Result<Request<'_>> {
-        let (nonce, now) = (random()?, Instant::now());
+impl Dialogue {
+    /// Sends the most urgent of the requests that are due, or says how long there is none.
+    fn next(&mut self, device: &mut Device, link: LinkId, now: Instant) -> Step {
         let is_due = |exchange: Exchange| exchange.due().is_some_and(|due| due <= now);
-        Ok(if is_due(self.heartbeat) {
-            self.heartbeat = Exchange::Open(nonce, now);
-            Request::Challenge(nonce)
-        } else if self.run.is_some_and(is_due) {
-            (self.run, self.has_started) = (Some(Exchange::Open(nonce, now)), false);
-            Request::Start(nonce)
-        } else {
-            Request::Payload(self.upload.next_piece())
-        })
+        let limit = match self.heartbeat {
+            Exchange::Due(due) => due,
+            Exchange::Open(_, asked) => asked + device.settings.timing.timeout + PATIENCE,
+        };
+        let standing = device.standing(link, now);
+        let request = match (standing, self.heartbeat) {
+            (Standing::Gone, _) => return Step::End,
+            (Standing::Queued, _) => return Step::Wait,
+            (Standing::Suspect(_, end), Exchange::Open(..)) => return Step::Listen(end),
+            (_, Exchange::Open(..)) if limit <= now => return Step::End,
+            _ if standing != Standing::Current || is_due(self.heartbeat) => {
+                let nonce = crate::fresh();
+                self.heartbeat = Exchange::Open(nonce, now);
+                Request::Challenge(nonce)
+            }
+            _ if self.run.is_some_and(is_due) => {
+                let nonce = crate::fresh();
+                (self.run, self.has_started) = (Some(Exchange::Open(nonce, now)), false);
+                Request::Start(nonce)
+            }
+            _ if self.errand.is_none()
+                && let Some(errand) = device.next_errand(self.from.index, now) =>
+            {
+                self.errand = Some(errand);
+                Request::Errand(errand.0)
+            }
+            _ if self.upload.is_ready() => Request::Payload(self.upload.next_piece()),
+            _ => {
+                return Step::Listen(
+                    self.run
+                        .and_then(Exchange::due)
+                        .map_or(limit, |run| run.min(limit)),
+                );
+            }
+        };
+        self.frames.refund(PER_REQUEST);
+        Step::Send(prefixed(
+            self.channel.seal(request.encode(&mut [0; _]), &mut [0; _]),
+        ))
     }
 
     /// Acts on `frame`. An error ends the session.
-    fn read(&mut self, frame: &[u8], shared: &Shared) -> Result<(), Offence> {
+    fn read(
+        &mut self,
+        frame: &[u8],
+        device: &mut Device,
+        link: LinkId,
+        now: Instant,
+    ) -> Result<(), Offence> {
         let mut message = [0; _];
-        let message = self.channel.open(framed(frame), &mut message);
-        let message = message.or(Err(Offence::Forged))?;
-        if let [AUDIT_REPORT, lines @ ..] = message {
-            let lines = lines
-                .split(|&byte| byte == b'\n')
-                .filter(|line| !line.is_empty());
-            lines.for_each(|line| log(line.escape_ascii()));
-            return Ok(());
+        let message = self
+            .channel
+            .open(framed(frame), &mut message)
+            .or(Err(Offence::Forged))?;
+        let standing = device.standing(link, now);
+        match *message {
+            [AUDIT_REPORT, ref lines @ ..] => {
+                let lines = lines
+                    .split(|&byte| byte == b'\n')
+                    .filter(|line| !line.is_empty());
+                lines.for_each(|line| device.note(Kind::Denial, printable(line), now));
+                Ok(())
+            }
+            [kind, ..] if Answer::has_kind(kind) => {
+                let answer = Answer::decode(message).ok_or(Offence::Malformed)?;
+                self.take_answer(answer, device, standing, now)
+            }
+            _ => self.take_report(
+                Report::decode(message).ok_or(Offence::Malformed)?,
+                device,
+                standing,
+                now,
+            ),
         }
-        let from = self.monitor;
-        let heed = |status: Status| {
-            let offence = Offence::found_in(&status);
-            offence
-                .into_iter()
-                .for_each(|offence| shared.apply(Event::Offence(offence)));
-        };
-        match Report::decode(message).ok_or(Offence::Malformed)? {
+    }
+
+    fn take_answer(
+        &mut self,
+        answer: Answer<'_>,
+        device: &mut Device,
+        standing: Standing,
+        now: Instant,
+    ) -> Result<(), Offence> {
+        match answer {
+            _ if standing != Standing::Current => {}
+            Answer::Leaving | Answer::Grown => device.hear(self.from, answer, now),
+            _ => device.answered(
+                self.from,
+                self.errand.take().ok_or(Offence::WrongNonce)?,
+                answer,
+                now,
+            )?,
+        }
+        Ok(())
+    }
+
+    fn take_report(
+        &mut self,
+        report: Report,
+        device: &mut Device,
+        standing: Standing,
+        now: Instant,
+    ) -> Result<(), Offence> {
+        let from = self.from;
+        if let Some(status) = report.status() {
+            device.heed(&from, status);
+        }
+        match report {
             Report::Reply(nonce, status) => {
                 let asked = self.heartbeat.answered_by(nonce)?;
-                self.heartbeat = Exchange::Due(asked + shared.interval);
-                shared.apply(Event::Reply {
-                    from,
-                    asked,
-                    status,
-                });
-                self.upload
-                    .consider(&mut lock(&shared.offers), status.payload_version);
+                self.heartbeat = Exchange::Due(asked + device.settings.timing.interval);
+                match standing {
+                    Standing::Current => device.reply(from, asked, status, now),
+                    Standing::Suspect(since, _) if asked >= since => return Err(Offence::Clone),
+                    _ => {}
+                }
+                self.running =
+                    (!device.settings.payloads.is_empty()).then_some(status.payload_version);
             }
-            Report::Started(nonce, status) => {
-                heed(status);
+            Report::Started(nonce, _) => {
                 self.open_run(nonce, false)?;
                 self.has_started = true;
             }
-            Report::End(nonce, status) => {
-                heed(status);
+            Report::End(nonce, _) => {
                 let asked = self.open_run(nonce, true)?;
-                self.run = from
-                    .every()
-                    .map(|every| Exchange::Due(Instant::now() + every));
-                shared.apply(Event::Run { from, asked });
-                if shared.log_runs {
-                    let (index, took) = (from.index, asked.elapsed().as_millis());
-                    log(format_args!("a run of monitor {index} took {took} ms"));
+                self.run = from.every().map(|every| Exchange::Due(now + every));
+                if standing == Standing::Current {
+                    device.apply(Event::Run { from, asked }, now);
+                }
+                if device.settings.log_runs {
+                    let (index, took) = (from.index, (now - asked).as_millis());
+                    device.note(
+                        Kind::Notice,
+                        format_args!("a run of monitor {index} took {took} ms"),
+                        now,
+                    );
                 }
             }
-            Report::Payload(outcome, status) => {
-                heed(status);
-                self.upload.answered(outcome).ok_or(Offence::WrongNonce)?;
+            Report::Payload(outcome, _) => {
+                let line = self.upload.answered(outcome).ok_or(Offence::WrongNonce)?;
+                line.into_iter()
+                    .for_each(|line| device.note(Kind::Payload, line, now));
             }
-            Report::Alert(status) | Report::Unsupported(_, status) => heed(status),
-            Report::Rejected(status) => {
-                return Err(Offence::found_in(&status).unwrap_or(Offence::Rejected));
+            Report::Unsupported(kind, _)
+                if self.errand.is_some_and(|(errand, _)| errand.kind() == kind) =>
+            {
+                self.take_answer(Answer::Denied(kind), device, standing, now)?;
             }
-            Report::Notice(detail) => log(format_args!("notice: {detail}")),
-            Report::Unknown(_) => {}
+            Report::Rejected(_) => return Err(Offence::Rejected),
+            Report::Notice(detail) => {
+                device.note(Kind::Notice, format_args!("notice: {detail}"), now)
+            }
+            Report::Alert(_) | Report::Unsupported(..) | Report::Unknown(_) => {}
         }
         Ok(())
     }

@@ -1,18 +1,19 @@
 //! Payloads that the proxy offers to monitors. The device verifies them; the proxy reads only the
 //! name and version that a file claims.
 
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bartizan_abi::image::unpadded;
-use bartizan_abi::payload::{MAX_FILE, Name, Outcome};
+use bartizan_abi::payload::{MAX_FILE, Outcome};
 use bartizan_abi::wire::{Introduction, Piece};
 use bartizan_loader::Claims;
 
-use crate::service::log;
+use crate::admin::view::padded;
+use crate::config::{Stamp, stamp};
+use crate::log::log;
 
 struct Update {
     claims: Claims,
@@ -22,8 +23,8 @@ struct Update {
 /// A path, which is read again whenever what it leads to has changed.
 pub struct Offer {
     path: PathBuf,
-    /// The inode, length and time of change when it was read.
-    stamp: Option<(u64, u64, i64, i64)>,
+    /// Of the file that was read.
+    stamp: Option<Stamp>,
     update: Option<Arc<Update>>,
 }
 
@@ -45,9 +46,8 @@ impl Offer {
     }
 
     fn current(&mut self) -> Option<Arc<Update>> {
-        // Opening a pipe could wait for ever.
-        let metadata = fs::metadata(&self.path).ok().filter(fs::Metadata::is_file);
-        let stamp = metadata.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()));
+        // It has none for a pipe, whose opening could wait for ever.
+        let stamp = stamp(&self.path);
         if stamp != self.stamp {
             self.stamp = stamp;
             self.update = stamp.and_then(|_| {
@@ -105,8 +105,15 @@ impl Upload {
     }
 
     /// Takes up the newest offer for this monitor, unless it is `running` or has been tried.
-    pub fn consider(&mut self, offers: &mut [Offer], running: u64) {
-        let updates = offers.iter_mut().filter_map(Offer::current);
+    pub fn consider(
+        &mut self,
+        paths: &[PathBuf],
+        offers: &mut HashMap<PathBuf, Offer>,
+        running: u64,
+    ) {
+        let updates = paths
+            .iter()
+            .filter_map(|path| offers.get_mut(path)?.current());
         let updates = updates.filter(|update| update.claims.name == self.monitor.payload);
         let Some(newest) = updates.max_by_key(|update| update.claims.version) else {
             return;
@@ -136,39 +143,36 @@ impl Upload {
         }
     }
 
-    /// `None` if no piece awaited an answer.
-    pub fn answered(&mut self, outcome: Outcome) -> Option<()> {
+    /// Returns a line for the log, if the upload is over. `None` if no piece awaited an answer.
+    pub fn answered(&mut self, outcome: Outcome) -> Option<Option<String>> {
         let update = self
             .update
             .as_ref()
             .filter(|_| self.stage == Stage::Awaiting)?;
-        let (monitor, payload) = (printable(&self.monitor.monitor), title(&update.claims));
-        self.stage = Stage::Over;
-        match outcome {
-            Outcome::MORE if self.sent < update.file.len() => self.stage = Stage::Ready,
-            Outcome::LOADED => log(format_args!("monitor {monitor} runs {payload}")),
-            why => log(format_args!("monitor {monitor} refused {payload}: {why}")),
-        }
-        Some(())
+        let (monitor, payload) = (padded(&self.monitor.monitor), title(&update.claims));
+        let line = match outcome {
+            Outcome::MORE if self.sent < update.file.len() => None,
+            Outcome::LOADED => Some(format!("monitor {monitor} runs {payload}")),
+            why => Some(format!("monitor {monitor} refused {payload}: {why}")),
+        };
+        self.stage = if line.is_some() {
+            Stage::Over
+        } else {
+            Stage::Ready
+        };
+        Some(line)
     }
-}
 
-/// A relay can withhold an update by reconnecting, and that should not pass in silence.
-impl Drop for Upload {
-    fn drop(&mut self) {
-        if let Some(update) = self.update.as_ref().filter(|_| self.stage != Stage::Over) {
-            let (monitor, payload) = (printable(&self.monitor.monitor), title(&update.claims));
-            log(format_args!(
-                "monitor {monitor} was cut off while it got {payload}"
-            ));
-        }
+    /// A relay can withhold an update by reconnecting, and that should not pass in silence.
+    pub fn unfinished(&self) -> Option<String> {
+        let update = self.update.as_ref().filter(|_| self.stage != Stage::Over)?;
+        let (monitor, payload) = (padded(&self.monitor.monitor), title(&update.claims));
+        Some(format!(
+            "monitor {monitor} was cut off while it got {payload}"
+        ))
     }
 }
 
 fn title(claims: &Claims) -> String {
-    format!("{} version {}", printable(&claims.name), claims.version)
-}
-
-fn printable(name: &Name) -> impl std::fmt::Display {
-    unpadded(name).escape_default()
+    format!("{} version {}", padded(&claims.name), claims.version)
 }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::control::{MAX_SEGMENTS, Request, Status, operation};
 use bartizan_abi::image::{Load, Span};
 use bartizan_abi::machine::RAM;
+use bartizan_abi::measure::download::own_layout;
 use bartizan_program::program::Program;
 use zerocopy::IntoBytes;
 
@@ -62,6 +63,7 @@ fn read(path: &Path, domain: &Status) -> Result<Vec<u8>> {
 }
 
 fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Download> {
+    let whole = as_it_is(&file, domain);
     let program = Program::parse_within(file, domain.download_max + UNLOADED_MAX)?;
     match (&program, address) {
         (Program::Raw(bytes), _) if bytes.len() < 4 => bail!("it is shorter than an instruction"),
@@ -83,6 +85,10 @@ fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Downl
         extent.start,
         room.end()
     );
+
+    if let Some(whole) = whole {
+        return Ok(whole);
+    }
 
     // What is only zeroed needs no load, since all RAM is scrubbed.
     let filled = Vec::from_iter(
@@ -119,6 +125,19 @@ fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Downl
         entry,
         bytes,
         loads,
+    })
+}
+
+/// An ELF file sent whole, so that it is measured with the digest that `sha256sum` gives it.
+fn as_it_is(file: &[u8], domain: &Status) -> Option<Download> {
+    let read =
+        |offset, into: &mut [u8]| into.copy_from_slice(&file[offset as usize..][..into.len()]);
+    let (entry, loads) = own_layout(file.len() as u64, RAM, &read)?;
+    let fits = file.len() as u64 <= domain.download_max && loads.len() <= MAX_SEGMENTS;
+    (fits && file.starts_with(b"\x7FELF")).then(|| Download {
+        entry,
+        bytes: file.to_vec(),
+        loads: loads.to_vec(),
     })
 }
 
@@ -195,6 +214,20 @@ mod tests {
             expected[offset as usize..][..4].fill(value);
         }
         assert!(ram == expected);
+        Ok(())
+    }
+
+    #[test]
+    fn an_elf_file_that_fits_is_sent_as_it_is() -> Result<()> {
+        let file = elf(&[0, 0x2000]);
+        let download = prepared(&file, None)?;
+        let second = download.loads[1];
+        assert_eq!((download.entry, second.guest), (RAM, RAM + 0x2000));
+        assert_eq!(
+            download.bytes[second.file.start as usize..second.file.end() as usize],
+            [2; 4]
+        );
+        assert!(download.bytes == file);
         Ok(())
     }
 

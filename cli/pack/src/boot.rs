@@ -50,8 +50,17 @@ pub(crate) struct Piece {
     /// Guest-physical.
     pub address: u64,
     pub bytes: Vec<u8>,
+    /// What they are, for the list of measurements.
+    pub label: &'static str,
+}
+
+impl Piece {
+    const PROGRAM: &str = "kernel";
+
     /// Whether they belong to its program, which a download replaces.
-    pub is_program: bool,
+    pub fn is_program(&self) -> bool {
+        self.label == Self::PROGRAM
+    }
 }
 
 impl Boot {
@@ -64,22 +73,19 @@ impl Boot {
         }
     }
 
-    pub fn load(&mut self, address: u64, bytes: &[u8]) {
-        self.add(address, bytes, false);
-    }
-
-    pub fn load_elf(&mut self, elf: &Elf) {
-        for segment in &elf.segments {
-            self.add(segment.memory.start, &segment.bytes, true);
-        }
-    }
-
-    fn add(&mut self, address: u64, bytes: &[u8], is_program: bool) {
+    pub fn load(&mut self, label: &'static str, address: u64, bytes: &[u8]) {
+        let bytes = bytes.to_vec();
         self.pieces.push(Piece {
             address,
-            bytes: bytes.to_vec(),
-            is_program,
+            bytes,
+            label,
         });
+    }
+
+    pub fn load_elf(&mut self, label: &'static str, elf: &Elf) {
+        for segment in &elf.segments {
+            self.load(label, segment.memory.start, &segment.bytes);
+        }
     }
 
     /// The loads as the hypervisor takes them: few, each within one bank of `placement`, and the
@@ -92,7 +98,7 @@ impl Boot {
                 let Piece {
                     address,
                     ref bytes,
-                    is_program,
+                    label,
                 } = *piece;
                 let start = bank.start.max(address);
                 let end = bank.end().min(address + bytes.len() as u64);
@@ -102,7 +108,7 @@ impl Boot {
                 let bytes = &bytes[(start - address) as usize..(end - address) as usize];
                 let joins = |last: &&mut Piece| {
                     let near = start <= last.address + last.bytes.len() as u64 + LOAD_GAP;
-                    near && last.address >= bank.start && last.is_program == is_program
+                    near && last.address >= bank.start && last.label == label
                 };
                 match loads.last_mut().filter(joins) {
                     Some(last) => {
@@ -112,12 +118,12 @@ impl Boot {
                     None => loads.push(Piece {
                         address: start,
                         bytes: bytes.to_vec(),
-                        is_program,
+                        label,
                     }),
                 }
             }
         }
-        loads.sort_by_key(|load| !load.is_program);
+        loads.sort_by_key(|load| !load.is_program());
         loads
     }
 }
@@ -213,10 +219,10 @@ pub(crate) fn guest(
         initramfs: initramfs_span,
     };
     let mut boot = Boot::new(contents, tree_span.start, tree.fills_at(tree_span.start));
-    boot.load_elf(&elf);
-    boot.load(tree_span.start, &tree.bytes);
+    boot.load_elf(Piece::PROGRAM, &elf);
+    boot.load("device-tree", tree_span.start, &tree.bytes);
     if let Some((span, bytes)) = initramfs_span.zip(initramfs) {
-        boot.load(span.start, bytes);
+        boot.load("initramfs", span.start, bytes);
     }
     Ok(boot)
 }

@@ -6,17 +6,20 @@ use std::path::Path;
 
 use bartizan_abi::image::{
     self as abi, Header, Load, Loads, MAGIC, MAX_FOOTPRINT, NO_DOMAIN, PAGE, Span, TRAILER,
-    VERSION, flag, role,
+    VERSION, flag,
 };
+use bartizan_abi::measure::{self, Digest};
 use bartizan_abi::policy::MAX_TABLE;
+use bartizan_evidence::{AllowList, Reference};
 use dtoolkit::model::DeviceTree;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::board::{Board, Device};
+use crate::board::Board;
 use crate::boot::{self, Boot, Contents, Piece};
+use crate::describe::describe;
 use crate::elf::Elf;
 use crate::error::{Error, Result, error};
-use crate::layout::Placement;
+use crate::measurement::{Inventory, Measurement};
 use crate::paging::Paging;
 use crate::payload::Payload;
 use crate::program::Program;
@@ -24,7 +27,7 @@ use crate::system::{
     Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, relayed_by,
 };
 use crate::units::{Addresses, MIB, Size};
-use crate::{devices, monitor, vendor};
+use crate::{monitor, vendor};
 
 /// The room that the image keeps for each paged domain's worker.
 const MAX_WORKER: u64 = MIB / 4;
@@ -69,6 +72,8 @@ pub struct InitramfsRequest<'a> {
     pub monitors: Vec<&'a str>,
     /// The modules that drive its devices, without their dependencies. Any may be built in.
     pub modules: Vec<&'a str>,
+    /// If its programs are measured, the expressions for the paths that no allow-list binds.
+    pub measures: Option<Vec<&'a str>>,
 }
 
 /// A boot image.
@@ -77,6 +82,7 @@ pub struct Image {
     bytes: Vec<u8>,
     contents: Vec<(String, Contents)>,
     board_tree: Option<Vec<u8>>,
+    reference: Option<Reference>,
 }
 
 impl Image {
@@ -99,6 +105,11 @@ impl Image {
     /// The device tree for the boot loader to pass, if it has none of its own.
     pub fn board_tree(&self) -> Option<&[u8]> {
         self.board_tree.as_deref()
+    }
+
+    /// What a device that boots it will list, if it measures anything.
+    pub fn reference(&self) -> Option<&Reference> {
+        self.reference.as_ref()
     }
 
     /// Writes the file. Whatever happens, `path` holds what it held before or the whole image.
@@ -141,16 +152,18 @@ impl System {
 
     fn assemble(&self, parts: &mut dyn Parts) -> Result<Image> {
         let board_tree = self.board_tree(parts)?;
-        let (kernels, boots) = self.boots(parts, board_tree.as_ref())?;
+        let mut inventory = Inventory::default();
+        let (kernels, boots) = self.boots(parts, board_tree.as_ref(), &mut inventory)?;
         let hypervisor = parts.hypervisor(self.board(), self.gic());
         let hypervisor = hypervisor.map_err(missing("the hypervisor"))?;
-        let bytes = flatten(&self.hardware, &hypervisor)
+        let (bytes, fixed) = flatten(&self.hardware, &hypervisor)
             .map_err(|error| error.context("the hypervisor is unusable"))?;
         let mut image = Image {
             address: self.layout.image.start,
             bytes,
             contents: Vec::new(),
             board_tree: board_tree.map(vendor::for_boot_loader),
+            reference: None,
         };
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);
@@ -163,12 +176,19 @@ impl System {
             console_input: base.or(running).map_or(NO_DOMAIN, |index| index as u32),
             ..abi::System::new_zeroed()
         };
-        let system_at = image.append(system.as_bytes()).start as usize;
+        let system_at = image.append(system.as_bytes());
+        inventory.add("hypervisor", fixed);
+        inventory.add("system", system_at);
 
         for (index, boot) in boots.into_iter().enumerate() {
             let (domain, placements) = (&self.domains[index], &self.layout.domains);
             let mut entry = describe(&self.hardware, &self.domains, placements, index)?;
             (entry.entry, entry.argument) = (boot.contents.entry, boot.argument);
+            entry.flags |= if self.measures(index) {
+                flag::MEASURES
+            } else {
+                0
+            };
             image.contents.push((domain.name.clone(), boot.contents));
             for &fill in &boot.fills {
                 let pushed = entry.fills.push(fill);
@@ -176,16 +196,19 @@ impl System {
             }
             if let Some(paging) = &domain.paging {
                 let worker = image.append(&worker(paging, parts)?);
+                inventory.add(&format!("{}/pager", domain.name), worker);
                 let local = placements[index].local;
                 entry.paging = paging.describe(domain, local, &kernels[index], worker)?;
             }
             let loads = boot.into_loads(&placements[index]);
             check_loads(domain, &loads)?;
             if domain.sandbox.is_some() {
-                entry.sandbox.program_loads = loads.iter().filter(|l| l.is_program).count() as u32;
+                entry.sandbox.program_loads =
+                    loads.iter().filter(|l| l.is_program()).count() as u32;
             }
             for load in loads {
                 let (guest, file) = (load.address, image.append(&load.bytes));
+                inventory.add(&format!("{}/{}", domain.name, load.label), file);
                 let pushed = entry.loads.push(Load { guest, file });
                 pushed.expect("the loads were counted");
             }
@@ -202,11 +225,23 @@ impl System {
 
         let table = image.append(self.policy().bytes());
         system.policy = self.access.describe(self, table);
+        inventory.add("policy", table);
+        if let Some(measurement) = &self.measurement {
+            let allowed = image.append(&inventory.enforced(measurement));
+            inventory.add("allow-list", allowed);
+            system.measure = measure::Settings {
+                memory: self.layout.measurements,
+                items: image.append(inventory.items.as_bytes()),
+                allowed,
+                enforces: measurement.enforces.into(),
+            };
+        }
 
         let size = (image.bytes.len() + TRAILER.len()).next_multiple_of(PAGE as usize);
         image.bytes.resize(size - TRAILER.len(), 0);
         image.bytes.extend(TRAILER);
-        image.bytes[system_at..][..size_of_val(&system)].copy_from_slice(system.as_bytes());
+        image.bytes[system_at.start as usize..][..size_of_val(&system)]
+            .copy_from_slice(system.as_bytes());
         let size_at = std::mem::offset_of!(Header, size);
         image.bytes[size_at..][..8].copy_from_slice(&(size as u64).to_le_bytes());
 
@@ -217,7 +252,16 @@ impl System {
                     .help("give the domains less memory, or the board more"),
             );
         }
+        image.reference = (self.measurement.as_ref())
+            .map(|measurement| inventory.reference(measurement, &image.bytes));
         Ok(image)
+    }
+
+    /// Whether the programs of the domain at `index` are measured.
+    fn measures(&self, index: usize) -> bool {
+        self.measurement
+            .as_ref()
+            .is_some_and(|measurement| measurement.programs == Some(index))
     }
 
     /// The kernel of each domain but the monitors, and the state in which each domain starts.
@@ -225,6 +269,7 @@ impl System {
         &self,
         parts: &mut dyn Parts,
         board_tree: Option<&DeviceTree>,
+        inventory: &mut Inventory,
     ) -> Result<(Vec<Cow<'_, Program>>, Vec<Boot>)> {
         let mut kernels = Vec::new();
         let mut boots = Vec::new();
@@ -233,6 +278,9 @@ impl System {
                 Software::Guest(guest) => {
                     kernels.push(kernel(guest, parts)?);
                     let initramfs = self.initramfs(index, guest, parts)?;
+                    if let Some(initramfs) = initramfs.as_ref().filter(|_| self.measures(index)) {
+                        inventory.carry(initramfs);
+                    }
                     boot::guest(
                         self,
                         index,
@@ -265,6 +313,10 @@ impl System {
     ) -> Result<Option<Cow<'a, [u8]>>> {
         let domain = &self.domains[index];
         let modules = domain.all_devices().flat_map(|device| &device.modules);
+        let allowed = self
+            .measurement
+            .iter()
+            .flat_map(|measurement| &measurement.allowed);
         let request = InitramfsRequest {
             domain: &domain.name,
             debian_series: match &guest.kernel.value {
@@ -274,6 +326,9 @@ impl System {
             is_sandbox: domain.sandbox.is_some(),
             monitors: relayed_by(&self.domains, index),
             modules: modules.map(String::as_str).collect(),
+            measures: self
+                .measures(index)
+                .then(|| allowed.flat_map(AllowList::excludes).collect()),
         };
         Ok(match &guest.initramfs {
             Initramfs::None => None,
@@ -325,7 +380,7 @@ pub(crate) fn missing(part: &str) -> impl FnOnce(anyhow::Error) -> Error {
     move |cause| error!("cannot get {part}: {cause:#}")
 }
 
-fn too_many(domain: &Domain, what: &str) -> Error {
+pub(crate) fn too_many(domain: &Domain, what: &str) -> Error {
     error!(
         "`{}` has more {what} than a boot image can hold",
         domain.name
@@ -340,8 +395,9 @@ pub(crate) fn check_loads(domain: &Domain, loads: &[Piece]) -> Result<()> {
     }
 }
 
-/// The hypervisor as it lies in memory, once it is known to be the right one.
-fn flatten(hardware: &Hardware, file: &[u8]) -> Result<Vec<u8>> {
+/// The hypervisor as it lies in memory, once it is known to be the right one, and the part of it
+/// that never changes: its code and constants.
+fn flatten(hardware: &Hardware, file: &[u8]) -> Result<(Vec<u8>, Span)> {
     let elf = Elf::parse(file)?;
     let header = Header::read_from_prefix(&elf.segments[0].bytes).ok();
     let Some((header, _)) = header.filter(|(header, _)| header.magic == MAGIC) else {
@@ -379,87 +435,18 @@ fn flatten(hardware: &Hardware, file: &[u8]) -> Result<Vec<u8>> {
         let offset = (segment.memory.start - address) as usize;
         bytes[offset..][..segment.bytes.len()].copy_from_slice(&segment.bytes);
     }
-    Ok(bytes)
-}
-
-/// What the hypervisor is told about the domain at `index`, apart from how it boots.
-pub(crate) fn describe(
-    hardware: &Hardware,
-    domains: &[Domain],
-    placements: &[Placement],
-    index: usize,
-) -> Result<abi::Domain> {
-    let (domain, placement) = (&domains[index], &placements[index]);
-    let mut entry = abi::Domain {
-        role: match domain.role {
-            Role::Guest => role::GUEST,
-            Role::Base => role::BASE,
-            Role::Monitor => role::MONITOR,
-        },
-        watch: domain.monitor().map_or(NO_DOMAIN, |m| m.watch as u32),
-        relay: domain.monitor().map_or(NO_DOMAIN, |m| m.relay as u32),
-        ram: placement.banks(),
-        emulated: devices::emulated(hardware, domains, index),
-        tables: placement.tables,
-        ..abi::Domain::empty()
-    };
-    entry.name[..domain.name.len()].copy_from_slice(domain.name.as_bytes());
-    if domain.restart_on_fault {
-        entry.flags |= flag::RESTART_ON_FAULT;
-    }
-    if domain.attachable {
-        entry.flags |= flag::ATTACHABLE;
-    }
-    if domain.paging.as_ref().is_some_and(|p| p.expose_store) {
-        entry.flags |= flag::EXPOSE_STORE;
-    }
-    if domain.monitor().is_some_and(|monitor| monitor.enforces) {
-        entry.flags |= flag::ENFORCES;
-    }
-    if let Some(access) = domain.monitor().map(|monitor| monitor.access) {
-        entry.flags |= if access.memory { flag::READS_MEMORY } else { 0 };
-        entry.flags |= if access.registers {
-            flag::READS_REGISTERS
-        } else {
-            0
-        };
-    }
-    if let Some(sandbox) = domain.sandbox {
-        entry.sandbox.vcpus = sandbox.max_cores;
-        entry.sandbox.downloads = placement.downloads;
-    }
-    for &core in &domain.cores {
-        entry
-            .cores
-            .push(core)
-            .ok_or_else(|| too_many(domain, "cores"))?;
-    }
-    for mapping in devices::mappings(domain) {
-        entry
-            .devices
-            .push(mapping)
-            .ok_or_else(|| too_many(domain, "devices"))?;
-    }
-    for host in domain.stand_ins().flat_map(Device::pages) {
-        entry.stand_ins |= 1 << entry.devices.len();
-        let guest = host.start;
-        let pushed = entry.devices.push(abi::Mapping { guest, host });
-        pushed.ok_or_else(|| too_many(domain, "devices"))?;
-    }
-    for device in domain.all_devices() {
-        for &intid in &device.interrupts {
-            entry.interrupts[intid as usize / 64] |= 1 << (intid % 64);
-        }
-        if let Some(dma) = &device.dma {
-            entry.bus_masters |= 1 << dma.master;
-            entry.flags |= if dma.smmu { flag::OWNS_SMMU_STREAMS } else { 0 };
-        }
-    }
-    Ok(entry)
+    let constants = elf
+        .sections
+        .iter()
+        .find(|section| section.name == ".rodata");
+    let end = constants
+        .map_or(elf.segments[0].memory, |section| section.loaded)
+        .end();
+    Ok((bytes, Span::new(0, end - address)))
 }
 
 /// How much room to keep for the image, counting generously for parts that are not yet known.
-pub(crate) fn estimate(domains: &[Domain]) -> u64 {
+pub(crate) fn estimate(domains: &[Domain], measurement: Option<&Measurement>) -> u64 {
     const DEBIAN_KERNEL: u64 = 48 * MIB;
     const GENERATED_INITRAMFS: u64 = 12 * MIB;
     const SAMPLE: u64 = MIB;
@@ -484,6 +471,10 @@ pub(crate) fn estimate(domains: &[Domain]) -> u64 {
         .iter()
         .map(|d| d.guest().map_or(MONITOR, files) + d.paging.as_ref().map_or(0, |_| MAX_WORKER))
         .sum();
-    (MAX_FOOTPRINT + (size_of::<abi::System>() + MAX_TABLE) as u64 + files)
+    let enforced = measurement
+        .filter(|m| m.enforces)
+        .and_then(|m| m.allowed.as_ref());
+    let allowed = enforced.map_or(0, |list| list.digests.len() * size_of::<Digest>());
+    (MAX_FOOTPRINT + (size_of::<abi::System>() + MAX_TABLE + allowed) as u64 + files)
         .next_multiple_of(2 * MIB)
 }

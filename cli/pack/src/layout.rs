@@ -11,8 +11,10 @@ use bartizan_abi::policy::Settings;
 use zerocopy::FromZeros;
 
 use crate::channel::Channel;
+use crate::describe::describe;
 use crate::error::{Error, Result, error};
-use crate::image::{describe, estimate};
+use crate::image::estimate;
+use crate::measurement::Measurement;
 use crate::space::Space;
 use crate::system::{Domain, Hardware, Located, Role};
 use crate::units::{Addresses, GIB, MIB, Size};
@@ -34,6 +36,8 @@ pub struct Layout {
     pub channels: Vec<Span>,
     /// Where the hypervisor keeps its policies.
     pub policy: Span,
+    /// Where it keeps the list of measurements. Empty if there is none.
+    pub measurements: Span,
     /// How many bytes nothing is expected to need.
     pub free: u64,
 }
@@ -63,10 +67,11 @@ impl Layout {
         hardware: &Hardware,
         domains: &[Domain],
         channels: &[Channel],
+        measurement: Option<&Measurement>,
     ) -> Result<Self> {
         let banks = hardware.board.memory.banks_of(hardware.memory);
         let start = hardware.board.firmware.address;
-        let image = Span::new(start, estimate(domains));
+        let image = Span::new(start, estimate(domains, measurement));
         let mut planner = Planner {
             hardware,
             space: Space::new(banks.iter().copied()),
@@ -111,11 +116,23 @@ impl Layout {
                 planner.suggest_more(error.at(&domains[0].memory_place))
             })?;
 
+        let measurements = measurement.map_or(Ok(Span::new(0, 0)), |measurement| {
+            planner
+                .space
+                .take(measurement.list, PAGE, ANYWHERE)
+                .ok_or_else(|| {
+                    let error = error!("no memory is left for the list of measurements");
+                    planner.suggest_more(error.at(&domains[0].memory_place))
+                })
+        })?;
+
         let taken = placements.iter().flat_map(|placement| {
             let ram = placement.ram.iter().map(|bank| bank.host);
             ram.chain([placement.tables, placement.downloads, placement.local])
         });
-        let taken = taken.chain(shared.iter().copied()).chain([policy]);
+        let taken = taken
+            .chain(shared.iter().copied())
+            .chain([policy, measurements]);
         let taken = taken.filter(|span| span.size > 0).map(|span| span.start);
         Ok(Self {
             hypervisor: Span::new(start, MAX_FOOTPRINT),
@@ -123,6 +140,7 @@ impl Layout {
             domains: placements,
             channels: shared,
             policy,
+            measurements,
             free: planner.space.total(),
         })
     }

@@ -189,9 +189,9 @@ pub(crate) fn boot(mut briefing: Briefing, runtime: &Elf, payload: &Sealed) -> B
         initramfs: None,
     };
     let mut boot = Boot::new(contents, CONFIG.start, Config::FILLS.to_vec());
-    boot.load_elf(runtime);
-    boot.load(CONFIG.start, briefing.config.as_bytes());
-    boot.load(STAGING.start, &payload.file);
-    boot.load(SETTINGS, &briefing.settings);
+    boot.load_elf("runtime", runtime);
+    boot.load("config", CONFIG.start, briefing.config.as_bytes());
+    boot.load("payload", STAGING.start, &payload.file);
+    boot.load("settings", SETTINGS, &briefing.settings);
     boot
 }

@@ -36,11 +36,37 @@ impl Display for System {
         channels
             .try_for_each(|(channel, asked)| self.summarise_channel(f, &channel, asked.size))?;
         self.summarise_keys(f)?;
+        self.summarise_measurement(f)?;
         self.summarise_policy(f)
     }
 }
 
 impl System {
+    fn summarise_measurement(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Some(measurement) = &self.measurement else {
+            return Ok(());
+        };
+        write!(f, "\n\nmeasurement")?;
+        row(f, "list", Size(measurement.list))?;
+        match measurement.measurer(&self.domains) {
+            Some(domain) => row(f, "programs", format!("measured in {}", domain.name)),
+            None => row(f, "programs", "not measured"),
+        }?;
+        let how = if measurement.enforces {
+            "enforced"
+        } else {
+            "checked by the proxy"
+        };
+        let mut allowed = measurement.allowed.iter();
+        allowed.try_for_each(|list| {
+            row(
+                f,
+                "allowed",
+                format!("{} digests, {how}", list.digests.len()),
+            )
+        })
+    }
+
     fn summarise(&self, f: &mut Formatter<'_>, domain: &Domain, at: &Placement) -> fmt::Result {
         let name = &domain.name;
         match domain.role {

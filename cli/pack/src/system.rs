@@ -10,6 +10,7 @@ use crate::board::{Board, Device};
 use crate::channel::Channel;
 use crate::error::{Place, Result, Source, error};
 use crate::layout::Layout;
+use crate::measurement::Measurement;
 use crate::paging::Paging;
 use crate::payload::Payload;
 use crate::policy::AccessControl;
@@ -25,6 +26,7 @@ pub struct System {
     pub(crate) channels: Vec<Channel>,
     pub(crate) access: AccessControl,
     pub(crate) trust: Trust,
+    pub(crate) measurement: Option<Measurement>,
     pub(crate) layout: Layout,
     pub(crate) boot_loader: BootLoader,
 }
@@ -209,11 +211,14 @@ impl System {
             let (hardware, mut domains, requests, channels) = read::system(boards, &source)?;
             devices::assign(&hardware, &mut domains, &requests)?;
             let trust = read::trust(&source, &domains)?;
+            let measurement = read::measurement(&source, &domains)?;
+            let measurer = measurement.as_ref().and_then(|m| m.measurer(&domains));
             let system = Self {
                 source: Arc::clone(&source),
-                layout: Layout::new(&hardware, &domains, &channels)?,
+                layout: Layout::new(&hardware, &domains, &channels, measurement.as_ref())?,
                 boot_loader: read::boot_loader(&hardware, &source)?,
-                access: read::access_control(&source, &domains, &channels, &trust)?,
+                access: read::access_control(&source, &domains, &channels, &trust, measurer)?,
+                measurement,
                 trust,
                 hardware,
                 domains,
@@ -267,6 +272,11 @@ impl System {
     /// The keys that its image trusts.
     pub fn trust(&self) -> &Trust {
         &self.trust
+    }
+
+    /// What it measures, if anything.
+    pub fn measurement(&self) -> Option<&Measurement> {
+        self.measurement.as_ref()
     }
 
     /// Where everything is in physical memory. Packing does not change it.

@@ -72,6 +72,10 @@ actions! {
     ReadAudit,
     /// Read the policy's version and the caches' counters.
     ReadCounters,
+    /// Add to the list of measurements.
+    Extend,
+    /// Read that list and its register.
+    Quote,
     /// Ask for decisions in a class that the policy defines for guests.
     Decide(class: Class),
 }

@@ -52,7 +52,12 @@ fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
     );
     assert_eq!(allowed(Action::Ring(0)), [(0, 2), (2, 0)]);
     assert_eq!(allowed(Action::UseChannel(1)), []);
-    for action in [Action::LoadPolicy, Action::ReadAudit, Action::LoadPayload] {
+    for action in [
+        Action::LoadPolicy,
+        Action::ReadAudit,
+        Action::LoadPayload,
+        Action::Quote,
+    ] {
         assert_eq!(allowed(action), [(1, 0), (1, 1), (1, 2), (1, 3)]);
     }
     for class in [0, Class::FIRST_GUEST as u8, u8::MAX] {

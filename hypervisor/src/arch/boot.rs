@@ -114,6 +114,15 @@ impl Packed {
         let start = file.start.checked_sub(HEADER.footprint)? as usize;
         self.bytes.get(start..)?.get(..file.size as usize)
     }
+
+    /// Likewise, within the hypervisor's code and constants.
+    pub fn own_code(&self, file: Span) -> Option<&'static [u8]> {
+        let start = image_span().start;
+        let size = &raw const VARIABLES as u64 - start;
+        // SAFETY: everything before the variables is in the image, and is mapped read-only.
+        let bytes = unsafe { core::slice::from_raw_parts(start as *const u8, size as usize) };
+        bytes.get(file.start as usize..)?.get(..file.size as usize)
+    }
 }
 
 /// This core's ID registers.

@@ -43,7 +43,7 @@ const USED_BUFFER: u32 = 1 << 0;
 const CONFIGURATION_CHANGE: u32 = 1 << 1;
 
 /// The most ports that a domain has.
-pub const MAX_PORTS: usize = 1 + MAX_MONITORS + MAX_CHANNELS + MAX_DOMAINS;
+pub const MAX_PORTS: usize = 2 + MAX_MONITORS + MAX_CHANNELS + MAX_DOMAINS;
 /// Queues come in pairs, the driver's input first. The second pair carries control messages.
 const CONTROL_IN: usize = 2;
 const CONTROL_OUT: usize = 3;
@@ -75,6 +75,8 @@ pub enum Port {
     Channel(usize),
     /// This domain's console.
     Console(DomainId),
+    /// Control requests too, from the one program that measures the others.
+    Measurer,
 }
 
 /// A port's name, in two parts.
@@ -100,7 +102,8 @@ impl Port {
             .chain([Self::Control]);
         let ports = ports
             .chain(channels.map(Self::Channel))
-            .chain(consoles.map(Self::Console));
+            .chain(consoles.map(Self::Console))
+            .chain((domain.flags & flag::MEASURES != 0).then_some(Self::Measurer));
         ports.filter(|_| domain.emulated.mailbox != 0).collect()
     }
 }

@@ -144,6 +144,18 @@ impl Uart {
             .count()
     }
 
+    /// Copies the end of its history, and returns how many bytes that was.
+    pub fn recent(&self, _: &Permit<may::UseConsole>, into: &mut [u8]) -> usize {
+        let end = self
+            .history
+            .iter()
+            .skip(self.history.len().saturating_sub(into.len()));
+        into.iter_mut()
+            .zip(end)
+            .map(|(to, byte)| *to = *byte)
+            .count()
+    }
+
     /// The level of the interrupt line.
     pub fn interrupt(&self) -> bool {
         self.raw_interrupts() & self.unmasked != 0

@@ -92,6 +92,13 @@ fn show(kernel: &Kernel, gic: &impl Gic, domain: &Domain, line: impl Display) ->
     has_room
 }
 
+/// Lets each domain's next denial become a finding again.
+pub fn rearm(kernel: &Kernel) {
+    for domain in kernel.domains() {
+        LOGS[domain.id.index()].lock().reported = false;
+    }
+}
+
 /// Whether [`show_counts`] has work to do.
 pub fn counts_wait() -> bool {
     COUNTS_WAIT.load(Ordering::Acquire)

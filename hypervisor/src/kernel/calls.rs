@@ -1,16 +1,15 @@
 //! A guest's HVC and SMC: PSCI, and the calls of `bartizan_abi::call`.
 
-use core::sync::atomic::{Ordering, fence};
-
 use bartizan_abi::call::{self, Error};
+use bartizan_abi::control::reset;
 use bartizan_abi::image::Span;
-use bartizan_abi::policy;
+use bartizan_abi::{measure, policy};
 
 use super::Board;
 use super::runner::{Flow, Leave, Runner};
 use super::traffic::Buffer;
-use crate::access::{Action, Permit, may};
-use crate::ids::{DomainId, GuestAddr};
+use crate::access::may;
+use crate::ids::GuestAddr;
 use crate::memory::locate;
 use crate::psci::{self, Effect};
 use crate::syndrome::{Syndrome, class};
@@ -40,6 +39,11 @@ impl<B: Board> Runner<'_, B> {
             call::SLEEP => Err(Error::Denied),
             call::WATCH_REGISTERS => self.watch_registers(first, GuestAddr(second), third),
             call::MAY_LOAD_PAYLOAD => self.may(may::LoadPayload).map(|_| 0).ok_or(Error::Denied),
+            call::WATCH_CONSOLE => self.watch_console(GuestAddr(first), second),
+            call::RELEASE => self.release(first),
+            measure::READ_STATE => self.read_state(GuestAddr(first)),
+            measure::READ_LIST => self.read_list(GuestAddr(first), second, third),
+            measure::ADMIT_PAYLOAD => self.admit_payload(GuestAddr(first)),
             policy::TAKE_AUDIT => self.take_audit(GuestAddr(first)),
             call::ENFORCE => self.enforce(Span::new(first, second), third),
             policy::LOAD => {
@@ -72,7 +76,7 @@ impl<B: Board> Runner<'_, B> {
             Effect::Standby => self.standby(),
             Effect::TurnOff => return Err(Leave::Off),
             Effect::Halt(halt) => {
-                domain.halt(self.core.kernel, B::GIC, halt);
+                domain.halt(self.core.kernel, B::GIC, halt, reset::REQUESTED);
                 return Err(Leave::Evicted);
             }
         }
@@ -84,13 +88,6 @@ impl<B: Board> Runner<'_, B> {
             self.registers.set(index, word.into());
         }
         self.registers.get(0)
-    }
-
-    /// Checks an action of this monitor on the domain that it watches.
-    pub fn watched<A: Copy + Into<Action>>(&self, action: A) -> Result<Permit<A>, Error> {
-        let id = DomainId::new(self.domain.config.watch as usize);
-        id.and_then(|id| self.may_do(action, id))
-            .ok_or(Error::Denied)
     }
 
     fn control_call(
@@ -110,20 +107,5 @@ impl<B: Board> Runner<'_, B> {
         let length = self.control(buffer, length as usize).min(room as usize);
         own.write(at, &buffer.0[..length])?;
         Ok(length as u64)
-    }
-
-    fn generation(&self) -> Result<u64, Error> {
-        let watched = self.watched(may::ReadStatus)?;
-        // Whatever the monitor read before the call comes before this.
-        fence(Ordering::SeqCst);
-        Ok(self.core.kernel.scaler.lock().generation(watched.object()))
-    }
-
-    fn take_alarm(&mut self) -> Result<u64, Error> {
-        let alarm = self.domain.take_alarm(self.watched(may::ReadStatus)?);
-        let alarm = alarm.ok_or(Error::Again)?;
-        self.registers.set(1, alarm.address.0);
-        self.registers.set(2, alarm.pc);
-        Ok(alarm.source as u64)
     }
 }

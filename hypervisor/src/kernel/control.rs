@@ -1,10 +1,14 @@
 //! A domain's [control requests](bartizan_abi::control), from its port or from a call.
 
-use bartizan_abi::control::{self, Refusal, Reply, Request, Status, operation};
+use core::sync::atomic::Ordering::Relaxed;
+
+use bartizan_abi::control::{self, Refusal, Reply, Request, Status, operation, reset};
+use bartizan_abi::measure;
 use bartizan_domain_scaler::Wake;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Board;
+use super::domain::Domain;
 use super::runner::Runner;
 use super::signals::Signal;
 use super::traffic::Buffer;
@@ -14,7 +18,7 @@ use crate::arch::ram::Ram;
 use crate::cores::Cores;
 use crate::devices::ports::Port;
 use crate::download::program_room;
-use crate::ids::{CoreId, DomainId};
+use crate::ids::{CoreId, CoreSet, DomainId};
 
 /// What follows a reply's header.
 pub type Data = heapless::Vec<u8, 256>;
@@ -95,7 +99,7 @@ impl<B: Board> Runner<'_, B> {
             operation::RESTART => {
                 let permit = self.permit(may::Restart, named)?;
                 self.change(|cores| cores.restart(&permit))?;
-                kernel.object(&permit).ring_monitors(kernel, B::GIC);
+                self.announce_reset(kernel.object(&permit));
             }
             operation::DOWNLOAD => {
                 let permit = self.permit(may::Load, named)?;
@@ -111,6 +115,7 @@ impl<B: Board> Runner<'_, B> {
             operation::INSTALL => {
                 self.install(self.permit(may::Load, named)?, request.argument, body)?
             }
+            measure::EXTEND => self.extend(request.argument, body)?,
             other => return self.policy_request(other, body),
         }
         Ok(Data::new())
@@ -167,10 +172,20 @@ impl<B: Board> Runner<'_, B> {
         // A core that is lent next waits for the store, and so loads the new program.
         let mut store = sandbox.store.lock();
         let program = store.describe(sandbox.config, entry, segments)?;
+        if self.core.kernel.scaler.lock().cores(sandbox.id) != CoreSet::EMPTY {
+            return Err(Refusal::NotStopped);
+        }
+        let digest = store.digest(sandbox.config, &Ram, entry, segments);
+        self.core.kernel.admit_download(B::GIC, sandbox, digest)?;
         self.change(|cores| cores.reload(&permit))?;
         store.install(&permit, program);
-        sandbox.ring_monitors(self.core.kernel, B::GIC);
+        self.announce_reset(sandbox);
         Ok(())
+    }
+
+    fn announce_reset(&self, sandbox: &Domain) {
+        sandbox.last_reset.store(reset::BASE, Relaxed);
+        sandbox.ring_monitors(self.core.kernel, B::GIC);
     }
 
     #[inline(never)]
@@ -196,6 +211,7 @@ impl<B: Board> Runner<'_, B> {
             boots: scaler.generation(id).div_ceil(2),
             download_max: config.sandbox.downloads.size / 2,
             program_room: program_room(config).size,
+            last_reset: domain.last_reset.load(Relaxed).into(),
         }
     }
 }

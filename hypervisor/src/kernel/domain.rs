@@ -1,14 +1,17 @@
 //! A domain at run time: the state that its cores share.
 
 use core::fmt;
+use core::sync::atomic::{AtomicU8, Ordering};
 
 use bartizan_abi::call::AlarmSource;
+use bartizan_abi::control::reset;
 use bartizan_abi::image::{self, MAX_CORES, MAX_DOMAINS, MAX_MONITORS, System, role};
 use bartizan_domain_scaler::{Halt, Kind};
 use heapless::{Deque, Vec};
 
 use super::Kernel;
 use super::enforcement::Protected;
+use super::measurement::measurer;
 use super::signals::{Signal, Signals};
 use crate::access::{Permit, may};
 use crate::arch::context::Context;
@@ -68,6 +71,10 @@ pub struct Domain {
     alarms: Lock<Deque<Alarm, 8>>,
     pub store: Lock<Store>,
     pub signals: Signals,
+    /// One of [`measurer`].
+    pub measurer: AtomicU8,
+    /// One of [`reset`].
+    pub last_reset: AtomicU8,
     pub saved: &'static SavedCores,
 }
 
@@ -130,6 +137,8 @@ impl Domain {
             alarms: Lock::default(),
             store: Lock::default(),
             signals: Signals::default(),
+            measurer: AtomicU8::new(measurer::AWAITED),
+            last_reset: AtomicU8::new(reset::BOARD),
             saved: &SAVED[id.index()],
         }
     }
@@ -203,7 +212,8 @@ impl Domain {
     }
 
     /// Has every core leave. A monitor stays stopped, since a restart would lose its verdict.
-    pub fn halt(&self, kernel: &Kernel, gic: &impl Gic, halt: Halt) {
+    pub fn halt(&self, kernel: &Kernel, gic: &impl Gic, halt: Halt, cause: u8) {
+        self.last_reset.store(cause, Ordering::Relaxed);
         let halt = match halt {
             Halt::Restart if self.config.role == role::MONITOR => Halt::Stop,
             _ => halt,
@@ -218,6 +228,7 @@ impl Domain {
     pub fn reset_devices(&self, gic: &impl Gic) {
         self.uart.lock().reset();
         self.ports.lock().reset();
+        self.measurer.store(measurer::AWAITED, Ordering::Relaxed);
         let mut vgic = self.vgic.lock();
         *vgic = fresh_vgic(gic, self.config);
     }

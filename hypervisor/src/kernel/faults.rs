@@ -3,6 +3,7 @@
 use core::fmt;
 
 use bartizan_abi::call::AlarmSource;
+use bartizan_abi::control::reset;
 use bartizan_abi::image::flag;
 use bartizan_domain_scaler::Halt;
 
@@ -90,6 +91,7 @@ impl<B: Board> Runner<'_, B> {
             kernel,
             B::GIC,
             if restarts { Halt::Restart } else { Halt::Stop },
+            reset::FAULT,
         );
         Leave::Evicted
     }

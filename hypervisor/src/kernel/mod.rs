@@ -18,6 +18,7 @@ mod emulation;
 mod enforcement;
 mod faults;
 mod mailbox;
+mod measurement;
 mod paging;
 mod policy;
 mod reboot;
@@ -31,6 +32,7 @@ mod stress;
 mod system_registers;
 mod traffic;
 mod visits;
+mod watching;
 
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
@@ -63,6 +65,7 @@ struct Kernel {
     real_features: IdRegisters,
     shown_features: Option<IdRegisters>,
     policy: Policy,
+    measurements: measurement::Measurements,
     scaler: Lock<Cores>,
     /// A bit for each core that has to ask the scaler again.
     woken: AtomicU8,

@@ -1,13 +1,16 @@
 //! The policy in force: loading one, and what guests may ask about it.
 
+use core::cell::RefCell;
 use core::sync::atomic::{AtomicU8, Ordering};
 
 use bartizan_abi::call::Error;
 use bartizan_abi::control::Refusal;
 use bartizan_abi::image::{MAX_CORES, System};
-use bartizan_abi::policy::{Answer, Names, Outcome, Question, Settings, Status, operation};
+use bartizan_abi::measure::name;
+use bartizan_abi::policy::{Answer, Names, Outcome, Question, Status, operation};
 use bartizan_havc::audit::Record;
 use bartizan_havc::{self as havc, Cache, Class, Label, Name, Permission, Server, Type, Vector};
+use sha2::{Digest, Sha256};
 use spin::once::Once;
 use zerocopy::FromBytes;
 
@@ -76,13 +79,19 @@ impl Policy {
     fn replace(
         &self,
         _: Permit<may::LoadPolicy>,
-        settings: &Settings,
-        (version, length): (u64, usize),
-        copy: impl FnMut(usize, &mut [u8]),
+        kernel: &Kernel,
+        sizes: (u64, usize),
+        mut copy: impl FnMut(usize, &mut [u8]),
         pause: impl FnMut(),
     ) -> Result<(), havc::Refusal> {
+        let hash = RefCell::new(Sha256::new());
+        let copy = |at, into: &mut [u8]| {
+            copy(at, into);
+            hash.borrow_mut().update(into);
+        };
+        let measure = || kernel.record(hash.take().finalize().into(), [name::POLICY_UPDATE, ""]);
         self.server
-            .load(settings.types(), version, length, copy, pause)
+            .load_noting(kernel.system().policy.types(), sizes, copy, pause, measure)
     }
 
     fn status(&self, _: Permit<may::ReadCounters>, system: &System) -> Status {
@@ -177,13 +186,7 @@ impl<B: Board> Runner<'_, B> {
         let mut pause = || self.pause().unwrap_or(());
         let copy = |at, into: &mut [u8]| own.read(from.offset(at as u64), into).expect("located");
         let loaded = match loading {
-            Some(_) => policy.replace(
-                permit,
-                &system.policy,
-                (version, length as usize),
-                copy,
-                &mut pause,
-            ),
+            Some(_) => policy.replace(permit, kernel, (version, length as usize), copy, &mut pause),
             None => Err(havc::Refusal::Busy),
         };
         if let Err(refusal) = loaded {

@@ -11,7 +11,7 @@ use super::core_loop::Core;
 use super::domain::{self, Domain};
 use super::policy::Policy;
 use super::reboot::keeps_run_going;
-use super::{Board, DOMAINS, KERNEL, Kernel, spaces};
+use super::{Board, DOMAINS, KERNEL, Kernel, measurement, spaces};
 use crate::Lock;
 use crate::arch::boot::{self, Packed, TreeAddress};
 use crate::arch::cpu;
@@ -170,6 +170,8 @@ fn prepare<B: Board>(
         .domains
         .iter()
         .filter(|domain| keeps_run_going(domain));
+    let measurements =
+        measurement::start(&packed).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
     let policy = Policy::new(&packed).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
     let kinds = (system.domains.iter()).map(|config| domain::kind(system, config));
     KERNEL.call_once(|| Kernel {
@@ -178,6 +180,7 @@ fn prepare<B: Board>(
         real_features,
         shown_features: real_features.for_guests(),
         policy,
+        measurements,
         scaler: Lock::new(kinds.collect()),
         woken: AtomicU8::new(0),
         service_core: CoreId::new(system.service_core as usize).unwrap_or_default(),

@@ -110,6 +110,7 @@ impl<B: Board> Runner<'_, B> {
             match domain.port_list[number] {
                 Port::Monitor(id) => ["monitor.", of(id)],
                 Port::Control => [control::PORT, ""],
+                Port::Measurer => [bartizan_abi::measure::PORT, ""],
                 Port::Channel(index) => ["channel.", system.channels[index].name()],
                 Port::Console(id) => ["console.", of(id)],
             }
@@ -119,6 +120,7 @@ impl<B: Board> Runner<'_, B> {
             .ports
             .lock()
             .write(&domain.ram(), name, offset, value);
+        self.follow_measurer();
         bits(stirred).for_each(|number| self.serve(number));
         self.update_ports_interrupt();
     }
@@ -126,7 +128,7 @@ impl<B: Board> Runner<'_, B> {
     /// Whether a port may be served when this domain has not asked for that.
     fn could_serve(&self, number: usize) -> bool {
         match self.domain.port_list[number] {
-            Port::Monitor(_) | Port::Control => true,
+            Port::Monitor(_) | Port::Control | Port::Measurer => true,
             Port::Channel(index) => self.could(index, Action::UseChannel),
             Port::Console(id) => self
                 .core
@@ -145,7 +147,7 @@ impl<B: Board> Runner<'_, B> {
         let (domain, kernel) = (self.domain, self.core.kernel);
         let moved = match domain.port_list[number] {
             Port::Monitor(id) => return domain.ring_monitor(kernel, B::GIC, id),
-            Port::Control => self.serve_control(number),
+            Port::Control | Port::Measurer => self.serve_control(number),
             Port::Channel(index) => self.serve_channel(number, index),
             Port::Console(id) => (self.may_do(may::UseConsole, id))
                 .is_some_and(|permit| self.serve_console(number, permit)),

@@ -4,7 +4,7 @@ use core::mem;
 
 use bartizan_abi::identity::{Identity, Key};
 use bartizan_abi::mailbox::{Buffer, Frame, ToAgent, ToMonitor};
-use bartizan_abi::wire::{Introduction, Report, Request, Status};
+use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request, Status};
 use noise_protocol::Hash;
 
 use crate::suite::Sha256;
@@ -19,24 +19,26 @@ enum Session {
 
 /// Answers the proxy.
 pub trait Respond {
-    /// The answer to a request, or to a frame that holds none and so ends the session.
-    fn respond(self, request: Option<Request<'_>>) -> Report;
+    /// Encodes the answer to a request, or to a frame that holds none and so ends the session, and
+    /// returns its length.
+    fn respond(self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize;
 }
 
-impl<F: FnOnce(Option<Request<'_>>) -> Report> Respond for F {
-    fn respond(self, request: Option<Request<'_>>) -> Report {
-        self(request)
+impl<F: FnOnce(Option<Request<'_>>, &mut [u8; MAX_MESSAGE]) -> usize> Respond for F {
+    fn respond(self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize {
+        self(request, out)
     }
 }
 
 /// A status is enough to answer challenges.
 impl Respond for &Status {
-    fn respond(self, request: Option<Request<'_>>) -> Report {
-        match request {
+    fn respond(self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize {
+        let report = match request {
             Some(Request::Challenge(nonce)) => Report::Reply(nonce, *self),
             Some(other) => Report::Unsupported(other.kind(), *self),
             None => Report::Rejected(*self),
-        }
+        };
+        report.encode(out).len()
     }
 }
 
@@ -61,9 +63,13 @@ impl Device {
         if seed.iter().all(|&byte| byte == seed[0]) {
             return Err(Error::NoEntropy);
         }
+        let mut introduction = Introduction::SOLE;
+        introduction
+            .boot
+            .copy_from_slice(&Sha256::hkdf(seed, b"boot").0[..16]);
         Ok(Self {
             identity: identity.clone(),
-            introduction: Introduction::SOLE,
+            introduction,
             chain: Sha256::hkdf(seed, &identity.device_secret).0,
             connection: 0,
             session: Session::None,
@@ -71,7 +77,7 @@ impl Device {
     }
 
     /// Acts on a datagram from the agent, and returns the one to send back, if any.
-    /// [`ToMonitor::TakeReference`] is the caller's business, and is ignored.
+    /// Those about no connection are the caller's business, and are ignored.
     pub fn handle<'a>(
         &mut self,
         datagram: ToMonitor<'_>,
@@ -89,19 +95,21 @@ impl Device {
                 self.disconnect();
                 return None;
             }
-            ToMonitor::Closed(_) | ToMonitor::TakeReference(_) => return None,
+            ToMonitor::Closed(_) | ToMonitor::TakeReference(_) | ToMonitor::Farewell(_) => {
+                return None;
+            }
         };
         let answer = frame.map_or(ToAgent::Close(tag), |frame| ToAgent::Frame(tag, frame));
         Some(answer.encode(out))
     }
 
     /// Returns a datagram that tells the proxy of the finding in `status` ahead of its next
-    /// challenge: once in a session, and only if there is a finding.
+    /// challenge: once in a session for each time that there comes to be one.
     pub fn alert<'a>(&mut self, status: &Status, out: &'a mut Buffer) -> Option<&'a [u8]> {
         let Session::Open { alerted, .. } = &mut self.session else {
             return None;
         };
-        if status.finding.is_none() || mem::replace(alerted, true) {
+        if mem::replace(alerted, status.finding.is_some()) || status.finding.is_none() {
             return None;
         }
         self.tell(Report::Alert(*status).encode(&mut [0; _]), out)
@@ -157,8 +165,9 @@ impl Device {
                 let mut message = [0; _];
                 let opened = channel.open(frame, &mut message).ok();
                 let request = opened.and_then(Request::decode);
-                let (is_sound, report) = (request.is_some(), respond.respond(request));
-                let sealed = channel.seal(report.encode(&mut message), out);
+                let (is_sound, mut answer) = (request.is_some(), [0; _]);
+                let length = respond.respond(request, &mut answer);
+                let sealed = channel.seal(&answer[..length], out);
                 if is_sound {
                     self.session = Session::Open { channel, alerted };
                 }

@@ -6,7 +6,7 @@
 use bartizan_abi::identity::{Identity, Key};
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::mailbox::Frame;
-use bartizan_abi::wire::{self, Hello, Introduction, MAX_MESSAGE};
+use bartizan_abi::wire::{Hello, Introduction, MAX_MESSAGE};
 use noise_protocol::patterns::noise_xk;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -75,12 +75,9 @@ impl Responder {
         out: &'a mut FrameBuffer,
     ) -> Result<(Self, Frame<'a>), Error> {
         let (hello, noise) = Hello::read_from_prefix(first.bytes()).or(Err(Error::Malformed))?;
-        if hello.magic != wire::MAGIC {
-            return Err(Error::Malformed);
-        }
-        if hello.version != wire::VERSION {
-            return Err(Error::Version(hello.version.get()));
-        }
+        hello
+            .check()
+            .map_err(|version| version.map_or(Error::Malformed, Error::Version))?;
         if hello.proxy_public != public_key(proxy_secret) {
             return Err(Error::WrongProxy);
         }

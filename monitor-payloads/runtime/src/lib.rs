@@ -8,6 +8,8 @@
 #![forbid(unsafe_code)]
 
 mod dice;
+mod errands;
+mod farewell;
 mod journal;
 pub mod layout;
 mod loader;
@@ -23,6 +25,7 @@ use bartizan_abi::call;
 use bartizan_abi::detail::Detail;
 use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
@@ -78,8 +81,18 @@ pub trait Machine {
     fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, call::Error>;
     /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
     fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize>;
-    /// [`call::MAY_LOAD_PAYLOAD`].
-    fn may_load_payload(&mut self) -> bool;
+    /// [`ADMIT_PAYLOAD`](bartizan_abi::measure::ADMIT_PAYLOAD).
+    fn admit_payload(&mut self, file: &Digest) -> bool;
+    /// [`READ_STATE`](bartizan_abi::measure::READ_STATE).
+    fn read_state(&mut self) -> Option<State>;
+    /// [`READ_LIST`](bartizan_abi::measure::READ_LIST).
+    fn read_list(&mut self, offset: u64, into: &mut [u8]) -> Option<usize>;
+    /// [`call::CONTROL`], with a request of `length` bytes at the start of `buffer`.
+    fn control(&mut self, buffer: &mut [u8], length: usize) -> Option<usize>;
+    /// [`call::WATCH_CONSOLE`].
+    fn read_console(&mut self, into: &mut [u8]) -> Option<usize>;
+    /// [`call::RELEASE`].
+    fn release(&mut self, restart: bool) -> Result<(), call::Error>;
     /// Erases the payload's registers and all its memory but the workspace, and puts this one there.
     fn install(&mut self, header: &PayloadHeader, image: &[u8]);
     /// Erases the payload's registers and all its memory. It is not run again.

@@ -7,6 +7,7 @@ use bartizan_abi::payload::{FleetKey, MAX_FILE, Outcome};
 use bartizan_abi::signed::PublicKey;
 use bartizan_abi::wire::Piece;
 use bartizan_loader::{Claims, open};
+use sha2::{Digest, Sha256};
 
 use crate::Machine;
 
@@ -51,7 +52,6 @@ impl Loader {
     pub fn receive(&mut self, piece: Piece<'_>, machine: &mut impl Machine) -> Outcome {
         let outcome = match self.store(piece) {
             Ok(false) => return Outcome::MORE,
-            Ok(true) if !machine.may_load_payload() => Err(Outcome::DENIED),
             Ok(true) => self.load(machine),
             Err(refusal) => Err(refusal),
         };
@@ -86,11 +86,16 @@ impl Loader {
             .take_while(|key| **key != [0; _])
             .count();
         let file = &mut self.staging[..self.received];
+        // The hypervisor has measured the boot image's. Opening a file decrypts it in place.
+        let digest = self.last.map(|_| Sha256::digest(&*file).into());
         let opened = open(file, &self.signers[..trusted], &self.fleet_key)?;
         let claims = opened.claims;
         self.last
             .iter()
             .try_for_each(|last| claims.may_replace(last))?;
+        if digest.is_some_and(|digest| !machine.admit_payload(&digest)) {
+            return Err(Outcome::DENIED);
+        }
         machine.install(&opened.header, opened.image);
         self.last = Some(claims);
         let (name, version) = (unpadded(&claims.name), claims.version);

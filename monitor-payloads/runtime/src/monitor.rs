@@ -7,16 +7,18 @@ use core::time::Duration;
 use core::{fmt, mem};
 
 use bartizan_abi::call::Error;
+use bartizan_abi::errand::Answer;
 use bartizan_abi::identity::{self, Identity};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::policy::Piece;
-use bartizan_abi::wire::{Report, Request};
+use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request};
 use bartizan_link::{Device, Respond};
 use zeroize::Zeroize;
 
 use crate::Machine;
+use crate::errands::Errands;
 use crate::loader::{Loader, Staging};
 use crate::policy::{self, PolicyBuffer, audit_report};
 use crate::watch::Watch;
@@ -57,8 +59,11 @@ pub struct Monitor {
     link: Device,
     loader: Loader,
     policies: policy::Loader,
+    errands: Errands,
     /// A challenge has come since the proxy was last sent the audit log, so those pace the log.
     audit_due: bool,
+    /// Likewise for a look at the list of measurements.
+    growth_due: bool,
     outbox: Buffer,
     /// The length of a datagram in `outbox` that has yet to go. The proxy takes a gap for
     /// tampering, so no other is made until it has.
@@ -82,7 +87,10 @@ impl Monitor {
             return Err(Refusal::DevelopmentIdentity);
         }
         let mut link = Device::new(&identity, &seed).map_err(Refusal::Link)?;
-        link.introduction = config.introduction;
+        link.introduction = Introduction {
+            boot: link.introduction.boot,
+            ..config.introduction
+        };
         let loader = Loader::boot(config, identity.fleet_key, staging, machine);
         let loader = loader.map_err(Refusal::Payload)?;
         Ok(Self {
@@ -90,7 +98,9 @@ impl Monitor {
             link,
             loader,
             policies: policy::Loader::new(config, policy),
+            errands: Errands::new(&identity.device_secret),
             audit_due: false,
+            growth_due: false,
             outbox: [0; _],
             unsent: None,
         })
@@ -100,7 +110,7 @@ impl Monitor {
     pub fn turn(&mut self, machine: &mut impl Machine) {
         let alarm = machine.take_alarm();
         if let Some((finding, detail)) = alarm {
-            self.watch.latch_with(finding, detail, machine);
+            self.watch.alarm(finding, detail, machine);
         }
         self.observe_generation(machine);
 
@@ -143,34 +153,7 @@ impl Monitor {
         if !self.flush(machine) {
             return false;
         }
-        let status = self.watch.status(machine.now());
-        self.unsent = match self.watch.take_answer() {
-            Some((tag, answer)) => Some(ToAgent::Reference(tag, answer).encode(&mut self.outbox)),
-            None => self.link.alert(&status, &mut self.outbox),
-        }
-        .map(<[u8]>::len);
-
-        if self.unsent.is_none()
-            && let Some(nonce) = self.watch.take_ended_run()
-        {
-            let mut report = [0; _];
-            let report = Report::End(nonce, status).encode(&mut report);
-            self.unsent = self.link.tell(report, &mut self.outbox).map(<[u8]>::len);
-        }
-        if self.unsent.is_none()
-            && self.link.is_open()
-            && let Some(notice) = self.watch.take_notice()
-        {
-            let mut report = [0; _];
-            let report = Report::Notice(notice).encode(&mut report);
-            self.unsent = self.link.tell(report, &mut self.outbox).map(<[u8]>::len);
-        }
-        if self.unsent.is_none() && mem::take(&mut self.audit_due) && self.link.is_open() {
-            let mut report = [0; _];
-            let report = audit_report(machine, &mut report);
-            let datagram = report.and_then(|report| self.link.tell(report, &mut self.outbox));
-            self.unsent = datagram.map(<[u8]>::len);
-        }
+        self.unsent = self.compose(machine);
         if self.unsent.is_none() {
             let mut inbox = [0; _];
             match machine.receive(&mut inbox) {
@@ -182,6 +165,43 @@ impl Monitor {
         self.flush(machine)
     }
 
+    /// Puts in the outbox the most urgent datagram that answers nothing just received.
+    fn compose(&mut self, machine: &mut impl Machine) -> Option<usize> {
+        let status = self.watch.status(machine.now());
+        if let Some((tag, answer)) = self.watch.take_answer() {
+            return Some(
+                ToAgent::Reference(tag, answer)
+                    .encode(&mut self.outbox)
+                    .len(),
+            );
+        }
+        if let Some(alert) = self.link.alert(&status, &mut self.outbox) {
+            return Some(alert.len());
+        }
+        let hopeless = !self.link.is_open() || status.finding.is_some();
+        if let Some((tag, heard)) = self.watch.farewell.take_answer(hopeless) {
+            return Some(ToAgent::Farewell(tag, heard).encode(&mut self.outbox).len());
+        }
+        if !self.link.is_open() {
+            return None;
+        }
+        let out = &mut [0; _];
+        let report = if let Some(nonce) = self.watch.take_ended_run() {
+            Report::End(nonce, status).encode(out)
+        } else if let Some(notice) = self.watch.take_notice() {
+            Report::Notice(notice).encode(out)
+        } else if !hopeless && self.watch.farewell.take_news() {
+            Answer::Leaving.encode(out)
+        } else if mem::take(&mut self.growth_due) && self.errands.take_growth(machine) {
+            Answer::Grown.encode(out)
+        } else if mem::take(&mut self.audit_due) {
+            audit_report(machine, out)?
+        } else {
+            return None;
+        };
+        self.link.tell(report, &mut self.outbox).map(<[u8]>::len)
+    }
+
     fn handle(&mut self, datagram: &[u8], machine: &mut impl Machine) {
         // The sender may belong to a boot that began a moment ago.
         self.observe_generation(machine);
@@ -190,15 +210,28 @@ impl Monitor {
                 let answer = self.watch.request_reference(tag, machine);
                 answer.map(|answer| ToAgent::Reference(tag, answer).encode(&mut self.outbox))
             }
+            Some(ToMonitor::Farewell(tag)) => {
+                self.watch.take_leave(tag, machine.now());
+                None
+            }
             Some(message) => {
                 if let ToMonitor::Opened(_) = message {
                     self.watch.forget_run();
+                    self.watch.farewell.reconnected();
                 }
-                let (watch, loader, audit_due) =
-                    (&mut self.watch, &mut self.loader, &mut self.audit_due);
-                let respond = |request: Option<Request<'_>>| {
-                    *audit_due |= matches!(request, Some(Request::Challenge(_)));
-                    respond(request, watch, loader, machine)
+                let respond = |request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]| {
+                    let (watch, is_challenge) = (
+                        &mut self.watch,
+                        matches!(request, Some(Request::Challenge(_))),
+                    );
+                    self.audit_due |= is_challenge;
+                    self.growth_due |= is_challenge;
+                    match request {
+                        Some(Request::Errand(errand)) => {
+                            self.errands.run(errand, watch, machine, out)
+                        }
+                        other => respond(other, watch, &mut self.loader, machine, out),
+                    }
                 };
                 self.link.handle(message, respond, &mut self.outbox)
             }
@@ -224,8 +257,9 @@ fn respond(
     watch: &mut Watch,
     loader: &mut Loader,
     machine: &mut impl Machine,
-) -> Report {
-    match request {
+    out: &mut [u8; MAX_MESSAGE],
+) -> usize {
+    let report = match request {
         Some(Request::Start(nonce)) => {
             watch.start_run(nonce);
             Report::Started(nonce, watch.status(machine.now()))
@@ -237,6 +271,7 @@ fn respond(
             }
             Report::Payload(outcome, watch.status(machine.now()))
         }
-        other => watch.status(machine.now()).respond(other),
-    }
+        other => return watch.status(machine.now()).respond(other, out),
+    };
+    report.encode(out).len()
 }

@@ -9,6 +9,7 @@ use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::wire::{Finding, Nonce, Source, Status};
 
 use crate::dice::Dice;
+use crate::farewell::Farewell;
 use crate::journal::Journal;
 use crate::{Exit, Instant, Job, Machine};
 
@@ -64,7 +65,7 @@ pub struct Watch {
     payload_version: u64,
     /// How long the payload has run since it was last idle.
     worked: Duration,
-    /// The verdict. Nothing clears or replaces it.
+    /// The verdict. Nothing replaces it, and only a release clears it.
     verdict: Option<(Finding, Detail)>,
     journal: Journal,
     payload: Payload,
@@ -72,6 +73,11 @@ pub struct Watch {
     reference: Reference,
     /// Owed to the agent that asked for this boot's reference.
     answer: Option<(u32, Answer)>,
+    /// A check that began before this says nothing of the time since the last release.
+    released: Instant,
+    pub farewell: Farewell,
+    /// The last generation that took its leave.
+    left: Option<u64>,
 }
 
 impl Watch {
@@ -93,18 +99,23 @@ impl Watch {
             generation: 0,
             reference: Reference::Absent,
             answer: None,
+            released: Instant::ZERO,
+            farewell: Farewell::default(),
+            left: None,
         }
     }
 
     pub fn status(&self, now: Instant) -> Status {
-        let age = match self.reference {
-            Reference::Taken { checked, .. } => Some(now.saturating_sub(checked)),
+        let checked = match self.reference {
+            Reference::Taken { checked, .. } if !self.farewell.has_left() => Some(checked),
             _ => None,
         };
+        let age = (checked.filter(|&checked| checked >= self.released))
+            .map(|checked| now.saturating_sub(checked));
         Status {
             finding: self.verdict.map(|(finding, _)| finding),
             detail: self.verdict.map_or(Detail::NONE, |(_, detail)| detail),
-            reference: age.is_some(),
+            reference: checked.is_some(),
             check_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u32::MAX)),
             generation: self.generation,
             payload_version: self.payload_version,
@@ -122,7 +133,7 @@ impl Watch {
             true => Reference::Requested(None),
             false => Reference::Absent,
         };
-        (self.answer, self.run) = (None, None);
+        (self.answer, self.run, self.farewell) = (None, None, Farewell::default());
         if let Payload::Working { .. } = self.payload {
             self.payload = Payload::Disregarded;
         }
@@ -138,6 +149,44 @@ impl Watch {
             *next_check = Instant::ZERO;
         }
         self.worked = Duration::ZERO;
+    }
+
+    /// Clears the verdict, and checks afresh.
+    pub fn release(&mut self, machine: &mut impl Machine) {
+        (self.verdict, self.journal) = (None, Journal::default());
+        self.released = machine.now();
+        machine.log(format_args!("released by the operator"));
+        self.advance_run(Run::Checking, Run::Asked);
+        if let Payload::Working {
+            job: Job::Check(_), ..
+        } = self.payload
+        {
+            self.payload = Payload::Disregarded;
+        }
+        if let Reference::Taken { next_check, .. } = &mut self.reference {
+            *next_check = Instant::ZERO;
+        }
+    }
+
+    /// Takes up the agent's farewell.
+    pub fn take_leave(&mut self, tag: u32, now: Instant) {
+        self.farewell.begin(tag, now);
+        if !matches!(
+            self.reference,
+            Reference::Taken { .. } | Reference::Requested(_)
+        ) {
+            self.farewell.checked(now);
+        }
+        self.left = Some(self.generation);
+    }
+
+    /// Acts on an alarm from the hypervisor. A domain that is shutting down may end its measurer.
+    pub fn alarm(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
+        match finding.source {
+            Source::MEASURER if self.left == Some(finding.address) => {}
+            Source::MEASURER => self.latch(without_address(Source::MEASURER), machine),
+            _ => self.latch_with(finding, detail, machine),
+        }
     }
 
     pub fn start_run(&mut self, nonce: Nonce) {
@@ -169,7 +218,7 @@ impl Watch {
         self.latch_with(finding, Detail::NONE, machine);
     }
 
-    pub fn latch_with(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
+    fn latch_with(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
         self.verdict.get_or_insert((finding, detail));
         self.journal.finding(finding, detail, machine);
     }
@@ -209,11 +258,19 @@ impl Watch {
     /// Gives an idle payload its next job if that is due. Returns whether the payload should run.
     pub fn schedule(&mut self, machine: &mut impl Machine) -> bool {
         let began = machine.now();
+        if !matches!(
+            self.reference,
+            Reference::Taken { .. } | Reference::Requested(_)
+        ) {
+            self.farewell.checked(began);
+        }
         let job = match (self.payload, self.reference) {
             (Payload::Working { .. } | Payload::Disregarded, _) => return true,
             (Payload::Idle, Reference::Requested(_)) => Job::TakeReference,
             (Payload::Idle, Reference::Taken { next_check, .. })
-                if next_check <= began || matches!(self.run, Some((_, Run::Asked))) =>
+                if next_check <= began
+                    || self.farewell.needs_check()
+                    || matches!(self.run, Some((_, Run::Asked))) =>
             {
                 self.advance_run(Run::Asked, Run::Checking);
                 Job::Check(if self.is_scheduled {
@@ -312,6 +369,7 @@ impl Watch {
     /// can hurry along by reconnecting, never put off one of the monitor's own.
     fn end_check(&mut self, began: Instant, now: Instant) {
         self.advance_run(Run::Checking, Run::Ended);
+        self.farewell.checked(began);
         self.payload_version = self.loaded_version;
         if let Reference::Taken { next_check, .. } = &mut self.reference
             && *next_check <= began

@@ -13,10 +13,10 @@ use smoltcp::wire::{
     UdpRepr,
 };
 
-/// How many requests may cross at once.
-const BURST: u32 = 8;
-/// After a burst, the time from one request to the next.
-const SPACING: Duration = Duration::from_secs(1);
+use crate::ration::Ration;
+
+/// How many requests may cross.
+const REQUESTS: Ration = Ration::new(8, Duration::from_secs(1));
 /// How many replies a request may get, since several servers may make offers.
 const REPLIES: u8 = 4;
 /// The options that every request asks for: subnet mask, router and name servers.
@@ -25,13 +25,22 @@ const WANTED: &[u8] = &[1, 3, 6];
 const MIN_MESSAGE: usize = 300;
 
 /// One device's dealings with DHCP servers.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Exchange {
-    /// When the whole burst is available again.
-    rested: Option<Instant>,
+    requests: Ration,
     /// The latest request's transaction and client.
     latest: Option<(u32, EthernetAddress)>,
     replies_left: u8,
+}
+
+impl Default for Exchange {
+    fn default() -> Self {
+        Self {
+            requests: REQUESTS,
+            latest: None,
+            replies_left: 0,
+        }
+    }
 }
 
 impl Exchange {
@@ -45,7 +54,11 @@ impl Exchange {
             asked.message_type,
             Kind::Discover | Kind::Request | Kind::Decline
         );
-        if !sets_up || client != datagram.sender || !client.is_unicast() || !self.spend(now) {
+        if !sets_up
+            || client != datagram.sender
+            || !client.is_unicast()
+            || !self.requests.spend(now)
+        {
             return None;
         }
         self.latest = Some((asked.transaction_id, client));
@@ -93,16 +106,6 @@ impl Exchange {
             DHCP_CLIENT_PORT,
             &reply,
         )
-    }
-
-    /// Takes one request from the ration, if there is one left.
-    fn spend(&mut self, now: Instant) -> bool {
-        let rested = self.rested.map_or(now, |rested| rested.max(now)) + SPACING;
-        let allowed = rested <= now + SPACING * BURST;
-        if allowed {
-            self.rested = Some(rested);
-        }
-        allowed
     }
 }
 

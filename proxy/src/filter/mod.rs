@@ -1,14 +1,21 @@
 //! What becomes of each Ethernet frame between a device and its uplink.
 //!
-//! A shut gate forwards no frame as it came. Heartbeats end at the proxy's own address, and DHCP
-//! is read and written afresh, so there is no header, tag or fragment to hide anything in.
+//! Heartbeats end at the proxy's own address, and behind a shut gate DHCP is read and written
+//! afresh, so there is no header, tag or fragment to hide anything in. Only an operator's exceptions
+//! cross as they came.
 
 mod dhcp;
+mod servers;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use bartizan_abi::wire::PROXY;
 use smoltcp::wire::{ArpPacket, EthernetAddress, EthernetFrame, EthernetProtocol, Ipv4Packet};
+
+pub(crate) use self::servers::ARP_RATE;
+use self::servers::{Servers, Way};
+use crate::config::Exceptions;
 
 /// The Ethernet address of the proxy's heartbeat port: unicast, and locally administered.
 pub const PROXY_MAC: EthernetAddress = EthernetAddress([0x02, b'B', b'Z', 0, 0, 1]);
@@ -20,6 +27,8 @@ pub const MAX_FRAME: usize = 9216;
 pub enum Route {
     /// To the other side, as it is, provided that the gate stays open until it is sent.
     Forward,
+    /// To the other side, as it is, though the gate is shut.
+    Exempt,
     /// To the proxy's heartbeat port.
     Heartbeat,
     /// Nowhere; this address set-up frame goes to the other side in its place.
@@ -32,15 +41,23 @@ pub enum Route {
 #[derive(Debug, Default)]
 pub struct Filter {
     dhcp: dhcp::Exchange,
+    servers: Servers,
 }
 
 impl Filter {
+    /// Says what passes a shut gate from now on. Until then, only DHCP does.
+    pub fn except(&mut self, exceptions: &Arc<Exceptions>) {
+        self.servers.follow(exceptions);
+    }
+
     /// Routes a frame that the device sent. `open` is the gate's position at `now`.
     pub fn outbound(&mut self, frame: &[u8], open: bool, now: Instant) -> Route {
         match Ends::of(frame) {
             None => Route::Drop,
             Some(ends) if ends.to_proxy => Route::Heartbeat,
             Some(_) if open => Route::Forward,
+            Some(_) if self.servers.pass(frame, Way::Out, now) => Route::Exempt,
+            Some(_) if !self.servers.allow_dhcp() => Route::Drop,
             Some(_) => self
                 .dhcp
                 .request(frame, now)
@@ -49,12 +66,13 @@ impl Filter {
     }
 
     /// Routes a frame that came from the uplink.
-    pub fn inbound(&mut self, frame: &[u8], open: bool) -> Route {
+    pub fn inbound(&mut self, frame: &[u8], open: bool, now: Instant) -> Route {
         match Ends::of(frame) {
             None => Route::Drop,
             // A stranger who could speak as the proxy could break the device's connection to it.
             Some(ends) if ends.from_proxy => Route::Drop,
             Some(_) if open => Route::Forward,
+            Some(_) if self.servers.pass(frame, Way::In, now) => Route::Exempt,
             Some(_) => self.dhcp.reply(frame).map_or(Route::Drop, Route::Replace),
         }
     }

@@ -35,7 +35,7 @@ fn impossible_settings_are_refused_by_name() {
     for (flags, cause) in [
         (
             "--interval 3s",
-            "--timeout (3s) must be longer than --interval (3s)",
+            "the timeout (3s) must be longer than the interval (3s)",
         ),
         ("--interval 0s", "from 1ms to 24h"),
         ("--timeout 1000years", "from 1ms to 24h"),

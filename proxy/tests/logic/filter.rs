@@ -21,7 +21,7 @@ fn outbound(frame: &[u8], open: bool) -> Route {
 fn inbound(frame: &[u8], open: bool) -> Route {
     let mut filter = Filter::default();
     filter.outbound(&discover(1, &[]), SHUT, Instant::now());
-    filter.inbound(frame, open)
+    filter.inbound(frame, open, Instant::now())
 }
 
 fn replacement(route: Route) -> Vec<u8> {

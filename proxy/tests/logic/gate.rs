@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use bartizan_abi::detail::Detail;
-use bartizan_abi::wire::{Finding, Introduction, Source, Status};
-use bartizan_proxy::gate::{Event, Gate, Lapse, Offence, State, Timing};
+use bartizan_abi::wire::{Introduction, Status};
+use bartizan_proxy::gate::{Event, Gate, Lapse, State, Timing};
 use proptest::prelude::*;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -13,6 +13,7 @@ const TIMING: Timing = Timing {
     timeout: Duration::from_secs(3),
     max_check_age: Duration::from_secs(10),
     run_timeout: Duration::from_secs(2),
+    attest_every: None,
 };
 const HEALTHY: Status = Status {
     finding: None,
@@ -34,22 +35,15 @@ enum Step {
     Wait(Duration),
     /// A reply that took this long.
     Reply(Duration, Status),
-    Forgery,
     Expire,
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
-    let finding = any::<(u16, u64)>().prop_map(|(code, address)| Finding {
-        source: Source(code),
-        address,
-    });
     let status = (
-        prop::option::weighted(0.03, finding),
         prop::bool::weighted(0.9),
         prop::option::weighted(0.9, ticks(22)),
     )
-        .prop_map(|(finding, reference, age)| Status {
-            finding,
+        .prop_map(|(reference, age)| Status {
             reference,
             check_age_ms: age.map(|age| age.as_millis() as u32),
             ..HEALTHY
@@ -57,7 +51,6 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
         15 => ticks(7).prop_map(Step::Wait),
         30 => (ticks(7), status).prop_map(|(delay, status)| Step::Reply(delay, status)),
-        1 => Just(Step::Forgery),
         5 => Just(Step::Expire),
     ];
     prop::collection::vec(step, 0..50)
@@ -83,7 +76,6 @@ fn take(step: &Step, gate: &mut Gate, now: &mut Instant) -> Vec<State> {
             )
             .collect()
         }
-        Step::Forgery => gate.apply(Event::Offence(Offence::Forged), *now).collect(),
         Step::Expire => gate.expire(*now).into_iter().collect(),
     }
 }
@@ -92,42 +84,33 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn it_is_open_exactly_while_the_last_reply_is_good_and_recent_and_none_was_bad(steps in steps()) {
-        let (mut gate, mut now) = (Gate::new(TIMING), Instant::now());
-        let (mut offence, mut vouched) = (None, None);
-        prop_assert_eq!(gate.pass(now), None);
+    fn it_is_open_exactly_while_the_last_reply_is_good_and_recent(steps in steps()) {
+        let (mut gate, mut now, mut vouched) = (Gate::new(TIMING), Instant::now(), None);
+        prop_assert_eq!(gate.lease(now), None);
         for step in &steps {
-            match *step {
-                Step::Reply(delay, status) => {
-                    offence = offence.or(Offence::found_in(&status));
-                    let fresh = |age| u128::from(age) + delay.as_millis() <= 10_000;
-                    vouched = (status.reference && status.check_age_ms.is_some_and(fresh)).then_some(now);
-                }
-                Step::Forgery => offence = offence.or(Some(Offence::Forged)),
-                Step::Wait(_) | Step::Expire => {}
+            if let Step::Reply(delay, status) = *step {
+                let fresh = |age| u128::from(age) + delay.as_millis() <= 10_000;
+                vouched = (status.reference && status.check_age_ms.is_some_and(fresh)).then_some(now);
             }
             take(step, &mut gate, &mut now);
-            let recent = vouched.is_some_and(|asked| now - asked < TIMING.timeout);
-            prop_assert_eq!(gate.pass(now).is_some(), recent && offence.is_none());
-            match offence {
-                Some(first) => prop_assert_eq!(gate.state(), State::Quarantined(first)),
-                None => prop_assert!(!matches!(gate.state(), State::Quarantined(_))),
-            }
+            let end = vouched.map(|asked| asked + TIMING.timeout);
+            prop_assert_eq!(gate.lease(now), end.filter(|&end| now < end));
         }
     }
 
     #[test]
-    fn each_change_is_reported_once_and_each_admission_has_its_own_pass(steps in steps()) {
+    fn each_change_is_reported_once(steps in steps()) {
         let (mut gate, mut now) = (Gate::new(TIMING), Instant::now());
-        let (mut log, mut passes) = (vec![State::Waiting.to_string()], Vec::new());
+        let name = |state: &State| match state {
+            State::Admitted(_) => "admitted".to_owned(),
+            other => format!("{other:?}"),
+        };
+        let mut log = vec![name(&State::Waiting)];
         for step in &steps {
-            log.extend(take(step, &mut gate, &mut now).iter().map(State::to_string));
-            prop_assert_eq!(log.last(), Some(&gate.state().to_string()));
-            passes.extend(gate.pass(now));
+            log.extend(take(step, &mut gate, &mut now).iter().map(name));
+            prop_assert_eq!(log.last(), Some(&name(&gate.state())));
         }
         prop_assert!(log.windows(2).all(|pair| pair[0] != pair[1]));
-        passes.dedup();
-        prop_assert_eq!(passes.len(), log.iter().filter(|line| *line == "admitted").count());
     }
 }
 
@@ -140,7 +123,7 @@ fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
         status: HEALTHY,
     };
     assert_eq!(gate.apply(reply(start), start).count(), 1);
-    let (before, later) = (gate.pass(start), start + 5 * SECOND);
+    let later = start + 5 * SECOND;
     assert_eq!(
         Vec::from_iter(gate.apply(reply(later), later)),
         [
@@ -148,7 +131,6 @@ fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
             State::Admitted(later + TIMING.timeout)
         ]
     );
-    assert_ne!(gate.pass(later), before);
 }
 
 #[test]
@@ -173,7 +155,7 @@ fn a_run_holds_the_gate_until_the_next_is_overdue_and_a_late_one_holds_nothing()
         if let Some(asked) = run.map(|second| start + second * SECOND) {
             gate.apply(Event::Run { from, asked }, now).count();
         }
-        gate.pass(now).is_some()
+        gate.lease(now).is_some()
     };
     assert!(!is_open_at(0, None));
     assert!(is_open_at(1, Some(0)));
@@ -181,4 +163,44 @@ fn a_run_holds_the_gate_until_the_next_is_overdue_and_a_late_one_holds_nothing()
     assert!(!is_open_at(8, None));
     assert!(!is_open_at(9, Some(6)));
     assert!(is_open_at(15, Some(14)));
+}
+
+#[test]
+fn every_admission_takes_an_attestation_and_an_old_one_runs_out() {
+    let timing = Timing {
+        attest_every: Some(4 * SECOND),
+        ..TIMING
+    };
+    let (mut gate, start) = (Gate::new(timing), Instant::now());
+    let mut is_open_at = |second, attests: bool| {
+        let (from, now, status) = (Introduction::SOLE, start + second * SECOND, HEALTHY);
+        let reply = Event::Reply {
+            from,
+            asked: now,
+            status,
+        };
+        for event in [reply]
+            .into_iter()
+            .chain(attests.then_some(Event::Attested(now)))
+        {
+            gate.apply(event, now).count();
+        }
+        gate.lease(now).is_some()
+    };
+    let steps = [
+        (0, false),
+        (1, true),
+        (3, false),
+        (5, false),
+        (7, false),
+        (8, false),
+        (9, true),
+        (13, false),
+        (14, true),
+    ];
+    let open = steps.map(|(second, attests)| is_open_at(second, attests));
+    assert_eq!(
+        open,
+        [false, true, true, true, true, false, true, false, true]
+    );
 }

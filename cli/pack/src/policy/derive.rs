@@ -4,7 +4,8 @@ use std::fmt::{self, Display};
 
 use bartizan_havc::Permission;
 use bartizan_havc::class::{
-    BUILT_IN, HYPERVISOR, channel, console, core, device, domain, memory, payload, security,
+    BUILT_IN, HYPERVISOR, channel, console, core, device, domain, measurement, memory, payload,
+    security,
 };
 
 use super::{Sort, Types, names};
@@ -92,6 +93,29 @@ impl<'a> Needs<'a> {
         }
     }
 
+    /// What the proxy learns and does through the first monitor.
+    fn proxy(&mut self, domains: &[Domain]) {
+        self.reason = "Attestation and administration, through the first monitor";
+        let Some((monitor, settings)) = domains.iter().find_map(|d| Some((d, d.monitor()?))) else {
+            return;
+        };
+        self.add(monitor, HYPERVISOR, &[measurement::QUOTE]);
+        self.add(monitor, HYPERVISOR, &[security::STATUS]);
+        self.add(monitor, self.of(&domains[settings.watch]), &[console::USE]);
+        self.add(
+            monitor,
+            self.of(&domains[settings.relay]),
+            &[domain::RESTART],
+        );
+        let others = domains
+            .iter()
+            .enumerate()
+            .filter(|(index, d)| *index != settings.watch && d.name != monitor.name);
+        for (_, other) in others {
+            self.add(monitor, self.of(other), &[domain::STATUS]);
+        }
+    }
+
     fn base(&mut self, base: &Domain, domains: &[Domain]) {
         self.reason = "What the base sees";
         self.add(base, HYPERVISOR, &[security::STATUS]);
@@ -130,6 +154,7 @@ pub(crate) fn needs(
     domains: &[Domain],
     channels: &[Channel],
     loads_policies: bool,
+    measurer: Option<&Domain>,
 ) -> Vec<Need> {
     let mut needs = Needs {
         types,
@@ -142,6 +167,11 @@ pub(crate) fn needs(
         }
     }
     needs.monitors(domains, loads_policies);
+    needs.proxy(domains);
+    if let Some(measurer) = measurer {
+        needs.reason = "Measuring programs";
+        needs.add(measurer, HYPERVISOR, &[measurement::EXTEND]);
+    }
     if let Some(base) = domains.iter().find(|domain| domain.role == Role::Base) {
         needs.base(base, domains);
     }

@@ -6,6 +6,7 @@ mod document;
 mod domain;
 mod integrity;
 mod keys;
+mod measurement;
 mod monitor;
 mod paging;
 mod policy;
@@ -21,6 +22,7 @@ pub(crate) use self::boot_loader::boot_loader;
 use self::document::{Entry, Table};
 pub(crate) use self::domain::cmdline;
 pub(crate) use self::keys::trust;
+pub(crate) use self::measurement::measurement;
 pub(crate) use self::policy::access_control;
 use crate::board::Board;
 use crate::channel::Channel;
@@ -42,6 +44,7 @@ const KEYS: &[&str] = &[
     "channel",
     "policy",
     "keys",
+    "measurement",
 ];
 /// The console's tags for lines that come from no domain.
 const RESERVED_NAMES: &[&str] = &["hv", "proxy", "agent"];
@@ -60,20 +63,12 @@ pub(crate) fn text_within(path: &Path, limit: u64) -> Result<String> {
     let name = path.display();
     let bytes = contents(path, limit);
     let bytes = bytes.map_err(|error| error.context(format!("cannot read {name}")))?;
-    let utf16 = |bytes: &[u8], decode: fn([u8; 2]) -> u16| {
-        let (units, odd) = bytes.as_chunks();
-        let units: Vec<_> = units.iter().copied().map(decode).collect();
-        let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
-        text.ok_or_else(|| error!("{name} is damaged UTF-16").help("save it as UTF-8"))
-    };
-    match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        bytes => str::from_utf8(bytes).map(str::to_owned).map_err(|cause| {
-            let line = bytes[..cause.valid_up_to()].split(|&b| b == b'\n').count();
-            error!("line {line} of {name} is not UTF-8 text").help("save it as UTF-8")
-        }),
-    }
+    let bytes = bartizan_evidence::text::narrow(&bytes);
+    let bytes = bytes.ok_or_else(|| error!("{name} is damaged UTF-16").help("save it as UTF-8"))?;
+    str::from_utf8(&bytes).map(str::to_owned).map_err(|cause| {
+        let line = bytes[..cause.valid_up_to()].split(|&b| b == b'\n').count();
+        error!("line {line} of {name} is not UTF-8 text").help("save it as UTF-8")
+    })
 }
 
 /// Drops a byte-order mark, and makes every line end in the same way.
@@ -171,7 +166,7 @@ fn hardware(boards: &'static [Board], top: &Table<'_>) -> Result<Hardware> {
     })?;
 
     let cores = top.optional("cores", |entry| match (entry.integer()?, board.cores.max) {
-        (cores, _) if cores == board.cores.default.into() => Ok(board.cores.default),
+        (cores, _) if cores == u64::from(board.cores.default) => Ok(board.cores.default),
         (cores, Some(max)) if (1..=max.into()).contains(&cores) => Ok(cores as u32),
         (cores, Some(max)) => Err(error!("{name} can have 1 to {max} cores, not {cores}")),
         (_, None) => Err(error!("{name} always has {} cores", board.cores.default)),

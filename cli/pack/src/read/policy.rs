@@ -21,6 +21,7 @@ pub(crate) fn access_control(
     domains: &[Domain],
     channels: &[Channel],
     trust: &Trust,
+    measurer: Option<&Domain>,
 ) -> Result<AccessControl> {
     let (document, nothing) = (document::parse(&source.text)?, Default::default());
     let top = Table::new("the system file", 0..0, document.get_ref());
@@ -81,7 +82,7 @@ pub(crate) fn access_control(
         }?;
         types.check(&policy).map(|()| policy)
     })?;
-    let needs = policy::needs(&types, domains, channels, key.is_some());
+    let needs = policy::needs(&types, domains, channels, key.is_some(), measurer);
     Ok(AccessControl {
         is_derived: written.is_none(),
         policy: match written {

@@ -141,7 +141,10 @@ fn the_gic_is_described_as_the_hypervisor_emulates_it() {
             compatible.as_bytes()
         );
         assert_eq!(tree.cells("/interrupt-controller", "reg"), registers);
-        assert_eq!(packed.domain("rtos").emulated.gic_cpu, registers[5].into());
+        assert_eq!(
+            packed.domain("rtos").emulated.gic_cpu,
+            u64::from(registers[5])
+        );
     }
 }
 
@@ -156,6 +159,6 @@ fn a_board_moves_the_bases_emulated_devices_and_nobody_elses() {
             format!("{path}\0").as_bytes()
         );
         assert_eq!(tree.cells(&path, "interrupts"), [0, spi, 4]);
-        assert_eq!(packed.domain(name).emulated.uart, uart.into());
+        assert_eq!(packed.domain(name).emulated.uart, u64::from(uart));
     }
 }

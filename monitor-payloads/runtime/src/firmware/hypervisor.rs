@@ -9,6 +9,7 @@ use bartizan_abi::call::{self, AlarmSource, ControlRegisters, Error};
 use bartizan_abi::detail::Detail;
 use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::measure::{self, Digest, State};
 use bartizan_abi::policy::{self, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Source};
 
@@ -60,6 +61,7 @@ pub fn take_alarm() -> Option<(Finding, Detail)> {
     let source = match AlarmSource::from_code(code) {
         Some(AlarmSource::Denial) => Source::DENIAL,
         Some(AlarmSource::CodeWrite) => Source::CODE_WRITE,
+        Some(AlarmSource::Measurer) => Source::MEASURER,
         Some(AlarmSource::Dma) => Source::DMA,
         Some(AlarmSource::Pager) => Source::PAGER,
         Some(AlarmSource::Fault) | None => Source::FAULT,
@@ -100,9 +102,43 @@ pub fn registers(core: u64, since: u64) -> Result<Option<ControlRegisters>, Erro
     Ok((is_on != 0).then_some(registers))
 }
 
-pub fn may_load_payload() -> bool {
+pub fn admit_payload(file: &Digest) -> bool {
+    // SAFETY: the call only reads the digest.
+    unsafe { hvc(measure::ADMIT_PAYLOAD, [file.as_ptr() as u64, 0, 0]) }.is_ok()
+}
+
+pub fn read_state() -> Option<State> {
+    let mut state = State::default();
+    // SAFETY: the buffer is ours to write, and any bytes are valid for it.
+    unsafe { hvc(measure::READ_STATE, [&raw mut state as u64, 0, 0]) }.ok()?;
+    Some(state)
+}
+
+pub fn read_list(offset: u64, into: &mut [u8]) -> Option<usize> {
+    let arguments = [into.as_mut_ptr() as u64, into.len() as u64, offset];
+    // SAFETY: the buffer is ours to write, and the call is told its length.
+    Some(unsafe { hvc(measure::READ_LIST, arguments) }.ok()?.0 as usize)
+}
+
+pub fn control(buffer: &mut [u8], length: usize) -> Option<usize> {
+    let arguments = [
+        buffer.as_mut_ptr() as u64,
+        length.min(buffer.len()) as u64,
+        buffer.len() as u64,
+    ];
+    // SAFETY: the buffer is ours to write, and the call is told its length.
+    Some(unsafe { hvc(call::CONTROL, arguments) }.ok()?.0 as usize)
+}
+
+pub fn read_console(into: &mut [u8]) -> Option<usize> {
+    let arguments = [into.as_mut_ptr() as u64, into.len() as u64, 0];
+    // SAFETY: the buffer is ours to write, and the call is told its length.
+    Some(unsafe { hvc(call::WATCH_CONSOLE, arguments) }.ok()?.0 as usize)
+}
+
+pub fn release(restart: bool) -> Result<(), Error> {
     // SAFETY: the call takes no buffer.
-    unsafe { hvc(call::MAY_LOAD_PAYLOAD, [0; 3]) }.is_ok()
+    unsafe { hvc(call::RELEASE, [restart.into(), 0, 0]) }.map(drop)
 }
 
 pub fn sleep(until: u64) {

@@ -23,6 +23,7 @@ use bartizan_abi::call;
 use bartizan_abi::detail::Detail;
 use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
+use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
@@ -123,8 +124,28 @@ impl Machine for Domain {
         hypervisor::take_audit(line)
     }
 
-    fn may_load_payload(&mut self) -> bool {
-        hypervisor::may_load_payload()
+    fn admit_payload(&mut self, file: &Digest) -> bool {
+        hypervisor::admit_payload(file)
+    }
+
+    fn read_state(&mut self) -> Option<State> {
+        hypervisor::read_state()
+    }
+
+    fn read_list(&mut self, offset: u64, into: &mut [u8]) -> Option<usize> {
+        hypervisor::read_list(offset, into)
+    }
+
+    fn control(&mut self, buffer: &mut [u8], length: usize) -> Option<usize> {
+        hypervisor::control(buffer, length)
+    }
+
+    fn read_console(&mut self, into: &mut [u8]) -> Option<usize> {
+        hypervisor::read_console(into)
+    }
+
+    fn release(&mut self, restart: bool) -> Result<(), call::Error> {
+        hypervisor::release(restart)
     }
 
     fn install(&mut self, header: &PayloadHeader, image: &[u8]) {

@@ -9,6 +9,7 @@ use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::{self, Identity, Key};
 use bartizan_abi::image::{PAGE, Span};
 use bartizan_abi::mailbox::{Buffer, Frame, Reference, ToAgent, ToMonitor};
+use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::{Config, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, PayloadHeader};
 use bartizan_abi::payload::{self, FleetKey};
 use bartizan_abi::policy::{MAX_FILE, MAX_LINE, Outcome};
@@ -111,6 +112,10 @@ pub struct Fake {
     pub is_erased: bool,
     /// Each generation whose code was to be protected.
     pub enforced: Vec<u64>,
+    /// The digest of each payload that was admitted.
+    pub measured: Vec<Digest>,
+    /// For each release, whether it was to restart the relay.
+    pub releases: Vec<bool>,
 }
 
 impl Machine for Fake {
@@ -164,8 +169,35 @@ impl Machine for Fake {
         Some(text.len())
     }
 
-    fn may_load_payload(&mut self) -> bool {
+    fn admit_payload(&mut self, file: &Digest) -> bool {
+        self.measured
+            .extend((!self.denies_payloads).then_some(file));
         !self.denies_payloads
+    }
+
+    fn read_state(&mut self) -> Option<State> {
+        let entries = self.measured.len() as u64;
+        Some(State {
+            entries,
+            ..State::default()
+        })
+    }
+
+    fn read_list(&mut self, _: u64, _: &mut [u8]) -> Option<usize> {
+        None
+    }
+
+    fn control(&mut self, _: &mut [u8], _: usize) -> Option<usize> {
+        None
+    }
+
+    fn read_console(&mut self, _: &mut [u8]) -> Option<usize> {
+        None
+    }
+
+    fn release(&mut self, restart: bool) -> Result<(), Error> {
+        self.releases.push(restart);
+        Ok(())
     }
 
     fn install(&mut self, _: &PayloadHeader, image: &[u8]) {
@@ -319,9 +351,22 @@ impl Rig {
         self.post(ToMonitor::Frame(CONNECTION, frame));
     }
 
-    fn open(&mut self, frame: &[u8]) -> Report {
+    fn decrypt(&mut self, frame: &[u8]) -> Vec<u8> {
         let (channel, mut out) = (self.channel.as_mut().unwrap(), [0; _]);
-        Report::decode(channel.open(Frame::new(frame).unwrap(), &mut out).unwrap()).unwrap()
+        channel
+            .open(Frame::new(frame).unwrap(), &mut out)
+            .unwrap()
+            .to_vec()
+    }
+
+    fn open(&mut self, frame: &[u8]) -> Report {
+        Report::decode(&self.decrypt(frame)).unwrap()
+    }
+
+    /// The next message for the proxy, still encoded.
+    pub fn next_message(&mut self) -> Vec<u8> {
+        let frame = self.next_frame();
+        self.decrypt(&frame)
     }
 
     pub fn next_report(&mut self) -> Report {

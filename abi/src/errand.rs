@@ -1,0 +1,267 @@
+//! The [`wire`](crate::wire) messages of attestation and administration.
+//!
+//! Each [`Errand`] gets the [`Answer`] of the same kind. A device that lacks one says
+//! [`Unsupported`](crate::wire::Report::Unsupported).
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::image::MAX_NAME;
+use crate::measure::State;
+use crate::wire::{MAX_MESSAGE, Nonce, join, take};
+
+const QUOTE: u8 = 17;
+const FETCH: u8 = 18;
+const DESCRIBE: u8 = 19;
+const RELEASE: u8 = 20;
+const DISMISS: u8 = 21;
+const LEAVING: u8 = 22;
+const GROWN: u8 = 23;
+
+/// From the proxy to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    /// Sign the register and this nonce.
+    Quote(Nonce),
+    /// Send some of the list, from this byte on.
+    Fetch(u64),
+    /// Send an [`Overview`].
+    Describe,
+    /// Clear the verdict. A repeat of the last `id` is answered again and does nothing.
+    Release {
+        /// Random.
+        id: u64,
+        /// Whether to boot the relaying domain afresh first.
+        restart: bool,
+    },
+    /// The proxy has stored an [`Answer::Leaving`], so the power may go.
+    Dismiss,
+}
+
+impl Errand {
+    /// Its first byte.
+    pub fn kind(&self) -> u8 {
+        match self {
+            Self::Quote(_) => QUOTE,
+            Self::Fetch(_) => FETCH,
+            Self::Describe => DESCRIBE,
+            Self::Release { .. } => RELEASE,
+            Self::Dismiss => DISMISS,
+        }
+    }
+
+    /// The outer `None` is for a body that is cut short, and the inner for another kind.
+    pub(crate) fn decode(kind: u8, body: &mut &[u8]) -> Option<Option<Self>> {
+        Some(Some(match kind {
+            QUOTE => Self::Quote(take(body)?),
+            FETCH => Self::Fetch(take(body)?),
+            DESCRIBE => Self::Describe,
+            RELEASE => Self::Release {
+                id: take(body)?,
+                restart: take::<u8>(body)? == 1,
+            },
+            DISMISS => Self::Dismiss,
+            _ => return Some(None),
+        }))
+    }
+
+    pub(crate) fn encode<'o>(&self, out: &'o mut [u8; MAX_MESSAGE]) -> &'o [u8] {
+        let kind = &[self.kind()];
+        match self {
+            Self::Quote(nonce) => join(out, &[kind, nonce]),
+            Self::Fetch(offset) => join(out, &[kind, offset.as_bytes()]),
+            Self::Release { id, restart } => join(out, &[kind, id.as_bytes(), restart.as_bytes()]),
+            Self::Describe | Self::Dismiss => join(out, &[kind]),
+        }
+    }
+}
+
+/// One domain, in the terms of [`control::Status`](crate::control::Status).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Domain {
+    /// ASCII, padded with zeros.
+    pub name: [u8; MAX_NAME],
+    /// One of [`role`](crate::image::role).
+    pub role: u8,
+    /// One of [`state`](crate::control::state).
+    pub state: u8,
+    /// A bit for each physical core that it has.
+    pub cores: u8,
+    /// One of [`reset`](crate::control::reset).
+    pub last_reset: u8,
+    /// How many times it has booted.
+    pub boots: U64,
+}
+
+/// What a monitor can tell of its device. It has only what the policy lets the monitor read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Overview<'a> {
+    /// The version of the policy in force.
+    pub policy_version: u64,
+    /// Bartizan's version.
+    pub firmware: &'a [u8],
+    /// The [`Domain`]s, end to end.
+    pub domains: &'a [u8],
+    /// The last that the watched domain wrote to its console.
+    pub console: &'a [u8],
+}
+
+/// From the device to the proxy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer<'a> {
+    /// The state that was signed, a `TPMS_ATTEST`, and its signature's `r` and `s`.
+    Quote(State, &'a [u8], [u8; 64]),
+    /// Up to [`Self::MAX_ENTRIES`] bytes of the list, which may end within a record.
+    Entries(&'a [u8]),
+    /// Answers [`Errand::Describe`].
+    Overview(Overview<'a>),
+    /// The verdict is cleared, and the list had so many entries then.
+    Released(u64),
+    /// Answers [`Errand::Dismiss`].
+    Dismissed,
+    /// Unasked: the relaying domain is shutting down, and a last check has found nothing.
+    Leaving,
+    /// Unasked: there are entries that the last quote did not cover.
+    Grown,
+    /// The policy denies the monitor what the errand of this kind needs.
+    Denied(u8),
+}
+
+impl<'a> Answer<'a> {
+    /// The most bytes of the list in one answer.
+    pub const MAX_ENTRIES: usize = 4000;
+    const DENIED: u8 = 24;
+
+    /// Whether a report that starts with `kind` is one of these.
+    pub fn has_kind(kind: u8) -> bool {
+        (QUOTE..=Self::DENIED).contains(&kind)
+    }
+
+    /// Reads a decrypted message, or returns `None` if it is cut short or of another kind.
+    pub fn decode(message: &'a [u8]) -> Option<Self> {
+        let (&kind, mut body) = message.split_first()?;
+        let body = &mut body;
+        let counted = |body: &mut &'a [u8]| {
+            let length = take::<u16>(body)?;
+            body.split_off(..usize::from(length))
+        };
+        Some(match kind {
+            QUOTE => Self::Quote(take(body)?, counted(body)?, take(body)?),
+            FETCH => Self::Entries(counted(body)?),
+            DESCRIBE => Self::Overview(Overview {
+                policy_version: take(body)?,
+                firmware: counted(body)?,
+                domains: counted(body)?,
+                console: counted(body)?,
+            }),
+            RELEASE => Self::Released(take(body)?),
+            DISMISS => Self::Dismissed,
+            LEAVING => Self::Leaving,
+            GROWN => Self::Grown,
+            Self::DENIED => Self::Denied(take(body)?),
+            _ => return None,
+        })
+    }
+
+    /// Writes the message into `out`, and returns the part that it fills.
+    pub fn encode<'o>(&self, out: &'o mut [u8; MAX_MESSAGE]) -> &'o [u8] {
+        let count = |bytes: &[u8]| (bytes.len() as u16).to_le_bytes();
+        match *self {
+            Self::Quote(state, message, signature) => join(
+                out,
+                &[
+                    &[QUOTE],
+                    state.as_bytes(),
+                    &count(message),
+                    message,
+                    &signature,
+                ],
+            ),
+            Self::Entries(bytes) => join(out, &[&[FETCH], &count(bytes), bytes]),
+            Self::Overview(Overview {
+                policy_version,
+                firmware,
+                domains,
+                console,
+            }) => {
+                let [first, second, third] = [firmware, domains, console].map(count);
+                let version = policy_version.as_bytes();
+                join(
+                    out,
+                    &[
+                        &[DESCRIBE],
+                        version,
+                        &first,
+                        firmware,
+                        &second,
+                        domains,
+                        &third,
+                        console,
+                    ],
+                )
+            }
+            Self::Released(entries) => join(out, &[&[RELEASE], entries.as_bytes()]),
+            Self::Dismissed => join(out, &[&[DISMISS]]),
+            Self::Leaving => join(out, &[&[LEAVING]]),
+            Self::Grown => join(out, &[&[GROWN]]),
+            Self::Denied(kind) => join(out, &[&[Self::DENIED, kind]]),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Request;
+
+    #[test]
+    fn each_message_may_grow_but_not_shrink() {
+        let overview = Overview {
+            policy_version: 3,
+            firmware: b"1.2",
+            domains: &[4; 36],
+            console: b"login:",
+        };
+        for answer in [
+            Answer::Quote(State::default(), b"message", [5; 64]),
+            Answer::Entries(&[6; Answer::MAX_ENTRIES]),
+            Answer::Overview(overview),
+            Answer::Released(7),
+            Answer::Dismissed,
+            Answer::Leaving,
+            Answer::Grown,
+            Answer::Denied(QUOTE),
+        ] {
+            let mut out = [0xAA; _];
+            let length = answer.encode(&mut out).len();
+            assert!(Answer::has_kind(out[0]));
+            for cut in 0..length + 8 {
+                assert_eq!(
+                    Answer::decode(&out[..cut]),
+                    (cut >= length).then_some(answer)
+                );
+            }
+        }
+        let release = Errand::Release {
+            id: 9,
+            restart: true,
+        };
+        for errand in [
+            Errand::Quote([1; _]),
+            Errand::Fetch(2),
+            Errand::Describe,
+            release,
+            Errand::Dismiss,
+        ] {
+            let (request, mut out) = (Request::Errand(errand), [0xAA; _]);
+            let length = request.encode(&mut out).len();
+            for cut in 0..length + 8 {
+                assert_eq!(
+                    Request::decode(&out[..cut]),
+                    (cut >= length).then_some(request)
+                );
+            }
+        }
+    }
+}

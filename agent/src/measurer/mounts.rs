@@ -1,0 +1,90 @@
+//! Keeps a watch on every file system that can hold a program, as they are mounted.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::fanotify::{Fanotify, MarkFlags, MaskFlags};
+
+/// The file systems whose files only the kernel makes.
+const PSEUDO: &str = "autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs fusectl \
+                      mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs";
+
+/// The table of mounts, which polls as urgent when it has changed.
+pub struct Mounts(File);
+
+impl Mounts {
+    pub fn open() -> Result<Self> {
+        Ok(Self(
+            File::open("/proc/self/mounts").context("is /proc mounted?")?,
+        ))
+    }
+
+    pub fn watch_all(&mut self, events: &Fanotify) -> Result<()> {
+        let mut table = Vec::new();
+        self.0
+            .rewind()
+            .and_then(|()| self.0.read_to_end(&mut table))?;
+        let flags = MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM;
+        let mask = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_OPEN_EXEC_PERM;
+        for path in real_mounts(&table) {
+            match events.mark(flags, mask, AT_FDCWD, Some(&path)) {
+                // It has been unmounted, or another covers it.
+                Ok(()) | Err(Errno::ENOENT) => {}
+                // Better no measurer, which is a finding, than one with a blind spot.
+                Err(error) => {
+                    return Err(error).with_context(|| format!("cannot watch {}", path.display()));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Mounts {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn real_mounts(table: &[u8]) -> impl Iterator<Item = PathBuf> {
+    table.split(|&byte| byte == b'\n').filter_map(|line| {
+        let mut fields = line.split(|&byte| byte == b' ').skip(1);
+        let (path, kind) = (fields.next()?, fields.next()?);
+        let is_real = PSEUDO.split(' ').all(|pseudo| pseudo.as_bytes() != kind);
+        is_real.then(|| OsString::from_vec(unescape(path)).into())
+    })
+}
+
+/// The table writes spaces, line breaks and backslashes in octal.
+fn unescape(mut text: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    while let [first, rest @ ..] = text {
+        let octal = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok();
+        let escaped = rest.get(..3).filter(|_| *first == b'\\').and_then(octal);
+        bytes.push(escaped.unwrap_or(*first));
+        text = &rest[escaped.map_or(0, |_| 3)..];
+    }
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mount_that_can_hold_a_program_is_found_by_its_real_name() {
+        let table =
+            b"rootfs / rootfs rw 0 0\nproc /proc proc rw 0 0\n/dev/vda /a\\040b\\134 ext4 ro 0 0\n";
+        assert_eq!(
+            Vec::from_iter(real_mounts(table)),
+            ["/", "/a b\\"].map(PathBuf::from)
+        );
+    }
+}

@@ -1,0 +1,74 @@
+//! Reads `[measurement]`.
+
+use std::path::Path;
+
+use bartizan_abi::image::PAGE;
+use bartizan_evidence::AllowList;
+
+use super::document::{self, Entry, Table};
+use crate::error::{Result, Source, error};
+use crate::measurement::Measurement;
+use crate::system::{Domain, Role};
+use crate::units::{MIB, Size};
+
+const KEYS: &[&str] = &["list", "allow", "enforce", "programs"];
+const DEFAULT_LIST: u64 = MIB;
+const MAX_LIST: u64 = 256 * MIB;
+
+pub(crate) fn measurement(source: &Source, domains: &[Domain]) -> Result<Option<Measurement>> {
+    let document = document::parse(&source.text)?;
+    let top = Table::new("the system file", 0..0, document.get_ref());
+    let Some(table) = top.optional("measurement", |entry| entry.table("[measurement]"))? else {
+        let is_watched = domains.iter().any(|domain| domain.role == Role::Monitor);
+        return Ok(is_watched.then_some(Measurement {
+            list: DEFAULT_LIST,
+            allowed: None,
+            enforces: false,
+            programs: None,
+        }));
+    };
+    table.allow(KEYS)?;
+    let folder = source.path.parent().unwrap_or(Path::new(""));
+
+    let list = table.optional("list", |entry| match entry.size()? {
+        size @ PAGE..=MAX_LIST => Ok(size.next_multiple_of(PAGE)),
+        size => Err(error!("a list cannot have {}", Size(size)).help(format!(
+            "use from {} to {}",
+            Size(PAGE),
+            Size(MAX_LIST)
+        ))),
+    })?;
+    let allowed = table.optional("allow", |entry| {
+        entry
+            .items()
+            .iter()
+            .try_fold(AllowList::default(), |mut all, item| {
+                let path = folder.join(item.text()?);
+                let list = AllowList::load(&path);
+                all.merge(list.map_err(|cause| {
+                    error!("cannot use {}: {cause}", path.display()).at(&item.place)
+                })?);
+                Ok(all)
+            })
+    })?;
+    let enforces = table.optional("enforce", |entry| match (entry.boolean()?, &allowed) {
+        (true, None) => Err(error!("there is no allow-list to enforce")
+            .help(r#"add allow = "FILE", or allow = [] for only what the image carries"#)),
+        (enforces, _) => Ok(enforces),
+    })?;
+    let base = domains.iter().position(|domain| domain.role == Role::Base);
+    let programs = table.optional("programs", |entry: &Entry<'_>| {
+        match (entry.boolean()?, base) {
+            (true, None) => Err(error!(
+                "only the base's programs are measured, and there is no base"
+            )),
+            (wanted, _) => Ok(wanted),
+        }
+    })?;
+    Ok(Some(Measurement {
+        list: list.unwrap_or(DEFAULT_LIST),
+        allowed,
+        enforces: enforces.unwrap_or(false),
+        programs: base.filter(|_| programs.unwrap_or(true)),
+    }))
+}

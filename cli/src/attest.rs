@@ -1,0 +1,204 @@
+//! `bartizan attest`: fetches, verifies and exports a device's evidence, and works on lists.
+
+mod export;
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bartizan_abi::wire::Nonce;
+use bartizan_evidence::{AllowList, Expectations, Reference, Verifier, files, ima};
+use bartizan_proxy::admin::client::{Client, encoded};
+use bartizan_proxy::admin::view::{Evidence, Order};
+use bartizan_quote::PublicKey;
+use hex::FromHex;
+
+use crate::parts::read;
+
+/// The exit status of an attestation that fails.
+const FAILED: u8 = 3;
+
+/// With no command, asks a device for a quote and its list, through its proxy.
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// The device's name at its proxy
+    #[arg(long, value_name = "NAME", default_value = "device")]
+    device: String,
+    /// Write the evidence into this folder, whatever the verdict
+    #[arg(long, value_name = "DIR")]
+    export: Option<PathBuf>,
+    #[command(flatten)]
+    trust: Trust,
+    #[command(flatten)]
+    client: Client,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Verify evidence that was exported
+    Verify {
+        /// The folder
+        evidence: PathBuf,
+        /// The nonce that it must answer [default: the one in the folder, which proves no freshness]
+        #[arg(long, value_name = "HEX", value_parser = nonce)]
+        nonce: Option<Nonce>,
+        #[command(flatten)]
+        trust: Trust,
+    },
+    /// Print the number of entries and the SHA-256 register of an IMA list, binary or text
+    Replay {
+        /// The list
+        list: PathBuf,
+    },
+    /// Print an allow-list of every file in a root file system or an initramfs
+    AllowList {
+        /// A folder, or a cpio archive
+        root: PathBuf,
+    },
+}
+
+/// What evidence is judged by.
+#[derive(clap::Args)]
+struct Trust {
+    /// Accept the release that this file from `bartizan pack` describes
+    #[arg(long, value_name = "FILE", required = true)]
+    reference: Vec<PathBuf>,
+    /// Accept the programs in this allow-list, and no unknown one
+    #[arg(long, value_name = "FILE")]
+    allow: Vec<PathBuf>,
+    /// The device's proxy.key, or its key.pem [default: the key that comes with the evidence]
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+}
+
+fn nonce(digits: &str) -> Result<Nonce> {
+    Nonce::from_hex(digits.trim())
+        .ok()
+        .context("a nonce is 64 hexadecimal digits")
+}
+
+/// Carries out the command.
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args.command {
+        None => {
+            let (trust, nonce) = (args.trust.load()?, bartizan_proxy::random()?);
+            let order = Order {
+                nonce: Some(hex::encode(nonce)),
+                ..Order::default()
+            };
+            let evidence = args.client.post(
+                &format!("devices/{}/evidence", encoded(&args.device)),
+                &order,
+            )?;
+            args.export
+                .iter()
+                .try_for_each(|folder| export::write(folder, &evidence, &nonce))?;
+            judge(trust, &evidence, nonce)
+        }
+        Some(Command::Verify {
+            evidence,
+            nonce,
+            trust,
+        }) => {
+            let (evidence, own) = export::read(&evidence)?;
+            judge(trust.load()?, &evidence, nonce.unwrap_or(own))
+        }
+        Some(Command::Replay { list }) => replay(&list).map(|()| ExitCode::SUCCESS),
+        Some(Command::AllowList { root }) => allow_list(&root).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn unusable(path: &Path) -> impl FnOnce() -> String {
+    move || format!("cannot use {}", path.display())
+}
+
+impl Trust {
+    fn load(&self) -> Result<(Expectations, Option<PublicKey>)> {
+        let mut expected = Expectations::default();
+        for path in &self.reference {
+            let reference = Reference::load(path).with_context(unusable(path))?;
+            expected
+                .releases
+                .push((path.display().to_string(), Arc::new(reference)));
+        }
+        for path in &self.allow {
+            expected.allowed.push(Arc::new(
+                AllowList::load(path).with_context(unusable(path))?,
+            ));
+        }
+        let key = self
+            .key
+            .as_deref()
+            .map(|path| export::key(path).with_context(unusable(path)));
+        Ok((expected, key.transpose()?))
+    }
+}
+
+fn judge(
+    (expected, key): (Expectations, Option<PublicKey>),
+    evidence: &Evidence,
+    nonce: Nonce,
+) -> Result<ExitCode> {
+    let key = key.map_or_else(
+        || {
+            evidence.key[..]
+                .try_into()
+                .context("the evidence's key is malformed")
+        },
+        Ok,
+    )?;
+    let (mut verifier, mut out) = (Verifier::new(Arc::new(expected), 0), io::stdout().lock());
+    verifier.feed(&evidence.list);
+    let verdict = (evidence.answering(nonce).map_err(Into::into))
+        .and_then(|signed| verifier.conclude(&key, &signed).map(str::to_owned));
+    let release = match verdict {
+        Ok(release) => release,
+        Err(failure) => {
+            writeln!(out, "attestation failed: {failure}")?;
+            return Ok(FAILED.into());
+        }
+    };
+    writeln!(out, "verified against {release}")?;
+    writeln!(
+        out,
+        "entries: {}\nregister {}: {}",
+        verifier.entries(),
+        ima::REGISTER,
+        hex::encode(evidence.register)
+    )?;
+    for refusal in verifier.take_refusals() {
+        writeln!(out, "{refusal} did not start")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn replay(path: &Path) -> Result<()> {
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let replayed = ima::replay(BufReader::with_capacity(1 << 20, file), |_| ());
+    let mut replayed = replayed.with_context(|| format!("{} is damaged", path.display()))?;
+    replayed.registers.entry(ima::REGISTER).or_default();
+    let mut out = io::stdout().lock();
+    writeln!(out, "entries: {}", replayed.entries)?;
+    for (index, value) in replayed.registers {
+        writeln!(out, "register {index}: {}", hex::encode(value))?;
+    }
+    Ok(())
+}
+
+fn allow_list(root: &Path) -> Result<()> {
+    let found = match fs::metadata(root).with_context(unusable(root))?.is_dir() {
+        true => files::in_folder(root),
+        false => files::in_initramfs(&read(root)?),
+    };
+    let lines = found
+        .with_context(unusable(root))?
+        .into_iter()
+        .flat_map(|(path, digest)| AllowList::line(&digest, &path));
+    Ok(io::stdout().write_all(&Vec::from_iter(lines))?)
+}

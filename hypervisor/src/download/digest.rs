@@ -1,0 +1,45 @@
+//! A download's [digest](bartizan_abi::measure::download), worked out as its pieces come.
+
+use bartizan_abi::image::Domain;
+use bartizan_abi::measure::Digest;
+use bartizan_abi::measure::download::own_layout;
+use sha2::{Digest as _, Sha256};
+use zerocopy::IntoBytes;
+
+use super::{Store, program_room};
+use crate::ids::PhysAddr;
+use crate::memory::Memory;
+
+#[derive(Default)]
+pub struct Hasher(Sha256);
+
+impl Hasher {
+    #[inline(never)]
+    pub fn add(&mut self, offset: u64, bytes: &[u8]) {
+        if offset == 0 {
+            *self = Self::default();
+        }
+        self.0.update(bytes);
+    }
+}
+
+impl Store {
+    /// The digest of what has been received, if it is placed so.
+    #[inline(never)]
+    pub fn digest(
+        &self,
+        domain: &Domain,
+        memory: &impl Memory,
+        entry: u64,
+        segments: &[u8],
+    ) -> Digest {
+        let (file, start) = (self.hasher.0.clone().finalize(), self.spare(domain).start);
+        let read = |offset, into: &mut [u8]| memory.read(PhysAddr(start + offset), into);
+        let own = own_layout(self.received, program_room(domain).start, &read);
+        if own.is_some_and(|(own, loads)| own == entry && loads[..].as_bytes() == segments) {
+            return file.into();
+        }
+        let placed = Sha256::new_with_prefix(file).chain_update(entry.to_le_bytes());
+        placed.chain_update(segments).finalize().into()
+    }
+}

@@ -1,0 +1,103 @@
+//! Quotes, releases and farewells.
+
+use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::mailbox::{ToAgent, ToMonitor};
+use bartizan_abi::wire::{Finding, Report, Request, Source};
+use bartizan_monitor_runtime::Exit;
+
+use crate::rig::{JOB, Rig};
+
+const TAMPERED: Finding = Finding::new(Source::KERNEL_CODE, 0x1000);
+
+#[track_caller]
+fn expect(rig: &mut Rig, answer: Answer) {
+    assert_eq!(Answer::decode(&rig.next_message()), Some(answer));
+}
+
+fn alarm(rig: &mut Rig, finding: Finding) {
+    rig.machine.alarms.push_back(finding);
+    assert!(matches!(rig.next_report(), Report::Alert(_)));
+}
+
+#[test]
+fn a_release_clears_the_verdict_once_and_vouches_only_after_a_fresh_check() {
+    let mut rig = Rig::watching();
+    let release = Request::Errand(Errand::Release {
+        id: 1,
+        restart: false,
+    });
+    alarm(&mut rig, TAMPERED);
+    rig.ask(release);
+    expect(&mut rig, Answer::Released(0));
+    let status = rig.heartbeat();
+    assert_eq!((status.finding, status.check_age_ms), (None, None));
+    rig.run_for(2 * JOB);
+    assert!(rig.heartbeat().check_age_ms.is_some());
+
+    alarm(&mut rig, TAMPERED);
+    rig.ask(release);
+    expect(&mut rig, Answer::Released(0));
+    assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
+    assert_eq!(rig.machine.releases, [false]);
+}
+
+#[test]
+fn a_farewell_is_answered_after_a_last_check_and_the_proxys_word() {
+    let mut rig = Rig::watching();
+    let jobs = rig.machine.jobs.len();
+    rig.post(ToMonitor::Farewell(5));
+    expect(&mut rig, Answer::Leaving);
+    assert_eq!(
+        (rig.machine.jobs.len(), rig.machine.work.is_zero()),
+        (jobs + 1, true)
+    );
+    rig.machine
+        .alarms
+        .push_back(Finding::new(Source::MEASURER, rig.machine.generation));
+    let status = rig.heartbeat();
+    assert_eq!((status.reference, status.finding), (false, None));
+
+    rig.ask(Request::Errand(Errand::Dismiss));
+    expect(&mut rig, Answer::Dismissed);
+    assert_eq!(
+        ToAgent::decode(&rig.next_datagram()),
+        Some(ToAgent::Farewell(5, true))
+    );
+
+    rig.reboot();
+    let generation = rig.machine.generation;
+    alarm(&mut rig, Finding::new(Source::MEASURER, generation));
+}
+
+#[test]
+fn a_farewell_cannot_hide_what_the_last_check_finds() {
+    let mut rig = Rig::watching();
+    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    rig.post(ToMonitor::Farewell(5));
+    assert!(matches!(rig.next_report(), Report::Alert(_)));
+    assert_eq!(
+        ToAgent::decode(&rig.next_datagram()),
+        Some(ToAgent::Farewell(5, false))
+    );
+    rig.run_for(4 * JOB);
+    assert!(rig.machine.sent.is_empty());
+}
+
+#[test]
+fn the_proxy_is_told_once_of_entries_that_its_quote_lacks() {
+    let mut rig = Rig::watching();
+    rig.ask(Request::Errand(Errand::Quote([1; _])));
+    assert!(matches!(
+        Answer::decode(&rig.next_message()),
+        Some(Answer::Quote(..))
+    ));
+    rig.heartbeat();
+    rig.run_for(JOB);
+    assert!(rig.machine.sent.is_empty());
+    rig.machine.measured.push([2; _]);
+    rig.heartbeat();
+    expect(&mut rig, Answer::Grown);
+    rig.heartbeat();
+    rig.run_for(JOB);
+    assert!(rig.machine.sent.is_empty());
+}

@@ -1,0 +1,97 @@
+//! The fleet in Prometheus's text format. A device's name needs no escaping.
+
+use std::fmt::Display;
+
+use super::view::{Fleet, State, Summary};
+
+fn family<V: Display>(
+    out: &mut String,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (String, V)>,
+) {
+    let kind = if name.ends_with("_total") {
+        "counter"
+    } else {
+        "gauge"
+    };
+    *out += &format!("# HELP bartizan_{name} {help}\n# TYPE bartizan_{name} {kind}\n");
+    out.extend(
+        samples
+            .into_iter()
+            .map(|(labels, value)| format!("bartizan_{name}{labels} {value}\n")),
+    );
+}
+
+pub fn render(fleet: &Fleet, webhook_failures: u64) -> String {
+    let out = &mut String::new();
+    let count = |state| {
+        fleet
+            .devices
+            .iter()
+            .filter(|device| device.state == state)
+            .count()
+    };
+    family(
+        out,
+        "devices",
+        "How many devices are in each state.",
+        State::ALL.map(|state| (format!("{{state=\"{state}\"}}"), count(state))),
+    );
+    family(
+        out,
+        "storage_failing",
+        "1 while the database cannot be written.",
+        [(String::new(), u8::from(fleet.storage_error.is_some()))],
+    );
+    family(
+        out,
+        "webhook_failures_total",
+        "Changes of state that were not delivered.",
+        [(String::new(), webhook_failures)],
+    );
+    let states = fleet.devices.iter().map(|device| {
+        (
+            format!("{{device=\"{}\",state=\"{}\"}}", device.name, device.state),
+            1,
+        )
+    });
+    family(
+        out,
+        "device_state",
+        "1 for the state that the device is in.",
+        states,
+    );
+
+    let mut each = |name, help, value: fn(&Summary) -> Option<f64>| {
+        let samples = fleet
+            .devices
+            .iter()
+            .filter_map(|device| Some((format!("{{device=\"{}\"}}", device.name), value(device)?)));
+        family(out, name, help, samples);
+    };
+    each(
+        "gate_open",
+        "1 while the device's traffic passes.",
+        |device| Some(device.open.into()),
+    );
+    each(
+        "gate_openings_total",
+        "How often the gate has opened.",
+        |device| Some(device.openings as f64),
+    );
+    each("heartbeats_total", "Answered challenges.", |device| {
+        Some(device.heartbeats as f64)
+    });
+    each(
+        "heartbeat_age_seconds",
+        "The time since the quietest monitor answered.",
+        |device| Some(device.heartbeat_age_ms? as f64 / 1e3),
+    );
+    each(
+        "attested_entries",
+        "The length of the list at the last attestation.",
+        |device| Some(device.attestation.as_ref()?.entries as f64),
+    );
+    std::mem::take(out)
+}

@@ -1,0 +1,396 @@
+//! What the HTTP API sends and takes. A later release may add fields, and kinds of event.
+//!
+//! Text from a device is made printable as it enters one of these.
+
+#![expect(missing_docs, reason = "`docs/fleet.md` describes the fields")]
+
+use std::fmt::{self, Display};
+use std::time::{Duration, SystemTime};
+
+use bartizan_abi::control::{reset, state};
+use bartizan_abi::errand;
+use bartizan_abi::image::role;
+use bartizan_abi::measure::{self, Digest};
+use bartizan_abi::wire::Nonce;
+use bartizan_evidence::printable;
+use bartizan_quote::{PublicKey, Quote};
+use serde::{Deserialize, Serialize};
+use zerocopy::FromBytes;
+
+/// The most console lines in an overview.
+const CONSOLE_LINES: usize = 40;
+
+/// A time of day in UTC, to the millisecond.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Moment(Duration);
+
+impl Moment {
+    pub fn now() -> Self {
+        let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(Duration::from_millis(since.as_millis() as u64))
+    }
+
+    pub fn after(self, time: Duration) -> Self {
+        Self(self.0 + time)
+    }
+
+    /// How long it is until then.
+    pub fn left(self) -> Duration {
+        self.0.saturating_sub(Self::now().0)
+    }
+}
+
+impl Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + self.0).fmt(f)
+    }
+}
+
+impl From<Moment> for String {
+    fn from(moment: Moment) -> Self {
+        moment.to_string()
+    }
+}
+
+impl TryFrom<String> for Moment {
+    type Error = humantime::TimestampError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let time = humantime::parse_rfc3339(&text)?;
+        Ok(Self(
+            time.duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default(),
+        ))
+    }
+}
+
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Quarantined,
+    Unreachable,
+    Waiting,
+    Admitted,
+}
+
+impl State {
+    pub const ALL: [Self; 4] = [
+        Self::Quarantined,
+        Self::Unreachable,
+        Self::Waiting,
+        Self::Admitted,
+    ];
+}
+
+impl Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What an event is about. The first four are changes of state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Quarantined,
+    Unreachable,
+    Waiting,
+    Admitted,
+    Finding,
+    Attestation,
+    Operator,
+    Denial,
+    Payload,
+    Service,
+    #[serde(other)]
+    Notice,
+}
+
+impl Kind {
+    pub fn is_state(self) -> bool {
+        State::ALL.map(Self::from).contains(&self)
+    }
+}
+
+impl From<State> for Kind {
+    fn from(state: State) -> Self {
+        match state {
+            State::Quarantined => Self::Quarantined,
+            State::Unreachable => Self::Unreachable,
+            State::Waiting => Self::Waiting,
+            State::Admitted => Self::Admitted,
+        }
+    }
+}
+
+impl Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// Rises by one with each event that is stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<i64>,
+    pub time: Moment,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    pub kind: Kind,
+    pub message: String,
+}
+
+impl Event {
+    pub fn new(device: Option<&str>, kind: Kind, message: impl Display) -> Self {
+        let (device, message) = (device.map(str::to_owned), one_line(&message.to_string()));
+        Self {
+            id: None,
+            time: Moment::now(),
+            device,
+            kind,
+            message,
+        }
+    }
+}
+
+/// Text from an operator or a file, without what could drive a terminal.
+pub fn one_line(text: &str) -> String {
+    let mut line = String::new();
+    for c in text.chars() {
+        match c.is_control() {
+            true => line.extend(c.escape_default()),
+            false => line.push(c),
+        }
+    }
+    line
+}
+
+/// A name from a device, which is padded with zeros.
+pub(crate) fn padded(name: &[u8]) -> String {
+    printable(name.split(|&byte| byte == 0).next().unwrap_or_default()).to_string()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub name: String,
+    pub state: State,
+    pub cause: Option<String>,
+    pub since: Moment,
+    pub open: bool,
+    pub port: String,
+    pub report_only: bool,
+    pub maintenance_until: Option<Moment>,
+    pub heartbeats: u64,
+    pub heartbeat_age_ms: Option<u64>,
+    pub openings: u64,
+    pub attestation: Option<Attestation>,
+}
+
+impl Summary {
+    /// Where the gate stands, and what holds it there if not the state.
+    pub fn gate(&self) -> &'static str {
+        match (self.open, self.maintenance_until, self.report_only) {
+            (false, ..) => "shut",
+            (true, Some(_), _) => "open (maintenance)",
+            (true, None, true) => "open (report-only)",
+            (true, None, false) => "open",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fleet {
+    /// Why the database cannot be written, if it cannot.
+    pub storage_error: Option<String>,
+    pub devices: Vec<Summary>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attestation {
+    pub time: Moment,
+    pub release: String,
+    pub entries: u64,
+    #[serde(with = "hex")]
+    pub register: Digest,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub time: Moment,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Monitor {
+    pub name: String,
+    pub payload: String,
+    pub payload_version: u64,
+    pub connected: bool,
+    pub heartbeat_age_ms: u64,
+    pub round_trip_us: u64,
+    pub check_age_ms: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub findings: Vec<Finding>,
+    pub monitors: Vec<Monitor>,
+    pub overview: Option<Overview>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Overview {
+    pub time: Moment,
+    pub firmware: String,
+    pub policy_version: u64,
+    pub domains: Vec<Domain>,
+    pub console: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Domain {
+    pub name: String,
+    pub role: String,
+    pub state: String,
+    pub cores: Vec<u8>,
+    pub boots: u64,
+    pub reset_cause: String,
+}
+
+impl Domain {
+    pub fn core_list(&self) -> String {
+        let cores = Vec::from_iter(self.cores.iter().map(u8::to_string));
+        if cores.is_empty() {
+            "none".into()
+        } else {
+            cores.join(", ")
+        }
+    }
+}
+
+impl From<errand::Overview<'_>> for Overview {
+    fn from(overview: errand::Overview<'_>) -> Self {
+        let domains = overview.domains.chunks_exact(size_of::<errand::Domain>());
+        let domains = domains.filter_map(|bytes| errand::Domain::read_from_bytes(bytes).ok());
+        let lines = overview
+            .console
+            .trim_ascii_end()
+            .rsplit(|&byte| byte == b'\n')
+            .take(CONSOLE_LINES);
+        let mut console =
+            Vec::from_iter(lines.map(|line| printable(line.trim_ascii_end()).to_string()));
+        console.reverse();
+        Self {
+            time: Moment::now(),
+            firmware: padded(overview.firmware),
+            policy_version: overview.policy_version,
+            domains: domains.map(Domain::from).collect(),
+            console,
+        }
+    }
+}
+
+impl From<errand::Domain> for Domain {
+    fn from(domain: errand::Domain) -> Self {
+        let role = match domain.role.into() {
+            role::BASE => "base",
+            role::MONITOR => "monitor",
+            _ => "guest",
+        };
+        let state = match domain.state.into() {
+            state::FRESH => "fresh",
+            state::RUNNING => "running",
+            state::SUSPENDED => "suspended",
+            state::OFF => "off",
+            state::FAULTED => "faulted",
+            _ => "unknown",
+        };
+        let reset_cause = match domain.last_reset {
+            reset::BOARD => "the board's start",
+            reset::REQUESTED => "its own request",
+            reset::FAULT => "a fault",
+            reset::BASE => "the base's request",
+            reset::RELEASE => "an operator's release",
+            _ => "unknown",
+        };
+        Self {
+            name: padded(&domain.name),
+            role: role.into(),
+            state: state.into(),
+            cores: (0..8)
+                .filter(|core| domain.cores & 1 << core != 0)
+                .collect(),
+            boots: domain.boots.get(),
+            reset_cause: reset_cause.into(),
+        }
+    }
+}
+
+/// A quote and its list. Bytes are in hexadecimal.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    #[serde(with = "hex")]
+    pub key: Vec<u8>,
+    #[serde(with = "hex")]
+    pub register: Digest,
+    #[serde(with = "hex")]
+    pub message: Vec<u8>,
+    #[serde(with = "hex")]
+    pub signature: [u8; 64],
+    #[serde(with = "hex")]
+    pub list: Vec<u8>,
+}
+
+impl Evidence {
+    pub(crate) fn new(
+        key: &PublicKey,
+        evidence: &bartizan_evidence::Evidence,
+        list: Vec<u8>,
+    ) -> Self {
+        let Quote { message, signature } = evidence.quote;
+        Self {
+            key: key.into(),
+            register: evidence.state.register,
+            message: message.into(),
+            signature,
+            list,
+        }
+    }
+
+    /// What a verifier takes, from a challenger who chose `nonce`.
+    pub fn answering(
+        &self,
+        nonce: Nonce,
+    ) -> Result<bartizan_evidence::Evidence, bartizan_quote::Error> {
+        let state = measure::State {
+            register: self.register,
+            ..Default::default()
+        };
+        Ok(bartizan_evidence::Evidence {
+            nonce,
+            state,
+            quote: Quote::new(&self.message, self.signature)?,
+        })
+    }
+}
+
+/// The body of a request that changes something. Each route reads the fields that it needs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Order {
+    pub reason: String,
+    pub restart: bool,
+    pub seconds: Option<u64>,
+    pub nonce: Option<String>,
+}
+
+/// The body of every answer that is an error.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Error {
+    pub error: String,
+}

@@ -1,0 +1,282 @@
+//! The operator's commands, which ask a running proxy.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use bartizan_proxy::admin::client::{Client, encoded};
+use bartizan_proxy::admin::view::{Event, Fleet, Order, Report, Summary, one_line};
+use bartizan_proxy::config::Time;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show where each device stands, or one
+    Status {
+        /// The device
+        name: Option<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show the last events, oldest first
+    Events {
+        /// Only this device's
+        name: Option<String>,
+        /// Show the first ones after this number instead
+        #[arg(long, value_name = "ID")]
+        after: Option<u64>,
+        /// How many
+        #[arg(long, value_name = "N", default_value_t = 100)]
+        limit: u32,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show a device's findings, versions, reset causes and last console lines
+    Report {
+        /// The device
+        name: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// End a quarantine: clear the device's verdict, and check and attest it afresh
+    Release {
+        /// Boot Linux afresh first
+        #[arg(long)]
+        restart: bool,
+        #[command(flatten)]
+        change: Change,
+    },
+    /// Shut a device's gate until it is released
+    Quarantine(Change),
+    /// Hold a device's gate open and excuse its new boots, for a while
+    Maintenance {
+        #[command(flatten)]
+        change: Change,
+        /// How long, such as 30m
+        #[arg(long = "for", value_name = "TIME", required_unless_present = "end")]
+        time: Option<Time>,
+        /// End the window now
+        #[arg(long, conflicts_with = "time")]
+        end: bool,
+    },
+    /// Have the proxy read its file again
+    Reload(Common),
+}
+
+#[derive(clap::Args)]
+pub struct Common {
+    /// Print the API's answer, as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
+
+#[derive(clap::Args)]
+pub struct Change {
+    /// The device
+    name: String,
+    /// Why, for the log
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    reason: String,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Status { name: None, common } => common.get("devices", fleet),
+        Command::Status {
+            name: Some(name),
+            common,
+        } => common.get(&format!("devices/{}", encoded(&name)), one),
+        Command::Events {
+            name,
+            after,
+            limit,
+            common,
+        } => {
+            let device = name
+                .map(|name| format!("&device={}", encoded(&name)))
+                .unwrap_or_default();
+            let after = after
+                .map(|after| format!("&after={after}"))
+                .unwrap_or_default();
+            common.get(&format!("events?limit={limit}{device}{after}"), events)
+        }
+        Command::Report { name, common } => {
+            common.get(&format!("devices/{}/report", encoded(&name)), report)
+        }
+        Command::Release { restart, change } => change.make(
+            "release",
+            Order {
+                restart,
+                ..Order::default()
+            },
+        ),
+        Command::Quarantine(change) => change.make("quarantine", Order::default()),
+        Command::Maintenance { change, time, .. } => {
+            let seconds = Some(time.map_or(0, |Time(time)| time.as_secs().max(1)));
+            change.make(
+                "maintenance",
+                Order {
+                    seconds,
+                    ..Order::default()
+                },
+            )
+        }
+        Command::Reload(common) => {
+            common.show(common.client.post("reload", &Order::default())?, fleet)
+        }
+    }
+}
+
+impl Change {
+    fn make(self, action: &str, order: Order) -> Result<()> {
+        let (path, order) = (
+            format!("devices/{}/{action}", encoded(&self.name)),
+            Order {
+                reason: self.reason,
+                ..order
+            },
+        );
+        self.common
+            .show(self.common.client.post(&path, &order)?, one)
+    }
+}
+
+impl Common {
+    fn get<T: DeserializeOwned>(&self, path: &str, lines: fn(T) -> Vec<String>) -> Result<()> {
+        self.show(self.client.get(path)?, lines)
+    }
+
+    fn show<T: DeserializeOwned>(&self, answer: Value, lines: fn(T) -> Vec<String>) -> Result<()> {
+        let mut out = io::stdout().lock();
+        if self.json {
+            return Ok(writeln!(out, "{answer:#}")?);
+        }
+        Ok(lines(serde_json::from_value(answer)?)
+            .iter()
+            .try_for_each(|line| writeln!(out, "{}", one_line(line)))?)
+    }
+}
+
+fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
+    let rows = Vec::from_iter([heading.map(str::to_owned)].into_iter().chain(rows));
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        String::from_iter(
+            row.iter()
+                .zip(widths)
+                .map(|(cell, width)| format!("{cell:width$}  ")),
+        )
+    };
+    rows.iter()
+        .map(|row| line(row).trim_end().to_owned())
+        .collect()
+}
+
+fn summaries(devices: Vec<Summary>) -> Vec<String> {
+    table(
+        ["DEVICE", "STATE", "GATE", "HEARTBEAT", "RELEASE", "CAUSE"],
+        devices.into_iter().map(|device| {
+            let (gate, age) = (
+                device.gate().to_owned(),
+                device
+                    .heartbeat_age_ms
+                    .map_or("never".into(), |age| format!("{age} ms ago")),
+            );
+            let release = device
+                .attestation
+                .map_or("-".into(), |attestation| attestation.release);
+            [
+                device.name,
+                device.state.to_string(),
+                gate,
+                age,
+                release,
+                device.cause.unwrap_or_default(),
+            ]
+        }),
+    )
+}
+
+fn one(device: Summary) -> Vec<String> {
+    summaries(vec![device])
+}
+
+fn fleet(fleet: Fleet) -> Vec<String> {
+    let alarm = fleet
+        .storage_error
+        .map(|error| format!("The database cannot be written, so no gate will open: {error}"));
+    summaries(fleet.devices).into_iter().chain(alarm).collect()
+}
+
+fn events(events: Vec<Event>) -> Vec<String> {
+    table(
+        ["ID", "TIME", "DEVICE", "EVENT"],
+        events.into_iter().map(|event| {
+            [
+                event.id.unwrap_or(0).to_string(),
+                event.time.to_string(),
+                event.device.unwrap_or("-".into()),
+                event.message,
+            ]
+        }),
+    )
+}
+
+fn report(report: Report) -> Vec<String> {
+    let attestation = report.summary.attestation.as_ref().map(|last| {
+        vec![format!(
+            "attested at {}: {} entries, register {}",
+            last.time,
+            last.entries,
+            hex::encode(last.register)
+        )]
+    });
+    let findings = report
+        .findings
+        .into_iter()
+        .map(|finding| [finding.time.to_string(), finding.cause]);
+    let monitors = report.monitors.into_iter().map(|monitor| {
+        let connection = if monitor.connected { "up" } else { "down" };
+        [
+            monitor.name,
+            monitor.payload,
+            monitor.payload_version.to_string(),
+            connection.into(),
+        ]
+    });
+    let mut parts = vec![one(report.summary)];
+    parts.extend(attestation);
+    parts.extend([
+        table(["FOUND", "FINDING"], findings),
+        table(["MONITOR", "PAYLOAD", "VERSION", "CONNECTION"], monitors),
+    ]);
+    if let Some(overview) = report.overview {
+        let domains = overview.domains.into_iter().map(|domain| {
+            let cores = domain.core_list();
+            [
+                domain.name,
+                domain.state,
+                cores,
+                domain.boots.to_string(),
+                domain.reset_cause,
+            ]
+        });
+        parts.extend([
+            vec![format!(
+                "as of {}: firmware {}, policy version {}",
+                overview.time, overview.firmware, overview.policy_version
+            )],
+            table(["DOMAIN", "STATE", "CORES", "BOOTS", "LAST RESET"], domains),
+            table(["CONSOLE"], overview.console.into_iter().map(|line| [line])),
+        ]);
+    }
+    parts.join(&String::new())
+}

@@ -1,0 +1,437 @@
+//! What a proxy is told: a [`File`], checked, with every file that it names read.
+
+mod file;
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bartizan_abi::payload::Name;
+use bartizan_evidence::{AllowList, Expectations, Reference};
+use hyper::Uri;
+
+pub use self::file::{Device, Exception, File, LogFormat, NewBoot, Protocol, Time, VERSION};
+use crate::gate::Timing;
+use crate::keys::Keys;
+
+/// The most devices of one proxy.
+pub const MAX_DEVICES: usize = 65_536;
+/// The most exceptions.
+pub const MAX_EXCEPTIONS: usize = 32;
+/// The most packets a second that an exception lets through.
+pub const MAX_RATE: u32 = 100_000;
+const MAX_NAME: usize = 64;
+/// Linux's `IFNAMSIZ`, less the final zero.
+const MAX_INTERFACE: usize = 15;
+
+/// Everything that a proxy is told.
+pub struct Config {
+    /// The file that this came from, for reloads.
+    pub source: Option<PathBuf>,
+    /// What only a restart changes.
+    pub fixed: Fixed,
+    /// How the log is written.
+    pub log: LogFormat,
+    /// Where changes of state are posted.
+    pub webhook: Option<Uri>,
+    /// How many events are kept.
+    pub retention: u64,
+    /// What passes a shut gate.
+    pub exceptions: Arc<Exceptions>,
+    /// The devices.
+    pub devices: Vec<Arc<Settings>>,
+}
+
+/// The settings that a reload cannot change.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fixed {
+    /// The database, unless the state is to be lost at exit.
+    pub state: Option<PathBuf>,
+    /// An address of this host at which to take heartbeats as well.
+    pub listen: Option<SocketAddr>,
+    /// Where administration listens, and the file of its token.
+    pub admin: Option<(SocketAddr, PathBuf)>,
+    /// Whether reading takes the token too.
+    pub private: bool,
+    /// The name of the kernel gate's table.
+    pub table: String,
+}
+
+/// What passes a shut gate.
+#[derive(Debug, Default, PartialEq)]
+pub struct Exceptions {
+    /// Broadcast DHCP.
+    pub dhcp: bool,
+    /// Traffic with these servers.
+    pub servers: Vec<Exception>,
+}
+
+/// Where a device's traffic passes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Port {
+    /// The unprivileged gate: between the two sockets that QEMU listens on.
+    Sockets {
+        /// The netdev of the device's network card.
+        device: PathBuf,
+        /// The netdev that leads to the rest of the network.
+        uplink: PathBuf,
+    },
+    /// The kernel gate.
+    Bridge(BridgePort),
+}
+
+/// A port of a Linux bridge, or one VLAN on it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BridgePort {
+    /// The interface's name.
+    pub interface: String,
+    /// The VLAN, if the interface is a trunk.
+    pub vlan: Option<u16>,
+}
+
+/// Tells one version of a file from another.
+pub(crate) type Stamp = (u64, u64, i64, i64);
+
+/// One device.
+pub struct Settings {
+    /// Its name.
+    pub name: String,
+    /// Its keys.
+    pub keys: Keys,
+    /// Its port.
+    pub port: Port,
+    /// The heartbeats' timing.
+    pub timing: Timing,
+    /// What it may run, if it is attested.
+    pub expected: Option<Arc<Expectations>>,
+    /// The files behind that.
+    pub(crate) stamps: Vec<Stamp>,
+    /// Where signed payloads are, or will be.
+    pub payloads: Vec<PathBuf>,
+    /// The least version that each of these payloads must have.
+    pub floors: Vec<(Name, u64)>,
+    /// What becomes of a boot that follows no clean shutdown.
+    pub new_boot: NewBoot,
+    /// Whether its gate is held open.
+    pub report_only: bool,
+    /// Whether each scheduled run gets a line in the log.
+    pub log_runs: bool,
+}
+
+impl Config {
+    /// Reads and checks the file at `path`.
+    pub fn load(path: &Path) -> Result<Self> {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let config = File::read(path).and_then(|file| Self::new(file, folder));
+        let config = config.with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self {
+            source: Some(path.to_owned()),
+            ..config
+        })
+    }
+
+    /// Checks `file`, whose paths start from `folder`.
+    pub fn new(file: File, folder: &Path) -> Result<Self> {
+        ensure!(
+            file.device.len() <= MAX_DEVICES,
+            "a proxy has at most {MAX_DEVICES} devices"
+        );
+        ensure!(
+            file.exception.len() <= MAX_EXCEPTIONS,
+            "a proxy has at most {MAX_EXCEPTIONS} exceptions"
+        );
+        ensure!(
+            file.retention >= 100,
+            "`retention` must be 100 events or more"
+        );
+        let is_word = file.table.starts_with(|c: char| c.is_ascii_alphabetic());
+        check_name(&file.table, MAX_NAME)
+            .ok()
+            .filter(|()| is_word)
+            .context("`table` must be a name that starts with a letter")?;
+        let Device {
+            keys: None,
+            port: None,
+            vlan: None,
+            sockets: None,
+            ..
+        } = &file.defaults
+        else {
+            bail!("`keys`, `port`, `vlan` and `sockets` belong to each device, not to [defaults]");
+        };
+        let webhook = file.webhook.as_deref().map(webhook).transpose()?;
+        for (name, exception) in &file.exception {
+            ensure!(
+                (1..=MAX_RATE).contains(&exception.rate),
+                "in [exception.{name}]: `rate` must be from 1 to {MAX_RATE}"
+            );
+        }
+
+        let (mut files, mut devices) = (
+            Files {
+                folder,
+                ..Files::default()
+            },
+            Vec::new(),
+        );
+        for (name, device) in &file.device {
+            let settings = files.settings(name, device.or(&file.defaults));
+            devices.push(Arc::new(
+                settings.with_context(|| format!("for the device {name:?}"))?,
+            ));
+        }
+        check_distinct(&devices)?;
+
+        let state = file.state.map(|state| folder.join(state));
+        let token = file.token.map(|token| folder.join(token));
+        let token = token.or_else(|| Some(state.as_ref()?.with_file_name("token")));
+        let admin = file.admin.map(|address| Some((address, token?)));
+        Ok(Self {
+            source: None,
+            fixed: Fixed {
+                state,
+                listen: file.listen,
+                admin: admin
+                    .map(|admin| admin.context("administration needs a file for its token"))
+                    .transpose()?,
+                private: file.private
+                    || file
+                        .admin
+                        .is_some_and(|address| !address.ip().is_loopback()),
+                table: file.table,
+            },
+            log: file.log,
+            webhook,
+            retention: file.retention,
+            exceptions: Arc::new(Exceptions {
+                dhcp: file.dhcp,
+                servers: file.exception.into_values().collect(),
+            }),
+            devices,
+        })
+    }
+}
+
+fn check_name(name: &str, most: usize) -> Result<()> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    ensure!(
+        name.len() <= most
+            && name.chars().all(allowed)
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric()),
+        "{name:?} is no name: use up to {most} letters, digits, `-`, `_` and `.`, starting with a letter or a digit"
+    );
+    Ok(())
+}
+
+fn webhook(text: &str) -> Result<Uri> {
+    let is_plain = |uri: &Uri| {
+        uri.scheme_str() == Some("http")
+            && uri
+                .authority()
+                .is_some_and(|host| !host.as_str().contains('@'))
+    };
+    let uri = text.trim().parse().ok().filter(is_plain);
+    uri.context("`webhook` must be an http:// address with no password; put a local forwarder before an https:// one")
+}
+
+/// Refuses two devices with one key, and two whose traffic could not be told apart.
+fn check_distinct(devices: &[Arc<Settings>]) -> Result<()> {
+    let (mut keys, mut ports, mut trunks) = (HashMap::new(), HashMap::new(), HashMap::new());
+    let mut sockets = HashSet::new();
+    for Settings {
+        name,
+        keys: own,
+        port,
+        ..
+    } in devices.iter().map(|device| &**device)
+    {
+        if let Some(other) = keys.insert(own.device_public, name) {
+            bail!("the devices {other:?} and {name:?} have the same key");
+        }
+        if let Some(other) = ports.insert(port, name) {
+            bail!("the devices {other:?} and {name:?} have the same port");
+        }
+        match port {
+            Port::Sockets { device, uplink } => ensure!(
+                sockets.insert(device) && sockets.insert(uplink),
+                "the device {name:?} names the same socket twice, or another device's"
+            ),
+            Port::Bridge(BridgePort { interface, vlan }) => ensure!(
+                *trunks.entry(interface).or_insert(vlan.is_some()) == vlan.is_some(),
+                "{interface} is both a trunk and one device's whole port"
+            ),
+        }
+    }
+    Ok(())
+}
+
+/// Reads each file that devices share once.
+struct Files<'a> {
+    folder: &'a Path,
+    releases: HashMap<PathBuf, (Stamp, Arc<Reference>)>,
+    lists: HashMap<PathBuf, (Stamp, Arc<AllowList>)>,
+}
+
+impl Default for Files<'_> {
+    fn default() -> Self {
+        Self {
+            folder: Path::new(""),
+            releases: HashMap::new(),
+            lists: HashMap::new(),
+        }
+    }
+}
+
+/// Tells whether what `path` leads to has changed. `None` if that is no regular file.
+pub(crate) fn stamp(path: &Path) -> Option<Stamp> {
+    let metadata = std::fs::metadata(path)
+        .ok()
+        .filter(std::fs::Metadata::is_file);
+    metadata.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))
+}
+
+fn cached<T>(
+    cache: &mut HashMap<PathBuf, (Stamp, Arc<T>)>,
+    path: PathBuf,
+    load: fn(&Path) -> Result<T, bartizan_evidence::Error>,
+) -> Result<(Stamp, Arc<T>)> {
+    if !cache.contains_key(&path) {
+        let stamp = stamp(&path).unwrap_or_default();
+        let loaded = load(&path).with_context(|| format!("cannot use {}", path.display()))?;
+        cache.insert(path.clone(), (stamp, Arc::new(loaded)));
+    }
+    Ok(cache[&path].clone())
+}
+
+impl Files<'_> {
+    fn settings(&mut self, name: &str, device: Device) -> Result<Settings> {
+        check_name(name, MAX_NAME)?;
+        let time = |given: Option<Time>, seconds| {
+            given.map_or(Duration::from_secs(seconds), |Time(time)| time)
+        };
+        let (interval, timeout) = (time(device.interval, 1), time(device.timeout, 3));
+        ensure!(
+            interval < timeout,
+            "the timeout ({timeout:?}) must be longer than the interval ({interval:?}), or the gate would shut between challenges"
+        );
+        let port = self.port(&device)?;
+        let keys = self.folder.join(
+            device
+                .keys
+                .as_ref()
+                .context("`keys` is missing: name its proxy.key")?,
+        );
+        let keys = Keys::load(&keys)
+            .with_context(|| format!("cannot use the key file {}", keys.display()))?;
+        let mut stamps = Vec::new();
+        let expected = self.expectations(&device, &mut stamps)?;
+        let floors = device
+            .min_payload_version
+            .iter()
+            .flatten()
+            .map(|(given, &least)| {
+                let mut name: Name = [0; _];
+                ensure!(
+                    (1..=name.len()).contains(&given.len()),
+                    "a payload's name has 1 to {} characters",
+                    name.len()
+                );
+                name[..given.len()].copy_from_slice(given.as_bytes());
+                Ok((name, least))
+            });
+        Ok(Settings {
+            name: name.to_owned(),
+            keys,
+            port,
+            timing: Timing {
+                interval,
+                timeout,
+                max_check_age: time(device.max_check_age, 10),
+                run_timeout: time(device.run_timeout, 10),
+                attest_every: expected.as_ref().map(|_| time(device.attest_every, 60)),
+            },
+            expected,
+            stamps,
+            payloads: device
+                .payload
+                .iter()
+                .flatten()
+                .map(|path| self.folder.join(path))
+                .collect(),
+            floors: floors.collect::<Result<_>>()?,
+            new_boot: device.new_boot.unwrap_or_default(),
+            report_only: device.report_only.unwrap_or(false),
+            log_runs: device.log_runs.unwrap_or(false),
+        })
+    }
+
+    fn port(&self, device: &Device) -> Result<Port> {
+        match (&device.port, device.vlan, &device.sockets) {
+            (None, None, Some(sockets)) => {
+                let [device, uplink] = sockets.each_ref().map(|socket| self.folder.join(socket));
+                Ok(Port::Sockets { device, uplink })
+            }
+            (Some(interface), vlan, None) => {
+                check_name(interface, MAX_INTERFACE)?;
+                ensure!(
+                    vlan.is_none_or(|vlan| (1..=4094).contains(&vlan)),
+                    "`vlan` must be from 1 to 4094"
+                );
+                Ok(Port::Bridge(BridgePort {
+                    interface: interface.clone(),
+                    vlan,
+                }))
+            }
+            _ => bail!("give it either `port`, with `vlan` if that is a trunk, or `sockets`"),
+        }
+    }
+
+    fn expectations(
+        &mut self,
+        device: &Device,
+        stamps: &mut Vec<Stamp>,
+    ) -> Result<Option<Arc<Expectations>>> {
+        if device.attest == Some(false) {
+            return Ok(None);
+        }
+        let mut expected = Expectations::default();
+        for path in device.reference.iter().flatten() {
+            let (stamp, reference) =
+                cached(&mut self.releases, self.folder.join(path), Reference::load)?;
+            stamps.push(stamp);
+            let title = path.file_stem().unwrap_or_default().to_string_lossy();
+            expected.releases.push((title.into_owned(), reference));
+        }
+        for path in device.allow.iter().flatten() {
+            let (stamp, list) = cached(&mut self.lists, self.folder.join(path), AllowList::load)?;
+            stamps.push(stamp);
+            expected.allowed.push(list);
+        }
+        ensure!(
+            !expected.releases.is_empty(),
+            "`reference` is missing: name the file that `bartizan pack` wrote, or say `attest = false`"
+        );
+        Ok(Some(Arc::new(expected)))
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sockets { device, .. } => device.display().fmt(f),
+            Self::Bridge(BridgePort {
+                interface,
+                vlan: None,
+            }) => f.write_str(interface),
+            Self::Bridge(BridgePort {
+                interface,
+                vlan: Some(vlan),
+            }) => write!(f, "{interface}, VLAN {vlan}"),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The proxy's TOML file, as it is written.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bartizan_evidence::text;
+use serde::{Deserialize, Deserializer};
+
+use crate::admin;
+
+/// The version of the file.
+pub const VERSION: u32 = 1;
+const MAX_FILE: u64 = 64 << 20;
+
+/// The top level. `docs/fleet.md` describes each key.
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[expect(missing_docs, reason = "they are the file's keys")]
+pub struct File {
+    pub version: Option<u32>,
+    pub state: Option<PathBuf>,
+    pub listen: Option<SocketAddr>,
+    pub admin: Option<SocketAddr>,
+    pub token: Option<PathBuf>,
+    pub private: bool,
+    pub log: LogFormat,
+    pub webhook: Option<String>,
+    pub retention: u64,
+    pub table: String,
+    pub dhcp: bool,
+    pub defaults: Device,
+    pub device: BTreeMap<String, Device>,
+    pub exception: BTreeMap<String, Exception>,
+}
+
+impl Default for File {
+    fn default() -> Self {
+        Self {
+            version: None,
+            state: Some(admin::STATE.into()),
+            listen: None,
+            admin: Some(admin::ADDRESS),
+            token: None,
+            private: false,
+            log: LogFormat::Text,
+            webhook: None,
+            retention: 1_000_000,
+            table: "bartizan".into(),
+            dhcp: true,
+            defaults: Device::default(),
+            device: BTreeMap::new(),
+            exception: BTreeMap::new(),
+        }
+    }
+}
+
+impl File {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let bytes = text::read(path, MAX_FILE)?;
+        let bytes = text::narrow(&bytes).context("it is damaged UTF-16")?;
+        let text = str::from_utf8(&bytes).context("it is not UTF-8 text")?;
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        // The parser's message would quote the secret.
+        ensure!(
+            !text.contains("proxy_secret ="),
+            "it is a key file; name it as a device's `keys`"
+        );
+        let file: Self = toml::from_str(&text)?;
+        match file.version {
+            Some(VERSION) => Ok(file),
+            Some(version) => bail!("it has version {version}, not {VERSION}"),
+            None => bail!("it lacks the line `version = {VERSION}`"),
+        }
+    }
+}
+
+/// How the log is written.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    /// Each event's message.
+    Plain,
+    /// Its device's name, then its message.
+    Text,
+    /// An object on each line.
+    Json,
+}
+
+/// What becomes of a boot that follows no clean shutdown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum NewBoot {
+    /// It waits for an operator.
+    #[default]
+    Quarantine,
+    /// It is recorded, and judged like any other.
+    Admit,
+}
+
+macro_rules! device {
+    ($($(#[$meta:meta])* $key:ident: $kind:ty,)*) => {
+        /// A `[device.NAME]`, or `[defaults]`.
+        #[derive(Clone, Default, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        #[expect(missing_docs, reason = "they are the file's keys")]
+        pub struct Device {
+            $($(#[$meta])* pub $key: Option<$kind>,)*
+        }
+
+        impl Device {
+            /// With what it leaves out taken from `defaults`.
+            pub(super) fn or(&self, defaults: &Self) -> Self {
+                Self { $($key: self.$key.as_ref().or(defaults.$key.as_ref()).cloned(),)* }
+            }
+        }
+    };
+}
+
+device! {
+    keys: PathBuf,
+    port: String,
+    vlan: u16,
+    sockets: [PathBuf; 2],
+    interval: Time,
+    timeout: Time,
+    max_check_age: Time,
+    run_timeout: Time,
+    attest: bool,
+    attest_every: Time,
+    #[serde(deserialize_with = "paths")]
+    reference: Vec<PathBuf>,
+    #[serde(deserialize_with = "paths")]
+    allow: Vec<PathBuf>,
+    #[serde(deserialize_with = "paths")]
+    payload: Vec<PathBuf>,
+    min_payload_version: BTreeMap<String, u64>,
+    new_boot: NewBoot,
+    report_only: bool,
+    log_runs: bool,
+}
+
+fn paths<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<PathBuf>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a path, or a list of paths")]
+    enum Paths {
+        One(PathBuf),
+        Many(Vec<PathBuf>),
+    }
+    Ok(Some(match Paths::deserialize(value)? {
+        Paths::One(path) => vec![path],
+        Paths::Many(paths) => paths,
+    }))
+}
+
+/// A time such as `200ms`, from a millisecond to a day.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Time(pub Duration);
+
+impl FromStr for Time {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let allowed = Duration::from_millis(1)..=Duration::from_secs(24 * 60 * 60);
+        let duration = humantime::parse_duration(text)?;
+        ensure!(allowed.contains(&duration), "it must be from 1ms to 24h");
+        Ok(Self(duration))
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+/// An `[exception.NAME]`: one service that a device reaches through a shut gate.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exception {
+    /// The server.
+    pub address: Ipv4Addr,
+    /// The router on the way there, if it is on another network.
+    pub via: Option<Ipv4Addr>,
+    /// Its protocol.
+    pub protocol: Protocol,
+    /// Its port.
+    pub port: u16,
+    /// The most packets a second, each way and for each device.
+    pub rate: u32,
+}
+
+impl Exception {
+    /// Whom a device has to find by ARP.
+    pub fn next_hop(&self) -> Ipv4Addr {
+        self.via.unwrap_or(self.address)
+    }
+}
+
+/// An exception's protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    /// TCP.
+    Tcp,
+    /// UDP.
+    Udp,
+}

@@ -1,0 +1,68 @@
+//! What a device's port has been told: open until some instant, or shut.
+
+use std::time::Instant;
+
+/// Proof that the door was open. It is void once the door shuts, even if it opens again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass(u64);
+
+/// A change that the port has to follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    /// Open until the first instant. The second is the end of the lease that this replaces.
+    Lease(Instant, Option<Instant>),
+    /// Shut before the lease has run out.
+    Cut,
+}
+
+#[derive(Default)]
+pub struct Door {
+    until: Option<Instant>,
+    /// How often it has opened.
+    pub openings: u64,
+}
+
+impl Door {
+    /// A pass, if it is open at `now`.
+    pub fn pass(&self, now: Instant) -> Option<Pass> {
+        self.until
+            .filter(|&until| now < until)
+            .map(|_| Pass(self.openings))
+    }
+
+    pub fn set(&mut self, until: Option<Instant>, now: Instant) -> Option<Move> {
+        let before = std::mem::replace(&mut self.until, until).filter(|&before| now < before);
+        match (before, until) {
+            (before, Some(until)) => {
+                self.openings += u64::from(before.is_none());
+                (before != Some(until)).then_some(Move::Lease(until, before))
+            }
+            (before, None) => before.map(|_| Move::Cut),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_pass_outlives_a_renewal_but_no_cut_or_lapse() {
+        let (mut door, start) = (Door::default(), Instant::now());
+        let at = |second| start + Duration::from_secs(second);
+        door.set(Some(at(3)), at(0));
+        let first = door.pass(at(0));
+        assert_eq!(
+            door.set(Some(at(4)), at(1)),
+            Some(Move::Lease(at(4), Some(at(3))))
+        );
+        assert_eq!((door.pass(at(3)), door.pass(at(4))), (first, None));
+        door.set(Some(at(8)), at(5));
+        let second = door.pass(at(5));
+        assert_eq!(door.set(None, at(6)), Some(Move::Cut));
+        door.set(Some(at(9)), at(6));
+        assert!(first != second && second != door.pass(at(6)));
+    }
+}

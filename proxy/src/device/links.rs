@@ -1,0 +1,154 @@
+//! Which connection speaks for each monitor, and what a second one or a new boot means.
+//!
+//! A monitor has one session at a time, so a new connection should mean that the old one is dead.
+//! The old one is challenged once more. If it answers, the key is in two places.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bartizan_abi::wire::Introduction;
+use tokio::sync::Notify;
+
+use super::memory::Boot;
+use super::{Device, Offence};
+use crate::admin::view::Kind;
+use crate::config::NewBoot;
+use crate::gate::State;
+
+/// The longest that an old connection gets to answer.
+const PROBATION: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct LinkId(u64);
+
+/// What a connection is to its device.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// It speaks for its monitor.
+    Current,
+    /// Another came at the first instant. This one ends at the second.
+    Suspect(Instant, Instant),
+    /// It leads to another boot, and waits for the suspect's fate.
+    Queued,
+    /// It is to end.
+    Gone,
+}
+
+pub struct Link {
+    id: LinkId,
+    from: Introduction,
+    standing: Standing,
+    wake: Arc<Notify>,
+}
+
+impl Device {
+    /// Adds an authenticated connection, which is woken whenever it has to look again.
+    pub fn connect(&mut self, from: Introduction, wake: Arc<Notify>, now: Instant) -> LinkId {
+        self.wake_links();
+        let is_rival = |link: &Link| link.from.index == from.index;
+        // Only the last one that spoke for the monitor is kept.
+        let current = self
+            .links
+            .iter()
+            .rfind(|link| is_rival(link) && link.standing != Standing::Queued)
+            .map(|link| link.id);
+        self.links
+            .retain(|link| !is_rival(link) || Some(link.id) == current);
+        let mut must_wait = false;
+        if let Some(old) = self.links.iter_mut().find(|link| is_rival(link)) {
+            if old.standing == Standing::Current {
+                old.standing =
+                    Standing::Suspect(now, now + PROBATION.min(self.settings.timing.timeout));
+            }
+            must_wait = old.from.boot != from.boot;
+        }
+        let id = LinkId(u64::from_ne_bytes(crate::fresh()));
+        self.links.push(Link {
+            id,
+            from,
+            standing: Standing::Queued,
+            wake,
+        });
+        if !must_wait {
+            self.promote(self.links.len() - 1);
+        }
+        id
+    }
+
+    pub fn disconnect(&mut self, id: LinkId) {
+        let Some(place) = self.links.iter().position(|link| link.id == id) else {
+            return;
+        };
+        let index = self.links.remove(place).from.index;
+        let waits = |link: &Link| link.from.index == index && link.standing == Standing::Queued;
+        if let Some(next) = self.links.iter().position(waits) {
+            self.promote(next);
+            self.wake_links();
+        }
+    }
+
+    /// Ends every connection.
+    pub fn disconnect_all(&mut self) {
+        self.wake_links();
+        self.links.clear();
+    }
+
+    pub fn standing(&self, id: LinkId, now: Instant) -> Standing {
+        match self
+            .links
+            .iter()
+            .find(|link| link.id == id)
+            .map(|link| link.standing)
+        {
+            Some(Standing::Suspect(_, end)) if end <= now => Standing::Gone,
+            standing => standing.unwrap_or(Standing::Gone),
+        }
+    }
+
+    pub fn wake_links(&self) {
+        self.links.iter().for_each(|link| link.wake.notify_one());
+    }
+
+    pub(super) fn is_connected(&self, monitor: u8) -> bool {
+        self.links
+            .iter()
+            .any(|link| link.from.index == monitor && link.standing == Standing::Current)
+    }
+
+    fn promote(&mut self, place: usize) {
+        self.links[place].standing = Standing::Current;
+        let from = self.links[place].from;
+        let index = usize::from(from.index);
+        self.errands.reconnected(from.index);
+        let last = self.memory.boots[index];
+        if last.id == from.boot {
+            return;
+        }
+
+        self.remember().boots[index] = Boot {
+            id: from.boot,
+            owes_farewell: false,
+        };
+        self.heard[usize::from(from.count)..].fill(None);
+        if index == 0 {
+            (self.memory.pardoned, self.memory.searched) = (0, 0);
+            self.errands.start_afresh();
+        }
+        // What the last boot said does not vouch for this one.
+        let was_admitted = matches!(self.gate.state(), State::Admitted(_));
+        self.gate.forget(&from);
+        let is_excused = self.memory.release.is_some() || self.held_until.is_some();
+        match self.settings.new_boot {
+            NewBoot::Quarantine if last.owes_farewell && !is_excused => {
+                return self.offend(&Offence::UncleanBoot);
+            }
+            _ if last.owes_farewell => {
+                self.record(Kind::Notice, "a new boot followed no clean shutdown")
+            }
+            _ => {}
+        }
+        if was_admitted {
+            self.announce();
+        }
+    }
+}

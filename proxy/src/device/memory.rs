@@ -1,0 +1,55 @@
+//! What is kept of a device when the proxy stops. It is stored as JSON, under the database's version.
+
+use bartizan_abi::image::MAX_MONITORS;
+use serde::{Deserialize, Serialize};
+
+use crate::admin::view::{Finding, Moment, Overview};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Memory {
+    pub quarantine: Option<Quarantine>,
+    /// Oldest first. A release does not clear them.
+    pub findings: Vec<Finding>,
+    /// The boot that each monitor was last seen in.
+    pub boots: [Boot; MAX_MONITORS],
+    /// A release that has yet to reach every monitor.
+    pub release: Option<Release>,
+    /// How many of this boot's entries came before an operator restarted Linux.
+    pub pardoned: u64,
+    /// How many of them have been searched for refusals.
+    pub searched: u64,
+    /// The end of the maintenance window.
+    pub maintenance: Option<Moment>,
+    /// What the device said of itself in its last quarantine.
+    pub overview: Option<Box<Overview>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Quarantine {
+    pub since: Moment,
+    pub cause: String,
+    /// An operator has asked for it, so it holds in report-only mode too.
+    pub is_ordered: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Boot {
+    #[serde(with = "hex")]
+    pub id: [u8; 16],
+    /// The monitor has watched a kernel, and has not seen it shut down.
+    pub owes_farewell: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Release {
+    pub id: u64,
+    pub restart: bool,
+    /// A bit for each monitor that has cleared its verdict.
+    pub reached: u8,
+}
+
+impl Release {
+    pub fn has_reached(&self, monitor: u8) -> bool {
+        self.reached & 1 << monitor != 0
+    }
+}

@@ -1,0 +1,75 @@
+//! What an operator can do to a device. Each is recorded with its reason.
+
+use std::time::{Duration, Instant};
+
+use super::memory::Release;
+use super::{Device, Offence};
+use crate::admin::view::{Kind, Moment};
+
+/// The longest maintenance window.
+pub const MAX_WINDOW: Duration = Duration::from_secs(24 * 60 * 60);
+
+impl Device {
+    /// Ends a quarantine. The gate stays shut until each monitor has cleared its verdict and checked
+    /// afresh, and the device has been attested.
+    pub fn release(&mut self, restart: bool, reason: &str) -> Result<(), &'static str> {
+        if self.memory.quarantine.is_none() && self.memory.release.is_none() && !restart {
+            return Err("the device is not in quarantine");
+        }
+        let memory = self.remember();
+        memory.quarantine = None;
+        memory.release = Some(Release {
+            id: u64::from_ne_bytes(crate::fresh()),
+            restart,
+            reached: 0,
+        });
+        let how = if restart { ", with a restart" } else { "" };
+        self.record(
+            Kind::Operator,
+            format_args!("released by an operator{how}: {reason}"),
+        );
+        self.gate.reset();
+        self.errands.start_afresh();
+        self.announce();
+        Ok(())
+    }
+
+    /// Shuts the gate until a release, whatever holds it open.
+    pub fn quarantine(&mut self, reason: &str) {
+        self.record(
+            Kind::Operator,
+            format_args!("an operator ordered a quarantine: {reason}"),
+        );
+        self.offend(&Offence::Ordered(reason.to_owned()));
+        self.held_until = None;
+        let memory = self.remember();
+        memory.maintenance = None;
+        memory
+            .quarantine
+            .iter_mut()
+            .for_each(|quarantine| quarantine.is_ordered = true);
+    }
+
+    /// Holds the gate open and excuses new boots for a `time`. Zero ends a window.
+    pub fn maintain(
+        &mut self,
+        time: Duration,
+        reason: &str,
+        now: Instant,
+    ) -> Result<(), &'static str> {
+        if time > MAX_WINDOW {
+            return Err("a maintenance window lasts at most 24h");
+        }
+        if time.is_zero() && self.held_until.is_none() {
+            return Err("the device is not in a maintenance window");
+        }
+        self.held_until = Some(now + time);
+        self.remember().maintenance = Some(Moment::now().after(time));
+        let time = humantime::format_duration(time);
+        self.record(
+            Kind::Operator,
+            format_args!("an operator set a maintenance window of {time}: {reason}"),
+        );
+        Ok(())
+    }
+}

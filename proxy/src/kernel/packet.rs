@@ -1,0 +1,149 @@
+//! A packet socket on one interface, which gets the frames that are meant for the proxy.
+//!
+//! It sees them before the bridge does and sends past it, so heartbeats need no hole in the gate.
+
+#![allow(unsafe_code)]
+
+use std::io::{self, IoSliceMut};
+use std::os::fd::AsRawFd;
+
+use bartizan_abi::wire::PROXY;
+use nix::libc::{self, c_int};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use smoltcp::wire::{EthernetFrame, Ipv4Packet, TcpPacket};
+use socket2::{Domain, SockFilter, Socket, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::filter::PROXY_MAC;
+
+/// The longest frame, which offloads may have joined from several.
+pub const MAX_FRAME: usize = 16 << 10;
+/// Where a VLAN tag goes in a frame.
+const TAG_AT: usize = 12;
+const TAG: u16 = 0x8100;
+
+pub struct PacketSocket(AsyncFd<Socket>);
+
+/// Classic BPF for frames to the proxy's Ethernet address, and ARP for its IP address. The kernel has
+/// taken any VLAN tag off by then.
+fn filter() -> [SockFilter; 10] {
+    const WORD: u16 = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16;
+    const HALF: u16 = (libc::BPF_LD | libc::BPF_H | libc::BPF_ABS) as u16;
+    const EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16;
+    const RETURN: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
+    let [a, b, c, d, e, f] = PROXY_MAC.0;
+    [
+        (WORD, 0, 0, 0),
+        (EQUAL, 0, 2, u32::from_be_bytes([a, b, c, d])),
+        (HALF, 0, 0, 4),
+        (EQUAL, 4, 0, u32::from_be_bytes([0, 0, e, f])),
+        (HALF, 0, 0, TAG_AT as u32),
+        (EQUAL, 0, 3, libc::ETH_P_ARP as u32),
+        (WORD, 0, 0, 38),
+        (EQUAL, 0, 1, PROXY.ip().to_bits()),
+        (RETURN, 0, 0, MAX_FRAME as u32),
+        (RETURN, 0, 0, 0),
+    ]
+    .map(|(code, yes, no, operand)| SockFilter::new(code, yes, no, operand))
+}
+
+fn check(result: c_int) -> io::Result<()> {
+    nix::Error::result(result)
+        .map(drop)
+        .map_err(io::Error::from)
+}
+
+impl PacketSocket {
+    /// Fails unless this process may open one.
+    pub fn probe() -> io::Result<Socket> {
+        // With no protocol it receives nothing until it is bound.
+        Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)
+    }
+
+    pub fn open(interface: u32) -> io::Result<Self> {
+        let socket = Self::probe()?;
+        socket.attach_filter(&filter())?;
+        let (fd, on): (_, c_int) = (socket.as_raw_fd(), 1);
+        for option in [libc::PACKET_AUXDATA, libc::PACKET_IGNORE_OUTGOING] {
+            // SAFETY: the option is an integer, which outlives the call.
+            check(unsafe {
+                libc::setsockopt(
+                    fd,
+                    libc::SOL_PACKET,
+                    option,
+                    (&raw const on).cast(),
+                    size_of_val(&on) as _,
+                )
+            })?;
+        }
+        let address = libc::sockaddr_ll {
+            sll_family: libc::AF_PACKET as u16,
+            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+            sll_ifindex: interface as c_int,
+            sll_hatype: 0,
+            sll_pkttype: 0,
+            sll_halen: 0,
+            sll_addr: [0; _],
+        };
+        // SAFETY: the address has the length that is given, and outlives the call.
+        check(unsafe { libc::bind(fd, (&raw const address).cast(), size_of_val(&address) as _) })?;
+        // SAFETY: a `Socket` owns its descriptor, and keeps it open for as long as it lives.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+    }
+
+    /// The next frame, without its tag, and the VLAN that it came in.
+    pub async fn receive(&self) -> io::Result<(Vec<u8>, Option<u16>)> {
+        self.0
+            .async_io(Interest::READABLE | Interest::ERROR, |socket| {
+                let (mut buffer, mut room) =
+                    ([0; MAX_FRAME], nix::cmsg_space!(libc::tpacket_auxdata));
+                let parts = &mut [IoSliceMut::new(&mut buffer)];
+                let message = recvmsg::<()>(
+                    socket.as_raw_fd(),
+                    parts,
+                    Some(&mut room),
+                    MsgFlags::empty(),
+                )?;
+                let details = message.cmsgs()?.find_map(|control| match control {
+                    ControlMessageOwned::Unknown(control) => {
+                        control.data_bytes.first_chunk::<20>().copied()
+                    }
+                    _ => None,
+                });
+                // A `tpacket_auxdata` starts with its status, and ends with the tag's two halves.
+                let [a, b, c, d, .., w, x, y, z] = details.unwrap_or_default();
+                let (status, length) = (u32::from_ne_bytes([a, b, c, d]), message.bytes);
+                let is_tagged =
+                    status & libc::TP_STATUS_VLAN_VALID != 0 && u16::from_ne_bytes([y, z]) == TAG;
+                let mut frame = buffer[..length].to_vec();
+                if status & libc::TP_STATUS_CSUMNOTREADY != 0 {
+                    finish_checksum(&mut frame);
+                }
+                Ok((frame, is_tagged.then(|| u16::from_ne_bytes([w, x]) & 0xFFF)))
+            })
+            .await
+    }
+
+    /// Sends a frame, or loses it as a busy link would.
+    pub fn send(&self, mut frame: Vec<u8>, vlan: Option<u16>) {
+        frame.splice(
+            TAG_AT..TAG_AT,
+            vlan.iter()
+                .flat_map(|&vlan| [TAG, vlan])
+                .flat_map(u16::to_be_bytes),
+        );
+        let _ = self.0.get_ref().send(&frame);
+    }
+}
+
+/// A frame that has crossed no wire, or that the kernel has checked and joined, has no checksum.
+fn finish_checksum(frame: &mut [u8]) -> Option<()> {
+    let mut ethernet = EthernetFrame::new_checked(frame).ok()?;
+    let mut ip = Ipv4Packet::new_checked(ethernet.payload_mut()).ok()?;
+    let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
+    TcpPacket::new_checked(ip.payload_mut())
+        .ok()?
+        .fill_checksum(&from, &to);
+    Some(())
+}
