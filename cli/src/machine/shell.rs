@@ -71,7 +71,9 @@ impl Machine {
 
     /// Runs `command` and returns what it did.
     pub fn shell(&mut self, command: &str) -> Result<Output> {
-        let line = format!(r"printf '\2'; {}; printf '\3%d\4' $?", typed(command));
+        // The end of a background job can interrupt the shell's own write to the terminal, which
+        // is then lost. A subshell has no jobs.
+        let line = format!(r"(printf '\2'); {}; (printf '\3%d\4' $?)", typed(command));
         let from = self.type_at_prompt(&line)?;
         let (output, status, end) = self.wait_until(&format!("`{command}`"), |transcript| {
             let (_, rest) = transcript.console()[from..].split_once(OUTPUT)?;
@@ -104,16 +106,24 @@ fn untagged(console: &str, tags: &Tags) -> String {
 
 /// What to type so that `command` gets through the line editor unchanged, however long it is.
 fn typed(command: &str) -> String {
+    const PIECE: usize = 160;
+    let is_plain = |byte: u8| matches!(byte, b' '..=b'~') && !b"'\\".contains(&byte);
     let piece = |bytes: &[u8]| -> String {
-        let escaped = bytes.iter().map(|&byte| match byte {
-            b' '..=b'~' if !b"'\\".contains(&byte) => char::from(byte).to_string(),
-            _ => format!("\\0{byte:03o}"),
+        let escaped = bytes.iter().map(|&byte| match is_plain(byte) {
+            true => char::from(byte).to_string(),
+            false => format!("\\0{byte:03o}"),
         });
         escaped.collect()
     };
-    let pieces: Vec<_> = command.as_bytes().chunks(160).map(piece).collect();
+    // Decoding takes a process, which is dear in QEMU.
+    let word = if command.len() <= PIECE && command.bytes().all(is_plain) {
+        format!("'{command}'")
+    } else {
+        let pieces: Vec<_> = command.as_bytes().chunks(PIECE).map(piece).collect();
+        format!(r#""$(printf %b '{}')""#, pieces.join("'\\\n'"))
+    };
     // `command` keeps a syntax error from abandoning the rest of the line.
-    format!(r#"command eval "$(printf %b '{}')""#, pieces.join("'\\\n'"))
+    format!("command eval {word}")
 }
 
 #[cfg(test)]
@@ -129,5 +139,13 @@ mod tests {
         let mut shell = std::process::Command::new("sh");
         let output = crate::command::output(shell.args(["-c", &keys])).unwrap();
         assert_eq!(output, text);
+    }
+
+    #[test]
+    fn a_short_command_is_expanded_only_once() {
+        let keys = typed(r#"x=1; echo "$x  *" $(echo 2) # 3"#) + "; echo 4";
+        let mut shell = std::process::Command::new("sh");
+        let output = crate::command::output(shell.args(["-c", &keys])).unwrap();
+        assert_eq!(output, "1  * 2\n4\n");
     }
 }

@@ -32,7 +32,7 @@ fn system(gic: u32) -> Result<System> {
     let text = format!(
         "board = 'qemu-virt'\ngic = {gic}\ncores = 2\n\
          [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]\n\
-         devices = []\n\
+         devices = []\ncmdline = 'cryptomgr.notests'\n\
          [domain.sleeper]\nkernel = {guest:?}\nmemory = '4MiB'\ncores = [1]\ncmdline = 'sleep'"
     );
     Ok(System::parse(&text, Path::new("bench.toml"))?)
@@ -70,7 +70,8 @@ fn measure_with(gic: u32) -> Result<Vec<Figure>> {
                 })
             })?;
         }
-        machine.run(&format!("kill {job}"))?;
+        // A job that ended any later could interrupt the shell as it writes its prompt.
+        machine.run(&format!("kill {job} && {{ wait {job}; true; }}"))?;
 
         let name = format!("linux-exits/gicv{gic}/{name}");
         let figure = Figure::new(name, seen.needless_exits(), "exits", Some(0));
