@@ -3,7 +3,7 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -53,8 +53,12 @@ pub struct Package {
     has_bare_metal_feature: bool,
 }
 
-/// Every member of the workspace.
+/// Every member of the workspace. A process asks Cargo only once.
 pub fn packages() -> Result<Vec<Package>> {
+    static PACKAGES: OnceLock<Vec<Package>> = OnceLock::new();
+    if let Some(packages) = PACKAGES.get() {
+        return Ok(packages.clone());
+    }
     ensure!(
         root().join("Cargo.toml").exists(),
         "the checkout that this tool was built from, {}, is gone; \
@@ -63,7 +67,9 @@ pub fn packages() -> Result<Vec<Package>> {
     );
     let metadata = command::output(cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
     let metadata: Value = serde_json::from_str(&metadata)?;
-    items(&metadata["packages"]).map(Package::parse).collect()
+    let packages = items(&metadata["packages"]).map(Package::parse);
+    let packages = packages.collect::<Result<_>>()?;
+    Ok(PACKAGES.get_or_init(|| packages).clone())
 }
 
 /// The member called `name`.
