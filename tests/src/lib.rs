@@ -21,6 +21,12 @@ use bartizan_pack::{Board, System};
 /// Arguments for `bartizan run` with which a slow host cannot shut the gate.
 pub const PATIENT_PROXY: [&str; 2] = ["--proxy=--timeout=120s", "--proxy=--max-check-age=120s"];
 
+/// Arguments with which QEMU runs all cores on one thread. See [`Boot::interleaved`].
+pub const INTERLEAVED: [&str; 2] = ["-accel", "tcg,thread=single"];
+
+/// Without this Linux keeps a core busy with testing its ciphers, for longer than most tests last.
+pub const NO_CIPHER_TESTS: &str = "cryptomgr.notests";
+
 /// The path of a workspace binary, built for the target that its package names.
 pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
     workspace::build(package, name)
@@ -34,6 +40,7 @@ pub struct Boot {
     board: String,
     gic: Option<u32>,
     deadline: Duration,
+    is_interleaved: bool,
     options: Options,
 }
 
@@ -45,6 +52,7 @@ impl Boot {
             board: "qemu-virt".to_owned(),
             gic: None,
             deadline: Duration::from_secs(300),
+            is_interleaved: false,
             options: Options::default(),
         }
     }
@@ -71,6 +79,13 @@ impl Boot {
     /// Chooses one of QEMU's CPU models.
     pub fn cpu(self, model: &str) -> Self {
         self.qemu(["-cpu", model])
+    }
+
+    /// Has the cores take turns on one host thread, which needs only half a [`Turn`]. They never
+    /// run at the same instant, so this is not for a test of races.
+    pub fn interleaved(mut self) -> Self {
+        self.is_interleaved = true;
+        self
     }
 
     /// Adds arguments for QEMU.
@@ -126,14 +141,18 @@ impl Boot {
     }
 
     /// Boots the system, once it is this test's turn. A test runs one machine at a time.
-    pub fn start(self) -> Result<Machine> {
+    pub fn start(mut self) -> Result<Machine> {
         let mut system = self.system()?;
-        // Linux would keep a core busy with testing its ciphers, for longer than most tests last.
         let linuxes = system.domains().iter().filter(|domain| domain.is_linux());
         for name in Vec::from_iter(linuxes.map(|domain| domain.name.clone())) {
-            system.append_cmdline(&name, "cryptomgr.notests")?;
+            system.append_cmdline(&name, NO_CIPHER_TESTS)?;
         }
-        let turn = Turn::wait();
+        let turn = if self.is_interleaved {
+            self = self.qemu(INTERLEAVED);
+            Turn::wait_interleaved()
+        } else {
+            Turn::wait()
+        };
         let mut machine = bartizan::machine::Machine::new(Session::start(system, &self.options)?);
         machine.set_deadline(self.deadline);
         Ok(Machine {
@@ -171,28 +190,58 @@ impl Drop for Machine {
 }
 
 /// The right to run one QEMU.
-pub struct Turn(());
+pub struct Turn {
+    halves: usize,
+}
 
-static RUNNING: Mutex<usize> = Mutex::new(0);
-static FINISHED: Condvar = Condvar::new();
+/// Turns are given in the order in which they were asked for, so small ones starve no large one.
+struct Queue {
+    asked: usize,
+    given: usize,
+    /// How many halves of a host core are taken.
+    halves: usize,
+}
+
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    asked: 0,
+    given: 0,
+    halves: 0,
+});
+static CHANGED: Condvar = Condvar::new();
 
 impl Turn {
-    /// Waits until fewer QEMUs run than `$BARTIZAN_TEST_MACHINES`, or than the host has cores.
-    /// Each keeps about one busy, and a starved monitor looks like a silent one.
+    /// Waits until one of the host's cores is free, or one of `$BARTIZAN_TEST_MACHINES`. A QEMU
+    /// keeps about one busy, and a starved monitor looks like a silent one.
     pub fn wait() -> Self {
+        Self::take(2)
+    }
+
+    /// Waits for half of one, which is what a QEMU with [`INTERLEAVED`] needs.
+    pub fn wait_interleaved() -> Self {
+        Self::take(1)
+    }
+
+    fn take(halves: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let limit = std::env::var("BARTIZAN_TEST_MACHINES").map_or(cores, |limit| {
             limit.parse().expect("BARTIZAN_TEST_MACHINES is a number")
         });
-        let full = |running: &mut usize| *running >= limit.max(1);
-        *FINISHED.wait_while(RUNNING.lock().unwrap(), full).unwrap() += 1;
-        Self(())
+        let mut queue = QUEUE.lock().unwrap();
+        let place = queue.asked;
+        queue.asked += 1;
+        let must_wait =
+            |queue: &mut Queue| queue.given != place || queue.halves + halves > 2 * limit.max(1);
+        let mut queue = CHANGED.wait_while(queue, must_wait).unwrap();
+        queue.given += 1;
+        queue.halves += halves;
+        CHANGED.notify_all();
+        Self { halves }
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        *RUNNING.lock().unwrap() -= 1;
-        FINISHED.notify_one();
+        QUEUE.lock().unwrap().halves -= self.halves;
+        CHANGED.notify_all();
     }
 }

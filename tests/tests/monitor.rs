@@ -257,7 +257,7 @@ fn no_monitor_starts_without_entropy() -> Result<()> {
 
 #[test]
 fn heartbeats_go_on_while_a_payload_hangs_and_its_failure_quarantines() -> Result<()> {
-    let boot = Boot::new(&(monitor("linux")? + LINUX)).gic(3);
+    let boot = Boot::new(&(monitor("linux")? + LINUX)).gic(3).interleaved();
     let mut machine = boot
         .proxy(["--timeout=60s", "--max-check-age=3s"])
         .start()?;

@@ -80,7 +80,9 @@ fn linux_boots_without_a_device_that_a_neighbour_owns_and_cannot_touch_it() -> R
         cmdline = "touch read {GPIO_ID}; sleep"
         "#
     );
-    let mut machine = Boot::new(&(PATIENT.linux() + &neighbour)).start()?;
+    let mut machine = Boot::new(&(PATIENT.linux() + &neighbour))
+        .interleaved()
+        .start()?;
     assert!(machine.wait_for("[neighbour] survived")?.ends_with("61"));
     assert_eq!(
         machine.run("find /sys/firmware/devicetree -name 'gpio*'")?,
@@ -105,7 +107,10 @@ fn spoil(initramfs: &mut Initramfs, name: &str) {
 
 #[test]
 fn init_goes_no_further_if_it_cannot_ask_for_the_reference() -> Result<()> {
-    let mut device = PATIENT.start(|boot| boot.initramfs(|ramfs| spoil(ramfs, "virtio_mmio")))?;
+    let mut device = PATIENT.start(|boot| {
+        boot.interleaved()
+            .initramfs(|ramfs| spoil(ramfs, "virtio_mmio"))
+    })?;
     device.wait_for("[agent] cannot go on")?;
     device.wait_for_exit()?;
     assert_eq!(device.captured()?, [], "not even DHCP");
@@ -115,7 +120,7 @@ fn init_goes_no_further_if_it_cannot_ask_for_the_reference() -> Result<()> {
 #[test]
 fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> {
     let mut device = PATIENT.admitted_with(|boot| {
-        boot.initramfs(|initramfs| {
+        boot.interleaved().initramfs(|initramfs| {
             initramfs.load.insert(0, "dummy".into());
             spoil(initramfs, "dummy");
         })

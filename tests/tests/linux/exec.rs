@@ -11,19 +11,23 @@ use anyhow::ensure;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::keeper::Group;
 use bartizan::network::GATEWAY;
-use bartizan_tests::{PATIENT_PROXY, Result, Turn, binary};
+use bartizan_tests::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
 
 use crate::device::{PATIENT, Setup};
 
 /// Covers building the firmware as well as running it.
 const DEADLINE: Duration = Duration::from_secs(600);
 
+fn linux() -> String {
+    format!("{}cmdline = {NO_CIPHER_TESTS:?}\n", PATIENT.linux())
+}
+
 /// Runs `script` in a system of `tables`, checks that nothing is left behind, and returns the
 /// standard output and the exit status.
 fn exec(tables: &str, script: &[u8]) -> Result<(Vec<u8>, Option<i32>)> {
     let Setup { board, gic, .. } = PATIENT;
     let program = binary("bartizan", "bartizan")?;
-    let _turn = Turn::wait();
+    let _turn = Turn::wait_interleaved();
     let group = Group::new()?;
     let [system, stdout, stderr, scratch] =
         ["system.toml", "stdout", "stderr", "scratch"].map(|name| group.folder().join(name));
@@ -33,6 +37,7 @@ fn exec(tables: &str, script: &[u8]) -> Result<(Vec<u8>, Option<i32>)> {
     let mut command = Command::new(program);
     command.arg("run").arg(&system).args(PATIENT_PROXY);
     command.arg("--exec").arg(OsStr::from_bytes(script));
+    command.arg("--").args(INTERLEAVED);
     command.env("TMPDIR", &scratch).stdin(Stdio::null());
     command.stdout(File::create(&stdout)?);
     command.stderr(File::create(&stderr)?);
@@ -76,7 +81,7 @@ fn a_command_runs_admitted_and_its_output_and_status_come_back_exactly() -> Resu
         b"printf %s \"it's\" ' \"$x\" \\ \xff'; exit 42",
     ]
     .concat();
-    let (output, status) = exec(&(PATIENT.linux() + &Setup::monitor()), &script)?;
+    let (output, status) = exec(&(linux() + &Setup::monitor()), &script)?;
     let expected = b"20000\n[agent] exit 0000000000000000 0.\nit's \"$x\" \\ \xff";
     assert_eq!(
         output.escape_ascii().to_string(),
@@ -93,7 +98,7 @@ fn without_a_monitor_a_command_has_a_network_and_no_relay() -> Result<()> {
          ls {RELAY_PID_PATH} 2>/dev/null; grep -h monitor /sys/class/virtio-ports/*/name
          ps | grep 'agent rela[y]'; kill -KILL $$"
     );
-    let (output, status) = exec(&PATIENT.linux(), script.as_bytes())?;
+    let (output, status) = exec(&linux(), script.as_bytes())?;
     assert_eq!(String::from_utf8(output)?, "reached\n");
     assert_eq!(status, Some(128 + 9));
     Ok(())

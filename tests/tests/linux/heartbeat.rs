@@ -1,7 +1,7 @@
 //! Without good replies the gate is shut, whichever link in the chain is missing.
 
 use bartizan_abi::wire;
-use bartizan_tests::Result;
+use bartizan_tests::{Boot, Result};
 
 use crate::device::{BRISK, MONITOR_CORE, PATIENT};
 
@@ -9,7 +9,7 @@ use crate::device::{BRISK, MONITOR_CORE, PATIENT};
 #[test]
 fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
     let mut device = PATIENT.start(|boot| {
-        boot.initramfs(|initramfs| {
+        boot.interleaved().initramfs(|initramfs| {
             initramfs.monitors.clear();
             initramfs.carry = vec!["virtio_mmio".into(), "virtio_console".into()];
         })
@@ -33,7 +33,7 @@ fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
 
 #[test]
 fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease() -> Result<()> {
-    let mut device = BRISK.admitted()?;
+    let mut device = BRISK.admitted_with(Boot::interleaved)?;
     device.kill_relay()?;
     device.expect_cut_off("unreachable")?;
 
@@ -46,7 +46,7 @@ fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease() -> R
 
 #[test]
 fn a_stopped_monitor_core_shuts_the_gate_until_it_runs_again() -> Result<()> {
-    let mut device = BRISK.admitted()?;
+    let mut device = BRISK.admitted_with(Boot::interleaved)?;
     device.stop_core(MONITOR_CORE)?;
     device.expect_cut_off("unreachable")?;
     device.resume_core(MONITOR_CORE)?;
@@ -55,7 +55,7 @@ fn a_stopped_monitor_core_shuts_the_gate_until_it_runs_again() -> Result<()> {
 
 #[test]
 fn a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor() -> Result<()> {
-    let mut device = PATIENT.admitted()?;
+    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
     device.kill_proxy()?;
     device.assert_nothing_passes()?;
     device.replace_proxy()?;

@@ -28,7 +28,7 @@ pub fn infiltrated(setup: Setup, change: impl FnOnce(Boot) -> Boot) -> Result<De
 
 #[test]
 fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
-    let mut device = infiltrated(PATIENT, |boot| boot)?;
+    let mut device = infiltrated(PATIENT, Boot::interleaved)?;
     for (trick, cause) in [
         ("alter-reply", "a frame was altered, replayed or dropped"),
         ("replay-reply", "a frame was altered, replayed or dropped"),
@@ -50,7 +50,7 @@ fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
 
 #[test]
 fn a_relay_that_drops_only_the_bad_news_is_cut_off() -> Result<()> {
-    let mut device = infiltrated(BRISK, |boot| boot)?;
+    let mut device = infiltrated(BRISK, Boot::interleaved)?;
     // Hanging up at each alert leaves no gap to notice, and no reply that would renew the gate.
     device.run("touch /tmp/redial-at-alerts")?;
     let address = device.unused_code()?;

@@ -73,7 +73,7 @@ fn assert_on_time(machine: &mut Machine) -> Result<()> {
 #[test]
 fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Result<()> {
     let boot = default_system("")?.qemu(["-icount", "shift=0,sleep=off"]);
-    let mut machine = PATIENT.start(|_| boot)?;
+    let mut machine = PATIENT.start(|_| boot.interleaved())?;
     machine.wait_for_shell()?;
     for command in ["reboot -f", "echo c > /proc/sysrq-trigger"] {
         machine.launch(command)?;

@@ -1,7 +1,7 @@
 //! A reboot restarts Linux alone, from a clean copy, and wipes no slate but Linux's own.
 
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_tests::{Boot, Result};
 
 use crate::device::{BRISK, Device, PATIENT};
 
@@ -41,7 +41,7 @@ fn a_rebooted_linux_moves_gets_a_new_reference_and_is_admitted_again() -> Result
 
 #[test]
 fn a_quarantine_survives_a_reboot_and_a_new_proxy() -> Result<()> {
-    let mut device = PATIENT.admitted()?;
+    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
     let address = device.unused_code()?;
     let sound = device.read_memory(address, 1)?;
     device.flip_bit(address, 1)?;

@@ -30,7 +30,9 @@ fn a_relay_can_neither_drop_nor_replay_nor_clean_up_before_a_run() -> Result<()>
         ..PATIENT
     };
     let flags = ["--interval=1h", "--run-timeout=6s"];
-    let mut device = infiltrated(setup, |boot: Boot| boot.tables(RTOS).proxy(flags))?;
+    let mut device = infiltrated(setup, |boot: Boot| {
+        boot.interleaved().tables(RTOS).proxy(flags)
+    })?;
     let (late, gap) = (
         "unreachable: a scheduled run did not end",
         "altered, replayed or dropped",

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 
 use anyhow::Context;
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_tests::{Boot, Result};
 
 use crate::device::{GICV3, PATIENT, Setup};
 
@@ -19,7 +19,7 @@ fn a_bit_flipped_in_code_cuts_even_an_open_connection_on_gicv3() -> Result<()> {
 }
 
 fn a_flip_in_code_cuts_both_ways(setup: Setup, cpu: &str) -> Result<()> {
-    let mut device = setup.admitted_with(|boot| boot.cpu(cpu))?;
+    let mut device = setup.admitted_with(|boot| boot.interleaved().cpu(cpu))?;
     let netcat = device.netcat()?;
     device.run(&format!("mkfifo /tmp/out; {netcat} <>/tmp/out >/tmp/in &"))?;
     let mut stream = device.accept()?;
@@ -50,7 +50,7 @@ fn a_flip_in_code_cuts_both_ways(setup: Setup, cpu: &str) -> Result<()> {
 
 #[test]
 fn a_bit_flipped_in_the_system_call_table_is_not_forgiven_when_it_is_put_back() -> Result<()> {
-    let mut device = PATIENT.admitted()?;
+    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
     let address = device.unused_table_entry()?;
     device.flip_bit(address, 7)?;
     device.expect_finding(Source::KERNEL_DATA, address)?;
@@ -62,7 +62,7 @@ fn a_bit_flipped_in_the_system_call_table_is_not_forgiven_when_it_is_put_back() 
 
 #[test]
 fn a_second_request_for_a_reference_is_refused_and_quarantines() -> Result<()> {
-    let mut device = PATIENT.admitted()?;
+    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
     device.kill_relay()?;
     let request = device.shell("bartizan-agent reference")?;
     assert_eq!(request.status, 1);
@@ -81,7 +81,7 @@ fn dma_aimed_at_the_monitor_is_blocked_and_quarantines() -> Result<()> {
     const LENGTH: usize = 4;
 
     let edu = ["-device", "edu,addr=5,dma_mask=0xffffffffff"];
-    let mut device = PATIENT.admitted_with(|boot| boot.qemu(edu))?;
+    let mut device = PATIENT.admitted_with(|boot| boot.interleaved().qemu(edu))?;
     let entry = device
         .image()
         .contents("kernel")

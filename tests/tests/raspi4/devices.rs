@@ -114,7 +114,7 @@ fn on_a_real_board_linux_gets_ethernet_and_cannot_reach_its_stand_in() -> Result
     // The driver would find no hardware.
     let text = folder.pass_for_real("disabled")? + &linux("6.1", "");
     let boot = boot(&text).initramfs(|initramfs| initramfs.load.clear());
-    let mut machine = boot.start()?;
+    let mut machine = boot.interleaved().start()?;
     assert_eq!(status(&mut machine, ETHERNET)?, "okay");
     assert_eq!(status(&mut machine, USB)?, "fail");
     machine.launch(&format!("devmem {DWC2:#x}"))?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use bartizan::keeper::Group;
 use bartizan::{command, workspace};
-use bartizan_tests::{PATIENT_PROXY, Result, Turn, binary};
+use bartizan_tests::{INTERLEAVED, PATIENT_PROXY, Result, Turn, binary};
 use rustix::pty::{self, OpenptFlags};
 
 /// A run of the default system, with its output in files and a temporary folder of its own.
@@ -22,14 +22,20 @@ struct Run {
 impl Run {
     fn start(arguments: &[&str], stdin: impl Into<Stdio>) -> Result<Self> {
         let mut tool = Command::new(binary("bartizan", "bartizan")?);
-        let turn = Turn::wait();
+        let turn = Turn::wait_interleaved();
         let group = Group::new()?;
         let path = |name| group.folder().join(name);
         fs::create_dir(path("tmp"))?;
         tool.current_dir(workspace::root());
         tool.args(["run", "boards/qemu-virt/system.toml"]);
         tool.args(PATIENT_PROXY);
-        tool.args(arguments).env("TMPDIR", path("tmp")).stdin(stdin);
+        tool.args(arguments);
+        if !arguments.contains(&"--") {
+            tool.arg("--");
+        }
+        tool.args(INTERLEAVED)
+            .env("TMPDIR", path("tmp"))
+            .stdin(stdin);
         tool.stdout(File::create(path("stdout"))?);
         tool.stderr(File::create(path("stderr"))?);
         Ok(Self {
