@@ -3,7 +3,7 @@
 use bartizan_abi::wire;
 use bartizan_tests::{Boot, Result};
 
-use crate::device::{BRISK, MONITOR_CORE, PATIENT};
+use crate::device::{BRISK, Device, MONITOR_CORE, PATIENT};
 
 /// Init is told of no monitor, so the steps are those of a user's own root file system.
 #[test]
@@ -31,9 +31,18 @@ fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
     device.expect_admitted()
 }
 
+/// A boot is dear, and each of these starts and ends with the device admitted.
 #[test]
-fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease() -> Result<()> {
+fn the_gate_is_shut_for_as_long_as_any_link_is_missing() -> Result<()> {
     let mut device = BRISK.admitted_with(Boot::interleaved)?;
+    a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor(&mut device)?;
+    a_stopped_monitor_core_shuts_the_gate_until_it_runs_again(&mut device)?;
+    a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease(&mut device)
+}
+
+fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease(
+    device: &mut Device,
+) -> Result<()> {
     device.kill_relay()?;
     device.expect_cut_off("unreachable")?;
 
@@ -44,18 +53,16 @@ fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease() -> R
     device.assert_traffic_passes()
 }
 
-#[test]
-fn a_stopped_monitor_core_shuts_the_gate_until_it_runs_again() -> Result<()> {
-    let mut device = BRISK.admitted_with(Boot::interleaved)?;
+fn a_stopped_monitor_core_shuts_the_gate_until_it_runs_again(device: &mut Device) -> Result<()> {
     device.stop_core(MONITOR_CORE)?;
     device.expect_cut_off("unreachable")?;
     device.resume_core(MONITOR_CORE)?;
     device.expect_admitted()
 }
 
-#[test]
-fn a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor() -> Result<()> {
-    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
+fn a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor(
+    device: &mut Device,
+) -> Result<()> {
     device.kill_proxy()?;
     device.assert_nothing_passes()?;
     device.replace_proxy()?;

@@ -6,7 +6,7 @@ use bartizan::machine::Machine;
 use bartizan::network::{GATEWAY, MAC};
 use bartizan::session::{Options, Session};
 use bartizan_pack::{Board, System};
-use bartizan_tests::{Result, Turn};
+use bartizan_tests::{NO_CIPHER_TESTS, Result, Turn};
 
 use crate::rig::{ETHERNET, Folder, USB, boot, guest, register};
 
@@ -26,7 +26,8 @@ fn status(machine: &mut Machine, path: &str) -> Result<String> {
 
 #[test]
 fn the_default_system_is_admitted_with_one_bus_master_that_root_cannot_program() -> Result<()> {
-    let system = System::default_for(Board::find("raspi4")?)?;
+    let mut system = System::default_for(Board::find("raspi4")?)?;
+    system.append_cmdline("linux", NO_CIPHER_TESTS)?;
     let devices = system.domains().iter().flat_map(|domain| &domain.devices);
     assert_eq!(
         Vec::from_iter(devices.map(|device| &device.name)),
