@@ -44,7 +44,7 @@ fn cppcheck() -> Result<Command> {
     // One that is not installed finds its description of the C library only in the current folder.
     let libraries = format!("../lib/{}-linux-gnu/cppcheck/cfg", std::env::consts::ARCH);
     let libraries = Path::new(cppcheck.get_program()).with_file_name(libraries);
-    if libraries.is_absolute() {
+    if libraries.is_dir() {
         cppcheck.current_dir(libraries);
     }
     let client = workspace::root().join("guests/client");

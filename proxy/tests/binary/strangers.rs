@@ -29,7 +29,7 @@ fn garbage_changes_nothing() {
     ] {
         let mut stranger = rig.connect();
         stranger.write_all(&garbage).unwrap();
-        assert_eq!(until_closed(&mut stranger), []);
+        assert_eq!(until_closed(&mut stranger), b"");
     }
     assert_undisturbed(rig, monitor);
 }
@@ -59,7 +59,7 @@ fn another_device_of_the_same_proxy_gets_no_challenge() {
         rig.next_line(),
         "ignored a connection: the peer's key is not this device's"
     );
-    assert_eq!(until_closed(&mut stranger.stream), []);
+    assert_eq!(until_closed(&mut stranger.stream), b"");
     assert_undisturbed(rig, monitor);
 }
 
