@@ -65,7 +65,7 @@ pub fn run(excludes: &[String]) -> Result<()> {
         refused: HashSet::new(),
     };
     measurer
-        .list(&File::open("/proc/self/exe")?, false)
+        .list(&File::open("/proc/self/exe")?, true)
         .context("cannot measure itself")?;
     let (requests, mut mounts) = (Requests::listen()?, Mounts::open()?);
     mounts.watch_all(&events)?;
@@ -83,6 +83,7 @@ pub fn run(excludes: &[String]) -> Result<()> {
         };
         let [mounted, opened, asked] = sources.map(|source| source.any() == Some(true));
         if mounted {
+            measurer.cache.clear();
             mounts.watch_all(&events)?;
         }
         if opened {
@@ -123,9 +124,9 @@ impl Measurer {
         }
         // No event tells a library that is opened to be mapped from one that is only read.
         let mut start = [0; 4];
+        file.read_at(&mut start, 0)?;
         let is_code = is_executed
-            || file.read_at(&mut start, 0).is_ok()
-                && matches!(&start, b"\x7FELF" | [b'#', b'!', ..])
+            || matches!(&start, b"\x7FELF" | [b'#', b'!', ..])
             || matches!(
                 start,
                 [0xFD, b'7', ..] | [0x28, 0xB5, ..] | [0x1F, 0x8B, ..]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire::Nonce;
 use bartizan_evidence::{AllowList, Expectations, Reference, Verifier, files, ima};
 use bartizan_proxy::admin::client::{Client, encoded};
@@ -72,7 +72,7 @@ struct Trust {
     /// Accept the programs in this allow-list, and no unknown one
     #[arg(long, value_name = "FILE")]
     allow: Vec<PathBuf>,
-    /// The device's proxy.key, or its key.pem [default: the key that comes with the evidence]
+    /// The device's proxy.key, or its key.pem [default: what the proxy has; `verify` needs it]
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
 }
@@ -106,6 +106,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
             nonce,
             trust,
         }) => {
+            // Anyone can sign a folder with a key of their own.
+            ensure!(trust.key.is_some(), "name the device's key with --key");
             let (evidence, own) = export::read(&evidence)?;
             judge(trust.load()?, &evidence, nonce.unwrap_or(own))
         }

@@ -44,6 +44,8 @@ pub struct Options {
     pub device: Option<keys::Files>,
     /// Further arguments for `bartizan-proxy serve`.
     pub proxy_arguments: Vec<OsString>,
+    /// Whether the proxy does without attestation.
+    pub unattested: bool,
     /// Whether the proxy serves its status page and its API, on a port that it logs.
     pub admin: bool,
     /// Whether the console keeps the guest's requests for the cursor's position. Unless a terminal
@@ -126,7 +128,7 @@ impl Session {
         qemu.args(system.qemu_trailing_arguments());
 
         let mut proxy_arguments = proxy_arguments(&system, options);
-        if let Some(reference) = image.reference() {
+        if let Some(reference) = image.reference().filter(|_| !options.unattested) {
             std::fs::write(folder.join(REFERENCE), reference.encode())?;
             proxy_arguments.extend(["--reference".into(), folder.join(REFERENCE).into()]);
         }

@@ -156,6 +156,11 @@ impl Scaler {
         self.seats[core.index()].owner
     }
 
+    /// Whom `core` is working for.
+    pub fn employer(&self, core: CoreId) -> Option<DomainId> {
+        self.seats[core.index()].work.map(|work| work.domain)
+    }
+
     /// The cores that `domain` owns.
     pub fn cores(&self, domain: DomainId) -> CoreSet {
         self.domain(domain).owned

@@ -128,9 +128,9 @@ impl Cores {
         self.0.leave(core, outcome, now)
     }
 
-    /// [`Scaler::halt`], after the domain's own request or fault.
-    pub fn halt(&mut self, domain: DomainId, halt: Halt) -> Wake {
-        self.0.halt(domain, halt)
+    /// [`Scaler::halt`], for the domain that `core` runs, after its own request or fault.
+    pub fn halt(&mut self, core: CoreId, halt: Halt) -> Wake {
+        (self.employer(core)).map_or(Wake(CoreSet::EMPTY), |domain| self.0.halt(domain, halt))
     }
 
     /// [`Scaler::rotate`].

@@ -10,6 +10,9 @@ use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
 use crate::memory::Memory;
 
+/// The most refusals that are listed. Anyone can cause them, and they would fill the list.
+const MAX_REFUSALS: u32 = 64;
+
 /// The list, which lies in memory that no domain has.
 pub struct Ledger<'a, M> {
     memory: &'a M,
@@ -17,6 +20,7 @@ pub struct Ledger<'a, M> {
     /// In rising order, if no other digest may start.
     allowed: Option<&'a [Digest]>,
     state: State,
+    refusals: u32,
 }
 
 impl<'a, M: Memory> Ledger<'a, M> {
@@ -28,6 +32,7 @@ impl<'a, M: Memory> Ledger<'a, M> {
             list,
             allowed,
             state,
+            refusals: 0,
         };
         ledger.record([0; _], &[name::FIRST.as_bytes()]);
         ledger
@@ -77,7 +82,10 @@ impl<'a, M: Memory> Ledger<'a, M> {
     pub fn admit(&mut self, digest: Digest, [first, second]: [&[u8]; 2]) -> Result<(), Refusal> {
         let allowed = self.allows(&digest);
         let prefix = if allowed { "" } else { name::REFUSED };
-        self.record(digest, &[prefix.as_bytes(), first, second]);
+        self.refusals = self.refusals.saturating_add(u32::from(!allowed));
+        if allowed || self.refusals <= MAX_REFUSALS {
+            self.record(digest, &[prefix.as_bytes(), first, second]);
+        }
         allowed.then_some(()).ok_or(Refusal::NotAllowed)
     }
 
@@ -179,5 +187,10 @@ mod tests {
         assert_eq!(names(&ledger)[1..], ["/known", "refused /odd", "/data"]);
         assert!(extend(&mut ledger, JUDGE, 2, &[b'/'; MAX_NAME]).is_err());
         assert_eq!(names(&ledger)[4].len(), MAX_NAME);
+        (0..1000).for_each(|_| assert!(extend(&mut ledger, JUDGE, 2, b"/again").is_err()));
+        assert_eq!(
+            (ledger.state.entries, ledger.state.lost),
+            (3 + u64::from(MAX_REFUSALS), 0)
+        );
     }
 }

@@ -93,7 +93,7 @@ pub fn start(
     let outbound = {
         let route = route.clone();
         move |frame: Vec<u8>, pass| match route(&frame, pass, Filter::outbound) {
-            Route::Heartbeat => endpoint.receive(frame),
+            Route::Heartbeat => _ = endpoint.receive(frame),
             route => to_uplink.offer(route, frame, pass),
         }
     };

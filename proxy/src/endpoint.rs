@@ -11,24 +11,24 @@ use std::time::{Duration, Instant};
 
 use bartizan_abi::wire::PROXY;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
-use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant as Timestamp;
-use smoltcp::wire::IpCidr;
+use smoltcp::wire::{EthernetFrame, IpCidr, Ipv4Packet, TcpPacket};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::filter::PROXY_MAC;
 use crate::fleet::{Fleet, Member};
 use crate::heartbeat::Greeter;
+use crate::link::Link;
 use crate::ration::Ration;
 
 /// The proxy answers any link-local address.
 const LINK_LOCAL_PREFIX: u8 = 16;
-/// The longest frame that the stack sends.
-const MTU: usize = 1514;
-/// The size of each of a connection's buffers.
-const BUFFER: usize = 8192;
+/// What a connection buffers of the device's bytes, which are taken at once, and of the proxy's: a
+/// whole frame, so that it waits for no delayed acknowledgement.
+const RECEIVING: usize = 2048;
+const SENDING: usize = 4096;
 /// The most connections that may be half open. A further one displaces the oldest.
 const MAX_HALF_OPEN: usize = 16;
 /// The most frames that wait for the stack.
@@ -60,11 +60,13 @@ impl Endpoint {
         }
     }
 
-    /// Takes a frame from the device.
-    pub fn receive(&mut self, frame: Vec<u8>) {
-        if self.ration.spend(Instant::now()) {
+    /// Takes a frame from the device. False if that sends too many.
+    pub fn receive(&mut self, frame: Vec<u8>) -> bool {
+        let is_calm = self.ration.spend(Instant::now());
+        if is_calm {
             let _ = self.frames.try_send(frame);
         }
+        is_calm
     }
 }
 
@@ -95,7 +97,7 @@ struct Stack {
     link: Link,
     interface: Interface,
     sockets: SocketSet<'static>,
-    listener: SocketHandle,
+    answers: Answers,
     /// Oldest first. One that is half open has no pipe yet.
     connections: Vec<(SocketHandle, Option<DuplexStream>)>,
     greeter: Greeter,
@@ -103,22 +105,18 @@ struct Stack {
 
 impl Stack {
     fn new(answers: Answers, greeter: Greeter) -> Self {
-        let mut link = Link {
-            received: None,
-            answers,
-        };
+        let mut link = Link::default();
         let mut config = Config::new(PROXY_MAC.into());
         config.random_seed = u64::from_ne_bytes(crate::fresh());
         let mut interface = Interface::new(config, &mut link, Timestamp::ZERO);
         let address = IpCidr::new((*PROXY.ip()).into(), LINK_LOCAL_PREFIX);
         interface.update_ip_addrs(|addresses| addresses.extend([address]));
-        let mut sockets = SocketSet::new(Vec::new());
         Self {
             started: Instant::now(),
             link,
             interface,
-            listener: sockets.add(listener()),
-            sockets,
+            answers,
+            sockets: SocketSet::new(Vec::new()),
             connections: Vec::new(),
             greeter,
         }
@@ -137,12 +135,13 @@ impl Stack {
     /// Does what can be done at once, and returns whether there may be more.
     fn step(&mut self, context: &mut Context<'_>) -> bool {
         let mut progress = self.link.received.is_some();
+        // A socket is made only when it is asked for, since a fleet has many of these stacks.
+        if self.link.received.as_deref().is_some_and(is_opening) {
+            self.connections.push((self.sockets.add(listener()), None));
+        }
         self.interface
             .poll(self.now(), &mut self.link, &mut self.sockets);
-        if !self.sockets.get::<Socket>(self.listener).is_listening() {
-            self.connections.push((self.listener, None));
-            self.listener = self.sockets.add(listener());
-        }
+        self.link.sent.drain(..).for_each(&self.answers);
 
         let mut half_open = self
             .connections
@@ -173,9 +172,17 @@ impl Stack {
     }
 }
 
+/// Whether `frame` could be a TCP SYN.
+fn is_opening(frame: &[u8]) -> bool {
+    let ip = EthernetFrame::new_checked(frame)
+        .and_then(|frame| Ipv4Packet::new_checked(frame.payload()));
+    ip.and_then(|ip| TcpPacket::new_checked(ip.payload()))
+        .is_ok_and(|tcp| tcp.syn())
+}
+
 fn listener() -> Socket<'static> {
-    let buffer = || SocketBuffer::new(vec![0; BUFFER]);
-    let mut socket = Socket::new(buffer(), buffer());
+    let [receiving, sending] = [RECEIVING, SENDING].map(|size| SocketBuffer::new(vec![0; size]));
+    let mut socket = Socket::new(receiving, sending);
     socket.set_nagle_enabled(false);
     socket.set_ack_delay(None);
     socket
@@ -186,7 +193,7 @@ fn listener() -> Socket<'static> {
 
 /// Makes a connection's pipe.
 fn hand_over(greeter: &mut Greeter) -> DuplexStream {
-    let (near, far) = tokio::io::duplex(BUFFER);
+    let (near, far) = tokio::io::duplex(SENDING);
     greeter.greet(Box::new(far), None);
     near
 }
@@ -218,49 +225,5 @@ fn pump(socket: &mut Socket<'_>, pipe: &mut DuplexStream, context: &mut Context<
             socket.abort();
             true
         }
-    }
-}
-
-/// The device's link, as smoltcp sees it.
-struct Link {
-    received: Option<Vec<u8>>,
-    answers: Answers,
-}
-
-struct Received(Vec<u8>);
-struct Answer<'a>(&'a Answers);
-
-impl phy::Device for Link {
-    type RxToken<'a> = Received;
-    type TxToken<'a> = Answer<'a>;
-
-    fn receive(&mut self, _: Timestamp) -> Option<(Received, Answer<'_>)> {
-        Some((Received(self.received.take()?), Answer(&self.answers)))
-    }
-
-    fn transmit(&mut self, _: Timestamp) -> Option<Answer<'_>> {
-        Some(Answer(&self.answers))
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        let mut capabilities = DeviceCapabilities::default();
-        capabilities.medium = Medium::Ethernet;
-        capabilities.max_transmission_unit = MTU;
-        capabilities
-    }
-}
-
-impl phy::RxToken for Received {
-    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
-        read(&self.0)
-    }
-}
-
-impl phy::TxToken for Answer<'_> {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
-        let mut frame = vec![0; length];
-        let result = write(&mut frame);
-        self.0(frame);
-        result
     }
 }

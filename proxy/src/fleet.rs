@@ -48,6 +48,11 @@ impl Member {
         read(&lock(&self.seat).device, Instant::now())
     }
 
+    /// Whether a reload has taken it out.
+    pub fn is_removed(&self) -> bool {
+        lock(&self.seat).is_removed
+    }
+
     /// A pass, if its door is open at this moment.
     pub fn pass(&self) -> Option<Pass> {
         self.look(|device, now| device.door.pass(now))
@@ -164,12 +169,6 @@ impl Fleet {
         result
     }
 
-    /// Records something about the proxy itself, and returns the write's number.
-    pub fn record(&self, message: impl std::fmt::Display) -> u64 {
-        self.journal
-            .write(None, vec![Event::new(None, Kind::Service, message)])
-    }
-
     /// Waits until everything that has been written is stored, or cannot be.
     pub async fn stored(&self) -> Result<(), String> {
         let (number, mut storage) = (
@@ -204,13 +203,11 @@ impl Fleet {
         {
             roster.absent.insert(name, self.remove(&member));
         }
-        let mut quarantined = HashMap::new();
-        for stored in roster.absent.values().filter(|stored| {
-            stored.memory.quarantine.is_some()
-                || stored.memory.boots.iter().any(|boot| boot.owes_farewell)
-        }) {
-            quarantined.insert(stored.key, stored.name.clone());
-        }
+        let by_key: HashMap<_, _> = roster
+            .absent
+            .values()
+            .map(|stored| (stored.key, stored))
+            .collect();
         roster.exceptions = config.exceptions.clone();
         for settings in &config.devices {
             if let Some((member, _)) = roster.members.get(&settings.name) {
@@ -218,28 +215,29 @@ impl Fleet {
                 continue;
             }
             // Neither a new name nor a new key frees a device.
-            let own = roster.absent.get(&settings.name);
-            let renamed = quarantined
-                .get(&settings.keys.device_public)
-                .and_then(|name| roster.absent.get(name));
-            let is_bound = |stored: &&Stored| {
-                stored.memory.quarantine.is_some() || stored.key == settings.keys.device_public
-            };
-            let memory = own
-                .filter(is_bound)
-                .or(renamed)
-                .map(|stored| stored.memory.clone());
+            let is_quarantined = |stored: &&Stored| stored.memory.quarantine.is_some();
+            let (named, keyed) = (
+                roster.absent.get(&settings.name),
+                by_key.get(&settings.keys.device_public).copied(),
+            );
+            let memory = (keyed
+                .filter(is_quarantined)
+                .or(named.filter(is_quarantined))
+                .or(keyed))
+            .map(|stored| stored.memory.clone());
             roster.members.insert(
                 settings.name.clone(),
                 self.add(settings.clone(), memory.unwrap_or_default()),
             );
         }
-        roster.absent.retain(|name, _| !wanted.contains_key(name));
         let members = Vec::from_iter(roster.members().cloned());
         roster.by_key = members
             .iter()
             .map(|member| (member.keys.device_public, member.clone()))
             .collect();
+        roster.absent.retain(|name, stored| {
+            !wanted.contains_key(name) && !roster.by_key.contains_key(&stored.key)
+        });
         roster.by_port = members
             .iter()
             .map(|member| (member.port.clone(), member.clone()))
@@ -349,7 +347,7 @@ impl Fleet {
                         self.webhook.post(event);
                     }
                     if was_failing {
-                        self.record("the database can be written again");
+                        self.journal.record("the database can be written again");
                     }
                 }
                 Progress::Failed(error, events) => {

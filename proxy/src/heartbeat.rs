@@ -36,6 +36,8 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const WRITE_TIME: Duration = Duration::from_secs(5);
 /// The pace of handshakes on the TCP listener, and on a device's own link.
 const LISTENER_PACE: Ration = Ration::new(64, Duration::from_millis(1));
+/// Likewise from one address, so that none takes the whole of the listener's.
+const SOURCE_PACE: Ration = Ration::new(32, Duration::from_millis(10));
 const LINK_PACE: Ration = Ration::new(32, Duration::from_millis(100));
 
 /// A connection of any kind.
@@ -64,15 +66,23 @@ impl From<End> for Refusal {
     }
 }
 
+type Pace = Arc<Mutex<Ration>>;
+
+/// The handshakes from one address, oldest first.
+struct Source {
+    queue: VecDeque<AbortHandle>,
+    pace: Pace,
+}
+
 /// Turns one listener's connections into sessions.
 pub struct Greeter {
     fleet: Arc<Fleet>,
     /// The only device that may connect, if this is its link.
     owner: Option<Arc<Member>>,
-    strangers: HashMap<Option<IpAddr>, VecDeque<AbortHandle>>,
+    strangers: HashMap<Option<IpAddr>, Source>,
     /// No fewer than there are.
     count: usize,
-    pace: Arc<Mutex<Ration>>,
+    pace: Pace,
 }
 
 impl Greeter {
@@ -92,29 +102,35 @@ impl Greeter {
     }
 
     pub fn greet(&mut self, stream: Box<dyn Stream>, source: Option<IpAddr>) {
-        let prune =
-            |queue: &mut VecDeque<AbortHandle>| queue.retain(|stranger| !stranger.is_finished());
+        let prune = |source: &mut Source| source.queue.retain(|stranger| !stranger.is_finished());
         if self.count >= PER_LISTENER {
             self.strangers.values_mut().for_each(prune);
-            self.strangers.retain(|_, queue| !queue.is_empty());
-            self.count = self.strangers.values().map(VecDeque::len).sum();
-            let busiest = self
+            self.strangers.retain(|_, source| !source.queue.is_empty());
+            self.count = self
                 .strangers
-                .values_mut()
+                .values()
+                .map(|source| source.queue.len())
+                .sum();
+            let queues = self.strangers.values_mut().map(|source| &mut source.queue);
+            let busiest = queues
                 .max_by_key(|queue| queue.len())
                 .filter(|_| self.count >= PER_LISTENER);
             busiest
                 .and_then(VecDeque::pop_front)
                 .inspect(AbortHandle::abort);
         }
-        let queue = self.strangers.entry(source).or_default();
-        prune(queue);
+        let source = (self.strangers.entry(source)).or_insert_with(|| Source {
+            queue: VecDeque::new(),
+            pace: Arc::new(Mutex::new(SOURCE_PACE)),
+        });
+        prune(source);
+        let (queue, paces) = (&mut source.queue, [source.pace.clone(), self.pace.clone()]);
         if queue.len() == PER_SOURCE {
             queue.pop_front().inspect(AbortHandle::abort);
         }
-        let (fleet, owner, pace) = (self.fleet.clone(), self.owner.clone(), self.pace.clone());
+        let (fleet, owner) = (self.fleet.clone(), self.owner.clone());
         let task = tokio::spawn(async move {
-            match timeout(HANDSHAKE_TIME, handshake(stream, fleet, owner, &pace)).await {
+            match timeout(HANDSHAKE_TIME, handshake(stream, fleet, owner, paces)).await {
                 Ok(Ok(session)) => drop(tokio::spawn(session.run())),
                 Ok(Err(Refusal::Left)) | Err(_) => {}
                 Ok(Err(refusal)) => complain(&refusal),
@@ -145,7 +161,7 @@ async fn handshake(
     stream: Box<dyn Stream>,
     fleet: Arc<Fleet>,
     owner: Option<Arc<Member>>,
-    pace: &Mutex<Ration>,
+    paces: [Pace; 2],
 ) -> Result<Session, Refusal> {
     /// How often a handshake that is held back asks again.
     const RETRY: Duration = Duration::from_millis(50);
@@ -159,9 +175,12 @@ async fn handshake(
         .roster()
         .secret(&hello.proxy_public)
         .ok_or(Error::WrongProxy)?;
-    while !lock(pace).spend(Instant::now()) {
-        tokio::time::sleep(RETRY).await;
+    for pace in paces {
+        while !lock(&pace).spend(Instant::now()) {
+            tokio::time::sleep(RETRY).await;
+        }
     }
+    let greeted = Instant::now();
     let (responder, answer) =
         Responder::start(&secret, crate::fresh(), framed(&first), &mut [0; _])
             .map(|(responder, answer)| (responder, prefixed(answer)))?;
@@ -176,6 +195,7 @@ async fn handshake(
         connection,
         channel,
         peer.introduction,
+        greeted,
     ))
 }
 

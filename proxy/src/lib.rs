@@ -17,6 +17,7 @@ mod heartbeat;
 mod journal;
 mod kernel;
 pub mod keys;
+pub mod link;
 mod log;
 mod ration;
 mod service;

@@ -104,6 +104,7 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     fleet.kernel.shut_all();
     let _ = tokio::time::timeout(LAST_WORDS, fleet.stored()).await;
+    let _ = tokio::time::timeout(LAST_WORDS, log::drain()).await;
     Ok(())
 }
 
@@ -121,7 +122,7 @@ impl Service {
                 .roster()
                 .offers
                 .entry(path.clone())
-                .or_insert_with(|| Offer::new(path.clone()));
+                .or_insert_with(|| Offer::new(path.clone(), &fleet.journal));
         }
     }
 
@@ -145,8 +146,9 @@ impl Service {
         match &reloaded {
             Ok(count) => self
                 .fleet
+                .journal
                 .record(format_args!("reloaded the configuration: {count} devices")),
-            Err(error) => self.fleet.record(format_args!(
+            Err(error) => self.fleet.journal.record(format_args!(
                 "the old configuration stays in force: {error:#}"
             )),
         };

@@ -60,6 +60,8 @@ pub struct Session {
     fleet: Arc<Fleet>,
     member: Arc<Member>,
     connection: Connection,
+    /// When its greeting was answered.
+    greeted: Instant,
     dialogue: Dialogue,
 }
 
@@ -96,6 +98,7 @@ impl Session {
         connection: Connection,
         channel: Channel,
         from: Introduction,
+        greeted: Instant,
     ) -> Self {
         let now = Exchange::Due(Instant::now());
         let dialogue = Dialogue {
@@ -113,6 +116,7 @@ impl Session {
             fleet,
             member,
             connection,
+            greeted,
             dialogue,
         }
     }
@@ -121,9 +125,12 @@ impl Session {
     pub async fn run(mut self) {
         let (wake, from) = (Arc::new(Notify::new()), self.dialogue.from);
         let link = self.fleet.with(&self.member, |device, now| {
-            device.connect(from, wake.clone(), now)
+            device.connect(from, self.greeted, wake.clone(), now)
         });
-        let ended = self.converse(link, &wake).await;
+        let ended = match self.member.is_removed() {
+            true => Ok(()),
+            false => self.converse(link, &wake).await,
+        };
         self.fleet.with(&self.member, |device, now| {
             if let Err(offence) = ended {
                 device.offend(&offence);
@@ -141,13 +148,17 @@ impl Session {
             member,
             connection,
             dialogue,
+            ..
         } = self;
         loop {
             if let Some(running) = dialogue.running.take() {
                 let settings = member.look(|device, _| device.settings.clone());
-                dialogue
-                    .upload
-                    .consider(&settings.payloads, &mut fleet.roster().offers, running);
+                dialogue.upload.consider(
+                    &settings.payloads,
+                    &mut fleet.roster().offers,
+                    &fleet.journal,
+                    running,
+                );
             }
             let frame = match fleet.with(member, |device, now| dialogue.next(device, link, now)) {
                 Step::Send(bytes) => match send(connection, &bytes).await {

@@ -13,7 +13,7 @@ use bartizan_loader::Claims;
 
 use crate::admin::view::padded;
 use crate::config::{Stamp, stamp};
-use crate::log::log;
+use crate::journal::Journal;
 
 struct Update {
     claims: Claims,
@@ -30,14 +30,14 @@ pub struct Offer {
 
 impl Offer {
     /// The file need not exist yet.
-    pub fn new(path: PathBuf) -> Self {
+    pub fn new(path: PathBuf, journal: &Journal) -> Self {
         let mut offer = Self {
             path,
             stamp: None,
             update: None,
         };
-        if offer.current().is_none() && offer.stamp.is_none() {
-            log(format_args!(
+        if offer.current(journal).is_none() && offer.stamp.is_none() {
+            journal.record(format_args!(
                 "no payload is at {} yet",
                 offer.path.display()
             ));
@@ -45,7 +45,7 @@ impl Offer {
         offer
     }
 
-    fn current(&mut self) -> Option<Arc<Update>> {
+    fn current(&mut self, journal: &Journal) -> Option<Arc<Update>> {
         // It has none for a pipe, whose opening could wait for ever.
         let stamp = stamp(&self.path);
         if stamp != self.stamp {
@@ -54,8 +54,10 @@ impl Offer {
                 let path = self.path.display();
                 let update = self.read();
                 match &update {
-                    Ok(Update { claims, .. }) => log(format_args!("offering {}", title(claims))),
-                    Err(why) => log(format_args!("cannot offer {path}: {why}")),
+                    Ok(Update { claims, .. }) => {
+                        journal.record(format_args!("offering {}", title(claims)))
+                    }
+                    Err(why) => journal.record(format_args!("cannot offer {path}: {why}")),
                 }
                 update.ok().map(Arc::new)
             });
@@ -109,11 +111,12 @@ impl Upload {
         &mut self,
         paths: &[PathBuf],
         offers: &mut HashMap<PathBuf, Offer>,
+        journal: &Journal,
         running: u64,
     ) {
         let updates = paths
             .iter()
-            .filter_map(|path| offers.get_mut(path)?.current());
+            .filter_map(|path| offers.get_mut(path)?.current(journal));
         let updates = updates.filter(|update| update.claims.name == self.monitor.payload);
         let Some(newest) = updates.max_by_key(|update| update.claims.version) else {
             return;

@@ -2,7 +2,11 @@
 //!
 //! Whatever a test needs is built or fetched on first use. If that fails, so does the test.
 
+pub mod namespace;
 pub mod promotion;
+pub mod proxy;
+pub mod simulator;
+pub mod wire;
 
 use std::ffi::OsString;
 use std::ops::{Deref, DerefMut};

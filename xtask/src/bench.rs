@@ -5,13 +5,17 @@ mod exits;
 mod havc;
 mod integrity;
 mod linux_exits;
+mod measure;
 mod monitor;
 mod pager;
+mod proxy;
 mod scaling;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::Result;
+use bartizan::{command, workspace};
 use clap::ValueEnum;
 use serde::Serialize;
 
@@ -40,6 +44,10 @@ enum Benchmark {
     Integrity,
     /// What a dedicated or scheduled monitor takes from Linux
     Monitor,
+    /// What measuring a file costs, and how fast a list is replayed
+    Measure,
+    /// Ten thousand devices, the time to a cut, and throughput through the kernel gate
+    Proxy,
 }
 
 /// One result.
@@ -86,6 +94,8 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Pager => pager::measure()?,
             Benchmark::Integrity => integrity::measure()?,
             Benchmark::Monitor => monitor::measure()?,
+            Benchmark::Measure => measure::measure()?,
+            Benchmark::Proxy => proxy::measure()?,
         };
         if !args.json {
             for alike in figures.chunk_by(|one, next| one.unit == next.unit) {
@@ -98,6 +108,17 @@ pub fn run(args: &Args) -> Result<()> {
         println!("{}", serde_json::to_string_pretty(&all)?);
     }
     Ok(())
+}
+
+/// Builds a program for the host as users would get it, and returns its path.
+fn optimised(binary: &str) -> Result<PathBuf> {
+    command::shown(workspace::cargo("build").args(["--release", "--workspace", "--bin", binary]))?;
+    Ok(workspace::target_dir().join("release").join(binary))
+}
+
+fn median(mut values: Vec<u64>) -> u64 {
+    values.sort_unstable();
+    values[values.len() / 2]
 }
 
 /// Lays out figures that share a unit and what they stand beside.

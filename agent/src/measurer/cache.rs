@@ -19,6 +19,8 @@ use sha2::{Digest as _, Sha256};
 
 /// The most files. Past it, the cache starts afresh.
 const MAX_FILES: usize = 1 << 16;
+/// The longest file. Every open waits while one is hashed.
+const MAX_LENGTH: u64 = 1 << 30;
 /// More than the step of Linux's coarse clock, and of FAT's and others' whole seconds.
 const FINE_STEP: Duration = Duration::from_millis(20);
 const COARSE_STEP: Duration = Duration::from_secs(2);
@@ -39,6 +41,11 @@ impl Cache {
             files: HashMap::new(),
             buffer: vec![0; 64 << 10],
         })
+    }
+
+    /// Another file system may have taken the place of one, with the same numbers.
+    pub fn clear(&mut self) {
+        self.files.clear();
     }
 
     pub fn digest(&mut self, file: &File) -> io::Result<Digest> {
@@ -63,6 +70,9 @@ impl Cache {
 
         let (mut hash, mut offset) = (Sha256::new(), 0);
         while let length @ 1.. = file.read_at(&mut self.buffer, offset)? {
+            if now.len().max(offset) > MAX_LENGTH {
+                return Err(io::ErrorKind::FileTooLarge.into());
+            }
             hash.update(&self.buffer[..length]);
             offset += length as u64;
         }
@@ -111,6 +121,9 @@ mod tests {
         thread::sleep(2 * FINE_STEP);
         assert_eq!(digest("six")?, 1);
         fs::write(&path, "ten")?;
-        digest("ten").map(drop).map_err(Into::into)
+        digest("ten")?;
+        File::create(&path)?.set_len(MAX_LENGTH + 1)?;
+        assert_eq!(digest("").unwrap_err().kind(), io::ErrorKind::FileTooLarge);
+        Ok(())
     }
 }

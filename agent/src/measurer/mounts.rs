@@ -36,7 +36,7 @@ impl Mounts {
         for path in real_mounts(&table) {
             match events.mark(flags, mask, AT_FDCWD, Some(&path)) {
                 // It has been unmounted, or another covers it.
-                Ok(()) | Err(Errno::ENOENT) => {}
+                Ok(()) | Err(Errno::ENOENT | Errno::ENOTDIR) => {}
                 // Better no measurer, which is a finding, than one with a blind spot.
                 Err(error) => {
                     return Err(error).with_context(|| format!("cannot watch {}", path.display()));
@@ -58,7 +58,8 @@ fn real_mounts(table: &[u8]) -> impl Iterator<Item = PathBuf> {
         let mut fields = line.split(|&byte| byte == b' ').skip(1);
         let (path, kind) = (fields.next()?, fields.next()?);
         let is_real = PSEUDO.split(' ').all(|pseudo| pseudo.as_bytes() != kind);
-        is_real.then(|| OsString::from_vec(unescape(path)).into())
+        // A FUSE server's own opens would wait for the measurer, while that waited for the server.
+        (is_real && !kind.starts_with(b"fuse")).then(|| OsString::from_vec(unescape(path)).into())
     })
 }
 
@@ -81,7 +82,7 @@ mod tests {
     #[test]
     fn every_mount_that_can_hold_a_program_is_found_by_its_real_name() {
         let table =
-            b"rootfs / rootfs rw 0 0\nproc /proc proc rw 0 0\n/dev/vda /a\\040b\\134 ext4 ro 0 0\n";
+            b"rootfs / rootfs rw 0 0\nproc /proc proc rw 0 0\nme /m fuse.sshfs rw 0 0\n/dev/vda /a\\040b\\134 ext4 ro 0 0\n";
         assert_eq!(
             Vec::from_iter(real_mounts(table)),
             ["/", "/a b\\"].map(PathBuf::from)

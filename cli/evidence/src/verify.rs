@@ -24,6 +24,21 @@ pub struct Expectations {
     pub allowed: Vec<Arc<AllowList>>,
 }
 
+impl Expectations {
+    /// With no allow-list at all, every program is allowed.
+    fn allows(&self, release: &Reference, entry: &Entry<'_>) -> bool {
+        let lists = || {
+            release
+                .allowed
+                .iter()
+                .chain(self.allowed.iter().map(|list| &**list))
+        };
+        let knows =
+            |list: &AllowList| list.digests.contains(&entry.digest) || list.is_excluded(entry.name);
+        lists().next().is_none() || lists().chain([&release.carried]).any(knows)
+    }
+}
+
 /// An entry that should not be there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
@@ -155,9 +170,9 @@ impl Verifier {
                 None => is_runtime,
             },
         );
-        let Some(reference) = self.candidates.first().map(|&release| &releases[release].1) else {
+        if self.candidates.is_empty() {
             return Some(Failure::Release(fault()));
-        };
+        }
         if is_refusal {
             self.refusals
                 .extend((self.refusals.len() < MAX_REFUSALS).then(fault));
@@ -168,16 +183,12 @@ impl Verifier {
         } else {
             is_download
         };
-        let lists = || {
-            reference
-                .allowed
-                .iter()
-                .chain(self.expected.allowed.iter().map(|list| &**list))
-        };
-        let knows =
-            |list: &AllowList| list.digests.contains(&entry.digest) || list.is_excluded(entry.name);
-        let is_known = lists().next().is_none() || lists().chain([&reference.carried]).any(knows);
-        (is_judged && !is_known).then(|| Failure::Program(fault()))
+        // Two releases may differ in nothing but their lists.
+        self.candidates
+            .retain(|&release| !is_judged || self.expected.allows(&releases[release].1, entry));
+        self.candidates
+            .is_empty()
+            .then(|| Failure::Program(fault()))
     }
 
     /// Judges the device, once the list has been fed up to where `evidence` says that it ends.

@@ -72,8 +72,12 @@ impl Machine {
     /// Runs `command` and returns what it did.
     pub fn shell(&mut self, command: &str) -> Result<Output> {
         // The end of a background job can interrupt the shell's own write to the terminal, which
-        // is then lost. A subshell has no jobs.
-        let line = format!(r"(printf '\2'); {}; (printf '\3%d\4' $?)", typed(command));
+        // is then lost, and fails its next built-in command. A subshell has no jobs, and `true` is
+        // that next command.
+        let line = format!(
+            r"true; (printf '\2'); {}; (printf '\3%d\4' $?)",
+            typed(command)
+        );
         let from = self.type_at_prompt(&line)?;
         let (output, status, end) = self.wait_until(&format!("`{command}`"), |transcript| {
             let (_, rest) = transcript.console()[from..].split_once(OUTPUT)?;

@@ -92,7 +92,7 @@ pub fn run_for(machine: &mut Machine, seconds: u32, jobs: &str) -> Result<()> {
 }
 
 /// The program at `path` in a Debian package, for `/bin`, and the libraries that it links.
-fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
+pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
     let root = debian::package_with_dependencies(Suite::Stable, package)?;
     let program = fs::read(root.join(path))?;
     let (mut wanted, mut seen) = (libraries(&program)?, BTreeSet::new());

@@ -93,7 +93,7 @@ fn show(kernel: &Kernel, gic: &impl Gic, domain: &Domain, line: impl Display) ->
 }
 
 /// Lets each domain's next denial become a finding again.
-pub fn rearm(kernel: &Kernel) {
+pub fn rearm(kernel: &Kernel, _: Permit<may::ReadAudit>) {
     for domain in kernel.domains() {
         LOGS[domain.id.index()].lock().reported = false;
     }

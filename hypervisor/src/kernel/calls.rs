@@ -76,7 +76,7 @@ impl<B: Board> Runner<'_, B> {
             Effect::Standby => self.standby(),
             Effect::TurnOff => return Err(Leave::Off),
             Effect::Halt(halt) => {
-                domain.halt(self.core.kernel, B::GIC, halt, reset::REQUESTED);
+                self.halt(halt, reset::REQUESTED);
                 return Err(Leave::Evicted);
             }
         }

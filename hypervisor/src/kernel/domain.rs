@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU8, Ordering};
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::reset;
 use bartizan_abi::image::{self, MAX_CORES, MAX_DOMAINS, MAX_MONITORS, System, role};
-use bartizan_domain_scaler::{Halt, Kind};
+use bartizan_domain_scaler::Kind;
 use heapless::{Deque, Vec};
 
 use super::Kernel;
@@ -209,18 +209,6 @@ impl Domain {
     /// This monitor's oldest alarm, if it may learn of the faults of the domain that it watches.
     pub fn take_alarm(&self, _: Permit<may::ReadStatus>) -> Option<Alarm> {
         self.alarms.lock().pop_front()
-    }
-
-    /// Has every core leave. A monitor stays stopped, since a restart would lose its verdict.
-    pub fn halt(&self, kernel: &Kernel, gic: &impl Gic, halt: Halt, cause: u8) {
-        self.last_reset.store(cause, Ordering::Relaxed);
-        let halt = match halt {
-            Halt::Restart if self.config.role == role::MONITOR => Halt::Stop,
-            _ => halt,
-        };
-        let wake = kernel.scaler.lock().halt(self.id, halt);
-        kernel.wake(gic, wake);
-        self.ring_monitors(kernel, gic);
     }
 
     /// Returns its interrupts and emulated devices to their state at power-on.

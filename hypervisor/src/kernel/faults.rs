@@ -1,10 +1,11 @@
 //! What a guest did that it may not: the report, and the end of that domain's boot.
 
 use core::fmt;
+use core::sync::atomic::Ordering;
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::reset;
-use bartizan_abi::image::flag;
+use bartizan_abi::image::{flag, role};
 use bartizan_domain_scaler::Halt;
 
 use super::domain::Alarm;
@@ -78,18 +79,30 @@ impl<B: Board> Runner<'_, B> {
         self.fault(format_args!("bus error"), GuestAddr(0))
     }
 
+    /// Has all of this domain's cores leave. A monitor stays stopped, since a restart would lose its
+    /// verdict.
+    pub fn halt(&self, halt: Halt, cause: u8) {
+        let (domain, kernel) = (self.domain, self.core.kernel);
+        domain.last_reset.store(cause, Ordering::Relaxed);
+        let halt = match halt {
+            Halt::Restart if domain.config.role == role::MONITOR => Halt::Stop,
+            _ => halt,
+        };
+        let wake = kernel.scaler.lock().halt(self.core.id, halt);
+        kernel.wake(B::GIC, wake);
+        domain.ring_monitors(kernel, B::GIC);
+    }
+
     /// Reports a fault, and stops or restarts the domain.
     pub fn fault(&mut self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
-        let (domain, kernel) = (self.domain, self.core.kernel);
+        let domain = self.domain;
         let (name, core, pc) = (domain.config.name(), self.vcpu.index(), self.registers.pc);
         let at = address.0;
         let report =
             format_args!("fault in {name} on core {core}: {cause}, address {at:#x}, pc {pc:#x}");
         self.accuse(AlarmSource::Fault, address, report);
         let restarts = domain.config.flags & flag::RESTART_ON_FAULT != 0;
-        domain.halt(
-            kernel,
-            B::GIC,
+        self.halt(
             if restarts { Halt::Restart } else { Halt::Stop },
             reset::FAULT,
         );

@@ -177,8 +177,11 @@ impl<B: Board> Runner<'_, B> {
     /// [`ADMIT_PAYLOAD`](bartizan_abi::measure::ADMIT_PAYLOAD).
     #[inline(never)]
     pub fn admit_payload(&self, digest: GuestAddr) -> Result<u64, Error> {
-        self.may(may::LoadPayload).ok_or(Error::Denied)?;
-        let name = [self.domain.config.name(), name::PAYLOAD_UPDATE];
+        let permit = self.may(may::LoadPayload).ok_or(Error::Denied)?;
+        let name = [
+            self.core.kernel.object(&permit).config.name(),
+            name::PAYLOAD_UPDATE,
+        ];
         self.core
             .kernel
             .record(self.domain.ram().get(digest)?, name);

@@ -72,6 +72,7 @@ impl Signal {
 /// The doorbells.
 impl Kernel {
     /// Rings the other end of a channel.
+    #[inline(always)]
     pub fn ring(&self, gic: &impl Gic, permit: Permit<may::Ring>) {
         let (peer, may::Ring(index)) = (self.object(&permit), permit.action());
         let port = peer.port(Port::Channel(index));

@@ -65,7 +65,9 @@ impl<B: Board> Runner<'_, B> {
             }
             _ => return Err(Error::Invalid),
         }
-        audit::rearm(kernel);
+        if let Some(permit) = self.may(may::ReadAudit) {
+            audit::rearm(kernel, permit);
+        }
         Ok(0)
     }
 }

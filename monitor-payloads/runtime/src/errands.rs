@@ -88,7 +88,9 @@ impl Errands {
     ) -> Option<u64> {
         if self.released.is_none_or(|(last, _)| last != id) {
             // What waits happened before the release.
-            while machine.take_alarm().is_some() {}
+            while let Some((finding, detail)) = machine.take_alarm() {
+                watch.alarm(finding, detail, machine);
+            }
             machine.release(restart).ok()?;
             watch.release(machine);
             self.released = Some((id, machine.read_state().map_or(0, |state| state.entries)));

@@ -156,6 +156,9 @@ impl Watch {
         (self.verdict, self.journal) = (None, Journal::default());
         self.released = machine.now();
         machine.log(format_args!("released by the operator"));
+        if let Payload::Dead = self.payload {
+            self.latch(without_address(Source::PAYLOAD), machine);
+        }
         self.advance_run(Run::Checking, Run::Asked);
         if let Payload::Working {
             job: Job::Check(_), ..
@@ -232,8 +235,11 @@ impl Watch {
     pub fn request_reference(&mut self, tag: u32, machine: &mut impl Machine) -> Option<Answer> {
         let running = self.generation % 2 == 1;
         match (self.reference, self.payload) {
-            // The agent speaks for its own domain alone.
-            _ if self.takes_reference_unasked => Some(Answer::Taken),
+            // The agent speaks for its own domain alone, which has booted again.
+            _ if self.takes_reference_unasked => {
+                self.farewell = Farewell::default();
+                Some(Answer::Taken)
+            }
             _ if !running => Some(Answer::Failed),
             (Reference::Absent, Payload::Dead) => {
                 self.reference = Reference::Failed;

@@ -96,6 +96,8 @@ pub async fn route(
             "too many requests".into(),
         ));
     }
+    // Read first, so that no reload comes between finding a device and changing it.
+    let order = order(body).await?;
     Ok(match (&head.method, &path[..]) {
         (&Method::GET, []) => {
             let all = survey(fleet).await;
@@ -125,10 +127,11 @@ pub async fn route(
             json(&report(fleet, &*member(name)?).await)
         }
         (&Method::GET, ["api", "v1", "events"]) => {
-            json(&events(fleet, query(head.uri.query().unwrap_or_default())?).await?)
+            let events = events(fleet, query(head.uri.query().unwrap_or_default())?).await?;
+            aside(move || json(&events)).await
         }
         (&Method::POST, ["api", "v1", "devices", name, "evidence"]) => {
-            let evidence = evidence(fleet, &*member(name)?, order(body).await?).await?;
+            let evidence = evidence(fleet, &*member(name)?, order).await?;
             aside(move || json(&evidence)).await
         }
         (
@@ -140,7 +143,7 @@ pub async fn route(
                 name,
                 action @ ("release" | "quarantine" | "maintenance"),
             ],
-        ) => json(&change(fleet, &*member(name)?, action, order(body).await?).await?),
+        ) => json(&change(fleet, &*member(name)?, action, order).await?),
         (&Method::POST, ["api", "v1", "reload"]) => {
             // A caller who hangs up must not leave it half done.
             let service = service.clone();

@@ -89,7 +89,9 @@ pub async fn deliver(fleet: Arc<Fleet>) {
         if let Err(error) = outcome {
             lock(&webhook.state).failures += 1;
             if complaints.spend(Instant::now()) {
-                fleet.record(format_args!("the webhook fails: {error:#}"));
+                fleet
+                    .journal
+                    .record(format_args!("the webhook fails: {error:#}"));
             }
         }
     }

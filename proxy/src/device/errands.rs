@@ -93,6 +93,9 @@ pub struct Errands {
     pub overview: Option<Box<shown::Overview>>,
     /// A bit for each monitor whose farewell has yet to be answered.
     leaving: u8,
+    /// The first monitor has taken its leave. That counts once an attestation that began later has
+    /// passed, since the list goes with the power.
+    owes_last_quote: bool,
 }
 
 impl Errands {
@@ -106,6 +109,7 @@ impl Errands {
         self.leaving &= !(1 << monitor);
         if monitor == 0 {
             (self.round, self.due, self.may_attest) = (None, None, false);
+            self.owes_last_quote = false;
             self.exports.clear();
         }
     }
@@ -149,6 +153,11 @@ impl Device {
             && !release.has_reached(monitor)
             && (monitor == 0 || release.has_reached(0))
         {
+            // What the monitor finds after this must not go with the power.
+            if !self.memory.boots[usize::from(monitor)].owes_farewell {
+                self.remember().boots[usize::from(monitor)].owes_farewell = true;
+                return None;
+            }
             let restart = release.restart && monitor == 0;
             return Some((
                 Errand::Release {
@@ -165,14 +174,13 @@ impl Device {
         if monitor != 0 {
             return None;
         }
-        if mem::take(&mut self.errands.wants_overview) {
-            return Some((Errand::Describe, Task::Other));
-        }
         if let Some(errand) = self.next_in_attestation(now) {
             return Some((errand, Task::Attest));
         }
-        let export = self.errands.exports.front()?;
-        Some((export.round.next(export.list.len() as u64), Task::Export))
+        if let Some(export) = self.errands.exports.front() {
+            return Some((export.round.next(export.list.len() as u64), Task::Export));
+        }
+        mem::take(&mut self.errands.wants_overview).then_some((Errand::Describe, Task::Other))
     }
 
     fn next_in_attestation(&mut self, now: Instant) -> Option<Errand> {
@@ -180,7 +188,8 @@ impl Device {
         if errands.round.is_none() {
             let is_due = self.gate.needs_attestation() || errands.due.is_none_or(|due| due <= now);
             let is_free = self.memory.quarantine.is_none() && self.memory.release.is_none();
-            (is_due && is_free && mem::take(&mut errands.may_attest)).then_some(())?;
+            (is_free && (errands.owes_last_quote || is_due && mem::take(&mut errands.may_attest)))
+                .then_some(())?;
             errands.round = Some(Box::new((
                 Round {
                     nonce: crate::fresh(),
@@ -199,12 +208,22 @@ impl Device {
     pub fn hear(&mut self, from: Introduction, news: Answer<'_>, now: Instant) {
         match news {
             Answer::Leaving => {
-                self.remember().boots[usize::from(from.index)].owes_farewell = false;
-                self.errands.leaving |= 1 << from.index;
+                match from.index == 0
+                    && self.settings.expected.is_some()
+                    && self.memory.quarantine.is_none()
+                {
+                    true => (self.errands.owes_last_quote, self.errands.round) = (true, None),
+                    false => self.accept_farewell(from.index),
+                }
                 self.apply(Event::Left(from), now);
             }
             _ => self.errands.due = None,
         }
+    }
+
+    fn accept_farewell(&mut self, monitor: u8) {
+        self.remember().boots[usize::from(monitor)].owes_farewell = false;
+        self.errands.leaving |= 1 << monitor;
     }
 
     /// Acts on the answer to an errand. An error ends the session.
@@ -217,7 +236,7 @@ impl Device {
     ) -> Result<(), Offence> {
         match (errand, task, answer) {
             (_, Task::Attest, Answer::Denied(_)) => {
-                self.errands.round = None;
+                (self.errands.round, self.errands.owes_last_quote) = (None, false);
                 self.apply(Event::NoQuote, now);
             }
             (_, Task::Export, Answer::Denied(_)) => drop(self.errands.exports.pop_front()),
@@ -300,10 +319,14 @@ impl Device {
             .map(str::to_owned);
         let (entries, refusals) = (verifier.entries(), verifier.take_refusals());
         errands.round = None;
+        // A failure is stored together with this.
+        if mem::take(&mut errands.owes_last_quote) {
+            self.accept_farewell(0);
+        }
         let release = match verdict {
             Ok(release) => release,
             Err(failure) => {
-                errands.attested = None;
+                self.errands.attested = None;
                 self.offend(&Offence::Attestation(failure));
                 return Ok(());
             }
@@ -315,7 +338,7 @@ impl Device {
             entries,
             register: evidence.state.register,
         };
-        if errands.attested.replace(attestation).is_none() {
+        if self.errands.attested.replace(attestation).is_none() {
             self.note(
                 Kind::Attestation,
                 format_args!("attested: release {release}, {entries} entries"),

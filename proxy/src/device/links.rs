@@ -37,39 +37,53 @@ pub enum Standing {
 pub struct Link {
     id: LinkId,
     from: Introduction,
+    /// When the proxy answered its greeting. A monitor's sessions are in this order, however late
+    /// their handshakes end.
+    greeted: Instant,
     standing: Standing,
     wake: Arc<Notify>,
 }
 
 impl Device {
     /// Adds an authenticated connection, which is woken whenever it has to look again.
-    pub fn connect(&mut self, from: Introduction, wake: Arc<Notify>, now: Instant) -> LinkId {
+    pub fn connect(
+        &mut self,
+        from: Introduction,
+        greeted: Instant,
+        wake: Arc<Notify>,
+        now: Instant,
+    ) -> LinkId {
         self.wake_links();
-        let is_rival = |link: &Link| link.from.index == from.index;
-        // Only the last one that spoke for the monitor is kept.
-        let current = self
-            .links
-            .iter()
-            .rfind(|link| is_rival(link) && link.standing != Standing::Queued)
-            .map(|link| link.id);
-        self.links
-            .retain(|link| !is_rival(link) || Some(link.id) == current);
-        let mut must_wait = false;
-        if let Some(old) = self.links.iter_mut().find(|link| is_rival(link)) {
-            if old.standing == Standing::Current {
-                old.standing =
-                    Standing::Suspect(now, now + PROBATION.min(self.settings.timing.timeout));
-            }
-            must_wait = old.from.boot != from.boot;
-        }
         let id = LinkId(u64::from_ne_bytes(crate::fresh()));
+        let suspect = Standing::Suspect(now, now + PROBATION.min(self.settings.timing.timeout));
+        let mut rivals = Vec::from_iter(
+            self.links
+                .extract_if(.., |link| link.from.index == from.index),
+        );
+        let is_late = rivals.iter().any(|rival| rival.greeted > greeted);
+        // A late one is the only suspect. Otherwise the last one that spoke for the monitor is.
+        if is_late {
+            rivals.retain(|rival| !matches!(rival.standing, Standing::Suspect(..)));
+        } else {
+            rivals.retain(|rival| rival.standing != Standing::Queued);
+            rivals.sort_by_key(|rival| rival.greeted);
+            rivals.drain(..rivals.len().saturating_sub(1));
+            rivals
+                .iter_mut()
+                .filter(|rival| rival.standing == Standing::Current)
+                .for_each(|rival| rival.standing = suspect);
+        }
+        let must_wait = rivals.iter().any(|rival| rival.from.boot != from.boot);
+        self.links.extend(rivals);
+        let standing = if is_late { suspect } else { Standing::Queued };
         self.links.push(Link {
             id,
             from,
-            standing: Standing::Queued,
+            greeted,
+            standing,
             wake,
         });
-        if !must_wait {
+        if !is_late && !must_wait {
             self.promote(self.links.len() - 1);
         }
         id
@@ -137,9 +151,8 @@ impl Device {
         // What the last boot said does not vouch for this one.
         let was_admitted = matches!(self.gate.state(), State::Admitted(_));
         self.gate.forget(&from);
-        let is_excused = self.memory.release.is_some() || self.held_until.is_some();
         match self.settings.new_boot {
-            NewBoot::Quarantine if last.owes_farewell && !is_excused => {
+            NewBoot::Quarantine if last.owes_farewell && self.held_until.is_none() => {
                 return self.offend(&Offence::UncleanBoot);
             }
             _ if last.owes_farewell => {

@@ -18,6 +18,10 @@ impl Device {
         }
         let memory = self.remember();
         memory.quarantine = None;
+        memory
+            .boots
+            .iter_mut()
+            .for_each(|boot| boot.owes_farewell = false);
         memory.release = Some(Release {
             id: u64::from_ne_bytes(crate::fresh()),
             restart,

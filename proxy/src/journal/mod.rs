@@ -36,7 +36,8 @@ pub enum Progress {
 #[derive(Default)]
 struct Batch {
     number: u64,
-    devices: HashMap<String, Stored>,
+    /// Each with the number of its write: a row also replaces any other with its key.
+    devices: HashMap<String, (u64, Stored)>,
     events: Vec<Event>,
     dropped: u64,
 }
@@ -57,11 +58,11 @@ struct Shared {
 }
 
 impl Batch {
-    fn add(&mut self, devices: impl IntoIterator<Item = Stored>, events: Vec<Event>) {
+    fn add(&mut self, devices: impl IntoIterator<Item = (u64, Stored)>, events: Vec<Event>) {
         self.devices.extend(
             devices
                 .into_iter()
-                .map(|device| (device.name.clone(), device)),
+                .map(|device| (device.1.name.clone(), device)),
         );
         let room = MAX_WAITING.saturating_sub(self.events.len());
         self.dropped += events.len().saturating_sub(room) as u64;
@@ -102,9 +103,15 @@ impl Journal {
         if batch.is_empty() {
             let _ = self.requests.send(Request::Flush);
         }
-        batch.add(device, events);
         batch.number += 1;
-        batch.number
+        let number = batch.number;
+        batch.add(device.map(|device| (number, device)), events);
+        number
+    }
+
+    /// Records something about the proxy itself.
+    pub fn record(&self, message: impl std::fmt::Display) {
+        self.write(None, vec![Event::new(None, Kind::Service, message)]);
     }
 
     pub async fn read(&self, query: Query) -> Result<Vec<Event>> {
@@ -132,7 +139,12 @@ impl Writer {
                 when.saturating_duration_since(Instant::now())
             });
             match requests.recv_timeout(patience) {
-                Ok(Request::Read(query, asker)) => drop(asker.send(self.store.events(&query))),
+                Ok(Request::Read(_, asker)) if asker.is_closed() => {}
+                Ok(Request::Read(query, asker)) => {
+                    // Reads wait for writes, and never the other way round.
+                    self.flush();
+                    drop(asker.send(self.store.events(&query)));
+                }
                 Ok(Request::Flush) | Err(RecvTimeoutError::Timeout) => self.flush(),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -160,9 +172,15 @@ impl Writer {
                 ));
             }
             let retention = self.shared.retention.load(Ordering::Relaxed);
+            let mut devices = Vec::from_iter(batch.devices.values());
+            devices.sort_by_key(|(number, _)| number);
             self.retry = self
                 .store
-                .commit(batch.devices.values(), &mut batch.events, retention)
+                .commit(
+                    devices.into_iter().map(|(_, device)| device),
+                    &mut batch.events,
+                    retention,
+                )
                 .err()
                 .map(|error| {
                     batch.events.truncate(count);

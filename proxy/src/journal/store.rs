@@ -18,7 +18,7 @@ const APPLICATION: i32 = i32::from_be_bytes(*b"BZPX");
 const PRUNE_STEP: i64 = 10_000;
 
 const SCHEMA: &str = "
-    CREATE TABLE devices (name TEXT PRIMARY KEY, key TEXT NOT NULL, memory TEXT NOT NULL) STRICT;
+    CREATE TABLE devices (name TEXT PRIMARY KEY, key TEXT NOT NULL UNIQUE, memory TEXT NOT NULL) STRICT;
     CREATE TABLE events (
         id INTEGER PRIMARY KEY AUTOINCREMENT, time TEXT NOT NULL, device TEXT, kind TEXT NOT NULL, message TEXT NOT NULL
     ) STRICT;

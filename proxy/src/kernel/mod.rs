@@ -2,6 +2,7 @@
 //!
 //! The proxy only renews leases and ends them early. If it is killed or frozen, they run out.
 
+mod listener;
 mod netlink;
 mod packet;
 mod rules;
@@ -12,19 +13,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::net::if_::if_nametoindex;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::task::AbortHandle;
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{MissedTickBehavior, interval};
 
+use self::listener::listen;
 use self::netlink::{MAX_LEASES, Netlink};
 use self::packet::PacketSocket;
 use self::rules::Rules;
 use crate::config::{BridgePort, Config, Port};
 use crate::device::Move;
-use crate::endpoint::Endpoint;
-use crate::fleet::{Fleet, Member};
+use crate::fleet::Fleet;
 use crate::lock;
 
 /// Renewals go to the kernel together, this often, unless a lease has less than [`URGENT`] left.
@@ -32,8 +32,6 @@ const BATCH: Duration = Duration::from_millis(50);
 const URGENT: Duration = Duration::from_millis(500);
 /// After so many batches, the table is checked for having been removed.
 const BATCHES_PER_CHECK: u32 = 5;
-/// How often an interface is looked for, or checked for being the same one.
-const LOOK: Duration = Duration::from_secs(1);
 /// Where `nft` is, if it is not on the path.
 const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
 
@@ -230,9 +228,9 @@ pub async fn keep(fleet: Arc<Fleet>) {
         let mut trouble = None;
         if count != Some(rules.count) {
             match install(rules).await {
-                Ok(()) => {
-                    _ = fleet.record("the gate's rules had been changed or removed, and are back")
-                }
+                Ok(()) => fleet
+                    .journal
+                    .record("the gate's rules had been changed or removed, and are back"),
                 Err(error) => {
                     trouble = Some(format!(
                         "the gate's rules are gone, so ports may be open: {error:#}"
@@ -253,56 +251,8 @@ pub async fn keep(fleet: Arc<Fleet>) {
             .as_ref()
             .filter(|&trouble| reported.as_ref() != Some(trouble))
         {
-            fleet.record(trouble);
+            fleet.journal.record(trouble);
         }
         reported = trouble;
-    }
-}
-
-/// Serves the heartbeat ports on one interface, which may come and go.
-async fn listen(fleet: Arc<Fleet>, interface: String) {
-    let index = || if_nametoindex(interface.as_str()).ok();
-    // The endpoints outlive an interface that is made anew.
-    let current: Arc<Mutex<Option<Arc<PacketSocket>>>> = Arc::default();
-    let mut endpoints: HashMap<Option<u16>, (Arc<Member>, Endpoint)> = HashMap::new();
-    loop {
-        let Some((bound, socket)) =
-            index().and_then(|index| Some((index, Arc::new(PacketSocket::open(index).ok()?))))
-        else {
-            sleep(LOOK).await;
-            continue;
-        };
-        *lock(&current) = Some(socket.clone());
-        loop {
-            let (frame, vlan) = match timeout(LOOK, socket.receive()).await {
-                Ok(Ok(received)) => received,
-                _ if index() == Some(bound) => continue,
-                _ => break,
-            };
-            tokio::task::coop::consume_budget().await;
-            let port = Port::Bridge(BridgePort {
-                interface: interface.clone(),
-                vlan,
-            });
-            let Some(member) = fleet.roster().on_port(&port) else {
-                continue;
-            };
-            if endpoints
-                .get(&vlan)
-                .is_none_or(|(owner, _)| !Arc::ptr_eq(owner, &member))
-            {
-                let current = current.clone();
-                let answer = move |frame| {
-                    if let Some(socket) = &*lock(&current) {
-                        socket.send(frame, vlan);
-                    }
-                };
-                let endpoint = Endpoint::start(&fleet, &member, answer);
-                endpoints.insert(vlan, (member, endpoint));
-            }
-            endpoints
-                .entry(vlan)
-                .and_modify(|(_, endpoint)| endpoint.receive(frame));
-        }
     }
 }

@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 
 use bartizan_abi::wire::PROXY;
 use nix::libc::{self, c_int};
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
 use smoltcp::wire::{EthernetFrame, Ipv4Packet, TcpPacket};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::Interest;
@@ -19,6 +19,8 @@ use crate::filter::PROXY_MAC;
 
 /// The longest frame, which offloads may have joined from several.
 pub const MAX_FRAME: usize = 16 << 10;
+/// The bytes that the kernel holds for the proxy: a round of replies from a full trunk.
+const BACKLOG: usize = 4 << 20;
 /// Where a VLAN tag goes in a frame.
 const TAG_AT: usize = 12;
 const TAG: u16 = 0x8100;
@@ -26,26 +28,42 @@ const TAG: u16 = 0x8100;
 pub struct PacketSocket(AsyncFd<Socket>);
 
 /// Classic BPF for frames to the proxy's Ethernet address, and ARP for its IP address. The kernel has
-/// taken any VLAN tag off by then.
-fn filter() -> [SockFilter; 10] {
+/// taken any VLAN tag off by then, and shows it at an offset of its own.
+fn filter(muted: &[u16]) -> Vec<SockFilter> {
     const WORD: u16 = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16;
     const HALF: u16 = (libc::BPF_LD | libc::BPF_H | libc::BPF_ABS) as u16;
     const EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16;
     const RETURN: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
+    const AND: u16 = (libc::BPF_ALU | libc::BPF_AND | libc::BPF_K) as u16;
     let [a, b, c, d, e, f] = PROXY_MAC.0;
-    [
+    let addressed = [
         (WORD, 0, 0, 0),
         (EQUAL, 0, 2, u32::from_be_bytes([a, b, c, d])),
         (HALF, 0, 0, 4),
-        (EQUAL, 4, 0, u32::from_be_bytes([0, 0, e, f])),
+        (EQUAL, 5, 0, u32::from_be_bytes([0, 0, e, f])),
         (HALF, 0, 0, TAG_AT as u32),
-        (EQUAL, 0, 3, libc::ETH_P_ARP as u32),
+        (EQUAL, 0, 2, libc::ETH_P_ARP as u32),
         (WORD, 0, 0, 38),
-        (EQUAL, 0, 1, PROXY.ip().to_bits()),
-        (RETURN, 0, 0, MAX_FRAME as u32),
+        (EQUAL, 1, 0, PROXY.ip().to_bits()),
         (RETURN, 0, 0, 0),
-    ]
-    .map(|(code, yes, no, operand)| SockFilter::new(code, yes, no, operand))
+        (
+            WORD,
+            0,
+            0,
+            (libc::SKF_AD_OFF + libc::SKF_AD_VLAN_TAG) as u32,
+        ),
+        (AND, 0, 0, 0xFFF),
+    ];
+    let muted = muted
+        .iter()
+        .flat_map(|&vlan| [(EQUAL, 0, 1, vlan.into()), (RETURN, 0, 0, 0)]);
+    let program = addressed
+        .into_iter()
+        .chain(muted)
+        .chain([(RETURN, 0, 0, MAX_FRAME as u32)]);
+    program
+        .map(|(code, yes, no, operand)| SockFilter::new(code, yes, no, operand))
+        .collect()
 }
 
 fn check(result: c_int) -> io::Result<()> {
@@ -63,7 +81,10 @@ impl PacketSocket {
 
     pub fn open(interface: u32) -> io::Result<Self> {
         let socket = Self::probe()?;
-        socket.attach_filter(&filter())?;
+        socket.attach_filter(&filter(&[]))?;
+        // Only the host's own root may go beyond the host's limit.
+        setsockopt(&socket, sockopt::RcvBufForce, &BACKLOG)
+            .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BACKLOG))?;
         let (fd, on): (_, c_int) = (socket.as_raw_fd(), 1);
         for option in [libc::PACKET_AUXDATA, libc::PACKET_IGNORE_OUTGOING] {
             // SAFETY: the option is an integer, which outlives the call.
@@ -90,6 +111,12 @@ impl PacketSocket {
         check(unsafe { libc::bind(fd, (&raw const address).cast(), size_of_val(&address) as _) })?;
         // SAFETY: a `Socket` owns its descriptor, and keeps it open for as long as it lives.
         Ok(Self(unsafe { AsyncFd::register(socket) }?))
+    }
+
+    /// Has the kernel drop the frames of just these VLANs. 0 stands for none.
+    pub fn mute(&self, vlans: &[u16]) {
+        // If it fails, the last filter stays.
+        let _ = self.0.get_ref().attach_filter(&filter(vlans));
     }
 
     /// The next frame, without its tag, and the VLAN that it came in.

@@ -42,8 +42,9 @@ fn passes(exceptions: &Exceptions) -> Vec<Pass> {
     const WHOLE: &str = "meta protocol ip ip frag-off & 0x3fff == 0";
     let mut passes = Vec::new();
     if exceptions.dhcp {
-        let request =
-            format!("{WHOLE} ip daddr 255.255.255.255 udp sport 68 udp dport 67 udp length <= 584");
+        let request = format!(
+            "ether daddr ff:ff:ff:ff:ff:ff meta length <= 604 {WHOLE} ip daddr 255.255.255.255 udp sport 68 udp dport 67"
+        );
         passes.push((
             [request, format!("{WHOLE} udp sport 67 udp dport 68")],
             1,

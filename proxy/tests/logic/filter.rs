@@ -161,7 +161,10 @@ fn requests_are_rationed() {
 #[test]
 fn only_a_few_replies_cross_and_only_to_the_latest_request() {
     let mut filter = Filter::default();
-    assert_eq!(filter.inbound(&offer(1, &[]), SHUT, Instant::now()), Route::Drop);
+    assert_eq!(
+        filter.inbound(&offer(1, &[]), SHUT, Instant::now()),
+        Route::Drop
+    );
     filter.outbound(&discover(1, &[]), SHUT, Instant::now());
     let mut crossings = |id| {
         (0..100)

@@ -6,8 +6,10 @@ use core::fmt::Write;
 use core::sync::atomic::{AtomicU8, AtomicU64, Ordering::SeqCst};
 use core::time::Duration;
 
+use aarch64_cpu::registers::{CNTFRQ_EL0, Readable};
 use bartizan_abi::channel::RING;
 use bartizan_abi::control::{Request, VERSION};
+use bartizan_abi::measure::{Digest, EXTEND, JUDGE, MAX_NAME};
 use bartizan_abi::policy::Question;
 use bartizan_guest::timer::Timer;
 use bartizan_guest::{channels, println};
@@ -72,6 +74,7 @@ pub fn run(mut words: Words) {
         }
         "stream" => stream(),
         "time-ring" => time_ring(),
+        "time-extend" => time_extend(),
         "time-miss" => time_miss(),
         "traces" => traces(),
         unknown => panic!("there is no command {unknown:?}"),
@@ -121,6 +124,33 @@ fn time_ring() {
     let mut times = [0; RINGS].map(|_| time(|| channel.ring().expect("it may ring")));
     times.sort_unstable();
     println!("measured ring {}", times[RINGS / 2] - time(|| ()));
+}
+
+fn time_extend() {
+    println!("counter frequency {}", CNTFRQ_EL0.get());
+    let (mut control, data) = (control(), [b'/'; size_of::<Digest>() + MAX_NAME]);
+    let request = Request {
+        version: VERSION,
+        operation: EXTEND,
+        argument: JUDGE,
+        ..Request::default()
+    };
+    for length in [64, MAX_NAME] {
+        let data = &data[..size_of::<Digest>() + length];
+        let mut times = [0; RINGS].map(|_| {
+            time(|| {
+                control
+                    .request(&request, data)
+                    .map(drop)
+                    .expect("it may extend")
+            })
+        });
+        times.sort_unstable();
+        println!(
+            "measured extend {length} {}",
+            times[RINGS / 2] - time(|| ())
+        );
+    }
 }
 
 /// The question about the types `sN` and `tN` that `key` stands for.

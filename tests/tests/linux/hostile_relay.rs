@@ -16,8 +16,11 @@ pub fn infiltrated(setup: Setup, change: impl FnOnce(Boot) -> Boot) -> Result<De
     const ADDRESS: &str = "127.0.0.1:7000";
     let program = fs::read(binary("bartizan-hostile-relay", "hostile-relay")?)?;
     let program = File::program("/bin/hostile-relay", program);
-    let mut device = setup
-        .start(|boot| change(boot).initramfs(move |ramfs| ramfs.files.push(program.clone())))?;
+    let mut device = setup.start(|boot| {
+        // It tells messages apart by their order and length, which quotes would upset.
+        let boot = change(boot).options(|options| options.unattested = true);
+        boot.initramfs(move |ramfs| ramfs.files.push(program.clone()))
+    })?;
     device.kill_relay()?;
     device.replace_proxy()?;
     device.run(&format!("hostile-relay {ADDRESS} /tmp &"))?;

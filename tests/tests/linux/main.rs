@@ -3,11 +3,13 @@
 //! A log line only tells a test when to look. What it then asserts on is the packets beyond the
 //! gate, or the state of Linux.
 
+mod attestation;
 mod boot;
 mod device;
 mod exec;
 mod heartbeat;
 mod hostile_relay;
+mod kernel_gate;
 mod paging;
 mod payloads;
 mod raspi4;

@@ -4,7 +4,7 @@
 //! and ends with no core lent, and checks what Linux and the sandboxes do, not only what `list` says.
 
 mod failures;
-mod programs;
+pub mod programs;
 mod second_linux;
 
 use std::io::{self, Read};

@@ -5,6 +5,7 @@ use bartizan_abi::call::{self, Error};
 use bartizan_abi::channel::RING;
 use bartizan_abi::control::operation::{DOWNLOAD, LEND, RECLAIM, RESTART, STATUS, SWITCH};
 use bartizan_abi::machine::{DOORBELL_INTID, GIC_DISTRIBUTOR, RAM, WATCH_WINDOW};
+use bartizan_abi::measure;
 use bartizan_abi::policy::{self, Outcome};
 use bartizan_pack::Policy;
 use bartizan_tests::Result;
@@ -48,6 +49,24 @@ fn each_action_needs_its_own_permission() -> Result<()> {
     let requests = requests.map(|(rule, command)| (rule, command, REFUSED, "Ok(())"));
     let others = [
         (
+            "base_t hypervisor_t:measurement extend",
+            request(measure::EXTEND, 0),
+            REFUSED,
+            "Refused(Malformed)",
+        ),
+        (
+            "monitor_t hypervisor_t:measurement quote",
+            call(measure::READ_LIST, BUFFER, 8),
+            denied,
+            "returned 8",
+        ),
+        (
+            "monitor_t a_t:console use",
+            call(call::WATCH_CONSOLE, BUFFER, 0),
+            denied,
+            "returned 0",
+        ),
+        (
             "peer_t link_channel_t:channel ring",
             call(call::CHANNEL_RING, 0, 0),
             denied,
@@ -73,7 +92,7 @@ fn each_action_needs_its_own_permission() -> Result<()> {
         ),
         (
             "monitor_t hypervisor_t:payload load",
-            call(call::MAY_LOAD_PAYLOAD, 0, 0),
+            call(measure::ADMIT_PAYLOAD, BUFFER, 0),
             denied,
             "returned 0",
         ),
@@ -106,6 +125,12 @@ fn each_action_needs_its_own_permission() -> Result<()> {
             "touch read 0x80000000".into(),
             REVOKED,
             "survived",
+        ),
+        (
+            "monitor_t a_t:domain restart",
+            call(call::RELEASE, 1, 0),
+            denied,
+            "returned 0",
         ),
     ];
     for (rule, command, refusal, success) in requests.into_iter().chain(others) {

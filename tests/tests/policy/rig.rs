@@ -23,6 +23,9 @@ allow monitor_t a_t:core inspect;
 allow monitor_t hypervisor_t:payload load;
 allow a_t monitor_t:domain notify;
 allow monitor_t hypervisor_t:security { load_policy read_audit };
+allow monitor_t hypervisor_t:measurement quote;
+allow monitor_t a_t:console use;
+allow monitor_t a_t:domain restart;
 class door class door { open decide shut }
 class vault class vault { decide open }
 type guard_t; type gate_t;
@@ -54,7 +57,7 @@ impl Rig {
         let domains = domains.map(|(name, keys)| {
             format!("[domain.{name}]\nkernel = {kernel:?}\nmemory = '4MiB'\ncmdline = 'policy obey'\n{keys}\n")
         });
-        let text = domains.concat() + "[channel.link]\nbetween = ['base', 'peer']\n";
+        let text = domains.concat() + "[channel.link]\nbetween = ['base', 'peer']\n[measurement]\n";
         let machine = Boot::new(&text).gic(gic).qemu(["-S"]).start()?;
         let mut rig = Self {
             generous: [machine.system().policy().text(), RULES].concat(),

@@ -178,3 +178,28 @@ fn a_refusal_is_news_but_no_fault_and_a_pardon_covers_only_linuxs_past() {
         .is_err()
     );
 }
+
+#[test]
+fn releases_that_differ_only_in_their_lists_are_told_apart_by_what_runs() {
+    let same_image = |byte: u8| {
+        let reference = Reference {
+            allowed: Some(allowing(byte)),
+            ..(*expectations(None).releases[0].1).clone()
+        };
+        (byte.to_string(), Arc::new(reference))
+    };
+    let expected = Arc::new(Expectations {
+        releases: [20, 21].map(same_image).into(),
+        allowed: Vec::new(),
+    });
+    let (verifier, mut ran) = (
+        &mut Verifier::new(expected, 0),
+        [A, &[("/new", 21)]].concat(),
+    );
+    assert_eq!(verdict(verifier, &ran, &ran).unwrap(), "21");
+    ran.push(("/old", 20));
+    assert!(matches!(
+        verdict(verifier, &ran, &ran),
+        Err(Failure::Program(_))
+    ));
+}

@@ -65,10 +65,26 @@ pub(crate) fn measurement(source: &Source, domains: &[Domain]) -> Result<Option<
             (wanted, _) => Ok(wanted),
         }
     })?;
+    let programs = base.filter(|_| programs.unwrap_or(true));
+    let watched = Vec::from_iter(
+        domains
+            .iter()
+            .filter_map(|domain| Some(domain.monitor()?.watch)),
+    );
+    if programs.is_some_and(|base| !watched.is_empty() && !watched.contains(&base)) {
+        let place = top
+            .get("measurement")
+            .map_or(0..0, |entry| entry.key_place.clone());
+        return Err(error!(
+            "no monitor watches the base, so the loss of its measurer would go unseen"
+        )
+        .at(&place)
+        .help("add one, or write programs = false"));
+    }
     Ok(Some(Measurement {
         list: list.unwrap_or(DEFAULT_LIST),
         allowed,
         enforces: enforces.unwrap_or(false),
-        programs: base.filter(|_| programs.unwrap_or(true)),
+        programs,
     }))
 }

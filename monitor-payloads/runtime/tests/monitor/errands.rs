@@ -2,10 +2,11 @@
 
 use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::mailbox::{ToAgent, ToMonitor};
+use bartizan_abi::monitor::flag;
 use bartizan_abi::wire::{Finding, Report, Request, Source};
 use bartizan_monitor_runtime::Exit;
 
-use crate::rig::{JOB, Rig};
+use crate::rig::{JOB, Rig, config};
 
 const TAMPERED: Finding = Finding::new(Source::KERNEL_CODE, 0x1000);
 
@@ -100,4 +101,32 @@ fn the_proxy_is_told_once_of_entries_that_its_quote_lacks() {
     rig.heartbeat();
     rig.run_for(JOB);
     assert!(rig.machine.sent.is_empty());
+}
+
+#[test]
+fn a_release_does_not_revive_a_dead_payload() {
+    let mut rig = Rig::watching();
+    rig.machine.exits.push_back(Exit::Failed);
+    assert!(matches!(rig.next_report(), Report::Alert(_)));
+    rig.ask(Request::Errand(Errand::Release {
+        id: 1,
+        restart: false,
+    }));
+    expect(&mut rig, Answer::Released(0));
+    assert_eq!(
+        rig.heartbeat().finding,
+        Some(Finding::new(Source::PAYLOAD, 0))
+    );
+}
+
+#[test]
+fn a_monitor_of_another_domain_vouches_again_once_its_relay_has_rebooted() {
+    let mut config = config();
+    config.flags |= flag::REFERENCE_UNASKED;
+    let mut rig = Rig::configured(config);
+    rig.post(ToMonitor::Farewell(5));
+    expect(&mut rig, Answer::Leaving);
+    assert!(!rig.heartbeat().reference);
+    rig.request_reference();
+    assert!(rig.heartbeat().reference);
 }

@@ -263,7 +263,12 @@ fn a_flood_neither_stops_checks_nor_fills_the_console() {
 
 /// Datagrams that mostly have a sound header, so that they get past the first check.
 fn garbage() -> impl Strategy<Value = Vec<u8>> {
-    let framed = (2..6u8, 0..2u8, vec(any::<u8>(), 0..200))
+    // Kinds 1 and 5 need no body, and mean something.
+    let framed = (
+        proptest::sample::select(&[2, 3, 4, 6][..]),
+        0..2u8,
+        vec(any::<u8>(), 0..200),
+    )
         .prop_map(|(kind, tag, body)| [vec![1, kind, 0, 0, tag, 0, 0, 0], body].concat());
     prop_oneof![4 => framed, 1 => vec(2..=u8::MAX, 0..5000)]
 }

@@ -4,8 +4,9 @@ use core::arch::asm;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use bartizan_abi::call::{GET_UID, MAILBOX_RECEIVE};
+use bartizan_abi::call::{GET_UID, MAILBOX_RECEIVE, RELEASE};
 use bartizan_abi::machine::WATCH_WINDOW;
+use bartizan_abi::measure::READ_STATE;
 use bartizan_guest::exception::catch;
 use bartizan_guest::gic::DEFAULT_PRIORITY;
 use bartizan_guest::mmio::Registers;
@@ -51,7 +52,13 @@ pub fn calls(seed: usize) {
     gic::raise(SPI, DEFAULT_PRIORITY);
 
     for _ in 0..CALLS {
-        let families = [SMCCC_VERSION, VERSION, MAILBOX_RECEIVE - 1, GET_UID - 1];
+        let families = [
+            SMCCC_VERSION,
+            VERSION,
+            MAILBOX_RECEIVE - 1,
+            READ_STATE,
+            GET_UID - 1,
+        ];
         let function = match random.below(8) {
             0 => random.next() as u32,
             _ => (random.pick(&families) + random.below(0x18) as u32) ^ random.pick(&[0, WIDE]),
@@ -62,6 +69,9 @@ pub fn calls(seed: usize) {
             continue;
         } else if is(SYSTEM_RESET2) {
             arguments[0] |= 1;
+        } else if is(RELEASE) && arguments[0] == 1 {
+            // That would restart the domain that it watches.
+            arguments[0] = 0;
         } else if is(CPU_SUSPEND) {
             const POWER_DOWN: u64 = 1 << 16 | 1 << 30;
             arguments[0] &= !POWER_DOWN;

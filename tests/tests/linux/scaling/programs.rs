@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::{DOMAIN, Manage};
 
 /// Machine code that prints a line and powers off, wherever it lies.
-fn code_that_prints(line: &str) -> Vec<u8> {
+pub fn code_that_prints(line: &str) -> Vec<u8> {
     let mut code = vec![0xD2A1_2000]; // mov x0, #UART
     for byte in line.bytes().chain([b'\n']) {
         code.push(0x5280_0001 | u32::from(byte) << 5); // mov w1, #byte
@@ -22,7 +22,7 @@ fn code_that_prints(line: &str) -> Vec<u8> {
 }
 
 /// An ELF file whose one segment is `code`.
-fn elf(code: &[u8], address: u64) -> Vec<u8> {
+pub fn elf(code: &[u8], address: u64) -> Vec<u8> {
     let (ident, size) = (
         u64::from_le_bytes(*b"\x7FELF\x02\x01\x01\0"),
         code.len() as u64,

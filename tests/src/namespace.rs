@@ -1,0 +1,115 @@
+//! Runs a test or a benchmark in network and mount namespaces of its own, where it is root.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use bartizan::{command, host};
+
+/// Set in a process that is inside.
+const INSIDE: &str = "BARTIZAN_IN_NAMESPACE";
+/// If this is set, a machine that cannot make namespaces fails the tests that need them.
+const REQUIRED: &str = "BARTIZAN_REQUIRE_NAMESPACES";
+
+/// Whether this process is in such namespaces.
+pub fn is_inside() -> bool {
+    env::var_os(INSIDE).is_some()
+}
+
+/// A command that runs `program` inside, with `ip` and `nft` on its path.
+pub fn enter(program: &Path) -> Result<Command> {
+    let works =
+        |flags: &&[&str]| command::output(Command::new("unshare").args(*flags).arg("true")).is_ok();
+    let ways: [&[&str]; 2] = [
+        &["--net", "--mount"],
+        &["--user", "--map-root-user", "--net", "--mount"],
+    ];
+    let flags = ways
+        .into_iter()
+        .find(works)
+        .context("this takes root, or user namespaces")?;
+    let mut again = Command::new("unshare");
+    again.args(flags).arg(program).env(INSIDE, "1");
+
+    // Nothing can be fetched from inside.
+    let tools = [
+        host::tool("ip", "iproute2")?,
+        host::tool("nft", "nftables")?,
+    ];
+    let folders = tools
+        .iter()
+        .filter_map(|tool| Path::new(tool.get_program()).parent().map(Path::to_owned));
+    let path = env::var_os("PATH").unwrap_or_default();
+    again.env(
+        "PATH",
+        env::join_paths(env::split_paths(&path).chain(folders))?,
+    );
+    let libraries = tools
+        .iter()
+        .flat_map(Command::get_envs)
+        .filter_map(|(_, value)| value);
+    again.env(
+        "LD_LIBRARY_PATH",
+        Vec::from_iter(libraries).join(OsStr::new(":")),
+    );
+    Ok(again)
+}
+
+/// Runs the calling test's `body` inside, after `prepare` has fetched what it needs and returned
+/// whatever is to be held meanwhile.
+pub fn test<T>(
+    prepare: impl FnOnce() -> Result<T>,
+    body: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    if is_inside() {
+        ip("link set lo up")?;
+        return body();
+    }
+    let name = thread::current()
+        .name()
+        .context("a test's thread has its name")?
+        .to_owned();
+    let mut again = match enter(&env::current_exe()?) {
+        Err(cause) if env::var_os(REQUIRED).is_none() => {
+            // Unlike `eprintln!`, this gets past the test runner.
+            return Ok(writeln!(std::io::stderr(), "NOT RUN: {name}: {cause:#}")?);
+        }
+        again => again?,
+    };
+    let _held = prepare()?;
+    let output = again.args(["--exact", &name]).output()?;
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    ensure!(
+        output.status.success() && said.contains("1 passed"),
+        "inside its namespaces:\n{said}"
+    );
+    Ok(())
+}
+
+/// Runs `ip` for each of these commands, which semicolons separate.
+pub fn ip(commands: &str) -> Result<()> {
+    ensure!(is_inside(), "this would change the host's own network");
+    commands.split(';').try_for_each(|words| {
+        command::output(Command::new("ip").args(words.split_whitespace())).map(drop)
+    })
+}
+
+/// Runs `nft`, and returns what it prints.
+pub fn nft(script: &str) -> Result<String> {
+    ensure!(is_inside(), "this would change the host's own firewall");
+    command::output(Command::new("nft").arg(script))
+}
+
+/// Makes the bridge `br0`, with a port of each name. A port's far end, `NAME-end`, stands for
+/// whatever is plugged into it.
+pub fn bridge(ports: &[&str]) -> Result<()> {
+    // Otherwise each end would send solicitations of its own.
+    let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    ip("link add br0 type bridge mcast_snooping 0; link set br0 up")?;
+    ports.iter().try_for_each(|port| {
+        ip(&format!("link add {port} type veth peer name {port}-end; link set {port} master br0 up; link set {port}-end up"))
+    })
+}

@@ -1,0 +1,169 @@
+//! The API, the metrics, the webhook and the page.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use anyhow::Result;
+use bartizan::{command, host};
+use bartizan_abi::detail::Detail;
+use bartizan_tests::proxy::{Proxy, eventually};
+use bartizan_tests::simulator::{FINDING, Simulated};
+use serde_json::Value;
+
+use crate::{admitted, assert_stands};
+
+/// Markup, a terminal's escapes, and a line that poses as the log's.
+const HOSTILE: &str =
+    "<script>document.title='taken'</script><img src=x>\x1B[2J\u{9B}\npump: admitted";
+
+#[test]
+fn every_change_takes_the_token_and_so_does_reading_a_private_proxy() -> Result<()> {
+    let (proxy, _, _device) = admitted("", "")?;
+    let (right, wrong) = (proxy.bearer()?, proxy.bearer()?.replace("\r\n", "0\r\n"));
+    for route in ["release", "quarantine", "maintenance", "evidence"]
+        .map(|action| format!("devices/pump/{action}"))
+        .into_iter()
+        .chain(["reload".into()])
+    {
+        for header in ["", &wrong, "Authorization: Bearer \r\n"] {
+            assert_eq!(proxy.http(&format!("POST /api/v1/{route}"), header)?.0, 401);
+        }
+    }
+    assert_stands(&proxy, "pump", "admitted", true);
+    for (request, header, status) in [
+        ("GET /api/v1/devices", "Host: localhost:1\r\n", 200),
+        ("GET /api/v1/devices", "Host: rebound.example\r\n", 401),
+        ("GET /api/v1/devices/fan", "", 404),
+        ("GET /api/v1/events?limit=x", "", 400),
+        ("GET /api/v1/devices/pump/quarantine", "", 404),
+        ("POST /api/v1/devices/pump/evidence", &right, 400),
+        ("POST /api/v1/devices/pump/quarantine", &right, 200),
+    ] {
+        assert_eq!(proxy.http(request, header)?.0, status, "{request}");
+    }
+
+    let (proxy, _, _device) = admitted("private = true\n", "")?;
+    assert_eq!(
+        [
+            proxy.http("GET /", "")?.0,
+            proxy.http("GET /metrics", &proxy.bearer()?)?.0
+        ],
+        [401, 200]
+    );
+    assert_stands(&proxy, "pump", "admitted", true);
+    Ok(())
+}
+
+/// Reads a request's body, and answers with `status`.
+fn take_post(stream: TcpStream, status: u16) -> Result<Value> {
+    let (mut reader, mut length) = (BufReader::new(&stream), 0);
+    for line in reader
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+    {
+        length = line
+            .strip_prefix("content-length: ")
+            .map_or(Ok(length), str::parse)?;
+    }
+    let mut body = vec![0; length];
+    reader.read_exact(&mut body)?;
+    write!(&stream, "HTTP/1.1 {status} -\r\ncontent-length: 0\r\n\r\n")?;
+    Ok(serde_json::from_slice(&body)?)
+}
+
+#[test]
+fn each_change_of_state_reaches_the_webhook_and_the_metrics() -> Result<()> {
+    let receiver = TcpListener::bind("127.0.0.1:0")?;
+    receiver.set_nonblocking(true)?;
+    let (mut proxy, _, device) = admitted(
+        &format!("webhook = 'http://{}/hook'\n", receiver.local_addr()?),
+        "",
+    )?;
+    // The receiver has not answered yet, and that holds up nothing.
+    device.send(Simulated::tamper)?;
+    proxy.expect("quarantined")?;
+    let mut kinds = Vec::new();
+    while kinds.last().is_none_or(|kind| kind != "quarantined") {
+        let (stream, _) = eventually("a post", || Ok(receiver.accept().ok()))?;
+        kinds.push(take_post(stream, if kinds.is_empty() { 503 } else { 204 })?["kind"].clone());
+    }
+    assert_eq!(kinds[0], kinds[1], "a refused post is tried again");
+    kinds.dedup();
+    assert_eq!(kinds, ["waiting", "admitted", "quarantined"]);
+
+    let (_, metrics) = proxy.http("GET /metrics", "")?;
+    for line in [
+        r#"bartizan_devices{state="quarantined"} 1"#,
+        r#"bartizan_gate_open{device="pump"} 0"#,
+        "# TYPE bartizan_heartbeats_total counter",
+    ] {
+        assert!(metrics.lines().any(|other| other == line), "{metrics}");
+    }
+    Ok(())
+}
+
+#[test]
+fn text_from_a_device_stays_text_in_a_browser_a_log_and_a_terminal() -> Result<()> {
+    let (mut proxy, _, device) = admitted("", "")?;
+    let browse = |proxy: &Proxy, path: &str| {
+        let mut browser = host::tool("chromium-headless-shell", "chromium-headless-shell")?;
+        browser.args([
+            "--no-sandbox",
+            "--disable-gpu",
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--dump-dom",
+        ]);
+        browser.arg(format!(
+            "--user-data-dir={}",
+            proxy.folder().join("browser").display()
+        ));
+        command::output(browser.arg(format!("http://{}{path}", proxy.admin)))
+    };
+    let fleet = browse(&proxy, "/")?;
+    assert!(
+        fleet.contains(r#"<a href="/devices/pump">pump</a>"#) && fleet.contains("<b>1</b>admitted"),
+        "{fleet}"
+    );
+    assert!(fleet.contains(r#"http-equiv="refresh""#));
+
+    device.send(|device| {
+        (device.state.console, device.state.status.detail) = (HOSTILE.into(), Detail::new(HOSTILE));
+        device.tamper()
+    })?;
+    proxy.expect("quarantined")?;
+    let page = browse(&proxy, "/devices/pump")?;
+    assert!(
+        page.contains("<title>pump - Bartizan</title>") && page.contains(FINDING),
+        "{page}"
+    );
+    assert!(page.contains("<pre>&lt;script&gt;"), "{page}");
+    assert!(
+        ["<script", "<img", "<link", "url("]
+            .iter()
+            .all(|tag| !page.contains(tag)),
+        "{page}"
+    );
+    for text in [
+        proxy.log().join("\n"),
+        proxy.run("report pump")?,
+        proxy.run("events")?,
+        proxy.run("report pump --json")?,
+    ] {
+        assert!(
+            text.contains("[2J") && text.chars().all(|c| c == '\n' || !c.is_control()),
+            "{text}"
+        );
+    }
+    assert_eq!(
+        proxy
+            .log()
+            .iter()
+            .filter(|line| *line == "pump: admitted")
+            .count(),
+        1
+    );
+    Ok(())
+}

@@ -1,0 +1,338 @@
+//! What Linux and its sandboxes run is measured first, and the evidence holds for the standard tools.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use bartizan::host;
+use bartizan::initramfs::File;
+use bartizan::linux::Kernel;
+use bartizan_abi::machine::RAM;
+use bartizan_abi::measure::Digest;
+use bartizan_evidence::ima;
+use bartizan_tests::{Result, workload};
+use serde_json::json;
+use sha2::{Digest as _, Sha256};
+
+use crate::device::{Device, PATIENT};
+use crate::scaling::programs::{code_that_prints, elf};
+
+const ATTEST: &str = "attest --reference image.reference --key proxy.key";
+const LOADER: &str = "/lib/ld-linux-aarch64.so.1";
+/// Each as `printf` takes it, and as it is.
+const ODD_NAMES: [(&str, &[u8]); 5] = [
+    ("a b", b"a b"),
+    (r"a\\b", br"a\b"),
+    (r"a\nb", b"a\nb"),
+    (r"\303\251", "é".as_bytes()),
+    (r"\377", b"\xFF"),
+];
+
+fn sha256(bytes: impl AsRef<[u8]>) -> Digest {
+    Sha256::digest(bytes).into()
+}
+
+fn script(number: usize) -> String {
+    format!("#!/bin/sh\necho ran {number}\n")
+}
+
+/// Has Linux write [`script`]`(number)` to the path that `printf` makes of `name`, and run it.
+fn run_script(device: &mut Device, name: &str, number: usize) -> Result<bool> {
+    let text = script(number).replace('\n', r"\n");
+    let output = device.shell(&format!(
+        r#"f=$(printf '{name}'); printf '{text}' >"$f" && chmod +x "$f" && "$f""#
+    ))?;
+    assert_eq!(
+        output.status == 0,
+        output.text.contains(&format!("ran {number}")),
+        "{output:?}"
+    );
+    Ok(output.status == 0)
+}
+
+/// Attests, and returns the list.
+fn attest(device: &mut Device) -> Result<Vec<(Vec<u8>, Digest)>> {
+    let (status, said) = device.operate("bartizan", &format!("{ATTEST} --export evidence"))?;
+    assert_eq!(status, Some(0), "{said}");
+    let mut entries = Vec::new();
+    ima::replay(&fs::read(evidence(device, "list.bin"))?[..], |record| {
+        entries.extend(
+            record
+                .entry()
+                .map(|entry| (entry.name.to_vec(), entry.digest)),
+        );
+    })?;
+    Ok(entries)
+}
+
+fn evidence(device: &Device, name: &str) -> PathBuf {
+    device.session().folder().join("evidence").join(name)
+}
+
+fn count(list: &[(Vec<u8>, Digest)], name: impl AsRef<[u8]>) -> usize {
+    list.iter()
+        .filter(|(other, _)| other == name.as_ref())
+        .count()
+}
+
+#[test]
+fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_accept() -> Result<()>
+{
+    let folder = tempfile::tempdir()?;
+    let (root, program) = (
+        folder.path().join("root"),
+        elf(&code_that_prints("allowed"), RAM),
+    );
+    fs::create_dir(&root)?;
+    fs::write(root.join("program"), &program)?;
+    for (number, (_, name)) in ODD_NAMES.iter().enumerate() {
+        fs::write(root.join(OsStr::from_bytes(name)), script(number))?;
+    }
+    let tool = bartizan_tests::binary("bartizan", "bartizan")?;
+    let sums = std::process::Command::new(tool)
+        .args(["attest", "allow-list"])
+        .arg(&root)
+        .output()?;
+    let lists = ["sums", "policy.json"].map(|name| folder.path().join(name));
+    fs::write(&lists[0], sums.stdout)?;
+    let policy = json!({ "digests": { "/tmp/later": [hex::encode(sha256(script(7)))] }, "excludes": ["/tmp/scratch/"] });
+    fs::write(&lists[1], policy.to_string())?;
+
+    let tables = format!(
+        "[domain.box]\nkernel = 'sample:sandbox'\nmemory = '4MiB'\n[measurement]\nallow = {lists:?}\nenforce = true\n"
+    );
+    let mut files = workload::kexec()?;
+    files.push(File::data("/root/program", program));
+    let device = &mut PATIENT.admitted_with(|boot| {
+        let boot = boot
+            .tables(&tables)
+            .interleaved()
+            .options(|options| options.admin = true);
+        boot.initramfs(move |initramfs| initramfs.files.extend(files.clone()))
+    })?;
+
+    each_kind_of_file_is_measured_once_for_each_content(device)?;
+    an_unknown_program_does_not_start_and_is_reported(device)?;
+    a_download_is_judged_by_its_file_and_its_place(device)?;
+    the_standard_tools_accept_the_evidence_and_refuse_it_altered(device)?;
+
+    // The list goes on through a reboot, and the measurer's end in it is no finding.
+    let before = attest(device)?;
+    device.launch("reboot")?;
+    device.expect_proxy("unreachable: the device has shut down")?;
+    device.expect("[hv] linux restarting")?;
+    device.wait_for_shell()?;
+    device.expect_admitted()?;
+    let after = attest(device)?;
+    assert!(after.starts_with(&before) && count(&after, "/bin/busybox") == 2);
+
+    device.run("kill -9 $(ps | awk '/[a]gent measurer/ { print $1 }')")?;
+    device.expect_finding(bartizan_abi::wire::Source::MEASURER, 0)?;
+    device.operate("bartizan-proxy", "release device")?;
+    device.expect_proxy("released by an operator")?;
+    device
+        .expect_proxy("quarantined: programs are no longer measured")
+        .map(drop)
+}
+
+fn each_kind_of_file_is_measured_once_for_each_content(device: &mut Device) -> Result<()> {
+    for (number, (name, _)) in ODD_NAMES.iter().enumerate() {
+        assert!(run_script(device, &format!("/tmp/{name}"), number)?);
+    }
+    // One path, with the same content and then another, on a file system that is new.
+    device.run("mkdir /mnt && mount -t tmpfs none /mnt")?;
+    assert!(run_script(device, "/mnt/x", 0)? && run_script(device, "/mnt/x", 7)?);
+    device.run(&format!(
+        "{LOADER} /bin/kexec --version && bartizan-agent measure /etc/passwd /etc/passwd"
+    ))?;
+
+    let list = attest(device)?;
+    for (number, (_, name)) in ODD_NAMES.iter().enumerate() {
+        assert!(list.contains(&([b"/tmp/", *name].concat(), sha256(script(number)))));
+    }
+    let kernel = sha256(fs::read(Kernel::debian(PATIENT.kernel)?.image)?);
+    assert!(
+        list.contains(&(b"linux/kernel".into(), kernel))
+            && list.contains(&(b"/mnt/x".into(), sha256(script(7))))
+    );
+    let boot = [
+        "hypervisor",
+        "system",
+        "policy",
+        "linux/initramfs",
+        "linux/device-tree",
+        "kernel/payload",
+        "kernel/config",
+    ];
+    for name in boot.into_iter().chain([
+        "/sbin/bartizan-agent",
+        "/bin/busybox",
+        "/mnt/x",
+        LOADER,
+        "/bin/kexec",
+        "/lib/libc.so.6",
+        "/etc/passwd",
+    ]) {
+        assert_eq!(count(&list, name), 1, "{name}");
+    }
+    assert!(
+        list.iter()
+            .any(|(name, _)| name.ends_with(b"/virtio_net.ko"))
+    );
+    Ok(())
+}
+
+fn an_unknown_program_does_not_start_and_is_reported(device: &mut Device) -> Result<()> {
+    assert!(!run_script(device, "/mnt/x", 8)?);
+    device.expect_proxy("the device did not start a program: entry")?;
+    device.run("cp /bin/kexec /tmp/odd && echo >>/tmp/odd && mkdir /tmp/scratch")?;
+    for command in [
+        "/tmp/odd --version",
+        &format!("{LOADER} /tmp/odd --version"),
+        "sh /mnt/x",
+    ] {
+        let output = device.shell(command)?;
+        assert!(
+            output.status != 0 && output.text.contains("not permitted"),
+            "{command}: {output:?}"
+        );
+    }
+    assert!(run_script(device, "/tmp/scratch/x", 8)?);
+    let list = attest(device)?;
+    assert_eq!(
+        ["refused /mnt/x", "refused /tmp/odd", "/tmp/scratch/x"].map(|name| count(&list, name)),
+        [1; 3]
+    );
+    Ok(())
+}
+
+fn a_download_is_judged_by_its_file_and_its_place(device: &mut Device) -> Result<()> {
+    // An allowed file, at another address, is another program.
+    let refused = device.shell(&format!(
+        "bartizan-agent domain load box '/tmp/a b' --address {:#x}",
+        RAM + 4
+    ))?;
+    assert!(
+        refused.status == 1 && refused.text.contains("the allow-list lacks its digest"),
+        "{refused:?}"
+    );
+    device.run(
+        "bartizan-agent domain load box '/tmp/a b' && bartizan-agent domain load box /root/program",
+    )?;
+    device.run("bartizan-agent domain start box")?;
+    device.wait_for("[box] allowed")?;
+    device.run("bartizan-agent domain stop box")?;
+    let list = attest(device)?;
+    assert!(list.contains(&(
+        b"box/download".into(),
+        sha256(elf(&code_that_prints("allowed"), RAM))
+    )));
+    assert_eq!(count(&list, "refused box/download"), 1);
+    Ok(())
+}
+
+fn the_standard_tools_accept_the_evidence_and_refuse_it_altered(device: &mut Device) -> Result<()> {
+    let (list, folder) = (attest(device)?, evidence(device, ""));
+    let nonce = fs::read_to_string(folder.join("nonce.txt"))?;
+    let run = |program, package, words: &str| -> Result<(bool, String)> {
+        let output = host::tool(program, package)?
+            .current_dir(&folder)
+            .args(words.split_whitespace())
+            .output()?;
+        Ok((
+            output.status.success(),
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+        ))
+    };
+    let evmctl = || {
+        run(
+            "evmctl",
+            "ima-evm-utils",
+            "ima_measurement -v --pcrs sha256,registers.txt list.bin",
+        )
+    };
+    let checkquote = |nonce: &str| {
+        run(
+            "tpm2_checkquote",
+            "tpm2-tools",
+            &format!(
+                "-u key.pem -m quote.msg -s quote.sig -g sha256 -f register.bin -l sha256:10 -q {nonce}"
+            ),
+        )
+    };
+    // It is content with any prefix that matches.
+    let (replayed, quoted) = (evmctl()?, checkquote(&nonce)?);
+    assert!(
+        replayed.0
+            && replayed
+                .1
+                .contains(&format!("succeed at entry {}", list.len())),
+        "{}",
+        replayed.1
+    );
+    assert!(quoted.0, "{}", quoted.1);
+    let replays = ["bin", "txt"].map(|form| {
+        device
+            .operate("bartizan", &format!("attest replay evidence/list.{form}"))
+            .unwrap()
+            .1
+    });
+    let register = hex::encode(fs::read(folder.join("register.bin"))?);
+    assert_eq!(
+        replays,
+        [(); 2].map(|()| format!("entries: {}\nregister 10: {register}\n", list.len()))
+    );
+
+    let mut verify = |more: &str, cause: &str| -> Result<()> {
+        let (status, said) = device.operate(
+            "bartizan",
+            &format!("attest verify evidence --reference image.reference{more}"),
+        )?;
+        assert!(
+            said.contains(cause) && status == Some(if cause == "verified" { 0 } else { 3 }),
+            "{said}"
+        );
+        Ok(())
+    };
+    verify(" --key evidence/key.pem", "verified")?;
+    let stale = "ab".repeat(32);
+    verify(
+        &format!(" --key proxy.key --nonce {stale}"),
+        "answers another challenge",
+    )?;
+    assert!(!checkquote(&stale)?.0);
+    bartizan_tests::simulator::provision(&folder.join("other.key"))?;
+    verify(
+        " --key evidence/other.key",
+        "not signed by this device's key",
+    )?;
+
+    let edits: [fn(&mut Vec<(Vec<u8>, Digest)>); 3] = [
+        |list| list[20].1[0] ^= 1,
+        |list| drop(list.remove(20)),
+        |list| list.swap(20, 21),
+    ];
+    for edit in edits {
+        let mut list = list.clone();
+        edit(&mut list);
+        let records = list.iter().flat_map(|(name, digest)| {
+            ima::binary_record(&bartizan_abi::measure::Entry {
+                digest: *digest,
+                name,
+            })
+        });
+        fs::write(folder.join("list.bin"), Vec::from_iter(records))?;
+        verify(
+            " --key proxy.key",
+            "an entry was edited, removed or reordered",
+        )?;
+        assert!(!evmctl()?.0);
+    }
+    let mut message = fs::read(folder.join("quote.msg"))?;
+    *message.last_mut().context("it is empty")? ^= 1;
+    fs::write(folder.join("quote.msg"), message)?;
+    assert!(!checkquote(&nonce)?.0);
+    Ok(())
+}

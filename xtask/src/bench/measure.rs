@@ -1,0 +1,191 @@
+//! What measurement costs the hypervisor, Linux and the verifier.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use bartizan::initramfs::File;
+use bartizan::machine::Machine;
+use bartizan::session::{Options, Session};
+use bartizan::{command, host, progress, workspace};
+use bartizan_abi::measure::{Entry, MAX_NAME};
+use bartizan_evidence::{extended, ima, template_hash};
+use bartizan_pack::System;
+
+use super::scaling::{count_instructions, numbers};
+use super::{Figure, median, optimised};
+
+const EXTEND_TARGET: u64 = 20_000;
+/// The sizes in the paper's Table 3.
+const SIZES: [u64; 6] = [2, 512, 1 << 10, 16 << 10, 128 << 10, 1 << 20];
+const NANOSECONDS_AN_INSTRUCTION: u64 = 16;
+/// What the measurer reads and writes for any open: the event and the file's first four bytes, and
+/// its answer.
+const EVENT_BYTES: [u64; 2] = [28, 8];
+const ENTRIES: [u64; 2] = [100_000, 1_000_000];
+
+pub fn measure() -> Result<Vec<Figure>> {
+    Ok([extend()?, linux()?, replay()?]
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+fn extend() -> Result<Vec<Figure>> {
+    progress("Measuring", "an extend");
+    let guest = workspace::build("bartizan-test-guests", "test-guest")?;
+    let console = count_instructions(&format!(
+        "board = 'qemu-virt'\n[measurement]\n[domain.base]\nkernel = {guest:?}\nmemory = '1MiB'\nrole = 'base'\n\
+         cores = [0]\ncmdline = 'policy time-extend; off'"
+    ))?;
+    let figure = |(length, target)| {
+        let [cost] = numbers(&console, &format!("measured extend {length} "))?;
+        Ok(Figure::new(
+            format!("measure/extend/{length}-byte-name"),
+            cost,
+            "instructions",
+            target,
+        ))
+    };
+    [(64, Some(EXTEND_TARGET)), (MAX_NAME, None)]
+        .into_iter()
+        .map(figure)
+        .collect()
+}
+
+/// What `opens` prints in a Linux on one core, with these further `tables`.
+fn opens(tables: &str) -> Result<String> {
+    let program = File::program(
+        "/bin/opens",
+        fs::read(workspace::build("bartizan-loads", "opens")?)?,
+    );
+    let text = format!(
+        "board = 'qemu-virt'\n{tables}\n[domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '512MiB'\n\
+         cores = [0]\ndevices = []\ncmdline = 'quiet cryptomgr.notests'"
+    );
+    let mut options = Options {
+        qemu_arguments: ["-icount", "shift=4,sleep=off"].map(Into::into).into(),
+        ..Options::default()
+    };
+    options.sources.edits.push(Arc::new(move |initramfs| {
+        initramfs.files.push(program.clone())
+    }));
+    let sizes = SIZES.map(|size| size.to_string()).join(" ");
+    let mut machine = Machine::new(Session::start(
+        System::parse(&text, "bench.toml")?,
+        &options,
+    )?);
+    machine.run(&format!(
+        "opens $(ps | awk '/[a]gent measurer/ {{ p = $1 }} END {{ print p ? p : 1 }}') {sizes}"
+    ))
+}
+
+fn linux() -> Result<Vec<Figure>> {
+    progress(
+        "Measuring",
+        "opens and execs, with and without the measurer",
+    );
+    let (plain, measured) = (opens("")?, opens("[measurement]")?);
+    let mut figures = Vec::new();
+    let rows = SIZES
+        .into_iter()
+        .flat_map(|size| ["cached", "new", "extended"].map(|kind| format!("{kind}/{size}")));
+    for row in rows.chain(["exec".into()]) {
+        let cost = |console| {
+            numbers(console, &format!("{row} ")).map(|[time]| time / NANOSECONDS_AN_INSTRUCTION)
+        };
+        let (without, with) = (cost(&plain)?, cost(&measured)?);
+        figures.push(
+            Figure::new(
+                format!("measure/{row}"),
+                with.saturating_sub(without),
+                "instructions added",
+                None,
+            )
+            .beside("unmeasured", without),
+        );
+    }
+    let moved: [u64; 2] = numbers(&measured, "moved ")?;
+    for ((what, bytes), overhead) in ["hashed", "sent"].into_iter().zip(moved).zip(EVENT_BYTES) {
+        figures.push(Figure::new(
+            format!("measure/cached/{what}"),
+            bytes.saturating_sub(overhead),
+            "bytes an open",
+            Some(0),
+        ));
+    }
+    Ok(figures)
+}
+
+/// The median of three runs, in milliseconds.
+fn time(command: &mut Command) -> Result<u64> {
+    let run = |_| {
+        let start = Instant::now();
+        command::output(command).map(|_| start.elapsed().as_millis() as u64)
+    };
+    Ok(median((0..3).map(run).collect::<Result<_>>()?))
+}
+
+fn replay() -> Result<Vec<Figure>> {
+    let (folder, tool) = (tempfile::tempdir()?, optimised("bartizan")?);
+    let (mut figures, mut each) = (Vec::new(), Vec::new());
+    for count in ENTRIES {
+        progress("Measuring", format_args!("a replay of {count} entries"));
+        let (mut list, mut register) = (Vec::new(), [0; _]);
+        for number in 0..count {
+            let name = format!("/usr/lib/aarch64-linux-gnu/library-{number}.so");
+            let entry = Entry {
+                digest: register,
+                name: name.as_bytes(),
+            };
+            register = extended(&register, &template_hash(&entry));
+            list.extend(ima::binary_record(&entry));
+        }
+        let line = |index| {
+            format!(
+                "PCR-{index:02}: {}\n",
+                hex::encode(if index == ima::REGISTER {
+                    register
+                } else {
+                    [0; _]
+                })
+            )
+        };
+        fs::write(
+            folder.path().join("registers"),
+            String::from_iter((0..=ima::REGISTER).map(line)),
+        )?;
+        fs::write(folder.path().join("list"), list)?;
+
+        let (mut ours, mut evmctl) = (Command::new(&tool), host::tool("evmctl", "ima-evm-utils")?);
+        ours.current_dir(&folder).args(["attest", "replay", "list"]);
+        evmctl
+            .current_dir(&folder)
+            .args(["ima_measurement", "--pcrs", "sha256,registers", "list"]);
+        ensure!(
+            command::output(&mut ours)?.contains(&hex::encode(register)),
+            "the replay is wrong"
+        );
+        let (ours, theirs) = (time(&mut ours)?, time(&mut evmctl)?);
+        figures.push(
+            Figure::new(
+                format!("measure/replay/{count}"),
+                ours,
+                "milliseconds",
+                Some(theirs),
+            )
+            .beside("evmctl", theirs),
+        );
+        each.push(ours * 1_000_000 / count);
+    }
+    let linear = Figure::new(
+        "measure/replay/each".into(),
+        each[1],
+        "nanoseconds an entry",
+        Some(each[0] * 5 / 4),
+    );
+    figures.push(linear.beside("in a tenth", each[0]));
+    Ok(figures)
+}

@@ -1,0 +1,131 @@
+//! Simulated devices on one trunk, each with a VLAN and a TCP stack of its own.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bartizan_abi::identity::Identity;
+use bartizan_abi::mailbox::Frame;
+use bartizan_abi::wire::{DEVICE, PREFIX, PROXY};
+use bartizan_proxy::link::Link;
+use bartizan_tests::simulator::Simulated;
+use bartizan_tests::wire::{End, tagged};
+use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use smoltcp::socket::tcp::{Socket, SocketBuffer};
+use smoltcp::time::Instant as Timestamp;
+use smoltcp::wire::{EthernetAddress, IpCidr};
+
+pub const PER_TRUNK: usize = 4000;
+/// The time between two devices' first connections, and between two turns of the TCP timers.
+const STEP: Duration = Duration::from_millis(4);
+/// How many devices' timers get a look in each step.
+const SWEEP: usize = 40;
+
+pub struct Crowd {
+    trunk: End,
+    devices: Vec<Member>,
+}
+
+struct Member {
+    device: Simulated,
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    socket: SocketHandle,
+    unread: Vec<u8>,
+}
+
+impl Crowd {
+    pub fn new(trunk: &str, identities: &[Identity]) -> Result<Self> {
+        let trunk = End::interface(&format!("{trunk}-end"))?;
+        trunk.hurry(STEP)?;
+        let member = |(identity, index): (_, u16)| {
+            let [high, low] = index.to_be_bytes();
+            let config = Config::new(EthernetAddress([2, 1, 0, 0, high, low]).into());
+            let mut interface = Interface::new(config, &mut Link::default(), Timestamp::ZERO);
+            interface.update_ip_addrs(|addresses| {
+                addresses.extend([IpCidr::new(DEVICE.into(), PREFIX)])
+            });
+            let (mut sockets, buffer) = (SocketSet::new(Vec::new()), || {
+                SocketBuffer::new(vec![0; 4096])
+            });
+            let socket = sockets.add(Socket::new(buffer(), buffer()));
+            Ok(Member {
+                device: Simulated::boot(identity, 1)?,
+                interface,
+                sockets,
+                socket,
+                unread: Vec::new(),
+            })
+        };
+        Ok(Self {
+            trunk,
+            devices: identities
+                .iter()
+                .zip(0..)
+                .map(member)
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// Connects each device once, and answers for all until `stop`.
+    pub fn run(mut self, stop: &AtomicBool) -> Result<()> {
+        let (start, mut steps) = (Instant::now(), 0);
+        while !stop.load(Ordering::Relaxed) {
+            if let Ok(frame) = self.trunk.receive()
+                && let [2, 1, 0, 0, high, low, ..] = frame[..]
+            {
+                self.turn(u16::from_be_bytes([high, low]).into(), Some(frame), start)?;
+            }
+            if start.elapsed() < STEP * steps as u32 {
+                continue;
+            }
+            if let Some(member) = self.devices.get_mut(steps) {
+                let socket = member.sockets.get_mut::<Socket>(member.socket);
+                socket.set_nagle_enabled(false);
+                socket.connect(member.interface.context(), PROXY, 49152)?;
+                self.turn(steps, None, start)?;
+            }
+            let count = self.devices.len();
+            (0..SWEEP)
+                .try_for_each(|offset| self.turn((steps * SWEEP + offset) % count, None, start))?;
+            steps += 1;
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self, index: usize, received: Option<Vec<u8>>, start: Instant) -> Result<()> {
+        let Member {
+            device,
+            interface,
+            sockets,
+            socket,
+            unread,
+        } = &mut self.devices[index];
+        let (link, now) = (
+            &mut Link {
+                received,
+                sent: Vec::new(),
+            },
+            Timestamp::ZERO + start.elapsed().into(),
+        );
+        let was_connected = sockets.get::<Socket>(*socket).may_send();
+        interface.poll(now, link, sockets);
+        let socket = sockets.get_mut::<Socket>(*socket);
+        if socket.may_send() && !was_connected {
+            socket.send_slice(&device.greet().unwrap_or_default())?;
+        }
+        while socket.can_recv() {
+            socket.recv(|bytes| (bytes.len(), unread.extend_from_slice(bytes)))?;
+        }
+        while let Some((&prefix, rest)) = unread.split_first_chunk()
+            && let Some(frame) = Frame::length(prefix).and_then(|length| rest.get(..length))
+        {
+            socket.send_slice(&device.answer(frame).unwrap_or_default())?;
+            unread.drain(..prefix.len() + frame.len());
+        }
+        interface.poll(now, link, sockets);
+        link.sent
+            .iter()
+            .try_for_each(|frame| self.trunk.send(&tagged(frame, index as u16 + 1)))
+    }
+}

@@ -1,0 +1,73 @@
+//! `iperf3` between two hosts on a bridge, in turn with no table at all and through the gate.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use bartizan::keeper::Group;
+use bartizan::{command, host, progress};
+use bartizan_tests::namespace::{self, ip, nft};
+use bartizan_tests::proxy::eventually;
+use serde_json::Value;
+
+use crate::bench::median;
+
+const ROUNDS: usize = 15;
+const SECONDS: &str = "2";
+
+/// `iperf3` in the namespace of that `end`, on a core of its own.
+fn iperf(end: &str, core: &str) -> Result<Command> {
+    let (tool, mut command) = (host::tool("iperf3", "iperf3")?, Command::new("ip"));
+    command
+        .args(["netns", "exec", end, "taskset", "-c", core])
+        .arg(tool.get_program());
+    command.envs(
+        tool.get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    Ok(command)
+}
+
+/// The median megabits a second, plain and gated.
+pub fn measure() -> Result<[u64; 2]> {
+    progress("Measuring", "throughput");
+    // The names of namespaces are kept there.
+    command::output(Command::new("mount").args(["-t", "tmpfs", "none", "/run"]))?;
+    namespace::bridge(&["probe", "uplink"])?;
+    for (end, host) in [("probe", 1), ("uplink", 2)] {
+        ip(&format!(
+            "netns add {end}; link set {end}-end netns {end}; -n {end} address add 10.0.0.{host}/24 dev {end}-end;
+             -n {end} link set {end}-end up"
+        ))?;
+    }
+    let group = Group::new()?;
+    group.spawn(
+        iperf("uplink", "0")?
+            .arg("--server")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null()),
+    )?;
+    let rate = || {
+        eventually("iperf3", || {
+            let output = iperf("probe", "1")?
+                .args(["--client", "10.0.0.2", "--json", "--time", SECONDS])
+                .output()?;
+            let report: Value =
+                serde_json::from_slice(&output.stdout).context("iperf3 gave no report")?;
+            Ok(report["end"]["sum_received"]["bits_per_second"]
+                .as_f64()
+                .map(|bits| (bits / 1e6) as u64))
+        })
+    };
+
+    let (mut plain, mut gated) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        nft("flush ruleset")?;
+        plain.push(rate()?);
+        let (mut proxy, identity) = super::proxy("")?;
+        proxy.start()?;
+        let _device = proxy.boot(&identity)?;
+        proxy.expect("admitted")?;
+        gated.push(rate()?);
+    }
+    Ok([plain, gated].map(median))
+}
