@@ -1,6 +1,8 @@
 //! What the proxy asks of a device beside heartbeats: attestation, evidence for an operator, an
 //! overview, and releases. Each monitor has one errand open at a time.
 
+#![expect(clippy::result_large_err, reason = "a session has one offence at most")]
+
 use std::collections::VecDeque;
 use std::mem;
 use std::time::Instant;

@@ -132,8 +132,9 @@ impl Rig {
 
     fn promote_monitor(&mut self) -> Result<()> {
         let unused = self.machine.image().span().end().next_multiple_of(PAGE);
-        let rules =
-            "allow monitor_t subject_t:memory read; allow monitor_t hypervisor_t:payload load;";
+        let rules = "allow monitor_t subject_t:memory read; allow monitor_t subject_t:console use;
+            allow monitor_t hypervisor_t:payload load;
+            allow monitor_t hypervisor_t:measurement quote;";
         promotion::monitor(&mut self.machine, "monitor", rules, |domains| {
             let [subject, _, monitor] = domains else {
                 panic!("this is no trio");

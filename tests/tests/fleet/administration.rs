@@ -1,7 +1,7 @@
 //! The API, the metrics, the webhook and the page.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 
 use anyhow::Result;
 use bartizan::{command, host};
@@ -54,8 +54,17 @@ fn every_change_takes_the_token_and_so_does_reading_a_private_proxy() -> Result<
     Ok(())
 }
 
-/// Reads a request's body, and answers with `status`.
-fn take_post(stream: TcpStream, status: u16) -> Result<Value> {
+/// A webhook's receiver, and the line of the proxy's file that names it.
+pub fn webhook() -> Result<(TcpListener, String)> {
+    let receiver = TcpListener::bind("127.0.0.1:0")?;
+    receiver.set_nonblocking(true)?;
+    let key = format!("webhook = 'http://{}/hook'\n", receiver.local_addr()?);
+    Ok((receiver, key))
+}
+
+/// Reads the next request's body, and answers with `status`.
+pub fn take_post(receiver: &TcpListener, status: u16) -> Result<Value> {
+    let (stream, _) = eventually("a post", || Ok(receiver.accept().ok()))?;
     let (mut reader, mut length) = (BufReader::new(&stream), 0);
     for line in reader
         .by_ref()
@@ -75,19 +84,14 @@ fn take_post(stream: TcpStream, status: u16) -> Result<Value> {
 
 #[test]
 fn each_change_of_state_reaches_the_webhook_and_the_metrics() -> Result<()> {
-    let receiver = TcpListener::bind("127.0.0.1:0")?;
-    receiver.set_nonblocking(true)?;
-    let (mut proxy, _, device) = admitted(
-        &format!("webhook = 'http://{}/hook'\n", receiver.local_addr()?),
-        "",
-    )?;
+    let (receiver, key) = webhook()?;
+    let (mut proxy, _, device) = admitted(&key, "")?;
     // The receiver has not answered yet, and that holds up nothing.
     device.send(Simulated::tamper)?;
     proxy.expect("quarantined")?;
     let mut kinds = Vec::new();
     while kinds.last().is_none_or(|kind| kind != "quarantined") {
-        let (stream, _) = eventually("a post", || Ok(receiver.accept().ok()))?;
-        kinds.push(take_post(stream, if kinds.is_empty() { 503 } else { 204 })?["kind"].clone());
+        kinds.push(take_post(&receiver, if kinds.is_empty() { 503 } else { 204 })?["kind"].clone());
     }
     assert_eq!(kinds[0], kinds[1], "a refused post is tried again");
     kinds.dedup();

@@ -1,9 +1,12 @@
 //! What only the kernel gate has: trunks, neighbours, and a firewall that it shares.
 
+use std::process::Command;
+
 use anyhow::Result;
+use bartizan::command;
 use bartizan_abi::wire::PROXY;
 use bartizan_tests::namespace::{self, nft};
-use bartizan_tests::proxy::Proxy;
+use bartizan_tests::proxy::{Proxy, eventually};
 use bartizan_tests::simulator::Simulated;
 use bartizan_tests::wire::{End, arp, ethernet, tagged};
 use nix::sys::signal::Signal;
@@ -92,11 +95,26 @@ fn body() -> Result<()> {
 
     // A cut device still finds the proxy, in its own VLAN.
     let mut trunk = End::interface("trunk-end")?;
-    trunk.send(&tagged(
-        &ethernet(1, 0x0806, &arp(1, [169, 254, 66, 2], PROXY.ip().octets())),
-        20,
-    ))?;
+    let request = arp(1, [169, 254, 66, 2], PROXY.ip().octets());
+    let request = tagged(&ethernet(1, 0x0806, &request), 20);
+    trunk.send(&request)?;
     while trunk.receive()?.get(28..32) != Some(&PROXY.ip().octets()) {}
+
+    // One that floods is dropped by the kernel, until it stops. Its trunk goes on being heard.
+    let filters = || command::output(Command::new("ss").args(["--packet", "--bpf"]));
+    let is_muted = || filters().map(|filters| filters.contains("0x15 0 1 20,"));
+    assert!(!is_muted()?);
+    eventually("the flood to be muted", || {
+        (0..5000).try_for_each(|_| trunk.send(&request))?;
+        Ok(is_muted()?.then_some(()))
+    })?;
+    let heartbeats = || anyhow::Ok(proxy.json("status vlan10")?["heartbeats"].clone());
+    let before = heartbeats()?;
+    eventually("a neighbour's heartbeat", || {
+        (0..5000).try_for_each(|_| trunk.send(&request))?;
+        Ok((heartbeats()? != before).then_some(()))
+    })?;
+    eventually("the end of it", || Ok((!is_muted()?).then_some(())))?;
 
     assert_eq!(nft("list table bridge theirs")?, theirs);
     for removal in ["flush ruleset", "flush table bridge bartizan"] {

@@ -12,6 +12,7 @@ use bartizan_tests::proxy::{Proxy, eventually};
 use bartizan_tests::simulator::Simulated;
 use serde_json::Value;
 
+use crate::administration::{take_post, webhook};
 use crate::{DEFAULTS, admitted, assert_stands, entry};
 
 #[test]
@@ -93,7 +94,8 @@ fn on_a_full_disk() -> Result<()> {
             .arg(&disk),
     )?;
     let [pump, fan, valve] = names.map(|name| proxy.provision(name).unwrap());
-    proxy.configure(&format!("{DEFAULTS}{}", names.map(entry).concat()))?;
+    let (hook, key) = webhook()?;
+    proxy.configure(&format!("{key}{DEFAULTS}{}", names.map(entry).concat()))?;
     proxy.start()?;
     let (_pump, fan) = (
         proxy.boot(&pump)?,
@@ -106,6 +108,8 @@ fn on_a_full_disk() -> Result<()> {
     assert!(fs::write(disk.join("filler"), [0; 1 << 20]).is_err());
     fan.send(Simulated::tamper)?;
     proxy.expect("the database cannot be written, so no gate will open")?;
+    let is_alarm = |post: Value| post.to_string().contains("cannot be written");
+    while !is_alarm(take_post(&hook, 204)?) {}
     let _valve = proxy.boot(&valve)?;
     proxy.expect("valve: not stored yet: admitted")?;
     assert_stands(&proxy, "valve", "admitted", false);

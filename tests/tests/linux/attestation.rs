@@ -309,7 +309,8 @@ fn the_standard_tools_accept_the_evidence_and_refuse_it_altered(device: &mut Dev
         "not signed by this device's key",
     )?;
 
-    let edits: [fn(&mut Vec<(Vec<u8>, Digest)>); 3] = [
+    type Edit = fn(&mut Vec<(Vec<u8>, Digest)>);
+    let edits: [Edit; 3] = [
         |list| list[20].1[0] ^= 1,
         |list| drop(list.remove(20)),
         |list| list.swap(20, 21),
