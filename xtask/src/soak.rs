@@ -7,8 +7,11 @@ mod stressed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use bartizan::progress;
+use bartizan::{command, progress, workspace};
 use clap::ValueEnum;
+
+/// Has Cargo build the tests that only the soak `variants` runs.
+pub const VARIANTS: &str = "--features=bartizan-tests/variants";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +30,14 @@ enum Soak {
     Stressed,
     /// Twenty boots of Debian's kernels work for 30 minutes in all, with no alarm
     Integrity,
+    /// The suites with Linux, and their slow repeats on a second kernel or board
+    Variants,
+}
+
+fn variants(rounds: u32) -> Result<()> {
+    let mut tests = workspace::cargo("test");
+    tests.args(["--workspace", VARIANTS, "--test=integrity", "--test=linux"]);
+    (0..rounds).try_for_each(|_| command::shown(&mut tests))
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -36,6 +47,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Scaling => (scaling::ROUNDS, scaling::run),
             Soak::Stressed => (stressed::ROUNDS, stressed::run),
             Soak::Integrity => (integrity::ROUNDS, integrity::run),
+            Soak::Variants => (1, variants),
         };
         let name = format!("{soak:?}").to_lowercase();
         let (rounds, started) = (args.rounds.unwrap_or(usual), Instant::now());

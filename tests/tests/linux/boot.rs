@@ -135,6 +135,7 @@ fn a_busy_linux_6_1_raises_no_alarm() -> Result<()> {
     raises_no_alarm_under_load(PATIENT)
 }
 
+#[cfg(feature = "variants")]
 #[test]
 fn a_busy_linux_6_12_raises_no_alarm() -> Result<()> {
     let kernel = "6.12";

@@ -116,6 +116,7 @@ fn a_watched_linux_lends_its_cores_and_no_others() -> Result<()> {
     assert_no_alarm(&mut device)
 }
 
+#[cfg(feature = "variants")]
 #[test]
 fn cores_move_under_load_on_the_raspberry_pi() -> Result<()> {
     let setup = Setup {
