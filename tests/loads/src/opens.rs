@@ -31,6 +31,8 @@ fn moved(process: &str) -> io::Result<Vec<usize>> {
 fn main() -> io::Result<()> {
     let arguments = Vec::from_iter(env::args());
     let open = |name: String| File::open(format!("/tmp/{name}")).map(drop);
+    // Linux goes on with its boot in the background for a while.
+    thread::sleep(Duration::from_secs(30));
     for size in arguments[2..]
         .iter()
         .map(|size| size.parse().expect("a size"))
