@@ -53,7 +53,8 @@ impl Endpoint {
     ) -> Self {
         let (frames, received) = channel(QUEUE);
         let greeter = Greeter::new(fleet.clone(), Some(member.clone()));
-        tokio::spawn(run(received, Stack::new(Box::new(answers), greeter)));
+        let stack = Box::new(Stack::new(Box::new(answers), greeter));
+        tokio::spawn(run(received, stack));
         Self {
             frames,
             ration: FRAMES,
@@ -70,7 +71,7 @@ impl Endpoint {
     }
 }
 
-async fn run(mut frames: Receiver<Vec<u8>>, mut stack: Stack) {
+async fn run(mut frames: Receiver<Vec<u8>>, mut stack: Box<Stack>) {
     let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
     poll_fn(|context| {
         loop {
@@ -116,8 +117,8 @@ impl Stack {
             link,
             interface,
             answers,
-            sockets: SocketSet::new(Vec::new()),
-            connections: Vec::new(),
+            sockets: SocketSet::new(Vec::with_capacity(1)),
+            connections: Vec::with_capacity(1),
             greeter,
         }
     }

@@ -130,7 +130,9 @@ impl Greeter {
         }
         let (fleet, owner) = (self.fleet.clone(), self.owner.clone());
         let task = tokio::spawn(async move {
-            match timeout(HANDSHAKE_TIME, handshake(stream, fleet, owner, paces)).await {
+            // The task's own memory lasts as long as its handle in the queue, and this does not.
+            let handshake = Box::pin(handshake(stream, fleet, owner, paces));
+            match timeout(HANDSHAKE_TIME, handshake).await {
                 Ok(Ok(session)) => drop(tokio::spawn(session.run())),
                 Ok(Err(Refusal::Left)) | Err(_) => {}
                 Ok(Err(refusal)) => complain(&refusal),
@@ -162,7 +164,7 @@ async fn handshake(
     fleet: Arc<Fleet>,
     owner: Option<Arc<Member>>,
     paces: [Pace; 2],
-) -> Result<Session, Refusal> {
+) -> Result<Box<Session>, Refusal> {
     /// How often a handshake that is held back asks again.
     const RETRY: Duration = Duration::from_millis(50);
     let mut connection = Frames::new(stream, Frame::length);
@@ -189,14 +191,14 @@ async fn handshake(
     let member = fleet.roster().with_key(&peer.key).filter(|member| {
         member.keys.proxy_secret == secret && owner.is_none_or(|owner| Arc::ptr_eq(&owner, member))
     });
-    Ok(Session::new(
+    Ok(Box::new(Session::new(
         fleet.clone(),
         member.ok_or(Refusal::UnknownDevice)?,
         connection,
         channel,
         peer.introduction,
         greeted,
-    ))
+    )))
 }
 
 /// A frame as [`Connection`] has read it.

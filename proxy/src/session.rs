@@ -121,8 +121,8 @@ impl Session {
         }
     }
 
-    /// Runs until the connection ends.
-    pub async fn run(mut self) {
+    /// Runs until the connection ends. Unboxed, it would be in the future twice.
+    pub async fn run(mut self: Box<Self>) {
         let (wake, from) = (Arc::new(Notify::new()), self.dialogue.from);
         let link = self.fleet.with(&self.member, |device, now| {
             device.connect(from, self.greeted, wake.clone(), now)
