@@ -13,7 +13,7 @@ use anyhow::Context;
 use bartizan_tests::{Boot, Machine, Result};
 use serde_json::{Value, json};
 
-use crate::device::{Device, MONITOR_CORE, PATIENT, Setup};
+use crate::device::{Device, MONITOR_CORE, PATIENT};
 
 /// The seconds that a shared boot may take, on a host that is very busy.
 const DEADLINE: u64 = 900;
@@ -119,7 +119,7 @@ fn a_watched_linux_lends_its_cores_and_no_others() -> Result<()> {
 #[cfg(feature = "variants")]
 #[test]
 fn cores_move_under_load_on_the_raspberry_pi() -> Result<()> {
-    let setup = Setup {
+    let setup = crate::device::Setup {
         board: "raspi4",
         ..PATIENT
     };
