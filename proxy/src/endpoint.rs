@@ -25,10 +25,9 @@ use crate::ration::Ration;
 
 /// The proxy answers any link-local address.
 const LINK_LOCAL_PREFIX: u8 = 16;
-/// What a connection buffers of the device's bytes, which are taken at once, and of the proxy's: a
-/// whole frame, so that it waits for no delayed acknowledgement.
-const RECEIVING: usize = 2048;
-const SENDING: usize = 4096;
+/// What a connection buffers each way. It is more than one segment, so that the device acknowledges
+/// a full buffer without delay.
+const BUFFER: usize = 2048;
 /// The most connections that may be half open. A further one displaces the oldest.
 const MAX_HALF_OPEN: usize = 16;
 /// The most frames that wait for the stack.
@@ -182,7 +181,7 @@ fn is_opening(frame: &[u8]) -> bool {
 }
 
 fn listener() -> Socket<'static> {
-    let [receiving, sending] = [RECEIVING, SENDING].map(|size| SocketBuffer::new(vec![0; size]));
+    let [receiving, sending] = [(); 2].map(|()| SocketBuffer::new(vec![0; BUFFER]));
     let mut socket = Socket::new(receiving, sending);
     socket.set_nagle_enabled(false);
     socket.set_ack_delay(None);
@@ -194,7 +193,7 @@ fn listener() -> Socket<'static> {
 
 /// Makes a connection's pipe.
 fn hand_over(greeter: &mut Greeter) -> DuplexStream {
-    let (near, far) = tokio::io::duplex(SENDING);
+    let (near, far) = tokio::io::duplex(BUFFER);
     greeter.greet(Box::new(far), None);
     near
 }
