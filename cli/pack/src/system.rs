@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::board::{Board, Device};
 use crate::channel::Channel;
-use crate::error::{Place, Result, Source, error};
+use crate::error::{Error, Place, Result, Source, all, error};
 use crate::layout::Layout;
 use crate::measurement::Measurement;
 use crate::paging::Paging;
@@ -209,15 +209,20 @@ impl System {
         let source = Arc::new(Source { path, text });
         let check = || {
             let (hardware, mut domains, requests, channels) = read::system(boards, &source)?;
-            devices::assign(&hardware, &mut domains, &requests)?;
-            let trust = read::trust(&source, &domains)?;
-            let measurement = read::measurement(&source, &domains)?;
+            let _assigned = devices::assign(&hardware, &mut domains, &requests);
+            let trust = read::trust(&source, &domains);
+            let measurement = read::measurement(&source, &domains);
+            let boot_loader = read::boot_loader(&hardware, &source);
+            all!(_assigned, trust, measurement, boot_loader);
             let measurer = measurement.as_ref().and_then(|m| m.measurer(&domains));
+            let layout = Layout::new(&hardware, &domains, &channels, measurement.as_ref());
+            let access = read::access_control(&source, &domains, &channels, &trust, measurer);
+            all!(layout, access);
             let system = Self {
                 source: Arc::clone(&source),
-                layout: Layout::new(&hardware, &domains, &channels, measurement.as_ref())?,
-                boot_loader: read::boot_loader(&hardware, &source)?,
-                access: read::access_control(&source, &domains, &channels, &trust, measurer)?,
+                layout,
+                boot_loader,
+                access,
                 measurement,
                 trust,
                 hardware,
@@ -226,7 +231,7 @@ impl System {
             };
             boot::rehearse(&system).map(|()| system)
         };
-        check().map_err(|error| error.within(&source))
+        check().map_err(|error: Error| error.within(&source))
     }
 
     /// Its board.

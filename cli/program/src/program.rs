@@ -29,6 +29,8 @@ const WRAPPERS: &[(usize, &[u8], &str)] = &[
     (0, b"!<arch>\n", "a Debian package or a static library"),
     (0, b"version https://git-lfs", "a Git LFS pointer"),
     (0x24, b"\x18\x28\x6F\x01", "a 32-bit Arm kernel"),
+    (0x38, b"RSC\x05", "a RISC-V kernel"),
+    (0x38, b"\xCD\x23\x82\x81", "a LoongArch kernel"),
     (0x202, b"HdrS", "an x86 kernel"),
 ];
 
@@ -42,7 +44,7 @@ struct ImageHeader {
     flags: U64,
     _reserved: [U64; 3],
     magic: [u8; 4],
-    _pe_offset: U32,
+    pe_offset: U32,
 }
 
 impl ImageHeader {
@@ -114,6 +116,13 @@ impl Program {
         if text_offset.saturating_add(size) > ADDRESS_LIMIT || !text_offset.is_multiple_of(4) {
             return Err(error!("its Image header is damaged"));
         }
+        let declared = declared_length(&bytes, header.pe_offset.get() as usize);
+        if let Some(declared) = declared.filter(|&declared| declared > bytes.len() as u64) {
+            return Err(
+                error!("it is cut short, at {} of {declared} bytes", bytes.len())
+                    .help("copy or download it again"),
+            );
+        }
         Ok(Self::Image {
             linux: memchr::memmem::find(&bytes, b"Linux version ").is_some(),
             bytes,
@@ -157,6 +166,24 @@ impl Program {
             sections: Vec::new(),
         })
     }
+}
+
+/// Where an `Image`'s last section ends, if it has EFI's headers. Its own gives no length of file.
+fn declared_length(image: &[u8], pe_offset: usize) -> Option<u64> {
+    const SECTION: usize = 40;
+    let pe = image.get(pe_offset..)?.strip_prefix(b"PE\0\0")?;
+    let half = |at: usize| {
+        Some(usize::from(u16::from_le_bytes(
+            *pe.get(at..)?.first_chunk()?,
+        )))
+    };
+    let (count, optional_header) = (half(2)?, half(16)?);
+    let (sections, _) = pe.get(20 + optional_header..)?.as_chunks::<SECTION>();
+    let end = |section: &[u8; SECTION]| {
+        let word = |index: usize| u64::from(u32::from_le_bytes(section.as_chunks().0[index]));
+        word(4) + word(5)
+    };
+    sections.iter().take(count).map(end).max()
 }
 
 fn gunzip(compressed: &[u8], limit: u64) -> Result<Vec<u8>> {

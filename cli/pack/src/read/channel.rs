@@ -5,7 +5,7 @@ use bartizan_abi::image::{MAX_CHANNELS, PAGE};
 use super::document::Entry;
 use super::{Reader, check_spelling};
 use crate::channel::{Channel, MAX_SIZE};
-use crate::error::{Result, error};
+use crate::error::{Result, all, error};
 use crate::system::Role;
 use crate::units::{KIB, Size};
 
@@ -21,12 +21,14 @@ impl Reader<'_> {
             return Err(error!("a system has at most {MAX_CHANNELS} channels").at(&entry.key_place));
         }
         let table = entry.table(format!("[channel.{}]", entry.key))?;
-        table.allow(KEYS)?;
-        let between = table.required("between", EXAMPLE, |entry| self.ends(entry))?;
+        let _known = table.allow(KEYS);
+        let between = table.required("between", EXAMPLE, |entry| self.ends(entry));
+        let size = table.optional("size", size);
+        all!(_known, between, size);
         Ok(Channel {
             name: entry.key.to_owned(),
             between: between.value,
-            size: table.optional("size", size)?.unwrap_or(DEFAULT_SIZE),
+            size: size.unwrap_or(DEFAULT_SIZE),
             place: entry.key_place.clone(),
         })
     }
@@ -36,7 +38,9 @@ impl Reader<'_> {
             return Err(error!("a channel is between exactly two domains")
                 .help(format!("write it like {EXAMPLE}")));
         };
-        match [self.end(first)?, self.end(second)?] {
+        let (first, second) = (self.end(first), self.end(second));
+        all!(first, second);
+        match [first, second] {
             [first, second] if first == second => {
                 let name = &self.domains[first].name;
                 Err(error!("`{name}` cannot be both ends of a channel"))
@@ -47,6 +51,7 @@ impl Reader<'_> {
 
     fn end(&self, item: &Entry<'_>) -> Result<usize> {
         let name = item.text()?.trim();
+        self.check_not_refused(name)?;
         let names = || self.domains.iter().map(|domain| domain.name.as_str());
         let error = match names().position(|other| other == name) {
             Some(index)

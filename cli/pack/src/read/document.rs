@@ -1,23 +1,30 @@
 //! A TOML document whose every key and value remembers where it was written.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::error::{Error, Place, Result, error};
+use crate::error::{Error, Place, Result, error, every, slip};
 use crate::system::Located;
 use crate::units;
 
 /// Parses `text`, and explains the mistakes that come from outside TOML.
 pub(super) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>> {
-    DeTable::parse(text).map_err(|cause| {
+    let (document, causes) = DeTable::parse_recoverable(text);
+    let mut causes = Vec::from_iter(causes.iter().map(|cause| {
         let place = cause.span().unwrap_or_default();
-        let (before, after) = text.split_at(text.floor_char_boundary(place.start));
-        let line = before.rsplit('\n').take(1).chain(after.lines().take(1));
-        let line: String = line.collect();
+        let before = &text[..text.floor_char_boundary(place.start)];
+        (before.rfind('\n').map_or(0, |end| end + 1), place, cause)
+    }));
+    // One slip can upset the rest of its line in several ways.
+    causes.sort_by_key(|(line, ..)| *line);
+    causes.dedup_by_key(|(line, ..)| *line);
+    let errors = causes.into_iter().map(|(line, place, cause)| {
+        let line = text[line..].lines().next().unwrap_or_default();
         let error = error!("this is not valid TOML: {}", cause.message()).at(&place);
-        if line.contains(['“', '”', '‘', '’']) {
+        Err::<(), _>(if line.contains(['“', '”', '‘', '’']) {
             error.help("use straight quotes")
         } else if line.contains('\u{A0}') {
             error.help("this line has a non-breaking space")
@@ -27,8 +34,9 @@ pub(super) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>> {
             error.help(r#"names, sizes and ranges go in quotes, as in memory = "16MiB""#)
         } else {
             error
-        }
-    })
+        })
+    });
+    every(errors).map(|_| document)
 }
 
 /// A table, with its entries in the order of the file.
@@ -37,6 +45,8 @@ pub(super) struct Table<'a> {
     title: String,
     place: Place,
     pub entries: Vec<Entry<'a>>,
+    /// The keys that [`Self::allow`] has refused.
+    unknown: RefCell<Vec<&'a str>>,
 }
 
 /// A key and its value, or one item of that value.
@@ -62,17 +72,22 @@ impl<'a> Table<'a> {
             title: title.into(),
             place,
             entries,
+            unknown: RefCell::default(),
         }
     }
 
     /// Refuses every key but `keys`.
     pub fn allow(&self, keys: &[&str]) -> Result<()> {
-        match self.entries.iter().find(|entry| !keys.contains(&entry.key)) {
-            None => Ok(()),
-            Some(entry) => Err(error!("unknown key `{}` in {}", entry.key, self.title)
-                .at(&entry.key_place)
-                .suggest(entry.key, keys.iter().copied())),
-        }
+        let unknown = self.entries.iter().filter(|e| !keys.contains(&e.key));
+        let errors = unknown.map(|entry| {
+            self.unknown.borrow_mut().push(entry.key);
+            Err::<(), _>(
+                error!("unknown key `{}` in {}", entry.key, self.title)
+                    .at(&entry.key_place)
+                    .suggest(entry.key, keys.iter().copied()),
+            )
+        });
+        every(errors).map(drop)
     }
 
     pub fn get(&self, key: &str) -> Option<&Entry<'a>> {
@@ -98,6 +113,9 @@ impl<'a> Table<'a> {
     ) -> Result<Located<T>> {
         let value = self.optional(key, |entry| Ok(entry.locate(read(entry)?)))?;
         value.ok_or_else(|| {
+            if (self.unknown.borrow().iter()).any(|typed| slip(typed, key).is_some()) {
+                return Error::consequence();
+            }
             error!("{} has no `{key}`", self.title)
                 .at(&self.place)
                 .help(format!("add a line such as {key} = {example}"))

@@ -6,7 +6,7 @@ use super::document::{Entry, Table};
 use super::{Reader, memory};
 use crate::board::Device;
 use crate::devices::{Request, Risk};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, all, error, every};
 use crate::program::Program;
 use crate::system::{Domain, Guest, Initramfs, Kernel, Located, Role, Software};
 use crate::units;
@@ -39,28 +39,28 @@ impl Reader<'_> {
     pub(super) fn domain(&mut self, entry: &Entry<'_>) -> Result<(Domain, Request)> {
         let name = entry.key;
         let table = entry.table(format!("[domain.{name}]"))?;
-        table.allow(KEYS)?;
+        let _known = table.allow(KEYS);
+        let role = table.optional("role", |entry| self.role(entry));
+        let memory = table.required("memory", r#""16MiB""#, memory);
+        let cores = table.optional("cores", |entry| self.cores(entry, name));
+        let address = table.optional("address", |entry| aligned(entry, PAGE));
+        let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
+        let restart = table.optional("on_fault", restart);
+        let attachable = table.optional("attachable", |entry| match role {
+            Ok(Some(Role::Base)) => Err(error!("the base cannot attach to its own console")),
+            _ => entry.boolean(),
+        });
+        let (request, guest) = (self.request(&table), self.guest(&table));
+        all!(
+            _known, role, memory, cores, address, restart, attachable, request, guest
+        );
 
-        let role = table.optional("role", |entry| self.role(entry))?;
-        let role = role.unwrap_or(Role::Guest);
-        let memory = table.required("memory", r#""16MiB""#, memory)?;
-        let cores = table.optional("cores", |entry| self.cores(entry, name))?;
-        let cores = cores.unwrap_or_default();
+        let (role, cores) = (role.unwrap_or(Role::Guest), cores.unwrap_or_default());
         if role == Role::Base && cores.is_empty() {
             return Err(error!("the base domain `{name}` has no core")
                 .at(&entry.key_place)
                 .help("add a line such as cores = [0]"));
         }
-        let address = table.optional("address", |entry| aligned(entry, PAGE))?;
-        let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
-        let restart = table.optional("on_fault", restart)?;
-
-        let attachable = table.optional("attachable", |entry| match role {
-            Role::Base => Err(error!("the base cannot attach to its own console")),
-            _ => entry.boolean(),
-        })?;
-
-        let request = self.request(&table)?;
         let mut domain = Domain {
             name: name.to_owned(),
             role,
@@ -72,7 +72,7 @@ impl Reader<'_> {
             paging: None,
             address,
             restart_on_fault: restart.unwrap_or(role == Role::Base),
-            software: Software::Guest(self.guest(&table)?),
+            software: Software::Guest(guest),
             place: entry.key_place.clone(),
             memory_place: memory.place,
         };
@@ -114,13 +114,14 @@ impl Reader<'_> {
 
     fn guest(&self, table: &Table<'_>) -> Result<Guest> {
         let example = r#""debian:6.1" or kernel = "app.elf""#;
-        let title = table.required("kernel", example, Entry::text)?.to_string();
-        let kernel = table.required("kernel", example, |entry| self.kernel(entry))?;
-        let load_address = table.optional("load_address", |entry| match *kernel {
-            Kernel::File(Program::Raw(_)) => aligned(entry, 4),
-            _ => Err(error!("`load_address` is only for raw binaries")
-                .against(&kernel.place, "this says itself where it goes")),
-        })?;
+        let kernel = table.required("kernel", example, |entry| self.kernel(entry));
+        let load_address = table.optional("load_address", |entry| match &kernel {
+            Ok(kernel) if !matches!(**kernel, Kernel::File(Program::Raw(_))) => {
+                Err(error!("`load_address` is only for raw binaries")
+                    .against(&kernel.place, "this says itself where it goes"))
+            }
+            _ => aligned(entry, 4),
+        });
         let initramfs = table.optional("initramfs", |entry| {
             if entry.is_false() {
                 return Ok(Initramfs::None);
@@ -130,8 +131,10 @@ impl Reader<'_> {
                 true => Err(error!("{} is empty", entry.text()?).help("for none, write false")),
                 false => Ok(Initramfs::File(bytes)),
             }
-        })?;
-        let cmdline = table.optional("cmdline", |entry| cmdline(entry.text()?))?;
+        });
+        let cmdline = table.optional("cmdline", |entry| cmdline(entry.text()?));
+        all!(kernel, load_address, initramfs, cmdline);
+        let title = table.required("kernel", example, Entry::text)?.to_string();
         Ok(Guest {
             initramfs: initramfs.unwrap_or(match kernel.is_linux() {
                 true => Initramfs::Generated,
@@ -195,7 +198,7 @@ impl Reader<'_> {
                     .suggest(name, free.map(|device| device.name.as_str()))
             })
         };
-        entry.items().iter().map(find).collect()
+        every(entry.items().iter().map(find))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::measurement::Measurement;
 use crate::system::{Domain, Role};
 use crate::units::{MIB, Size};
 
-const KEYS: &[&str] = &["list", "allow", "enforce", "programs"];
+pub(super) const KEYS: &[&str] = &["list", "allow", "enforce", "programs"];
 const DEFAULT_LIST: u64 = MIB;
 const MAX_LIST: u64 = 256 * MIB;
 

@@ -27,7 +27,7 @@ pub(crate) use self::policy::access_control;
 use crate::board::Board;
 use crate::channel::Channel;
 use crate::devices::Request;
-use crate::error::{Place, Result, Source, error};
+use crate::error::{Error, Mistakes, Place, Result, Source, error, every};
 use crate::system::{Domain, Hardware};
 use crate::units::{GIB, KIB, MIB, Size};
 
@@ -97,44 +97,60 @@ type Contents = (Hardware, Vec<Domain>, Vec<Request>, Vec<Channel>);
 pub(crate) fn system(boards: &'static [Board], source: &Source) -> Result<Contents> {
     let document = document::parse(&source.text)?;
     let top = Table::new("the system file", 0..0, document.get_ref());
-    top.allow(KEYS)?;
+    let known = top.allow(KEYS);
+    let find = |entry: &Entry<'_>| Board::find_among(boards, entry.text()?);
+    let board = top.required("board", r#""qemu-virt""#, find);
+    let board = match board {
+        Ok(board) => board.value,
+        Err(error) => return Err(known.err().into_iter().chain([error]).collect()),
+    };
+    let mut mistakes = Mistakes::default();
+    mistakes.note(known);
     let mut reader = Reader {
         folder: source.path.parent().unwrap_or(Path::new("")),
-        hardware: hardware(boards, &top)?,
+        hardware: hardware(board, &top, &mut mistakes),
         domains: Vec::new(),
+        refused: Vec::new(),
         cores: Vec::new(),
     };
 
     let mut requests = Vec::new();
-    for entry in named_tables(&top, "domain")? {
-        reader.check_name(&entry)?;
-        let (domain, request) = reader.domain(&entry)?;
-        reader.domains.push(domain);
-        requests.push(request);
+    for entry in mistakes.note(named_tables(&top, "domain")).iter().flatten() {
+        let domain = (reader.check_name(entry)).and_then(|()| reader.domain(entry));
+        let (domain, request) = mistakes.note(domain).unzip();
+        reader.add(entry, domain);
+        requests.extend(request);
     }
-    match reader.domains.first() {
-        None => {
-            return Err(error!("the system has no domain")
-                .at(&(0..0))
-                .help("add a [domain.NAME] with `kernel`, `memory` and `cores`"));
+    if mistakes.are_none() {
+        reader.check_something_runs()?;
+    }
+    for entry in mistakes
+        .note(named_tables(&top, "monitor"))
+        .iter()
+        .flatten()
+    {
+        let monitor = (reader.check_name(entry)).and_then(|()| reader.monitor(entry));
+        reader.add(entry, mistakes.note(monitor));
+    }
+    if reader.refused.is_empty() {
+        mistakes.note(reader.check_scheduling());
+        mistakes.note(reader.check_paging());
+    }
+    let channels = named_tables(&top, "channel").and_then(|entries| {
+        every((entries.iter().enumerate()).map(|(number, entry)| reader.channel(entry, number)))
+    });
+    let channels = mistakes.note(channels).unwrap_or_default();
+
+    if !mistakes.are_none() {
+        // The rest of the file is read later. This much of it does not depend on the domains.
+        mistakes.note(boot_loader(&reader.hardware, source));
+        mistakes.note(trust(source, &[]));
+        for (name, keys) in [("measurement", measurement::KEYS), ("policy", policy::KEYS)] {
+            mistakes
+                .note(top.optional(name, |entry| entry.table(format!("[{name}]"))?.allow(keys)));
         }
-        Some(first) if reader.cores.is_empty() => {
-            return Err(error!("no domain has a core, so nothing would run")
-                .at(&first.place)
-                .help("add a line such as cores = [0]"));
-        }
-        Some(_) => {}
     }
-    for entry in named_tables(&top, "monitor")? {
-        reader.check_name(&entry)?;
-        let monitor = reader.monitor(&entry)?;
-        reader.domains.push(monitor);
-    }
-    reader.check_scheduling()?;
-    reader.check_paging()?;
-    let channels = named_tables(&top, "channel")?.into_iter().enumerate();
-    let channels = channels.map(|(number, entry)| reader.channel(&entry, number));
-    let channels = channels.collect::<Result<_>>()?;
+    mistakes.finish()?;
     Ok((reader.hardware, reader.domains, requests, channels))
 }
 
@@ -151,9 +167,8 @@ fn named_tables<'a>(top: &Table<'a>, kind: &str) -> Result<Vec<Entry<'a>>> {
     Ok(tables.map_err(|e| e.help(help))?.unwrap_or_default())
 }
 
-fn hardware(boards: &'static [Board], top: &Table<'_>) -> Result<Hardware> {
-    let find = |entry: &Entry<'_>| Board::find_among(boards, entry.text()?);
-    let board = top.required("board", r#""qemu-virt""#, find)?.value;
+/// A choice that is refused is replaced by one with which the rest can be checked.
+fn hardware(board: &'static Board, top: &Table<'_>, mistakes: &mut Mistakes) -> Hardware {
     let name = board.name;
 
     let gic = top.optional("gic", |entry| {
@@ -163,14 +178,14 @@ fn hardware(boards: &'static [Board], top: &Table<'_>) -> Result<Hardware> {
             let versions: Vec<_> = binaries.iter().map(|b| b.gic.to_string()).collect();
             error!("{name} has no GICv{gic}").help(format!("use {}", versions.join(" or ")))
         })
-    })?;
+    });
 
     let cores = top.optional("cores", |entry| match (entry.integer()?, board.cores.max) {
         (cores, _) if cores == u64::from(board.cores.default) => Ok(board.cores.default),
         (cores, Some(max)) if (1..=max.into()).contains(&cores) => Ok(cores as u32),
         (cores, Some(max)) => Err(error!("{name} can have 1 to {max} cores, not {cores}")),
         (_, None) => Err(error!("{name} always has {} cores", board.cores.default)),
-    })?;
+    });
 
     let memory = top.optional("memory", |entry| {
         let (size, models, max) = (memory(entry)?, &board.memory.models, board.memory.max());
@@ -183,14 +198,15 @@ fn hardware(boards: &'static [Board], top: &Table<'_>) -> Result<Hardware> {
             return Err(refusal.help(format!("it is made with {}", models.join(", "))));
         }
         Ok(size)
-    })?;
+    });
 
-    Ok(Hardware {
+    let cores = mistakes.note(cores).unwrap_or(board.cores.max);
+    Hardware {
         board,
-        gic: gic.unwrap_or(board.firmware.binaries[0].gic),
+        gic: (mistakes.note(gic).flatten()).unwrap_or(board.firmware.binaries[0].gic),
         cores: cores.unwrap_or(board.cores.default),
-        memory: memory.unwrap_or(board.memory.default),
-    })
+        memory: (mistakes.note(memory).flatten()).unwrap_or(board.memory.default),
+    }
 }
 
 /// Reads an amount of RAM.
@@ -218,11 +234,42 @@ struct Reader<'a> {
     folder: &'a Path,
     hardware: Hardware,
     domains: Vec<Domain>,
+    /// The names of those whose tables have a mistake.
+    refused: Vec<String>,
     /// Each core that is taken, with its owner and where it was given.
     cores: Vec<(u8, String, Place)>,
 }
 
 impl Reader<'_> {
+    fn add(&mut self, entry: &Entry<'_>, domain: Option<Domain>) {
+        match domain {
+            Some(domain) => self.domains.push(domain),
+            None => self.refused.push(entry.key.to_owned()),
+        }
+    }
+
+    /// Fails, with nothing to add, if the domain called `name` has been refused.
+    fn check_not_refused(&self, name: &str) -> Result<()> {
+        match self.refused.iter().any(|refused| refused == name) {
+            true => Err(Error::consequence()),
+            false => Ok(()),
+        }
+    }
+
+    fn check_something_runs(&self) -> Result<()> {
+        match self.domains.first() {
+            None => Err(error!("the system has no domain")
+                .at(&(0..0))
+                .help("add a [domain.NAME] with `kernel`, `memory` and `cores`")),
+            Some(first) if self.cores.is_empty() => {
+                Err(error!("no domain has a core, so nothing would run")
+                    .at(&first.place)
+                    .help("add a line such as cores = [0]"))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
     /// Checks that `entry`'s key can name one more domain.
     fn check_name(&self, entry: &Entry<'_>) -> Result<()> {
         let name = entry.key;

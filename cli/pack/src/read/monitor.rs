@@ -6,7 +6,7 @@ use bartizan_abi::image::MAX_MONITORS;
 
 use super::document::{Entry, Table};
 use super::{Reader, integrity, memory};
-use crate::error::{Result, error};
+use crate::error::{Result, all, error};
 use crate::monitor::{self, KERNEL_INTEGRITY};
 use crate::payload::Payload;
 use crate::system::{Domain, Monitor, Rights, Role, Software};
@@ -45,35 +45,39 @@ impl Reader<'_> {
             return Err(error!("a system has at most {MAX_MONITORS} monitors").at(&entry.key_place));
         }
         let table = entry.table(format!("[monitor.{name}]"))?;
-        table.allow(&[KEYS, &integrity::KEYS].concat())?;
-
-        let watch = table.required("watch", r#""linux""#, |entry| self.watch(entry))?;
-        let every = table.optional("every", |entry| milliseconds(entry, 0))?;
-        let cores = match (every, table.get("core")) {
-            (Some(_), Some(core)) => {
-                return Err(error!("a monitor with `every` owns no core")
-                    .at(&core.key_place)
-                    .help("remove `core`, or keep it and write `period` in place of `every`"));
-            }
-            (Some(_), None) => Vec::new(),
+        let _known = table.allow(&[KEYS, &integrity::KEYS].concat());
+        let watch = table.required("watch", r#""linux""#, |entry| self.watch(entry));
+        let every = table.optional("every", |entry| milliseconds(entry, 0));
+        let cores = match (table.get("every"), table.get("core")) {
+            (Some(_), Some(core)) => Err(error!("a monitor with `every` owns no core")
+                .at(&core.key_place)
+                .help("remove `core`, or keep it and write `period` in place of `every`")),
+            (Some(_), None) => Ok(Vec::new()),
             (None, _) => {
                 let claim =
                     |entry: &Entry<'_>| self.claim_core(entry.integer()?, name, &entry.place);
-                vec![
-                    table
-                        .required("core", r#"3, or every = "200ms""#, claim)?
-                        .value,
-                ]
+                let core = table.required("core", r#"3, or every = "200ms""#, claim);
+                core.map(|core| vec![core.value])
             }
         };
-        let period = table.optional("period", |entry| milliseconds(entry, 1))?;
-        let time_limit = table.optional("time_limit", |entry| milliseconds(entry, 1))?;
-        let memory = table.optional("memory", |entry| Ok(entry.locate(memory(entry)?)))?;
-        let attachable = table.optional("attachable", Entry::boolean)?;
+        let period = table.optional("period", |entry| milliseconds(entry, 1));
+        let time_limit = table.optional("time_limit", |entry| milliseconds(entry, 1));
+        let memory = table.optional("memory", |entry| Ok(entry.locate(memory(entry)?)));
+        let attachable = table.optional("attachable", Entry::boolean);
         let example = format!("{KERNEL_INTEGRITY:?}");
-        let payload = table.required("payload", &example, |entry| self.payload(entry))?;
+        let payload = table.required("payload", &example, |entry| self.payload(entry));
+        all!(
+            _known, watch, every, cores, period, time_limit, memory, attachable, payload
+        );
+
         let (title, file) = payload.value;
         let is_built_in = file.as_ref().is_none_or(Payload::is_kernel_integrity);
+
+        let (access, version) = (access(&table, is_built_in), version(&table, file.as_ref()));
+        let enforces = self.enforces(&table, is_built_in);
+        let settings = self.settings(&table, is_built_in);
+        let rules = integrity::rules(&table, is_built_in);
+        all!(access, version, enforces, settings, rules);
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);
         let monitor = Monitor {
@@ -83,11 +87,11 @@ impl Reader<'_> {
             period: period.unwrap_or(every.map_or(DEDICATED_PERIOD, |e| e.max(SCHEDULED_PERIOD))),
             every,
             time_limit: time_limit.unwrap_or(TIME_LIMIT),
-            access: access(&table, is_built_in)?,
-            enforces: self.enforces(&table, is_built_in)?,
-            version: version(&table, file.as_ref())?,
-            settings: self.settings(&table, is_built_in)?,
-            rules: integrity::rules(&table, is_built_in)?,
+            access,
+            enforces,
+            version,
+            settings,
+            rules,
             file,
             payload_place: payload.place,
         };
@@ -131,6 +135,7 @@ impl Reader<'_> {
 
     fn watch(&self, entry: &Entry<'_>) -> Result<usize> {
         let name = entry.text()?.trim();
+        self.check_not_refused(name)?;
         let guests = || {
             self.domains
                 .iter()

@@ -14,7 +14,7 @@ use crate::policy::{self, AccessControl, Object, Policy, SANDBOX_SAMPLE, Sort, T
 use crate::system::{Domain, Role};
 use crate::trust::Trust;
 
-const KEYS: &[&str] = &["file", "key", "version", "cache", "quarantine", "types"];
+pub(super) const KEYS: &[&str] = &["file", "key", "version", "cache", "quarantine", "types"];
 
 pub(crate) fn access_control(
     source: &Source,

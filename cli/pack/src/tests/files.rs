@@ -43,7 +43,9 @@ fn each_wrong_file_is_refused_at_its_line_and_with_its_reason() {
             Ok(_) => failures.push(format!("{path:?} was accepted")),
             Err(error) => {
                 let report = error.to_string();
-                if error.line() != Some(line) || !phrases.iter().all(|p| report.contains(p)) {
+                if (error.count(), error.line()) != (1, Some(line))
+                    || !phrases.iter().all(|p| report.contains(p))
+                {
                     failures.push(format!("{path:?}: wanted {phrases:?} at {line}:\n{report}"));
                 }
             }
@@ -54,7 +56,10 @@ fn each_wrong_file_is_refused_at_its_line_and_with_its_reason() {
 
 #[test]
 fn a_report_shows_the_place_the_text_and_the_mend() {
-    let error = System::parse(&PLAIN.replace("memory", "memroy"), "my.toml").unwrap_err();
+    let text = PLAIN
+        .replace("memory", "memroy")
+        .replace("raw.bin", "sample:rtos");
+    let error = System::parse(&text, "my.toml").unwrap_err();
     let expected = r#"unknown key `memroy` in [domain.rtos]
  --> my.toml:5:1
   |
@@ -63,6 +68,53 @@ fn a_report_shows_the_place_the_text_and_the_mend() {
   |
   = help: did you mean `memory`?"#;
     assert_eq!(error.to_string(), expected);
+}
+
+#[test]
+fn every_mistake_is_reported_at_once_and_none_that_only_follows_from_another() {
+    let lines = |text: &str| {
+        let report = Folder::new().check(text).unwrap_err().to_string();
+        let places = report.split("system.toml:").skip(1);
+        Vec::from_iter(places.map(|place| place.split(':').next().unwrap().parse::<u32>().unwrap()))
+    };
+    let marked = |text: &str| {
+        let numbers = (1..).zip(text.lines());
+        Vec::from_iter(numbers.filter_map(|(n, line)| line.ends_with("# here").then_some::<u32>(n)))
+    };
+    let meanings = "board = 'qemu-virt'
+        gic = 7 # here
+        [domain.a]
+        kernel = 'absent.bin' # here
+        memroy = '8MiB' # here
+        cores = [9] # here
+        [domain.b]
+        kernel = 'raw.bin'
+        memory = 8 # here
+        devices = ['rct'] # here
+        [monitor.m]
+        payload = 'payload.elf'
+        watch = 'a'
+        core = 1
+        period = 5 # here
+        [channel.c]
+        between = ['a', 'b']
+        size = '5KiB' # here
+        [measurement]
+        alow = 'list' # here";
+    let syntax = "board = qemu-virt # here\n[domain.a]\nmemory = 8MiB # here\ncores = [0]";
+    for text in [meanings, syntax] {
+        assert_eq!(lines(text), marked(text));
+    }
+}
+
+#[test]
+fn a_file_of_nothing_but_mistakes_or_brackets_gets_a_short_report() {
+    let folder = Folder::new();
+    let keys = String::from_iter((0..500).map(|n| format!("key{n} = 1\n")));
+    let report = folder.check(&(PLAIN.to_owned() + &keys)).unwrap_err();
+    assert!(report.to_string().ends_with("error: and 480 more"));
+    let deep = format!("{PLAIN}devices = {}", "[".repeat(100_000));
+    assert_eq!(folder.check(&deep).unwrap_err().count(), 1);
 }
 
 #[test]

@@ -97,6 +97,10 @@ fn a_file_that_could_not_run_is_refused_with_the_reason() {
     let good = || simple_elf(RAM, b"code");
     let at = |start, size| (start, Span::new(start, size), &b"code"[..]);
     let compressed = gzip(&[0; 4096]);
+    // EFI's headers, with one section of 100 bytes at offset 200.
+    let mut headers = [&b"PE\0\0"[..], &[0; 60]].concat();
+    (headers[6], headers[40], headers[44]) = (1, 100, 200);
+    let with_efi_stub = patched(arm64_image(0, 4096, &headers), 60, 64);
     let folder = Folder::new();
     for (file, reason) in [
         (patched(good(), 4, 1), "not for little-endian AArch64"),
@@ -119,6 +123,11 @@ fn a_file_that_could_not_run_is_refused_with_the_reason() {
         (arm64_image(0, 9 * MIB, b""), "but the memory of `a`"),
         (arm64_image(u64::MAX - 3, 64, b""), "header is damaged"),
         (patched(arm64_image(0, 64, b""), 24, 1), "big-endian"),
+        (with_efi_stub, "cut short, at 128 of 300 bytes"),
+        (
+            [&[0; 0x38][..], b"RSC\x05\0\0\0\0"].concat(),
+            "a RISC-V kernel",
+        ),
         (compressed[..compressed.len() - 4].to_vec(), "damaged gzip"),
         (gzip(&compressed), "compressed twice"),
         (b"\xFD7zXZ\0....".to_vec(), "compressed with xz"),
