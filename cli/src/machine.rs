@@ -34,6 +34,7 @@ pub struct Machine {
     keyboard: Option<ChildStdin>,
     transcript: Transcript,
     ended: Option<ExitStatus>,
+    may_panic: bool,
     deadline: Option<Instant>,
     /// How much of the console and of the proxy's log `expect` has passed.
     console_read: usize,
@@ -54,6 +55,7 @@ impl Machine {
             session,
             transcript: Transcript::default(),
             ended: None,
+            may_panic: false,
             console_read: 0,
             proxy_read: 0,
             shell: Shell::default(),
@@ -123,7 +125,9 @@ impl Machine {
         const POLL: Duration = Duration::from_millis(50);
         let start = Instant::now();
         let failure = loop {
-            if let Some((line, _)) = line_with(self.transcript.console(), PANIC) {
+            if let Some((line, _)) = line_with(self.transcript.console(), PANIC)
+                && !self.may_panic
+            {
                 break format!("the hypervisor died ({line})");
             }
             if let Some(value) = found(self) {
@@ -198,6 +202,15 @@ impl Machine {
     /// Waits for QEMU to end.
     pub fn wait_for_exit(&mut self) -> Result<ExitStatus> {
         self.wait("QEMU to end", |machine| machine.ended)
+    }
+
+    /// Waits for the hypervisor to panic, and returns its whole report. That then fails no wait.
+    pub fn last_words(&mut self) -> Result<String> {
+        self.may_panic = true;
+        self.wait_until("the report of a panic", |transcript| {
+            let report = &transcript.console()[transcript.console().find(PANIC)?..];
+            Some(report[..line_with(report, "backtrace:")?.1].to_owned())
+        })
     }
 
     /// Types on the console.

@@ -2,9 +2,10 @@
 //!
 //! Until [`enable_mmu`] returns, all memory is Device memory: no locks, and no atomic updates.
 
+use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 
-use aarch64_cpu::registers::{SCTLR_EL2, TCR_EL2};
+use aarch64_cpu::registers::{MPIDR_EL1, Readable, SCTLR_EL2, TCR_EL2};
 use bartizan_abi::image::{Header, MAX_CORES, PAGE, Span, System, TRAILER, VERSION};
 use dtoolkit::fdt::Fdt;
 use zerocopy::FromBytes;
@@ -16,7 +17,7 @@ use crate::memory::Memory;
 use crate::tables::{self, Attributes, MEMORY_TYPES, Tables};
 
 /// Each core's stack takes 32 KiB, of which the lowest page is left unmapped.
-const STACK_SHIFT: u32 = 15;
+pub(super) const STACK_SHIFT: u32 = 15;
 const SCTLR_RES1: u64 = 0x30C5_0830;
 const TCR_RES1: u64 = 0x8080_0000;
 
@@ -77,6 +78,18 @@ impl TreeAddress {
 /// Where the boot image is.
 pub fn image_span() -> Span {
     Span::new(&raw const HEADER as u64, HEADER.size)
+}
+
+/// The addresses of the hypervisor's instructions.
+pub(super) fn code() -> Range<u64> {
+    image_span().start..&raw const CONSTANTS as u64
+}
+
+/// The mapped part of this core's stack.
+pub(super) fn stack() -> Range<u64> {
+    let index = MPIDR_EL1.get() % MAX_CORES as u64;
+    let bottom = &raw const STACKS as u64 + (index << STACK_SHIFT);
+    bottom + PAGE..bottom + (1 << STACK_SHIFT)
 }
 
 /// Whether the image is where it was linked to be.

@@ -38,6 +38,14 @@
     \op     x18, x30, [sp, #18 * 8]
 .endm
 
+// Stores x0 to x30.
+.macro all_registers base
+    stp     x0, x1, [\base]
+    low_registers stp, \base
+    str     x18, [\base, #18 * 8]
+    high_registers stp, \base, 19 * 8
+.endm
+
 .macro vector target
 .balign 0x80
     b       \target
@@ -90,10 +98,33 @@ interrupt:
     vector  el2_exception
     vector  system_error
 
-// Leaves the failed stack, which may have overflowed.
+// Moves to the low end of the stack, which spares the frames above and has room even after an
+// overflow, and puts the Snapshot there. No guest will run again, so its registers serve as scratch.
 el2_exception:
+    msr     tpidr_el0, x9
+    msr     tpidr_el1, x10
+    msr     tpidrro_el0, x30
+    mov     x9, sp
+    msr     sp_el0, x9
     bl      reset_stack
+    sub     sp, sp, #{SPARED}
+    sub     sp, sp, #32 * 8
+    mrs     x9, tpidr_el0
+    mrs     x10, tpidr_el1
+    mrs     x30, tpidrro_el0
+    all_registers sp
+    mrs     x0, sp_el0
+    str     x0, [sp, #31 * 8]
+    mov     x0, sp
     b       {EL2_EXCEPTION}
+
+// Fills the Snapshot at x0.
+.globl take_snapshot
+take_snapshot:
+    all_registers x0
+    mov     x1, sp
+    str     x1, [x0, #31 * 8]
+    ret
 
 system_error:
     stp     x0, x1, [sp, #SCRATCH]

@@ -3,8 +3,7 @@
 
 use core::mem::offset_of;
 
-use aarch64_cpu::registers::{ELR_EL2, ESR_EL2, FAR_EL2, Readable};
-
+use super::crash;
 use crate::psci;
 use crate::syndrome::{Syndrome, class};
 use crate::vgic::Lists;
@@ -50,7 +49,8 @@ core::arch::global_asm!(
     INTERRUPT = const INTERRUPT,
     SYSTEM_ERROR = const SYSTEM_ERROR,
     QUICK_CALL = sym quick_call,
-    EL2_EXCEPTION = sym el2_exception,
+    SPARED = const crash::SPARED,
+    EL2_EXCEPTION = sym crash::el2_exception,
 );
 
 unsafe extern "C" {
@@ -99,9 +99,4 @@ impl Registers {
 /// Answers a call that needs no state, or declines it with a negative number.
 extern "C" fn quick_call(function: u64) -> i64 {
     psci::constant(function as u32).unwrap_or(-1)
-}
-
-extern "C" fn el2_exception() -> ! {
-    let (syndrome, address, pc) = (ESR_EL2.get(), FAR_EL2.get(), ELR_EL2.get());
-    panic!("exception at EL2: syndrome {syndrome:#x}, address {address:#x}, pc {pc:#x}");
 }

@@ -24,6 +24,7 @@ macro_rules! msr {
 pub mod boot;
 pub mod context;
 pub mod cpu;
+pub mod crash;
 pub mod debug;
 pub mod exit;
 pub mod gic_registers;

@@ -1,7 +1,6 @@
-//! From the entry point to each core's loop, and the last words if something goes wrong.
+//! From the entry point to each core's loop.
 
 use core::fmt::{self, Write};
-use core::panic::PanicInfo;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use bartizan_abi::image::{MAX_IDENTITY, Span, System};
@@ -32,7 +31,7 @@ const CORE_PATIENCE: u64 = 20_000;
 static CORES_READY: AtomicUsize = AtomicUsize::new(0);
 
 /// Prints a line straight to the UART, as is safe before the domains start.
-fn print<B: Board>(line: fmt::Arguments) {
+pub(super) fn print<B: Board>(line: fmt::Arguments) {
     // The UART never fails.
     let _ = write!({ B::SERIAL }, "[hv] {line}\r\n");
 }
@@ -51,27 +50,11 @@ pub(super) fn die<B: Board>() -> ! {
 }
 
 /// Gives up without calling the firmware, which needs EL2 too.
-fn stall<B: Board>(line: &str) -> ! {
+pub(super) fn stall<B: Board>(line: &str) -> ! {
     B::SERIAL.print(line);
     loop {
         cpu::sleep();
     }
-}
-
-/// Reports a bug in the hypervisor and ends the run. It takes no lock, and works with the MMU off.
-pub fn panic<B: Board>(info: &PanicInfo) -> ! {
-    static PANICKING: AtomicBool = AtomicBool::new(false);
-    if !PANICKING.load(Ordering::Relaxed) {
-        PANICKING.store(true, Ordering::Relaxed);
-        B::SERIAL.print("\r\n");
-        match info.location() {
-            Some(location) => print::<B>(format_args!("panic: {} at {location}", info.message())),
-            None => print::<B>(format_args!("panic: {}", info.message())),
-        }
-    }
-    B::SERIAL.drain();
-    B::abort();
-    stall::<B>("")
 }
 
 /// Where the firmware enters.

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, ensure};
 use bartizan_abi::image::{Header, PAGE};
-use bartizan_tests::{Boot, Machine, Result};
+use bartizan_tests::{Boot, Machine, Result, binary};
+use object::{Object, ObjectSymbol};
 use zerocopy::FromBytes;
 
 use crate::rig::{Rig, domain, number_after};
@@ -103,5 +104,49 @@ fn a_full_stack_stops_at_its_guard_page() -> Result<()> {
     })?;
     assert_eq!(syndrome, WRITE_TO_NOTHING);
     assert_eq!(address / PAGE, guard / PAGE);
+    Ok(())
+}
+
+#[test]
+fn a_panic_gives_every_register_and_a_backtrace_that_the_symbols_explain() -> Result<()> {
+    const NOWHERE: u64 = 0x1000;
+    let mut rig = Rig::start(system()?)?;
+    rig.reply()?;
+    let machine = &mut rig.machine;
+    let mut paused = machine.pause()?;
+    let sp = paused.register(SPARE_CORE, "sp")?;
+    for number in 0..31 {
+        paused.set_register(SPARE_CORE, &format!("x{number}"), 0xA00 + number)?;
+    }
+    paused.set_register(SPARE_CORE, "pc", NOWHERE)?;
+    drop(paused);
+
+    let report = machine.last_words()?;
+    assert!(
+        report.contains("at hypervisor/src/arch/crash.rs:"),
+        "{report}"
+    );
+    assert!(report.contains("[hv] core 1, esr 0x86"), "{report}");
+    for number in 0..31 {
+        assert!(report.contains(&format!("x{number:<2} {:016x}", 0xA00 + number)));
+    }
+    assert!(report.contains(&format!("sp  {sp:016x}")), "{report}");
+
+    let elf = std::fs::read(binary("bartizan-qemu-virt", "qemu-virt-gicv2")?)?;
+    let elf = object::File::parse(&*elf)?;
+    let function = |place: &str| {
+        let at = number_after(place, "0x").ok()?;
+        let mut symbols = elf.symbols();
+        let holder = symbols.find(|it| (it.address()..it.address() + it.size()).contains(&at));
+        holder?.name().ok()
+    };
+    let (_, places) = report
+        .split_once("backtrace: 0x1000 ")
+        .context("no backtrace")?;
+    let functions = Vec::from_iter(places.split_whitespace().map(function));
+    assert!(
+        functions.contains(&Some("bartizan_other_core")),
+        "{functions:?}"
+    );
     Ok(())
 }

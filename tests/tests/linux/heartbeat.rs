@@ -1,7 +1,9 @@
 //! Without good replies the gate is shut, whichever link in the chain is missing.
 
+use anyhow::Context;
+use bartizan::machine::Trap;
 use bartizan_abi::wire;
-use bartizan_tests::{Boot, Result};
+use bartizan_tests::Result;
 
 use crate::device::{BRISK, Device, MONITOR_CORE, PATIENT};
 
@@ -31,13 +33,27 @@ fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
     device.expect_admitted()
 }
 
-/// A boot is dear, and each of these starts and ends with the device admitted.
+/// A boot is dear, and each of these but the last ends with the device admitted.
 #[test]
 fn the_gate_is_shut_for_as_long_as_any_link_is_missing() -> Result<()> {
-    let mut device = BRISK.admitted_with(Boot::interleaved)?;
+    let mut device = BRISK.admitted_with(|boot| boot.interleaved().qemu(["-no-shutdown"]))?;
     a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor(&mut device)?;
     a_stopped_monitor_core_shuts_the_gate_until_it_runs_again(&mut device)?;
-    a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease(&mut device)
+    a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease(&mut device)?;
+    a_panic_of_the_hypervisor_leaves_the_gate_shut(&mut device)
+}
+
+fn a_panic_of_the_hypervisor_leaves_the_gate_shut(device: &mut Device) -> Result<()> {
+    const INTERRUPT_VECTOR: u64 = 0x480;
+    let mut paused = device.pause()?;
+    let vector = paused.register(0, "VBAR_EL2")? + INTERRUPT_VECTOR;
+    paused.run_until(&[Trap::Execute(vector)])?;
+    let mut cores = 0..=MONITOR_CORE;
+    let core = cores.find(|&core| paused.register(core, "pc").ok() == Some(vector));
+    paused.set_register(core.context("no core is at EL2")?, "pc", 0)?;
+    drop(paused);
+    device.last_words()?;
+    device.verdict("unreachable").map(drop)
 }
 
 fn a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease(
