@@ -4,6 +4,7 @@
 //! Until the monitors have their reference, nothing runs but this program, and no driver loads
 //! but the mailbox's.
 
+pub mod early;
 mod network;
 mod process;
 
@@ -22,10 +23,10 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
 use nix::unistd::sync;
 
-use crate::{farewell, port, reference, say};
+use crate::{farewell, port, say};
 use process::{Event, Supervisor};
 
-pub use network::{LEASE_HOOK, apply_lease};
+pub use network::{LEASE_HOOK, apply_lease, link};
 
 /// A shell that ends sooner than this is restarted no faster, lest a dead console spin a core.
 const SHELL_RESTART_PERIOD: Duration = Duration::from_secs(1);
@@ -57,20 +58,11 @@ fn boot() -> Result<RebootMode> {
         loaded => loaded.unwrap_or_else(warn),
     }
     if watched {
-        // A monitor that answered has latched its verdict, and the relay should report it.
-        for problem in reference::request(&plan.monitors)? {
-            say!("{problem}");
-        }
+        early::take_reference(&plan.monitors)?;
     }
-
     if plan.measures {
-        let excludes = plan
-            .excludes
-            .iter()
-            .map(|pattern| format!("--exclude={pattern}"));
         // Going on would run programs that are not measured.
-        start_service(Command::new(AGENT_PATH).arg("measurer").args(excludes))
-            .context("the measurer")?;
+        early::start_measurer(plan.excludes.iter().map(String::as_str))?;
     }
     if port::are_coming() {
         start_service(Command::new(AGENT_PATH).arg("serve"))

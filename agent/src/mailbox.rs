@@ -15,7 +15,8 @@ use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use crate::wait::within;
 use crate::{port, switchboard};
 
-const PORT_PREFIX: &str = "monitor.";
+/// What comes before a monitor's name in its port's.
+pub const PORT_PREFIX: &str = "monitor.";
 
 /// An open port.
 pub struct Mailbox {

@@ -6,7 +6,6 @@
 mod control;
 mod domain;
 mod farewell;
-#[cfg(target_os = "linux")]
 mod init;
 mod mailbox;
 mod measurer;
@@ -31,7 +30,9 @@ use lexopt::prelude::*;
 const HELP: &str = "\
 Connects this Linux to the monitor that watches it, and to the other domains.
 
-Usage: bartizan-agent reference [MONITOR]...
+Usage: bartizan-agent early
+       bartizan-agent link [INTERFACE]
+       bartizan-agent reference [MONITOR]...
        bartizan-agent relay [--proxy ADDRESS:PORT] [MONITOR]...
        bartizan-agent shutdown [MONITOR]...
        bartizan-agent measure FILE...
@@ -42,6 +43,8 @@ Usage: bartizan-agent reference [MONITOR]...
        bartizan-agent serve
 
 Commands:
+  early      In an initramfs, do `reference` and start `measurer`, as the system needs.
+  link       Bring an interface up with the relay's address [default: the first].
   reference  Ask for this boot's reference. Do it once, before any disk or network driver
              loads: a second request quarantines the device.
   relay      Carry heartbeats between the monitor and the proxy, until killed.
@@ -77,6 +80,8 @@ pub(crate) use say;
 enum Request {
     Help,
     Version,
+    Early,
+    Link(Option<String>),
     Reference(Vec<String>),
     Relay(SocketAddr, Vec<String>),
     Shutdown(Vec<String>),
@@ -97,6 +102,8 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
             (Short('V') | Long("version"), _) => return Ok(Request::Version),
             (Value(command), None) => {
                 request = Some(match command.string()?.as_str() {
+                    "early" => Request::Early,
+                    "link" => Request::Link(None),
                     "reference" => Request::Reference(Vec::new()),
                     "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
                     "shutdown" => Request::Shutdown(Vec::new()),
@@ -116,6 +123,9 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
             (Long("proxy"), Some(Request::Relay(proxy, _))) => *proxy = parser.value()?.parse()?,
             (Long("exclude"), Some(Request::Measurer(excludes))) => {
                 excludes.push(parser.value()?.string()?)
+            }
+            (Value(name), Some(Request::Link(interface @ None))) => {
+                *interface = Some(name.string()?)
             }
             (Value(path), Some(Request::Measure(paths))) => paths.push(path.into()),
             (
@@ -138,20 +148,19 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
 }
 
 fn main() -> ExitCode {
-    #[cfg(target_os = "linux")]
-    {
-        let name = std::env::args_os().next().unwrap_or_default();
-        // Process 1 of a container is not init, and has another name.
-        if std::process::id() == 1 && name == "/init" {
-            init::run();
-        }
-        if name == init::LEASE_HOOK {
-            return conclude(init::apply_lease());
-        }
+    let name = std::env::args_os().next().unwrap_or_default();
+    // Process 1 of a container is not init, and has another name.
+    if std::process::id() == 1 && name == "/init" {
+        init::run();
+    }
+    if name == init::LEASE_HOOK {
+        return conclude(init::apply_lease());
     }
     conclude(match parse(std::env::args_os().skip(1)) {
         Ok(Request::Help) => print(HELP),
         Ok(Request::Version) => print(concat!("bartizan-agent ", env!("CARGO_PKG_VERSION"))),
+        Ok(Request::Early) => init::early::run(),
+        Ok(Request::Link(interface)) => init::link(interface.as_deref()),
         Ok(Request::Reference(monitors)) => reference::run(&monitors),
         Ok(Request::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
         Ok(Request::Shutdown(monitors)) => farewell::run(&monitors),

@@ -9,7 +9,7 @@ mod requests;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 
@@ -22,7 +22,7 @@ use nix::sys::fanotify::{EventFFlags, Fanotify, FanotifyResponse, InitFlags, Mas
 use regex_lite::Regex;
 
 use self::cache::Cache;
-use self::mounts::Mounts;
+use self::mounts::{Mounts, Own};
 use self::requests::Requests;
 pub use self::requests::measure;
 use crate::control::{self, Control};
@@ -36,6 +36,7 @@ const MODULES: [&[u8]; 4] = [b".ko", b".ko.xz", b".ko.zst", b".ko.gz"];
 /// Lists files, each with a given content once.
 struct Measurer {
     control: Control,
+    own: Own,
     cache: Cache,
     excludes: Vec<Regex>,
     /// Each digest that has been listed, and whether it was judged then.
@@ -59,6 +60,7 @@ pub fn run(excludes: &[String]) -> Result<()> {
     let mut measurer = Measurer {
         control: Control::dedicated(measure::PORT)
             .context("does the system file have [measurement]?")?,
+        own: Own::open()?,
         cache: Cache::new()?,
         excludes,
         listed: HashSet::new(),
@@ -67,8 +69,8 @@ pub fn run(excludes: &[String]) -> Result<()> {
     measurer
         .list(&File::open("/proc/self/exe")?, true)
         .context("cannot measure itself")?;
-    let (requests, mut mounts) = (Requests::listen()?, Mounts::open()?);
-    mounts.watch_all(&events)?;
+    let requests = Requests::listen()?;
+    let mut mounts = Mounts::watch(&measurer.own, &events)?;
     print("ready")?;
 
     loop {
@@ -84,7 +86,7 @@ pub fn run(excludes: &[String]) -> Result<()> {
         let [mounted, opened, asked] = sources.map(|source| source.any() == Some(true));
         if mounted {
             measurer.cache.clear();
-            mounts.watch_all(&events)?;
+            mounts = Mounts::watch(&measurer.own, &events)?;
         }
         if opened {
             measurer.answer(&events);
@@ -130,7 +132,8 @@ impl Measurer {
             || matches!(
                 start,
                 [0xFD, b'7', ..] | [0x28, 0xB5, ..] | [0x1F, 0x8B, ..]
-            ) && path_of(file).is_ok_and(|path| MODULES.iter().any(|end| path.ends_with(end)));
+            ) && path_of(&self.own, file)
+                .is_ok_and(|path| MODULES.iter().any(|end| path.ends_with(end)));
         match is_code {
             true => self.list(file, true).map(drop),
             false => Ok(()),
@@ -143,7 +146,7 @@ impl Measurer {
         if self.listed.contains(&(digest, true)) {
             return Ok(digest);
         }
-        let path = path_of(file)?;
+        let path = path_of(&self.own, file)?;
         let text = String::from_utf8_lossy(&path);
         let matches = |exclude: &Regex| exclude.find(&text).is_some_and(|found| found.start() == 0);
         let is_excluded = self.excludes.iter().any(matches);
@@ -172,10 +175,8 @@ impl Measurer {
 }
 
 /// An open file's name in the list.
-fn path_of(file: &File) -> std::io::Result<Vec<u8>> {
-    let mut path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?
-        .into_os_string()
-        .into_vec();
+fn path_of(own: &Own, file: &File) -> nix::Result<Vec<u8>> {
+    let mut path = own.path_of(file)?.into_vec();
     if !path.starts_with(b"/") {
         path.insert(0, b'/');
     }

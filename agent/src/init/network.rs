@@ -4,7 +4,7 @@
 //! and a leased one whenever a DHCP server answers.
 
 use std::net::Ipv4Addr;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -40,12 +40,10 @@ pub fn bring_up(expect_interface: bool, watched: bool) -> Result<bool> {
         return Ok(false);
     };
     if watched {
-        let (address, prefix) = (wire::DEVICE, wire::PREFIX);
-        ip(&format!(
-            "address add {address}/{prefix} dev {interface} scope link"
-        ))?;
+        link(Some(&interface))?;
+    } else {
+        ip(&format!("link set {interface} up"))?;
     }
-    ip(&format!("link set {interface} up"))?;
 
     std::os::unix::fs::symlink(AGENT_PATH, LEASE_HOOK).context(LEASE_HOOK)?;
     // Stay in the foreground; ask ten times a second apart, rest for five seconds, and repeat.
@@ -56,6 +54,18 @@ pub fn bring_up(expect_interface: bool, watched: bool) -> Result<bool> {
     );
     process::spawn(client.stderr(Stdio::null()))?;
     Ok(true)
+}
+
+/// Brings up an interface, by default the first real one, with the address that the relay uses.
+pub fn link(interface: Option<&str>) -> Result<()> {
+    let first = || within(INTERFACE_WAIT, first_interface);
+    let interface =
+        (interface.map(str::to_owned).or_else(first)).context("there is no network interface")?;
+    let (address, prefix) = (wire::DEVICE, wire::PREFIX);
+    ip(&format!(
+        "address replace {address}/{prefix} dev {interface} scope link"
+    ))?;
+    ip(&format!("link set {interface} up"))
 }
 
 fn first_interface() -> Option<String> {
@@ -145,7 +155,11 @@ pub fn apply_lease() -> Result<()> {
 }
 
 fn ip(arguments: &str) -> Result<()> {
-    let status = (busybox("ip", arguments.split(' ')).status()).context("cannot run `ip`")?;
+    let status = (Command::new("ip")
+        .env("PATH", process::PATH)
+        .args(arguments.split(' '))
+        .status())
+    .context("cannot run `ip`")?;
     ensure!(status.success(), "`ip {arguments}` failed");
     Ok(())
 }

@@ -101,6 +101,9 @@ pub fn end_all() {
     }
 }
 
+/// Where programs are looked for.
+pub const PATH: &str = "/sbin:/usr/sbin:/bin:/usr/bin";
+
 /// Starts `command` in a session of its own, with no input.
 pub fn spawn(command: &mut Command) -> Result<Pid> {
     start(command.stdin(Stdio::null()), false)
@@ -140,7 +143,7 @@ fn start(command: &mut Command, take_terminal: bool) -> Result<Pid> {
     };
     // SAFETY: `detach` makes only system calls: it neither allocates nor locks.
     unsafe { command.pre_exec(detach) };
-    let child = (command.env("PATH", "/sbin:/usr/sbin:/bin:/usr/bin"))
+    let child = (command.env("PATH", PATH))
         .env("HOME", "/root")
         .spawn()
         .with_context(|| format!("cannot start {}", command.get_program().display()))?;

@@ -2,35 +2,54 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{Read, Seek};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use nix::fcntl::AT_FDCWD;
+use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
 use nix::sys::fanotify::{Fanotify, MarkFlags, MaskFlags};
+use nix::sys::stat::Mode;
+use nix::unistd::{chdir, chroot};
 
 /// The file systems whose files only the kernel makes.
 const PSEUDO: &str = "autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs fusectl \
                       mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs";
 
+/// This process's folder in `/proc`. It stays in reach while an initramfs moves that to the real root.
+pub struct Own(File);
+
+impl Own {
+    pub fn open() -> Result<Self> {
+        Ok(Self(File::open("/proc/self").context("is /proc mounted?")?))
+    }
+
+    /// The path by which `file` was opened.
+    pub fn path_of(&self, file: &File) -> nix::Result<OsString> {
+        readlinkat(&self.0, format!("fd/{}", file.as_raw_fd()).as_str())
+    }
+
+    fn table(&self) -> nix::Result<File> {
+        openat(&self.0, "mounts", OFlag::O_CLOEXEC, Mode::empty()).map(File::from)
+    }
+}
+
 /// The table of mounts, which polls as urgent when it has changed.
 pub struct Mounts(File);
 
 impl Mounts {
-    pub fn open() -> Result<Self> {
-        Ok(Self(
-            File::open("/proc/self/mounts").context("is /proc mounted?")?,
-        ))
-    }
-
-    pub fn watch_all(&mut self, events: &Fanotify) -> Result<()> {
+    /// Watches all that is mounted now.
+    pub fn watch(own: &Own, events: &Fanotify) -> Result<Self> {
+        // A table shows what lies below the root that it was opened under. This path leads to a file
+        // system that has been moved over that root, which is how an initramfs ends, or else nowhere.
+        let follow = || chroot("/..").and_then(|()| chdir("/"));
+        // This is opened first, so that a move which comes too late to be followed is polled.
+        let mounts = Self(own.table()?);
+        follow().context("cannot follow the root")?;
         let mut table = Vec::new();
-        self.0
-            .rewind()
-            .and_then(|()| self.0.read_to_end(&mut table))?;
+        own.table()?.read_to_end(&mut table)?;
         let flags = MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM;
         let mask = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_OPEN_EXEC_PERM;
         for path in real_mounts(&table) {
@@ -43,7 +62,7 @@ impl Mounts {
                 }
             }
         }
-        Ok(())
+        Ok(mounts)
     }
 }
 

@@ -1,0 +1,57 @@
+//! The steps that come before any disk or network, for our init and for a user's own initramfs.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use bartizan_abi::measure;
+use bartizan_agent::AGENT_PATH;
+
+use super::start_service;
+use crate::mailbox::PORT_PREFIX;
+use crate::{port, reference, say};
+
+/// Exists if this Linux carries a monitor's heartbeats. The systemd units look for it.
+const WATCHED_PATH: &str = "/run/bartizan-watched";
+/// An expression on each line, for the paths that no allow-list binds.
+const EXCLUDES_PATH: &str = "/etc/bartizan/excludes";
+
+/// The `early` command. The ports tell it what the system file asks for.
+pub fn run() -> Result<()> {
+    let ports = port::all()?;
+    let monitors = ports
+        .keys()
+        .filter_map(|port| port.strip_prefix(PORT_PREFIX));
+    let monitors = Vec::from_iter(monitors.map(str::to_owned));
+    if !monitors.is_empty() {
+        take_reference(&monitors)?;
+        fs::write(WATCHED_PATH, "").context(WATCHED_PATH)?;
+    }
+    if ports.contains_key(measure::PORT) {
+        let excludes = match fs::read_to_string(EXCLUDES_PATH) {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            read => read.context(EXCLUDES_PATH)?,
+        };
+        let excludes = excludes
+            .trim_start_matches('\u{FEFF}')
+            .lines()
+            .map(str::trim);
+        start_measurer(excludes.filter(|line| !line.is_empty()))?;
+    }
+    Ok(())
+}
+
+/// Fails only if a monitor has not answered. One that has latches its verdict, for the relay to carry.
+pub fn take_reference(monitors: &[String]) -> Result<()> {
+    for problem in reference::request(monitors)? {
+        say!("{problem}");
+    }
+    Ok(())
+}
+
+/// Returns once every program waits for the measurer.
+pub fn start_measurer<'a>(excludes: impl Iterator<Item = &'a str>) -> Result<()> {
+    let excludes = excludes.map(|pattern| format!("--exclude={pattern}"));
+    start_service(Command::new(AGENT_PATH).arg("measurer").args(excludes)).context("the measurer")
+}
