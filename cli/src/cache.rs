@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::workspace;
+use crate::{home, workspace};
 
-/// The cache: `$BARTIZAN_CACHE`, or else `bartizan` in Cargo's target folder.
+/// The cache: `$BARTIZAN_CACHE`, or else the one that [`home`] describes.
 pub fn root() -> Result<PathBuf> {
     let root = match std::env::var_os("BARTIZAN_CACHE") {
         Some(root) => root.into(),
-        None => workspace::target_dir().join("bartizan"),
+        None => home::user_cache().unwrap_or_else(|| workspace::target_dir().join("bartizan")),
     };
     Ok(std::path::absolute(root)?)
 }

@@ -2,10 +2,11 @@
 
 pub mod disk;
 pub mod emulate;
+pub mod update;
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -33,19 +34,16 @@ pub struct Args {
     /// folder, made if it is missing]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
+    /// An image of a file system, to become the card's third partition
+    #[arg(long, value_name = "FILE")]
+    disk: Option<PathBuf>,
     #[command(flatten)]
     sources: Sources,
 }
 
 /// Writes `card.img` and `boot/` in `output`.
 pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
-    let with_cards = Board::all().iter().filter(|board| board.card.is_some());
-    ensure!(
-        system.board().card.is_some(),
-        "{} does not boot from a card; these boards do: {}",
-        system.board().name,
-        Vec::from_iter(with_cards.map(|board| board.name)).join(", ")
-    );
+    check_has_card(system)?;
     ensure!(
         output.is_dir() || !output.exists(),
         "{} is not a folder; write the image first, then flash it",
@@ -60,21 +58,34 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
     let is_kept = monitored && usual.identity.exists();
     let mut identity = (args.identity.clone()).or(is_kept.then_some(usual.identity));
     if let Some(path) = &identity {
-        check_identity(system, path).with_context(|| format!("cannot use {}", path.display()))?;
+        let check = || {
+            check_identity(system, &output::start_of(path, MAX_IDENTITY)?)?;
+            anyhow::Ok(bartizan_pack::refuse_exposed(path)?)
+        };
+        check().with_context(|| format!("cannot use {}", path.display()))?;
     }
+    let root = (args.disk.as_deref()).map(|path| open_root(system, path));
+    let root = root.transpose()?;
     let image = args.sources.pack(system)?;
     if monitored && identity.is_none() {
         identity = Some(make_identity(system, &output.join("keys"))?);
     }
     let files = files(system, &image, identity.as_deref(), &args.sources)?;
-    let card = disk::write(&files)?;
+    let mut card = disk::write(&files)?;
+    let root: Box<dyn Read> = match root {
+        Some((file, length)) => {
+            disk::add_root(&mut card, length)?;
+            Box::new(file.take(length))
+        }
+        None => Box::new(io::empty()),
+    };
 
     let folder = output.join("boot");
     fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     for (name, bytes) in &files {
-        replace(&folder, name, bytes)?;
+        replace(&folder, name, &bytes[..])?;
     }
-    replace(output, "card.img", &card)?;
+    replace(output, "card.img", card.chain(root))?;
     progress("Wrote", folder.display());
     progress("Wrote", output.join("card.img").display());
     output::write_reference(&image, &output.join("card.reference"))?;
@@ -82,12 +93,36 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
     Ok(())
 }
 
+fn check_has_card(system: &System) -> Result<()> {
+    let with_cards = Board::all().iter().filter(|board| board.card.is_some());
+    ensure!(
+        system.board().card.is_some(),
+        "{} does not boot from a card; these boards do: {}",
+        system.board().name,
+        Vec::from_iter(with_cards.map(|board| board.name)).join(", ")
+    );
+    Ok(())
+}
+
+/// A root disk and its length, if a domain could read it.
+fn open_root(system: &System, path: &Path) -> Result<(File, u64)> {
+    let mut devices = system.domains().iter().flat_map(|domain| &domain.devices);
+    ensure!(
+        devices.any(|device| device.boot_medium),
+        "no domain could read the disk: give the base the card's controller, in `devices`"
+    );
+    let open = || {
+        output::start_of(path, 0)?;
+        io::Result::Ok((File::open(path)?, path.metadata()?.len()))
+    };
+    open().with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// Refuses an identity with which the monitor would not start, or that its proxy would not admit.
-fn check_identity(system: &System, path: &Path) -> Result<()> {
-    let identity = Identity::decode(&output::start_of(path, MAX_IDENTITY)?)?;
+fn check_identity(system: &System, bytes: &[u8]) -> Result<()> {
+    let identity = Identity::decode(bytes)?;
     system.trust().admit(&identity)?;
-    (system.trust().ring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))?;
-    Ok(bartizan_pack::refuse_exposed(path)?)
+    (system.trust().ring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))
 }
 
 /// Puts an identity in `folder`. It lasts from one card to the next, so that the proxy's key does too.
@@ -112,6 +147,16 @@ pub fn files(
     identity: Option<&Path>,
     sources: &Sources,
 ) -> Result<Files> {
+    let mut files = files_without_identity(system, image, sources)?;
+    if let Some(path) = identity {
+        let bytes = read(path)?;
+        Identity::decode(&bytes).with_context(|| format!("cannot use {}", path.display()))?;
+        files.insert(IDENTITY.to_owned(), bytes);
+    }
+    Ok(files)
+}
+
+fn files_without_identity(system: &System, image: &Image, sources: &Sources) -> Result<Files> {
     let no_card = || format!("{} has no card", system.board().name);
     let card = system.board().card.as_ref().with_context(no_card)?;
     let tree = system.tree_name().zip(image.board_tree());
@@ -133,28 +178,24 @@ pub fn files(
         };
         files.insert(name.clone(), read(&path)?);
     }
-    if let Some(path) = identity {
-        let bytes = read(path)?;
-        Identity::decode(&bytes).with_context(|| format!("cannot use {}", path.display()))?;
-        files.insert(IDENTITY.to_owned(), bytes);
-    }
     Ok(files)
 }
 
 /// Makes a file appear whole or not at all, for its owner's eyes only, since it may hold keys.
 /// Runs of zeros take no room.
-fn replace(folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
+fn replace(folder: &Path, name: &str, mut bytes: impl Read) -> Result<()> {
     static ZEROS: [u8; 1 << 16] = [0; _];
     let path = folder.join(name);
-    let write = || -> io::Result<()> {
-        let mut file = NamedTempFile::new_in(folder)?;
-        file.as_file().set_len(bytes.len() as u64)?;
-        for chunk in bytes.chunks(ZEROS.len()) {
-            match chunk == ZEROS {
-                true => drop(file.seek(SeekFrom::Current(chunk.len() as i64))?),
-                false => file.write_all(chunk)?,
+    let mut write = || -> io::Result<()> {
+        let (mut file, mut chunk) = (NamedTempFile::new_in(folder)?, ZEROS);
+        while let length @ 1.. = bytes.read(&mut chunk)? {
+            match chunk[..length] == ZEROS[..length] {
+                true => drop(file.seek(SeekFrom::Current(length as i64))?),
+                false => file.write_all(&chunk[..length])?,
             }
         }
+        let length = file.stream_position()?;
+        file.as_file().set_len(length)?;
         file.as_file().sync_all()?;
         file.persist(&path)?;
         Ok(())

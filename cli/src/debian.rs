@@ -42,8 +42,15 @@ pub fn package(suite: Suite, name: &str) -> Result<PathBuf> {
 /// As [`package`], with everything that it depends on: a root from which its programs can run.
 pub fn package_with_dependencies(suite: Suite, name: &str) -> Result<PathBuf> {
     guest_files(suite, &format!("{name}+dependencies"), |apt, into| {
-        apt.unpack_with_dependencies(name, into)
+        apt.unpack_with_dependencies(&[name], into)
     })
+}
+
+/// Unpacks a whole arm64 system in `into`: Debian's essential packages, `names`, and what they depend
+/// on. No package's own scripts are run.
+pub fn system(names: &[&str], into: &Path) -> Result<()> {
+    let apt = Apt::open(GUEST_RELEASE, Suite::Stable, Machine::Guest)?;
+    apt.unpack_with_dependencies(&[&["?essential"], names].concat(), into)
 }
 
 /// As [`package`], for the package that the metapackage `name` stands for at present.
@@ -77,7 +84,7 @@ pub fn host_package(name: &str) -> Result<PathBuf> {
     let origin = suite.name(&release);
     cache::entry(&format!("{name}_{origin}_host"), |into| {
         progress("Fetching", format_args!("{name} (Debian {origin})"));
-        Apt::open(&release, suite, Machine::Host)?.unpack_with_dependencies(name, into)
+        Apt::open(&release, suite, Machine::Host)?.unpack_with_dependencies(&[name], into)
     })
 }
 
@@ -167,9 +174,9 @@ impl Apt {
         self.download(&["download", name], into)
     }
 
-    fn unpack_with_dependencies(&self, name: &str, into: &Path) -> Result<()> {
-        let install = ["install", "--download-only", "--reinstall", "--yes", name];
-        self.download(&install, into)
+    fn unpack_with_dependencies(&self, names: &[&str], into: &Path) -> Result<()> {
+        let install = ["install", "--download-only", "--reinstall", "--yes"];
+        self.download(&[&install, names].concat(), into)
     }
 
     fn download(&self, arguments: &[&str], into: &Path) -> Result<()> {

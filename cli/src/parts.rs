@@ -9,7 +9,7 @@ use bartizan_pack::{Board, Image, InitramfsRequest, System};
 
 use crate::initramfs::Initramfs;
 use crate::linux::{self, Kernel};
-use crate::workspace;
+use crate::{home, workspace};
 
 /// A change to a generated initramfs, made just before it is built.
 pub type Edit = Arc<dyn Fn(&mut Initramfs) + Send + Sync>;
@@ -58,7 +58,7 @@ impl Sources {
     /// The path of one of Bartizan's own programs.
     pub fn program(&self, package: &str, binary: &str) -> Result<PathBuf> {
         let Some(folder) = &self.firmware else {
-            return workspace::build(package, binary);
+            return home::released(binary).map_or_else(|| workspace::build(package, binary), Ok);
         };
         let path = folder.join(binary);
         ensure!(
@@ -67,6 +67,18 @@ impl Sources {
             folder.display()
         );
         Ok(path)
+    }
+
+    /// The path of a board's hypervisor, which has its symbols.
+    pub fn hypervisor(&self, board: &Board, gic: u32) -> Result<PathBuf> {
+        let binary = (board.firmware.binary(gic))
+            .with_context(|| format!("{} has no GICv{gic}", board.name))?;
+        self.program(&board.firmware.package, binary)
+    }
+
+    /// The path of the agent.
+    pub fn agent(&self) -> Result<PathBuf> {
+        self.program("bartizan-agent", "bartizan-agent")
     }
 
     /// The ELF file of a built-in payload.
@@ -92,9 +104,7 @@ struct Supplier<'a> {
 
 impl bartizan_pack::Parts for Supplier<'_> {
     fn hypervisor(&mut self, board: &Board, gic: u32) -> Result<Vec<u8>> {
-        let binary = (board.firmware.binary(gic))
-            .with_context(|| format!("{} has no GICv{gic}", board.name))?;
-        read(&self.sources.program(&board.firmware.package, binary)?)
+        read(&self.sources.hypervisor(board, gic)?)
     }
 
     fn monitor_runtime(&mut self) -> Result<Vec<u8>> {
@@ -141,7 +151,7 @@ impl bartizan_pack::Parts for Supplier<'_> {
 
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> Result<Vec<u8>> {
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
-        let agent = self.sources.program("bartizan-agent", "bartizan-agent")?;
+        let agent = self.sources.agent()?;
         let busybox = self
             .sources
             .busybox

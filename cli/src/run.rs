@@ -1,11 +1,12 @@
 //! The `run` command: a system in the foreground, on this process's standard streams.
 
 mod console;
+mod debugger;
 mod exec;
 mod keyboard;
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Stdout};
 use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
@@ -34,6 +35,12 @@ pub struct Args {
     /// Run one shell command in the base domain, and exit with its status
     #[arg(long, value_name = "COMMAND")]
     exec: Option<OsString>,
+    /// Stop before the first instruction, and give the terminal to gdb, with the hypervisor's symbols
+    #[arg(long, conflicts_with = "exec")]
+    gdb: bool,
+    /// Attach an image as a disk, which Linux calls /dev/vda and can change
+    #[arg(long, value_name = "FILE")]
+    disk: Option<PathBuf>,
     /// Let the device reach this machine's network, and whatever lies beyond
     #[arg(long)]
     open_uplink: bool,
@@ -57,11 +64,12 @@ pub struct Args {
 pub fn run(system: System, args: Args) -> Result<ExitCode> {
     let mut options = session::Options {
         sources: args.sources,
+        disk: args.disk,
         qemu: args.qemu,
         qemu_arguments: args.qemu_arguments,
         proxy_arguments: args.proxy,
         admin: args.exec.is_none(),
-        keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal(),
+        keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal() && !args.gdb,
         ..session::Options::default()
     };
     options.network.open = args.open_uplink;
@@ -75,6 +83,7 @@ pub fn run(system: System, args: Args) -> Result<ExitCode> {
     }
     match args.exec {
         Some(command) => execute(system, options, &command),
+        None if args.gdb => debugger::run(system, options),
         None => interact(system, options),
     }
 }
@@ -112,12 +121,8 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
             console.finish()?;
             return Ok(ExitCode::SUCCESS);
         }
-        match session.next_event(TICK)? {
-            Event::Console(bytes) => console.write(&bytes)?,
-            Event::Proxy(line) => console.aside("proxy", &line)?,
-            Event::Qemu(line) => eprintln!("[qemu] {line}"),
-            Event::Quiet => console.interrupt()?,
-            Event::Ended(status) => break status,
+        if let Some(status) = show_next(&mut session, &mut console)? {
+            break status;
         }
     };
     console.finish()?;
@@ -125,6 +130,18 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
     ensure!(!console.saw_panic(), "the hypervisor panicked");
     ensure!(!console.saw_refusal(), "the hypervisor could not start");
     Ok(ExitCode::SUCCESS)
+}
+
+/// Shows whatever happens next. If that is the end of QEMU, returns its status.
+fn show_next(session: &mut Session, console: &mut Console<Stdout>) -> Result<Option<ExitStatus>> {
+    match session.next_event(TICK)? {
+        Event::Console(bytes) => console.write(&bytes)?,
+        Event::Proxy(line) => console.aside("proxy", &line)?,
+        Event::Qemu(line) => eprintln!("[qemu] {line}"),
+        Event::Quiet => console.interrupt()?,
+        Event::Ended(status) => return Ok(Some(status)),
+    }
+    Ok(None)
 }
 
 /// Also returns whether the base domain has the generated initramfs, and so a known shell.

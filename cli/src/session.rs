@@ -15,9 +15,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bartizan_pack::{Domain, Image, System};
 
+use crate::initramfs::Initramfs;
 use crate::keeper::Group;
 use crate::network::{self, Network};
-use crate::parts::Sources;
+use crate::parts::{self, Sources};
 use crate::qemu::Qemu;
 use crate::{card, keys};
 use replug::Replug;
@@ -28,6 +29,9 @@ pub use text::{PANIC, REFUSAL, Tags};
 pub const REFERENCE: &str = "image.reference";
 /// Likewise the proxy's token, if it has [administration](Options::admin).
 pub const TOKEN: &str = "token";
+
+/// What the generated initramfs loads for a disk. ext4 asks for the second by name, at a mount.
+const DISK_MODULES: [&str; 3] = ["virtio_blk", "crc32c_generic", "ext4"];
 
 /// How to boot a system.
 #[derive(Clone, Default)]
@@ -40,6 +44,10 @@ pub struct Options {
     pub qemu_arguments: Vec<OsString>,
     /// The uplink. Whether it is gated follows from the system.
     pub network: network::Options,
+    /// An image to attach as a disk, which the guest can change.
+    pub disk: Option<PathBuf>,
+    /// A card's image to boot, in place of one that is made from the system.
+    pub card: Option<PathBuf>,
     /// A provisioned device to boot as, in place of a throw-away one.
     pub device: Option<keys::Files>,
     /// Further arguments for `bartizan-proxy serve`.
@@ -90,7 +98,13 @@ impl Session {
     /// Packs `system` and boots it, with fresh keys if it has a monitor.
     pub fn start(system: System, options: &Options) -> Result<Self> {
         let mut qemu = Qemu::find(options.qemu.as_deref())?.command();
-        let image = options.sources.pack(&system)?;
+        let mut sources = options.sources.clone();
+        if options.disk.is_some() {
+            let drivers =
+                |initramfs: &mut Initramfs| initramfs.load.extend(DISK_MODULES.map(String::from));
+            sources.edits.push(Arc::new(drivers));
+        }
+        let image = sources.pack(&system)?;
         let group = Group::new()?;
         let folder = group.folder();
         let monitored = system.monitors().next().is_some();
@@ -103,11 +117,13 @@ impl Session {
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
         qemu.args(system.qemu_arguments());
         if system.board().card.is_some() {
-            let files = card::files(&system, &image, identity, &options.sources)?;
-            qemu.args(card::emulate::load(
-                &mut card::disk::write(&files)?,
-                folder,
-            )?);
+            let mut card = match &options.card {
+                Some(path) => parts::read(path)?,
+                None => {
+                    card::disk::write(&card::files(&system, &image, identity, &options.sources)?)?
+                }
+            };
+            qemu.args(card::emulate::load(&mut card, folder)?);
         } else {
             image.write(folder.join("image"))?;
             qemu.arg("-kernel").arg(folder.join("image"));
@@ -124,6 +140,9 @@ impl Session {
 
         let network = connect(&system, folder, options)?;
         qemu.args(network.iter().flat_map(Network::qemu_args));
+        if let Some(path) = &options.disk {
+            qemu.args(disk_arguments(&system, path)?);
+        }
         qemu.args(&options.qemu_arguments);
         qemu.args(system.qemu_trailing_arguments());
 
@@ -294,6 +313,23 @@ fn connect(system: &System, folder: &Path, options: &Options) -> Result<Option<N
         false => PathBuf::new(),
     };
     Network::new(folder, &proxy, uplink).map(Some)
+}
+
+fn disk_arguments(system: &System, path: &Path) -> Result<[String; 4]> {
+    let device = (system.qemu_disk_device())
+        .context("a disk needs a domain that owns `pci`, which only qemu-virt has")?;
+    let file = (path.canonicalize()).with_context(|| format!("cannot use {}", path.display()))?;
+    let file = file.to_str().context("QEMU needs a UTF-8 path")?;
+    let drive = format!(
+        "if=none,id=disk,format=raw,file={}",
+        file.replace(',', ",,")
+    );
+    Ok([
+        "-drive".into(),
+        drive,
+        "-device".into(),
+        format!("{device},drive=disk"),
+    ])
 }
 
 /// The proxy's arguments, with an allowance for a monitor that sleeps long between its checks.

@@ -72,7 +72,14 @@ impl Target {
             let crates = ["aes", "polyval", "sha2"];
             flags.extend(crates.map(|name| format!(r#"--cfg={name}_backend="soft""#)));
         }
+        // No path of this machine reaches the firmware, so that any machine builds the same bytes.
+        let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
+        let cargo_home = cargo_home.or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+        flags.extend(cargo_home.map(|home| renamed(&home, "/cargo")));
+        flags.push(renamed(workspace::root(), "."));
+        flags.push(renamed(&workspace::target_dir(), "./target"));
         if let Some(source) = self.library_source()? {
+            flags.push(renamed(&source, "/library"));
             cargo.env("RUSTC_BOOTSTRAP", "1");
             cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
             if self == Self::Linux {
@@ -122,6 +129,11 @@ impl Target {
             })?;
         Ok(Some(prefix.join("env").join(LIBRARY)))
     }
+}
+
+/// The flag that has the compiler call `folder` by another `name`. The last that fits is used.
+fn renamed(folder: &Path, name: &str) -> String {
+    format!("--remap-path-prefix={}={name}", folder.display())
 }
 
 fn rustc(argument: &str) -> Result<String> {

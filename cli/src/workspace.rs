@@ -8,8 +8,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::command;
 use crate::toolchain::Target;
+use crate::{command, home};
 
 /// The feature that bare-metal binaries require, so that builds for the host pass them by.
 const BARE_METAL: &str = "bare-metal";
@@ -22,13 +22,18 @@ pub fn root() -> &'static Path {
 
 /// Where Cargo puts what it builds.
 pub fn target_dir() -> PathBuf {
-    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), PathBuf::from)
+    let chosen = std::env::var_os("CARGO_TARGET_DIR").map(PathBuf::from);
+    (chosen.or_else(|| Some(home::user_cache()?.join("target"))))
+        .unwrap_or_else(|| root().join("target"))
 }
 
 /// `cargo SUBCOMMAND`, in the checkout.
 pub fn cargo(subcommand: &str) -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(root()).arg(subcommand);
+    if home::user_cache().is_some() {
+        cargo.env("CARGO_TARGET_DIR", target_dir());
+    }
     // What an outer Cargo told this process about itself would look like a change to an inner one.
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
@@ -61,8 +66,8 @@ pub fn packages() -> Result<Vec<Package>> {
     }
     ensure!(
         root().join("Cargo.toml").exists(),
-        "the checkout that this tool was built from, {}, is gone; \
-         pass prebuilt firmware with --firmware",
+        "the source that this tool was built from, {}, is gone; \
+         install it again, or pass prebuilt firmware with --firmware",
         root().display()
     );
     let metadata = command::output(cargo("metadata").args(["--no-deps", "--format-version=1"]))?;

@@ -119,3 +119,68 @@ fn a_program_that_is_not_qemu_is_refused() {
 fn exec_is_refused_where_no_shell_could_run_it() {
     Folder::with(BARE).assert_refuses("run my.toml --exec true", &["--exec", "Linux"]);
 }
+
+#[test]
+fn init_writes_a_system_that_is_accepted_with_every_suggestion_taken_too() {
+    for board in ["qemu-virt", "raspi4"] {
+        let folder = Folder::with("");
+        let succeeds = |command: &str| {
+            let output = folder.bartizan(command);
+            assert!(output.status.success(), "{output:?}");
+            String::from_utf8(output.stdout).unwrap()
+        };
+        succeeds(&format!("init --board {board}"));
+        assert!(succeeds("check").starts_with(board));
+        let all = folder.read("bartizan.toml").replace("\n#: ", "\n");
+        folder.write("bartizan.toml", &all);
+        folder.write("initrd.img", "an archive");
+        succeeds("key new keys");
+        let summary = succeeds("check");
+        for part in ["domain rtos", "channel app", "measured in linux", "release"] {
+            assert!(summary.contains(part), "{summary}");
+        }
+        folder.assert_refuses("init", &["bartizan.toml", "exists"]);
+        assert_eq!(folder.read("bartizan.toml"), all);
+    }
+}
+
+#[test]
+fn completions_know_the_commands_and_every_example_in_the_help_is_one() {
+    let folder = Folder::with("");
+    let printed = |command: &str| String::from_utf8(folder.bartizan(command).stdout).unwrap();
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(printed(&format!("completions {shell}")).contains("install-agent"));
+    }
+    let help = printed("--help");
+    let examples = help
+        .lines()
+        .filter_map(|line| line.strip_prefix("  bartizan "));
+    let examples = Vec::from_iter(examples.filter_map(|line| line.split("  ").next()));
+    assert!(examples.len() > 3, "{help}");
+    for example in examples {
+        assert_ne!(folder.bartizan(example).status.code(), Some(2), "{example}");
+    }
+}
+
+#[test]
+fn the_agent_is_installed_again_and_again_but_never_through_a_link_out_of_the_root() {
+    let folder = Folder::with("");
+    let path = |name: &str| folder.0.path().join(name);
+    folder.write("bartizan-agent", "the agent");
+    let install = "install-agent root --firmware .";
+    folder.assert_refuses(install, &["not a root file system"]);
+    for name in ["root/etc", "root/usr", "host"] {
+        fs::create_dir_all(path(name)).unwrap();
+    }
+    std::os::unix::fs::symlink(path("host"), path("root/etc/systemd")).unwrap();
+    folder.assert_refuses(install, &["leads out of the root"]);
+    assert_eq!(fs::read_dir(path("host")).unwrap().count(), 0);
+
+    fs::remove_file(path("root/etc/systemd")).unwrap();
+    for _ in 0..2 {
+        assert!(folder.bartizan(install).status.success());
+    }
+    assert_eq!(folder.read("root/usr/sbin/bartizan-agent"), "the agent");
+    let unit = "root/etc/systemd/system/multi-user.target.wants/bartizan-relay.service";
+    assert!(folder.read(unit).contains("bartizan-agent relay"));
+}

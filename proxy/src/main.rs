@@ -12,7 +12,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bartizan_proxy::config::Config;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 use self::commands::{operate, serve, splice};
 
@@ -36,6 +37,8 @@ enum Command {
     },
     #[command(flatten)]
     Operate(operate::Command),
+    /// Print the script that completes this tool's commands in a shell
+    Completions { shell: Shell },
     /// Join standard input and output to a port on loopback, for QEMU's guestfwd
     #[command(hide = true)]
     Splice { port: u16 },
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => serve::run(*arguments),
         Command::Check { config } => check(&config),
         Command::Operate(command) => operate::run(command),
+        Command::Completions { shell } => completions(shell),
         Command::Splice { port } => return ExitCode::from(u8::from(splice::run(port).is_err())),
     };
     let Err(error) = outcome else {
@@ -55,6 +59,17 @@ fn main() -> ExitCode {
         let _ = writeln!(io::stderr(), "error: {error:#}");
     }
     ExitCode::FAILURE
+}
+
+fn completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(
+        shell,
+        &mut Command::command(),
+        "bartizan-proxy",
+        &mut script,
+    );
+    Ok(io::stdout().write_all(&script)?)
 }
 
 fn check(path: &std::path::Path) -> Result<()> {

@@ -219,6 +219,8 @@ pub struct Dma {
 pub struct DeviceQemu {
     /// The `-device` that connects its owner to a network.
     pub network: Option<String>,
+    /// Likewise a disk.
+    pub disk: Option<String>,
     /// Arguments that go after all others, the user's included.
     pub trailing_arguments: Vec<String>,
     /// Whether QEMU lacks it.

@@ -21,6 +21,11 @@ impl System {
         self.qemu_devices().find_map(|qemu| qemu.network.as_deref())
     }
 
+    /// The `-device` of a disk, without its `drive`, if a domain can use one.
+    pub fn qemu_disk_device(&self) -> Option<&'static str> {
+        self.qemu_devices().find_map(|qemu| qemu.disk.as_deref())
+    }
+
     /// Defaults that go after the user's own arguments, so that those come first.
     pub fn qemu_trailing_arguments(&self) -> Vec<String> {
         let arguments = self

@@ -1,6 +1,6 @@
-//! A card's bytes: a master boot record, and two FAT32 boot slots of one size.
+//! A card's bytes: a master boot record, two FAT32 boot slots of one size, and perhaps a root disk.
 //!
-//! The boot loader takes the first partition that holds its files. The second is empty.
+//! The boot loader takes the first entry of the table that holds its files. The second is the spare.
 
 use std::io::{Cursor, Read, Write};
 use std::ops::Range;
@@ -12,20 +12,108 @@ use fatfs::{
 
 use super::Files;
 
-const SECTOR: usize = 512;
+/// The length of the master boot record.
+pub const SECTOR: usize = 512;
 const MIB: usize = 1 << 20;
 /// Partitions start on a flash card's erase block.
 const ALIGNMENT: usize = 4 * MIB;
 const SMALLEST_SLOT: usize = 128 * MIB;
+const LARGEST_SLOT: u64 = 8 << 30;
+/// The most entries of a slot's top folder that are looked at.
+const MAX_FILES: usize = 4096;
 const LABELS: [[u8; 11]; 2] = [*b"BARTIZAN_A ", *b"BARTIZAN_B "];
 
 const DISK_ID: Range<usize> = 440..444;
+/// It stands for this layout too: another would get another.
+const OURS: [u8; 4] = *b"BRTZ";
 const PARTITIONS: usize = 446;
 const SIGNATURE: Range<usize> = 510..512;
 const BOOTABLE: u8 = 0x80;
 const FAT32_LBA: u8 = 0x0C;
+/// The type of a slot while it is being written, which no boot loader takes for a file system.
+const RAW_DATA: u8 = 0xDA;
+const LINUX: u8 = 0x83;
 /// The cylinder, head and sector that mean "see the sector number".
 const BEYOND_CHS: [u8; 3] = [0xFE, 0xFF, 0xFF];
+
+/// A master boot record.
+#[derive(Clone)]
+pub struct Record(pub [u8; SECTOR]);
+
+impl Record {
+    /// Refuses what is not the start of a card of `length` bytes that [`write`] laid out.
+    pub fn parse(card: &[u8], length: u64) -> Result<Self> {
+        let record = Self(*card.first_chunk().context("the card is cut short")?);
+        ensure!(
+            record.0[SIGNATURE] == [0x55, 0xAA] && record.0[DISK_ID] == OURS,
+            "it is not a card that `bartizan image` wrote"
+        );
+        let [first, second, others @ ..] = [0, 1, 2, 3].map(|entry| record.span(entry));
+        ensure!(first.end.max(second.end) <= length, "the card is cut short");
+        let apart = |a: &Range<u64>, b: &Range<u64>| a.end <= b.start || b.end <= a.start;
+        let is_sound = |slot: &Range<u64>| {
+            slot.start >= ALIGNMENT as u64
+                && (SMALLEST_SLOT as u64..=LARGEST_SLOT).contains(&(slot.end - slot.start))
+                && others.iter().all(|other| apart(slot, other))
+        };
+        ensure!(
+            record.has_files(0)
+                && [FAT32_LBA, RAW_DATA].contains(&record.entry(1)[4])
+                && is_sound(&first)
+                && is_sound(&second)
+                && apart(&first, &second),
+            "its boot slots have been changed"
+        );
+        Ok(record)
+    }
+
+    fn entry(&self, number: usize) -> &[u8; 16] {
+        &self.0[PARTITIONS..].as_chunks().0[number]
+    }
+
+    fn set(&mut self, number: usize, kind: u8, span: Range<u64>) {
+        let sectors = |bytes: u64| ((bytes / SECTOR as u64) as u32).to_le_bytes();
+        let flags = if number == 0 { BOOTABLE } else { 0 };
+        let (first, count) = (sectors(span.start), sectors(span.end - span.start));
+        let entry = [
+            &[flags][..],
+            &BEYOND_CHS,
+            &[kind],
+            &BEYOND_CHS,
+            &first,
+            &count,
+        ]
+        .concat();
+        self.0[PARTITIONS + number * entry.len()..][..entry.len()].copy_from_slice(&entry);
+    }
+
+    /// The bytes of the card that an entry has.
+    pub fn span(&self, entry: usize) -> Range<u64> {
+        let words = self.entry(entry).as_chunks().0;
+        let [start, size] = [2, 3].map(|n| u64::from(u32::from_le_bytes(words[n])) * SECTOR as u64);
+        start..start + size
+    }
+
+    /// Whether a slot holds a whole file system.
+    pub fn has_files(&self, slot: usize) -> bool {
+        self.entry(slot)[4] == FAT32_LBA
+    }
+
+    /// This record, with the spare slot marked as holding nothing.
+    pub fn with_spare_hidden(&self) -> Self {
+        let mut record = self.clone();
+        record.set(1, RAW_DATA, self.span(1));
+        record
+    }
+
+    /// This record, with the spare slot booting and the other one spare.
+    pub fn swapped(&self) -> Self {
+        let mut record = self.clone();
+        record.set(0, FAT32_LBA, self.span(1));
+        record.set(1, FAT32_LBA, self.span(0));
+        record
+    }
+}
 
 /// A card whose first slot holds `files`. The same files always give the same bytes.
 pub fn write(files: &Files) -> Result<Vec<u8>> {
@@ -35,64 +123,68 @@ pub fn write(files: &Files) -> Result<Vec<u8>> {
         .next_multiple_of(ALIGNMENT)
         .max(SMALLEST_SLOT);
     let mut card = vec![0; ALIGNMENT + LABELS.len() * slot];
-    card[DISK_ID].copy_from_slice(b"BRTZ");
-    card[SIGNATURE].copy_from_slice(&[0x55, 0xAA]);
-
-    for (number, label) in LABELS.into_iter().enumerate() {
+    let mut record = Record([0; _]);
+    record.0[DISK_ID].copy_from_slice(&OURS);
+    record.0[SIGNATURE].copy_from_slice(&[0x55, 0xAA]);
+    for (number, files) in [files, &Files::new()].into_iter().enumerate() {
         let start = ALIGNMENT + number * slot;
-        let [first, count] = [start, slot].map(|bytes| ((bytes / SECTOR) as u32).to_le_bytes());
-        let flags = if number == 0 { BOOTABLE } else { 0 };
-        let entry = [
-            &[flags][..],
-            &BEYOND_CHS,
-            &[FAT32_LBA],
-            &BEYOND_CHS,
-            &first,
-            &count,
-        ]
-        .concat();
-        card[PARTITIONS + number * entry.len()..][..entry.len()].copy_from_slice(&entry);
-
-        let format = FormatVolumeOptions::new()
-            .fat_type(FatType::Fat32)
-            .bytes_per_cluster(1024)
-            .volume_id(0xBA27_0000 + number as u32)
-            .volume_label(label);
-        fatfs::format_volume(Cursor::new(&mut card[start..][..slot]), format)?;
+        record.set(number, FAT32_LBA, start as u64..(start + slot) as u64);
+        fill_slot(&mut card[start..][..slot], start as u64, files)?;
     }
+    card[..SECTOR].copy_from_slice(&record.0);
+    Ok(card)
+}
 
-    let options = FsOptions::new().time_provider(&Epoch);
-    let volume = FileSystem::new(Cursor::new(&mut card[ALIGNMENT..][..slot]), options)?;
+/// Gives `card` a third partition, for `length` bytes that are to follow it.
+pub fn add_root(card: &mut [u8], length: u64) -> Result<()> {
+    let (start, mut record) = (card.len() as u64, Record::parse(card, card.len() as u64)?);
+    ensure!(
+        length > 0 && length.is_multiple_of(SECTOR as u64) && (start + length) >> 41 == 0,
+        "a disk is a whole number of {SECTOR}-byte sectors, and under 2 TiB"
+    );
+    record.set(2, LINUX, start..start + length);
+    card[..SECTOR].copy_from_slice(&record.0);
+    Ok(())
+}
+
+/// Makes `slot`, which is all zeros and is to lie at `start`, a file system that holds `files`.
+pub fn fill_slot(slot: &mut [u8], start: u64, files: &Files) -> Result<()> {
+    let number = usize::from(start != ALIGNMENT as u64);
+    let format = FormatVolumeOptions::new()
+        .fat_type(FatType::Fat32)
+        .bytes_per_cluster(1024)
+        .volume_id(0xBA27_0000 + number as u32)
+        .volume_label(LABELS[number]);
+    fatfs::format_volume(Cursor::new(&mut *slot), format)?;
+    let volume = FileSystem::new(Cursor::new(slot), FsOptions::new().time_provider(&Epoch))?;
     for (name, bytes) in files {
         let written = (volume.root_dir().create_file(name)).and_then(|mut f| f.write_all(bytes));
         written.with_context(|| format!("cannot put {name} on the card"))?;
     }
-    volume.unmount()?;
-    Ok(card)
+    Ok(volume.unmount()?)
 }
 
-/// The files in a card's slot, which is 0 or 1.
+/// The files in a card's slot: 0 for the one that boots, or 1.
 pub fn read(card: &mut [u8], slot: usize) -> Result<Files> {
+    let record = Record::parse(card, card.len() as u64)?;
     ensure!(
-        card.get(SIGNATURE) == Some(&[0x55, 0xAA]),
-        "the card has no partition table"
+        slot < 2 && record.has_files(slot),
+        "the card has no such slot"
     );
-    let entry = card[PARTITIONS..SIGNATURE.start]
-        .as_chunks::<16>()
-        .0
-        .get(slot);
-    let entry = entry.filter(|entry| entry[4] == FAT32_LBA);
-    let words = entry.context("the card has no such slot")?.as_chunks().0;
-    let [start, size] = [words[2], words[3]].map(|word| u32::from_le_bytes(word) as usize * SECTOR);
-    let partition = card
-        .get_mut(start..start + size)
-        .context("the card is cut short")?;
+    let span = record.span(slot);
+    files_in(&mut card[span.start as usize..span.end as usize])
+}
 
+/// The files in the bytes of one slot.
+pub fn files_in(partition: &mut [u8]) -> Result<Files> {
+    // A damaged file system can lead round in a circle, or give files the same clusters.
+    let mut room = partition.len() as u64;
     let volume = FileSystem::new(Cursor::new(partition), FsOptions::new())?;
     let mut files = Files::new();
-    for entry in volume.root_dir().iter() {
+    for entry in volume.root_dir().iter().take(MAX_FILES) {
         let (entry, mut bytes) = (entry?, Vec::new());
         if entry.is_file() {
+            room = (room.checked_sub(entry.len())).context("its file system is damaged")?;
             entry.to_file().read_to_end(&mut bytes)?;
             files.insert(entry.file_name(), bytes);
         }

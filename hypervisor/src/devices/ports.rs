@@ -13,7 +13,8 @@ use super::virtqueue::{Broken, MAX_SIZE, Queue};
 use crate::ids::{DomainId, GuestAddr, bits};
 use crate::memory::{GuestRam, Memory};
 
-pub(super) mod register {
+#[expect(missing_docs, reason = "the names are virtio's")]
+pub mod register {
     pub const MAGIC: usize = 0x00;
     pub const VERSION: usize = 0x04;
     pub const DEVICE_ID: usize = 0x08;

@@ -31,7 +31,8 @@ use crate::ids::{CoreId, VcpuId, VcpuSet, bits};
 const BANKS: usize = MAX_INTIDS / 32;
 const SGIS: usize = 16;
 const SGI_BITS: u32 = 0xFFFF;
-const TIMER_BITS: u32 = 1 << VIRTUAL_TIMER_INTID | 1 << PHYSICAL_TIMER_INTID;
+/// The timers' interrupts, in the first bank.
+pub const TIMER_BITS: u32 = 1 << VIRTUAL_TIMER_INTID | 1 << PHYSICAL_TIMER_INTID;
 
 /// An interrupt's number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

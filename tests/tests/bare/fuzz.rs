@@ -57,3 +57,34 @@ fn random_device_accesses_hurt_nobody_else(gic: u32) -> Result<()> {
     }
     rig.check("calls")
 }
+
+/// With `-icount`, time is counted in instructions, so a busy host cannot make a period late.
+#[cfg(feature = "variants")]
+#[test]
+fn an_rtos_meets_its_deadlines_beside_a_million_random_calls_and_accesses() -> Result<()> {
+    // Each round has 10,000 calls, and 8,000 accesses to each of two devices.
+    const ROUNDS: u32 = 40;
+    let subject = crate::rig::domain("subject", &[0, 1], "", "on_fault = 'restart'")?;
+    let rtos =
+        "[domain.rtos]\nkernel = 'sample:rtos'\nmemory = '4MiB'\ncores = [2]\ncmdline = 'report'";
+    let boot = bartizan_tests::Boot::new(&(subject + rtos)).deadline(1800);
+    let mut rig = Rig::start(boot.qemu(["-icount", "shift=0,sleep=off"]))?;
+    rig.reply()?;
+    for seed in 0..ROUNDS {
+        let devices = [GIC_DISTRIBUTOR, UART].map(|at| format!("fuzz-device {at:#x} 4096 4"));
+        for command in devices.into_iter().chain(["fuzz-calls".into()]) {
+            assert!(
+                rig.run(&format!("{command} {seed}"))?
+                    .said
+                    .contains("fuzzed")
+            );
+        }
+    }
+    let from = rig.machine.console().len();
+    let report = rig.machine.wait_until("a report", |transcript| {
+        let (_, rest) = transcript.console()[from..].split_once("[rtos] periods")?;
+        Some(rest.split_once('\n')?.0.to_owned())
+    })?;
+    assert!(report.contains("missed 0,"), "{report}");
+    Ok(())
+}

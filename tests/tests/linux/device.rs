@@ -168,27 +168,6 @@ impl Device {
         })
     }
 
-    /// Runs `bartizan` or `bartizan-proxy` in the session's folder, as its proxy's operator.
-    pub fn operate(&mut self, program: &str, words: &str) -> Result<(Option<i32>, String)> {
-        let log = self.proxy_log().to_owned();
-        let address = log
-            .rsplit("http://")
-            .next()
-            .and_then(|rest| rest.split('/').next());
-        let mut command = std::process::Command::new(bartizan_tests::binary(program, program)?);
-        command
-            .current_dir(self.session().folder())
-            .args(words.split(' '));
-        command
-            .env("BARTIZAN_ADMIN", address.unwrap_or_default())
-            .env("BARTIZAN_TOKEN_FILE", bartizan::session::TOKEN);
-        let output = command.output()?;
-        Ok((
-            output.status.code(),
-            String::from_utf8([output.stdout, output.stderr].concat())?,
-        ))
-    }
-
     /// Kills the relay that init started, and waits until the mailbox is free.
     pub fn kill_relay(&mut self) -> Result<()> {
         self.run(&format!(

@@ -8,3 +8,4 @@ mod instructions;
 mod rig;
 mod start;
 mod trees;
+mod update;

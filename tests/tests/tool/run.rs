@@ -164,6 +164,20 @@ fn piped_input_reaches_the_shell_and_powering_off_ends_the_run() -> Result<()> {
 }
 
 #[test]
+fn gdb_stops_in_the_hypervisor_by_name_and_shows_its_source() -> Result<()> {
+    let mut run = Run::start(&["--gdb"], Stdio::piped())?;
+    let mut input = run.tool.stdin.take().unwrap();
+    input.write_all(b"break bartizan_other_core\ncontinue\nbacktrace\n")?;
+    run.wait_for("[hv] Bartizan")?;
+    run.wait_for("#0 ")?;
+    drop(input);
+    assert!(run.wait_for_exit()?.success());
+    assert!(run.read("stdout").contains(" at hypervisor/src/"));
+    assert!(run.left_nothing());
+    Ok(())
+}
+
+#[test]
 fn a_terminal_types_into_linux_and_is_restored_on_quitting() -> Result<()> {
     let mut terminal = Terminal::open()?;
     let before = terminal.settings();

@@ -1,0 +1,37 @@
+//! The `init` command: a system file to start from.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bartizan_pack::Board;
+use bartizan_pack::board::Owner;
+
+use crate::progress;
+
+/// The system file that commands use when they are given none.
+pub const USUAL_FILE: &str = "bartizan.toml";
+/// Likewise the board.
+pub const USUAL_BOARD: &str = "qemu-virt";
+
+/// Writes a commented system file for `board`. It replaces nothing.
+pub fn run(path: &Path, board: &Board) -> Result<()> {
+    let unfiltered = board.devices.iter().filter(|device| {
+        device.owner == Some(Owner::Base) && device.dma.as_ref().is_some_and(|dma| !dma.smmu)
+    });
+    let accept = match &Vec::from_iter(unfiltered.map(|device| &device.name))[..] {
+        [] => String::new(),
+        names => format!(
+            "# The board has no SMMU, so a kernel that programs these can reach all RAM.\n\
+             accept.dma = {names:?}\n"
+        ),
+    };
+    let text = include_str!("init.toml")
+        .replace("{board}", board.name)
+        .replace("{accept}", &accept);
+    (File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes())))
+        .with_context(|| format!("cannot create {}", path.display()))?;
+    progress("Wrote", path.display());
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! `run --gdb`: gdb has the keyboard, and the console's lines appear between its own.
+
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use bartizan_pack::System;
+
+use super::console::Console;
+use super::show_next;
+use crate::host;
+use crate::session::{Options, Session};
+
+/// Boots `system`, stopped, and returns when gdb ends.
+pub fn run(system: System, mut options: Options) -> Result<ExitCode> {
+    let mut gdb = host::tool("gdb-multiarch", "gdb-multiarch")
+        .or_else(|error| host::installed("gdb").ok_or(error))?;
+    let symbols = options.sources.hypervisor(system.board(), system.gic())?;
+    options.qemu_arguments.push("-S".into());
+    let mut session = Session::start(system, &options)?;
+    let (socket, mut console) = (session.debug_socket(), Console::new(io::stdout(), false));
+    while !socket.exists() {
+        if let Some(status) = show_next(&mut session, &mut console)? {
+            bail!("QEMU failed ({status})");
+        }
+    }
+
+    // Ctrl-C is for gdb, but the terminal sends it to both.
+    signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::default())?;
+    gdb.arg("-quiet").arg(symbols);
+    gdb.arg("-directory").arg(crate::workspace::root());
+    gdb.arg("-ex")
+        .arg(format!("target remote {}", socket.display()));
+    let mut gdb = gdb.spawn().context("cannot run gdb")?;
+    while gdb.try_wait()?.is_none() && show_next(&mut session, &mut console)?.is_none() {}
+    let status = gdb.wait()?;
+    console.finish()?;
+    Ok(ExitCode::from(u8::from(!status.success())))
+}

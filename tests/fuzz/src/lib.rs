@@ -1,0 +1,88 @@
+//! Fuzz targets. Each takes any bytes, and panics if the code under it does or breaks a promise.
+//!
+//! `findings/TARGET/` keeps the inputs that have ever failed, and the tests run them again.
+
+mod devices;
+mod parsers;
+
+// The stand-ins for hardware, and the sample kernel, are those of the crates' own tests.
+#[path = "../../../hypervisor/src/vgic/tests/fake.rs"]
+mod fake;
+#[allow(dead_code)]
+#[path = "../../../monitor-payloads/kernel-map/tests/synthetic/kernel.rs"]
+mod kernel;
+#[allow(dead_code)]
+#[path = "../../../hypervisor/src/testing.rs"]
+mod testing;
+
+use arbitrary::{Result, Unstructured};
+use bartizan_hypervisor::{ids, memory, vgic};
+
+/// Something to fuzz.
+pub struct Target {
+    /// Its name on the command line.
+    pub name: &'static str,
+    /// Tries one input.
+    pub run: fn(&[u8]),
+    /// Sound inputs to start from, where chance would not find them.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>) -> Target {
+    Target { name, run, seeds }
+}
+
+/// Every target.
+pub const TARGETS: [Target; 8] = [
+    target("boot-image", parsers::boot_image, Vec::new),
+    target("calls", devices::calls, Vec::new),
+    target("registers", devices::registers, Vec::new),
+    target("mailbox", devices::mailbox, Vec::new),
+    target("wire", parsers::wire, Vec::new),
+    target("policy", parsers::policy, parsers::policies),
+    target("kernel-symbols", parsers::kernel_symbols, Vec::new),
+    target("measurements", parsers::measurements, parsers::lists),
+];
+
+/// Takes steps until `input` is used up.
+fn each_step(input: &[u8], mut step: impl FnMut(&mut Unstructured<'_>) -> Result<()>) {
+    let mut input = Unstructured::new(input);
+    while !input.is_empty() && step(&mut input).is_ok() {}
+}
+
+/// `bytes`, with the changes that `input` describes.
+fn damaged(mut bytes: Vec<u8>, input: &[u8]) -> Vec<u8> {
+    each_step(input, |input| {
+        let (at, length) = (input.choose_index(bytes.len())?, input.int_in_range(1..=8)?);
+        let new = input.bytes(length)?;
+        bytes[at..]
+            .iter_mut()
+            .zip(new)
+            .for_each(|(byte, new)| *byte = *new);
+        Ok(())
+    });
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn every_target_takes_its_seeds_its_findings_and_some_noise() {
+        for target in TARGETS {
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("findings");
+            let findings = fs::read_dir(folder.join(target.name)).into_iter().flatten();
+            let findings = findings.map(|entry| fs::read(entry.unwrap().path()).unwrap());
+            findings
+                .chain((target.seeds)())
+                .for_each(|input| (target.run)(&input));
+            proptest!(testing::seeded(20), |(input: Vec<u8>)| (target.run)(&input));
+        }
+    }
+}
