@@ -4,20 +4,26 @@ mod exceptions;
 mod exits;
 mod havc;
 mod integrity;
+mod linux;
 mod linux_exits;
 mod measure;
 mod monitor;
 mod pager;
+mod peers;
 mod proxy;
 mod scaling;
+mod size;
+mod sources;
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use bartizan::{command, workspace};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
+
+use crate::picture;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,12 +32,17 @@ pub struct Args {
     /// Print a list of JSON objects in place of the table
     #[arg(long)]
     json: bool,
+    /// Also draw the figures that stand beside others, as NAME.svg in this folder
+    #[arg(long, value_name = "DIR")]
+    plot: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
     /// Instructions for each kind of exit, beside no hypervisor and Xen
     Exits,
+    /// lmbench's latencies, the boot and cyclictest, beside no hypervisor and Xen
+    Linux,
     /// Exits, other than for its interrupts, that a busy Linux takes
     LinuxExits,
     /// Moving a core between domains
@@ -48,6 +59,8 @@ enum Benchmark {
     Measure,
     /// Ten thousand devices, the time to a cut, and throughput through the kernel gate
     Proxy,
+    /// The lines and bytes that run at EL2
+    Size,
 }
 
 /// One result.
@@ -88,6 +101,8 @@ pub fn run(args: &Args) -> Result<()> {
     for benchmark in chosen {
         let figures = match benchmark {
             Benchmark::Exits => exits::measure()?,
+            Benchmark::Linux => linux::measure()?,
+            Benchmark::Size => size::measure()?,
             Benchmark::LinuxExits => linux_exits::measure()?,
             Benchmark::Scaling => scaling::measure()?,
             Benchmark::Havc => havc::measure()?,
@@ -98,9 +113,16 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Proxy => proxy::measure()?,
         };
         if !args.json {
-            for alike in figures.chunk_by(|one, next| one.unit == next.unit) {
+            for alike in figures.chunk_by(|one, next| {
+                one.unit == next.unit && one.beside.keys().eq(next.beside.keys())
+            }) {
                 println!("{}", table(alike));
             }
+        }
+        if let Some((folder, name)) = args.plot.as_ref().zip(benchmark.to_possible_value()) {
+            let path = folder.join(name.get_name()).with_extension("svg");
+            (fs::create_dir_all(folder).and_then(|()| fs::write(&path, plot(&figures))))
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
         all.extend(figures);
     }
@@ -110,10 +132,19 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Builds a program for the host as users would get it, and returns its path.
-fn optimised(binary: &str) -> Result<PathBuf> {
-    command::shown(workspace::cargo("build").args(["--release", "--workspace", "--bin", binary]))?;
-    Ok(workspace::target_dir().join("release").join(binary))
+fn plot(figures: &[Figure]) -> String {
+    let compared = Vec::from_iter(figures.iter().filter(|figure| !figure.beside.is_empty()));
+    let mut units = Vec::from_iter(compared.iter().map(|figure| figure.unit));
+    units.dedup();
+    let groups = compared.iter().map(|figure| {
+        let others = figure.beside.iter().map(|(&name, &value)| (name, value));
+        (
+            figure.name.as_str(),
+            others.chain([("bartizan", figure.value)]).collect(),
+        )
+    });
+    let title = format!("In {}; each group has its own scale", units.join(", then "));
+    picture::bars(&title, &Vec::from_iter(groups))
 }
 
 fn median(mut values: Vec<u64>) -> u64 {

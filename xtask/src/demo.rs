@@ -3,6 +3,8 @@
 //! It runs the board's default system as it ships, and fails if any step does not happen.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -68,6 +70,27 @@ pub fn run() -> Result<()> {
     let (passed, answered) = ping(&mut machine)?;
     ensure!(passed == 0 && !answered, "traffic did not stop");
     Ok(())
+}
+
+/// Runs the demo, and draws what it printed.
+pub fn draw(path: &Path) -> Result<()> {
+    const COLOURS: [(&str, &str); 4] = [
+        ("===", "#79c0ff"),
+        ("[proxy] quarantined", "#ff7b72"),
+        ("[proxy] admitted", "#7ee787"),
+        ("[", "#8b949e"),
+    ];
+    let printed = bartizan::command::output(Command::new(std::env::current_exe()?).arg("demo"))?;
+    print!("{printed}");
+    let lines = printed
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .map(|line| {
+            let colour = COLOURS.iter().find(|(start, _)| line.starts_with(start));
+            (line, colour.map_or("#e6edf3", |(_, colour)| colour))
+        });
+    fs::write(path, crate::picture::terminal(lines))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn step(number: u32, text: &str) {

@@ -11,23 +11,27 @@ const TEST_VARIANT: &str = "-stressed";
 
 /// Builds everything that runs on a device, and the proxy, and copies it into `folder`.
 pub fn gather(folder: &Path) -> Result<()> {
+    gather_for_devices(folder)?;
+    copy("bartizan-proxy", "bartizan-proxy", folder)
+}
+
+/// Likewise, without the proxy.
+pub fn gather_for_devices(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let tests = workspace::root().join("tests");
     for package in workspace::packages()? {
-        let for_tests = package
-            .manifest
-            .starts_with(workspace::root().join("tests"));
-        let runs_on_devices = package.target.is_some() && !for_tests;
-        if !(runs_on_devices || package.name == "bartizan-proxy") {
-            continue;
-        }
-        let shipped = |name: &&String| !name.ends_with(TEST_VARIANT);
-        for name in package.binaries.iter().filter(shipped) {
-            let program = workspace::build(&package.name, name)?;
-            let copy = folder.join(name);
-            fs::copy(&program, &copy)
-                .with_context(|| format!("cannot write {}", copy.display()))?;
-            progress("Wrote", copy.display());
+        if package.target.is_some() && !package.manifest.starts_with(&tests) {
+            let mut shipped =
+                (package.binaries.iter()).filter(|name| !name.ends_with(TEST_VARIANT));
+            shipped.try_for_each(|name| copy(&package.name, name, folder))?;
         }
     }
+    Ok(())
+}
+
+fn copy(package: &str, name: &str, folder: &Path) -> Result<()> {
+    let (program, copy) = (workspace::build(package, name)?, folder.join(name));
+    fs::copy(program, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+    progress("Wrote", copy.display());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! rustfmt and clippy, over everything and for every target, and cppcheck over the C.
+//! rustfmt and clippy, over everything and for every target, cppcheck and ShellCheck.
 
 use std::path::Path;
 use std::process::Command;
@@ -12,7 +12,12 @@ pub fn run() -> Result<()> {
     let mut format = workspace::cargo("fmt");
     format.args(["--all", "--check"]);
     let mut host = workspace::cargo("clippy");
-    host.args(["--workspace", "--all-targets", crate::soak::VARIANTS]);
+    host.args([
+        "--workspace",
+        "--all-targets",
+        crate::soak::VARIANTS,
+        crate::fuzz::ENGINE,
+    ]);
 
     let mut clippy = vec![("the host", host)];
     for target in Target::ALL {
@@ -26,9 +31,13 @@ pub fn run() -> Result<()> {
     }
 
     let mut failed = Vec::new();
-    for (name, mut check) in [("formatting", format), ("C", cppcheck()?)]
-        .into_iter()
-        .chain(clippy)
+    for (name, mut check) in [
+        ("formatting", format),
+        ("C", cppcheck()?),
+        ("shell", shellcheck()?),
+    ]
+    .into_iter()
+    .chain(clippy)
     {
         progress("Linting", name);
         if let Err(error) = command::shown(&mut check) {
@@ -37,6 +46,17 @@ pub fn run() -> Result<()> {
     }
     ensure!(failed.is_empty(), "lint failed\n{}", failed.join("\n"));
     Ok(())
+}
+
+fn shellcheck() -> Result<Command> {
+    let mut shellcheck = host::tool("shellcheck", "shellcheck")?;
+    shellcheck.current_dir(workspace::root());
+    shellcheck.args([
+        ".ci/run",
+        "agent/system/hook.sh",
+        "agent/system/init-top.sh",
+    ]);
+    Ok(shellcheck)
 }
 
 fn cppcheck() -> Result<Command> {

@@ -2,8 +2,11 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod firmware;
+mod fuzz;
 mod lint;
+mod picture;
 mod soak;
 
 use std::path::PathBuf;
@@ -13,7 +16,7 @@ use anyhow::{Result, ensure};
 use bartizan::linux::{self, Kernel};
 use bartizan::machine::workload;
 use bartizan::qemu::Qemu;
-use bartizan::{card, run, workspace};
+use bartizan::{card, command, init, run, workspace};
 use bartizan_pack::{Board, System};
 use clap::Parser;
 
@@ -41,13 +44,21 @@ enum Task {
         args: card::Args,
     },
     /// Flip a bit in a running Linux, and watch it being cut off
-    Demo,
+    Demo {
+        /// Also draw what it prints, as SVG
+        #[arg(long, value_name = "FILE")]
+        picture: Option<PathBuf>,
+    },
     /// Measure the hypervisor against its targets
     Bench(bench::Args),
     /// Repeat an operation for far longer than the tests do
     Soak(soak::Args),
+    /// Fuzz the parsers, and the interfaces that guests reach
+    Fuzz(fuzz::Args),
     /// Check formatting, and run clippy on the code for every target
     Lint,
+    /// Build the release archive, in target/dist
+    Dist,
     /// Build the programs that `bartizan --firmware` takes, into one folder
     Firmware {
         /// Where to put them
@@ -103,9 +114,14 @@ fn perform(task: Task) -> Result<ExitCode> {
             let usual = workspace::target_dir().join(format!("{}{suffix}", system.board().name));
             card::run(&system, &output.unwrap_or(usual), &args)?;
         }
-        Task::Demo => demo::run()?,
+        Task::Demo { picture: None } => demo::run()?,
+        Task::Demo {
+            picture: Some(path),
+        } => demo::draw(&path)?,
         Task::Bench(args) => bench::run(&args)?,
         Task::Soak(args) => soak::run(&args)?,
+        Task::Dist => drop(dist::build()?),
+        Task::Fuzz(args) => fuzz::run(&args)?,
         Task::Lint => lint::run()?,
         Task::Firmware { folder } => firmware::gather(&folder)?,
         Task::Build { package, binary } => {
@@ -133,7 +149,7 @@ fn perform(task: Task) -> Result<ExitCode> {
 
 fn choose_system(choice: Choice) -> Result<System> {
     let (board, file) = (choice.board, choice.system);
-    let wanted = Board::find(board.as_deref().unwrap_or("qemu-virt"))?;
+    let wanted = Board::find(board.as_deref().unwrap_or(init::USUAL_BOARD))?;
     if choice.self_test {
         return Ok(System::self_test_for(wanted)?);
     }
@@ -149,4 +165,10 @@ fn choose_system(choice: Choice) -> Result<System> {
         wanted.name
     );
     Ok(system)
+}
+
+/// Builds a program for the host as users would get it, and returns its path.
+fn optimised(binary: &str) -> Result<PathBuf> {
+    command::shown(workspace::cargo("build").args(["--release", "--workspace", "--bin", binary]))?;
+    Ok(workspace::target_dir().join("release").join(binary))
 }

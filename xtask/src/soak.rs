@@ -1,6 +1,9 @@
 //! `cargo xtask soak`: runs that are too long for the tests. Each fails at its first fault.
 
+mod everything;
+mod install;
 mod integrity;
+mod own_root;
 mod scaling;
 mod stressed;
 
@@ -22,7 +25,7 @@ pub struct Args {
     rounds: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Soak {
     /// Linux lends a core and takes it back, 1,000 times
     Scaling,
@@ -30,13 +33,19 @@ enum Soak {
     Stressed,
     /// Twenty boots of Debian's kernels work for 30 minutes in all, with no alarm
     Integrity,
-    /// The suites with Linux, and their slow repeats on a second kernel or board
+    /// Scaling, paging, scheduled checks, policy reloads, attestation and traffic, for 30 minutes
+    Everything,
+    /// Debian's own root, initramfs and systemd, with the agent installed in them
+    OwnRoot,
+    /// The release archive and `cargo install --git` each run a system, with the same firmware
+    Install,
+    /// The tests, with their slow repeats on a second kernel or board, or at greater length
     Variants,
 }
 
 fn variants(rounds: u32) -> Result<()> {
     let mut tests = workspace::cargo("test");
-    tests.args(["--workspace", VARIANTS, "--test=integrity", "--test=linux"]);
+    tests.args(["--workspace", VARIANTS]);
     (0..rounds).try_for_each(|_| command::shown(&mut tests))
 }
 
@@ -47,9 +56,13 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Scaling => (scaling::ROUNDS, scaling::run),
             Soak::Stressed => (stressed::ROUNDS, stressed::run),
             Soak::Integrity => (integrity::ROUNDS, integrity::run),
+            Soak::Everything => (everything::MINUTES, everything::run),
+            Soak::OwnRoot => (1, own_root::run),
+            Soak::Install => (1, install::run),
             Soak::Variants => (1, variants),
         };
-        let name = format!("{soak:?}").to_lowercase();
+        let name = soak.to_possible_value().context("it has no name")?;
+        let name = name.get_name();
         let (rounds, started) = (args.rounds.unwrap_or(usual), Instant::now());
         progress("Soaking", format!("{name}, {rounds} rounds"));
         run(rounds).with_context(|| format!("the soak `{name}` failed"))?;

@@ -1,23 +1,16 @@
 //! The cost of each kind of exit, as one guest binary sees it with no hypervisor, under Xen and
 //! under Bartizan.
 
-use std::io::Read;
 use std::path::Path;
-use std::process::Stdio;
-use std::sync::mpsc;
-use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::debian::{self, Suite};
-use bartizan::keeper::Group;
 use bartizan::machine::Machine;
-use bartizan::qemu::Qemu;
 use bartizan::session::{Options, Session};
 use bartizan::{progress, workspace};
 use bartizan_pack::System;
 
 use super::Figure;
+use super::peers::{self, boot, escaped};
 
 /// Each kind of exit, as the guest names it, and its target in instructions.
 const TARGETS: [(&str, Option<u64>); 7] = [
@@ -34,12 +27,10 @@ const TARGETS: [(&str, Option<u64>); 7] = [
 const COUNT_INSTRUCTIONS: [&str; 2] = ["-icount", "shift=4"];
 const FREQUENCY: u64 = 62_500_000;
 const COMMANDS: &str = "bench; off";
-const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn measure() -> Result<Vec<Figure>> {
     let guest = workspace::build("bartizan-test-guests", "test-guest")?;
-    let xen = debian::package(Suite::Stable, "xen-hypervisor-4.17-arm64")?;
-    let xen = xen.join("boot/xen-4.17-arm64");
+    let xen = peers::xen()?;
 
     let mut figures = Vec::new();
     for gic in [2, 3] {
@@ -91,49 +82,25 @@ fn under_bartizan(guest: &Path, gic: u32) -> Result<String> {
 }
 
 fn with_no_hypervisor(guest: &Path, gic: u32) -> Result<String> {
-    boot(&format!("gic-version={gic}"), guest, COMMANDS, &[])
+    boot(
+        &format!("gic-version={gic}"),
+        guest,
+        COMMANDS,
+        &COUNT_INSTRUCTIONS,
+    )
 }
 
 /// Xen keeps the PL011 out of dom0's device tree, but logs what dom0 writes at its address.
 fn under_xen(guest: &Path, xen: &Path, gic: u32) -> Result<String> {
-    let guest = guest.display().to_string().replace(',', ",,");
+    let guest = escaped(guest);
     let commands = format!("earlycon=pl011,,0x9000000 ; {COMMANDS}");
     let dom0 = format!("guest-loader,addr=0x50000000,kernel={guest},bootargs={commands}");
     let machine = format!("virtualization=on,gic-version={gic}");
     let settings = "dom0_mem=256M dom0_vcpus_pin vwfi=native guest_loglvl=all bootscrub=off";
-    boot(&machine, xen, settings, &["-device", &dom0])
-}
-
-/// Runs QEMU until the guest powers off, and returns the console.
-fn boot(machine: &str, kernel: &Path, command_line: &str, more: &[&str]) -> Result<String> {
-    let mut qemu = Qemu::find(None)?.command();
-    qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
-    qemu.args(["-machine", &format!("virt,highmem=off,{machine}")]);
-    qemu.args([
-        "-cpu",
-        "cortex-a72",
-        "-smp",
-        "2",
-        "-m",
-        "1G",
-        "-serial",
-        "stdio",
-    ]);
-    qemu.args(COUNT_INSTRUCTIONS).args(more);
-    qemu.arg("-kernel").arg(kernel);
-    qemu.args(["-append", command_line]);
-
-    let group = Group::new()?;
-    let mut qemu = group.spawn(qemu.stdin(Stdio::null()).stdout(Stdio::piped()))?;
-    let mut output = qemu.stdout.take().context("QEMU has no output")?;
-    let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || {
-        let mut bytes = Vec::new();
-        let _ = output.read_to_end(&mut bytes);
-        sender.send(String::from_utf8_lossy(&bytes).into_owned())
-    });
-    let console = receiver.recv_timeout(PATIENCE);
-    qemu.kill()?;
-    qemu.wait()?;
-    Ok(console.or_else(|_| receiver.recv())?)
+    boot(
+        &machine,
+        xen,
+        settings,
+        &[COUNT_INSTRUCTIONS, ["-device", &dom0]].concat(),
+    )
 }

@@ -15,7 +15,8 @@ use bartizan_evidence::{extended, ima, template_hash};
 use bartizan_pack::System;
 
 use super::scaling::{count_instructions, numbers};
-use super::{Figure, median, optimised};
+use super::{Figure, median};
+use crate::optimised;
 
 const EXTEND_TARGET: u64 = 20_000;
 /// The sizes in the paper's Table 3.

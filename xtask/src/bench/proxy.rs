@@ -19,7 +19,8 @@ use bartizan_tests::simulator::Simulated;
 use bartizan_tests::wire::{End, ethernet};
 
 use self::crowd::{Crowd, PER_TRUNK};
-use super::{Figure, optimised};
+use super::{Figure, median};
+use crate::optimised;
 
 /// How many devices, and for how many seconds.
 const FLEETS: [(usize, u64); 2] = [(1000, 60), (10_000, 300)];
@@ -64,13 +65,17 @@ pub fn measure() -> Result<Vec<Figure>> {
             .args(["bench", "proxy"])
             .env(RESULTS, results.path()),
     )?;
-    let ([small, large], [plain, gated]): ([Run; 2], [u64; 2]) = serde_json::from_reader(results)?;
+    let ([small, large], pairs): ([Run; 2], Vec<[u64; 2]>) = serde_json::from_reader(results)?;
 
     let figure = |name: &str, unit, value: fn(&Run) -> u64, target| {
         Figure::new(format!("proxy/{name}"), value(&large), unit, target)
             .beside("with 1,000", value(&small))
     };
-    let loss = 1000_u64.saturating_sub(1000 * gated / plain);
+    let mut kept = Vec::from_iter(pairs.iter().map(|[plain, gated]| 1000 * gated / plain));
+    kept.sort_unstable();
+    let [low, middle, high] = [1, 2, 3].map(|quarter| kept[kept.len() * quarter / 4]);
+    let loss = 1000_u64.saturating_sub(middle);
+    let plain = median(pairs.iter().map(|[plain, _]| *plain).collect());
     Ok(vec![
         figure("false-cuts", "cuts", |run| run.false_cuts, Some(0)),
         figure(
@@ -105,7 +110,8 @@ pub fn measure() -> Result<Vec<Figure>> {
             Some(50),
         )
         .beside("plain Mbit/s", plain)
-        .beside("gated Mbit/s", gated),
+        .beside("kept, lower 1/4", low)
+        .beside("kept, upper 1/4", high),
     ])
 }
 

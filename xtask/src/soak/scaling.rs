@@ -31,7 +31,7 @@ memory = '4MiB'
 between = ['linux', 'sandbox']";
 
 /// Starts the load, and defines one round on the core `$1`, which prints only if it fails.
-const SETUP: &str = r#"
+pub const SETUP: &str = r#"
 (sh -c 'while :; do cat /proc/stat >/dev/null; done' & renice 10 $!)
 exec 3<>/dev/bartizan/channel.sandbox
 last=0
@@ -70,7 +70,7 @@ pub fn run(rounds: u32) -> Result<()> {
     Ok(())
 }
 
-fn check_health(machine: &mut Machine) -> Result<()> {
+pub fn check_health(machine: &mut Machine) -> Result<()> {
     let complaints = machine
         .shell("dmesg -c | grep -E 'rcu.*(stall|starved)|WARNING|BUG'")?
         .text;

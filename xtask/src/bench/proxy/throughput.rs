@@ -9,10 +9,9 @@ use bartizan_tests::namespace::{self, ip, nft};
 use bartizan_tests::proxy::eventually;
 use serde_json::Value;
 
-use crate::bench::median;
-
-const ROUNDS: usize = 15;
-const SECONDS: &str = "2";
+/// One run differs from the next by a tenth on a shared host, so there are many short pairs.
+const PAIRS: usize = 60;
+const SECONDS: &str = "1";
 
 /// `iperf3` in the namespace of that `end`, on a core of its own.
 fn iperf(end: &str, core: &str) -> Result<Command> {
@@ -27,8 +26,8 @@ fn iperf(end: &str, core: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// The median megabits a second, plain and gated.
-pub fn measure() -> Result<[u64; 2]> {
+/// Each pair's megabits a second, plain and gated.
+pub fn measure() -> Result<Vec<[u64; 2]>> {
     progress("Measuring", "throughput");
     // The names of namespaces are kept there.
     command::output(Command::new("mount").args(["-t", "tmpfs", "none", "/run"]))?;
@@ -59,15 +58,17 @@ pub fn measure() -> Result<[u64; 2]> {
         })
     };
 
-    let (mut plain, mut gated) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        nft("flush ruleset")?;
-        plain.push(rate()?);
+    let plain = || nft("flush ruleset").and_then(|_| rate());
+    let gated = || {
         let (mut proxy, identity) = super::proxy("")?;
         proxy.start()?;
         let _device = proxy.boot(&identity)?;
         proxy.expect("admitted")?;
-        gated.push(rate()?);
-    }
-    Ok([plain, gated].map(median))
+        rate()
+    };
+    let pair = |number: usize| match number % 2 {
+        0 => Ok([plain()?, gated()?]),
+        _ => gated().and_then(|gated| Ok([plain()?, gated])),
+    };
+    (0..PAIRS).map(pair).collect()
 }

@@ -1,0 +1,152 @@
+//! lmbench's latencies, the boot and `cyclictest`, in one kernel and initramfs: with no hypervisor, as
+//! Xen's dom0, and as a watched base.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bartizan::initramfs::{Command, File, Initramfs};
+use bartizan::linux::{self, Kernel};
+use bartizan::machine::workload::debian_program;
+use bartizan::{progress, workspace};
+use bartizan_tests::{Boot, NO_CIPHER_TESTS};
+
+use super::Figure;
+use super::peers::{self, escaped};
+
+/// Each instruction takes 16 ns. Idle time is skipped, so the host's speed does not reach the clock.
+const ICOUNT: [&str; 2] = ["-icount", "shift=4,sleep=off"];
+const NANOSECONDS: u64 = 16;
+/// Without KASLR, each boot has the same code and takes the same paths.
+const CMDLINE: &str = "rdinit=/bin/latencies nokaslr";
+const SCRIPT: &str = "set -e; latencies; mkdir /dev/shm
+    cyclictest --quiet --nsecs --mlockall --priority=90 --interval=1000 --loops=2000 >/tmp/cyclic
+    awk '/Avg:/ { gsub(/:/, \" \"); print \"latency wake-up\", $(NF - 2); print \"latency worst-wake-up\", $NF }' /tmp/cyclic";
+
+/// Each test, and by how many hundredths it may exceed the figure with no hypervisor.
+const TESTS: [(&str, u64); 12] = [
+    ("null-call", 1),
+    ("stat", 1),
+    ("open-close", 1),
+    ("signal-install", 1),
+    ("signal-catch", 1),
+    ("fork", 1),
+    ("exec", 1),
+    ("pipe", 1),
+    ("context-switches", 1),
+    ("wake-up", 5),
+    ("worst-wake-up", 5),
+    ("boot", 5),
+];
+
+pub fn measure() -> Result<Vec<Figure>> {
+    let mut files = debian_program("rt-tests", "usr/bin/cyclictest")?;
+    let program = fs::read(workspace::build("bartizan-loads", "latencies")?)?;
+    files.push(File::program("/bin/latencies", program));
+    let equip = |script: &'static str| {
+        let files = files.clone();
+        move |initramfs: &mut Initramfs| {
+            initramfs.files.extend(files.clone());
+            initramfs.command = Some(Command::new(script));
+        }
+    };
+    let (kernel, archive) = (Kernel::debian("6.1")?, tempfile::NamedTempFile::new()?);
+    let agent = workspace::build("bartizan-agent", "bartizan-agent")?;
+    let mut initramfs = Initramfs::new(agent, linux::busybox()?);
+    initramfs.module_dir = Some(kernel.modules);
+    equip(SCRIPT)(&mut initramfs);
+    fs::write(&archive, initramfs.build()?)?;
+
+    progress("Measuring", "Linux with no hypervisor");
+    let alone = with_no_hypervisor(&kernel.image, archive.path())?;
+    progress("Measuring", "Linux under Xen");
+    let xen = under_xen(&kernel.image, archive.path())?;
+    progress("Measuring", "Linux under Bartizan");
+    // A system with a monitor measures its boot, and one without does not.
+    let monitor = "[monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 1\nperiod = '60min'";
+    let ours = under_bartizan(monitor, equip(SCRIPT))?;
+    let unmeasured = under_bartizan("", equip("cat /boot-times"))?;
+
+    let mut figures = Vec::new();
+    for (name, allowance) in TESTS {
+        let (alone, xen) = (instructions(&alone, name)?, instructions(&xen, name)?);
+        let target = xen.min(alone + alone * allowance / 100);
+        let figure = Figure::new(
+            format!("linux/{name}"),
+            instructions(&ours, name)?,
+            "instructions",
+            Some(target),
+        );
+        figures.push(figure.beside("no-hypervisor", alone).beside("xen", xen));
+    }
+    let before =
+        |console| anyhow::Ok(instructions(console, "from-reset")? - instructions(console, "boot")?);
+    let figure = Figure::new(
+        "linux/before-linux".into(),
+        before(&ours)?,
+        "instructions",
+        None,
+    );
+    figures.push(
+        figure
+            .beside("no-hypervisor", before(&alone)?)
+            .beside("unmeasured", before(&unmeasured)?),
+    );
+    Ok(figures)
+}
+
+fn instructions(console: &str, name: &str) -> Result<u64> {
+    let found = console.split_once(&format!("latency {name} "));
+    let number = found.and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u64>().ok());
+    Ok(number.with_context(|| format!("Linux measured no {name}:\n{console}"))? / NANOSECONDS)
+}
+
+fn with_no_hypervisor(kernel: &Path, initramfs: &Path) -> Result<String> {
+    let words = format!("console=ttyAMA0 quiet panic=-1 {CMDLINE} {NO_CIPHER_TESTS}");
+    let initramfs = initramfs.display().to_string();
+    let more = [
+        ICOUNT,
+        ["-smp", "1"],
+        ["-m", "256M"],
+        ["-initrd", &initramfs],
+    ]
+    .concat();
+    peers::boot("gic-version=2", kernel, &words, &more)
+}
+
+fn under_xen(kernel: &Path, initramfs: &Path) -> Result<String> {
+    let words = format!("console=hvc0 quiet panic=-1 {CMDLINE} {NO_CIPHER_TESTS}");
+    let kernel = format!(
+        "guest-loader,addr=0x50000000,kernel={},bootargs={words}",
+        escaped(kernel)
+    );
+    let initramfs = format!("guest-loader,addr=0x58000000,initrd={}", escaped(initramfs));
+    let more = [
+        ICOUNT,
+        ["-smp", "1"],
+        ["-device", &kernel],
+        ["-device", &initramfs],
+    ]
+    .concat();
+    let settings = "dom0_mem=256M dom0_vcpus_pin vwfi=native bootscrub=off";
+    peers::boot(
+        "virtualization=on,gic-version=2",
+        &peers::xen()?,
+        settings,
+        &more,
+    )
+}
+
+fn under_bartizan(
+    tables: &str,
+    equip: impl Fn(&mut Initramfs) + Send + Sync + 'static,
+) -> Result<String> {
+    let boot = Boot::new(&format!(
+        "cores = 2\n[domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]\n\
+         devices = []\ncmdline = '{CMDLINE}'\n{tables}"
+    ));
+    let mut machine = boot.qemu(ICOUNT).initramfs(equip).deadline(600).start()?;
+    machine.patience *= 5;
+    machine.wait_for_exit()?;
+    Ok(machine.console().to_owned())
+}

@@ -1,0 +1,87 @@
+//! `cargo xtask dist`: the release archive, which works wherever it is unpacked.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use bartizan::home::{FIRMWARE, PROGRAMS};
+use bartizan::{command, progress, workspace};
+
+use crate::firmware;
+
+const TOOLS: [&str; 2] = ["bartizan", "bartizan-proxy"];
+/// Each shell, and the file that it looks in for the completions of the tool `{}`.
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "share/bash-completion/completions/{}"),
+    ("zsh", "share/zsh/site-functions/_{}"),
+    ("fish", "share/fish/vendor_completions.d/{}.fish"),
+];
+/// The manual keeps its paths, and so its links.
+const MANUAL: [&str; 4] = [
+    "README.md",
+    "LICENSE-*",
+    "docs",
+    "proxy/bartizan-proxy.service",
+];
+
+/// Builds the archive, and returns its path.
+pub fn build() -> Result<PathBuf> {
+    let (arch, os) = (std::env::consts::ARCH, std::env::consts::OS);
+    let name = format!("bartizan-{}-{arch}-{os}", env!("CARGO_PKG_VERSION"));
+    let stage = tempfile::tempdir()?;
+    let root = stage.path().join(&name);
+    let put = |path: &str, bytes: &[u8]| {
+        let path = root.join(path);
+        fs::create_dir_all(path.parent().unwrap_or(&root))?;
+        fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))
+    };
+
+    firmware::gather_for_devices(&root.join(FIRMWARE))?;
+    fs::create_dir(root.join(PROGRAMS))?;
+    for tool in TOOLS {
+        let built = crate::optimised(tool)?;
+        fs::copy(&built, root.join(PROGRAMS).join(tool))?;
+        for (shell, path) in COMPLETIONS {
+            let script = command::output(Command::new(&built).args(["completions", shell]))?;
+            put(&path.replace("{}", tool), script.as_bytes())?;
+        }
+    }
+    for file in git(&[&["ls-files"][..], &MANUAL].concat())?.lines() {
+        let bytes = fs::read(workspace::root().join(file))?;
+        put(&format!("share/doc/bartizan/{file}"), &bytes)?;
+    }
+
+    let folder = std::path::absolute(workspace::target_dir().join("dist"))?;
+    fs::create_dir_all(&folder)?;
+    let archive = folder.join(format!("{name}.tar.gz"));
+    let mut tar = Command::new("tar");
+    tar.args([
+        "--sort=name",
+        "--owner=0",
+        "--group=0",
+        "--numeric-owner",
+        "--mode=go=rX",
+    ]);
+    tar.arg(format!(
+        "--mtime=@{}",
+        git(&["log", "-1", "--format=%ct"])?.trim()
+    ));
+    command::output(
+        tar.arg("-czf")
+            .arg(&archive)
+            .arg("-C")
+            .arg(stage.path())
+            .arg(&name),
+    )?;
+    progress("Wrote", archive.display());
+    Ok(archive)
+}
+
+fn git(arguments: &[&str]) -> Result<String> {
+    command::output(
+        Command::new("git")
+            .current_dir(workspace::root())
+            .args(arguments),
+    )
+}
