@@ -47,7 +47,12 @@ pub fn run(args: &Args) -> Result<()> {
         progress("Fuzzing", target.name);
         let mut fuzzer = Command::new(&program);
         fuzzer.env("BARTIZAN_FUZZ_TARGET", target.name).arg(corpus);
-        fuzzer.args(["-timeout=30", "-verbosity=0", "-print_final_stats=1"]);
+        fuzzer.args([
+            "-timeout=30",
+            "-verbosity=0",
+            "-print_funcs=0",
+            "-print_final_stats=1",
+        ]);
         fuzzer.arg(format!("-max_total_time={}", args.seconds));
         fuzzer.arg(format!("-artifact_prefix={}/", findings.display()));
         command::shown(&mut fuzzer).with_context(|| format!("{} has a finding", target.name))?;

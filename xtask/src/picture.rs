@@ -57,7 +57,7 @@ pub type Group<'a> = (&'a str, Vec<(&'a str, u64)>);
 
 /// Horizontal bars from zero. Each group has a scale of its own.
 pub fn bars(title: &str, groups: &[Group<'_>]) -> String {
-    const START: usize = 370;
+    const START: usize = 400;
     const LONGEST: u64 = 300;
     let (mut body, mut line) = (String::new(), 2);
     text(&mut body, 12, 0, "#222", title);

@@ -40,6 +40,10 @@ const TESTS: [(&str, u64); 12] = [
 ];
 
 pub fn measure() -> Result<Vec<Figure>> {
+    Ok([with_gic(2)?, with_gic(3)?].into_iter().flatten().collect())
+}
+
+fn with_gic(gic: u32) -> Result<Vec<Figure>> {
     let mut files = debian_program("rt-tests", "usr/bin/cyclictest")?;
     let program = fs::read(workspace::build("bartizan-loads", "latencies")?)?;
     files.push(File::program("/bin/latencies", program));
@@ -57,22 +61,20 @@ pub fn measure() -> Result<Vec<Figure>> {
     equip(SCRIPT)(&mut initramfs);
     fs::write(&archive, initramfs.build()?)?;
 
-    progress("Measuring", "Linux with no hypervisor");
-    let alone = with_no_hypervisor(&kernel.image, archive.path())?;
-    progress("Measuring", "Linux under Xen");
-    let xen = under_xen(&kernel.image, archive.path())?;
-    progress("Measuring", "Linux under Bartizan");
+    progress("Measuring", format_args!("Linux with GICv{gic}"));
+    let alone = with_no_hypervisor(gic, &kernel.image, archive.path())?;
+    let xen = under_xen(gic, &kernel.image, archive.path())?;
     // A system with a monitor measures its boot, and one without does not.
     let monitor = "[monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 1\nperiod = '60min'";
-    let ours = under_bartizan(monitor, equip(SCRIPT))?;
-    let unmeasured = under_bartizan("", equip("cat /boot-times"))?;
+    let ours = under_bartizan(gic, monitor, equip(SCRIPT))?;
+    let unmeasured = under_bartizan(gic, "", equip("cat /boot-times"))?;
 
     let mut figures = Vec::new();
     for (name, allowance) in TESTS {
         let (alone, xen) = (instructions(&alone, name)?, instructions(&xen, name)?);
         let target = xen.min(alone + alone * allowance / 100);
         let figure = Figure::new(
-            format!("linux/{name}"),
+            format!("linux/gicv{gic}/{name}"),
             instructions(&ours, name)?,
             "instructions",
             Some(target),
@@ -82,7 +84,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     let before =
         |console| anyhow::Ok(instructions(console, "from-reset")? - instructions(console, "boot")?);
     let figure = Figure::new(
-        "linux/before-linux".into(),
+        format!("linux/gicv{gic}/before-linux"),
         before(&ours)?,
         "instructions",
         None,
@@ -101,7 +103,7 @@ fn instructions(console: &str, name: &str) -> Result<u64> {
     Ok(number.with_context(|| format!("Linux measured no {name}:\n{console}"))? / NANOSECONDS)
 }
 
-fn with_no_hypervisor(kernel: &Path, initramfs: &Path) -> Result<String> {
+fn with_no_hypervisor(gic: u32, kernel: &Path, initramfs: &Path) -> Result<String> {
     let words = format!("console=ttyAMA0 quiet panic=-1 {CMDLINE} {NO_CIPHER_TESTS}");
     let initramfs = initramfs.display().to_string();
     let more = [
@@ -111,10 +113,10 @@ fn with_no_hypervisor(kernel: &Path, initramfs: &Path) -> Result<String> {
         ["-initrd", &initramfs],
     ]
     .concat();
-    peers::boot("gic-version=2", kernel, &words, &more)
+    peers::boot(&format!("gic-version={gic}"), kernel, &words, &more)
 }
 
-fn under_xen(kernel: &Path, initramfs: &Path) -> Result<String> {
+fn under_xen(gic: u32, kernel: &Path, initramfs: &Path) -> Result<String> {
     let words = format!("console=hvc0 quiet panic=-1 {CMDLINE} {NO_CIPHER_TESTS}");
     let kernel = format!(
         "guest-loader,addr=0x50000000,kernel={},bootargs={words}",
@@ -130,7 +132,7 @@ fn under_xen(kernel: &Path, initramfs: &Path) -> Result<String> {
     .concat();
     let settings = "dom0_mem=256M dom0_vcpus_pin vwfi=native bootscrub=off";
     peers::boot(
-        "virtualization=on,gic-version=2",
+        &format!("virtualization=on,gic-version={gic}"),
         &peers::xen()?,
         settings,
         &more,
@@ -138,6 +140,7 @@ fn under_xen(kernel: &Path, initramfs: &Path) -> Result<String> {
 }
 
 fn under_bartizan(
+    gic: u32,
     tables: &str,
     equip: impl Fn(&mut Initramfs) + Send + Sync + 'static,
 ) -> Result<String> {
@@ -145,7 +148,12 @@ fn under_bartizan(
         "cores = 2\n[domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]\n\
          devices = []\ncmdline = '{CMDLINE}'\n{tables}"
     ));
-    let mut machine = boot.qemu(ICOUNT).initramfs(equip).deadline(600).start()?;
+    let mut machine = boot
+        .gic(gic)
+        .qemu(ICOUNT)
+        .initramfs(equip)
+        .deadline(600)
+        .start()?;
     machine.patience *= 5;
     machine.wait_for_exit()?;
     Ok(machine.console().to_owned())
