@@ -256,7 +256,10 @@ fn a_flood_or_a_stall_costs_only_its_sender() -> Result<()> {
         // The proxy may have hung up already.
         let _ = stalled.last().unwrap().write_all(&[70]);
     }
-    while fan.send(|device| device.tell(Answer::Grown)).is_ok() && !fan.is_cut_off() {}
+    let start = std::time::Instant::now();
+    while fan.send(|device| device.tell(Answer::Grown)).is_ok() && !fan.is_cut_off() {
+        assert!(start.elapsed().as_secs() < 60, "the flood is never stopped");
+    }
     proxy.expect("fan: dropped a connection that sent too much")?;
     assert_eq!(proxy.json("status pump")?["openings"], 1);
     pump.send(Simulated::tamper)?;
