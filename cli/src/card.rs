@@ -2,6 +2,7 @@
 
 pub mod disk;
 pub mod emulate;
+mod slot;
 pub mod update;
 
 use std::collections::BTreeMap;

@@ -2,15 +2,11 @@
 //!
 //! The boot loader takes the first entry of the table that holds its files. The second is the spare.
 
-use std::io::{Cursor, Read, Write};
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use fatfs::{
-    Date, DateTime, FatType, FileSystem, FormatVolumeOptions, FsOptions, Time, TimeProvider,
-};
 
-use super::Files;
+use super::{Files, slot};
 
 /// The length of the master boot record.
 pub const SECTOR: usize = 512;
@@ -19,9 +15,6 @@ const MIB: usize = 1 << 20;
 const ALIGNMENT: usize = 4 * MIB;
 const SMALLEST_SLOT: usize = 128 * MIB;
 const LARGEST_SLOT: u64 = 8 << 30;
-/// The most entries of a slot's top folder that are looked at.
-const MAX_FILES: usize = 4096;
-const LABELS: [[u8; 11]; 2] = [*b"BARTIZAN_A ", *b"BARTIZAN_B "];
 
 const DISK_ID: Range<usize> = 440..444;
 /// It stands for this layout too: another would get another.
@@ -122,14 +115,14 @@ pub fn write(files: &Files) -> Result<Vec<u8>> {
     let slot = (size + size / 2)
         .next_multiple_of(ALIGNMENT)
         .max(SMALLEST_SLOT);
-    let mut card = vec![0; ALIGNMENT + LABELS.len() * slot];
+    let mut card = vec![0; ALIGNMENT + 2 * slot];
     let mut record = Record([0; _]);
     record.0[DISK_ID].copy_from_slice(&OURS);
     record.0[SIGNATURE].copy_from_slice(&[0x55, 0xAA]);
     for (number, files) in [files, &Files::new()].into_iter().enumerate() {
         let start = ALIGNMENT + number * slot;
         record.set(number, FAT32_LBA, start as u64..(start + slot) as u64);
-        fill_slot(&mut card[start..][..slot], start as u64, files)?;
+        slot::fill(&mut card[start..][..slot], number, files)?;
     }
     card[..SECTOR].copy_from_slice(&record.0);
     Ok(card)
@@ -147,23 +140,6 @@ pub fn add_root(card: &mut [u8], length: u64) -> Result<()> {
     Ok(())
 }
 
-/// Makes `slot`, which is all zeros and is to lie at `start`, a file system that holds `files`.
-pub fn fill_slot(slot: &mut [u8], start: u64, files: &Files) -> Result<()> {
-    let number = usize::from(start != ALIGNMENT as u64);
-    let format = FormatVolumeOptions::new()
-        .fat_type(FatType::Fat32)
-        .bytes_per_cluster(1024)
-        .volume_id(0xBA27_0000 + number as u32)
-        .volume_label(LABELS[number]);
-    fatfs::format_volume(Cursor::new(&mut *slot), format)?;
-    let volume = FileSystem::new(Cursor::new(slot), FsOptions::new().time_provider(&Epoch))?;
-    for (name, bytes) in files {
-        let written = (volume.root_dir().create_file(name)).and_then(|mut f| f.write_all(bytes));
-        written.with_context(|| format!("cannot put {name} on the card"))?;
-    }
-    Ok(volume.unmount()?)
-}
-
 /// The files in a card's slot: 0 for the one that boots, or 1.
 pub fn read(card: &mut [u8], slot: usize) -> Result<Files> {
     let record = Record::parse(card, card.len() as u64)?;
@@ -172,48 +148,40 @@ pub fn read(card: &mut [u8], slot: usize) -> Result<Files> {
         "the card has no such slot"
     );
     let span = record.span(slot);
-    files_in(&mut card[span.start as usize..span.end as usize])
+    slot::files(&mut card[span.start as usize..span.end as usize])
 }
 
-/// The files in the bytes of one slot.
-pub fn files_in(partition: &mut [u8]) -> Result<Files> {
-    // A damaged file system can lead round in a circle, or give files the same clusters.
-    let mut room = partition.len() as u64;
-    let volume = FileSystem::new(Cursor::new(partition), FsOptions::new())?;
-    let mut files = Files::new();
-    for entry in volume.root_dir().iter().take(MAX_FILES) {
-        let (entry, mut bytes) = (entry?, Vec::new());
-        if entry.is_file() {
-            room = (room.checked_sub(entry.len())).context("its file system is damaged")?;
-            entry.to_file().read_to_end(&mut bytes)?;
-            files.insert(entry.file_name(), bytes);
-        }
-    }
-    Ok(files)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// Dates every file at the start of FAT's calendar.
-#[derive(Debug)]
-struct Epoch;
+    #[test]
+    fn a_folder_that_leads_back_to_itself_or_slots_that_overlap_are_refused() {
+        const DELETED: u8 = 0xE5;
+        const TOP_FOLDER: usize = 2;
+        let mut card = write(&Files::new()).unwrap();
+        let slot = &mut card[ALIGNMENT..];
+        let sectors =
+            |at: usize| usize::from(u16::from_le_bytes([slot[at], slot[at + 1]])) * SECTOR;
+        let (table, clusters) = (
+            sectors(14),
+            sectors(14) + usize::from(slot[16]) * sectors(36),
+        );
+        slot[table + 4 * TOP_FOLDER..][..4].copy_from_slice(&[TOP_FOLDER as u8, 0, 0, 0]);
+        slot[clusters..][..1024].fill(DELETED);
+        assert!(
+            read(&mut card, 0)
+                .unwrap_err()
+                .to_string()
+                .contains("damaged")
+        );
 
-impl TimeProvider for Epoch {
-    fn get_current_date(&self) -> Date {
-        Date {
-            year: 1980,
-            month: 1,
-            day: 1,
-        }
-    }
-
-    fn get_current_date_time(&self) -> DateTime {
-        DateTime {
-            date: self.get_current_date(),
-            time: Time {
-                hour: 0,
-                min: 0,
-                sec: 0,
-                millis: 0,
-            },
-        }
+        card.copy_within(PARTITIONS + 8..PARTITIONS + 12, PARTITIONS + 16 + 8);
+        assert!(
+            read(&mut card, 1)
+                .unwrap_err()
+                .to_string()
+                .contains("changed")
+        );
     }
 }

@@ -15,8 +15,8 @@ use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use rustix::fs::OFlags;
 use sha2::{Digest, Sha256};
 
-use super::disk::{self, Record, SECTOR};
-use super::{Files, check_has_card, check_identity, files_without_identity};
+use super::disk::{Record, SECTOR};
+use super::{Files, check_has_card, check_identity, files_without_identity, slot};
 use crate::parts::Sources;
 use crate::{keys, output, progress};
 
@@ -78,7 +78,7 @@ impl Card {
     }
 
     fn files(&self, slot: usize) -> Result<Files> {
-        disk::files_in(&mut self.read(self.record.span(slot))?)
+        slot::files(&mut self.read(self.record.span(slot))?)
     }
 
     /// Returns once the medium has been seen to hold `bytes`.
@@ -116,8 +116,12 @@ fn update(system: &System, args: &Args) -> Result<()> {
     files.extend(identity.map(|bytes| (IDENTITY.to_owned(), bytes)));
     let spare = card.record.span(1);
     let mut slot = vec![0; (spare.end - spare.start) as usize];
-    disk::fill_slot(&mut slot, spare.start, &files)
-        .with_context(|| format!("a slot has {} MiB", slot.len() >> 20))?;
+    slot::fill(
+        &mut slot,
+        usize::from(spare.start > card.record.span(0).start),
+        &files,
+    )
+    .with_context(|| format!("a slot has {} MiB", slot.len() >> 20))?;
 
     let name = format!(
         "{}.reference",
