@@ -45,6 +45,7 @@ pub struct Boot {
     gic: Option<u32>,
     deadline: Duration,
     is_interleaved: bool,
+    is_quiet: bool,
     options: Options,
 }
 
@@ -57,6 +58,7 @@ impl Boot {
             gic: None,
             deadline: Duration::from_secs(300),
             is_interleaved: false,
+            is_quiet: false,
             options: Options::default(),
         }
     }
@@ -89,6 +91,12 @@ impl Boot {
     /// run at the same instant, so this is not for a test of races.
     pub fn interleaved(mut self) -> Self {
         self.is_interleaved = true;
+        self
+    }
+
+    /// Prints no transcript at the end, for a program that is not a test.
+    pub fn quiet(mut self) -> Self {
+        self.is_quiet = true;
         self
     }
 
@@ -161,6 +169,7 @@ impl Boot {
         machine.set_deadline(self.deadline);
         Ok(Machine {
             machine,
+            is_quiet: self.is_quiet,
             _turn: turn,
         })
     }
@@ -169,6 +178,7 @@ impl Boot {
 /// A running system. QEMU ends with it, and a failing test shows its transcript.
 pub struct Machine {
     machine: bartizan::machine::Machine,
+    is_quiet: bool,
     _turn: Turn,
 }
 
@@ -212,7 +222,9 @@ impl DerefMut for Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         // The test runner shows this only if the test fails.
-        println!("{}", self.machine.transcript().tail(1000));
+        if !self.is_quiet {
+            println!("{}", self.machine.transcript().tail(1000));
+        }
     }
 }
 

@@ -153,6 +153,7 @@ fn under_bartizan(
         .qemu(ICOUNT)
         .initramfs(equip)
         .deadline(600)
+        .quiet()
         .start()?;
     machine.patience *= 5;
     machine.wait_for_exit()?;

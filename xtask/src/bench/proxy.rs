@@ -110,8 +110,8 @@ pub fn measure() -> Result<Vec<Figure>> {
             Some(50),
         )
         .beside("plain Mbit/s", plain)
-        .beside("kept, lower 1/4", low)
-        .beside("kept, upper 1/4", high),
+        .beside("kept, worse", low)
+        .beside("kept, better", high),
     ])
 }
 

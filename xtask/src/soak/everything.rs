@@ -64,6 +64,7 @@ pub fn run(minutes: u32) -> Result<()> {
         .options(|options| options.admin = true)
         .initramfs(move |initramfs| initramfs.files.extend(policies.clone()))
         .deadline(length.as_secs() + 600)
+        .quiet()
         .start()?;
     machine.wait_for_proxy("admitted")?;
     machine.run(SETUP)?;

@@ -81,7 +81,7 @@ pub fn run(rounds: u32) -> Result<()> {
 
 fn start(boot: Boot, disk: &Path) -> Result<Machine> {
     let boot = boot.options(|options| options.disk = Some(disk.to_owned()));
-    let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
+    let mut machine = boot.deadline(2 * PATIENCE.as_secs()).quiet().start()?;
     machine.patience = PATIENCE;
     Ok(machine)
 }
