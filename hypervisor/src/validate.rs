@@ -188,11 +188,8 @@ fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
         u32::from(*core) < system.cores && !domain.cores[..index].contains(core)
     });
     let pages = memory(domain).all(|span| (span.start | span.size).is_multiple_of(PAGE));
-    let tables = domain.tables.size != 0
-        && claims(domain)
-            .filter(|span| span.overlaps(domain.tables))
-            .count()
-            == 1;
+    let is_apart = |own| claims(domain).filter(|span| span.overlaps(own)).count() <= 1;
+    let apart = domain.tables.size != 0 && memory(domain).all(is_apart);
     let watch = !is_monitor || (domain.watch.max(domain.relay) as usize) < system.domains.len();
     // What is bound to a physical core cannot be on one that changes hands.
     let has_hardware =
@@ -209,7 +206,7 @@ fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
         && fills
         && cores
         && pages
-        && tables
+        && apart
         && watch
         && settled
         && paging::is_sound(system, domain, image)

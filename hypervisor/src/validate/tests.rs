@@ -84,6 +84,9 @@ fn a_description_that_makes_no_sense_is_refused() {
         base.fills.push(fill(fill::IDENTITY)).unwrap()
     });
     refused("damaged", |base, _| base.cores.push(2).unwrap());
+    refused("damaged", |base, _| {
+        base.sandbox.downloads = base.ram[0].host
+    });
     refused("damaged", |_, monitor| monitor.watch = 2);
     refused("damaged", |base, _| {
         base.loads.push(load(0x400F_FFFF, Span::new(0, 2))).unwrap()
