@@ -6,7 +6,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bartizan_pack::Board;
-use bartizan_pack::board::Owner;
 
 use crate::progress;
 
@@ -17,10 +16,7 @@ pub const USUAL_BOARD: &str = "qemu-virt";
 
 /// Writes a commented system file for `board`. It replaces nothing.
 pub fn run(path: &Path, board: &Board) -> Result<()> {
-    let unfiltered = board.devices.iter().filter(|device| {
-        device.owner == Some(Owner::Base) && device.dma.as_ref().is_some_and(|dma| !dma.smmu)
-    });
-    let accept = match &Vec::from_iter(unfiltered.map(|device| &device.name))[..] {
+    let accept = match &board.usual_bus_masters()[..] {
         [] => String::new(),
         names => format!(
             "# The board has no SMMU, so a kernel that programs these can reach all RAM.\n\

@@ -215,7 +215,7 @@ impl Network {
 }
 
 /// `value` as part of one of QEMU's comma-separated options.
-fn escaped(value: &str) -> String {
+pub fn escaped(value: &str) -> String {
     value.replace(',', ",,")
 }
 

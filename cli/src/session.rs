@@ -134,7 +134,7 @@ impl Session {
         qemu.args(["-chardev", "stdio,id=console,signal=off"]);
         qemu.args(["-serial", "chardev:console"]);
         let socket = debug_socket(folder).display().to_string();
-        let socket = format!("socket,id=debug,path={}", socket.replace(',', ",,"));
+        let socket = format!("socket,id=debug,path={}", network::escaped(&socket));
         qemu.args(["-chardev", &format!("{socket},server=on,wait=off")]);
         qemu.args(["-gdb", "chardev:debug"]);
 
@@ -320,10 +320,7 @@ fn disk_arguments(system: &System, path: &Path) -> Result<[String; 4]> {
         .context("a disk needs a domain that owns `pci`, which only qemu-virt has")?;
     let file = (path.canonicalize()).with_context(|| format!("cannot use {}", path.display()))?;
     let file = file.to_str().context("QEMU needs a UTF-8 path")?;
-    let drive = format!(
-        "if=none,id=disk,format=raw,file={}",
-        file.replace(',', ",,")
-    );
+    let drive = format!("if=none,id=disk,format=raw,file={}", network::escaped(file));
     Ok([
         "-drive".into(),
         drive,

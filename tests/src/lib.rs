@@ -19,7 +19,6 @@ use bartizan::initramfs::Initramfs;
 pub use bartizan::machine::workload;
 use bartizan::session::{Options, Session};
 use bartizan::workspace;
-use bartizan_pack::board::Owner;
 use bartizan_pack::{Board, System};
 
 /// Arguments for `bartizan run` with which a slow host cannot shut the gate.
@@ -139,10 +138,7 @@ impl Boot {
     }
 
     fn accepting_text(&self) -> Result<String> {
-        let usual = Board::find(&self.board)?.devices.iter();
-        let usual = usual.filter(|device| device.owner == Some(Owner::Base));
-        let unfiltered = usual.filter(|device| device.dma.as_ref().is_some_and(|dma| !dma.smmu));
-        let names: Vec<_> = unfiltered.map(|device| &device.name).collect();
+        let names = Board::find(&self.board)?.usual_bus_masters();
         let mut text = self.text.clone();
         if !names.is_empty() && !text.contains("accept") {
             for role in [r#"role = "base""#, "role = 'base'"] {
@@ -183,6 +179,17 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Waits for the sample RTOS's next report, and checks that it has yet to miss a period.
+    pub fn assert_rtos_on_time(&mut self) -> Result<()> {
+        let from = self.console().len();
+        let report = self.wait_until("a report", |transcript| {
+            let (_, rest) = transcript.console()[from..].split_once("[rtos] periods")?;
+            Some(rest.split_once('\n')?.0.to_owned())
+        })?;
+        assert!(report.contains("missed 0,"), "{report}");
+        Ok(())
+    }
+
     /// Runs `bartizan` or `bartizan-proxy` in the session's folder, as its proxy's operator.
     pub fn operate(&mut self, program: &str, words: &str) -> Result<(Option<i32>, String)> {
         let log = self.proxy_log().to_owned();

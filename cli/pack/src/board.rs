@@ -244,6 +244,16 @@ pub enum Value {
 }
 
 impl Board {
+    /// The names of the base's usual devices that no SMMU filters, which its table has to accept.
+    pub fn usual_bus_masters(&self) -> Vec<&str> {
+        let usual = self
+            .devices
+            .iter()
+            .filter(|device| device.owner == Some(Owner::Base));
+        let unfiltered = usual.filter(|device| crate::devices::Risk::Dma.of(device).is_some());
+        unfiltered.map(|device| device.name.as_str()).collect()
+    }
+
     /// Every board, in order of name.
     pub fn all() -> &'static [Self] {
         static BOARDS: LazyLock<Vec<Board>> = LazyLock::new(|| {

@@ -80,11 +80,5 @@ fn an_rtos_meets_its_deadlines_beside_a_million_random_calls_and_accesses() -> R
             );
         }
     }
-    let from = rig.machine.console().len();
-    let report = rig.machine.wait_until("a report", |transcript| {
-        let (_, rest) = transcript.console()[from..].split_once("[rtos] periods")?;
-        Some(rest.split_once('\n')?.0.to_owned())
-    })?;
-    assert!(report.contains("missed 0,"), "{report}");
-    Ok(())
+    rig.machine.assert_rtos_on_time()
 }

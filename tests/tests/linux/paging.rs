@@ -3,7 +3,7 @@
 use anyhow::Context;
 use bartizan_abi::wire::Source;
 use bartizan_pack::Board;
-use bartizan_tests::{Boot, Machine, Result};
+use bartizan_tests::{Boot, Result};
 
 use crate::device::PATIENT;
 
@@ -58,17 +58,6 @@ fn a_page_changed_from_linuxs_shell_stops_the_rtos_and_reaches_the_proxy() -> Re
     Ok(())
 }
 
-/// Waits for the RTOS's next report, and checks that it has yet to miss a period.
-fn assert_on_time(machine: &mut Machine) -> Result<()> {
-    let from = machine.console().len();
-    let report = machine.wait_until("a report", |transcript| {
-        let (_, rest) = transcript.console()[from..].split_once("[rtos] periods")?;
-        Some(rest.split_once('\n')?.0.to_owned())
-    })?;
-    assert!(report.contains("missed 0,"), "{report}");
-    Ok(())
-}
-
 /// With `-icount`, time is counted in instructions, so a busy host cannot make a period late.
 #[test]
 fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Result<()> {
@@ -79,12 +68,12 @@ fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Res
         machine.launch(command)?;
         machine.expect("[hv] linux restarting")?;
         machine.wait_for_shell()?;
-        assert_on_time(&mut machine)?;
+        machine.assert_rtos_on_time()?;
     }
     let address = machine.unused_code()?;
     machine.flip_bit(address, 0)?;
     machine.wait_for_proxy("quarantined")?;
-    assert_on_time(&mut machine)?;
+    machine.assert_rtos_on_time()?;
     assert_eq!(machine.console().matches("[hv] rtos ").count(), 1);
     Ok(())
 }

@@ -21,7 +21,7 @@ pub fn xen() -> Result<PathBuf> {
 
 /// `path` as part of one of QEMU's comma-separated options.
 pub fn escaped(path: &Path) -> String {
-    path.display().to_string().replace(',', ",,")
+    bartizan::network::escaped(&path.to_string_lossy())
 }
 
 /// Runs QEMU until the guest powers off, and returns the console.

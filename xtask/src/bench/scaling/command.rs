@@ -22,6 +22,7 @@ use bartizan_pack::System;
 use serde_json::Value;
 
 use crate::bench::Figure;
+use crate::bench::peers::escaped;
 
 const CYCLES: u64 = 40;
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -120,7 +121,7 @@ fn qemu(system: &System, kernel: &Path) -> Result<Command> {
 /// Runs QEMU through `N` batches of the [`script`].
 fn batches<const N: usize>(group: &Group, qemu: &mut Command) -> Result<[Cost; N]> {
     let socket = group.folder().join("qmp");
-    let address = socket.display().to_string().replace(',', ",,");
+    let address = escaped(&socket);
     qemu.args(["-qmp", &format!("unix:{address},server=on,wait=off")]);
     let mut qemu = group.spawn(qemu.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
     let (keys, console) = (qemu.stdin.take(), qemu.stdout.take());
