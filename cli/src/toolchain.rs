@@ -72,14 +72,14 @@ impl Target {
             let crates = ["aes", "polyval", "sha2"];
             flags.extend(crates.map(|name| format!(r#"--cfg={name}_backend="soft""#)));
         }
-        // No path of this machine reaches the firmware, so that any machine builds the same bytes.
+        // No absolute path reaches the firmware, so that it has the same bytes wherever it is built.
         let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
         let cargo_home = cargo_home.or_else(|| Some(std::env::home_dir()?.join(".cargo")));
         flags.extend(cargo_home.map(|home| renamed(&home, "/cargo")));
         flags.push(renamed(workspace::root(), "."));
         flags.push(renamed(&workspace::target_dir(), "./target"));
         if let Some(source) = self.library_source()? {
-            flags.push(renamed(&source, "/library"));
+            flags.push(renamed(&source, "/rust-src"));
             cargo.env("RUSTC_BOOTSTRAP", "1");
             cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
             if self == Self::Linux {

@@ -8,10 +8,10 @@ mod parsers;
 // The stand-ins for hardware, and the sample kernel, are those of the crates' own tests.
 #[path = "../../../hypervisor/src/vgic/tests/fake.rs"]
 mod fake;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "its own crate's tests use the rest")]
 #[path = "../../../monitor-payloads/kernel-map/tests/synthetic/kernel.rs"]
 mod kernel;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "its own crate's tests use the rest")]
 #[path = "../../../hypervisor/src/testing.rs"]
 mod testing;
 
