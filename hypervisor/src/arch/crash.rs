@@ -2,13 +2,14 @@
 //!
 //! Frame pointers would cost every exit instructions, so calls are found by searching the stack.
 
+use core::arch::asm;
 use core::ptr;
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 
-use aarch64_cpu::registers::{ELR_EL2, ESR_EL2, FAR_EL2, Readable, SPSR_EL2, VTTBR_EL2};
-use bartizan_abi::image::PAGE;
+use aarch64_cpu::registers::{ELR_EL2, ESR_EL2, FAR_EL2, Readable, SCTLR_EL2, SPSR_EL2, VTTBR_EL2};
+use bartizan_abi::image::{MAX_CORES, PAGE};
 
-use super::boot;
+use super::{boot, cpu};
 
 /// How much of the top of the stack an exception leaves as it was: all but the guard page and one more.
 pub(super) const SPARED: u64 = (1 << boot::STACK_SHIFT) - 2 * PAGE;
@@ -18,15 +19,52 @@ pub(super) const SPARED: u64 = (1 << boot::STACK_SHIFT) - 2 * PAGE;
 #[repr(C)]
 pub struct Snapshot(pub [u64; 32]);
 
-/// The registers at an exception, which stay on the failed core's stack for good.
-static TRAPPED: AtomicPtr<Snapshot> = AtomicPtr::new(ptr::null_mut());
+/// Each core's registers at an exception, which stay on its stack for good.
+static TRAPPED: [AtomicPtr<Snapshot>; MAX_CORES] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+static FAILURES: [AtomicU8; MAX_CORES] = [const { AtomicU8::new(0) }; _];
+static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
+
+/// How a core's failure stands to those before it.
+pub enum Failure {
+    /// There was none.
+    First,
+    /// Another core's came first.
+    Later,
+    /// This core has failed in dealing with its last.
+    Second,
+    /// And in dealing with that.
+    Third,
+}
+
+fn own<T>(each: &[T; MAX_CORES]) -> &T {
+    &each[cpu::id().unwrap_or_default().index()]
+}
+
+/// Notes that this core has failed.
+pub fn note_failure() -> Failure {
+    let earlier = own(&FAILURES).load(Ordering::Relaxed);
+    own(&FAILURES).store(earlier.saturating_add(1), Ordering::Relaxed);
+    // Exclusive accesses need the MMU. Until that is on, only one core runs.
+    let is_later = SCTLR_EL2.is_set(SCTLR_EL2::M) && HAS_HAPPENED.swap(true, Ordering::Relaxed);
+    match earlier {
+        0 if is_later => Failure::Later,
+        0 => Failure::First,
+        1 => Failure::Second,
+        _ => Failure::Third,
+    }
+}
+
+/// Whether any core has failed. The console and the watchdog are then that core's.
+pub fn has_happened() -> bool {
+    HAS_HAPPENED.load(Ordering::Relaxed)
+}
 
 unsafe extern "C" {
     safe fn take_snapshot(into: &mut Snapshot);
 }
 
 pub(super) extern "C" fn el2_exception(snapshot: &'static mut Snapshot) -> ! {
-    TRAPPED.store(snapshot, Ordering::Relaxed);
+    own(&TRAPPED).store(snapshot, Ordering::Relaxed);
     let (syndrome, address, pc) = (ESR_EL2.get(), FAR_EL2.get(), ELR_EL2.get());
     panic!("exception at EL2: syndrome {syndrome:#x}, address {address:#x}, pc {pc:#x}");
 }
@@ -34,8 +72,8 @@ pub(super) extern "C" fn el2_exception(snapshot: &'static mut Snapshot) -> ! {
 /// This core's registers at its exception with the instruction that caused it, or else as they are.
 #[inline(always)]
 pub fn snapshot() -> (Snapshot, Option<u64>) {
-    let trapped = TRAPPED.load(Ordering::Relaxed);
-    if boot::stack().contains(&(trapped as u64)) {
+    let trapped = own(&TRAPPED).load(Ordering::Relaxed);
+    if !trapped.is_null() {
         // SAFETY: this core wrote it, in a frame that never ends.
         return (unsafe { &*trapped }.clone(), Some(ELR_EL2.get()));
     }
@@ -61,8 +99,13 @@ impl Snapshot {
     pub fn calls(&self) -> impl Iterator<Item = u64> {
         let ([.., link, sp], stack) = (self.0, boot::stack());
         let used = sp.clamp(stack.end - SPARED, stack.end).next_multiple_of(8)..stack.end;
-        // SAFETY: each is an aligned word of this core's own stack.
-        let read = |at: u64| unsafe { (at as *const u64).read_volatile() };
+        let read = |at: u64| {
+            let word;
+            // SAFETY: it is an aligned word of this core's own stack. It may never have been written,
+            // so Rust may not read it.
+            unsafe { asm!("ldr {}, [{}]", out(reg) word, in(reg) at, options(nostack, readonly)) };
+            word
+        };
         let words = [link].into_iter().chain(used.step_by(8).map(read));
         words
             .map(|word| word.wrapping_sub(4))

@@ -2,29 +2,43 @@
 
 use core::fmt;
 use core::panic::PanicInfo;
-use core::sync::atomic::{AtomicBool, Ordering};
 
 use super::Board;
 use super::start::{print, stall};
-use crate::arch::{cpu, crash};
+use crate::arch::cpu;
+use crate::arch::crash::{self, Failure};
 
 /// The longest backtrace.
 const MAX_CALLS: usize = 32;
+/// How many milliseconds another core's report may take. It needs about 100 at 115200 baud.
+const PATIENCE: u64 = 5000;
 
 /// Prints the place, the registers and a backtrace, and ends the run. It takes no lock, and works
 /// with the MMU off.
 pub fn panic<B: Board>(info: &PanicInfo) -> ! {
-    static PANICKING: AtomicBool = AtomicBool::new(false);
-    if !PANICKING.load(Ordering::Relaxed) {
-        PANICKING.store(true, Ordering::Relaxed);
-        B::SERIAL.print("\r\n");
-        match info.location() {
-            Some(location) => print::<B>(format_args!("panic: {} at {location}", info.message())),
-            None => print::<B>(format_args!("panic: {}", info.message())),
+    match crash::note_failure() {
+        Failure::First => {
+            B::SERIAL.print("\r\n");
+            match info.location() {
+                Some(at) => print::<B>(format_args!("panic: {} at {at}", info.message())),
+                None => print::<B>(format_args!("panic: {}", info.message())),
+            }
+            describe::<B>();
+            B::SERIAL.drain();
         }
-        describe::<B>();
+        Failure::Later => {
+            let deadline = cpu::now() + PATIENCE;
+            while cpu::now() < deadline {
+                cpu::relax();
+            }
+        }
+        Failure::Second => {
+            B::SERIAL.print("\r\n[hv] panic: the report has failed too\r\n");
+            B::SERIAL.drain();
+        }
+        // The UART itself may be what fails.
+        Failure::Third => {}
     }
-    B::SERIAL.drain();
     B::abort();
     stall::<B>("")
 }

@@ -11,7 +11,7 @@ use heapless::Vec;
 use super::domain::{Alarm, Domain};
 use super::signals::Signal;
 use super::{Board, Kernel, audit, start, stress};
-use crate::arch::cpu;
+use crate::arch::{cpu, crash};
 use crate::console::{Progress, Source, Wire};
 use crate::drivers::{Controller, Rank, Smmu};
 use crate::ids::CoreId;
@@ -127,7 +127,7 @@ impl<B: Board> Service<B> {
 
     /// True if it had something to do.
     pub fn kicked(&mut self) -> bool {
-        if self.kernel.ending.load(Ordering::Acquire) {
+        if self.kernel.ending.load(Ordering::Acquire) && !crash::has_happened() {
             self.end();
         }
         let asleep = self.due[Chore::Output as usize].is_none();
@@ -152,6 +152,8 @@ impl<B: Board> Service<B> {
     #[inline(never)]
     fn perform(&mut self, chore: Chore) {
         let delay = match chore {
+            // More output would garble the report, and keep the UART from ever draining.
+            _ if crash::has_happened() => None,
             Chore::Output => self.output(),
             Chore::Input => self.input(),
             Chore::BlockedDma => self.blocked_dma(),

@@ -150,3 +150,28 @@ fn a_panic_gives_every_register_and_a_backtrace_that_the_symbols_explain() -> Re
     );
     Ok(())
 }
+
+#[test]
+fn two_cores_that_fail_at_once_give_one_whole_report() -> Result<()> {
+    const EL2_MASKED: u64 = 0x3C9;
+    let busy = |name, core| domain(name, &[core], "echo busy; paging churn", "");
+    let mut machine = Boot::new(&(busy("one", 1)? + &busy("two", 2)?)).start()?;
+    machine.wait_for("[one] busy")?;
+    machine.wait_for("[two] busy")?;
+    let mut paused = machine.pause()?;
+    for core in [1, 2] {
+        paused.set_register(core, "cpsr", EL2_MASKED)?;
+        paused.set_register(core, "x20", 0xC0 + u64::from(core))?;
+        paused.set_register(core, "pc", 0x1000 * u64::from(core))?;
+    }
+    drop(paused);
+    let report = machine.last_words()?;
+    let core = number_after(&report, "[hv] core ")?;
+    assert_eq!(number_after(&report, "backtrace: 0x")?, 0x1000 * core);
+    assert!(
+        report.contains(&format!("x20 {:016x}", 0xC0 + core)),
+        "{report}"
+    );
+    assert_eq!(report.matches("[hv] panic").count(), 1, "{report}");
+    Ok(())
+}
