@@ -64,6 +64,16 @@ pub enum Listen {
     TimerAndDoorbell = 0xF0,
 }
 
+/// Sleeps until an interrupt is pending. The hypervisor's own end a WFI too, and are not worth a turn.
+pub fn wait() {
+    const IRQ: u64 = 1 << 7;
+    let mut pending = 0u64;
+    while pending & IRQ == 0 {
+        // SAFETY: it only sleeps, and reads a status.
+        unsafe { asm!("wfi", "isb", "mrs {}, isr_el1", out(reg) pending, options(nostack)) };
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Gic {
     V2,

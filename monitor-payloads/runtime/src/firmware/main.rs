@@ -18,7 +18,7 @@ mod timer;
 use core::fmt;
 use core::panic::PanicInfo;
 
-use aarch64_cpu::asm::{barrier, wfi};
+use aarch64_cpu::asm::barrier;
 use bartizan_abi::call;
 use bartizan_abi::detail::Detail;
 use bartizan_abi::image::Span;
@@ -169,7 +169,7 @@ impl Machine for Domain {
     fn sleep(&mut self, deadline: Option<Instant>) {
         match self.is_scheduled {
             true => hypervisor::sleep(deadline.map_or(u64::MAX, timer::ticks_at)),
-            false => self.until(deadline, Listen::TimerAndDoorbell, |_| wfi()),
+            false => self.until(deadline, Listen::TimerAndDoorbell, |_| gic::wait()),
         }
     }
 
