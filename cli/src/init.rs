@@ -23,9 +23,17 @@ pub fn run(path: &Path, board: &Board) -> Result<()> {
              accept.dma = {names:?}\n"
         ),
     };
+    let cmdline = match accept.is_empty() {
+        true => "#: cmdline = \"root=/dev/vda\"",
+        false => {
+            "# This keeps root away from those devices' registers. Add your `root=` to it.\n\
+             cmdline = \"lockdown=integrity\""
+        }
+    };
     let text = include_str!("init.toml")
         .replace("{board}", board.name)
-        .replace("{accept}", &accept);
+        .replace("{accept}", &accept)
+        .replace("{cmdline}", cmdline);
     (File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes())))
         .with_context(|| format!("cannot create {}", path.display()))?;
     progress("Wrote", path.display());

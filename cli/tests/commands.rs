@@ -131,6 +131,10 @@ fn init_writes_a_system_that_is_accepted_with_every_suggestion_taken_too() {
         };
         succeeds(&format!("init --board {board}"));
         assert!(succeeds("check").starts_with(board));
+        let is_locked_down = folder
+            .read("bartizan.toml")
+            .contains("\ncmdline = \"lockdown=");
+        assert_eq!(is_locked_down, board == "raspi4");
         let all = folder.read("bartizan.toml").replace("\n#: ", "\n");
         folder.write("bartizan.toml", &all);
         folder.write("initrd.img", "an archive");
