@@ -98,6 +98,18 @@ pub mod state {
     pub const OFF: u32 = 3;
     /// It was stopped after a fault.
     pub const FAULTED: u32 = 4;
+
+    /// The word for a state.
+    pub fn name(state: u32) -> &'static str {
+        match state {
+            FRESH => "fresh",
+            RUNNING => "running",
+            SUSPENDED => "suspended",
+            OFF => "off",
+            FAULTED => "faulted",
+            _ => "unknown",
+        }
+    }
 }
 
 /// Values of [`Status::last_reset`].

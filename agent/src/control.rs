@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bartizan_abi::control::{self, MESSAGE_MAX, Refusal, Reply, Request, Status, operation};
-use bartizan_abi::image::MAX_DOMAINS;
+use bartizan_abi::image::{MAX_DOMAINS, unpadded};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -165,8 +165,7 @@ pub fn refusal(error: &anyhow::Error) -> Option<Refusal> {
 
 /// A domain's name.
 pub fn name_of(domain: &Status) -> &str {
-    let name = domain.name.split(|&byte| byte == 0).next();
-    str::from_utf8(name.unwrap_or_default()).unwrap_or("?")
+    unpadded(&domain.name)
 }
 
 /// The domain called `name`.

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::image::MAX_IDENTITY;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
+use bartizan_evidence::text::start_of;
 use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use bartizan_pack::{Board, Image, System};
 use tempfile::NamedTempFile;
@@ -60,7 +61,7 @@ pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
     let mut identity = (args.identity.clone()).or(is_kept.then_some(usual.identity));
     if let Some(path) = &identity {
         let check = || {
-            check_identity(system, &output::start_of(path, MAX_IDENTITY)?)?;
+            check_identity(system, &start_of(path, MAX_IDENTITY)?)?;
             anyhow::Ok(bartizan_pack::refuse_exposed(path)?)
         };
         check().with_context(|| format!("cannot use {}", path.display()))?;
@@ -113,7 +114,7 @@ fn open_root(system: &System, path: &Path) -> Result<(File, u64)> {
         "no domain could read the disk: give the base the card's controller, in `devices`"
     );
     let open = || {
-        output::start_of(path, 0)?;
+        start_of(path, 0)?;
         io::Result::Ok((File::open(path)?, path.metadata()?.len()))
     };
     open().with_context(|| format!("cannot read {}", path.display()))

@@ -84,7 +84,7 @@ impl Command {
     pub fn new(script: impl Into<Vec<u8>>) -> Self {
         let script = script.into();
         let digest = Sha256::digest(&script);
-        let tag = digest[..8].iter().map(|b| format!("{b:02x}")).collect();
+        let tag = hex::encode(&digest[..8]);
         Self { script, tag }
     }
 

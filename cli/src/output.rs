@@ -1,26 +1,12 @@
 //! Keeps what a command writes from landing on a key or a source file.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::{identity, signed};
+use bartizan_evidence::text::start_of;
 
 use crate::progress;
-
-/// Up to `limit` bytes from the start of a regular file.
-pub(crate) fn start_of(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    // Opening a pipe could wait for ever.
-    if !fs::metadata(path)?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(limit as u64)
-        .read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
 
 /// The start of what writing to `path` would replace.
 fn replaced(path: &Path, limit: usize) -> Result<Vec<u8>> {

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, MAX_FILE, Name};
 use bartizan_abi::signed;
+use bartizan_evidence::text::start_of;
 use bartizan_loader::{Claims, is_development};
 use bartizan_pack::ring::{CURRENT, Ring};
 use bartizan_pack::stored::Public;
 use bartizan_pack::{KERNEL_INTEGRITY, SecretKey, System, Trust, payload_image};
 
-use crate::output::{start_of, write};
+use crate::output::write;
 use crate::parts::Sources;
 
 /// Far more than a payload with all its debugging information.

@@ -7,13 +7,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::policy::MAX_TABLE;
 use bartizan_abi::signed::{self, purpose};
+use bartizan_evidence::text::start_of;
 use bartizan_havc::{Table, table};
 use bartizan_pack::ring::{CURRENT, Ring};
 use bartizan_pack::stored::Public;
 use bartizan_pack::{Policy, SecretKey, System};
 use zerocopy::IntoBytes;
 
-use crate::output::{start_of, write};
+use crate::output::write;
 
 /// The exit status of a query whose action is refused.
 const DENIED: u8 = 3;

@@ -1,7 +1,6 @@
 //! Makes a key ring, and rotates and revokes its signing keys.
 
 use std::fs::{self, Permissions};
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -9,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use bartizan_pack::SecretKey;
 use bartizan_pack::ring::{self, CURRENT, FLEET, INDEX, MAX_TRUSTED, Ring, Signer, State};
 use bartizan_pack::stored::{Date, Public};
+use bartizan_proxy::random;
 
 use crate::keys::devices::{REGISTER, Register};
 use crate::keys::store::Store;
@@ -81,10 +81,4 @@ fn add_key(store: &mut Store, ring: &mut Ring) -> Result<()> {
     };
     ring.signing.push(signer);
     store.add(signer.secret_path(), key.file())
-}
-
-fn random() -> Result<[u8; 32]> {
-    let mut random = [0; _];
-    let filled = getrandom::fill(&mut random).map_err(io::Error::other);
-    filled.context("cannot make a key").map(|()| random)
 }

@@ -1,21 +1,22 @@
 //! What a proxy is told: a [`File`], checked, with every file that it names read.
 
 mod file;
+mod load;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
-use bartizan_evidence::{AllowList, Expectations, Reference};
+use bartizan_evidence::Expectations;
 use hyper::Uri;
 
 pub use self::file::{Device, Exception, File, LogFormat, NewBoot, Protocol, Time, VERSION};
+use self::load::Files;
+pub(crate) use self::load::stamp;
 use crate::gate::Timing;
 use crate::keys::Keys;
 
@@ -25,7 +26,8 @@ pub const MAX_DEVICES: usize = 65_536;
 pub const MAX_EXCEPTIONS: usize = 32;
 /// The most packets a second that an exception lets through.
 pub const MAX_RATE: u32 = 100_000;
-const MAX_NAME: usize = 64;
+/// The longest name of a device.
+pub const MAX_NAME: usize = 64;
 /// Linux's `IFNAMSIZ`, less the final zero.
 const MAX_INTERFACE: usize = 15;
 
@@ -172,13 +174,7 @@ impl Config {
             );
         }
 
-        let (mut files, mut devices) = (
-            Files {
-                folder,
-                ..Files::default()
-            },
-            Vec::new(),
-        );
+        let (mut files, mut devices) = (Files::new(folder), Vec::new());
         for (name, device) in &file.device {
             let settings = files.settings(name, device.or(&file.defaults));
             devices.push(Arc::new(
@@ -217,7 +213,8 @@ impl Config {
     }
 }
 
-fn check_name(name: &str, most: usize) -> Result<()> {
+/// Refuses a name that is longer than `most`, or could not safely be a file's or be in a URL.
+pub fn check_name(name: &str, most: usize) -> Result<()> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     ensure!(
         name.len() <= most
@@ -268,156 +265,6 @@ fn check_distinct(devices: &[Arc<Settings>]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Reads each file that devices share once.
-struct Files<'a> {
-    folder: &'a Path,
-    releases: HashMap<PathBuf, (Stamp, Arc<Reference>)>,
-    lists: HashMap<PathBuf, (Stamp, Arc<AllowList>)>,
-}
-
-impl Default for Files<'_> {
-    fn default() -> Self {
-        Self {
-            folder: Path::new(""),
-            releases: HashMap::new(),
-            lists: HashMap::new(),
-        }
-    }
-}
-
-/// Tells whether what `path` leads to has changed. `None` if that is no regular file.
-pub(crate) fn stamp(path: &Path) -> Option<Stamp> {
-    let metadata = std::fs::metadata(path)
-        .ok()
-        .filter(std::fs::Metadata::is_file);
-    metadata.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))
-}
-
-fn cached<T>(
-    cache: &mut HashMap<PathBuf, (Stamp, Arc<T>)>,
-    path: PathBuf,
-    load: fn(&Path) -> Result<T, bartizan_evidence::Error>,
-) -> Result<(Stamp, Arc<T>)> {
-    if !cache.contains_key(&path) {
-        let stamp = stamp(&path).unwrap_or_default();
-        let loaded = load(&path).with_context(|| format!("cannot use {}", path.display()))?;
-        cache.insert(path.clone(), (stamp, Arc::new(loaded)));
-    }
-    Ok(cache[&path].clone())
-}
-
-impl Files<'_> {
-    fn settings(&mut self, name: &str, device: Device) -> Result<Settings> {
-        check_name(name, MAX_NAME)?;
-        let time = |given: Option<Time>, seconds| {
-            given.map_or(Duration::from_secs(seconds), |Time(time)| time)
-        };
-        let (interval, timeout) = (time(device.interval, 1), time(device.timeout, 3));
-        ensure!(
-            interval < timeout,
-            "the timeout ({timeout:?}) must be longer than the interval ({interval:?}), or the gate would shut between challenges"
-        );
-        let port = self.port(&device)?;
-        let keys = self.folder.join(
-            device
-                .keys
-                .as_ref()
-                .context("`keys` is missing: name its proxy.key")?,
-        );
-        let keys = Keys::load(&keys)
-            .with_context(|| format!("cannot use the key file {}", keys.display()))?;
-        let mut stamps = Vec::new();
-        let expected = self.expectations(&device, &mut stamps)?;
-        let floors = device
-            .min_payload_version
-            .iter()
-            .flatten()
-            .map(|(given, &least)| {
-                let mut name: Name = [0; _];
-                ensure!(
-                    (1..=name.len()).contains(&given.len()),
-                    "a payload's name has 1 to {} characters",
-                    name.len()
-                );
-                name[..given.len()].copy_from_slice(given.as_bytes());
-                Ok((name, least))
-            });
-        Ok(Settings {
-            name: name.to_owned(),
-            keys,
-            port,
-            timing: Timing {
-                interval,
-                timeout,
-                max_check_age: time(device.max_check_age, 10),
-                run_timeout: time(device.run_timeout, 10),
-                attest_every: expected.as_ref().map(|_| time(device.attest_every, 60)),
-            },
-            expected,
-            stamps,
-            payloads: device
-                .payload
-                .iter()
-                .flatten()
-                .map(|path| self.folder.join(path))
-                .collect(),
-            floors: floors.collect::<Result<_>>()?,
-            new_boot: device.new_boot.unwrap_or_default(),
-            report_only: device.report_only.unwrap_or(false),
-            log_runs: device.log_runs.unwrap_or(false),
-        })
-    }
-
-    fn port(&self, device: &Device) -> Result<Port> {
-        match (&device.port, device.vlan, &device.sockets) {
-            (None, None, Some(sockets)) => {
-                let [device, uplink] = sockets.each_ref().map(|socket| self.folder.join(socket));
-                Ok(Port::Sockets { device, uplink })
-            }
-            (Some(interface), vlan, None) => {
-                check_name(interface, MAX_INTERFACE)?;
-                ensure!(
-                    vlan.is_none_or(|vlan| (1..=4094).contains(&vlan)),
-                    "`vlan` must be from 1 to 4094"
-                );
-                Ok(Port::Bridge(BridgePort {
-                    interface: interface.clone(),
-                    vlan,
-                }))
-            }
-            _ => bail!("give it either `port`, with `vlan` if that is a trunk, or `sockets`"),
-        }
-    }
-
-    fn expectations(
-        &mut self,
-        device: &Device,
-        stamps: &mut Vec<Stamp>,
-    ) -> Result<Option<Arc<Expectations>>> {
-        if device.attest == Some(false) {
-            return Ok(None);
-        }
-        let mut expected = Expectations::default();
-        for path in device.reference.iter().flatten() {
-            let (stamp, reference) =
-                cached(&mut self.releases, self.folder.join(path), Reference::load)?;
-            stamps.push(stamp);
-            let title = path.file_stem().unwrap_or_default().to_string_lossy();
-            expected.releases.push((title.into_owned(), reference));
-        }
-        for path in device.allow.iter().flatten() {
-            let (stamp, list) = cached(&mut self.lists, self.folder.join(path), AllowList::load)?;
-            stamps.push(stamp);
-            expected.allowed.push(list);
-        }
-        ensure!(
-            !expected.releases.is_empty(),
-            "`reference` is missing: name the file that `bartizan pack` wrote, or say `attest = false`"
-        );
-        Ok(Some(Arc::new(expected)))
-    }
 }
 
 impl fmt::Display for Port {

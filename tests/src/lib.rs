@@ -6,20 +6,25 @@ pub mod namespace;
 pub mod promotion;
 pub mod proxy;
 pub mod simulator;
+mod turn;
 pub mod wire;
 
 use std::ffi::OsString;
 use std::ops::{Deref, DerefMut};
-use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 pub use anyhow::Result;
 use bartizan::initramfs::Initramfs;
+use bartizan::linux::Kernel;
 pub use bartizan::machine::workload;
 use bartizan::session::{Options, Session};
 use bartizan::workspace;
-use bartizan_pack::{Board, System};
+use bartizan_kernel_map::KernelMap;
+use bartizan_pack::{Board, Image, System};
+pub use turn::Turn;
 
 /// Arguments for `bartizan run` with which a slow host cannot shut the gate.
 pub const PATIENT_PROXY: [&str; 2] = ["--proxy=--timeout=120s", "--proxy=--max-check-age=120s"];
@@ -30,9 +35,54 @@ pub const INTERLEAVED: [&str; 2] = ["-accel", "tcg,thread=single"];
 /// Without this Linux keeps a core busy with testing its ciphers, for longer than most tests last.
 pub const NO_CIPHER_TESTS: &str = "cryptomgr.notests";
 
+/// A system call that nothing here makes, so Linux runs on with it damaged.
+pub const UNUSED_CALL: &str = "__arm64_sys_acct";
+
 /// The path of a workspace binary, built for the target that its package names.
 pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
     workspace::build(package, name)
+}
+
+/// The physical address of a symbol in the domain `linux`, which runs `kernel`.
+pub fn kernel_symbol(image: &Image, kernel: &Kernel, name: &str) -> Result<u64> {
+    let map = KernelMap::parse(&std::fs::read(&kernel.image)?)?;
+    let offset = map.symbol(name).with_context(|| format!("no {name}"))?;
+    Ok(image.contents("linux").context("no Linux")?.kernel.start + offset)
+}
+
+/// An ELF file whose one segment holds `image` at `address`.
+pub fn elf(image: &[u8], address: u64) -> Vec<u8> {
+    const HEADERS: u64 = 64 + 56;
+    let (executable, aarch64, load, everything) = (2, 183, 1, 7);
+    let size = image.len() as u64;
+    let words: [u64; 15] = [
+        u64::from_le_bytes(*b"\x7fELF\x02\x01\x01\0"),
+        0,
+        executable | aarch64 << 16 | 1 << 32,
+        address,             // e_entry
+        64,                  // e_phoff
+        0,                   // e_shoff
+        64 << 32 | 56 << 48, // e_ehsize, e_phentsize
+        1,                   // e_phnum
+        load | everything << 32,
+        HEADERS, // p_offset
+        address, // p_vaddr
+        address, // p_paddr
+        size,    // p_filesz
+        size,    // p_memsz
+        8,       // p_align
+    ];
+    [words.map(u64::to_le_bytes).as_flattened(), image].concat()
+}
+
+/// The command lines that name `folder`, as those of a run's QEMU, proxy and keeper do.
+pub fn processes_using(folder: &Path) -> Result<Vec<String>> {
+    let all = bartizan::command::output(
+        std::process::Command::new("ps").args(["-A", "-ww", "-o", "args="]),
+    )?;
+    let folder = folder.to_string_lossy();
+    let using = all.lines().filter(|line| line.contains(&*folder));
+    Ok(using.map(str::to_owned).collect())
 }
 
 /// A system to boot, and how.
@@ -109,6 +159,11 @@ impl Boot {
     pub fn proxy(self, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let arguments = arguments.into_iter().map(Into::into);
         self.options(|options| options.proxy_arguments.extend(arguments))
+    }
+
+    /// Has the proxy wait ten minutes for anything, so that a busy host cannot shut the gate.
+    pub fn patient(self) -> Self {
+        self.proxy(["timeout", "max-check-age", "run-timeout"].map(|it| format!("--{it}=10min")))
     }
 
     /// Sets how many seconds QEMU may run.
@@ -232,62 +287,5 @@ impl Drop for Machine {
         if !self.is_quiet {
             println!("{}", self.machine.transcript().tail(1000));
         }
-    }
-}
-
-/// The right to run one QEMU.
-pub struct Turn {
-    halves: usize,
-}
-
-/// Turns are given in the order in which they were asked for, so small ones starve no large one.
-struct Queue {
-    asked: usize,
-    given: usize,
-    /// How many halves of a host core are taken.
-    halves: usize,
-}
-
-static QUEUE: Mutex<Queue> = Mutex::new(Queue {
-    asked: 0,
-    given: 0,
-    halves: 0,
-});
-static CHANGED: Condvar = Condvar::new();
-
-impl Turn {
-    /// Waits until one of the host's cores is free, or one of `$BARTIZAN_TEST_MACHINES`. A QEMU
-    /// keeps about one busy, and a starved monitor looks like a silent one.
-    pub fn wait() -> Self {
-        Self::take(2)
-    }
-
-    /// Waits for half of one, which is what a QEMU with [`INTERLEAVED`] needs.
-    pub fn wait_interleaved() -> Self {
-        Self::take(1)
-    }
-
-    fn take(halves: usize) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let limit = std::env::var("BARTIZAN_TEST_MACHINES").map_or(cores, |limit| {
-            limit.parse().expect("BARTIZAN_TEST_MACHINES is a number")
-        });
-        let mut queue = QUEUE.lock().unwrap();
-        let place = queue.asked;
-        queue.asked += 1;
-        let must_wait =
-            |queue: &mut Queue| queue.given != place || queue.halves + halves > 2 * limit.max(1);
-        let mut queue = CHANGED.wait_while(queue, must_wait).unwrap();
-        queue.given += 1;
-        queue.halves += halves;
-        CHANGED.notify_all();
-        Self { halves }
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        QUEUE.lock().unwrap().halves -= self.halves;
-        CHANGED.notify_all();
     }
 }

@@ -2,6 +2,7 @@
 
 mod exceptions;
 mod exits;
+mod guest;
 mod havc;
 mod integrity;
 mod linux;
@@ -9,7 +10,6 @@ mod linux_exits;
 mod measure;
 mod monitor;
 mod pager;
-mod peers;
 mod proxy;
 mod scaling;
 mod size;

@@ -12,14 +12,11 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::network::GATEWAY;
 use bartizan::session::{Options, Session};
-use bartizan_kernel_map::KernelMap;
 use bartizan_pack::{Board, System};
+use bartizan_tests::{UNUSED_CALL, kernel_symbol};
 
-/// The kernel and the domain of the default system.
+/// The kernel of the default system.
 const SERIES: &str = "6.1";
-const DOMAIN: &str = "linux";
-/// A function that nothing calls here, so that Linux runs on with it damaged.
-const VICTIM: &str = "__arm64_sys_acct";
 const PINGS: usize = 3;
 
 /// Runs the demo.
@@ -28,7 +25,7 @@ pub fn run() -> Result<()> {
     let mut options = Options::default();
     options.network.capture = true;
     let mut machine = Machine::new(Session::start(system, &options)?);
-    let victim = victim(&machine)?;
+    let victim = kernel_symbol(machine.image(), &Kernel::debian(SERIES)?, UNUSED_CALL)?;
 
     step(
         1,
@@ -54,7 +51,7 @@ pub fn run() -> Result<()> {
     machine.flip_bit(victim, 0)?;
     let flipped = Instant::now();
     let after = machine.read_memory(victim, 1)?[0];
-    println!("{victim:#x}, in {VICTIM}: {before:08b} -> {after:08b}");
+    println!("{victim:#x}, in {UNUSED_CALL}: {before:08b} -> {after:08b}");
     ensure!(after == before ^ 1, "the bit did not flip");
 
     step(4, "The monitor finds it, and tells the proxy.");
@@ -62,7 +59,9 @@ pub fn run() -> Result<()> {
     println!("[proxy] {verdict}");
     println!("That took {:.1} s.", flipped.elapsed().as_secs_f32());
     ensure!(
-        verdict.contains(&format!("address {victim:#x} ({VICTIM}+0x0: expected ")),
+        verdict.contains(&format!(
+            "address {victim:#x} ({UNUSED_CALL}+0x0: expected "
+        )),
         "the report does not name the flipped bit"
     );
 
@@ -95,14 +94,6 @@ pub fn draw(path: &Path) -> Result<()> {
 
 fn step(number: u32, text: &str) {
     println!("\n=== {number}. {text}\n");
-}
-
-/// The physical address of the byte to damage.
-fn victim(machine: &Machine) -> Result<u64> {
-    let map = KernelMap::parse(&fs::read(Kernel::debian(SERIES)?.image)?)?;
-    let offset = map.symbol(VICTIM).context("the kernel lacks the victim")?;
-    let linux = machine.image().contents(DOMAIN).context("no Linux")?;
-    Ok(linux.kernel.start + offset)
 }
 
 /// Pings from Linux. Returns how many of its frames passed the gate, and if any was answered.

@@ -6,6 +6,7 @@ mod dist;
 mod firmware;
 mod fuzz;
 mod lint;
+mod peers;
 mod picture;
 mod soak;
 

@@ -39,14 +39,17 @@ enum Soak {
     OwnRoot,
     /// The release archive and `cargo install --git` each run a system, with the same firmware
     Install,
+    /// `cargo test`, twenty times in a row
+    Tests,
     /// The tests, with their slow repeats on a second kernel or board, or at greater length
     Variants,
 }
 
-fn variants(rounds: u32) -> Result<()> {
-    let mut tests = workspace::cargo("test");
-    tests.args(["--workspace", VARIANTS]);
-    (0..rounds).try_for_each(|_| command::shown(&mut tests))
+fn tests(rounds: u32, arguments: &[&str]) -> Result<()> {
+    (1..=rounds).try_for_each(|round| {
+        progress("Testing", format_args!("{round} of {rounds}"));
+        command::shown(workspace::cargo("test").args(arguments))
+    })
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -59,7 +62,8 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Everything => (everything::MINUTES, everything::run),
             Soak::OwnRoot => (1, own_root::run),
             Soak::Install => (1, install::run),
-            Soak::Variants => (1, variants),
+            Soak::Tests => (20, |rounds| tests(rounds, &[])),
+            Soak::Variants => (1, |rounds| tests(rounds, &["--workspace", VARIANTS])),
         };
         let name = soak.to_possible_value().context("it has no name")?;
         let name = name.get_name();

@@ -34,17 +34,6 @@ fn role_of(domain: &Status) -> &'static str {
     }
 }
 
-fn state_of(domain: &Status) -> &'static str {
-    match domain.state {
-        state::FRESH => "fresh",
-        state::RUNNING => "running",
-        state::SUSPENDED => "suspended",
-        state::OFF => "off",
-        state::FAULTED => "faulted",
-        _ => "unknown",
-    }
-}
-
 fn seconds(domain: &Status) -> String {
     let millis = u128::from(domain.ticks) * 1000 / u128::from(domain.frequency.max(1));
     format!("{}.{:03}", millis / 1000, millis % 1000)
@@ -61,7 +50,7 @@ pub fn tables(overview: &Overview) -> String {
         [
             name_of(domain).into(),
             role_of(domain).into(),
-            state_of(domain).into(),
+            state::name(domain.state).into(),
             or_dash(Some(cores(domain))),
             domain.vcpus.to_string(),
             seconds(domain),
@@ -99,7 +88,7 @@ pub fn json(overview: &Overview) -> String {
         object(&[
             ("name", format!("{:?}", name_of(domain))),
             ("role", format!("{:?}", role_of(domain))),
-            ("state", format!("{:?}", state_of(domain))),
+            ("state", format!("{:?}", state::name(domain.state))),
             ("cores", format!("[{}]", cores(domain))),
             ("max_cores", domain.vcpus.to_string()),
             ("virtual_cores_on", domain.vcpus_on.count_ones().to_string()),

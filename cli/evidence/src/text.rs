@@ -5,14 +5,22 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
-/// Reads a regular file of at most `limit` bytes.
-pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+/// Up to `limit` bytes from the start of a regular file.
+pub fn start_of(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     // Opening a pipe could wait for ever.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut bytes = Vec::new();
-    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    File::open(path)?
+        .take(limit as u64)
+        .read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Reads a regular file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let bytes = start_of(path, limit as usize + 1)?;
     match bytes.len() as u64 <= limit {
         true => Ok(bytes),
         false => Err(io::Error::other(format!(
@@ -20,6 +28,12 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
             limit >> 20
         ))),
     }
+}
+
+/// Drops a byte-order mark, and makes every line end in the same way.
+pub fn normalise(text: &str) -> String {
+    let text = text.trim_start_matches('\u{FEFF}');
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Drops a byte-order mark, and turns UTF-16 into UTF-8. `None` if that is damaged.

@@ -66,8 +66,6 @@ pub struct InitramfsRequest<'a> {
     pub domain: &'a str,
     /// The series of its kernel, or `None` for the user's own, which Debian's modules do not fit.
     pub debian_series: Option<&'a str>,
-    /// Whether it runs only on cores that it is lent.
-    pub is_sandbox: bool,
     /// The monitors whose messages it carries.
     pub monitors: Vec<&'a str>,
     /// The modules that drive its devices, without their dependencies. Any may be built in.
@@ -323,7 +321,6 @@ impl System {
                 Kernel::Debian(series) => Some(series),
                 Kernel::Sample(_) | Kernel::File(_) => None,
             },
-            is_sandbox: domain.sandbox.is_some(),
             monitors: relayed_by(&self.domains, index),
             modules: modules.map(String::as_str).collect(),
             measures: self

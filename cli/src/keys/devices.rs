@@ -7,19 +7,19 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
+use bartizan_evidence::text::start_of;
 use bartizan_pack::ring::{INDEX, Ring};
 use bartizan_pack::stored::{self, Date, Public};
+use bartizan_proxy::config::{MAX_NAME, check_name};
 use bartizan_proxy::keys::Keys;
 use serde::{Deserialize, Serialize};
 
 use super::Files;
 use super::store::Store;
-use crate::output::start_of;
 use crate::parts::read;
 
 /// The register's file.
 pub(crate) const REGISTER: &str = "devices.toml";
-const MAX_NAME: usize = 64;
 /// What numbered devices are called unless the user chooses.
 pub(super) const PREFIX: &str = "device-";
 
@@ -46,7 +46,7 @@ impl Register {
         let path = ring.folder.join(REGISTER);
         let register: Self = stored::load(&path)?;
         let mut names = register.identities.iter().map(|issued| &issued.name);
-        let checked = names.try_for_each(|name| check_name(name));
+        let checked = names.try_for_each(|name| check_name(name, MAX_NAME));
         checked.with_context(|| format!("cannot use {}", path.display()))?;
         Ok(register)
     }
@@ -109,7 +109,7 @@ impl Names {
         };
         let mut seen = BTreeSet::new();
         for name in &names {
-            check_name(name)?;
+            check_name(name, MAX_NAME)?;
             let lower = name.to_ascii_lowercase();
             ensure!(
                 !taken.contains(&lower),
@@ -119,18 +119,6 @@ impl Names {
         }
         Ok(names)
     }
-}
-
-fn check_name(name: &str) -> Result<()> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    ensure!(
-        name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.len() <= MAX_NAME
-            && name.chars().all(allowed),
-        "{name:?} cannot name a device: use up to {MAX_NAME} letters, digits, `-`, `_` and `.`, \
-         starting with a letter or a digit"
-    );
-    Ok(())
 }
 
 /// A device's folder within its ring.

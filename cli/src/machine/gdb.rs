@@ -88,7 +88,7 @@ impl Paused<'_> {
         while bytes.len() < length {
             let (at, count) = (address + bytes.len() as u64, length - bytes.len());
             let packet = format!("m{at:x},{:x}", count.min(CHUNK));
-            bytes.extend(from_hex(&self.stub.request(&packet)?)?);
+            bytes.extend(hex::decode(&self.stub.request(&packet)?)?);
         }
         Ok(bytes)
     }
@@ -96,7 +96,7 @@ impl Paused<'_> {
     /// Writes physical memory.
     pub fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
         for (at, chunk) in (address..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
-            let packet = format!("M{at:x},{:x}:{}", chunk.len(), to_hex(chunk));
+            let packet = format!("M{at:x},{:x}:{}", chunk.len(), hex::encode(chunk));
             self.stub.request(&packet)?;
         }
         Ok(())
@@ -106,7 +106,7 @@ impl Paused<'_> {
     /// name for it, such as `VTTBR_EL2`.
     pub fn register(&mut self, core: u32, name: &str) -> Result<u64> {
         let number = self.select(core, name)?;
-        let bytes = from_hex(&self.stub.request(&format!("p{number:x}"))?)?;
+        let bytes = hex::decode(&self.stub.request(&format!("p{number:x}"))?)?;
         let append = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
         Ok(bytes.iter().rev().fold(0, append))
     }
@@ -116,7 +116,7 @@ impl Paused<'_> {
         let writable = general_register(name).is_some();
         ensure!(writable, "QEMU's gdb stub cannot write {name}");
         let number = self.select(core, name)?;
-        let packet = format!("P{number:x}={}", to_hex(&value.to_le_bytes()));
+        let packet = format!("P{number:x}={}", hex::encode(&value.to_le_bytes()));
         self.stub.request(&packet).map(drop)
     }
 
@@ -184,13 +184,4 @@ fn general_register(name: &str) -> Option<u32> {
         "cpsr" => Some(33),
         _ => name.strip_prefix('x')?.parse().ok().filter(|&n| n < 31),
     }
-}
-
-fn to_hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn from_hex(text: &str) -> Result<Vec<u8>> {
-    let byte = |pair| Ok(u8::from_str_radix(str::from_utf8(pair)?, 16)?);
-    text.as_bytes().chunks(2).map(byte).collect()
 }

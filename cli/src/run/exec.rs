@@ -116,7 +116,7 @@ mod tests {
     /// Plays `console`, in which `STATUS` stands for the agent's report of status 7.
     fn sorted(console: &str) -> (String, String, Option<u8>) {
         let digest = Sha256::digest(b"printf '\\2'; true");
-        let tag: String = digest[..8].iter().map(|b| format!("{b:02x}")).collect();
+        let tag = hex::encode(&digest[..8]);
         let console = console.replace("STATUS", &bartizan_agent::status::report(&tag, 7));
         let mut exec = Exec::new("true".as_ref(), Tags::new(["rtos"]), Vec::new(), Vec::new());
         for byte in console.replace('\n', "\r\n").bytes() {

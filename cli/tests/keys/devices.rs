@@ -76,11 +76,8 @@ fn one_bad_name_changes_nothing() {
         ("provision keys new GATE", "GATE exists"),
         ("provision keys new stray", "stray exists"),
         ("provision keys new New", "named twice"),
-        ("provision keys new ../../out", "cannot name a device"),
-        (
-            "provision keys --count 2 --prefix a/",
-            "cannot name a device",
-        ),
+        ("provision keys new ../../out", "is no name"),
+        ("provision keys --count 2 --prefix a/", "is no name"),
         ("rotate keys --device gate gaet", "no device called"),
         ("revoke keys --device gate gaet", "no device called"),
     ] {

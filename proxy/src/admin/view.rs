@@ -302,14 +302,7 @@ impl From<errand::Domain> for Domain {
             role::MONITOR => "monitor",
             _ => "guest",
         };
-        let state = match domain.state.into() {
-            state::FRESH => "fresh",
-            state::RUNNING => "running",
-            state::SUSPENDED => "suspended",
-            state::OFF => "off",
-            state::FAULTED => "faulted",
-            _ => "unknown",
-        };
+        let state = state::name(domain.state.into());
         let reset_cause = match domain.last_reset {
             reset::BOARD => "the board's start",
             reset::REQUESTED => "its own request",

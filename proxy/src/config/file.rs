@@ -63,7 +63,7 @@ impl File {
         let bytes = text::read(path, MAX_FILE)?;
         let bytes = text::narrow(&bytes).context("it is damaged UTF-16")?;
         let text = str::from_utf8(&bytes).context("it is not UTF-8 text")?;
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let text = text::normalise(text);
         // The parser's message would quote the secret.
         ensure!(
             !text.contains("proxy_secret ="),

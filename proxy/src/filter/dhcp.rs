@@ -141,7 +141,7 @@ fn outline(original: &DhcpRepr<'_>) -> DhcpRepr<'static> {
         message_type: original.message_type,
         transaction_id: original.transaction_id,
         client_hardware_address: original.client_hardware_address,
-        // No ARP crosses a shut gate, so a server could not address the client.
+        // Only an exception's ARP crosses a shut gate, so a server could not address the client.
         broadcast: true,
         secs: 0,
         client_ip: Ipv4Addr::UNSPECIFIED,

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use bartizan_abi::wire::{DEVICE, PREFIX, PROXY};
+use bartizan_proxy::link::Link;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
-use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::socket::tcp::{Socket, SocketBuffer};
 use smoltcp::time::Instant as Timestamp;
 use smoltcp::wire::{EthernetAddress, IpCidr};
@@ -16,7 +16,8 @@ use crate::rig::{PATIENCE, Port};
 /// A TCP connection to the proxy's heartbeat port. While it waits, it eats every other frame.
 pub struct Card {
     started: Instant,
-    wire: Wire,
+    port: Port,
+    link: Link,
     interface: Interface,
     sockets: SocketSet<'static>,
     socket: SocketHandle,
@@ -24,12 +25,9 @@ pub struct Card {
 
 impl Card {
     pub fn connect(port: &Port, local_port: u16) -> Self {
-        let mut wire = Wire {
-            port: Port(port.0.try_clone().unwrap()),
-            received: None,
-        };
+        let mut link = Link::default();
         let config = Config::new(EthernetAddress(DEVICE_MAC).into());
-        let mut interface = Interface::new(config, &mut wire, Timestamp::ZERO);
+        let mut interface = Interface::new(config, &mut link, Timestamp::ZERO);
         interface
             .update_ip_addrs(|addresses| addresses.extend([IpCidr::new(DEVICE.into(), PREFIX)]));
         let buffer = || SocketBuffer::new(vec![0; 4096]);
@@ -42,7 +40,8 @@ impl Card {
         let socket = sockets.add(socket);
         let mut card = Self {
             started: Instant::now(),
-            wire,
+            port: Port(port.0.try_clone().unwrap()),
+            link,
             interface,
             sockets,
             socket,
@@ -56,7 +55,10 @@ impl Card {
         let deadline = Instant::now() + PATIENCE;
         loop {
             let now = Timestamp::ZERO + self.started.elapsed().into();
-            self.interface.poll(now, &mut self.wire, &mut self.sockets);
+            self.interface.poll(now, &mut self.link, &mut self.sockets);
+            for frame in self.link.sent.drain(..) {
+                self.port.send(&frame);
+            }
             if done(self.sockets.get(self.socket)) {
                 return self.sockets.get_mut(self.socket);
             }
@@ -68,8 +70,7 @@ impl Card {
                 .interface
                 .poll_delay(now, &self.sockets)
                 .map_or(PATIENCE, Duration::from);
-            self.wire.received = self
-                .wire
+            self.link.received = self
                 .port
                 .receive_within(timer.max(Duration::from_millis(1)));
         }
@@ -110,47 +111,5 @@ impl Write for Card {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-struct Wire {
-    port: Port,
-    received: Option<Vec<u8>>,
-}
-
-struct Received(Vec<u8>);
-
-impl phy::Device for Wire {
-    type RxToken<'a> = Received;
-    type TxToken<'a> = &'a mut Port;
-
-    fn receive(&mut self, _: Timestamp) -> Option<(Received, &mut Port)> {
-        Some((Received(self.received.take()?), &mut self.port))
-    }
-
-    fn transmit(&mut self, _: Timestamp) -> Option<&mut Port> {
-        Some(&mut self.port)
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        let mut capabilities = DeviceCapabilities::default();
-        capabilities.medium = Medium::Ethernet;
-        capabilities.max_transmission_unit = 1514;
-        capabilities
-    }
-}
-
-impl phy::RxToken for Received {
-    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
-        read(&self.0)
-    }
-}
-
-impl phy::TxToken for &mut Port {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
-        let mut frame = vec![0; length];
-        let result = write(&mut frame);
-        self.send(&frame);
-        result
     }
 }

@@ -7,11 +7,6 @@ use bartizan_tests::{Boot, Result};
 
 use crate::rig::{Rig, domain, lines_of};
 
-fn hex(bytes: impl AsRef<[u8]>) -> String {
-    let bytes = bytes.as_ref().iter();
-    bytes.map(|byte| format!("{byte:02x}")).collect()
-}
-
 for_each_gic![what_is_typed_reaches_its_domain_alone];
 
 fn what_is_typed_reaches_its_domain_alone(gic: u32) -> Result<()> {
@@ -33,7 +28,12 @@ fn a_flood_or_an_unfinished_line_holds_up_nobody() -> Result<()> {
     let system = [
         domain("subject", &[1], "", "")?,
         domain("flooder", &[0], "flood", "")?,
-        domain("mumbler", &[2], &format!("print {}; sleep", hex("um")), "")?,
+        domain(
+            "mumbler",
+            &[2],
+            &format!("print {}; sleep", hex::encode("um")),
+            "",
+        )?,
         domain("witness", &[3], "witness", "")?,
     ];
     let mut rig = Rig::start(Boot::new(&system.concat()))?;
@@ -48,7 +48,7 @@ fn a_flood_or_an_unfinished_line_holds_up_nobody() -> Result<()> {
 
 #[test]
 fn the_bases_unfinished_line_is_shown_and_holds_up_nobody() -> Result<()> {
-    let prompt = format!("print {}; sleep", hex("prompt> "));
+    let prompt = format!("print {}; sleep", hex::encode("prompt> "));
     let system = domain("subject", &[0], &prompt, "role = 'base'\ndevices = []")?
         + &domain("witness", &[1], "witness", "")?;
     let mut rig = Rig::start(Boot::new(&system))?;
@@ -77,7 +77,7 @@ fn a_domain_cannot_pass_for_another() -> Result<()> {
     ];
     for trick in tricks {
         let line = [trick, b"[hv] forged\n"].concat();
-        let said = rig.run(&format!("print {}", hex(line)))?.said;
+        let said = rig.run(&format!("print {}", hex::encode(line)))?.said;
         assert!(said.contains("forged"), "{said}");
     }
 

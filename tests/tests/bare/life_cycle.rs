@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use bartizan_abi::machine::RAM;
-use bartizan_tests::{Boot, Result};
+use bartizan_tests::{Boot, Result, elf};
 
 use crate::rig::{Rig, domain, guest, lines_of, number_after};
 
@@ -75,31 +75,6 @@ fn the_base_powering_off_ends_the_run(gic: u32) -> Result<()> {
     assert!(rig.machine.wait_for_exit()?.success());
     assert!(rig.machine.console().contains("[hv] subject powered off"));
     Ok(())
-}
-
-/// An ELF file whose one segment holds `image` at `address`.
-fn elf(image: &[u8], address: u64) -> Vec<u8> {
-    const HEADERS: u64 = 64 + 56;
-    let (executable, aarch64, load, everything) = (2, 183, 1, 7);
-    let size = image.len() as u64;
-    let words: [u64; 15] = [
-        u64::from_le_bytes(*b"\x7fELF\x02\x01\x01\0"),
-        0,
-        executable | aarch64 << 16 | 1 << 32,
-        address,             // e_entry
-        64,                  // e_phoff
-        0,                   // e_shoff
-        64 << 32 | 56 << 48, // e_ehsize, e_phentsize
-        1,                   // e_phnum
-        load | everything << 32,
-        HEADERS, // p_offset
-        address, // p_vaddr
-        address, // p_paddr
-        size,    // p_filesz
-        size,    // p_memsz
-        8,       // p_align
-    ];
-    [words.map(u64::to_le_bytes).as_flattened(), image].concat()
 }
 
 #[test]

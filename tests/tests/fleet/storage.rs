@@ -29,7 +29,11 @@ fn a_kill_at_any_moment_loses_no_logged_event_and_frees_no_device() -> Result<()
         let device = proxy.boot(identity)?;
         proxy.expect("admitted")?;
         device.send(Simulated::tamper)?;
-        std::thread::sleep(Duration::from_micros(1 << random.u32(6..17)));
+        // However slow the host is, one finding is logged.
+        match std::ptr::eq(identity, &identities[0]) {
+            true => drop(proxy.expect("quarantined")?),
+            false => std::thread::sleep(Duration::from_micros(1 << random.u32(6..17))),
+        }
         proxy.kill();
     }
 

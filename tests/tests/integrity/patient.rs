@@ -45,7 +45,7 @@ impl Patient {
             {rules}
             "#
         );
-        let boot = Boot::new(&system).proxy(["--timeout=120s", "--max-check-age=120s"]);
+        let boot = Boot::new(&system).patient();
         let mut machine = change(boot.initramfs(workload::equipment()?)).start()?;
         let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
         let linux = machine.image().contents("linux").context("no Linux")?;

@@ -12,12 +12,12 @@ use bartizan::linux::Kernel;
 use bartizan_abi::machine::RAM;
 use bartizan_abi::measure::Digest;
 use bartizan_evidence::ima;
-use bartizan_tests::{Result, workload};
+use bartizan_tests::{Result, elf, workload};
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
 
 use crate::device::{Device, PATIENT};
-use crate::scaling::programs::{code_that_prints, elf};
+use crate::scaling::programs::code_that_prints;
 
 const ATTEST: &str = "attest --reference image.reference --key proxy.key";
 const LOADER: &str = "/lib/ld-linux-aarch64.so.1";

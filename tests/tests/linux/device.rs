@@ -1,6 +1,5 @@
 //! The system that the suites share, and the ways in which they probe its gate.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::ops::{Deref, DerefMut};
@@ -9,16 +8,15 @@ use anyhow::Context;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::linux::Kernel;
 use bartizan::network::{GATEWAY, HOST, Packet};
-use bartizan_kernel_map::KernelMap;
-use bartizan_tests::{Boot, Machine, Result};
+use bartizan_tests::{Boot, Machine, Result, UNUSED_CALL, kernel_symbol};
 
 /// The monitor's physical core.
 pub const MONITOR_CORE: u32 = 3;
 
 /// The Ethernet address that QEMU's user network gives [`GATEWAY`].
 const GATEWAY_MAC: &str = "52:55:0a:00:02:02";
-/// `acct`, a system call that nothing here makes, so Linux runs on with it broken.
-const UNUSED_CALL: (u64, &str) = (89, "__arm64_sys_acct");
+/// The number of [`UNUSED_CALL`].
+const UNUSED_NUMBER: u64 = 89;
 
 /// What differs between the tests' systems.
 #[derive(Clone, Copy)]
@@ -243,19 +241,16 @@ impl Device {
 
     /// The physical address of a byte of code that never runs.
     pub fn unused_code(&self) -> Result<u64> {
-        Ok(self.symbol(UNUSED_CALL.1)? + 13)
+        Ok(self.symbol(UNUSED_CALL)? + 13)
     }
 
     /// The physical address of a byte in the system-call table that is never read.
     pub fn unused_table_entry(&self) -> Result<u64> {
-        Ok(self.symbol("sys_call_table")? + 8 * UNUSED_CALL.0 + 1)
+        Ok(self.symbol("sys_call_table")? + 8 * UNUSED_NUMBER + 1)
     }
 
     fn symbol(&self, name: &str) -> Result<u64> {
-        let map = KernelMap::parse(&fs::read(Kernel::debian(self.setup.kernel)?.image)?)?;
-        let offset = map.symbol(name).with_context(|| format!("no {name}"))?;
-        let linux = self.image().contents("linux").context("no Linux")?;
-        Ok(linux.kernel.start + offset)
+        kernel_symbol(self.image(), &Kernel::debian(self.setup.kernel)?, name)
     }
 }
 

@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -11,7 +10,9 @@ use anyhow::ensure;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::keeper::Group;
 use bartizan::network::GATEWAY;
-use bartizan_tests::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
+use bartizan_tests::{
+    INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary, processes_using,
+};
 
 use crate::device::{PATIENT, Setup};
 
@@ -61,14 +62,6 @@ fn exec(tables: &str, script: &[u8]) -> Result<(Vec<u8>, Option<i32>)> {
     assert_eq!(processes_using(&scratch)?, [""; 0]);
     assert_eq!(fs::read_dir(&scratch)?.count(), 0, "files were left behind");
     Ok((fs::read(stdout)?, status.and_then(|status| status.code())))
-}
-
-/// The command lines that name `folder`, as those of a run's QEMU, proxy and keeper do.
-fn processes_using(folder: &Path) -> Result<Vec<String>> {
-    let all = bartizan::command::output(Command::new("ps").args(["-A", "-ww", "-o", "args="]))?;
-    let folder = folder.to_string_lossy();
-    let using = all.lines().filter(|line| line.contains(&*folder));
-    Ok(using.map(str::to_owned).collect())
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn default_system(paging: &str) -> Result<Boot> {
             "[domain.rtos.paging]",
             &format!("[domain.rtos.paging]\n{paging}"),
         );
-    Ok(Boot::new(&text).proxy(["--timeout=120s", "--max-check-age=120s"]))
+    Ok(Boot::new(&text).patient())
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn signed_policies_govern_a_running_system_and_denials_reach_the_proxy() -> Resu
     let ring = signing::create(folder.path())?;
     let files = files(&ring.secret_key("current")?)?;
     let machine = &mut Boot::new(&system(&ring.folder))
-        .proxy(["--timeout=120s", "--max-check-age=120s"])
+        .patient()
         .initramfs(move |initramfs| initramfs.files.extend(files.clone()))
         .start()?;
     machine.wait_for_proxy("admitted")?;

@@ -55,7 +55,7 @@ fn the_default_system_is_admitted_with_one_bus_master_that_root_cannot_program()
     );
 
     let address = format!("/proc/device-tree{ETHERNET}/local-mac-address");
-    let expected = MAC.map(|byte| format!("{byte:02x}")).concat();
+    let expected = hex::encode(MAC);
     assert_eq!(machine.run(&format!("xxd -p {address}"))?, expected);
     assert_eq!(status(&mut machine, ETHERNET)?, "fail");
     machine.run("cd /sys/module; ls -d genet broadcom mdio_bcm_unimac")?;

@@ -158,9 +158,10 @@ fn the_watchdog_is_fed_only_while_every_core_answers() -> Result<()> {
         for _ in 0..4 {
             machine.write_memory(COUNT, &EMPTY.to_le_bytes())?;
             let start = register(&mut machine, MICROSECONDS)?;
-            while register(&mut machine, MICROSECONDS)?.wrapping_sub(start) < ROUND {
-                std::thread::sleep(Duration::from_millis(20));
-            }
+            bartizan_tests::proxy::eventually("a round to pass", || {
+                let now = register(&mut machine, MICROSECONDS)?;
+                Ok((now.wrapping_sub(start) >= ROUND).then_some(()))
+            })?;
             feeds += usize::from(register(&mut machine, COUNT)? == 0xF_FFFF);
         }
         Ok(feeds)

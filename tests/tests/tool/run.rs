@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use bartizan::keeper::Group;
-use bartizan::{command, workspace};
+use bartizan::workspace;
 use bartizan_tests::{INTERLEAVED, PATIENT_PROXY, Result, Turn, binary};
 use rustix::pty::{self, OpenptFlags};
 
@@ -78,12 +78,10 @@ impl Run {
         self.until("the run to end", |run| run.tool.try_wait().unwrap())
     }
 
-    /// The command lines that mention the run's temporary folder, as QEMU's and the proxy's do.
     fn processes(&self) -> String {
-        let all = command::output(Command::new("ps").args(["-A", "-ww", "-o", "args="])).unwrap();
-        let folder = self.path("tmp").display().to_string();
-        let lines = all.split_inclusive('\n');
-        lines.filter(|line| line.contains(&folder)).collect()
+        bartizan_tests::processes_using(&self.path("tmp"))
+            .unwrap()
+            .join("\n")
     }
 
     fn left_nothing(&self) -> bool {

@@ -3,14 +3,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
+use anyhow::Result;
 use bartizan::{progress, workspace};
-use bartizan_pack::System;
 
 use super::Figure;
-use super::peers::{self, boot, escaped};
+use super::guest::{COUNTING, check_counter, count_instructions, numbers};
+use crate::peers::{self, boot, escaped};
 
 /// Each kind of exit, as the guest names it, and its target in instructions.
 const TARGETS: [(&str, Option<u64>); 7] = [
@@ -23,9 +21,6 @@ const TARGETS: [(&str, Option<u64>); 7] = [
     ("cross-core-sgi", None),
 ];
 
-/// Each instruction takes 16 ns, which is one count at [`FREQUENCY`].
-const COUNT_INSTRUCTIONS: [&str; 2] = ["-icount", "shift=4"];
-const FREQUENCY: u64 = 62_500_000;
 const COMMANDS: &str = "bench; off";
 
 pub fn measure() -> Result<Vec<Figure>> {
@@ -53,16 +48,8 @@ pub fn measure() -> Result<Vec<Figure>> {
 
 /// Finds `exit KIND LEAST MEDIAN MOST` in what the guest printed.
 fn median(console: &str, kind: &str) -> Result<u64> {
-    let number = |after: &str, index| {
-        let (_, rest) = console.split_once(after)?;
-        rest.split_whitespace().nth(index)?.parse::<u64>().ok()
-    };
-    let median = number(&format!("exit {kind} "), 1);
-    let median = median.with_context(|| format!("the guest measured no {kind}:\n{console}"))?;
-    ensure!(
-        number("counter frequency ", 0) == Some(FREQUENCY),
-        "the counter does not run at {FREQUENCY} Hz, so its counts are not instructions"
-    );
+    check_counter(console)?;
+    let [_, median] = numbers(console, &format!("exit {kind} "))?;
     Ok(median)
 }
 
@@ -71,23 +58,11 @@ fn under_bartizan(guest: &Path, gic: u32) -> Result<String> {
         "board = 'qemu-virt'\ngic = {gic}\ncores = 2\n\
          [domain.bench]\nkernel = {guest:?}\nmemory = '4MiB'\ncores = [0, 1]\ncmdline = {COMMANDS:?}"
     );
-    let system = System::parse(&text, Path::new("bench.toml"))?;
-    let options = Options {
-        qemu_arguments: COUNT_INSTRUCTIONS.map(Into::into).into(),
-        ..Options::default()
-    };
-    let mut machine = Machine::new(Session::start(system, &options)?);
-    machine.wait_for_exit()?;
-    Ok(machine.console().to_owned())
+    count_instructions(&text)
 }
 
 fn with_no_hypervisor(guest: &Path, gic: u32) -> Result<String> {
-    boot(
-        &format!("gic-version={gic}"),
-        guest,
-        COMMANDS,
-        &COUNT_INSTRUCTIONS,
-    )
+    boot(&format!("gic-version={gic}"), guest, COMMANDS, &COUNTING)
 }
 
 /// Xen keeps the PL011 out of dom0's device tree, but logs what dom0 writes at its address.
@@ -101,6 +76,6 @@ fn under_xen(guest: &Path, xen: &Path, gic: u32) -> Result<String> {
         &machine,
         xen,
         settings,
-        &[COUNT_INSTRUCTIONS, ["-device", &dom0]].concat(),
+        &[COUNTING, ["-device", &dom0]].concat(),
     )
 }

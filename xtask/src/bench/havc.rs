@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bartizan::machine::Machine;
 use bartizan::session::{Options, Session};
 use bartizan::{progress, workspace};
@@ -12,11 +12,11 @@ use bartizan_pack::{Board, System};
 use object::{Object, ObjectSymbol};
 
 use super::Figure;
+use super::guest::{self, COUNTING};
 
 const SIZES: [u32; 4] = [32, 64, 128, 256];
 /// The benchmark's policy has a rule for each pair of this many sources and targets.
 const TYPES: usize = 100;
-const COUNT_INSTRUCTIONS: [&str; 2] = ["-icount", "shift=4"];
 
 /// What Linux does in the running system: manage a sandbox, and talk to it.
 const WORKLOAD: &str = "bartizan-agent domain start sandbox; c=/dev/bartizan/channel.sandbox; \
@@ -33,13 +33,8 @@ pub fn measure() -> Result<Vec<Figure>> {
 
     progress("Measuring", "a hit, an insert and a miss");
     let [hit, insert, check] = trace(folder)?;
-    let cached = run(
-        folder,
-        256,
-        "time-ring; policy time-miss",
-        &COUNT_INSTRUCTIONS,
-    )?;
-    let uncached = run(folder, 0, "time-ring", &COUNT_INSTRUCTIONS)?;
+    let cached = run(folder, 256, "time-ring; policy time-miss", &COUNTING)?;
+    let uncached = run(folder, 0, "time-ring", &COUNTING)?;
     let doorbell = measured(&cached, "ring")?;
     let mut figures = vec![
         count("hit", hit, Some(14)),
@@ -110,21 +105,13 @@ fn run(folder: &Path, entries: u32, commands: &str, qemu: &[&str]) -> Result<Str
         commands,
         &format!("file = 'bench.te'\ncache = {entries}"),
     )?;
-    let options = Options {
-        qemu_arguments: qemu.iter().map(Into::into).collect(),
-        ..Options::default()
-    };
-    let mut machine = Machine::new(Session::start(system, &options)?);
+    let mut machine = guest::start(system, qemu)?;
     machine.wait_for_exit()?;
     Ok(machine.console().to_owned())
 }
 
 fn measured(console: &str, name: &str) -> Result<u64> {
-    let rest = console
-        .split_once(&format!("measured {name} "))
-        .map(|(_, rest)| rest);
-    let number = rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok());
-    number.with_context(|| format!("the guest measured no {name}:\n{console}"))
+    guest::number(console, &format!("measured {name} "))
 }
 
 /// The most instructions that a call of each of three functions executed in itself: the lookup, the

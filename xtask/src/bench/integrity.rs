@@ -12,6 +12,7 @@ use bartizan::progress;
 use bartizan::session::{Options, Session};
 use bartizan_kernel_map::KernelMap;
 use bartizan_pack::System;
+use bartizan_tests::{UNUSED_CALL, kernel_symbol};
 
 use self::stopwatch::Stopwatch;
 use super::Figure;
@@ -135,9 +136,9 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
          awk '{ exit ($4 - $2 < 2.5 * ($3 - $1)) }'; do :; done",
     )?;
 
-    let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
-    let linux = machine.image().contents("linux").context("no Linux")?;
-    let victim = linux.kernel.start + map.symbol("__arm64_sys_acct").context("no victim")?;
+    let kernel = Kernel::debian(series)?;
+    let map = KernelMap::parse(&fs::read(&kernel.image)?)?;
+    let victim = kernel_symbol(machine.image(), &kernel, UNUSED_CALL)?;
     let monitor = machine.system().monitors().next().context("no monitor")?;
     let (checked_kib, memory_kib) = (map.watched().size >> 10, monitor.memory >> 10);
 

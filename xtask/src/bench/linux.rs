@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bartizan::initramfs::{Command, File, Initramfs};
 use bartizan::linux::{self, Kernel};
 use bartizan::machine::workload::debian_program;
@@ -12,10 +12,9 @@ use bartizan::{progress, workspace};
 use bartizan_tests::{Boot, NO_CIPHER_TESTS};
 
 use super::Figure;
-use super::peers::{self, escaped};
+use super::guest::{COUNTING_NO_SLEEP, number};
+use crate::peers::{self, escaped};
 
-/// Each instruction takes 16 ns. Idle time is skipped, so the host's speed does not reach the clock.
-const ICOUNT: [&str; 2] = ["-icount", "shift=4,sleep=off"];
 const NANOSECONDS: u64 = 16;
 /// Without KASLR, each boot has the same code and takes the same paths.
 const CMDLINE: &str = "rdinit=/bin/latencies nokaslr";
@@ -98,16 +97,14 @@ fn with_gic(gic: u32) -> Result<Vec<Figure>> {
 }
 
 fn instructions(console: &str, name: &str) -> Result<u64> {
-    let found = console.split_once(&format!("latency {name} "));
-    let number = found.and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u64>().ok());
-    Ok(number.with_context(|| format!("Linux measured no {name}:\n{console}"))? / NANOSECONDS)
+    Ok(number(console, &format!("latency {name} "))? / NANOSECONDS)
 }
 
 fn with_no_hypervisor(gic: u32, kernel: &Path, initramfs: &Path) -> Result<String> {
     let words = format!("console=ttyAMA0 quiet panic=-1 {CMDLINE} {NO_CIPHER_TESTS}");
     let initramfs = initramfs.display().to_string();
     let more = [
-        ICOUNT,
+        COUNTING_NO_SLEEP,
         ["-smp", "1"],
         ["-m", "256M"],
         ["-initrd", &initramfs],
@@ -124,7 +121,7 @@ fn under_xen(gic: u32, kernel: &Path, initramfs: &Path) -> Result<String> {
     );
     let initramfs = format!("guest-loader,addr=0x58000000,initrd={}", escaped(initramfs));
     let more = [
-        ICOUNT,
+        COUNTING_NO_SLEEP,
         ["-smp", "1"],
         ["-device", &kernel],
         ["-device", &initramfs],
@@ -150,7 +147,7 @@ fn under_bartizan(
     ));
     let mut machine = boot
         .gic(gic)
-        .qemu(ICOUNT)
+        .qemu(COUNTING_NO_SLEEP)
         .initramfs(equip)
         .deadline(600)
         .quiet()

@@ -14,7 +14,7 @@ use bartizan_abi::measure::{Entry, MAX_NAME};
 use bartizan_evidence::{extended, ima, template_hash};
 use bartizan_pack::System;
 
-use super::scaling::{count_instructions, numbers};
+use super::guest::{COUNTING_NO_SLEEP, count_instructions, numbers};
 use super::{Figure, median};
 use crate::optimised;
 
@@ -67,7 +67,7 @@ fn opens(tables: &str) -> Result<String> {
          cores = [0]\ndevices = []\ncmdline = 'quiet cryptomgr.notests'"
     );
     let mut options = Options {
-        qemu_arguments: ["-icount", "shift=4,sleep=off"].map(Into::into).into(),
+        qemu_arguments: COUNTING_NO_SLEEP.map(Into::into).into(),
         ..Options::default()
     };
     options.sources.edits.push(Arc::new(move |initramfs| {

@@ -15,7 +15,7 @@ use bartizan_tests::promotion;
 
 use super::Figure;
 use super::exceptions::{self, Log, Tally};
-use super::scaling::{counted_console, numbers};
+use super::guest::{counted_console, numbers};
 
 const SWEEPS: u64 = 20;
 /// In counts.

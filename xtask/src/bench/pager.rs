@@ -1,10 +1,10 @@
 //! What paging costs a guest, with and without the crypto extension.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bartizan::{progress, workspace};
 
 use super::Figure;
-use super::scaling::count_instructions;
+use super::guest::{count_instructions, number};
 
 /// The pages that the hackbench load writes.
 const PAGES: u64 = 45;
@@ -91,11 +91,4 @@ fn run(frames: u64, keys: &str, commands: &str) -> Result<String> {
          cmdline = 'paging frequency; paging {commands}; off'\n\
          paging = {{ local = {local}, pin = [{{ address = 0x4000_0000, size = '1MiB' }}], {keys} }}"
     ))
-}
-
-fn number(console: &str, label: &str) -> Result<u64> {
-    let rest = console.split_once(label).map(|(_, rest)| rest);
-    let digits = rest.and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next());
-    let number = digits.and_then(|digits| digits.parse().ok());
-    number.with_context(|| format!("the guest printed no {label:?}:\n{console}"))
 }

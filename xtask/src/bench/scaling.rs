@@ -3,13 +3,11 @@
 mod command;
 mod size;
 
-use anyhow::{Context, Result, ensure};
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
+use anyhow::{Context, Result};
 use bartizan::{progress, workspace};
-use bartizan_pack::System;
 
 use super::Figure;
+use super::guest::{count_instructions, numbers};
 
 /// Each transition, and its target in instructions.
 const TARGETS: [(&str, u64); 3] = [("separate", 3600), ("switch", 1200), ("merge", 3600)];
@@ -32,24 +30,6 @@ pub fn measure() -> Result<Vec<Figure>> {
         .into_iter()
         .flatten()
         .collect())
-}
-
-/// Runs a system until it powers off, with a count for each instruction, and returns its console.
-pub(super) fn count_instructions(system: &str) -> Result<String> {
-    let options = Options {
-        qemu_arguments: ["-icount", "shift=4"].map(Into::into).into(),
-        ..Options::default()
-    };
-    let system = System::parse(system, "bench.toml")?;
-    counted_console(Machine::new(Session::start(system, &options)?))
-}
-
-/// The console of a machine that counts instructions, once it has powered off.
-pub(super) fn counted_console(mut machine: Machine) -> Result<String> {
-    machine.wait_for_exit()?;
-    let is_exact = machine.console().contains("counter frequency 62500000\n");
-    ensure!(is_exact, "a count is not an instruction");
-    Ok(machine.console().to_owned())
 }
 
 /// A base whose first core only directs, and two sandboxes.
@@ -81,13 +61,4 @@ fn work_shares(console: &str) -> Result<Vec<Figure>> {
         }
     }
     Ok(figures)
-}
-
-/// The numbers on the line that starts with `label`.
-pub(super) fn numbers<const N: usize>(console: &str, label: &str) -> Result<[u64; N]> {
-    let line = console.lines().find_map(|line| line.strip_prefix(label));
-    let words = line.unwrap_or_default().split_whitespace();
-    let numbers: Vec<_> = words.filter_map(|word| word.parse().ok()).collect();
-    let numbers = numbers.try_into().ok();
-    numbers.with_context(|| format!("the guest printed no `{label}`:\n{console}"))
 }

@@ -56,10 +56,8 @@ pub fn run(minutes: u32) -> Result<()> {
         let signed = key.sign(purpose::POLICY, version, system.policy().bytes());
         File::data(format!("/policies/{version}"), signed)
     }));
-    // Silence is not what is being tested, and the host may be busy.
-    let limits = ["timeout", "max-check-age", "run-timeout"];
     let mut machine = boot
-        .proxy(limits.map(|limit| format!("--{limit}=120s")))
+        .patient()
         .proxy(["--attest-every=2s"])
         .options(|options| options.admin = true)
         .initramfs(move |initramfs| initramfs.files.extend(policies.clone()))

@@ -4,7 +4,6 @@
 //! come from a monitor that has lost its way.
 
 use std::fs;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,9 +11,8 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::machine::workload::{self, HOOKS, ORDINARY};
 use bartizan::progress;
-use bartizan::session::{Options, Session};
 use bartizan_kernel_map::KernelMap;
-use bartizan_pack::System;
+use bartizan_tests::Boot;
 
 pub const ROUNDS: u32 = 20;
 /// Of work in each round: three times as long as the most patient check waits.
@@ -39,34 +37,19 @@ pub fn run(rounds: u32) -> Result<()> {
         progress("Round", format!("{round}: {series} on {cpu}, {place}"));
         let permission = if hooks.is_empty() { "forbid" } else { "allow" };
         let system = format!(
-            "board = 'qemu-virt'\ngic = {gic}\n\
-             [domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '512MiB'\n\
+            "[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '512MiB'\n\
              cores = [0, 1, 2]\n\
              [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\n{place}\n\
              period = '100ms'\nfunction_tracing = '{permission}'\nkprobes = '{permission}'"
         );
-        let mut machine = boot(&system, cpu)?;
+        let boot = Boot::new(&system).gic(gic).cpu(cpu).patient().quiet();
+        let boot = boot.initramfs(workload::equipment()?);
+        let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
+        machine.patience = PATIENCE;
         (work(&mut machine, &jobs).and_then(|()| confirm(&mut machine, series)))
             .with_context(|| format!("in round {round}:\n{}", machine.transcript().tail(60)))?;
     }
     Ok(())
-}
-
-fn boot(system: &str, cpu: &str) -> Result<Machine> {
-    let limits = ["timeout", "max-check-age", "run-timeout"];
-    let mut options = Options {
-        qemu_arguments: vec!["-cpu".into(), cpu.into()],
-        proxy_arguments: limits.map(|limit| format!("--{limit}=600s").into()).into(),
-        ..Options::default()
-    };
-    options.sources.edits.push(Arc::new(workload::equipment()?));
-    let mut machine = Machine::new(Session::start(
-        System::parse(system, "soak.toml")?,
-        &options,
-    )?);
-    machine.patience = PATIENCE;
-    machine.set_deadline(2 * PATIENCE);
-    Ok(machine)
 }
 
 fn work(machine: &mut Machine, jobs: &str) -> Result<()> {

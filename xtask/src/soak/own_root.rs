@@ -14,8 +14,7 @@ use bartizan::linux::Kernel;
 use bartizan::network::GATEWAY;
 use bartizan::session::REFERENCE;
 use bartizan::{command, debian, host, install, progress};
-use bartizan_kernel_map::KernelMap;
-use bartizan_tests::{Boot, Machine};
+use bartizan_tests::{Boot, Machine, NO_CIPHER_TESTS, UNUSED_CALL, kernel_symbol};
 
 const PACKAGES: [&str; 7] = [
     "linux-image-arm64",
@@ -27,7 +26,11 @@ const PACKAGES: [&str; 7] = [
     "mawk",
 ];
 /// What the packages' own scripts, or an installer, would have set up.
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: [(&str, &str); 7] = [
+    (
+        "etc/bartizan/excludes",
+        "\u{FEFF}^/var/tmp/\r\n\r\n^/srv/\r\n",
+    ),
     ("etc/passwd", "root::0:0::/root:/bin/sh\n"),
     ("etc/group", "root:x:0:\n"),
     ("etc/machine-id", ""),
@@ -58,6 +61,8 @@ pub fn run(rounds: u32) -> Result<()> {
     )?;
     make_initramfs(&kernel, &disk, &initramfs)?;
 
+    without_a_hypervisor(&kernel, &initramfs)?;
+
     let compressed = folder.path().join("Image");
     fs::copy(&kernel.image, &compressed)?;
     command::output(Command::new("gzip").arg("-1").arg(&compressed))?;
@@ -72,9 +77,9 @@ pub fn run(rounds: u32) -> Result<()> {
     );
     (0..rounds).try_for_each(|_| {
         progress("Booting", "Debian");
-        let limits = ["timeout", "max-check-age", "run-timeout"];
-        let boot = Boot::new(&system).proxy(limits.map(|limit| format!("--{limit}=300s")));
-        let boot = boot.options(|options| options.admin = true);
+        let boot = Boot::new(&system)
+            .patient()
+            .options(|options| options.admin = true);
         use_it(&mut start(boot, &disk)?, &kernel)
     })
 }
@@ -97,6 +102,7 @@ fn make_root(root: &Path) -> Result<Kernel> {
             .arg(root)
             .arg(&kernel.release),
     )?;
+    fs::create_dir(root.join("etc/bartizan"))?;
     symlink("mawk", root.join("usr/bin/awk"))?;
     install::run(&install::Args {
         root: root.to_owned(),
@@ -136,6 +142,22 @@ fn make_initramfs(kernel: &Kernel, disk: &Path, into: &Path) -> Result<()> {
     command::output(debugfs.args(["-R", &dump]).arg(disk)).map(drop)
 }
 
+/// The hook finds no ports, so it powers off, unless it is told to stand aside.
+fn without_a_hypervisor(kernel: &Kernel, initramfs: &Path) -> Result<()> {
+    /// What Debian's initramfs says once it is past the hook, since it is given no root.
+    const WENT_ON: &str = "No root device specified";
+    for (words, goes_on) in [("", false), ("bartizan=off", true)] {
+        let words = format!("console=ttyAMA0 panic=-1 {NO_CIPHER_TESTS} {words}");
+        let more = ["-no-reboot", "-initrd", &initramfs.to_string_lossy()];
+        let console = crate::peers::boot("gic-version=2", &kernel.image, &words, &more)?;
+        ensure!(
+            console.contains(WENT_ON) == goes_on && console.contains("Power down") != goes_on,
+            "{console}"
+        );
+    }
+    Ok(())
+}
+
 fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
     let ping = format!("until ping -c 1 -W 1 {GATEWAY} >/dev/null 2>&1; do sleep 1; done; sync");
     machine.wait_for_proxy("admitted")?;
@@ -158,6 +180,10 @@ fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
         ensure!(list.contains(name), "{name:?} is not in:\n{list}");
     }
 
+    let lines = machine.run("cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' '")?;
+    let measurer = "measurer --exclude=^/var/tmp/ --exclude=^/srv/ ";
+    ensure!(lines.contains(measurer), "{lines}");
+
     machine.launch("systemctl reboot")?;
     machine.expect("[hv] linux restarting")?;
     machine.wait_for_shell()?;
@@ -168,9 +194,7 @@ fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
         "{log}"
     );
 
-    let map = KernelMap::parse(&fs::read(&kernel.image)?)?;
-    let linux = machine.image().contents("linux").context("no Linux")?;
-    let victim = linux.kernel.start + map.symbol("__arm64_sys_acct").context("no victim")?;
+    let victim = kernel_symbol(machine.image(), kernel, UNUSED_CALL)?;
     machine.flip_bit(victim, 0)?;
     let verdict = machine.wait_for_proxy("quarantined")?;
     ensure!(verdict.contains(&format!("{victim:#x}")), "{verdict}");

@@ -2,19 +2,16 @@
 //!
 //! In each round the sandbox must work on from where it was, and Linux must then run on the core.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use bartizan::machine::Machine;
 use bartizan::progress;
-use bartizan::session::{Options, Session};
-use bartizan_pack::System;
+use bartizan_tests::Boot;
 
 pub const ROUNDS: u32 = 1000;
 /// How many rounds one shell command makes.
 const BATCH: u32 = 10;
 
-const SYSTEM: &str = "board = 'qemu-virt'
+const SYSTEM: &str = "
 [domain.linux]
 role = 'base'
 kernel = 'debian:6.1'
@@ -46,13 +43,8 @@ round() {
 }"#;
 
 pub fn run(rounds: u32) -> Result<()> {
-    let options = Options {
-        // Silence is not what is being tested, and the host may be busy.
-        proxy_arguments: vec!["--timeout=120s".into(), "--max-check-age=120s".into()],
-        ..Options::default()
-    };
-    let system = System::parse(SYSTEM, Path::new("soak.toml"))?;
-    let mut machine = Machine::new(Session::start(system, &options)?);
+    let boot = Boot::new(SYSTEM).patient().quiet();
+    let mut machine = boot.deadline(600 + 10 * u64::from(rounds)).start()?;
     machine.wait_for_proxy("admitted")?;
     machine.run(SETUP)?;
 

@@ -2,15 +2,13 @@
 //! real one, and keeps taking pages away and putting them back.
 
 use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan::machine::Machine;
 use bartizan::network::GATEWAY;
-use bartizan::session::{Options, Session};
 use bartizan::workspace;
-use bartizan_pack::System;
+use bartizan_tests::Boot;
 
 use crate::firmware;
 
@@ -18,8 +16,7 @@ pub const ROUNDS: u32 = 5;
 /// For a boot or a round. Every move stops all of the emulator's cores.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-const SYSTEM: &str = "board = 'qemu-virt'
-gic = 2
+const SYSTEM: &str = "
 [domain.linux]
 role = 'base'
 kernel = 'debian:6.1'
@@ -36,13 +33,11 @@ pub fn run(rounds: u32) -> Result<()> {
     let stressed = workspace::build("bartizan-qemu-virt", "qemu-virt-gicv2-stressed")?;
     fs::copy(stressed, folder.path().join("qemu-virt-gicv2"))?;
 
-    let mut options = Options {
-        proxy_arguments: vec!["--timeout=600s".into(), "--max-check-age=600s".into()],
-        ..Options::default()
-    };
-    options.sources.firmware = Some(folder.path().to_owned());
-    let system = System::parse(SYSTEM, Path::new("soak.toml"))?;
-    let mut machine = Machine::new(Session::start(system, &options)?);
+    let boot = Boot::new(SYSTEM).gic(2).patient().quiet();
+    let mut machine = boot
+        .options(|options| options.sources.firmware = Some(folder.path().to_owned()))
+        .deadline(PATIENCE.as_secs() * (2 + u64::from(rounds)))
+        .start()?;
     machine.patience = PATIENCE;
     machine.wait_for_proxy("admitted")?;
     machine.run(&format!("until ping -c 1 {GATEWAY}; do sleep 1; done"))?;

@@ -24,6 +24,8 @@ pub(crate) use self::domain::cmdline;
 pub(crate) use self::keys::trust;
 pub(crate) use self::measurement::measurement;
 pub(crate) use self::policy::access_control;
+pub(crate) use bartizan_evidence::text::normalise;
+
 use crate::board::Board;
 use crate::channel::Channel;
 use crate::devices::Request;
@@ -69,12 +71,6 @@ pub(crate) fn text_within(path: &Path, limit: u64) -> Result<String> {
         let line = bytes[..cause.valid_up_to()].split(|&b| b == b'\n').count();
         error!("line {line} of {name} is not UTF-8 text").help("save it as UTF-8")
     })
-}
-
-/// Drops a byte-order mark, and makes every line end in the same way.
-pub(crate) fn normalise(text: &str) -> String {
-    let text = text.trim_start_matches('\u{FEFF}');
-    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Reads a whole file of at most `limit` bytes.

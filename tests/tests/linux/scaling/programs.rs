@@ -4,7 +4,7 @@ use std::fs;
 
 use bartizan::initramfs::File;
 use bartizan_abi::machine::RAM;
-use bartizan_tests::{Boot, Machine, Result, binary};
+use bartizan_tests::{Boot, Machine, Result, binary, elf};
 use serde_json::json;
 use zerocopy::IntoBytes;
 
@@ -19,26 +19,6 @@ pub fn code_that_prints(line: &str) -> Vec<u8> {
     }
     code.extend([0x5280_0100, 0x72B0_8000, 0xD400_0002]); // mov w0, #SYSTEM_OFF; hvc #0
     code.as_bytes().to_vec()
-}
-
-/// An ELF file whose one segment is `code`.
-pub fn elf(code: &[u8], address: u64) -> Vec<u8> {
-    let (ident, size) = (
-        u64::from_le_bytes(*b"\x7FELF\x02\x01\x01\0"),
-        code.len() as u64,
-    );
-    let header = [
-        ident,
-        0,
-        0x1_00B7_0002,
-        address,
-        64,
-        0,
-        56 << 48 | 64 << 32,
-        1,
-    ];
-    let segment = [1, 120, address, address, size, size, 4];
-    [header.as_bytes(), segment.as_bytes(), code].concat()
 }
 
 /// Puts a program of each kind in the base's initramfs.

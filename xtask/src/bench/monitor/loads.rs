@@ -14,7 +14,7 @@ use bartizan::session::{Options, Session};
 use bartizan::{progress, workspace};
 use bartizan_pack::System;
 
-use crate::bench::scaling::numbers;
+use crate::bench::guest::numbers;
 use crate::bench::{Figure, integrity};
 
 const LOADS: [&str; 3] = ["cpu", "memory", "barrier"];

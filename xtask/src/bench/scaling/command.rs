@@ -22,7 +22,8 @@ use bartizan_pack::System;
 use serde_json::Value;
 
 use crate::bench::Figure;
-use crate::bench::peers::escaped;
+use crate::bench::guest::COUNTING_NO_SLEEP;
+use crate::peers::escaped;
 
 const CYCLES: u64 = 40;
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -113,8 +114,7 @@ fn qemu(system: &System, kernel: &Path) -> Result<Command> {
     qemu.args(system.qemu_arguments())
         .arg("-kernel")
         .arg(kernel);
-    // Idle time is skipped, so the host's speed does not reach the guest's clock.
-    qemu.args(["-icount", "shift=4,sleep=off", "-serial", "stdio"]);
+    qemu.args(COUNTING_NO_SLEEP).args(["-serial", "stdio"]);
     Ok(qemu)
 }
 

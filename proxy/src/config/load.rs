@@ -1,0 +1,166 @@
+//! One device's settings, with the files that they name.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bartizan_abi::payload::Name;
+use bartizan_evidence::{AllowList, Expectations, Reference};
+
+use super::{BridgePort, Device, MAX_INTERFACE, MAX_NAME, Port, Settings, Stamp, Time, check_name};
+use crate::gate::Timing;
+use crate::keys::Keys;
+
+/// Reads each file that devices share once.
+pub(super) struct Files<'a> {
+    folder: &'a Path,
+    releases: HashMap<PathBuf, (Stamp, Arc<Reference>)>,
+    lists: HashMap<PathBuf, (Stamp, Arc<AllowList>)>,
+}
+
+impl<'a> Files<'a> {
+    /// Paths start from `folder`.
+    pub(super) fn new(folder: &'a Path) -> Self {
+        Self {
+            folder,
+            releases: HashMap::new(),
+            lists: HashMap::new(),
+        }
+    }
+}
+
+/// Tells whether what `path` leads to has changed. `None` if that is no regular file.
+pub(crate) fn stamp(path: &Path) -> Option<Stamp> {
+    let metadata = std::fs::metadata(path)
+        .ok()
+        .filter(std::fs::Metadata::is_file);
+    metadata.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))
+}
+
+fn cached<T>(
+    cache: &mut HashMap<PathBuf, (Stamp, Arc<T>)>,
+    path: PathBuf,
+    load: fn(&Path) -> Result<T, bartizan_evidence::Error>,
+) -> Result<(Stamp, Arc<T>)> {
+    if !cache.contains_key(&path) {
+        let stamp = stamp(&path).unwrap_or_default();
+        let loaded = load(&path).with_context(|| format!("cannot use {}", path.display()))?;
+        cache.insert(path.clone(), (stamp, Arc::new(loaded)));
+    }
+    Ok(cache[&path].clone())
+}
+
+impl Files<'_> {
+    pub(super) fn settings(&mut self, name: &str, device: Device) -> Result<Settings> {
+        check_name(name, MAX_NAME)?;
+        let time = |given: Option<Time>, seconds| {
+            given.map_or(Duration::from_secs(seconds), |Time(time)| time)
+        };
+        let (interval, timeout) = (time(device.interval, 1), time(device.timeout, 3));
+        ensure!(
+            interval < timeout,
+            "the timeout ({timeout:?}) must be longer than the interval ({interval:?}), or the gate would shut between challenges"
+        );
+        let port = self.port(&device)?;
+        let keys = self.folder.join(
+            device
+                .keys
+                .as_ref()
+                .context("`keys` is missing: name its proxy.key")?,
+        );
+        let keys = Keys::load(&keys)
+            .with_context(|| format!("cannot use the key file {}", keys.display()))?;
+        let mut stamps = Vec::new();
+        let expected = self.expectations(&device, &mut stamps)?;
+        let floors = device
+            .min_payload_version
+            .iter()
+            .flatten()
+            .map(|(given, &least)| {
+                let mut name: Name = [0; _];
+                ensure!(
+                    (1..=name.len()).contains(&given.len()),
+                    "a payload's name has 1 to {} characters",
+                    name.len()
+                );
+                name[..given.len()].copy_from_slice(given.as_bytes());
+                Ok((name, least))
+            });
+        Ok(Settings {
+            name: name.to_owned(),
+            keys,
+            port,
+            timing: Timing {
+                interval,
+                timeout,
+                max_check_age: time(device.max_check_age, 10),
+                run_timeout: time(device.run_timeout, 10),
+                attest_every: expected.as_ref().map(|_| time(device.attest_every, 60)),
+            },
+            expected,
+            stamps,
+            payloads: device
+                .payload
+                .iter()
+                .flatten()
+                .map(|path| self.folder.join(path))
+                .collect(),
+            floors: floors.collect::<Result<_>>()?,
+            new_boot: device.new_boot.unwrap_or_default(),
+            report_only: device.report_only.unwrap_or(false),
+            log_runs: device.log_runs.unwrap_or(false),
+        })
+    }
+
+    fn port(&self, device: &Device) -> Result<Port> {
+        match (&device.port, device.vlan, &device.sockets) {
+            (None, None, Some(sockets)) => {
+                let [device, uplink] = sockets.each_ref().map(|socket| self.folder.join(socket));
+                Ok(Port::Sockets { device, uplink })
+            }
+            (Some(interface), vlan, None) => {
+                check_name(interface, MAX_INTERFACE)?;
+                ensure!(
+                    vlan.is_none_or(|vlan| (1..=4094).contains(&vlan)),
+                    "`vlan` must be from 1 to 4094"
+                );
+                Ok(Port::Bridge(BridgePort {
+                    interface: interface.clone(),
+                    vlan,
+                }))
+            }
+            _ => bail!("give it either `port`, with `vlan` if that is a trunk, or `sockets`"),
+        }
+    }
+
+    fn expectations(
+        &mut self,
+        device: &Device,
+        stamps: &mut Vec<Stamp>,
+    ) -> Result<Option<Arc<Expectations>>> {
+        if device.attest == Some(false) {
+            return Ok(None);
+        }
+        let mut expected = Expectations::default();
+        for path in device.reference.iter().flatten() {
+            let (stamp, reference) =
+                cached(&mut self.releases, self.folder.join(path), Reference::load)?;
+            stamps.push(stamp);
+            let title = path.file_stem().unwrap_or_default().to_string_lossy();
+            expected.releases.push((title.into_owned(), reference));
+        }
+        for path in device.allow.iter().flatten() {
+            let (stamp, list) = cached(&mut self.lists, self.folder.join(path), AllowList::load)?;
+            stamps.push(stamp);
+            expected.allowed.push(list);
+        }
+        ensure!(
+            !expected.releases.is_empty(),
+            "`reference` is missing: name the file that `bartizan pack` wrote, or say `attest = false`"
+        );
+        Ok(Some(Arc::new(expected)))
+    }
+}
