@@ -41,7 +41,7 @@ pub fn check_counter(console: &str) -> Result<()> {
 /// The first `N` numbers after the first `label`, on its line.
 pub fn numbers<const N: usize>(console: &str, label: &str) -> Result<[u64; N]> {
     let line = (console.split_once(label)).and_then(|(_, rest)| rest.lines().next());
-    let words = line.unwrap_or_default().split([' ', ',']);
+    let words = line.unwrap_or_default().split([' ', ',', '\r']);
     let numbers = Vec::from_iter(words.filter_map(|word| word.parse().ok()).take(N));
     let numbers = numbers.try_into().ok();
     numbers.with_context(|| format!("the guest printed no `{label}`:\n{console}"))

@@ -18,8 +18,10 @@ use crate::peers::{self, escaped};
 const NANOSECONDS: u64 = 16;
 /// Without KASLR, each boot has the same code and takes the same paths.
 const CMDLINE: &str = "rdinit=/bin/latencies nokaslr";
+/// An interval that divided Linux's tick would meet it at one phase, which differs from boot to boot
+/// and decides the worst wake-up. This one passes through every phase.
 const SCRIPT: &str = "set -e; latencies; mkdir /dev/shm
-    cyclictest --quiet --nsecs --mlockall --priority=90 --interval=1000 --loops=2000 >/tmp/cyclic
+    cyclictest --quiet --nsecs --mlockall --priority=90 --interval=1001 --loops=8000 >/tmp/cyclic
     awk '/Avg:/ { gsub(/:/, \" \"); print \"latency wake-up\", $(NF - 2); print \"latency worst-wake-up\", $NF }' /tmp/cyclic";
 
 /// Each test, and by how many hundredths it may exceed the figure with no hypervisor.
