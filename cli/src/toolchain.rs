@@ -67,6 +67,10 @@ impl Target {
             // so no other warning is lost.
             flags.push("-Ctarget-feature=+aes,+sha2,-strict-align".to_owned());
             flags.push("--allow=warnings".to_owned());
+            // It shares its triple with other flags, and each would undo the other's build.
+            cargo
+                .arg("--target-dir")
+                .arg(workspace::target_dir().join("crypto"));
         } else if self != Self::Linux {
             // The Raspberry Pi 4 has no cryptographic instructions, so other firmware has none.
             let crates = ["aes", "polyval", "sha2"];
