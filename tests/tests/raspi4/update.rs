@@ -119,6 +119,55 @@ fn an_update_keeps_the_keys_and_one_that_is_cut_short_leaves_the_old_release() -
     Ok(())
 }
 
+#[cfg(feature = "variants")]
+#[test]
+fn a_proxy_admits_an_updated_linux_by_its_old_key_once_it_has_both_references() -> Result<()> {
+    let bench = Bench::new()?;
+    let release = |name: &str| {
+        format!(
+            "keys = {{ ring = {:?}, release = true }}
+             monitor.kernel = {{ payload = 'kernel-integrity', watch = 'linux', core = 3 }}
+             [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]
+             accept.dma = ['ethernet']\ncmdline = '{} release={name}'",
+            bench.path("ring"),
+            bartizan_tests::NO_CIPHER_TESTS
+        )
+    };
+    for name in ["a", "b"] {
+        let text = format!("board = 'raspi4'\n{}", release(name));
+        bench.folder.put(&format!("{name}.toml"), text.as_bytes())?;
+    }
+    bench.run(
+        "$0 key provision ring pump && $0 image a.toml --identity ring/devices/pump/device.id && \
+         cp a.card/card.reference a.reference",
+    )?;
+    let start = |references: &[&str]| {
+        let files = (references.iter()).map(|name| bench.path(format!("{name}.reference")));
+        let boot = boot(&release("unused")).patient().options(|options| {
+            (options.card, options.unattested) = (Some(bench.card.clone()), true);
+            options.device = Some(bartizan::keys::Files {
+                identity: bench.path("ring/devices/pump/device.id"),
+                proxy: bench.path("ring/devices/pump/proxy.key"),
+            });
+        });
+        boot.proxy(files.flat_map(|file| ["--reference".into(), file]))
+            .start()
+    };
+    let assert_admitted = |name: &str| -> Result<()> {
+        let mut machine = start(&["a", "b"])?;
+        machine.expect_proxy(&format!("attested: release {name},"))?;
+        machine.expect_proxy("admitted")?;
+        machine.run(&format!("grep -w release={name} /proc/cmdline"))?;
+        Ok(())
+    };
+
+    bench.run("$0 update b.toml $1 --reference b.reference")?;
+    start(&["a"])?.wait_for_proxy("quarantined: attestation failed")?;
+    assert_admitted("b")?;
+    bench.run("$0 roll-back $1")?;
+    assert_admitted("a")
+}
+
 #[test]
 fn a_root_disk_becomes_the_third_partition_of_a_system_that_can_read_it() -> Result<()> {
     let bench = Bench::new()?;
