@@ -38,7 +38,7 @@ impl<'a> Image<'a> {
         self.u32(Self::SIZE).map_or(0, u64::from)
     }
 
-    pub fn len(self) -> u64 {
+    pub(crate) fn len(self) -> u64 {
         self.0.len() as u64
     }
 

@@ -8,9 +8,12 @@
 
 #![forbid(unsafe_code)]
 
-mod btf;
+// These two are open to the fuzzer, whose small kernel cannot get as far as its BTF.
+#[doc(hidden)]
+pub mod btf;
 mod code;
-mod image;
+#[doc(hidden)]
+pub mod image;
 mod jump_labels;
 mod kallsyms;
 mod landmarks;

@@ -33,7 +33,7 @@ const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>)
 }
 
 /// Every target.
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 9] = [
     target("boot-image", parsers::boot_image, Vec::new),
     target("calls", devices::calls, Vec::new),
     target("registers", devices::registers, Vec::new),
@@ -41,6 +41,7 @@ pub const TARGETS: [Target; 8] = [
     target("wire", parsers::wire, Vec::new),
     target("policy", parsers::policy, parsers::policies),
     target("kernel-symbols", parsers::kernel_symbols, Vec::new),
+    target("kernel-types", parsers::kernel_types, parsers::types),
     target("measurements", parsers::measurements, parsers::lists),
 ];
 

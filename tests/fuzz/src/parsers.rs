@@ -15,6 +15,8 @@ use bartizan_havc::{Class, Table, Type};
 use bartizan_hypervisor::firmware::Firmware;
 use bartizan_hypervisor::validate::{all_memory, validate};
 use bartizan_kernel_map::KernelMap;
+use bartizan_kernel_map::btf::Btf;
+use bartizan_kernel_map::image::Image;
 use bartizan_program::program::Program;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -130,6 +132,33 @@ pub fn kernel_symbols(input: &[u8]) {
                 .iter()
                 .all(|site| u64::from(site.offset) < watched.size)
         );
+    }
+}
+
+/// BTF in which a task holds an array of integers, and an enumeration gives its last index.
+pub fn types() -> Vec<Vec<u8>> {
+    const NAMES: &[u8] = b"\0task_struct\0a\0LAST\0";
+    let (int, array, structure, enumeration) = (1 << 24, 3 << 24, 4 << 24, 6 << 24);
+    let types: [&[u32]; 4] = [
+        &[0, int, 4, 0],
+        &[0, array, 0, 1, 1, 3],
+        &[0, enumeration | 1, 4, 15, 2],
+        &[1, structure | 1, 12, 13, 2, 0],
+    ];
+    let (types, names) = (types.concat(), NAMES.len() as u32);
+    let size = types.as_bytes().len() as u32;
+    let header = [0x1_EB9F, 24, 0, size, size, names];
+    vec![[header.as_bytes(), types.as_bytes(), NAMES].concat()]
+}
+
+pub fn kernel_types(input: &[u8]) {
+    let image = [&[0; 56][..], b"ARM\x64\0\0\0\0", input].concat();
+    let Ok(btf) = Image::new(&image).and_then(Btf::find) else {
+        return;
+    };
+    for path in ["task_struct.a[LAST]", "task_struct.a.a[1].a", "a.a"] {
+        let offset = btf.size(path).and_then(|size| btf.field(path, size));
+        assert!(offset.unwrap_or(0) <= u32::MAX.into());
     }
 }
 
