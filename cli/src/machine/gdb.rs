@@ -116,7 +116,7 @@ impl Paused<'_> {
         let writable = general_register(name).is_some();
         ensure!(writable, "QEMU's gdb stub cannot write {name}");
         let number = self.select(core, name)?;
-        let packet = format!("P{number:x}={}", hex::encode(&value.to_le_bytes()));
+        let packet = format!("P{number:x}={}", hex::encode(value.to_le_bytes()));
         self.stub.request(&packet).map(drop)
     }
 
