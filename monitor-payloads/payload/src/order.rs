@@ -10,8 +10,8 @@ use core::ops::Range;
 pub struct Order {
     steps: Range<usize>,
     key: u64,
-    /// Half the bits of the smallest square power of two that holds the count.
-    half: u32,
+    /// The side of the smallest square that holds the count. Few numbers in that are wasted.
+    side: u64,
 }
 
 impl Order {
@@ -20,20 +20,21 @@ impl Order {
         Self {
             steps: 0..count,
             key,
-            half: count.next_power_of_two().ilog2().div_ceil(2),
+            side: (count as u64).saturating_sub(1).isqrt() + 1,
         }
     }
 
     fn permute(&self, number: u64) -> u64 {
         const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
-        let mask = (1 << self.half) - 1;
-        let (mut left, mut right) = (number >> self.half, number & mask);
+        let (mut left, mut right) = (number / self.side, number % self.side);
         for round in 0..6 {
             let mixed = (right ^ self.key.rotate_left(11 * round)).wrapping_mul(ODD);
             let mixed = (mixed ^ mixed >> 32).wrapping_mul(ODD) >> 32;
-            (left, right) = (right, left ^ mixed & mask);
+            // Both terms are below the side, which is at most 2^32.
+            let sum = left.wrapping_add(mixed.wrapping_mul(self.side) >> 32);
+            (left, right) = (right, sum.min(sum.wrapping_sub(self.side)));
         }
-        left << self.half | right
+        left * self.side + right
     }
 }
 
