@@ -135,11 +135,25 @@ impl Vgic {
             let bank = self.bank_mut(vcpu, intid.bank());
             bank.listed &= !intid.bit();
             bank.unlatched &= !intid.bit();
-            if bank.asserted() & intid.bit() != 0 {
+            let is_asserted = bank.asserted() & intid.bit() != 0;
+            if bank.offered & intid.bit() != 0 {
+                self.end_offer(vcpu, intid);
+            }
+            if is_asserted {
                 // It may have been routed elsewhere while this core held it.
                 self.wake_home(gic, vcpu, intid);
             }
         }
+    }
+
+    /// A forced interrupt that comes back no longer pending has been acknowledged.
+    #[cold]
+    #[inline(never)]
+    fn end_offer(&mut self, vcpu: VcpuId, intid: Intid) {
+        let bank = self.bank_mut(vcpu, intid.bank());
+        bank.offered &= !intid.bit();
+        let acknowledged = intid.bit() & !bank.pending;
+        self.force(vcpu, intid.bank(), acknowledged, false);
     }
 
     /// Fills the calling core's list registers, unless it has been recalled.
@@ -252,6 +266,7 @@ impl Vgic {
                 .unwrap_or(&VcpuId::FIRST);
         } else {
             bank.unlatched |= bit & !bank.pending;
+            bank.offered |= bit & bank.forced;
             bank.pending &= !bit;
             if let Some(senders) = own.senders.get_mut(intid.index()) {
                 entry.sender = senders.iter().next().unwrap_or_default();
@@ -293,7 +308,7 @@ impl Vgic {
                 &mut lists.linked[intid.index()]
             };
             let routed = index == 0 || self.route[intid.index()] == Some(vcpu);
-            let wanted = routed && self.forwarded(bank) & intid.bit() != 0;
+            let wanted = routed && self.forwarded(bank) & !bank.forced & intid.bit() != 0;
             *template = if wanted { G::encode(entry) } else { 0 };
         }
     }

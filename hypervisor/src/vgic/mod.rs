@@ -10,7 +10,9 @@
 //!
 //! A hardware interrupt is listed with a link to the physical one, so the guest's end deactivates
 //! both. The physical one is active exactly while the virtual one is pending or active, and holds
-//! any further pending state itself. Its enable, trigger and target are written through.
+//! any further pending state itself. Its enable, trigger and target are written through. A line
+//! raises it again wherever it goes, but software does not, so what software pends is also
+//! remembered here until the guest acknowledges it.
 
 mod hardware;
 mod lists;
@@ -91,6 +93,11 @@ struct Bank {
     listed: u32,
     /// Listed as pending for its line alone, so folding latches nothing.
     unlatched: u32,
+    /// Hardware interrupts that software has pended. They have no template, so that their
+    /// acknowledgement is seen.
+    forced: u32,
+    /// Forced, and listed as pending.
+    offered: u32,
     priority: [u8; 32],
 }
 
@@ -204,10 +211,10 @@ impl Vgic {
         self.vcpus[vcpu.index()].core = core;
 
         let own = *self.bank(vcpu, 0);
-        let both = own.pending & own.active & own.hardware;
-        self.bank_mut(vcpu, 0).pending &= !both;
+        let waiting = own.pending & own.active & own.hardware | own.forced & !own.pending;
+        self.bank_mut(vcpu, 0).pending &= !waiting;
         self.write_through(gic, vcpu, 0, own.pending | own.active, Change::Activate);
-        self.write_through(gic, vcpu, 0, both, Change::Pend);
+        self.write_through(gic, vcpu, 0, waiting, Change::Pend);
         self.write_through(gic, vcpu, 0, own.enabled, Change::Enable);
         self.follow(gic, vcpu);
     }
@@ -357,6 +364,22 @@ impl Vgic {
         }
     }
 
+    fn mark_stale(&mut self, bank: usize) {
+        for vcpu in &mut self.vcpus {
+            vcpu.stale_banks |= 1 << bank;
+        }
+    }
+
+    /// Records whether software holds the hardware interrupts in `mask` pending.
+    fn force(&mut self, vcpu: VcpuId, index: usize, mask: u32, forced: bool) {
+        let bank = self.bank_mut(vcpu, index);
+        let changed = mask & bank.hardware & if forced { !bank.forced } else { bank.forced };
+        if changed != 0 {
+            bank.forced ^= changed;
+            self.mark_stale(index);
+        }
+    }
+
     /// The interrupts of a bank that have hardware behind them now.
     fn wired(&self, vcpu: VcpuId, bank: usize) -> u32 {
         if bank == 0 && !self.attached.contains(vcpu) {
@@ -378,9 +401,10 @@ impl Vgic {
     fn give_back(&mut self, gic: &impl Gic, vcpu: VcpuId, index: usize, mask: u32) {
         let wired = self.wired(vcpu, index);
         let bank = self.bank_mut(vcpu, index);
-        let (held, edge, active) = (bank.pending & wired & mask, bank.edge, bank.active);
+        let (held, active) = (bank.pending & wired & mask, bank.active);
+        let latched = held & (bank.edge | bank.forced);
         bank.pending &= !held;
-        self.write_through(gic, vcpu, index, held & edge, Change::Pend);
+        self.write_through(gic, vcpu, index, latched, Change::Pend);
         self.write_through(gic, vcpu, index, held & !active, Change::Deactivate);
     }
 

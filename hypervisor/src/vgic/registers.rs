@@ -191,7 +191,7 @@ impl Vgic {
                     Change::Activate | Change::Deactivate => bank.active,
                     Change::Pend | Change::Unpend => {
                         let physical = gic.pending(self.vcpus[vcpu.index()].core, index.into());
-                        bank.asserted() | physical & self.wired(vcpu, index.into())
+                        bank.asserted() | bank.forced | physical & self.wired(vcpu, index.into())
                     }
                 })
             }
@@ -249,12 +249,6 @@ impl Vgic {
         }
     }
 
-    fn mark_stale(&mut self, bank: usize) {
-        for vcpu in &mut self.vcpus {
-            vcpu.stale_banks |= 1 << bank;
-        }
-    }
-
     fn write_bits<G: Gic>(
         &mut self,
         gic: &G,
@@ -264,7 +258,6 @@ impl Vgic {
         change: Change,
         mut mask: u32,
     ) {
-        let wired = self.wired(vcpu, index);
         if index == 0
             && G::VERSION == Version::V2
             && matches!(change, Change::Pend | Change::Unpend)
@@ -287,10 +280,12 @@ impl Vgic {
             Change::Pend => {
                 let bank = self.bank_mut(vcpu, index);
                 let fresh = mask & !bank.pending;
-                bank.pending |= fresh & !wired;
+                bank.pending |= fresh & !bank.hardware;
+                self.force(vcpu, index, mask, true);
                 self.write_through(gic, vcpu, index, fresh, change);
             }
             Change::Unpend => {
+                self.force(vcpu, index, mask, false);
                 self.give_back(gic, vcpu, index, mask);
                 self.bank_mut(vcpu, index).pending &= !mask;
                 self.write_through(gic, vcpu, index, mask, change);

@@ -1,7 +1,10 @@
 //! The interrupt of a real device, which a hypervisor has to forward. The guest must own the clock.
 
+use core::time::Duration;
+
 use bartizan_guest::gic::DEFAULT_PRIORITY;
 use bartizan_guest::gic::State::{Active, Enabled, Pending};
+use bartizan_guest::timer;
 
 use super::*;
 use crate::check::{Checks, checks, wait_until};
@@ -12,6 +15,9 @@ pub const CHECKS: Checks = checks![
     a_device_interrupts_until_it_is_silenced,
     a_disabled_device_waits,
     software_can_pend_and_activate_a_real_interrupt,
+    what_software_pends_waits_while_disabled_or_active,
+    what_software_pends_stays_for_as_long_as_it_waits,
+    what_software_pended_once_follows_its_line_again,
     a_device_disabled_while_active_comes_again,
     a_device_interrupts_the_core_it_is_routed_to,
     a_device_outlives_the_core_that_it_was_pending_on,
@@ -33,8 +39,16 @@ fn handle_and_silence(clock: Clock) -> Outcome {
 }
 
 #[track_caller]
-fn wait_until_offered(clock: Clock) -> Outcome {
-    wait_until("the clock", || gic().highest_pending() == Some(clock.intid))
+fn wait_until_offered(intid: u32) -> Outcome {
+    wait_until("an offer", || gic().highest_pending() == Some(intid))
+}
+
+/// A shared and a private level-triggered interrupt, both enabled and with their lines low.
+fn quiet_interrupts() -> Outcome<[u32; 2]> {
+    let clock = ringing_clock();
+    handle_and_silence(clock)?;
+    enable(Timer::Virtual.intid(), DEFAULT_PRIORITY);
+    Ok([clock.intid, Timer::Virtual.intid()])
 }
 
 /// Acknowledges the clock's interrupt and never ends it, for a reset to clean up.
@@ -52,7 +66,7 @@ fn a_device_interrupts_until_it_is_silenced() -> Outcome {
 
 fn a_disabled_device_waits() -> Outcome {
     let clock = ringing_clock();
-    wait_until_offered(clock)?;
+    wait_until_offered(clock.intid)?;
     gic().clear(Enabled, clock.intid);
     nothing_waits()?;
     is_in(clock.intid, &[Pending])?;
@@ -61,11 +75,10 @@ fn a_disabled_device_waits() -> Outcome {
 }
 
 fn software_can_pend_and_activate_a_real_interrupt() -> Outcome {
-    let clock = ringing_clock();
-    handle_and_silence(clock)?;
-    for intid in [clock.intid, Timer::Virtual.intid()] {
+    for intid in quiet_interrupts()? {
+        gic().clear(Enabled, intid);
         gic().set(Pending, intid);
-        enable(intid, DEFAULT_PRIORITY);
+        gic().set(Enabled, intid);
         handle(intid)?;
         nothing_waits()?;
 
@@ -82,6 +95,50 @@ fn software_can_pend_and_activate_a_real_interrupt() -> Outcome {
         nothing_waits()?;
     }
     Ok(())
+}
+
+fn what_software_pends_waits_while_disabled_or_active() -> Outcome {
+    for intid in quiet_interrupts()? {
+        gic().set(Pending, intid);
+        wait_until_offered(intid)?;
+        gic().clear(Enabled, intid);
+        is_in(intid, &[Pending])?;
+        gic().set(Enabled, intid);
+        wait_until_offered(intid)?;
+        gic().set(Active, intid);
+        is_in(intid, &[Pending, Active])?;
+        gic().clear(Active, intid);
+        handle(intid)?;
+        nothing_waits()?;
+    }
+    Ok(())
+}
+
+/// Long enough for a stressed hypervisor to move this core several times.
+fn what_software_pends_stays_for_as_long_as_it_waits() -> Outcome {
+    for intid in quiet_interrupts()? {
+        gic().set(Active, intid);
+        gic().set(Pending, intid);
+        let end = Timer::Virtual.now() + timer::counts(Duration::from_millis(100));
+        wait_until("time to pass", || Timer::Virtual.now() > end)?;
+        gic().clear(Active, intid);
+        handle(intid)?;
+        nothing_waits()?;
+    }
+    Ok(())
+}
+
+fn what_software_pended_once_follows_its_line_again() -> Outcome {
+    let [_, intid] = quiet_interrupts()?;
+    gic().set(Pending, intid);
+    handle(intid)?;
+    Timer::Virtual.fire_at(0);
+    wait_until_offered(intid)?;
+    gic().clear(Enabled, intid);
+    Timer::Virtual.stop();
+    wait_until("the line to fall", || !gic().is(Pending, intid))?;
+    gic().set(Enabled, intid);
+    nothing_waits()
 }
 
 fn a_device_disabled_while_active_comes_again() -> Outcome {
@@ -106,7 +163,7 @@ fn a_device_interrupts_the_core_it_is_routed_to() -> Outcome {
 pub fn a_ringing_device_follows_its_target() -> Outcome {
     let mut helper = Helper::start(1);
     let clock = ringing_clock();
-    wait_until_offered(clock)?;
+    wait_until_offered(clock.intid)?;
     gic().route(clock.intid, 1);
     nothing_waits()?;
     let interrupt = helper.run(|| take(clock.intid))?;
@@ -120,7 +177,7 @@ fn a_device_outlives_the_core_that_it_was_pending_on() -> Outcome {
     let mut helper = Helper::start(1);
     let clock = ringing_clock();
     gic().route(clock.intid, 1);
-    helper.run(|| wait_until_offered(clock))?;
+    helper.run(|| wait_until_offered(clock.intid))?;
     drop(helper);
     gic().route(clock.intid, 0);
     handle_and_silence(clock)
