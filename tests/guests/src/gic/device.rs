@@ -38,11 +38,6 @@ fn handle_and_silence(clock: Clock) -> Outcome {
     nothing_waits()
 }
 
-#[track_caller]
-fn wait_until_offered(intid: u32) -> Outcome {
-    wait_until("an offer", || gic().highest_pending() == Some(intid))
-}
-
 /// A shared and a private level-triggered interrupt, both enabled and with their lines low.
 fn quiet_interrupts() -> Outcome<[u32; 2]> {
     let clock = ringing_clock();

@@ -94,7 +94,7 @@ fn a_timer_disabled_while_active_comes_again() -> Outcome {
 
 fn a_timer_disabled_while_pending_waits() -> Outcome {
     with_each_timer_due(|intid| {
-        wait_until("the timer", || gic().highest_pending() == Some(intid))?;
+        wait_until_offered(intid)?;
         gic().clear(Enabled, intid);
         nothing_waits()?;
         gic().set(Enabled, intid);
@@ -119,8 +119,7 @@ fn both_timers_arrive_by_priority() -> Outcome {
         enable(second.intid(), 0x40);
         for timer in [second, first] {
             timer.fire_at(0);
-            let leads = || gic().highest_pending() == Some(timer.intid());
-            wait_until("the timer to lead the queue", leads)?;
+            wait_until_offered(timer.intid())?;
         }
         handle_and_stop(first)?;
         handle_and_stop(second)?;

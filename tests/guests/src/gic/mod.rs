@@ -21,7 +21,7 @@ use bartizan_guest::mmio::Registers;
 use bartizan_guest::timer::Timer;
 use bartizan_guest::{exception, machine};
 
-use crate::check::{Outcome, same, wait_for};
+use crate::check::{Outcome, same, wait_for, wait_until};
 
 /// SPIs that no device drives.
 pub const SPIS: Range<u32> = 40..64;
@@ -89,6 +89,12 @@ pub fn pend(intid: u32) {
     } else {
         gic().set(State::Pending, intid);
     }
+}
+
+/// Waits until `intid` is the next interrupt to take.
+#[track_caller]
+fn wait_until_offered(intid: u32) -> Outcome {
+    wait_until("an offer", || gic().highest_pending() == Some(intid))
 }
 
 /// Acknowledges the next interrupt.

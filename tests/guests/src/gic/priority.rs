@@ -3,7 +3,7 @@
 use bartizan_guest::gic::State::Pending;
 
 use super::*;
-use crate::check::{Checks, checks, ensure, wait_until};
+use crate::check::{Checks, checks, ensure};
 use crate::random::Random;
 
 pub const CHECKS: Checks = checks![
@@ -107,9 +107,7 @@ fn an_urgent_latecomer_overtakes_a_full_queue() -> Outcome {
 
     enable(timer.intid(), 0x10);
     timer.fire_at(0);
-    wait_until("the timer to lead the queue", || {
-        gic().highest_pending() == Some(timer.intid())
-    })?;
+    wait_until_offered(timer.intid())?;
     let interrupt = take(timer.intid())?;
     timer.stop();
     gic().end(interrupt);
