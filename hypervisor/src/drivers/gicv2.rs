@@ -192,10 +192,6 @@ impl Controller for GicV2 {
         self.cpu.write(GICC_PMR, lowest.mask());
     }
 
-    fn is_edge(&self, intid: Intid) -> bool {
-        is_edge(self.distributor, intid)
-    }
-
     #[inline(always)]
     fn acknowledge(&self) -> u32 {
         self.cpu.read(GICC_IAR)

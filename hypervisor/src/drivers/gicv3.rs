@@ -249,10 +249,6 @@ impl Controller for GicV3 {
         crate::arch::cpu::complete_writes();
     }
 
-    fn is_edge(&self, intid: Intid) -> bool {
-        is_edge(self.distributor, intid)
-    }
-
     #[inline(always)]
     fn acknowledge(&self) -> u32 {
         let acknowledged = read::icc_iar1_el1() as u32;

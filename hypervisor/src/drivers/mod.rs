@@ -51,8 +51,6 @@ pub trait Controller: Gic {
     fn set_rank(&self, core: CoreId, intid: Intid, rank: Rank);
     /// Keeps interrupts that rank below `lowest` from the calling core. They stay pending.
     fn admit(&self, lowest: Rank);
-    /// Whether a shared interrupt is edge-triggered.
-    fn is_edge(&self, intid: Intid) -> bool;
     /// Takes the most urgent pending interrupt.
     fn acknowledge(&self) -> u32;
     /// The number in what [`Self::acknowledge`] returned.
@@ -151,24 +149,12 @@ fn shared_banks(distributor: Device) -> impl Iterator<Item = usize> {
     1..=Typer::LAST_BANK.read(distributor.read(gicd::TYPER)) as usize
 }
 
-/// The register and the bit that make an interrupt edge-triggered.
-fn edge_bit(intid: Intid) -> (usize, u32) {
-    (
-        gicd::ICFGR + intid.index() / 16 * 4,
-        2 << (intid.index() % 16 * 2),
-    )
-}
-
-fn is_edge(distributor: Device, intid: Intid) -> bool {
-    let (register, bit) = edge_bit(intid);
-    distributor.read(register) & bit != 0
-}
-
 fn set_edge(distributor: Device, intid: Intid, edge: bool) {
     // Interrupts of different domains share a register.
     static CONFIGURATION: crate::Lock<()> = crate::Lock::new(());
     let _held = CONFIGURATION.lock();
-    let (register, bit) = edge_bit(intid);
+    let register = gicd::ICFGR + intid.index() / 16 * 4;
+    let bit = 2 << (intid.index() % 16 * 2);
     let level = distributor.read(register) & !bit;
     distributor.write(register, if edge { level | bit } else { level });
 }

@@ -196,7 +196,8 @@ impl<B: Board> Core<B> {
             |domain: &&Domain| domain.config.cores.first() == Some(&(self.id.index() as u8));
         let domain = self.domain.or_else(|| self.kernel.domains().find(anchored));
         let taken = domain.is_some_and(|domain| domain.vgic.lock().arrive(B::GIC, self.id, intid));
-        if !taken && intid.bank() != 0 && B::GIC.is_edge(intid) {
+        if !taken && intid.bank() != 0 {
+            // Whatever its trigger: no line raises one again that software pended.
             B::GIC.change(self.id, intid.bank(), intid.bit(), Change::Pend);
         }
         taken

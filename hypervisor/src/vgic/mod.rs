@@ -265,8 +265,8 @@ impl Vgic {
             return false;
         }
         bank.pending |= intid.bit();
-        if bank.enabled & intid.bit() == 0 {
-            // Another core disabled it after this one acknowledged it.
+        if bank.enabled & !bank.active & intid.bit() == 0 {
+            // Another core disabled or activated it after this one acknowledged it.
             self.give_back(gic, vcpu, intid.bank(), intid.bit());
         }
         self.wake_home(gic, vcpu, intid);

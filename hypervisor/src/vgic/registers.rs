@@ -286,9 +286,12 @@ impl Vgic {
             }
             Change::Unpend => {
                 self.force(vcpu, index, mask, false);
-                self.give_back(gic, vcpu, index, mask);
-                self.bank_mut(vcpu, index).pending &= !mask;
+                let bank = self.bank_mut(vcpu, index);
+                let held = mask & bank.pending & !bank.active;
+                bank.pending &= !mask;
+                // In this order, or another core could take it in between.
                 self.write_through(gic, vcpu, index, mask, change);
+                self.write_through(gic, vcpu, index, held, Change::Deactivate);
             }
             Change::Activate => {
                 let fresh = mask & !self.bank(vcpu, index).active;

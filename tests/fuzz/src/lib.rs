@@ -6,6 +6,7 @@ mod devices;
 mod parsers;
 
 // The stand-ins for hardware, and the sample kernel, are those of the crates' own tests.
+#[allow(dead_code, reason = "its own crate's tests use the rest")]
 #[path = "../../../hypervisor/src/vgic/tests/fake.rs"]
 mod fake;
 #[allow(dead_code, reason = "its own crate's tests use the rest")]

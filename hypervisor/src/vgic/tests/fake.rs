@@ -29,6 +29,8 @@ struct Interface {
 pub struct FakeGic {
     /// Banks 1 to 7.
     pub shared: RefCell<[Physical; 8]>,
+    /// Whether a core could have taken the device's interrupt, after any change since this was cleared.
+    pub was_signalled: Cell<bool>,
     route: Cell<usize>,
     caller: Cell<usize>,
     interfaces: RefCell<[Interface; 2]>,
@@ -37,6 +39,11 @@ pub struct FakeGic {
 impl FakeGic {
     fn own<T>(&self, work: impl FnOnce(&mut Interface) -> T) -> T {
         work(&mut self.interfaces.borrow_mut()[self.caller.get()])
+    }
+
+    fn signals_device(&self) -> bool {
+        let state = self.shared.borrow()[1];
+        state.enabled & state.pending & !state.active & Intid(DEVICE).bit() != 0
     }
 }
 
@@ -49,7 +56,7 @@ impl Gic for FakeGic {
 
     fn change(&self, core: CoreId, bank: usize, mask: u32, change: Change) {
         assert!(bank != 0 || core.index() == self.caller.get() && mask & !TIMER_BITS == 0);
-        let state = &mut self.shared.borrow_mut()[bank];
+        let mut state = self.shared.borrow()[bank];
         match change {
             Change::Enable => state.enabled |= mask,
             Change::Disable => state.enabled &= !mask,
@@ -57,6 +64,10 @@ impl Gic for FakeGic {
             Change::Unpend => state.pending &= !mask,
             Change::Activate => state.active |= mask,
             Change::Deactivate => state.active &= !mask,
+        }
+        self.shared.borrow_mut()[bank] = state;
+        if self.signals_device() {
+            self.was_signalled.set(true);
         }
     }
 
@@ -172,10 +183,8 @@ impl Machine {
     /// Takes the exits that are due on a core. False if there were none.
     fn exit(&mut self, on: usize) -> bool {
         self.gic.caller.set(on);
-        let (device, state) = (Intid(DEVICE), self.gic.shared.borrow()[1]);
-        if self.gic.route.get() == on
-            && state.enabled & state.pending & !state.active & device.bit() != 0
-        {
+        let device = Intid(DEVICE);
+        if self.gic.route.get() == on && self.gic.signals_device() {
             self.gic.change(core(on), 1, device.bit(), Change::Unpend);
             self.gic.change(core(on), 1, device.bit(), Change::Activate);
             if self.lists[on].try_forward(&self.gic, DEVICE.into()) {
@@ -227,6 +236,19 @@ impl Machine {
         };
         self.settle();
         value as u32
+    }
+
+    /// Core 1 changes the device's interrupt after core 0 has taken it, and before it hands it over.
+    pub fn overtake(&mut self, change: Change) {
+        let device = Intid(DEVICE);
+        self.fold(0);
+        self.gic.change(core(0), 1, device.bit(), Change::Activate);
+        let caller = self.fold(1);
+        let register = Register::Bits(caller, 1, change);
+        self.vgic.write(&self.gic, caller, register, device.bit());
+        self.gic.caller.set(0);
+        assert!(self.vgic.arrive(&self.gic, core(0), device));
+        self.settle();
     }
 
     pub fn send(&mut self, on: usize, request: u32) {

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use self::fake::{DEVICE, Machine, Physical};
 use super::Change::{self, *};
-use super::{Intid, Register, v3};
+use super::{Entry, Intid, Register, v3};
 use crate::testing::{seeded, vcpu};
 
 /// Ten SPIs, the hardware one among them, each more urgent than the one before.
@@ -47,6 +47,40 @@ fn nesting_deeper_than_the_list_registers_loses_nothing() {
         machine.end(0);
     }
     assert_eq!(machine.gic.shared.borrow()[1].active, 0);
+}
+
+#[test]
+fn no_core_can_take_a_hardware_interrupt_while_it_is_being_cleared() {
+    let machine = &mut machine();
+    change(machine, 0, Pend, DEVICE);
+    machine.gic.was_signalled.set(false);
+    change(machine, 1, Unpend, DEVICE);
+    assert!(!machine.gic.was_signalled.get());
+    assert_eq!(machine.gic.shared.borrow()[1].active, 0);
+    assert!(machine.acknowledge(0).is_none());
+}
+
+#[test]
+fn a_hardware_interrupt_that_is_activated_on_its_way_comes_after_its_end() {
+    let (machine, intid) = (&mut machine(), Intid(DEVICE));
+    machine.overtake(Activate);
+    assert!(machine.acknowledge(0).is_none());
+    machine.nested[0].push(Entry {
+        intid,
+        ..Entry::default()
+    });
+    machine.end(0);
+    assert_eq!(machine.acknowledge(0).map(|entry| entry.intid), Some(intid));
+    assert_eq!(machine.gic.shared.borrow()[1].active, intid.bit());
+}
+
+#[test]
+fn a_hardware_interrupt_that_is_disabled_on_its_way_comes_once_enabled() {
+    let (machine, intid) = (&mut machine(), Intid(DEVICE));
+    machine.overtake(Disable);
+    assert!(machine.acknowledge(0).is_none());
+    change(machine, 1, Enable, DEVICE);
+    assert_eq!(machine.acknowledge(0).map(|entry| entry.intid), Some(intid));
 }
 
 #[test]
