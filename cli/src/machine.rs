@@ -266,9 +266,23 @@ impl Machine {
     }
 
     /// Freezes a physical core while the others run on.
+    ///
+    /// A core at work in the hypervisor may hold a lock that the others need, so it gets five
+    /// seconds to return to its guest or fall asleep.
     pub fn stop_core(&mut self, core: u32) -> Result<()> {
-        self.stopped_cores.insert(core);
-        self.pause().map(drop)
+        let limit = Instant::now() + Duration::from_secs(5);
+        while !self.stopped_cores.contains(&core) {
+            let mut paused = self.pause()?;
+            if limit < Instant::now() || !paused.is_at_work_in_hypervisor(core)? {
+                paused.leave_stopped(core);
+                drop(paused);
+                self.stopped_cores.insert(core);
+            } else {
+                drop(paused);
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(())
     }
 
     /// Undoes [`stop_core`](Self::stop_core).

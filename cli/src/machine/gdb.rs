@@ -136,6 +136,21 @@ impl Paused<'_> {
         Ok(())
     }
 
+    /// Whether `core` is at EL2, and not just past a WFI. EL2's addresses are physical.
+    pub(super) fn is_at_work_in_hypervisor(&mut self, core: u32) -> Result<bool> {
+        const WFI: u32 = 0xD503_207F;
+        if self.register(core, "cpsr")? >> 2 & 7 != 2 {
+            return Ok(false);
+        }
+        let previous = self.register(core, "pc")?.wrapping_sub(4);
+        Ok(self.read_memory(previous, 4)? != WFI.to_le_bytes())
+    }
+
+    /// Keeps `core` stopped when the others run again.
+    pub(super) fn leave_stopped(&mut self, core: u32) {
+        self.resume.retain(|&other| other != core);
+    }
+
     fn resumption(&self) -> String {
         let action = |&core: &u32| format!(";c:{:x}", thread(core));
         format!("vCont{}", String::from_iter(self.resume.iter().map(action)))

@@ -30,9 +30,13 @@ fn printers() -> Result<Machine> {
     .start()
 }
 
-fn print(machine: &mut Machine, core: u32, text: &[u8; 8]) -> Result<()> {
+fn idle_loop(machine: &Machine, core: u32) -> u64 {
     let name = if core == 1 { "one" } else { "two" };
-    let idle = machine.system().layout().domain(name).unwrap().ram[0].guest + IDLE;
+    machine.system().layout().domain(name).unwrap().ram[0].guest + IDLE
+}
+
+fn print(machine: &mut Machine, core: u32, text: &[u8; 8]) -> Result<()> {
+    let idle = idle_loop(machine, core);
     let start = Instant::now();
     while start.elapsed() < machine.patience {
         let mut paused = machine.pause()?;
@@ -68,10 +72,16 @@ fn memory_and_registers_are_the_machines_own() -> Result<()> {
 #[test]
 fn a_stopped_core_does_nothing_until_it_is_resumed() -> Result<()> {
     let mut machine = printers()?;
+    let idle = idle_loop(&machine, 2);
     print(&mut machine, 2, b"awake\n\0\0")?;
     machine.expect("awake")?;
     machine.stop_core(2)?;
-    print(&mut machine, 2, b"late\n\0\0\0")?;
+    // The last byte's trap may have been under way.
+    let mut paused = machine.pause()?;
+    assert_eq!(paused.register(2, "cpsr")? >> 2 & 3, 1, "not in its guest");
+    paused.set_register(2, "pc", idle)?;
+    paused.set_register(2, "x5", u64::from_le_bytes(*b"late\n\0\0\0"))?;
+    drop(paused);
     print(&mut machine, 1, b"early\n\0\0")?;
     machine.expect("early")?;
     let unprinted = machine.pause()?.register(2, "x5")?;
