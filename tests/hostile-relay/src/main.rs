@@ -112,11 +112,12 @@ fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result
             }
         }
         if is_alert {
-            if tricks.play("drop-alerts") {
-                continue;
-            }
+            // In this order, so that no alert slips between as the first gives way to the second.
             if tricks.play("redial-at-alerts") {
                 return Ok(());
+            }
+            if tricks.play("drop-alerts") {
+                continue;
             }
         }
         if tricks.play("alter-reply") {

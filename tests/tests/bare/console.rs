@@ -40,8 +40,12 @@ fn a_flood_or_an_unfinished_line_holds_up_nobody() -> Result<()> {
     rig.machine.wait_for("[flooder] flood")?;
     rig.reply()?;
     for number in 0..10 {
-        let said = rig.run_quietly(&format!("echo line {number}"))?;
-        assert_eq!(said, format!("line {number}ready"));
+        let reply = rig.run(&format!("echo line {number}"))?;
+        assert_eq!(reply.said, format!("line {number}ready"));
+        for line in reply.hypervisor {
+            let is_expected = line.ends_with(" started") || line.starts_with("flooder lost ");
+            assert!(is_expected, "{line}");
+        }
     }
     rig.witness_is_well("witness", &["ticks"]).map(drop)
 }

@@ -108,8 +108,9 @@ impl Rig {
     /// clock and a `monitor` that is a witness too. All are ready.
     pub fn with_neighbours(gic: u32, keys: &str) -> Result<Self> {
         let mut rig = Self::start_with_monitor(Self::trio(gic, keys, "witness")?)?;
-        rig.reply()?;
+        // In this order, so that no later reply holds the news of their start.
         rig.neighbours_are_well()?;
+        rig.reply()?;
         Ok(rig)
     }
 

@@ -78,7 +78,9 @@ pub fn take_post(receiver: &TcpListener, status: u16) -> Result<Value> {
     }
     let mut body = vec![0; length];
     reader.read_exact(&mut body)?;
-    write!(&stream, "HTTP/1.1 {status} -\r\ncontent-length: 0\r\n\r\n")?;
+    // In one write: a second would fail if the proxy has tired of waiting.
+    let answer = format!("HTTP/1.1 {status} -\r\ncontent-length: 0\r\n\r\n");
+    (&stream).write_all(answer.as_bytes())?;
     Ok(serde_json::from_slice(&body)?)
 }
 

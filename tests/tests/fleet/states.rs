@@ -136,10 +136,12 @@ fn a_handshake_that_ends_late_is_no_clone() -> Result<()> {
 #[test]
 fn two_live_connections_with_one_key_are_a_clone_and_a_reconnection_is_not() -> Result<()> {
     let (mut proxy, identity, mut device) = admitted("", "new_boot = 'admit'")?;
-    for _ in 0..5 {
+    for _ in 0..4 {
         device.reconnect(proxy.address)?;
     }
+    device.hang_up();
     let quotes = errands(&device, |errand| matches!(errand, Errand::Quote(_)));
+    device.reconnect(proxy.address)?;
     eventually("a session", || {
         Ok((errands(&device, |errand| matches!(errand, Errand::Quote(_))) > quotes).then_some(()))
     })?;

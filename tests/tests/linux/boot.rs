@@ -162,12 +162,17 @@ fn raises_no_alarm_under_load(setup: Setup) -> Result<()> {
     ];
     for (index, load) in loads.iter().enumerate() {
         device.run(&format!(
-            "(sh -ec '{load}' >/tmp/{index}.log 2>&1; echo $? >/tmp/{index}.status) &"
+            "( (sh -ec '{load}' >/tmp/{index}.log 2>&1; echo $? >/tmp/{index}.status) &)"
         ))?;
     }
     let received = io::copy(&mut device.accept()?, &mut io::sink())?;
     assert_eq!(received, MEBIBYTES << 20);
-    let statuses = device.run("wait; cat /tmp/*.status")?;
+    for index in 0..loads.len() {
+        device.run(&format!(
+            "until [ -s /tmp/{index}.status ]; do usleep 50000; done"
+        ))?;
+    }
+    let statuses = device.run("cat /tmp/*.status")?;
     let logs = device.run("cat /tmp/*.log")?;
     assert_eq!(Vec::from_iter(statuses.lines()), ["0"; 6], "{logs}");
 

@@ -145,7 +145,7 @@ fn signed_policies_govern_a_running_system_and_denials_reach_the_proxy() -> Resu
     machine.run(&format!("cat {CHANNEL} > /heard &  true"))?;
     load(machine, "strict", 11)?;
     machine.run(&format!(
-        "echo echo sent > {CHANNEL}; echo echo typed > {CONSOLE} & true"
+        "echo echo sent > {CHANNEL}; (echo echo typed > {CONSOLE} &)"
     ))?;
     machine.wait_for_proxy(&denial("base_t untrusted_channel_t:channel use"))?;
     machine.wait_for_proxy(&denial("base_t untrusted_t:console use"))?;

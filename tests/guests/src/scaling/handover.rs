@@ -13,7 +13,7 @@ use bartizan_guest::gic::{DEFAULT_PRIORITY, State, Targets};
 use super::remote::{self, Job, Remote};
 use super::state::booted_clean;
 use super::transitions::tally;
-use super::{control, nap, physical};
+use super::{control, nap, patiently, physical};
 use crate::check::{Checks, Outcome, checks, fail, same};
 use crate::clock::Clock;
 use crate::gic::{self, gic};
@@ -41,8 +41,9 @@ const WAYS: [fn(); 5] = [
 fn a_core_returns_whatever_its_sandbox_does() -> Outcome {
     for way in 0..WAYS.len() {
         let mut a = Remote::on("a", 1)?;
+        let before = a.progress(0);
         a.begin(sulk, way as u64);
-        a.advances(0)?;
+        patiently("it to sulk", || a.progress(0) != before)?;
         a.reclaim(1)?;
         same(Helper::start(1).run(cores::current), 1)?;
     }

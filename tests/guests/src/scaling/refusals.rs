@@ -1,13 +1,14 @@
 //! Requests that are refused, each for its own reason and with nothing changed.
 
 use bartizan_abi::control::Refusal::{self, *};
+use bartizan_abi::control::state::FRESH;
 use bartizan_abi::control::{CALLER, REHEARSE, Request, VERSION, operation::*};
 use bartizan_abi::image::MAX_DOMAINS;
 use bartizan_client::control::{Error, request};
 
 use super::remote::{Job, Remote};
 use super::transitions::tally;
-use super::{control, physical};
+use super::{control, patiently, physical};
 use crate::check::{Checks, Outcome, checks, same};
 use crate::helper::Helper;
 
@@ -29,6 +30,10 @@ fn everything() -> [Option<(u32, u32, u64)>; MAX_DOMAINS] {
 
 #[track_caller]
 fn answers(request: Request, data: &[u8], expected: Result<(), Refusal>) -> Outcome {
+    patiently("every domain with a core to boot", || {
+        let mut domains = everything().into_iter().flatten();
+        domains.all(|(state, cores, _)| state != FRESH || cores == 0)
+    })?;
     let before = everything();
     let answer = control().request(&request, data).map(drop);
     same(answer, expected.map_err(Error::Refused))?;

@@ -77,8 +77,8 @@ pub fn auto_follows_the_load(machine: &mut Machine) -> Result<()> {
 
     machine.run("for job in 1 2 3; do (sh -c 'while :; do :; done' & echo $! >>/tmp/pid); done")?;
     machine.until(&online_is("0-2"))?;
-    machine.run("kill $(cat /tmp/pid)")?;
     assert!(machine.run(next_move)?.contains(" -> linux"));
+    machine.run("kill $(cat /tmp/pid)")?;
     assert_eq!(machine.entry("linux")?["cores"], json!([0, 1, 2]));
     Ok(())
 }
