@@ -59,6 +59,11 @@ impl GicV2 {
     fn list(slot: usize) -> usize {
         GICH_LR + 4 * (slot % 16)
     }
+
+    /// QEMU's model names no product, unlike a real GIC.
+    fn is_qemus(&self) -> bool {
+        u64::from(self.distributor.read(GICD_IIDR)) == v2::IMPLEMENTER
+    }
 }
 
 impl Gic for GicV2 {
@@ -79,6 +84,15 @@ impl Gic for GicV2 {
     fn route(&self, intid: Intid, core: CoreId) {
         self.distributor
             .write_sized(GICD_ITARGETSR + intid.index(), 1u8 << core.index());
+    }
+
+    /// QEMU's model knows that it is active only for the core that took it, so another could too.
+    fn spread_active(&self, intid: Intid) {
+        if self.is_qemus() {
+            let register = Change::Activate as usize + 4 * intid.bank();
+            let active = self.distributor.read(register) & intid.bit();
+            self.distributor.write(register, active);
+        }
     }
 
     fn kick(&self, core: CoreId) {
@@ -225,9 +239,8 @@ impl Controller for GicV2 {
         }
     }
 
-    /// QEMU's model does. It names no product, unlike a real GIC.
     fn misses_linked_ends(&self) -> bool {
-        u64::from(self.distributor.read(GICD_IIDR)) == v2::IMPLEMENTER
+        self.is_qemus()
     }
 
     fn guest_splits_end(&self) -> bool {

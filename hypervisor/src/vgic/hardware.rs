@@ -72,6 +72,9 @@ pub trait Gic {
     fn set_edge(&self, intid: Intid, edge: bool);
     /// Sends a shared interrupt to `core` from now on.
     fn route(&self, intid: Intid, core: CoreId);
+    /// If a shared interrupt is active for one core, makes it so for all, as any real GIC does.
+    /// Nothing may deactivate it meanwhile.
+    fn spread_active(&self, _intid: Intid) {}
     /// Brings `core` into EL2, where it sees every write made before this call.
     fn kick(&self, core: CoreId);
 

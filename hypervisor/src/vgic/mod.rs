@@ -413,10 +413,16 @@ impl Vgic {
         let core = vcpu.map_or(self.anchor, |vcpu| self.vcpus[vcpu.index()].core);
         let bank = self.bank(VcpuId::FIRST, intid.bank());
         if bank.hardware & intid.bit() != 0 {
-            // It is active already, but QEMU's GICv2 knows that only for the core that took it.
-            let held = (bank.pending | bank.active) & intid.bit();
-            self.write_through(gic, VcpuId::FIRST, intid.bank(), held, Change::Activate);
+            // A listed one was spread when it was routed away, and its guest may end it at any moment.
+            let spread = || {
+                if bank.listed & intid.bit() == 0 {
+                    gic.spread_active(intid);
+                }
+            };
+            spread();
             gic.route(intid, core);
+            // The old core may have taken it in between.
+            spread();
             self.routed = self.route[intid.index()].map_or(self.routed, |to| self.routed.with(to));
         }
     }

@@ -31,6 +31,8 @@ pub struct FakeGic {
     pub shared: RefCell<[Physical; 8]>,
     /// Whether a core could have taken the device's interrupt, after any change since this was cleared.
     pub was_signalled: Cell<bool>,
+    /// The device's interrupt is active only for the core that took it, as in QEMU's model.
+    is_active_for_one: Cell<bool>,
     route: Cell<usize>,
     caller: Cell<usize>,
     interfaces: RefCell<[Interface; 2]>,
@@ -82,7 +84,12 @@ impl Gic for FakeGic {
 
     fn route(&self, intid: Intid, core: CoreId) {
         assert_eq!(intid, Intid(DEVICE));
+        assert!(!self.is_active_for_one.get(), "two cores could take it");
         self.route.set(core.index());
+    }
+
+    fn spread_active(&self, _: Intid) {
+        self.is_active_for_one.set(false);
     }
 
     fn kick(&self, core: CoreId) {
@@ -238,14 +245,16 @@ impl Machine {
         value as u32
     }
 
-    /// Core 1 changes the device's interrupt after core 0 has taken it, and before it hands it over.
-    pub fn overtake(&mut self, change: Change) {
+    /// Core 1 writes a register after core 0 has taken the device's interrupt, and before it hands
+    /// that over.
+    pub fn overtake(&mut self, offset: usize, size: usize, value: u32) {
         let device = Intid(DEVICE);
         self.fold(0);
         self.gic.change(core(0), 1, device.bit(), Change::Activate);
+        self.gic.is_active_for_one.set(true);
         let caller = self.fold(1);
-        let register = Register::Bits(caller, 1, change);
-        self.vgic.write(&self.gic, caller, register, device.bit());
+        let register = v2::distributor(caller, 2, offset, size);
+        self.vgic.write(&self.gic, caller, register, value);
         self.gic.caller.set(0);
         assert!(self.vgic.arrive(&self.gic, core(0), device));
         self.settle();

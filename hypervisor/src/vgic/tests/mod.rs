@@ -63,7 +63,7 @@ fn no_core_can_take_a_hardware_interrupt_while_it_is_being_cleared() {
 #[test]
 fn a_hardware_interrupt_that_is_activated_on_its_way_comes_after_its_end() {
     let (machine, intid) = (&mut machine(), Intid(DEVICE));
-    machine.overtake(Activate);
+    machine.overtake(Activate as usize + 4, 4, intid.bit());
     assert!(machine.acknowledge(0).is_none());
     machine.nested[0].push(Entry {
         intid,
@@ -77,10 +77,21 @@ fn a_hardware_interrupt_that_is_activated_on_its_way_comes_after_its_end() {
 #[test]
 fn a_hardware_interrupt_that_is_disabled_on_its_way_comes_once_enabled() {
     let (machine, intid) = (&mut machine(), Intid(DEVICE));
-    machine.overtake(Disable);
+    machine.overtake(Disable as usize + 4, 4, intid.bit());
     assert!(machine.acknowledge(0).is_none());
     change(machine, 1, Enable, DEVICE);
     assert_eq!(machine.acknowledge(0).map(|entry| entry.intid), Some(intid));
+}
+
+#[test]
+fn a_hardware_interrupt_that_is_rerouted_on_its_way_comes_once() {
+    let machine = &mut machine();
+    machine.overtake(0x800 + usize::from(DEVICE), 1, 0b10);
+    assert!(machine.acknowledge(0).is_none());
+    for expected in [Some(Intid(DEVICE)), None] {
+        assert_eq!(machine.acknowledge(1).map(|entry| entry.intid), expected);
+        machine.end(1);
+    }
 }
 
 #[test]
