@@ -140,6 +140,10 @@ impl Vgic {
                 self.end_offer(vcpu, intid);
             }
             if is_asserted {
+                if self.bank(vcpu, intid.bank()).active & intid.bit() != 0 {
+                    // Another core may have acknowledged it before software activated it here.
+                    self.give_back(gic, vcpu, intid.bank(), intid.bit());
+                }
                 // It may have been routed elsewhere while this core held it.
                 self.wake_home(gic, vcpu, intid);
             }
@@ -295,10 +299,11 @@ impl Vgic {
 
     #[cold]
     #[inline(never)]
-    fn make_templates<G: Gic>(&self, lists: &mut Lists, index: usize) {
+    fn make_templates<G: Gic>(&mut self, lists: &mut Lists, index: usize) {
         let vcpu = lists.vcpu;
         let bank = self.bank(vcpu, index);
         let sgis = if index == 0 { SGI_BITS } else { 0 };
+        let mut is_any_held = false;
         for intid in Intid::each(index, bank.hardware | sgis) {
             let mut entry = self.entry(vcpu, intid);
             let template = if intid.is_sgi() {
@@ -309,7 +314,11 @@ impl Vgic {
             };
             let routed = index == 0 || self.route[intid.index()] == Some(vcpu);
             let wanted = routed && self.forwarded(bank) & !bank.forced & intid.bit() != 0;
-            *template = if wanted { G::encode(entry) } else { 0 };
+            // One that was routed here while active is its old core's until that has seen it end.
+            let held = wanted && self.home(vcpu, intid) != Some(vcpu);
+            *template = if wanted && !held { G::encode(entry) } else { 0 };
+            is_any_held |= held;
         }
+        self.vcpus[vcpu.index()].stale_banks |= u8::from(is_any_held) << index;
     }
 }

@@ -123,7 +123,7 @@ struct Vcpu {
     active_sender: [VcpuId; SGIS],
     /// The cores that have recalled it.
     recalled_by: VcpuSet,
-    /// A bit for each bank that has been reconfigured since it last filled.
+    /// A bit for each bank whose templates it must make again when it next fills.
     stale_banks: u8,
     /// GICR_WAKER.
     awake: bool,

@@ -245,18 +245,37 @@ impl Machine {
         value as u32
     }
 
-    /// Core 1 writes a register after core 0 has taken the device's interrupt, and before it hands
-    /// that over.
-    pub fn overtake(&mut self, offset: usize, size: usize, value: u32) {
+    /// Core 1 writes registers and returns to its guest, after core 0 has taken the device's interrupt
+    /// and before it hands that over. Each write is an offset, a size and a value.
+    pub fn overtake(&mut self, writes: &[(usize, usize, u32)]) {
         let device = Intid(DEVICE);
         self.fold(0);
         self.gic.change(core(0), 1, device.bit(), Change::Activate);
         self.gic.is_active_for_one.set(true);
         let caller = self.fold(1);
-        let register = v2::distributor(caller, 2, offset, size);
-        self.vgic.write(&self.gic, caller, register, value);
+        for &(offset, size, value) in writes {
+            let register = v2::distributor(caller, 2, offset, size);
+            self.vgic.write(&self.gic, caller, register, value);
+        }
+        self.vgic.fill(&self.gic, &mut self.lists[1]);
         self.gic.caller.set(0);
         assert!(self.vgic.arrive(&self.gic, core(0), device));
+        self.settle();
+    }
+
+    /// The device raises its interrupt. True if that was listed without the lock.
+    pub fn raise(&mut self) -> bool {
+        let (on, before) = (self.gic.route.get(), self.vgic.clone());
+        self.gic
+            .change(core(on), 1, Intid(DEVICE).bit(), Change::Pend);
+        let was_quick = self.exit(on) && self.vgic == before;
+        self.settle();
+        was_quick
+    }
+
+    /// A core takes an exit that has nothing to do with interrupts.
+    pub fn trap(&mut self, on: usize) {
+        self.fold(on);
         self.settle();
     }
 

@@ -9,6 +9,8 @@ use crate::testing::{seeded, vcpu};
 
 /// Ten SPIs, the hardware one among them, each more urgent than the one before.
 const SPIS: core::ops::Range<u8> = 34..44;
+/// The device's byte of GICD_ITARGETSR.
+const TARGET: usize = 0x800 + DEVICE as usize;
 
 fn priority(intid: u8) -> u8 {
     (SPIS.end - intid) * 16
@@ -62,22 +64,28 @@ fn no_core_can_take_a_hardware_interrupt_while_it_is_being_cleared() {
 
 #[test]
 fn a_hardware_interrupt_that_is_activated_on_its_way_comes_after_its_end() {
-    let (machine, intid) = (&mut machine(), Intid(DEVICE));
-    machine.overtake(Activate as usize + 4, 4, intid.bit());
-    assert!(machine.acknowledge(0).is_none());
-    machine.nested[0].push(Entry {
-        intid,
-        ..Entry::default()
-    });
-    machine.end(0);
-    assert_eq!(machine.acknowledge(0).map(|entry| entry.intid), Some(intid));
-    assert_eq!(machine.gic.shared.borrow()[1].active, intid.bit());
+    for on in 0..2 {
+        let (machine, intid) = (&mut machine(), Intid(DEVICE));
+        machine.overtake(&[
+            (TARGET, 1, 1 << on),
+            (Activate as usize + 4, 4, intid.bit()),
+        ]);
+        assert!(machine.acknowledge(on).is_none());
+        machine.nested[on].push(Entry {
+            intid,
+            ..Entry::default()
+        });
+        machine.end(on);
+        let next = machine.acknowledge(on);
+        assert_eq!(next.map(|entry| entry.intid), Some(intid));
+        assert_eq!(machine.gic.shared.borrow()[1].active, intid.bit());
+    }
 }
 
 #[test]
 fn a_hardware_interrupt_that_is_disabled_on_its_way_comes_once_enabled() {
     let (machine, intid) = (&mut machine(), Intid(DEVICE));
-    machine.overtake(Disable as usize + 4, 4, intid.bit());
+    machine.overtake(&[(Disable as usize + 4, 4, intid.bit())]);
     assert!(machine.acknowledge(0).is_none());
     change(machine, 1, Enable, DEVICE);
     assert_eq!(machine.acknowledge(0).map(|entry| entry.intid), Some(intid));
@@ -86,11 +94,29 @@ fn a_hardware_interrupt_that_is_disabled_on_its_way_comes_once_enabled() {
 #[test]
 fn a_hardware_interrupt_that_is_rerouted_on_its_way_comes_once() {
     let machine = &mut machine();
-    machine.overtake(0x800 + usize::from(DEVICE), 1, 0b10);
+    machine.overtake(&[(TARGET, 1, 0b10)]);
     assert!(machine.acknowledge(0).is_none());
     for expected in [Some(Intid(DEVICE)), None] {
         assert_eq!(machine.acknowledge(1).map(|entry| entry.intid), expected);
         machine.end(1);
+    }
+}
+
+#[test]
+fn a_hardware_interrupt_that_is_rerouted_while_active_goes_on_at_its_new_core() {
+    let (machine, intid) = (&mut machine(), Some(Intid(DEVICE)));
+    machine.raise();
+    machine.acknowledge(0);
+    machine.access(0, TARGET, 1, Some(0b10));
+    machine.trap(1);
+    assert_eq!(machine.end(0), intid);
+    for round in 0..2 {
+        let was_quick = machine.raise();
+        machine.trap(1);
+        assert_eq!(machine.acknowledge(1).map(|entry| entry.intid), intid);
+        assert_eq!(was_quick, round != 0);
+        machine.end(1);
+        machine.trap(1);
     }
 }
 
@@ -119,6 +145,8 @@ fn a_redistributor_belongs_to_its_own_core() {
 enum Step {
     Change(Change, u8),
     Retarget(u8, usize),
+    Raise,
+    Trap,
     Acknowledge,
     End,
 }
@@ -130,6 +158,9 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         6 => (change, SPIS).prop_map(|(change, intid)| Step::Change(change, intid)),
         1 => (SPIS, 0..2usize).prop_map(|(intid, core)| Step::Retarget(intid, core)),
+        1 => (0..2usize).prop_map(|core| Step::Retarget(DEVICE, core)),
+        2 => Just(Step::Raise),
+        1 => Just(Step::Trap),
         4 => Just(Step::Acknowledge),
         2 => Just(Step::End),
     ]
@@ -157,6 +188,13 @@ proptest! {
                     machine.access(on, 0x800 + usize::from(intid), 1, Some(1 << core));
                     targets[usize::from(intid)] = core;
                 }
+                // While the last one waits in a list register, the hardware would hold a second.
+                Step::Raise if pending & Intid(DEVICE).bit() != 0 => {}
+                Step::Raise => {
+                    machine.raise();
+                    pending |= Intid(DEVICE).bit();
+                }
+                Step::Trap => machine.trap(on),
                 Step::Acknowledge => {
                     let running = machine.nested[on].last().map_or(u8::MAX, |entry| entry.priority);
                     let expected = Intid::each(1, pending & enabled & !active)
