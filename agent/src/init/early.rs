@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -53,5 +54,9 @@ pub fn take_reference(monitors: &[String]) -> Result<()> {
 /// Returns once every program waits for the measurer.
 pub fn start_measurer<'a>(excludes: impl Iterator<Item = &'a str>) -> Result<()> {
     let excludes = excludes.map(|pattern| format!("--exclude={pattern}"));
-    start_service(Command::new(AGENT_PATH).arg("measurer").args(excludes)).context("the measurer")
+    let mut command = Command::new(AGENT_PATH);
+    // As systemd leaves an initramfs or shuts down, it kills each process whose name lacks this `@`.
+    // That would be a finding, in a boot that ends before any unit is there to announce it.
+    command.arg0("@bartizan-agent");
+    start_service(command.arg("measurer").args(excludes)).context("the measurer")
 }
