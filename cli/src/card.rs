@@ -19,7 +19,7 @@ use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use bartizan_pack::{Board, Image, System};
 use tempfile::NamedTempFile;
 
-use crate::debian::{self, Suite};
+use crate::debian;
 use crate::keys::{self, devices};
 use crate::parts::{Sources, read};
 use crate::{output, progress};
@@ -174,7 +174,7 @@ fn files_without_identity(system: &System, image: &Image, sources: &Sources) -> 
             // Whoever brings the files brings their terms.
             Some(_) if name.ends_with(".txt") => continue,
             Some(folder) => folder.join(name),
-            None => debian::package(Suite::Stable, &card.package)
+            None => debian::package(&card.package)
                 .context("no boot loader: pass a folder of its files with --boot-loader")?
                 .join(in_package),
         };

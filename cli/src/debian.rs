@@ -1,206 +1,136 @@
 //! Fetches and unpacks Debian packages, without root and without changing the system.
 //!
-//! `apt-get` does the downloading, and so the checking of signatures, with its state in the cache.
-//! The mirror is the one that this machine already uses.
+//! Fetching has two steps. A [`Part`] is first resolved to exact packages, from lists whose
+//! signatures apt has checked. Those packages are then downloaded, and checked against their
+//! digests. The cache remembers the first step for a day, and a lock file for good.
 
-use std::fs::{self, File};
+mod apt;
+mod kernels;
+mod mirror;
+mod package;
+mod recent;
+
+use std::fmt::{self, Display};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::{cache, command, progress};
+use crate::cache;
+use apt::{Apt, Machine};
+pub use package::{Package, unpacked};
 
-const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-
-/// The release that guests' packages come from, whatever the host runs.
+/// The release that guests' programs come from, whatever the host runs.
 const GUEST_RELEASE: &str = "bookworm";
 
-/// Where a guest's package comes from.
+/// Something of Debian's that goes into a system.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Suite {
-    /// Debian 12, with its `non-free-firmware`.
-    Stable,
-    /// Debian 12's backports.
-    Backports,
+pub enum Part<'a> {
+    /// The kernel of a series, with its modules and device trees.
+    Kernel(&'a str),
+    /// One arm64 package, without its dependencies.
+    Package(&'a str),
 }
 
-impl Suite {
-    fn name(self, release: &str) -> String {
+impl Display for Part<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stable => release.to_owned(),
-            Self::Backports => format!("{release}-backports"),
+            Self::Kernel(series) => write!(f, "debian:{series}"),
+            Self::Package(name) => f.write_str(name),
         }
     }
+}
+
+impl Part<'_> {
+    /// Its packages, as Debian had them within the last day. They are in the cache.
+    pub fn recent(self) -> Result<Vec<Package>> {
+        recent::recent(&self.key()?, || self.resolve()).with_context(|| self.failure())
+    }
+
+    /// Its packages as Debian has them now. From here on [`Self::recent`] gives the same.
+    pub fn today(self) -> Result<Vec<Package>> {
+        recent::renewed(&self.key()?, || self.resolve()).with_context(|| self.failure())
+    }
+
+    fn key(self) -> Result<String> {
+        Ok(match self {
+            Self::Kernel(series) => {
+                bartizan_pack::Series::parse(series)?;
+                format!("linux-{series}")
+            }
+            Self::Package(name) => format!("{name}_{GUEST_RELEASE}_arm64"),
+        })
+    }
+
+    fn resolve(self) -> Result<Vec<Package>> {
+        match self {
+            Self::Kernel(series) => kernels::resolve(series),
+            Self::Package(name) => Ok(vec![guest()?.candidate(name)?]),
+        }
+    }
+
+    fn failure(self) -> String {
+        format!("cannot fetch {self}")
+    }
+}
+
+fn guest() -> Result<Apt> {
+    Apt::open(GUEST_RELEASE, Machine::Guest)
 }
 
 /// The folder that holds the files of the arm64 package `name`, without its dependencies.
-pub fn package(suite: Suite, name: &str) -> Result<PathBuf> {
-    guest_files(suite, name, |apt, into| apt.unpack(name, into))
+pub fn package(name: &str) -> Result<PathBuf> {
+    unpacked(&Part::Package(name).recent()?)
+}
+
+/// As [`package`], for a library that the firmware is linked with. It is never renewed, because
+/// packing a system again must give the same image, and a lock file does not reach the compiler.
+pub fn library(name: &str) -> Result<PathBuf> {
+    cache::entry(&format!("{name}_{GUEST_RELEASE}_arm64"), |into| {
+        guest()?.candidate(name)?.unpack(into)
+    })
+    .with_context(|| Part::Package(name).failure())
 }
 
 /// As [`package`], with everything that it depends on: a root from which its programs can run.
-pub fn package_with_dependencies(suite: Suite, name: &str) -> Result<PathBuf> {
-    guest_files(suite, &format!("{name}+dependencies"), |apt, into| {
-        apt.unpack_with_dependencies(&[name], into)
-    })
+pub fn package_with_dependencies(name: &str) -> Result<PathBuf> {
+    let key = format!("{name}+dependencies_{GUEST_RELEASE}_arm64");
+    let packages = recent::recent(&key, || guest()?.with_dependencies(&[name]));
+    unpacked(&packages.with_context(|| Part::Package(name).failure())?)
 }
 
-/// Unpacks a whole arm64 system in `into`: Debian's essential packages, `names`, and what they depend
-/// on. No package's own scripts are run.
-pub fn system(names: &[&str], into: &Path) -> Result<()> {
-    let apt = Apt::open(GUEST_RELEASE, Suite::Stable, Machine::Guest)?;
-    apt.unpack_with_dependencies(&[&["?essential"], names].concat(), into)
+/// Unpacks a whole arm64 system of `suite` in `into`: the essential packages, `names`, and what they
+/// depend on, as Debian has them now. No package's own scripts are run.
+pub fn system(suite: &str, names: &[&str], into: &Path) -> Result<()> {
+    let names = [&["?essential"], names].concat();
+    let packages = Apt::open(suite, Machine::Guest)?.with_dependencies(&names)?;
+    packages.iter().try_for_each(|package| package.unpack(into))
 }
 
-/// As [`package`], for the package that the metapackage `name` stands for at present.
-pub fn metapackage(suite: Suite, name: &str) -> Result<PathBuf> {
-    guest_files(suite, name, |apt, into| {
-        apt.unpack(&apt.first_dependency(name)?, into)
-    })
-}
-
-fn guest_files(
-    suite: Suite,
-    name: &str,
-    fill: impl FnOnce(&Apt, &Path) -> Result<()>,
-) -> Result<PathBuf> {
-    let origin = suite.name(GUEST_RELEASE);
-    cache::entry(&format!("{name}_{origin}_arm64"), |into| {
-        progress("Fetching", format_args!("{name} (Debian {origin}, arm64)"));
-        fill(&Apt::open(GUEST_RELEASE, suite, Machine::Guest)?, into)
-    })
-    .with_context(|| format!("cannot fetch Debian's {name}"))
+/// The tar archive of the kernel source that `suite` ships, with Debian's patches applied.
+pub fn linux_source(suite: &str) -> Result<PathBuf> {
+    let resolve = || kernels::source(suite).map(|package| vec![package]);
+    let packages = recent::recent(&format!("linux-source_{suite}"), resolve)
+        .with_context(|| format!("cannot fetch the linux-source of {suite}"))?;
+    let archive = format!("usr/src/{}.tar.xz", packages[0].name);
+    Ok(unpacked(&packages)?.join(archive))
 }
 
 /// The folder that holds `name` for this machine, with the dependencies that the machine lacks.
-/// It comes from backports on Debian 12, and from the machine's own release after that.
+/// Debian 12's QEMU is too old, so on that release backports are preferred.
 pub fn host_package(name: &str) -> Result<PathBuf> {
-    let release = host_release().context("this machine does not run Debian")?;
-    let suite = match release.as_str() {
-        GUEST_RELEASE => Suite::Backports,
-        _ => Suite::Stable,
+    let release = host_release().with_context(|| {
+        format!("this machine does not run Debian: install what Debian calls {name}")
+    })?;
+    let machine = Machine::Host {
+        backports: release == "bookworm",
     };
-    let origin = suite.name(&release);
-    cache::entry(&format!("{name}_{origin}_host"), |into| {
-        progress("Fetching", format_args!("{name} (Debian {origin})"));
-        Apt::open(&release, suite, Machine::Host)?.unpack_with_dependencies(&[name], into)
-    })
-}
-
-/// What packages are fetched for.
-#[derive(Clone, Copy)]
-enum Machine {
-    /// An arm64 system with nothing installed.
-    Guest,
-    /// This system, with what it has installed.
-    Host,
-}
-
-/// A private apt state with fresh lists, locked for as long as this lives.
-struct Apt {
-    folder: PathBuf,
-    _lock: File,
-}
-
-impl Apt {
-    fn open(release: &str, suite: Suite, machine: Machine) -> Result<Self> {
-        let mirror = mirror()?;
-        ensure!(
-            Path::new(KEYRING).exists(),
-            "Debian's signing keys are missing: install debian-archive-keyring"
-        );
-        let (name, machine) = match machine {
-            Machine::Guest => (
-                "apt-arm64",
-                r#"APT::Architecture "arm64";
-                   #clear APT::Architectures;
-                   APT::Architectures { "arm64"; }; Dir::State::status "/dev/null";"#,
-            ),
-            Machine::Host => ("apt-host", ""),
-        };
-        let apt = Self {
-            _lock: cache::lock(name)?,
-            folder: cache::root()?.join(name),
-        };
-        for part in ["lists/partial", "archives/partial", "empty"] {
-            fs::create_dir_all(apt.folder.join(part))?;
-        }
-        let sources = [Suite::Stable, suite].map(|suite| {
-            let suite = suite.name(release);
-            format!("deb [signed-by={KEYRING}] {mirror} {suite} main non-free-firmware\n")
-        });
-        let count = if suite == Suite::Stable { 1 } else { 2 };
-        fs::write(apt.folder.join("sources.list"), sources[..count].concat())?;
-        let (folder, suite) = (apt.folder.display(), suite.name(release));
-        // This is read after the system's configuration, so it keeps proxies and drops hooks.
-        let configuration = format!(
-            r#"{machine}
-            Dir::Etc::SourceList "{folder}/sources.list"; Dir::Etc::SourceParts "{folder}/empty";
-            Dir::Etc::Preferences "/dev/null"; Dir::Etc::PreferencesParts "{folder}/empty";
-            Dir::State::Lists "{folder}/lists"; Dir::State::extended_states "{folder}/states";
-            Dir::Cache "{folder}"; Dir::Cache::archives "{folder}/archives"; Dir::Log "{folder}";
-            APT::Default-Release "{suite}"; APT::Install-Recommends "false";
-            APT::Get::List-Cleanup "false"; APT::Sandbox::User "root"; Debug::NoLocking "true";
-            Acquire::Languages "none"; Acquire::Retries "3";
-            #clear Acquire::IndexTargets::deb::DEP-11;
-            #clear APT::Update;
-            #clear DPkg;
-            "#
-        );
-        fs::write(apt.folder.join("apt.conf"), configuration)?;
-        command::output(apt.tool("apt-get").args(["update", "--error-on=any"]))?;
-        Ok(apt)
-    }
-
-    fn tool(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
-        command.env("LC_ALL", "C");
-        command.current_dir(self.folder.join("archives"));
-        command.arg("-c").arg(self.folder.join("apt.conf"));
-        command
-    }
-
-    fn first_dependency(&self, name: &str) -> Result<String> {
-        let listing = command::output(self.tool("apt-cache").args(["depends", name]))?;
-        let mut lines = listing.lines();
-        let found = lines.find_map(|line| line.trim().strip_prefix("Depends: "));
-        Ok(found
-            .with_context(|| format!("{name} depends on nothing"))?
-            .to_owned())
-    }
-
-    fn unpack(&self, name: &str, into: &Path) -> Result<()> {
-        self.download(&["download", name], into)
-    }
-
-    fn unpack_with_dependencies(&self, names: &[&str], into: &Path) -> Result<()> {
-        let install = ["install", "--download-only", "--reinstall", "--yes"];
-        self.download(&[&install, names].concat(), into)
-    }
-
-    fn download(&self, arguments: &[&str], into: &Path) -> Result<()> {
-        for stale in self.archives()? {
-            fs::remove_file(stale)?;
-        }
-        command::shown(self.tool("apt-get").args(arguments))?;
-        for archive in self.archives()? {
-            command::output(Command::new("dpkg-deb").arg("-x").arg(&archive).arg(into))?;
-            fs::remove_file(archive)?;
-        }
-        Ok(())
-    }
-
-    fn archives(&self) -> Result<Vec<PathBuf>> {
-        let mut archives = Vec::new();
-        for entry in fs::read_dir(self.folder.join("archives"))? {
-            let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == "deb") {
-                archives.push(path);
-            }
-        }
-        Ok(archives)
-    }
+    let resolve = || Apt::open(&release, machine)?.with_dependencies(&[name]);
+    let packages =
+        recent::recent(&format!("{name}_{release}_host"), resolve).with_context(|| {
+            format!("cannot fetch {name}, which `apt install {name}` also provides")
+        })?;
+    unpacked(&packages)
 }
 
 /// The code name of the Debian release that this machine runs.
@@ -209,47 +139,4 @@ fn host_release() -> Option<String> {
     let field = |key| description.lines().find_map(|line| line.strip_prefix(key));
     field("ID=").filter(|&id| id == "debian")?;
     field("VERSION_CODENAME=").map(str::to_owned)
-}
-
-fn mirror() -> Result<String> {
-    // With this flag apt lists its sources even if it has never fetched from them.
-    let sources = command::output(Command::new("apt-get").args([
-        "indextargets",
-        "--no-release-info",
-        "--format",
-        "$(REPO_URI) $(RELEASE) $(COMPONENT)",
-    ]))
-    .context("fetching needs apt")?;
-    std::env::var("BARTIZAN_DEBIAN_MIRROR")
-        .ok()
-        .or_else(|| pick_mirror(&sources, &host_release()?).map(str::to_owned))
-        .context("apt has no Debian mirror here: set BARTIZAN_DEBIAN_MIRROR to the address of one")
-}
-
-/// Picks Debian's own archive out of apt's sources. Other publishers also name suites after
-/// Debian's releases, but they do not carry its `-updates`.
-fn pick_mirror<'a>(sources: &'a str, release: &str) -> Option<&'a str> {
-    let serving = |suite: &str| {
-        let ending = format!(" {suite} main");
-        sources.lines().find_map(|line| line.strip_suffix(&ending))
-    };
-    [release, "stable"]
-        .into_iter()
-        .find_map(|suite| serving(&format!("{suite}-updates")).or_else(|| serving(suite)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_mirror_is_debians_archive_and_no_other_source() {
-        let sources = "http://vendor.example/apt/ bookworm main\n\
-                       http://mirror.example/security/ bookworm-security main\n\
-                       http://mirror.example/debian/ bookworm main\n\
-                       http://mirror.example/debian/ bookworm-updates main\n";
-        let mirror = pick_mirror(sources, "bookworm");
-        assert_eq!(mirror, Some("http://mirror.example/debian/"));
-        assert_eq!(pick_mirror(sources, "trixie"), None);
-    }
 }

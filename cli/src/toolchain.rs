@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 
-use crate::debian::{self, Suite};
+use crate::debian;
 use crate::{cache, command, progress, workspace};
 
 /// Where the standard library's source lies in a sysroot.
@@ -156,8 +156,8 @@ fn fetch_source(version: &str, into: &Path) -> Result<()> {
 
 /// Links with Debian's musl and unwinder, in place of the copies that come with rustup's target.
 fn musl_flags() -> Result<Vec<String>> {
-    let musl = debian::package(Suite::Stable, "musl-dev")?.join("usr/lib/aarch64-linux-musl");
-    let unwinder = debian::package(Suite::Stable, "libunwind-14-dev")?.join("usr/lib/llvm-14/lib");
+    let musl = debian::library("musl-dev")?.join("usr/lib/aarch64-linux-musl");
+    let unwinder = debian::library("libunwind-14-dev")?.join("usr/lib/llvm-14/lib");
     let mut flags = vec!["-Clink-self-contained=no".to_owned()];
     flags.extend([&musl, &unwinder].map(|folder| format!("-Lnative={}", folder.display())));
     // The unwinder was built for glibc, and wants one function that musl lacks, to print its own

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bartizan::debian::{self, Suite};
+use bartizan::debian;
 use bartizan::keeper::Group;
 use bartizan::qemu::Qemu;
 
@@ -16,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 
 /// Debian's Xen.
 pub fn xen() -> Result<PathBuf> {
-    Ok(debian::package(Suite::Stable, "xen-hypervisor-4.17-arm64")?.join("boot/xen-4.17-arm64"))
+    Ok(debian::package("xen-hypervisor-4.17-arm64")?.join("boot/xen-4.17-arm64"))
 }
 
 /// `path` as part of one of QEMU's comma-separated options.

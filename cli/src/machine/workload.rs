@@ -8,7 +8,7 @@ use object::read::elf::{Dyn, ElfFile64};
 use object::{Endianness, elf};
 
 use super::Machine;
-use crate::debian::{self, Suite};
+use crate::debian;
 use crate::initramfs::{File, Initramfs};
 
 /// Where the script mounts tracefs.
@@ -93,7 +93,7 @@ pub fn run_for(machine: &mut Machine, seconds: u32, jobs: &str) -> Result<()> {
 
 /// The program at `path` in a Debian package, for `/bin`, and the libraries that it links.
 pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
-    let root = debian::package_with_dependencies(Suite::Stable, package)?;
+    let root = debian::package_with_dependencies(package)?;
     let program = fs::read(root.join(path))?;
     let (mut wanted, mut seen) = (libraries(&program)?, BTreeSet::new());
     let name = path.rsplit('/').next().unwrap_or(path);

@@ -93,7 +93,7 @@ fn start(boot: Boot, disk: &Path) -> Result<Machine> {
 
 fn make_root(root: &Path) -> Result<Kernel> {
     fs::create_dir(root)?;
-    debian::system(&PACKAGES, root)?;
+    debian::system("bookworm", &PACKAGES, root)?;
     let kernel = Kernel::unpacked(root)?;
     command::output(
         host::tool("kmod", "kmod")?

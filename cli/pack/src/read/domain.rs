@@ -8,6 +8,7 @@ use crate::board::Device;
 use crate::devices::{Request, Risk};
 use crate::error::{Error, Result, all, error, every};
 use crate::program::Program;
+use crate::series::Series;
 use crate::system::{Domain, Guest, Initramfs, Kernel, Located, Role, Software};
 use crate::units;
 
@@ -162,14 +163,8 @@ impl Reader<'_> {
             let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
             return Ok(Kernel::File(program));
         };
-        let number = |part: &str| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit());
-        match series.strip_suffix("-rt").unwrap_or(series).split_once('.') {
-            Some((major, minor)) if number(major) && number(minor) => {
-                Ok(Kernel::Debian(series.to_owned()))
-            }
-            _ => Err(error!("`{series}` is not a series of Debian kernels")
-                .help(r#"write it like "debian:6.1" or "debian:6.1-rt""#)),
-        }
+        Series::parse(series)?;
+        Ok(Kernel::Debian(series.to_owned()))
     }
 
     fn request(&self, table: &Table<'_>) -> Result<Request> {

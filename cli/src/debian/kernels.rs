@@ -1,0 +1,165 @@
+//! Finds the packages of the kernel that a series names.
+//!
+//! No version or code name is written here. Debian's own aliases, such as `stable`, say where to
+//! look, and they move on with each release.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bartizan_pack::{Flavour, Origin, Series};
+
+use super::Package;
+use super::apt::{Apt, Listed, Machine};
+use super::mirror::Mirror;
+
+/// Where a version is looked for, in this order. The first group that has it gives its newest
+/// package. So a release's own kernel wins over a rebuild for the release before, and the usual
+/// kernels are found without the lists of every suite.
+const PLACES: [&[&str]; 4] = [
+    &["stable"],
+    &["oldstable"],
+    &["oldoldstable"],
+    &["stable-backports", "testing", "unstable"],
+];
+
+const IMAGE: &str = "linux-image";
+
+/// The package of the kernel's image, and then any others that hold parts of that kernel.
+pub fn resolve(name: &str) -> Result<Vec<Package>> {
+    let Series { origin, flavour } = Series::parse(name)?;
+    let mut suites = Suites {
+        mirror: Mirror::find()?,
+        read: BTreeMap::new(),
+    };
+    match origin {
+        Origin::Suite(suite) => {
+            let listed = suites.kernels(suite)?;
+            if let Some(image) = default_image(&listed, flavour) {
+                return with_parts(&listed, image);
+            }
+        }
+        Origin::Version(version) => {
+            for group in PLACES {
+                let mut listed = Vec::new();
+                for suite in group {
+                    listed.extend(suites.kernels(suite)?);
+                }
+                let wanted = |image: &&Listed| series_of(image) == Some((version, flavour));
+                if let Some(image) = newest(listed.iter().filter(wanted)) {
+                    return with_parts(&listed, image);
+                }
+            }
+        }
+    }
+    Err(anyhow!("Debian has no such kernel. {}", suites.offer()?))
+}
+
+/// The package that holds the source of the kernel that `suite` installs.
+pub fn source(suite: &str) -> Result<Package> {
+    let code_name = Mirror::find()?.code_name(suite)?;
+    let code_name = code_name.with_context(|| format!("Debian has no suite {suite}"))?;
+    let listed = Apt::open(&code_name, Machine::Guest)?.starting_with("linux-source")?;
+    let source = stood_for(&listed, "linux-source", "linux-source-");
+    Ok(source.context("the suite has none")?.package.clone())
+}
+
+/// The suites whose lists have been read, by the names that they were asked for.
+struct Suites {
+    mirror: Mirror,
+    read: BTreeMap<String, Option<(String, Vec<Listed>)>>,
+}
+
+impl Suites {
+    /// The kernel packages of `suite`. One that has left the mirror has none.
+    fn kernels(&mut self, suite: &str) -> Result<Vec<Listed>> {
+        if !self.read.contains_key(suite) {
+            let read = |code_name: String| {
+                let apt = Apt::open(&code_name, Machine::Guest)?;
+                let mut listed = Vec::new();
+                for prefix in [IMAGE, "linux-binary-", "linux-modules-", "linux-base-"] {
+                    listed.extend(apt.starting_with(prefix)?);
+                }
+                anyhow::Ok((code_name, listed))
+            };
+            let found = self.mirror.code_name(suite)?.map(read).transpose()?;
+            self.read.insert(suite.to_owned(), found);
+        }
+        let found = self.read[suite].as_ref();
+        Ok(found.map(|(_, listed)| listed.clone()).unwrap_or_default())
+    }
+
+    /// Says which names would have worked.
+    fn offer(&mut self) -> Result<String> {
+        let (mut versions, mut suites) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
+        for suite in PLACES.concat() {
+            let listed = self.kernels(suite)?;
+            for (version, flavour) in listed.iter().filter_map(series_of) {
+                let key = (numbers(version), version.to_owned());
+                versions.entry(key).or_default().insert(flavour);
+            }
+            let default = default_image(&listed, Flavour::Plain).and_then(series_of);
+            if let (Some((code_name, _)), Some((version, _))) = (&self.read[suite], default) {
+                suites.push(format!("\n  {code_name} or {suite}, which has {version}"));
+            }
+        }
+        ensure!(
+            !suites.is_empty(),
+            "{} has no Debian suite with a kernel: {}",
+            self.mirror.main,
+            Mirror::remedy()
+        );
+        let versions = versions.iter().map(|((_, version), flavours)| {
+            let names = flavours.iter().map(|f| format!("{version}{}", f.ending()));
+            format!("\n  {}", Vec::from_iter(names).join(", "))
+        });
+        let choices = String::from_iter(versions.chain(suites));
+        Ok(format!("After `debian:` write one of:{choices}"))
+    }
+}
+
+/// The version and flavour of a package such as `linux-image-6.12.9+deb13-rt-arm64`. Metapackages,
+/// such as `linux-image-6.12-arm64`, and unsigned or debugging builds have none.
+fn series_of(image: &Listed) -> Option<(&str, Flavour)> {
+    let release = image.package.name.strip_prefix(IMAGE)?.strip_prefix('-')?;
+    let has_ending = |flavour: &Flavour| release.ends_with(flavour.package_ending());
+    let flavour = Flavour::ALL.into_iter().find(has_ending)?;
+    let (second_dot, _) = release.match_indices('.').nth(1)?;
+    Some((&release[..second_dot], flavour))
+}
+
+/// The image that a suite's metapackage installs.
+fn default_image(listed: &[Listed], flavour: Flavour) -> Option<&Listed> {
+    let metapackage = format!("{IMAGE}{}", flavour.package_ending());
+    stood_for(listed, &metapackage, IMAGE)
+}
+
+/// The dependency of `metapackage` whose name starts with `prefix`.
+fn stood_for<'a>(listed: &'a [Listed], metapackage: &str, prefix: &str) -> Option<&'a Listed> {
+    let called = |name: &str| newest(listed.iter().filter(|other| other.package.name == name));
+    let mut depends = called(metapackage)?.depends.iter();
+    called(depends.find(|name| name.starts_with(prefix))?)
+}
+
+/// Since 6.18 Debian has split a kernel into packages whose names all end in its release.
+fn with_parts(listed: &[Listed], image: &Listed) -> Result<Vec<Package>> {
+    let Package { name, version, .. } = &image.package;
+    let release = &name[IMAGE.len()..];
+    let mut packages = vec![image.package.clone()];
+    for part in image.depends.iter().filter(|part| part.ends_with(release)) {
+        let mut others = listed.iter().map(|other| &other.package);
+        let found = others.find(|other| other.name == *part && other.version == *version);
+        let missing = || format!("{name} needs {part} {version}, which the mirror lacks");
+        packages.push(found.with_context(missing)?.clone());
+    }
+    Ok(packages)
+}
+
+fn newest<'a>(listed: impl Iterator<Item = &'a Listed>) -> Option<&'a Listed> {
+    listed.max_by_key(|listed| numbers(&listed.package.version))
+}
+
+/// The numbers in a kernel's version, which are enough to order it.
+fn numbers(version: &str) -> Vec<u64> {
+    let runs = version.split(|c: char| !c.is_ascii_digit());
+    runs.filter_map(|digits| digits.parse().ok()).collect()
+}

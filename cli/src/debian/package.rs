@@ -1,0 +1,133 @@
+//! One exact package, and its way into the cache.
+//!
+//! The cache keeps each download in `packages`, so that it outlasts Debian's own copy.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::mirror::{self, Mirror};
+use crate::{cache, command, progress};
+
+/// Where the security archive keeps what the main one keeps in `pool/`.
+const SECURITY_POOL: &str = "pool/updates/";
+
+/// One version of a package.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Package {
+    /// Its name.
+    pub name: String,
+    /// Its version.
+    pub version: String,
+    /// Its path in Debian's archive.
+    pub file: String,
+    /// The digest of that file, in hexadecimal.
+    pub sha256: String,
+}
+
+impl Package {
+    /// Refuses fields that are unfit to become paths and addresses.
+    pub fn check(&self) -> Result<()> {
+        let is_word = |text: &str| {
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || "+-.:_~".contains(c);
+            text.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && text.len() <= 200
+                && text.chars().all(is_allowed)
+        };
+        let Self { name, file, .. } = self;
+        ensure!(is_word(name), "{name:?} is not the name of a package");
+        ensure!(is_word(&self.version), "{name} has a malformed `version`");
+        ensure!(
+            file.starts_with("pool/") && file.ends_with(".deb") && file.split('/').all(is_word),
+            "the `file` of {name} is not a package in Debian's pool"
+        );
+        ensure!(
+            hex::decode(&self.sha256).is_ok_and(|digest| digest.len() == 32),
+            "the `sha256` of {name} is not 64 hexadecimal digits"
+        );
+        Ok(())
+    }
+
+    /// Adds its files to the folder `into`.
+    pub(super) fn unpack(&self, into: &Path) -> Result<()> {
+        let archive = self.archive()?;
+        command::output(Command::new("dpkg-deb").arg("-x").arg(archive).arg(into)).map(drop)
+    }
+
+    /// Its file in the cache, which has just been checked against the digest.
+    fn archive(&self) -> Result<PathBuf> {
+        let folder = cache::root()?.join("packages");
+        let name = self.file.rsplit('/').next().unwrap_or(&self.file);
+        let kept = folder.join(name);
+        if kept.exists() {
+            self.verify(&kept).with_context(|| {
+                format!("cannot use {}; delete it to fetch it again", kept.display())
+            })?;
+            return Ok(kept);
+        }
+        progress("Fetching", format_args!("{} {}", self.name, self.version));
+        fs::create_dir_all(&folder)?;
+        let scratch = tempfile::tempdir_in(&folder)?;
+        let partial = scratch.path().join(name);
+        if !self.download(&partial)? {
+            bail!(
+                "the mirror no longer has {name}; get it from Debian's snapshot archive, \
+                 or from the cache of a machine that has used it, and put it in {}",
+                folder.display()
+            );
+        }
+        (self.verify(&partial))
+            .with_context(|| format!("cannot use the mirror's {name}: {}", Mirror::remedy()))?;
+        fs::rename(partial, &kept)?;
+        Ok(kept)
+    }
+
+    fn download(&self, to: &Path) -> Result<bool> {
+        let Mirror { main, security } = Mirror::find()?;
+        match self.file.strip_prefix(SECURITY_POOL) {
+            // A point release copies a fix to the main archive, where it may stay for longer.
+            Some(rest) => Ok(mirror::download(&security, &self.file, to)?
+                || mirror::download(&main, &format!("pool/{rest}"), to)?),
+            None => mirror::download(&main, &self.file, to),
+        }
+    }
+
+    fn verify(&self, path: &Path) -> Result<()> {
+        let (mut file, mut hash, mut chunk) = (File::open(path)?, Sha256::new(), [0; 1 << 16]);
+        while let length @ 1.. = file.read(&mut chunk)? {
+            hash.update(&chunk[..length]);
+        }
+        let (found, wanted) = (hex::encode(hash.finalize()), &self.sha256);
+        ensure!(
+            found.eq_ignore_ascii_case(wanted),
+            "its SHA-256 is {found}, not {wanted}"
+        );
+        Ok(())
+    }
+}
+
+/// The folder that holds the files of all of `packages`, which are fetched if need be.
+pub fn unpacked(packages: &[Package]) -> Result<PathBuf> {
+    cache::entry(&entry(packages), |into| {
+        packages.iter().try_for_each(|package| package.unpack(into))
+    })
+}
+
+/// Whether [`unpacked`] has nothing left to do.
+pub(super) fn is_unpacked(packages: &[Package]) -> Result<bool> {
+    Ok(cache::existing(&entry(packages))?.is_some())
+}
+
+/// The entry is named after the digests, so that it can only hold files that matched them.
+fn entry(packages: &[Package]) -> String {
+    let digests = String::from_iter(packages.iter().map(|package| package.sha256.as_str()));
+    let digest = Sha256::digest(digests.to_ascii_lowercase());
+    let name = packages.first().map_or("nothing", |first| &first.name);
+    format!("{name}_{}", hex::encode(&digest[..16]))
+}
