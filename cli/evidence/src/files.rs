@@ -1,18 +1,19 @@
 //! The digests of the files in a root file system or an initramfs.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use bartizan_abi::measure::Digest;
+use bartizan_program::compression::{self, without_padding};
 use cpio::NewcReader;
-use flate2::bufread::GzDecoder;
 use sha2::{Digest as _, Sha256};
 
-/// The most that a compressed archive may expand to.
-const MAX_EXPANDED: u64 = 4 << 30;
+/// The most that the compressed parts of an initramfs may expand to, in all.
+const MAX_EXPANDED: u64 = 2 << 30;
 
 /// A regular file: its absolute path inside the tree, and its digest.
 pub type Found = (Vec<u8>, Digest);
@@ -50,52 +51,87 @@ pub fn in_folder(root: &Path) -> io::Result<Vec<Found>> {
     Ok(found)
 }
 
-/// Every regular file in `newc` archives that are joined end to end, each plain or gzipped.
-pub fn in_initramfs(mut bytes: &[u8]) -> io::Result<Vec<Found>> {
+/// Every regular file in `newc` archives that are joined end to end, each plain or compressed.
+///
+/// A compressed file in an archive, such as a module, has the digest of its stored bytes. Those are
+/// what the measurer reads when the file is opened.
+pub fn in_initramfs(bytes: &[u8]) -> io::Result<Vec<Found>> {
+    let (mut rest, mut room) = (without_padding(without_bootconfig(bytes)), MAX_EXPANDED);
     let mut found = Vec::new();
-    while skip_padding(&mut bytes)? {
-        if bytes.starts_with(b"\x1F\x8B") {
-            let mut inner = io::BufReader::new(GzDecoder::new(&mut bytes).take(MAX_EXPANDED));
-            while skip_padding(&mut inner)? {
-                archive(&mut inner, &mut found)?;
+    while !rest.is_empty() {
+        if compression::is_compressed(rest) {
+            let expanded;
+            (expanded, rest) = compression::expand_prefix(rest, room).map_err(io::Error::other)?;
+            room -= expanded.len() as u64;
+            let mut inner = without_padding(&expanded);
+            while !inner.is_empty() {
+                inner = archive(inner, &mut found)?;
             }
-        } else if bytes.starts_with(b"0707") {
-            archive(&mut bytes, &mut found)?;
         } else {
-            return Err(io::Error::other(
-                "it is not a cpio archive, plain or gzipped",
-            ));
+            rest = archive(rest, &mut found)?;
         }
     }
-    Ok(found)
-}
-
-/// Returns whether anything follows.
-fn skip_padding(input: &mut impl BufRead) -> io::Result<bool> {
-    while input.fill_buf()?.first() == Some(&0) {
-        input.consume(1);
+    match found.is_empty() {
+        true => Err(io::Error::other("it holds no files")),
+        false => Ok(found),
     }
-    Ok(!input.fill_buf()?.is_empty())
 }
 
-fn archive(input: &mut impl Read, found: &mut Vec<Found>) -> io::Result<()> {
+/// Drops the settings that `bootconfig` appends for Linux. Their size, a checksum and a mark follow them.
+fn without_bootconfig(initramfs: &[u8]) -> &[u8] {
+    let archives = || {
+        let marked = initramfs.strip_suffix(b"#BOOTCONFIG\n")?;
+        let (summed, _checksum) = marked.split_last_chunk::<4>()?;
+        let (rest, size) = summed.split_last_chunk()?;
+        rest.get(..rest.len().checked_sub(u32::from_le_bytes(*size) as usize)?)
+    };
+    archives().unwrap_or(initramfs)
+}
+
+/// Adds the files of the archive that starts `input`, and returns what follows it and its padding.
+fn archive<'a>(mut input: &'a [u8], found: &mut Vec<Found>) -> io::Result<&'a [u8]> {
+    if !matches!(input, [b'0', b'7', b'0', b'7', b'0', b'1' | b'2', ..]) {
+        return Err(io::Error::other(
+            "it is not a `newc` cpio archive, plain or compressed by gzip, zstd, xz or lz4",
+        ));
+    }
+    let files = entries(&mut input)
+        .map_err(|cause| io::Error::other(format!("it is a damaged cpio archive ({cause})")))?;
+    found.extend(files);
+    Ok(without_padding(input))
+}
+
+/// Reads up to an archive's trailer.
+///
+/// Hard links share an inode number, and only one of them need carry the contents. As in Linux, the
+/// last that has any gives them to all, and inode numbers mean nothing past the trailer.
+fn entries(input: &mut &[u8]) -> io::Result<Vec<Found>> {
     const KIND: u32 = 0o170_000;
     const REGULAR: u32 = 0o100_000;
+    let (mut files, mut linked) = (Vec::new(), HashMap::new());
     loop {
         let mut file = NewcReader::new(&mut *input)?;
         let entry = file.entry().clone();
         if entry.mode() & KIND == REGULAR {
-            let name = entry
-                .name()
-                .trim_start_matches("./")
-                .trim_start_matches('/');
-            found.push((format!("/{name}").into(), digest(&mut file)?));
+            let digest = digest(&mut file)?;
+            let inode =
+                (entry.nlink() > 1).then(|| (entry.dev_major(), entry.dev_minor(), entry.ino()));
+            if let Some(inode) = inode.filter(|_| entry.file_size() > 0) {
+                linked.insert(inode, digest);
+            }
+            let name = entry.name().trim_start_matches("./");
+            files.push((format!("/{}", name.trim_start_matches('/')), inode, digest));
         }
         file.finish()?;
         if entry.is_trailer() {
-            return Ok(());
+            break;
         }
     }
+    let files = files.into_iter().map(|(name, inode, own)| {
+        let shared = inode.and_then(|inode| linked.get(&inode).copied());
+        (name.into(), shared.unwrap_or(own))
+    });
+    Ok(files.collect())
 }
 
 #[cfg(test)]
@@ -118,9 +154,7 @@ mod tests {
             .write(Vec::new(), 3);
         file.write_all(b"one")?;
         let plain = cpio::newc::trailer(file.finish()?)?;
-        let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-        packed.write_all(&plain)?;
-        let joined = [&plain[..], &[0; 99], &packed.finish()?].concat();
+        let joined = [&plain[..], &[0; 99], &plain].concat();
         assert_eq!(
             in_initramfs(&joined)?,
             [expected.clone(), expected].concat()

@@ -277,7 +277,10 @@ impl System {
                     kernels.push(kernel(guest, parts)?);
                     let initramfs = self.initramfs(index, guest, parts)?;
                     if let Some(initramfs) = initramfs.as_ref().filter(|_| self.measures(index)) {
-                        inventory.carry(initramfs);
+                        inventory.carry(initramfs).map_err(|cause| {
+                            error!("cannot list the programs in the initramfs of `{}`: {cause}", domain.name)
+                                .help("make it again, as `newc` cpio, plain or compressed by gzip, zstd, xz or lz4")
+                        })?;
                     }
                     boot::guest(
                         self,

@@ -1,5 +1,7 @@
 //! What the hypervisor is to measure, and the reference values that it will then list.
 
+use std::io;
+
 use bartizan_abi::image::{Span, unpadded};
 use bartizan_abi::measure::{Item, name};
 use bartizan_evidence::{AllowList, Measured, Reference, files};
@@ -40,12 +42,13 @@ impl Inventory {
         self.items.push(item);
     }
 
-    /// Allows the files in an initramfs. One that cannot be read here needs its own allow-list.
-    pub fn carry(&mut self, initramfs: &[u8]) {
-        let found = files::in_initramfs(initramfs).unwrap_or_default();
+    /// Allows the files in an initramfs.
+    pub fn carry(&mut self, initramfs: &[u8]) -> io::Result<()> {
+        let found = files::in_initramfs(initramfs)?;
         self.carried
             .digests
             .extend(found.iter().map(|(_, digest)| digest));
+        Ok(())
     }
 
     /// The digests for the hypervisor to enforce, in rising order.

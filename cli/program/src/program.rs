@@ -1,29 +1,24 @@
 //! What a domain runs: an ELF file, an arm64 `Image` or a raw binary, told apart by content.
 
 use std::borrow::Cow;
-use std::io::Read;
 
 use bartizan_abi::image::{ADDRESS_LIMIT, Span};
-use flate2::read::GzDecoder;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use crate::elf::{Elf, Segment};
-use crate::{Result, error};
+use crate::{Result, compression, error};
 
 const MIB: u64 = 1 << 20;
 /// The most that a compressed kernel may expand to.
 const MAX_EXPANDED: u64 = 256 * MIB;
 
+const FORMATS: &str = "give an arm64 Image, an ELF file or a raw binary, plain or compressed by gzip, zstd, xz or lz4";
+
 /// Wrappers that would crash a domain if they were run as raw binaries: offset, magic, name.
 const WRAPPERS: &[(usize, &[u8], &str)] = &[
-    (0, b"\x1F\x8B\x08", "compressed twice"),
-    (0, b"\xFD7zXZ\0", "compressed with xz"),
-    (0, b"\x28\xB5\x2F\xFD", "compressed with zstd"),
-    (0, b"\x02\x21\x4C\x18", "compressed with lz4"),
-    (0, b"\x04\x22\x4D\x18", "compressed with lz4"),
     (4, b"1AY&SY", "compressed with bzip2"),
-    (4, b"zimg", "a self-extracting EFI kernel"),
+    (0, b"\x89LZO\0", "compressed with lzop"),
     (0, b"\x27\x05\x19\x56", "a U-Boot image"),
     (0, b"\xD0\x0D\xFE\xED", "a device tree or FIT image"),
     (0, b"!<arch>\n", "a Debian package or a static library"),
@@ -54,6 +49,19 @@ impl ImageHeader {
     const LEGACY_TEXT_OFFSET: u64 = 0x8_0000;
 }
 
+/// The start of an EFI zboot image: a compressed `Image`, in a program by which UEFI expands it.
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct ZbootHeader {
+    _magic: [u8; 8],
+    payload_offset: U32,
+    payload_size: U32,
+}
+
+impl ZbootHeader {
+    const MAGIC: &[u8] = b"MZ\0\0zimg";
+}
+
 /// A file that a domain can run.
 #[derive(Clone)]
 pub enum Program {
@@ -75,15 +83,19 @@ pub enum Program {
 }
 
 impl Program {
-    /// Reads a file, which may be gzipped.
+    /// Reads a file, which may be compressed or an EFI zboot image.
     pub fn parse(bytes: Vec<u8>) -> Result<Self> {
         Self::parse_within(bytes, MAX_EXPANDED)
     }
 
-    /// Likewise, but a gzipped file may expand to no more than `limit` bytes.
-    pub fn parse_within(mut bytes: Vec<u8>, limit: u64) -> Result<Self> {
-        if bytes.starts_with(b"\x1F\x8B\x08") {
-            bytes = gunzip(&bytes, limit)?;
+    /// Likewise, but it may expand to no more than `limit` bytes.
+    pub fn parse_within(file: Vec<u8>, limit: u64) -> Result<Self> {
+        let mut bytes = compression::expand(file, limit)?;
+        if bytes.starts_with(ZbootHeader::MAGIC) {
+            bytes = compression::expand(zboot_payload(&bytes)?.to_vec(), limit)?;
+        }
+        if compression::is_compressed(&bytes) || bytes.starts_with(ZbootHeader::MAGIC) {
+            return Err(error!("it is compressed twice").help(FORMATS));
         }
         if bytes.is_empty() {
             return Err(error!("it is empty"));
@@ -98,8 +110,7 @@ impl Program {
         }
         let has = |at: usize, magic| bytes.get(at..).is_some_and(|rest| rest.starts_with(magic));
         match WRAPPERS.iter().find(|(at, magic, _)| has(*at, magic)) {
-            Some((.., name)) => Err(error!("it is {name}")
-                .help("give an arm64 Image, an ELF file or a raw binary, plain or gzipped")),
+            Some((.., name)) => Err(error!("it is {name}").help(FORMATS)),
             None => Ok(Self::Raw(bytes)),
         }
     }
@@ -186,14 +197,21 @@ fn declared_length(image: &[u8], pe_offset: usize) -> Option<u64> {
     sections.iter().take(count).map(end).max()
 }
 
-fn gunzip(compressed: &[u8], limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    GzDecoder::new(compressed)
-        .take(limit + 1)
-        .read_to_end(&mut bytes)
-        .map_err(|cause| error!("it is a damaged gzip file ({cause})"))?;
-    if bytes.len() as u64 > limit {
-        return Err(error!("it expands to more than {}MiB", limit / MIB));
+fn zboot_payload(file: &[u8]) -> Result<&[u8]> {
+    let payload = ZbootHeader::read_from_prefix(file)
+        .ok()
+        .and_then(|(header, _)| {
+            let rest = file.get(header.payload_offset.get() as usize..)?;
+            rest.get(..header.payload_size.get() as usize)
+        });
+    match payload {
+        Some(payload) if compression::is_compressed(payload) => Ok(payload),
+        Some(_) => {
+            Err(error!("it is an EFI zboot image with an unknown compression").help(FORMATS))
+        }
+        None => {
+            Err(error!("it is an EFI zboot image that is cut short")
+                .help("copy or download it again"))
+        }
     }
-    Ok(bytes)
 }

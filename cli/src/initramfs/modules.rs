@@ -7,10 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use bartizan_program::compression;
 use object::{Object, ObjectSection};
 
 use super::archive::{Archive, Node};
+
+/// How the names of modules' files end.
+const ENDINGS: [&str; 5] = [".ko", ".ko.gz", ".ko.lz4", ".ko.xz", ".ko.zst"];
+/// The most that a compressed module may expand to, with its debug information.
+const MAX_MODULE: u64 = 1 << 30;
 
 /// The modules of one kernel, and those selected so far.
 pub struct Modules {
@@ -139,12 +145,7 @@ struct Info {
 }
 
 fn read(path: &Path) -> Result<(Vec<u8>, Info)> {
-    let mut image = fs::read(path)?;
-    if path.extension().is_some_and(|extension| extension == "xz") {
-        let packed = std::mem::take(&mut image);
-        lzma_rs::xz_decompress(&mut packed.as_slice(), &mut image)
-            .map_err(|error| anyhow!("cannot decompress: {error}"))?;
-    }
+    let image = compression::expand(fs::read(path)?, MAX_MODULE)?;
     let file = object::File::parse(&*image).context("not a kernel module")?;
     let section = file
         .section_by_name(".modinfo")
@@ -180,8 +181,8 @@ fn index(directory: &Path, found: &mut BTreeMap<String, PathBuf>) -> std::io::Re
 
 fn module_name(path: &Path) -> Option<String> {
     let file = path.file_name()?.to_str()?;
-    let file = file.strip_suffix(".xz").unwrap_or(file);
-    file.strip_suffix(".ko").map(canonical)
+    let name = ENDINGS.iter().find_map(|ending| file.strip_suffix(ending));
+    name.map(canonical)
 }
 
 /// Linux treats `-` and `_` in a module's name alike.

@@ -1,10 +1,13 @@
 //! The generator, against small made-up programs and modules.
 
+mod formats;
+
 use std::collections::BTreeMap;
 use std::io::Read;
 
 use tempfile::TempDir;
 
+use self::formats::filter;
 use super::*;
 
 const EM_X86_64: u16 = 62;
@@ -46,8 +49,7 @@ fn module(modinfo: &str) -> Vec<u8> {
 /// An initramfs over a kernel whose `virtio_console` is built in.
 fn fixture() -> (TempDir, Initramfs) {
     let root = TempDir::new().unwrap();
-    let mut packed = Vec::new();
-    lzma_rs::xz_compress(&mut module("depends=core\0").as_slice(), &mut packed).unwrap();
+    let packed = filter(&["xz"], &module("depends=core\0"));
     for (name, contents) in [
         ("agent", module("")),
         ("busybox", module("[\0z\0sh\0\0[\0[[\0busybox\0ls\0sh\0\0x")),
@@ -178,7 +180,7 @@ fn a_module_that_cannot_load_is_refused_by_name() {
         ("absent", "no module `absent`"),
         ("orphan", "`orphan` needs `lost`"),
         ("circle", "`circle` depends on itself"),
-        ("cut", "cut.ko.xz: cannot decompress"),
+        ("cut", "cut.ko.xz: it is a damaged xz file"),
     ] {
         let message = refusal(|initramfs| initramfs.load.push(name.into()));
         assert!(message.contains(cause), "{message}");

@@ -205,6 +205,15 @@ fn an_image_never_grows_into_a_domains_memory() {
 }
 
 #[test]
+fn an_initramfs_whose_programs_cannot_be_listed_is_refused_if_they_are_measured() {
+    let own = SYSTEM.replace("'debian:6.1'", "'linux', initramfs = 'raw.bin'");
+    let system = Folder::new().check(&(own + "measurement.allow = []"));
+    let error = system.unwrap().pack(&mut TestParts::new()).err().unwrap();
+    let cause = "the initramfs of `linux`: it is not a `newc` cpio archive";
+    assert!(error.message().contains(cause), "{error}");
+}
+
+#[test]
 fn writing_replaces_a_file_whole_and_leaves_nothing_else() {
     let image = Folder::new().pack(SYSTEM).image;
     let folder = tempfile::tempdir().unwrap();

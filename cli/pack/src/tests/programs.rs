@@ -130,8 +130,14 @@ fn a_file_that_could_not_run_is_refused_with_the_reason() {
         ),
         (compressed[..compressed.len() - 4].to_vec(), "damaged gzip"),
         (gzip(&compressed), "compressed twice"),
-        (b"\xFD7zXZ\0....".to_vec(), "compressed with xz"),
-        (b"MZ\0\0zimg....".to_vec(), "self-extracting"),
+        (b"\xFD7zXZ\0....".to_vec(), "damaged xz"),
+        (b"BZh91AY&SY".to_vec(), "compressed with bzip2"),
+        ([&compressed[..], b"more"].concat(), "last 4 bytes"),
+        (b"MZ\0\0zimg....".to_vec(), "zboot image that is cut short"),
+        (
+            b"MZ\0\0zimg\x10\0\0\0\x01\0\0\0.".to_vec(),
+            "unknown compression",
+        ),
     ] {
         folder.put("kernel", &file);
         let error = folder.check(SYSTEM).expect_err(reason);
