@@ -9,10 +9,10 @@ mod patches;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::image::{PAGE, Span};
-pub use patches::{Judgement, KPROBE, NOP, PatchTable, Site, branch, branch_target};
+pub use patches::{Judgement, KPROBE, NOP, PatchTable, Site, branch, branch_target, call_target};
 
 /// The version of these settings.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Opens a [`Header`].
 pub const MAGIC: [u8; 8] = *b"BZKERNEL";
 /// The workspace that the payload needs beyond a copy of the watched range. Whatever else it gets
@@ -129,6 +129,8 @@ pub struct Header {
     pub modules: Modules,
     /// For [`Check::ExecutableMemory`].
     pub areas: Areas,
+    /// Likewise.
+    pub lsm_hooks: LsmHooks,
 }
 
 impl Header {
@@ -204,10 +206,13 @@ layout! {
     SymbolTable {
         /// How many symbols there are.
         count: u64,
-        /// What to add to a symbol's address to get its offset, modulo 2^64.
+        /// The offset of the first symbol, modulo 2^64.
         bias: u64,
         /// A 32-bit address for each symbol, in rising order.
         addresses: u64,
+        /// What to add to each address for every one before it: 4 where an address counts from its
+        /// own place in the table, as from Linux 7.0, and otherwise 0.
+        step: u64,
         /// A length and that many tokens for each symbol.
         names: u64,
         /// The 32-bit position in `names` of every 256th symbol.
@@ -317,6 +322,16 @@ layout! {
         /// `vm_struct.caller`.
         caller: u64,
         /// For each [`Feature`], the offsets of the functions that allocate its code, then zeros.
-        allocators: [[Span; 4]; 4],
+        allocators: [[Span; 8]; 4],
+    }
+}
+
+layout! {
+    /// The stubs that BPF LSM programs attach to. All zero if the kernel cannot attach any.
+    LsmHooks {
+        /// Offsets that include every [`Site::LSM_CALL`].
+        code: Span,
+        /// `ftrace_ops.direct_call`.
+        direct_call: u64,
     }
 }

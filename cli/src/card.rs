@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 /// Writes `card.img` and `boot/` in `output`.
-pub fn run(system: &System, output: &Path, args: &Args) -> Result<()> {
+pub fn run(system: &mut System, output: &Path, args: &Args) -> Result<()> {
     check_has_card(system)?;
     ensure!(
         output.is_dir() || !output.exists(),

@@ -109,7 +109,7 @@ fn perform(command: Command) -> Result<ExitCode> {
             output,
             sources,
         } => {
-            let loaded = System::load(&system)?;
+            let mut loaded = System::load(&system)?;
             let output = output.unwrap_or_else(|| system.with_extension("img"));
             ensure!(
                 output.canonicalize().ok() != Some(system.canonicalize()?),
@@ -120,7 +120,7 @@ fn perform(command: Command) -> Result<ExitCode> {
                 "that name is for the reference values; choose another with --output"
             );
             output::spare_keys(&output)?;
-            let image = sources.pack(&loaded)?;
+            let image = sources.pack(&mut loaded)?;
             image.write(&output)?;
             let (path, size) = (output.display(), image.bytes().len());
             progress("Packed", format_args!("{path} ({size} bytes)"));
@@ -133,7 +133,7 @@ fn perform(command: Command) -> Result<ExitCode> {
             args,
         } => {
             let output = output.unwrap_or_else(|| system.with_extension("card"));
-            card::run(&System::load(&system)?, &output, &args)?;
+            card::run(&mut System::load(&system)?, &output, &args)?;
         }
         Command::Update(args) => card::update::run(&args)?,
         Command::RollBack { card } => card::update::roll_back(&card)?,

@@ -36,8 +36,8 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Packs `system` into a boot image.
-    pub fn pack(&self, system: &System) -> Result<Image> {
+    /// Packs `system` into a boot image, once its layout [fits](System::fit) the kernel.
+    pub fn pack(&self, system: &mut System) -> Result<Image> {
         for path in [
             &self.firmware,
             &self.kernel,
@@ -50,8 +50,9 @@ impl Sources {
         }
         let mut supplier = Supplier {
             sources: self,
-            base: system.base().map(|base| base.name.as_str()),
+            base: system.base().map(|base| base.name.clone()),
         };
+        system.fit(&mut supplier)?;
         Ok(system.pack(&mut supplier)?)
     }
 
@@ -99,7 +100,7 @@ impl Sources {
 
 struct Supplier<'a> {
     sources: &'a Sources,
-    base: Option<&'a str>,
+    base: Option<String>,
 }
 
 impl bartizan_pack::Parts for Supplier<'_> {
@@ -164,7 +165,7 @@ impl bartizan_pack::Parts for Supplier<'_> {
         initramfs.monitors = owned(&request.monitors);
         initramfs.measures = request.measures.as_deref().map(owned);
         initramfs.load = owned(&request.modules);
-        if self.base == Some(request.domain) {
+        if self.base.as_deref() == Some(request.domain) {
             for edit in &self.sources.edits {
                 edit(&mut initramfs);
             }

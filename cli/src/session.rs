@@ -96,7 +96,7 @@ pub struct Session {
 
 impl Session {
     /// Packs `system` and boots it, with fresh keys if it has a monitor.
-    pub fn start(system: System, options: &Options) -> Result<Self> {
+    pub fn start(mut system: System, options: &Options) -> Result<Self> {
         let mut qemu = Qemu::find(options.qemu.as_deref())?.command();
         let mut sources = options.sources.clone();
         if options.disk.is_some() {
@@ -104,7 +104,7 @@ impl Session {
                 |initramfs: &mut Initramfs| initramfs.load.extend(DISK_MODULES.map(String::from));
             sources.edits.push(Arc::new(drivers));
         }
-        let image = sources.pack(&system)?;
+        let image = sources.pack(&mut system)?;
         let group = Group::new()?;
         let folder = group.folder();
         let monitored = system.monitors().next().is_some();

@@ -82,6 +82,8 @@ impl<'a> Patcher<'a> {
             // There is room for both words of a store.
             Judgement::Uses(Feature::Kprobes) if self.covered.len() + 2 > MAX_KPROBES => false,
             Judgement::Uses(feature) => may_use(feature),
+            // Which of the two it is takes a walk of Linux's structures, which is the monitor's job.
+            Judgement::Hooked => may_use(Feature::Bpf) || may_use(Feature::FunctionTracing),
             Judgement::Uncovered => may_use(Feature::Kprobes),
             Judgement::Illegal { .. } => false,
         }
@@ -99,7 +101,7 @@ mod tests {
 
     const JUMP: u32 = 0x1400_0008;
     const ORIGINAL: u32 = 0x1111_1111;
-    const SITES: [Site; 2] = [
+    const SITES: [Site; 3] = [
         Site {
             offset: 0x10,
             rule: JUMP,
@@ -108,16 +110,27 @@ mod tests {
             offset: 0x20,
             rule: Site::TRACER_CALL,
         },
+        Site {
+            offset: 0x30,
+            rule: Site::LSM_CALL,
+        },
     ];
     /// From the second site to the tracer.
     const CALL: u32 = 0x9400_0018;
 
+    /// And from the third.
+    const HOOK: u32 = CALL - 4;
+
     /// Makes each store in turn, and returns which of them landed.
     fn landed(permission: Permission, stores: &[(u64, &[u8])]) -> std::vec::Vec<bool> {
+        landed_with([permission; 4], stores)
+    }
+
+    fn landed_with(permissions: [Permission; 4], stores: &[(u64, &[u8])]) -> std::vec::Vec<bool> {
         let header = &Header {
             watched: Span::new(PAGE, 4 * PAGE),
             code_size: 2 * PAGE as u32,
-            permissions: [permission as u8; 4],
+            permissions: permissions.map(|permission| permission as u8),
             ..Header::new_zeroed()
         };
         let patches = PatchTable {
@@ -190,6 +203,15 @@ mod tests {
             landed(Permission::Forbid, &stores),
             [false, false, false, false, true]
         );
+    }
+
+    #[test]
+    fn permission_for_bpf_opens_the_lsm_hooks_and_no_other_function() {
+        let stores = [(0x20, CALL.as_bytes()), (0x30, HOOK.as_bytes())];
+        let mut permissions = [Permission::Forbid; 4];
+        assert_eq!(landed_with(permissions, &stores), [false, false]);
+        permissions[Feature::Bpf as usize] = Permission::Allow;
+        assert_eq!(landed_with(permissions, &stores), [false, true]);
     }
 
     #[test]

@@ -24,6 +24,7 @@ use bartizan::session::{Options, Session};
 use bartizan::workspace;
 use bartizan_kernel_map::KernelMap;
 use bartizan_pack::{Board, Image, System};
+use bartizan_program::program::Program;
 pub use turn::Turn;
 
 /// Arguments for `bartizan run` with which a slow host cannot shut the gate.
@@ -43,10 +44,26 @@ pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
     workspace::build(package, name)
 }
 
+/// What the monitor would watch in `kernel`.
+pub fn kernel_map(kernel: &Kernel) -> Result<KernelMap> {
+    match Program::parse(std::fs::read(&kernel.image)?)? {
+        Program::Image { bytes, .. } => Ok(KernelMap::parse(&bytes)?),
+        _ => anyhow::bail!("{} is not an Image", kernel.image.display()),
+    }
+}
+
+/// The virtual address of the range that `map` watches, by Linux's own account of this boot.
+pub fn watched_address(machine: &mut bartizan::machine::Machine, map: &KernelMap) -> Result<u64> {
+    let text = machine.run("grep -m 1 -w _stext /proc/kallsyms | cut -c -16")?;
+    let header = map.symbol("_stext").context("no _stext")? - map.watched().start;
+    Ok(u64::from_str_radix(&text, 16)? - header)
+}
+
 /// The physical address of a symbol in the domain `linux`, which runs `kernel`.
 pub fn kernel_symbol(image: &Image, kernel: &Kernel, name: &str) -> Result<u64> {
-    let map = KernelMap::parse(&std::fs::read(&kernel.image)?)?;
-    let offset = map.symbol(name).with_context(|| format!("no {name}"))?;
+    let offset = kernel_map(kernel)?
+        .symbol(name)
+        .with_context(|| format!("no {name}"))?;
     Ok(image.contents("linux").context("no Linux")?.kernel.start + offset)
 }
 

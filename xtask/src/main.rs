@@ -111,9 +111,9 @@ fn perform(task: Task) -> Result<ExitCode> {
             args,
         } => {
             let suffix = if choice.self_test { "-self-test" } else { "" };
-            let system = choose_system(choice)?;
+            let mut system = choose_system(choice)?;
             let usual = workspace::target_dir().join(format!("{}{suffix}", system.board().name));
-            card::run(&system, &output.unwrap_or(usual), &args)?;
+            card::run(&mut system, &output.unwrap_or(usual), &args)?;
         }
         Task::Demo { picture: None } => demo::run()?,
         Task::Demo {

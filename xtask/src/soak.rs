@@ -3,6 +3,7 @@
 mod everything;
 mod install;
 mod integrity;
+mod kernels;
 mod own_root;
 mod scaling;
 mod stressed;
@@ -23,6 +24,9 @@ pub struct Args {
     /// How many times to repeat its operation [default: its own number]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
+    /// For `kernels`, one to try in place of them all, such as 6.18-rt. It can be repeated
+    #[arg(long, value_name = "SERIES")]
+    series: Vec<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -33,6 +37,8 @@ enum Soak {
     Stressed,
     /// Twenty boots of Debian's kernels work for 30 minutes in all, with no alarm
     Integrity,
+    /// Each kernel that Debian ships today works with no alarm, and is cut off for a flipped bit
+    Kernels,
     /// Scaling, paging, scheduled checks, policy reloads, attestation and traffic, for 30 minutes
     Everything,
     /// Debian's own root, initramfs and systemd, with the agent installed in them
@@ -55,15 +61,16 @@ fn tests(rounds: u32, arguments: &[&str]) -> Result<()> {
 pub fn run(args: &Args) -> Result<()> {
     let chosen = (args.name.as_ref()).map_or(Soak::value_variants(), std::slice::from_ref);
     for soak in chosen {
-        let (usual, run): (_, fn(u32) -> Result<()>) = match soak {
-            Soak::Scaling => (scaling::ROUNDS, scaling::run),
-            Soak::Stressed => (stressed::ROUNDS, stressed::run),
-            Soak::Integrity => (integrity::ROUNDS, integrity::run),
-            Soak::Everything => (everything::MINUTES, everything::run),
-            Soak::OwnRoot => (1, own_root::run),
-            Soak::Install => (1, install::run),
-            Soak::Tests => (20, |rounds| tests(rounds, &[])),
-            Soak::Variants => (1, |rounds| tests(rounds, &["--workspace", VARIANTS])),
+        let (usual, run): (_, &dyn Fn(u32) -> Result<()>) = match soak {
+            Soak::Scaling => (scaling::ROUNDS, &scaling::run),
+            Soak::Stressed => (stressed::ROUNDS, &stressed::run),
+            Soak::Integrity => (integrity::ROUNDS, &integrity::run),
+            Soak::Kernels => (1, &|rounds| kernels::run(rounds, &args.series)),
+            Soak::Everything => (everything::MINUTES, &everything::run),
+            Soak::OwnRoot => (1, &own_root::run),
+            Soak::Install => (1, &install::run),
+            Soak::Tests => (20, &|rounds| tests(rounds, &[])),
+            Soak::Variants => (1, &|rounds| tests(rounds, &["--workspace", VARIANTS])),
         };
         let name = soak.to_possible_value().context("it has no name")?;
         let name = name.get_name();

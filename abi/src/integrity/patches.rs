@@ -21,6 +21,11 @@ pub fn branch_target(at: i64, word: u32) -> Option<i64> {
     (word & !DISTANCE == B).then_some(at.wrapping_add(distance))
 }
 
+/// Where `word`, at `at`, leads if it is a call.
+pub fn call_target(at: i64, word: u32) -> Option<i64> {
+    branch_target(at, word ^ LINK)
+}
+
 /// The branch from `at` to `target`, if there is one.
 pub fn branch(at: i64, target: i64) -> Option<u32> {
     let word = B | (target.wrapping_sub(at) >> 2) as u32 & DISTANCE;
@@ -46,6 +51,22 @@ impl Site {
     pub const POINTER_LOW: u32 = 3;
     /// Its high half.
     pub const POINTER_HIGH: u32 = 4;
+    /// Marks the sites of a stub that BPF LSM programs attach to. They may hold what any traceable
+    /// function's may, but the words alone do not show whether a program or a tracer is attached.
+    pub const LSM: u32 = 8;
+    /// The call in such a stub.
+    pub const LSM_CALL: u32 = Self::LSM | Self::TRACER_CALL;
+
+    /// Whether it alternates between a NOP and the branch that is its rule.
+    pub fn is_jump_label(self) -> bool {
+        self.rule >= B
+    }
+
+    /// The offset of the pointer to its tracer, given that of a function's call. Linux's
+    /// `ftrace_caller` finds it in the same way, so that a landing pad makes no difference.
+    pub fn pointer_of(call: u32) -> u32 {
+        call.wrapping_sub(12) & !7
+    }
 
     /// The sites of the function that Linux's table of traceable functions lists as `entry`.
     /// `third` is the third word there, and `pointer` is
@@ -79,6 +100,8 @@ pub enum Judgement {
     Legal,
     /// It is well formed, and means that a feature is in use.
     Uses(Feature),
+    /// It is well formed, and means that a BPF LSM program or a tracer is attached to an LSM hook.
+    Hooked,
     /// A kprobe that was there when the word was recorded has gone. What it covered was never
     /// seen, so this value cannot be judged.
     Uncovered,
@@ -114,26 +137,28 @@ impl PatchTable<'_> {
     /// Judges the aligned word at `offset`, which held `recorded` when it was trusted and now
     /// holds `found`. It takes one binary search, and cannot panic.
     pub fn judge(&self, offset: u32, recorded: u32, found: u32) -> Judgement {
-        const TRACING: Judgement = Judgement::Uses(Feature::FunctionTracing);
         let index = self.sites.binary_search_by_key(&offset, |site| site.offset);
-        let rule = index.ok().map(|index| self.sites[index].rule);
-        let callee = branch_target(offset.into(), found ^ LINK);
+        let (rule, traced) = match index.ok().map(|index| self.sites[index].rule) {
+            Some(rule @ Site::LSM..B) => (Some(rule - Site::LSM), Judgement::Hooked),
+            rule => (rule, Judgement::Uses(Feature::FunctionTracing)),
+        };
+        let callee = call_target(offset.into(), found);
         let is_code = offset < self.code_size;
         let is_outside = |target| !(0..self.code_size.into()).contains(&target);
 
         let expected = match rule {
             Some(Site::TRACER_CALL) => match callee {
-                Some(to) if self.tracers.contains(&to) => return TRACING,
+                Some(to) if self.tracers.contains(&to) => return traced,
                 // Nothing shows that BPF made it, so a permission for BPF alone is not enough.
-                Some(to) if self.direct_calls && is_outside(to) => return TRACING,
+                Some(to) if self.direct_calls && is_outside(to) => return traced,
                 _ => NOP,
             },
             Some(Site::HOOK_CALL | Site::POINTER_LOW | Site::POINTER_HIGH) if found == recorded => {
                 found
             }
-            Some(Site::HOOK_CALL) if callee.is_some() => return TRACING,
-            Some(Site::POINTER_LOW) if found.is_multiple_of(8) => return TRACING,
-            Some(Site::POINTER_HIGH) if found >> 20 == 0xFFF => return TRACING,
+            Some(Site::HOOK_CALL) if callee.is_some() => return traced,
+            Some(Site::POINTER_LOW) if found.is_multiple_of(8) => return traced,
+            Some(Site::POINTER_HIGH) if found >> 20 == 0xFFF => return traced,
             Some(Site::HOOK_CALL | Site::POINTER_LOW | Site::POINTER_HIGH) => recorded,
             Some(branch) if (branch ^ found).count_ones() < (NOP ^ found).count_ones() => branch,
             Some(_) => NOP,
@@ -162,6 +187,8 @@ mod tests {
             (0x24, Site::POINTER_HIGH),
             (0x2C, Site::TRACER_CALL),
             (0x40, Site::HOOK_CALL),
+            (0x50, Site::LSM | Site::POINTER_LOW),
+            (0x5C, Site::LSM_CALL),
         ];
         let table = PatchTable {
             sites: &sites.map(|(offset, rule)| Site { offset, rule }),
@@ -197,6 +224,11 @@ mod tests {
             (0x2C, NOP, call(0x2C, 0x1000), tracing),
             (0x40, 7, call(0x40, 0), tracing),
             (0x40, 7, JUMP, not(7)),
+            (0x50, 8, 16, Hooked),
+            (0x50, 8, 9, not(8)),
+            (0x5C, NOP, call(0x5C, 0x80), Hooked),
+            (0x5C, NOP, call(0x5C, 0x1000), Hooked),
+            (0x5C, NOP, call(0x5C, 0x84), not(NOP)),
         ] {
             for table in [table, table.within(offset, 4)] {
                 let judged = table.judge(offset, recorded, found);

@@ -341,7 +341,7 @@ impl System {
     }
 }
 
-fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<'a, Program>> {
+pub(crate) fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<'a, Program>> {
     let bytes = match &guest.kernel.value {
         Kernel::File(program) => return Ok(Cow::Borrowed(program)),
         Kernel::Debian(series) => parts.debian_kernel(series),

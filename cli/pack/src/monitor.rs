@@ -1,7 +1,6 @@
 //! Puts a monitor domain together: its runtime, configuration, payload and the payload's settings.
 
 use bartizan_abi::image::{Banks, PAGE, Span};
-use bartizan_abi::integrity::{Feature, Permission};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, RUNTIME, SETTINGS, STAGING, flag};
 use bartizan_abi::wire::Introduction;
@@ -11,6 +10,8 @@ use zerocopy::{FromZeros, IntoBytes};
 use crate::boot::{Boot, Contents};
 use crate::elf::Elf;
 use crate::error::{Result, error};
+use crate::image::{self, Parts};
+use crate::layout::Layout;
 use crate::payload::Sealed;
 use crate::program::Program;
 use crate::system::{Domain, Kernel, Monitor, Role, System};
@@ -19,10 +20,11 @@ use crate::units::{Addresses, MIB, Size};
 /// The one payload that is built in.
 pub const KERNEL_INTEGRITY: &str = "kernel-integrity";
 
-/// For Debian's kernels, whose sizes are unknown until they are fetched: within 16 MiB of them.
+/// For Debian's kernels, whose sizes are unknown until they are fetched. [`System::fit`] gives a
+/// larger one more.
 const MEMORY_FOR_6_1: u64 = 36 * MIB;
 const MEMORY_FOR_LATER: u64 = 44 * MIB;
-/// For the copies of any other kernel's modules.
+/// For the copies of modules' code.
 const MEMORY_FOR_MODULES: u64 = 8 * MIB;
 /// For a payload of the user's own.
 const MEMORY_FOR_FILE: u64 = 4 * MIB;
@@ -33,16 +35,48 @@ pub(crate) fn default_memory(monitor: &Monitor, watched: &Domain) -> Result<u64>
         return Ok(MEMORY_FOR_FILE + (monitor.settings.len() as u64).next_multiple_of(2 * MIB));
     }
     match watched.guest().map(|guest| &guest.kernel.value) {
-        Some(Kernel::File(kernel)) => {
-            let map = kernel_map(monitor, watched, kernel)?;
-            let settings = map.settings(RAM, &monitor.rules).len() as u64;
-            let config = Config::new(settings, map.workspace() + MEMORY_FOR_MODULES);
-            Ok(config.map_or(MAX_MEMORY, |config| config.memory()))
-        }
+        Some(Kernel::File(kernel)) => memory_for(monitor, watched, kernel),
         Some(Kernel::Debian(series)) if series.trim_end_matches("-rt") == "6.1" => {
             Ok(MEMORY_FOR_6_1)
         }
         _ => Ok(MEMORY_FOR_LATER),
+    }
+}
+
+fn memory_for(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<u64> {
+    let map = kernel_map(monitor, watched, kernel)?;
+    let settings = map.settings(RAM, &monitor.rules).len() as u64;
+    let config = Config::new(settings, map.workspace() + MEMORY_FOR_MODULES);
+    Ok(config.map_or(MAX_MEMORY, |config| config.memory()))
+}
+
+impl System {
+    /// Gives each monitor of one of Debian's kernels the memory that this very kernel takes, where
+    /// that is more than was set aside for it and the system file names no amount.
+    pub fn fit(&mut self, parts: &mut dyn Parts) -> Result<()> {
+        self.grow_monitors(parts)
+            .map_err(|error| error.within(&self.source))
+    }
+
+    fn grow_monitors(&mut self, parts: &mut dyn Parts) -> Result<()> {
+        for index in 0..self.domains.len() {
+            let Some(monitor) = self.domains[index].monitor() else {
+                continue;
+            };
+            let watched = &self.domains[monitor.watch];
+            if let Some(guest) = watched.guest()
+                && matches!(*guest.kernel, Kernel::Debian(_))
+                && monitor.has_default_memory
+                && monitor.own_payload().is_none()
+            {
+                let needed = memory_for(monitor, watched, &*image::kernel(guest, parts)?)?;
+                let memory = &mut self.domains[index].memory;
+                *memory = needed.max(*memory);
+            }
+        }
+        let measurement = self.measurement.as_ref();
+        self.layout = Layout::new(&self.hardware, &self.domains, &self.channels, measurement)?;
+        Ok(())
     }
 }
 
@@ -69,16 +103,7 @@ fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
         let names = Vec::from_iter(unavailable().map(|(check, _)| check.name()));
         return Err(error!("{reasons}").help(format!("to do without, write skip = {names:?}")));
     }
-    match (
-        map.untraceable(),
-        rules.permissions[Feature::FunctionTracing as usize],
-    ) {
-        (Some(cause), Permission::Allow | Permission::Report) => Err(error!(
-            "function tracing cannot be told from tampering: {cause}"
-        )
-        .help(r#"write function_tracing = "forbid""#)),
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 /// Reads the runtime's ELF file.

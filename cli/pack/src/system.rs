@@ -164,6 +164,8 @@ pub struct Monitor {
     pub(crate) settings: Vec<u8>,
     /// What the built-in payload is asked to do.
     pub(crate) rules: bartizan_kernel_map::Rules,
+    /// Whether the system file leaves its amount of RAM to be worked out.
+    pub(crate) has_default_memory: bool,
     pub(crate) payload_place: Place,
 }
 

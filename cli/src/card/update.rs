@@ -96,15 +96,15 @@ impl Card {
 
 /// Puts a release on a card, with the identity that the card has.
 pub fn run(args: &Args) -> Result<()> {
-    let system = System::load(&args.system)?;
+    let mut system = System::load(&args.system)?;
     check_has_card(&system)?;
-    update(&system, args).with_context(|| format!("cannot update {}", args.card.display()))?;
+    update(&mut system, args).with_context(|| format!("cannot update {}", args.card.display()))?;
     progress("Updated", args.card.display());
     keys::note_development(&system);
     Ok(())
 }
 
-fn update(system: &System, args: &Args) -> Result<()> {
+fn update(system: &mut System, args: &Args) -> Result<()> {
     let card = Card::open(&args.card)?;
     let identity = card.files(0)?.remove(IDENTITY);
     if system.monitors().next().is_some() {

@@ -10,6 +10,7 @@ use object::{Endianness, elf};
 use super::Machine;
 use crate::debian;
 use crate::initramfs::{File, Initramfs};
+use crate::workspace;
 
 /// Where the script mounts tracefs.
 pub const TRACING: &str = "/sys/kernel/tracing";
@@ -29,6 +30,8 @@ tracepoints() { flip $tracing/events/sched/sched_switch/enable 1 0; }
 module() { cycle dummy; }
 other_module() { cycle veth; }
 bpf() { cycle test_bpf test_suite=test_bpf test_range=1,3; }
+# With a second program on its hook, Linux swaps one trampoline for another.
+lsm() { attach lsm bpf_lsm_file_open 900 & attach lsm bpf_lsm_file_open 300 && wait $!; }
 # Threads come from membarrier: 0.15's pthread stressor can crash as it exits, with no hypervisor too.
 stress() {
     stress-ng -v --temp-path /tmp --timeout 1 --fork 1 --zombie 1 --zombie-max 16 --membarrier 1 \
@@ -40,7 +43,8 @@ kprobes() {
 }
 function_tracing() {
     echo 'vfs_* *:mod:virtio_net' | tr ' ' '\n' >$tracing/set_ftrace_filter &&
-        flip $tracing/current_tracer function nop
+        flip $tracing/current_tracer function nop &&
+        flip $tracing/current_tracer function_graph nop
 }
 
 rounds=$1
@@ -56,13 +60,17 @@ wait
 
 /// The jobs that need no more than the default permissions.
 pub const ORDINARY: &str = "hotplug static_keys tracepoints module other_module bpf stress";
-/// Those that do.
+/// One more such job, for a kernel that can attach BPF LSM programs.
+pub const LSM: &str = "lsm";
+/// Those that need more.
 pub const HOOKS: &str = "kprobes function_tracing";
 
 /// A change to an initramfs that adds what [`run`] needs.
 pub fn equipment() -> Result<impl Fn(&mut Initramfs) + Send + Sync + 'static> {
     let mut files = debian_program("stress-ng", "usr/bin/stress-ng")?;
     files.push(File::program("/bin/load", SCRIPT));
+    let attach = fs::read(workspace::build("bartizan-loads", "attach")?)?;
+    files.push(File::program("/bin/attach", attach));
     Ok(move |initramfs: &mut Initramfs| {
         initramfs.files.extend(files.clone());
         initramfs

@@ -118,7 +118,8 @@ impl Changes {
     fn judge(&mut self, offset: u32, recorded: u32, found: u32, patches: PatchTable) -> Judgement {
         let judgement = patches.judge(offset, recorded, found);
         let (first, expected) = match judgement {
-            Judgement::Legal | Judgement::Uncovered => return judgement,
+            // `lsm_hooks` finds out what is attached.
+            Judgement::Legal | Judgement::Hooked | Judgement::Uncovered => return judgement,
             Judgement::Uses(feature) => (&mut self.uses[feature as usize], recorded),
             Judgement::Illegal { expected } => (&mut self.illegal, expected),
         };

@@ -10,24 +10,14 @@ use bartizan_abi::integrity::{Feature, Permission};
 use bartizan_payload::{AddressSpace, ControlRegisters, Finding, PAGE, Source, Span, Watched};
 use zerocopy::FromZeros;
 
+use crate::allocations::Area;
 use crate::linux::{Linux, for_each_executable};
-use crate::modules::{Census, LEFT, RIGHT};
+use crate::modules::Census;
 use crate::shelf::{Label, Shelf};
 use crate::verdicts::{Patience, Verdicts};
 
-/// No red-black tree that fits in memory is deeper.
-const MAX_DEPTH: usize = 64;
-/// Linux has a tree for each core, up to this many.
-const MAX_TREES: u32 = 128;
 /// The most stretches of code that one sweep looks up.
 const MAX_STRETCHES: u32 = 1 << 14;
-
-/// An allocation of virtual memory.
-struct Area {
-    span: Span,
-    /// The offset in the kernel's code that asked for it.
-    caller: u64,
-}
 
 pub struct Sweep<'a, W> {
     pub linux: &'a Linux<'a, W>,
@@ -98,7 +88,7 @@ impl<W: Watched> Sweep<'_, W> {
         if is_modules && !page.writable {
             return next_page;
         }
-        let Some(area) = self.area(address) else {
+        let Some(area) = Area::holding(self.linux, address) else {
             // Linux forgets an area just before it unmaps it, and can be preempted in between.
             let patience = if page.writable {
                 Patience::Brief
@@ -110,11 +100,7 @@ impl<W: Watched> Sweep<'_, W> {
             return pages.end();
         };
 
-        let allocators = zip(Feature::ALL, &self.linux.header.areas.allocators);
-        let mut owners = allocators.filter(|(_, functions)| {
-            (functions.iter()).any(|function| function.contains(Span::new(area.caller, 1)))
-        });
-        match owners.next().map(|(feature, _)| feature) {
+        match area.owner {
             Some(Feature::Bpf) => self.check_compiled(area.span, shelf, verdicts),
             // Linux 6.1 leaves BPF's trampolines writable, but no other code.
             _ if page.writable => {
@@ -171,43 +157,6 @@ impl<W: Watched> Sweep<'_, W> {
             let detail = format_args!("new code in {} KiB at {:#x}", text.size >> 10, text.start);
             verdicts.in_use(Feature::Bpf, text.start, detail);
         }
-    }
-
-    /// The allocation that holds `address`. A search can miss it while a tree is rebalanced.
-    fn area(&self, address: u64) -> Option<Area> {
-        let (linux, layout) = (self.linux, &self.linux.header.areas);
-        let first = linux.word(linux.placement.text, layout.trees)?;
-        if layout.count == 0 {
-            return self.search(first, address);
-        }
-        let trees = linux.half(linux.placement.text, layout.count)?;
-        (0..trees.min(MAX_TREES)).find_map(|tree| {
-            let root = linux.word(first, u64::from(tree) * layout.stride + layout.root)?;
-            self.search(root, address)
-        })
-    }
-
-    fn search(&self, mut link: u64, address: u64) -> Option<Area> {
-        let (linux, layout) = (self.linux, &self.linux.header.areas);
-        for _ in 0..MAX_DEPTH {
-            let area = link.wrapping_sub(layout.node);
-            let start = linux.word(area, layout.start)?;
-            if address < start {
-                link = linux.word(link, LEFT)?;
-                continue;
-            }
-            let end = linux.word(area, layout.end)?;
-            if address >= end {
-                link = linux.word(link, RIGHT)?;
-                continue;
-            }
-            let caller = linux.word(linux.word(area, layout.vm)?, layout.caller)?;
-            return Some(Area {
-                span: Span::new(start, end - start),
-                caller: caller.wrapping_sub(linux.placement.text),
-            });
-        }
-        None
     }
 }
 

@@ -11,10 +11,12 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+mod allocations;
 mod compare;
 mod cores;
 mod executable;
 mod linux;
+mod lsm_hooks;
 mod mappings;
 mod modules;
 mod processes;
@@ -24,7 +26,7 @@ mod verdicts;
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bartizan_abi::integrity::{Check, Feature, Settings, WORKING_MEMORY};
+use bartizan_abi::integrity::{Check, Feature, Settings, Site, WORKING_MEMORY};
 use bartizan_payload::{Finding, Memory, PAGE, Payload, Source, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -56,7 +58,7 @@ const _: () = assert!(size_of::<State>() + shelf::RESERVE <= WORKING_MEMORY as u
 
 impl<'a> Payload<'a> for KernelIntegrity<'a> {
     const NAME: &'static str = "kernel-integrity";
-    const REFERENCE_FORMAT: u64 = 2;
+    const REFERENCE_FORMAT: u64 = 3;
 
     fn new(settings: &'a [u8], workspace: &'a mut [u64]) -> Option<Self> {
         let settings = Settings::parse(settings)?;
@@ -139,6 +141,7 @@ impl KernelIntegrity<'_> {
                 is_trusted,
             };
             sweep.check(&mut self.shelf, verdicts);
+            lsm_hooks::check(&linux, self.settings.patches, verdicts);
         }
         if header.makes(Check::Processes) {
             processes::check(&linux, &mut state.processes, verdicts);
@@ -181,8 +184,13 @@ fn report(
     }
     for (feature, change) in Feature::ALL.into_iter().zip(changes.uses) {
         if let Some(change) = change {
-            let offset = change.offset.into();
-            let (address, place) = (settings.header.watched.start + offset, symbols.at(offset));
+            let address = settings.header.watched.start + u64::from(change.offset);
+            // A tracer's pointer lies before its function, and would be named after the last one.
+            let place = match settings.patches.within(change.offset, 4).sites {
+                [site] if site.rule == Site::POINTER_LOW => symbols.at((site.offset + 8).into()),
+                [site] if site.rule == Site::POINTER_HIGH => symbols.at((site.offset + 4).into()),
+                _ => symbols.at(change.offset.into()),
+            };
             verdicts.in_use(feature, address, format_args!("{place}: {change}"));
         }
     }

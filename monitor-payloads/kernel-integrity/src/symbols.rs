@@ -50,11 +50,16 @@ impl<'a> Symbols<'a> {
     fn nearest(self, offset: u64) -> Option<(&'a [u8], u64)> {
         let table = self.header.symbols;
         let addresses: &[u32] = self.array(table.addresses, table.count as usize)?;
+        let first = *addresses.first()?;
         let wanted = u32::try_from(offset.wrapping_sub(table.bias)).ok()?;
-        let after = addresses.partition_point(|&address| address <= wanted);
-        let address = addresses[after.checked_sub(1)?];
+        let address_of = |index: usize| {
+            let added = (table.step as u32).wrapping_mul(index as u32);
+            addresses[index].wrapping_add(added).wrapping_sub(first)
+        };
+        let after = partition_point(addresses.len(), |index| address_of(index) <= wanted);
+        let address = address_of(after.checked_sub(1)?);
         // Of several names for one address, the best comes first.
-        let index = addresses.partition_point(|&other| other < address);
+        let index = partition_point(after, |index| address_of(index) < address);
 
         let markers: &[u32] = self.array(table.markers, index / MARKER_STRIDE + 1)?;
         let mut rest = self.tail(table.names)?.get(*markers.last()? as usize..)?;
@@ -92,6 +97,19 @@ impl<'a> Symbols<'a> {
                 .0,
         )
     }
+}
+
+/// The first index below `end` that is not `is_before`, or else `end`.
+fn partition_point(mut end: usize, is_before: impl Fn(usize) -> bool) -> usize {
+    let mut start = 0;
+    while start < end {
+        let middle = start.midpoint(end);
+        match is_before(middle) {
+            true => start = middle + 1,
+            false => end = middle,
+        }
+    }
+    start
 }
 
 /// Prints a name that is padded with zeros. A detail escapes what is not printable.

@@ -83,15 +83,21 @@ impl<'a, W: Watched> Verdicts<'a, W> {
         }
     }
 
-    /// Makes a finding once every sweep for long enough has had the same suspicion. `instance`
-    /// must differ if a healthy kernel comes to show the same thing at the same address again.
-    pub fn suspect(
+    /// Makes a finding once the suspicion [has lasted](Self::has_lasted).
+    pub fn suspect(&mut self, patience: Patience, what: Finding, instance: u64, detail: Arguments) {
+        if self.has_lasted(patience, what, instance) {
+            self.find(what.source, what.address, detail);
+        }
+    }
+
+    /// Notes a suspicion, and returns whether every sweep for long enough has had the same one.
+    /// `instance` must differ if a healthy kernel comes to show it at the same address again.
+    pub fn has_lasted(
         &mut self,
         patience: Patience,
         Finding { source, address }: Finding,
         instance: u64,
-        detail: Arguments,
-    ) {
+    ) -> bool {
         let (sweep, now) = (self.history.sweep, self.watched.now().as_millis() as u64);
         let key = [source.0.into(), address, instance];
         let is_current = |suspicion: &Suspicion| suspicion.last_sweep + 1 >= sweep;
@@ -106,15 +112,13 @@ impl<'a, W: Watched> Verdicts<'a, W> {
                     last_sweep: sweep,
                 };
             }
-            return;
+            return false;
         };
         if core::mem::replace(&mut known.last_sweep, sweep) == sweep {
-            return;
+            return false;
         }
         let (sweeps, ms) = patience.limits();
-        if sweep - known.first_sweep + 1 >= sweeps && now.saturating_sub(known.since_ms) >= ms {
-            self.find(source, address, detail);
-        }
+        sweep - known.first_sweep + 1 >= sweeps && now.saturating_sub(known.since_ms) >= ms
     }
 
     /// Notes that `feature` is in use. It is reported once, until a sweep finds it out of use.

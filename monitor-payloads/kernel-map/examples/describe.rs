@@ -18,14 +18,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let watched = map.watched();
     println!("watched     {:#x}..{:#x}", watched.start, watched.end());
     println!("bytes       {}", watched.size);
-    let rules = || map.sites().iter().map(|site| site.rule);
-    let jump_labels = rules().filter(|&rule| rule > Site::POINTER_HIGH);
-    println!("jump labels {}", jump_labels.count());
-    let traceable = rules().filter(|&rule| rule == Site::TRACER_CALL);
-    match map.untraceable() {
-        None => println!("traceable   {}", traceable.count()),
-        Some(cause) => println!("traceable   none: {cause}"),
-    }
+    let count = |is_counted: fn(&&Site) -> bool| map.sites().iter().filter(is_counted).count();
+    println!("jump labels {}", count(|site| site.is_jump_label()));
+    println!(
+        "traceable   {}",
+        count(|site| site.rule == Site::TRACER_CALL)
+    );
+    println!("LSM hooks   {}", count(|site| site.rule == Site::LSM_CALL));
     for (check, cause) in map.unavailable() {
         println!("unavailable {}: {cause}", check.name());
     }

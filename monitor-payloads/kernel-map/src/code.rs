@@ -5,8 +5,6 @@ use bartizan_abi::integrity;
 
 use crate::image::Image;
 
-/// Turns a branch into a call.
-const LINK: u32 = 1 << 31;
 const ADRP: u32 = 0x9000_0000;
 const ADRP_MASK: u32 = 0x9F00_0000;
 const ADD_IMMEDIATE: u32 = 0x9100_0000;
@@ -16,6 +14,9 @@ const LOAD: u32 = 0xB940_0000;
 const LOAD_MASK: u32 = 0xBFC0_0000;
 const LOAD_INDEXED: u32 = 0xB840_0C00;
 const LOAD_INDEXED_MASK: u32 = 0xBFE0_0C00;
+/// A load of a pair of either, with a scaled offset.
+const LOAD_PAIR: u32 = 0x2940_0000;
+const LOAD_PAIR_MASK: u32 = 0x7FC0_0000;
 
 fn field(word: u32, lowest: u32, width: u32) -> u32 {
     (word >> lowest) & ((1 << width) - 1)
@@ -28,6 +29,11 @@ fn sign_extend(value: u32, width: u32) -> i64 {
 /// Where `word`, at `at`, leads if it is an unconditional branch.
 pub fn branch_target(at: u64, word: u32) -> Option<u64> {
     integrity::branch_target(at as i64, word)?.try_into().ok()
+}
+
+/// Likewise, if it is a call.
+pub fn call_target(at: u64, word: u32) -> Option<u64> {
+    integrity::call_target(at as i64, word)?.try_into().ok()
 }
 
 /// The addresses that a function forms, in the order of its instructions.
@@ -45,36 +51,49 @@ pub struct References {
 
 impl References {
     /// The functions of interest are shorter than this, and the limit bounds later searches.
-    const LONGEST_FUNCTION: u64 = 16 << 10;
+    const LONGEST_FUNCTION: u64 = 32 << 10;
+    /// Bounds the copies and parts of a function, of which a hostile file can list any number.
+    const MOST_FUNCTIONS: usize = 16;
 
-    /// Reads `function` from top to bottom, ignoring its control flow. So the result is a list of
-    /// candidates, which the caller must confirm.
-    pub fn of(image: Image, function: Span) -> Self {
+    /// Reads `functions` from top to bottom, ignoring their control flow. So the result is a list
+    /// of candidates, which the caller must confirm.
+    pub fn of(image: Image, functions: &[Span]) -> Self {
         let mut found = Self::default();
+        for &function in functions.iter().take(Self::MOST_FUNCTIONS) {
+            found.add(image, function);
+        }
+        found
+    }
+
+    fn add(&mut self, image: Image, function: Span) {
         let mut registers = [None; 32];
         let end = function.start + function.size.min(Self::LONGEST_FUNCTION);
         for at in (function.start..end).step_by(4) {
             let Some(word) = image.u32(at) else { break };
             let destination = field(word, 0, 5) as usize;
             let source: Option<u64> = registers[field(word, 5, 5) as usize];
+            let mut loads = |distance: i64, size: u64| {
+                let start = source.and_then(|base| base.checked_add_signed(distance));
+                self.loads.extend(start.map(|start| Span::new(start, size)));
+            };
             if word & ADRP_MASK == ADRP {
                 let pages = sign_extend(field(word, 5, 19) << 2 | field(word, 29, 2), 21);
                 registers[destination] = (at & !0xFFF).checked_add_signed(pages << 12);
-                found.pages.extend(registers[destination]);
+                self.pages.extend(registers[destination]);
             } else if word & ADD_IMMEDIATE_MASK == ADD_IMMEDIATE {
                 registers[destination] = source.map(|base| base + u64::from(field(word, 10, 12)));
-                found.addresses.extend(registers[destination]);
+                self.addresses.extend(registers[destination]);
+            } else if word & LOAD_PAIR_MASK == LOAD_PAIR {
+                let (index, size) = (sign_extend(field(word, 15, 7), 7), 4 << field(word, 31, 1));
+                loads(index * size, size as u64);
+                loads((index + 1) * size, size as u64);
             } else if let Some((distance, size)) = load(word) {
-                let start = source.and_then(|base| base.checked_add_signed(distance));
-                found
-                    .loads
-                    .extend(start.map(|start| Span::new(start, size)));
+                loads(distance, size);
                 registers[destination] = None;
             } else {
-                found.calls.extend(branch_target(at, word ^ LINK));
+                self.calls.extend(call_target(at, word));
             }
         }
-        found
     }
 }
 

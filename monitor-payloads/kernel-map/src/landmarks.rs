@@ -10,12 +10,15 @@ use crate::{Error, Kernel};
 /// The alignment of the kernel's segments, which is also its largest page.
 const SEGMENT: u64 = 64 << 10;
 
-/// The code and read-only data: from `_stext` up to `swapper_pg_dir`.
+/// The code and read-only data, up to `swapper_pg_dir`.
 ///
 /// That is the kernel's top-level page table. It changes at run time, and is the last thing in the
-/// read-only segment. The header before `_stext` is left out, since Linux may reuse its pages.
+/// read-only segment.
 pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
-    let start = symbols.require("_stext")?;
+    let start = match header_is_code(image, symbols) {
+        true => 0,
+        false => symbols.require("_stext")?,
+    };
     let code_end = symbols.require("_etext")?;
     let init = symbols.require("_sinittext")?;
     if !start.is_multiple_of(PAGE) || start >= code_end || init > image.len() {
@@ -28,14 +31,33 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
     let startup = startup.ok_or(Error::MissingSymbol("secondary_startup"))?;
     let ends_the_segment = |page: u64| page >= code_end && page < init && init - page <= SEGMENT;
     let is_empty = |page: u64| image.bytes(page, PAGE) == Some(&[0; PAGE as usize]);
-    let swapper = References::of(image, startup)
+    let swapper = References::of(image, &[startup])
         .pages
         .into_iter()
         .filter(|&page| ends_the_segment(page) && is_empty(page))
         .max()
         .filter(|&page| symbols.agrees("swapper_pg_dir", page))
         .ok_or(Error::Unrecognised("top-level page table"))?;
+
+    // The payload expects KPTI's table for user space, which this fills, two pages before.
+    let isolation = References::of(image, &symbols.functions(&["map_entry_trampoline"])).pages;
+    let has_user_table = isolation.iter().any(|page| page + 2 * PAGE == swapper);
+    if image.has_small_pages() && !isolation.is_empty() && !has_user_table {
+        return Err(Error::Unrecognised("page table for user space"));
+    }
     Ok(Span::new(start, swapper - start))
+}
+
+/// Whether Linux maps the header before `_stext` as code, as it does up to 5.10.
+///
+/// Later kernels either reuse its pages, and so do not seal its alias in the linear map, or keep
+/// it as data, and so seal it a second time with the constants.
+fn header_is_code(image: Image, symbols: &Symbols) -> bool {
+    let seals_it = |name| {
+        let references = References::of(image, &symbols.functions(&[name]));
+        references.pages.contains(&0)
+    };
+    seals_it("mark_linear_text_alias_ro") && !seals_it("mark_rodata_ro")
 }
 
 /// The run of pointers to code that the system-call path refers to and that starts with the
@@ -43,13 +65,10 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
 pub fn system_call_table(kernel: &Kernel) -> Option<Span> {
     const CALLS: [&str; 2] = ["__arm64_sys_io_setup", "__arm64_sys_io_destroy"];
     let Kernel {
-        image,
-        symbols,
-        pointers,
-        ..
+        symbols, pointers, ..
     } = kernel;
     let handlers = [Some(symbols.get(CALLS[0])?), Some(symbols.get(CALLS[1])?)];
-    let start = (References::of(*image, symbols.extent("do_el0_svc")?).addresses)
+    let start = (kernel.references(&["do_el0_svc"]).addresses)
         .into_iter()
         .chain(symbols.get("sys_call_table"))
         .filter(|&table| kernel.watched.contains(Span::new(table, 16)))

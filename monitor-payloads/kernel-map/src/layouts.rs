@@ -1,13 +1,11 @@
 //! Where the kernel keeps its processes, modules and allocations, and how they are laid out.
 
-use bartizan_abi::image::Span;
-use bartizan_abi::integrity::{Areas, Feature, ModuleName, ModuleText, Modules, Processes};
+use bartizan_abi::integrity::{Areas, ModuleName, ModuleText, Modules, Processes};
 
 use zerocopy::FromZeros;
 
 use crate::btf::Btf;
-use crate::code::References;
-use crate::{Error, Kernel};
+use crate::{Error, Kernel, allocators};
 
 const POINTER: u64 = 8;
 const LIST: u64 = 16;
@@ -30,7 +28,11 @@ pub fn processes(kernel: &Kernel, btf: &Btf) -> Result<Processes, Error> {
         list,
         id: btf.field("task_struct.tgid", 4)?,
         name: btf.field("task_struct.comm", 16)?,
-        state: btf.field("task_struct.__state", 4)?,
+        // Up to Linux 5.13 it is a `long`, of which the low half is read.
+        state: match btf.size("task_struct.state") {
+            Ok(_) => btf.field("task_struct.state", 8)?,
+            Err(_) => btf.field("task_struct.__state", 4)?,
+        },
         exit_state: btf.field("task_struct.exit_state", 4)?,
         leader: btf.field("task_struct.group_leader", POINTER)?,
         pid_link: btf.field("task_struct.pid_links[PIDTYPE_TGID]", LIST)?,
@@ -41,29 +43,48 @@ pub fn processes(kernel: &Kernel, btf: &Btf) -> Result<Processes, Error> {
 }
 
 pub fn loads_modules(kernel: &Kernel) -> bool {
-    kernel.symbols.get("find_module_all").is_some()
+    kernel.symbols.has_function("load_module")
 }
 
 pub fn modules(kernel: &Kernel, btf: &Btf) -> Result<Modules, Error> {
     let states = ["LIVE", "COMING", "GOING", "UNFORMED"];
     let states = states.map(|state| btf.constant(&format!("MODULE_STATE_{state}")));
-    if kernel.symbols.get("mod_tree_insert").is_none() {
+    if states != [0, 1, 2, 3].map(Some) {
+        return Err(Error::Unrecognised("states of a module"));
+    }
+    let has = |function| kernel.symbols.has_function(function);
+    if !has("__mod_tree_insert") {
         return Err(Error::Needs("CONFIG_MODULES_TREE_LOOKUP"));
     }
-    let head = kernel.read_by("modules", POINTER, ["find_module_all", "print_modules"])?;
-    let tree = kernel.read_by("mod_tree", 4, ["mod_tree_remove", "mod_tree_remove_init"])?;
-    let lowest = tree + btf.field("mod_tree_root.addr_min", 8)?;
-    if states != [0, 1, 2, 3].map(Some)
-        || !kernel.pointers.is_empty_list(head)
-        || kernel.image.u64(lowest) != Some(u64::MAX)
-    {
-        return Err(Error::Unrecognised("list of modules"));
-    }
+    let loads = kernel.loaded_by(&["print_modules"], POINTER);
+    let head = kernel.variable("modules", loads, |at| kernel.pointers.is_empty_list(at))?;
+    // An empty tree's range of addresses starts at the highest.
+    let lowest = btf.field("mod_tree_root.addr_min", 8)?;
+    let is_empty_tree = |at| kernel.image.u64(at + lowest) == Some(u64::MAX);
+    let users = kernel.references(&["__mod_tree_insert", "mod_tree_insert", "mod_tree_remove"]);
+    let loads = users.loads.iter().map(|load| load.start);
+    let tree = kernel.variable("mod_tree", loads.chain(users.addresses), is_empty_tree)?;
 
     let in_tree = |path, size| Ok(kernel.offset(tree + btf.field(path, size)?));
     let array = |items, length| Ok([btf.field(items, POINTER)?, btf.field(length, 4)?]);
     let text = |base, size| array(base, size).map(|[base, size]| ModuleText { base, size });
-    let has = |symbol| kernel.symbols.get(symbol).is_some();
+    // Linux 6.4 replaced the two layouts with one allocation for each kind of memory.
+    let [text, init_text] = match btf.size("module.core_layout") {
+        Ok(_) => [
+            text("module.core_layout.base", "module.core_layout.text_size")?,
+            text("module.init_layout.base", "module.init_layout.text_size")?,
+        ],
+        Err(_) => [
+            text("module.mem[MOD_TEXT].base", "module.mem[MOD_TEXT].size")?,
+            text(
+                "module.mem[MOD_INIT_TEXT].base",
+                "module.mem[MOD_INIT_TEXT].size",
+            )?,
+        ],
+    };
+    if !has("sysfs_create_dir_ns") {
+        return Err(Error::Needs("CONFIG_SYSFS"));
+    }
     let mut layout = Modules {
         head: kernel.offset(head),
         sequence: in_tree("mod_tree_root.root.seq.seqcount.sequence", 4)?,
@@ -80,19 +101,9 @@ pub fn modules(kernel: &Kernel, btf: &Btf) -> Result<Modules, Error> {
         state: btf.field("module.state", 4)?,
         name: btf.field("module.name", size_of::<ModuleName>() as u64)?,
         sysfs_node: btf.field("module.mkobj.kobj.sd", POINTER)?,
-        sysfs_id: (btf.field("kernfs_node.id", 8).ok())
-            .filter(|_| has("mod_sysfs_setup"))
-            .ok_or(Error::Needs("CONFIG_SYSFS"))?,
-        text: text("module.core_layout.base", "module.core_layout.text_size")
-            .or_else(|_: Error| text("module.mem[MOD_TEXT].base", "module.mem[MOD_TEXT].size"))?,
-        init_text: text("module.init_layout.base", "module.init_layout.text_size").or_else(
-            |_| {
-                text(
-                    "module.mem[MOD_INIT_TEXT].base",
-                    "module.mem[MOD_INIT_TEXT].size",
-                )
-            },
-        )?,
+        sysfs_id: btf.field("kernfs_node.id", 8)?,
+        text,
+        init_text,
         ..Modules::new_zeroed()
     };
     if has("jump_label_init") {
@@ -112,75 +123,31 @@ pub fn areas(kernel: &Kernel, btf: &Btf) -> Result<Areas, Error> {
         end: btf.field("vmap_area.va_end", 8)?,
         vm: btf.field("vmap_area.vm", POINTER)?,
         caller: btf.field("vm_struct.caller", POINTER)?,
+        allocators: allocators::find(kernel)?,
         ..Areas::new_zeroed()
     };
+    // Linux 6.9 replaced the one tree with an array, which at first has a single element.
     if let Ok(stride) = btf.size("vmap_node") {
-        let listed = |name| kernel.symbols.get(name).map(|at| kernel.offset(at));
-        (layout.trees, layout.count) = (listed("vmap_nodes").zip(listed("nr_vmap_nodes")))
-            .ok_or(Error::Needs("CONFIG_KALLSYMS_ALL"))?;
+        let readers: [&[_]; 2] = [&["find_vmap_area"], &["vmap_node_shrink_count"]];
+        let loads = |size| kernel.loaded_by_both(readers, size);
+        let is_array = |at| (kernel.pointers.get(at)).is_some_and(|to| kernel.is_variable(to));
+        let is_one = |at| kernel.image.u32(at) == Some(1);
+        layout.trees = kernel.offset(kernel.variable("vmap_nodes", loads(POINTER), is_array)?);
+        layout.count = kernel.offset(kernel.variable("nr_vmap_nodes", loads(4), is_one)?);
         layout.root = btf.field("vmap_node.busy.root", POINTER)?;
         layout.stride = stride;
     } else {
-        let readers = ["find_vmap_area", "remove_vm_area"];
-        layout.trees = kernel.offset(kernel.read_by("vmap_area_root", POINTER, readers)?);
-    }
-
-    // Which function Linux records depends on what the compiler inlined, so each is a candidate.
-    let loader = [
-        "module_memory_alloc",
-        "move_module",
-        "layout_and_allocate",
-        "load_module",
-    ];
-    for (feature, sign, candidates) in [
-        (Feature::Modules, "find_module_all", &loader[..]),
-        (
-            Feature::Bpf,
-            "bpf_jit_binary_alloc",
-            &["bpf_jit_alloc_exec"],
-        ),
-        (
-            Feature::Kprobes,
-            "register_kprobe",
-            &["alloc_insn_page", "__get_insn_slot"],
-        ),
-    ] {
-        if kernel.symbols.get(sign).is_none() {
-            continue;
-        }
-        let functions = candidates
-            .iter()
-            .filter_map(|name| kernel.symbols.function(name));
-        let functions: Vec<Span> = functions.collect();
-        if !functions
-            .iter()
-            .any(|&function| allocates(kernel, function))
-        {
-            return Err(Error::Unrecognised("allocators of code"));
-        }
-        for (slot, function) in layout.allocators[feature as usize]
-            .iter_mut()
-            .zip(functions)
-        {
-            *slot = Span::new(kernel.offset(function.start), function.size);
-        }
+        let finders = ["find_vmap_area", "find_vm_area", "__find_vmap_area"];
+        let removers = [
+            "remove_vm_area",
+            "find_unlink_vmap_area",
+            "__find_vmap_area",
+        ];
+        let mut loads = kernel.loaded_by_both([&finders, &removers], POINTER);
+        // A search starts at the root. What seems to be loaded later is some node's field.
+        loads.truncate(1);
+        let starts_empty = |at| kernel.image.u64(at).unwrap_or(0) == 0;
+        layout.trees = kernel.offset(kernel.variable("vmap_area_root", loads, starts_empty)?);
     }
     Ok(layout)
-}
-
-/// Whether `function` calls one that maps memory and records its caller.
-fn allocates(kernel: &Kernel, function: Span) -> bool {
-    const ALLOCATORS: [&str; 6] = [
-        "execmem_alloc",
-        "module_alloc",
-        "vmalloc",
-        "vmalloc_noprof",
-        "__vmalloc_node_range",
-        "__vmalloc_node_range_noprof",
-    ];
-    let allocators = ALLOCATORS.map(|name| kernel.symbols.get(name));
-    let calls = References::of(kernel.image, function).calls;
-    calls
-        .into_iter()
-        .any(|callee| allocators.contains(&Some(callee)))
 }

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod allocators;
 // These two are open to the fuzzer, whose small kernel cannot get as far as its BTF.
 #[doc(hidden)]
 pub mod btf;
@@ -19,21 +20,23 @@ mod kallsyms;
 mod landmarks;
 mod layouts;
 mod pointers;
+mod tables;
 mod tracing;
 mod variables;
 
 use bartizan_abi::image::Span;
-use bartizan_abi::integrity::{self, Check, Header, ModuleName, Permission, Site};
+use bartizan_abi::integrity::{self, Check, Header, LsmHooks, ModuleName, Permission, Site};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::btf::Btf;
+use crate::code::References;
 use crate::image::Image;
 use crate::kallsyms::Symbols;
 use crate::pointers::Pointers;
 use crate::tracing::Tracing;
 
 /// Why a kernel cannot be watched, or cannot be given one of the checks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The file has no arm64 Linux header.
@@ -46,8 +49,24 @@ pub enum Error {
     #[error("the kernel has no symbol `{0}`")]
     MissingSymbol(&'static str),
     /// Something is not where, or not what, the symbols imply.
-    #[error("cannot find the kernel's {0}; Linux 6.1 and 6.12 are known to work")]
+    #[error("cannot find the kernel's {0}")]
     Unrecognised(&'static str),
+    /// A variable is neither in the symbol table nor to be told from the code that uses it.
+    #[error("cannot find the variable `{0}`, which a kernel built with CONFIG_KALLSYMS_ALL lists")]
+    Unlisted(&'static str),
+    /// A word that the map says Linux patches holds something that it could not have patched.
+    #[error("the {kind} at {place} holds {word:#010x}, which no such site may hold")]
+    Site {
+        /// What sort of site it is.
+        kind: &'static str,
+        /// Its symbol and offset.
+        place: String,
+        /// What the Image has there.
+        word: u32,
+    },
+    /// The kernel changes itself in a way that cannot be told from tampering.
+    #[error("{0} cannot be told from tampering")]
+    Unwatchable(&'static str),
     /// The kernel was built without an option.
     #[error("the kernel must be built with {0}")]
     Needs(&'static str),
@@ -88,6 +107,8 @@ struct Kernel<'a> {
     pointers: Pointers<'a>,
     watched: Span,
     code_size: u64,
+    /// Where the code starts that is freed after boot.
+    init: u64,
 }
 
 impl Kernel<'_> {
@@ -102,14 +123,39 @@ impl Kernel<'_> {
         (offset < self.code_size && offset.is_multiple_of(4)).then_some(offset as u32)
     }
 
+    /// Whether `at` could be an instruction, of the watched code or of what is freed after boot.
+    fn is_instruction(&self, at: u64) -> bool {
+        let is_init = at.is_multiple_of(4) && (self.init..self.image.len()).contains(&at);
+        is_init || self.in_code(at).is_some()
+    }
+
+    /// What the functions with these names refer to.
+    fn references(&self, names: &[&str]) -> References {
+        References::of(self.image, &self.symbols.functions(names))
+    }
+
+    /// Proves a part of the map: the site at `at` must hold a word that it may hold.
+    fn prove(
+        &self,
+        kind: &'static str,
+        at: u64,
+        may_hold: impl Fn(u32) -> bool,
+    ) -> Result<(), Error> {
+        let word = self.image.u32(at).unwrap_or_default();
+        if may_hold(word) {
+            return Ok(());
+        }
+        let place = self.symbols.place(at);
+        Err(Error::Site { kind, place, word })
+    }
+
     /// Fills in what the optional checks need, and returns those that cannot be made.
-    fn describe(&self, header: &mut Header) -> Vec<(Check, Error)> {
+    fn describe(&self, btf: &Result<Btf, Error>, header: &mut Header) -> Vec<(Check, Error)> {
         if !self.image.has_small_pages() {
             let cause = Error::Needs("CONFIG_ARM64_4K_PAGES");
-            return Check::ALL.map(|(_, check)| (check, cause)).into();
+            return Check::ALL.map(|(_, check)| (check, cause.clone())).into();
         }
-        let btf = Btf::find(self.image);
-        let btf = || btf.as_ref().map_err(|&cause| cause);
+        let btf = || btf.as_ref().map_err(Error::clone);
         let mut describe = |check| {
             match check {
                 Check::Mappings => {}
@@ -134,7 +180,6 @@ pub struct KernelMap {
     header: Header,
     sites: Vec<Site>,
     unavailable: Vec<(Check, Error)>,
-    untraceable: Option<Error>,
 }
 
 impl KernelMap {
@@ -147,26 +192,40 @@ impl KernelMap {
             image,
             pointers: Pointers::new(image, watched.end()),
             code_size: symbols.require("_etext")? - watched.start,
+            init: symbols.require("_sinittext")?,
             symbols,
             watched,
         };
         kernel.symbols.infer("swapper_pg_dir", watched.end());
 
-        let tracing = Tracing::find(&kernel);
-        let untraceable = tracing.as_ref().err().copied();
+        // Each is a pointer among the constants, which Linux may aim at any function.
+        if kernel.symbols.has_function("arch_static_call_transform") {
+            return Err(Error::Unwatchable("the static calls of CONFIG_CFI"));
+        }
+
+        let btf = Btf::find(image);
+        let mut tracing = Tracing::find(&kernel)?;
+        // A kernel that cannot call BPF from a traced function cannot attach an LSM program.
+        let direct_call = btf
+            .as_ref()
+            .map(|btf| btf.field("ftrace_ops.direct_call", 8));
+        let lsm_hooks = match direct_call {
+            Ok(Ok(direct_call)) => LsmHooks {
+                code: tracing.mark_lsm_hooks(&kernel),
+                direct_call,
+            },
+            _ => LsmHooks::new_zeroed(),
+        };
         let Tracing {
             mut sites,
             tracers,
             pointers,
-        } = tracing.unwrap_or_default();
-        if let Some(table) = jump_labels::Table::find(image, &kernel.symbols, watched)? {
-            kernel
-                .symbols
-                .infer("__start___jump_table", table.span.start);
-            kernel
-                .symbols
-                .infer("__stop___jump_table", table.span.end());
-            sites.extend(table.sites(&kernel));
+        } = tracing;
+        if let Some((table, labels)) = jump_labels::find(&kernel)? {
+            let [start, end] = jump_labels::TABLE.bounds;
+            kernel.symbols.infer(start, table.start);
+            kernel.symbols.infer(end, table.end());
+            sites.extend(labels);
         }
         sites.sort_unstable_by_key(|site| site.offset);
         if !sites.is_sorted_by(|a, b| a.offset < b.offset) {
@@ -182,6 +241,7 @@ impl KernelMap {
             tracer_pointers: pointers.into(),
             tracers,
             symbols: kernel.symbols.table(watched.start),
+            lsm_hooks,
             ..Header::new_zeroed()
         };
         if let Some(table) = landmarks::system_call_table(&kernel) {
@@ -189,11 +249,10 @@ impl KernelMap {
             header.system_calls = Span::new(kernel.offset(table.start), table.size);
         }
         Ok(Self {
-            unavailable: kernel.describe(&mut header),
+            unavailable: kernel.describe(&btf, &mut header),
             symbols: kernel.symbols,
             header,
             sites,
-            untraceable,
         })
     }
 
@@ -218,11 +277,6 @@ impl KernelMap {
     /// The checks that this kernel cannot be given, and why.
     pub fn unavailable(&self) -> &[(Check, Error)] {
         &self.unavailable
-    }
-
-    /// Why function tracing cannot be told from tampering in this kernel, if that is so.
-    pub fn untraceable(&self) -> Option<Error> {
-        self.untraceable
     }
 
     /// The start of the settings, when the Image is loaded at `address`. It asks for every check

@@ -38,6 +38,11 @@ impl<'a> Pointers<'a> {
         }
     }
 
+    /// Whether `at` holds zero, and has no relocation of its own to replace that.
+    pub fn is_null(&self, at: u64) -> bool {
+        self.get(at).is_none() && self.image.u64(at) == Some(0)
+    }
+
     /// Whether `at` holds the head of an empty list.
     pub fn is_empty_list(&self, at: u64) -> bool {
         self.get(at) == Some(at) && self.get(at + 8) == Some(at)

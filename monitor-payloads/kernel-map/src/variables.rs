@@ -1,15 +1,13 @@
 //! Finds variables in a kernel that lists only its code.
 
-use crate::code::References;
 use crate::{Error, Kernel};
 
-const UNLISTED: Error = Error::Needs("CONFIG_KALLSYMS_ALL");
 /// An export holds the distances to its value, its name and its namespace.
 const EXPORT_SIZE: u64 = 12;
 
 impl Kernel<'_> {
     /// The variable `name`, which the kernel exports to modules.
-    pub fn exported(&self, name: &str) -> Result<u64, Error> {
+    pub fn exported(&self, name: &'static str) -> Result<u64, Error> {
         let inferred = || {
             let wanted = [name.as_bytes(), b"\0"].concat();
             let is_named = |entry: u64| {
@@ -28,23 +26,37 @@ impl Kernel<'_> {
             let values = entries.filter_map(|entry| self.image.relative(entry));
             sole(values.filter(|&at| self.is_variable(at)))
         };
-        self.symbols.get(name).or_else(inferred).ok_or(UNLISTED)
+        (self.symbols.get(name).or_else(inferred)).ok_or(Error::Unlisted(name))
     }
 
-    /// The variable `name`: the only one that all of `readers` load with a width of `size` bytes.
-    pub fn read_by(&self, name: &str, size: u64, readers: [&str; 2]) -> Result<u64, Error> {
-        let inferred = || {
-            let loads =
-                |reader| Some(References::of(self.image, self.symbols.extent(reader)?).loads);
-            let (mut common, second) = (loads(readers[0])?, loads(readers[1])?);
-            common.retain(|load| load.size == size && second.contains(load));
-            let places = common.iter().map(|load| load.start);
-            sole(places.filter(|&at| self.is_variable(at)))
-        };
-        self.symbols.get(name).or_else(inferred).ok_or(UNLISTED)
+    /// The variable `name`, which `fits` by what the Image holds there. Where it is not listed, it
+    /// is the only one of the `candidates` that does.
+    pub fn variable(
+        &self,
+        name: &'static str,
+        candidates: impl IntoIterator<Item = u64>,
+        fits: impl Fn(u64) -> bool,
+    ) -> Result<u64, Error> {
+        let fits = |&at: &u64| self.is_variable(at) && fits(at);
+        let inferred = || sole(candidates.into_iter().filter(fits));
+        (sole(self.symbols.all(name).filter(fits)).or_else(inferred)).ok_or(Error::Unlisted(name))
     }
 
-    fn is_variable(&self, at: u64) -> bool {
+    /// The places from which `functions` load `size` bytes.
+    pub fn loaded_by(&self, functions: &[&str], size: u64) -> Vec<u64> {
+        let loads = self.references(functions).loads.into_iter();
+        let loads = loads.filter(|load| load.size == size);
+        loads.map(|load| load.start).collect()
+    }
+
+    /// Those that some function of each group loads.
+    pub fn loaded_by_both(&self, groups: [&[&str]; 2], size: u64) -> Vec<u64> {
+        let [mut first, second] = groups.map(|functions| self.loaded_by(functions, size));
+        first.retain(|at| second.contains(at));
+        first
+    }
+
+    pub fn is_variable(&self, at: u64) -> bool {
         (self.watched.end()..self.image.size_in_memory()).contains(&at)
     }
 }

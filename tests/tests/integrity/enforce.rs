@@ -1,7 +1,7 @@
 //! With `enforce`, Linux's own patches land and no other write by a core does.
 
 use bartizan::machine::Trap;
-use bartizan::machine::workload::{self, HOOKS};
+use bartizan::machine::workload::{self, HOOKS, LSM};
 use bartizan_abi::wire::Source;
 use bartizan_tests::Result;
 
@@ -14,7 +14,7 @@ fn only_legitimate_patches_reach_enforced_code() -> Result<()> {
     workload::run(
         &mut patient,
         1,
-        &format!("hotplug static_keys tracepoints {HOOKS}"),
+        &format!("hotplug static_keys tracepoints {LSM} {HOOKS}"),
     )?;
     // An event shows that a patch has landed, and was not merely passed over in silence.
     let tracing = workload::TRACING;
@@ -24,8 +24,7 @@ fn only_legitimate_patches_reach_enforced_code() -> Result<()> {
     patient.launch("reboot")?;
     patient.expect("[hv] linux restarting")?;
     patient.wait_for_shell()?;
-    let text = patient.run("grep -m 1 -w _stext /proc/kallsyms | cut -c -16")?;
-    patient.text = u64::from_str_radix(&text, 16)?;
+    patient.relocate()?;
     patient.assert_no_other_finding(&[]);
 
     let victim = patient.symbol("__arm64_sys_acct")? + 0x10;

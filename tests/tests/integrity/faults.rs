@@ -2,6 +2,7 @@
 
 use anyhow::{Context, bail};
 use bartizan_abi::image::PAGE;
+use bartizan_abi::integrity::branch;
 use bartizan_abi::wire::Source;
 use bartizan_tests::Result;
 use zerocopy::IntoBytes;
@@ -14,6 +15,12 @@ const KERNEL_NEVER_EXECUTES: u64 = 1 << 53;
 
 /// Checks that there has been no finding, and then that each fault makes its own and no other.
 pub fn inject_all(patient: &mut Patient, has_kpti: bool) -> Result<()> {
+    inject_all_but_registers(patient, has_kpti)?;
+    in_registers(patient)
+}
+
+/// Likewise, without the one fault after which Linux cannot go on.
+pub fn inject_all_but_registers(patient: &mut Patient, has_kpti: bool) -> Result<()> {
     assert_eq!(
         patient
             .run("cat /proc/sys/kernel/tainted")?
@@ -32,7 +39,23 @@ pub fn inject_all(patient: &mut Patient, has_kpti: bool) -> Result<()> {
     in_records(patient)?;
     in_module_code(patient)?;
     patient.assert_no_other_finding(&[]);
-    in_registers(patient)
+    Ok(())
+}
+
+/// Aims the LSM hook `stub`, which has a program and which nothing here calls, at memory that is
+/// not BPF's. The word is one that an attached program could have put there.
+pub fn in_lsm_hook(patient: &mut Patient, stub: &str) -> Result<()> {
+    const LINK: u32 = 1 << 31;
+    let (call, target) = (patient.symbol(stub)? + 4, patient.symbol("init_task")?);
+    let word = branch(call as i64, target as i64).context("out of reach")? | LINK;
+    let mut debugger = patient.debugger()?;
+    let at = debugger.physical(call)?;
+    debugger.paused.write_memory(at, word.as_bytes())?;
+    drop(debugger);
+    let text = format!("({stub}+0x4: it calls {target:#x}, which is not BPF's)");
+    patient
+        .expect_finding(Source::FUNCTION_TRACING, &text)
+        .map(drop)
 }
 
 /// A table entry, a handler's code, a reference to a table and a vector, while a static key flips.

@@ -13,7 +13,7 @@ use bartizan::initramfs::File;
 use bartizan::linux::Kernel;
 use bartizan_abi::wire::Source;
 use bartizan_tests::Result;
-use bartizan_tests::workload::{self, HOOKS, ORDINARY, TRACING};
+use bartizan_tests::workload::{self, HOOKS, LSM, ORDINARY, TRACING};
 
 use crate::patient::Patient;
 
@@ -64,11 +64,51 @@ fn linux_6_1_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     faults::inject_all(&mut patient, true)
 }
 
+/// Its header is mapped as code, it lists no data, and its graph tracer has a patch of its own.
+#[test]
+fn the_oldest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
+    let mut patient = Patient::boot("5.10", ALLOW_ALL, |boot| boot)?;
+    workload::run(&mut patient, 1, &format!("{ORDINARY} {HOOKS}"))?;
+    faults::inject_all(&mut patient, true)
+}
+
+/// With the default permissions, which let an LSM program in and no other hook.
+#[test]
+fn the_newest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
+    let mut patient = Patient::boot("stable-backports", "", |boot| boot)?;
+    hold(&mut patient, "lsm bpf_lsm_file_receive")?;
+    workload::run(&mut patient, 1, &format!("{ORDINARY} {LSM}"))?;
+    patient.assert_no_other_finding(&[]);
+    faults::inject_all_but_registers(&mut patient, true)?;
+
+    faults::in_lsm_hook(&mut patient, "bpf_lsm_file_receive")
+}
+
+#[test]
+fn an_lsm_program_counts_as_bpf_and_a_program_on_any_other_function_as_tracing() -> Result<()> {
+    let rules = "bpf = 'report'";
+    let mut patient = Patient::boot("6.12", rules, |boot| boot.interleaved())?;
+    hold(&mut patient, "lsm bpf_lsm_file_open")?;
+    patient.wait_for("[kernel] notice: BPF is in use")?;
+    hold(&mut patient, "fentry __arm64_sys_swapon")?;
+    let line = patient.expect_finding(Source::FUNCTION_TRACING, "(__arm64_sys_swapon")?;
+    patient.wait_for_proxy(&format!("quarantined: {line}"))?;
+    patient.assert_no_other_finding(&[]);
+    Ok(())
+}
+
+/// Attaches a BPF program for the rest of the boot.
+fn hold(patient: &mut Patient, program: &str) -> Result<()> {
+    let said = patient.run(&format!("(attach {program} 999999 &) | head -n 1"))?;
+    assert_eq!(said, "attached");
+    Ok(())
+}
+
 /// This CPU has five levels of page tables, and needs no KPTI.
 #[test]
 fn linux_6_12_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut patient = Patient::boot("6.12", ALLOW_ALL, |boot| boot.gic(3).cpu("max"))?;
-    workload::run(&mut patient, 2, &format!("{ORDINARY} {HOOKS}"))?;
+    workload::run(&mut patient, 2, &format!("{ORDINARY} {LSM} {HOOKS}"))?;
     assert!(!patient.console().contains("notice"));
     faults::inject_all(&mut patient, false)
 }

@@ -1,6 +1,5 @@
 //! A watched Linux, and a debugger's view of it.
 
-use std::fs;
 use std::ops::{Deref, DerefMut};
 
 use anyhow::{Context, ensure};
@@ -9,7 +8,7 @@ use bartizan::machine::Paused;
 use bartizan_abi::integrity::Header;
 use bartizan_abi::wire::Source;
 use bartizan_kernel_map::{KernelMap, Rules};
-use bartizan_tests::{Boot, Machine, Result, workload};
+use bartizan_tests::{Boot, Machine, Result, kernel_map, watched_address, workload};
 
 const FINDING: &str = "[kernel] finding: ";
 /// The bits of a table's entry that hold an address.
@@ -20,7 +19,7 @@ pub struct Patient {
     map: KernelMap,
     /// What the payload was told.
     pub header: Header,
-    /// The virtual address of `_stext`, as Linux gives it.
+    /// The virtual address of the watched range, as Linux gives it.
     pub text: u64,
     /// The findings that have been asked for.
     expected: Vec<String>,
@@ -47,18 +46,24 @@ impl Patient {
         );
         let boot = Boot::new(&system).patient();
         let mut machine = change(boot.initramfs(workload::equipment()?)).start()?;
-        let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
+        let map = kernel_map(&Kernel::debian(series)?)?;
         let linux = machine.image().contents("linux").context("no Linux")?;
         let header = map.header(linux.kernel.start, &Rules::default());
         machine.wait_for_proxy("admitted")?;
-        let text = machine.run("grep -m 1 -w _stext /proc/kallsyms | cut -c -16")?;
+        let text = watched_address(&mut machine, &map)?;
         Ok(Self {
             machine,
             map,
             header,
-            text: u64::from_str_radix(&text, 16)?,
+            text,
             expected: Vec::new(),
         })
+    }
+
+    /// Learns where KASLR has put the kernel after a reboot.
+    pub fn relocate(&mut self) -> Result<()> {
+        self.text = watched_address(&mut self.machine, &self.map)?;
+        Ok(())
     }
 
     /// The virtual address of a symbol.

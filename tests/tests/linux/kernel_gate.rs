@@ -12,7 +12,7 @@ use crate::device::{Device, PATIENT, Setup};
 const MEASUREMENT: &str = "[measurement]\nallow = []\nlist = '4KiB'\n";
 
 fn prepare() -> Result<Turn> {
-    Sources::default().pack(&Boot::new(&(PATIENT.linux() + &Setup::monitor())).system()?)?;
+    Sources::default().pack(&mut Boot::new(&(PATIENT.linux() + &Setup::monitor())).system()?)?;
     Qemu::find(None)?;
     binary("bartizan-proxy", "bartizan-proxy")?;
     Ok(Turn::wait_interleaved())

@@ -90,9 +90,10 @@ fn qemu_gets_a_fresh_seed_at_each_boot_and_the_card_has_none() -> Result<()> {
     let folder = Folder::new()?;
     let stale = with(change([]), "rng-seed", [7u8; 64]);
     folder.put("seed.dtbo", &overlay([("/chosen", stale)]))?;
-    let system = folder.check("overlays = ['seed.dtbo']", "devices = []")?;
+    let mut system = folder.check("overlays = ['seed.dtbo']", "devices = []")?;
     let sources = bartizan::parts::Sources::default();
-    let files = bartizan::card::files(&system, &sources.pack(&system)?, None, &sources)?;
+    let image = sources.pack(&mut system)?;
+    let files = bartizan::card::files(&system, &image, None, &sources)?;
     assert_eq!(
         value(&files["bcm2711-rpi-4-b.dtb"], "/chosen", "rng-seed"),
         None

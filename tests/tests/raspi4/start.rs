@@ -69,7 +69,7 @@ fn the_self_test_reports_timer_gic_cores_and_memory_and_then_halts() -> Result<(
 #[test]
 fn a_board_that_cannot_start_says_why_and_halts() -> Result<()> {
     let folder = Folder::new()?;
-    let image = Sources::default().pack(&sleeper("")?)?;
+    let image = Sources::default().pack(&mut sleeper("")?)?;
     let cut = folder.put("cut", &image.bytes()[..image.bytes().len() - 1])?;
     let unseeded = vendor_tree("6.1", "4-b")?;
     let (cut, unseeded) = (cut.display().to_string(), unseeded.display().to_string());
@@ -111,7 +111,7 @@ fn a_crash_before_the_mmu_is_on_is_printed_and_resets_the_board() -> Result<()> 
     let elf = std::fs::read(binary("bartizan-raspi4", "raspi4-gicv2")?)?;
     let elf = object::File::parse(&*elf)?;
     let routine = elf.symbol_by_name("enable_mmu").context("no enable_mmu")?;
-    let image = Sources::default().pack(&sleeper("")?)?;
+    let image = Sources::default().pack(&mut sleeper("")?)?;
     let mut bytes = image.bytes().to_vec();
     // Zero is an undefined instruction.
     bytes[(routine.address() - image.span().start) as usize..][..4].fill(0);

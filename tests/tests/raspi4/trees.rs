@@ -27,7 +27,7 @@ fn described(image: &Image) -> Result<image::System> {
 }
 
 /// Linux's tree, as it is loaded.
-fn linux_tree(system: &System) -> Result<DeviceTree> {
+fn linux_tree(system: &mut System) -> Result<DeviceTree> {
     let image = Sources::default().pack(system)?;
     let tree = image.contents("linux").and_then(|linux| linux.tree);
     let (tree, loads) = (
@@ -76,8 +76,8 @@ fn linux_sees_only_its_own_devices_cores_and_memory_in_every_vendor_tree() -> Re
         ("6.12", "400"),
     ] {
         let top = format!("device_tree = {:?}", vendor_tree(series, model)?);
-        let system = folder.check(&top, ETHERNET_ONLY)?;
-        let tree = linux_tree(&system)?;
+        let mut system = folder.check(&top, ETHERNET_ONLY)?;
+        let tree = linux_tree(&mut system)?;
         assert_eq!(enabled_devices(&tree), [USB, ETHERNET], "{series} {model}");
         assert!(!is_enabled(
             tree.find_node("/soc/firmware").context("no firmware")?
@@ -112,7 +112,7 @@ fn a_device_works_without_the_pins_and_clocks_that_its_owner_lacks() -> Result<(
     const I2C: &str = "/soc/i2c@7e804000";
     const GPIO: &str = "/soc/gpio@7e200000";
     let folder = Folder::new()?;
-    let tree = linux_tree(&folder.check("", "devices = ['i2c1']")?)?;
+    let tree = linux_tree(&mut folder.check("", "devices = ['i2c1']")?)?;
     assert_eq!(enabled_devices(&tree), [I2C]);
     assert_eq!(value(&tree, I2C, "pinctrl-0"), None);
     let handle = value(&tree, I2C, "clocks");
@@ -122,7 +122,7 @@ fn a_device_works_without_the_pins_and_clocks_that_its_owner_lacks() -> Result<(
     assert_eq!(hertz, Some(&500_000_000u32.to_be_bytes()[..]));
 
     let keys = "devices = ['i2c1', 'gpio']\naccept.interference = ['gpio']";
-    let tree = linux_tree(&folder.check("", keys)?)?;
+    let tree = linux_tree(&mut folder.check("", keys)?)?;
     assert_eq!(enabled_devices(&tree), [GPIO, I2C]);
     assert!(value(&tree, I2C, "pinctrl-0").is_some());
     Ok(())
@@ -137,7 +137,7 @@ fn an_overlay_reaches_linux_but_cannot_hand_it_a_device() -> Result<()> {
         ("/soc/spi@7e204000", with(change([]), "status", "okay")),
     ];
     folder.put("hat.dtbo", &overlay(changes))?;
-    let tree = linux_tree(&folder.check("overlays = ['hat.dtbo']", "devices = ['i2c1']")?)?;
+    let tree = linux_tree(&mut folder.check("overlays = ['hat.dtbo']", "devices = ['i2c1']")?)?;
     assert!(is_enabled(
         tree.find_node("/soc/i2c@7e804000/rtc@68")
             .context("no clock")?
@@ -200,8 +200,8 @@ fn a_system_starts_on_its_own_model_and_larger_ones_and_on_no_smaller() -> Resul
     let folder = Folder::new()?;
     for (needed, (model, memory, _)) in models.iter().enumerate() {
         let keys = format!("memory = '{memory}'\n{ETHERNET_ONLY}");
-        let system = folder.check(&format!("memory = '{model}'"), &keys)?;
-        let image = Sources::default().pack(&system)?;
+        let mut system = folder.check(&format!("memory = '{model}'"), &keys)?;
+        let image = Sources::default().pack(&mut system)?;
         let described = described(&image)?;
 
         for (fitted, (_, _, banks)) in models.iter().enumerate() {
@@ -218,7 +218,7 @@ fn a_system_starts_on_its_own_model_and_larger_ones_and_on_no_smaller() -> Resul
             }
         }
 
-        let tree = linux_tree(&system)?;
+        let tree = linux_tree(&mut system)?;
         let banks = value(&tree, "/memory", "reg")
             .context("no memory")?
             .as_chunks::<12>()

@@ -76,7 +76,7 @@ fn the_public_half_and_a_signed_payload_pack_the_same_image_as_the_ring() -> Res
              monitor.m = {{ payload = {payload:?}, watch = 'linux', core = 1 }}
              keys = {{ ring = {ring:?}, release = true }}"
         ));
-        sources.pack(&boot.system()?)
+        sources.pack(&mut boot.system()?)
     };
     let whole = pack(&ring.folder, KERNEL_INTEGRITY.as_ref())?;
     assert!(pack(&public, &signed)?.bytes() == whole.bytes());

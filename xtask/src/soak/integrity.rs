@@ -3,7 +3,6 @@
 //! Each round is a boot with a slide of its own. It ends with one real fault, so that silence cannot
 //! come from a monitor that has lost its way.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +10,7 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::machine::workload::{self, HOOKS, ORDINARY};
 use bartizan::progress;
-use bartizan_kernel_map::KernelMap;
-use bartizan_tests::Boot;
+use bartizan_tests::{Boot, kernel_map, watched_address};
 
 pub const ROUNDS: u32 = 20;
 /// Of work in each round: three times as long as the most patient check waits.
@@ -46,15 +44,16 @@ pub fn run(rounds: u32) -> Result<()> {
         let boot = boot.initramfs(workload::equipment()?);
         let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
         machine.patience = PATIENCE;
-        (work(&mut machine, &jobs).and_then(|()| confirm(&mut machine, series)))
+        (work(&mut machine, SECONDS, &jobs).and_then(|()| confirm(&mut machine, series)))
             .with_context(|| format!("in round {round}:\n{}", machine.transcript().tail(60)))?;
     }
     Ok(())
 }
 
-fn work(machine: &mut Machine, jobs: &str) -> Result<()> {
+/// Waits for admission, and does `jobs` for that time with no alarm.
+pub fn work(machine: &mut Machine, seconds: u32, jobs: &str) -> Result<()> {
     machine.wait_for_proxy("admitted")?;
-    workload::run_for(machine, SECONDS, jobs)?;
+    workload::run_for(machine, seconds, jobs)?;
     let transcript = machine.transcript();
     let mut lines = transcript
         .console()
@@ -79,9 +78,8 @@ fn confirm(machine: &mut Machine, series: &str) -> Result<()> {
     const TABLE: u64 = 0b11;
     const ADDRESS: u64 = (1 << 48) - 4096;
     const READ_ONLY_BIT: u32 = 7;
-    let text = machine.run("grep -m 1 -w _stext /proc/kallsyms | cut -c -16")?;
-    let text = u64::from_str_radix(&text, 16)?;
-    let map = KernelMap::parse(&fs::read(Kernel::debian(series)?.image)?)?;
+    let map = kernel_map(&Kernel::debian(series)?)?;
+    let text = watched_address(machine, &map)?;
     let linux = machine.image().contents("linux").context("no Linux")?;
     let mut table = linux.kernel.start + map.watched().end();
 

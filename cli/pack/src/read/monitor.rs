@@ -93,6 +93,7 @@ impl Reader<'_> {
             settings,
             rules,
             file,
+            has_default_memory: memory.is_none(),
             payload_place: payload.place,
         };
         let enough = monitor::default_memory(&monitor, &self.domains[monitor.watch])?;

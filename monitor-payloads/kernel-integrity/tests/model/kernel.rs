@@ -65,7 +65,7 @@ pub fn header() -> Header {
     m.jump_labels = [160, 168];
     let a = &mut header.areas;
     (a.trees, a.start, a.end, a.vm, a.caller) = (VARIABLES + 32, 24, 32, 40, 48);
-    a.allocators = Feature::ALL.map(|feature| [Span::new(allocator(feature), 0x10); 4]);
+    a.allocators = Feature::ALL.map(|feature| [Span::new(allocator(feature), 0x10); _]);
     let p = &mut header.processes;
     (p.table, p.init_task, p.list, p.id, p.name) = (VARIABLES + 40, VARIABLES + 48, 0, 16, 24);
     (

@@ -3,6 +3,7 @@
 
 mod evasion;
 mod kernel;
+mod lsm_hooks;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;

@@ -16,6 +16,12 @@ pub const SWAPPER: usize = 0x1_9000;
 const INIT: usize = 0x2_0000;
 const RELOCATIONS: usize = INIT + 0x100;
 
+/// The table of traceable functions, and the two functions that it lists.
+pub const TRACE_TABLE: usize = INIT + 0x200;
+pub const TRACEABLE: [usize; 2] = [STEXT + 0x908, STEXT + 0x928];
+const FTRACE_INIT: usize = STEXT + 0x500;
+const LINKED: u32 = 0xFFFF_8000;
+
 pub const NOP: u32 = 0xD503_201F;
 pub const BRANCH: u32 = 0x1400_0008;
 
@@ -25,6 +31,8 @@ pub enum Layout {
     Old,
     /// Offsets last, as in 6.12.
     New,
+    /// Likewise, but aligned to four, and each counts from its own place, as in 7.0.
+    Relative,
 }
 
 pub fn symbols() -> Vec<(String, usize)> {
@@ -53,7 +61,7 @@ pub fn put(image: &mut [u8], at: usize, words: &[u32]) {
 }
 
 /// A function that forms each address in turn, with ADRP and ADD.
-fn refer(image: &mut [u8], function: usize, addresses: &[usize]) {
+pub fn refer(image: &mut [u8], function: usize, addresses: &[usize]) {
     for (index, &address) in addresses.iter().enumerate() {
         let pages = (address / 4096 - function / 4096) as u32;
         let adrp = 0x9000_0001 | (pages & 3) << 29 | (pages >> 2) << 5;
@@ -91,7 +99,6 @@ pub fn build(layout: Layout, mut symbols: Vec<(String, usize)>) -> Vec<u8> {
         put(&mut image, label, &[word]);
     }
     for call in 0..2 {
-        const LINKED: u32 = 0xFFFF_8000;
         let [place, value] = [SYS_CALL_TABLE, HANDLERS].map(|first| (first + 8 * call) as u32);
         let relocation = [place, LINKED, 1027, 0, value, LINKED];
         put(&mut image, RELOCATIONS + 24 * call, &relocation);
@@ -100,6 +107,35 @@ pub fn build(layout: Layout, mut symbols: Vec<(String, usize)>) -> Vec<u8> {
     symbols.sort_by_key(|(_, at)| *at);
     let table = kallsyms(layout, &symbols);
     image[KALLSYMS..][..table.len()].copy_from_slice(&table);
+    image
+}
+
+/// A kernel with a function tracer. Its table starts with the zeros of dropped functions, and its
+/// pointers are in place, as packed relocations leave them. With `pointers`, each function has two
+/// more NOPs before it.
+pub fn with_tracer(pointers: bool, more: &[(&str, usize)]) -> Vec<u8> {
+    let named = [
+        ("ftrace_init", FTRACE_INIT),
+        ("ftrace_caller", STEXT + 0x600),
+        ("first", TRACEABLE[0]),
+        ("second", TRACEABLE[1]),
+    ];
+    let named = named
+        .iter()
+        .chain(more)
+        .map(|&(name, at)| (name.into(), at));
+    let mut image = build(Layout::New, symbols().into_iter().chain(named).collect());
+    refer(&mut image, FTRACE_INIT, &[TRACE_TABLE + 40, TRACE_TABLE]);
+    for (index, function) in TRACEABLE.into_iter().enumerate() {
+        let entry = function - if pointers { 8 } else { 0 };
+        put(
+            &mut image,
+            TRACE_TABLE + 24 + 8 * index,
+            &[entry as u32, LINKED],
+        );
+        put(&mut image, function - 8, &[NOP; 4]);
+    }
+    put(&mut image, STEXT + 0x610, &[NOP]);
     image
 }
 
@@ -130,9 +166,21 @@ fn kallsyms(layout: Layout, symbols: &[(String, usize)]) -> Vec<u8> {
     let mut parts = match layout {
         Layout::Old => [decoy, offsets, base, count, names, markers, tokens, index],
         Layout::New => [decoy, count, names, markers, tokens, index, offsets, base],
+        Layout::Relative => {
+            let count = count[..4].to_vec();
+            [decoy, count, names, markers, tokens, index, vec![], vec![]]
+        }
     };
+    let is_relative = matches!(layout, Layout::Relative);
     for part in &mut parts {
-        part.resize(part.len().next_multiple_of(8), 0);
+        part.resize(
+            part.len().next_multiple_of(if is_relative { 4 } else { 8 }),
+            0,
+        );
     }
-    parts.concat()
+    let mut table = parts.concat();
+    for (_, at) in symbols.iter().filter(|_| is_relative) {
+        table.extend((at.wrapping_sub(KALLSYMS + table.len()) as u32).to_le_bytes());
+    }
+    table
 }

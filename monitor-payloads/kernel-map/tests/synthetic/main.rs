@@ -28,8 +28,8 @@ fn refusal(image: &[u8]) -> Error {
 }
 
 #[test]
-fn both_layouts_give_every_symbol_the_range_and_the_sites() {
-    for layout in [Layout::Old, Layout::New] {
+fn every_layout_gives_every_symbol_the_range_and_the_sites() {
+    for layout in [Layout::Old, Layout::New, Layout::Relative] {
         let map = KernelMap::parse(&build(layout, symbols())).unwrap();
         for (name, at) in symbols() {
             assert_eq!(map.symbol(&name), Some(at as u64), "{layout:?} {name}");
@@ -62,7 +62,7 @@ fn a_check_that_cannot_be_made_is_named_with_its_cause_and_left_out() {
     let no_btf = Error::Needs("CONFIG_DEBUG_INFO_BTF");
     let expected = [
         (Check::Registers, Error::MissingSymbol("vectors")),
-        (Check::ExecutableMemory, no_btf),
+        (Check::ExecutableMemory, no_btf.clone()),
         (Check::Processes, no_btf),
     ];
     assert_eq!(map.unavailable(), expected);
@@ -78,12 +78,80 @@ fn a_check_that_cannot_be_made_is_named_with_its_cause_and_left_out() {
     assert_eq!(map.unavailable().len(), Check::ALL.len());
 }
 
+fn with(more: &[(&str, usize)]) -> Vec<u8> {
+    let more = more.iter().map(|&(name, at)| (name.to_owned(), at));
+    build(Layout::Old, symbols().into_iter().chain(more).collect())
+}
+
+/// The offsets in the Image of the sites with this `rule`.
+fn sites(image: &[u8], rule: u32) -> Vec<usize> {
+    let map = KernelMap::parse(image).unwrap();
+    let sites = map.sites().iter().filter(|site| site.rule == rule);
+    sites.map(|site| STEXT + site.offset as usize).collect()
+}
+
+const HOOK: (&str, usize) = ("ftrace_call", STEXT + 0x610);
+
 #[test]
-fn a_tracer_whose_table_is_not_found_gets_no_sites() {
-    let mut symbols = symbols();
-    symbols.push(("ftrace_init".to_owned(), STEXT + 0x500));
-    let map = KernelMap::parse(&build(Layout::Old, symbols)).unwrap();
-    assert!(map.untraceable().is_some() && map.sites().len() == 2);
+fn dropped_functions_do_not_end_the_tracers_table() {
+    for (image, pointers) in [
+        (with_tracer(true, &[]), &TRACEABLE.map(|at| at - 8)[..]),
+        (with_tracer(false, &[HOOK]), &[]),
+    ] {
+        assert_eq!(sites(&image, Site::TRACER_CALL), TRACEABLE.map(|at| at + 4));
+        assert_eq!(sites(&image, Site::POINTER_LOW), pointers);
+    }
+}
+
+#[test]
+fn a_tracer_that_is_not_understood_is_refused_and_no_other_layout_is_tried() {
+    let lost = refusal(&with(&[("ftrace_init", STEXT + 0x500)]));
+    assert_eq!(lost, Error::Unrecognised("table of traceable functions"));
+    for image in [with_tracer(true, &[HOOK]), with_tracer(false, &[])] {
+        let mixed = Error::Unrecognised("layout of traceable functions");
+        assert_eq!(refusal(&image), mixed);
+    }
+    let mut image = with_tracer(true, &[]);
+    put(&mut image, TRACEABLE[1] + 4, &[0x9400_0001]);
+    assert_eq!(
+        refusal(&image).to_string(),
+        "the tracer's site at second+0x4 holds 0x94000001, which no such site may hold"
+    );
+}
+
+#[test]
+fn the_header_is_watched_only_where_linux_maps_it_as_code() {
+    let (alias, constants) = (STEXT + 0x500, STEXT + 0x600);
+    let functions = [
+        ("mark_linear_text_alias_ro", alias),
+        ("mark_rodata_ro", constants),
+    ];
+    for (sealers, start) in [
+        (&[][..], STEXT),
+        (&[alias], 0),
+        (&[alias, constants], STEXT),
+    ] {
+        let mut image = with(&functions);
+        for &function in sealers {
+            // `adrp x0, 0`, from a page that is 16 on.
+            put(&mut image, function, &[0x90FF_FF80]);
+        }
+        let map = KernelMap::parse(&image).unwrap();
+        assert_eq!(map.watched().start, start as u64);
+    }
+}
+
+#[test]
+fn a_kernel_that_would_raise_false_alarms_is_refused() {
+    let calls = refusal(&with(&[("arch_static_call_transform", STEXT + 0x500)]));
+    assert!(matches!(calls, Error::Unwatchable(_)));
+
+    let mut image = with(&[("map_entry_trampoline", STEXT + 0x500)]);
+    refer(&mut image, STEXT + 0x500, &[SWAPPER - 0x1000]);
+    let table = Error::Unrecognised("page table for user space");
+    assert_eq!(refusal(&image), table);
+    refer(&mut image, STEXT + 0x500, &[SWAPPER - 0x2000]);
+    assert!(KernelMap::parse(&image).is_ok());
 }
 
 #[test]
@@ -111,10 +179,16 @@ fn other_files_are_refused() {
 
 #[test]
 fn a_jump_table_that_disagrees_with_the_code_is_refused() {
-    for label in LABELS {
+    let places = [
+        "__arm64_sys_io_destroy+0x3fc",
+        "__arm64_sys_io_destroy+0x3f8",
+        "0x20010",
+    ];
+    for (label, place) in LABELS.into_iter().zip(places) {
         let mut image = sound();
         put(&mut image, label, &[BRANCH + 1]);
-        assert_eq!(refusal(&image), Error::Unrecognised("jump table"));
+        let (kind, place, word) = ("jump label", place.to_owned(), BRANCH + 1);
+        assert_eq!(refusal(&image), Error::Site { kind, place, word });
     }
 }
 
@@ -153,7 +227,7 @@ proptest! {
 
     #[test]
     fn damage_gives_an_error_or_a_map_that_stays_inside_the_file(
-        layout in prop_oneof![Just(Layout::Old), Just(Layout::New)],
+        layout in prop_oneof![Just(Layout::Old), Just(Layout::New), Just(Layout::Relative)],
         damage in vec((sensitive_offset(), any::<u8>()), 1..4),
         cut in proptest::option::weighted(0.2, sensitive_offset()),
     ) {

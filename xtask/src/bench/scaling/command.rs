@@ -49,9 +49,9 @@ pub fn measure() -> Result<Vec<Figure>> {
          cores = '0-3'\ndevices = []\n\
          [domain.idle]\nkernel = {guest:?}\nmemory = '1MiB'\ncmdline = 'sleep'"
     );
-    let system = System::parse(&text, "bench.toml")?;
+    let mut system = System::parse(&text, "bench.toml")?;
     let alone = with_no_hypervisor(&system)?;
-    let [plain, agent] = under_bartizan(&system)?;
+    let [plain, agent] = under_bartizan(&mut system)?;
 
     let figure = |name: &str, unit, part: fn(Cost) -> u64| {
         let (name, target) = (format!("scaling/command/{name}"), part(alone) * 5 / 4);
@@ -96,7 +96,7 @@ fn with_no_hypervisor(system: &System) -> Result<Cost> {
     Ok(cost)
 }
 
-fn under_bartizan(system: &System) -> Result<[Cost; 2]> {
+fn under_bartizan(system: &mut System) -> Result<[Cost; 2]> {
     let edit = |initramfs: &mut Initramfs| initramfs.command = Some(script(&[PLAIN, AGENT]));
     let sources = Sources {
         edits: vec![Arc::new(edit)],

@@ -1,0 +1,118 @@
+//! Every kernel that Debian ships today is admitted, works with no alarm, and is cut off for one
+//! flipped bit. The monitor has its default permissions and makes every check.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bartizan::linux::Kernel;
+use bartizan::machine::Machine;
+use bartizan::machine::workload::{self, LSM, ORDINARY, TRACING};
+use bartizan::network::GATEWAY;
+use bartizan::progress;
+use bartizan_abi::integrity::Site;
+use bartizan_kernel_map::KernelMap;
+use bartizan_tests::{Boot, UNUSED_CALL, kernel_map};
+
+use super::integrity;
+
+const SUITES: [&str; 6] = [
+    "bullseye",
+    "bookworm",
+    "bookworm-backports",
+    "trixie",
+    "trixie-backports",
+    "unstable",
+];
+const FLAVOURS: [&str; 3] = ["", "-rt", "-cloud"];
+/// Of work: longer than the most patient check waits.
+const SECONDS: u32 = 35;
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Tries the kernels `named`, or else all. One failure does not hide the next, since a new release
+/// of Linux tends to break several.
+pub fn run(rounds: u32, named: &[String]) -> Result<()> {
+    let flavours = |suite| FLAVOURS.map(|flavour| format!("{suite}{flavour}"));
+    let all = SUITES.into_iter().flat_map(flavours);
+    let names = match named {
+        [] => Vec::from_iter(all),
+        _ => named.to_vec(),
+    };
+    let mut failed = Vec::new();
+    for name in (0..rounds).flat_map(|_| &names) {
+        progress("Watching", name);
+        let started = Instant::now();
+        match debian(name) {
+            Ok(release) => println!("{name}: {release} passed in {:.0?}", started.elapsed()),
+            Err(error) => {
+                println!("{name}: {error:#}");
+                failed.push(name.as_str());
+            }
+        }
+    }
+    ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
+    Ok(())
+}
+
+fn debian(series: &str) -> Result<String> {
+    let kernel = Kernel::debian_today(series)?;
+    watch(system(series, ""), &kernel)?;
+    Ok(kernel.release)
+}
+
+fn system(series: &str, keys: &str) -> Boot {
+    Boot::new(&format!(
+        "[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '512MiB'\n\
+         cores = [0, 1, 2]\n\
+         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
+         period = '250ms'\n{keys}"
+    ))
+}
+
+fn watch(boot: Boot, kernel: &Kernel) -> Result<()> {
+    let map = kernel_map(kernel)?;
+    let boot = boot.patient().quiet().initramfs(workload::equipment()?);
+    let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
+    machine.patience = PATIENCE;
+    exercise(&mut machine, kernel, &map)
+        .with_context(|| format!("{}\n{}", kernel.release, machine.transcript().tail(40)))
+}
+
+fn exercise(machine: &mut Machine, kernel: &Kernel, map: &KernelMap) -> Result<()> {
+    let has_lsm = map.sites().iter().any(|site| site.rule == Site::LSM_CALL);
+    let jobs = format!("{ORDINARY} {}", if has_lsm { LSM } else { "" });
+    integrity::work(machine, SECONDS, &jobs)?;
+    let release = machine.run("uname -r")?;
+    ensure!(release == kernel.release, "{release} has booted");
+    machine.run(&format!("ping -c 1 -w 60 {GATEWAY}"))?;
+
+    let linux = machine.image().contents("linux").context("no Linux")?;
+    let victim = linux.kernel.start + map.symbol(UNUSED_CALL).context(UNUSED_CALL)? + 0x10;
+    machine.flip_bit(victim, 0)?;
+    let verdict = machine.wait_for_proxy("quarantined")?;
+    let expected = format!("kernel code changed, address {victim:#x} ({UNUSED_CALL}+0x10: ");
+    ensure!(verdict.contains(&expected), "{verdict}");
+    let passes = machine.run(&format!("ping -c 1 -w 2 {GATEWAY} >/dev/null; echo $?"))? == "0";
+    ensure!(!passes, "the gate is open");
+    every_site_is_known(machine, victim)
+}
+
+/// Has Linux patch every traceable function, which must count as tracing and as nothing worse.
+fn every_site_is_known(machine: &mut Machine, victim: u64) -> Result<()> {
+    machine.run(&format!(
+        "cd {TRACING} && echo 0 >tracing_on && echo function >current_tracer"
+    ))?;
+    machine.wait_for("[kernel] finding: function tracing is in use")?;
+    // Only the first changed byte of a word is reported. Each of these takes a further sweep, so
+    // by the last a whole one has passed with the tracer on.
+    for byte in 1..4 {
+        machine.flip_bit(victim + byte, 0)?;
+        machine.flip_bit(victim + byte - 1, 0)?;
+        machine.wait_for(&format!("address {:#x} (", victim + byte))?;
+    }
+    let is_expected = |line: &&str| line.contains("function tracing") || line.contains(UNUSED_CALL);
+    let console = machine.console();
+    let mut findings = console.lines().filter(|line| line.contains("finding: "));
+    let other = findings.find(|line| !is_expected(line));
+    ensure!(other.is_none(), "{}", other.unwrap_or_default());
+    Ok(())
+}
