@@ -19,9 +19,10 @@ use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use bartizan_pack::{Board, Image, System};
 use tempfile::NamedTempFile;
 
-use crate::debian;
+use crate::debian::Part;
 use crate::keys::{self, devices};
-use crate::parts::{Sources, read};
+use crate::lock::Lock;
+use crate::parts::{Sources, or_pass, read};
 use crate::{output, progress};
 
 /// The files that a board boots from, by name.
@@ -169,17 +170,19 @@ fn files_without_identity(system: &System, image: &Image, sources: &Sources) -> 
         (BOOT_IMAGE.to_owned(), image.bytes().to_vec()),
         (tree_name.to_owned(), tree.to_vec()),
     ]);
+    let mut lock = Lock::of(system)?;
     for (name, in_package) in &card.files {
         let path = match &sources.boot_loader {
             // Whoever brings the files brings their terms.
             Some(_) if name.ends_with(".txt") => continue,
             Some(folder) => folder.join(name),
-            None => debian::package(&card.package)
-                .context("no boot loader: pass a folder of its files with --boot-loader")?
+            None => (lock.unpacked(Part::Package(&card.package)))
+                .map_err(or_pass("--boot-loader"))?
                 .join(in_package),
         };
         files.insert(name.clone(), read(&path)?);
     }
+    lock.save()?;
     Ok(files)
 }
 

@@ -13,6 +13,7 @@ pub mod install;
 pub mod keeper;
 pub mod keys;
 pub mod linux;
+pub mod lock;
 pub mod machine;
 pub mod network;
 pub mod output;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use bartizan::init::{USUAL_BOARD, USUAL_FILE};
 use bartizan::parts::Sources;
-use bartizan::{attest, card, init, install, keys, output, payload, policy, progress, run};
+use bartizan::{attest, card, init, install, keys, lock, output, payload, policy, progress, run};
 use bartizan_pack::{Board, System};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
@@ -50,6 +50,12 @@ enum Command {
         output: Option<PathBuf>,
         #[command(flatten)]
         sources: Sources,
+    },
+    /// Renew a system's lock file, to the packages that Debian has today
+    Lock {
+        /// The system file
+        #[arg(default_value = USUAL_FILE)]
+        system: PathBuf,
     },
     /// Write a system's SD card, as an image and as a folder
     Image {
@@ -119,6 +125,10 @@ fn perform(command: Command) -> Result<ExitCode> {
                 output.extension().is_none_or(|end| end != "reference"),
                 "that name is for the reference values; choose another with --output"
             );
+            ensure!(
+                output.extension().is_none_or(|end| end != "lock"),
+                "that name is for a lock file; choose another with --output"
+            );
             output::spare_keys(&output)?;
             let image = sources.pack(&mut loaded)?;
             image.write(&output)?;
@@ -127,6 +137,7 @@ fn perform(command: Command) -> Result<ExitCode> {
             output::write_reference(&image, &output.with_extension("reference"))?;
             keys::note_development(&loaded);
         }
+        Command::Lock { system } => lock::renew(&System::load(&system)?)?,
         Command::Image {
             system,
             output,

@@ -4,11 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bartizan_pack::{Board, Image, InitramfsRequest, System};
 
+use crate::debian::Part;
 use crate::initramfs::Initramfs;
 use crate::linux::{self, Kernel};
+use crate::lock::Lock;
 use crate::{home, workspace};
 
 /// A change to a generated initramfs, made just before it is built.
@@ -36,7 +38,8 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Packs `system` into a boot image, once its layout [fits](System::fit) the kernel.
+    /// Packs `system` into a boot image, from the packages that its lock file records. Its layout is
+    /// first made to [fit](System::fit) the kernel.
     pub fn pack(&self, system: &mut System) -> Result<Image> {
         for path in [
             &self.firmware,
@@ -51,9 +54,12 @@ impl Sources {
         let mut supplier = Supplier {
             sources: self,
             base: system.base().map(|base| base.name.clone()),
+            lock: Lock::of(system)?,
         };
         system.fit(&mut supplier)?;
-        Ok(system.pack(&mut supplier)?)
+        let image = system.pack(&mut supplier)?;
+        supplier.lock.save()?;
+        Ok(image)
     }
 
     /// The path of one of Bartizan's own programs.
@@ -86,21 +92,46 @@ impl Sources {
     pub fn payload(&self, name: &str) -> Result<Vec<u8>> {
         read(&self.program(&format!("bartizan-{name}"), name)?)
     }
-
-    /// The Image that stands for `debian:SERIES`, and its modules if it has any.
-    fn linux(&self, series: &str) -> Result<(PathBuf, Option<PathBuf>)> {
-        let kernel = match &self.kernel {
-            Some(image) if image.is_file() => return Ok((image.clone(), None)),
-            Some(root) => Kernel::unpacked(root)?,
-            None => Kernel::debian(series)?,
-        };
-        Ok((kernel.image, Some(kernel.modules)))
-    }
 }
 
 struct Supplier<'a> {
     sources: &'a Sources,
     base: Option<String>,
+    lock: Lock,
+}
+
+impl Supplier<'_> {
+    /// The Image that stands for `debian:SERIES`, and its modules if it has any.
+    fn linux(&mut self, series: &str) -> Result<(PathBuf, Option<PathBuf>)> {
+        if let Some(image) = self.sources.kernel.as_ref().filter(|path| path.is_file()) {
+            return Ok((image.clone(), None));
+        }
+        let kernel = self.kernel_package(series)?;
+        Ok((kernel.image, Some(kernel.modules)))
+    }
+
+    fn kernel_package(&mut self, series: &str) -> Result<Kernel> {
+        match &self.sources.kernel {
+            Some(root) if root.is_dir() => Kernel::unpacked(root),
+            _ => Kernel::unpacked(&self.fetch(Part::Kernel(series), "--kernel")?),
+        }
+    }
+
+    fn busybox(&mut self) -> Result<PathBuf> {
+        match &self.sources.busybox {
+            Some(path) => Ok(path.clone()),
+            None => linux::busybox_in(&self.fetch(linux::BUSYBOX, "--busybox")?),
+        }
+    }
+
+    fn fetch(&mut self, part: Part<'_>, flag: &str) -> Result<PathBuf> {
+        self.lock.unpacked(part).map_err(or_pass(flag))
+    }
+}
+
+/// Adds to a failed fetch the `flag` that makes fetching needless.
+pub(crate) fn or_pass(flag: &str) -> impl FnOnce(anyhow::Error) -> anyhow::Error {
+    move |error| anyhow!("{error:#}\nYou can also pass a copy of your own with {flag}")
 }
 
 impl bartizan_pack::Parts for Supplier<'_> {
@@ -121,15 +152,11 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 
     fn debian_kernel(&mut self, series: &str) -> Result<Vec<u8>> {
-        read(&self.sources.linux(series)?.0)
+        read(&self.linux(series)?.0)
     }
 
     fn debian_tree(&mut self, series: &str, file: &str) -> Result<Vec<u8>> {
-        let kernel = match &self.sources.kernel {
-            Some(root) if root.is_dir() => Kernel::unpacked(root)?,
-            _ => Kernel::debian(series)?,
-        };
-        read(&kernel.device_tree(file))
+        read(&self.kernel_package(series)?.device_tree(file))
     }
 
     fn sample(&mut self, name: &str) -> Result<Vec<u8>> {
@@ -153,14 +180,9 @@ impl bartizan_pack::Parts for Supplier<'_> {
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> Result<Vec<u8>> {
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
         let agent = self.sources.agent()?;
-        let busybox = self
-            .sources
-            .busybox
-            .clone()
-            .map_or_else(linux::busybox, Ok)?;
-        let mut initramfs = Initramfs::new(agent, busybox);
+        let mut initramfs = Initramfs::new(agent, self.busybox()?);
         if let Some(series) = request.debian_series {
-            initramfs.module_dir = self.sources.linux(series)?.1;
+            initramfs.module_dir = self.linux(series)?.1;
         }
         initramfs.monitors = owned(&request.monitors);
         initramfs.measures = request.measures.as_deref().map(owned);

@@ -1,5 +1,6 @@
 //! A system that has passed every check that needs no firmware.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Debug};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ use crate::{boot, devices, read, vendor};
 /// A checked system file, with the files that it names and its place in the board's memory.
 pub struct System {
     pub(crate) source: Arc<Source>,
+    file: Option<PathBuf>,
     pub(crate) hardware: Hardware,
     pub(crate) domains: Vec<Domain>,
     pub(crate) channels: Vec<Channel>,
@@ -182,7 +184,14 @@ impl System {
     /// Reads and checks the system file at `path`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::parse(&read::text(path)?, path)
+        let mut system = Self::parse(&read::text(path)?, path)?;
+        // A link, such as `/dev/stdin`, stands for the file that it leads to.
+        let file = match path.is_symlink() {
+            true => path.canonicalize().ok(),
+            false => Some(path.to_owned()),
+        };
+        system.file = file.filter(|file| file.is_file());
+        Ok(system)
     }
 
     /// Checks `text` as if it were the file at `path`, which need not exist.
@@ -222,6 +231,7 @@ impl System {
             all!(layout, access);
             let system = Self {
                 source: Arc::clone(&source),
+                file: None,
                 layout,
                 boot_loader,
                 access,
@@ -234,6 +244,27 @@ impl System {
             boot::rehearse(&system).map(|()| system)
         };
         check().map_err(|error: Error| error.within(&source))
+    }
+
+    /// The regular file that it was loaded from, if any.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    /// Each series of Debian kernels that it takes a kernel or the board's device tree from.
+    pub fn debian_series(&self) -> BTreeSet<&str> {
+        let guests = self.domains.iter().filter_map(Domain::guest);
+        let kernels = guests.filter_map(|guest| match &*guest.kernel {
+            Kernel::Debian(series) => Some(series.as_str()),
+            _ => None,
+        });
+        kernels.chain(self.tree_series()).collect()
+    }
+
+    /// Whether any domain gets the generated initramfs.
+    pub fn has_generated_initramfs(&self) -> bool {
+        let mut guests = self.domains.iter().filter_map(Domain::guest);
+        guests.any(|guest| matches!(guest.initramfs, Initramfs::Generated))
     }
 
     /// Its board.

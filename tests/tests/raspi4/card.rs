@@ -24,10 +24,8 @@ fn image(system: &Path, output: &Path, more: &[&str]) -> Result<Output> {
 #[test]
 fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Result<()> {
     let folder = Folder::new()?;
-    let (output, file) = (
-        folder.0.path(),
-        workspace::root().join("boards/raspi4/system.toml"),
-    );
+    let (output, file) = (folder.0.path(), folder.0.path().join("system.toml"));
+    fs::copy(workspace::root().join("boards/raspi4/system.toml"), &file)?;
     let write = || -> Result<Vec<u8>> {
         let outcome = image(&file, output, &[])?;
         assert!(outcome.status.success(), "{outcome:?}");
@@ -38,6 +36,10 @@ fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Re
         write()? == card,
         "a second card has the same keys and bytes"
     );
+    let lock = fs::read_to_string(output.join("system.toml.lock"))?;
+    for package in ["linux-image-", "busybox-static", "raspi-firmware"] {
+        assert!(lock.contains(&format!("name = \"{package}")), "{lock}");
+    }
     let files = disk::read(&mut card, 0)?;
     let mut loose = Files::new();
     for entry in fs::read_dir(output.join("boot"))? {

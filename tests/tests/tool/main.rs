@@ -1,5 +1,6 @@
 //! The host's side: `bartizan run` as a user meets it, and the harness that other suites trust.
 
+mod fetch;
 mod harness;
 mod release;
 mod run;

@@ -26,8 +26,11 @@ impl Run {
         let group = Group::new()?;
         let path = |name| group.folder().join(name);
         fs::create_dir(path("tmp"))?;
-        tool.current_dir(workspace::root());
-        tool.args(["run", "boards/qemu-virt/system.toml"]);
+        // A copy, so that no lock file outlasts the test.
+        let sample = workspace::root().join("boards/qemu-virt/system.toml");
+        fs::copy(sample, path("system.toml"))?;
+        tool.current_dir(group.folder());
+        tool.args(["run", "system.toml"]);
         tool.args(PATIENT_PROXY);
         tool.args(arguments);
         if !arguments.contains(&"--") {

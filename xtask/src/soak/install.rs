@@ -64,6 +64,9 @@ fn try_out(prefix: &Path, home: &Path, may_build: bool) -> Result<Vec<u8>> {
     ensure!(fs::read_dir(&folder)?.count() == 0, "it left files behind");
 
     let sample = workspace::root().join("boards/qemu-virt/system.toml");
-    command::output(tool().arg("pack").arg(sample).args(["-o", "sample.img"]))?;
+    // Both builds share this copy, and so its lock file.
+    let copy = home.join("sample.toml");
+    fs::copy(sample, &copy)?;
+    command::output(tool().arg("pack").arg(copy).args(["-o", "sample.img"]))?;
     Ok(fs::read(folder.path().join("sample.img"))?)
 }
