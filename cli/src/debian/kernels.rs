@@ -11,6 +11,7 @@ use bartizan_pack::{Flavour, Origin, Series};
 use super::Package;
 use super::apt::{Apt, Listed, Machine};
 use super::mirror::Mirror;
+use crate::progress;
 
 /// Where a version is looked for, in this order. The first group that has it gives its newest
 /// package. So a release's own kernel wins over a rebuild for the release before, and the usual
@@ -25,30 +26,41 @@ const PLACES: [&[&str]; 4] = [
 const IMAGE: &str = "linux-image";
 
 /// The package of the kernel's image, and then any others that hold parts of that kernel.
-pub fn resolve(name: &str) -> Result<Vec<Package>> {
-    let Series { origin, flavour } = Series::parse(name)?;
+pub fn resolve(series: &str) -> Result<Vec<Package>> {
+    let Series { origin, flavour } = Series::parse(series)?;
     let mut suites = Suites {
         mirror: Mirror::find()?,
         read: BTreeMap::new(),
     };
-    match origin {
-        Origin::Suite(suite) => {
-            let listed = suites.kernels(suite)?;
-            if let Some(image) = default_image(&listed, flavour) {
-                return with_parts(&listed, image);
-            }
-        }
+    let groups = match &origin {
+        Origin::Suite(suite) => vec![std::slice::from_ref(suite)],
+        Origin::Version(_) => PLACES.to_vec(),
+    };
+    let choose = |listed: &[Listed]| match origin {
+        Origin::Suite(_) => default_image(listed, flavour).cloned(),
         Origin::Version(version) => {
-            for group in PLACES {
-                let mut listed = Vec::new();
-                for suite in group {
-                    listed.extend(suites.kernels(suite)?);
-                }
-                let wanted = |image: &&Listed| series_of(image) == Some((version, flavour));
-                if let Some(image) = newest(listed.iter().filter(wanted)) {
-                    return with_parts(&listed, image);
-                }
-            }
+            let wanted = |image: &&Listed| series_of(image) == Some((version, flavour));
+            newest(listed.iter().filter(wanted)).cloned()
+        }
+    };
+    for group in groups {
+        let mut listed = Vec::new();
+        for suite in group {
+            listed.extend(suites.kernels(suite)?);
+        }
+        if let Some(image) = choose(&listed)
+            && suites.has_withdrawn(group[0], &image.package)?
+        {
+            let Package { name, .. } = image.package;
+            let text = format_args!(
+                "Debian has withdrawn {name} with the rest of that release's security fixes. \
+                 debian:{series} is its last point release's kernel, and gets no more fixes"
+            );
+            progress("Warning", text);
+            listed.retain(|listed| !listed.package.is_security_fix());
+        }
+        if let Some(image) = choose(&listed) {
+            return with_parts(&listed, &image);
         }
     }
     Err(anyhow!("Debian has no such kernel. {}", suites.offer()?))
@@ -86,6 +98,15 @@ impl Suites {
         }
         let found = self.read[suite].as_ref();
         Ok(found.map(|(_, listed)| listed.clone()).unwrap_or_default())
+    }
+
+    /// Whether `package` has gone because the support of `suite` has ended. Debian then removes its
+    /// security fixes and leaves their lists. In a newer release, a fix that is missing is a fault
+    /// of the mirror, and no reason to take an older kernel.
+    fn has_withdrawn(&self, suite: &str, package: &Package) -> Result<bool> {
+        Ok(package.is_security_fix()
+            && package.fetch()?.is_none()
+            && self.mirror.code_name(suite)? == self.mirror.code_name("oldoldstable")?)
     }
 
     /// Says which names would have worked.

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -60,32 +60,49 @@ impl Package {
         command::output(Command::new("dpkg-deb").arg("-x").arg(archive).arg(into)).map(drop)
     }
 
+    /// Whether it comes from the security archive.
+    pub(super) fn is_security_fix(&self) -> bool {
+        self.file.starts_with(SECURITY_POOL)
+    }
+
     /// Its file in the cache, which has just been checked against the digest.
     fn archive(&self) -> Result<PathBuf> {
         let folder = cache::root()?.join("packages");
-        let name = self.file.rsplit('/').next().unwrap_or(&self.file);
+        self.fetch()?.with_context(|| {
+            format!(
+                "the mirror no longer has {}; get it from Debian's snapshot archive, \
+                 or from the cache of a machine that has used it, and put it in {}",
+                self.file_name(),
+                folder.display()
+            )
+        })
+    }
+
+    fn file_name(&self) -> &str {
+        self.file.rsplit('/').next().unwrap_or(&self.file)
+    }
+
+    /// Likewise, or `None` if neither the cache nor the mirror has it.
+    pub(super) fn fetch(&self) -> Result<Option<PathBuf>> {
+        let (folder, name) = (cache::root()?.join("packages"), self.file_name());
         let kept = folder.join(name);
         if kept.exists() {
             self.verify(&kept).with_context(|| {
                 format!("cannot use {}; delete it to fetch it again", kept.display())
             })?;
-            return Ok(kept);
+            return Ok(Some(kept));
         }
         progress("Fetching", format_args!("{} {}", self.name, self.version));
         fs::create_dir_all(&folder)?;
         let scratch = tempfile::tempdir_in(&folder)?;
         let partial = scratch.path().join(name);
         if !self.download(&partial)? {
-            bail!(
-                "the mirror no longer has {name}; get it from Debian's snapshot archive, \
-                 or from the cache of a machine that has used it, and put it in {}",
-                folder.display()
-            );
+            return Ok(None);
         }
         (self.verify(&partial))
             .with_context(|| format!("cannot use the mirror's {name}: {}", Mirror::remedy()))?;
         fs::rename(partial, &kept)?;
-        Ok(kept)
+        Ok(Some(kept))
     }
 
     fn download(&self, to: &Path) -> Result<bool> {
