@@ -4,7 +4,7 @@ use bartizan_abi::image::{Banks, PAGE, Span};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, RUNTIME, SETTINGS, STAGING, flag};
 use bartizan_abi::wire::Introduction;
-use bartizan_kernel_map::{KernelMap, Rules};
+use bartizan_kernel_map::{Error as MapError, KernelMap, Rules};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::boot::{Boot, Contents};
@@ -83,7 +83,8 @@ impl System {
 fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<KernelMap> {
     let map = match kernel {
         Program::Image { bytes, linux, .. } if *linux => {
-            let map = KernelMap::parse(bytes).map_err(|cause| error!("{cause}"));
+            let map = KernelMap::parse_with(bytes, monitor.debug_info.as_ref())
+                .map_err(|cause| error!("{cause}"));
             map.and_then(|map| check_rules(&map, &monitor.rules).map(|()| map))
         }
         _ => Err(error!("its kernel is not a Linux Image")),
@@ -101,7 +102,13 @@ fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
     let reasons = Vec::from_iter(reasons).join("; ");
     if !reasons.is_empty() {
         let names = Vec::from_iter(unavailable().map(|(check, _)| check.name()));
-        return Err(error!("{reasons}").help(format!("to do without, write skip = {names:?}")));
+        let in_vmlinux = |cause: &_| matches!(cause, MapError::NoTypes | MapError::Unlisted(_));
+        let remedy = match unavailable().any(|(_, cause)| in_vmlinux(cause)) {
+            true => r#"name the kernel's ELF file, as in debug_info = "vmlinux"; or, "#,
+            false => "",
+        };
+        let help = format!("{remedy}to do without, write skip = {names:?}");
+        return Err(error!("{reasons}").help(help));
     }
     Ok(())
 }

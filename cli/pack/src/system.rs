@@ -168,6 +168,8 @@ pub struct Monitor {
     pub(crate) rules: bartizan_kernel_map::Rules,
     /// Whether the system file leaves its amount of RAM to be worked out.
     pub(crate) has_default_memory: bool,
+    /// The types and variables of the watched kernel, if the system file names a file of them.
+    pub(crate) debug_info: Option<bartizan_kernel_map::DebugInfo>,
     pub(crate) payload_place: Place,
 }
 

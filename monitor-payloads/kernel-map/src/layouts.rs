@@ -4,22 +4,29 @@ use bartizan_abi::integrity::{Areas, ModuleName, ModuleText, Modules, Processes}
 
 use zerocopy::FromZeros;
 
-use crate::btf::Btf;
+use crate::types::Types;
 use crate::{Error, Kernel, allocators};
 
 const POINTER: u64 = 8;
 const LIST: u64 = 16;
 const TREE_NODE: u64 = 24;
 
-pub fn processes(kernel: &Kernel, btf: &Btf) -> Result<Processes, Error> {
+/// The first task, which the Image holds, is not laid out as the types say.
+pub const NO_TASK_LIST: Error = Error::Unrecognised("task list");
+
+pub fn processes(kernel: &Kernel, btf: &Types) -> Result<Processes, Error> {
     let init_task = kernel.exported("init_task")?;
     let namespace = kernel.exported("init_pid_ns")?;
     let list = btf.field("task_struct.tasks", LIST)?;
     let reaper = btf.field("pid_namespace.child_reaper", POINTER)?;
+    let leader = btf.field("task_struct.group_leader", POINTER)?;
+    let name = btf.field("task_struct.comm", 16)?;
     if !kernel.pointers.is_empty_list(init_task + list)
+        || kernel.pointers.get(init_task + leader) != Some(init_task)
+        || kernel.image.bytes(init_task + name, 8) != Some(b"swapper\0")
         || kernel.pointers.get(namespace + reaper) != Some(init_task)
     {
-        return Err(Error::Unrecognised("task list"));
+        return Err(NO_TASK_LIST);
     }
     let table = namespace + btf.field("pid_namespace.idr.idr_rt.xa_head", POINTER)?;
     Ok(Processes {
@@ -27,14 +34,14 @@ pub fn processes(kernel: &Kernel, btf: &Btf) -> Result<Processes, Error> {
         table: kernel.offset(table),
         list,
         id: btf.field("task_struct.tgid", 4)?,
-        name: btf.field("task_struct.comm", 16)?,
+        name,
         // Up to Linux 5.13 it is a `long`, of which the low half is read.
         state: match btf.size("task_struct.state") {
             Ok(_) => btf.field("task_struct.state", 8)?,
             Err(_) => btf.field("task_struct.__state", 4)?,
         },
         exit_state: btf.field("task_struct.exit_state", 4)?,
-        leader: btf.field("task_struct.group_leader", POINTER)?,
+        leader,
         pid_link: btf.field("task_struct.pid_links[PIDTYPE_TGID]", LIST)?,
         pid_task: btf.field("pid.tasks[PIDTYPE_TGID].first", POINTER)?,
         node_shift: btf.field("xa_node.shift", 1)?,
@@ -46,7 +53,7 @@ pub fn loads_modules(kernel: &Kernel) -> bool {
     kernel.symbols.has_function("load_module")
 }
 
-pub fn modules(kernel: &Kernel, btf: &Btf) -> Result<Modules, Error> {
+pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
     let states = ["LIVE", "COMING", "GOING", "UNFORMED"];
     let states = states.map(|state| btf.constant(&format!("MODULE_STATE_{state}")));
     if states != [0, 1, 2, 3].map(Some) {
@@ -116,7 +123,7 @@ pub fn modules(kernel: &Kernel, btf: &Btf) -> Result<Modules, Error> {
     Ok(layout)
 }
 
-pub fn areas(kernel: &Kernel, btf: &Btf) -> Result<Areas, Error> {
+pub fn areas(kernel: &Kernel, btf: &Types) -> Result<Areas, Error> {
     let mut layout = Areas {
         node: btf.field("vmap_area.rb_node", TREE_NODE)?,
         start: btf.field("vmap_area.va_start", 8)?,

@@ -1,4 +1,4 @@
-//! Works out what to watch in a stock arm64 Linux `Image`, from the file alone.
+//! Works out what to watch in a stock arm64 Linux `Image`, from the file alone if it has BTF.
 //!
 //! The file is hostile. Whatever is inferred from it is confirmed a second way, and a kernel that
 //! cannot be understood is refused: a wrong map would mean false alarms or unwatched code.
@@ -9,10 +9,10 @@
 #![forbid(unsafe_code)]
 
 mod allocators;
-// These two are open to the fuzzer, whose small kernel cannot get as far as its BTF.
-#[doc(hidden)]
-pub mod btf;
 mod code;
+mod debug_info;
+mod dwarf;
+// This and `types` are open to the fuzzer, whose small kernel cannot get as far as its BTF.
 #[doc(hidden)]
 pub mod image;
 mod jump_labels;
@@ -22,18 +22,21 @@ mod layouts;
 mod pointers;
 mod tables;
 mod tracing;
+#[doc(hidden)]
+pub mod types;
 mod variables;
 
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::{self, Check, Header, LsmHooks, ModuleName, Permission, Site};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::btf::Btf;
 use crate::code::References;
+pub use crate::debug_info::DebugInfo;
 use crate::image::Image;
 use crate::kallsyms::Symbols;
 use crate::pointers::Pointers;
 use crate::tracing::Tracing;
+use crate::types::Types;
 
 /// Why a kernel cannot be watched, or cannot be given one of the checks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,10 +74,17 @@ pub enum Error {
     #[error("the kernel must be built with {0}")]
     Needs(&'static str),
     /// A structure is not as it is in the supported kernels.
-    #[error(
-        "the kernel's BTF has no `{0}` of the usual size; Linux 6.1 and 6.12 are known to work"
-    )]
+    #[error("the kernel's types have no `{0}` of the usual size")]
     Field(&'static str),
+    /// Nothing describes the kernel's structures.
+    #[error("the kernel was built without CONFIG_DEBUG_INFO_BTF")]
+    NoTypes,
+    /// A file cannot serve as [`DebugInfo`].
+    #[error("{0}")]
+    DebugInfo(&'static str),
+    /// The [`DebugInfo`] is not this Image's.
+    #[error("its `debug_info` is from another build, since {0}")]
+    OtherKernel(&'static str),
 }
 
 /// What a system file asks of `kernel-integrity`.
@@ -150,7 +160,7 @@ impl Kernel<'_> {
     }
 
     /// Fills in what the optional checks need, and returns those that cannot be made.
-    fn describe(&self, btf: &Result<Btf, Error>, header: &mut Header) -> Vec<(Check, Error)> {
+    fn describe(&self, btf: &Result<Types, Error>, header: &mut Header) -> Vec<(Check, Error)> {
         if !self.image.has_small_pages() {
             let cause = Error::Needs("CONFIG_ARM64_4K_PAGES");
             return Check::ALL.map(|(_, check)| (check, cause.clone())).into();
@@ -185,8 +195,18 @@ pub struct KernelMap {
 impl KernelMap {
     /// Analyses an uncompressed arm64 `Image`.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
+        Self::parse_with(file, None)
+    }
+
+    /// Likewise, with a file that has the types and variables that the Image may lack.
+    pub fn parse_with(file: &[u8], debug_info: Option<&DebugInfo>) -> Result<Self, Error> {
         let image = Image::new(file)?;
-        let symbols = Symbols::read(image)?;
+        let mut symbols = Symbols::read(image)?;
+        if let Some(debug_info) = debug_info {
+            for (name, at) in debug_info.symbols_of(image)? {
+                symbols.infer(name, at);
+            }
+        }
         let watched = landmarks::sealed_range(image, &symbols)?;
         let mut kernel = Kernel {
             image,
@@ -203,7 +223,7 @@ impl KernelMap {
             return Err(Error::Unwatchable("the static calls of CONFIG_CFI"));
         }
 
-        let btf = Btf::find(image);
+        let btf = debug_info.map_or_else(|| Types::find(image), DebugInfo::types);
         let mut tracing = Tracing::find(&kernel)?;
         // A kernel that cannot call BPF from a traced function cannot attach an LSM program.
         let direct_call = btf
@@ -248,8 +268,17 @@ impl KernelMap {
             kernel.symbols.infer("sys_call_table", table.start);
             header.system_calls = Span::new(kernel.offset(table.start), table.size);
         }
+        let unavailable = kernel.describe(&btf, &mut header);
+        // Giving up one check would leave the others with the wrong layouts.
+        if debug_info.is_some_and(DebugInfo::is_btf_alone)
+            && unavailable.contains(&(Check::Processes, layouts::NO_TASK_LIST))
+        {
+            return Err(Error::OtherKernel(
+                "the Image's first task has another layout",
+            ));
+        }
         Ok(Self {
-            unavailable: kernel.describe(&btf, &mut header),
+            unavailable,
             symbols: kernel.symbols,
             header,
             sites,

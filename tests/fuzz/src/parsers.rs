@@ -15,8 +15,8 @@ use bartizan_havc::{Class, Table, Type};
 use bartizan_hypervisor::firmware::Firmware;
 use bartizan_hypervisor::validate::{all_memory, validate};
 use bartizan_kernel_map::KernelMap;
-use bartizan_kernel_map::btf::Btf;
 use bartizan_kernel_map::image::Image;
+use bartizan_kernel_map::types::Types;
 use bartizan_program::program::Program;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -153,7 +153,7 @@ pub fn types() -> Vec<Vec<u8>> {
 
 pub fn kernel_types(input: &[u8]) {
     let image = [&[0; 56][..], b"ARM\x64\0\0\0\0", input].concat();
-    let Ok(btf) = Image::new(&image).and_then(Btf::find) else {
+    let Ok(btf) = Image::new(&image).and_then(Types::find) else {
         return;
     };
     for path in ["task_struct.a[LAST]", "task_struct.a.a[1].a", "a.a"] {

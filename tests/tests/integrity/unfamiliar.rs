@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::Context;
 use bartizan::command;
 use bartizan::linux::Kernel;
-use bartizan_kernel_map::KernelMap;
+use bartizan_kernel_map::{DebugInfo, KernelMap, Rules};
 use bartizan_tests::{Boot, Result};
 use tempfile::TempDir;
 
@@ -47,6 +47,34 @@ fn a_kernel_without_symbols_is_refused_whatever_is_skipped() -> Result<()> {
     Ok(())
 }
 
+/// The BTF in a kernel's Image.
+fn btf_of(kernel: &Kernel) -> Result<Vec<u8>> {
+    let image = fs::read(&kernel.image)?;
+    let btf = &image[memchr::memmem::find(&image, BTF_HEADER).context("no BTF")?..];
+    let word = |index: usize| u32::from_le_bytes(btf.as_chunks().0[index]) as usize;
+    // The strings come last. These are the header's length, and their offset and length.
+    Ok(btf[..word(1) + word(4) + word(5)].to_vec())
+}
+
+#[test]
+fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other() -> Result<()> {
+    let (folder, kernel) = (TempDir::new()?, Kernel::debian("6.1")?);
+    let [path, btf] = ["Image", "btf"].map(|name| folder.path().join(name));
+    let (image, own) = (defaced(&kernel, BTF_HEADER)?, btf_of(&kernel)?);
+    let named = KernelMap::parse_with(&image, Some(&DebugInfo::parse(&own)?))?;
+    let embedded = KernelMap::parse(&fs::read(&kernel.image)?)?;
+    assert!(named.settings(0, &Rules::default()) == embedded.settings(0, &Rules::default()));
+
+    let key = format!("debug_info = {btf:?}");
+    fs::write(&path, image)?;
+    fs::write(&btf, own)?;
+    system(&path, &key).system()?;
+    fs::write(&btf, btf_of(&Kernel::debian("6.12")?)?)?;
+    let report = refusal(system(&path, &format!("{key}\n{SKIP}")))?;
+    assert!(report.contains("is from another build"), "{report}");
+    Ok(())
+}
+
 #[test]
 fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up() -> Result<()> {
     let (folder, kernel) = (TempDir::new()?, Kernel::debian("6.1")?);
@@ -55,8 +83,9 @@ fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up()
     for keys in ["", "skip = ['modules', 'processes']"] {
         let report = refusal(system(&path, keys))?;
         let reason = "`executable-memory` is unavailable: \
-                      the kernel must be built with CONFIG_DEBUG_INFO_BTF";
+                      the kernel was built without CONFIG_DEBUG_INFO_BTF";
         assert!(report.contains(reason) && report.contains(SKIP), "{report}");
+        assert!(report.contains(r#"debug_info = "vmlinux""#), "{report}");
     }
 
     // As a package, it still has Debian's modules.

@@ -1,21 +1,29 @@
 //! Reads the keys of a `[monitor.NAME]` that only `kernel-integrity` has.
 
+use std::path::Path;
+
 use bartizan_abi::integrity::{Check, Feature, MAX_EXPECTED_MODULES, ModuleName, Permission};
-use bartizan_kernel_map::Rules;
+use bartizan_kernel_map::{DebugInfo, Rules};
+use bartizan_program::compression;
 
 use super::document::{Entry, Table};
-use crate::error::{Result, error};
+use super::file_within;
+use crate::error::{Error, Result, error};
 use crate::monitor::KERNEL_INTEGRITY;
+use crate::units::GIB;
 
 /// The first four are in the order of [`Feature::ALL`].
-pub(super) const KEYS: [&str; 6] = [
+pub(super) const KEYS: [&str; 7] = [
     "function_tracing",
     "kprobes",
     "bpf",
     "modules",
     "expected_modules",
     "skip",
+    "debug_info",
 ];
+/// A distribution's `vmlinux` can be over the limit for other files. None of it goes into the image.
+const MAX_DEBUG_INFO: u64 = 4 * GIB;
 const PERMISSIONS: [(&str, Permission); 3] = [
     ("allow", Permission::Allow),
     ("report", Permission::Report),
@@ -57,6 +65,17 @@ pub(super) fn rules(table: &Table<'_>, is_built_in: bool) -> Result<Rules> {
         }
     }
     Ok(rules)
+}
+
+/// The watched kernel's `vmlinux` or BTF, if the table names a file in `folder`.
+pub(super) fn debug_info(table: &Table<'_>, folder: &Path) -> Result<Option<DebugInfo>> {
+    table.optional("debug_info", |entry| {
+        let file = file_within(folder, entry, MAX_DEBUG_INFO)?;
+        let file = compression::expand(file, MAX_DEBUG_INFO).map_err(Error::from);
+        let info = file.and_then(|file| DebugInfo::parse(&file).map_err(|cause| error!("{cause}")));
+        let context = format!("cannot use {}", entry.text()?);
+        info.map_err(|error| error.context(context))
+    })
 }
 
 /// The check without which the use of `feature` goes unseen.

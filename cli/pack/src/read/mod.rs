@@ -315,11 +315,16 @@ impl Reader<'_> {
 
 /// Reads the file that `entry` names, from `folder`.
 fn file(folder: &Path, entry: &Entry<'_>) -> Result<Vec<u8>> {
+    file_within(folder, entry, MAX_GUEST_FILE)
+}
+
+/// Likewise, for a file of at most `limit` bytes.
+fn file_within(folder: &Path, entry: &Entry<'_>, limit: u64) -> Result<Vec<u8>> {
     let path = folder.join(entry.text()?);
     let bytes = match fs::metadata(&path) {
         // Opening a pipe could wait for ever.
         Ok(metadata) if !metadata.is_file() => Err(error!("it is not a regular file")),
-        Ok(_) => contents(&path, MAX_GUEST_FILE),
+        Ok(_) => contents(&path, limit),
         Err(cause) if entry.text()?.starts_with('/') => Err(error!("{cause}")),
         Err(cause) => Err(error!("{cause}").help("paths start from the system file's folder")),
     };

@@ -77,7 +77,8 @@ impl Reader<'_> {
         let enforces = self.enforces(&table, is_built_in);
         let settings = self.settings(&table, is_built_in);
         let rules = integrity::rules(&table, is_built_in);
-        all!(access, version, enforces, settings, rules);
+        let debug_info = integrity::debug_info(&table, self.folder);
+        all!(access, version, enforces, settings, rules, debug_info);
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);
         let monitor = Monitor {
@@ -92,6 +93,7 @@ impl Reader<'_> {
             version,
             settings,
             rules,
+            debug_info,
             file,
             has_default_memory: memory.is_none(),
             payload_place: payload.place,

@@ -59,7 +59,7 @@ fn the_settings_follow_the_load_address() {
 #[test]
 fn a_check_that_cannot_be_made_is_named_with_its_cause_and_left_out() {
     let map = KernelMap::parse(&sound()).unwrap();
-    let no_btf = Error::Needs("CONFIG_DEBUG_INFO_BTF");
+    let no_btf = Error::NoTypes;
     let expected = [
         (Check::Registers, Error::MissingSymbol("vectors")),
         (Check::ExecutableMemory, no_btf.clone()),

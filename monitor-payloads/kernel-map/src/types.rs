@@ -1,4 +1,4 @@
-//! Reads structures' layouts from the BTF that a kernel embeds.
+//! Reads structures' layouts from BTF: a kernel's own, a separate file's, or what its DWARF came to.
 //!
 //! A few dozen fields are wanted out of some 150,000 types at every packing, so this indexes the
 //! types in place where a general parser would build them all.
@@ -8,14 +8,16 @@ use std::collections::HashMap;
 use crate::Error;
 use crate::image::Image;
 
-/// The magic number, version 1, no flags, and the length of the header.
-const OPENING: [u8; 8] = [0x9F, 0xEB, 1, 0, 24, 0, 0, 0];
+/// The magic number, version 1 and no flags. The length of the header follows.
+pub(crate) const MAGIC: [u8; 4] = [0x9F, 0xEB, 1, 0];
+/// Bounds a name, with its NUL.
+pub(crate) const MAX_NAME: usize = 512;
 /// Bounds chains of aliases and nests of unnamed members, which a hostile file can make circular.
 const MAX_DEPTH: u32 = 8;
 /// Bounds the members that one search looks at.
 const MAX_MEMBERS: u32 = 1 << 16;
 
-mod kind {
+pub(crate) mod kind {
     pub const INT: u32 = 1;
     pub const POINTER: u32 = 2;
     pub const ARRAY: u32 = 3;
@@ -53,7 +55,8 @@ struct Member<'a> {
     of_type: Type<'a>,
 }
 
-pub struct Btf<'a> {
+/// A kernel's types, indexed where they lie.
+pub struct Types<'a> {
     /// By ID, less one.
     types: Vec<Type<'a>>,
     strings: &'a [u8],
@@ -61,27 +64,28 @@ pub struct Btf<'a> {
     structures: HashMap<&'a [u8], Option<Type<'a>>>,
 }
 
-impl<'a> Btf<'a> {
-    /// Finds the one run of types that holds together and describes a task.
+impl<'a> Types<'a> {
+    /// Finds the BTF that a kernel embeds: the one run of types that holds together and describes a task.
     pub fn find(image: Image<'a>) -> Result<Self, Error> {
-        memchr::memmem::find_iter(image.tail(0).unwrap_or_default(), &OPENING)
+        let bytes = image.tail(0).unwrap_or_default();
+        memchr::memmem::find_iter(bytes, &MAGIC)
             .take(32)
-            .filter_map(|at| Self::read(image, at as u64))
-            .find(|btf| btf.structures.contains_key(&b"task_struct"[..]))
-            .ok_or(Error::Needs("CONFIG_DEBUG_INFO_BTF"))
+            .find_map(|at| Self::parse(&bytes[at..]))
+            .ok_or(Error::NoTypes)
     }
 
-    fn read(image: Image<'a>, header: u64) -> Option<Self> {
-        let section = |at| {
-            let (start, size) = (image.u32(header + at)?, image.u32(header + at + 4)?);
-            image.bytes(header + 24 + u64::from(start), size.into())
-        };
+    /// Reads the BTF that starts `bytes`, if it describes a task.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let header = bytes.strip_prefix(&MAGIC)?.as_chunks().0.first_chunk()?;
+        let [header_size, types_at, types_size, strings_at, strings_size] =
+            header.map(|word| u32::from_le_bytes(word) as usize);
+        let section = |at, size| bytes.get(header_size..)?.get(at..)?.get(..size);
         let mut btf = Self {
             types: Vec::new(),
-            strings: section(16)?,
+            strings: section(strings_at, strings_size)?,
             structures: HashMap::new(),
         };
-        let mut words = section(8)?.as_chunks().0;
+        let mut words = section(types_at, types_size)?.as_chunks().0;
         while let Some((common, rest)) = words.split_first_chunk() {
             let [name, info, size_or_type] = common.map(u32::from_le_bytes);
             let (kind, count) = (info >> 24 & 0x1F, info as usize & 0xFFFF);
@@ -107,12 +111,12 @@ impl<'a> Btf<'a> {
                 entry.and_modify(|seen| *seen = None).or_insert(Some(this));
             }
         }
-        Some(btf)
+        (btf.structures.contains_key(&b"task_struct"[..])).then_some(btf)
     }
 
     fn string(&self, at: u32) -> Option<&'a [u8]> {
         let tail = self.strings.get(at as usize..)?;
-        Some(&tail[..tail.iter().take(512).position(|&byte| byte == 0)?])
+        Some(&tail[..tail.iter().take(MAX_NAME).position(|&byte| byte == 0)?])
     }
 
     /// The type with `id`, without its aliases and qualifiers.
@@ -133,15 +137,21 @@ impl<'a> Btf<'a> {
         (array.kind == kind::ARRAY).then_some((self.resolve(element)?, length.into()))
     }
 
-    fn size_of(&self, of_type: Type) -> Option<u64> {
-        let (element, length) = self.array(of_type).unwrap_or((of_type, 1));
-        match element.kind {
-            kind::POINTER => Some(8 * length),
-            kind::INT | kind::STRUCT | kind::UNION | kind::ENUM => {
-                Some(u64::from(element.size_or_type) * length)
-            }
-            _ => None,
+    fn size_of(&self, mut of_type: Type<'a>) -> Option<u64> {
+        let mut count = 1_u64;
+        for _ in 0..MAX_DEPTH {
+            let length;
+            (of_type, length) = match of_type.kind {
+                kind::ARRAY => self.array(of_type)?,
+                kind::POINTER => return count.checked_mul(8),
+                kind::INT | kind::STRUCT | kind::UNION | kind::ENUM | kind::ENUM64 => {
+                    return count.checked_mul(of_type.size_or_type.into());
+                }
+                _ => return None,
+            };
+            count = count.checked_mul(length)?;
         }
+        None
     }
 
     /// Looks for `name` in `parent` and its unnamed members. Bit fields are never found.
@@ -262,13 +272,13 @@ mod tests {
         ];
         let types = types.concat();
         let size = 4 * types.len() as u32;
-        let sections = [0, size, size, STRINGS.len() as u32];
-        let header = [&[0; 56][..], b"ARM\x64\0\0\0\0", &OPENING].concat();
+        let sections = [24, 0, size, size, STRINGS.len() as u32];
+        let header = [&[0; 56][..], b"ARM\x64\0\0\0\0", &MAGIC].concat();
         [&header, sections.as_bytes(), types.as_bytes(), STRINGS].concat()
     }
 
     fn fields(image: &[u8]) -> Option<[Option<u64>; 3]> {
-        let btf = Btf::find(Image::new(image).ok()?).ok()?;
+        let btf = Types::find(Image::new(image).ok()?).ok()?;
         Some(PATHS.map(|path| btf.field(path, 12).ok()))
     }
 
