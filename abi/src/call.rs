@@ -132,6 +132,9 @@ pub enum Error {
     Denied = -3,
     /// There is nothing to take, or no room to put. The doorbell rings when that changes.
     Again = -4,
+    /// Mailbox calls only, once for each time that the relaying domain has been suspended. Messages
+    /// that were on their way then, in either direction, may be gone. This call moved none.
+    Lost = -5,
 }
 
 impl Error {
@@ -142,6 +145,7 @@ impl Error {
             -2 => Err(Self::Invalid),
             -3 => Err(Self::Denied),
             -4 => Err(Self::Again),
+            -5 => Err(Self::Lost),
             _ => Err(Self::NotSupported),
         }
     }

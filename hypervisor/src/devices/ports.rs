@@ -3,6 +3,9 @@
 //!
 //! It buffers nothing. What the domain writes stays in its queue until the other side asks for it,
 //! and the other side can send only into a buffer that the domain has offered.
+//!
+//! Linux resets the device when it suspends, and throws away what the queues hold. Programs keep
+//! their ports meanwhile. On resuming, the driver says again which are open, before any program runs.
 
 use bartizan_abi::call::Error;
 use bartizan_abi::image::{MAX_CHANNELS, MAX_DOMAINS, MAX_MONITORS, MAX_NAME, System, flag, role};
@@ -129,6 +132,10 @@ pub struct Ports {
     owed: [u64; EVENTS.len()],
     /// A bit for each port that a program has open. The driver throws away what comes on others.
     open: u64,
+    /// Likewise for those that were open at a reset, until the driver shows whether they still are.
+    suspended: u64,
+    /// Likewise for those that have resumed, until the other side is told that it may have lost messages.
+    resumed: u64,
 }
 
 impl Ports {
@@ -143,6 +150,8 @@ impl Ports {
             interrupts: 0,
             owed: [0; _],
             open: 0,
+            suspended: 0,
+            resumed: 0,
         }
     }
 
@@ -186,14 +195,24 @@ impl Ports {
             (FEATURES_SELECT, word) => self.feature_word = word,
             (QUEUE_SELECT, queue) => self.selected = queue,
             (INTERRUPT_ACK, _) => self.interrupts &= !value,
-            (STATUS, 0) => self.reset(),
+            (STATUS, 0) => {
+                let held = self.open | self.suspended;
+                self.reset();
+                self.suspended = held;
+            }
             (STATUS, _) => self.status = value & 0xFF | self.status & NEEDS_RESET,
             (QUEUE_NOTIFY, CONTROL_IN | CONTROL_OUT) => {
                 let before = self.open;
                 self.guarded(|ports| ports.listen(ram).and_then(|()| ports.announce(ram, name)));
                 return before ^ self.open;
             }
-            (QUEUE_NOTIFY, queue) => return self.bit((queue / 2).saturating_sub(1)),
+            (QUEUE_NOTIFY, queue) => {
+                // Only a program writes to a port, so the driver has finished resuming.
+                if queue % 2 == 1 {
+                    self.suspended = 0;
+                }
+                return self.bit((queue / 2).saturating_sub(1));
+            }
             _ => self.configure_queue(offset, value),
         }
         0
@@ -202,6 +221,18 @@ impl Ports {
     /// Whether a program has `port` open.
     pub fn is_open(&self, port: usize) -> bool {
         self.open & self.bit(port) != 0
+    }
+
+    /// Whether a program has `port` open, or had when the domain began the suspend that it is in.
+    pub fn is_held(&self, port: usize) -> bool {
+        (self.open | self.suspended) & self.bit(port) != 0
+    }
+
+    /// Fails once after each suspend through which `port` was open.
+    fn check_unbroken(&mut self, port: usize) -> Result<(), Error> {
+        let resumed = self.resumed & self.bit(port);
+        self.resumed &= !resumed;
+        (resumed == 0).then_some(()).ok_or(Error::Lost)
     }
 
     /// Whether the domain has written something to `port` that has not been taken.
@@ -221,6 +252,7 @@ impl Ports {
         port: usize,
         into: &mut [u8],
     ) -> Result<usize, Error> {
+        self.check_unbroken(port)?;
         match self.guarded(|ports| ports.pop(ram, output(port), into)) {
             Some(length) if length <= into.len() => Ok(length),
             Some(_) => Err(Error::Invalid),
@@ -235,6 +267,7 @@ impl Ports {
         port: usize,
         message: &[u8],
     ) -> Result<(), Error> {
+        self.check_unbroken(port)?;
         let sent =
             self.is_open(port) && self.guarded(|ports| ports.push_whole(ram, input(port), message));
         sent.then_some(()).ok_or(Error::Again)
@@ -318,10 +351,14 @@ impl Ports {
             let port = self.bit(request.port as usize);
             let [add, name, open] = &mut self.owed;
             match (request.event, request.value) {
-                (DEVICE_READY, 1) => *add = (1 << self.count) - 1,
+                // This driver starts afresh, so no program has a port of it.
+                (DEVICE_READY, 1) => (*add, self.suspended) = ((1 << self.count) - 1, 0),
                 (PORT_READY, 1) => (*name, *open) = (*name | port, *open | port),
-                (PORT_OPEN, 1) => self.open |= port,
-                (PORT_OPEN, _) => self.open &= !port,
+                (PORT_OPEN, is_open) => {
+                    self.open = self.open & !port | if is_open == 1 { port } else { 0 };
+                    self.resumed |= self.suspended & port;
+                    self.suspended &= !port;
+                }
                 _ => {}
             }
         }

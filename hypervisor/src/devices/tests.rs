@@ -29,16 +29,32 @@ impl Driver {
             banks: [mapping(0, SIZE, SIZE)],
             memory: FakeMemory::new(3 * SIZE as usize, 0),
         };
+        driver.set_up_queues();
+        driver
+    }
+
+    /// One that has reset the device with its port open, and has begun to resume.
+    fn suspended() -> Self {
+        let mut driver = Self::new();
+        driver.open();
+        // Linux does it once on the way down, and again on the way up.
+        driver.write(STATUS, 0);
+        driver.write(STATUS, 0);
+        driver.memory = FakeMemory::new(3 * SIZE as usize, 0);
+        driver.set_up_queues();
+        driver
+    }
+
+    fn set_up_queues(&mut self) {
         for queue in 0..4 {
             let page = queue << 12;
-            driver.write(QUEUE_SELECT, queue);
-            driver.write(QUEUE_SIZE, 4);
-            driver.write(QUEUE_DESCRIPTORS, page);
-            driver.write(QUEUE_AVAILABLE, page + 0x100);
-            driver.write(QUEUE_USED, page + 0x200);
-            driver.write(QUEUE_READY, 1);
+            self.write(QUEUE_SELECT, queue);
+            self.write(QUEUE_SIZE, 4);
+            self.write(QUEUE_DESCRIPTORS, page);
+            self.write(QUEUE_AVAILABLE, page + 0x100);
+            self.write(QUEUE_USED, page + 0x200);
+            self.write(QUEUE_READY, 1);
         }
-        driver
     }
 
     fn parts(&mut self) -> (&mut Ports, GuestRam<'_, FakeMemory>) {
@@ -129,6 +145,34 @@ fn messages_keep_their_bounds() {
     assert_eq!(driver.send(b"abcd"), Ok(()));
     assert_eq!(&driver.buffer(), b"cdab");
     assert_eq!(driver.send(b"more"), Err(Error::Again));
+}
+
+#[test]
+fn a_suspend_keeps_a_port_held_and_is_told_once_to_the_other_side() {
+    let mut driver = Driver::suspended();
+    assert!(driver.ports.is_held(0));
+    assert_eq!(driver.send(b"asleep"), Err(Error::Again));
+    driver.open();
+    driver.say(1, b"awake");
+    assert!(driver.ports.is_held(0));
+    assert_eq!(driver.receive(8), Err(Error::Lost));
+    assert_eq!(driver.receive(8).unwrap(), b"awake");
+
+    let mut driver = Driver::suspended();
+    driver.open();
+    driver.offer(0, &[(BUFFER, 8, WRITABLE, 0)]);
+    assert_eq!(driver.send(b"late"), Err(Error::Lost));
+    assert_eq!(driver.send(b"new"), Ok(()));
+}
+
+#[test]
+fn a_reset_hides_no_closing_of_a_port() {
+    let (close, start_afresh) = ([0, 0, 0, 0, 6, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1, 0]);
+    for (queue, message) in [(3, &close), (3, &start_afresh), (1, b"it's run")] {
+        let mut driver = Driver::suspended();
+        driver.say(queue, message);
+        assert!(!driver.ports.is_held(0), "{message:?}");
+    }
 }
 
 #[test]

@@ -109,7 +109,7 @@ impl Domain {
 }
 
 impl<B: Board> Runner<'_, B> {
-    /// Notices the measurer's port being opened or closed.
+    /// Notices the measurer's port being opened or closed. A suspend does neither.
     pub fn follow_measurer(&self) {
         let domain = self.domain;
         let Some(port) = domain.port(Port::Measurer) else {
@@ -117,7 +117,7 @@ impl<B: Board> Runner<'_, B> {
         };
         // Locked, so that two cores see the changes in order.
         let ports = domain.ports.lock();
-        match (domain.measurer.load(Relaxed), ports.is_open(port)) {
+        match (domain.measurer.load(Relaxed), ports.is_held(port)) {
             (measurer::AWAITED, true) => domain.measurer.store(measurer::PRESENT, Relaxed),
             (measurer::PRESENT, false) => {
                 domain.measurer.store(measurer::LOST, Relaxed);

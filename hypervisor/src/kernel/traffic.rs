@@ -162,7 +162,7 @@ impl<B: Board> Runner<'_, B> {
         let (ports, ram) = (&self.domain.ports, &self.domain.ram());
         let message = &mut self.buffer();
         let received = ports.lock().receive(ram, number, &mut message.0);
-        if received != Err(Error::Again) {
+        if !matches!(received, Err(Error::Again | Error::Lost)) {
             let length = self.control(message, received.unwrap_or(0));
             // A program that has gone, or reads no replies, loses this one.
             let _ = ports.lock().send(ram, number, &message.0[..length]);

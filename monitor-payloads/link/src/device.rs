@@ -134,6 +134,12 @@ impl Device {
         self.session = Session::None;
     }
 
+    /// Forgets the session, and returns the datagram that has the agent make a new connection.
+    pub fn hang_up<'a>(&mut self, out: &'a mut Buffer) -> &'a [u8] {
+        self.disconnect();
+        ToAgent::Close(self.connection).encode(out)
+    }
+
     fn greet<'a>(&mut self, connection: u32, out: &'a mut FrameBuffer) -> Option<Frame<'a>> {
         self.disconnect();
         self.connection = connection;

@@ -50,6 +50,11 @@ impl Farewell {
         matches!(self.stage, Stage::Left { .. })
     }
 
+    /// Whether an agent waits for its answer.
+    pub fn is_awaited(&self) -> bool {
+        self.asker.is_some()
+    }
+
     /// Whether to tell the proxy now.
     pub fn take_news(&mut self) -> bool {
         let is_due = self.stage == Stage::Left { told: false };

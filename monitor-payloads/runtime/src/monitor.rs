@@ -17,15 +17,18 @@ use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request};
 use bartizan_link::{Device, Respond};
 use zeroize::Zeroize;
 
-use crate::Machine;
 use crate::errands::Errands;
 use crate::loader::{Loader, Staging};
 use crate::policy::{self, PolicyBuffer, audit_report};
 use crate::watch::Watch;
+use crate::{Instant, Machine};
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
 /// The message in hand is always finished, so a handshake may overrun this.
 const MAILBOX_SLICE: Duration = Duration::from_millis(2);
+/// How long a farewell waits for the relay to replace a connection that has ended, as it has to
+/// after a suspend. Unheard, the farewell would have the next boot quarantined.
+const RECONNECTION: Duration = Duration::from_secs(5);
 
 /// Why the runtime will not start.
 #[derive(Debug)]
@@ -68,6 +71,10 @@ pub struct Monitor {
     /// The length of a datagram in `outbox` that has yet to go. The proxy takes a gap for
     /// tampering, so no other is made until it has.
     unsent: Option<usize>,
+    /// Datagrams may have been lost, and the agent has yet to be told to connect again.
+    must_hang_up: bool,
+    /// Until then, a session that has ended may soon be followed by another.
+    reconnects_by: Instant,
 }
 
 impl Monitor {
@@ -103,6 +110,8 @@ impl Monitor {
             growth_due: false,
             outbox: [0; _],
             unsent: None,
+            must_hang_up: false,
+            reconnects_by: Instant::ZERO,
         })
     }
 
@@ -123,7 +132,10 @@ impl Monitor {
         if self.watch.schedule(machine) {
             self.run_payload(machine);
         } else if !backlog && alarm.is_none() {
-            machine.sleep(self.watch.next_check());
+            let gives_up = Some(self.reconnects_by)
+                .filter(|_| self.watch.farewell.is_awaited() && !self.link.is_open())
+                .filter(|_| self.unsent.is_none());
+            machine.sleep(self.watch.next_check().into_iter().chain(gives_up).min());
             // The watched domain can see its queue move, so a check that is due begins first.
             self.observe_generation(machine);
             if self.watch.schedule(machine) {
@@ -144,7 +156,24 @@ impl Monitor {
     fn observe_generation(&mut self, machine: &mut impl Machine) {
         if self.watch.observe(machine.generation()) {
             self.link.disconnect();
-            self.unsent = None;
+            (self.unsent, self.reconnects_by) = (None, Instant::ZERO);
+        }
+    }
+
+    /// Ends the session after a suspend, before either end can take a lost frame for tampering.
+    fn abandon_session(&mut self, now: Instant) {
+        self.note_session(now);
+        self.link.disconnect();
+        self.must_hang_up = true;
+        let outbox = &self.outbox;
+        self.unsent.take_if(|&mut length| {
+            matches!(ToAgent::decode(&outbox[..length]), Some(ToAgent::Frame(..)))
+        });
+    }
+
+    fn note_session(&mut self, now: Instant) {
+        if self.link.is_open() {
+            self.reconnects_by = now + RECONNECTION;
         }
     }
 
@@ -159,6 +188,7 @@ impl Monitor {
             match machine.receive(&mut inbox) {
                 Ok(length) => self.handle(&inbox[..length], machine),
                 Err(Error::Invalid) => {}
+                Err(Error::Lost) => self.abandon_session(machine.now()),
                 Err(_) => return false,
             }
         }
@@ -167,7 +197,12 @@ impl Monitor {
 
     /// Puts in the outbox the most urgent datagram that answers nothing just received.
     fn compose(&mut self, machine: &mut impl Machine) -> Option<usize> {
-        let status = self.watch.status(machine.now());
+        if mem::take(&mut self.must_hang_up) {
+            return Some(self.link.hang_up(&mut self.outbox).len());
+        }
+        let now = machine.now();
+        self.note_session(now);
+        let status = self.watch.status(now);
         if let Some((tag, answer)) = self.watch.take_answer() {
             return Some(
                 ToAgent::Reference(tag, answer)
@@ -178,7 +213,7 @@ impl Monitor {
         if let Some(alert) = self.link.alert(&status, &mut self.outbox) {
             return Some(alert.len());
         }
-        let hopeless = !self.link.is_open() || status.finding.is_some();
+        let hopeless = self.reconnects_by <= now || status.finding.is_some();
         if let Some((tag, heard)) = self.watch.farewell.take_answer(hopeless) {
             return Some(ToAgent::Farewell(tag, heard).encode(&mut self.outbox).len());
         }
@@ -245,10 +280,14 @@ impl Monitor {
 
     /// Tries to empty the outbox, and returns whether it is empty.
     fn flush(&mut self, machine: &mut impl Machine) -> bool {
-        let outbox = &self.outbox;
-        self.unsent
-            .take_if(|&mut length| machine.send(&outbox[..length]) != Err(Error::Again));
-        self.unsent.is_none()
+        while let Some(length) = self.unsent {
+            match machine.send(&self.outbox[..length]) {
+                Err(Error::Again) => return false,
+                Err(Error::Lost) => self.abandon_session(machine.now()),
+                _ => self.unsent = None,
+            }
+        }
+        true
     }
 }
 

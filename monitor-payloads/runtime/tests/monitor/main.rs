@@ -6,6 +6,7 @@ mod loader;
 mod policy;
 mod rig;
 mod runs;
+mod suspend;
 
 use std::time::Duration;
 

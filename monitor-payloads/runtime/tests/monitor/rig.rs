@@ -25,7 +25,7 @@ pub const JOB: Duration = Duration::from_millis(35);
 pub const TIME_LIMIT: Duration = Duration::from_secs(30);
 pub const FLEET_KEY: FleetKey = [8; 32];
 const PROXY_SECRET: Key = [7; 32];
-const CONNECTION: u32 = 0x1234;
+pub const CONNECTION: u32 = 0x1234;
 
 pub fn config() -> Config {
     let mut config = Config::new(0, 0).unwrap();
@@ -90,6 +90,8 @@ pub struct Fake {
     pub flood: Option<Vec<u8>>,
     pub sent: VecDeque<Vec<u8>>,
     pub mailbox_full: bool,
+    /// The domain has resumed from a suspend, and the runtime has yet to learn of it.
+    pub has_resumed: bool,
     pub jobs: Vec<(Instant, Job)>,
     /// What is left of the job in hand.
     pub work: Duration,
@@ -139,6 +141,9 @@ impl Machine for Fake {
     }
 
     fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, Error> {
+        if std::mem::take(&mut self.has_resumed) {
+            return Err(Error::Lost);
+        }
         let datagram = self.inbox.pop_front().or_else(|| self.flood.clone());
         let datagram = datagram.ok_or(Error::Again)?;
         self.now += Duration::from_micros(500);
@@ -149,6 +154,9 @@ impl Machine for Fake {
     }
 
     fn send(&mut self, datagram: &[u8]) -> Result<(), Error> {
+        if std::mem::take(&mut self.has_resumed) {
+            return Err(Error::Lost);
+        }
         if self.mailbox_full {
             return Err(Error::Again);
         }

@@ -1,0 +1,59 @@
+//! A suspend loses datagrams, which neither end of the link may take for tampering.
+
+use std::time::Duration;
+
+use bartizan_abi::errand::Answer;
+use bartizan_abi::mailbox::{ToAgent, ToMonitor};
+
+use crate::rig::{CONNECTION, JOB, Rig};
+
+fn resume(rig: &mut Rig) {
+    (rig.machine.has_resumed, rig.machine.mailbox_full) = (true, false);
+}
+
+fn expect(rig: &mut Rig, datagram: ToAgent) {
+    assert_eq!(ToAgent::decode(&rig.next_datagram()), Some(datagram));
+}
+
+#[test]
+fn a_frame_that_follows_a_lost_one_is_not_rejected() {
+    let mut rig = Rig::watching();
+    rig.challenge(1);
+    rig.machine.inbox.clear();
+    resume(&mut rig);
+    rig.challenge(2);
+    expect(&mut rig, ToAgent::Close(CONNECTION));
+    expect(&mut rig, ToAgent::Close(CONNECTION));
+    rig.connect();
+    assert_eq!(rig.heartbeat().finding, None);
+}
+
+#[test]
+fn no_frame_is_sent_after_one_that_may_be_lost() {
+    let mut rig = Rig::watching();
+    rig.machine.mailbox_full = true;
+    rig.challenge(1);
+    rig.run_for(JOB);
+    resume(&mut rig);
+    expect(&mut rig, ToAgent::Close(CONNECTION));
+    rig.connect();
+    assert!(rig.heartbeat().reference);
+}
+
+#[test]
+fn a_farewell_waits_for_a_new_connection_but_not_for_ever() {
+    for reconnects in [true, false] {
+        let mut rig = Rig::watching();
+        resume(&mut rig);
+        rig.post(ToMonitor::Farewell(5));
+        expect(&mut rig, ToAgent::Close(CONNECTION));
+        rig.run_for(Duration::from_secs(2));
+        assert!(rig.machine.sent.is_empty());
+        if reconnects {
+            rig.connect();
+            assert_eq!(Answer::decode(&rig.next_message()), Some(Answer::Leaving));
+        } else {
+            expect(&mut rig, ToAgent::Farewell(5, false));
+        }
+    }
+}
