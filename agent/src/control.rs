@@ -4,7 +4,7 @@
 //! a [`Control`] is the only one that talks to the hypervisor until it is dropped.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bartizan_abi::control::{self, MESSAGE_MAX, Refusal, Reply, Request, Status, operation};
 use bartizan_abi::image::{MAX_DOMAINS, unpadded};
+use bartizan_abi::measure::EXTEND;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -32,6 +34,12 @@ const KNOCK: &str = "/run/bartizan/knock";
 const LOCK: &str = "/run/bartizan/lock";
 /// How long a process that is outside the queue may keep the port.
 const BUSY_WAIT: Duration = Duration::from_secs(30);
+/// The hypervisor has replied by the time that a write returns, but a suspend throws away a reply
+/// that has yet to be read. One that has not come in so many milliseconds is taken for lost.
+const REPLY_WAIT_MS: u16 = 2000;
+/// The operations that do no harm if they are carried out twice, and how often they are tried.
+const REPEATABLE: [u16; 3] = [operation::STATUS, operation::PAGING, EXTEND];
+const ATTEMPTS: usize = 3;
 
 /// The open control port.
 pub struct Control {
@@ -57,11 +65,8 @@ impl Control {
             opened => Some(opened),
         });
         let port = port.with_context(|| format!("another program keeps {}", device.display()))?;
-        Ok(Self {
-            port: port.with_context(|| format!("cannot open {}", device.display()))?,
-            lock: Some(lock),
-            tag: fresh_tag(),
-        })
+        let port = port.with_context(|| format!("cannot open {}", device.display()))?;
+        Self::new(port, Some(lock))
     }
 
     /// Opens another port that takes control requests, and keeps it.
@@ -70,46 +75,80 @@ impl Control {
             .remove(name)
             .with_context(|| format!("this domain has no port `{name}`"))?;
         let port = port::open(&device).with_context(|| format!("cannot open the port `{name}`"))?;
-        Ok(Self {
-            port,
-            lock: None,
-            tag: fresh_tag(),
-        })
+        Self::new(port, None)
+    }
+
+    fn new(port: File, lock: Option<File>) -> Result<Self> {
+        // Otherwise a suspend between a poll and its read would leave that waiting for ever.
+        fcntl(&port, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        let tag = fresh_tag();
+        Ok(Self { port, lock, tag })
     }
 
     /// Sends `request`, with its version and tag filled in, and returns the reply's data. If the
     /// hypervisor refuses, [`refusal`] finds the reason in the error.
     pub fn request(&mut self, request: Request, data: &[u8]) -> Result<Vec<u8>> {
         ensure!(data.len() <= DATA_MAX, "the request is too long");
+        let is_repeatable = REPEATABLE.contains(&request.operation);
+        for _ in 0..if is_repeatable { ATTEMPTS } else { 1 } {
+            if let Some(reply) = self.exchange(request, data)? {
+                return Ok(reply);
+            }
+        }
+        bail!(
+            "the hypervisor's reply was lost, as in a suspend: see whether the request took effect"
+        )
+    }
+
+    /// Returns `None` if no reply comes.
+    fn exchange(&mut self, request: Request, data: &[u8]) -> Result<Option<Vec<u8>>> {
         self.tag = self.tag.wrapping_add(1);
         let request = Request {
             version: control::VERSION,
             tag: self.tag,
             ..request
         };
-        (self.port.write_all(&[request.as_bytes(), data].concat()))
-            .context("cannot write to the control port")?;
-        loop {
-            let message = self.receive()?;
+        self.send(&[request.as_bytes(), data].concat())?;
+        while let Some(message) = self.receive()? {
             let (reply, data) = Reply::read_from_prefix(&message)
                 .map_err(|_| anyhow!("the hypervisor's reply is cut short"))?;
             // Anything else is an announcement, or answers a client that has died.
             if (reply.tag, reply.operation) == (request.tag, request.operation) {
                 return match (reply.refusal, Refusal::from_code(reply.refusal)) {
-                    (0, _) => Ok(data.to_vec()),
+                    (0, _) => Ok(Some(data.to_vec())),
                     (_, Some(refusal)) => Err(refusal.into()),
                     (code, None) => bail!("the hypervisor refuses, for reason {code}"),
                 };
             }
         }
+        Ok(None)
     }
 
-    fn receive(&mut self) -> Result<Vec<u8>> {
+    fn send(&mut self, message: &[u8]) -> Result<()> {
+        // A port has no room for a moment after a suspend.
+        let written = within(port::WAIT, || match self.port.write_all(message) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+            written => Some(written),
+        });
+        (written.context("the control port stays full")?)
+            .context("cannot write to the control port")
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         let mut message = vec![0; MESSAGE_MAX];
-        let length = (self.port.read(&mut message)).context("cannot read the control port")?;
+        let length = loop {
+            match port::read(&self.port, &mut message) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                read => break read.context("cannot read the control port")?,
+            }
+            let readable = PollFd::new(self.port.as_fd(), PollFlags::POLLIN);
+            if poll(&mut [readable], REPLY_WAIT_MS)? == 0 {
+                return Ok(None);
+            }
+        };
         ensure!(length > 0, "the control port has hung up");
         message.truncate(length);
-        Ok(message)
+        Ok(Some(message))
     }
 
     /// The status of the domain with this index, or of [`control::CALLER`].
@@ -216,6 +255,28 @@ mod tests {
     #[test]
     fn a_dead_clients_reply_is_passed_over() {
         assert_eq!(ask(&[(3, 0, b"old"), (8, 0, b"new")]).unwrap(), b"new");
+    }
+
+    #[test]
+    fn a_request_whose_reply_is_lost_is_repeated_only_if_that_is_harmless() {
+        let lose_one = |operation| -> Result<Vec<u8>> {
+            let (near, far) = UnixDatagram::pair()?;
+            std::thread::spawn(move || -> std::io::Result<usize> {
+                let mut asked = Request::default();
+                far.recv(asked.as_mut_bytes())?;
+                far.recv(asked.as_mut_bytes())?;
+                let reply = Reply {
+                    operation,
+                    tag: asked.tag,
+                    ..Reply::default()
+                };
+                far.send(&[reply.as_bytes(), b"again"].concat())
+            });
+            Control::new(OwnedFd::from(near).into(), None)?.request(request(operation, 0), &[])
+        };
+        assert_eq!(lose_one(EXTEND).unwrap(), b"again");
+        let error = lose_one(operation::DOWNLOAD).unwrap_err();
+        assert!(error.to_string().contains("reply was lost"), "{error}");
     }
 
     #[test]

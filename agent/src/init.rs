@@ -7,11 +7,12 @@
 pub mod early;
 mod network;
 mod process;
+mod services;
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_agent::plan::{self, Plan};
@@ -21,15 +22,13 @@ use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
-use nix::unistd::sync;
+use nix::unistd::{Pid, sync};
 
 use crate::{farewell, port, say};
 use process::{Event, Supervisor};
+use services::RESTART_PERIOD;
 
 pub use network::{LEASE_HOOK, apply_lease, link};
-
-/// A shell that ends sooner than this is restarted no faster, lest a dead console spin a core.
-const SHELL_RESTART_PERIOD: Duration = Duration::from_secs(1);
 
 /// Runs the system from boot to power-off.
 pub fn run() -> ! {
@@ -45,7 +44,7 @@ pub fn run() -> ! {
 }
 
 fn boot() -> Result<RebootMode> {
-    let supervisor = Supervisor::new()?;
+    let mut supervisor = Supervisor::new()?;
     mount_pseudo_file_systems()?;
     let plan: Plan = (fs::read_to_string(plan::PATH).context(plan::PATH)?)
         .parse()
@@ -65,19 +64,27 @@ fn boot() -> Result<RebootMode> {
         early::start_measurer(plan.excludes.iter().map(String::as_str))?;
     }
     if port::are_coming() {
-        start_service(Command::new(AGENT_PATH).arg("serve"))
-            .context("the server")
+        let serve = || start_service(Command::new(AGENT_PATH).arg("serve"));
+        supervisor
+            .services
+            .keep("the server", serve)
             .unwrap_or_else(warn);
     }
     for module in &plan.modules {
         load(module).unwrap_or_else(warn);
     }
-    let networked = network::bring_up(!plan.modules.is_empty(), watched).unwrap_or_else(|error| {
+    let networked = network::bring_up(!plan.modules.is_empty(), watched, &mut supervisor.services);
+    let networked = networked.unwrap_or_else(|error| {
         warn(error);
         false
     });
     if watched {
-        start_relay(&plan.monitors).unwrap_or_else(warn);
+        let monitors = plan.monitors.clone();
+        let relay = move || start_relay(&monitors);
+        supervisor
+            .services
+            .keep("the relay", relay)
+            .unwrap_or_else(warn);
     }
 
     match &plan.command_tag {
@@ -85,9 +92,9 @@ fn boot() -> Result<RebootMode> {
             if networked {
                 network::wait_until_usable(watched);
             }
-            run_command(&supervisor, tag, &plan.monitors)
+            run_command(&mut supervisor, tag, &plan.monitors)
         }
-        None => run_shell(&supervisor, &plan.monitors),
+        None => run_shell(&mut supervisor, &plan.monitors),
     }
 }
 
@@ -128,26 +135,28 @@ fn load(module: &str) -> Result<()> {
 }
 
 /// Starts `command`, and waits until it says that it is ready or has failed.
-fn start_service(command: &mut Command) -> Result<()> {
+fn start_service(command: &mut Command) -> Result<Pid> {
     let (ready, writer) = io::pipe()?;
-    process::spawn(command.stdout(writer))?;
+    let service = process::spawn(command.stdout(writer))?;
     // The command would keep the pipe open.
     command.stdout(Stdio::null());
     ensure!(
         BufReader::new(ready).skip_until(b'\n')? > 0,
         "it did not start"
     );
-    Ok(())
+    Ok(service)
 }
 
-/// Starts the relay once. If it dies the device is unreachable, as it should be.
-fn start_relay(monitors: &[String]) -> Result<()> {
+fn start_relay(monitors: &[String]) -> Result<Pid> {
     let relay = process::spawn(Command::new(AGENT_PATH).arg("relay").args(monitors))?;
-    fs::write(RELAY_PID_PATH, format!("{relay}\n")).context(RELAY_PID_PATH)
+    fs::write(RELAY_PID_PATH, format!("{relay}\n"))
+        .context(RELAY_PID_PATH)
+        .unwrap_or_else(warn);
+    Ok(relay)
 }
 
 /// Runs the plan's command, and reports its status once nothing else can write to the console.
-fn run_command(supervisor: &Supervisor, tag: &str, monitors: &[String]) -> Result<RebootMode> {
+fn run_command(supervisor: &mut Supervisor, tag: &str, monitors: &[String]) -> Result<RebootMode> {
     let command = process::spawn(&mut busybox("sh", [plan::COMMAND_PATH]))?;
     let status = match supervisor.wait_for(command)? {
         Event::Exited(status) => status,
@@ -159,15 +168,26 @@ fn run_command(supervisor: &Supervisor, tag: &str, monitors: &[String]) -> Resul
 }
 
 /// Keeps a shell on the console until someone asks for a shutdown.
-fn run_shell(supervisor: &Supervisor, monitors: &[String]) -> Result<RebootMode> {
+fn run_shell(supervisor: &mut Supervisor, monitors: &[String]) -> Result<RebootMode> {
     loop {
         let started = Instant::now();
-        let shell = process::spawn_on_console(&mut busybox("sh", ["-i"]))?;
-        if let Event::Shutdown(mode) = supervisor.wait_for(shell)? {
-            return Ok(shut_down(mode, monitors));
+        match process::spawn_on_console(&mut busybox("sh", ["-i"])) {
+            Ok(shell) => {
+                if let Event::Shutdown(mode) = supervisor.wait_for(shell)? {
+                    return Ok(shut_down(mode, monitors));
+                }
+            }
+            Err(error) if is_shortage(&error) => warn(error),
+            Err(error) => return Err(error),
         }
-        std::thread::sleep(SHELL_RESTART_PERIOD.saturating_sub(started.elapsed()));
+        std::thread::sleep(RESTART_PERIOD.saturating_sub(started.elapsed()));
     }
+}
+
+/// Whether Linux lacked the memory or the processes for something, which passes.
+fn is_shortage(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::OutOfMemory | ErrorKind::WouldBlock))
 }
 
 fn shut_down(mode: RebootMode, monitors: &[String]) -> RebootMode {

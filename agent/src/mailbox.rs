@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
@@ -110,7 +110,7 @@ impl Mailbox {
 
     /// As [`Self::receive`], for any datagram.
     pub fn read<'a>(&mut self, buffer: &'a mut Buffer) -> Result<&'a [u8]> {
-        let length = (self.incoming.as_ref().unwrap_or(&self.port).read(buffer))
+        let length = port::read(self.incoming.as_ref().unwrap_or(&self.port), buffer)
             .with_context(|| format!("cannot read from monitor `{}`", self.monitor))?;
         ensure!(length > 0, "monitor `{}` has hung up", self.monitor);
         Ok(&buffer[..length])

@@ -9,6 +9,7 @@ mod farewell;
 mod init;
 mod mailbox;
 mod measurer;
+mod oom;
 mod paging;
 mod policy;
 mod port;

@@ -2,193 +2,235 @@
 //! has its digest.
 //!
 //! Every open on the system waits for this one thread, so it must never open a file that is watched.
+//! It hashes in slices, and turns to the shortest file first, so a long one holds up only its opener.
 
 mod cache;
+mod ledger;
 mod mounts;
+mod opens;
+mod own;
 mod requests;
 
-use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
-use bartizan_abi::control::{CALLER, Refusal, Request};
-use bartizan_abi::measure::{self, Digest, EXTEND, JUDGE, MAX_NAME};
+use bartizan_abi::control::Refusal;
+use bartizan_abi::measure::{Digest, MAX_NAME};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::fanotify::{EventFFlags, Fanotify, FanotifyResponse, InitFlags, MaskFlags, Response};
-use regex_lite::Regex;
+use nix::sys::fanotify::{Fanotify, Response};
+use nix::sys::signal::kill;
 
-use self::cache::Cache;
-use self::mounts::{Mounts, Own};
-use self::requests::Requests;
+use self::cache::{Cache, Hashing};
+use self::ledger::Ledger;
+use self::mounts::Mounts;
+use self::opens::Open;
+use self::own::Own;
 pub use self::requests::measure;
-use crate::control::{self, Control};
-use crate::{print, say};
+use self::requests::{Requests, Sender};
+use crate::{control, oom, print, say};
 
-/// The most digests that are remembered as listed. Past it, some are listed again.
-const MAX_LISTED: usize = 1 << 16;
 /// How the names of modules end. A compressed one cannot be told by its first bytes.
 const MODULES: [&[u8]; 4] = [b".ko", b".ko.xz", b".ko.zst", b".ko.gz"];
 
-/// Lists files, each with a given content once.
+/// Who waits for a file to be listed.
+enum Waiter {
+    Open(Open),
+    Request(Sender),
+}
+
+impl Waiter {
+    fn has_ended(&self) -> bool {
+        let process = match self {
+            Self::Open(open) => open.process(),
+            Self::Request(sender) => sender.process,
+        };
+        kill(process, None) == Err(Errno::ESRCH)
+    }
+}
+
+/// A file that is being hashed.
+struct Job {
+    file: File,
+    hashing: Hashing,
+    waiter: Waiter,
+}
+
 struct Measurer {
-    control: Control,
+    events: Fanotify,
+    requests: Requests,
+    ledger: Ledger,
     own: Own,
     cache: Cache,
-    excludes: Vec<Regex>,
-    /// Each digest that has been listed, and whether it was judged then.
-    listed: HashSet<(Digest, bool)>,
-    refused: HashSet<Digest>,
+    /// Those that take more than one slice, oldest first.
+    jobs: Vec<Job>,
 }
 
 /// Measures until it is killed.
 pub fn run(excludes: &[String]) -> Result<()> {
-    let compile = |pattern: &String| {
-        Regex::new(pattern).with_context(|| format!("cannot use the exclude {pattern:?}"))
-    };
-    let excludes = excludes.iter().map(compile).collect::<Result<_>>()?;
-    // A full queue would let opens through, and the kernel's killer of large processes would too.
-    let flags =
-        InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_CLOEXEC | InitFlags::FAN_UNLIMITED_QUEUE;
-    let opens = EventFFlags::O_RDONLY | EventFFlags::O_CLOEXEC | EventFFlags::O_NONBLOCK;
-    let events = Fanotify::init(flags, opens).context("cannot use fanotify")?;
-    fs::write("/proc/self/oom_score_adj", "-1000").context("cannot escape the OOM killer")?;
-
+    oom::exempt()?;
     let mut measurer = Measurer {
-        control: Control::dedicated(measure::PORT)
-            .context("does the system file have [measurement]?")?,
-        own: Own::open()?,
+        events: opens::queue()?,
+        ledger: Ledger::open(excludes)?,
+        requests: Requests::listen()?,
+        own: Own::find()?,
         cache: Cache::new()?,
-        excludes,
-        listed: HashSet::new(),
-        refused: HashSet::new(),
+        jobs: Vec::new(),
     };
-    measurer
-        .list(&File::open("/proc/self/exe")?, true)
-        .context("cannot measure itself")?;
-    let requests = Requests::listen()?;
-    let mut mounts = Mounts::watch(&measurer.own, &events)?;
+    measurer.list_itself().context("cannot measure itself")?;
+    let mut mounts = measurer.watch_mounts()?;
     print("ready")?;
 
     loop {
         let mut sources = [
             PollFd::new(mounts.as_fd(), PollFlags::POLLPRI),
-            PollFd::new(events.as_fd(), PollFlags::POLLIN),
-            PollFd::new(requests.as_fd(), PollFlags::POLLIN),
+            PollFd::new(measurer.events.as_fd(), PollFlags::POLLIN),
+            PollFd::new(measurer.requests.as_fd(), PollFlags::POLLIN),
         ];
-        match poll(&mut sources, PollTimeout::NONE) {
+        let patience = match measurer.jobs.is_empty() {
+            true => PollTimeout::NONE,
+            false => PollTimeout::ZERO,
+        };
+        match poll(&mut sources, patience) {
             Err(Errno::EINTR) => continue,
             polled => polled?,
         };
         let [mounted, opened, asked] = sources.map(|source| source.any() == Some(true));
+        measurer.drop_abandoned_jobs();
         if mounted {
-            measurer.cache.clear();
-            mounts = Mounts::watch(&measurer.own, &events)?;
+            mounts = measurer.watch_mounts()?;
         }
         if opened {
-            measurer.answer(&events);
+            Open::take(&measurer.events).for_each(|open| measurer.consider(open));
         }
-        if asked {
-            requests.serve(|file| measurer.list(file, false));
+        if asked && let Some((file, sender)) = measurer.requests.take() {
+            measurer.take_request(file, sender);
         }
+        measurer.advance_shortest_job();
     }
 }
 
 impl Measurer {
-    /// Lets each waiting open go on, or refuses it.
-    fn answer(&mut self, events: &Fanotify) {
-        // The kernel refuses an open whose event it cannot deliver.
-        for event in events.read_events().unwrap_or_default() {
-            let Some(fd) = event.fd() else { continue };
-            let is_executed = event.mask().contains(MaskFlags::FAN_OPEN_EXEC_PERM);
-            let checked = (fd.try_clone_to_owned().map_err(anyhow::Error::from))
-                .and_then(|file| self.check(&file.into(), is_executed));
-            let response = match checked {
-                Ok(()) => Response::FAN_ALLOW,
-                Err(error) => {
-                    if control::refusal(&error) != Some(Refusal::NotAllowed) {
-                        say!("refused a file that cannot be measured: {error:#}");
-                    }
-                    Response::FAN_DENY
-                }
-            };
-            // It fails if the opener has been killed meanwhile.
-            let _ = events.write_response(FanotifyResponse::new(fd, response));
+    fn list_itself(&mut self) -> Result<Digest> {
+        let program = File::open("/proc/self/exe")?;
+        let digest = self.cache.digest(&program)?;
+        self.ledger
+            .list(digest, || path_of(&self.own, &program), true)
+    }
+
+    fn watch_mounts(&mut self) -> Result<Mounts> {
+        let mounts = Mounts::watch(&self.own, &self.events)?;
+        if mounts.has_new {
+            self.cache.clear();
+        }
+        // Better no measurer, which is a finding, than a blind spot that is on no record.
+        self.ledger.list_unwatched(&mounts.unwatched)?;
+        Ok(mounts)
+    }
+
+    /// Lets an open go on at once, unless it is of code.
+    fn consider(&mut self, open: Open) {
+        match self.code_in(&open) {
+            Ok(None) => open.answer(&self.events, Response::FAN_ALLOW),
+            Ok(Some((file, hashing))) => self.begin(file, hashing, Waiter::Open(open)),
+            Err(error) => self.answer(Waiter::Open(open), Err(error)),
         }
     }
 
-    fn check(&mut self, file: &File, is_executed: bool) -> Result<()> {
-        if !file.metadata()?.is_file() {
-            return Ok(());
+    fn code_in(&self, open: &Open) -> Result<Option<(File, Hashing)>> {
+        let file = open.file()?;
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Ok(None);
         }
         // No event tells a library that is opened to be mapped from one that is only read.
         let mut start = [0; 4];
         file.read_at(&mut start, 0)?;
-        let is_code = is_executed
+        let is_code = open.is_exec()
             || matches!(&start, b"\x7FELF" | [b'#', b'!', ..])
             || matches!(
                 start,
                 [0xFD, b'7', ..] | [0x28, 0xB5, ..] | [0x1F, 0x8B, ..]
-            ) && path_of(&self.own, file)
+            ) && path_of(&self.own, &file)
                 .is_ok_and(|path| MODULES.iter().any(|end| path.ends_with(end)));
-        match is_code {
-            true => self.list(file, true).map(drop),
-            false => Ok(()),
+        Ok(is_code.then(|| (file, Hashing::new(&metadata))))
+    }
+
+    fn take_request(&mut self, file: File, sender: Sender) {
+        match file.metadata() {
+            Ok(metadata) => self.begin(file, Hashing::new(&metadata), Waiter::Request(sender)),
+            Err(error) => self.requests.answer(&sender, Err(error.into())),
         }
     }
 
-    /// Has the hypervisor list `file`, unless it has already, and judge it if it `is_code`.
-    fn list(&mut self, file: &File, is_code: bool) -> Result<Digest> {
-        let digest = self.cache.digest(file)?;
-        if self.listed.contains(&(digest, true)) {
-            return Ok(digest);
+    fn begin(&mut self, file: File, hashing: Hashing, waiter: Waiter) {
+        self.jobs.push(Job {
+            file,
+            hashing,
+            waiter,
+        });
+        self.advance(self.jobs.len() - 1);
+    }
+
+    fn advance_shortest_job(&mut self) {
+        let remaining = |&index: &usize| self.jobs[index].hashing.remaining();
+        if let Some(index) = (0..self.jobs.len()).min_by_key(remaining) {
+            self.advance(index);
         }
-        let path = path_of(&self.own, file)?;
-        let text = String::from_utf8_lossy(&path);
-        let matches = |exclude: &Regex| exclude.find(&text).is_some_and(|found| found.start() == 0);
-        let is_excluded = self.excludes.iter().any(matches);
-        let is_judged = is_code && !is_excluded;
-        if is_judged && self.refused.contains(&digest) {
-            return Err(Refusal::NotAllowed.into());
-        }
-        if self.listed.contains(&(digest, is_judged)) {
-            return Ok(digest);
-        }
-        if self.listed.len() + self.refused.len() >= MAX_LISTED {
-            self.listed.clear();
-            self.refused.clear();
-        }
-        let extended = extend(&mut self.control, &digest, &path, is_judged);
-        match extended.as_ref().map_err(control::refusal) {
-            Ok(()) => _ = self.listed.insert((digest, is_judged)),
-            Err(Some(Refusal::NotAllowed)) => {
-                say!("refused {}: {}", path.escape_ascii(), Refusal::NotAllowed);
-                self.refused.insert(digest);
+    }
+
+    /// Hashes one slice, and ends the job if that was its last.
+    fn advance(&mut self, index: usize) {
+        let job = &mut self.jobs[index];
+        let Some(hashed) = self.cache.advance(&job.file, &mut job.hashing).transpose() else {
+            return;
+        };
+        let Job { file, waiter, .. } = self.jobs.remove(index);
+        let is_code = matches!(waiter, Waiter::Open(_));
+        let listed = (hashed.map_err(anyhow::Error::from)).and_then(|digest| {
+            self.ledger
+                .list(digest, || path_of(&self.own, &file), is_code)
+        });
+        drop(file);
+        self.answer(waiter, listed);
+    }
+
+    /// A file that nobody waits for any more would keep a core and its mount busy.
+    fn drop_abandoned_jobs(&mut self) {
+        for job in self.jobs.extract_if(.., |job| job.waiter.has_ended()) {
+            if let Waiter::Open(open) = job.waiter {
+                open.answer(&self.events, Response::FAN_DENY);
             }
-            Err(_) => {}
         }
-        extended.map(|()| digest)
+    }
+
+    fn answer(&self, waiter: Waiter, listed: Result<Digest>) {
+        match (waiter, listed) {
+            (Waiter::Request(sender), listed) => self.requests.answer(&sender, listed),
+            (Waiter::Open(open), Ok(_)) => open.answer(&self.events, Response::FAN_ALLOW),
+            (Waiter::Open(open), Err(error)) => {
+                if control::refusal(&error) != Some(Refusal::NotAllowed) {
+                    say!("refused a file that cannot be measured: {error:#}");
+                }
+                open.answer(&self.events, Response::FAN_DENY);
+            }
+        }
     }
 }
 
 /// An open file's name in the list.
 fn path_of(own: &Own, file: &File) -> nix::Result<Vec<u8>> {
-    let mut path = own.path_of(file)?.into_vec();
+    let mut path = match own.path_of(file) {
+        // Linux spells out no path that is longer than a page.
+        Err(Errno::ENAMETOOLONG) => b"/(a path that is too long)".into(),
+        path => path?.into_vec(),
+    };
     if !path.starts_with(b"/") {
         path.insert(0, b'/');
     }
     path.truncate(MAX_NAME);
     Ok(path)
-}
-
-fn extend(control: &mut Control, digest: &Digest, path: &[u8], is_judged: bool) -> Result<()> {
-    let argument = if is_judged { JUDGE } else { 0 };
-    let request = Request {
-        argument,
-        ..control::request(EXTEND, CALLER)
-    };
-    control.request(request, &[digest, path].concat()).map(drop)
 }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -62,12 +63,30 @@ fn complete(class: &Path) -> Option<BTreeMap<String, PathBuf>> {
 /// would find the end of the file.
 pub fn open(device: &Path) -> io::Result<File> {
     let port = File::options().read(true).write(true).open(device)?;
+    await_other_end(&port)?;
+    Ok(port)
+}
+
+fn await_other_end(port: &File) -> io::Result<()> {
     let connected = || {
         let mut hang_up = [PollFd::new(port.as_fd(), PollFlags::empty())];
         (poll(&mut hang_up, PollTimeout::ZERO) == Ok(0)).then_some(())
     };
-    within(WAIT, connected).ok_or(io::ErrorKind::NotConnected)?;
-    Ok(port)
+    Ok(within(WAIT, connected).ok_or(ErrorKind::NotConnected)?)
+}
+
+/// Reads a port, or a socket that stands in for one, through any suspend.
+///
+/// The hypervisor never hangs up. But Linux takes each port for hung up from a suspend until it has
+/// heard otherwise, and programs may run again before that.
+pub fn read(mut port: &File, buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match port.read(buffer) {
+            Ok(0) if port.metadata()?.file_type().is_char_device() => await_other_end(port)?,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::mailbox::{Mailbox, fresh_tag};
-use crate::say;
+use crate::{oom, say};
 
 /// A proxy that has said nothing for this long may have gone without closing the connection.
 const SILENCE: Duration = Duration::from_secs(10);
@@ -36,6 +36,7 @@ const FAILURES_WORTH_A_WORD: u32 = 5;
 
 /// The `relay` command. Returns only when a mailbox fails.
 pub fn run(proxy: SocketAddr, monitors: &[String]) -> Result<()> {
+    oom::exempt().unwrap_or_else(|error| say!("the relay {error:#}"));
     let (failed, failure) = mpsc::channel();
     for mut mailbox in Mailbox::open_all(monitors)? {
         if let Err(error) = mailbox.share() {

@@ -18,13 +18,16 @@ use nix::unistd::ttyname;
 
 use crate::control::{Control, LINK_DIR};
 use crate::domain::{hotplug, is_sandbox};
-use crate::{port, print, say};
+use crate::{oom, port, print, say};
 
 /// Printed once every name is in place.
 const READY: &str = "ready";
 
+type Reader = fn(&File, &mut [u8]) -> io::Result<usize>;
+
 /// Serves until it is killed, or returns at once if the names are all that is needed.
 pub fn run() -> Result<()> {
+    oom::exempt().unwrap_or_else(|error| say!("the server {error:#}"));
     fs::create_dir_all(LINK_DIR).context(LINK_DIR)?;
     let mut carriers = Vec::new();
     for (name, device) in port::all()? {
@@ -65,24 +68,28 @@ fn carry(name: &str, device: &Path) -> Result<[JoinHandle<()>; 2]> {
     link(name, &ttyname(&pair.slave)?)?;
 
     let (master, slave) = (File::from(pair.master), File::from(pair.slave));
-    let pump = |from: &File, to: &File| -> io::Result<_> {
-        let (name, mut from, mut to) = (name.to_owned(), from.try_clone()?, to.try_clone()?);
+    let pump = |from: &File, read: Reader, to: &File| -> io::Result<_> {
+        let (name, from, mut to) = (name.to_owned(), from.try_clone()?, to.try_clone()?);
         // While one process has the terminal open, it keeps its settings and its unread input.
         let held = slave.try_clone()?;
         Ok(thread::spawn(move || {
-            let Err(error) = copy(&mut from, &mut to);
+            let Err(error) = copy(&from, read, &mut to);
             say!("{name} has failed: {error}");
             drop(held);
         }))
     };
-    Ok([pump(&port, &master)?, pump(&master, &port)?])
+    let plain: Reader = |mut file, buffer| file.read(buffer);
+    Ok([
+        pump(&port, port::read, &master)?,
+        pump(&master, plain, &port)?,
+    ])
 }
 
 /// Passes each read on as it comes, for ever.
-fn copy(from: &mut File, to: &mut File) -> io::Result<std::convert::Infallible> {
+fn copy(from: &File, read: Reader, to: &mut File) -> io::Result<std::convert::Infallible> {
     let mut buffer = [0; 4096];
     loop {
-        match from.read(&mut buffer)? {
+        match read(from, &mut buffer)? {
             0 => return Err(ErrorKind::UnexpectedEof.into()),
             length => to.write_all(&buffer[..length])?,
         }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -67,10 +67,10 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
         }
     });
 
-    let mut from_monitor = port.try_clone()?;
+    let from_monitor = port.try_clone()?;
     thread::spawn(move || {
         let mut buffer: Buffer = [0; _];
-        while let Ok(length @ 1..) = from_monitor.read(&mut buffer) {
+        while let Ok(length @ 1..) = crate::port::read(&from_monitor, &mut buffer) {
             let datagram = &buffer[..length];
             let caller = |tag| Some(callers.lock().ok()?.iter().find(|c| c.0 == tag)?.1.clone());
             let tag = match ToAgent::decode(datagram) {
@@ -107,6 +107,8 @@ pub fn dial(path: &Path) -> io::Result<UnixDatagram> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+
     use super::*;
 
     #[test]

@@ -1,5 +1,6 @@
 //! `domain console`: joins this terminal to another domain's console.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::sync::mpsc::{self, Sender, SyncSender};
 use std::thread;
@@ -50,7 +51,7 @@ pub fn attach(name: &str) -> Result<()> {
             "`{name}` has no console here: the base attaches to domains with `attachable = true`"
         );
     };
-    let mut output = match port::open(&device) {
+    let output = match port::open(&device) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
             bail!("another process is attached to `{name}`")
         }
@@ -72,7 +73,7 @@ pub fn attach(name: &str) -> Result<()> {
     let (end, ended) = mpsc::channel();
     let (keys, typed) = mpsc::sync_channel::<Vec<u8>>(TYPE_AHEAD);
     spawn(&end, move || Ok(signals.wait().map(drop)?));
-    spawn(&end, move || show(&mut output));
+    spawn(&end, move || show(&output));
     spawn(&end, move || {
         typed.iter().try_for_each(|keys| input.write_all(&keys))?;
         thread::sleep(LINGER);
@@ -99,10 +100,10 @@ fn spawn(end: &Sender<io::Result<()>>, work: impl FnOnce() -> io::Result<()> + S
     thread::spawn(move || end.send(work()));
 }
 
-fn show(console: &mut impl Read) -> io::Result<()> {
+fn show(console: &File) -> io::Result<()> {
     let mut buffer = [0; 4096];
     loop {
-        match console.read(&mut buffer)? {
+        match port::read(console, &mut buffer)? {
             0 => return Err(ErrorKind::NotConnected.into()),
             length => io::stdout().write_all(&buffer[..length])?,
         }

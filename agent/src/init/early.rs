@@ -58,5 +58,6 @@ pub fn start_measurer<'a>(excludes: impl Iterator<Item = &'a str>) -> Result<()>
     // As systemd leaves an initramfs or shuts down, it kills each process whose name lacks this `@`.
     // That would be a finding, in a boot that ends before any unit is there to announce it.
     command.arg0("@bartizan-agent");
-    start_service(command.arg("measurer").args(excludes)).context("the measurer")
+    start_service(command.arg("measurer").args(excludes)).context("the measurer")?;
+    Ok(())
 }

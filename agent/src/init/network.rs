@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire;
 use bartizan_agent::AGENT_PATH;
 
+use super::services::Services;
 use super::{busybox, process};
 use crate::say;
 use crate::wait::within;
@@ -29,7 +30,7 @@ const INTERFACE_WAIT: Duration = Duration::from_secs(5);
 const USABLE_WAIT: Duration = Duration::from_secs(60);
 
 /// Configures loopback and the first real interface. Returns whether there is one.
-pub fn bring_up(expect_interface: bool, watched: bool) -> Result<bool> {
+pub fn bring_up(expect_interface: bool, watched: bool, services: &mut Services) -> Result<bool> {
     ip("link set lo up")?;
     let limit = if expect_interface {
         INTERFACE_WAIT
@@ -46,13 +47,12 @@ pub fn bring_up(expect_interface: bool, watched: bool) -> Result<bool> {
     }
 
     std::os::unix::fs::symlink(AGENT_PATH, LEASE_HOOK).context(LEASE_HOOK)?;
-    // Stay in the foreground; ask ten times a second apart, rest for five seconds, and repeat.
-    let options = "-f -t 10 -T 1 -A 5".split(' ');
-    let mut client = busybox(
-        "udhcpc",
-        options.chain(["-i", &interface, "-s", LEASE_HOOK]),
-    );
-    process::spawn(client.stderr(Stdio::null()))?;
+    services.keep("the DHCP client", move || {
+        // Stay in the foreground; ask ten times a second apart, rest for five seconds, and repeat.
+        let options = "-f -t 10 -T 1 -A 5".split(' ');
+        let options = options.chain(["-i", &interface, "-s", LEASE_HOOK]);
+        process::spawn(busybox("udhcpc", options).stderr(Stdio::null()))
+    })?;
     Ok(true)
 }
 

@@ -15,6 +15,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, setsid};
 
+use super::services::Services;
 use crate::wait::within;
 
 /// How long processes have to act on each signal at shutdown.
@@ -22,6 +23,9 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// Stands for every process but init.
 const EVERYONE: Pid = Pid::from_raw(-1);
+
+/// A shell adds this to the number of the signal that killed a process, to make its status.
+pub const SIGNALLED: u8 = 128;
 
 /// What ends a wait for a process.
 pub enum Event {
@@ -35,6 +39,7 @@ pub enum Event {
 /// blocks nor handles.
 pub struct Supervisor {
     signals: SigSet,
+    pub services: Services,
 }
 
 impl Supervisor {
@@ -42,11 +47,13 @@ impl Supervisor {
         use Signal::{SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2};
         let signals = SigSet::from_iter([SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2]);
         signals.thread_block().context("cannot block signals")?;
-        Ok(Self { signals })
+        let services = Services::default();
+        Ok(Self { signals, services })
     }
 
-    /// Sleeps until `child` ends or a shutdown is asked for, and reaps orphans meanwhile.
-    pub fn wait_for(&self, child: Pid) -> Result<Event> {
+    /// Sleeps until `child` ends or a shutdown is asked for, and meanwhile reaps orphans and
+    /// restarts services.
+    pub fn wait_for(&mut self, child: Pid) -> Result<Event> {
         loop {
             match self.signals.wait()? {
                 Signal::SIGCHLD => {}
@@ -59,6 +66,7 @@ impl Supervisor {
                 if pid == child {
                     status = Some(code);
                 }
+                self.services.ended(pid, code).unwrap_or_else(super::warn);
             }
             if let Some(status) = status {
                 return Ok(Event::Exited(status));
@@ -76,7 +84,7 @@ fn reap() -> Option<(Pid, u8)> {
     // SAFETY: `status` is a live integer, and the only memory that the call writes.
     let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
     let code = match libc::WIFSIGNALED(status) {
-        true => 128 + libc::WTERMSIG(status),
+        true => i32::from(SIGNALLED) + libc::WTERMSIG(status),
         false => libc::WEXITSTATUS(status),
     };
     (pid > 0).then_some((Pid::from_raw(pid), code as u8))

@@ -1,4 +1,4 @@
-//! The digests of files that have not changed.
+//! Hashes files a slice at a time, and keeps the digests of those that have not changed.
 //!
 //! A file counts as unchanged while its inode, size and time of change stand. Two things can change
 //! a file and leave those: a write within the clock's step, and a write through a mapping that is
@@ -6,7 +6,7 @@
 //! open for writing.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -19,14 +19,41 @@ use sha2::{Digest as _, Sha256};
 
 /// The most files. Past it, the cache starts afresh.
 const MAX_FILES: usize = 1 << 16;
-/// The longest file. Every open waits while one is hashed.
-const MAX_LENGTH: u64 = 1 << 30;
+/// How much is hashed at a time. Every open on the system waits for that, some 2 ms on a Pi 4.
+const SLICE: u64 = 256 << 10;
 /// More than the step of Linux's coarse clock, and of FAT's and others' whole seconds.
 const FINE_STEP: Duration = Duration::from_millis(20);
 const COARSE_STEP: Duration = Duration::from_secs(2);
 
 /// A file's size and time of change.
 type Stamp = (u64, i64, i64);
+
+/// How far the hashing of one file has come.
+pub struct Hashing {
+    key: (u64, u64),
+    stamp: Stamp,
+    /// Whether the digest may be kept.
+    keeps: bool,
+    hash: Sha256,
+    offset: u64,
+}
+
+impl Hashing {
+    pub fn new(file: &Metadata) -> Self {
+        Self {
+            key: (file.dev(), file.ino()),
+            stamp: (file.len(), file.ctime(), file.ctime_nsec()),
+            keeps: false,
+            hash: Sha256::new(),
+            offset: 0,
+        }
+    }
+
+    /// About how many bytes are left. For a file that has grown, as many as it has grown by.
+    pub fn remaining(&self) -> u64 {
+        self.stamp.0.abs_diff(self.offset)
+    }
+}
 
 pub struct Cache {
     files: HashMap<(u64, u64), (Stamp, Digest)>,
@@ -48,43 +75,54 @@ impl Cache {
         self.files.clear();
     }
 
-    pub fn digest(&mut self, file: &File) -> io::Result<Digest> {
-        let now = file.metadata()?;
-        let (key, stamp) = (
-            (now.dev(), now.ino()),
-            (now.len(), now.ctime(), now.ctime_nsec()),
-        );
-        if let Some(&(_, digest)) = self.files.get(&key).filter(|(then, _)| *then == stamp) {
-            return Ok(digest);
+    /// Hashes one more slice of `file`, and returns its digest once that is known.
+    pub fn advance(&mut self, file: &File, hashing: &mut Hashing) -> io::Result<Option<Digest>> {
+        // Of several that wait for one file, only the first hashes it all.
+        let known = self.files.get(&hashing.key);
+        if let Some(&(_, digest)) = known.filter(|(then, _)| *then == hashing.stamp) {
+            return Ok(Some(digest));
         }
-        let step = if now.ctime_nsec() == 0 {
-            COARSE_STEP
-        } else {
-            FINE_STEP
-        };
-        let changed = Duration::new(now.ctime().max(0) as u64, now.ctime_nsec() as u32);
-        // A time in the future is safe too: the next change gets another.
-        let is_settled =
-            (SystemTime::UNIX_EPOCH.elapsed()).is_ok_and(|time| time.abs_diff(changed) > step);
-        let keeps = is_settled && has_no_writer(file);
-
-        let (mut hash, mut offset) = (Sha256::new(), 0);
-        while let length @ 1.. = file.read_at(&mut self.buffer, offset)? {
-            if now.len().max(offset) > MAX_LENGTH {
-                return Err(io::ErrorKind::FileTooLarge.into());
+        if hashing.offset == 0 {
+            hashing.keeps = is_settled(hashing.stamp) && has_no_writer(file);
+        }
+        let pause = hashing.offset + SLICE;
+        while let length @ 1.. = file.read_at(&mut self.buffer, hashing.offset)? {
+            hashing.hash.update(&self.buffer[..length]);
+            hashing.offset += length as u64;
+            if hashing.offset >= pause {
+                return Ok(None);
             }
-            hash.update(&self.buffer[..length]);
-            offset += length as u64;
         }
-        let digest = hash.finalize().into();
+        let digest = hashing.hash.finalize_reset().into();
         if self.files.len() == MAX_FILES {
             self.files.clear();
         }
-        if keeps {
-            self.files.insert(key, (stamp, digest));
+        if hashing.keeps {
+            self.files.insert(hashing.key, (hashing.stamp, digest));
         }
-        Ok(digest)
+        Ok(Some(digest))
     }
+
+    /// Hashes all of `file`, for when nothing else waits.
+    pub fn digest(&mut self, file: &File) -> io::Result<Digest> {
+        let mut hashing = Hashing::new(&file.metadata()?);
+        loop {
+            if let Some(digest) = self.advance(file, &mut hashing)? {
+                return Ok(digest);
+            }
+        }
+    }
+}
+
+/// Whether the next change will get another time. One in the future is safe too.
+fn is_settled((_, seconds, nanoseconds): Stamp) -> bool {
+    let step = if nanoseconds == 0 {
+        COARSE_STEP
+    } else {
+        FINE_STEP
+    };
+    let changed = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
+    (SystemTime::UNIX_EPOCH.elapsed()).is_ok_and(|time| time.abs_diff(changed) > step)
 }
 
 /// Linux grants a read lease only on a file that nobody has open, or mapped, for writing.
@@ -122,8 +160,11 @@ mod tests {
         assert_eq!(digest("six")?, 1);
         fs::write(&path, "ten")?;
         digest("ten")?;
-        File::create(&path)?.set_len(MAX_LENGTH + 1)?;
-        assert_eq!(digest("").unwrap_err().kind(), io::ErrorKind::FileTooLarge);
+        for length in [SLICE, 3 * SLICE + 1] {
+            let text = "x".repeat(length as usize);
+            fs::write(&path, &text)?;
+            digest(&text)?;
+        }
         Ok(())
     }
 }

@@ -1,110 +1,173 @@
 //! Keeps a watch on every file system that can hold a program, as they are mounted.
+//!
+//! A path says little: by the time that it is followed, the mount may have gone or been covered. So
+//! a mount is opened, known by its ID, and marked through that descriptor. A mark covers the whole
+//! file system and lasts as long, so each is opened only once, and for a moment. Opening it again at
+//! each change would have `umount` find it busy.
 
-use std::ffi::OsString;
+mod table;
+
+use std::collections::HashSet;
 use std::fs::File;
-use std::io::Read;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread;
 
-use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use nix::fcntl::{OFlag, open, openat};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::fanotify::{Fanotify, MarkFlags, MaskFlags};
 use nix::sys::stat::Mode;
-use nix::unistd::{chdir, chroot};
+use nix::unistd::{chdir, chroot, fchdir};
 
-/// The file systems whose files only the kernel makes.
-const PSEUDO: &str = "autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs fusectl \
-                      mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs";
+use self::table::{Device, Mount, Table};
+use super::own::Own;
 
-/// This process's folder in `/proc`. It stays in reach while an initramfs moves that to the real root.
-pub struct Own(File);
+/// A mount can move, or a folder above it be renamed, while the way to it is being followed.
+const ATTEMPTS: usize = 8;
 
-impl Own {
-    pub fn open() -> Result<Self> {
-        Ok(Self(File::open("/proc/self").context("is /proc mounted?")?))
-    }
-
-    /// The path by which `file` was opened.
-    pub fn path_of(&self, file: &File) -> nix::Result<OsString> {
-        readlinkat(&self.0, format!("fd/{}", file.as_raw_fd()).as_str())
-    }
-
-    fn table(&self) -> nix::Result<File> {
-        openat(&self.0, "mounts", OFlag::O_CLOEXEC, Mode::empty()).map(File::from)
-    }
+/// What one look at the mounts found. It polls as urgent when they have changed since.
+pub struct Mounts {
+    changes: File,
+    /// Whether any file system was not watched before.
+    pub has_new: bool,
+    /// The path of each that cannot be watched, and why.
+    pub unwatched: Vec<(Vec<u8>, Error)>,
 }
-
-/// The table of mounts, which polls as urgent when it has changed.
-pub struct Mounts(File);
 
 impl Mounts {
     /// Watches all that is mounted now.
     pub fn watch(own: &Own, events: &Fanotify) -> Result<Self> {
+        // This is opened first, so that a move which comes too late to be followed is polled.
+        let mut found = Self {
+            changes: Table::open(own)?,
+            has_new: false,
+            unwatched: Vec::new(),
+        };
         // A table shows what lies below the root that it was opened under. This path leads to a file
         // system that has been moved over that root, which is how an initramfs ends, or else nowhere.
-        let follow = || chroot("/..").and_then(|()| chdir("/"));
-        // This is opened first, so that a move which comes too late to be followed is polled.
-        let mounts = Self(own.table()?);
-        follow().context("cannot follow the root")?;
-        let mut table = Vec::new();
-        own.table()?.read_to_end(&mut table)?;
-        let flags = MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM;
-        let mask = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_OPEN_EXEC_PERM;
-        for path in real_mounts(&table) {
-            match events.mark(flags, mask, AT_FDCWD, Some(&path)) {
-                // It has been unmounted, or another covers it.
-                Ok(()) | Err(Errno::ENOENT | Errno::ENOTDIR) => {}
-                // Better no measurer, which is a finding, than one with a blind spot.
-                Err(error) => {
-                    return Err(error).with_context(|| format!("cannot watch {}", path.display()));
+        let followed = chroot("/..").and_then(|()| chdir("/"));
+        followed.context("cannot follow the root")?;
+
+        let marker = Marker { own, events };
+        let mounts = Table::read(own)?.mounts;
+        let mut seen = marker.marked()?;
+        for mount in mounts {
+            if mount.needs_watch && seen.insert(mount.device) {
+                found.has_new = true;
+                if let Err(error) = marker.watch(mount.device) {
+                    found.unwatched.push((mount.path, error));
                 }
             }
         }
-        Ok(mounts)
+        Ok(found)
     }
 }
 
 impl AsFd for Mounts {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.changes.as_fd()
     }
 }
 
-fn real_mounts(table: &[u8]) -> impl Iterator<Item = PathBuf> {
-    table.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(1);
-        let (path, kind) = (fields.next()?, fields.next()?);
-        let is_real = PSEUDO.split(' ').all(|pseudo| pseudo.as_bytes() != kind);
-        // A FUSE server's own opens would wait for the measurer, while that waited for the server.
-        (is_real && !kind.starts_with(b"fuse")).then(|| OsString::from_vec(unescape(path)).into())
-    })
+/// Where the path of a mount leads.
+enum Reached {
+    Mount(OwnedFd),
+    /// Another mount, which lies on top of it or of a folder on the way.
+    Cover(OwnedFd),
 }
 
-/// The table writes spaces, line breaks and backslashes in octal.
-fn unescape(mut text: &[u8]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while let [first, rest @ ..] = text {
-        let octal = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok();
-        let escaped = rest.get(..3).filter(|_| *first == b'\\').and_then(octal);
-        bytes.push(escaped.unwrap_or(*first));
-        text = &rest[escaped.map_or(0, |_| 3)..];
+struct Marker<'a> {
+    own: &'a Own,
+    events: &'a Fanotify,
+}
+
+impl Marker<'_> {
+    /// The file systems that have a mark. Only Linux can tell, since a number may pass from one that
+    /// had to a new one between two looks at the table.
+    fn marked(&self) -> Result<HashSet<Device>> {
+        let text = self.own.describe(self.events)?;
+        let devices = text.lines().filter_map(|line| {
+            let (digits, _) = line.strip_prefix("fanotify sdev:")?.split_once(' ')?;
+            Device::from_str_radix(digits, 16).ok()
+        });
+        Ok(devices.collect())
     }
-    bytes
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// Marks a file system, unless it has gone.
+    fn watch(&self, device: Device) -> Result<()> {
+        (1..ATTEMPTS).fold(self.attempt(device, 0), |outcome, attempt| {
+            outcome.or_else(|_| self.attempt(device, attempt))
+        })
+    }
 
-    #[test]
-    fn every_mount_that_can_hold_a_program_is_found_by_its_real_name() {
-        let table =
-            b"rootfs / rootfs rw 0 0\nproc /proc proc rw 0 0\nme /m fuse.sshfs rw 0 0\n/dev/vda /a\\040b\\134 ext4 ro 0 0\n";
-        assert_eq!(
-            Vec::from_iter(real_mounts(table)),
-            ["/", "/a b\\"].map(PathBuf::from)
-        );
+    /// Each attempt goes by another of the file system's mounts, if it has several.
+    fn attempt(&self, device: Device, attempt: usize) -> Result<()> {
+        let table = Table::read(self.own)?;
+        let Some(mount) = table.of(device).cycle().nth(attempt) else {
+            return Ok(());
+        };
+        if let Reached::Mount(root) = self.reach(&table, mount)? {
+            // No other mount can take its ID while it is open, but one may have before.
+            ensure!(table.still_has(self.own, mount)?, "it keeps moving");
+            return self.mark(&root);
+        }
+        thread::scope(|scope| {
+            let uncovering = thread::Builder::new().spawn_scoped(scope, || self.uncover(device))?;
+            uncovering.join().map_err(|_| anyhow!("a thread failed"))?
+        })
+    }
+
+    /// Marks a file system that is covered, whose programs a process that is already in it can still
+    /// run. The calling thread gets a private copy of all mounts, and unmounts the covers in that.
+    fn uncover(&self, device: Device) -> Result<()> {
+        unshare(CloneFlags::CLONE_NEWNS).context("cannot copy the mounts")?;
+        let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
+        mount(none, "/", none, private, none).context("cannot make the copy private")?;
+        fchdir(self.own)?;
+        let table = Table::read(self.own)?;
+        let Some(mount) = table.of(device).next() else {
+            return Ok(());
+        };
+        loop {
+            match self.reach(&table, mount)? {
+                Reached::Mount(root) => return self.mark(&root),
+                Reached::Cover(cover) => {
+                    umount2(Own::link_to(&cover).as_str(), MntFlags::MNT_DETACH)
+                        .context("cannot look under the mount that covers it")?;
+                }
+            }
+        }
+    }
+
+    /// Goes one name at a time, so that no path is too long and nothing is looked up in a cover.
+    fn reach(&self, table: &Table, mount: &Mount) -> Result<Reached> {
+        // Such an open causes no event, and does not set off an automount.
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let (lineage, mut place) = (table.lineage(mount), open("/", flags, Mode::empty())?);
+        let names = mount.path.split(|&byte| byte == b'/');
+        for name in names.filter(|name| !name.is_empty()) {
+            place = openat(&place, name, flags, Mode::empty())?;
+            if !lineage.contains(&self.mount_id(&place)?) {
+                return Ok(Reached::Cover(place));
+            }
+        }
+        let has_arrived = self.mount_id(&place)? == mount.id;
+        ensure!(has_arrived, "its path does not lead to it");
+        Ok(Reached::Mount(place))
+    }
+
+    fn mount_id(&self, place: &OwnedFd) -> Result<u32> {
+        let text = self.own.describe(place)?;
+        let id = text.lines().find_map(|line| line.strip_prefix("mnt_id:"));
+        Ok(id.context("Linux names no mount")?.trim().parse()?)
+    }
+
+    fn mark(&self, root: &OwnedFd) -> Result<()> {
+        let flags = MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM;
+        let mask = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_OPEN_EXEC_PERM;
+        // The call takes no descriptor that was opened with `O_PATH`, but follows a link to one.
+        let link = Own::link_to(root);
+        Ok((self.events).mark(flags, mask, self.own, Some(link.as_str()))?)
     }
 }

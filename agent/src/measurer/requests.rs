@@ -1,8 +1,8 @@
 //! `bartizan-agent measure FILE`: hands an open file to the measurer, which knows what it has listed.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::io::{ErrorKind, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use bartizan_abi::measure::Digest;
 use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, recvmsg, sendmsg, sendto,
+    ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, sendmsg,
+    sendto, setsockopt, sockopt,
 };
+use nix::unistd::Pid;
 
 use crate::{print, switchboard};
 
@@ -23,6 +25,12 @@ fn socket() -> PathBuf {
     Path::new(switchboard::FOLDER).join("measurer")
 }
 
+/// Who has made a request.
+pub struct Sender {
+    address: UnixAddr,
+    pub process: Pid,
+}
+
 pub struct Requests(UnixDatagram);
 
 impl Requests {
@@ -32,35 +40,45 @@ impl Requests {
             .mode(0o700)
             .create(switchboard::FOLDER)?;
         let _ = fs::remove_file(socket());
-        Ok(Self(UnixDatagram::bind(socket())?))
+        let socket = UnixDatagram::bind(socket())?;
+        setsockopt(&socket, sockopt::PassCred, &true)?;
+        Ok(Self(socket))
     }
 
-    /// Answers one request, if it is sound and its sender is still there.
+    /// Takes one request, if it is sound.
     #[expect(unsafe_code)]
-    pub fn serve(&self, measure: impl FnOnce(&File) -> Result<Digest>) {
-        let (mut byte, mut room) = ([0], nix::cmsg_space!(std::os::fd::RawFd));
+    pub fn take(&self) -> Option<(File, Sender)> {
+        let (mut byte, mut room) = ([0], nix::cmsg_space!(RawFd, UnixCredentials));
         let (fd, parts) = (self.0.as_raw_fd(), &mut [IoSliceMut::new(&mut byte)]);
-        let Ok(message) = recvmsg::<UnixAddr>(fd, parts, Some(&mut room), MsgFlags::MSG_DONTWAIT)
-        else {
-            return;
-        };
-        let passed = message
-            .cmsgs()
-            .into_iter()
-            .flatten()
-            .flat_map(|passed| match passed {
-                ControlMessageOwned::ScmRights(fds) => fds,
-                _ => Vec::new(),
-            });
-        // SAFETY: the kernel has just made each descriptor, and nothing else knows of it.
-        let files = Vec::from_iter(passed.map(|fd| unsafe { File::from_raw_fd(fd) }));
-        if let ([file], Some(sender)) = (&files[..], message.address) {
-            let answer = measure(file).map_or_else(
-                |error| format!("{error:#}").into_bytes(),
-                |digest| [&[MEASURED], &digest[..]].concat(),
-            );
-            let _ = sendto(fd, &answer, &sender, MsgFlags::MSG_DONTWAIT);
+        let message = recvmsg(fd, parts, Some(&mut room), MsgFlags::MSG_DONTWAIT).ok()?;
+        let (mut files, mut process) = (Vec::new(), None);
+        for passed in message.cmsgs().ok()? {
+            match passed {
+                ControlMessageOwned::ScmRights(fds) => {
+                    // SAFETY: the kernel has just made each descriptor, and nothing else knows of it.
+                    files.extend(fds.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }));
+                }
+                ControlMessageOwned::ScmCredentials(sender) => process = Some(sender.pid()),
+                _ => {}
+            }
         }
+        let [file] = files.try_into().ok()?;
+        let (address, process) = (message.address?, Pid::from_raw(process?));
+        Some((file, Sender { address, process }))
+    }
+
+    /// Answers a request, if its sender is still there.
+    pub fn answer(&self, sender: &Sender, outcome: Result<Digest>) {
+        let answer = outcome.map_or_else(
+            |error| format!("{error:#}").into_bytes(),
+            |digest| [&[MEASURED], &digest[..]].concat(),
+        );
+        let _ = sendto(
+            self.0.as_raw_fd(),
+            &answer,
+            &sender.address,
+            MsgFlags::MSG_DONTWAIT,
+        );
     }
 }
 
@@ -100,7 +118,17 @@ fn ask(line: &UnixDatagram, path: &Path) -> Result<Digest> {
         None,
     )?;
     let mut answer = [0; 512];
-    let length = line.recv(&mut answer)?;
+    let length = loop {
+        match line.recv(&mut answer) {
+            // A long file takes as long as it takes. The measurer ignores a message with no file.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                line.send(&[0]).context("the measurer has ended")?;
+            }
+            received => break received?,
+        }
+    };
     match &answer[..length] {
         [MEASURED, digest @ ..] => Ok(digest.try_into()?),
         words => Err(anyhow!("{}", String::from_utf8_lossy(words))),

@@ -27,6 +27,8 @@ pub struct Setup {
     pub kernel: &'static str,
     /// The seconds of silence that shut the gate.
     pub timeout: u32,
+    /// Further keys for Linux's table.
+    pub base: &'static str,
     /// Keys that take the place of the monitor's core.
     pub schedule: Option<&'static str>,
 }
@@ -37,6 +39,7 @@ pub const PATIENT: Setup = Setup {
     gic: 2,
     kernel: "6.1",
     timeout: 120,
+    base: "",
     schedule: None,
 };
 
@@ -52,7 +55,7 @@ pub const GICV3: Setup = Setup { gic: 3, ..PATIENT };
 impl Setup {
     /// Linux on three cores, as a system file's table.
     pub fn linux(self) -> String {
-        let kernel = self.kernel;
+        let Self { kernel, base, .. } = self;
         format!(
             r#"
             [domain.linux]
@@ -60,6 +63,7 @@ impl Setup {
             kernel = "debian:{kernel}"
             memory = "256MiB"
             cores = [0, 1, 2]
+            {base}
             "#
         )
     }
@@ -166,10 +170,10 @@ impl Device {
         })
     }
 
-    /// Kills the relay that init started, and waits until the mailbox is free.
+    /// Ends the relay that init started, so that it stays away, and waits until the mailbox is free.
     pub fn kill_relay(&mut self) -> Result<()> {
         self.run(&format!(
-            "p=$(cat {RELAY_PID_PATH}) && kill -9 $p && while [ -e /proc/$p ]; do usleep 10000; done"
+            "p=$(cat {RELAY_PID_PATH}) && kill $p && while [ -e /proc/$p ]; do usleep 10000; done"
         ))
         .map(drop)
     }

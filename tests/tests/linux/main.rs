@@ -6,6 +6,7 @@
 mod attestation;
 mod boot;
 mod device;
+mod everyday;
 mod exec;
 mod heartbeat;
 mod hostile_relay;
