@@ -15,17 +15,17 @@ use bartizan::session::{Options, Session};
 use bartizan_pack::{Board, System};
 use bartizan_tests::{UNUSED_CALL, kernel_symbol};
 
-/// The kernel of the default system.
-const SERIES: &str = "6.1";
 const PINGS: usize = 3;
 
 /// Runs the demo.
 pub fn run() -> Result<()> {
     let system = System::default_for(Board::find("qemu-virt")?)?;
+    let series = system.debian_series().pop_first();
+    let kernel = Kernel::debian(series.context("the default system has no Debian kernel")?)?;
     let mut options = Options::default();
     options.network.capture = true;
     let mut machine = Machine::new(Session::start(system, &options)?);
-    let victim = kernel_symbol(machine.image(), &Kernel::debian(SERIES)?, UNUSED_CALL)?;
+    let victim = kernel_symbol(machine.image(), &kernel, UNUSED_CALL)?;
 
     step(
         1,

@@ -76,7 +76,7 @@ enum Task {
     /// Fetch QEMU, Debian's kernel and BusyBox, and print where they are
     Fetch {
         /// The kernel's series
-        #[arg(default_value = "6.1")]
+        #[arg(default_value = "6.12")]
         series: String,
         /// Also fetch the programs that the tests run in Linux
         #[arg(long)]
