@@ -278,6 +278,10 @@ pub mod flag {
     pub const ENFORCES: u32 = 1 << 6;
     /// This domain has the [measurer's port](crate::measure::PORT).
     pub const MEASURES: u32 = 1 << 7;
+    /// This domain's kernel runs only on cores that have pages of 16 KiB.
+    pub const PAGES_16K: u32 = 1 << 8;
+    /// Likewise of 64 KiB.
+    pub const PAGES_64K: u32 = 1 << 9;
 }
 
 /// One domain.

@@ -3,6 +3,8 @@
 //! A feature is shown only if it has no state beyond what a virtual core saves, and needs nothing
 //! from EL2. Fields that are not named here read as zero, so future ones are hidden too.
 
+use bartizan_abi::image::flag;
+
 /// The ID registers with op0 = 3, op1 = 0, CRn = 0 and CRm = 1 to 7, by CRm and op2.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -42,6 +44,10 @@ pub const RAS: Field = Field(PFR0, 28);
 pub const ACTIVITY_MONITORS: Field = Field(PFR0, 44);
 /// Privileged access never.
 pub const PAN: Field = Field(MMFR1, 20);
+/// Pages of 16 KiB are missing if this is 0.
+const TGRAN16: Field = Field(MMFR0, 20);
+/// Pages of 64 KiB are missing unless this is 0.
+const TGRAN64: Field = Field(MMFR0, 24);
 /// Above 1, this promises context-number registers.
 const CSV2: Field = Field(PFR0, 56);
 
@@ -71,6 +77,14 @@ impl IdRegisters {
     /// The value of a field.
     pub fn field(&self, Field((crm, op2), shift): Field) -> u64 {
         self.0[crm - 1][op2] >> shift & 0xF
+    }
+
+    /// The KiB in a page that a domain with these `flags` needs, if the core lacks that size.
+    pub fn missing_page_size(&self, flags: u32) -> Option<u32> {
+        if flags & flag::PAGES_16K != 0 && self.field(TGRAN16) == 0 {
+            return Some(16);
+        }
+        (flags & flag::PAGES_64K != 0 && self.field(TGRAN64) != 0).then_some(64)
     }
 
     fn cap(&mut self, field @ Field((crm, op2), shift): Field, limit: u64) {

@@ -77,6 +77,14 @@ pub struct Cores {
     pub default: u32,
     /// The most that a system file may ask for. Without this, the number is fixed.
     pub max: Option<u32>,
+    /// The sizes of page that they translate with.
+    #[serde(default = "usual_page_sizes", deserialize_with = "sizes")]
+    pub page_sizes: Vec<u64>,
+}
+
+/// Those of the Cortex-A53, A57 and A72.
+fn usual_page_sizes() -> Vec<u64> {
+    vec![4 * units::KIB, 64 * units::KIB]
 }
 
 /// Where a board's RAM is.
@@ -143,6 +151,9 @@ pub struct Qemu {
     pub program: String,
     /// Its arguments, in which `{gic}`, `{cores}` and `{memory}` stand for the system's choices.
     pub arguments: Vec<String>,
+    /// Further ones that choose a CPU with every size of page, if the board may have another CPU.
+    #[serde(default)]
+    pub every_page_size: Vec<String>,
 }
 
 /// A device that a system file can name.

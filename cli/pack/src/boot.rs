@@ -13,7 +13,7 @@ use crate::program::Program;
 use crate::space::Space;
 use crate::system::{Domain, Guest, Initramfs, Kernel, Role, System};
 use crate::units::{Addresses, KIB, MIB, Size};
-use crate::{monitor, tree};
+use crate::{cmdline, monitor, page_size, tree};
 
 /// The largest page that a kernel may use. Linux frees its initramfs in whole pages.
 const LINUX_PAGE: u64 = 64 * KIB;
@@ -130,11 +130,14 @@ impl Boot {
 
 /// Finds every problem with the domains' contents that shows before any part is fetched or built.
 pub(crate) fn rehearse(system: &System) -> Result<()> {
+    cmdline::check(system)?;
     let board_tree = system.own_tree()?;
     for (index, domain) in system.domains.iter().enumerate() {
         let Some(software) = domain.guest() else {
             continue;
         };
+        let pages = page_size::foreseen(&software.kernel);
+        page_size::check(system.board(), software, pages)?;
         tree::build(system, index, software, None, board_tree.as_ref())?;
         let Kernel::File(kernel) = &software.kernel.value else {
             if domain.memory < MIN_SAMPLE_MEMORY && !domain.is_linux() {
@@ -183,6 +186,7 @@ pub(crate) fn guest(
     board_tree: Option<&DeviceTree>,
 ) -> Result<Boot> {
     let (domain, placement) = (&system.domains[index], &system.layout.domains[index]);
+    page_size::check(system.board(), guest, page_size::of(kernel))?;
     let ram = Space::new(placement.guest_ranges());
     let load_address = guest.load_address.as_ref().map(|address| address.value);
     let elf = kernel.locate(placement.ram[0].guest, load_address);

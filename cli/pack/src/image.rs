@@ -27,7 +27,7 @@ use crate::system::{
     Domain, Guest, Hardware, Initramfs, Kernel, Monitor, Role, Software, System, relayed_by,
 };
 use crate::units::{Addresses, MIB, Size};
-use crate::{monitor, vendor};
+use crate::{monitor, page_size, vendor};
 
 /// The room that the image keeps for each paged domain's worker.
 const MAX_WORKER: u64 = MIB / 4;
@@ -81,6 +81,7 @@ pub struct Image {
     contents: Vec<(String, Contents)>,
     board_tree: Option<Vec<u8>>,
     reference: Option<Reference>,
+    qemu_arguments: &'static [String],
 }
 
 impl Image {
@@ -108,6 +109,11 @@ impl Image {
     /// What a device that boots it will list, if it measures anything.
     pub fn reference(&self) -> Option<&Reference> {
         self.reference.as_ref()
+    }
+
+    /// What its kernels need of QEMU, after [the system's arguments](System::qemu_arguments).
+    pub fn qemu_arguments(&self) -> &[String] {
+        self.qemu_arguments
     }
 
     /// Writes the file. Whatever happens, `path` holds what it held before or the whole image.
@@ -162,6 +168,7 @@ impl System {
             contents: Vec::new(),
             board_tree: board_tree.map(vendor::for_boot_loader),
             reference: None,
+            qemu_arguments: &[],
         };
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);
@@ -187,6 +194,11 @@ impl System {
             } else {
                 0
             };
+            let pages = kernels.get(index).and_then(|kernel| page_size::of(kernel));
+            entry.flags |= page_size::flags(pages);
+            if pages.is_some_and(|size| !self.board().cores.page_sizes.contains(&size)) {
+                image.qemu_arguments = &self.board().qemu.every_page_size;
+            }
             image.contents.push((domain.name.clone(), boot.contents));
             for &fill in &boot.fills {
                 let pushed = entry.fills.push(fill);

@@ -84,7 +84,7 @@ impl System {
                     Initramfs::File(bytes) => row(f, "initramfs", Size(bytes.len() as u64))?,
                 }
                 if !guest.cmdline.is_empty() {
-                    row(f, "cmdline", &guest.cmdline)?;
+                    row(f, "cmdline", &*guest.cmdline)?;
                 }
                 row(
                     f,

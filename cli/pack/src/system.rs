@@ -17,7 +17,7 @@ use crate::payload::Payload;
 use crate::policy::AccessControl;
 use crate::program::Program;
 use crate::trust::Trust;
-use crate::{boot, devices, read, vendor};
+use crate::{boot, cmdline, devices, read, vendor};
 
 /// A checked system file, with the files that it names and its place in the board's memory.
 pub struct System {
@@ -122,7 +122,7 @@ pub(crate) struct Guest {
     /// The kernel's name in the system file.
     pub title: String,
     pub load_address: Option<Located<u64>>,
-    pub cmdline: String,
+    pub cmdline: Located<String>,
     pub initramfs: Initramfs,
 }
 
@@ -330,8 +330,8 @@ impl System {
         let Some(Software::Guest(guest)) = domain.map(|domain| &mut domain.software) else {
             return Err(error!("the system has no domain called `{name}`"));
         };
-        guest.cmdline = read::cmdline(&format!("{} {words}", guest.cmdline))?;
-        Ok(())
+        guest.cmdline.value = read::cmdline(&format!("{} {words}", *guest.cmdline))?;
+        cmdline::check(self).map_err(|error| error.within(&self.source))
     }
 
     /// The core for the hypervisor's own interrupts: an idle one, or else the base's first.

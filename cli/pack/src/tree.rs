@@ -9,10 +9,7 @@ use dtoolkit::{Node as _, Property as _, ToPropertyValue};
 use crate::board::{Device, Value};
 use crate::error::Result;
 use crate::system::{Domain, Guest, Role, System};
-use crate::{devices, vendor};
-
-/// Goes before the system file's `cmdline`, which can therefore override it.
-const LINUX_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1";
+use crate::{cmdline, devices, vendor};
 
 const GIC_PHANDLE: u32 = 1;
 const CLOCK_PHANDLE: u32 = 2;
@@ -103,6 +100,7 @@ fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span
     let domain = &system.domains[index];
     let emulated = devices::emulated(&system.hardware, &system.domains, index);
     let console = format!("/serial@{:x}", emulated.uart);
+    let bootargs = cmdline::bootargs(system, index, guest);
     let model = match domain.role {
         Role::Base => format!("Bartizan on {}", system.board().name),
         _ => "Bartizan domain".to_owned(),
@@ -114,7 +112,7 @@ fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span
         .with("#address-cells", 2u32)
         .with("#size-cells", 2u32)
         .with("interrupt-parent", GIC_PHANDLE)
-        .child(chosen(guest, &console, initramfs))
+        .child(chosen(&bootargs, &console, initramfs))
         .child(aliases(domain, &console))
         .child(cpus(domain))
         .child(psci())
@@ -136,13 +134,9 @@ fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span
     root
 }
 
-fn chosen(guest: &Guest, console: &str, initramfs: Option<Span>) -> Node {
-    let cmdline = match guest.kernel.is_linux() {
-        true => format!("{LINUX_CMDLINE} {}", guest.cmdline),
-        false => guest.cmdline.clone(),
-    };
+fn chosen(bootargs: &str, console: &str, initramfs: Option<Span>) -> Node {
     let mut node = Node::new("chosen")
-        .with("bootargs", cmdline.trim())
+        .with("bootargs", bootargs)
         .with("stdout-path", console);
     if let Some(initramfs) = initramfs {
         node = node

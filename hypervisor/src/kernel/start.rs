@@ -127,6 +127,12 @@ fn enable_mmu<B: Board>(tree: TreeAddress) -> (Packed, Firmware) {
     if let Err(refusal) = validate(system, boot::image_span(), &firmware) {
         refuse::<B>(refusal);
     }
+    for domain in system.domains.iter() {
+        if let Some(size) = boot::id_registers().missing_page_size(domain.flags) {
+            let name = domain.name();
+            refuse::<B>(format_args!("{name} needs a CPU with pages of {size}KiB"));
+        }
+    }
     let ram = validate::all_memory(system);
     if let Err(error) = boot::enable_mmu(ram, own_devices::<B>()) {
         refuse::<B>(format_args!("its memory cannot be mapped ({error:?})"));

@@ -44,6 +44,22 @@ fn a_board_that_lacks_something_is_told_what() -> Result<()> {
 }
 
 #[test]
+fn a_linux_with_16k_pages_gets_a_cpu_that_has_them_or_is_told_that_it_has_not() -> Result<()> {
+    // An `Image` that only branches to itself. Bits 1 and 2 of its flags give the size.
+    let header = [0x1400_0000, 0, 0x1000, 2 << 1, 0, 0, 0].map(u64::to_le_bytes);
+    let image = [header.as_flattened(), b"ARM\x64\0\0\0\0Linux version 6"].concat();
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, image)?;
+    let text = format!(
+        "[domain.linux]\nkernel = {:?}\ninitramfs = false\nmemory = '4MiB'\ncores = [0]",
+        file.path()
+    );
+    Boot::new(&text).start()?.wait_for("[hv] linux started")?;
+    let reason = "linux needs a CPU with pages of 16KiB";
+    is_refused(&mut Boot::new(&text).cpu("cortex-a72").start()?, reason)
+}
+
+#[test]
 fn an_image_that_was_not_loaded_whole_does_not_start() -> Result<()> {
     let mut machine = system()?.qemu(["-S"]).start()?;
     let end = machine.image().span().end();

@@ -17,6 +17,8 @@ fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
     let cores = "for mask in 1 2 4; do taskset $mask cut -d ' ' -f 39 /proc/self/stat; done";
     assert_eq!(device.run(cores)?, "0\n1\n2");
     assert_eq!(device.run("nproc")?, "3");
+    // Resuming would overwrite the kernel that the monitor knows.
+    assert_eq!(device.run("cat /sys/power/disk")?, "[disabled]");
 
     let netcat = device.netcat()?;
     device.run(&format!(

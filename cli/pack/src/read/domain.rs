@@ -133,7 +133,7 @@ impl Reader<'_> {
                 false => Ok(Initramfs::File(bytes)),
             }
         });
-        let cmdline = table.optional("cmdline", |entry| cmdline(entry.text()?));
+        let cmdline = table.optional("cmdline", |entry| Ok(entry.locate(cmdline(entry.text()?)?)));
         all!(kernel, load_address, initramfs, cmdline);
         let title = table.required("kernel", example, Entry::text)?.to_string();
         Ok(Guest {
@@ -141,10 +141,13 @@ impl Reader<'_> {
                 true => Initramfs::Generated,
                 false => Initramfs::None,
             }),
+            cmdline: cmdline.unwrap_or_else(|| Located {
+                value: String::new(),
+                place: kernel.place.clone(),
+            }),
             kernel,
             title,
             load_address,
-            cmdline: cmdline.unwrap_or_default(),
         })
     }
 

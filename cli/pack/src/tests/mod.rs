@@ -63,6 +63,7 @@ impl Folder {
         folder.put("large.bin", &[7; 128 * KIB as usize]);
         folder.put("empty", b"");
         folder.put("linux", &linux());
+        folder.put("linux-16k", &linux_with_16k_pages());
         folder.put("payload.elf", &simple_elf(PAYLOAD.start, &payload()));
         folder.put("runtime.elf", &simple_elf(RUNTIME.start, b"runtime"));
         folder
@@ -110,6 +111,12 @@ fn arm64_image(text_offset: u64, size: u64, body: &[u8]) -> Vec<u8> {
 
 fn linux() -> Vec<u8> {
     arm64_image(0, 0x10_0000, b"Linux version 6.1.0")
+}
+
+fn linux_with_16k_pages() -> Vec<u8> {
+    let mut image = linux();
+    image[24] = 2 << 1;
+    image
 }
 
 /// Parts that hold no code, and a note of what was asked for.

@@ -101,7 +101,10 @@ fn a_second_uart_never_takes_the_consoles_number() {
 fn linux_gets_defaults_before_its_command_line_and_other_guests_do_not() {
     let packed = Folder::new().pack(SYSTEM);
     let bootargs = |name| Tree::of(&packed, name).bytes("/chosen", "bootargs");
-    assert_eq!(bootargs("linux"), b"console=ttyAMA0 quiet panic=-1 a=b\0");
+    assert_eq!(
+        bootargs("linux"),
+        b"console=ttyAMA0 quiet earlycon panic=-1 hibernate=no a=b\0"
+    );
     assert_eq!(bootargs("rtos"), b"x y\0");
 }
 
