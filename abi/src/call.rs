@@ -61,7 +61,7 @@ pub const MAY_LOAD_PAYLOAD: u32 = 0xC600_0009;
 pub const ENFORCE: u32 = 0xC600_000A;
 
 /// Monitors only. Copies the last that the watched domain wrote to its console into the `x2` bytes
-/// at `x1`, and returns how many it copied.
+/// at `x1`, and returns how many it copied. `x1` returns how many it has written in all its boots.
 pub const WATCH_CONSOLE: u32 = 0xC600_000B;
 
 /// Monitors only. Says that the caller has cleared its verdict, so alarms that are raised once may

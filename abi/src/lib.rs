@@ -8,6 +8,7 @@
 pub mod call;
 pub mod channel;
 pub mod control;
+pub mod crash;
 pub mod detail;
 pub mod errand;
 pub mod identity;

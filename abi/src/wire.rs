@@ -17,6 +17,7 @@ use core::time::Duration;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::crash::Crashes;
 use crate::detail::Detail;
 use crate::errand::Errand;
 use crate::identity::Key;
@@ -392,6 +393,8 @@ pub enum Report {
     Payload(Outcome, Status),
     /// Something for the log that is no finding.
     Notice(Detail),
+    /// Boots have crashed since the last such report. That is no finding either.
+    Crashes(Crashes),
     /// A kind from a later release.
     Unknown(u8),
 }
@@ -405,6 +408,7 @@ impl Report {
     const END: u8 = 6;
     const PAYLOAD: u8 = 7;
     const NOTICE: u8 = 8;
+    const CRASHES: u8 = 9;
     // `policy` has 16, and `errand` 17 to 24.
 
     /// The monitor's state, if it carries that.
@@ -415,7 +419,7 @@ impl Report {
             }
             Self::Alert(status) | Self::Rejected(status) => Some(status),
             Self::Unsupported(_, status) | Self::Payload(_, status) => Some(status),
-            Self::Notice(_) | Self::Unknown(_) => None,
+            Self::Notice(_) | Self::Crashes(_) | Self::Unknown(_) => None,
         }
     }
 
@@ -443,6 +447,10 @@ impl Report {
             Self::END => Self::End(take(body)?, status(body)?),
             Self::PAYLOAD => Self::Payload(Outcome(take(body)?), status(body)?),
             Self::NOTICE => Self::Notice(detail(body)?),
+            Self::CRASHES => Self::Crashes(Crashes {
+                count: take::<U32>(body)?.get(),
+                cause: detail(body)?,
+            }),
             _ => Self::Unknown(kind),
         })
     }
@@ -460,6 +468,10 @@ impl Report {
             Self::Notice(detail) => {
                 let text = detail.as_str().as_bytes();
                 return join(out, &[&[Self::NOTICE, text.len() as u8], text]);
+            }
+            Self::Crashes(Crashes { count, cause }) => {
+                let (count, text) = (count.to_le_bytes(), cause.as_str().as_bytes());
+                return join(out, &[&[Self::CRASHES], &count, &[text.len() as u8], text]);
             }
             Self::Unknown(kind) => return join(out, &[&[*kind]]),
         };

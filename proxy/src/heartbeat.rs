@@ -131,11 +131,16 @@ impl Greeter {
         let (fleet, owner) = (self.fleet.clone(), self.owner.clone());
         let task = tokio::spawn(async move {
             // The task's own memory lasts as long as its handle in the queue, and this does not.
-            let handshake = Box::pin(handshake(stream, fleet, owner, paces));
+            let handshake = Box::pin(handshake(stream, fleet.clone(), owner.clone(), paces));
             match timeout(HANDSHAKE_TIME, handshake).await {
                 Ok(Ok(session)) => drop(tokio::spawn(session.run())),
                 Ok(Err(Refusal::Left)) | Err(_) => {}
-                Ok(Err(refusal)) => complain(&refusal),
+                Ok(Err(refusal)) => {
+                    complain(&refusal);
+                    if let Some(owner) = owner {
+                        fleet.with(&owner, |device, _| device.refused(refusal));
+                    }
+                }
             }
         });
         queue.push_back(task.abort_handle());

@@ -353,6 +353,7 @@ impl Dialogue {
             Report::Notice(detail) => {
                 device.note(Kind::Notice, format_args!("notice: {detail}"), now)
             }
+            Report::Crashes(crashes) => device.crashed(crashes, now),
             Report::Alert(_) | Report::Unsupported(..) | Report::Unknown(_) => {}
         }
         Ok(())

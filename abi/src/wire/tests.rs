@@ -37,6 +37,10 @@ fn a_report_may_grow_but_not_shrink() {
             ..TAMPERED
         }),
         Report::Notice(Detail::new("news")),
+        Report::Crashes(Crashes {
+            count: 2,
+            cause: Detail::new("a panic"),
+        }),
         Report::Unknown(200),
     ] {
         let mut out = [0xAA; _];

@@ -29,6 +29,8 @@ pub struct Uart {
     input: Deque<u8, 256>,
     /// The latest output that the base has not read through its port.
     history: Deque<u8, 2048>,
+    /// How many bytes have ever gone into that history.
+    pub written: u64,
     /// The base has that port open.
     pub attached: bool,
 }
@@ -42,6 +44,7 @@ impl Default for Uart {
             blocked: false,
             input: Deque::new(),
             history: Deque::new(),
+            written: 0,
             attached: false,
         }
     }
@@ -61,6 +64,7 @@ impl Uart {
         let (history, attached) = (core::mem::take(&mut self.history), self.attached);
         *self = Self {
             history,
+            written: self.written,
             attached,
             ..Self::default()
         };
@@ -95,6 +99,7 @@ impl Uart {
                     self.history.pop_front();
                 }
                 self.history.extend([value as u8]);
+                self.written += 1;
             }
             (IMSC, _) => self.unmasked = value & INT_ALL,
             (ICR, _) => self.sent &= value & INT_TRANSMIT == 0,

@@ -37,12 +37,14 @@ impl<B: Board> Runner<'_, B> {
 
     /// [`WATCH_CONSOLE`](bartizan_abi::call::WATCH_CONSOLE).
     #[inline(never)]
-    pub fn watch_console(&self, to: GuestAddr, size: u64) -> Result<u64, Error> {
+    pub fn watch_console(&mut self, to: GuestAddr, size: u64) -> Result<u64, Error> {
         let (permit, buffer) = (self.watched(may::UseConsole)?, &mut self.buffer().0);
         let room = buffer.len().min(size as usize);
-        let uart = &self.core.kernel.object(&permit).uart;
-        let length = uart.lock().recent(&permit, &mut buffer[..room]);
+        let uart = self.core.kernel.object(&permit).uart.lock();
+        let (length, written) = (uart.recent(&permit, &mut buffer[..room]), uart.written);
+        drop(uart);
         self.domain.ram().write(to, &buffer[..length])?;
+        self.registers.set(1, written);
         Ok(length as u64)
     }
 

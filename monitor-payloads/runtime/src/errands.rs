@@ -10,11 +10,8 @@ use bartizan_quote::Signer;
 use heapless::Vec;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::Machine;
 use crate::watch::Watch;
-
-/// The most that an overview has of the console.
-const CONSOLE: usize = 2048;
+use crate::{CONSOLE, Machine};
 
 type Message = [u8; MAX_MESSAGE];
 
@@ -127,7 +124,7 @@ fn describe(machine: &mut impl Machine, out: &mut Message) -> usize {
     }
     let policy = ask::<policy::Status>(machine, policy::operation::STATUS, control::CALLER);
     let console = &mut [0; CONSOLE];
-    let length = machine.read_console(console).unwrap_or(0);
+    let (length, _) = machine.read_console(console).unwrap_or_default();
     let overview = Overview {
         policy_version: policy.map_or(0, |status| status.version),
         firmware: env!("CARGO_PKG_VERSION").as_bytes(),

@@ -7,6 +7,7 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
+mod crashes;
 mod dice;
 mod errands;
 mod farewell;
@@ -33,6 +34,9 @@ use bartizan_abi::wire::Finding;
 pub use crate::loader::Staging;
 pub use crate::monitor::{Monitor, Refusal};
 pub use crate::policy::PolicyBuffer;
+
+/// The most of the watched domain's console that the hypervisor keeps.
+const CONSOLE: usize = 2048;
 
 /// The time since some fixed moment.
 pub type Instant = Duration;
@@ -90,7 +94,7 @@ pub trait Machine {
     /// [`call::CONTROL`], with a request of `length` bytes at the start of `buffer`.
     fn control(&mut self, buffer: &mut [u8], length: usize) -> Option<usize>;
     /// [`call::WATCH_CONSOLE`].
-    fn read_console(&mut self, into: &mut [u8]) -> Option<usize>;
+    fn read_console(&mut self, into: &mut [u8]) -> Option<(usize, u64)>;
     /// [`call::RELEASE`].
     fn release(&mut self, restart: bool) -> Result<(), call::Error>;
     /// Erases the payload's registers and all its memory but the workspace, and puts this one there.

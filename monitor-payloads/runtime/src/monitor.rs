@@ -154,7 +154,7 @@ impl Monitor {
     }
 
     fn observe_generation(&mut self, machine: &mut impl Machine) {
-        if self.watch.observe(machine.generation()) {
+        if self.watch.observe(machine) {
             self.link.disconnect();
             (self.unsent, self.reconnects_by) = (None, Instant::ZERO);
         }
@@ -223,6 +223,8 @@ impl Monitor {
         let out = &mut [0; _];
         let report = if let Some(nonce) = self.watch.take_ended_run() {
             Report::End(nonce, status).encode(out)
+        } else if let Some(crashes) = self.watch.crashes.take_news() {
+            Report::Crashes(crashes).encode(out)
         } else if let Some(notice) = self.watch.take_notice() {
             Report::Notice(notice).encode(out)
         } else if !hopeless && self.watch.farewell.take_news() {

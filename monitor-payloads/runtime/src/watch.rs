@@ -8,6 +8,7 @@ use bartizan_abi::mailbox::Reference as Answer;
 use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::wire::{Finding, Nonce, Source, Status};
 
+use crate::crashes::{CrashLog, Progress};
 use crate::dice::Dice;
 use crate::farewell::Farewell;
 use crate::journal::Journal;
@@ -78,6 +79,7 @@ pub struct Watch {
     pub farewell: Farewell,
     /// The last generation that took its leave.
     left: Option<u64>,
+    pub crashes: CrashLog,
 }
 
 impl Watch {
@@ -102,6 +104,7 @@ impl Watch {
             released: Instant::ZERO,
             farewell: Farewell::default(),
             left: None,
+            crashes: CrashLog::default(),
         }
     }
 
@@ -124,9 +127,20 @@ impl Watch {
 
     /// Notes the watched domain's generation. If it is new, forgets all but the verdict and
     /// returns true.
-    pub fn observe(&mut self, generation: u64) -> bool {
+    pub fn observe(&mut self, machine: &mut impl Machine) -> bool {
+        let generation = machine.generation();
         if generation == self.generation {
             return false;
+        }
+        // It rises by one as a boot starts, and by one as it ends.
+        if generation / 2 > self.generation / 2 {
+            let progress = match self.reference {
+                _ if self.takes_reference_unasked => Progress::Running,
+                _ if self.left == Some(self.generation) => Progress::Leaving,
+                Reference::Absent => Progress::Starting,
+                _ => Progress::Running,
+            };
+            self.crashes.boot_ended(generation / 2, progress, machine);
         }
         self.generation = generation;
         self.reference = match self.takes_reference_unasked && generation % 2 == 1 {

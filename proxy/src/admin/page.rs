@@ -105,6 +105,15 @@ pub fn device(report: &Report, events: &[Event]) -> Markup {
             }
             p.dim { "Port: " (device.port) @if let Some(end) = device.maintenance_until { ". Maintenance until " (time(end)) } }
 
+            @if !report.checklist.is_empty() {
+                h2 { "Look at" }
+                ul { @for item in &report.checklist { li { (item) } } }
+            }
+            @if let Some(crashes) = &report.crashes {
+                h2 { "Failed boots" }
+                p { (crashes.count) ", last reported at " (time(crashes.time)) ": " (crashes.cause) }
+            }
+
             h2 { "Findings" }
             @if report.findings.is_empty() { p.dim { "None." } }
             table { @for finding in report.findings.iter().rev() { tr { td { (time(finding.time)) } td { (finding.cause) } } } }

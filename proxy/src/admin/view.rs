@@ -240,7 +240,18 @@ pub struct Report {
     pub summary: Summary,
     pub findings: Vec<Finding>,
     pub monitors: Vec<Monitor>,
+    pub crashes: Option<Crashes>,
+    #[serde(default)]
+    pub checklist: Vec<String>,
     pub overview: Option<Overview>,
+}
+
+/// The boots that failed. The time is when the proxy heard of the last.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Crashes {
+    pub time: Moment,
+    pub count: u64,
+    pub cause: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

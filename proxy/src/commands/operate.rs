@@ -254,6 +254,14 @@ fn report(report: Report) -> Vec<String> {
     });
     let mut parts = vec![one(report.summary)];
     parts.extend(attestation);
+    if !report.checklist.is_empty() {
+        let items = report.checklist.into_iter().map(|item| [item]);
+        parts.push(table(["LOOK AT"], items));
+    }
+    parts.extend(report.crashes.map(|it| {
+        let row = [it.count.to_string(), it.time.to_string(), it.cause];
+        table(["FAILED BOOTS", "LAST REPORTED", "LAST CAUSE"], [row])
+    }));
     parts.extend([
         table(["FOUND", "FINDING"], findings),
         table(["MONITOR", "PAYLOAD", "VERSION", "CONNECTION"], monitors),

@@ -134,6 +134,7 @@ impl Device {
         let from = self.links[place].from;
         let index = usize::from(from.index);
         self.errands.reconnected(from.index);
+        self.gate.excuse(&from);
         let last = self.memory.boots[index];
         if last.id == from.boot {
             return;

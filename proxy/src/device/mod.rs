@@ -3,6 +3,7 @@
 //! The [`Gate`] says whether the monitors vouch for the device, and the [`Memory`] whether it is in
 //! quarantine. The [`Door`] is where that leaves its traffic.
 
+mod causes;
 mod door;
 mod errands;
 mod links;
@@ -58,6 +59,10 @@ pub struct Device {
     pub door: Door,
     since: Moment,
     heartbeats: u64,
+    /// The failed boots that it has told this proxy of.
+    crashes: Option<Box<shown::Crashes>>,
+    /// Why the last handshake on its own link failed.
+    refusal: Option<Box<str>>,
     chatter: Ration,
     unlogged: u64,
     /// What the journal has yet to be given.
@@ -91,6 +96,8 @@ impl Device {
             door: Door::default(),
             since: Moment::now(),
             heartbeats: 0,
+            crashes: None,
+            refusal: None,
             chatter: CHATTER,
             unlogged: 0,
             news: Vec::new(),
@@ -149,8 +156,8 @@ impl Device {
 
     /// Records the state that it has come to.
     fn announce(&mut self) {
-        let (state, cause) = self.state();
         (self.since, self.has_changed) = (Moment::now(), true);
+        let (state, cause) = self.state();
         match cause {
             Some(cause) => self.record(state.into(), format_args!("{state}: {cause}")),
             None => self.record(state.into(), state),
@@ -175,15 +182,14 @@ impl Device {
             (Some(quarantine), _) => (shown::State::Quarantined, cause(&quarantine.cause)),
             (None, State::Admitted(_)) => (shown::State::Admitted, None),
             (None, State::Unreachable(lapse)) => {
-                (shown::State::Unreachable, Some(lapse.to_string()))
+                (shown::State::Unreachable, Some(self.explain(lapse)))
             }
             (None, State::Waiting) if self.memory.release.is_some() => {
                 (shown::State::Waiting, cause("the device is being released"))
             }
-            (None, State::Waiting) => (
-                shown::State::Waiting,
-                cause("the gate is shut until the monitor answers"),
-            ),
+            (None, State::Waiting) => {
+                (shown::State::Waiting, Some(self.gate.awaited().to_string()))
+            }
         }
     }
 
@@ -309,7 +315,7 @@ impl Device {
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let is_held = self.settings.report_only || self.held_until.is_some();
         let renewal = is_held.then(|| now + self.settings.timing.interval);
-        [self.gate.lease(now), renewal, self.held_until]
+        [self.gate.deadline(now), renewal, self.held_until]
             .into_iter()
             .flatten()
             .min()

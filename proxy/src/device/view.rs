@@ -8,6 +8,8 @@ use crate::admin::view::{self as shown, padded};
 impl Device {
     pub fn summary(&self, now: Instant) -> shown::Summary {
         let (state, cause) = self.state();
+        let is_unexplained = state == shown::State::Waiting && self.memory.release.is_none();
+        let cause = self.absence().filter(|_| is_unexplained).or(cause);
         let oldest = self
             .heard
             .iter()
@@ -48,6 +50,8 @@ impl Device {
             summary: self.summary(now),
             findings: self.memory.findings.clone(),
             monitors: monitors.collect(),
+            crashes: self.crashes.as_deref().cloned(),
+            checklist: self.checklist(),
             overview: (self
                 .errands
                 .overview

@@ -77,6 +77,7 @@ impl Drop for Process {
 }
 
 pub struct Rig {
+    admin: Option<String>,
     pub process: Process,
     pub identity: Identity,
     pub address: SocketAddr,
@@ -108,6 +109,8 @@ impl Rig {
             .unwrap()
             .parse()
             .unwrap();
+        let admin = (flags.contains("--admin").then(line))
+            .and_then(|line| Some(line.split('/').nth(2)?.to_owned()));
         assert!(line().starts_with("waiting"));
         let [device, uplink] =
             ["device", "uplink"].map(|name| Port::accept(&folder.path().join(name)));
@@ -115,6 +118,7 @@ impl Rig {
             process,
             identity,
             address,
+            admin,
             device,
             uplink,
             log,
@@ -148,6 +152,13 @@ impl Rig {
 
     pub fn monitor(&self) -> Monitor<TcpStream> {
         Monitor::greet(&self.identity, self.connect())
+    }
+
+    /// What an operator's `command` prints.
+    pub fn operate(&self, command: &str) -> String {
+        let mut client = Command::new(env!("CARGO_BIN_EXE_bartizan-proxy"));
+        client.args([command, "--admin", self.admin.as_ref().unwrap()]);
+        String::from_utf8(client.output().unwrap().stdout).unwrap()
     }
 
     pub fn next_line(&self) -> String {

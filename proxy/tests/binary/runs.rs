@@ -31,7 +31,8 @@ fn run(speaker: &mut Speaker) -> Nonce {
 
 #[test]
 fn heartbeats_alone_neither_open_the_gate_nor_keep_it_open() {
-    let mut rig = Rig::start(&format!("{RELAXED} --run-timeout 2s --log-runs"));
+    let mut rig =
+        Rig::start("--interval 1h --timeout 2h --max-check-age 1h --run-timeout 2s --log-runs");
     let mut speaker = Speaker::introduced(&rig, SCHEDULED);
     start(&mut speaker);
     rig.assert_shut();

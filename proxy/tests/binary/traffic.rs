@@ -67,6 +67,17 @@ fn the_heartbeat_port_outlives_half_open_connections_and_damaged_segments() {
 }
 
 #[test]
+fn a_failed_handshake_on_its_own_link_is_shown_for_a_device_that_never_connected() {
+    let rig = Rig::start(&format!("{RELAXED} --admin 127.0.0.1:0 --token-file token"));
+    let mut stranger = Card::connect(&rig.device, 40_000);
+    stranger.write_all(&[0xFF; 8]).unwrap();
+    assert!(rig.next_line().starts_with("ignored a connection"));
+    let status = rig.operate("status");
+    let cause = "has never connected; a handshake on its port failed: ";
+    assert!(status.contains(cause), "{status}");
+}
+
+#[test]
 fn an_open_gate_keeps_frames_whole_and_in_order() {
     let (mut rig, _monitor) = Rig::admitted();
     let frames = Vec::from_iter((0..200).map(|n| traffic(&vec![n as u8; n * 45])));

@@ -7,15 +7,15 @@ use bartizan_abi::wire::{Introduction, Status};
 use bartizan_proxy::gate::{Event, Gate, Lapse, State, Timing};
 use proptest::prelude::*;
 
-const SECOND: Duration = Duration::from_secs(1);
-const TIMING: Timing = Timing {
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const TIMING: Timing = Timing {
     interval: SECOND,
     timeout: Duration::from_secs(3),
     max_check_age: Duration::from_secs(10),
     run_timeout: Duration::from_secs(2),
     attest_every: None,
 };
-const HEALTHY: Status = Status {
+pub const HEALTHY: Status = Status {
     finding: None,
     detail: Detail::NONE,
     reference: true,

@@ -1,5 +1,6 @@
 //! The proxy's decisions, without sockets or clocks.
 
+mod causes;
 mod filter;
 #[path = "../frames/mod.rs"]
 mod frames;

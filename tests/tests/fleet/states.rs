@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use anyhow::Result;
 use bartizan_abi::errand::{Answer, Errand};
-use bartizan_tests::proxy::eventually;
+use bartizan_tests::proxy::{Proxy, eventually};
 use bartizan_tests::simulator::{FINDING, Running, Simulated};
 use nix::sys::signal::Signal;
 
@@ -57,6 +57,25 @@ fn a_release_clears_the_latch_takes_a_fresh_attestation_and_is_recorded() -> Res
 
     proxy.run("quarantine pump --reason=audit")?;
     assert_stands(&proxy, "pump", "quarantined", false);
+    Ok(())
+}
+
+#[test]
+fn a_device_that_has_not_connected_is_shown_with_what_to_look_at() -> Result<()> {
+    let mut proxy = Proxy::new()?;
+    let identity = proxy.provision("pump")?;
+    proxy.configure(&format!("{DEFAULTS}{}", entry("pump")))?;
+    proxy.start()?;
+    assert!(proxy.run("status")?.contains("has never connected"));
+    assert!(proxy.run("report pump")?.contains("If Linux panics"));
+
+    let device = proxy.boot(&identity)?;
+    proxy.expect("admitted")?;
+    assert!(!proxy.run("report pump")?.contains("LOOK AT"));
+    drop(device);
+    proxy.start()?;
+    let status = proxy.run("status")?;
+    assert!(status.contains("not connected since the proxy started"));
     Ok(())
 }
 

@@ -62,6 +62,7 @@ fn a_page_changed_from_linuxs_shell_stops_the_rtos_and_reaches_the_proxy() -> Re
 #[test]
 fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Result<()> {
     let boot = default_system("")?.qemu(["-icount", "shift=0,sleep=off"]);
+    let boot = boot.options(|options| options.admin = true);
     let mut machine = PATIENT.start(|_| boot.interleaved())?;
     machine.wait_for_shell()?;
     for command in ["reboot -f", "echo c > /proc/sysrq-trigger"] {
@@ -70,6 +71,13 @@ fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Res
         machine.wait_for_shell()?;
         machine.assert_rtos_on_time()?;
     }
+    // The panic is news for the operator, and the reboot is not.
+    let panic = "Kernel panic - not syncing: sysrq triggered crash";
+    machine.wait_for(&format!("[kernel] boot 2 failed: {panic}"))?;
+    machine.wait_for_proxy(&format!("an earlier boot failed: {panic}"))?;
+    let (_, report) = machine.operate("bartizan-proxy", "report device")?;
+    assert!(report.contains(panic) && report.contains("FAILED BOOTS"));
+
     let address = machine.unused_code()?;
     machine.flip_bit(address, 0)?;
     machine.wait_for_proxy("quarantined")?;

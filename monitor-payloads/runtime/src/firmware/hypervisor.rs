@@ -130,10 +130,11 @@ pub fn control(buffer: &mut [u8], length: usize) -> Option<usize> {
     Some(unsafe { hvc(call::CONTROL, arguments) }.ok()?.0 as usize)
 }
 
-pub fn read_console(into: &mut [u8]) -> Option<usize> {
+pub fn read_console(into: &mut [u8]) -> Option<(usize, u64)> {
     let arguments = [into.as_mut_ptr() as u64, into.len() as u64, 0];
     // SAFETY: the buffer is ours to write, and the call is told its length.
-    Some(unsafe { hvc(call::WATCH_CONSOLE, arguments) }.ok()?.0 as usize)
+    let (length, [written, _]) = unsafe { hvc(call::WATCH_CONSOLE, arguments) }.ok()?;
+    Some((length as usize, written))
 }
 
 pub fn release(restart: bool) -> Result<(), Error> {

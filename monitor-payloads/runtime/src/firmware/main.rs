@@ -140,7 +140,7 @@ impl Machine for Domain {
         hypervisor::control(buffer, length)
     }
 
-    fn read_console(&mut self, into: &mut [u8]) -> Option<usize> {
+    fn read_console(&mut self, into: &mut [u8]) -> Option<(usize, u64)> {
         hypervisor::read_console(into)
     }
 

@@ -118,6 +118,8 @@ pub struct Fake {
     pub measured: Vec<Digest>,
     /// For each release, whether it was to restart the relay.
     pub releases: Vec<bool>,
+    /// All that the watched domain has printed.
+    pub console: String,
 }
 
 impl Machine for Fake {
@@ -199,8 +201,10 @@ impl Machine for Fake {
         None
     }
 
-    fn read_console(&mut self, _: &mut [u8]) -> Option<usize> {
-        None
+    fn read_console(&mut self, into: &mut [u8]) -> Option<(usize, u64)> {
+        let length = self.console.len();
+        into[..length].copy_from_slice(self.console.as_bytes());
+        Some((length, length as u64))
     }
 
     fn release(&mut self, restart: bool) -> Result<(), Error> {

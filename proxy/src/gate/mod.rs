@@ -3,11 +3,16 @@
 //! An open gate is a lease. It runs out unless something renews it, so a proxy that stalls
 //! passes nothing when it wakes.
 
-use std::fmt;
+mod causes;
+mod duty;
+
 use std::time::{Duration, Instant};
 
 use bartizan_abi::payload::Name;
 use bartizan_abi::wire::{Introduction, Status};
+
+pub use self::causes::{Awaited, Lapse};
+use self::duty::Duty;
 
 /// How often to ask, and how long to believe an answer.
 #[derive(Clone, Copy, Debug)]
@@ -29,33 +34,12 @@ pub struct Timing {
 /// Where a device stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Shut: the monitor has not answered yet.
+    /// Shut, with nothing wrong so far: see [`Gate::awaited`].
     Waiting,
     /// Open until that instant.
     Admitted(Instant),
     /// Shut until the next good reply.
     Unreachable(Lapse),
-}
-
-/// Why nothing is known about a device for now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lapse {
-    /// No challenge was answered within that time.
-    Silence(Duration),
-    /// The monitor has no reference for this boot.
-    NoReference,
-    /// The monitor has finished no check within that time.
-    StaleCheck(Duration),
-    /// A scheduled run did not end within that time.
-    LateRun(Duration),
-    /// The monitor's payload is older than that version.
-    OldPayload(u64),
-    /// An attestation did not end within that time.
-    LateAttestation(Duration),
-    /// The monitor cannot or may not quote.
-    NoQuote,
-    /// The device has said that it is shutting down.
-    Left,
 }
 
 /// What an authenticated connection brings, short of an offence. Strangers cause no events.
@@ -94,7 +78,20 @@ type Lease = Option<Result<Instant, Lapse>>;
 struct Witness {
     is_scheduled: bool,
     replies: Lease,
-    runs: Lease,
+    /// Set for as long as its last reply counts.
+    answered: Option<Answered>,
+    /// Since when it has had a reference but no check.
+    unchecked_since: Option<Instant>,
+    runs: Duty,
+}
+
+/// The times that follow from a monitor's reply.
+#[derive(Clone, Copy, Debug)]
+struct Answered {
+    /// When the next challenge goes out.
+    next: Instant,
+    /// When the monitor counts as silent.
+    until: Instant,
 }
 
 /// One device's gate. It is open while all of the device's monitors vouch for it.
@@ -104,8 +101,9 @@ pub struct Gate {
     /// The least version of each payload that has one.
     floors: Vec<(Name, u64)>,
     monitors: Vec<Witness>,
-    attestation: Lease,
+    attestation: Duty,
     state: State,
+    awaited: Awaited,
 }
 
 impl Gate {
@@ -115,8 +113,9 @@ impl Gate {
             timing,
             floors: Vec::new(),
             monitors: Vec::new(),
-            attestation: None,
+            attestation: Duty::default(),
             state: State::Waiting,
+            awaited: Awaited::Reply,
         }
     }
 
@@ -125,29 +124,50 @@ impl Gate {
     pub fn configure(&mut self, timing: Timing, floors: &[(Name, u64)]) {
         // An admitted device has as long to meet a new demand as it would have for a late one.
         if let (State::Admitted(until), None) = (self.state, self.timing.attest_every) {
-            self.attestation = Some(Ok(until + timing.run_timeout));
+            self.attestation.lease = Some(Ok(until + timing.run_timeout));
+            self.attestation.expect(until + timing.run_timeout);
         }
         (self.timing, self.floors) = (timing, floors.to_vec());
     }
 
     /// Forgets all that the device has said.
     pub fn reset(&mut self) {
-        (self.monitors, self.attestation, self.state) = (Vec::new(), None, State::Waiting);
+        (self.monitors, self.attestation) = Default::default();
+        (self.state, self.awaited) = (State::Waiting, Awaited::Reply);
     }
 
     /// Forgets what one monitor has said, and any attestation.
     pub fn forget(&mut self, monitor: &Introduction) {
         let witness = self.witness(monitor);
-        (witness.replies, witness.runs) = (None, None);
-        self.attestation = None;
+        *witness = Witness {
+            is_scheduled: witness.is_scheduled,
+            ..Witness::default()
+        };
+        (self.attestation, self.awaited) = (Duty::default(), Awaited::Reply);
         if let State::Admitted(_) = self.state {
             self.state = State::Waiting;
         }
     }
 
+    /// Notes a break in a monitor's answers, such as a new connection. It opens nothing, but what
+    /// was missed meanwhile is not called late.
+    pub fn excuse(&mut self, monitor: &Introduction) {
+        if let Some(witness) = self.monitors.get_mut(usize::from(monitor.index)) {
+            witness.runs.excuse();
+        }
+        if monitor.index == 0 {
+            self.attestation.excuse();
+        }
+    }
+
+    /// What a gate that is [waiting](State::Waiting) needs next.
+    pub fn awaited(&self) -> Awaited {
+        self.awaited
+    }
+
     /// Whether the gate waits for an attestation, among other things.
     pub fn needs_attestation(&self) -> bool {
-        self.timing.attest_every.is_some() && !matches!(self.attestation, Some(Ok(_)))
+        self.timing.attest_every.is_some() && !matches!(self.attestation.lease, Some(Ok(_)))
     }
 
     /// The state as of the last call that could change it.
@@ -163,12 +183,25 @@ impl Gate {
         }
     }
 
-    /// Notices a lease that has run out, and returns the new state if so.
+    /// When [`expire`](Self::expire) may next have something to notice.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let answers = self.monitors.iter().filter_map(|witness| witness.answered);
+        (answers.map(|answer| answer.until).chain(self.lease(now)))
+            .filter(|&until| now < until)
+            .min()
+    }
+
+    /// Notices a lease that has run out or a monitor that has fallen silent, and returns the new
+    /// state if so. Silence replaces whatever the monitor's last reply had against it.
     pub fn expire(&mut self, now: Instant) -> Option<State> {
-        match self.state {
-            State::Admitted(until) if now >= until => self.enter(self.verdict(now)),
-            _ => None,
+        let mut has_changed = matches!(self.state, State::Admitted(until) if now >= until);
+        for witness in &mut self.monitors {
+            if witness.answered.take_if(|it| now >= it.until).is_some() {
+                witness.replies = Some(Err(Lapse::Silence(self.timing.timeout)));
+                has_changed = true;
+            }
         }
+        has_changed.then(|| self.decide(now))?
     }
 
     /// Acts on `event`, and returns the states that the device went through, in order.
@@ -181,33 +214,61 @@ impl Gate {
                 from,
                 asked,
                 status,
-            } => {
-                let lease = match (
-                    self.judge(&from, asked, status, now),
-                    self.witness(&from).replies,
-                ) {
-                    (Err(Lapse::NoReference), Some(Err(Lapse::Left))) => Err(Lapse::Left),
-                    (lease, _) => lease,
-                };
-                self.witness(&from).replies = Some(lease);
-            }
+            } => self.take_reply(&from, asked, status, now),
             Event::Run { from, asked } => {
-                self.witness(&from).runs = Some(match now < asked + limit {
+                self.witness(&from).runs.lease = Some(match now < asked + limit {
                     true => Ok(now + from.every().unwrap_or_default() + limit),
                     false => Err(Lapse::LateRun(limit)),
                 });
             }
             Event::Attested(asked) => {
                 let next = self.timing.attest_every.unwrap_or_default() + self.timing.interval;
-                self.attestation = Some(match now < asked + limit {
+                self.attestation.lease = Some(match now < asked + limit {
                     true => Ok(now + next + limit),
                     false => Err(Lapse::LateAttestation(limit)),
                 });
             }
-            Event::NoQuote => self.attestation = Some(Err(Lapse::NoQuote)),
-            Event::Left(from) => self.witness(&from).replies = Some(Err(Lapse::Left)),
+            Event::NoQuote => self.attestation.lease = Some(Err(Lapse::NoQuote)),
+            Event::Left(from) => {
+                let witness = self.witness(&from);
+                (witness.replies, witness.answered) = (Some(Err(Lapse::Left)), None);
+            }
         }
-        expired.into_iter().chain(self.enter(self.verdict(now)))
+        expired.into_iter().chain(self.decide(now))
+    }
+
+    fn take_reply(&mut self, from: &Introduction, asked: Instant, status: Status, now: Instant) {
+        let (timing, before) = (self.timing, *self.witness(from));
+        if before.replies == Some(Err(Lapse::Left)) && !status.reference {
+            return;
+        }
+        if !matches!(before.replies, Some(Ok(_))) || self.silence(&before, now).is_some() {
+            self.excuse(from);
+        }
+        let is_unchecked = status.reference && status.check_age_ms.is_none();
+        let unchecked_since = is_unchecked.then(|| before.unchecked_since.unwrap_or(asked));
+        let lease = self.judge(from, asked, status, unchecked_since, now);
+
+        let witness = self.witness(from);
+        (witness.replies, witness.unchecked_since) = (lease, unchecked_since);
+        witness.answered = Some(Answered {
+            next: now.max(asked + timing.interval),
+            until: asked + timing.timeout,
+        });
+        if let Some(Ok(_)) = lease {
+            let limit = now + timing.run_timeout;
+            (witness.runs).expect(limit + from.every().unwrap_or_default());
+            if from.index == 0 && timing.attest_every.is_some() {
+                self.attestation.expect(limit + timing.interval);
+            }
+        }
+    }
+
+    /// Set if `witness` has left a challenge open for so long that no run or attestation could be
+    /// expected of it either. That matters where `timeout` is the longer limit.
+    fn silence(&self, witness: &Witness, now: Instant) -> Option<Lapse> {
+        let limit = self.timing.run_timeout / 2;
+        (now > witness.answered?.next + limit).then_some(Lapse::Silence(limit))
     }
 
     /// A device that has another number of monitors has been given a new image, and starts afresh.
@@ -225,59 +286,64 @@ impl Gate {
         from: &Introduction,
         asked: Instant,
         status: Status,
+        unchecked_since: Option<Instant>,
         now: Instant,
-    ) -> Result<Instant, Lapse> {
+    ) -> Lease {
         let until = asked + self.timing.timeout;
         // The monitor may have answered at once, so the whole round trip counts towards the age.
         let age = |ms: u32| Duration::from_millis(ms.into()) + now.duration_since(asked);
         let limit = self.timing.max_check_age + from.every().unwrap_or_default();
         let is_above =
             |(name, least): &&(Name, u64)| *name == from.payload && *least > status.payload_version;
-        if now >= until {
+        Some(if now >= until {
             Err(Lapse::Silence(self.timing.timeout))
         } else if !status.reference {
             Err(Lapse::NoReference)
+        } else if unchecked_since.is_some_and(|since| now <= since + limit) {
+            // A release voids the checks before it, and the next one has as long as any.
+            return None;
         } else if status.check_age_ms.is_none_or(|ms| age(ms) > limit) {
             Err(Lapse::StaleCheck(limit))
         } else if let Some(&(_, least)) = self.floors.iter().find(is_above) {
             Err(Lapse::OldPayload(least))
         } else {
             Ok(until)
-        }
+        })
     }
 
-    /// What the leases come to.
-    fn verdict(&self, now: Instant) -> State {
-        let (silence, late) = (
-            Lapse::Silence(self.timing.timeout),
-            Lapse::LateRun(self.timing.run_timeout),
-        );
-        let replies = self.monitors.iter().map(|m| (m.replies, silence));
-        let scheduled = self.monitors.iter().filter(|m| m.is_scheduled);
-        let mut ends = Vec::new();
-        let attestation = (self.timing.attest_every).map(|_| {
-            (
-                self.attestation,
-                Lapse::LateAttestation(self.timing.run_timeout),
-            )
+    /// Everything that has to be vouched for, with the most basic first.
+    fn leases(&self, now: Instant) -> impl Iterator<Item = (Lease, Awaited)> {
+        let limit = self.timing.run_timeout;
+        let unheard = self.monitors.is_empty().then_some((None, Awaited::Reply));
+        let replies = self.monitors.iter().map(|it| match it.unchecked_since {
+            Some(_) => (it.replies, Awaited::Check),
+            None => (it.replies, Awaited::Reply),
         });
-        let unheard = self.monitors.is_empty().then_some((None, silence));
-        for (lease, run_out) in replies
-            .chain(scheduled.map(|m| (m.runs, late)))
-            .chain(attestation)
-            .chain(unheard)
-        {
-            match lease {
-                Some(Err(lapse)) => return State::Unreachable(lapse),
-                Some(Ok(until)) if now >= until => return State::Unreachable(run_out),
-                other => ends.push(other.and_then(Result::ok)),
-            }
-        }
+        let scheduled = self.monitors.iter().filter(|it| it.is_scheduled);
+        let runs = scheduled.map(move |it| {
+            let lease = (it.runs).standing(now, Lapse::LateRun(limit), self.silence(it, now));
+            (lease, Awaited::Run)
+        });
+        let attestation = self.timing.attest_every.map(|_| {
+            let silence = self.monitors.first().and_then(|it| self.silence(it, now));
+            let lease = (self.attestation).standing(now, Lapse::LateAttestation(limit), silence);
+            (lease, Awaited::Attestation)
+        });
+        (unheard.into_iter().chain(replies).chain(runs)).chain(attestation)
+    }
+
+    /// Enters the state that the leases come to.
+    fn decide(&mut self, now: Instant) -> Option<State> {
+        let lapse = self.leases(now).find_map(|(lease, _)| lease?.err());
+        let awaited = self.leases(now).find(|(lease, _)| lease.is_none());
         // `None` is the least.
-        ends.into_iter()
-            .min()
-            .flatten()
-            .map_or(State::Waiting, State::Admitted)
+        let until = self.leases(now).map(|(lease, _)| lease?.ok()).min();
+        self.awaited = awaited.map_or(Awaited::Reply, |(_, awaited)| awaited);
+        self.enter(match (lapse, until.flatten()) {
+            (Some(lapse), _) => State::Unreachable(lapse),
+            (None, Some(until)) => State::Admitted(until),
+            (None, None) => State::Waiting,
+        })
     }
 
     fn enter(&mut self, next: State) -> Option<State> {
@@ -287,31 +353,12 @@ impl Gate {
             (State::Unreachable(_), State::Waiting) => return None,
             (State::Admitted(_), _) => {
                 // Every admission has an attestation of its own.
-                self.attestation = self.attestation.filter(Result::is_err);
+                self.attestation.withdraw();
                 true
             }
             (previous, _) => previous != next,
         };
         self.state = next;
         news.then_some(next)
-    }
-}
-
-impl fmt::Display for Lapse {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Silence(timeout) => write!(f, "no reply within {timeout:?}"),
-            Self::LateRun(limit) => write!(f, "a scheduled run did not end within {limit:?}"),
-            Self::OldPayload(least) => write!(f, "the payload is older than version {least}"),
-            Self::LateAttestation(limit) => {
-                write!(f, "an attestation did not end within {limit:?}")
-            }
-            Self::NoQuote => f.write_str(
-                "the monitor gives no quote; does its policy allow `measurement quote`?",
-            ),
-            Self::Left => f.write_str("the device has shut down"),
-            Self::NoReference => f.write_str("the monitor has no reference"),
-            Self::StaleCheck(limit) => write!(f, "the last full check is older than {limit:?}"),
-        }
     }
 }

@@ -1,0 +1,55 @@
+//! Keeps the news of boots that crashed, until there is a proxy to tell.
+//!
+//! Only Linux can reach the proxy, so the news has to wait for a boot that gets that far. The
+//! monitor outlives them all.
+
+use bartizan_abi::crash::{self, Crashes};
+use bartizan_abi::detail::Detail;
+
+use crate::{CONSOLE, Machine};
+
+/// How far a boot had come when it ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    /// It had not asked for its reference.
+    Starting,
+    Running,
+    /// It had announced its shutdown.
+    Leaving,
+}
+
+#[derive(Default)]
+pub struct CrashLog {
+    /// How many bytes the watched domain had written to its console when its last boot ended.
+    written: u64,
+    unsent: Option<Crashes>,
+}
+
+impl CrashLog {
+    /// Looks at the last words of a boot that has just ended. `boot` counts from 1.
+    #[inline(never)]
+    pub fn boot_ended(&mut self, boot: u64, progress: Progress, machine: &mut impl Machine) {
+        let said = self.last_words(machine);
+        let cause = match (progress, said) {
+            (Progress::Leaving, _) | (Progress::Running, None) => return,
+            (_, Some(cause)) => cause,
+            (Progress::Starting, None) => Detail::new("it ended before it asked for a reference"),
+        };
+        machine.log(format_args!("boot {boot} failed: {cause}"));
+        let count = self.unsent.map_or(0, |old| old.count).saturating_add(1);
+        self.unsent = Some(Crashes { count, cause });
+    }
+
+    /// The hypervisor keeps the console across boots, so an earlier one's panic may still be there.
+    fn last_words(&mut self, machine: &mut impl Machine) -> Option<Detail> {
+        let console = &mut [0; CONSOLE];
+        let (length, written) = machine.read_console(console)?;
+        let fresh = written.saturating_sub(core::mem::replace(&mut self.written, written));
+        crash::last_cause(&console[length.saturating_sub(fresh as usize)..length])
+    }
+
+    /// The crashes that the proxy has not been sent.
+    pub fn take_news(&mut self) -> Option<Crashes> {
+        self.unsent.take()
+    }
+}
