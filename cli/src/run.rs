@@ -1,6 +1,7 @@
 //! The `run` command: a system in the foreground, on this process's standard streams.
 
 mod console;
+mod crashes;
 mod debugger;
 mod exec;
 mod keyboard;
@@ -11,7 +12,7 @@ use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_pack::{Domain, System};
@@ -20,6 +21,7 @@ use crate::initramfs::Command;
 use crate::parts::Sources;
 use crate::session::{self, Event, Session, Tags};
 use console::Console;
+use crashes::Crashes;
 use exec::Exec;
 use keyboard::Keyboard;
 
@@ -91,50 +93,70 @@ pub fn run(system: System, args: Args) -> Result<ExitCode> {
 fn execute(system: System, options: session::Options, script: &OsStr) -> Result<ExitCode> {
     ensure!(system.base().is_some_and(Domain::is_linux), NO_SHELL);
     let mut exec = Exec::new(script, Tags::of(&system), io::stdout(), io::stderr());
+    // The next boot would run the command again, so one crash is enough.
+    let mut crashes = Crashes::new(&system, 1);
     let (mut session, has_shell) = start(system, options, Some(exec.command().clone()))?;
     ensure!(has_shell, NO_SHELL);
-    let qemu = loop {
+    let mut follow = || loop {
+        for remark in crashes.judge(Instant::now())? {
+            exec.aside("run", &remark)?;
+        }
         match session.next_event(TICK)? {
-            Event::Console(bytes) => exec.console(&bytes)?,
+            Event::Console(bytes) => {
+                crashes.console(&bytes);
+                exec.console(&bytes)?;
+            }
             Event::Proxy(line) => exec.aside("proxy", &line)?,
             Event::Qemu(line) => exec.aside("qemu", &line)?,
             Event::Quiet => {}
-            Event::Ended(status) => break status,
+            Event::Ended(status) => return succeeded(status),
         }
     };
+    let outcome = follow();
     let status = exec.finish()?;
-    succeeded(qemu)?;
+    outcome?;
     let status = status.context("the system stopped before the command ended")?;
     Ok(status.into())
 }
 
 fn interact(system: System, options: session::Options) -> Result<ExitCode> {
+    let mut crashes = Crashes::new(&system, crashes::LOOP);
     let (mut session, mut awaiting_shell) = start(system, options, None)?;
     let keyboard = Keyboard::attach(session.take_keyboard()?)?;
     let mut console = Console::new(io::stdout(), io::stdout().is_terminal());
-    let qemu = loop {
+    let mut follow = || loop {
         awaiting_shell &= !console.has_prompted();
         if !awaiting_shell {
             keyboard.release();
         }
         if keyboard.wants_to_quit() {
-            console.finish()?;
-            return Ok(ExitCode::SUCCESS);
+            return Ok(());
         }
-        if let Some(status) = show_next(&mut session, &mut console)? {
-            break status;
+        for remark in crashes.judge(Instant::now())? {
+            console.aside("run", &remark)?;
+        }
+        let event = session.next_event(TICK)?;
+        if keyboard.take_typing() {
+            crashes.attend();
+        }
+        if let Event::Console(bytes) = &event {
+            crashes.console(bytes);
+        }
+        if let Some(status) = show(event, &mut console)? {
+            succeeded(status)?;
+            ensure!(!console.saw_panic(), "the hypervisor panicked");
+            ensure!(!console.saw_refusal(), "the hypervisor could not start");
+            return Ok(());
         }
     };
+    let outcome = follow();
     console.finish()?;
-    succeeded(qemu)?;
-    ensure!(!console.saw_panic(), "the hypervisor panicked");
-    ensure!(!console.saw_refusal(), "the hypervisor could not start");
-    Ok(ExitCode::SUCCESS)
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
-/// Shows whatever happens next. If that is the end of QEMU, returns its status.
-fn show_next(session: &mut Session, console: &mut Console<Stdout>) -> Result<Option<ExitStatus>> {
-    match session.next_event(TICK)? {
+/// Shows `event`. If that is the end of QEMU, returns its status.
+fn show(event: Event, console: &mut Console<Stdout>) -> Result<Option<ExitStatus>> {
+    match event {
         Event::Console(bytes) => console.write(&bytes)?,
         Event::Proxy(line) => console.aside("proxy", &line)?,
         Event::Qemu(line) => eprintln!("[qemu] {line}"),

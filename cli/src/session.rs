@@ -1,5 +1,6 @@
 //! One boot of a system: QEMU, the proxy if there is a monitor, and what they print.
 
+mod proxy;
 mod replug;
 mod text;
 
@@ -12,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bartizan_pack::{Domain, Image, System};
 
 use crate::initramfs::Initramfs;
@@ -21,6 +22,7 @@ use crate::network::{self, Network};
 use crate::parts::{self, Sources};
 use crate::qemu::Qemu;
 use crate::{card, keys};
+use proxy::Proxy;
 use replug::Replug;
 use text::QueryFilter;
 pub use text::{PANIC, REFUSAL, Tags};
@@ -76,6 +78,14 @@ pub enum Event {
     Ended(ExitStatus),
 }
 
+/// What the threads that read the processes' output send.
+enum Message {
+    Event(Event),
+    ConsoleEnded,
+    /// Some proxy's log has ended, though perhaps that of one which has been replaced.
+    ProxyEnded,
+}
+
 /// A running system. Its processes and its keys go when it is dropped.
 pub struct Session {
     system: System,
@@ -85,12 +95,11 @@ pub struct Session {
     /// Dropping this calls off the deadline.
     deadline: Option<Sender<()>>,
     keys: Option<keys::Files>,
-    proxy: Option<Child>,
+    proxy: Option<Proxy>,
     proxy_arguments: Vec<OsString>,
     /// Dropped when the console ends, so that `events` ends too.
-    sender: Option<Sender<Option<Event>>>,
-    /// `None` marks the end of the console.
-    events: Receiver<Option<Event>>,
+    sender: Option<Sender<Message>>,
+    events: Receiver<Message>,
     group: Group,
 }
 
@@ -116,6 +125,7 @@ impl Session {
 
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
         qemu.args(system.qemu_arguments());
+        qemu.args(image.qemu_arguments());
         if system.board().card.is_some() {
             let mut card = match &options.card {
                 Some(path) => parts::read(path)?,
@@ -220,18 +230,24 @@ impl Session {
             .context("the keyboard is in use")
     }
 
-    /// Waits up to `patience` for the next event.
+    /// Waits up to `patience` for the next event. It fails once the proxy has ended unasked, and its
+    /// last lines have been delivered.
     pub fn next_event(&mut self, patience: Duration) -> Result<Event> {
         loop {
             match self.events.recv_timeout(patience) {
-                Ok(Some(Event::Qemu(line))) if line.ends_with(network::HUB_WARNING) => {}
-                Ok(Some(Event::Qemu(line))) if line.starts_with(network::USB_WARNING) => {}
-                Ok(Some(event)) => return Ok(event),
-                Ok(None) => {
+                Ok(Message::Event(Event::Qemu(line)))
+                    if line.ends_with(network::HUB_WARNING)
+                        || line.starts_with(network::USB_WARNING) => {}
+                Ok(Message::Event(event)) => return Ok(event),
+                Ok(Message::ConsoleEnded) => {
                     self.sender = None;
-                    end(self.proxy.take())?;
+                    self.proxy.take().iter_mut().try_for_each(Proxy::check)?;
                 }
-                Err(RecvTimeoutError::Timeout) => return Ok(Event::Quiet),
+                Ok(Message::ProxyEnded) => self.proxy.iter_mut().try_for_each(Proxy::check)?,
+                Err(RecvTimeoutError::Timeout) => {
+                    self.proxy.iter_mut().try_for_each(Proxy::check)?;
+                    return Ok(Event::Quiet);
+                }
                 Err(RecvTimeoutError::Disconnected) => {
                     return Ok(Event::Ended(lock(&self.qemu).wait()?));
                 }
@@ -241,22 +257,18 @@ impl Session {
 
     /// Kills the proxy, giving it no chance to tidy up.
     pub fn kill_proxy(&mut self) -> Result<()> {
-        ensure!(self.proxy.is_some(), "no proxy is running");
-        end(self.proxy.take())
+        self.proxy.take().context("no proxy is running").map(drop)
     }
 
     /// Starts a proxy with the same keys and arguments, after killing any that is running.
     pub fn restart_proxy(&mut self) -> Result<()> {
-        end(self.proxy.take())?;
+        self.proxy = None;
         let mut proxy = (self.network().zip(self.keys.as_ref()))
             .and_then(|(network, keys)| network.proxy_command(&keys.proxy))
             .context("this system has no proxy")?;
-        let (log, writer) = std::io::pipe()?;
-        proxy.args(&self.proxy_arguments).stdin(Stdio::null());
-        proxy.stdout(writer.try_clone()?).stderr(writer);
+        proxy.args(&self.proxy_arguments);
         let sender = self.sender.clone().context("QEMU has ended")?;
-        forward_lines(log, Event::Proxy, sender);
-        self.proxy = Some(self.group.spawn(&mut proxy)?);
+        self.proxy = Some(Proxy::start(&self.group, proxy, sender)?);
         Ok(())
     }
 
@@ -279,7 +291,6 @@ impl Drop for Session {
         let mut qemu = lock(&self.qemu);
         let _ = qemu.kill();
         let _ = qemu.wait();
-        let _ = end(self.proxy.take());
     }
 }
 
@@ -289,14 +300,6 @@ fn lock(process: &Mutex<Child>) -> MutexGuard<'_, Child> {
 
 fn debug_socket(folder: &Path) -> PathBuf {
     folder.join("gdb")
-}
-
-fn end(process: Option<Child>) -> Result<()> {
-    if let Some(mut process) = process {
-        process.kill()?;
-        process.wait()?;
-    }
-    Ok(())
 }
 
 fn connect(system: &System, folder: &Path, options: &Options) -> Result<Option<Network>> {
@@ -349,11 +352,11 @@ fn start_qemu(
     mut qemu: Command,
     options: &Options,
     mut replug: Option<Replug>,
-    sender: Sender<Option<Event>>,
+    sender: Sender<Message>,
 ) -> Result<Child> {
     let (mut console, stdout) = std::io::pipe()?;
     let (log, stderr) = std::io::pipe()?;
-    forward_lines(log, Event::Qemu, sender.clone());
+    forward_log(log, sender.clone());
     let mut filter = (!options.keep_cursor_queries).then(QueryFilter::default);
     thread::spawn(move || {
         let mut buffer = [0; 4096];
@@ -365,17 +368,18 @@ fn start_qemu(
                 Some(filter) => filter.apply(&buffer[..count]),
                 None => buffer[..count].to_vec(),
             };
-            let _ = sender.send(Some(Event::Console(bytes)));
+            let _ = sender.send(Message::Event(Event::Console(bytes)));
         }
-        let _ = sender.send(None);
+        let _ = sender.send(Message::ConsoleEnded);
     });
     group.spawn(qemu.stdin(Stdio::piped()).stdout(stdout).stderr(stderr))
 }
 
-fn forward_lines(pipe: PipeReader, event: fn(String) -> Event, sender: Sender<Option<Event>>) {
+fn forward_log(pipe: PipeReader, sender: Sender<Message>) {
     thread::spawn(move || {
         for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
-            let _ = sender.send(Some(event(String::from_utf8_lossy(&line).into_owned())));
+            let line = String::from_utf8_lossy(&line).into_owned();
+            let _ = sender.send(Message::Event(Event::Qemu(line)));
         }
     });
 }

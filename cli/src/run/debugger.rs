@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use bartizan_pack::System;
 
 use super::console::Console;
-use super::show_next;
+use super::{TICK, show};
 use crate::host;
 use crate::session::{Options, Session};
 
@@ -20,8 +20,9 @@ pub fn run(system: System, mut options: Options) -> Result<ExitCode> {
     options.qemu_arguments.push("-S".into());
     let mut session = Session::start(system, &options)?;
     let (socket, mut console) = (session.debug_socket(), Console::new(io::stdout(), false));
+    let mut show_next = || show(session.next_event(TICK)?, &mut console);
     while !socket.exists() {
-        if let Some(status) = show_next(&mut session, &mut console)? {
+        if let Some(status) = show_next()? {
             bail!("QEMU failed ({status})");
         }
     }
@@ -33,8 +34,14 @@ pub fn run(system: System, mut options: Options) -> Result<ExitCode> {
     gdb.arg("-ex")
         .arg(format!("target remote {}", socket.display()));
     let mut gdb = gdb.spawn().context("cannot run gdb")?;
-    while gdb.try_wait()?.is_none() && show_next(&mut session, &mut console)?.is_none() {}
+    let mut follow = || {
+        while gdb.try_wait()?.is_none() && show_next()?.is_none() {}
+        anyhow::Ok(())
+    };
+    // gdb has the terminal, and only its user can have it put that back in order.
+    let outcome = follow().inspect_err(|error| eprintln!("{error:#}\nQuit gdb to end the run."));
     let status = gdb.wait()?;
     console.finish()?;
+    outcome?;
     Ok(ExitCode::from(u8::from(!status.success())))
 }

@@ -21,17 +21,38 @@ const CTRL_A: u8 = 1;
 pub struct Keyboard {
     released: Arc<OnceLock<()>>,
     quit: Arc<AtomicBool>,
+    typing: Arc<AtomicBool>,
     _restorer: Option<Keeper>,
 }
 
+/// The console's input, which notes that it is used.
+struct Input {
+    console: ChildStdin,
+    typing: Arc<AtomicBool>,
+}
+
+impl Write for Input {
+    fn write(&mut self, keys: &[u8]) -> io::Result<usize> {
+        self.typing.store(true, Ordering::Relaxed);
+        self.console.write(keys)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.console.flush()
+    }
+}
+
 impl Keyboard {
-    pub fn attach(mut console: ChildStdin) -> Result<Self> {
+    pub fn attach(console: ChildStdin) -> Result<Self> {
         let is_terminal = io::stdin().is_terminal();
         let keyboard = Self {
             released: Arc::default(),
             quit: Arc::default(),
+            typing: Arc::default(),
             _restorer: is_terminal.then(make_raw).transpose()?,
         };
+        let typing = keyboard.typing.clone();
+        let mut console = Input { console, typing };
         if is_terminal {
             progress("Running", "in QEMU; Ctrl-A then X quits");
             let quit = keyboard.quit.clone();
@@ -51,6 +72,11 @@ impl Keyboard {
         self.released.get_or_init(|| ());
     }
 
+    /// Whether anything has been typed since the last call.
+    pub fn take_typing(&self) -> bool {
+        self.typing.swap(false, Ordering::Relaxed)
+    }
+
     /// Whether the user has typed Ctrl-A X.
     pub fn wants_to_quit(&self) -> bool {
         self.quit.load(Ordering::Relaxed)
@@ -58,7 +84,7 @@ impl Keyboard {
 }
 
 /// Returns whether it stopped because the user wants to quit.
-fn relay_keys(mut console: ChildStdin) -> bool {
+fn relay_keys(mut console: Input) -> bool {
     // Writing has its own thread so that quitting works when the guest has stopped reading.
     let (sender, keys) = mpsc::channel();
     thread::spawn(move || keys.iter().try_for_each(|key| console.write_all(&[key])));

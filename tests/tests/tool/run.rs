@@ -2,17 +2,19 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use bartizan::keeper::Group;
 use bartizan::workspace;
-use bartizan_tests::{INTERLEAVED, PATIENT_PROXY, Result, Turn, binary};
+use bartizan_tests::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use rustix::pty::{self, OpenptFlags};
 
-/// A run of the default system, with its output in files and a temporary folder of its own.
+/// A run of a system, with its output in files and a temporary folder of its own.
 struct Run {
     tool: Child,
     group: Group,
@@ -21,14 +23,18 @@ struct Run {
 
 impl Run {
     fn start(arguments: &[&str], stdin: impl Into<Stdio>) -> Result<Self> {
+        let sample = workspace::root().join("boards/qemu-virt/system.toml");
+        Self::start_system(&sample, arguments, stdin)
+    }
+
+    fn start_system(system: &Path, arguments: &[&str], stdin: impl Into<Stdio>) -> Result<Self> {
         let mut tool = Command::new(binary("bartizan", "bartizan")?);
         let turn = Turn::wait_interleaved();
         let group = Group::new()?;
         let path = |name| group.folder().join(name);
         fs::create_dir(path("tmp"))?;
         // A copy, so that no lock file outlasts the test.
-        let sample = workspace::root().join("boards/qemu-virt/system.toml");
-        fs::copy(sample, path("system.toml"))?;
+        fs::copy(system, path("system.toml"))?;
         tool.current_dir(group.folder());
         tool.args(["run", "system.toml"]);
         tool.args(PATIENT_PROXY);
@@ -85,6 +91,15 @@ impl Run {
         bartizan_tests::processes_using(&self.path("tmp"))
             .unwrap()
             .join("\n")
+    }
+
+    /// Waits for a failure, and returns the error.
+    fn error(&mut self) -> Result<String> {
+        assert_eq!(self.wait_for_exit()?.code(), Some(1));
+        assert!(self.left_nothing());
+        let stderr = self.read("stderr");
+        let (_, error) = stderr.rsplit_once("error: ").context("no error")?;
+        Ok(error.to_owned())
     }
 
     fn left_nothing(&self) -> bool {
@@ -149,6 +164,58 @@ fn qemus_own_complaint_is_shown_and_fails_the_run() -> Result<()> {
     let complaint = "-no-such-option: invalid option";
     assert!(run.read("stderr").contains(complaint));
     assert!(run.left_nothing());
+    Ok(())
+}
+
+#[test]
+fn a_linux_that_panics_at_every_boot_ends_the_run_with_its_own_words() -> Result<()> {
+    let system = tempfile::NamedTempFile::new()?;
+    let write = |keys: &str| {
+        let text = format!(
+            "board = 'qemu-virt'
+             [domain.linux]
+             role = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]\n{keys}"
+        );
+        fs::write(&system, text)
+    };
+    let panic = "Kernel panic - not syncing";
+
+    write(&format!(
+        "initramfs = false\ncmdline = 'root=/dev/none {NO_CIPHER_TESTS}'"
+    ))?;
+    let error = Run::start_system(system.path(), &[], Stdio::null())?.error()?;
+    let expected =
+        format!("`linux` has crashed in 3 boots in a row: {panic}: VFS: Unable to mount");
+    assert!(error.starts_with(&expected), "{error}");
+
+    write(&format!("cmdline = '{NO_CIPHER_TESTS}'"))?;
+    let arguments = ["--exec", "echo c > /proc/sysrq-trigger"];
+    let error = Run::start_system(system.path(), &arguments, Stdio::null())?.error()?;
+    assert_eq!(
+        error,
+        format!("`linux` has crashed: {panic}: sysrq triggered crash\n")
+    );
+    Ok(())
+}
+
+#[test]
+fn a_proxy_that_cannot_start_or_dies_fails_the_run() -> Result<()> {
+    let error = Run::start(&["--proxy=--admin=127.0.0.1:7500"], Stdio::null())?.error()?;
+    let expected = "the proxy has failed: the argument '--admin <IP:PORT>' cannot be used multiple";
+    assert!(error.starts_with(expected), "{error}");
+
+    let mut run = Run::start(&[], Stdio::null())?;
+    run.wait_for("[proxy] waiting")?;
+    let mut children = Command::new("pgrep");
+    children.args([
+        "-P",
+        &run.tool.id().to_string(),
+        "-f",
+        "bartizan-proxy serve",
+    ]);
+    let proxy = bartizan::command::output(&mut children)?.trim().parse()?;
+    kill(Pid::from_raw(proxy), Signal::SIGKILL)?;
+    assert_eq!(run.error()?, "the proxy has died (signal: 9 (SIGKILL))\n");
     Ok(())
 }
 
