@@ -41,7 +41,8 @@ fn a_rebooted_linux_moves_gets_a_new_reference_and_is_admitted_again() -> Result
 
 #[test]
 fn a_quarantine_survives_a_reboot_and_a_new_proxy() -> Result<()> {
-    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
+    let mut device = PATIENT
+        .admitted_with(|boot: Boot| boot.interleaved().options(|options| options.admin = true))?;
     let address = device.unused_code()?;
     let sound = device.read_memory(address, 1)?;
     device.flip_bit(address, 1)?;
@@ -51,5 +52,13 @@ fn a_quarantine_survives_a_reboot_and_a_new_proxy() -> Result<()> {
     assert_eq!(device.read_memory(address, 1)?, sound, "a clean copy");
     device.assert_nothing_passes()?;
     device.replace_proxy()?;
-    device.expect_finding(Source::KERNEL_CODE, address)
+    device.expect_finding(Source::KERNEL_CODE, address)?;
+
+    // Only a release ends it, and the wait for the fresh check is no lapse.
+    let from = device.proxy_log().len();
+    device.operate("bartizan-proxy", "release device")?;
+    device.wait_for_proxy("cleared its verdict")?;
+    device.expect_admitted()?;
+    assert!(!device.proxy_log()[from..].contains("unreachable"));
+    Ok(())
 }
