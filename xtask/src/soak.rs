@@ -24,7 +24,7 @@ pub struct Args {
     /// How many times to repeat its operation [default: its own number]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// For `kernels`, one to try in place of them all, such as 6.18-rt. It can be repeated
+    /// For `kernels`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
     #[arg(long, value_name = "SERIES")]
     series: Vec<String>,
 }

@@ -1,5 +1,5 @@
 //! Every kernel that Debian ships today is admitted, works with no alarm, and is cut off for one
-//! flipped bit. The monitor has its default permissions and makes every check.
+//! flipped bit, and so is one like a vendor's. The monitor has its default permissions and makes every check.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use bartizan_abi::integrity::Site;
 use bartizan_kernel_map::KernelMap;
 use bartizan_tests::{Boot, UNUSED_CALL, kernel_map};
 
-use super::integrity;
+use super::{integrity, vendor_kernel};
 
 const SUITES: [&str; 6] = [
     "bullseye",
@@ -24,6 +24,8 @@ const SUITES: [&str; 6] = [
     "unstable",
 ];
 const FLAVOURS: [&str; 3] = ["", "-rt", "-cloud"];
+/// Debian's stable kernel on the Pi, and a vendor's with each kind of `debug_info`.
+const OTHERS: [&str; 3] = ["raspi4", "vendor", "vendor-btf"];
 /// Of work: longer than the most patient check waits.
 const SECONDS: u32 = 35;
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -34,14 +36,14 @@ pub fn run(rounds: u32, named: &[String]) -> Result<()> {
     let flavours = |suite| FLAVOURS.map(|flavour| format!("{suite}{flavour}"));
     let all = SUITES.into_iter().flat_map(flavours);
     let names = match named {
-        [] => Vec::from_iter(all),
+        [] => Vec::from_iter(all.chain(OTHERS.map(String::from))),
         _ => named.to_vec(),
     };
     let mut failed = Vec::new();
     for name in (0..rounds).flat_map(|_| &names) {
         progress("Watching", name);
         let started = Instant::now();
-        match debian(name) {
+        match try_kernel(name) {
             Ok(release) => println!("{name}: {release} passed in {:.0?}", started.elapsed()),
             Err(error) => {
                 println!("{name}: {error:#}");
@@ -53,9 +55,30 @@ pub fn run(rounds: u32, named: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn debian(series: &str) -> Result<String> {
-    let kernel = Kernel::debian_today(series)?;
-    watch(system(series, ""), &kernel)?;
+/// Returns its release.
+fn try_kernel(name: &str) -> Result<String> {
+    let (boot, kernel) = match name {
+        "raspi4" => (
+            system("stable", "").board(name),
+            Kernel::debian_today("stable")?,
+        ),
+        "vendor" | "vendor-btf" => {
+            let built = vendor_kernel::build()?;
+            let file = if name == "vendor" {
+                built.vmlinux
+            } else {
+                built.btf
+            };
+            let kernel = Kernel::unpacked(&built.package)?;
+            let boot = system("stable", &format!("debug_info = {file:?}"));
+            (
+                boot.options(|it| it.sources.kernel = Some(built.package)),
+                kernel,
+            )
+        }
+        series => (system(series, ""), Kernel::debian_today(series)?),
+    };
+    watch(boot, &kernel)?;
     Ok(kernel.release)
 }
 
@@ -70,17 +93,24 @@ fn system(series: &str, keys: &str) -> Boot {
 
 fn watch(boot: Boot, kernel: &Kernel) -> Result<()> {
     let map = kernel_map(kernel)?;
-    let boot = boot.patient().quiet().initramfs(workload::equipment()?);
+    let mut jobs = Vec::from_iter(ORDINARY.split(' '));
+    if map.sites().iter().any(|site| site.rule == Site::LSM_CALL) {
+        jobs.push(LSM);
+    }
+    let mut boot = boot.patient().quiet().initramfs(workload::equipment()?);
+    // This flavour has no module that tests BPF. The seccomp filters of `stress` are compiled too.
+    if kernel.release.contains("-cloud-") {
+        jobs.retain(|&job| job != "bpf");
+        boot = boot.initramfs(|initramfs| initramfs.carry.retain(|name| name != "test_bpf"));
+    }
     let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
     machine.patience = PATIENCE;
-    exercise(&mut machine, kernel, &map)
+    integrity::work(&mut machine, SECONDS, &jobs.join(" "))
+        .and_then(|()| tamper(&mut machine, kernel, &map))
         .with_context(|| format!("{}\n{}", kernel.release, machine.transcript().tail(40)))
 }
 
-fn exercise(machine: &mut Machine, kernel: &Kernel, map: &KernelMap) -> Result<()> {
-    let has_lsm = map.sites().iter().any(|site| site.rule == Site::LSM_CALL);
-    let jobs = format!("{ORDINARY} {}", if has_lsm { LSM } else { "" });
-    integrity::work(machine, SECONDS, &jobs)?;
+fn tamper(machine: &mut Machine, kernel: &Kernel, map: &KernelMap) -> Result<()> {
     let release = machine.run("uname -r")?;
     ensure!(release == kernel.release, "{release} has booted");
     machine.run(&format!("ping -c 1 -w 60 {GATEWAY}"))?;
