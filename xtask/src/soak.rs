@@ -7,6 +7,7 @@ mod kernels;
 mod own_root;
 mod scaling;
 mod stressed;
+mod vendor_kernel;
 
 use std::time::Instant;
 
