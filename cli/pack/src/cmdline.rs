@@ -13,9 +13,8 @@ use self::parse::{Parameter, early_words, parameters};
 use crate::error::{Error, Result, error, every};
 use crate::system::{Domain, Guest, Monitor, System};
 
-/// Goes before the system file's `cmdline`, which can therefore override it. Without `earlycon`, a
-/// panic that comes before the console's driver would print nothing.
-const DEFAULTS: &str = "console=ttyAMA0 quiet earlycon panic=-1";
+/// Goes before the system file's `cmdline`, which can therefore override it.
+const DEFAULTS: &str = "console=ttyAMA0 quiet panic=-1";
 
 /// Resuming writes an old kernel over the one in the reference, which no monitor can tell from
 /// tampering. No later word turns hibernation on again, and a `--` or an open quote hides only what
@@ -34,15 +33,23 @@ const LATENCY_TRACERS: [&str; 6] = [
     "wakeup_dl",
 ];
 
-/// What goes into `/chosen/bootargs` for `guest`, which the domain at `index` runs.
-pub(crate) fn bootargs(system: &System, index: usize, guest: &Guest) -> String {
-    let is_watched = watchers(system, index).next().is_some();
-    let line = match (guest.kernel.is_linux(), is_watched) {
-        (true, true) => format!("{DEFAULTS} {NO_HIBERNATION} {}", *guest.cmdline),
-        (true, false) => format!("{DEFAULTS} {}", *guest.cmdline),
-        (false, _) => guest.cmdline.value.clone(),
-    };
-    line.trim().to_owned()
+/// What goes into `/chosen/bootargs` for `guest`, which the domain at `index` runs, with its
+/// console at the address `uart`.
+pub(crate) fn bootargs(system: &System, index: usize, guest: &Guest, uart: u64) -> String {
+    let own = guest.cmdline.as_str();
+    if !guest.kernel.is_linux() {
+        return own.to_owned();
+    }
+    let mut words = vec![DEFAULTS.to_owned()];
+    // Without this, a panic before the console's driver prints nothing. Linux heeds only the first
+    // `earlycon`, and starts one that has no address only after it has set up its memory.
+    if !parameters(own).iter().any(|word| word.is("earlycon")) {
+        words.push(format!("earlycon=pl011,{uart:#x}"));
+    }
+    if watchers(system, index).next().is_some() {
+        words.push(NO_HIBERNATION.to_owned());
+    }
+    format!("{} {own}", words.join(" ")).trim_end().to_owned()
 }
 
 /// Refuses each command line with which `kernel-integrity` would quarantine a healthy Linux.

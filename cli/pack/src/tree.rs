@@ -100,7 +100,7 @@ fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span
     let domain = &system.domains[index];
     let emulated = devices::emulated(&system.hardware, &system.domains, index);
     let console = format!("/serial@{:x}", emulated.uart);
-    let bootargs = cmdline::bootargs(system, index, guest);
+    let bootargs = cmdline::bootargs(system, index, guest, emulated.uart);
     let model = match domain.role {
         Role::Base => format!("Bartizan on {}", system.board().name),
         _ => "Bartizan domain".to_owned(),

@@ -71,12 +71,13 @@ fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Res
         machine.wait_for_shell()?;
         machine.assert_rtos_on_time()?;
     }
-    // The panic is news for the operator, and the reboot is not.
+    // The panic is news for the operator, and neither it nor the reboot is a finding.
     let panic = "Kernel panic - not syncing: sysrq triggered crash";
     machine.wait_for(&format!("[kernel] boot 2 failed: {panic}"))?;
     machine.wait_for_proxy(&format!("an earlier boot failed: {panic}"))?;
     let (_, report) = machine.operate("bartizan-proxy", "report device")?;
     assert!(report.contains(panic) && report.contains("FAILED BOOTS"));
+    assert!(!machine.proxy_log().contains("quarantined"));
 
     let address = machine.unused_code()?;
     machine.flip_bit(address, 0)?;

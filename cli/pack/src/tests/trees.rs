@@ -103,7 +103,7 @@ fn linux_gets_defaults_before_its_command_line_and_other_guests_do_not() {
     let bootargs = |name| Tree::of(&packed, name).bytes("/chosen", "bootargs");
     assert_eq!(
         bootargs("linux"),
-        b"console=ttyAMA0 quiet earlycon panic=-1 hibernate=no a=b\0"
+        b"console=ttyAMA0 quiet panic=-1 earlycon=pl011,0x9000000 hibernate=no a=b\0"
     );
     assert_eq!(bootargs("rtos"), b"x y\0");
 }
