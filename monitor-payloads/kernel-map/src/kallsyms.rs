@@ -17,6 +17,7 @@ use bartizan_abi::image::Span;
 use bartizan_abi::integrity::SymbolTable;
 
 use crate::Error;
+use crate::code::References;
 use crate::image::Image;
 
 /// Debian's 6.12, which lists data too, has a tenth of this.
@@ -48,8 +49,19 @@ impl Symbols {
         let mut symbols = found.ok_or(Error::NoSymbols)?;
 
         // So far, offsets count from the first symbol. The header says where one really is.
-        let entry = symbols.require("primary_entry")?;
-        let first = image.entry().and_then(|at| at.checked_sub(entry));
+        // From Linux 6.3 the entry is among the constants, which may be unlisted. Its first call is listed.
+        let (listed, real) = match (
+            symbols.require("primary_entry"),
+            symbols.get("record_mmu_state"),
+        ) {
+            (Err(_), Some(callee)) => {
+                let code = image.entry().map(|at| Span::new(at, 4));
+                let calls = References::of(image, code.as_slice()).calls;
+                (callee, calls.into_iter().next())
+            }
+            (entry, _) => (entry?, image.entry()),
+        };
+        let first = real.and_then(|at| at.checked_sub(listed));
         symbols.table.bias = first.ok_or(Error::Unrecognised("entry point"))?;
         for (offset, _) in &mut symbols.listed {
             *offset += symbols.table.bias;

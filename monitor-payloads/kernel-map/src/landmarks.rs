@@ -27,7 +27,12 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
 
     // A core that starts late enables its MMU with this table and the identity map's, in that
     // order. Both are empty in the file.
-    let startup = symbols.extent("secondary_startup");
+    // Where that code is unlisted, it is in the identity map's one page, with the entry.
+    let identity_map = || {
+        let entry = image.entry().filter(|at| (code_end..init).contains(at))?;
+        Some(Span::new(entry - entry % PAGE, PAGE))
+    };
+    let startup = symbols.extent("secondary_startup").or_else(identity_map);
     let startup = startup.ok_or(Error::MissingSymbol("secondary_startup"))?;
     let ends_the_segment = |page: u64| page >= code_end && page < init && init - page <= SEGMENT;
     let is_empty = |page: u64| image.bytes(page, PAGE) == Some(&[0; PAGE as usize]);
