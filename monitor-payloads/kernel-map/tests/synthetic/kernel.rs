@@ -110,6 +110,20 @@ pub fn build(layout: Layout, mut symbols: Vec<(String, usize)>) -> Vec<u8> {
     image
 }
 
+/// A kernel whose entry and start-up code are among the constants, and unlisted.
+pub fn with_unlisted_entry() -> Vec<u8> {
+    const ENTRY: usize = IDMAP - 0x1000 + 0x68;
+    let mut symbols = symbols();
+    symbols.retain(|(name, _)| name != "primary_entry" && name != "secondary_startup");
+    symbols.push(("record_mmu_state".into(), INIT + 8));
+    let mut image = build(Layout::New, symbols);
+    let words = |from: usize, to: usize| (to - from) as u32 / 4;
+    put(&mut image, 4, &[0x1400_0000 | words(4, ENTRY)]);
+    put(&mut image, ENTRY, &[0x9400_0000 | words(ENTRY, INIT + 8)]);
+    refer(&mut image, ENTRY + 0x100, &[SWAPPER, IDMAP]);
+    image
+}
+
 /// A kernel with a function tracer. Its table starts with the zeros of dropped functions, and its
 /// pointers are in place, as packed relocations leave them. With `pointers`, each function has two
 /// more NOPs before it.

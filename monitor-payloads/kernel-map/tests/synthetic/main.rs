@@ -160,6 +160,14 @@ fn a_kernel_without_jump_labels_has_no_sites() {
 }
 
 #[test]
+fn a_kernel_whose_entry_is_unlisted_has_the_same_map() {
+    let [listed, unlisted] =
+        [sound(), with_unlisted_entry()].map(|it| KernelMap::parse(&it).unwrap());
+    assert_eq!(unlisted.watched(), listed.watched());
+    assert_eq!(unlisted.sites(), listed.sites());
+}
+
+#[test]
 fn a_missing_landmark_is_named() {
     for name in ["_etext", "_sinittext", "primary_entry", "secondary_startup"] {
         assert_eq!(without(name).unwrap_err(), Error::MissingSymbol(name));
