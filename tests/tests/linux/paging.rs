@@ -5,7 +5,7 @@ use bartizan_abi::wire::Source;
 use bartizan_pack::Board;
 use bartizan_tests::{Boot, Result};
 
-use crate::device::PATIENT;
+use crate::device::{PATIENT, Setup};
 
 /// The default system, with its RTOS made to report, and with `paging` added to its settings.
 fn default_system(paging: &str) -> Result<Boot> {
@@ -63,7 +63,12 @@ fn a_page_changed_from_linuxs_shell_stops_the_rtos_and_reaches_the_proxy() -> Re
 fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Result<()> {
     let boot = default_system("")?.qemu(["-icount", "shift=0,sleep=off"]);
     let boot = boot.options(|options| options.admin = true);
-    let mut machine = PATIENT.start(|_| boot.interleaved())?;
+    // The default system's, so that symbols are looked up in the kernel that runs.
+    let setup = Setup {
+        kernel: "6.12",
+        ..PATIENT
+    };
+    let mut machine = setup.start(|_| boot.interleaved())?;
     machine.wait_for_shell()?;
     for command in ["reboot -f", "echo c > /proc/sysrq-trigger"] {
         machine.launch(command)?;
