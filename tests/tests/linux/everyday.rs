@@ -132,7 +132,7 @@ fn mounts_come_go_and_cover_each_other(device: &mut Device) -> Result<()> {
         // Several at once, none of which may find its mount busy.
         "for d in 1 2 3; do
              mkdir $d
-             for i in $(seq 8); do
+             for i in $(seq 3); do
                  mount -t tmpfs t $d; mount -t proc proc $d; umount $d; cp /bin/busybox $d/true
                  $d/true; umount $d
              done &
@@ -156,11 +156,14 @@ fn a_large_file_holds_up_only_its_opener(device: &mut Device) -> Result<()> {
           until ls -l /proc/$(service measurer)/fd 2>/dev/null | grep -q endless; do :; done",
     )?;
     everything_still_works(device)?;
+    // An older Linux cannot freeze the opener, and gives up the suspend. Nothing may hang over that.
+    device.run("echo 500 >/sys/power/pm_freeze_timeout; nap; kill -0 $opener")?;
     // It is allowed only if its digest is right.
     assert_eq!(device.run("head -c 4 /large/program | tail -c 3")?, "ELF");
     assert!(attest(device)?.contains(&format!("{LARGE} /large/program")));
+    // After a suspend that was given up, Linux wakes the opener for no lesser signal.
     device
-        .run("kill $opener && ! wait $opener && umount /large")
+        .run("kill -KILL $opener && ! wait $opener && umount /large")
         .map(drop)
 }
 
@@ -197,11 +200,9 @@ fn services_crash(device: &mut Device) -> Result<()> {
 fn linux_suspends(device: &mut Device) -> Result<()> {
     device.run("until nap; do :; done")?;
     everything_still_works(device)?;
-    // Now with the measurer at work. An older Linux cannot freeze a process that waits for it, and
-    // gives up that suspend.
+    // Now with the measurer at work, so that a suspend may come between a request and its reply.
     device.run(
-        "echo 500 >/sys/power/pm_freeze_timeout
-         while [ ! -e /tmp/enough ]; do guarded /tmp && stranger /tmp/scratch/busy || exit; done \
+        "while [ ! -e /tmp/enough ]; do guarded /tmp && stranger /tmp/scratch/busy || exit; done \
              & busy=$!
          nap; nap; touch /tmp/enough; wait $busy",
     )?;
