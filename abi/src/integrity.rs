@@ -11,7 +11,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::image::{PAGE, Span};
 pub use patches::{Judgement, KPROBE, NOP, PatchTable, Site, branch, branch_target, call_target};
 
-/// The version of these settings.
+/// The version of these settings and of the payload's workspace. It is the payload's reference
+/// format, so that neither `pack` nor a device pairs a payload with settings that it cannot read.
 pub const VERSION: u32 = 3;
 /// Opens a [`Header`].
 pub const MAGIC: [u8; 8] = *b"BZKERNEL";

@@ -1,6 +1,7 @@
 //! A monitor's payload, as the compiler leaves it or as a signed file.
 
 use bartizan_abi::image::unpadded;
+use bartizan_abi::integrity;
 use bartizan_abi::monitor::{PAYLOAD, PayloadHeader};
 use bartizan_abi::payload::{Name, Outcome};
 use bartizan_abi::signed::{self, PublicKey};
@@ -53,7 +54,14 @@ impl Payload {
                 .map_err(|why| error!("{why}")),
             false => payload_image(file).map(Self::Unsigned),
         };
-        payload.map_err(|error| error.context(format!("{name} is not a payload")))
+        let payload = payload.map_err(|error| error.context(format!("{name} is not a payload")))?;
+        if payload.is_kernel_integrity() && payload.identity().1 != u64::from(integrity::VERSION) {
+            let error = error!("{name} is the {KERNEL_INTEGRITY} of another release of Bartizan");
+            let help =
+                format!("make this release's with `bartizan payload sign {KERNEL_INTEGRITY}`");
+            return Err(error.help(help));
+        }
+        Ok(payload)
     }
 
     /// Whether it is `kernel-integrity`, whose settings `pack` makes.
@@ -62,11 +70,18 @@ impl Payload {
     }
 
     fn name(&self) -> Name {
-        let name = match self {
-            Self::Signed(file) => Claims::of(file).ok().map(|claims| claims.name),
-            Self::Unsigned(image) => PayloadHeader::of(image).map(|header| header.name),
+        self.identity().0
+    }
+
+    /// Its name and its reference format.
+    fn identity(&self) -> (Name, u64) {
+        let identity = match self {
+            Self::Signed(file) => (Claims::of(file).ok()).map(|it| (it.name, it.reference_format)),
+            Self::Unsigned(image) => {
+                PayloadHeader::of(image).map(|it| (it.name, it.reference_format))
+            }
         };
-        name.unwrap_or_default()
+        identity.unwrap_or_default()
     }
 
     /// Checks its signature, if it has one.

@@ -1,5 +1,7 @@
 //! What a system file's `[keys]` makes `check`, `image` and `run` accept.
 
+use bartizan_abi::integrity::VERSION;
+
 use crate::rig::{DEVELOPMENT, Folder, RELEASE, elf};
 
 #[test]
@@ -64,7 +66,7 @@ fn nothing_that_a_revoked_key_signed_is_packed() {
 #[test]
 fn a_signed_kernel_integrity_is_known_by_its_name() {
     let folder = Folder::new();
-    folder.write("any.elf", elf(b"kernel-integrity", 1));
+    folder.write("any.elf", elf(b"kernel-integrity", VERSION.into()));
     folder.run("payload sign any.elf --version 1 --development");
     let summary = |payload: &str| {
         let text = format!(
@@ -76,6 +78,18 @@ fn a_signed_kernel_integrity_is_known_by_its_name() {
         folder.run("check my.toml").replace(payload, "")
     };
     assert_eq!(summary("any.payload"), summary("kernel-integrity"));
+
+    // An earlier release's could not read the settings, and so would never take a reference.
+    folder.write("old.elf", elf(b"kernel-integrity", 2));
+    folder.run("payload sign old.elf --version 1 --development");
+    folder.run("payload verify old.payload --development");
+    folder.write(
+        "my.toml",
+        folder
+            .text("my.toml")
+            .replace("kernel-integrity", "old.payload"),
+    );
+    folder.refuses("check my.toml", "`bartizan payload sign kernel-integrity`");
 }
 
 #[test]

@@ -26,7 +26,7 @@ mod verdicts;
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bartizan_abi::integrity::{Check, Feature, Settings, Site, WORKING_MEMORY};
+use bartizan_abi::integrity::{Check, Feature, Settings, Site, VERSION, WORKING_MEMORY};
 use bartizan_payload::{Finding, Memory, PAGE, Payload, Source, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -58,7 +58,7 @@ const _: () = assert!(size_of::<State>() + shelf::RESERVE <= WORKING_MEMORY as u
 
 impl<'a> Payload<'a> for KernelIntegrity<'a> {
     const NAME: &'static str = "kernel-integrity";
-    const REFERENCE_FORMAT: u64 = 3;
+    const REFERENCE_FORMAT: u64 = VERSION as u64;
 
     fn new(settings: &'a [u8], workspace: &'a mut [u64]) -> Option<Self> {
         let settings = Settings::parse(settings)?;
