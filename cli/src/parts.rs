@@ -156,7 +156,14 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 
     fn debian_tree(&mut self, series: &str, file: &str) -> Result<Vec<u8>> {
-        read(&self.kernel_package(series)?.device_tree(file))
+        let kernel = self.kernel_package(series)?;
+        let path = kernel.device_tree(file);
+        ensure!(
+            path.exists(),
+            "Linux {} comes without {file}; choose a kernel for this board, or set `device_tree`",
+            kernel.release
+        );
+        read(&path)
     }
 
     fn sample(&mut self, name: &str) -> Result<Vec<u8>> {
