@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::network::{GATEWAY, MAC};
 use bartizan::session::{Options, Session};
 use bartizan_pack::{Board, System};
-use bartizan_tests::{NO_CIPHER_TESTS, Result, Turn};
+use bartizan_tests::{NO_CIPHER_TESTS, Result, Turn, UNUSED_CALL, kernel_symbol};
 
 use crate::rig::{ETHERNET, Folder, USB, boot, guest, register};
 
@@ -59,6 +60,11 @@ fn the_default_system_is_admitted_with_one_bus_master_that_root_cannot_program()
     assert_eq!(machine.run(&format!("xxd -p {address}"))?, expected);
     assert_eq!(status(&mut machine, ETHERNET)?, "fail");
     machine.run("cd /sys/module; ls -d genet broadcom mdio_bcm_unimac")?;
+
+    let victim = kernel_symbol(machine.image(), &Kernel::debian("6.12")?, UNUSED_CALL)?;
+    machine.flip_bit(victim, 0)?;
+    let verdict = machine.wait_for_proxy("quarantined")?;
+    assert!(verdict.contains(&format!("{victim:#x}")), "{verdict}");
 
     // With no driver bound, only the lockdown stands between root and these registers.
     machine.run("echo fe980000.usb >/sys/bus/platform/drivers/dwc2/unbind")?;
