@@ -1,4 +1,4 @@
-//! A user's own Linux: Debian's kernel package, an initramfs that Debian's `mkinitramfs` makes, and
+//! A user's own Linux: Debian 13's kernel package, an initramfs that its `mkinitramfs` makes, and
 //! systemd on a root disk, with nothing of ours but what `bartizan install-agent` puts there.
 
 use std::fs;
@@ -16,10 +16,15 @@ use bartizan::session::REFERENCE;
 use bartizan::{command, debian, host, install, progress};
 use bartizan_tests::{Boot, Machine, NO_CIPHER_TESTS, UNUSED_CALL, kernel_symbol};
 
-const PACKAGES: [&str; 7] = [
+const RELEASE: &str = "trixie";
+const PACKAGES: [&str; 9] = [
     "linux-image-arm64",
     "initramfs-tools",
+    // With this, `mkinitramfs` uses its default compression.
+    "zstd",
     "systemd-sysv",
+    // With this, systemd attaches a BPF LSM program.
+    "libbpf1",
     "udev",
     "iproute2",
     "iputils-ping",
@@ -36,7 +41,7 @@ const SETTINGS: [(&str, &str); 7] = [
     ("etc/machine-id", ""),
     (
         "etc/initramfs-tools/conf.d/quick",
-        "MODULES=list\nCOMPRESS=gzip\nCOMPRESSLEVEL=1\nRESUME=none\n",
+        "MODULES=list\nRESUME=none\n",
     ),
     (
         "etc/initramfs-tools/modules",
@@ -47,6 +52,8 @@ const SETTINGS: [(&str, &str); 7] = [
         "[Match]\nType=ether\n[Network]\nDHCP=ipv4\nKeepConfiguration=static\n",
     ),
 ];
+/// While this file exists, the boot stops at a shell before `sysinit.target`.
+const STOP_EARLY: &str = "/stop-early";
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn run(rounds: u32) -> Result<()> {
@@ -60,6 +67,11 @@ pub fn run(rounds: u32) -> Result<()> {
             .arg("2G"),
     )?;
     make_initramfs(&kernel, &disk, &initramfs)?;
+    const ZSTD: [u8; 4] = 0xFD2F_B528_u32.to_le_bytes();
+    ensure!(
+        fs::read(&initramfs)?.windows(4).any(|bytes| bytes == ZSTD),
+        "the initramfs is not compressed with zstd"
+    );
 
     without_a_hypervisor(&kernel, &initramfs)?;
 
@@ -70,7 +82,7 @@ pub fn run(rounds: u32) -> Result<()> {
         "[domain.linux]\nrole = 'base'\nkernel = {:?}\ninitramfs = {initramfs:?}\n\
          cmdline = 'root=/dev/vda rw systemd.mask=serial-getty@ttyAMA0.service systemd.show_status=0'\n\
          memory = '512MiB'\ncores = [0, 1]\n\
-         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\nperiod = '5s'\n\
+         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
          [domain.app]\nkernel = 'sample:sandbox'\nmemory = '8MiB'\n\
          [channel.app]\nbetween = ['linux', 'app']\n[measurement]",
         compressed.with_extension("gz")
@@ -86,14 +98,14 @@ pub fn run(rounds: u32) -> Result<()> {
 
 fn start(boot: Boot, disk: &Path) -> Result<Machine> {
     let boot = boot.options(|options| options.disk = Some(disk.to_owned()));
-    let mut machine = boot.deadline(2 * PATIENCE.as_secs()).quiet().start()?;
+    let mut machine = boot.deadline(4 * PATIENCE.as_secs()).quiet().start()?;
     machine.patience = PATIENCE;
     Ok(machine)
 }
 
 fn make_root(root: &Path) -> Result<Kernel> {
     fs::create_dir(root)?;
-    debian::system("bookworm", &PACKAGES, root)?;
+    debian::system(RELEASE, &PACKAGES, root)?;
     let kernel = Kernel::unpacked(root)?;
     command::output(
         host::tool("kmod", "kmod")?
@@ -109,26 +121,42 @@ fn make_root(root: &Path) -> Result<Kernel> {
         sources: Default::default(),
     })?;
 
-    let shell = format!(
-        "[Unit]\nAfter=bartizan-serve.service\n[Service]\nEnvironment=\"PS1={PROMPT}\" TERM=dumb\n\
-         ExecStartPre=systemd-sysusers\nExecStartPre=systemctl start systemd-networkd\n\
-         ExecStart=bash --norc -i\nStandardInput=tty\nTTYPath=/dev/ttyAMA0\nKillSignal=SIGHUP\n\
-         TimeoutStartSec=infinity\n"
-    );
-    let unit = "etc/systemd/system/shell.service";
-    for (path, text) in SETTINGS.into_iter().chain([(unit, shell.as_str())]) {
+    for (path, text) in SETTINGS {
         fs::write(root.join(path), text).with_context(|| format!("cannot write {path}"))?;
     }
-    let wanted = root.join("etc/systemd/system/multi-user.target.wants/shell.service");
-    symlink("../shell.service", wanted)?;
+    add_shell(
+        root,
+        "shell",
+        "multi-user.target",
+        "After=bartizan-serve.service\n[Service]\n\
+         ExecStartPre=systemd-sysusers\nExecStartPre=systemctl start systemd-networkd",
+    )?;
+    let early = format!(
+        "DefaultDependencies=no\nConditionPathExists={STOP_EARLY}\nConflicts=shutdown.target\n\
+         Before=sysinit.target shutdown.target\n[Service]\nType=oneshot"
+    );
+    add_shell(root, "early-shell", "sysinit.target", &early)?;
     Ok(kernel)
+}
+
+/// Adds a unit that runs a shell on the console. `settings` start in `[Unit]` and end in `[Service]`.
+fn add_shell(root: &Path, name: &str, target: &str, settings: &str) -> Result<()> {
+    let text = format!(
+        "[Unit]\n{settings}\nEnvironment=\"PS1={PROMPT}\" TERM=dumb\nExecStart=bash --norc -i\n\
+         StandardInput=tty\nTTYPath=/dev/ttyAMA0\nKillSignal=SIGHUP\nTimeoutStartSec=infinity\n"
+    );
+    let (units, unit) = (root.join("etc/systemd/system"), format!("{name}.service"));
+    let wants = units.join(format!("{target}.wants"));
+    fs::create_dir_all(&wants)?;
+    fs::write(units.join(&unit), text)?;
+    Ok(symlink(format!("../{unit}"), wants.join(unit))?)
 }
 
 /// Only an arm64 machine can run Debian's tool.
 fn make_initramfs(kernel: &Kernel, disk: &Path, into: &Path) -> Result<()> {
     progress("Running", "mkinitramfs");
     let linux =
-        "[domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '512MiB'\ncores = [0]";
+        "[domain.linux]\nrole = 'base'\nkernel = 'debian:6.12'\nmemory = '512MiB'\ncores = [0]";
     let mut machine = start(Boot::new(linux), disk)?;
     machine.run("mkdir /mnt && mount /dev/vda /mnt && for f in dev proc sys; do mount -o bind /$f /mnt/$f; done")?;
     let release = &kernel.release;
@@ -160,8 +188,9 @@ fn without_a_hypervisor(kernel: &Kernel, initramfs: &Path) -> Result<()> {
 
 fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
     let ping = format!("until ping -c 1 -W 1 {GATEWAY} >/dev/null 2>&1; do sleep 1; done; sync");
-    machine.wait_for_proxy("admitted")?;
+    machine.expect_proxy("admitted")?;
     machine.run(&ping)?;
+    systemd_has_a_bpf_lsm_program(machine)?;
     for unit in ["relay", "serve", "shutdown"] {
         machine.run(&format!("systemctl is-active bartizan-{unit}"))?;
     }
@@ -176,7 +205,7 @@ fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
     let (status, said) = machine.operate("bartizan", &attest)?;
     ensure!(status == Some(0), "{said}");
     let list = fs::read_to_string(machine.session().folder().join("evidence/list.txt"))?;
-    for name in ["udevadm\n", " /bin/ping\n"] {
+    for name in ["udevadm\n", " /usr/bin/ping\n"] {
         ensure!(list.contains(name), "{name:?} is not in:\n{list}");
     }
 
@@ -184,19 +213,42 @@ fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
     let measurer = "measurer --exclude=^/var/tmp/ --exclude=^/srv/ ";
     ensure!(lines.contains(measurer), "{lines}");
 
-    machine.launch("systemctl reboot")?;
-    machine.expect("[hv] linux restarting")?;
-    machine.wait_for_shell()?;
+    machine.run(&format!("touch {STOP_EARLY}"))?;
+    reboot(machine)?;
+    let state = machine.shell("systemctl is-active basic.target")?;
+    ensure!(state.text.contains("inactive"), "{state:?}");
+    machine.run(&format!("rm {STOP_EARLY}"))?;
+    // This one comes after admission, and before the units that systemd would start in their turn.
+    reboot(machine)?;
     machine.run(&ping)?;
-    let log = machine.proxy_log();
-    ensure!(
-        !log.contains("quarantined") && log.contains("has shut down"),
-        "{log}"
-    );
+    systemd_has_a_bpf_lsm_program(machine)?;
 
     let victim = kernel_symbol(machine.image(), kernel, UNUSED_CALL)?;
     machine.flip_bit(victim, 0)?;
     let verdict = machine.wait_for_proxy("quarantined")?;
     ensure!(verdict.contains(&format!("{victim:#x}")), "{verdict}");
+    Ok(())
+}
+
+/// Reboots, and waits until the next boot is admitted with nothing held against the last.
+fn reboot(machine: &mut Machine) -> Result<()> {
+    machine.launch("systemctl reboot")?;
+    machine.expect("[hv] linux restarting")?;
+    machine.wait_for_shell()?;
+    machine.expect_proxy("has shut down")?;
+    machine.expect_proxy("admitted")?;
+    let log = machine.proxy_log();
+    ensure!(!log.contains("quarantined"), "{log}");
+    Ok(())
+}
+
+/// Without one, the soak would not show that the monitor accepts it.
+fn systemd_has_a_bpf_lsm_program(machine: &mut Machine) -> Result<()> {
+    const BPF_LSM_MAC: &str = "27";
+    let links = machine.run("cat /proc/1/fdinfo/* 2>/dev/null | grep attach_type || true")?;
+    ensure!(
+        links.split_whitespace().any(|word| word == BPF_LSM_MAC),
+        "systemd has attached no BPF LSM program:\n{links}"
+    );
     Ok(())
 }
