@@ -37,7 +37,10 @@ impl<'a> Symbols<'a> {
             return write!(f, "sys_call_table+{within:#x}");
         }
         let Some((tokens, distance)) = self.nearest(offset) else {
-            return write!(f, "_stext+{offset:#x}");
+            // Where the Image's header is watched, it comes before the first symbol.
+            let is_in_header = (offset as i64) < self.header.symbols.bias as i64;
+            let start = if is_in_header { "_text" } else { "_stext" };
+            return write!(f, "{start}+{offset:#x}");
         };
         let strings = tokens.iter().filter_map(|&token| self.token(token));
         // The first letter gives the symbol's type.

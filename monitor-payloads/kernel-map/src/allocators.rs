@@ -52,6 +52,10 @@ pub fn find<const N: usize>(kernel: &Kernel) -> Result<[[Span; N]; 4], Error> {
         recorded.extend(symbols.functions(&["__get_insn_slot"]));
     }
 
+    if recorded.len() > 4 * N {
+        return Err(UNRECOGNISED);
+    }
+
     let mut found = [[Span::new(0, 0); N]; 4];
     for function in recorded {
         // What no feature explains is left out, and so whatever it allocates is unknown code.

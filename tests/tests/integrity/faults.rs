@@ -253,7 +253,7 @@ fn in_module_code(patient: &mut Patient) -> Result<()> {
 }
 
 /// A debugger cannot write these, so one core is sent to a few instructions that do, and stays.
-fn in_registers(patient: &mut Patient) -> Result<()> {
+pub fn in_registers(patient: &mut Patient) -> Result<()> {
     const CORE: u32 = 1;
     const MRS_X0: u32 = 0xD538_0000;
     const MSR_X0: u32 = 0xD518_0000;

@@ -69,7 +69,12 @@ fn linux_6_1_works_without_alarm_and_every_fault_is_found() -> Result<()> {
 fn the_oldest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut patient = Patient::boot("5.10", ALLOW_ALL, |boot| boot)?;
     workload::run(&mut patient, 1, &format!("{ORDINARY} {HOOKS}"))?;
-    faults::inject_all(&mut patient, true)
+    faults::inject_all_but_registers(&mut patient, true)?;
+
+    let in_header = patient.header.watched.start + 0x800;
+    patient.flip_bit(in_header, 0)?;
+    patient.expect_finding(Source::KERNEL_CODE, "(_text+0x800: ")?;
+    faults::in_registers(&mut patient)
 }
 
 /// With the default permissions, which let an LSM program in and no other hook.
