@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::debian::{self, Part};
 
@@ -66,7 +66,8 @@ impl Kernel {
                  usr/lib/modules/RELEASE/vmlinuz. {SPLIT}"
             );
         };
-        let modules = under_usr_or_not(root, &format!("lib/modules/{release}"))?;
+        let modules = under_usr_or_not(root, &format!("lib/modules/{release}"))
+            .map_err(|error| anyhow!("{error}. {SPLIT}"))?;
         if image.starts_with(&modules) {
             for part in ["modules.builtin", "kernel"] {
                 ensure!(

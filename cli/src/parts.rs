@@ -11,7 +11,7 @@ use crate::debian::Part;
 use crate::initramfs::Initramfs;
 use crate::linux::{self, Kernel};
 use crate::lock::Lock;
-use crate::{home, workspace};
+use crate::{home, progress, workspace};
 
 /// A change to a generated initramfs, made just before it is built.
 pub type Edit = Arc<dyn Fn(&mut Initramfs) + Send + Sync>;
@@ -51,14 +51,28 @@ impl Sources {
                 bail!("{} does not exist", path.display());
             }
         }
+        if let Some(path) = &self.kernel {
+            ensure!(
+                path.extension().is_none_or(|ending| ending != "deb") || path.is_dir(),
+                "--kernel takes a package once it is unpacked: dpkg-deb -x {} FOLDER",
+                path.display()
+            );
+        }
         let mut supplier = Supplier {
             sources: self,
             base: system.base().map(|base| base.name.clone()),
             lock: Lock::of(system)?,
+            has_asked_for_linux: false,
         };
         system.fit(&mut supplier)?;
         let image = system.pack(&mut supplier)?;
         supplier.lock.save()?;
+        if self.kernel.is_some() && !supplier.has_asked_for_linux {
+            progress(
+                "Warning",
+                "--kernel is unused: it stands for a `debian:` kernel, and the system names none",
+            );
+        }
         Ok(image)
     }
 
@@ -98,11 +112,13 @@ struct Supplier<'a> {
     sources: &'a Sources,
     base: Option<String>,
     lock: Lock,
+    has_asked_for_linux: bool,
 }
 
 impl Supplier<'_> {
     /// The Image that stands for `debian:SERIES`, and its modules if it has any.
     fn linux(&mut self, series: &str) -> Result<(PathBuf, Option<PathBuf>)> {
+        self.has_asked_for_linux = true;
         if let Some(image) = self.sources.kernel.as_ref().filter(|path| path.is_file()) {
             return Ok((image.clone(), None));
         }
@@ -111,6 +127,7 @@ impl Supplier<'_> {
     }
 
     fn kernel_package(&mut self, series: &str) -> Result<Kernel> {
+        self.has_asked_for_linux = true;
         match &self.sources.kernel {
             Some(root) if root.is_dir() => Kernel::unpacked(root),
             _ => Kernel::unpacked(&self.fetch(Part::Kernel(series), "--kernel")?),

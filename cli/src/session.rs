@@ -32,8 +32,8 @@ pub const REFERENCE: &str = "image.reference";
 /// Likewise the proxy's token, if it has [administration](Options::admin).
 pub const TOKEN: &str = "token";
 
-/// What the generated initramfs loads for a disk. ext4 asks for the second by name, at a mount.
-const DISK_MODULES: [&str; 3] = ["virtio_blk", "crc32c_generic", "ext4"];
+/// What the generated initramfs loads for a disk.
+const DISK_MODULES: [&str; 2] = ["virtio_blk", "ext4"];
 
 /// How to boot a system.
 #[derive(Clone, Default)]

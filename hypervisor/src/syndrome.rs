@@ -23,6 +23,15 @@ register_bitfields![u64,
         /// The four fields above are valid.
         DESCRIBED OFFSET(24) NUMBITS(1) [],
     ],
+    /// The A64 instruction STR (immediate), in its post-indexed form.
+    PostIndexed [
+        SOURCE OFFSET(0) NUMBITS(5) [],
+        BASE OFFSET(5) NUMBITS(5) [],
+        FORM OFFSET(10) NUMBITS(2) [PostIndex = 0b01],
+        STEP OFFSET(12) NUMBITS(9) [],
+        OPCODE OFFSET(21) NUMBITS(9) [Store = 0b1_1100_0000],
+        SIZE OFFSET(30) NUMBITS(2) [],
+    ],
     Move [
         READ OFFSET(0) NUMBITS(1) [],
         CRM OFFSET(1) NUMBITS(4) [],
@@ -55,6 +64,33 @@ pub struct Syndrome(pub u64);
 /// A load or store of one general register, which can be emulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer(u64);
+
+/// A store that then moves its base register on. No syndrome describes one, so it is decoded from
+/// the instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PostIndexedStore {
+    /// What it stores.
+    pub transfer: Transfer,
+    /// The register that holds the address.
+    pub base: usize,
+    /// What is added to that.
+    pub step: i64,
+}
+
+impl PostIndexedStore {
+    /// `None` for any other instruction, and for one whose base is the stack pointer.
+    pub fn decode(instruction: u32) -> Option<Self> {
+        use PostIndexed::*;
+        let word = instruction.into();
+        let transfer = Abort::SIZE.val(SIZE.read(word)) + Abort::REGISTER.val(SOURCE.read(word));
+        let store = Self {
+            transfer: Transfer((transfer + Abort::WRITE::SET).value),
+            base: BASE.read(word) as usize,
+            step: (STEP.read(word) as i64) << 55 >> 55,
+        };
+        ((OPCODE::Store + FORM::PostIndex).matches_all(word) && store.base != 31).then_some(store)
+    }
+}
 
 /// A system register or instruction: op0, op1, CRn, CRm and op2.
 pub type Encoding = (u8, u8, u8, u8, u8);
@@ -233,6 +269,25 @@ mod tests {
         assert_eq!(loaded(0x9361_8007), 0xFFFF_FFFF_FFFF_8080); // ldrsh x1
         assert_eq!(loaded(0x9381_0007), 0x8000_8080); // ldr w1
         assert_eq!(loaded(0x93C1_8007), 0x1_8000_8080); // ldr x1
+    }
+
+    #[test]
+    fn a_post_indexed_store_is_told_from_its_relatives() {
+        let decode = |word| {
+            let store = PostIndexedStore::decode(word)?;
+            let (size, source) = (store.transfer.size(), store.transfer.operand());
+            Some((size, source, store.base, store.step))
+        };
+        assert_eq!(decode(0xB800_44C3), Some((4, 3, 6, 4))); // str w3, [x6], #4
+        assert_eq!(decode(0xF81F_8420), Some((8, 0, 1, -8))); // str x0, [x1], #-8
+        for other in [
+            0xB840_44C3, // ldr w3, [x6], #4
+            0xB800_4CC3, // str w3, [x6, #4]!
+            0xBC00_44C3, // str s3, [x6], #4
+            0xB800_47E3, // str w3, [sp], #4
+        ] {
+            assert_eq!(decode(other), None, "{other:#x}");
+        }
     }
 
     #[test]

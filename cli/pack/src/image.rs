@@ -291,7 +291,7 @@ impl System {
                     if let Some(initramfs) = initramfs.as_ref().filter(|_| self.measures(index)) {
                         inventory.carry(initramfs).map_err(|cause| {
                             error!("cannot list the programs in the initramfs of `{}`: {cause}", domain.name)
-                                .help("make it again, as `newc` cpio, plain or compressed by gzip, zstd, xz or lz4")
+                                .help("make it again, as `newc` cpio, plain or compressed by gzip, zstd, `xz --check=crc32` or `lz4 -l`")
                         })?;
                     }
                     boot::guest(

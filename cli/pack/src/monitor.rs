@@ -1,6 +1,7 @@
 //! Puts a monitor domain together: its runtime, configuration, payload and the payload's settings.
 
 use bartizan_abi::image::{Banks, PAGE, Span};
+use bartizan_abi::integrity::Check;
 use bartizan_abi::machine::RAM;
 use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, RUNTIME, SETTINGS, STAGING, flag};
 use bartizan_abi::wire::Introduction;
@@ -14,7 +15,7 @@ use crate::image::{self, Parts};
 use crate::layout::Layout;
 use crate::payload::Sealed;
 use crate::program::Program;
-use crate::system::{Domain, Kernel, Monitor, Role, System};
+use crate::system::{Domain, Initramfs, Kernel, Monitor, Role, System};
 use crate::units::{Addresses, MIB, Size};
 
 /// The one payload that is built in.
@@ -97,9 +98,13 @@ fn kernel_map(monitor: &Monitor, watched: &Domain, kernel: &Program) -> Result<K
 fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
     let unavailable = || map.unavailable().iter();
     let unaccepted = unavailable().filter(|(check, _)| !rules.skipped.contains(check));
-    let reasons =
-        unaccepted.map(|(check, cause)| format!("`{}` is unavailable: {cause}", check.name()));
-    let reasons = Vec::from_iter(reasons).join("; ");
+    let unaccepted = Vec::from_iter(unaccepted);
+    let reason = |same: &[&(Check, MapError)]| {
+        let names = Vec::from_iter(same.iter().map(|(check, _)| format!("`{}`", check.name())));
+        let verb = if names.len() == 1 { "is" } else { "are" };
+        format!("{} {verb} unavailable: {}", names.join(", "), same[0].1)
+    };
+    let reasons = Vec::from_iter(unaccepted.chunk_by(|a, b| a.1 == b.1).map(reason)).join("; ");
     if !reasons.is_empty() {
         let names = Vec::from_iter(unavailable().map(|(check, _)| check.name()));
         let in_vmlinux = |cause: &_| matches!(cause, MapError::NoTypes | MapError::Unlisted(_));
@@ -111,6 +116,29 @@ fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
         return Err(error!("{reasons}").help(help));
     }
     Ok(())
+}
+
+/// The generated initramfs has no modules for a kernel that is given as a file, so that kernel
+/// could never ask for its reference without these.
+fn check_mailbox_drivers(map: &KernelMap, watched: &Domain) -> Result<()> {
+    let is_built_in = |probe| map.symbol(probe).is_some();
+    match watched.guest() {
+        Some(guest)
+            if matches!(
+                (&*guest.kernel, &guest.initramfs),
+                (Kernel::File(_), Initramfs::Generated)
+            ) && !["virtio_mmio_probe", "virtcons_probe"]
+                .into_iter()
+                .all(is_built_in) =>
+        {
+            let error = error!("{} cannot reach its monitor without modules", guest.title).help(
+                "build in CONFIG_VIRTIO_MMIO and CONFIG_VIRTIO_CONSOLE, name an `initramfs` that has \
+                 them, or write `debian:6.12` and pass the unpacked package with --kernel",
+            );
+            Err(error.at(&guest.kernel.place))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Reads the runtime's ELF file.
@@ -145,6 +173,7 @@ pub(crate) fn brief(
         Some(_) => (monitor.settings.clone(), 0),
         None => {
             let map = kernel_map(monitor, &system.domains[monitor.watch], kernel)?;
+            check_mailbox_drivers(&map, &system.domains[monitor.watch])?;
             let address = kernel.locate(watched.ram[0].guest, None).entry;
             if !address.is_multiple_of(PAGE) {
                 let error = error!("the watched kernel's `text_offset` is not a whole page");

@@ -89,6 +89,22 @@ pub fn is_compressed(bytes: &[u8]) -> bool {
     Format::of(bytes).is_some()
 }
 
+/// Refuses an initramfs that starts with a stream that [`expand`] reads, but Linux does not. Each is
+/// what its tool writes by default.
+pub fn check_initramfs(bytes: &[u8]) -> Result<()> {
+    /// In an xz stream's header: the kind of its checksum, of which 0 is none and 1 is CRC32.
+    const XZ_CHECK: usize = 7;
+    match (Format::of(bytes), bytes.get(XZ_CHECK)) {
+        (Some(Format::Lz4), _) => {
+            Err(error!("it is in lz4's frame format").help("compress it with `lz4 -l`"))
+        }
+        (Some(Format::Xz), Some(2..)) => {
+            Err(error!("its xz checksum is not CRC32").help("compress it with `xz --check=crc32`"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The contents of a file, which may be compressed and then expand to at most `limit` bytes.
 pub fn expand(file: Vec<u8>, limit: u64) -> Result<Vec<u8>> {
     if !is_compressed(&file) {
@@ -99,7 +115,8 @@ pub fn expand(file: Vec<u8>, limit: u64) -> Result<Vec<u8>> {
         (_, rest) => Err(error!(
             "its last {} bytes are not part of the compressed data",
             rest.len()
-        )),
+        )
+        .help("give the file alone, with no device tree or other data after it")),
     }
 }
 
@@ -113,7 +130,10 @@ pub fn expand_prefix(mut input: &[u8], limit: u64) -> Result<(Vec<u8>, &[u8])> {
         if output.len() as u64 > limit {
             return Err(error!("it expands to more than {}MiB", limit / MIB as u64));
         }
-        decoded.map_err(|cause| error!("it is a damaged {} file ({cause})", format.name()))?;
+        decoded.map_err(|cause| match input.is_empty() {
+            true => error!("it is a damaged {} file, or is cut short", format.name()),
+            false => error!("it is a damaged {} file ({cause})", format.name()),
+        })?;
         // Linux's build ends a compressed kernel with its expanded size.
         if input == (output.len() as u32).to_le_bytes() {
             input = &[];

@@ -90,7 +90,9 @@ impl Elf {
                 return Err(wrong("is larger in the file than in memory"));
             }
             if memory.end() > ADDRESS_LIMIT {
-                return Err(wrong("lies beyond any physical address"));
+                return Err(wrong("lies beyond any physical address").help(
+                    "for Linux, give its Image; a vmlinux goes in the monitor's `debug_info`",
+                ));
             }
             if segments.last().is_some_and(|s| s.memory.overlaps(memory)) {
                 return Err(wrong("overlaps the one before it"));

@@ -18,6 +18,8 @@ const FORMATS: &str = "give an arm64 Image, an ELF file or a raw binary, plain o
 /// Wrappers that would crash a domain if they were run as raw binaries: offset, magic, name.
 const WRAPPERS: &[(usize, &[u8], &str)] = &[
     (4, b"1AY&SY", "compressed with bzip2"),
+    (0, b"\x5D\0\0\x80\0\xFF\xFF\xFF\xFF", "compressed with lzma"),
+    (0, b"\x5D\0\0\0\x04\xFF\xFF\xFF\xFF", "compressed with lzma"),
     (0, b"\x89LZO\0", "compressed with lzop"),
     (0, b"\x27\x05\x19\x56", "a U-Boot image"),
     (0, b"\xD0\x0D\xFE\xED", "a device tree or FIT image"),

@@ -59,8 +59,8 @@ pub fn resolve(series: &str) -> Result<Vec<Package>> {
             progress("Warning", text);
             listed.retain(|listed| !listed.package.is_security_fix());
         }
-        if let Some(image) = choose(&listed) {
-            return with_parts(&listed, &image);
+        if let Some(packages) = choose(&listed).and_then(|image| with_parts(&listed, &image)) {
+            return Ok(packages);
         }
     }
     Err(anyhow!("Debian has no such kernel. {}", suites.offer()?))
@@ -91,6 +91,11 @@ impl Suites {
                 for prefix in [IMAGE, "linux-binary-", "linux-modules-", "linux-base-"] {
                     listed.extend(apt.starting_with(prefix)?);
                 }
+                // A suite keeps the names of superseded kernels for longer than their parts.
+                let all = listed.clone();
+                listed.retain(|image| {
+                    series_of(image).is_none() || with_parts(&all, image).is_some()
+                });
                 anyhow::Ok((code_name, listed))
             };
             let found = self.mirror.code_name(suite)?.map(read).transpose()?;
@@ -161,18 +166,20 @@ fn stood_for<'a>(listed: &'a [Listed], metapackage: &str, prefix: &str) -> Optio
     called(depends.find(|name| name.starts_with(prefix))?)
 }
 
-/// Since 6.18 Debian has split a kernel into packages whose names all end in its release.
-fn with_parts(listed: &[Listed], image: &Listed) -> Result<Vec<Package>> {
+/// Since 6.19 Debian has split a kernel into packages whose names all end in its release. `None` if
+/// one of them is not listed.
+fn with_parts(listed: &[Listed], image: &Listed) -> Option<Vec<Package>> {
     let Package { name, version, .. } = &image.package;
     let release = &name[IMAGE.len()..];
-    let mut packages = vec![image.package.clone()];
-    for part in image.depends.iter().filter(|part| part.ends_with(release)) {
+    // An image that is not split depends on a `linux-base-` too, which has nothing that boots.
+    let is_split = image.depends.contains(&format!("linux-binary{release}"));
+    let parts = (image.depends.iter()).filter(|part| is_split && part.ends_with(release));
+    let find = |part: &String| {
         let mut others = listed.iter().map(|other| &other.package);
-        let found = others.find(|other| other.name == *part && other.version == *version);
-        let missing = || format!("{name} needs {part} {version}, which the mirror lacks");
-        packages.push(found.with_context(missing)?.clone());
-    }
-    Ok(packages)
+        others.find(|other| other.name == *part && other.version == *version)
+    };
+    let packages = std::iter::once(Some(&image.package)).chain(parts.map(find));
+    packages.map(|package| package.cloned()).collect()
 }
 
 fn newest<'a>(listed: impl Iterator<Item = &'a Listed>) -> Option<&'a Listed> {

@@ -158,7 +158,12 @@ fn read(path: &Path) -> Result<(Vec<u8>, Info)> {
         } else if let Some(list) = field.strip_prefix("softdep=") {
             let before = list.split_whitespace().skip_while(|&word| word != "pre:");
             let names = before.skip(1).take_while(|&word| word != "post:");
-            info.advised.extend(names.map(canonical));
+            // The alias `crypto-NAME` stands for any implementation, and `NAME_generic` is one.
+            let provider = |name: &str| match name.strip_prefix("crypto-") {
+                Some(algorithm) => canonical(algorithm) + "_generic",
+                None => canonical(name),
+            };
+            info.advised.extend(names.map(provider));
         }
     }
     Ok((image, info))

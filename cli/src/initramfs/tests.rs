@@ -62,6 +62,11 @@ fn fixture() -> (TempDir, Initramfs) {
             "9.9/b/net.ko",
             module("depends=fail-over\0softdep=pre: phy an-alias post: spare\0"),
         ),
+        (
+            "9.9/b/files.ko",
+            module("softdep=pre: crypto-sum crypto-none\0"),
+        ),
+        ("9.9/b/sum_generic.ko", module("")),
         ("9.9/b/spare.ko", module("")),
         ("9.9/b/orphan.ko", module("depends=lost\0")),
         ("9.9/b/circle.ko", module("depends=circle\0")),
@@ -107,6 +112,13 @@ fn refusal(change: impl FnOnce(&mut Initramfs)) -> String {
     let (_root, mut initramfs) = fixture();
     change(&mut initramfs);
     format!("{:#}", initramfs.build().unwrap_err())
+}
+
+#[test]
+fn a_module_that_asks_for_an_algorithm_gets_its_plain_implementation_if_there_is_one() {
+    let (_root, mut initramfs) = fixture();
+    initramfs.load = vec!["files".into()];
+    assert!(unpack(&initramfs).contains_key("/lib/modules/9.9/sum_generic.ko"));
 }
 
 #[test]

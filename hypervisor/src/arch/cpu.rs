@@ -192,7 +192,12 @@ pub fn abort_address(syndrome: Syndrome) -> Option<GuestAddr> {
     if syndrome.has_page() {
         return Some(unmapped_address());
     }
-    let (address, guests_par) = (FAR_EL2.get(), mrs!("par_el1"));
+    translate(FAR_EL2.get())
+}
+
+/// Where the running guest's own tables lead its virtual `address`.
+pub fn translate(address: u64) -> Option<GuestAddr> {
+    let guests_par = mrs!("par_el1");
     // SAFETY: AT only writes PAR_EL1, which is put back. From EL2, it reports faults there too.
     unsafe { asm!("at s1e1r, {}", "isb", in(reg) address, options(nostack)) };
     let par = mrs!("par_el1");

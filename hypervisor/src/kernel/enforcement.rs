@@ -15,7 +15,7 @@ use crate::ids::{DomainId, GuestAddr};
 use crate::lock::Lock;
 use crate::memory::locate;
 use crate::patching::Patcher;
-use crate::syndrome::Syndrome;
+use crate::syndrome::{PostIndexedStore, Syndrome};
 use crate::tables::Attributes;
 
 /// The one domain whose code is protected. Its lock comes before the scaler's and any stage 2's.
@@ -112,7 +112,12 @@ impl<B: Board> Runner<'_, B> {
     #[cold]
     pub fn write_code(&mut self, syndrome: Syndrome, address: GuestAddr) -> Flow {
         let (domain, pc) = (self.domain, self.registers.pc);
-        let landed = syndrome.refused_store().and_then(|store| {
+        // Linux 5.10 makes its patches with the loop that copies to user space.
+        let described = syndrome.refused_store();
+        let decode = || PostIndexedStore::decode(domain.ram().get(cpu::translate(pc)?).ok()?);
+        let indexed = described.map_or_else(decode, |_| None);
+        let store = described.or(indexed.map(|store| store.transfer));
+        let landed = store.and_then(|store| {
             let bytes = self.registers.get(store.operand()).to_le_bytes();
             let mut patching = PATCHER.lock();
             let (_, patcher) = patching.as_mut().filter(|(id, _)| *id == domain.id)?;
@@ -125,6 +130,10 @@ impl<B: Board> Runner<'_, B> {
             let report =
                 format_args!("blocked a write to the code of {name}: address {at:#x}, pc {pc:#x}");
             self.accuse(AlarmSource::CodeWrite, address, report);
+        }
+        if let Some(PostIndexedStore { base, step, .. }) = indexed {
+            let next = self.registers.get(base).wrapping_add_signed(step);
+            self.registers.set(base, next);
         }
         self.registers.skip(syndrome);
         Ok(())

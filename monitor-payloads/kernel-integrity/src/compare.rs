@@ -30,6 +30,10 @@ impl Change {
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A hook that was there at the reference has no earlier value.
+        if self.expected == self.found {
+            return write!(f, "found {:#x}, as at the reference", self.found);
+        }
         write!(f, "expected {:#x}, found {:#x}", self.expected, self.found)
     }
 }

@@ -16,9 +16,7 @@ fn only_legitimate_patches_reach_enforced_code() -> Result<()> {
         1,
         &format!("hotplug static_keys tracepoints {LSM} {HOOKS}"),
     )?;
-    // An event shows that a patch has landed, and was not merely passed over in silence.
-    let tracing = workload::TRACING;
-    patient.run(&format!("cd {tracing}; echo >trace; echo 1 >events/sched/sched_process_fork/enable; (:); grep -q child_pid trace"))?;
+    see_a_patch_land(&mut patient)?;
 
     // A booting kernel patches itself all over, so the protection has to go and come back.
     patient.launch("reboot")?;
@@ -43,6 +41,24 @@ fn only_legitimate_patches_reach_enforced_code() -> Result<()> {
     patient
         .expect_finding(Source::KERNEL_CODE, &format!("{address:#x} "))
         .map(drop)
+}
+
+/// Its patches are stores that the syndrome does not describe.
+#[test]
+fn the_oldest_linux_patches_enforced_code_too() -> Result<()> {
+    let rules = "enforce = true\nfunction_tracing = 'allow'\nkprobes = 'allow'";
+    let mut patient = Patient::boot("5.10", rules, |boot| boot.interleaved())?;
+    workload::run(&mut patient, 1, &format!("static_keys {HOOKS}"))?;
+    see_a_patch_land(&mut patient)?;
+    assert!(!patient.console().contains("blocked a write"));
+    patient.assert_no_other_finding(&[]);
+    Ok(())
+}
+
+/// An event shows that a patch has landed, and was not merely passed over in silence.
+fn see_a_patch_land(patient: &mut Patient) -> Result<()> {
+    let tracing = workload::TRACING;
+    patient.run(&format!("cd {tracing}; echo >trace; echo 1 >events/sched/sched_process_fork/enable; (:); grep -q child_pid trace")).map(drop)
 }
 
 /// Has an idle core call the kernel's own routine for patching, and then puts it back.

@@ -12,8 +12,8 @@ use std::fs;
 use bartizan::initramfs::File;
 use bartizan::linux::Kernel;
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
 use bartizan_tests::workload::{self, HOOKS, LSM, ORDINARY, TRACING};
+use bartizan_tests::{Boot, Result};
 
 use crate::patient::Patient;
 
@@ -80,7 +80,11 @@ fn the_oldest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()>
 /// With the default permissions, which let an LSM program in and no other hook.
 #[test]
 fn the_newest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
-    let mut patient = Patient::boot("stable-backports", "", |boot| boot)?;
+    let disk = tempfile::NamedTempFile::new()?;
+    disk.as_file().set_len(1 << 20)?;
+    let with_disk = |boot: Boot| boot.options(|options| options.disk = Some(disk.path().into()));
+    let mut patient = Patient::boot("stable-backports", "", with_disk)?;
+    patient.run("test -b /dev/vda && grep -qw ext4 /proc/filesystems")?;
     hold(&mut patient, "lsm bpf_lsm_file_receive")?;
     workload::run(&mut patient, 1, &format!("{ORDINARY} {LSM}"))?;
     patient.assert_no_other_finding(&[]);

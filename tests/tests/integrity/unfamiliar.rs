@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::Context;
 use bartizan::command;
 use bartizan::linux::Kernel;
+use bartizan::parts::Sources;
 use bartizan_kernel_map::{DebugInfo, KernelMap, Rules};
 use bartizan_tests::{Boot, Result};
 use tempfile::TempDir;
@@ -47,6 +48,15 @@ fn a_kernel_without_symbols_is_refused_whatever_is_skipped() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_kernel_whose_mailbox_needs_modules_is_refused_as_a_bare_file() -> Result<()> {
+    let mut system = system(&Kernel::debian("6.1")?.image, "").system()?;
+    let refusal = Sources::default().pack(&mut system).err();
+    let report = refusal.context("it was accepted")?.to_string();
+    assert!(report.contains("CONFIG_VIRTIO_MMIO"), "{report}");
+    Ok(())
+}
+
 /// The BTF in a kernel's Image.
 fn btf_of(kernel: &Kernel) -> Result<Vec<u8>> {
     let image = fs::read(&kernel.image)?;
@@ -80,11 +90,17 @@ fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up()
     let (folder, kernel) = (TempDir::new()?, Kernel::debian("6.1")?);
     let (path, image) = (folder.path().join("Image"), defaced(&kernel, BTF_HEADER)?);
     fs::write(&path, &image)?;
-    for keys in ["", "skip = ['modules', 'processes']"] {
+    for (keys, checks) in [
+        ("", "`modules`, `executable-memory`, `processes` are"),
+        ("skip = ['modules', 'processes']", "`executable-memory` is"),
+    ] {
         let report = refusal(system(&path, keys))?;
-        let reason = "`executable-memory` is unavailable: \
-                      the kernel was built without CONFIG_DEBUG_INFO_BTF";
-        assert!(report.contains(reason) && report.contains(SKIP), "{report}");
+        let reason = "unavailable: the kernel was built without CONFIG_DEBUG_INFO_BTF";
+        assert!(
+            report.contains(&format!("`linux`: {checks} {reason}")),
+            "{report}"
+        );
+        assert!(report.contains(SKIP), "{report}");
         assert!(report.contains(r#"debug_info = "vmlinux""#), "{report}");
     }
 

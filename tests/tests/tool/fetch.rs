@@ -137,9 +137,32 @@ fn a_series_is_the_newest_kernel_of_its_version_or_suite_with_security_fixes() -
     }
     let (name, depends) = (format!("linux-image-{release}"), parts.join(", "));
     (rig.mirror).add(suite, [&name, "7.3.1", &format!("kmod, {depends}")], &[])?;
+    // A later one whose parts have gone, and a whole one whose small `linux-base-` has.
+    let gone = "linux-binary-7.3.2-rt-arm64";
+    (rig.mirror).add(suite, ["linux-image-7.3.2-rt-arm64", "7.3.2", gone], &[])?;
+    let files = [
+        "boot/vmlinuz-6.18.1-arm64",
+        "lib/modules/6.18.1-arm64/modules.builtin",
+    ];
+    let files = files.map(|path| (path.to_owned(), image("6.18.1-arm64")));
+    let whole = [
+        "linux-image-6.18.1-arm64",
+        "6.18.1",
+        "linux-base-6.18.1-arm64",
+    ];
+    rig.mirror.add(suite, whole, &files)?;
+    // The oldest release still lists a fix that it has withdrawn.
+    rig.mirror.release("retired", "oldoldstable")?;
+    rig.add_kernel("retired", "5.10.1")?;
+    let withdrawn = rig.add_kernel("retired-security", "5.10.2")?;
     rig.mirror.publish()?;
+    fs::remove_file(withdrawn)?;
+    rig.name("5.10")?;
+    rig.expect("pack", true, &["withdrawn linux-image-5.10.2-arm64"])?;
 
     for (series, release) in [
+        ("5.10", "5.10.1-arm64"),
+        ("6.18", "6.18.1-arm64"),
         ("6.12", "6.12.10-arm64"),
         ("stable", "6.12.10-arm64"),
         ("6.1", "6.1.6-arm64"),

@@ -4,6 +4,8 @@ use bartizan_abi::image::PAGE;
 
 use super::document::{Entry, Table};
 use super::{Reader, memory};
+use bartizan_program::compression;
+
 use crate::board::Device;
 use crate::devices::{Request, Risk};
 use crate::error::{Error, Result, all, error, every};
@@ -135,6 +137,12 @@ impl Reader<'_> {
         });
         let cmdline = table.optional("cmdline", |entry| Ok(entry.locate(cmdline(entry.text()?)?)));
         all!(kernel, load_address, initramfs, cmdline);
+        if let Some(Initramfs::File(bytes)) = initramfs.as_ref().filter(|_| kernel.is_linux()) {
+            table.optional("initramfs", |_| {
+                let checked = compression::check_initramfs(bytes).map_err(Error::from);
+                checked.map_err(|error| error.context("Linux cannot unpack this initramfs"))
+            })?;
+        }
         let title = table.required("kernel", example, Entry::text)?.to_string();
         Ok(Guest {
             initramfs: initramfs.unwrap_or(match kernel.is_linux() {
@@ -162,6 +170,11 @@ impl Reader<'_> {
             });
         }
         let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
+            if self.folder.join(name).is_dir() {
+                return Err(error!("cannot run {name}: it is not a regular file").help(
+                    "name its Image, or write `debian:6.12` and pass an unpacked package with --kernel",
+                ));
+            }
             let program = Program::parse(self.file(entry)?).map_err(Error::from);
             let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
             return Ok(Kernel::File(program));

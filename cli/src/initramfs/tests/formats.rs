@@ -86,6 +86,26 @@ fn a_kernel_is_the_same_however_it_is_compressed() {
 }
 
 #[test]
+fn an_initramfs_that_linux_could_not_unpack_is_refused_with_the_option_that_it_needs() {
+    let folder = TempDir::new().unwrap();
+    let text = "board = 'qemu-virt'
+        domain.linux = { kernel = 'debian:6.1', initramfs = 'own', memory = '256MiB', cores = [0] }";
+    for (_, command) in COMPRESSORS {
+        fs::write(
+            folder.path().join("own"),
+            filter(command, &archive_of("init")),
+        )
+        .unwrap();
+        let checked = bartizan_pack::System::parse(text, folder.path().join("my.toml"));
+        match (command, checked.map_err(|error| error.to_string())) {
+            (["lz4"], Err(error)) => assert!(error.contains("`lz4 -l`"), "{error}"),
+            (["xz"], Err(error)) => assert!(error.contains("--check=crc32"), "{error}"),
+            (command, checked) => assert!(checked.is_ok() && !matches!(command, ["lz4" | "xz"])),
+        }
+    }
+}
+
+#[test]
 fn legacy_lz4_may_end_with_a_full_block() {
     for size in [8 << 20, (8 << 20) + 1] {
         let file = with_size(&filter(&["lz4", "-l"], &vec![7; size]), size);
