@@ -8,7 +8,6 @@ use std::process::Command;
 use anyhow::Context;
 use bartizan::command;
 use bartizan::linux::Kernel;
-use bartizan::parts::Sources;
 use bartizan_kernel_map::{DebugInfo, KernelMap, Rules};
 use bartizan_tests::{Boot, Result};
 use tempfile::TempDir;
@@ -28,8 +27,12 @@ fn defaced(kernel: &Kernel, part: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn system(kernel: &Path, keys: &str) -> Boot {
+    system_with(kernel, "", keys)
+}
+
+fn system_with(kernel: &Path, domain_keys: &str, keys: &str) -> Boot {
     Boot::new(&format!(
-        "[domain.linux]\nrole = 'base'\nkernel = {kernel:?}\nmemory = '256MiB'\ncores = [0]\n\
+        "[domain.linux]\nrole = 'base'\nkernel = {kernel:?}\nmemory = '256MiB'\ncores = [0]\n{domain_keys}\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n{keys}"
     ))
 }
@@ -50,9 +53,7 @@ fn a_kernel_without_symbols_is_refused_whatever_is_skipped() -> Result<()> {
 
 #[test]
 fn a_kernel_whose_mailbox_needs_modules_is_refused_as_a_bare_file() -> Result<()> {
-    let mut system = system(&Kernel::debian("6.1")?.image, "").system()?;
-    let refusal = Sources::default().pack(&mut system).err();
-    let report = refusal.context("it was accepted")?.to_string();
+    let report = refusal(system(&Kernel::debian("6.1")?.image, ""))?;
     assert!(report.contains("CONFIG_VIRTIO_MMIO"), "{report}");
     Ok(())
 }
@@ -78,7 +79,7 @@ fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other
     let key = format!("debug_info = {btf:?}");
     fs::write(&path, image)?;
     fs::write(&btf, own)?;
-    system(&path, &key).system()?;
+    system_with(&path, "initramfs = false", &key).system()?;
     fs::write(&btf, btf_of(&Kernel::debian("6.12")?)?)?;
     let report = refusal(system(&path, &format!("{key}\n{SKIP}")))?;
     assert!(report.contains("is from another build"), "{report}");
