@@ -5,7 +5,7 @@
 
 mod store;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
@@ -38,6 +38,8 @@ struct Batch {
     number: u64,
     /// Each with the number of its write: a row also replaces any other with its key.
     devices: HashMap<String, (u64, Stored)>,
+    /// The whole set of guarded ports, if it has changed.
+    ports: Option<BTreeSet<String>>,
     events: Vec<Event>,
     dropped: u64,
 }
@@ -70,7 +72,7 @@ impl Batch {
     }
 
     fn is_empty(&self) -> bool {
-        self.devices.is_empty() && self.events.is_empty()
+        self.devices.is_empty() && self.ports.is_none() && self.events.is_empty()
     }
 }
 
@@ -107,6 +109,17 @@ impl Journal {
         let number = batch.number;
         batch.add(device.map(|device| (number, device)), events);
         number
+    }
+
+    /// Replaces the set of guarded ports, in the next commit.
+    #[allow(dead_code)]
+    pub fn set_ports(&self, ports: BTreeSet<String>) {
+        let mut batch = lock(&self.shared.batch);
+        if batch.is_empty() {
+            let _ = self.requests.send(Request::Flush);
+        }
+        batch.number += 1;
+        batch.ports = Some(ports);
     }
 
     /// Records something about the proxy itself.
@@ -159,6 +172,7 @@ impl Writer {
         );
         (self.batch.number, self.batch.dropped) =
             (new.number, self.batch.dropped + mem::take(&mut new.dropped));
+        self.batch.ports = new.ports.take().or(self.batch.ports.take());
         drop(new);
 
         let (batch, now) = (&mut self.batch, Instant::now());
@@ -178,6 +192,7 @@ impl Writer {
                 .store
                 .commit(
                     devices.into_iter().map(|(_, device)| device),
+                    batch.ports.as_ref(),
                     &mut batch.events,
                     retention,
                 )

@@ -1,5 +1,7 @@
-//! The SQLite database: each device's memory, and the log of events, which only grows at its end.
+//! The SQLite database: each device's memory, the guarded ports, and the log of events, which only
+//! grows at its end.
 
+use std::collections::BTreeSet;
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
@@ -12,12 +14,16 @@ use crate::admin::view::Event;
 use crate::device::Memory;
 
 /// The version of the schema, in `PRAGMA user_version`.
-const VERSION: i32 = 1;
+const VERSION: i32 = MIGRATIONS.len() as i32;
 const APPLICATION: i32 = i32::from_be_bytes(*b"BZPX");
 /// The most old events that one commit removes, beyond as many as it adds.
 const PRUNE_STEP: i64 = 10_000;
 
-const SCHEMA: &str = "
+/// Each step takes the schema from the version that is its index to the next. A released step never
+/// changes.
+const MIGRATIONS: [&str; 2] = [VERSION_1, VERSION_2];
+
+const VERSION_1: &str = "
     CREATE TABLE devices (name TEXT PRIMARY KEY, key TEXT NOT NULL UNIQUE, memory TEXT NOT NULL) STRICT;
     CREATE TABLE events (
         id INTEGER PRIMARY KEY AUTOINCREMENT, time TEXT NOT NULL, device TEXT, kind TEXT NOT NULL, message TEXT NOT NULL
@@ -29,6 +35,8 @@ const SCHEMA: &str = "
         BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;
     CREATE TRIGGER events_expire BEFORE DELETE ON events WHEN OLD.id > (SELECT through FROM retention)
         BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;";
+
+const VERSION_2: &str = "CREATE TABLE ports (name TEXT PRIMARY KEY) STRICT;";
 
 /// One device's row.
 #[derive(Clone)]
@@ -70,16 +78,18 @@ impl Store {
             number("schema_version")?,
         );
         match found {
-            (0, 0, 0) | (APPLICATION, VERSION, _) => {}
+            (0, 0, 0) | (APPLICATION, 1..=VERSION, _) => {}
             (APPLICATION, version, _) => {
-                bail!("it has version {version}, and this proxy reads {VERSION}")
+                bail!("it has version {version}, and this proxy reads up to {VERSION}")
             }
             _ => bail!("it is another program's database"),
         }
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
-        if found.0 == 0 {
+        if found.1 < VERSION {
             let creation = connection.transaction()?;
-            creation.execute_batch(SCHEMA)?;
+            for step in &MIGRATIONS[found.1 as usize..] {
+                creation.execute_batch(step)?;
+            }
             creation.pragma_update(None, "application_id", APPLICATION)?;
             creation.pragma_update(None, "user_version", VERSION)?;
             creation.commit()?;
@@ -105,10 +115,20 @@ impl Store {
             .collect()
     }
 
-    /// Stores all or nothing, numbers the events, and keeps the last `retention` of all.
+    /// The names of the interfaces that the proxy guards.
+    #[allow(dead_code)]
+    pub fn ports(&self) -> Result<BTreeSet<String>> {
+        let mut select = self.connection.prepare("SELECT name FROM ports")?;
+        let names = select.query_map([], |row| row.get(0))?;
+        Ok(names.collect::<Result<_, _>>()?)
+    }
+
+    /// Stores all or nothing, numbers the events, and keeps the last `retention` of all. `ports`
+    /// replaces the whole set.
     pub fn commit<'a>(
         &mut self,
         devices: impl Iterator<Item = &'a Stored>,
+        ports: Option<&BTreeSet<String>>,
         events: &mut [Event],
         retention: u64,
     ) -> Result<()> {
@@ -118,6 +138,13 @@ impl Store {
             let mut replace =
                 change.prepare_cached("INSERT OR REPLACE INTO devices VALUES (?, ?, ?)")?;
             replace.execute(params![name, key, serde_json::to_string(memory)?])?;
+        }
+        if let Some(ports) = ports {
+            change.execute("DELETE FROM ports", [])?;
+            let mut insert = change.prepare_cached("INSERT INTO ports VALUES (?)")?;
+            for name in ports {
+                insert.execute([name])?;
+            }
         }
         for event in &mut *events {
             let mut insert =
@@ -205,6 +232,7 @@ mod tests {
             let device = (number % 2 == 0).then_some("even");
             store.commit(
                 [].iter(),
+                None,
                 &mut [Event::new(device, Kind::Notice, number)],
                 5,
             )?;
@@ -242,6 +270,36 @@ mod tests {
     }
 
     #[test]
+    fn version_1_keeps_its_events_and_gains_ports() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("state.db");
+        let old = Connection::open(&path)?;
+        old.execute_batch(VERSION_1)?;
+        old.execute_batch(&format!(
+            "PRAGMA application_id = {APPLICATION}; PRAGMA user_version = 1;
+            INSERT INTO events VALUES (7, '2026-01-01T00:00:00.000Z', NULL, 'notice', 'old');"
+        ))?;
+        drop(old);
+
+        let mut store = Store::open(Some(&path))?;
+        assert!(store.ports()?.is_empty());
+        let last = BTreeSet::from(["eth2".to_owned(), "eth3".to_owned()]);
+        for ports in [Some(&BTreeSet::from(["eth1".into()])), Some(&last), None] {
+            store.commit([].iter(), ports, &mut [], u64::MAX)?;
+        }
+        drop(store);
+
+        let store = Store::open(Some(&path))?;
+        assert_eq!(store.ports()?, last);
+        let query = Query {
+            limit: 9,
+            ..Query::default()
+        };
+        assert_eq!(store.events(&query)?[0].message, "old");
+        Ok(())
+    }
+
+    #[test]
     fn a_database_that_is_busy_newer_or_foreign_is_refused_and_left_alone() -> Result<()> {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("new/state.db");
@@ -255,10 +313,10 @@ mod tests {
         assert_eq!(refusal(), "another proxy is using it");
         drop(store);
         for (pragma, cause) in [
-            ("user_version", "it has version 2"),
+            ("user_version", "it has version 99"),
             ("application_id", "another program's"),
         ] {
-            Connection::open(&path)?.pragma_update(None, pragma, 2)?;
+            Connection::open(&path)?.pragma_update(None, pragma, 99)?;
             let before = std::fs::read(&path)?;
             assert!(refusal().contains(cause));
             assert!(std::fs::read(&path)? == before);
