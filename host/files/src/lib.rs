@@ -1,0 +1,15 @@
+//! How the host's programs read and write files.
+//!
+//! [`read`] takes a limit, and refuses a longer file by its length. [`replace`] and [`create`] make a
+//! file appear whole or not at all, and return once it is on the disk. A [`Draft`] does the same for
+//! a file that is written in pieces, or that must change together with others.
+//!
+//! An error is a clause that calls the file "it". The caller names the file.
+
+#![forbid(unsafe_code)]
+
+mod read;
+mod write;
+
+pub use read::{open, read, read_start, read_stream};
+pub use write::{Draft, PRIVATE, SHARED, Staged, create, replace, sync_folder};
