@@ -142,7 +142,7 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
         if let Event::Console(bytes) = &event {
             crashes.console(bytes);
         }
-        if let Some(status) = show(event, &mut console)? {
+        if let Some(status) = show(event, &session, &mut console)? {
             succeeded(status)?;
             ensure!(!console.saw_panic(), "the hypervisor panicked");
             ensure!(!console.saw_refusal(), "the hypervisor could not start");
@@ -155,10 +155,19 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
 }
 
 /// Shows `event`. If that is the end of QEMU, returns its status.
-fn show(event: Event, console: &mut Console<Stdout>) -> Result<Option<ExitStatus>> {
+fn show(
+    event: Event,
+    session: &Session,
+    console: &mut Console<Stdout>,
+) -> Result<Option<ExitStatus>> {
     match event {
         Event::Console(bytes) => console.write(&bytes)?,
-        Event::Proxy(line) => console.aside("proxy", &line)?,
+        Event::Proxy(line) => {
+            console.aside("proxy", &line)?;
+            if let Some(link) = session.page_link(&line)? {
+                console.aside("run", &format!("to see it, open {link}"))?;
+            }
+        }
         Event::Qemu(line) => eprintln!("[qemu] {line}"),
         Event::Quiet => console.interrupt()?,
         Event::Ended(status) => return Ok(Some(status)),

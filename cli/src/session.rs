@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bartizan_pack::{Domain, Image, System};
+use bartizan_proxy::admin::Token;
 
 use crate::initramfs::Initramfs;
 use crate::keeper::Group;
@@ -167,8 +168,6 @@ impl Session {
                 "--token-file".into(),
                 folder.join(TOKEN).into(),
             ]);
-            // An open uplink leads to this machine's loopback too.
-            proxy_arguments.extend(options.network.open.then(|| "--private".into()));
         }
 
         let (sender, events) = mpsc::channel();
@@ -215,6 +214,20 @@ impl Session {
     /// The private folder that holds the image, the keys and the sockets.
     pub fn folder(&self) -> &Path {
         self.group.folder()
+    }
+
+    /// If `line` is the one in which the proxy announces its status page, the page's address with the
+    /// token in it as a browser's password. The proxy itself never logs its token.
+    pub fn page_link(&self, line: &str) -> Result<Option<String>> {
+        let rest = line.strip_prefix("status page at http://");
+        let Some((address, _)) = rest.and_then(|rest| rest.split_once('/')) else {
+            return Ok(None);
+        };
+        let token = Token::load(&self.folder().join(TOKEN))?;
+        Ok(Some(format!(
+            "http://bartizan:{}@{address}/",
+            token.reveal()
+        )))
     }
 
     /// The Unix socket of QEMU's gdb stub.

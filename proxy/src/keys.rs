@@ -1,8 +1,7 @@
 //! The proxy's key file: the other half of one device's identity.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -83,15 +82,12 @@ impl Keys {
 
     /// Reads a key file.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        // Opening a folder succeeds, and a pipe could wait for ever.
-        if !path.metadata()?.is_file() {
-            return Err(Error::Foreign);
-        }
-        let file = File::open(path)?;
-        let mut bytes = Vec::new();
-        (&file).take(MAX_FILE).read_to_end(&mut bytes)?;
+        let bytes = bartizan_files::read(path, MAX_FILE).map_err(|error| match error.kind() {
+            ErrorKind::InvalidInput | ErrorKind::FileTooLarge => Error::Foreign,
+            _ => Error::Io(error),
+        })?;
         let keys = Self::decode(&bytes)?;
-        match file.metadata()?.permissions().mode() & 0o006 {
+        match path.metadata()?.permissions().mode() & 0o006 {
             0 => Ok(keys),
             _ => Err(Error::Exposed),
         }

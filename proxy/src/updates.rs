@@ -2,8 +2,7 @@
 //! name and version that a file claims.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -66,16 +65,15 @@ impl Offer {
     }
 
     fn read(&self) -> io::Result<Update> {
-        let mut file = Vec::new();
-        File::open(&self.path)?
-            .take(MAX_FILE as u64 + 1)
-            .read_to_end(&mut file)?;
-        let claims = match file.len() {
-            ..=MAX_FILE => Claims::of(&file),
-            _ => Err(Outcome::TOO_LARGE),
-        };
+        let file =
+            bartizan_files::read(&self.path, MAX_FILE as u64).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::FileTooLarge => io::Error::other(Outcome::TOO_LARGE),
+                    _ => error,
+                }
+            })?;
         Ok(Update {
-            claims: claims.map_err(io::Error::other)?,
+            claims: Claims::of(&file).map_err(io::Error::other)?,
             file,
         })
     }

@@ -189,12 +189,15 @@ impl Proxy {
         )
     }
 
+    /// Its token.
+    pub fn token(&self) -> Result<String> {
+        let line = fs::read_to_string(self.folder().join("token"))?;
+        Ok(line.trim().to_owned())
+    }
+
     /// The header that gives its token.
     pub fn bearer(&self) -> Result<String> {
-        Ok(format!(
-            "Authorization: Bearer {}\r\n",
-            fs::read_to_string(self.folder().join("token"))?.trim()
-        ))
+        Ok(format!("Authorization: Bearer {}\r\n", self.token()?))
     }
 
     /// As [`Self::run`], with `--json`.

@@ -1,17 +1,21 @@
 //! The routes. A request that gets here has shown whatever token it needs.
 
+use std::io::Write;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hex::FromHex;
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
+use http_body_util::{BodyExt, Either, Full, Limited};
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use serde::Serialize;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{sleep, timeout};
 
-use super::view::{self, Event, Moment, Order, Report, one_line};
+use super::stream::{Pieces, Pipe};
+use super::survey::Survey;
+use super::view::{self, Moment, Order, Report, one_line};
 use super::{Response, metrics, page};
 use crate::device::Device;
 use crate::fleet::{Fleet, Member};
@@ -19,6 +23,10 @@ use crate::journal::Query;
 use crate::lock;
 use crate::ration::Ration;
 use crate::service::Service;
+
+const JSON: &str = "application/json";
+const HTML: &str = "text/html; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4";
 
 const MAX_BODY: usize = 4096;
 const MAX_EVENTS: u32 = 10_000;
@@ -28,8 +36,8 @@ const PAGE_EVENTS: u32 = 20;
 const OVERVIEW_TIME: Duration = Duration::from_secs(2);
 const OVERVIEW_STEP: Duration = Duration::from_millis(10);
 const EVIDENCE_TIME: Duration = Duration::from_secs(240);
-/// How many devices a request looks at before it lets heartbeats go first.
-const STRIDE: usize = 256;
+/// A turn to hold a device's list in memory, from when it is asked for until it has been sent.
+static EXPORTS: Semaphore = Semaphore::const_new(4);
 /// How many requests that only read are served.
 static READS: Mutex<Ration> = Mutex::new(Ration::new(200, Duration::from_millis(10)));
 
@@ -47,8 +55,8 @@ fn refuse<E: ToString>(status: StatusCode) -> impl Fn(E) -> Refusal {
     move |cause| Refusal(status, cause.to_string())
 }
 
-fn typed(kind: &'static str, body: String) -> Response {
-    let mut response = Response::new(body.into());
+fn typed(kind: &'static str, body: Either<Full<Bytes>, Pieces>) -> Response {
+    let mut response = Response::new(body);
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -56,21 +64,21 @@ fn typed(kind: &'static str, body: String) -> Response {
 }
 
 fn json(value: &impl Serialize) -> Response {
-    typed(
-        "application/json",
-        serde_json::to_string(value).expect("every view can be written") + "\n",
-    )
+    let text = serde_json::to_string(value).expect("every view can be written") + "\n";
+    typed(JSON, Either::Left(text.into()))
 }
 
-fn html(page: maud::Markup) -> Response {
-    typed("text/html; charset=utf-8", page.into_string())
+/// An answer whose length grows with the fleet, the log or a device's list.
+fn streamed(
+    kind: &'static str,
+    make: impl FnOnce(&mut Pipe) -> anyhow::Result<()> + Send + 'static,
+) -> Response {
+    typed(kind, Either::Right(Pieces::of(make)))
 }
 
-/// Does long work on another thread, so that it holds up no heartbeat.
-async fn aside(work: impl FnOnce() -> Response + Send + 'static) -> Response {
-    tokio::task::spawn_blocking(work)
-        .await
-        .expect("a panic ends the proxy")
+fn devices(fleet: &Fleet) -> Response {
+    let survey = Survey::of(fleet);
+    streamed(JSON, move |out| survey.write_json(out))
 }
 
 pub async fn route(
@@ -100,26 +108,30 @@ pub async fn route(
     let order = order(body).await?;
     Ok(match (&head.method, &path[..]) {
         (&Method::GET, []) => {
-            let all = survey(fleet).await;
-            aside(move || html(page::fleet(all))).await
+            let survey = Survey::of(fleet);
+            streamed(HTML, move |out| {
+                Ok(out.write_all(page::fleet(&survey).0.as_bytes())?)
+            })
         }
         (&Method::GET, ["devices", name]) => {
             let report = report(fleet, &*member(name)?).await;
             let query = Query {
                 device: Some(name.to_string()),
-                after: None,
                 limit: PAGE_EVENTS,
+                ..Query::default()
             };
-            html(page::device(&report, &events(fleet, query).await?))
+            let events = fleet.journal.read(move |store| store.events(&query)).await;
+            let events = events.map_err(refuse(StatusCode::INTERNAL_SERVER_ERROR))?;
+            typed(HTML, Either::Left(page::device(&report, &events).0.into()))
         }
         (&Method::GET, ["metrics"]) => {
-            let (all, failures) = (survey(fleet).await, fleet.webhook.failures());
-            aside(move || typed("text/plain; version=0.0.4", metrics::render(&all, failures))).await
+            let survey = Survey::of(fleet);
+            let failures = fleet.webhook.failures();
+            streamed(METRICS, move |out| {
+                Ok(metrics::render(out, &survey, failures)?)
+            })
         }
-        (&Method::GET, ["api", "v1", "devices"]) => {
-            let all = survey(fleet).await;
-            aside(move || json(&all)).await
-        }
+        (&Method::GET, ["api", "v1", "devices"]) => devices(fleet),
         (&Method::GET, ["api", "v1", "devices", name]) => {
             json(&member(name)?.look(Device::summary))
         }
@@ -127,12 +139,15 @@ pub async fn route(
             json(&report(fleet, &*member(name)?).await)
         }
         (&Method::GET, ["api", "v1", "events"]) => {
-            let events = events(fleet, query(head.uri.query().unwrap_or_default())?).await?;
-            aside(move || json(&events)).await
+            events(fleet, query(head.uri.query().unwrap_or_default())?).await?
         }
         (&Method::POST, ["api", "v1", "devices", name, "evidence"]) => {
+            let turn = turn(&EXPORTS).await;
             let evidence = evidence(fleet, &*member(name)?, order).await?;
-            aside(move || json(&evidence)).await
+            streamed(JSON, move |out| {
+                let _turn = turn;
+                write_evidence(out, &evidence)
+            })
         }
         (
             &Method::POST,
@@ -152,7 +167,7 @@ pub async fn route(
                 .expect("a panic ends the proxy");
             reloaded
                 .map_err(|error| Refusal(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")))?;
-            json(&survey(fleet).await)
+            devices(fleet)
         }
         _ => {
             return Err(Refusal(
@@ -163,19 +178,8 @@ pub async fn route(
     })
 }
 
-async fn survey(fleet: &Fleet) -> view::Fleet {
-    let (members, mut devices) = (
-        Vec::from_iter(fleet.roster().members().cloned()),
-        Vec::new(),
-    );
-    for members in members.chunks(STRIDE) {
-        devices.extend(members.iter().map(|member| member.look(Device::summary)));
-        tokio::task::yield_now().await;
-    }
-    view::Fleet {
-        storage_error: fleet.storage.borrow().error.clone(),
-        devices,
-    }
+async fn turn(turns: &'static Semaphore) -> SemaphorePermit<'static> {
+    turns.acquire().await.expect("it is never closed")
 }
 
 async fn report(fleet: &Fleet, member: &Member) -> Report {
@@ -217,12 +221,22 @@ fn query(text: &str) -> Result<Query, Refusal> {
     Ok(query)
 }
 
-async fn events(fleet: &Fleet, query: Query) -> Result<Vec<Event>, Refusal> {
-    fleet
-        .journal
-        .read(query)
-        .await
-        .map_err(refuse(StatusCode::INTERNAL_SERVER_ERROR))
+async fn events(fleet: &Arc<Fleet>, query: Query) -> Result<Response, Refusal> {
+    let cursor = fleet.journal.read(move |store| store.cursor(query)).await;
+    let mut cursor = cursor.map_err(refuse(StatusCode::INTERNAL_SERVER_ERROR))?;
+    let fleet = fleet.clone();
+    Ok(streamed(JSON, move |out| {
+        let mut separator = "";
+        write!(out, "[")?;
+        while let Some(events) = out.idle(|| fleet.journal.next_events(&mut cursor))? {
+            for event in events {
+                write!(out, "{separator}")?;
+                serde_json::to_writer(&mut *out, &event)?;
+                separator = ",";
+            }
+        }
+        Ok(writeln!(out, "]")?)
+    }))
 }
 
 async fn order(body: Incoming) -> Result<Order, Refusal> {
@@ -252,6 +266,34 @@ async fn evidence(fleet: &Fleet, member: &Member, order: Order) -> Result<view::
     answer
         .ok_or("the device gave no evidence")
         .map_err(refuse(StatusCode::BAD_GATEWAY))
+}
+
+/// Writes the JSON of `evidence`. Its own serializer would hold all of the list's digits at once.
+fn write_evidence(out: &mut Pipe, evidence: &view::Evidence) -> anyhow::Result<()> {
+    let view::Evidence {
+        key,
+        register,
+        message,
+        signature,
+        list,
+    } = evidence;
+    let fields: [(_, &[u8]); _] = [
+        ("key", key),
+        ("register", register),
+        ("message", message),
+        ("signature", signature),
+        ("list", list),
+    ];
+    let mut separator = '{';
+    for (name, bytes) in fields {
+        write!(out, r#"{separator}"{name}":""#)?;
+        for part in bytes.chunks(4096) {
+            out.write_all(hex::encode(part).as_bytes())?;
+        }
+        write!(out, "\"")?;
+        separator = ',';
+    }
+    Ok(writeln!(out, "}}")?)
 }
 
 /// Answers once the change is stored.

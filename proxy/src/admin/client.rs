@@ -33,12 +33,9 @@ impl Client {
     /// Reads `path` under `/api/v1/`. The token is used only if the proxy asks for it.
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let answer = match self.ask(Method::GET, path, None, Bytes::new())? {
-            (StatusCode::UNAUTHORIZED, _) => self.ask(
-                Method::GET,
-                path,
-                Some(Token::load(&self.token_file)?),
-                Bytes::new(),
-            )?,
+            (StatusCode::UNAUTHORIZED, _) => {
+                self.ask(Method::GET, path, Some(self.token()?), Bytes::new())?
+            }
             answer => answer,
         };
         decode(answer)
@@ -49,9 +46,18 @@ impl Client {
         decode(self.ask(
             Method::POST,
             path,
-            Some(Token::load(&self.token_file)?),
+            Some(self.token()?),
             serde_json::to_vec(order)?.into(),
         )?)
+    }
+
+    fn token(&self) -> Result<Token> {
+        Token::load(&self.token_file).map_err(|error| {
+            anyhow!(
+                "{error:#}\nThe proxy takes its token. Run this as a user who can read that file, \
+                 such as root, or name another with --token-file or BARTIZAN_TOKEN_FILE."
+            )
+        })
     }
 
     fn ask(
@@ -65,7 +71,8 @@ impl Client {
             .method(method)
             .uri(format!("/api/v1/{path}"))
             .header(header::HOST, self.admin.to_string());
-        if let Some(Token(token)) = token {
+        if let Some(token) = token {
+            let token = token.reveal();
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         let exchange = exchange(

@@ -1,56 +1,57 @@
 //! The fleet in Prometheus's text format. A device's name needs no escaping.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::io::{self, Write};
 
-use super::view::{Fleet, State, Summary};
+use super::survey::Survey;
+use super::view::{State, Summary};
 
 fn family<V: Display>(
-    out: &mut String,
+    out: &mut impl Write,
     name: &str,
     help: &str,
     samples: impl IntoIterator<Item = (String, V)>,
-) {
+) -> io::Result<()> {
     let kind = if name.ends_with("_total") {
         "counter"
     } else {
         "gauge"
     };
-    *out += &format!("# HELP bartizan_{name} {help}\n# TYPE bartizan_{name} {kind}\n");
-    out.extend(
-        samples
-            .into_iter()
-            .map(|(labels, value)| format!("bartizan_{name}{labels} {value}\n")),
-    );
+    writeln!(out, "# HELP bartizan_{name} {help}")?;
+    writeln!(out, "# TYPE bartizan_{name} {kind}")?;
+    for (labels, value) in samples {
+        writeln!(out, "bartizan_{name}{labels} {value}")?;
+    }
+    Ok(())
 }
 
-pub fn render(fleet: &Fleet, webhook_failures: u64) -> String {
-    let out = &mut String::new();
-    let count = |state| {
-        fleet
-            .devices
-            .iter()
-            .filter(|device| device.state == state)
-            .count()
-    };
+/// The format keeps each family's samples together, so this goes through the fleet once for each.
+pub fn render(out: &mut impl Write, survey: &Survey, webhook_failures: u64) -> io::Result<()> {
+    let fleet = &survey.whole;
+    let mut counts = BTreeMap::from(State::ALL.map(|state| (state, 0)));
+    for device in survey.devices() {
+        *counts.entry(device.state).or_default() += 1;
+    }
     family(
         out,
         "devices",
         "How many devices are in each state.",
-        State::ALL.map(|state| (format!("{{state=\"{state}\"}}"), count(state))),
-    );
+        State::ALL.map(|state| (format!("{{state=\"{state}\"}}"), counts[&state])),
+    )?;
     family(
         out,
         "storage_failing",
         "1 while the database cannot be written.",
         [(String::new(), u8::from(fleet.storage_error.is_some()))],
-    );
+    )?;
     family(
         out,
         "webhook_failures_total",
         "Changes of state that were not delivered.",
         [(String::new(), webhook_failures)],
-    );
-    let states = fleet.devices.iter().map(|device| {
+    )?;
+    let states = survey.devices().map(|device| {
         (
             format!("{{device=\"{}\",state=\"{}\"}}", device.name, device.state),
             1,
@@ -61,37 +62,36 @@ pub fn render(fleet: &Fleet, webhook_failures: u64) -> String {
         "device_state",
         "1 for the state that the device is in.",
         states,
-    );
+    )?;
 
     let mut each = |name, help, value: fn(&Summary) -> Option<f64>| {
-        let samples = fleet
-            .devices
-            .iter()
-            .filter_map(|device| Some((format!("{{device=\"{}\"}}", device.name), value(device)?)));
-        family(out, name, help, samples);
+        let samples = survey.devices().filter_map(|device| {
+            Some((format!("{{device=\"{}\"}}", device.name), value(&device)?))
+        });
+        family(out, name, help, samples)
     };
     each(
         "gate_open",
         "1 while the device's traffic passes.",
         |device| Some(device.open.into()),
-    );
+    )?;
     each(
         "gate_openings_total",
         "How often the gate has opened.",
         |device| Some(device.openings as f64),
-    );
+    )?;
     each("heartbeats_total", "Answered challenges.", |device| {
         Some(device.heartbeats as f64)
-    });
+    })?;
     each(
         "heartbeat_age_seconds",
         "The time since the quietest monitor answered.",
         |device| Some(device.heartbeat_age_ms? as f64 / 1e3),
-    );
+    )?;
     each(
         "attested_entries",
         "The length of the list at the last attestation.",
         |device| Some(device.attestation.as_ref()?.entries as f64),
-    );
-    std::mem::take(out)
+    )?;
+    Ok(())
 }

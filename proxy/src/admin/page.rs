@@ -1,8 +1,11 @@
 //! The status page. It has no script, and renews itself. Every value is escaped as it goes in.
 
+use std::collections::BTreeMap;
+
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::view::{Event, Fleet, Moment, Overview, Report, State, Summary};
+use super::survey::Survey;
+use super::view::{Event, Moment, Overview, Report, State, Summary};
 
 const REFRESH_SECONDS: u32 = 2;
 /// The most devices in the table. The worst come first.
@@ -53,27 +56,31 @@ fn release(device: &Summary) -> &str {
         .map_or("none", |attestation| &attestation.release)
 }
 
-pub fn fleet(
-    Fleet {
-        storage_error,
-        mut devices,
-    }: Fleet,
-) -> Markup {
-    devices.sort_by_key(|device| device.state);
+pub fn fleet(survey: &Survey) -> Markup {
+    let mut counts = BTreeMap::from(State::ALL.map(|state| (state, 0)));
+    let mut worst = BTreeMap::new();
+    for (index, device) in survey.devices().enumerate() {
+        *counts.entry(device.state).or_default() += 1;
+        worst.insert((device.state, index), device);
+        if worst.len() > MAX_ROWS {
+            worst.pop_last();
+        }
+    }
+    let hidden = counts.values().sum::<usize>() - worst.len();
     frame(
         "Fleet",
         html! {
-            @if let Some(error) = storage_error {
+            @if let Some(error) = &survey.whole.storage_error {
                 p.alarm { "The database cannot be written, so no gate will open: " (error) }
             }
             div.tiles {
                 @for state in State::ALL {
-                    div class={ "tile " (state) } { b { (devices.iter().filter(|device| device.state == state).count()) } (state) }
+                    div class={ "tile " (state) } { b { (counts[&state]) } (state) }
                 }
             }
             table {
                 tr { th { "Device" } th { "State" } th { "Gate" } th { "Heartbeat" } th { "Attested release" } th { "Cause" } }
-                @for device in devices.iter().take(MAX_ROWS) {
+                @for device in worst.values() {
                     tr {
                         td { a href={ "/devices/" (device.name) } { (device.name) } }
                         td { (badge(device.state)) }
@@ -84,8 +91,8 @@ pub fn fleet(
                     }
                 }
             }
-            @if devices.len() > MAX_ROWS {
-                p.dim { (devices.len() - MAX_ROWS) " more are not shown; " code { "bartizan-proxy status" } " lists all." }
+            @if hidden > 0 {
+                p.dim { (hidden) " more are not shown; " code { "bartizan-proxy status" } " lists all." }
             }
         },
     )

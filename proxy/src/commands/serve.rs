@@ -82,7 +82,7 @@ struct One {
     /// The file of its token, which is made if it is missing [default: `token`, beside the database]
     #[arg(long, value_name = "FILE", requires = "admin")]
     token_file: Option<PathBuf>,
-    /// Ask for the token even to read
+    /// Ask for the token even to read, which is the default
     #[arg(long, requires = "admin")]
     private: bool,
 }
@@ -118,7 +118,6 @@ fn file_for(keys: Option<PathBuf>, one: One) -> File {
         listen: one.listen,
         admin: one.admin,
         token: one.token_file,
-        private: one.private,
         log: LogFormat::Plain,
         device: [(NAME.into(), device)].into(),
         ..File::default()

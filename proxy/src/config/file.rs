@@ -45,7 +45,7 @@ impl Default for File {
             listen: None,
             admin: Some(admin::ADDRESS),
             token: None,
-            private: false,
+            private: true,
             log: LogFormat::Text,
             webhook: None,
             retention: 1_000_000,

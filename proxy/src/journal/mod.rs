@@ -16,7 +16,7 @@ use anyhow::Result;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-pub use self::store::{Query, Store, Stored};
+pub use self::store::{Cursor, Query, Store, Stored};
 use crate::admin::view::{Event, Kind};
 use crate::lock;
 
@@ -46,7 +46,8 @@ struct Batch {
 
 enum Request {
     Flush,
-    Read(Query, oneshot::Sender<Result<Vec<Event>>>),
+    /// Work for the thread, once every earlier write has been tried.
+    Read(Box<dyn FnOnce(&mut Writer) + Send>),
 }
 
 pub struct Journal {
@@ -127,10 +128,34 @@ impl Journal {
         self.write(None, vec![Event::new(None, Kind::Service, message)]);
     }
 
-    pub async fn read(&self, query: Query) -> Result<Vec<Event>> {
+    /// Reads the database, after the writes that came before.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.ask(|writer| read(&writer.store)).await?
+    }
+
+    /// As [`Store::advance`]. It blocks, so it is not for the thread of the heartbeats.
+    pub fn next_events(&self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
+        let mut moved = cursor.clone();
+        let answer = self.ask(move |writer| Ok((writer.store.advance(&mut moved)?, moved)));
+        let (events, moved) = answer.blocking_recv()??;
+        *cursor = moved;
+        Ok(events)
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
+    ) -> oneshot::Receiver<Result<T>> {
         let (asker, answer) = oneshot::channel();
-        let _ = self.requests.send(Request::Read(query, asker));
-        answer.await?
+        let _ = self.requests.send(Request::Read(Box::new(move |writer| {
+            if !asker.is_closed() {
+                drop(asker.send(work(writer)));
+            }
+        })));
+        answer
     }
 }
 
@@ -152,11 +177,10 @@ impl Writer {
                 when.saturating_duration_since(Instant::now())
             });
             match requests.recv_timeout(patience) {
-                Ok(Request::Read(_, asker)) if asker.is_closed() => {}
-                Ok(Request::Read(query, asker)) => {
+                Ok(Request::Read(work)) => {
                     // Reads wait for writes, and never the other way round.
                     self.flush();
-                    drop(asker.send(self.store.events(&query)));
+                    work(&mut self);
                 }
                 Ok(Request::Flush) | Err(RecvTimeoutError::Timeout) => self.flush(),
                 Err(RecvTimeoutError::Disconnected) => return,

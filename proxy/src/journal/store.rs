@@ -18,6 +18,8 @@ const VERSION: i32 = MIGRATIONS.len() as i32;
 const APPLICATION: i32 = i32::from_be_bytes(*b"BZPX");
 /// The most old events that one commit removes, beyond as many as it adds.
 const PRUNE_STEP: i64 = 10_000;
+/// How many events a [`Cursor`] reads at once.
+const PAGE: u32 = 256;
 
 /// Each step takes the schema from the version that is its index to the next. A released step never
 /// changes.
@@ -47,12 +49,35 @@ pub struct Stored {
 }
 
 /// Which events to read.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Query {
     pub device: Option<String>,
     /// The first ones after this, in place of the last ones.
     pub after: Option<i64>,
     pub limit: u32,
+}
+
+/// A place in a run of events that is read a page at a time. Later events are not part of it.
+#[derive(Clone, Default)]
+pub struct Cursor {
+    device: Option<String>,
+    after: i64,
+    through: i64,
+}
+
+impl Query {
+    /// The statement, whose parameters are `device`, `after` or 0, and `limit`.
+    fn select(&self, columns: &str) -> String {
+        let device = if self.device.is_some() {
+            "device = ?1"
+        } else {
+            "?1 IS NULL"
+        };
+        let order = if self.after.is_some() { "ASC" } else { "DESC" };
+        format!(
+            "SELECT {columns} FROM events WHERE {device} AND id > ?2 ORDER BY id {order} LIMIT ?3"
+        )
+    }
 }
 
 pub struct Store {
@@ -171,17 +196,40 @@ impl Store {
         Ok(change.commit()?)
     }
 
+    /// The start of what `query` asks for.
+    pub fn cursor(&self, query: Query) -> Result<Cursor> {
+        let text = format!(
+            "SELECT ifnull(min(id) - 1, 0), ifnull(max(id), 0) FROM ({})",
+            query.select("id")
+        );
+        let parameters = params![query.device, query.after.unwrap_or(0), query.limit];
+        let (after, through) =
+            (self.connection).query_row(&text, parameters, |row| row.try_into())?;
+        Ok(Cursor {
+            device: query.device,
+            after,
+            through,
+        })
+    }
+
+    /// The next page of events, unless `cursor` is at its end.
+    pub fn advance(&self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
+        if cursor.after >= cursor.through {
+            return Ok(None);
+        }
+        let mut events = self.events(&Query {
+            device: cursor.device.clone(),
+            after: Some(cursor.after),
+            limit: PAGE,
+        })?;
+        events.retain(|event| event.id <= Some(cursor.through));
+        cursor.after = (events.last().and_then(|event| event.id)).unwrap_or(cursor.through);
+        Ok(Some(events))
+    }
+
     /// Oldest first.
     pub fn events(&self, query: &Query) -> Result<Vec<Event>> {
-        let device = if query.device.is_some() {
-            "device = ?1"
-        } else {
-            "?1 IS NULL"
-        };
-        let order = if query.after.is_some() { "ASC" } else { "DESC" };
-        let text = format!(
-            "SELECT id, time, device, kind, message FROM events WHERE {device} AND id > ?2 ORDER BY id {order} LIMIT ?3"
-        );
+        let text = query.select("id, time, device, kind, message");
         let read = |row: &Row<'_>| {
             let (id, time, device, kind, message): (_, String, _, String, _) = row.try_into()?;
             Ok(Event {

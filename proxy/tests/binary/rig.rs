@@ -158,6 +158,9 @@ impl Rig {
     pub fn operate(&self, command: &str) -> String {
         let mut client = Command::new(env!("CARGO_BIN_EXE_bartizan-proxy"));
         client.args([command, "--admin", self.admin.as_ref().unwrap()]);
+        client
+            .arg("--token-file")
+            .arg(self.folder.path().join("token"));
         String::from_utf8(client.output().unwrap().stdout).unwrap()
     }
 

@@ -1,12 +1,13 @@
 //! The API, the metrics, the webhook and the page.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 
 use anyhow::Result;
 use bartizan::{command, host};
 use bartizan_abi::detail::Detail;
-use bartizan_tests::proxy::{Proxy, eventually};
+use bartizan_tests::proxy::{PATIENCE, Proxy, eventually};
 use bartizan_tests::simulator::{FINDING, Simulated};
 use serde_json::Value;
 
@@ -17,8 +18,8 @@ const HOSTILE: &str =
     "<script>document.title='taken'</script><img src=x>\x1B[2J\u{9B}\npump: admitted";
 
 #[test]
-fn every_change_takes_the_token_and_so_does_reading_a_private_proxy() -> Result<()> {
-    let (proxy, _, _device) = admitted("", "")?;
+fn every_change_takes_the_token_even_where_reading_does_not() -> Result<()> {
+    let (proxy, _, _device) = admitted("private = false\n", "")?;
     let (right, wrong) = (proxy.bearer()?, proxy.bearer()?.replace("\r\n", "0\r\n"));
     for route in ["release", "quarantine", "maintenance", "evidence"]
         .map(|action| format!("devices/pump/{action}"))
@@ -41,16 +42,80 @@ fn every_change_takes_the_token_and_so_does_reading_a_private_proxy() -> Result<
     ] {
         assert_eq!(proxy.http(request, header)?.0, status, "{request}");
     }
+    Ok(())
+}
 
-    let (proxy, _, _device) = admitted("private = true\n", "")?;
-    assert_eq!(
-        [
-            proxy.http("GET /", "")?.0,
-            proxy.http("GET /metrics", &proxy.bearer()?)?.0
-        ],
-        [401, 200]
-    );
-    assert_stands(&proxy, "pump", "admitted", true);
+#[test]
+fn reading_takes_the_token_by_default() -> Result<()> {
+    for top in ["", "private = true\n"] {
+        let (proxy, _, _device) = admitted(top, "")?;
+        for path in [
+            "",
+            "metrics",
+            "devices/pump",
+            "api/v1/devices",
+            "api/v1/devices/pump/report",
+            "api/v1/events",
+        ] {
+            let request = format!("GET /{path}");
+            assert_eq!(proxy.http(&request, "")?.0, 401, "{request}");
+            assert_eq!(proxy.http(&request, &proxy.bearer()?)?.0, 200, "{request}");
+        }
+        assert_stands(&proxy, "pump", "admitted", true);
+        assert!(!proxy.log().concat().contains(&proxy.token()?));
+        let error = proxy
+            .run("status --token-file=absent")
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("the token in absent") && error.contains("such as root"),
+            "{error}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_empty_token_file_gets_a_token_and_a_short_one_is_refused() -> Result<()> {
+    let (mut proxy, _, _device) = admitted("", "")?;
+    let file = proxy.folder().join("token");
+    fs::write(&file, "")?;
+    proxy.start()?;
+    assert_eq!(proxy.http("GET /", "Authorization: Bearer \r\n")?.0, 401);
+    assert_eq!(proxy.http("GET /", &proxy.bearer()?)?.0, 200);
+
+    fs::write(&file, "short")?;
+    let error = proxy.start().unwrap_err().to_string();
+    assert!(error.contains("16 characters or more"), "{error}");
+    assert_eq!(proxy.token()?, "short");
+    Ok(())
+}
+
+#[test]
+fn no_crowd_of_strangers_or_readers_displaces_an_order() -> Result<()> {
+    let (proxy, _, _device) = admitted("", "")?;
+    let bearer = proxy.bearer()?;
+    // The proxy asks for the body once it has accepted the head, and then waits for it.
+    let stall = |request: &str| -> Result<TcpStream> {
+        let mut stream = TcpStream::connect(proxy.admin)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let headers = format!("{bearer}Content-Length: 2\r\nExpect: 100-continue\r\n");
+        stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n").as_bytes())?;
+        stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()])?;
+        Ok(stream)
+    };
+    let mut order = stall("POST /api/v1/devices/pump/quarantine")?;
+    let mut strangers = Vec::new();
+    let mut readers = Vec::new();
+    for _ in 0..70 {
+        strangers.push(TcpStream::connect(proxy.admin)?);
+        readers.push(stall("GET /metrics")?);
+    }
+    assert_eq!(readers[0].read(&mut [0])?, 0, "the oldest has made room");
+
+    order.write_all(b"{}")?;
+    assert!(std::io::read_to_string(order)?.starts_with("HTTP/1.1 200"));
+    assert_stands(&proxy, "pump", "quarantined", false);
     Ok(())
 }
 
@@ -99,7 +164,7 @@ fn each_change_of_state_reaches_the_webhook_and_the_metrics() -> Result<()> {
     kinds.dedup();
     assert_eq!(kinds, ["waiting", "admitted", "quarantined"]);
 
-    let (_, metrics) = proxy.http("GET /metrics", "")?;
+    let (_, metrics) = proxy.http("GET /metrics", &proxy.bearer()?)?;
     for line in [
         r#"bartizan_devices{state="quarantined"} 1"#,
         r#"bartizan_gate_open{device="pump"} 0"#,
@@ -126,7 +191,9 @@ fn text_from_a_device_stays_text_in_a_browser_a_log_and_a_terminal() -> Result<(
             "--user-data-dir={}",
             proxy.folder().join("browser").display()
         ));
-        command::output(browser.arg(format!("http://{}{path}", proxy.admin)))
+        // As `bartizan run` prints it.
+        let link = format!("http://bartizan:{}@{}{path}", proxy.token()?, proxy.admin);
+        command::output(browser.arg(link))
     };
     let fleet = browse(&proxy, "/")?;
     assert!(

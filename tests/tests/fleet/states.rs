@@ -224,7 +224,7 @@ fn a_reload_drops_no_healthy_device_and_frees_no_quarantined_one() -> Result<()>
             "the same key",
         ),
         (format!("{both}{}", entry("absent")), "absent.key"),
-        (format!("private = true\n{both}"), "only with a restart"),
+        (format!("private = false\n{both}"), "only with a restart"),
     ] {
         proxy.configure(&text)?;
         let error = proxy.run("reload").unwrap_err().to_string();

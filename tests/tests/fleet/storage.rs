@@ -128,7 +128,7 @@ fn on_a_full_disk() -> Result<()> {
     );
     assert!(
         proxy
-            .http("GET /metrics", "")?
+            .http("GET /metrics", &proxy.bearer()?)?
             .1
             .contains("bartizan_storage_failing 1")
     );

@@ -198,6 +198,21 @@ fn a_linux_that_panics_at_every_boot_ends_the_run_with_its_own_words() -> Result
     Ok(())
 }
 
+/// The token is in the link that `run` prints, and in no line of the proxy's.
+fn assert_link_opens_the_page(output: &str) -> Result<()> {
+    let link = output.split("open http://bartizan:").nth(1);
+    let link = link.and_then(|rest| rest.split('/').next()?.split_once('@'));
+    let (token, address) = link.context("there is no link")?;
+    assert_eq!(output.matches(token).count(), 1);
+    let mut page = std::net::TcpStream::connect(address)?;
+    write!(
+        page,
+        "GET / HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n"
+    )?;
+    assert!(std::io::read_to_string(page)?.contains("<title>Fleet"));
+    Ok(())
+}
+
 #[test]
 fn a_proxy_that_cannot_start_or_dies_fails_the_run() -> Result<()> {
     let error = Run::start(&["--proxy=--admin=127.0.0.1:7500"], Stdio::null())?.error()?;
@@ -206,6 +221,7 @@ fn a_proxy_that_cannot_start_or_dies_fails_the_run() -> Result<()> {
 
     let mut run = Run::start(&[], Stdio::null())?;
     run.wait_for("[proxy] waiting")?;
+    assert_link_opens_the_page(&run.read("stdout"))?;
     let mut children = Command::new("pgrep");
     children.args([
         "-P",

@@ -1,0 +1,51 @@
+//! The whole fleet, one device at a time, so that no answer holds every summary at once.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::view::{self, Summary};
+use crate::device::Device;
+use crate::fleet::{Fleet, Member};
+
+pub struct Survey {
+    /// What is said of the fleet as a whole. Its `devices` are empty.
+    pub whole: view::Fleet,
+    members: Vec<Arc<Member>>,
+}
+
+impl Survey {
+    pub fn of(fleet: &Fleet) -> Self {
+        let members = Vec::from_iter(fleet.roster().members().cloned());
+        let whole = view::Fleet {
+            storage_error: fleet.storage.borrow().error.clone(),
+            devices: Vec::new(),
+        };
+        Self { whole, members }
+    }
+
+    /// By name, each as it stands when it is reached.
+    pub fn devices(&self) -> impl Iterator<Item = Summary> {
+        (self.members.iter()).map(|member| member.look(Device::summary))
+    }
+
+    /// Writes the JSON of a [`view::Fleet`].
+    pub fn write_json(&self, out: &mut impl Write) -> Result<()> {
+        let mut whole: serde_json::Map<_, _> =
+            serde_json::from_value(serde_json::to_value(&self.whole)?)?;
+        whole.remove("devices");
+        write!(out, "{{")?;
+        for (name, value) in whole {
+            write!(out, r#""{name}":{value},"#)?;
+        }
+        write!(out, r#""devices":["#)?;
+        for (index, device) in self.devices().enumerate() {
+            if index > 0 {
+                write!(out, ",")?;
+            }
+            serde_json::to_writer(&mut *out, &device)?;
+        }
+        Ok(writeln!(out, "]}}")?)
+    }
+}

@@ -1,0 +1,85 @@
+//! The secret that the API takes, and its file.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use bartizan_files::PRIVATE;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hyper::{Method, Request, header};
+use subtle::ConstantTimeEq;
+
+const MIN_TOKEN: usize = 16;
+const MAX_FILE: u64 = 1 << 20;
+
+/// The secret that lets an operator read reports and change things. It has no `Debug` or `Display`,
+/// so that it does not end up in a log by accident.
+pub struct Token(String);
+
+impl Token {
+    /// Reads its file.
+    pub fn load(path: &Path) -> Result<Self> {
+        let read = || {
+            let bytes = bartizan_files::read(path, MAX_FILE)?;
+            let text = bartizan_evidence::text::narrow(&bytes).unwrap_or_default();
+            let token = text.trim_ascii();
+            ensure!(
+                token.len() >= MIN_TOKEN && token.iter().all(u8::is_ascii_graphic),
+                "a token is one word of {MIN_TOKEN} characters or more"
+            );
+            ensure!(
+                path.metadata()?.permissions().mode() & 0o006 == 0,
+                "it is open to every user; run `chmod 600` on it"
+            );
+            Ok(Self(String::from_utf8_lossy(token).into_owned()))
+        };
+        read().with_context(|| format!("cannot use the token in {}", path.display()))
+    }
+
+    /// Likewise, but first makes one if there is none. An empty file, such as a full disk leaves,
+    /// holds none.
+    pub(crate) fn load_or_create(path: &Path) -> Result<Self> {
+        let line = hex::encode(crate::random::<32>()?) + "\n";
+        let made = match path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
+                bartizan_files::create(path, line, PRIVATE)
+            }
+            Ok(file) if file.is_file() && file.len() == 0 => {
+                bartizan_files::replace(path, line, PRIVATE)
+            }
+            _ => Ok(()),
+        };
+        made.with_context(|| format!("cannot create {}", path.display()))?;
+        Self::load(path)
+    }
+
+    /// The secret itself.
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+
+    /// A browser can give it as a password, but only for reading: it would send that with another
+    /// site's requests too.
+    pub(super) fn is_in<B>(&self, request: &Request<B>) -> bool {
+        let given = request
+            .headers()
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.split_once(' '));
+        let given = match given {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
+            Some((scheme, pair))
+                if scheme.eq_ignore_ascii_case("basic") && request.method() == Method::GET =>
+            {
+                let pair = BASE64_STANDARD.decode(pair.trim()).unwrap_or_default();
+                pair.splitn(2, |&byte| byte == b':')
+                    .nth(1)
+                    .unwrap_or_default()
+                    .to_vec()
+            }
+            _ => Vec::new(),
+        };
+        given.ct_eq(self.0.as_bytes()).into()
+    }
+}
