@@ -351,7 +351,7 @@ impl Fleet {
                     }
                 }
                 Progress::Failed(error, events) => {
-                    if !was_failing {
+                    if self.storage.borrow().error.as_ref() != Some(&error) {
                         let alarm = Event::new(
                             None,
                             Kind::Service,

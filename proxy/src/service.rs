@@ -24,7 +24,7 @@ use crate::{admin, heartbeat, kernel};
 
 /// How many connections the kernel holds for a listener.
 const BACKLOG: u32 = 4096;
-/// How long a proxy that is told to stop waits for its journal.
+/// How long a proxy that is told to stop waits for its log's reader.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// A running proxy.
@@ -103,9 +103,9 @@ pub async fn serve(config: Config) -> Result<()> {
         }
     }
     fleet.kernel.shut_all();
-    let _ = tokio::time::timeout(LAST_WORDS, fleet.stored()).await;
+    let closed = fleet.journal.close().await;
     let _ = tokio::time::timeout(LAST_WORDS, log::drain()).await;
-    Ok(())
+    closed
 }
 
 impl Service {

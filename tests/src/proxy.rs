@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -136,6 +136,15 @@ impl Proxy {
             let _ = (child.kill(), child.wait(), reader.join());
         }
         self.read = self.log().len();
+    }
+
+    /// Stops it with `signal`, and waits until it has ended and its log is whole.
+    pub fn stop(&mut self, signal: Signal) -> Result<ExitStatus> {
+        self.signal(signal)?;
+        let (mut child, reader) = self.process.take().context("it is not running")?;
+        let status = child.wait()?;
+        reader.join().expect("it only keeps lines");
+        Ok(status)
     }
 
     /// Its process ID.

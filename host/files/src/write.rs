@@ -142,6 +142,11 @@ pub struct Staged {
 }
 
 impl Staged {
+    /// Its name until then, for a library that writes only to a path. That must sync what it writes.
+    pub fn path(&self) -> &Path {
+        &self.name
+    }
+
     /// Puts it in place, over whatever is there.
     pub fn replace(self) -> io::Result<()> {
         self.name.persist(&self.destination)?;

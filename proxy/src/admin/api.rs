@@ -15,16 +15,17 @@ use tokio::time::{sleep, timeout};
 
 use super::stream::{Pieces, Pipe};
 use super::survey::Survey;
-use super::view::{self, Moment, Order, Report, one_line};
+use super::view::{self, Event, Kind, Moment, Order, Report, one_line};
 use super::{Response, metrics, page};
 use crate::device::Device;
 use crate::fleet::{Fleet, Member};
-use crate::journal::Query;
+use crate::journal::{Courier, Cursor, Line, Query};
 use crate::lock;
 use crate::ration::Ration;
 use crate::service::Service;
 
 const JSON: &str = "application/json";
+const JSON_LINES: &str = "application/x-ndjson";
 const HTML: &str = "text/html; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4";
 
@@ -38,6 +39,8 @@ const OVERVIEW_STEP: Duration = Duration::from_millis(10);
 const EVIDENCE_TIME: Duration = Duration::from_secs(240);
 /// A turn to hold a device's list in memory, from when it is asked for until it has been sent.
 static EXPORTS: Semaphore = Semaphore::const_new(4);
+/// Likewise for a snapshot, which copies the events that wait for the disk.
+static BACKUPS: Semaphore = Semaphore::const_new(2);
 /// How many requests that only read are served.
 static READS: Mutex<Ration> = Mutex::new(Ration::new(200, Duration::from_millis(10)));
 
@@ -53,6 +56,13 @@ impl Refusal {
 
 fn refuse<E: ToString>(status: StatusCode) -> impl Fn(E) -> Refusal {
     move |cause| Refusal(status, cause.to_string())
+}
+
+fn unreadable(error: anyhow::Error) -> Refusal {
+    Refusal(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        format!("the database cannot be read: {error}"),
+    )
 }
 
 fn typed(kind: &'static str, body: Either<Full<Bytes>, Pieces>) -> Response {
@@ -121,8 +131,8 @@ pub async fn route(
                 ..Query::default()
             };
             let events = fleet.journal.read(move |store| store.events(&query)).await;
-            let events = events.map_err(refuse(StatusCode::INTERNAL_SERVER_ERROR))?;
-            typed(HTML, Either::Left(page::device(&report, &events).0.into()))
+            let page = page::device(&report, &events, fleet.storage.borrow().error.as_deref());
+            typed(HTML, Either::Left(page.0.into()))
         }
         (&Method::GET, ["metrics"]) => {
             let survey = Survey::of(fleet);
@@ -159,6 +169,7 @@ pub async fn route(
                 action @ ("release" | "quarantine" | "maintenance"),
             ],
         ) => json(&change(fleet, &*member(name)?, action, order).await?),
+        (&Method::POST, ["api", "v1", "backup"]) => backup(fleet).await?,
         (&Method::POST, ["api", "v1", "reload"]) => {
             // A caller who hangs up must not leave it half done.
             let service = service.clone();
@@ -223,7 +234,7 @@ fn query(text: &str) -> Result<Query, Refusal> {
 
 async fn events(fleet: &Arc<Fleet>, query: Query) -> Result<Response, Refusal> {
     let cursor = fleet.journal.read(move |store| store.cursor(query)).await;
-    let mut cursor = cursor.map_err(refuse(StatusCode::INTERNAL_SERVER_ERROR))?;
+    let mut cursor = cursor.map_err(unreadable)?;
     let fleet = fleet.clone();
     Ok(streamed(JSON, move |out| {
         let mut separator = "";
@@ -237,6 +248,35 @@ async fn events(fleet: &Arc<Fleet>, query: Query) -> Result<Response, Refusal> {
         }
         Ok(writeln!(out, "]")?)
     }))
+}
+
+async fn backup(fleet: &Arc<Fleet>) -> Result<Response, Refusal> {
+    let turn = turn(&BACKUPS).await;
+    let event = Event::new(None, Kind::Operator, "an operator asked for a backup");
+    fleet.journal.write(None, vec![event]);
+    let snapshot = fleet.journal.snapshot().await.map_err(unreadable)?;
+    let fleet = fleet.clone();
+    Ok(streamed(JSON_LINES, move |out| {
+        let _turn = turn;
+        snapshot.send(&mut Download { fleet: &fleet, out })
+    }))
+}
+
+/// A backup on its way to a client, with a line of JSON for each part.
+struct Download<'a> {
+    fleet: &'a Fleet,
+    out: &'a mut Pipe,
+}
+
+impl Courier for Download<'_> {
+    fn next_events(&mut self, cursor: &mut Cursor) -> anyhow::Result<Option<Vec<Event>>> {
+        self.out.idle(|| self.fleet.journal.next_events(cursor))
+    }
+
+    fn deliver(&mut self, line: Line) -> anyhow::Result<()> {
+        serde_json::to_writer(&mut *self.out, &line)?;
+        Ok(writeln!(self.out)?)
+    }
 }
 
 async fn order(body: Incoming) -> Result<Order, Refusal> {

@@ -1,19 +1,21 @@
 //! The API's client, for the commands of both tools.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Bytes;
-use hyper::{Method, Request, StatusCode, header};
+use hyper::body::{Bytes, Incoming};
+use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::net::{TcpStream, ToSocketAddrs};
 
 use super::Token;
 use super::view::{self, Order};
+use crate::journal::Backup;
+pub use crate::journal::Contents;
 
 /// The longest answer: a full list, in hexadecimal.
 const MAX_ANSWER: usize = 513 << 20;
@@ -51,6 +53,33 @@ impl Client {
         )?)
     }
 
+    /// Writes the proxy's whole state to `file`, as a database. That replaces only an earlier backup,
+    /// or with `force` any file but a database that is in use.
+    pub fn backup(&self, file: &Path, force: bool) -> Result<Contents> {
+        let request = self.request(Method::POST, "backup", Some(self.token()?), Bytes::new())?;
+        let unwritten = || format!("cannot write the backup {}", file.display());
+        let mut backup = Backup::new(file, force).with_context(unwritten)?;
+        // The outer error is the connection's, and the inner one the proxy's or the file's.
+        let download = async |answer: Response<Incoming>| {
+            if !answer.status().is_success() {
+                return Ok(decode(collect(answer, MAX_ANSWER).await?));
+            }
+            let add = |line: &[u8]| {
+                backup.add(serde_json::from_slice(line).context("the answer is not a proxy's")?)
+            };
+            Ok(for_each_line(answer.into_body(), add)
+                .await
+                .with_context(unwritten))
+        };
+        self.wait_for(converse(
+            self.admin,
+            request,
+            super::CONNECTION_TIME,
+            download,
+        ))??;
+        backup.finish().with_context(unwritten)
+    }
+
     fn token(&self) -> Result<Token> {
         Token::load(&self.token_file).map_err(|error| {
             anyhow!(
@@ -67,6 +96,22 @@ impl Client {
         token: Option<Token>,
         body: Bytes,
     ) -> Result<(StatusCode, Bytes)> {
+        let request = self.request(method, path, token, body)?;
+        self.wait_for(exchange(
+            self.admin,
+            request,
+            super::CONNECTION_TIME,
+            MAX_ANSWER,
+        ))
+    }
+
+    fn request(
+        &self,
+        method: Method,
+        path: &str,
+        token: Option<Token>,
+        body: Bytes,
+    ) -> Result<Request<Full<Bytes>>> {
         let mut request = Request::builder()
             .method(method)
             .uri(format!("/api/v1/{path}"))
@@ -75,12 +120,10 @@ impl Client {
             let token = token.reveal();
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
-        let exchange = exchange(
-            self.admin,
-            request.body(body.into())?,
-            super::CONNECTION_TIME,
-            MAX_ANSWER,
-        );
+        Ok(request.body(body.into())?)
+    }
+
+    fn wait_for<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
         let answer = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?
@@ -113,18 +156,53 @@ pub(crate) async fn exchange(
     time: Duration,
     limit: usize,
 ) -> Result<(StatusCode, Bytes)> {
+    converse(server, request, time, |answer| collect(answer, limit)).await
+}
+
+async fn collect(answer: Response<Incoming>, limit: usize) -> Result<(StatusCode, Bytes)> {
+    let (head, body) = answer.into_parts();
+    let body = Limited::new(body, limit).collect().await;
+    Ok((
+        head.status,
+        body.map_err(anyhow::Error::from_boxed)?.to_bytes(),
+    ))
+}
+
+/// Holds one line in memory at a time.
+async fn for_each_line(
+    mut body: Incoming,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let mut line = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let bytes = frame
+            .context("the proxy's answer broke off")?
+            .into_data()
+            .unwrap_or_default();
+        for part in bytes.split_inclusive(|&byte| byte == b'\n') {
+            line.extend_from_slice(part);
+            ensure!(line.len() <= MAX_ANSWER, "the answer is not a proxy's");
+            if line.ends_with(b"\n") {
+                take(&line)?;
+                line.clear();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// One request on a connection of its own, whose answer is `read` within a `time`.
+async fn converse<T, F: Future<Output = Result<T>>>(
+    server: impl ToSocketAddrs,
+    request: Request<Full<Bytes>>,
+    time: Duration,
+    read: impl FnOnce(Response<Incoming>) -> F,
+) -> Result<T> {
     let exchange = async {
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(TcpStream::connect(server).await?))
                 .await?;
-        let answer = async move {
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            let body = Limited::new(body, limit)
-                .collect()
-                .await
-                .map_err(anyhow::Error::from_boxed)?;
-            Ok((head.status, body.to_bytes()))
-        };
+        let answer = async move { read(sender.send_request(request).await?).await };
         tokio::join!(answer, connection).0
     };
     tokio::time::timeout(time, exchange)

@@ -45,6 +45,14 @@ fn age(milliseconds: Option<u64>) -> String {
     })
 }
 
+fn alarm(storage_error: Option<&str>) -> Markup {
+    html! {
+        @if let Some(error) = storage_error {
+            p.alarm { "The database cannot be written, so no gate will open: " (error) }
+        }
+    }
+}
+
 fn badge(state: State) -> Markup {
     html! { span class={ "badge " (state) } { (state) } }
 }
@@ -70,9 +78,7 @@ pub fn fleet(survey: &Survey) -> Markup {
     frame(
         "Fleet",
         html! {
-            @if let Some(error) = &survey.whole.storage_error {
-                p.alarm { "The database cannot be written, so no gate will open: " (error) }
-            }
+            (alarm(survey.whole.storage_error.as_deref()))
             div.tiles {
                 @for state in State::ALL {
                     div class={ "tile " (state) } { b { (counts[&state]) } (state) }
@@ -98,11 +104,16 @@ pub fn fleet(survey: &Survey) -> Markup {
     )
 }
 
-pub fn device(report: &Report, events: &[Event]) -> Markup {
+pub fn device(
+    report: &Report,
+    events: &anyhow::Result<Vec<Event>>,
+    storage_error: Option<&str>,
+) -> Markup {
     let device = &report.summary;
     frame(
         &device.name,
         html! {
+            (alarm(storage_error))
             h1 { (device.name) " " (badge(device.state)) }
             p { @if let Some(cause) = &device.cause { (cause) " " } span.dim { "since " (time(device.since)) } }
             div.tiles {
@@ -148,7 +159,10 @@ pub fn device(report: &Report, events: &[Event]) -> Markup {
             @if let Some(overview) = &report.overview { (inside(overview)) }
 
             h2 { "Events" }
-            table { @for event in events.iter().rev() { tr { td { (time(event.time)) } td { (event.message) } } } }
+            @match events {
+                Ok(events) => table { @for event in events.iter().rev() { tr { td { (time(event.time)) } td { (event.message) } } } },
+                Err(error) => p.alarm { "The database cannot be read: " (error) },
+            }
         },
     )
 }

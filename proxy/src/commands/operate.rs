@@ -1,9 +1,10 @@
 //! The operator's commands, which ask a running proxy.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::Result;
-use bartizan_proxy::admin::client::{Client, encoded};
+use bartizan_proxy::admin::client::{Client, Contents, encoded};
 use bartizan_proxy::admin::view::{Event, Fleet, Order, Report, Summary, one_line};
 use bartizan_proxy::config::Time;
 use serde::de::DeserializeOwned;
@@ -61,6 +62,16 @@ pub enum Command {
     },
     /// Have the proxy read its file again
     Reload(Common),
+    /// Save a running proxy's whole state, as a database that `state = FILE` opens
+    Backup {
+        /// Where to write it. An earlier backup there is replaced
+        file: PathBuf,
+        /// Replace the file even if it is not a backup
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        common: Common,
+    },
 }
 
 #[derive(clap::Args)]
@@ -124,6 +135,14 @@ pub fn run(command: Command) -> Result<()> {
                     ..Order::default()
                 },
             )
+        }
+        Command::Backup {
+            file,
+            force,
+            common,
+        } => {
+            let contents = common.client.backup(&file, force)?;
+            common.show(serde_json::to_value(contents)?, backup)
         }
         Command::Reload(common) => {
             common.show(common.client.post("reload", &Order::default())?, fleet)
@@ -214,6 +233,16 @@ fn fleet(fleet: Fleet) -> Vec<String> {
         .storage_error
         .map(|error| format!("The database cannot be written, so no gate will open: {error}"));
     summaries(fleet.devices).into_iter().chain(alarm).collect()
+}
+
+fn backup(contents: Contents) -> Vec<String> {
+    let counts = [contents.devices, contents.quarantined, contents.events];
+    let mut lines = table(
+        ["DEVICES", "QUARANTINED", "EVENTS"],
+        [counts.map(|count| count.to_string())],
+    );
+    lines.extend(contents.gap);
+    lines
 }
 
 fn events(events: Vec<Event>) -> Vec<String> {

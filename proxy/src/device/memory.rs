@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::admin::view::{Finding, Moment, Overview};
 
+/// An unknown field is refused: it may be `quarantine`, damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Memory {
     pub quarantine: Option<Quarantine>,
     /// Oldest first. A release does not clear them.

@@ -1,28 +1,39 @@
 //! The journal: a thread that stores changes in order, so that no disk holds up a heartbeat.
 //!
 //! An event is logged and posted only once it is stored, and a gate opens only then. So whatever
-//! anyone has seen survives a crash. While the disk fails, changes wait in memory.
+//! anyone has seen survives a crash. While the disk fails or the database is lost, changes wait in
+//! memory.
 
+mod backup;
+mod file;
+mod mirror;
+mod rows;
+mod schema;
 mod store;
+mod writer;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
 
-use anyhow::Result;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use anyhow::{Context, Result};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
 
-pub use self::store::{Cursor, Query, Store, Stored};
+pub use self::backup::Contents;
+pub(crate) use self::backup::{Backup, Courier, Line, Snapshot};
+pub use self::rows::{Cursor, Query, Stored};
+pub use self::store::Store;
+use self::writer::Writer;
 use crate::admin::view::{Event, Kind};
 use crate::lock;
 
 /// The most events that wait for a disk. Later ones are only counted.
 const MAX_WAITING: usize = 100_000;
-const RETRY: Duration = Duration::from_secs(1);
+/// How long a proxy that stops waits for the disk. systemd gives it 90 s.
+const CLOSING_TIME: Duration = Duration::from_secs(60);
 
 /// What the thread has done.
 pub enum Progress {
@@ -48,6 +59,7 @@ enum Request {
     Flush,
     /// Work for the thread, once every earlier write has been tried.
     Read(Box<dyn FnOnce(&mut Writer) + Send>),
+    Close(oneshot::Sender<Result<()>>),
 }
 
 pub struct Journal {
@@ -72,6 +84,13 @@ impl Batch {
         self.events.extend(events.into_iter().take(room));
     }
 
+    /// In the order of their writes.
+    fn devices(&self) -> impl Iterator<Item = &Stored> + Clone {
+        let mut devices = Vec::from_iter(self.devices.values());
+        devices.sort_by_key(|(number, _)| number);
+        devices.into_iter().map(|(_, device)| device)
+    }
+
     fn is_empty(&self) -> bool {
         self.devices.is_empty() && self.ports.is_none() && self.events.is_empty()
     }
@@ -84,14 +103,7 @@ impl Journal {
             retention: AtomicU64::new(u64::MAX),
         });
         let ((requests, waiting), (progress, reports)) = (mpsc::channel(), unbounded_channel());
-        let writer = Writer {
-            store,
-            shared: shared.clone(),
-            progress,
-            batch: Batch::default(),
-            shown: 0,
-            retry: None,
-        };
+        let writer = Writer::new(store, shared.clone(), progress);
         thread::spawn(move || writer.run(&waiting));
         (Self { shared, requests }, reports)
     }
@@ -145,6 +157,24 @@ impl Journal {
         Ok(events)
     }
 
+    /// The whole state, with every write that came before, stored or not.
+    pub(crate) async fn snapshot(&self) -> Result<Snapshot> {
+        self.ask(|writer| Ok(writer.snapshot())).await?
+    }
+
+    /// Stores what waits, and closes the database. Unless this fails, its file is the whole state.
+    pub async fn close(&self) -> Result<()> {
+        let (asker, answer) = oneshot::channel();
+        let _ = self.requests.send(Request::Close(asker));
+        let closed = tokio::time::timeout(CLOSING_TIME, answer).await;
+        // The last events get to the log.
+        tokio::task::yield_now().await;
+        let closed = closed.context("the disk does not answer");
+        closed
+            .and_then(|answer| answer?)
+            .context("the database does not hold the whole state")
+    }
+
     fn ask<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
@@ -156,94 +186,5 @@ impl Journal {
             }
         })));
         answer
-    }
-}
-
-struct Writer {
-    store: Store,
-    shared: Arc<Shared>,
-    progress: UnboundedSender<Progress>,
-    batch: Batch,
-    /// How many of the batch's events have been reported as not stored.
-    shown: usize,
-    /// When to try again, after a failure.
-    retry: Option<(Instant, String)>,
-}
-
-impl Writer {
-    fn run(mut self, requests: &mpsc::Receiver<Request>) {
-        loop {
-            let patience = self.retry.as_ref().map_or(Duration::MAX, |(when, _)| {
-                when.saturating_duration_since(Instant::now())
-            });
-            match requests.recv_timeout(patience) {
-                Ok(Request::Read(work)) => {
-                    // Reads wait for writes, and never the other way round.
-                    self.flush();
-                    work(&mut self);
-                }
-                Ok(Request::Flush) | Err(RecvTimeoutError::Timeout) => self.flush(),
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
-    }
-
-    fn flush(&mut self) {
-        let mut new = lock(&self.shared.batch);
-        self.batch.add(
-            mem::take(&mut new.devices).into_values(),
-            mem::take(&mut new.events),
-        );
-        (self.batch.number, self.batch.dropped) =
-            (new.number, self.batch.dropped + mem::take(&mut new.dropped));
-        self.batch.ports = new.ports.take().or(self.batch.ports.take());
-        drop(new);
-
-        let (batch, now) = (&mut self.batch, Instant::now());
-        if self.retry.as_ref().is_none_or(|(when, _)| *when <= now) {
-            let count = batch.events.len();
-            if batch.dropped > 0 {
-                batch.events.push(Event::new(
-                    None,
-                    Kind::Service,
-                    format_args!("{} events could not be stored", batch.dropped),
-                ));
-            }
-            let retention = self.shared.retention.load(Ordering::Relaxed);
-            let mut devices = Vec::from_iter(batch.devices.values());
-            devices.sort_by_key(|(number, _)| number);
-            self.retry = self
-                .store
-                .commit(
-                    devices.into_iter().map(|(_, device)| device),
-                    batch.ports.as_ref(),
-                    &mut batch.events,
-                    retention,
-                )
-                .err()
-                .map(|error| {
-                    batch.events.truncate(count);
-                    batch.events.iter_mut().for_each(|event| event.id = None);
-                    (now + RETRY, error.to_string())
-                });
-        }
-        let _ = self.progress.send(match &self.retry {
-            Some((_, error)) => {
-                let fresh = mem::replace(&mut self.shown, batch.events.len());
-                Progress::Failed(error.clone(), batch.events[fresh..].to_vec())
-            }
-            None => {
-                let (
-                    Batch {
-                        number,
-                        devices,
-                        events,
-                        ..
-                    },
-                    _,
-                ) = (mem::take(batch), mem::take(&mut self.shown));
-                Progress::Stored(number, events, devices.into_keys().collect())
-            }
-        });
     }
 }

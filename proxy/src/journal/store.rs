@@ -1,275 +1,233 @@
-//! The SQLite database: each device's memory, the guarded ports, and the log of events, which only
-//! grows at its end.
+//! The open database. It refuses to start from, or to commit to, a file that may have lost a
+//! quarantine, and it keeps enough in memory for a backup to do without that file.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use bartizan_abi::identity::Key;
-use rusqlite::{Connection, Row, params};
+use anyhow::{Result, anyhow, bail, ensure};
+use rusqlite::Connection;
 
+use super::backup::Snapshot;
+use super::file::{self, Fingerprint, StateFile};
+use super::mirror::Mirror;
+use super::rows::{self, Cursor, Query, Stored};
+use super::schema::{self, Lost};
 use crate::admin::view::Event;
-use crate::device::Memory;
 
-/// The version of the schema, in `PRAGMA user_version`.
-const VERSION: i32 = MIGRATIONS.len() as i32;
-const APPLICATION: i32 = i32::from_be_bytes(*b"BZPX");
-/// The most old events that one commit removes, beyond as many as it adds.
-const PRUNE_STEP: i64 = 10_000;
-/// How many events a [`Cursor`] reads at once.
-const PAGE: u32 = 256;
-
-/// Each step takes the schema from the version that is its index to the next. A released step never
-/// changes.
-const MIGRATIONS: [&str; 2] = [VERSION_1, VERSION_2];
-
-const VERSION_1: &str = "
-    CREATE TABLE devices (name TEXT PRIMARY KEY, key TEXT NOT NULL UNIQUE, memory TEXT NOT NULL) STRICT;
-    CREATE TABLE events (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, time TEXT NOT NULL, device TEXT, kind TEXT NOT NULL, message TEXT NOT NULL
-    ) STRICT;
-    CREATE INDEX events_by_device ON events (device, id);
-    CREATE TABLE retention (through INTEGER NOT NULL) STRICT;
-    INSERT INTO retention VALUES (0);
-    CREATE TRIGGER events_stay BEFORE UPDATE ON events
-        BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;
-    CREATE TRIGGER events_expire BEFORE DELETE ON events WHEN OLD.id > (SELECT through FROM retention)
-        BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;";
-
-const VERSION_2: &str = "CREATE TABLE ports (name TEXT PRIMARY KEY) STRICT;";
-
-/// One device's row.
-#[derive(Clone)]
-pub struct Stored {
-    pub name: String,
-    pub key: Key,
-    pub memory: Memory,
-}
-
-/// Which events to read.
-#[derive(Clone, Default)]
-pub struct Query {
-    pub device: Option<String>,
-    /// The first ones after this, in place of the last ones.
-    pub after: Option<i64>,
-    pub limit: u32,
-}
-
-/// A place in a run of events that is read a page at a time. Later events are not part of it.
-#[derive(Clone, Default)]
-pub struct Cursor {
-    device: Option<String>,
-    after: i64,
-    through: i64,
-}
-
-impl Query {
-    /// The statement, whose parameters are `device`, `after` or 0, and `limit`.
-    fn select(&self, columns: &str) -> String {
-        let device = if self.device.is_some() {
-            "device = ?1"
-        } else {
-            "?1 IS NULL"
-        };
-        let order = if self.after.is_some() { "ASC" } else { "DESC" };
-        format!(
-            "SELECT {columns} FROM events WHERE {device} AND id > ?2 ORDER BY id {order} LIMIT ?3"
-        )
-    }
-}
+const CHANGED: &str = "has been changed by another program";
+/// An audit follows a commit by this long, or by a hundred times as long as the last audit took.
+const AUDIT_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Store {
     connection: Connection,
-    /// Keeps a second proxy out.
-    _lock: Option<File>,
+    /// Unless the database is in memory, its file and how this proxy last left it.
+    file: Option<(StateFile, Fingerprint)>,
+    /// Once the contents have been found wrong, nothing more is read or written.
+    damage: OnceCell<Lost>,
+    mirror: Mirror,
+    audit_delay: Duration,
+    audit_due: Option<Instant>,
 }
 
 impl Store {
-    /// Opens or creates the database at `path`, or one in memory.
+    /// Opens the database at `path`, or one in memory. It is made only at a first start.
     pub fn open(path: Option<&Path>) -> Result<Self> {
-        let (mut connection, lock) = match path {
-            Some(path) => {
-                let lock = claim(path)?;
-                (Connection::open(path)?, Some(lock))
-            }
-            None => (Connection::open_in_memory()?, None),
+        let Some(path) = path else {
+            return Self::load(schema::in_memory()?, None);
         };
-        let number = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
-        let found = (
-            number("application_id")?,
-            number("user_version")?,
-            number("schema_version")?,
-        );
-        match found {
-            (0, 0, 0) | (APPLICATION, 1..=VERSION, _) => {}
-            (APPLICATION, version, _) => {
-                bail!("it has version {version}, and this proxy reads up to {VERSION}")
-            }
-            _ => bail!("it is another program's database"),
-        }
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
-        if found.1 < VERSION {
-            let creation = connection.transaction()?;
-            for step in &MIGRATIONS[found.1 as usize..] {
-                creation.execute_batch(step)?;
-            }
-            creation.pragma_update(None, "application_id", APPLICATION)?;
-            creation.pragma_update(None, "user_version", VERSION)?;
-            creation.commit()?;
-        }
-        Ok(Self {
-            connection,
-            _lock: lock,
+        let open = || {
+            let file = StateFile::claim(path)?;
+            let connection = schema::open(file.path())?;
+            file.mark()?;
+            let fingerprint = file.fingerprint()?;
+            Self::load(connection, Some((file, fingerprint)))
+        };
+        open().map_err(|error| match Lost::behind(&error) {
+            Some(lost) => anyhow!("{lost}. {}", file::remedy(path)),
+            None => error,
         })
     }
 
-    /// A row that cannot be read is an error, since it may hold a quarantine.
+    fn load(connection: Connection, file: Option<(StateFile, Fingerprint)>) -> Result<Self> {
+        Ok(Self {
+            mirror: Mirror::of(&connection)?,
+            connection,
+            file,
+            damage: OnceCell::new(),
+            audit_delay: AUDIT_DELAY,
+            audit_due: None,
+        })
+    }
+
+    pub(super) fn path(&self) -> Option<&Path> {
+        self.file.as_ref().map(|(file, _)| file.path())
+    }
+
+    /// Runs `work` unless the database is damaged, and remembers if it finds that it is.
+    fn attempt<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        if let Some(lost) = self.damage.get() {
+            bail!(lost.clone());
+        }
+        work(&self.connection).map_err(|error| match Lost::behind(&error) {
+            Some(lost) => self.damage.get_or_init(|| lost).clone().into(),
+            None => error,
+        })
+    }
+
     pub fn devices(&self) -> Result<Vec<Stored>> {
-        let read = |row: &Row<'_>| {
-            let (name, key, memory): (String, String, String) = row.try_into()?;
-            let damaged = || format!("its record of the device {name:?} is damaged");
-            let key = hex::FromHex::from_hex(key).with_context(damaged)?;
-            let memory = serde_json::from_str(&memory).with_context(damaged)?;
-            Ok(Stored { name, key, memory })
-        };
-        self.connection
-            .prepare("SELECT name, key, memory FROM devices")?
-            .query_and_then([], read)?
-            .collect()
+        self.attempt(rows::devices)
     }
 
     /// The names of the interfaces that the proxy guards.
     #[allow(dead_code)]
     pub fn ports(&self) -> Result<BTreeSet<String>> {
-        let mut select = self.connection.prepare("SELECT name FROM ports")?;
-        let names = select.query_map([], |row| row.get(0))?;
-        Ok(names.collect::<Result<_, _>>()?)
-    }
-
-    /// Stores all or nothing, numbers the events, and keeps the last `retention` of all. `ports`
-    /// replaces the whole set.
-    pub fn commit<'a>(
-        &mut self,
-        devices: impl Iterator<Item = &'a Stored>,
-        ports: Option<&BTreeSet<String>>,
-        events: &mut [Event],
-        retention: u64,
-    ) -> Result<()> {
-        let change = self.connection.transaction()?;
-        for Stored { name, key, memory } in devices {
-            let key = hex::encode(key);
-            let mut replace =
-                change.prepare_cached("INSERT OR REPLACE INTO devices VALUES (?, ?, ?)")?;
-            replace.execute(params![name, key, serde_json::to_string(memory)?])?;
-        }
-        if let Some(ports) = ports {
-            change.execute("DELETE FROM ports", [])?;
-            let mut insert = change.prepare_cached("INSERT INTO ports VALUES (?)")?;
-            for name in ports {
-                insert.execute([name])?;
-            }
-        }
-        for event in &mut *events {
-            let mut insert =
-                change.prepare_cached("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)")?;
-            event.id = Some(insert.insert(params![
-                event.time.to_string(),
-                event.device,
-                event.kind.to_string(),
-                event.message
-            ])?);
-        }
-        let last = events.last().and_then(|event| event.id).unwrap_or(0);
-        if let through @ 1.. = last.saturating_sub_unsigned(retention) {
-            let step = PRUNE_STEP + events.len() as i64;
-            change.execute(
-                "UPDATE retention SET through = max(through, min(?, through + ?))",
-                [through, step],
-            )?;
-            change.execute(
-                "DELETE FROM events WHERE id <= (SELECT through FROM retention)",
-                [],
-            )?;
-        }
-        Ok(change.commit()?)
-    }
-
-    /// The start of what `query` asks for.
-    pub fn cursor(&self, query: Query) -> Result<Cursor> {
-        let text = format!(
-            "SELECT ifnull(min(id) - 1, 0), ifnull(max(id), 0) FROM ({})",
-            query.select("id")
-        );
-        let parameters = params![query.device, query.after.unwrap_or(0), query.limit];
-        let (after, through) =
-            (self.connection).query_row(&text, parameters, |row| row.try_into())?;
-        Ok(Cursor {
-            device: query.device,
-            after,
-            through,
-        })
-    }
-
-    /// The next page of events, unless `cursor` is at its end.
-    pub fn advance(&self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
-        if cursor.after >= cursor.through {
-            return Ok(None);
-        }
-        let mut events = self.events(&Query {
-            device: cursor.device.clone(),
-            after: Some(cursor.after),
-            limit: PAGE,
-        })?;
-        events.retain(|event| event.id <= Some(cursor.through));
-        cursor.after = (events.last().and_then(|event| event.id)).unwrap_or(cursor.through);
-        Ok(Some(events))
+        self.attempt(rows::ports)
     }
 
     /// Oldest first.
     pub fn events(&self, query: &Query) -> Result<Vec<Event>> {
-        let text = query.select("id, time, device, kind, message");
-        let read = |row: &Row<'_>| {
-            let (id, time, device, kind, message): (_, String, _, String, _) = row.try_into()?;
-            Ok(Event {
-                id,
-                time: time.try_into()?,
-                device,
-                kind: serde_json::from_value(kind.into())?,
-                message,
-            })
-        };
-        let mut select = self.connection.prepare_cached(&text)?;
-        let events = select.query_and_then(
-            params![query.device, query.after.unwrap_or(0), query.limit],
-            read,
-        )?;
-        let mut events: Vec<_> = events.collect::<Result<_>>()?;
-        events.sort_by_key(|event| event.id);
-        Ok(events)
+        self.attempt(|connection| rows::events(connection, query))
     }
-}
 
-/// Creates the file for its owner alone, and locks it.
-fn claim(path: &Path) -> Result<File> {
-    if let Some(folder) = path.parent() {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(folder)?;
+    /// The start of what `query` asks for.
+    pub fn cursor(&self, query: Query) -> Result<Cursor> {
+        self.attempt(|connection| Cursor::new(connection, query))
     }
-    let file = File::options()
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(path)?;
-    ensure!(file.try_lock().is_ok(), "another proxy is using it");
-    Ok(file)
+
+    /// The next page of events, unless `cursor` is at its end.
+    pub(super) fn advance(&self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
+        self.attempt(|connection| cursor.advance(connection))
+    }
+
+    /// All that has been stored. This does not touch the file.
+    pub(super) fn snapshot(&self) -> Snapshot {
+        self.mirror.snapshot()
+    }
+
+    /// Fails if the file is not where and as this proxy left it. Unless something has written to the
+    /// file, this takes three system calls or so.
+    pub(super) fn check(&mut self) -> Result<()> {
+        let Some((file, known)) = &self.file else {
+            return Ok(());
+        };
+        let contents = self.attempt(|connection| {
+            let found = file.fingerprint()?;
+            if found == *known {
+                return Ok(found);
+            }
+            ensure!(
+                found.length >= known.length,
+                Lost::from("has been cut short or overwritten")
+            );
+            // A `touch` is harmless. This also rolls back what a failed commit has left.
+            schema::verify(connection)?;
+            let found = file.fingerprint()?;
+            let is_same = found.length == known.length && found.header == known.header;
+            ensure!(is_same, Lost::from(CHANGED));
+            Ok(found)
+        });
+        file.check_place()?;
+        let found = contents?;
+        if let Some((_, known)) = &mut self.file {
+            *known = found;
+        }
+        if self.audit_due.is_some_and(|due| due <= Instant::now()) {
+            self.audit()?;
+        }
+        Ok(())
+    }
+
+    /// Compares the file with what was written to it. A write by another program in the middle of a
+    /// commit shows in nothing else.
+    fn audit(&mut self) -> Result<()> {
+        let start = Instant::now();
+        self.attempt(|connection| {
+            schema::forget_pages(connection)?;
+            ensure!(self.mirror.matches(connection)?, Lost::from(CHANGED));
+            Ok(())
+        })?;
+        self.audit_delay = AUDIT_DELAY.max(100 * start.elapsed());
+        self.audit_due = None;
+        Ok(())
+    }
+
+    /// Checks all that the next start would, and that nothing is missing.
+    pub(super) fn check_in_full(&mut self) -> Result<()> {
+        self.check()?;
+        self.attempt(schema::verify)?;
+        self.audit()
+    }
+
+    /// Stores all or nothing, numbers the events, and keeps the last `retention` of all. `ports`
+    /// replaces the whole set.
+    pub(super) fn commit<'a>(
+        &mut self,
+        devices: impl Iterator<Item = &'a Stored> + Clone,
+        ports: Option<&BTreeSet<String>>,
+        events: &mut [Event],
+        retention: u64,
+    ) -> Result<()> {
+        self.check()?;
+        let is_empty = devices.clone().next().is_none() && ports.is_none() && events.is_empty();
+        if is_empty {
+            return Ok(());
+        }
+        let written = self.attempt(|connection| {
+            let change = connection.unchecked_transaction()?;
+            for device in devices.clone() {
+                rows::put_device(&change, device)?;
+            }
+            if let Some(ports) = ports {
+                rows::set_ports(&change, ports)?;
+            }
+            for event in &mut *events {
+                event.id = Some(rows::add_event(&change, event)?);
+            }
+            rows::prune(&change, events, retention)?;
+            Ok(change.commit()?)
+        });
+        if written.is_ok() {
+            devices.for_each(|device| self.mirror.put(device.clone()));
+            if let Some(ports) = ports {
+                self.mirror.ports.clone_from(ports);
+            }
+            if let Some(last) = events.last().and_then(|event| event.id) {
+                self.mirror.last_event = last;
+            }
+        }
+        self.follow_own_write(written.is_ok())?;
+        written
+    }
+
+    /// Takes note of how a commit has left the file. It fails if the file was lost meanwhile.
+    fn follow_own_write(&mut self, is_committed: bool) -> Result<()> {
+        let Some((file, known)) = &mut self.file else {
+            return Ok(());
+        };
+        let found = file.fingerprint()?;
+        self.audit_due
+            .get_or_insert(Instant::now() + self.audit_delay);
+        // A commit never shortens the file, and counts once. The check is left to find anything else.
+        let commits = schema::commits(&found.header).wrapping_sub(schema::commits(&known.header));
+        if is_committed && found.length >= known.length && commits <= 1 {
+            *known = found;
+        } else {
+            known.modified = found.modified;
+        }
+        self.check()
+    }
+
+    pub(super) fn close(self) -> Result<()> {
+        schema::close(self.connection)
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::admin::view::Kind;
 
@@ -318,32 +276,93 @@ mod tests {
     }
 
     #[test]
-    fn version_1_keeps_its_events_and_gains_ports() -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let path = folder.path().join("state.db");
-        let old = Connection::open(&path)?;
-        old.execute_batch(VERSION_1)?;
-        old.execute_batch(&format!(
-            "PRAGMA application_id = {APPLICATION}; PRAGMA user_version = 1;
-            INSERT INTO events VALUES (7, '2026-01-01T00:00:00.000Z', NULL, 'notice', 'old');"
-        ))?;
-        drop(old);
-
-        let mut store = Store::open(Some(&path))?;
-        assert!(store.ports()?.is_empty());
+    fn a_set_of_ports_replaces_the_last() -> Result<()> {
+        let mut store = Store::open(None)?;
         let last = BTreeSet::from(["eth2".to_owned(), "eth3".to_owned()]);
         for ports in [Some(&BTreeSet::from(["eth1".into()])), Some(&last), None] {
             store.commit([].iter(), ports, &mut [], u64::MAX)?;
         }
-        drop(store);
-
-        let store = Store::open(Some(&path))?;
         assert_eq!(store.ports()?, last);
-        let query = Query {
-            limit: 9,
-            ..Query::default()
+        assert_eq!(store.snapshot().ports, last);
+        Ok(())
+    }
+
+    #[test]
+    fn a_snapshot_has_the_devices_that_the_table_has() -> Result<()> {
+        let mut store = Store::open(None)?;
+        let rows = |devices: Vec<Stored>| {
+            BTreeSet::from_iter(devices.into_iter().map(|row| (row.name, row.key)))
         };
-        assert_eq!(store.events(&query)?[0].message, "old");
+        for (name, key) in [("a", 1), ("b", 1), ("b", 2), ("a", 1), ("c", 3), ("a", 2)] {
+            let device = Stored {
+                name: name.into(),
+                key: [key; _],
+                memory: Default::default(),
+            };
+            store.commit([device].iter(), None, &mut [], u64::MAX)?;
+            let copied = store
+                .snapshot()
+                .devices
+                .into_iter()
+                .map(Arc::unwrap_or_clone);
+            assert_eq!(rows(copied.collect()), rows(store.devices()?));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_cursor_gives_what_its_query_would_and_nothing_later() -> Result<()> {
+        let mut store = Store::open(None)?;
+        let event = |number| Event::new((number % 2 == 0).then_some("even"), Kind::Notice, number);
+        store.commit(
+            [].iter(),
+            None,
+            &mut Vec::from_iter((0..1000).map(event)),
+            u64::MAX,
+        )?;
+        let ids = |events: Vec<Event>| Vec::from_iter(events.iter().map(|event| event.id));
+        for (device, after, limit) in [
+            (None, None, 700),
+            (Some("even"), Some(9), 300),
+            (Some("even"), None, 9999),
+            (Some("odd"), None, 5),
+            (None, None, 0),
+        ] {
+            let query = Query {
+                device: device.map(str::to_owned),
+                after,
+                limit,
+            };
+            let expected = ids(store.events(&query)?);
+            let mut cursor = store.cursor(query)?;
+            store.commit([].iter(), None, &mut [event(0)], u64::MAX)?;
+            let mut read = Vec::new();
+            while let Some(page) = store.advance(&mut cursor)? {
+                read.extend(page);
+            }
+            assert_eq!(ids(read), expected);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_change_that_passes_for_the_proxys_own_commit_is_found_by_the_audit() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("state.db");
+        let mut store = Store::open(Some(&path))?;
+        let device = Stored {
+            name: "pump".into(),
+            key: [1; _],
+            memory: Default::default(),
+        };
+        store.commit([device].iter(), None, &mut [], u64::MAX)?;
+        store.check_in_full()?;
+
+        Connection::open(&path)?.execute("DELETE FROM devices", [])?;
+        store.audit_delay = Duration::ZERO;
+        let error = store.follow_own_write(true).unwrap_err();
+        assert!(error.to_string().contains(CHANGED), "{error}");
+        assert_eq!(store.snapshot().devices.len(), 1);
         Ok(())
     }
 

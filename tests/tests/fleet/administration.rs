@@ -9,8 +9,10 @@ use bartizan::{command, host};
 use bartizan_abi::detail::Detail;
 use bartizan_tests::proxy::{PATIENCE, Proxy, eventually};
 use bartizan_tests::simulator::{FINDING, Simulated};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::storage::database;
 use crate::{admitted, assert_stands};
 
 /// Markup, a terminal's escapes, and a line that poses as the log's.
@@ -116,6 +118,64 @@ fn no_crowd_of_strangers_or_readers_displaces_an_order() -> Result<()> {
     order.write_all(b"{}")?;
     assert!(std::io::read_to_string(order)?.starts_with("HTTP/1.1 200"));
     assert_stands(&proxy, "pump", "quarantined", false);
+    Ok(())
+}
+
+/// The most memory that `proxy` has had, in MiB.
+fn peak_memory(proxy: &Proxy) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", proxy.id()?))?;
+    let mut words = status
+        .split_whitespace()
+        .skip_while(|&word| word != "VmHWM:");
+    Ok(words.nth(1).unwrap_or_default().parse::<u64>()? >> 10)
+}
+
+#[test]
+fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Result<()> {
+    let (mut proxy, _, _device) = admitted("", "")?;
+    proxy.stop(Signal::SIGTERM)?;
+    // 20 MB of events, which is far more than a socket takes in.
+    rusqlite::Connection::open(database(&proxy))?.execute_batch(
+        "WITH RECURSIVE counter(n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM counter WHERE n < 10000)
+        INSERT INTO events SELECT NULL, '2026-01-01T00:00:00Z', NULL, 'notice', hex(zeroblob(1000)) FROM counter",
+    )?;
+    proxy.start()?;
+    let before = peak_memory(&proxy)?;
+    let mut readers = Vec::new();
+    for request in ["GET /api/v1/events?limit=10000"; 8]
+        .into_iter()
+        .chain(["POST /api/v1/backup"])
+    {
+        let mut reader = TcpStream::connect(proxy.admin)?;
+        reader.set_read_timeout(Some(PATIENCE))?;
+        reader.write_all(format!("{request} HTTP/1.0\r\n{}\r\n", proxy.bearer()?).as_bytes())?;
+        reader.read_exact(&mut [0; 1000])?;
+        readers.push(reader);
+    }
+    proxy.run("quarantine pump")?;
+    assert!(std::io::read_to_string(&readers[0])?.len() > 20_000_000);
+    let growth = peak_memory(&proxy)? - before;
+    assert!(growth < 40, "{growth} MiB");
+    assert!(proxy.stop(Signal::SIGTERM)?.success());
+    Ok(())
+}
+
+#[test]
+fn evidence_that_is_sent_in_pieces_verifies() -> Result<()> {
+    let (proxy, _, _device) = admitted("", "")?;
+    let mut attest = std::process::Command::new(bartizan_tests::binary("bartizan", "bartizan")?);
+    attest.current_dir(proxy.folder());
+    attest.args([
+        "attest",
+        "--reference=a.reference",
+        "--device=pump",
+        "--token-file=token",
+    ]);
+    attest.arg(format!("--admin={}", proxy.admin));
+    // More than can be held at once, so each has to give back its turn.
+    for _ in 0..5 {
+        command::output(&mut attest)?;
+    }
     Ok(())
 }
 

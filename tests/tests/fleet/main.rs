@@ -2,6 +2,8 @@
 
 mod administration;
 mod attestation;
+mod backups;
+mod formats;
 mod gates;
 mod kernel;
 mod states;
