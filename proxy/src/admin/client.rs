@@ -14,8 +14,8 @@ use tokio::net::{TcpStream, ToSocketAddrs};
 
 use super::Token;
 use super::view::{self, Order};
-use crate::journal::Backup;
 pub use crate::journal::Contents;
+use crate::journal::{Backup, Replace};
 
 /// The longest answer: a full list, in hexadecimal.
 const MAX_ANSWER: usize = 513 << 20;
@@ -58,7 +58,12 @@ impl Client {
     pub fn backup(&self, file: &Path, force: bool) -> Result<Contents> {
         let request = self.request(Method::POST, "backup", Some(self.token()?), Bytes::new())?;
         let unwritten = || format!("cannot write the backup {}", file.display());
-        let mut backup = Backup::new(file, force).with_context(unwritten)?;
+        let replace = if force {
+            Replace::AnyFile
+        } else {
+            Replace::BackupIfWhole
+        };
+        let mut backup = Backup::new(file, replace).with_context(unwritten)?;
         // The outer error is the connection's, and the inner one the proxy's or the file's.
         let download = async |answer: Response<Incoming>| {
             if !answer.status().is_success() {

@@ -102,21 +102,29 @@ enum Stage {
     End,
 }
 
+/// What a new backup may take the place of. That is never a database that is in use.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Replace {
+    /// An earlier backup, unless the new one lacks events.
+    BackupIfWhole,
+    Backup,
+    AnyFile,
+}
+
 /// A backup that is being written. Dropping it leaves its destination as it was.
 pub(crate) struct Backup {
     connection: Connection,
     draft: Staged,
     destination: PathBuf,
-    force: bool,
+    replace: Replace,
     stage: Stage,
     gap: Option<String>,
 }
 
 impl Backup {
-    /// Starts one that is to be at `destination`. It replaces only another backup, or with `force`
-    /// any file but a database that is in use.
-    pub(crate) fn new(destination: &Path, force: bool) -> Result<Self> {
-        claim(destination, force)?;
+    /// Starts one that is to be at `destination`.
+    pub(crate) fn new(destination: &Path, replace: Replace) -> Result<Self> {
+        claim(destination, replace)?;
         let draft = Draft::following_links(destination, PRIVATE)?.stage()?;
         let connection = schema::create(draft.path())?;
         connection.execute_batch("BEGIN")?;
@@ -124,7 +132,7 @@ impl Backup {
             connection,
             draft,
             destination: destination.to_owned(),
-            force,
+            replace,
             stage: Stage::Start,
             gap: None,
         })
@@ -165,7 +173,11 @@ impl Backup {
         schema::close(connection)?;
 
         // Much may have happened at the destination since the start.
-        match claim(&self.destination, self.force)? {
+        match claim(&self.destination, self.replace)? {
+            Some(_) if self.gap.is_some() && self.replace == Replace::BackupIfWhole => bail!(
+                "the backup there has events that this one would lack, since the database is lost; \
+                 choose another name, or have --force replace it"
+            ),
             Some(_lock) => self.draft.replace()?,
             None => self.draft.create()?,
         }
@@ -179,7 +191,7 @@ impl Backup {
 }
 
 /// Fails unless `path` may be replaced. Returns the file there, locked so that no proxy opens it.
-fn claim(path: &Path, force: bool) -> Result<Option<File>> {
+fn claim(path: &Path, replace: Replace) -> Result<Option<File>> {
     let file = match bartizan_files::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         opened => opened?,
@@ -191,7 +203,7 @@ fn claim(path: &Path, force: bool) -> Result<Option<File>> {
     let mut header = Vec::new();
     (&file).take(HEADER as u64).read_to_end(&mut header)?;
     ensure!(
-        force || schema::is_backup(&header),
+        replace == Replace::AnyFile || schema::is_backup(&header),
         "it exists and is not a backup; choose another name, or have --force replace it"
     );
     Ok(Some(file))
@@ -208,7 +220,7 @@ mod tests {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("backup");
         let write = |lines: Vec<Line>| {
-            let mut backup = Backup::new(&path, false)?;
+            let mut backup = Backup::new(&path, Replace::BackupIfWhole)?;
             lines.into_iter().try_for_each(|line| backup.add(line))?;
             backup.finish()
         };

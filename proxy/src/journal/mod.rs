@@ -23,7 +23,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
 
 pub use self::backup::Contents;
-pub(crate) use self::backup::{Backup, Courier, Line, Snapshot};
+pub(crate) use self::backup::{Backup, Courier, Line, Replace, Snapshot};
 pub use self::rows::{Cursor, Query, Stored};
 pub use self::store::Store;
 use self::writer::Writer;

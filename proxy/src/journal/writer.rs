@@ -12,7 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::schema::Lost;
 use super::{
-    Backup, Batch, Courier, Cursor, Line, Progress, Request, Shared, Snapshot, Store, file,
+    Backup, Batch, Courier, Cursor, Line, Progress, Replace, Request, Shared, Snapshot, Store, file,
 };
 use crate::admin::view::{Event, Kind};
 use crate::lock;
@@ -183,7 +183,7 @@ impl Writer {
     fn rescue(&self, path: &Path) -> Result<()> {
         let mut rescue = Rescue {
             store: &self.store,
-            backup: Backup::new(path, false)?,
+            backup: Backup::new(path, Replace::Backup)?,
         };
         self.snapshot().send(&mut rescue)?;
         rescue.backup.finish().map(drop)
@@ -198,7 +198,11 @@ struct Rescue<'a> {
 
 impl Courier for Rescue<'_> {
     fn next_events(&mut self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
-        self.store.advance(cursor)
+        // There will be no second try, so no failure to read the log may cost the quarantines.
+        self.store.advance(cursor).map_err(|error| {
+            let unread = || Lost(format!("could not be read ({error})"));
+            Lost::behind(&error).unwrap_or_else(unread).into()
+        })
     }
 
     fn deliver(&mut self, line: Line) -> Result<()> {

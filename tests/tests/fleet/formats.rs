@@ -15,7 +15,7 @@ use bartizan_tests::proxy::Proxy;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::storage::{database, listing};
+use crate::storage::{assert_has_no_journal, database};
 use crate::{DEFAULTS, assert_stands, entry};
 
 const NAMES: [&str; 3] = ["pump", "fan", "valve"];
@@ -108,7 +108,7 @@ fn a_database_of_each_version_opens_whole() -> Result<()> {
             );
             assert!(proxy.stop(Signal::SIGTERM)?.success());
         }
-        assert_eq!(listing(&proxy.folder().join("state"))?, [".db.used", "db"]);
+        assert_has_no_journal(&proxy)?;
         let fan = "SELECT memory ->> '$.boots[0].owes_farewell' FROM devices WHERE name = 'fan'";
         let stored = rusqlite::Connection::open(database(&proxy))?;
         assert!(stored.query_row(fan, [], |row| row.get::<_, bool>(0))?);

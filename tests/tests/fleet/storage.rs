@@ -46,6 +46,16 @@ pub fn listing(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// SQLite names its own files `db-journal`, `db-wal` and `db-shm`.
+pub fn assert_has_no_journal(proxy: &Proxy) -> Result<()> {
+    let names = listing(&proxy.folder().join("state"))?;
+    assert!(
+        !names.iter().any(|name| name.starts_with("db-")),
+        "{names:?}"
+    );
+    Ok(())
+}
+
 /// A proxy with `pump` admitted, `fan` quarantined, and `valve`, whose identity this is, yet to boot.
 /// Its file has these further lines at the `top`.
 pub fn small_fleet(top: &str) -> Result<(Proxy, Running, Identity)> {
@@ -108,7 +118,7 @@ fn after_a_stop_or_a_kill_the_one_file_has_every_quarantine() -> Result<()> {
     for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGKILL] {
         let (mut proxy, _pump, _) = small_fleet("")?;
         assert_eq!(proxy.stop(signal)?.success(), signal != Signal::SIGKILL);
-        assert_eq!(listing(&proxy.folder().join("state"))?, [".db.used", "db"]);
+        assert_has_no_journal(&proxy)?;
         move_to_new_host(&proxy, &database(&proxy))?;
         proxy.start()?;
         assert_stands(&proxy, "fan", "quarantined", false);
@@ -187,6 +197,12 @@ fn a_database_that_is_touched_or_comes_back_is_used_and_an_older_copy_is_not() -
     edit(&path)?.write_all_at(&older, 0)?;
     proxy.expect("no gate will open")?;
     assert_eq!(proxy.json("backup saved")?["quarantined"], 3);
+    // The events cannot be read now, and an earlier backup may be the last place that has them.
+    let error = proxy.run("backup saved").unwrap_err().to_string();
+    assert!(
+        error.contains("has events that this one would lack"),
+        "{error}"
+    );
     Ok(())
 }
 
