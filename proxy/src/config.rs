@@ -1,9 +1,11 @@
 //! What a proxy is told: a [`File`], checked, with every file that it names read.
 
+mod entries;
 mod file;
 mod load;
+mod outline;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -14,9 +16,11 @@ use bartizan_abi::payload::Name;
 use bartizan_evidence::Expectations;
 use hyper::Uri;
 
+pub use self::entries::Rejected;
 pub use self::file::{Device, Exception, File, LogFormat, NewBoot, Protocol, Time, VERSION};
 use self::load::Files;
 pub(crate) use self::load::stamp;
+pub use self::outline::Outline;
 use crate::gate::Timing;
 use crate::keys::Keys;
 
@@ -28,10 +32,11 @@ pub const MAX_EXCEPTIONS: usize = 32;
 pub const MAX_RATE: u32 = 100_000;
 /// The longest name of a device.
 pub const MAX_NAME: usize = 64;
-/// Linux's `IFNAMSIZ`, less the final zero.
-const MAX_INTERFACE: usize = 15;
+/// The longest alternative name of an interface: Linux's `ALTIFNAMSIZ`, less the final zero.
+const MAX_INTERFACE: usize = 127;
 
 /// Everything that a proxy is told.
+#[derive(Clone)]
 pub struct Config {
     /// The file that this came from, for reloads.
     pub source: Option<PathBuf>,
@@ -47,6 +52,8 @@ pub struct Config {
     pub exceptions: Arc<Exceptions>,
     /// The devices.
     pub devices: Vec<Arc<Settings>>,
+    /// The entries that cannot be used.
+    pub rejected: Vec<Rejected>,
 }
 
 /// The settings that a reload cannot change.
@@ -87,6 +94,16 @@ pub enum Port {
     Bridge(BridgePort),
 }
 
+impl Port {
+    /// Its place, if it has the kernel gate.
+    pub fn on_bridge(&self) -> Option<&BridgePort> {
+        match self {
+            Self::Sockets { .. } => None,
+            Self::Bridge(port) => Some(port),
+        }
+    }
+}
+
 /// A port of a Linux bridge, or one VLAN on it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct BridgePort {
@@ -105,6 +122,8 @@ pub struct Settings {
     pub name: String,
     /// Its keys.
     pub keys: Keys,
+    /// Where they came from.
+    pub key_file: PathBuf,
     /// Its port.
     pub port: Port,
     /// The heartbeats' timing.
@@ -137,7 +156,8 @@ impl Config {
         })
     }
 
-    /// Checks `file`, whose paths start from `folder`.
+    /// Checks `file`, whose paths start from `folder`. A device's entry that is wrong is no error, but
+    /// one of [`Self::rejected`].
     pub fn new(file: File, folder: &Path) -> Result<Self> {
         ensure!(
             file.device.len() <= MAX_DEVICES,
@@ -151,11 +171,7 @@ impl Config {
             file.retention >= 100,
             "`retention` must be 100 events or more"
         );
-        let is_word = file.table.starts_with(|c: char| c.is_ascii_alphabetic());
-        check_name(&file.table, MAX_NAME)
-            .ok()
-            .filter(|()| is_word)
-            .context("`table` must be a name that starts with a letter")?;
+        check_table(&file.table)?;
         let Device {
             keys: None,
             port: None,
@@ -174,20 +190,27 @@ impl Config {
             );
         }
 
-        let (mut files, mut devices) = (Files::new(folder), Vec::new());
+        let mut files = Files::new(folder);
+        let mut devices = Vec::new();
+        let mut rejected = Vec::new();
         for (name, device) in &file.device {
-            let settings = files.settings(name, device.or(&file.defaults));
-            devices.push(Arc::new(
-                settings.with_context(|| format!("for the device {name:?}"))?,
-            ));
+            let settings = match file.unreadable.get(name) {
+                Some(cause) => Err(anyhow::Error::msg(cause.clone())),
+                None => files.settings(name, device.or(&file.defaults)),
+            };
+            match settings {
+                Ok(settings) => devices.push(Arc::new(settings)),
+                Err(error) => {
+                    rejected.push(Rejected::new(name, files.port_to_guard(device), &error))
+                }
+            }
         }
-        check_distinct(&devices)?;
 
         let state = file.state.map(|state| folder.join(state));
         let token = file.token.map(|token| folder.join(token));
         let token = token.or_else(|| Some(state.as_ref()?.with_file_name("token")));
         let admin = file.admin.map(|address| Some((address, token?)));
-        Ok(Self {
+        let mut config = Self {
             source: None,
             fixed: Fixed {
                 state,
@@ -209,7 +232,33 @@ impl Config {
                 servers: file.exception.into_values().collect(),
             }),
             devices,
-        })
+            rejected,
+        };
+        config.reject_clashes();
+        Ok(config)
+    }
+
+    /// What the kernel gate needs of it.
+    pub fn outline(&self) -> Outline {
+        Outline {
+            table: self.fixed.table.clone(),
+            state: self.fixed.state.clone(),
+            ports: self.interfaces(),
+        }
+    }
+
+    /// The interfaces that any entry names.
+    pub fn interfaces(&self) -> BTreeSet<String> {
+        let rejected = self.rejected.iter().filter_map(|entry| entry.port.as_ref());
+        let ports = self
+            .devices
+            .iter()
+            .map(|device| &device.port)
+            .chain(rejected);
+        ports
+            .filter_map(Port::on_bridge)
+            .map(|port| port.interface.clone())
+            .collect()
     }
 }
 
@@ -225,6 +274,18 @@ pub fn check_name(name: &str, most: usize) -> Result<()> {
     Ok(())
 }
 
+fn check_interface(name: &str) -> Result<()> {
+    check_name(name, MAX_INTERFACE)
+}
+
+fn check_table(name: &str) -> Result<()> {
+    ensure!(
+        check_name(name, MAX_NAME).is_ok() && name.starts_with(|c: char| c.is_ascii_alphabetic()),
+        "`table` must be a name that starts with a letter"
+    );
+    Ok(())
+}
+
 fn webhook(text: &str) -> Result<Uri> {
     let is_plain = |uri: &Uri| {
         uri.scheme_str() == Some("http")
@@ -234,37 +295,6 @@ fn webhook(text: &str) -> Result<Uri> {
     };
     let uri = text.trim().parse().ok().filter(is_plain);
     uri.context("`webhook` must be an http:// address with no password; put a local forwarder before an https:// one")
-}
-
-/// Refuses two devices with one key, and two whose traffic could not be told apart.
-fn check_distinct(devices: &[Arc<Settings>]) -> Result<()> {
-    let (mut keys, mut ports, mut trunks) = (HashMap::new(), HashMap::new(), HashMap::new());
-    let mut sockets = HashSet::new();
-    for Settings {
-        name,
-        keys: own,
-        port,
-        ..
-    } in devices.iter().map(|device| &**device)
-    {
-        if let Some(other) = keys.insert(own.device_public, name) {
-            bail!("the devices {other:?} and {name:?} have the same key");
-        }
-        if let Some(other) = ports.insert(port, name) {
-            bail!("the devices {other:?} and {name:?} have the same port");
-        }
-        match port {
-            Port::Sockets { device, uplink } => ensure!(
-                sockets.insert(device) && sockets.insert(uplink),
-                "the device {name:?} names the same socket twice, or another device's"
-            ),
-            Port::Bridge(BridgePort { interface, vlan }) => ensure!(
-                *trunks.entry(interface).or_insert(vlan.is_some()) == vlan.is_some(),
-                "{interface} is both a trunk and one device's whole port"
-            ),
-        }
-    }
-    Ok(())
 }
 
 impl fmt::Display for Port {

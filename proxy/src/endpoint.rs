@@ -62,11 +62,16 @@ impl Endpoint {
 
     /// Takes a frame from the device. False if that sends too many.
     pub fn receive(&mut self, frame: Vec<u8>) -> bool {
-        let is_calm = self.ration.spend(Instant::now());
+        let is_calm = self.count_frame();
         if is_calm {
             let _ = self.frames.try_send(frame);
         }
         is_calm
+    }
+
+    /// Counts a frame that the proxy has to look at. False if the device sends too many.
+    pub fn count_frame(&mut self) -> bool {
+        self.ration.spend(Instant::now())
     }
 }
 

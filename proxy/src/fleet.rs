@@ -12,9 +12,9 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-use crate::admin::view::{Event, Kind};
+use crate::admin::view::{Event, Kind, Moment, Report, Summary};
 use crate::admin::webhook::Webhook;
-use crate::config::{Config, Exceptions, Port, Settings};
+use crate::config::{Config, Exceptions, Port, Rejected, Settings};
 use crate::device::{Device, Memory, Pass};
 use crate::journal::{Journal, Progress, Stored};
 use crate::kernel::Kernel;
@@ -78,6 +78,8 @@ pub struct Roster {
     secrets: HashMap<Key, Key>,
     /// The memories of devices that are not configured now, by name.
     absent: HashMap<String, Stored>,
+    /// The entries that cannot be used, and since when.
+    rejected: BTreeMap<String, (Rejected, Moment)>,
     pub offers: HashMap<PathBuf, Offer>,
     pub exceptions: Arc<Exceptions>,
 }
@@ -97,6 +99,11 @@ impl Roster {
 
     pub fn on_port(&self, port: &Port) -> Option<Arc<Member>> {
         self.by_port.get(port).cloned()
+    }
+
+    /// The devices that are not served, since their entries cannot be used.
+    pub fn disabled(&self) -> impl Iterator<Item = &(Rejected, Moment)> {
+        self.rejected.values().filter(|(entry, _)| !entry.is_kept)
     }
 
     pub fn secret(&self, proxy_public: &Key) -> Option<Key> {
@@ -148,8 +155,10 @@ impl Fleet {
         seat.device.expire(now);
         let news = seat.device.take_news();
         seat.device.is_recorded &= news.as_ref().is_none_or(|news| news.memory.is_none());
-        if let (Some(step), Port::Bridge(port)) = (seat.device.move_door(now), &member.port) {
-            self.kernel.follow(port, step, now);
+        if seat.device.move_door(now)
+            && let Port::Bridge(port) = &member.port
+        {
+            self.kernel.set_lease(port, seat.device.door.until());
         }
         if let Some(news) = news {
             let row = news.memory.map(|memory| Stored {
@@ -167,6 +176,40 @@ impl Fleet {
             member.timer.notify_one();
         }
         result
+    }
+
+    /// Where `member` stands, with its gate as the kernel has it.
+    pub fn summary(&self, member: &Member) -> Summary {
+        self.with_gate(member.look(Device::summary), &member.port)
+    }
+
+    pub fn report(&self, member: &Member) -> Report {
+        Report {
+            summary: self.summary(member),
+            ..member.look(Device::report)
+        }
+    }
+
+    /// As [`Self::summary`], for one of [`Roster::disabled`].
+    pub fn summary_of_disabled(&self, (entry, since): &(Rejected, Moment)) -> Summary {
+        let summary = Summary::disabled(entry, *since);
+        match &entry.port {
+            Some(port) => self.with_gate(summary, port),
+            None => summary,
+        }
+    }
+
+    fn with_gate(&self, summary: Summary, port: &Port) -> Summary {
+        let Port::Bridge(port) = port else {
+            return summary;
+        };
+        let standing = self.kernel.standing(port);
+        Summary {
+            open: standing.is_open,
+            guarded: standing.is_guarded,
+            port_problem: standing.problem,
+            ..summary
+        }
     }
 
     /// Waits until everything that has been written is stored, or cannot be.
@@ -230,6 +273,7 @@ impl Fleet {
                 self.add(settings.clone(), memory.unwrap_or_default()),
             );
         }
+        roster.rejected = self.announce_rejections(config, &roster.rejected);
         let members = Vec::from_iter(roster.members().cloned());
         roster.by_key = members
             .iter()
@@ -265,6 +309,37 @@ impl Fleet {
         });
     }
 
+    /// Records each of `config`'s rejected entries that is not among the `known`.
+    fn announce_rejections(
+        &self,
+        config: &Config,
+        known: &BTreeMap<String, (Rejected, Moment)>,
+    ) -> BTreeMap<String, (Rejected, Moment)> {
+        let announce = |entry: &Rejected| {
+            let (kind, start) = if entry.is_kept {
+                (Kind::Service, "it keeps its old settings")
+            } else {
+                (Kind::Disabled, "disabled")
+            };
+            let event = Event::new(
+                Some(&entry.name),
+                kind,
+                format_args!("{start}: {}", entry.cause),
+            );
+            let since = event.time;
+            self.journal.write(None, vec![event]);
+            since
+        };
+        let stamp = |entry: &Rejected| {
+            let earlier = known
+                .get(&entry.name)
+                .filter(|(earlier, _)| earlier == entry);
+            let since = earlier.map_or_else(|| announce(entry), |&(_, since)| since);
+            (entry.name.clone(), (entry.clone(), since))
+        };
+        config.rejected.iter().map(stamp).collect()
+    }
+
     fn add(
         self: &Arc<Self>,
         settings: Arc<Settings>,
@@ -295,10 +370,12 @@ impl Fleet {
         let (seat, now) = (&mut *lock(&member.seat), Instant::now());
         seat.is_removed = true;
         seat.device.disconnect_all();
-        if let (Some(step), Port::Bridge(port)) = (seat.device.door.set(None, now), &member.port) {
-            self.kernel.follow(port, step, now);
+        seat.device.door.set(None, now);
+        if let Port::Bridge(port) = &member.port {
+            self.kernel.set_lease(port, None);
         }
-        let message = "its entry has gone, or has another key or port; its old port stays shut";
+        let message =
+            "its entry has gone, is wrong, or has another key or port; its old port stays shut";
         self.journal.write(
             None,
             vec![Event::new(Some(&member.name), Kind::Service, message)],
@@ -341,7 +418,6 @@ impl Fleet {
                     members
                         .iter()
                         .for_each(|member| self.with(member, |device, _| device.wake_links()));
-                    self.kernel.flush();
                     for event in events {
                         log::print(&event);
                         self.webhook.post(event);

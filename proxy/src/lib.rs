@@ -27,6 +27,7 @@ mod updates;
 use std::io;
 use std::sync::{Mutex, MutexGuard};
 
+pub use kernel::{interface_names, shut};
 pub use service::serve;
 
 /// Bytes from the system's random source. There is no fallback.

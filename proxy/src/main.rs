@@ -1,8 +1,10 @@
 //! `bartizan-proxy`: the command line.
 
 mod commands {
+    pub mod check;
     pub mod operate;
     pub mod serve;
+    pub mod shut;
     pub mod splice;
 }
 
@@ -11,11 +13,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use bartizan_proxy::config::Config;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use self::commands::{operate, serve, splice};
+use self::commands::{check, operate, serve, shut, splice};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,6 +36,11 @@ enum Command {
         /// The proxy's TOML file
         config: PathBuf,
     },
+    /// Have the ports in a file, and those guarded before, drop all frames until a proxy opens them
+    Shut {
+        /// The proxy's TOML file
+        config: PathBuf,
+    },
     #[command(flatten)]
     Operate(operate::Command),
     /// Print the script that completes this tool's commands in a shell
@@ -47,7 +53,8 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(arguments) => serve::run(*arguments),
-        Command::Check { config } => check(&config),
+        Command::Check { config } => check::run(&config),
+        Command::Shut { config } => shut::run(&config),
         Command::Operate(command) => operate::run(command),
         Command::Completions { shell } => completions(shell),
         Command::Splice { port } => return ExitCode::from(u8::from(splice::run(port).is_err())),
@@ -70,21 +77,4 @@ fn completions(shell: Shell) -> Result<()> {
         &mut script,
     );
     Ok(io::stdout().write_all(&script)?)
-}
-
-fn check(path: &std::path::Path) -> Result<()> {
-    for device in Config::load(path)?.devices {
-        let releases = device
-            .expected
-            .iter()
-            .flat_map(|expected| &expected.releases);
-        let releases = Vec::from_iter(releases.map(|(name, _)| name.as_str())).join(", ");
-        let attested = if releases.is_empty() {
-            "not attested".into()
-        } else {
-            format!("attested against {releases}")
-        };
-        writeln!(io::stdout(), "{}: {}; {attested}", device.name, device.port)?;
-    }
-    Ok(())
 }

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr as UnixAddr, UnixDatagram};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,8 +30,8 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 pub struct Service {
     pub fleet: Arc<Fleet>,
     pub fixed: Fixed,
-    /// The file to reload, locked for the whole of a reload.
-    source: Mutex<Option<PathBuf>>,
+    /// What is in force, locked for the whole of a reload.
+    config: Mutex<Config>,
 }
 
 /// Runs a proxy, logging to standard output, until it is told to stop. Its gates shut when it ends,
@@ -49,9 +48,11 @@ pub async fn serve(config: Config) -> Result<()> {
     log::set_format(config.log);
 
     let fixed = config.fixed.clone();
-    let open =
-        || Store::open(fixed.state.as_deref()).and_then(|store| Ok((store.devices()?, store)));
-    let (stored, store) = open().with_context(|| {
+    let open = || {
+        Store::open(fixed.state.as_deref())
+            .and_then(|store| Ok((store.devices()?, store.ports()?, store)))
+    };
+    let (stored, ports, store) = open().with_context(|| {
         format!(
             "cannot use the database {}",
             fixed.state.clone().unwrap_or_default().display()
@@ -64,13 +65,17 @@ pub async fn serve(config: Config) -> Result<()> {
     let admin = admin.transpose()?;
 
     let (journal, progress) = Journal::start(store);
-    let fleet = Arc::new(Fleet::new(journal, stored, Kernel::new(&fixed.table)));
+    let kernel = Kernel::new(&config.outline(), ports, &journal);
+    let fleet = Arc::new(Fleet::new(journal, stored, kernel));
     let service = Arc::new(Service {
         fleet: fleet.clone(),
         fixed,
-        source: Mutex::new(config.source.clone()),
+        config: Mutex::new(config.clone()),
     });
-    kernel::configure(&fleet, &config).await?;
+    // No reload may come before this is in force.
+    let starting = service.config.lock().await;
+    kernel::configure(&fleet, &config)?;
+    kernel::enforce(&fleet).await;
     if let Some(listener) = heartbeats {
         log(format_args!("listening on {}", listener.local_addr()?));
         tokio::spawn(heartbeat::listen(listener, fleet.clone()));
@@ -92,7 +97,7 @@ pub async fn serve(config: Config) -> Result<()> {
     tokio::spawn(admin::webhook::deliver(fleet.clone()));
     tokio::spawn(kernel::keep(fleet.clone()));
     service.apply(&config).await;
-    drop(config);
+    drop((starting, config));
     notify_manager();
 
     loop {
@@ -126,33 +131,57 @@ impl Service {
         }
     }
 
-    /// Reads the file again. If anything is wrong with it, the old one stays in force.
+    /// Reads the file again. An entry that is wrong is an error, but the others take effect. If the
+    /// file as a whole is wrong, the old one stays in force, less the devices whose keys have gone.
     pub async fn reload(&self) -> Result<()> {
-        let source = self.source.lock().await;
-        let reloaded = async {
-            let path = source
-                .clone()
-                .context("this proxy was started without --config")?;
-            let config = tokio::task::spawn_blocking(move || Config::load(&path)).await??;
-            ensure!(
-                config.fixed == self.fixed,
-                "`state`, `listen`, `admin`, `token`, `private` and `table` change only with a restart"
-            );
-            kernel::configure(&self.fleet, &config).await?;
-            self.apply(&config).await;
-            anyhow::Ok(config.devices.len())
-        };
-        let reloaded = reloaded.await;
-        match &reloaded {
-            Ok(count) => self
-                .fleet
-                .journal
-                .record(format_args!("reloaded the configuration: {count} devices")),
-            Err(error) => self.fleet.journal.record(format_args!(
-                "the old configuration stays in force: {error:#}"
-            )),
-        };
-        reloaded.map(drop)
+        let mut config = self.config.lock().await;
+        let old = config.clone();
+        let read = tokio::task::spawn_blocking(move || successor(old));
+        let (new, read) = read.await.expect("a panic ends the proxy");
+        *config = new;
+
+        let gate = kernel::configure(&self.fleet, &config);
+        self.apply(&config).await;
+        kernel::enforce(&self.fleet).await;
+        let journal = &self.fleet.journal;
+        if let Err(error) = read
+            .context("the old configuration stays in force")
+            .and(gate)
+        {
+            journal.record(format_args!("{error:#}"));
+            return Err(error);
+        }
+        let count = config.devices.len();
+        journal.record(format_args!("reloaded the configuration: {count} devices"));
+        config
+            .require_sound_entries()
+            .context("the other entries are in force")
+    }
+}
+
+/// What is to be in force after `old`, and whether its file could be used.
+fn successor(mut old: Config) -> (Config, Result<()>) {
+    let read = || {
+        let path = old
+            .source
+            .as_ref()
+            .context("this proxy was started without --config")?;
+        let new = Config::load(path)?;
+        ensure!(
+            new.fixed == old.fixed,
+            "`state`, `listen`, `admin`, `token`, `private` and `table` change only with a restart"
+        );
+        Ok(new)
+    };
+    match read() {
+        Ok(mut new) => {
+            new.inherit(&old);
+            (new, Ok(()))
+        }
+        Err(error) => {
+            old.reject_withdrawn_keys();
+            (old, Err(error))
+        }
     }
 }
 

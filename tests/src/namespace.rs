@@ -9,6 +9,8 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 use bartizan::{command, host};
 
+use crate::proxy::eventually;
+
 /// Set in a process that is inside.
 const INSIDE: &str = "BARTIZAN_IN_NAMESPACE";
 /// If this is set, a machine that cannot make namespaces fails the tests that need them.
@@ -97,6 +99,13 @@ pub fn ip(commands: &str) -> Result<()> {
     })
 }
 
+/// Runs `tc`. In `words`, an underscore stands for a space inside an argument.
+pub fn tc(words: &str) -> Result<()> {
+    ensure!(is_inside(), "this would change the host's own network");
+    let arguments = words.split(' ').map(|word| word.replace('_', " "));
+    command::output(Command::new("tc").args(arguments)).map(drop)
+}
+
 /// Runs `nft`, and returns what it prints.
 pub fn nft(script: &str) -> Result<String> {
     ensure!(is_inside(), "this would change the host's own firewall");
@@ -111,5 +120,21 @@ pub fn bridge(ports: &[&str]) -> Result<()> {
     ip("link add br0 type bridge mcast_snooping 0; link set br0 up")?;
     ports.iter().try_for_each(|port| {
         ip(&format!("link add {port} type veth peer name {port}-end; link set {port} master br0 up; link set {port}-end up"))
+    })?;
+    settle()
+}
+
+/// Waits until each interface with a carrier sends, and its bridge forwards for it. The kernel sees
+/// to that a moment after the command that brought it up.
+pub fn settle() -> Result<()> {
+    eventually("the links to come up", || {
+        let links = command::output(Command::new("ip").args(["-details", "-oneline", "link"]))?;
+        let is_pending = |link: &str| {
+            link.contains("LOWER_UP")
+                && (link.contains("state DOWN")
+                    || link.contains("state LOWERLAYERDOWN")
+                    || link.contains("state disabled"))
+        };
+        Ok((!links.lines().any(is_pending)).then_some(()))
     })
 }

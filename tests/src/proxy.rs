@@ -98,6 +98,13 @@ impl Proxy {
         self.kill();
         let (output, writer) = std::io::pipe()?;
         let mut serve = Command::new(&self.program);
+        if crate::namespace::is_inside() {
+            // Just what its unit allows. The kernel verifies a program more strictly then.
+            serve = Command::new("setpriv");
+            serve
+                .arg("--bounding-set=-all,+bpf,+net_admin,+net_raw")
+                .arg(&self.program);
+        }
         serve
             .current_dir(self.folder())
             .args(["serve", "--config", "proxy.toml"])

@@ -23,6 +23,7 @@ const MANUAL: [&str; 4] = [
     "LICENSE-*",
     "docs",
     "proxy/bartizan-proxy.service",
+    "proxy/bartizan-shut.service",
 ];
 
 /// Builds the archive, and returns its path.

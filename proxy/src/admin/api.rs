@@ -17,12 +17,11 @@ use super::stream::{Pieces, Pipe};
 use super::survey::Survey;
 use super::view::{self, Event, Kind, Moment, Order, Report, one_line};
 use super::{Response, metrics, page};
-use crate::device::Device;
 use crate::fleet::{Fleet, Member};
 use crate::journal::{Courier, Cursor, Line, Query};
-use crate::lock;
 use crate::ration::Ration;
 use crate::service::Service;
+use crate::{kernel, lock};
 
 const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
@@ -86,7 +85,7 @@ fn streamed(
     typed(kind, Either::Right(Pieces::of(make)))
 }
 
-fn devices(fleet: &Fleet) -> Response {
+fn devices(fleet: &Arc<Fleet>) -> Response {
     let survey = Survey::of(fleet);
     streamed(JSON, move |out| survey.write_json(out))
 }
@@ -100,14 +99,7 @@ pub async fn route(
         &service.fleet,
         Vec::from_iter(head.uri.path().split('/').filter(|part| !part.is_empty())),
     );
-    let member = |name: &str| {
-        fleet.roster().named(name).ok_or_else(|| {
-            Refusal(
-                StatusCode::NOT_FOUND,
-                format!("there is no device {name:?}"),
-            )
-        })
-    };
+    let member = |name| member(fleet, name);
     if head.method == Method::GET && !lock(&READS).spend(Instant::now()) {
         return Err(Refusal(
             StatusCode::TOO_MANY_REQUESTS,
@@ -124,7 +116,7 @@ pub async fn route(
             })
         }
         (&Method::GET, ["devices", name]) => {
-            let report = report(fleet, &*member(name)?).await;
+            let report = report(fleet, name).await?;
             let query = Query {
                 device: Some(name.to_string()),
                 limit: PAGE_EVENTS,
@@ -142,11 +134,12 @@ pub async fn route(
             })
         }
         (&Method::GET, ["api", "v1", "devices"]) => devices(fleet),
-        (&Method::GET, ["api", "v1", "devices", name]) => {
-            json(&member(name)?.look(Device::summary))
-        }
+        (&Method::GET, ["api", "v1", "devices", name]) => match disabled(fleet, name) {
+            Some(summary) => json(&summary),
+            None => json(&fleet.summary(&*member(name)?)),
+        },
         (&Method::GET, ["api", "v1", "devices", name, "report"]) => {
-            json(&report(fleet, &*member(name)?).await)
+            json(&report(fleet, name).await?)
         }
         (&Method::GET, ["api", "v1", "events"]) => {
             events(fleet, query(head.uri.query().unwrap_or_default())?).await?
@@ -170,6 +163,10 @@ pub async fn route(
             ],
         ) => json(&change(fleet, &*member(name)?, action, order).await?),
         (&Method::POST, ["api", "v1", "backup"]) => backup(fleet).await?,
+        (&Method::POST, ["api", "v1", "ports", name, "free"]) => {
+            free(fleet, name, &order).await?;
+            devices(fleet)
+        }
         (&Method::POST, ["api", "v1", "reload"]) => {
             // A caller who hangs up must not leave it half done.
             let service = service.clone();
@@ -193,13 +190,40 @@ async fn turn(turns: &'static Semaphore) -> SemaphorePermit<'static> {
     turns.acquire().await.expect("it is never closed")
 }
 
-async fn report(fleet: &Fleet, member: &Member) -> Report {
+fn disabled(fleet: &Fleet, name: &str) -> Option<view::Summary> {
+    let entry = fleet
+        .roster()
+        .disabled()
+        .find(|(entry, _)| entry.name == name)
+        .cloned();
+    Some(fleet.summary_of_disabled(&entry?))
+}
+
+fn member(fleet: &Fleet, name: &str) -> Result<Arc<Member>, Refusal> {
+    let member = fleet.roster().named(name);
+    member.ok_or_else(|| match disabled(fleet, name) {
+        Some(summary) => Refusal(
+            StatusCode::CONFLICT,
+            format!("{name} is disabled: {}", summary.causes()),
+        ),
+        None => Refusal(
+            StatusCode::NOT_FOUND,
+            format!("there is no device {name:?}"),
+        ),
+    })
+}
+
+async fn report(fleet: &Fleet, name: &str) -> Result<Report, Refusal> {
+    if let Some(summary) = disabled(fleet, name) {
+        return Ok(Report::bare(summary));
+    }
+    let member = &*member(fleet, name)?;
     let (asked, deadline) = (Moment::now(), Instant::now() + OVERVIEW_TIME);
     fleet.with(member, |device, _| device.want_overview());
     while member.look(|device, now| now < deadline && device.owes_overview(asked)) {
         sleep(OVERVIEW_STEP).await;
     }
-    member.look(Device::report)
+    Ok(fleet.report(member))
 }
 
 fn query(text: &str) -> Result<Query, Refusal> {
@@ -336,6 +360,38 @@ fn write_evidence(out: &mut Pipe, evidence: &view::Evidence) -> anyhow::Result<(
     Ok(writeln!(out, "}}")?)
 }
 
+fn unstored(what: &str, error: String) -> Refusal {
+    Refusal(StatusCode::INSUFFICIENT_STORAGE, format!("{what}: {error}"))
+}
+
+/// Refuses a change that could open a gate with no record of it.
+fn require_storage(fleet: &Fleet) -> Result<(), Refusal> {
+    match fleet.storage.borrow().error.clone() {
+        Some(error) => Err(unstored(
+            "nothing was done, since the database cannot be written",
+            error,
+        )),
+        None => Ok(()),
+    }
+}
+
+fn reason(order: &Order) -> String {
+    match order.reason.trim() {
+        "" => "no reason given".into(),
+        reason => one_line(reason),
+    }
+}
+
+async fn free(fleet: &Arc<Fleet>, port: &str, order: &Order) -> Result<(), Refusal> {
+    require_storage(fleet)?;
+    // A caller who hangs up must not leave it half done.
+    let task = tokio::spawn(kernel::free(fleet.clone(), port.to_owned(), reason(order)));
+    let freed = task.await.expect("a panic ends the proxy");
+    freed.map_err(|error| Refusal(StatusCode::CONFLICT, format!("{error:#}")))?;
+    let stored = fleet.stored().await;
+    stored.map_err(|error| unstored("it is free, but that is not stored yet", error))
+}
+
 /// Answers once the change is stored.
 async fn change(
     fleet: &Fleet,
@@ -343,25 +399,10 @@ async fn change(
     action: &str,
     order: Order,
 ) -> Result<view::Summary, Refusal> {
-    let unstored =
-        |what: &str, error| Refusal(StatusCode::INSUFFICIENT_STORAGE, format!("{what}: {error}"));
-    if let Some(error) = fleet
-        .storage
-        .borrow()
-        .error
-        .clone()
-        .filter(|_| action != "quarantine")
-    {
-        return Err(unstored(
-            "nothing was done, since the database cannot be written",
-            error,
-        ));
+    if action != "quarantine" {
+        require_storage(fleet)?;
     }
-    let reason = one_line(
-        Some(order.reason.trim())
-            .filter(|reason| !reason.is_empty())
-            .unwrap_or("no reason given"),
-    );
+    let reason = reason(&order);
     let changed = fleet.with(member, |device, now| match (action, order.seconds) {
         ("release", _) => device.release(order.restart, &reason),
         ("maintenance", Some(seconds)) => {
@@ -379,5 +420,5 @@ async fn change(
         .stored()
         .await
         .map_err(|error| unstored(waits, error))?;
-    Ok(member.look(Device::summary))
+    Ok(fleet.summary(member))
 }

@@ -47,6 +47,18 @@ pub fn render(out: &mut impl Write, survey: &Survey, webhook_failures: u64) -> i
     )?;
     family(
         out,
+        "gate_failing",
+        "1 while something is wrong with the kernel gate as a whole.",
+        [(String::new(), u8::from(fleet.gate_error.is_some()))],
+    )?;
+    family(
+        out,
+        "vacant_ports",
+        "How many ports stay shut though no device names them.",
+        [(String::new(), fleet.vacant_ports.len())],
+    )?;
+    family(
+        out,
         "webhook_failures_total",
         "Changes of state that were not delivered.",
         [(String::new(), webhook_failures)],
@@ -72,8 +84,18 @@ pub fn render(out: &mut impl Write, survey: &Survey, webhook_failures: u64) -> i
     };
     each(
         "gate_open",
-        "1 while the device's traffic passes.",
+        "0 while the device's frames are dropped.",
         |device| Some(device.open.into()),
+    )?;
+    each(
+        "port_guarded",
+        "1 while all frames of the device's port go through the gate.",
+        |device| Some(device.guarded.into()),
+    )?;
+    each(
+        "port_problem",
+        "1 while the device's port is missing, renamed, in no bridge, or otherwise not as it should be.",
+        |device| Some(device.port_problem.is_some().into()),
     )?;
     each(
         "gate_openings_total",

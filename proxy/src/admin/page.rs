@@ -69,7 +69,7 @@ pub fn fleet(survey: &Survey) -> Markup {
     let mut worst = BTreeMap::new();
     for (index, device) in survey.devices().enumerate() {
         *counts.entry(device.state).or_default() += 1;
-        worst.insert((device.state, index), device);
+        worst.insert((device.guarded, device.state, index), device);
         if worst.len() > MAX_ROWS {
             worst.pop_last();
         }
@@ -79,6 +79,7 @@ pub fn fleet(survey: &Survey) -> Markup {
         "Fleet",
         html! {
             (alarm(survey.whole.storage_error.as_deref()))
+            @for warning in survey.whole.warnings() { p.alarm { (warning) } }
             div.tiles {
                 @for state in State::ALL {
                     div class={ "tile " (state) } { b { (counts[&state]) } (state) }
@@ -93,7 +94,7 @@ pub fn fleet(survey: &Survey) -> Markup {
                         td.short { (device.gate()) }
                         td.short { (age(device.heartbeat_age_ms)) }
                         td.short { (release(device)) }
-                        td { (device.cause.as_deref().unwrap_or_default()) }
+                        td { (device.causes()) }
                     }
                 }
             }
@@ -115,7 +116,7 @@ pub fn device(
         html! {
             (alarm(storage_error))
             h1 { (device.name) " " (badge(device.state)) }
-            p { @if let Some(cause) = &device.cause { (cause) " " } span.dim { "since " (time(device.since)) } }
+            p { (device.causes()) " " span.dim { "since " (time(device.since)) } }
             div.tiles {
                 div.tile { b { (device.gate()) } "gate" }
                 div.tile { b { (age(device.heartbeat_age_ms)) } "last of " (device.heartbeats) " heartbeats" }

@@ -5,29 +5,44 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::view::{self, Summary};
-use crate::device::Device;
+use super::view::{self, Moment, Summary};
+use crate::config::Rejected;
 use crate::fleet::{Fleet, Member};
 
 pub struct Survey {
     /// What is said of the fleet as a whole. Its `devices` are empty.
     pub whole: view::Fleet,
+    fleet: Arc<Fleet>,
     members: Vec<Arc<Member>>,
+    disabled: Vec<(Rejected, Moment)>,
 }
 
 impl Survey {
-    pub fn of(fleet: &Fleet) -> Self {
+    pub fn of(fleet: &Arc<Fleet>) -> Self {
         let members = Vec::from_iter(fleet.roster().members().cloned());
+        let disabled = Vec::from_iter(fleet.roster().disabled().cloned());
         let whole = view::Fleet {
+            gate_error: fleet.kernel.error(),
+            vacant_ports: fleet.kernel.vacant(),
             storage_error: fleet.storage.borrow().error.clone(),
             devices: Vec::new(),
         };
-        Self { whole, members }
+        Self {
+            whole,
+            fleet: fleet.clone(),
+            members,
+            disabled,
+        }
     }
 
-    /// By name, each as it stands when it is reached.
+    /// By name, with the disabled ones last, each as it stands when it is reached.
     pub fn devices(&self) -> impl Iterator<Item = Summary> {
-        (self.members.iter()).map(|member| member.look(Device::summary))
+        let disabled = self
+            .disabled
+            .iter()
+            .map(|entry| self.fleet.summary_of_disabled(entry));
+        let members = self.members.iter().map(|member| self.fleet.summary(member));
+        members.chain(disabled)
     }
 
     /// Writes the JSON of a [`view::Fleet`].

@@ -17,6 +17,8 @@ use bartizan_quote::{PublicKey, Quote};
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
+use crate::config::{Port, Rejected};
+
 /// The most console lines in an overview.
 const CONSOLE_LINES: usize = 40;
 
@@ -70,14 +72,16 @@ impl TryFrom<String> for Moment {
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Quarantined,
+    Disabled,
     Unreachable,
     Waiting,
     Admitted,
 }
 
 impl State {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Quarantined,
+        Self::Disabled,
         Self::Unreachable,
         Self::Waiting,
         Self::Admitted,
@@ -90,11 +94,12 @@ impl Display for State {
     }
 }
 
-/// What an event is about. The first four are changes of state.
+/// What an event is about. The first five are changes of state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Quarantined,
+    Disabled,
     Unreachable,
     Waiting,
     Admitted,
@@ -103,6 +108,7 @@ pub enum Kind {
     Operator,
     Denial,
     Payload,
+    Port,
     Service,
     #[serde(other)]
     Notice,
@@ -118,6 +124,7 @@ impl From<State> for Kind {
     fn from(state: State) -> Self {
         match state {
             State::Quarantined => Self::Quarantined,
+            State::Disabled => Self::Disabled,
             State::Unreachable => Self::Unreachable,
             State::Waiting => Self::Waiting,
             State::Admitted => Self::Admitted,
@@ -180,7 +187,9 @@ pub struct Summary {
     pub cause: Option<String>,
     pub since: Moment,
     pub open: bool,
+    pub guarded: bool,
     pub port: String,
+    pub port_problem: Option<String>,
     pub report_only: bool,
     pub maintenance_until: Option<Moment>,
     pub heartbeats: u64,
@@ -190,8 +199,37 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// That of a device whose entry cannot be used. If the entry names no port, nothing guards it.
+    pub(crate) fn disabled(entry: &Rejected, since: Moment) -> Self {
+        Self {
+            name: entry.name.clone(),
+            state: State::Disabled,
+            cause: Some(one_line(&entry.cause)),
+            since,
+            open: entry.port.is_none(),
+            guarded: entry.port.is_some(),
+            port: entry.port.as_ref().map_or("none".into(), Port::to_string),
+            port_problem: None,
+            report_only: false,
+            maintenance_until: None,
+            heartbeats: 0,
+            heartbeat_age_ms: None,
+            openings: 0,
+            attestation: None,
+        }
+    }
+
+    /// What is wrong with its port, and why it is in its state.
+    pub fn causes(&self) -> String {
+        let causes = [&self.port_problem, &self.cause].into_iter().flatten();
+        Vec::from_iter(causes.map(String::as_str)).join("; ")
+    }
+
     /// Where the gate stands, and what holds it there if not the state.
     pub fn gate(&self) -> &'static str {
+        if !self.guarded {
+            return "unguarded";
+        }
         match (self.open, self.maintenance_until, self.report_only) {
             (false, ..) => "shut",
             (true, Some(_), _) => "open (maintenance)",
@@ -205,7 +243,28 @@ impl Summary {
 pub struct Fleet {
     /// Why the database cannot be written, if it cannot.
     pub storage_error: Option<String>,
+    /// What is wrong with the kernel gate, beyond any one device's port.
+    pub gate_error: Option<String>,
+    /// The ports that stay shut though no device names them.
+    pub vacant_ports: Vec<String>,
     pub devices: Vec<Summary>,
+}
+
+impl Fleet {
+    /// What an operator should know of the fleet as a whole.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let gate = self
+            .gate_error
+            .iter()
+            .map(|error| format!("The kernel gate is in trouble: {error}"));
+        let vacant = (!self.vacant_ports.is_empty()).then(|| {
+            let ports = self.vacant_ports.join(", ");
+            format!(
+                "These ports have no device, and stay shut until `bartizan-proxy free`: {ports}"
+            )
+        });
+        gate.chain(vacant)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -244,6 +303,20 @@ pub struct Report {
     #[serde(default)]
     pub checklist: Vec<String>,
     pub overview: Option<Overview>,
+}
+
+impl Report {
+    /// That of a device that the proxy does not talk to.
+    pub(crate) fn bare(summary: Summary) -> Self {
+        Self {
+            summary,
+            findings: Vec::new(),
+            monitors: Vec::new(),
+            crashes: None,
+            checklist: Vec::new(),
+            overview: None,
+        }
+    }
 }
 
 /// The boots that failed. The time is when the proxy heard of the last.

@@ -60,6 +60,16 @@ pub enum Command {
         #[arg(long, conflicts_with = "time")]
         end: bool,
     },
+    /// Stop guarding a port that no device has any more
+    Free {
+        /// The interface
+        port: String,
+        /// Why, for the log
+        #[arg(long, value_name = "TEXT", default_value = "")]
+        reason: String,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Have the proxy read its file again
     Reload(Common),
     /// Save a running proxy's whole state, as a database that `state = FILE` opens
@@ -144,6 +154,18 @@ pub fn run(command: Command) -> Result<()> {
             let contents = common.client.backup(&file, force)?;
             common.show(serde_json::to_value(contents)?, backup)
         }
+        Command::Free {
+            port,
+            reason,
+            common,
+        } => {
+            let path = format!("ports/{}/free", encoded(&port));
+            let order = Order {
+                reason,
+                ..Order::default()
+            };
+            common.show(common.client.post(&path, &order)?, fleet)
+        }
         Command::Reload(common) => {
             common.show(common.client.post("reload", &Order::default())?, fleet)
         }
@@ -209,6 +231,7 @@ fn summaries(devices: Vec<Summary>) -> Vec<String> {
                     .heartbeat_age_ms
                     .map_or("never".into(), |age| format!("{age} ms ago")),
             );
+            let causes = device.causes();
             let release = device
                 .attestation
                 .map_or("-".into(), |attestation| attestation.release);
@@ -218,7 +241,7 @@ fn summaries(devices: Vec<Summary>) -> Vec<String> {
                 gate,
                 age,
                 release,
-                device.cause.unwrap_or_default(),
+                causes,
             ]
         }),
     )
@@ -229,10 +252,15 @@ fn one(device: Summary) -> Vec<String> {
 }
 
 fn fleet(fleet: Fleet) -> Vec<String> {
+    let warnings = Vec::from_iter(fleet.warnings());
     let alarm = fleet
         .storage_error
         .map(|error| format!("The database cannot be written, so no gate will open: {error}"));
-    summaries(fleet.devices).into_iter().chain(alarm).collect()
+    summaries(fleet.devices)
+        .into_iter()
+        .chain(alarm)
+        .chain(warnings)
+        .collect()
 }
 
 fn backup(contents: Contents) -> Vec<String> {

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use bartizan_proxy::config::{Config, Device, File, LogFormat, NewBoot, Time};
+use anyhow::{Context, Result, bail};
+use bartizan_proxy::config::{Config, Device, File, LogFormat, NewBoot, Outline, Time};
 
 /// What the one device of the flags is called.
 const NAME: &str = "device";
@@ -125,9 +125,24 @@ fn file_for(keys: Option<PathBuf>, one: One) -> File {
 }
 
 pub fn run(Arguments { config, keys, one }: Arguments) -> Result<()> {
+    // The ports are shut first, and stay so whatever fails after that.
     let config = match config {
-        Some(path) => Config::load(&path)?,
-        None => Config::new(file_for(keys, one), Path::new(""))?,
+        Some(path) => {
+            // Whatever the outline had to skip is reported by what follows.
+            let (outline, _) = Outline::salvage(&path);
+            drop(bartizan_proxy::shut(&outline)?);
+            Config::load(&path)?
+        }
+        None => {
+            let file = file_for(keys, one);
+            drop(bartizan_proxy::shut(&Outline::of(&file, Path::new("")))?);
+            let config = Config::new(file, Path::new(""))?;
+            // There is no other device to serve, and no file to reload.
+            if let Some(entry) = config.rejected.first() {
+                bail!("{}", entry.cause);
+            }
+            config
+        }
     };
     // A task that panicked would leave a proxy that seems to work.
     let report = std::panic::take_hook();

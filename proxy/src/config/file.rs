@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_evidence::text;
+use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
+use toml::de::{DeTable, DeValue};
 
 use crate::admin;
 
@@ -35,6 +37,9 @@ pub struct File {
     pub defaults: Device,
     pub device: BTreeMap<String, Device>,
     pub exception: BTreeMap<String, Exception>,
+    /// What is wrong with each device's table that could not be read. `device` has just its port.
+    #[serde(skip)]
+    pub unreadable: BTreeMap<String, String>,
 }
 
 impl Default for File {
@@ -54,28 +59,65 @@ impl Default for File {
             defaults: Device::default(),
             device: BTreeMap::new(),
             exception: BTreeMap::new(),
+            unreadable: BTreeMap::new(),
         }
     }
 }
 
 impl File {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let bytes = text::read(path, MAX_FILE)?;
-        let bytes = text::narrow(&bytes).context("it is damaged UTF-16")?;
-        let text = str::from_utf8(&bytes).context("it is not UTF-8 text")?;
-        let text = text::normalise(text);
-        // The parser's message would quote the secret.
-        ensure!(
-            !text.contains("proxy_secret ="),
-            "it is a key file; name it as a device's `keys`"
-        );
-        let file: Self = toml::from_str(&text)?;
+        let text = read_text(path)?;
+        let mut document = DeTable::parse(&text)?;
+        // Each device is read by itself, so that a mistake in one is that one's alone.
+        let devices = match document.get_mut().get_mut("device").map(|it| it.get_mut()) {
+            Some(DeValue::Table(devices)) => std::mem::take(devices),
+            _ => DeTable::new(),
+        };
+        let mut file = Self::deserialize(document.into_deserializer()).map_err(|mut error| {
+            error.set_input(Some(&text));
+            error
+        })?;
+        let line_ends = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
+        for (name, table) in devices {
+            let name = name.into_inner().into_owned();
+            let port = string(table.get_ref(), "port").map(str::to_owned);
+            let start = table.span().start;
+            let device = Device::deserialize(table.into_deserializer()).unwrap_or_else(|error| {
+                let offset = error.span().map_or(start, |span| span.start);
+                let line = 1 + line_ends.partition_point(|&end| end < offset);
+                file.unreadable
+                    .insert(name.clone(), format!("line {line}: {}", error.message()));
+                Device {
+                    port,
+                    ..Device::default()
+                }
+            });
+            file.device.insert(name, device);
+        }
         match file.version {
             Some(VERSION) => Ok(file),
             Some(version) => bail!("it has version {version}, not {VERSION}"),
             None => bail!("it lacks the line `version = {VERSION}`"),
         }
     }
+}
+
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let bytes = text::read(path, MAX_FILE)?;
+    let bytes = text::narrow(&bytes).context("it is damaged UTF-16")?;
+    let text = str::from_utf8(&bytes).context("it is not UTF-8 text")?;
+    let text = text::normalise(text);
+    // The parser's message would quote the secret.
+    ensure!(
+        !text.contains("proxy_secret ="),
+        "it is a key file; name it as a device's `keys`"
+    );
+    Ok(text)
+}
+
+/// The value of `key` in `table`, if that is a string.
+pub(super) fn string<'a>(table: &'a DeValue<'_>, key: &str) -> Option<&'a str> {
+    table.get(key)?.get_ref().as_str()
 }
 
 /// How the log is written.

@@ -10,7 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
 use bartizan_evidence::{AllowList, Expectations, Reference};
 
-use super::{BridgePort, Device, MAX_INTERFACE, MAX_NAME, Port, Settings, Stamp, Time, check_name};
+use super::{
+    BridgePort, Device, MAX_NAME, Port, Settings, Stamp, Time, check_interface, check_name,
+};
 use crate::gate::Timing;
 use crate::keys::Keys;
 
@@ -40,6 +42,10 @@ pub(crate) fn stamp(path: &Path) -> Option<Stamp> {
     metadata.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))
 }
 
+pub(super) fn keys(path: &Path) -> Result<Keys> {
+    Keys::load(path).with_context(|| format!("cannot use the key file {}", path.display()))
+}
+
 fn cached<T>(
     cache: &mut HashMap<PathBuf, (Stamp, Arc<T>)>,
     path: PathBuf,
@@ -65,14 +71,13 @@ impl Files<'_> {
             "the timeout ({timeout:?}) must be longer than the interval ({interval:?}), or the gate would shut between challenges"
         );
         let port = self.port(&device)?;
-        let keys = self.folder.join(
+        let key_file = self.folder.join(
             device
                 .keys
                 .as_ref()
                 .context("`keys` is missing: name its proxy.key")?,
         );
-        let keys = Keys::load(&keys)
-            .with_context(|| format!("cannot use the key file {}", keys.display()))?;
+        let keys = keys(&key_file)?;
         let mut stamps = Vec::new();
         let expected = self.expectations(&device, &mut stamps)?;
         let floors = device
@@ -92,6 +97,7 @@ impl Files<'_> {
         Ok(Settings {
             name: name.to_owned(),
             keys,
+            key_file,
             port,
             timing: Timing {
                 interval,
@@ -115,6 +121,15 @@ impl Files<'_> {
         })
     }
 
+    /// The port of an entry that is wrong: at least its interface, if it names one.
+    pub(super) fn port_to_guard(&self, device: &Device) -> Option<Port> {
+        let whole = Device {
+            port: device.port.clone(),
+            ..Device::default()
+        };
+        self.port(device).or_else(|_| self.port(&whole)).ok()
+    }
+
     fn port(&self, device: &Device) -> Result<Port> {
         match (&device.port, device.vlan, &device.sockets) {
             (None, None, Some(sockets)) => {
@@ -122,7 +137,7 @@ impl Files<'_> {
                 Ok(Port::Sockets { device, uplink })
             }
             (Some(interface), vlan, None) => {
-                check_name(interface, MAX_INTERFACE)?;
+                check_interface(interface)?;
                 ensure!(
                     vlan.is_none_or(|vlan| (1..=4094).contains(&vlan)),
                     "`vlan` must be from 1 to 4094"

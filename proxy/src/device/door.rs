@@ -6,15 +6,6 @@ use std::time::Instant;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pass(u64);
 
-/// A change that the port has to follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Move {
-    /// Open until the first instant. The second is the end of the lease that this replaces.
-    Lease(Instant, Option<Instant>),
-    /// Shut before the lease has run out.
-    Cut,
-}
-
 #[derive(Default)]
 pub struct Door {
     until: Option<Instant>,
@@ -30,15 +21,15 @@ impl Door {
             .map(|_| Pass(self.openings))
     }
 
-    pub fn set(&mut self, until: Option<Instant>, now: Instant) -> Option<Move> {
-        let before = std::mem::replace(&mut self.until, until).filter(|&before| now < before);
-        match (before, until) {
-            (before, Some(until)) => {
-                self.openings += u64::from(before.is_none());
-                (before != Some(until)).then_some(Move::Lease(until, before))
-            }
-            (before, None) => before.map(|_| Move::Cut),
-        }
+    /// When its lease ends, or ended.
+    pub fn until(&self) -> Option<Instant> {
+        self.until
+    }
+
+    /// Returns whether that is a change, which the port has to follow.
+    pub fn set(&mut self, until: Option<Instant>, now: Instant) -> bool {
+        self.openings += u64::from(until.is_some() && self.pass(now).is_none());
+        std::mem::replace(&mut self.until, until) != until
     }
 }
 
@@ -54,15 +45,13 @@ mod tests {
         let at = |second| start + Duration::from_secs(second);
         door.set(Some(at(3)), at(0));
         let first = door.pass(at(0));
-        assert_eq!(
-            door.set(Some(at(4)), at(1)),
-            Some(Move::Lease(at(4), Some(at(3))))
-        );
+        assert!(door.set(Some(at(4)), at(1)) && !door.set(Some(at(4)), at(2)));
         assert_eq!((door.pass(at(3)), door.pass(at(4))), (first, None));
         door.set(Some(at(8)), at(5));
         let second = door.pass(at(5));
-        assert_eq!(door.set(None, at(6)), Some(Move::Cut));
+        assert!(door.set(None, at(6)));
         door.set(Some(at(9)), at(6));
         assert!(first != second && second != door.pass(at(6)));
+        assert!(door.set(None, at(10)), "a cut follows even a lapse");
     }
 }

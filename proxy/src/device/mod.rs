@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::wire::{Introduction, Status};
 
-pub use self::door::{Door, Move, Pass};
+pub use self::door::{Door, Pass};
 use self::errands::Errands;
 pub use self::errands::Task;
 use self::links::Link;
@@ -306,7 +306,8 @@ impl Device {
     }
 
     /// Brings the door into line with all else. It opens only on what the journal has stored.
-    pub fn move_door(&mut self, now: Instant) -> Option<Move> {
+    /// Returns whether its lease has changed.
+    pub fn move_door(&mut self, now: Instant) -> bool {
         let may_pass = self.is_recorded || self.door.pass(now).is_some();
         self.door.set(self.lease(now).filter(|_| may_pass), now)
     }

@@ -26,7 +26,9 @@ impl Device {
                 .as_ref()
                 .map_or(self.since, |quarantine| quarantine.since),
             open: self.door.pass(now).is_some(),
+            guarded: true,
             port: self.settings.port.to_string(),
+            port_problem: None,
             report_only: self.settings.report_only,
             maintenance_until: self.memory.maintenance,
             heartbeats: self.heartbeats,

@@ -44,6 +44,10 @@ impl Default for Exchange {
 }
 
 impl Exchange {
+    pub fn transaction(&self) -> Option<u32> {
+        self.latest.map(|(transaction, _)| transaction)
+    }
+
     /// The frame to send in place of the device's, if that is a request that may cross.
     pub fn request(&mut self, frame: &[u8], now: Instant) -> Option<Vec<u8>> {
         let datagram = Datagram::parse(frame, DHCP_CLIENT_PORT, DHCP_SERVER_PORT)?;

@@ -50,6 +50,11 @@ impl Filter {
         self.servers.follow(exceptions);
     }
 
+    /// The ID of the last DHCP request that crossed.
+    pub(crate) fn dhcp_transaction(&self) -> Option<u32> {
+        self.dhcp.transaction()
+    }
+
     /// Routes a frame that the device sent. `open` is the gate's position at `now`.
     pub fn outbound(&mut self, frame: &[u8], open: bool, now: Instant) -> Route {
         match Ends::of(frame) {
@@ -76,6 +81,11 @@ impl Filter {
             Some(_) => self.dhcp.reply(frame).map_or(Route::Drop, Route::Replace),
         }
     }
+}
+
+/// Whether a frame from the device is for the proxy's heartbeat port.
+pub(crate) fn is_for_proxy(frame: &[u8]) -> bool {
+    Ends::of(frame).is_some_and(|ends| ends.to_proxy)
 }
 
 /// Whether a frame names the proxy, by its Ethernet or its IP address.

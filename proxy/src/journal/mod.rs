@@ -125,7 +125,6 @@ impl Journal {
     }
 
     /// Replaces the set of guarded ports, in the next commit.
-    #[allow(dead_code)]
     pub fn set_ports(&self, ports: BTreeSet<String>) {
         let mut batch = lock(&self.shared.batch);
         if batch.is_empty() {

@@ -81,7 +81,6 @@ impl Store {
     }
 
     /// The names of the interfaces that the proxy guards.
-    #[allow(dead_code)]
     pub fn ports(&self) -> Result<BTreeSet<String>> {
         self.attempt(rows::ports)
     }

@@ -1,20 +1,23 @@
-//! The heartbeat ports on one interface, which may come and go.
+//! The proxy's ear on one port: heartbeats, and the DHCP of devices whose gates are shut.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use nix::net::if_::if_nametoindex;
-use tokio::time::{MissedTickBehavior, interval};
+use smoltcp::wire::{EthernetAddress, EthernetFrame};
+use tokio::sync::watch;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
+use super::guard::{Binding, PortStatus};
 use super::packet::PacketSocket;
 use crate::config::{BridgePort, Port};
 use crate::endpoint::Endpoint;
+use crate::filter::{self, Filter, Route};
 use crate::fleet::{Fleet, Member};
 use crate::lock;
 
-/// How often the interface is looked for, and how long a VLAN stays muted at most.
-const LOOK: Duration = Duration::from_secs(1);
+/// How long a VLAN stays muted at most, and how soon a socket that failed is tried again.
+const PERIOD: Duration = Duration::from_secs(1);
 /// The most VLANs that are muted at once.
 const MAX_MUTED: usize = 256;
 
@@ -23,49 +26,30 @@ struct Listener {
     interface: String,
     /// The endpoints send through this, and so outlive an interface that is made anew.
     socket: Arc<Mutex<Option<Arc<PacketSocket>>>>,
-    endpoints: HashMap<Option<u16>, (Arc<Member>, Endpoint)>,
+    devices: HashMap<Option<u16>, Device>,
 }
 
-pub async fn listen(fleet: Arc<Fleet>, interface: String) {
+struct Device {
+    member: Arc<Member>,
+    endpoint: Endpoint,
+    filter: Filter,
+}
+
+/// Listens on whichever interface `status` gives for that name.
+pub async fn listen(fleet: Arc<Fleet>, interface: String, mut status: watch::Receiver<PortStatus>) {
     let mut listener = Listener {
         fleet,
         interface,
         socket: Arc::default(),
-        endpoints: HashMap::new(),
+        devices: HashMap::new(),
     };
-    let mut looks = interval(LOOK);
-    looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let bound = listener.index();
-        let Some(socket) = bound
-            .and_then(|index| PacketSocket::open(index).ok())
-            .map(Arc::new)
-        else {
-            looks.tick().await;
-            continue;
-        };
-        *lock(&listener.socket) = Some(socket.clone());
-        // A trunk's VLANs share the socket, so one that floods it has to be stopped before that.
-        let mut muted = Vec::new();
-        loop {
-            tokio::task::coop::consume_budget().await;
-            tokio::select! {
-                // An error tells only that the link has gone down.
-                received = socket.receive() => if let Ok((frame, vlan)) = received
-                    && !listener.deliver(frame, vlan)
-                    && muted.len() < MAX_MUTED
-                    && !muted.contains(&vlan.unwrap_or(0))
-                {
-                    muted.push(vlan.unwrap_or(0));
-                    socket.mute(&muted);
-                },
-                _ = looks.tick() => {
-                    if listener.index() != bound {
-                        break;
-                    }
-                    if muted.drain(..).len() > 0 {
-                        socket.mute(&[]);
-                    }
+        let binding = status.borrow().binding;
+        tokio::select! {
+            () = listener.serve(binding) => {}
+            has_ended = async { status.wait_for(|status| status.binding != binding).await.is_err() } => {
+                if has_ended {
+                    return;
                 }
             }
         }
@@ -73,35 +57,121 @@ pub async fn listen(fleet: Arc<Fleet>, interface: String) {
 }
 
 impl Listener {
-    fn index(&self) -> Option<u32> {
-        if_nametoindex(self.interface.as_str()).ok()
+    /// Never ends.
+    async fn serve(&mut self, binding: Option<Binding>) {
+        *lock(&self.socket) = None;
+        let Some(binding) = binding else {
+            return std::future::pending().await;
+        };
+        let socket = Arc::new(self.open(binding).await);
+        *lock(&self.socket) = Some(socket.clone());
+        let mut ticks = interval(PERIOD);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // A trunk's VLANs share the socket, so one that floods it has to be stopped before that.
+        let mut muted = Vec::new();
+        loop {
+            tokio::task::coop::consume_budget().await;
+            tokio::select! {
+                // An error tells only that the link has gone down.
+                received = socket.receive() => if let Ok((frame, vlan)) = received
+                    && !self.deliver(&socket, binding, frame, vlan)
+                    && muted.len() < MAX_MUTED
+                    && !muted.contains(&vlan.unwrap_or(0))
+                {
+                    if muted.is_empty() {
+                        ticks.reset();
+                    }
+                    muted.push(vlan.unwrap_or(0));
+                    socket.mute(&muted);
+                },
+                _ = ticks.tick(), if !muted.is_empty() => {
+                    muted.clear();
+                    socket.mute(&[]);
+                }
+            }
+        }
+    }
+
+    async fn open(&self, binding: Binding) -> PacketSocket {
+        let mut has_complained = false;
+        loop {
+            match PacketSocket::open(binding.index) {
+                Ok(socket) => return socket,
+                Err(error) if !has_complained => {
+                    let name = &self.interface;
+                    self.fleet.journal.record(format_args!(
+                        "cannot listen on {name}, still trying: {error}"
+                    ));
+                    has_complained = true;
+                }
+                Err(_) => {}
+            }
+            sleep(PERIOD).await;
+        }
     }
 
     /// Returns false if no more frames are wanted from `vlan` for now.
-    fn deliver(&mut self, frame: Vec<u8>, vlan: Option<u16>) -> bool {
-        let port = Port::Bridge(BridgePort {
+    fn deliver(
+        &mut self,
+        socket: &PacketSocket,
+        binding: Binding,
+        frame: Vec<u8>,
+        vlan: Option<u16>,
+    ) -> bool {
+        let port = BridgePort {
             interface: self.interface.clone(),
             vlan,
-        });
-        let Some(member) = self.fleet.roster().on_port(&port) else {
-            self.endpoints.remove(&vlan);
+        };
+        let fleet = self.fleet.clone();
+        let Some(device) = self.device(&port) else {
             return false;
         };
-        if self
-            .endpoints
-            .get(&vlan)
-            .is_none_or(|(owner, _)| !Arc::ptr_eq(owner, &member))
-        {
+        if filter::is_for_proxy(&frame) {
+            return device.endpoint.receive(frame);
+        }
+        // The rest is DHCP, which an open gate has passed as it was.
+        let is_calm = device.endpoint.count_frame();
+        if !is_calm || device.member.pass().is_some() {
+            return is_calm;
+        }
+        let now = Instant::now();
+        device.filter.except(&fleet.roster().exceptions);
+        if let Route::Replace(mut request) = device.filter.outbound(&frame, false, now) {
+            if let Some(transaction) = device.filter.dhcp_transaction() {
+                fleet
+                    .kernel
+                    .change(|leases| leases.expect_dhcp(&port, transaction.to_be_bytes()));
+            }
+            let mut ethernet = EthernetFrame::new_unchecked(&mut request);
+            ethernet.set_src_addr(EthernetAddress(binding.stand_in));
+            socket.send_as_device(request, vlan);
+        } else if let Route::Replace(reply) = device.filter.inbound(&frame, false, now) {
+            socket.send(reply, vlan);
+        }
+        true
+    }
+
+    fn device(&mut self, port: &BridgePort) -> Option<&mut Device> {
+        let vlan = port.vlan;
+        let Some(member) = self.fleet.roster().on_port(&Port::Bridge(port.clone())) else {
+            self.devices.remove(&vlan);
+            return None;
+        };
+        let known = self.devices.get(&vlan);
+        if known.is_none_or(|device| !Arc::ptr_eq(&device.member, &member)) {
             let socket = self.socket.clone();
             let endpoint = Endpoint::start(&self.fleet, &member, move |frame| {
                 if let Some(socket) = &*lock(&socket) {
                     socket.send(frame, vlan);
                 }
             });
-            self.endpoints.insert(vlan, (member, endpoint));
+            let device = Device {
+                member,
+                endpoint,
+                filter: Filter::default(),
+            };
+            self.devices.insert(vlan, device);
         }
-        self.endpoints
-            .get_mut(&vlan)
-            .is_some_and(|(_, endpoint)| endpoint.receive(frame))
+        self.devices.get_mut(&vlan)
     }
 }

@@ -1,258 +1,353 @@
-//! The kernel gate: a Linux bridge forwards a device's traffic while a lease in nftables lives.
+//! The kernel gate: a guarded port drops every frame, both ways, unless it has a live lease.
 //!
-//! The proxy only renews leases and ends them early. If it is killed or frozen, they run out.
+//! The dropping is done by tc filters on the port ([`ebpf`]), which stay when the proxy ends. The
+//! proxy only gives out leases ([`leases`]), each of which the kernel ends by its own clock, and keeps
+//! the filters on the right interfaces ([`guard`]). It hears the devices through [`listener`].
 
+mod ebpf;
+mod guard;
+mod host;
+mod leases;
 mod listener;
-mod netlink;
 mod packet;
-mod rules;
+mod remembered;
 
-use std::collections::{BTreeSet, HashMap};
-use std::process::Stdio;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
-use tokio::task::AbortHandle;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::sync::{Notify, watch};
+use tokio::task::{JoinSet, spawn_blocking};
 
-use self::listener::listen;
-use self::netlink::{MAX_LEASES, Netlink};
+use self::ebpf::Gate;
+use self::guard::{Guard, PortStatus, Survey};
+use self::host::netlink::{Changes, Netlink};
+use self::leases::Leases;
 use self::packet::PacketSocket;
-use self::rules::Rules;
-use crate::config::{BridgePort, Config, Port};
-use crate::device::Move;
+use crate::admin::view::{Event, Kind};
+use crate::config::{BridgePort, Config, Outline, Port};
 use crate::fleet::Fleet;
+use crate::journal::Journal;
 use crate::lock;
 
-/// Renewals go to the kernel together, this often, unless a lease has less than [`URGENT`] left.
-const BATCH: Duration = Duration::from_millis(50);
-const URGENT: Duration = Duration::from_millis(500);
-/// After so many batches, the table is checked for having been removed.
-const BATCHES_PER_CHECK: u32 = 5;
-/// Where `nft` is, if it is not on the path.
-const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
+/// The least time between two rounds, so that a link which flaps cannot keep the host busy.
+const PAUSE: Duration = Duration::from_millis(100);
+/// How soon a round that failed is tried again.
+const RETRY: Duration = Duration::from_secs(1);
 
-pub struct Kernel {
-    table: String,
-    /// `None` until a device needs it.
-    state: Mutex<Option<State>>,
-    /// Held while the table is being written.
-    rules: tokio::sync::Mutex<Option<Rules>>,
+/// Has every port of `outline`, and each that was guarded before, drop whatever has no lease. It
+/// needs no key and no database, and writes no file.
+///
+/// Returns a line about each port. A failure to read the list of earlier ports comes second, since
+/// the database may make up for it.
+pub fn shut(outline: &Outline) -> Result<(Vec<String>, Result<()>)> {
+    let mut guard = Guard::new(outline);
+    let recalled = guard.recall();
+    let survey = guard.enforce(None)?;
+    let context = "cannot shut the ports, which takes CAP_NET_ADMIN and nftables";
+    ensure!(
+        survey.errors.is_empty(),
+        "{context}: {}",
+        survey.errors.join("; ")
+    );
+    let ports = survey
+        .ports
+        .into_iter()
+        .map(|(name, status)| match status.problem {
+            Some(problem) if !status.is_guarded => format!("unguarded: {problem}"),
+            _ => format!("{name} is guarded"),
+        });
+    let vacant = survey
+        .vacant
+        .into_iter()
+        .map(|name| format!("{name} is guarded, and has no device"));
+    Ok((ports.chain(vacant).collect(), recalled))
 }
 
+/// Every name of every interface of this host.
+pub fn interface_names() -> Result<HashSet<String>> {
+    let links = host::links::list(&Netlink::open()?)?;
+    Ok(links
+        .iter()
+        .flat_map(|link| link.names())
+        .cloned()
+        .collect())
+}
+
+pub struct Kernel {
+    /// Held for the whole of a round.
+    guard: Arc<tokio::sync::Mutex<Guard>>,
+    state: Mutex<State>,
+    /// Asks [`keep`] for a round.
+    wanted: Notify,
+}
+
+#[derive(Default)]
 struct State {
-    netlink: Netlink,
-    /// The end of each port's lease.
-    leases: HashMap<BridgePort, Instant>,
-    /// The ports whose leases the kernel has not been told of.
-    untold: Vec<BridgePort>,
-    /// Every interface that has had a device, so that none opens by leaving the file.
-    guarded: BTreeSet<String>,
-    listeners: HashMap<String, AbortHandle>,
-    /// Why the last change failed, if it did.
+    /// `None` until a port needs it.
+    leases: Option<Leases>,
+    /// Each name in the file, with the task that listens there.
+    ports: BTreeMap<String, (watch::Sender<PortStatus>, JoinSet<()>)>,
+    vacant: BTreeSet<String>,
+    /// There are ports from an earlier run, whose programs have to be replaced.
+    has_old_ports: bool,
+    /// What the journal was last given.
+    remembered: BTreeSet<String>,
+    /// What failed in the last round.
     error: Option<String>,
+    /// Why a map could not be changed since then.
+    refusal: Option<io::Error>,
     has_stopped: bool,
 }
 
-impl State {
-    fn flush(&mut self) {
-        let mut ports = std::mem::take(&mut self.untold);
-        ports.sort_unstable_by(|a, b| (&a.interface, a.vlan).cmp(&(&b.interface, b.vlan)));
-        ports.dedup();
-        for ports in ports.chunks(MAX_LEASES) {
-            if !self.tell(ports) {
-                self.untold.extend_from_slice(ports);
-            }
-        }
-    }
-
-    /// Returns whether the kernel now agrees about `ports`.
-    fn tell(&mut self, ports: &[BridgePort]) -> bool {
-        let attempt = || {
-            let now = Instant::now();
-            let left = |port| {
-                self.leases
-                    .get(port)
-                    .and_then(|end| end.checked_duration_since(now))
-            };
-            self.netlink
-                .set(&Vec::from_iter(ports.iter().map(|port| (port, left(port)))))
-        };
-        // An old lease may run out in the middle of a transaction.
-        self.error = attempt()
-            .or_else(|_| attempt())
-            .err()
-            .map(|error| error.to_string());
-        self.error.is_none()
-    }
+/// Where a device's gate stands in the kernel.
+pub struct Standing {
+    pub is_guarded: bool,
+    /// False only if its frames are being dropped.
+    pub is_open: bool,
+    pub problem: Option<String>,
 }
 
 impl Kernel {
-    pub fn new(table: &str) -> Self {
+    /// `stored` is the database's list of guarded ports. A port that is in either list is guarded.
+    pub fn new(outline: &Outline, stored: BTreeSet<String>, journal: &Journal) -> Self {
+        let mut guard = Guard::new(outline);
+        if let Err(error) = guard.recall() {
+            journal.record(format_args!(
+                "{error:#}; it is written anew from the database"
+            ));
+        }
+        guard.remembered.extend(stored.iter().cloned());
+        let state = State {
+            has_old_ports: !guard.remembered.is_empty(),
+            remembered: stored,
+            ..State::default()
+        };
         Self {
-            table: table.to_owned(),
-            state: Mutex::default(),
-            rules: Default::default(),
+            guard: Arc::new(guard.into()),
+            state: Mutex::new(state),
+            wanted: Notify::new(),
         }
     }
 
-    /// Follows a door. A cut is in force when this returns.
-    pub fn follow(&self, port: &BridgePort, step: Move, now: Instant) {
-        let mut state = lock(&self.state);
-        let Some(state) = state.as_mut().filter(|state| !state.has_stopped) else {
-            return;
-        };
-        let is_urgent = match step {
-            Move::Lease(until, before) => {
-                state.leases.insert(port.clone(), until);
-                before.is_some_and(|before| before < now + URGENT || until < before)
-            }
-            Move::Cut => state.leases.remove(port).is_some(),
-        };
-        if !(is_urgent && state.tell(std::slice::from_ref(port))) {
-            state.untold.push(port.clone());
+    /// Changes the maps. A failure shuts a gate, or keeps it shut, so it is only reported.
+    fn change(&self, change: impl FnOnce(&mut Leases) -> io::Result<()>) {
+        let state = &mut *lock(&self.state);
+        let leases = state.leases.as_mut().filter(|_| !state.has_stopped);
+        if let Some(Err(error)) = leases.map(change) {
+            state.refusal = Some(error);
+            self.wanted.notify_one();
         }
     }
 
-    /// Gives the kernel the leases that wait.
-    pub fn flush(&self) {
-        lock(&self.state).iter_mut().for_each(State::flush);
+    /// Gives `port` a lease, or cuts it. That is in force when this returns.
+    pub fn set_lease(&self, port: &BridgePort, until: Option<Instant>) {
+        self.change(|leases| leases.set(port, until));
     }
 
     /// Ends every lease, for good.
     pub fn shut_all(&self) {
-        if let Some(state) = lock(&self.state).as_mut() {
-            (state.leases, state.untold, state.has_stopped) = (HashMap::new(), Vec::new(), true);
-            // They run out anyway.
-            let _ = state.netlink.clear();
+        self.change(Leases::end_all);
+        lock(&self.state).has_stopped = true;
+    }
+
+    pub fn standing(&self, port: &BridgePort) -> Standing {
+        let state = lock(&self.state);
+        let status = state
+            .ports
+            .get(&port.interface)
+            .map(|(status, _)| status.borrow().clone());
+        let status = status.unwrap_or_default();
+        let is_leased = state
+            .leases
+            .as_ref()
+            .map_or(Ok(false), |leases| leases.is_open(port));
+        Standing {
+            is_guarded: status.is_guarded,
+            is_open: !(status.is_guarded && matches!(is_leased, Ok(false))),
+            problem: status.problem,
         }
     }
-}
 
-async fn install(rules: &Rules) -> Result<()> {
-    let mut path = std::env::var_os("PATH").unwrap_or_default();
-    path.push(format!(":{SYSTEM_PATH}"));
-    let mut nft = Command::new("nft");
-    nft.env("PATH", path)
-        .args(["-f", "-"])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped());
-    let mut nft = nft
-        .spawn()
-        .context("cannot run `nft`: is nftables installed?")?;
-    if let Some(mut input) = nft.stdin.take() {
-        // If it has gone, it says why.
-        let _ = input.write_all(rules.script.as_bytes()).await;
+    /// The guarded ports that have no device.
+    pub fn vacant(&self) -> Vec<String> {
+        lock(&self.state).vacant.iter().cloned().collect()
     }
-    let output = nft.wait_with_output().await?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "nftables refused the gate: {}",
-        complaint.lines().next().unwrap_or_default()
-    );
-    Ok(())
+
+    /// What is wrong, beyond any one port.
+    pub fn error(&self) -> Option<String> {
+        lock(&self.state).error.clone()
+    }
 }
 
-/// Guards `config`'s ports, and listens on them. If it fails, nothing has changed.
-pub async fn configure(fleet: &Arc<Fleet>, config: &Config) -> Result<()> {
-    let ports = Vec::from_iter(
+/// Takes up `config`'s ports. Those that have left it are shut when this returns, and new ones are
+/// guarded by the next [`enforce`].
+pub fn configure(fleet: &Arc<Fleet>, config: &Config) -> Result<()> {
+    let names = config.interfaces();
+    let mut state = lock(&fleet.kernel.state);
+    state.ports.retain(|name, _| names.contains(name));
+    for name in names {
+        state.ports.entry(name).or_insert_with_key(|name| {
+            let (status, watcher) = watch::channel(PortStatus::default());
+            let mut task = JoinSet::new();
+            task.spawn(listener::listen(fleet.clone(), name.clone(), watcher));
+            (status, task)
+        });
+    }
+    if state.leases.is_none() && (state.has_old_ports || !state.ports.is_empty()) {
+        PacketSocket::probe().context("the kernel gate needs CAP_NET_RAW")?;
+        state.leases = Some(Leases::new(Gate::load()?));
+        fleet.kernel.wanted.notify_one();
+    }
+    drop(state);
+    let ports = HashSet::from_iter(
         config
             .devices
             .iter()
-            .filter_map(|device| match &device.port {
-                Port::Bridge(port) => Some(port),
-                Port::Sockets { .. } => None,
-            }),
+            .filter_map(|device| device.port.on_bridge()),
     );
-    let (kernel, mut installed) = (&fleet.kernel, fleet.kernel.rules.lock().await);
-    if installed.is_none() && ports.is_empty() {
-        return Ok(());
-    }
-    PacketSocket::probe().context("the kernel gate needs CAP_NET_ADMIN and CAP_NET_RAW")?;
-    let netlink = Netlink::open(&kernel.table)?;
-    let interfaces = BTreeSet::from_iter(ports.iter().map(|port| port.interface.clone()));
-    let guarded = lock(&kernel.state)
-        .as_ref()
-        .map_or(interfaces.clone(), |state| &state.guarded | &interfaces);
-    let rules = rules::rules(&kernel.table, &ports, &guarded, &config.exceptions);
-    install(&rules).await?;
-    if installed.replace(rules).is_none() {
-        // What an earlier proxy granted is not this one's to answer for.
-        netlink.clear().context("cannot end the old leases")?;
-    }
-
-    let mut state = lock(&kernel.state);
-    let state = state.get_or_insert_with(|| State {
-        netlink,
-        leases: HashMap::new(),
-        untold: Vec::new(),
-        guarded: BTreeSet::new(),
-        listeners: HashMap::new(),
-        error: None,
-        has_stopped: false,
-    });
-    state.guarded = guarded;
-    state
-        .listeners
-        .extract_if(|name, _| !interfaces.contains(name))
-        .for_each(|(_, listener)| listener.abort());
-    for name in interfaces {
-        state.listeners.entry(name).or_insert_with_key(|name| {
-            tokio::spawn(listen(fleet.clone(), name.clone())).abort_handle()
-        });
-    }
+    fleet
+        .kernel
+        .change(|leases| leases.configure(&ports, &config.exceptions));
     Ok(())
 }
 
-/// Sends renewals, and puts the table back if somebody removes it.
-pub async fn keep(fleet: Arc<Fleet>) {
-    let (kernel, mut ticks, mut reported) = (&fleet.kernel, interval(BATCH), None);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        for _ in 0..BATCHES_PER_CHECK {
-            ticks.tick().await;
-            kernel.flush();
-        }
-        let Ok(installed) = kernel.rules.try_lock() else {
+/// One round: makes the host agree with the file, and records what has changed.
+pub async fn enforce(fleet: &Fleet) {
+    round(fleet, |_| Ok(()))
+        .await
+        .expect("there was nothing to fail");
+}
+
+/// Stops guarding a port that has no device.
+pub async fn free(fleet: Arc<Fleet>, name: String, reason: String) -> Result<()> {
+    let port = name.clone();
+    round(&fleet, move |guard| guard.free(&port)).await?;
+    let message = format_args!("the port {name} was freed by an operator: {reason}");
+    fleet
+        .journal
+        .write(None, vec![Event::new(None, Kind::Operator, message)]);
+    Ok(())
+}
+
+/// Returns what became of `first`, which runs before the round.
+async fn round(
+    fleet: &Fleet,
+    first: impl FnOnce(&mut Guard) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let kernel = &fleet.kernel;
+    let mut guard = kernel.guard.clone().lock_owned().await;
+    let gate = {
+        let state = lock(&kernel.state);
+        guard.configured = state.ports.keys().cloned().collect();
+        state.leases.as_ref().map(|leases| leases.gate.clone())
+    };
+    let work = spawn_blocking(move || {
+        let outcome = first(&mut guard);
+        let survey = guard.enforce(gate.as_deref());
+        let stored = guard.store();
+        (guard, outcome, survey, stored)
+    });
+    let (guard, outcome, survey, stored) = work.await.expect("a panic ends the proxy");
+
+    let mut errors = match survey {
+        Ok(survey) => take_up(fleet, survey),
+        Err(error) => vec![format!("cannot look at the host's interfaces: {error:#}")],
+    };
+    errors.extend(stored.err().map(|error| format!("{error:#}")));
+    let mut state = lock(&kernel.state);
+    errors.extend(
+        state
+            .refusal
+            .take()
+            .map(|error| format!("the kernel refuses to change a lease: {error}")),
+    );
+    let error = (!errors.is_empty()).then(|| errors.join("; "));
+    if error != state.error {
+        fleet.journal.record(
+            error
+                .as_deref()
+                .unwrap_or("the kernel gate is in order again"),
+        );
+        state.error = error;
+    }
+    if state.remembered != guard.remembered {
+        state.remembered = guard.remembered.clone();
+        fleet.journal.set_ports(guard.remembered.clone());
+    }
+    outcome
+}
+
+/// Acts on what a round found, and returns its errors.
+fn take_up(fleet: &Fleet, survey: Survey) -> Vec<String> {
+    let binding_of = |name: &str| survey.ports.get(name)?.binding;
+    fleet.kernel.change(|leases| leases.rebind(binding_of));
+
+    let mut news = Vec::new();
+    let mut state = lock(&fleet.kernel.state);
+    for (name, new) in survey.ports {
+        // A reload may have come in the middle of the round.
+        let Some((status, _)) = state.ports.get(&name) else {
             continue;
         };
-        let Some(rules) = &*installed else { continue };
-        let count = lock(&kernel.state)
-            .as_ref()
-            .and_then(|state| state.netlink.count_rules().ok());
-        let mut trouble = None;
-        if count != Some(rules.count) {
-            match install(rules).await {
-                Ok(()) => fleet
-                    .journal
-                    .record("the gate's rules had been changed or removed, and are back"),
-                Err(error) => {
-                    trouble = Some(format!(
-                        "the gate's rules are gone, so ports may be open: {error:#}"
-                    ))
-                }
+        let old = status.send_replace(new.clone());
+        if old.problem != new.problem {
+            let message = match new.problem {
+                Some(problem) if new.is_guarded => problem,
+                Some(problem) => format!("unguarded: {problem}"),
+                None => format!("{name} is guarded, and in a bridge"),
+            };
+            news.push((name, message));
+        }
+    }
+    state.vacant = survey.vacant;
+    // A device is locked before the kernel's state, and the roster before a device.
+    drop(state);
+
+    for (interface, message) in news {
+        let member = fleet.roster().on_port(&Port::Bridge(BridgePort {
+            interface,
+            vlan: None,
+        }));
+        let device = member.as_ref().map(|member| member.name.as_str());
+        fleet
+            .journal
+            .write(None, vec![Event::new(device, Kind::Port, message)]);
+    }
+    survey
+        .repairs
+        .iter()
+        .for_each(|repair| fleet.journal.record(repair));
+    survey.errors
+}
+
+/// Follows the host, from the time that there is anything to guard.
+pub async fn keep(fleet: Arc<Fleet>) {
+    let kernel = &fleet.kernel;
+    while lock(&kernel.state).leases.is_none() {
+        kernel.wanted.notified().await;
+    }
+    let changes = Changes::subscribe();
+    if let Err(error) = &changes {
+        fleet.journal.record(format_args!(
+            "cannot follow the host's interfaces, so they are polled: {error}"
+        ));
+    }
+    loop {
+        enforce(&fleet).await;
+        tokio::time::sleep(PAUSE).await;
+        let changed = async {
+            match &changes {
+                Ok(changes) => changes.wait().await,
+                Err(_) => tokio::time::sleep(RETRY).await,
             }
-            lock(&kernel.state)
-                .iter_mut()
-                .for_each(|state| state.untold = state.leases.keys().cloned().collect());
-            kernel.flush();
+        };
+        tokio::select! {
+            () = changed => {}
+            () = kernel.wanted.notified() => {}
+            () = tokio::time::sleep(RETRY), if kernel.error().is_some() => {}
         }
-        let refusal = lock(&kernel.state)
-            .as_ref()
-            .and_then(|state| state.error.clone());
-        let trouble = trouble
-            .or(refusal.map(|error| format!("the kernel refuses to change a lease: {error}")));
-        if let Some(trouble) = trouble
-            .as_ref()
-            .filter(|&trouble| reported.as_ref() != Some(trouble))
-        {
-            fleet.journal.record(trouble);
-        }
-        reported = trouble;
     }
 }

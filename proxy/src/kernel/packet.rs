@@ -1,6 +1,6 @@
 //! A packet socket on one interface, which gets the frames that are meant for the proxy.
 //!
-//! It sees them before the bridge does and sends past it, so heartbeats need no hole in the gate.
+//! It gets its copy before the gate drops them, and what it sends has a mark that the gate lets by.
 
 #![allow(unsafe_code)]
 
@@ -15,6 +15,7 @@ use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::ebpf::mark;
 use crate::filter::PROXY_MAC;
 
 /// The longest frame, which offloads may have joined from several.
@@ -27,37 +28,48 @@ const TAG: u16 = 0x8100;
 
 pub struct PacketSocket(AsyncFd<Socket>);
 
-/// Classic BPF for frames to the proxy's Ethernet address, and ARP for its IP address. The kernel has
-/// taken any VLAN tag off by then, and shows it at an offset of its own.
+/// Classic BPF for frames to the proxy's Ethernet address, ARP for its IP address, DHCP requests and
+/// the replies that the gate hands over. The kernel has taken any VLAN tag off by then, and shows it
+/// at an offset of its own, as it does the mark.
 fn filter(muted: &[u16]) -> Vec<SockFilter> {
     const WORD: u16 = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16;
     const HALF: u16 = (libc::BPF_LD | libc::BPF_H | libc::BPF_ABS) as u16;
+    const BYTE: u16 = (libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16;
     const EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16;
     const RETURN: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
     const AND: u16 = (libc::BPF_ALU | libc::BPF_AND | libc::BPF_K) as u16;
+    const MARK: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_MARK) as u32;
+    const VLAN_TAG: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_VLAN_TAG) as u32;
     let [a, b, c, d, e, f] = PROXY_MAC.0;
-    let addressed = [
+    // A comparison skips so many instructions if it holds, and so many if it does not.
+    let wanted = [
+        (WORD, 0, 0, MARK),
+        (EQUAL, 15, 0, mark::FOR_PROXY),
+        (EQUAL, 13, 0, mark::AS_DEVICE),
+        // The destination.
         (WORD, 0, 0, 0),
         (EQUAL, 0, 2, u32::from_be_bytes([a, b, c, d])),
         (HALF, 0, 0, 4),
-        (EQUAL, 5, 0, u32::from_be_bytes([0, 0, e, f])),
+        (EQUAL, 10, 0, u32::from_be_bytes([0, 0, e, f])),
+        // ARP's target.
         (HALF, 0, 0, TAG_AT as u32),
         (EQUAL, 0, 2, libc::ETH_P_ARP as u32),
         (WORD, 0, 0, 38),
-        (EQUAL, 1, 0, PROXY.ip().to_bits()),
+        (EQUAL, 6, 5, PROXY.ip().to_bits()),
+        // UDP's ports.
+        (EQUAL, 0, 4, libc::ETH_P_IP as u32),
+        (BYTE, 0, 0, 23),
+        (EQUAL, 0, 2, libc::IPPROTO_UDP as u32),
+        (WORD, 0, 0, 34),
+        (EQUAL, 1, 0, u32::from_be_bytes([0, 68, 0, 67])),
         (RETURN, 0, 0, 0),
-        (
-            WORD,
-            0,
-            0,
-            (libc::SKF_AD_OFF + libc::SKF_AD_VLAN_TAG) as u32,
-        ),
+        (WORD, 0, 0, VLAN_TAG),
         (AND, 0, 0, 0xFFF),
     ];
     let muted = muted
         .iter()
         .flat_map(|&vlan| [(EQUAL, 0, 1, vlan.into()), (RETURN, 0, 0, 0)]);
-    let program = addressed
+    let program = wanted
         .into_iter()
         .chain(muted)
         .chain([(RETURN, 0, 0, MAX_FRAME as u32)]);
@@ -82,6 +94,7 @@ impl PacketSocket {
     pub fn open(interface: u32) -> io::Result<Self> {
         let socket = Self::probe()?;
         socket.attach_filter(&filter(&[]))?;
+        socket.set_mark(mark::TO_DEVICE)?;
         // Only the host's own root may go beyond the host's limit.
         setsockopt(&socket, sockopt::RcvBufForce, &BACKLOG)
             .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BACKLOG))?;
@@ -152,7 +165,7 @@ impl PacketSocket {
             .await
     }
 
-    /// Sends a frame, or loses it as a busy link would.
+    /// Sends a frame to the device, or loses it as a busy link would.
     pub fn send(&self, mut frame: Vec<u8>, vlan: Option<u16>) {
         frame.splice(
             TAG_AT..TAG_AT,
@@ -161,6 +174,19 @@ impl PacketSocket {
                 .flat_map(u16::to_be_bytes),
         );
         let _ = self.0.get_ref().send(&frame);
+    }
+
+    /// Has a frame come in by this port, past the gate, or loses it.
+    pub fn send_as_device(&self, frame: Vec<u8>, vlan: Option<u16>) {
+        let mark = |mark| {
+            self.0
+                .get_ref()
+                .set_mark(mark)
+                .expect("it has been set before")
+        };
+        mark(mark::AS_DEVICE);
+        self.send(frame, vlan);
+        mark(mark::TO_DEVICE);
     }
 }
 

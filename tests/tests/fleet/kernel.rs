@@ -139,8 +139,7 @@ fn body() -> Result<()> {
         0
     );
     assert_eq!(crosses(10)?, [true; 2]);
-    proxy.signal(Signal::SIGTERM)?;
-    assert!(proxy.expect("nothing more").is_err());
+    assert!(proxy.stop(Signal::SIGTERM)?.success());
     assert_eq!(crosses(10)?, [false; 2]);
     Ok(())
 }

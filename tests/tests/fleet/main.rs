@@ -6,6 +6,8 @@ mod backups;
 mod formats;
 mod gates;
 mod kernel;
+mod mistakes;
+mod shut;
 mod states;
 mod storage;
 

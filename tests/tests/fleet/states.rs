@@ -213,23 +213,32 @@ fn a_reload_drops_no_healthy_device_and_frees_no_quarantined_one() -> Result<()>
     let fan = proxy.boot(&identity)?;
     proxy.expect("fan: admitted")?;
 
+    let fan_entry = entry("fan");
     for (text, cause) in [
         (
-            format!("{both}intervall = '1s'"),
+            format!("{both}intervall = '1s'\n{fan_entry}"),
             "unknown field `intervall`",
         ),
-        (format!("{both}timeout = '1'"), "line 16"),
+        (format!("{both}timeout = '1'\n{fan_entry}"), "line 16"),
         (
-            format!("{both}{}", entry("fan").replace("fan.key", "pump.key")),
+            format!("{both}{}", fan_entry.replace("fan.key", "pump.key")),
             "the same key",
         ),
-        (format!("{both}{}", entry("absent")), "absent.key"),
+        (
+            format!("{both}{fan_entry}{}", entry("absent")),
+            "absent.key",
+        ),
+        (
+            format!("{both}{fan_entry}").replace("a.reference", "c.reference"),
+            "c.reference",
+        ),
         (format!("private = false\n{both}"), "only with a restart"),
     ] {
         proxy.configure(&text)?;
         let error = proxy.run("reload").unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
         assert_stands(&proxy, "fan", "admitted", true);
+        assert_stands(&proxy, "pump", "admitted", true);
     }
 
     fan.send(Simulated::tamper)?;

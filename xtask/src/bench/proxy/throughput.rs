@@ -1,11 +1,11 @@
-//! `iperf3` between two hosts on a bridge, in turn with no table at all and through the gate.
+//! `iperf3` between two hosts on a bridge, in turn with no filter or table at all and through the gate.
 
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use bartizan::keeper::Group;
 use bartizan::{command, host, progress};
-use bartizan_tests::namespace::{self, ip, nft};
+use bartizan_tests::namespace::{self, ip, nft, tc};
 use bartizan_tests::proxy::eventually;
 use serde_json::Value;
 
@@ -58,7 +58,13 @@ pub fn measure() -> Result<Vec<[u64; 2]>> {
         })
     };
 
-    let plain = || nft("flush ruleset").and_then(|_| rate());
+    let plain = || {
+        nft("flush ruleset")?;
+        // The first pair finds no qdisc to delete.
+        tc("qdisc replace dev probe clsact")?;
+        tc("qdisc delete dev probe clsact")?;
+        rate()
+    };
     let gated = || {
         let (mut proxy, identity) = super::proxy("")?;
         proxy.start()?;

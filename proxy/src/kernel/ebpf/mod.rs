@@ -1,0 +1,58 @@
+//! The part of the gate that runs in the kernel: two eBPF programs, and the maps that steer them.
+
+mod assembler;
+mod maps;
+mod programs;
+mod syscall;
+
+use anyhow::{Context, Result};
+
+pub use self::maps::{Maps, PortKey, ShutState};
+pub use self::syscall::Program;
+
+/// The side of a port that a filter is on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Direction {
+    /// Frames from the device.
+    Ingress,
+    /// Frames to it.
+    Egress,
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
+}
+
+/// The packet marks by which the proxy and the programs hand each other frames. No frame brings a
+/// mark in from a cable, a virtual machine or another network namespace.
+pub mod mark {
+    /// From the proxy to the device.
+    pub const TO_DEVICE: u32 = 0xB2A7_0001;
+    /// From the proxy, to enter the bridge as if the device had sent it.
+    pub const AS_DEVICE: u32 = 0xB2A7_0002;
+    /// On its way to the device, and given to the proxy instead.
+    pub const FOR_PROXY: u32 = 0xB2A7_0003;
+}
+
+/// One proxy's programs, which all its ports share.
+pub struct Gate {
+    pub maps: Maps,
+    programs: [Program; 2],
+}
+
+impl Gate {
+    pub fn load() -> Result<Self> {
+        let maps =
+            Maps::new().context("the kernel gate needs CAP_BPF, CAP_NET_ADMIN and CAP_NET_RAW")?;
+        let [ingress, egress] =
+            Direction::BOTH.map(|it| Program::load(&programs::assemble(&maps, it)));
+        Ok(Self {
+            programs: [ingress?, egress?],
+            maps,
+        })
+    }
+
+    pub fn program(&self, direction: Direction) -> &Program {
+        &self.programs[direction as usize]
+    }
+}

@@ -1,0 +1,88 @@
+//! The host's network interfaces, as far as they matter to a gate.
+
+use anyhow::{Context, Result};
+use nix::libc;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::netlink::{self, Netlink, attribute, attributes, text};
+
+const IFLA_PHYS_SWITCH_ID: u16 = 36;
+const IFLA_PROP_LIST: u16 = 52;
+const IFLA_ALT_IFNAME: u16 = 53;
+
+/// `struct ifinfomsg`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    family: u16,
+    hardware: u16,
+    index: u32,
+    flags: u32,
+    change: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub alternative_names: Vec<String>,
+    /// Its Ethernet address. Loopback and most tunnels have none.
+    pub address: Option<[u8; 6]>,
+    pub is_bridge: bool,
+    pub is_in_bridge: bool,
+    /// It is a port of a switch chip, which forwards frames that Linux never sees.
+    pub is_switched: bool,
+}
+
+impl Link {
+    pub fn is_called(&self, name: &str) -> bool {
+        self.names().any(|own| own == name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.alternative_names)
+    }
+
+    fn decode(body: &[u8]) -> Option<Self> {
+        let (header, rest) = Header::read_from_prefix(body).ok()?;
+        let properties = attribute(rest, IFLA_PROP_LIST).unwrap_or_default();
+        let info = attribute(rest, libc::IFLA_LINKINFO).unwrap_or_default();
+        let is_bridge = |kind| attribute(info, kind).is_some_and(|kind| text(kind) == "bridge");
+        let address = attribute(rest, libc::IFLA_ADDRESS).and_then(|it| it.try_into().ok());
+        Some(Self {
+            index: header.index,
+            name: text(attribute(rest, libc::IFLA_IFNAME)?),
+            alternative_names: attributes(properties, IFLA_ALT_IFNAME).map(text).collect(),
+            address: address.filter(|_| header.hardware == libc::ARPHRD_ETHER),
+            is_bridge: is_bridge(libc::IFLA_INFO_KIND),
+            is_in_bridge: is_bridge(libc::IFLA_INFO_SLAVE_KIND),
+            is_switched: attribute(rest, IFLA_PHYS_SWITCH_ID).is_some(),
+        })
+    }
+}
+
+pub fn list(netlink: &Netlink) -> Result<Vec<Link>> {
+    const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
+    // With a mask, the kernel also sizes its answers for an interface with many names.
+    let mask = netlink::encode(&[(libc::IFLA_EXT_MASK, RTEXT_FILTER_SKIP_STATS.as_bytes())]);
+    let request = [Header::new_zeroed().as_bytes(), &mask].concat();
+    let entries = netlink.dump(libc::RTM_GETLINK, &request)?;
+    let decode = |body: &Vec<u8>| Link::decode(body).context("an interface has no name");
+    entries.iter().map(decode).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_of_a_switch_chip_is_told_by_its_switch_id() {
+        let link = |more: &[(u16, &[u8])]| {
+            let attributes =
+                netlink::encode(&[&[(libc::IFLA_IFNAME, &b"lan1\0"[..])], more].concat());
+            Link::decode(&[Header::new_zeroed().as_bytes(), &attributes].concat()).unwrap()
+        };
+        assert!(!link(&[]).is_switched);
+        assert!(link(&[(IFLA_PHYS_SWITCH_ID, &[0; 4])]).is_switched);
+    }
+}

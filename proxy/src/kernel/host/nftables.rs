@@ -1,0 +1,172 @@
+//! The guard on a port's name, for the time before its interface has the tc filters.
+//!
+//! An interface that is plugged in or made anew has no filters, and the proxy may not be running.
+//! These tables drop its frames by name until the proxy lists its index as filtered. They let
+//! nothing through that the filters drop, so flushing them opens no port that exists.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::config::check_name;
+
+/// Linux's `IFNAMSIZ`, less the final zero. Only an alternative name is longer.
+const MAX_INTERFACE: usize = 15;
+/// Where `nft` is, if it is not on the path.
+const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
+/// Bridged frames, and the host's own.
+const FAMILIES: [&str; 2] = ["bridge", "inet"];
+/// How many rules the script has.
+const RULES: usize = 6;
+
+/// What the tables are to hold.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Contents {
+    pub guarded: BTreeSet<String>,
+    pub filtered: BTreeSet<u32>,
+}
+
+impl Contents {
+    /// The names that nftables can match, and that are safe in a script.
+    fn names(&self) -> impl Iterator<Item = &String> {
+        let is_plain = |name: &&String| check_name(name, MAX_INTERFACE).is_ok();
+        self.guarded.iter().filter(is_plain)
+    }
+}
+
+/// What the tables do hold, in a form that stays equal until somebody changes them.
+#[derive(PartialEq)]
+pub struct Listing(Vec<Value>);
+
+impl Listing {
+    fn sets(&self, name: &str) -> impl Iterator<Item = &Value> {
+        let sets = self.0.iter().map(|object| &object["set"]);
+        sets.filter(move |set| set["name"] == name)
+            .map(|set| &set["elem"])
+    }
+
+    pub fn guarded(&self) -> impl Iterator<Item = &str> {
+        let elements = self.sets("guarded").filter_map(Value::as_array);
+        elements.flatten().filter_map(Value::as_str)
+    }
+
+    /// Whether it has as many rules and elements as `contents` asks for.
+    fn is_whole(&self, contents: &Contents) -> bool {
+        let names = contents.names().count();
+        let rules = self.0.iter().filter(|object| object.get("rule").is_some());
+        names == 0
+            || rules.count() == RULES
+                && self.guarded().count() == FAMILIES.len() * names
+                && self
+                    .sets("filtered")
+                    .all(|count| *count == contents.filtered.len())
+    }
+}
+
+fn script(table: &str, contents: &Contents) -> String {
+    let guarded = elements(contents.names().map(|name| format!("\"{name}\"")));
+    let filtered = elements(contents.filtered.iter().map(u32::to_string));
+    let sets = format!(
+        "set guarded {{ type ifname; {guarded} }}
+         set filtered {{ type iface_index; {filtered} }}"
+    );
+    let from = "iif != @filtered iifname @guarded drop";
+    let to = "oif != @filtered oifname @guarded drop";
+    if guarded.is_empty() {
+        let removal =
+            |family| format!("add table {family} {table}\ndelete table {family} {table}\n");
+        return String::from_iter(FAMILIES.map(removal));
+    }
+    // One script is one transaction. Adding a table first lets it be deleted if it was not there.
+    format!(
+        "add table bridge {table}
+         delete table bridge {table}
+         table bridge {table} {{
+             {sets}
+             chain prerouting {{ type filter hook prerouting priority -400; {from}; }}
+             chain postrouting {{ type filter hook postrouting priority -400; {to}; }}
+         }}
+         add table inet {table}
+         delete table inet {table}
+         table inet {table} {{
+             {sets}
+             chain input {{ type filter hook input priority -400; {from}; }}
+             chain forward {{ type filter hook forward priority -400; {from}; {to}; }}
+             chain output {{ type filter hook output priority -400; {to}; }}
+         }}\n"
+    )
+}
+
+/// The grammar has no empty list.
+fn elements(all: impl Iterator<Item = String>) -> String {
+    match Vec::from_iter(all).join(", ") {
+        list if list.is_empty() => list,
+        list => format!("elements = {{ {list} }};"),
+    }
+}
+
+/// Replaces the tables in one step, and returns what to compare them with later.
+pub fn install(table: &str, contents: &Contents) -> Result<Listing> {
+    nft(&["-f", "-"], &script(table, contents))?;
+    let listing = list(table)?;
+    ensure!(
+        listing.is_whole(contents),
+        "the rules were changed as soon as they were in place"
+    );
+    Ok(listing)
+}
+
+pub fn list(table: &str) -> Result<Listing> {
+    let objects = |words: &[&str]| -> Result<Vec<Value>> {
+        let mut answer: Value =
+            serde_json::from_slice(&nft(&[&["--json", "list"], words].concat(), "")?)?;
+        Ok(serde_json::from_value(answer["nftables"].take())?)
+    };
+    let tables = objects(&["tables"])?;
+    let exists = |family: &&str| {
+        tables
+            .iter()
+            .any(|it| it["table"]["family"] == *family && it["table"]["name"] == table)
+    };
+    let mut all = Vec::new();
+    for family in FAMILIES.into_iter().filter(exists) {
+        all.extend(objects(&["table", family, table])?);
+    }
+    for fields in all
+        .iter_mut()
+        .filter_map(Value::as_object_mut)
+        .flat_map(|it| it.values_mut())
+    {
+        // Handles change with each installation, and an index is shown as its name of the moment.
+        fields["handle"] = Value::Null;
+        if fields["name"] == "filtered" {
+            fields["elem"] = fields["elem"].as_array().map_or(0, Vec::len).into();
+        }
+    }
+    Ok(Listing(all))
+}
+
+fn nft(arguments: &[&str], input: &str) -> Result<Vec<u8>> {
+    let mut path = std::env::var_os("PATH").unwrap_or_default();
+    path.push(format!(":{SYSTEM_PATH}"));
+    let mut nft = Command::new("nft");
+    nft.env("PATH", path).args(arguments);
+    nft.stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut nft = nft
+        .spawn()
+        .context("cannot run `nft`: is nftables installed?")?;
+    if let Some(mut pipe) = nft.stdin.take() {
+        // If it has gone, it says why.
+        let _ = pipe.write_all(input.as_bytes());
+    }
+    let output = nft.wait_with_output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    let complaint = complaint.lines().next().unwrap_or_default();
+    ensure!(output.status.success(), "`nft` failed: {complaint}");
+    Ok(output.stdout)
+}
