@@ -10,7 +10,7 @@ mod parsers;
 #[path = "../../../hypervisor/src/vgic/tests/fake.rs"]
 mod fake;
 #[allow(dead_code, reason = "its own crate's tests use the rest")]
-#[path = "../../../monitor-payloads/kernel-map/tests/synthetic/kernel.rs"]
+#[path = "../../../host/kernel-map/tests/synthetic/kernel.rs"]
 mod kernel;
 #[allow(dead_code, reason = "its own crate's tests use the rest")]
 #[path = "../../../hypervisor/src/testing.rs"]
