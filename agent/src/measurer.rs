@@ -99,12 +99,15 @@ pub fn run(excludes: &[String]) -> Result<()> {
             polled => polled?,
         };
         let [mounted, opened, asked] = sources.map(|source| source.any() == Some(true));
+        // These are taken first, so that none is answered before what preceded it has been seen:
+        // whoever has run a program since a mount can rely on that being watched.
+        let opens = opened.then(|| Open::take(&measurer.events));
         measurer.drop_abandoned_jobs();
-        if mounted {
+        if mounted || opened && mounts.have_changed()? {
             mounts = measurer.watch_mounts()?;
         }
-        if opened {
-            Open::take(&measurer.events).for_each(|open| measurer.consider(open));
+        for open in opens.into_iter().flatten() {
+            measurer.consider(open);
         }
         if asked && let Some((file, sender)) = measurer.requests.take() {
             measurer.take_request(file, sender);

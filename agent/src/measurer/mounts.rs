@@ -13,8 +13,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::fanotify::{Fanotify, MarkFlags, MaskFlags};
 use nix::sys::stat::Mode;
@@ -61,6 +63,17 @@ impl Mounts {
             }
         }
         Ok(found)
+    }
+
+    /// Whether they have changed since they were last polled.
+    pub fn have_changed(&self) -> Result<bool> {
+        loop {
+            let changes = PollFd::new(self.as_fd(), PollFlags::POLLPRI);
+            match poll(&mut [changes], PollTimeout::ZERO) {
+                Err(Errno::EINTR) => {}
+                ready => return Ok(ready.context("cannot poll the mounts")? != 0),
+            }
+        }
     }
 }
 
