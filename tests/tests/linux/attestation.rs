@@ -142,7 +142,8 @@ fn each_kind_of_file_is_measured_once_for_each_content(device: &mut Device) -> R
         assert!(run_script(device, &format!("/tmp/{name}"), number)?);
     }
     // One path, with the same content and then another, on a file system that is new.
-    device.run("mkdir /mnt && mount -t tmpfs none /mnt")?;
+    // The measurer has seen a mount by the time that it lets the next program run.
+    device.run("mkdir /mnt && mount -t tmpfs none /mnt && /bin/true")?;
     assert!(run_script(device, "/mnt/x", 0)? && run_script(device, "/mnt/x", 7)?);
     device.run(&format!(
         "{LOADER} /bin/kexec --version && bartizan-agent measure /etc/passwd /etc/passwd"

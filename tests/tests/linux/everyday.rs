@@ -23,10 +23,15 @@ stranger() {
 }
 # Succeeds if such a program can be made in this folder, and cannot run.
 guarded() { ! stranger "$1/stranger" 2>/dev/null && rm "$1/stranger"; }
-# Suspends for two seconds. With the count written back, it fails if the alarm comes too soon.
+# Returns once the measurer has looked at the mounts, as it does before it lets a program run.
+# Without a path, the shell would run its own copy of the applet and open nothing.
+settle() { /bin/true; }
+# Succeeds if the measurer has this file open.
+hashing() { ls -l /proc/$(service measurer)/fd 2>/dev/null | grep -q "$1"; }
+# Suspends for so many seconds. With the count written back, it fails if the alarm comes too soon.
 nap() {
     count=$(cat /sys/power/wakeup_count) && echo $count >/sys/power/wakeup_count &&
-        echo 0 >/sys/class/rtc/rtc0/wakealarm && echo +2 >/sys/class/rtc/rtc0/wakealarm &&
+        echo 0 >/sys/class/rtc/rtc0/wakealarm && echo +$1 >/sys/class/rtc/rtc0/wakealarm &&
         echo freeze >/sys/power/state
 }
 "#;
@@ -105,18 +110,17 @@ fn everything_still_works(device: &mut Device) -> Result<()> {
 }
 
 fn mounts_come_go_and_cover_each_other(device: &mut Device) -> Result<()> {
-    // The measurer looks at the mounts before it lets the next program run, here `sync`.
     for script in [
         // What cannot be watched covers what is.
-        "mount -t tmpfs t p; sync; mount -t proc proc p; sync; umount p; guarded p; umount p",
+        "mount -t tmpfs t p; settle; mount -t proc proc p; settle; umount p; guarded p; umount p",
         // Each gets the numbers of the last.
-        "for i in 1 2 3; do mount -t tmpfs t p; sync; guarded p; umount p; done",
-        r#"d=$(printf 'a b\\\n\377 - x'); mkdir "$d"; mount -t tmpfs t "$d"; sync; guarded "$d"; umount "$d""#,
+        "for i in 1 2 3; do mount -t tmpfs t p; settle; guarded p; umount p; done",
+        r#"d=$(printf 'a b\\\n\377 - x'); mkdir "$d"; mount -t tmpfs t "$d"; settle; guarded "$d"; umount "$d""#,
         // The path is longer than Linux takes or tells.
         "d=$(printf %0250d 0); for i in $(seq 17); do mkdir $d; cd -P $d 2>/dev/null; done
-         mkdir p; mount -t tmpfs t p; sync; guarded p; cp /bin/busybox p/true; p/true",
+         mkdir p; mount -t tmpfs t p; settle; guarded p; cp /bin/busybox p/true; p/true",
         "modprobe overlay; mkdir lower upper work; cp /bin/busybox lower/true
-         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work o p; sync
+         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work o p; settle
          p/true; guarded p; umount p",
         // A stack of mounts is built in another namespace and arrives whole, so the measurer never
         // has a path to the lower ones. Descriptors 7 and 8 still lead into those.
@@ -127,14 +131,14 @@ fn mounts_come_go_and_cover_each_other(device: &mut Device) -> Result<()> {
                mount -t tmpfs t stack/a; exec 7<stack/a; mount -t proc proc stack/a
                mount -t tmpfs t stack/b/c; exec 8<stack/b/c; mount -t tmpfs t stack/b
                mount --rbind stack shared/stack; echo >built; exec sleep 999' &
-           read line <built; sync; guarded /proc/$!/fd/7; guarded /proc/$!/fd/8; kill $!
+           read line <built; settle; guarded /proc/$!/fd/7; guarded /proc/$!/fd/8; kill $!
            [ -e shared/stack/a/uptime ]; [ ! -e shared/stack/b/c ]; umount -l shared"#,
-        // Several at once, none of which may find its mount busy.
+        // Several at once. None may find its mount busy once the measurer has seen that.
         "for d in 1 2 3; do
              mkdir $d
              for i in $(seq 3); do
-                 mount -t tmpfs t $d; mount -t proc proc $d; umount $d; cp /bin/busybox $d/true
-                 $d/true; umount $d
+                 mount -t tmpfs t $d; mount -t proc proc $d; settle; umount $d
+                 cp /bin/busybox $d/true; $d/true; umount $d
              done &
              jobs=\"$jobs $!\"
          done
@@ -148,23 +152,23 @@ fn mounts_come_go_and_cover_each_other(device: &mut Device) -> Result<()> {
 
 fn a_large_file_holds_up_only_its_opener(device: &mut Device) -> Result<()> {
     device.run(
-        r"mkdir /large && mount -t tmpfs t /large
+        r"mkdir /large && mount -t tmpfs t /large && settle
           # A file becomes code only with its first bytes, so those come last.
           large() { truncate -s $2 $1 && printf '\177ELF' 1<>$1; }
           large /large/endless 1000G && large /large/program 1100M
           head -c 4 /large/endless & opener=$!
-          until ls -l /proc/$(service measurer)/fd 2>/dev/null | grep -q endless; do :; done",
+          until hashing endless; do :; done",
     )?;
     everything_still_works(device)?;
     // An older Linux cannot freeze the opener, and gives up the suspend. Nothing may hang over that.
-    device.run("echo 500 >/sys/power/pm_freeze_timeout; nap; kill -0 $opener")?;
+    device.run("echo 500 >/sys/power/pm_freeze_timeout; nap 2; kill -0 $opener")?;
     // It is allowed only if its digest is right.
     assert_eq!(device.run("head -c 4 /large/program | tail -c 3")?, "ELF");
     assert!(attest(device)?.contains(&format!("{LARGE} /large/program")));
     // After a suspend that was given up, Linux wakes the opener for no lesser signal.
-    device
-        .run("kill -KILL $opener && ! wait $opener && umount /large")
-        .map(drop)
+    device.run("kill -KILL $opener && ! wait $opener")?;
+    // The measurer drops a file that nobody waits for before it turns to the next open.
+    device.run("settle; umount /large").map(drop)
 }
 
 fn memory_runs_out(device: &mut Device) -> Result<()> {
@@ -172,15 +176,20 @@ fn memory_runs_out(device: &mut Device) -> Result<()> {
     let before = device.run(SERVICES)?;
     let scores = device.run("cat /proc/$$/oom_score_adj /proc/$(pidof udhcpc)/oom_score_adj")?;
     assert_eq!(scores, "0\n0", "only the agent's services are exempt");
-    // The filler is the last to be killed, and its memory and its nameless file then go with it.
+    // The next DHCP client starts by dropping this lease, which must not happen under a later ping.
+    device.run("ip -4 address flush dev eth0 scope global")?;
+    // The filler is killed only after all that is not exempt. Linux panics if it lacks memory and
+    // has nothing left to kill, so the filler holds its memory itself: a file would be freed only
+    // after Linux had stopped waiting for it. Its parent is there to be killed if even that is late.
     let filled = device.shell(
-        "mkdir /full && mount -t tmpfs -o size=200% t /full; echo -1000 >/proc/$$/oom_score_adj
-         sh -c 'echo -999 >/proc/self/oom_score_adj; exec >/full/file; rm /full/file
-                exec dd if=/dev/zero bs=16M'",
+        r#"echo -1000 >/proc/$$/oom_score_adj
+           size=$(awk '/MemTotal/ { print $2 - 1024 }' /proc/meminfo)
+           sh -c "echo -999 >/proc/self/oom_score_adj
+                  dd if=/dev/zero of=/dev/null count=1 bs=${size}k; exit""#,
     )?;
     assert_eq!(filled.status, 128 + 9, "{filled:?}");
     device.wait_for("the DHCP client died of signal 9")?;
-    device.run("until pidof udhcpc; do :; done; umount /full")?;
+    device.run("until pidof udhcpc; do :; done")?;
     assert_eq!(device.run(SERVICES)?, before);
     Ok(())
 }
@@ -198,13 +207,14 @@ fn services_crash(device: &mut Device) -> Result<()> {
 }
 
 fn linux_suspends(device: &mut Device) -> Result<()> {
-    device.run("until nap; do :; done")?;
+    // A slow host may take any time to get Linux to sleep.
+    device.run("seconds=2; until nap $seconds; do seconds=$((seconds + 1)); done")?;
     everything_still_works(device)?;
     // Now with the measurer at work, so that a suspend may come between a request and its reply.
     device.run(
         "while [ ! -e /tmp/enough ]; do guarded /tmp && stranger /tmp/scratch/busy || exit; done \
              & busy=$!
-         nap; nap; touch /tmp/enough; wait $busy",
+         nap 2; nap 2; touch /tmp/enough; wait $busy",
     )?;
     Ok(())
 }
