@@ -10,7 +10,7 @@ use std::io::Write;
 use std::process::{ChildStdin, ExitStatus};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Error, Result, anyhow};
 use bartizan_pack::{Image, System};
 
 use crate::session::{Event, PANIC, Session};
@@ -35,6 +35,7 @@ pub struct Machine {
     transcript: Transcript,
     ended: Option<ExitStatus>,
     may_panic: bool,
+    last_failure: Option<String>,
     deadline: Option<Instant>,
     /// How much of the console and of the proxy's log `expect` has passed.
     console_read: usize,
@@ -56,6 +57,7 @@ impl Machine {
             transcript: Transcript::default(),
             ended: None,
             may_panic: false,
+            last_failure: None,
             console_read: 0,
             proxy_read: 0,
             shell: Shell::default(),
@@ -150,8 +152,20 @@ impl Machine {
                 }
             }
         };
+        Err(self.fail(&failure, what))
+    }
+
+    /// The error of a wait for `what`.
+    fn fail(&mut self, failure: &str, what: &str) -> Error {
         let tail = self.transcript().tail(30);
-        bail!("{failure} while waiting for {what}. The last lines were:\n{tail}")
+        let cause = format!("{failure} while waiting for {what}");
+        let cause = self.last_failure.insert(cause);
+        anyhow!("{cause}. The last lines were:\n{tail}")
+    }
+
+    /// Why the latest wait or [`run`](Self::run) that failed did so.
+    pub fn last_failure(&self) -> Option<&str> {
+        self.last_failure.as_deref()
     }
 
     /// Waits until `found` returns something. `what` describes that in an error.

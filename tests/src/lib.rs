@@ -5,6 +5,7 @@
 pub mod namespace;
 pub mod promotion;
 pub mod proxy;
+mod report;
 pub mod simulator;
 mod turn;
 pub mod wire;
@@ -243,7 +244,7 @@ impl Boot {
     }
 }
 
-/// A running system. QEMU ends with it, and a failing test shows its transcript.
+/// A running system. QEMU ends with it, and a failing test shows the end of its transcript.
 pub struct Machine {
     machine: bartizan::machine::Machine,
     is_quiet: bool,
@@ -302,7 +303,7 @@ impl Drop for Machine {
     fn drop(&mut self) {
         // The test runner shows this only if the test fails.
         if !self.is_quiet {
-            println!("{}", self.machine.transcript().tail(1000));
+            println!("{}", report::of(&mut self.machine));
         }
     }
 }

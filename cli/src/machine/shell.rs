@@ -3,12 +3,14 @@
 //! Another domain's line can cut the base's output anywhere, so a command's output and status are
 //! set off by single control characters, which nothing can cut.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::Machine;
 use crate::initramfs::PROMPT;
 use crate::session::Tags;
 
+/// What is typed first for each command whose output is wanted.
+const OPENING: &str = "true; (printf";
 const OUTPUT: char = '\x02';
 const STATUS: char = '\x03';
 const END: char = '\x04';
@@ -69,23 +71,32 @@ impl Machine {
         Ok(from)
     }
 
-    /// Runs `command` and returns what it did.
+    /// Runs `command` and returns what it did. It fails at once if the base restarts meanwhile.
     pub fn shell(&mut self, command: &str) -> Result<Output> {
         // The end of a background job can interrupt the shell's own write to the terminal, which
         // is then lost, and fails its next built-in command. A subshell has no jobs, and `true` is
         // that next command.
-        let line = format!(
-            r"true; (printf '\2'); {}; (printf '\3%d\4' $?)",
-            typed(command)
-        );
+        let line = format!(r"{OPENING} '\2'); {}; (printf '\3%d\4' $?)", typed(command));
+        let base = self.system().base().context("no domain has a shell")?;
+        let name = base.name.clone();
+        let restart = format!("[hv] {name} restarting");
         let from = self.type_at_prompt(&line)?;
-        let (output, status, end) = self.wait_until(&format!("`{command}`"), |transcript| {
-            let (_, rest) = transcript.console()[from..].split_once(OUTPUT)?;
-            let (output, rest) = rest.split_once(STATUS)?;
-            let (status, rest) = rest.split_once(END)?;
-            let end = transcript.console().len() - rest.len();
-            Some((output.to_owned(), status.to_owned(), end))
+        self.transcript.add_command(command);
+        let what = format!("`{command}`");
+        let ended = self.wait_until(&what, |transcript| {
+            let console = transcript.console();
+            let ended = outcome(&console[from..]).map(|(output, status, rest)| {
+                (
+                    output.to_owned(),
+                    status.to_owned(),
+                    console.len() - rest.len(),
+                )
+            });
+            (ended.is_some() || console[from..].contains(&restart)).then_some(ended)
         })?;
+        let Some((output, status, end)) = ended else {
+            return Err(self.fail(&format!("`{name}` restarted"), &what));
+        };
         self.prompt_after(end)?;
         let tags = Tags::of(self.system());
         let status = untagged(&status, &tags).replace('\n', "");
@@ -98,9 +109,37 @@ impl Machine {
     /// Runs `command`, which must succeed, and returns its output without outer white space.
     pub fn run(&mut self, command: &str) -> Result<String> {
         let Output { text, status } = self.shell(command)?;
-        ensure!(status == 0, "`{command}` exited with {status}:\n{text}");
+        if status != 0 {
+            let cause = format!("`{command}` exited with {status}");
+            bail!("{}:\n{text}", self.last_failure.insert(cause));
+        }
         Ok(text.trim().to_owned())
     }
+}
+
+/// The output and the status of the first command that has ended in `console`, and what follows.
+fn outcome(console: &str) -> Option<(&str, &str, &str)> {
+    let (_, rest) = console.split_once(OUTPUT)?;
+    let (output, rest) = rest.split_once(STATUS)?;
+    let (status, rest) = rest.split_once(END)?;
+    Some((output, status, rest))
+}
+
+/// `text`, with `command` on one line in place of the first echo, which is escaped and wrapped.
+/// Of what came during the echo, the lines with a tag or a time stay.
+pub(super) fn condensed(command: &str, text: &str) -> String {
+    let Some((before, rest)) = text.split_once(OPENING) else {
+        return text.to_owned();
+    };
+    let Some((echo, rest)) = rest.split_once(OUTPUT) else {
+        return text.to_owned();
+    };
+    let command = Vec::from_iter(command.split_whitespace()).join(" ");
+    let lines = echo.split_inclusive('\n');
+    let others = String::from_iter(lines.filter(|line| line.starts_with('[')));
+    let rest = rest.replace(&format!("{STATUS}0{END}"), "");
+    let rest = rest.replace(STATUS, "(status ").replace(END, ")\n");
+    format!("{before}{command}\n{others}{rest}")
 }
 
 fn untagged(console: &str, tags: &Tags) -> String {

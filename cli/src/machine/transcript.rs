@@ -1,5 +1,7 @@
 //! The record of what a session has printed, as text without carriage returns.
 
+use super::shell;
+
 /// Everything that a session has printed.
 #[derive(Debug, Default)]
 pub struct Transcript {
@@ -10,6 +12,8 @@ pub struct Transcript {
     copied: usize,
     /// The start of a character whose other bytes have not come yet.
     undecoded: Vec<u8>,
+    /// The commands that the shell was given, each with the length of `merged` at that time.
+    commands: Vec<(usize, String)>,
 }
 
 impl Transcript {
@@ -28,11 +32,26 @@ impl Transcript {
         &self.merged
     }
 
-    /// The last `count` lines of [`merged`](Self::merged), and the console's unfinished one.
+    /// [`merged`](Self::merged), and the console's unfinished line.
+    pub fn whole(&self) -> String {
+        format!("{}{}", self.merged, &self.console[self.copied..])
+    }
+
+    /// The last `count` lines and the unfinished one, for a person to read: each command is shown
+    /// as it was given, in place of the shell's echo of it.
     pub fn tail(&self, count: usize) -> String {
-        let start = self.merged.rmatch_indices('\n').nth(count);
-        let start = start.map_or(0, |(newline, _)| newline + 1);
-        format!("{}{}", &self.merged[start..], &self.console[self.copied..])
+        let mut text = self.whole();
+        // Backwards, so that the offsets of earlier ones hold.
+        for (from, command) in self.commands.iter().rev().take(count) {
+            let rest = text.split_off(*from);
+            text += &shell::condensed(command, &rest);
+        }
+        let start = text.rmatch_indices('\n').nth(count);
+        text.split_off(start.map_or(0, |(newline, _)| newline + 1))
+    }
+
+    pub(super) fn add_command(&mut self, command: &str) {
+        self.commands.push((self.merged.len(), command.to_owned()));
     }
 
     pub(super) fn add_console(&mut self, bytes: &[u8]) {
@@ -77,6 +96,24 @@ mod tests {
         assert_eq!(line_with("one\naddress 0x4", "address"), None);
         let found = line_with("one\nat address 0x40\n", "address");
         assert_eq!(found, Some(("at address 0x40", 20)));
+    }
+
+    #[test]
+    fn the_tail_shows_commands_in_place_of_their_echo() {
+        let mut transcript = Transcript::default();
+        transcript.add_console(b"linux# ");
+        transcript.add_command("a\n   b");
+        transcript.add_console(b"true; (printf wrap\n[app] hello\n> ped\n");
+        transcript.add_proxy("admitted");
+        transcript.add_console(b"\x02out\n\x030\x04linux# ");
+        transcript.add_command("false");
+        transcript.add_console(b"true; (printf false\n\x02\x031\x04linux# ");
+        // This one never starts, so how far its echo got is worth seeing.
+        transcript.add_command("lost");
+        transcript.add_console(b"true; (printf lo");
+        let expected = "linux# a b\n[app] hello\n[proxy] admitted\nout\n\
+                        linux# false\n(status 1)\nlinux# true; (printf lo";
+        assert_eq!(transcript.tail(60), expected);
     }
 
     #[test]

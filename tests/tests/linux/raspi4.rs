@@ -13,7 +13,10 @@ const RASPI4: Setup = Setup {
 #[test]
 fn a_panic_restarts_linux_alone_and_a_bit_flipped_in_the_new_one_cuts_it_off() -> Result<()> {
     let mut device = RASPI4.admitted()?;
-    device.launch("echo c >/proc/sysrq-trigger")?;
+    // The harness must notice, and not wait for a status that will never come.
+    let outcome = device.shell("echo c >/proc/sysrq-trigger");
+    let error = outcome.expect_err("Linux went on").to_string();
+    assert!(error.starts_with("`linux` restarted"), "{error}");
     device.expect("[hv] linux restarting")?;
     device.wait_for_shell()?;
     // A proxy that remembers nothing can admit only the new Linux.
