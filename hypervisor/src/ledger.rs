@@ -15,7 +15,7 @@ const MAX_REFUSALS: u32 = 64;
 
 /// The list, which lies in memory that no domain has.
 pub struct Ledger<'a, M> {
-    memory: &'a M,
+    memory: M,
     list: Span,
     /// In rising order, if no other digest may start.
     allowed: Option<&'a [Digest]>,
@@ -25,7 +25,7 @@ pub struct Ledger<'a, M> {
 
 impl<'a, M: Memory> Ledger<'a, M> {
     /// A list with only its first entry.
-    pub fn new(memory: &'a M, list: Span, allowed: Option<&'a [Digest]>) -> Self {
+    pub fn new(memory: M, list: Span, allowed: Option<&'a [Digest]>) -> Self {
         let state = State::default();
         let mut ledger = Self {
             memory,
@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn a_full_list_still_extends_and_writes_nothing_more() {
         let memory = FakeMemory::new(0x3000, 0);
-        let mut ledger = Ledger::new(&memory, Span::new(0x1000, 130), None);
+        let mut ledger = Ledger::new(memory, Span::new(0x1000, 130), None);
         for path in [&b"/fits"[..], b"/this does not fit", b"/a"] {
             let before = ledger.state.register;
             extend(&mut ledger, 0, 1, path).unwrap();
@@ -163,7 +163,11 @@ mod tests {
         assert_eq!(names(&ledger), [name::FIRST, "/fits"]);
         assert_eq!((ledger.state.entries, ledger.state.lost), (2, 2));
         let end = 0x1000 + ledger.state.bytes as usize;
-        assert!(memory.cached.borrow()[end..].iter().all(|&byte| byte == 0));
+        assert!(
+            ledger.memory.cached.borrow()[end..]
+                .iter()
+                .all(|&byte| byte == 0)
+        );
         assert_eq!(
             ledger.read(&Permit::forged(may::Quote), u64::MAX, &mut [0; 8]),
             []
@@ -173,7 +177,7 @@ mod tests {
     #[test]
     fn a_domain_names_only_paths_and_a_refusal_is_listed() {
         let memory = FakeMemory::new(0x2000, 0);
-        let mut ledger = Ledger::new(&memory, Span::new(0, 0x2000), Some(&[[1; 32], [3; 32]]));
+        let mut ledger = Ledger::new(memory, Span::new(0, 0x2000), Some(&[[1; 32], [3; 32]]));
         for path in [&b""[..], b"policy-update", b"/a\0b", &[b'/'; MAX_NAME + 1]] {
             assert_eq!(extend(&mut ledger, 0, 1, path), Err(Refusal::Malformed));
         }

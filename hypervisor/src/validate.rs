@@ -6,14 +6,14 @@
 use core::fmt;
 
 use bartizan_abi::image::{
-    Channel, Domain, MAGIC, MAX_CORES, MAX_IDENTITY, MAX_MONITORS, PAGE, Span, System, VERSION,
-    fill, flag, role,
+    Channel, Domain, MAGIC, MAX_CORES, MAX_IDENTITY, MAX_MONITORS, Mapping, PAGE, Span, System,
+    VERSION, fill, flag, role,
 };
 
 use bartizan_abi::channel::RING;
 
 use crate::firmware::Firmware;
-use crate::ids::GuestAddr;
+use crate::ids::{DomainId, GuestAddr};
 use crate::memory::locate;
 
 /// The fewest random bytes that seeds are derived from.
@@ -52,12 +52,81 @@ impl fmt::Display for Refusal<'_> {
     }
 }
 
+/// Proof that [`validate`] accepted a system. Nothing else makes one.
+///
+/// The system's ranges of RAM are on the board, and overlap neither one another nor the image.
+#[derive(Clone, Copy, Debug)]
+pub struct Validated<'a> {
+    system: &'a System,
+    image: Span,
+}
+
+impl<'a> Validated<'a> {
+    /// The system that was checked.
+    pub fn system(self) -> &'a System {
+        self.system
+    }
+
+    /// The boot image that it was checked against.
+    pub fn image(self) -> Span {
+        self.image
+    }
+
+    /// A domain's RAM, its downloads and its pager's pool. Its tables and its pager's entries are
+    /// left out, since the hypervisor holds references to those.
+    pub fn domain(self, id: DomainId) -> Extent<'a> {
+        let domain = &self.system.domains[id.index()];
+        let pool = if domain.is_paged() {
+            domain.local().pool
+        } else {
+            Span::new(0, 0)
+        };
+        Extent {
+            banks: &domain.ram,
+            others: [domain.sandbox.downloads, pool],
+        }
+    }
+
+    /// The memory of the channel with this index.
+    pub fn channel(self, index: usize) -> Extent<'a> {
+        Extent::only(self.system.channels[index].memory)
+    }
+
+    /// The memory of the measurement log.
+    pub fn measurements(self) -> Extent<'a> {
+        Extent::only(self.system.measure.memory)
+    }
+}
+
+/// The RAM that the hypervisor may copy to and from for one owner.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent<'a> {
+    banks: &'a [Mapping],
+    others: [Span; 2],
+}
+
+impl Extent<'_> {
+    fn only(span: Span) -> Self {
+        Self {
+            banks: &[],
+            others: [span; 2],
+        }
+    }
+
+    /// Whether all of `span` lies in one of its ranges.
+    #[inline(always)]
+    pub fn contains(&self, span: Span) -> bool {
+        let banks = self.banks.iter().map(|bank| &bank.host);
+        banks.chain(&self.others).any(|own| own.contains(span))
+    }
+}
+
 /// Checks the `system` of the boot image that occupies `image`.
 pub fn validate<'a>(
     system: &'a System,
     image: Span,
     firmware: &Firmware,
-) -> Result<(), Refusal<'a>> {
+) -> Result<Validated<'a>, Refusal<'a>> {
     let sound = system.magic == MAGIC
         && system.version == VERSION
         && system.cores as usize <= MAX_CORES
@@ -117,7 +186,7 @@ pub fn validate<'a>(
             return Err(Refusal::Shared(name));
         }
     }
-    Ok(())
+    Ok(Validated { system, image })
 }
 
 /// The RAM that EL2 writes.

@@ -6,23 +6,24 @@
 use core::marker::PhantomData;
 
 use bartizan_hypervisor::arch::cpu;
-use bartizan_hypervisor::arch::mmio::Device;
-use bartizan_hypervisor::devices;
+use bartizan_hypervisor::arch::mmio::{Device, IoWindow};
 use bartizan_hypervisor::drivers::{Controller, GicV2, GicV3, PciHost, Serial, Smmu};
 use bartizan_hypervisor::firmware::{Fdt, Firmware};
 use bartizan_hypervisor::ids::CoreId;
 use bartizan_hypervisor::kernel::Board;
 use bartizan_hypervisor::vgic::Intid;
 
-devices! {
-    GICD: 0x0800_0000, 0x1_0000;
-    GICC: 0x0801_0000, 0x2000;
-    GICH: 0x0803_0000, 0x1000;
-    GICR: 0x080A_0000, 0x10_0000;
-    UART: 0x0900_0000, 0x1000;
-    SMMU: 0x0905_0000, 0x2_0000;
-    ECAM: 0x3F00_0000, 0x100_0000;
-}
+#[expect(unsafe_code, reason = "the memory map is the board's promise")]
+// SAFETY: the machine's flash ends where this starts, and its RAM starts where this ends.
+const IO: IoWindow = unsafe { IoWindow::new(0x0800_0000, 0x4000_0000) };
+
+const GICD: Device = IO.device(0x0800_0000, 0x1_0000);
+const GICC: Device = IO.device(0x0801_0000, 0x2000);
+const GICH: Device = IO.device(0x0803_0000, 0x1000);
+const GICR: Device = IO.device(0x080A_0000, 0x10_0000);
+const UART: Device = IO.device(0x0900_0000, 0x1000);
+const SMMU: Device = IO.device(0x0905_0000, 0x2_0000);
+const ECAM: Device = IO.device(0x3F00_0000, 0x100_0000);
 
 /// Bus master 0 stands for everything on PCI.
 const PCI: u32 = 1 << 0;

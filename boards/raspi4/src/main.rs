@@ -9,9 +9,8 @@ mod rng;
 mod survey;
 mod watchdog;
 
-use bartizan_hypervisor::arch::mmio::Device;
+use bartizan_hypervisor::arch::mmio::{Device, IoWindow};
 use bartizan_hypervisor::arch::{boot, cpu};
-use bartizan_hypervisor::devices;
 use bartizan_hypervisor::drivers::{GicV2, Serial};
 use bartizan_hypervisor::firmware::Firmware;
 use bartizan_hypervisor::ids::CoreId;
@@ -19,23 +18,29 @@ use bartizan_hypervisor::kernel::Board;
 use bartizan_hypervisor::vgic::Intid;
 use dtoolkit::fdt::Fdt;
 
-// The map in "low peripheral" mode, which is the only one that the stock stub supports.
-devices! {
-    // RAM: a word for each core, which the stub polls with its caches off.
-    SPIN_TABLE: 0xD8, 0x20;
-    PCIE: 0xFD50_0000, 0x9310;
-    GENET: 0xFD58_0000, 0x1_0000;
-    MAILBOX: 0xFE00_B880, 0x40;
-    POWER: 0xFE10_0000, 0x114;
-    RNG: 0xFE10_4000, 0x28;
-    GPIO: 0xFE20_0000, 0xF4;
-    UART: 0xFE20_1000, 0x200;
-    EMMC2: 0xFE34_0000, 0x100;
-    DWC2: 0xFE98_0000, 0x1000;
-    GICD: 0xFF84_1000, 0x1000;
-    GICC: 0xFF84_2000, 0x2000;
-    GICH: 0xFF84_4000, 0x1000;
-}
+#[expect(unsafe_code, reason = "the memory map is the board's promise")]
+// SAFETY: in "low peripheral" mode, which is the only one that the stock stub supports, the last
+// 64 MiB below 4 GiB have no RAM.
+const IO: IoWindow = unsafe { IoWindow::new(0xFC00_0000, 0x1_0000_0000) };
+#[expect(unsafe_code, reason = "the memory map is the board's promise")]
+// SAFETY: the first page is the stub's. EL2 maps it as a device, which fails for a system that
+// has RAM there, and that system does not start.
+const STUB: IoWindow = unsafe { IoWindow::new(0, 0x1000) };
+
+/// RAM: a word for each core, which the stub polls with its caches off.
+const SPIN_TABLE: Device = STUB.device(0xD8, 0x20);
+const PCIE: Device = IO.device(0xFD50_0000, 0x9310);
+const GENET: Device = IO.device(0xFD58_0000, 0x1_0000);
+const MAILBOX: Device = IO.device(0xFE00_B880, 0x40);
+const POWER: Device = IO.device(0xFE10_0000, 0x114);
+const RNG: Device = IO.device(0xFE10_4000, 0x28);
+const GPIO: Device = IO.device(0xFE20_0000, 0xF4);
+const UART: Device = IO.device(0xFE20_1000, 0x200);
+const EMMC2: Device = IO.device(0xFE34_0000, 0x100);
+const DWC2: Device = IO.device(0xFE98_0000, 0x1000);
+const GICD: Device = IO.device(0xFF84_1000, 0x1000);
+const GICC: Device = IO.device(0xFF84_2000, 0x2000);
+const GICH: Device = IO.device(0xFF84_4000, 0x1000);
 
 struct RaspberryPi4;
 

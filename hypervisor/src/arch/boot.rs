@@ -2,6 +2,7 @@
 //!
 //! Until [`enable_mmu`] returns, all memory is Device memory: no locks, and no atomic updates.
 
+use core::marker::PhantomData;
 use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 
@@ -10,11 +11,13 @@ use bartizan_abi::image::{Header, MAX_CORES, PAGE, Span, System, TRAILER, VERSIO
 use dtoolkit::fdt::Fdt;
 use zerocopy::FromBytes;
 
-use super::ram::Ram;
+use super::mmio::Device;
+use super::ram;
 use crate::features::IdRegisters;
+use crate::firmware;
 use crate::ids::PhysAddr;
-use crate::memory::Memory;
 use crate::tables::{self, Attributes, MEMORY_TYPES, Tables};
+use crate::validate::{self, Validated};
 
 /// Each core's stack takes 32 KiB, of which the lowest page is left unmapped.
 pub(super) const STACK_SHIFT: u32 = 15;
@@ -65,19 +68,45 @@ pub struct TreeAddress(*const u8);
 
 impl TreeAddress {
     /// Lends the firmware's device tree, if it is sound.
-    pub fn with<T>(self, read: impl FnOnce(Fdt) -> T) -> Option<T> {
+    pub fn with<T>(self, read: impl FnOnce(Fdt, Option<Initrd>) -> T) -> Option<T> {
         if self.0.is_null() {
             return None;
         }
         // SAFETY: the boot protocol puts a device tree here. Only the first core is running, and
         // the loan ends before any memory is reused.
-        unsafe { Fdt::from_raw(self.0) }.ok().map(read)
+        let tree = unsafe { Fdt::from_raw(self.0) }.ok()?;
+        let initrd = firmware::identity_file(tree).map(|span| Initrd(span, PhantomData));
+        Some(read(tree, initrd))
+    }
+}
+
+/// The initial RAM disk, which is the identity file. It is lent only with the firmware's tree, and
+/// so cannot be read once its memory has other uses.
+pub struct Initrd<'tree>(Span, PhantomData<Fdt<'tree>>);
+
+impl Initrd<'_> {
+    /// Where the boot loader put it.
+    pub fn span(&self) -> Span {
+        self.0
+    }
+
+    /// Copies it out. Panics if `into` has another length, or if it lies in the boot image.
+    pub fn read(&self, into: &mut [u8]) {
+        assert!(into.len() as u64 == self.0.size && !self.0.overlaps(image_span()));
+        // SAFETY: the boot protocol puts a file here, and all Rust objects are still in the image.
+        unsafe { ram::copy(self.0.start as *const u8, into.as_mut_ptr(), into.len()) };
     }
 }
 
 /// Where the boot image is.
 pub fn image_span() -> Span {
     Span::new(&raw const HEADER as u64, HEADER.size)
+}
+
+/// Whether it is this image and its system that were validated. Safe code can validate any other.
+pub(super) fn is_this_image(validated: Validated) -> bool {
+    let system = image_span().start + HEADER.footprint;
+    validated.image() == image_span() && core::ptr::from_ref(validated.system()) as u64 == system
 }
 
 /// The addresses of the hypervisor's instructions.
@@ -145,12 +174,13 @@ pub fn id_registers() -> IdRegisters {
     registers
 }
 
-/// Maps the boot image, `ram` and `devices` one to one, and turns the MMU on. Nothing is both
-/// writable and executable. The first core calls this once.
+/// Maps the boot image, the system's RAM and `devices` one to one, and turns the MMU on. Nothing is
+/// both writable and executable. The first core calls this once.
 pub fn enable_mmu(
-    ram: impl Iterator<Item = Span>,
-    devices: impl Iterator<Item = Span>,
+    validated: Validated,
+    devices: impl Iterator<Item = Device>,
 ) -> Result<(), tables::Error> {
+    assert!(is_this_image(validated) && !SCTLR_EL2.is_set(SCTLR_EL2::M));
     let mut tables = Tables::new(&TABLES.0, PhysAddr(&raw const TABLES as u64));
     let mut map = |start: u64, end: u64, attributes| {
         tables.map(start, Span::new(start, end - start), attributes)
@@ -175,15 +205,15 @@ pub fn enable_mmu(
         image.end().next_multiple_of(PAGE),
         Attributes::CONSTANT,
     )?;
-    for span in ram {
+    for span in validate::all_memory(validated.system()) {
         map(span.start, span.end(), Attributes::DATA)?;
     }
-    for span in devices {
+    for span in devices.map(Device::pages) {
         map(span.start, span.end(), Attributes::DEVICE)?;
     }
 
     // The boot loader left no dirty lines, but clean ones would hide what was written past them.
-    Ram.flush(Span::new(variables, packed - variables));
+    ram::clean_and_invalidate(Span::new(variables, packed - variables));
     // SAFETY: the tables map this code, its data and its stack at the addresses that they have now.
     unsafe { turn_mmu_on() };
     Ok(())

@@ -1,6 +1,31 @@
 //! Device registers.
+//!
+//! A [`Device`] reads and writes only inside its own block, and is only ever cut from an [`IoWindow`].
+//! So a board makes one `unsafe` promise for each window, and the compiler checks its devices
+//! against that.
 
 use bartizan_abi::image::{PAGE, Span};
+
+/// A part of a board's memory map that has nothing but devices.
+#[derive(Clone, Copy)]
+pub struct IoWindow(Span);
+
+impl IoWindow {
+    /// The addresses from `start` up to `end`.
+    ///
+    /// # Safety
+    /// The board must have no RAM there, or only RAM that no boot image or system is ever put in.
+    pub const unsafe fn new(start: u64, end: u64) -> Self {
+        Self(Span::new(start, end - start))
+    }
+
+    /// The device that has the `size` bytes at `base`. In a constant, one that reaches outside the
+    /// window does not compile.
+    pub const fn device(self, base: usize, size: usize) -> Device {
+        assert!(self.0.contains(Span::new(base as u64, size as u64)));
+        Device { base, size }
+    }
+}
 
 /// The registers of one device that the hypervisor drives.
 #[derive(Clone, Copy)]
@@ -10,14 +35,6 @@ pub struct Device {
 }
 
 impl Device {
-    /// The `size` bytes at `base`.
-    ///
-    /// # Safety
-    /// They must be a device's registers, or else memory that holds no Rust object.
-    pub const unsafe fn at(base: usize, size: usize) -> Self {
-        Self { base, size }
-    }
-
     /// The pages that it occupies.
     pub const fn pages(self) -> Span {
         let start = self.base as u64 / PAGE * PAGE;
@@ -64,16 +81,4 @@ impl Device {
         assert!(register.is_aligned());
         register
     }
-}
-
-/// Declares a board's memory map: a constant [`Device`] for each `NAME: base, size;`.
-///
-/// Writing an entry is the promise that [`Device::at`] asks for.
-#[macro_export]
-macro_rules! devices {
-    ($($name:ident: $base:expr, $size:expr;)*) => {$(
-        #[allow(unsafe_code)]
-        // SAFETY: the board's memory map has a device here.
-        const $name: $crate::arch::mmio::Device = unsafe { $crate::arch::mmio::Device::at($base, $size) };
-    )*};
 }

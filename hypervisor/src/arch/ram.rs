@@ -1,23 +1,106 @@
-//! Memory outside the boot image, which is no Rust object: domains' RAM and their table pools.
+//! The RAM outside the boot image: domains' memory, their table pools and the hypervisor's own tables.
+//!
+//! No function here takes an address on trust. [`SystemRam::claim`] demands the [`Validated`] token
+//! of this very boot image, which proves that the system's ranges overlap neither one another nor
+//! the image. Each range is then given out in one of two ways, and never in both:
+//!
+//! - as a Rust reference, if the hypervisor keeps its own data there;
+//! - as a [`Ram`], which only copies, and panics at an address outside its owner's [`Extent`].
 
 use core::arch::asm;
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use aarch64_cpu::asm::barrier::{SY, dsb};
 use bartizan_abi::image::{PAGE, Span};
 use bartizan_havc::Bank;
 
-use super::boot::image_span;
+use super::boot;
 use crate::ids::{DomainId, PhysAddr};
 use crate::memory::Memory;
+use crate::validate::{Extent, Validated};
 
-/// The physical memory that EL2 maps for domains. Touching any other is a fault at EL2.
-pub struct Ram;
+/// All the RAM that the boot image's system describes. There is only one.
+pub struct SystemRam {
+    validated: Validated<'static>,
+    /// A bit for each domain whose pager's entries have been given out.
+    entries_taken: u32,
+    banks_taken: bool,
+}
 
-/// A pointer to a range that cannot hold any of the hypervisor's own objects.
-fn foreign(start: u64, size: usize) -> *mut u8 {
-    assert!(!image_span().overlaps(Span::new(start, size as u64)));
-    start as *mut u8
+impl SystemRam {
+    /// Panics at a second call, and if `validated` is about any system but the boot image's.
+    /// The MMU is on.
+    pub fn claim(validated: Validated<'static>) -> Self {
+        static CLAIMED: AtomicBool = AtomicBool::new(false);
+        assert!(boot::is_this_image(validated) && !CLAIMED.swap(true, Ordering::Relaxed));
+        Self {
+            validated,
+            entries_taken: 0,
+            banks_taken: false,
+        }
+    }
+
+    /// A domain's RAM, its downloads and its pager's pool.
+    pub fn domain(&self, id: DomainId) -> Ram {
+        Ram(self.validated.domain(id))
+    }
+
+    /// The memory of the channel with this index.
+    pub fn channel(&self, index: usize) -> Ram {
+        Ram(self.validated.channel(index))
+    }
+
+    /// The memory of the measurement log.
+    pub fn measurements(&self) -> Ram {
+        Ram(self.validated.measurements())
+    }
+
+    /// The words of a domain's table pool.
+    pub fn table_pool(&self, id: DomainId) -> &'static [AtomicU64] {
+        let pool = self.validated.system().domains[id.index()].tables;
+        assert!(pool.start != 0);
+        let words = pool.size as usize / size_of::<u64>();
+        // SAFETY: validation found it to be whole pages that nothing else uses. It is only ever
+        // given out as atomics, and any bits make one.
+        unsafe { core::slice::from_raw_parts(pool.start as *const AtomicU64, words) }
+    }
+
+    /// The bytes in which a paged domain's residency is kept. Panics at a second call for it.
+    pub fn pager_entries(&mut self, id: DomainId) -> &'static mut [u8] {
+        let config = &self.validated.system().domains[id.index()];
+        let entries = config.local().entries;
+        let bit = 1 << id.index();
+        assert!(config.is_paged() && entries.start != 0 && self.entries_taken & bit == 0);
+        self.entries_taken |= bit;
+        // SAFETY: validation found the domain's local memory apart from all other. Only its pool is
+        // in an `Extent`, and the entries lie after that. This is the only reference to them.
+        unsafe { core::slice::from_raw_parts_mut(entries.start as *mut u8, entries.size as usize) }
+    }
+
+    /// The memory for policies, if it is large enough. Only the first call gets it.
+    pub fn policy_banks(&mut self) -> Option<&'static mut [Bank; 2]> {
+        let memory = self.validated.system().policy.memory;
+        let banks = memory.start as *mut [Bank; 2];
+        let fits = banks.is_aligned() && memory.size as usize >= size_of::<[Bank; 2]>();
+        if !fits || core::mem::replace(&mut self.banks_taken, true) {
+            return None;
+        }
+        // SAFETY: it is aligned and large enough, validation found that nothing else uses it, this
+        // is the only reference to it, and a `Bank` is `FromBytes`.
+        unsafe { banks.as_mut() }
+    }
+}
+
+/// One owner's RAM, which holds no Rust object.
+pub struct Ram(Extent<'static>);
+
+impl Ram {
+    /// A pointer to `size` bytes, all of which are the owner's.
+    #[inline(always)]
+    fn pointer(&self, start: u64, size: usize) -> *mut u8 {
+        assert!(self.0.contains(Span::new(start, size as u64)));
+        start as *mut u8
+    }
 }
 
 /// Copies as many `T`s as fit, if both ends are aligned for them, and returns the bytes copied.
@@ -44,7 +127,7 @@ unsafe fn copy_units<T>(from: *const u8, to: *mut u8, size: usize) -> usize {
 
 /// # Safety
 /// As for [`copy_units`].
-unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
     // SAFETY: each step gets what the ones before it left of the same ranges.
     unsafe {
         let mut done = copy_units::<u64>(from, to, size);
@@ -56,63 +139,41 @@ unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
 
 impl Memory for Ram {
     fn read(&self, from: PhysAddr, into: &mut [u8]) {
-        // SAFETY: one end is a slice of that length, and the other is foreign.
-        unsafe { copy(foreign(from.0, into.len()), into.as_mut_ptr(), into.len()) };
+        let from = self.pointer(from.0, into.len());
+        // SAFETY: one end is a slice of that length, and the other holds no Rust object.
+        unsafe { copy(from, into.as_mut_ptr(), into.len()) };
     }
 
     fn write(&self, to: PhysAddr, bytes: &[u8]) {
-        // SAFETY: one end is a slice of that length, and the other is foreign.
-        unsafe { copy(bytes.as_ptr(), foreign(to.0, bytes.len()), bytes.len()) };
+        let to = self.pointer(to.0, bytes.len());
+        // SAFETY: one end is a slice of that length, and the other holds no Rust object.
+        unsafe { copy(bytes.as_ptr(), to, bytes.len()) };
     }
 
     fn zero(&self, pages: Span) {
         assert!((pages.start | pages.size).is_multiple_of(PAGE));
-        let start = foreign(pages.start, pages.size as usize) as u64;
+        let start = self.pointer(pages.start, pages.size as usize) as u64;
+        // DCZID_EL0.BS is the logarithm of the words that one DC ZVA zeroes.
         for block in (start..pages.end()).step_by(4 << (mrs!("dczid_el0") & 0xF)) {
-            // SAFETY: the block is at most 2 KiB and aligned, so it lies in the foreign pages.
+            // SAFETY: the block is at most 2 KiB and aligned, so it lies in the owner's pages.
             unsafe { asm!("dc zva, {}", in(reg) block, options(nostack)) };
         }
     }
 
     fn flush(&self, span: Span) {
-        let line = 4 << (mrs!("ctr_el0") >> 16 & 0xF);
-        for address in (span.start & !(line - 1)..span.end()).step_by(line as usize) {
-            // SAFETY: cleaning before invalidating loses no write.
-            unsafe { asm!("dc civac, {}", in(reg) address, options(nostack)) };
-        }
-        dsb(SY);
+        clean_and_invalidate(span);
     }
 }
 
-/// The words of a domain's table pool, which is whole pages.
-pub fn table_pool(pool: Span) -> &'static [AtomicU64] {
-    assert!(pool.start != 0 && pool.start.is_multiple_of(PAGE));
-    let size = pool.size as usize;
-    // SAFETY: the memory is foreign, aligned and never reused, and any bits make an atomic.
-    unsafe {
-        core::slice::from_raw_parts(foreign(pool.start, size).cast(), size / size_of::<u64>())
+/// Writes `span` back to the point of coherency and drops it from the data caches. That changes no
+/// byte, so any address will do.
+pub(super) fn clean_and_invalidate(span: Span) {
+    // CTR_EL0.DminLine is the logarithm of the words in the smallest line.
+    let line = 4 << (mrs!("ctr_el0") >> 16 & 0xF);
+    for address in (span.start & !(line - 1)..span.end()).step_by(line as usize) {
+        // SAFETY: cleaning before invalidating loses no write.
+        unsafe { asm!("dc civac, {}", in(reg) address, options(nostack)) };
     }
-}
-
-/// The memory for policies, if it is large enough. Only the first call gets it.
-pub fn policy_banks(memory: Span) -> Option<&'static mut [Bank; 2]> {
-    static TAKEN: AtomicBool = AtomicBool::new(false);
-    let banks = foreign(memory.start, memory.size as usize).cast::<[Bank; 2]>();
-    let fits = banks.is_aligned() && memory.size as usize >= size_of::<[Bank; 2]>();
-    if !fits || TAKEN.swap(true, Ordering::Relaxed) {
-        return None;
-    }
-    // SAFETY: the memory is foreign, aligned and large enough, `validate` has seen that nothing else
-    // uses it, this is the only reference to it, and a `Bank` is `FromBytes`.
-    unsafe { banks.as_mut() }
-}
-
-/// The bytes in which a paged domain's residency is kept. Each domain may claim them once.
-pub fn claim(domain: DomainId, entries: Span) -> &'static mut [u8] {
-    static CLAIMED: AtomicU32 = AtomicU32::new(0);
-    let (bit, size) = (1 << domain.index(), entries.size as usize);
-    assert!(entries.start != 0 && CLAIMED.fetch_or(bit, Ordering::Relaxed) & bit == 0);
-    // SAFETY: the memory is foreign, `validate` keeps everything else off it, and this is the only
-    // reference to it.
-    unsafe { core::slice::from_raw_parts_mut(foreign(entries.start, size), size) }
+    // Cache maintenance is complete only after a DSB, and the reader may be a device.
+    dsb(SY);
 }

@@ -163,10 +163,8 @@ impl Gic for GicV2 {
 }
 
 impl Controller for GicV2 {
-    fn pages(&self) -> impl Iterator<Item = Span> {
-        [self.distributor, self.cpu, self.control]
-            .into_iter()
-            .map(Device::pages)
+    fn devices(&self) -> impl Iterator<Item = Device> {
+        [self.distributor, self.cpu, self.control].into_iter()
     }
 
     fn guest_interface(&self) -> Option<Span> {

@@ -187,10 +187,8 @@ impl Gic for GicV3 {
 }
 
 impl Controller for GicV3 {
-    fn pages(&self) -> impl Iterator<Item = Span> {
-        [self.distributor, self.redistributors]
-            .into_iter()
-            .map(Device::pages)
+    fn devices(&self) -> impl Iterator<Item = Device> {
+        [self.distributor, self.redistributors].into_iter()
     }
 
     fn guest_interface(&self) -> Option<Span> {

@@ -38,8 +38,8 @@ pub struct Interface {
 ///
 /// It runs with priority drop and deactivation apart, so that a guest can do the second.
 pub trait Controller: Gic {
-    /// The pages of its registers that EL2 uses.
-    fn pages(&self) -> impl Iterator<Item = Span>;
+    /// The blocks of its registers that EL2 uses.
+    fn devices(&self) -> impl Iterator<Item = Device>;
     /// The page that guests get as their CPU interface, if that is memory-mapped.
     fn guest_interface(&self) -> Option<Span>;
     /// Disables every shared interrupt and turns the distributor on.

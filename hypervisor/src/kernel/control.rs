@@ -14,7 +14,6 @@ use super::signals::Signal;
 use super::traffic::Buffer;
 use crate::access::{Action, Permit, may};
 use crate::arch::cpu;
-use crate::arch::ram::Ram;
 use crate::cores::Cores;
 use crate::devices::ports::Port;
 use crate::download::program_room;
@@ -107,7 +106,7 @@ impl<B: Board> Runner<'_, B> {
                 (sandbox.store.lock()).receive(
                     &permit,
                     sandbox.config,
-                    &Ram,
+                    &sandbox.memory,
                     request.argument,
                     body,
                 )?;
@@ -175,7 +174,7 @@ impl<B: Board> Runner<'_, B> {
         if self.core.kernel.scaler.lock().cores(sandbox.id) != CoreSet::EMPTY {
             return Err(Refusal::NotStopped);
         }
-        let digest = store.digest(sandbox.config, &Ram, entry, segments);
+        let digest = store.digest(sandbox.config, &sandbox.memory, entry, segments);
         self.core.kernel.admit_download(B::GIC, sandbox, digest)?;
         self.change(|cores| cores.reload(&permit))?;
         store.install(&permit, program);

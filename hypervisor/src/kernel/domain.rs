@@ -62,6 +62,7 @@ pub struct Domain {
     pub stage2: Lock<Tables<'static>>,
     pub stage2_root: PhysAddr,
     pub protected: Protected,
+    pub memory: Ram,
     pub uart: Lock<Uart>,
     pub outbox: &'static Lock<Outbox>,
     pub ports: Lock<Ports>,
@@ -115,6 +116,7 @@ impl Domain {
         system: &'static System,
         id: DomainId,
         stage2: Tables<'static>,
+        memory: Ram,
     ) -> Self {
         let config = &system.domains[id.index()];
         let watches = |other: &DomainId| system.domains[other.index()].watch as usize == id.index();
@@ -130,6 +132,7 @@ impl Domain {
             stage2_root: stage2.root(),
             stage2: Lock::new(stage2),
             protected: Protected::default(),
+            memory,
             uart: Lock::default(),
             outbox: &OUTBOXES[id.index()],
             ports: Lock::new(Ports::new(port_list.len())),
@@ -148,14 +151,14 @@ impl Domain {
     }
 
     /// As much of its RAM as is always there.
-    pub fn ram(&self) -> GuestRam<'static, Ram> {
+    pub fn ram(&self) -> GuestRam<'_, Ram> {
         GuestRam {
             banks: match self.config.is_paged() {
                 true => &self.config.paging.pins,
                 false => &self.config.ram,
             },
             protected: self.protected.get(),
-            memory: &Ram,
+            memory: &self.memory,
         }
     }
 

@@ -33,14 +33,14 @@ pub mod measurer {
 
 /// Measures the boot image, which every boot of every domain is loaded from. `None` if it is damaged.
 #[inline(never)]
-pub fn start(packed: &Packed) -> Option<Measurements> {
+pub fn start(packed: &Packed, memory: Ram) -> Option<Measurements> {
     let settings = &packed.system.measure;
     if settings.memory.size == 0 {
         return Some(None);
     }
     let allowed = <[Digest]>::ref_from_bytes(packed.file(settings.allowed)?).ok()?;
     let allowed = (settings.enforces != 0).then_some(allowed);
-    let mut ledger = Ledger::new(&Ram, settings.memory, allowed);
+    let mut ledger = Ledger::new(memory, settings.memory, allowed);
     for item in <[Item]>::ref_from_bytes(packed.file(settings.items)?).ok()? {
         let bytes = packed
             .file(item.file)

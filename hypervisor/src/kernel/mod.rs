@@ -49,6 +49,7 @@ pub use self::runner::quick_interrupt;
 pub use self::start::{first_core, other_core};
 use crate::access::Permit;
 use crate::arch::boot::Packed;
+use crate::arch::ram::SystemRam;
 use crate::cores::Cores;
 use crate::features::IdRegisters;
 use crate::firmware::Firmware;
@@ -62,6 +63,7 @@ static DOMAINS: [Once<Domain, Yield>; MAX_DOMAINS] = [const { Once::new() }; _];
 /// What all cores share.
 struct Kernel {
     packed: Packed,
+    ram: SystemRam,
     firmware: Firmware,
     /// The first core's. All cores are alike.
     real_features: IdRegisters,

@@ -19,7 +19,7 @@ use super::runner::{Flow, Leave, Runner};
 use super::{Board, Kernel};
 use crate::Lock;
 use crate::access::{Permit, may};
-use crate::arch::ram::{self, Ram};
+use crate::arch::ram::SystemRam;
 use crate::arch::worker::{Pause, Worker};
 use crate::arch::{boot, cpu};
 use crate::ids::{DomainId, GuestAddr, PhysAddr, VcpuId};
@@ -72,7 +72,12 @@ fn frame_span(config: &image::Domain, frame: Frame) -> Span {
 /// Gives a paged domain its pinned pages and all the tables that it can need, and sets its pager up
 /// with the rest of the pool of `stage2`.
 #[inline(never)]
-pub fn prepare(id: DomainId, config: &image::Domain, stage2: &mut Tables) -> Result<(), Error> {
+pub fn prepare(
+    ram: &mut SystemRam,
+    id: DomainId,
+    config: &image::Domain,
+    stage2: &mut Tables,
+) -> Result<(), Error> {
     let (paging, local, memory) = (&config.paging, config.local(), config.memory());
     for block in (RAM..RAM + memory).step_by(2 << 20) {
         stage2.map(block, frame_span(config, Frame(0)), Attributes::GUEST_RAM)?;
@@ -80,8 +85,8 @@ pub fn prepare(id: DomainId, config: &image::Domain, stage2: &mut Tables) -> Res
     }
     // The firmware may have left its seed or the device's keys in the store.
     for bank in config.ram.iter() {
-        Ram.zero(bank.host);
-        Ram.flush(bank.host);
+        ram.domain(id).zero(bank.host);
+        ram.domain(id).flush(bank.host);
     }
     for pin in paging.pins.iter() {
         stage2.map(pin.guest, pin.host, Attributes::GUEST_RAM)?;
@@ -102,7 +107,7 @@ pub fn prepare(id: DomainId, config: &image::Domain, stage2: &mut Tables) -> Res
         space.map(address, span, Attributes::GUEST_DATA)?;
     }
 
-    let entries = ram::claim(id, local.entries);
+    let entries = ram.pager_entries(id);
     let pages = (memory / PAGE) as usize;
     let (pages, rest) = <[_]>::mut_from_prefix_with_elems(entries, pages).expect("validated");
     let frames = <[_]>::mut_from_prefix_with_elems(rest, paging.frames as usize);
@@ -148,7 +153,7 @@ impl Mmu for Stage2 {
 impl Pager {
     fn start(&mut self, domain: &Domain, job: Job) {
         // A guest whose MMU is off writes past the caches, which may hold stale lines.
-        Ram.flush(frame_span(domain.config, job.frame));
+        domain.memory.flush(frame_span(domain.config, job.frame));
         let number = |page: Option<Page>| page.map_or(worker::NO_PAGE, |page| page.0.into());
         let frame = job.frame.0.into();
         (self.worker).answer(&[frame, number(job.write_back), number(job.load)]);
@@ -163,7 +168,7 @@ impl Pager {
             return Err(Failure::Tampered(GuestAddr(address_of(page))));
         }
         if let Some(job) = job {
-            Ram.flush(frame_span(domain.config, job.frame));
+            domain.memory.flush(frame_span(domain.config, job.frame));
             cpu::forget_instructions_locally();
             self.residency.finish(&mut Stage2(domain));
         }
@@ -270,8 +275,8 @@ impl<B: Board> Loader<'_, B> {
         let pause = || self.core.poll().unwrap_or(());
         self.pager.residency.clear(&mut Stage2(domain), pause);
         for chunk in crate::memory::chunks(&domain.config.paging.pins) {
-            Ram.zero(chunk);
-            Ram.flush(chunk);
+            domain.memory.zero(chunk);
+            domain.memory.flush(chunk);
             self.core.poll().unwrap_or(());
         }
 
@@ -302,8 +307,8 @@ impl<B: Board> Loader<'_, B> {
                 Some(page) => frame_span(config, self.bring_in(page)?).start + offset,
                 None => locate(&config.paging.pins, to, 1).expect("validated").0,
             };
-            Ram.write(PhysAddr(at), part);
-            Ram.flush(Span::new(at, part.len() as u64));
+            self.domain.memory.write(PhysAddr(at), part);
+            self.domain.memory.flush(Span::new(at, part.len() as u64));
             self.core.poll().unwrap_or(());
             (to, bytes) = (to.offset(part.len() as u64), rest);
         }

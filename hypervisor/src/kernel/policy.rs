@@ -21,7 +21,8 @@ use super::signals::Signal;
 use super::{Board, Kernel, audit, spaces};
 use crate::access::{Action, Event, Guard, Permit, may};
 use crate::arch::boot::Packed;
-use crate::arch::{cpu, ram};
+use crate::arch::cpu;
+use crate::arch::ram::SystemRam;
 use crate::ids::{CoreSet, DomainId, GuestAddr};
 use crate::lock::{Lock, Yield};
 use crate::memory::locate;
@@ -41,10 +42,10 @@ pub struct Policy {
 impl Policy {
     /// Puts the boot image's policy in force. `None` if that is damaged.
     #[inline(never)]
-    pub fn new(packed: &Packed) -> Option<Self> {
+    pub fn new(packed: &Packed, ram: &mut SystemRam) -> Option<Self> {
         let settings = &packed.system.policy;
         let (server, table) = (
-            Server::new(ram::policy_banks(settings.memory)?),
+            Server::new(ram.policy_banks()?),
             packed.file(settings.table)?,
         );
         let copy = |at, into: &mut [u8]| into.copy_from_slice(&table[at..][..into.len()]);

@@ -8,7 +8,6 @@ use bartizan_domain_scaler::{Halt, Outcome, Start};
 use super::Board;
 use super::core_loop::Core;
 use super::domain::Domain;
-use crate::arch::ram::Ram;
 use crate::load::Boot;
 
 impl<B: Board> Core<B> {
@@ -50,7 +49,9 @@ impl<B: Board> Core<B> {
         let file = |load: &Load| kernel.packed.file(load.file).expect("validated");
         let loaded = match config.is_paged() {
             true => self.load_paged(domain, &boot),
-            false => (boot.load(&Ram, file, || self.poll())).map_err(|_| Outcome::Evicted),
+            false => {
+                (boot.load(&domain.memory, file, || self.poll())).map_err(|_| Outcome::Evicted)
+            }
         };
         if let Err(outcome) = loaded {
             return outcome;

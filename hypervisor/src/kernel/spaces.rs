@@ -7,7 +7,8 @@ use bartizan_havc::Label;
 use super::Kernel;
 use super::domain::Domain;
 use crate::access::{Action, Permit};
-use crate::arch::{cpu, ram};
+use crate::arch::cpu;
+use crate::arch::ram::SystemRam;
 use crate::drivers::Controller;
 use crate::ids::{DomainId, GuestAddr, PhysAddr, bits};
 use crate::tables::{Attributes, Error, Tables};
@@ -164,15 +165,13 @@ fn map_ram(tables: &mut Tables, banks: &[Mapping]) -> Result<(), Error> {
 /// Builds a domain's stage 2, and the tables for its devices' DMA if it needs them.
 pub fn build(
     gic: &impl Controller,
+    ram: &mut SystemRam,
     system: &System,
     id: DomainId,
     emulated: bool,
 ) -> Result<(Tables<'static>, Option<PhysAddr>), Error> {
     let config = &system.domains[id.index()];
-    let mut stage2 = Tables::new(
-        ram::table_pool(config.tables),
-        PhysAddr(config.tables.start),
-    );
+    let mut stage2 = Tables::new(ram.table_pool(id), PhysAddr(config.tables.start));
     if !config.is_paged() {
         map_ram(&mut stage2, &config.ram)?;
     }
@@ -187,7 +186,7 @@ pub fn build(
         }
     }
     if config.is_paged() {
-        super::paging::prepare(id, config, &mut stage2)?;
+        super::paging::prepare(ram, id, config, &mut stage2)?;
     }
     if config.flags & flag::OWNS_SMMU_STREAMS == 0 {
         return Ok((stage2, None));

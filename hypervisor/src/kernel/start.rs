@@ -3,7 +3,7 @@
 use core::fmt::{self, Write};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
-use bartizan_abi::image::{MAX_IDENTITY, Span, System};
+use bartizan_abi::image::{MAX_IDENTITY, System};
 use dtoolkit::fdt::Fdt;
 
 use super::core_loop::Core;
@@ -12,15 +12,14 @@ use super::policy::Policy;
 use super::reboot::keeps_run_going;
 use super::{Board, DOMAINS, KERNEL, Kernel, measurement, spaces};
 use crate::Lock;
-use crate::arch::boot::{self, Packed, TreeAddress};
+use crate::arch::boot::{self, Initrd, Packed, TreeAddress};
 use crate::arch::cpu;
 use crate::arch::mmio::Device;
-use crate::arch::ram::Ram;
+use crate::arch::ram::SystemRam;
 use crate::channel;
 use crate::drivers::Controller;
-use crate::firmware::{self, Firmware};
+use crate::firmware::Firmware;
 use crate::ids::{CoreId, DomainId, PhysAddr};
-use crate::memory::Memory;
 use crate::validate::{self, validate};
 use crate::vgic::Gic;
 
@@ -73,13 +72,13 @@ pub fn first_core<B: Board>(tree: TreeAddress) -> ! {
         env!("CARGO_PKG_VERSION"),
         B::NAME
     ));
-    let (packed, firmware) = enable_mmu::<B>(tree);
+    let (packed, firmware, mut ram) = enable_mmu::<B>(tree);
     if firmware.is_emulated {
         crate::lock::assume_emulator();
     }
     B::GIC.reset();
-    let dma_root = build_domains::<B>(packed.system, firmware.is_emulated);
-    let kernel = prepare::<B>(packed, firmware, dma_root);
+    let dma_root = build_domains::<B>(&mut ram, packed.system, firmware.is_emulated);
+    let kernel = prepare::<B>(packed, firmware, ram, dma_root);
 
     let cores = kernel.system().cores as usize;
     let this = Core::<B>::new(kernel);
@@ -116,7 +115,7 @@ pub fn other_core<B: Board>() -> ! {
 
 /// Checks the system first.
 #[inline(never)]
-fn enable_mmu<B: Board>(tree: TreeAddress) -> (Packed, Firmware) {
+fn enable_mmu<B: Board>(tree: TreeAddress) -> (Packed, Firmware, SystemRam) {
     let Some(packed) = Packed::find() else {
         refuse::<B>("the boot image is incomplete");
     };
@@ -124,21 +123,19 @@ fn enable_mmu<B: Board>(tree: TreeAddress) -> (Packed, Firmware) {
         refuse::<B>("the firmware passed no device tree");
     };
     let system = packed.system;
-    if let Err(refusal) = validate(system, boot::image_span(), &firmware) {
-        refuse::<B>(refusal);
-    }
+    let validated = validate(system, boot::image_span(), &firmware)
+        .unwrap_or_else(|refusal| refuse::<B>(refusal));
     for domain in system.domains.iter() {
         if let Some(size) = boot::id_registers().missing_page_size(domain.flags) {
             let name = domain.name();
             refuse::<B>(format_args!("{name} needs a CPU with pages of {size}KiB"));
         }
     }
-    let ram = validate::all_memory(system);
-    if let Err(error) = boot::enable_mmu(ram, own_devices::<B>()) {
+    if let Err(error) = boot::enable_mmu(validated, own_devices::<B>()) {
         refuse::<B>(format_args!("its memory cannot be mapped ({error:?})"));
     }
 
-    (packed, firmware)
+    (packed, firmware, SystemRam::claim(validated))
 }
 
 /// Builds what the cores share, once the domains exist.
@@ -146,6 +143,7 @@ fn enable_mmu<B: Board>(tree: TreeAddress) -> (Packed, Firmware) {
 fn prepare<B: Board>(
     packed: Packed,
     firmware: Firmware,
+    mut ram: SystemRam,
     dma_root: Option<PhysAddr>,
 ) -> &'static Kernel {
     let system = packed.system;
@@ -159,12 +157,14 @@ fn prepare<B: Board>(
         .domains
         .iter()
         .filter(|domain| keeps_run_going(domain));
-    let measurements =
-        measurement::start(&packed).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
-    let policy = Policy::new(&packed).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
+    let measurements = measurement::start(&packed, ram.measurements())
+        .unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
+    let policy =
+        Policy::new(&packed, &mut ram).unwrap_or_else(|| refuse::<B>(validate::Refusal::Damaged));
     let kinds = (system.domains.iter()).map(|config| domain::kind(system, config));
     KERNEL.call_once(|| Kernel {
         packed,
+        ram,
         firmware,
         real_features,
         shown_features: real_features.for_guests(),
@@ -181,9 +181,10 @@ fn prepare<B: Board>(
     })
 }
 
-fn read_firmware<B: Board>(tree: Fdt) -> Firmware {
+fn read_firmware<B: Board>(tree: Fdt, initrd: Option<Initrd>) -> Firmware {
     let mut firmware = Firmware::read(tree);
-    if let Some(file) = firmware::identity_file(tree) {
+    if let Some(initrd) = initrd {
+        let file = initrd.span();
         if file.overlaps(boot::image_span()) {
             refuse::<B>("the identity file was loaded over the boot image");
         }
@@ -192,36 +193,41 @@ fn read_firmware<B: Board>(tree: Fdt) -> Firmware {
                 "the identity file is longer than {MAX_IDENTITY} bytes"
             ));
         }
-        Ram.read(PhysAddr(file.start), &mut firmware.identity);
+        initrd.read(&mut firmware.identity);
     }
     B::probe(tree, &mut firmware);
     firmware
 }
 
-fn own_devices<B: Board>() -> impl Iterator<Item = Span> {
+fn own_devices<B: Board>() -> impl Iterator<Item = Device> {
     let smmu = B::SMMU.map(|smmu| smmu.registers);
     let devices = B::DEVICES
         .iter()
         .copied()
         .chain([B::SERIAL.registers])
         .chain(smmu);
-    devices.map(Device::pages).chain(B::GIC.pages())
+    devices.chain(B::GIC.devices())
 }
 
 /// Returns the tables that DMA goes through, if a domain owns the SMMU's streams.
 #[inline(never)]
-fn build_domains<B: Board>(system: &'static System, emulated: bool) -> Option<PhysAddr> {
+fn build_domains<B: Board>(
+    ram: &mut SystemRam,
+    system: &'static System,
+    emulated: bool,
+) -> Option<PhysAddr> {
     let mut dma_root = None;
     for id in DomainId::all(system.domains.len()) {
-        let (stage2, dma) = spaces::build(B::GIC, system, id, emulated).unwrap_or_else(|error| {
-            let name = system.domains[id.index()].name();
-            refuse::<B>(format_args!("{name} cannot be mapped ({error:?})"))
-        });
+        let (stage2, dma) =
+            spaces::build(B::GIC, ram, system, id, emulated).unwrap_or_else(|error| {
+                let name = system.domains[id.index()].name();
+                refuse::<B>(format_args!("{name} cannot be mapped ({error:?})"))
+            });
         dma_root = dma_root.or(dma);
-        DOMAINS[id.index()].call_once(|| Domain::new(B::GIC, system, id, stage2));
+        DOMAINS[id.index()].call_once(|| Domain::new(B::GIC, system, id, stage2, ram.domain(id)));
     }
-    for config in system.channels.iter() {
-        channel::format(config, &Ram);
+    for (index, config) in system.channels.iter().enumerate() {
+        channel::format(config, &ram.channel(index));
     }
     cpu::complete_writes();
     dma_root

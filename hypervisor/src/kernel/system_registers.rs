@@ -4,7 +4,6 @@ use bartizan_abi::image::Mapping;
 
 use super::Board;
 use super::runner::{Flow, Runner};
-use crate::arch::ram::Ram;
 use crate::memory::{Memory, chunks};
 use crate::syndrome::{Encoding, Syndrome};
 use crate::vgic::{Gic, Version, v3};
@@ -84,7 +83,7 @@ impl<B: Board> Runner<'_, B> {
             });
             for chunk in chunks(pool.as_ref().map_or(&config.ram, |pool| pool)).skip(*self.flushed)
             {
-                Ram.flush(chunk);
+                self.domain.memory.flush(chunk);
                 *self.flushed += 1;
                 self.pause()?;
             }

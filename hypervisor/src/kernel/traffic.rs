@@ -15,7 +15,6 @@ use super::signals::Signal;
 use crate::Lock;
 use crate::access::{Action, Permit, may};
 use crate::arch::cpu;
-use crate::arch::ram::Ram;
 use crate::channel::End;
 use crate::devices::ports::{Name, Port};
 use crate::ids::{DomainId, bits};
@@ -201,7 +200,8 @@ impl<B: Board> Runner<'_, B> {
         let Some(permit) = self.peer(index).and_then(may_use) else {
             return false;
         };
-        let end = End::open(self.core.kernel.system(), &permit, &Ram);
+        let memory = self.core.kernel.ram.channel(index);
+        let end = End::open(self.core.kernel.system(), &permit, &memory);
         let (ram, buffer) = (&self.domain.ram(), &mut self.buffer());
         // The lock also makes this core the only one that works this end.
         let mut ports = self.domain.ports.lock();

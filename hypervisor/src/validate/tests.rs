@@ -1,4 +1,5 @@
-use bartizan_abi::image::{Fill, Load};
+use bartizan_abi::image::{Fill, Load, NO_DOMAIN};
+use bartizan_abi::pager::{Local, Policy, Primitive};
 use zerocopy::FromZeros;
 
 use super::*;
@@ -20,7 +21,9 @@ fn verdict(change: impl FnOnce(&mut Domain, &mut Domain)) -> Result<(), String> 
         entropy: [1; MIN_ENTROPY - 1].into(),
         ..Firmware::default()
     };
-    validate(&system, IMAGE, &firmware).map_err(|refusal| refusal.to_string())
+    validate(&system, IMAGE, &firmware)
+        .map(drop)
+        .map_err(|refusal| refusal.to_string())
 }
 
 #[track_caller]
@@ -40,6 +43,51 @@ fn a_sound_system_starts() {
         verdict(|_, monitor| monitor.fills.push(fill(fill::IDENTITY)).unwrap()),
         Ok(())
     );
+}
+
+#[test]
+fn an_extent_holds_its_owners_memory_and_none_that_the_hypervisor_refers_to() {
+    let mut system = watched_system();
+    let mut paged = system.domains[0];
+    let local = Local::new(32 * MIB, MIB, 24 * PAGE);
+    paged.role = role::GUEST;
+    paged.paging.local = local.whole();
+    paged.paging.frames = 24;
+    paged.paging.worker = Span::new(MIB, PAGE);
+    paged.paging.primitive = Primitive::AesGcm as u32;
+    paged.paging.policy = Policy::Lru as u32;
+    let mut neighbour = system.domains[1];
+    neighbour.role = role::GUEST;
+    neighbour.watch = NO_DOMAIN;
+    system.domains.zero();
+    system.domains.push(paged).unwrap();
+    system.domains.push(neighbour).unwrap();
+    let firmware = Firmware {
+        memory: [Span::new(0, 64 * MIB)].into(),
+        entropy: [1; MIN_ENTROPY].into(),
+        ..Firmware::default()
+    };
+
+    let extent = validate(&system, IMAGE, &firmware)
+        .unwrap()
+        .domain(DomainId::FIRST);
+    for own in [paged.ram[0].host, local.pool] {
+        assert!(extent.contains(own));
+        assert!(!extent.contains(Span::new(own.start, own.size + 1)));
+        assert!(!extent.contains(Span::new(own.start - 1, 2)));
+    }
+    let policy = system.policy.memory;
+    let theirs = neighbour.ram[0].host;
+    for other in [
+        IMAGE,
+        policy,
+        paged.tables,
+        local.entries,
+        local.stack,
+        theirs,
+    ] {
+        assert!(!extent.contains(Span::new(other.start, 1)), "{other:x?}");
+    }
 }
 
 #[test]

@@ -35,7 +35,7 @@ pub fn boot_image(input: &[u8]) {
     let system = damaged(watched_system().as_bytes().to_vec(), input);
     let system = System::read_from_bytes(&system).unwrap();
     match validate(&system, image, &firmware) {
-        Ok(()) => {
+        Ok(_) => {
             let spans = Vec::from_iter(
                 all_memory(&system)
                     .chain([image])

@@ -212,7 +212,7 @@ fn a_system_starts_on_its_own_model_and_larger_ones_and_on_no_smaller() -> Resul
                 .add_child(with(node("chosen", []), "rng-seed", [1u8; 64]));
             let firmware = Firmware::read(Fdt::new(&tree.to_dtb())?);
             match validate(&described, image.span(), &firmware) {
-                Ok(()) => assert!(fitted >= needed, "{model}"),
+                Ok(_) => assert!(fitted >= needed, "{model}"),
                 Err(Refusal::NoMemory(..)) => assert!(fitted < needed, "{model}"),
                 Err(other) => panic!("{model}: {other}"),
             }
