@@ -5,6 +5,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use bartizan_abi::wire::PROXY;
+use bartizan_proxy::filter::PROXY_MAC;
 use bartizan_tests::namespace;
 use bartizan_tests::proxy::{PATIENCE, Proxy, eventually};
 use bartizan_tests::simulator::{FINDING, Running, Simulated};
@@ -179,6 +181,7 @@ fn suite(is_kernel: bool) -> Result<()> {
     let mut device = rig.proxy.boot(&identity)?;
     rig.proxy.expect("admitted")?;
     rig.assert_open(true);
+    nobody_speaks_for_the_proxy(rig)?;
     a_finding_cuts_and_outlasts_the_proxy(rig, &mut device)?;
 
     rig.proxy.configure(&file(TIMEOUT))?;
@@ -207,6 +210,30 @@ fn an_exception_is_rationed(rig: &mut Rig) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+/// Even an open gate keeps the proxy's addresses to the device's own link.
+fn nobody_speaks_for_the_proxy(rig: &mut Rig) -> Result<()> {
+    let address = PROXY.ip().octets();
+    let who_has = |from, to| ethernet(1, 0x0806, &[&arp(1, from, to), PROBE].concat());
+    let with_mac = |at: usize| {
+        let mut frame = ethernet(1, 0x88B5, PROBE);
+        frame[at..at + 6].copy_from_slice(&PROXY_MAC.0);
+        frame
+    };
+    assert_eq!(
+        rig.crossing(Way::Out, &[with_mac(0), who_has(DEVICE, address)])?,
+        0
+    );
+    let reset = between(6, (address, PROXY.port()), Way::In, PROBE);
+    let forged = [
+        with_mac(6),
+        who_has(address, DEVICE),
+        tagged(&reset, 0),
+        reset,
+    ];
+    assert_eq!(rig.crossing(Way::In, &forged)?, 0);
     Ok(())
 }
 
