@@ -6,9 +6,8 @@ use bartizan::linux::Kernel;
 use bartizan_abi::image::PAGE;
 use bartizan_abi::machine::{RAM, UART, WATCH_WINDOW};
 use bartizan_abi::monitor::{CONFIG, PAYLOAD, RUNTIME, SETTINGS};
-use bartizan_kernel_map::KernelMap;
 use bartizan_probe as order;
-use bartizan_tests::{Boot, Machine, Result, binary};
+use bartizan_tests::{Boot, Machine, Result, binary, kernel_map};
 use tempfile::TempDir;
 
 /// `wfi`, for ever.
@@ -289,7 +288,7 @@ fn a_flooded_mailbox_does_not_hide_the_last_watched_byte() -> Result<()> {
     )?;
 
     // That byte is in a page table which Linux uses only to map nothing, and is not a valid bit.
-    let map = KernelMap::parse(&std::fs::read(Kernel::debian("6.1")?.image)?)?;
+    let map = kernel_map(&Kernel::debian("6.1")?)?;
     let address = machine.image().contents("linux").unwrap().kernel.start + map.watched().end() - 1;
     machine.flip_bit(address, 0)?;
     let line = machine.wait_for("[m] finding")?;

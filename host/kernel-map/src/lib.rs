@@ -225,15 +225,13 @@ impl KernelMap {
 
         let btf = debug_info.map_or_else(|| Types::find(image), DebugInfo::types);
         let mut tracing = Tracing::find(&kernel)?;
-        // A kernel that cannot call BPF from a traced function cannot attach an LSM program.
-        let direct_call = btf
-            .as_ref()
-            .map(|btf| btf.field("ftrace_ops.direct_call", 8));
-        let lsm_hooks = match direct_call {
-            Ok(Ok(direct_call)) => LsmHooks {
+        let lsm_hooks = match &btf {
+            // Only a kernel that can call BPF from a traced function can attach an LSM program.
+            Ok(btf) if kernel.symbols.has_function("call_direct_funcs") => LsmHooks {
                 code: tracing.mark_lsm_hooks(&kernel),
-                direct_call,
+                direct_call: btf.field("ftrace_ops.direct_call", 8)?,
             },
+            // A lack of types is reported below, with the check that follows the hooks.
             _ => LsmHooks::new_zeroed(),
         };
         let Tracing {

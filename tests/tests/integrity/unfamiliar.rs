@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::Context;
 use bartizan::command;
 use bartizan::linux::Kernel;
-use bartizan_kernel_map::{DebugInfo, KernelMap, Rules};
-use bartizan_tests::{Boot, Result};
+use bartizan_kernel_map::{DebugInfo, Error, KernelMap, Rules};
+use bartizan_tests::{Boot, Result, kernel_map};
 use tempfile::TempDir;
 
 const BTF_HEADER: &[u8] = b"\x9F\xEB\x01\0\x18\0\0\0";
@@ -58,6 +58,14 @@ fn a_kernel_whose_mailbox_needs_modules_is_refused_as_a_bare_file() -> Result<()
     Ok(())
 }
 
+#[test]
+fn a_kernel_whose_lsm_hooks_cannot_be_followed_is_refused() -> Result<()> {
+    let image = defaced(&Kernel::debian("6.12")?, b"direct_call\0")?;
+    let cause = KernelMap::parse(&image).err();
+    assert_eq!(cause, Some(Error::Field("ftrace_ops.direct_call")));
+    Ok(())
+}
+
 /// The BTF in a kernel's Image.
 fn btf_of(kernel: &Kernel) -> Result<Vec<u8>> {
     let image = fs::read(&kernel.image)?;
@@ -73,7 +81,7 @@ fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other
     let [path, btf] = ["Image", "btf"].map(|name| folder.path().join(name));
     let (image, own) = (defaced(&kernel, BTF_HEADER)?, btf_of(&kernel)?);
     let named = KernelMap::parse_with(&image, Some(&DebugInfo::parse(&own)?))?;
-    let embedded = KernelMap::parse(&fs::read(&kernel.image)?)?;
+    let embedded = kernel_map(&kernel)?;
     assert!(named.settings(0, &Rules::default()) == embedded.settings(0, &Rules::default()));
 
     let key = format!("debug_info = {btf:?}");

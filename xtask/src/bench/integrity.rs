@@ -2,7 +2,6 @@
 
 mod stopwatch;
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,9 +9,8 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::progress;
 use bartizan::session::{Options, Session};
-use bartizan_kernel_map::KernelMap;
 use bartizan_pack::System;
-use bartizan_tests::{UNUSED_CALL, kernel_symbol};
+use bartizan_tests::{UNUSED_CALL, kernel_map, kernel_symbol};
 
 use self::stopwatch::Stopwatch;
 use super::Figure;
@@ -137,7 +135,7 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     )?;
 
     let kernel = Kernel::debian(series)?;
-    let map = KernelMap::parse(&fs::read(&kernel.image)?)?;
+    let map = kernel_map(&kernel)?;
     let victim = kernel_symbol(machine.image(), &kernel, UNUSED_CALL)?;
     let monitor = machine.system().monitors().next().context("no monitor")?;
     let (checked_kib, memory_kib) = (map.watched().size >> 10, monitor.memory >> 10);
