@@ -68,23 +68,39 @@ fn damaged(mut bytes: Vec<u8>, input: &[u8]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
     use std::path::Path;
+    use std::{fs, io};
 
     use proptest::prelude::*;
 
     use super::*;
 
     #[test]
-    fn every_target_takes_its_seeds_its_findings_and_some_noise() {
+    fn every_target_takes_its_seeds_and_some_noise() {
         for target in TARGETS {
-            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("findings");
-            let findings = fs::read_dir(folder.join(target.name)).into_iter().flatten();
-            let findings = findings.map(|entry| fs::read(entry.unwrap().path()).unwrap());
-            findings
-                .chain((target.seeds)())
-                .for_each(|input| (target.run)(&input));
+            for seed in (target.seeds)() {
+                (target.run)(&seed);
+            }
             proptest!(testing::seeded(20), |(input: Vec<u8>)| (target.run)(&input));
         }
+    }
+
+    /// This goes by the folders, so that renaming a target cannot leave its findings untried.
+    #[test]
+    fn no_input_that_has_ever_failed_fails_again() -> io::Result<()> {
+        let mut tried = 0;
+        for folder in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("findings"))? {
+            let folder = folder?;
+            let name = folder.file_name();
+            let Some(target) = TARGETS.iter().find(|target| name == target.name) else {
+                panic!("findings/{} is named after no target", name.display());
+            };
+            for finding in fs::read_dir(folder.path())? {
+                (target.run)(&fs::read(finding?.path())?);
+                tried += 1;
+            }
+        }
+        assert_ne!(tried, 0, "the findings have gone");
+        Ok(())
     }
 }
