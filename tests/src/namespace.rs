@@ -1,7 +1,6 @@
-//! Runs a test or a benchmark in network and mount namespaces of its own, where it is root.
+//! Runs a test or a benchmark in network and mount namespaces of its own, which takes root.
 
 use std::ffi::OsStr;
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::{env, thread};
@@ -13,28 +12,25 @@ use crate::proxy::eventually;
 
 /// Set in a process that is inside.
 const INSIDE: &str = "BARTIZAN_IN_NAMESPACE";
-/// If this is set, a machine that cannot make namespaces fails the tests that need them.
-const REQUIRED: &str = "BARTIZAN_REQUIRE_NAMESPACES";
 
 /// Whether this process is in such namespaces.
 pub fn is_inside() -> bool {
     env::var_os(INSIDE).is_some()
 }
 
+fn unshare() -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--mount"]);
+    command
+}
+
 /// A command that runs `program` inside, with `ip` and `nft` on its path.
 pub fn enter(program: &Path) -> Result<Command> {
-    let works =
-        |flags: &&[&str]| command::output(Command::new("unshare").args(*flags).arg("true")).is_ok();
-    let ways: [&[&str]; 2] = [
-        &["--net", "--mount"],
-        &["--user", "--map-root-user", "--net", "--mount"],
-    ];
-    let flags = ways
-        .into_iter()
-        .find(works)
-        .context("this takes root, or user namespaces")?;
-    let mut again = Command::new("unshare");
-    again.args(flags).arg(program).env(INSIDE, "1");
+    // The root of a user namespace would not do: it may not load the kernel gate's eBPF programs.
+    let mut probe = unshare();
+    command::output(probe.arg("true")).context("making namespaces takes root")?;
+    let mut again = unshare();
+    again.arg(program).env(INSIDE, "1");
 
     // Nothing can be fetched from inside.
     let tools = [
@@ -74,13 +70,12 @@ pub fn test<T>(
         .name()
         .context("a test's thread has its name")?
         .to_owned();
-    let mut again = match enter(&env::current_exe()?) {
-        Err(cause) if env::var_os(REQUIRED).is_none() => {
-            // Unlike `eprintln!`, this gets past the test runner.
-            return Ok(writeln!(std::io::stderr(), "NOT RUN: {name}: {cause:#}")?);
-        }
-        again => again?,
-    };
+    let mut again = enter(&env::current_exe()?).with_context(|| {
+        format!(
+            "this test cannot run here: run it as root, \
+             or leave it out with `cargo test -- --skip {name}`"
+        )
+    })?;
     let _held = prepare()?;
     let output = again.args(["--exact", &name]).output()?;
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
