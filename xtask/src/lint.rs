@@ -12,12 +12,7 @@ pub fn run() -> Result<()> {
     let mut format = workspace::cargo("fmt");
     format.args(["--all", "--check"]);
     let mut host = workspace::cargo("clippy");
-    host.args([
-        "--workspace",
-        "--all-targets",
-        crate::soak::VARIANTS,
-        crate::fuzz::ENGINE,
-    ]);
+    host.args(["--workspace", "--all-targets", crate::fuzz::ENGINE]);
 
     let mut clippy = vec![("the host", host)];
     for target in Target::ALL {

@@ -15,9 +15,6 @@ use anyhow::{Context, Result};
 use bartizan::{command, progress, workspace};
 use clap::ValueEnum;
 
-/// Has Cargo build the tests that only the soak `variants` runs.
-pub const VARIANTS: &str = "--features=bartizan-tests/variants";
-
 #[derive(clap::Args)]
 pub struct Args {
     /// The soak [default: all]
@@ -71,7 +68,9 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::OwnRoot => (1, &own_root::run),
             Soak::Install => (1, &install::run),
             Soak::Tests => (20, &|rounds| tests(rounds, &[])),
-            Soak::Variants => (1, &|rounds| tests(rounds, &["--workspace", VARIANTS])),
+            Soak::Variants => (1, &|rounds| {
+                tests(rounds, &["--workspace", "--", "--include-ignored"])
+            }),
         };
         let name = soak.to_possible_value().context("it has no name")?;
         let name = name.get_name();

@@ -59,8 +59,8 @@ fn random_device_accesses_hurt_nobody_else(gic: u32) -> Result<()> {
 }
 
 /// With `-icount`, time is counted in instructions, so a busy host cannot make a period late.
-#[cfg(feature = "variants")]
 #[test]
+#[ignore = "slow"]
 fn an_rtos_meets_its_deadlines_beside_a_million_random_calls_and_accesses() -> Result<()> {
     // Each round has 10,000 calls, and 8,000 accesses to each of two devices.
     const ROUNDS: u32 = 40;

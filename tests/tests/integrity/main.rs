@@ -122,8 +122,8 @@ fn linux_6_12_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     faults::inject_all(&mut patient, false)
 }
 
-#[cfg(feature = "variants")]
 #[test]
+#[ignore = "slow"]
 fn a_real_time_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut patient = Patient::boot("6.1-rt", "", |boot| boot)?;
     assert_eq!(patient.run("cat /sys/kernel/realtime")?, "1");

@@ -137,8 +137,8 @@ fn a_busy_linux_6_1_raises_no_alarm() -> Result<()> {
     raises_no_alarm_under_load(PATIENT)
 }
 
-#[cfg(feature = "variants")]
 #[test]
+#[ignore = "slow"]
 fn a_busy_linux_6_12_raises_no_alarm() -> Result<()> {
     let kernel = "6.12";
     raises_no_alarm_under_load(Setup { kernel, ..GICV3 })

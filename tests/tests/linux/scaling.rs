@@ -116,8 +116,8 @@ fn a_watched_linux_lends_its_cores_and_no_others() -> Result<()> {
     assert_no_alarm(&mut device)
 }
 
-#[cfg(feature = "variants")]
 #[test]
+#[ignore = "slow"]
 fn cores_move_under_load_on_the_raspberry_pi() -> Result<()> {
     let setup = crate::device::Setup {
         board: "raspi4",

@@ -9,8 +9,8 @@ use crate::hostile_relay::infiltrated;
 /// Takes the core that Linux leaves free, so that the monitor has to borrow.
 const RTOS: &str = "[domain.rtos]\nkernel = 'sample:rtos'\nmemory = '4MiB'\ncores = [3]\n";
 
-#[cfg(feature = "variants")]
 #[test]
+#[ignore = "slow"]
 fn only_the_proxys_runs_are_needed_to_catch_tampering_on_the_raspberry_pi() -> Result<()> {
     let setup = Setup {
         board: "raspi4",

@@ -119,8 +119,8 @@ fn an_update_keeps_the_keys_and_one_that_is_cut_short_leaves_the_old_release() -
     Ok(())
 }
 
-#[cfg(feature = "variants")]
 #[test]
+#[ignore = "slow"]
 fn a_proxy_admits_an_updated_linux_by_its_old_key_once_it_has_both_references() -> Result<()> {
     let bench = Bench::new()?;
     let release = |name: &str| {
