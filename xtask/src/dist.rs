@@ -18,7 +18,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d/{}.fish"),
 ];
 /// The manual keeps its paths, and so its links.
-const MANUAL: [&str; 4] = [
+const MANUAL: [&str; 5] = [
     "README.md",
     "LICENSE-*",
     "docs",
