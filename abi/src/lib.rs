@@ -1,43 +1,48 @@
 //! Every format that crosses a trust boundary in Bartizan, defined once and versioned.
 //!
-//! All integers are little-endian.
+//! | Folder | Holds the formats between | May use |
+//! |---|---|---|
+//! | [`base`] | Everyone: ranges, limits and escaped text | Nothing |
+//! | [`files`] | The owner's tools and a device: identities, signed payloads and policies | `base` |
+//! | [`boot`] | `pack` and the hypervisor: the boot image | `base` |
+//! | [`hypercall`] | A domain and the hypervisor, or another domain | `base`, `boot` |
+//! | [`wire`] | A monitor and the proxy, and the agent that relays for them | All of the above |
+//! | [`monitor`] | `pack`, a monitor's runtime and its payload | All of the above |
+//!
+//! The modules inside those folders are also exported here, under their short names.
+//!
+//! All integers are little-endian. The crate does no I/O, allocates nothing and has no `unsafe` code.
+//! A decoder takes hostile bytes, and returns `None` or an error for those that it cannot read. A
+//! structure that is read in place is valid for any bytes, so its reader has to check the fields.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
-#[path = "hypercall/call.rs"]
-pub mod call;
-#[path = "hypercall/channel.rs"]
-pub mod channel;
-#[path = "hypercall/control.rs"]
-pub mod control;
-#[path = "wire/crash.rs"]
-pub mod crash;
-#[path = "base/detail.rs"]
-pub mod detail;
-#[path = "wire/management.rs"]
-pub mod errand;
-#[path = "files/identity.rs"]
-pub mod identity;
-#[path = "boot/image.rs"]
-pub mod image;
-#[path = "monitor/integrity/mod.rs"]
-pub mod integrity;
-#[path = "boot/machine.rs"]
-pub mod machine;
-#[path = "wire/mailbox.rs"]
-pub mod mailbox;
-#[path = "hypercall/measure.rs"]
-pub mod measure;
-#[path = "monitor/config.rs"]
+pub mod base;
+pub mod boot;
+pub mod files;
+pub mod hypercall;
 pub mod monitor;
-#[path = "boot/pager.rs"]
-pub mod pager;
-#[path = "files/payload.rs"]
-pub mod payload;
-#[path = "hypercall/policy.rs"]
-pub mod policy;
-#[path = "files/signed.rs"]
-pub mod signed;
-#[path = "wire/message.rs"]
 pub mod wire;
+
+pub use base::detail;
+pub use boot::{image, machine, pager};
+pub use files::{identity, payload, signed};
+pub use hypercall::{call, channel, control};
+pub use monitor::integrity;
+pub use wire::management as errand;
+pub use wire::{crash, mailbox};
+
+/// Access control: its part of the boot image, its calls, and the messages that load a policy.
+pub mod policy {
+    pub use crate::boot::policy::*;
+    pub use crate::hypercall::policy::*;
+    pub use crate::wire::policy::*;
+}
+
+/// Integrity measurement: its part of the boot image, its calls, and the list's records.
+pub mod measure {
+    pub use crate::boot::measure::*;
+    pub use crate::hypercall::download;
+    pub use crate::hypercall::measure::*;
+}

@@ -1,9 +1,11 @@
-//! The words that go with a finding or a notice.
+//! The text that explains a finding or a notice.
+//!
+//! Parts of that text come from the watched domain. A [`Detail`] is always one short line of
+//! printable ASCII, whatever it was made from, so it is safe to write to a log or a terminal.
 
 use core::fmt::{self, Write};
 
-/// A short line of printable ASCII. Parts of it come from the watched domain, so every way of
-/// making one escapes whatever could break a log's line or drive a terminal, and cuts it to length.
+/// A short line of printable ASCII. Every way of making one escapes other bytes and cuts it to length.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Detail {
     length: u8,
@@ -11,9 +13,9 @@ pub struct Detail {
 }
 
 impl Detail {
-    /// The most characters.
+    /// The most characters in a detail.
     pub const MAX: usize = 160;
-    /// No words.
+    /// The empty text.
     pub const NONE: Self = Self {
         length: 0,
         bytes: [0; _],
@@ -45,7 +47,8 @@ impl Detail {
 
     fn push(&mut self, byte: u8) {
         if let Some(slot) = self.bytes.get_mut(usize::from(self.length)) {
-            (*slot, self.length) = (byte, self.length + 1);
+            *slot = byte;
+            self.length = self.length + 1;
         }
     }
 

@@ -1,4 +1,6 @@
 //! The machine that every domain but the base sees, on every board: a small QEMU `virt`.
+//!
+//! These addresses and interrupt numbers are fixed, so one build of a guest runs on every board.
 
 /// The first byte of RAM.
 pub const RAM: u64 = 0x4000_0000;

@@ -5,7 +5,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::image::{PAGE, Pins, Span};
+use super::mapping::Pins;
+use crate::base::{PAGE, Span};
 
 /// The most pages that one instruction can need at once: its own bytes and its data can each
 /// straddle two pages, and each of those four is found through four levels of tables.
@@ -54,7 +55,8 @@ pub struct Local {
 impl Local {
     /// The parts from `start` on, for a domain with `memory` bytes and a pool of `pool` bytes.
     pub fn new(start: u64, memory: u64, pool: u64) -> Self {
-        let (pages, mut next) = (memory / PAGE, start);
+        let pages = memory / PAGE;
+        let mut next = start;
         let mut take = |bytes: u64| {
             let span = Span::new(next, bytes.div_ceil(PAGE).saturating_mul(PAGE));
             next = span.end();
@@ -68,7 +70,7 @@ impl Local {
         }
     }
 
-    /// All of them.
+    /// The range that covers all the parts.
     pub fn whole(&self) -> Span {
         Span::new(self.pool.start, self.entries.end() - self.pool.start)
     }
@@ -77,7 +79,9 @@ impl Local {
     /// its own down to single pages, and its worker's.
     pub fn table_bytes(&self, memory: u64) -> u64 {
         let in_pages = |bytes: u64| bytes.div_ceil(2 << 20) + bytes.div_ceil(1 << 30) + 2;
-        let (root, program, stack) = (1, 2, 2);
+        let root = 1;
+        let program = 2;
+        let stack = 2;
         let local = in_pages(self.pool.size) + in_pages(self.records.size);
         (2 * in_pages(memory) + root + program + stack + local) * PAGE
     }
@@ -98,7 +102,7 @@ pub enum Primitive {
 }
 
 impl Primitive {
-    /// Every one.
+    /// Every primitive.
     pub const ALL: [Self; 4] = [
         Self::Sha256,
         Self::Blake2b,
@@ -123,12 +127,12 @@ impl Primitive {
 pub enum Policy {
     /// Roughly the one that was used least recently.
     Lru = 1,
-    /// A newcomer, unless a settled page has gone unused for longer than it did.
+    /// A newly loaded page, unless a long-resident one has gone unused for longer than it did.
     ScanResistant = 2,
 }
 
 impl Policy {
-    /// Every one.
+    /// Every replacement policy.
     pub const ALL: [Self; 2] = [Self::Lru, Self::ScanResistant];
 
     /// Decodes [`Paging::policy`].
@@ -147,7 +151,7 @@ pub struct Statistics {
     pub minor_faults: u64,
     /// Pages that gave up their frames.
     pub evictions: u64,
-    /// Those of them that were dirty.
+    /// Evicted pages that were dirty.
     pub write_backs: u64,
     /// The most time that the pager has spent on one fault, in ticks of the counter.
     pub worst_ticks: u64,
@@ -161,7 +165,7 @@ pub struct Statistics {
 /// [`Primitive`] in `x0` and a key in `x1` to `x4`. It calls [`READY`](worker::READY) whenever it
 /// has nothing to do.
 pub mod worker {
-    use crate::image::Span;
+    use crate::base::Span;
 
     /// Its vectors, and its code after them.
     pub const PROGRAM: Span = Span::new(0x20_0000, 0x20_0000);

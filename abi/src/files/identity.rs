@@ -1,22 +1,25 @@
-//! A device's identity file: the keys that only its monitor's runtime sees.
+//! A device's identity file, `device.id`: the keys that only its monitor's runtime sees.
 //!
-//! ```text
-//! 0   MAGIC
-//! 8   u16 VERSION
-//! 10  u16 the body's length
-//! 12  u32 the body's CRC-32
-//! 16  the body: the device's secret key, the proxy's public key, then the fleet key
-//! ```
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 8 | [`MAGIC`], `BARTIZID` |
+//! | 8 | 2 | [`VERSION`], 1 |
+//! | 10 | 2 | The length of the body, which starts at offset 16 |
+//! | 12 | 4 | The body's CRC-32 |
+//! | 16 | 32 | The device's X25519 secret key |
+//! | 48 | 32 | The proxy's X25519 public key |
+//! | 80 | 32 | The fleet key, which decrypts payloads. All zeros marks a development identity |
 //!
 //! The body may grow without a new version: a reader skips what it does not know. Whatever follows
-//! the body is padding.
+//! the body is padding. The checksum catches damage, and is no defence against tampering.
 
 use core::fmt;
 
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::payload::FleetKey;
+use super::payload::FleetKey;
+use crate::base::MAX_IDENTITY;
 
 /// The file's first bytes.
 pub const MAGIC: [u8; 8] = *b"BARTIZID";
@@ -25,7 +28,7 @@ pub const VERSION: u16 = 1;
 /// The length of the file that [`Identity::encode`] writes.
 pub const LENGTH: usize = size_of::<Header>() + size_of::<Identity>();
 
-const _: () = assert!(LENGTH <= crate::image::MAX_IDENTITY);
+const _: () = assert!(LENGTH <= MAX_IDENTITY);
 
 /// An X25519 key, secret or public.
 pub type Key = [u8; 32];
@@ -136,7 +139,7 @@ mod tests {
         fleet_key: [3; 32],
     };
 
-    fn padded() -> [u8; crate::image::MAX_IDENTITY] {
+    fn padded() -> [u8; MAX_IDENTITY] {
         let mut file = [0; _];
         file[..LENGTH].copy_from_slice(&SAMPLE.encode());
         file

@@ -1,17 +1,25 @@
-//! A payload's file: a [`signed`](crate::signed) file whose body is
+//! A payload's file: a [`signed`](crate::signed) file whose body is a [`Manifest`] in clear and the
+//! payload under AES-256-GCM.
 //!
-//! ```text
-//! the Manifest, in clear
-//! the payload's memory from its first byte to the last that is not zero-filled, under AES-256-GCM
-//! the 16-byte tag, which also covers everything before the ciphertext
-//! ```
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 56 | The signed file's header, with purpose 2 and the payload's version |
+//! | 56 | 24 | The payload's name, padded with zeros |
+//! | 80 | 8 | The format of its baseline, [`Manifest::reference_format`] |
+//! | 88 | 12 | GCM's nonce: an HMAC of the header and the payload, so that signing is reproducible |
+//! | 100 | 4 | The length of the ciphertext |
+//! | 104 | That many | The payload's memory, from its first byte to the last that is not zero-filled |
+//! | Then | 16 | GCM's tag, which also covers the first 104 bytes |
+//! | Then | 64 | The signature of all the above |
+//!
+//! The signature covers the ciphertext, so a device verifies a file before it decrypts any of it.
 
 use core::fmt;
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::image::MAX_NAME;
+use crate::base::MAX_NAME;
 
 /// The longest file.
 pub const MAX_FILE: usize = 512 << 10;
@@ -29,7 +37,7 @@ pub const DEVELOPMENT_FLEET_KEY: FleetKey = [0; _];
 pub struct Manifest {
     /// Only a payload of the same name can replace it.
     pub name: Name,
-    /// How it lays out its reference. Only a payload with the same number can take that over.
+    /// How the payload lays out its baseline. Only one with the same number can take that over.
     pub reference_format: U64,
     /// GCM's nonce.
     pub nonce: [u8; 12],
@@ -54,13 +62,13 @@ impl Outcome {
     pub const ALTERED: Self = Self(4);
     /// The boot image does not trust its signer.
     pub const WRONG_KEY: Self = Self(5);
-    /// Likewise, and the signer is the development key.
+    /// The signer is the development key, which the boot image does not trust.
     pub const DEVELOPMENT: Self = Self(6);
     /// Its version is no higher than one that has run.
     pub const NOT_NEWER: Self = Self(7);
     /// It has another name than the running one.
     pub const OTHER_PAYLOAD: Self = Self(8);
-    /// It could not use the running one's reference.
+    /// It could not use the running one's baseline.
     pub const OTHER_REFERENCE: Self = Self(9);
     /// It was encrypted with another fleet key.
     pub const OTHER_FLEET: Self = Self(10);

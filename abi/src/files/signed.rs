@@ -1,7 +1,18 @@
 //! A signed file: a [`Header`], a body, and an Ed25519 signature of both.
 //!
-//! The header says what the body is for, so one key can sign several kinds of thing and none can
-//! pass for another.
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 8 | [`MAGIC`], `BZSIGNED` |
+//! | 8 | 4 | [`FORMAT`], 1 |
+//! | 12 | 4 | The [`purpose`]: 1 for a policy, 2 for a payload |
+//! | 16 | 8 | The body's own version |
+//! | 24 | 32 | The signer's public key |
+//! | 56 | Any number | The body |
+//! | The last 64 | 64 | The signature of everything before it |
+//!
+//! A policy's body is its compiled table, which `bartizan-havc` defines. A payload's body is in
+//! [`payload`](crate::payload). The purpose is signed too, so one key can sign both kinds of file and
+//! neither can pass for the other.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};

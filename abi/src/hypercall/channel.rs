@@ -1,22 +1,33 @@
 //! A channel between two domains: a byte stream each way through shared memory, and a doorbell.
 //!
-//! The memory has two halves of one size. Each end writes its own half and can only read the other.
+//! The memory has two halves of one size. An end sees its own half, which it can write, and straight
+//! after it the other end's, which it can only read. It maps both write-back and inner-shareable.
 //!
-//! ```text
-//! 0      u32  MAGIC
-//! 4      u32  VERSION
-//! 8      u32  capacity: the size of the ring, a power of two
-//! 64     u32  written: how many bytes this end has put in its ring, modulo 2^32
-//! 68     u32  read: how many bytes this end has taken from the other's ring
-//! 4096        the ring: byte n of the stream is at n % capacity
-//! ```
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 4 | [`MAGIC`] |
+//! | 4 | 4 | [`VERSION`] |
+//! | 8 | 4 | `capacity`: the size of the ring, a power of two |
+//! | 64 | 4 | `written`: how many bytes this end has put in its ring, modulo 2^32 |
+//! | 68 | 4 | `read`: how many bytes this end has taken from the other's ring, modulo 2^32 |
+//! | 4096 | `capacity` | The ring. Byte `n` of the stream is at `n % capacity` |
 //!
-//! An end stores a counter with release ordering after it has moved the bytes, loads the other's
-//! with acquire ordering before it moves any, and then rings with
-//! [`CHANNEL_RING`](crate::call::CHANNEL_RING). Both map the memory write-back and inner-shareable.
+//! The rest of the first page is reserved. The hypervisor zeroes both halves and writes the first
+//! three fields once, when the board starts. The memory outlives a restart of either end, so an end
+//! that boots carries on from the counters that it finds.
 //!
-//! The memory outlives a restart of either end, so an end that boots carries on from the counters
-//! that it finds.
+//! # Moving bytes
+//!
+//! 1. Load the other end's counter with acquire ordering, so that no access to the ring comes first.
+//! 2. Copy bytes out of the other end's ring, or into the free part of your own.
+//! 3. Store your own counter with release ordering, so that the other end sees the copy finished.
+//! 4. Raise the other end's doorbell with [`CHANNEL_RING`](crate::call::CHANNEL_RING).
+//!
+//! # A hostile end
+//!
+//! The other end can change any byte of its half at any time. So take the capacity only from your
+//! own half, load each counter once, and copy bytes out before you check them. [`Stream`] gives
+//! offsets that lie inside the ring whatever the counters hold.
 
 use core::ops::Range;
 
@@ -58,7 +69,8 @@ impl Stream {
         self.run(self.read, self.waiting().unwrap_or(0), limit)
     }
 
-    /// Likewise the next bytes to write.
+    /// The offsets in the writer's half of the next bytes to write, at most `limit` of them, up to the
+    /// end of the ring.
     pub fn writable(self, limit: usize) -> Range<usize> {
         let room = self.waiting().map_or(0, |waiting| self.capacity - waiting);
         self.run(self.written, room, limit)

@@ -1,17 +1,27 @@
 //! Requests from a domain to the hypervisor: lending cores, and managing sandboxes.
 //!
-//! A [`Request`] and its data make one message, and a [`Reply`] and its data answer it. They travel
-//! on the virtio console port [`PORT`], one message to each write and read, or by
-//! [`call::CONTROL`](crate::call::CONTROL). A request that is refused changes nothing.
+//! A [`Request`] and its data make one message of at most [`MESSAGE_MAX`] bytes, and a [`Reply`] and
+//! its data answer it. They travel on the virtio console port [`PORT`], one message to each `write`
+//! and `read`, or by [`call::CONTROL`](crate::call::CONTROL).
 //!
-//! Cores are physical ones, and domains are named by their index. A transition takes effect at
-//! once: the core follows within a bounded time, whatever the domain on it does.
+//! | Offset | Request | Reply |
+//! |---|---|---|
+//! | 0 | `u16` [`VERSION`] | `u16` [`VERSION`] |
+//! | 2 | `u16` [`operation`] | The same |
+//! | 4 | `u32` tag, chosen by the caller | The same. Skip a reply with another tag |
+//! | 8 | `u32` index of a domain, or [`CALLER`] | `u64` [`Refusal`], or 0 |
+//! | 12 | `u32` physical core | |
+//! | 16 | `u64` argument | Data |
+//! | 24 | Data | |
+//!
+//! A request that is refused changes nothing. A transition takes effect at once: the core follows
+//! within a bounded time, whatever the domain on it does.
 
 use core::fmt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::image::{MAX_CORES, MAX_NAME};
+use crate::base::{MAX_CORES, MAX_NAME};
 
 /// The version of this protocol. A later one may add operations, and fields at the end of a reply.
 pub const VERSION: u16 = 1;
@@ -43,7 +53,8 @@ pub mod operation {
     pub const DOWNLOAD: u16 = 6;
     /// Makes the download the program of a sandbox that has no core, and restarts that. The argument
     /// is its entry point, and the data its [`Load`](crate::image::Load)s, whose offsets are into
-    /// the download.
+    /// the download: up to [`MAX_SEGMENTS`](super::MAX_SEGMENTS) triples of `u64`, each an address, an
+    /// offset and a size.
     pub const INSTALL: u16 = 7;
     /// Never requested. Sent on a sandbox's port, with no data, when its number of cores changes.
     pub const CORES_CHANGED: u16 = 8;
@@ -78,9 +89,9 @@ pub struct Request {
 pub struct Reply {
     /// [`VERSION`].
     pub version: u16,
-    /// The request's.
+    /// The request's operation.
     pub operation: u16,
-    /// The request's.
+    /// The request's tag.
     pub tag: u32,
     /// Zero, or a [`Refusal`].
     pub refusal: u64,
@@ -132,7 +143,7 @@ pub mod reset {
 pub struct Status {
     /// ASCII, padded with zeros.
     pub name: [u8; MAX_NAME],
-    /// Its index.
+    /// The domain's index.
     pub domain: u32,
     /// One of [`role`](crate::image::role).
     pub role: u32,

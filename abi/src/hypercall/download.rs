@@ -6,7 +6,8 @@
 
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::image::{Load, Loads, Span};
+use crate::base::Span;
+use crate::boot::image::{Load, Loads};
 
 /// More than a linker makes, which bounds the hypervisor's work.
 const MAX_HEADERS: u64 = 32;
@@ -43,7 +44,8 @@ pub fn own_layout(size: u64, ram: u64, read: &dyn Fn(u64, &mut [u8])) -> Option<
 
     let [_, _, _, entry, table, _, _, counts] = header;
     let count = Some(counts & 0xFFFF).filter(|&count| count <= MAX_HEADERS)?;
-    let (mut by_virtual, mut by_physical) = (None, None);
+    let mut by_virtual = None;
+    let mut by_physical = None;
     for index in 0..count {
         let place = table.checked_add(index * size_of::<[u64; 7]>() as u64)?;
         let [kind, offset, linked, guest, length, ..]: [u64; 7] = at(place, size, read)?;

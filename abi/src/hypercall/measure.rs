@@ -1,21 +1,32 @@
-//! Integrity measurement: the list and the register that the hypervisor keeps.
+//! Integrity measurement: the measurement list and the register that the hypervisor keeps.
 //!
-//! The list is kept and sent as records with no padding between them:
+//! The list only grows until the board resets. It is kept and sent as records, with no padding
+//! between them:
 //!
-//! ```text
-//! 0   the SHA-256 of what was measured
-//! 32  u16 the name's length
-//! 34  the name
-//! ```
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 32 | The SHA-256 of what was measured |
+//! | 32 | 2 | The length of the name, at most [`MAX_NAME`] |
+//! | 34 | That many | The name |
 //!
-//! Each extends the register as Linux's IMA would with the same entry in its `ima-ng` template.
+//! Each entry extends the register as it would under Linux's IMA with the `ima-ng` template. The
+//! register starts as zeros, and becomes `SHA-256(register || SHA-256(template data))`. The
+//! template data is:
+//!
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 4 | 40, the length of the next two fields |
+//! | 4 | 8 | `sha256:` and a zero byte |
+//! | 12 | 32 | The entry's digest |
+//! | 44 | 4 | The length of the name, plus 1 |
+//! | 48 | That many | The name and a zero byte |
+//!
+//! A verifier replays the list, and compares the result with the register in a signed quote. The
+//! crate `bartizan-quote` has the layout of a quote.
 
-pub mod download;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
-use crate::image::Span;
-use crate::wire::take;
+use crate::base::codec::take;
 
 /// A SHA-256 hash.
 pub type Digest = [u8; 32];
@@ -50,32 +61,8 @@ pub mod name {
     pub const PAYLOAD_UPDATE: &str = "/payload-update";
     /// After a sandbox's name: a program that was downloaded into it.
     pub const DOWNLOAD: &str = "/download";
-    /// Before any other name: it was not let start.
+    /// Before any other name: the allow-list kept that program from starting.
     pub const REFUSED: &str = "refused ";
-}
-
-/// The boot image's part. All zeros if nothing is measured.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct Settings {
-    /// Physical memory for the list.
-    pub memory: Span,
-    /// The [`Item`]s, as offsets from the start of the image.
-    pub items: Span,
-    /// Likewise the digests that may start, in rising order.
-    pub allowed: Span,
-    /// 1 if no others may.
-    pub enforces: u64,
-}
-
-/// A part of the boot image, which is measured before any domain starts.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct Item {
-    /// Offsets from the start of the image.
-    pub file: Span,
-    /// ASCII, padded with zeros.
-    pub name: [u8; 48],
 }
 
 /// The register and the list, at one moment.
@@ -86,9 +73,9 @@ pub struct State {
     pub register: Digest,
     /// How many entries the list has.
     pub entries: u64,
-    /// Its length.
+    /// The list's length in bytes.
     pub bytes: u64,
-    /// How many later entries found no room in it.
+    /// How many later entries found no room in the list.
     pub lost: u64,
 }
 
@@ -108,20 +95,21 @@ impl<'a> Entry<'a> {
     /// Removes a whole record from the front of `list`, or leaves that as it is.
     pub fn take(list: &mut &'a [u8]) -> Option<Self> {
         let mut rest = *list;
-        let (digest, length) = (take(&mut rest)?, u16::from_le_bytes(take(&mut rest)?));
+        let digest = take(&mut rest)?;
+        let length = u16::from_le_bytes(take(&mut rest)?);
         let (name, rest) = rest.split_at_checked(length.into())?;
         *list = rest;
         Some(Self { digest, name })
     }
 
-    /// Hands over the record, piece by piece.
+    /// Passes the bytes of the record to `put`, in pieces.
     pub fn record(&self, mut put: impl FnMut(&[u8])) {
         put(&self.digest);
         put(&(self.name.len() as u16).to_le_bytes());
         put(self.name);
     }
 
-    /// Likewise its `ima-ng` template data, whose hash extends the register.
+    /// Passes the `ima-ng` template data to `put`, in pieces. Its hash extends the register.
     pub fn template(&self, mut put: impl FnMut(&[u8])) {
         put(b"\x28\0\0\0sha256:\0");
         put(&self.digest);

@@ -3,7 +3,7 @@
 //! To the hypervisor a panic is a reset like any other, so the console is all that tells them apart.
 //! Linux can print whatever it likes there. So a crash is news for the operator, and never a finding.
 
-use crate::detail::Detail;
+use crate::base::detail::Detail;
 
 const PANIC: &[u8] = b"Kernel panic - not syncing";
 /// Closes the panic's line when the kernel repeats it, just before it stops for good.

@@ -1,21 +1,35 @@
 //! Datagrams between the untrusted agent and the monitor's runtime, and the agent's TCP framing.
 //!
-//! ```text
-//! 0  u8  VERSION
-//! 1  u8  kind
-//! 2  u16 zero
-//! 4  u32 tag: the agent's number for a request or a connection, which answers repeat
-//! 8      the body
-//! ```
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 1 | [`VERSION`], 1 |
+//! | 1 | 1 | The kind |
+//! | 2 | 2 | Zero |
+//! | 4 | 4 | The tag: the agent's number for a request or a connection, which responses repeat |
+//! | 8 | The rest | The body |
+//!
+//! | Kind | From the agent, [`ToMonitor`] | From the runtime, [`ToAgent`] |
+//! |---|---|---|
+//! | 1 | Take the baseline | One byte: 1 taken, 2 refused, 3 failed |
+//! | 2 | A connection has opened, and replaces any other | |
+//! | 3 | A frame from the proxy | A frame for the proxy |
+//! | 4 | The connection has closed | Close the connection and open another |
+//! | 5 | Linux is shutting down | One byte: 1 if the proxy has stored that |
+//! | 16 | A piece of a [`policy`](super::policy) | One byte: how the load ended |
 //!
 //! Both ends ignore a datagram that they cannot decode, so kinds can be added. Tags let an agent
-//! tell the answers meant for it from those left over by an earlier agent or connection.
+//! tell the responses meant for it from those left over by an earlier agent or connection.
+//!
+//! Linux drops the datagrams in its queues when it suspends. The hypervisor then tells the runtime
+//! ([`Lost`](crate::call::Error::Lost)), which ends the session and has the agent connect again, so
+//! that the proxy does not take the gap for tampering.
 
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::call::MAILBOX_MESSAGE_MAX;
-use crate::wire::{MAX_FRAME, join, take};
+use super::session::MAX_FRAME;
+use crate::base::codec::{join, take};
+use crate::hypercall::call::MAILBOX_MESSAGE_MAX;
 
 /// The version of this format.
 pub const VERSION: u8 = 1;
@@ -26,11 +40,11 @@ pub type Buffer = [u8; MAILBOX_MESSAGE_MAX];
 const _: () = assert!(size_of::<Header>() + MAX_FRAME <= MAILBOX_MESSAGE_MAX);
 
 mod kind {
-    pub const REFERENCE: u8 = 1;
+    pub const BASELINE: u8 = 1;
     pub const OPEN: u8 = 2;
     pub const FRAME: u8 = 3;
     pub const CLOSE: u8 = 4;
-    pub const FAREWELL: u8 = 5;
+    pub const SHUTDOWN: u8 = 5;
     // `policy` has 16.
 }
 
@@ -75,7 +89,7 @@ impl<'a> Frame<'a> {
 /// From the agent to the runtime. The first field is always the tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToMonitor<'a> {
-    /// Asks for this boot's reference to be taken now. [`ToAgent::Reference`] answers.
+    /// Asks for this boot's baseline to be taken now. [`ToAgent::Reference`] answers.
     TakeReference(u32),
     /// The agent has a new connection to the proxy. It replaces any earlier one.
     Opened(u32),
@@ -93,11 +107,11 @@ impl<'a> ToMonitor<'a> {
     pub fn decode(datagram: &'a [u8]) -> Option<Self> {
         let (kind, tag, body) = decode(datagram)?;
         Some(match kind {
-            kind::REFERENCE => Self::TakeReference(tag),
+            kind::BASELINE => Self::TakeReference(tag),
             kind::OPEN => Self::Opened(tag),
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Closed(tag),
-            kind::FAREWELL => Self::Farewell(tag),
+            kind::SHUTDOWN => Self::Farewell(tag),
             _ => return None,
         })
     }
@@ -105,16 +119,16 @@ impl<'a> ToMonitor<'a> {
     /// Writes the datagram into `out`, and returns the part that it fills.
     pub fn encode<'b>(&self, out: &'b mut Buffer) -> &'b [u8] {
         match *self {
-            Self::TakeReference(tag) => encode(out, kind::REFERENCE, tag, &[]),
+            Self::TakeReference(tag) => encode(out, kind::BASELINE, tag, &[]),
             Self::Opened(tag) => encode(out, kind::OPEN, tag, &[]),
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Closed(tag) => encode(out, kind::CLOSE, tag, &[]),
-            Self::Farewell(tag) => encode(out, kind::FAREWELL, tag, &[]),
+            Self::Farewell(tag) => encode(out, kind::SHUTDOWN, tag, &[]),
         }
     }
 }
 
-/// How a request for the reference ended.
+/// How a request for the baseline ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Reference {
@@ -144,7 +158,7 @@ impl<'a> ToAgent<'a> {
     pub fn decode(datagram: &'a [u8]) -> Option<Self> {
         let (kind, tag, body) = decode(datagram)?;
         Some(match kind {
-            kind::REFERENCE => {
+            kind::BASELINE => {
                 let code = *body.first()?;
                 let known = [Reference::Taken, Reference::Refused];
                 let outcome = known.into_iter().find(|outcome| *outcome as u8 == code);
@@ -152,7 +166,7 @@ impl<'a> ToAgent<'a> {
             }
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Close(tag),
-            kind::FAREWELL => Self::Farewell(tag, *body.first()? == 1),
+            kind::SHUTDOWN => Self::Farewell(tag, *body.first()? == 1),
             _ => return None,
         })
     }
@@ -160,20 +174,20 @@ impl<'a> ToAgent<'a> {
     /// Writes the datagram into `out`, and returns the part that it fills.
     pub fn encode<'b>(&self, out: &'b mut Buffer) -> &'b [u8] {
         match *self {
-            Self::Reference(tag, outcome) => encode(out, kind::REFERENCE, tag, &[outcome as u8]),
+            Self::Reference(tag, outcome) => encode(out, kind::BASELINE, tag, &[outcome as u8]),
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Close(tag) => encode(out, kind::CLOSE, tag, &[]),
-            Self::Farewell(tag, heard) => encode(out, kind::FAREWELL, tag, &[heard.into()]),
+            Self::Farewell(tag, stored) => encode(out, kind::SHUTDOWN, tag, &[stored.into()]),
         }
     }
 }
 
-pub(crate) fn decode(mut datagram: &[u8]) -> Option<(u8, u32, &[u8])> {
+pub(super) fn decode(mut datagram: &[u8]) -> Option<(u8, u32, &[u8])> {
     let header: Header = take(&mut datagram)?;
     (header.version == VERSION).then_some((header.kind, header.tag.get(), datagram))
 }
 
-pub(crate) fn encode<'a>(out: &'a mut Buffer, kind: u8, tag: u32, body: &[u8]) -> &'a [u8] {
+pub(super) fn encode<'a>(out: &'a mut Buffer, kind: u8, tag: u32, body: &[u8]) -> &'a [u8] {
     let header = Header {
         version: VERSION,
         kind,
@@ -216,8 +230,10 @@ mod tests {
     fn malformed_datagrams_do_not_decode() {
         let mut oversized = [0; MAILBOX_MESSAGE_MAX];
         oversized[..2].copy_from_slice(&[VERSION, kind::FRAME]);
-        let (short, empty_frame) = (&oversized[..7], &oversized[..8]);
-        let (newer, unknown) = ([2, 4, 0, 0, 0, 0, 0, 0], [1, 99, 0, 0, 0, 0, 0, 0]);
+        let short = &oversized[..7];
+        let empty_frame = &oversized[..8];
+        let newer = [2, 4, 0, 0, 0, 0, 0, 0];
+        let unknown = [1, 99, 0, 0, 0, 0, 0, 0];
         for datagram in [&oversized, short, empty_frame, &newer, &unknown] {
             assert_eq!(ToMonitor::decode(datagram), None);
             assert_eq!(ToAgent::decode(datagram), None);

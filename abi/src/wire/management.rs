@@ -1,14 +1,28 @@
 //! The [`wire`](crate::wire) messages of attestation and administration.
 //!
-//! Each [`Errand`] gets the [`Answer`] of the same kind. A device that lacks one says
-//! [`Unsupported`](crate::wire::Report::Unsupported).
+//! Each [`Errand`] gets the [`Answer`] of the same kind, and the proxy
+//! sends one at a time. A device that lacks a kind says
+//! [`Unsupported`](crate::wire::Report::Unsupported). In the table, *counted* bytes follow a 2-byte
+//! length.
+//!
+//! | Kind | The request's body | The response's body |
+//! |---|---|---|
+//! | 17, quote | A nonce of 32 bytes | The [`State`] in 56 bytes, a counted `TPMS_ATTEST`, a signature of 64 bytes |
+//! | 18, fetch | An offset in the measurement list, in 8 bytes | Counted bytes of the list |
+//! | 19, describe | Empty | The policy's version in 8 bytes, then the other fields of an [`Overview`], each counted |
+//! | 20, release | A random number in 8 bytes, then 1 to restart or else 0 | The list's count of entries, in 8 bytes |
+//! | 21, shutdown stored | Empty | Empty |
+//! | 22, shutdown notice | Never requested | Empty |
+//! | 23, list grew | Never requested | Empty |
+//! | 24, denied | Never requested | The kind of the request that the policy denies |
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::image::MAX_NAME;
-use crate::measure::State;
-use crate::wire::{MAX_MESSAGE, Nonce, join, take};
+use super::session::{MAX_MESSAGE, Nonce};
+use crate::base::MAX_NAME;
+use crate::base::codec::{join, take};
+use crate::hypercall::measure::State;
 
 const QUOTE: u8 = 17;
 const FETCH: u8 = 18;
@@ -29,7 +43,7 @@ pub enum Errand {
     Describe,
     /// Clear the verdict. A repeat of the last `id` is answered again and does nothing.
     Release {
-        /// Random.
+        /// A random number that tells this release from others.
         id: u64,
         /// Whether to boot the relaying domain afresh first.
         restart: bool,
@@ -39,7 +53,7 @@ pub enum Errand {
 }
 
 impl Errand {
-    /// Its first byte.
+    /// The message's first byte.
     pub fn kind(&self) -> u8 {
         match self {
             Self::Quote(_) => QUOTE,
@@ -124,12 +138,12 @@ pub enum Answer<'a> {
     Leaving,
     /// Unasked: there are entries that the last quote did not cover.
     Grown,
-    /// The policy denies the monitor what the errand of this kind needs.
+    /// The policy denies the monitor what the request of this kind needs.
     Denied(u8),
 }
 
 impl<'a> Answer<'a> {
-    /// The most bytes of the list in one answer.
+    /// The most bytes of the list in one response.
     pub const MAX_ENTRIES: usize = 4000;
     const DENIED: u8 = 24;
 
@@ -254,7 +268,8 @@ mod tests {
             release,
             Errand::Dismiss,
         ] {
-            let (request, mut out) = (Request::Errand(errand), [0xAA; _]);
+            let request = Request::Errand(errand);
+            let mut out = [0xAA; _];
             let length = request.encode(&mut out).len();
             for cut in 0..length + 8 {
                 assert_eq!(

@@ -1,4 +1,7 @@
+use super::crash::Crashes;
 use super::*;
+use crate::base::detail::Detail;
+use crate::files::payload::Outcome;
 
 const TAMPERED: Status = Status {
     finding: Some(Finding {

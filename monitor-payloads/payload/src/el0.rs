@@ -76,7 +76,7 @@ impl Start {
                 shuffle,
             };
             let outcome = match job {
-                job::TAKE_REFERENCE => payload.take_reference(&window),
+                job::TAKE_BASELINE => payload.take_reference(&window),
                 job::CHECK => payload.check(&window),
                 _ => panic!("unknown job"),
             };

@@ -81,7 +81,7 @@ impl Payload {
     /// Sets the result of the [`call::NEXT_JOB`] that the payload waits in.
     pub fn assign(&mut self, job: Job) {
         [self.registers.x[0], self.registers.x[1]] = match job {
-            Job::TakeReference => [job::TAKE_REFERENCE, 0],
+            Job::TakeReference => [job::TAKE_BASELINE, 0],
             Job::Check(shuffle) => [job::CHECK, shuffle],
         };
         (self.job_began, self.samples) = (timer::ticks(), [None; _]);

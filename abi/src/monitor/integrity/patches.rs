@@ -1,8 +1,11 @@
 //! What each word of a kernel's or a module's code may hold.
+//!
+//! A healthy kernel rewrites some of its own instructions. The payload and the hypervisor's write
+//! protection both ask [`PatchTable::judge`] about such a change, so they cannot disagree.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::Feature;
+use super::feature::Feature;
 
 /// The instruction that does nothing.
 pub const NOP: u32 = 0xD503_201F;
@@ -166,9 +169,10 @@ impl PatchTable<'_> {
             None if is_code && recorded == KPROBE => return Judgement::Uncovered,
             None => recorded,
         };
-        match found == expected {
-            true => Judgement::Legal,
-            false => Judgement::Illegal { expected },
+        if found == expected {
+            Judgement::Legal
+        } else {
+            Judgement::Illegal { expected }
         }
     }
 }
@@ -197,9 +201,8 @@ mod tests {
             direct_calls: true,
         };
         let call = |at, target| branch(at, target).unwrap() | LINK;
-        let (tracing, not) = (Uses(Feature::FunctionTracing), |expected| Illegal {
-            expected,
-        });
+        let tracing = Uses(Feature::FunctionTracing);
+        let not = |expected| Illegal { expected };
         for (offset, recorded, found, judgement) in [
             (0x0C, 7, 7, Legal),
             (0x0C, NOP, JUMP, not(NOP)),

@@ -1,0 +1,209 @@
+//! One domain, as the boot image describes it.
+//!
+//! The methods here do arithmetic on the fields, for `pack` and the hypervisor alike. They do not
+//! check that a domain makes sense: the hypervisor validates the whole system before it uses any of it.
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use super::mapping::{Banks, Devices, Fills, Loads, Mapping, total};
+use super::pager::{Local, Paging};
+use crate::base::list::list;
+use crate::base::{MAX_CORES, MAX_INTIDS, MAX_NAME, PAGE, Span, unpadded};
+
+/// Stands for "none" where a domain's index is expected.
+pub const NO_DOMAIN: u32 = u32::MAX;
+
+list!(
+    /// The physical core of each of a domain's virtual cores.
+    Cores: [u8; MAX_CORES]
+);
+
+/// Values of [`Domain::role`].
+pub mod role {
+    /// An ordinary domain.
+    pub const GUEST: u32 = 0;
+    /// The domain whose console is untagged and whose powering off ends the run.
+    pub const BASE: u32 = 1;
+    /// A domain that reads [`Domain::watch`](super::Domain::watch). It is never restarted, since
+    /// that would lose its verdict.
+    pub const MONITOR: u32 = 2;
+}
+
+/// Bits of [`Domain::flags`].
+pub mod flag {
+    /// After a fault the domain boots afresh. Without this it stays stopped.
+    pub const RESTART_ON_FAULT: u32 = 1 << 0;
+    /// The devices behind the board's SMMU reach this domain's RAM, and nothing else.
+    pub const OWNS_SMMU_STREAMS: u32 = 1 << 1;
+    /// The base can read and type on this domain's console, through the port `console.NAME`.
+    pub const ATTACHABLE: u32 = 1 << 2;
+    /// The base can read and write this paged domain's store, at its physical addresses.
+    pub const EXPOSE_STORE: u32 = 1 << 3;
+    /// This monitor has the watched domain's RAM at [`WATCH_WINDOW`](crate::machine::WATCH_WINDOW).
+    pub const READS_MEMORY: u32 = 1 << 4;
+    /// This monitor can sample the watched domain's control registers.
+    pub const READS_REGISTERS: u32 = 1 << 5;
+    /// This monitor can have the watched domain's code write-protected.
+    pub const ENFORCES: u32 = 1 << 6;
+    /// This domain has the [measurer's port](crate::measure::PORT).
+    pub const MEASURES: u32 = 1 << 7;
+    /// This domain's kernel runs only on cores that have pages of 16 KiB.
+    pub const PAGES_16K: u32 = 1 << 8;
+    /// This domain's kernel runs only on cores that have pages of 64 KiB.
+    pub const PAGES_64K: u32 = 1 << 9;
+}
+
+/// One domain.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Domain {
+    /// ASCII, padded with zeros.
+    pub name: [u8; MAX_NAME],
+    /// One of [`role`].
+    pub role: u32,
+    /// Any of [`flag`].
+    pub flags: u32,
+    /// For a monitor, the domain that it watches; otherwise [`NO_DOMAIN`].
+    pub watch: u32,
+    /// For a monitor, the domain that has its mailbox's other end; otherwise [`NO_DOMAIN`].
+    pub relay: u32,
+    /// Zero.
+    pub reserved: u32,
+    /// One bit for each of the board's bus masters that this domain owns, as the board numbers
+    /// them. They are stopped before the domain's RAM is reused.
+    pub bus_masters: u32,
+    /// Its own cores. A domain with none is a sandbox or a scheduled monitor, and has no real devices.
+    pub cores: Cores,
+    /// Where virtual core 0 starts, at EL1 with its MMU off.
+    pub entry: u64,
+    /// What virtual core 0 finds in `x0`.
+    pub argument: u64,
+    /// Its RAM, which is zeroed before each boot.
+    pub ram: Banks,
+    /// Real devices.
+    pub devices: Devices,
+    /// One bit for each of [`Domain::devices`] that replaces something which the board's emulator
+    /// lacks. The real board withholds these.
+    pub stand_ins: u64,
+    /// One bit for each real shared interrupt, which keeps its INTID in the domain.
+    pub interrupts: [u64; MAX_INTIDS / 64],
+    /// Where its emulated devices are.
+    pub emulated: Emulated,
+    /// Copied in after the RAM is zeroed.
+    pub loads: Loads,
+    /// Written after the loads.
+    pub fills: Fills,
+    /// Physical memory for its translation tables: at least [`Domain::table_bytes`].
+    pub tables: Span,
+    /// Zeros unless it is a sandbox.
+    pub sandbox: Sandbox,
+    /// Zeros unless it is paged.
+    pub paging: Paging,
+}
+
+/// What only a sandbox has.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Sandbox {
+    /// How many virtual cores it has, and so the most cores that it can be lent.
+    pub vcpus: u32,
+    /// How many of its first loads are the program, which a download replaces. The rest stay, and a
+    /// download must lie below them.
+    pub program_loads: u32,
+    /// Physical memory for two downloads, an even number of pages: the one in use and the next.
+    pub downloads: Span,
+}
+
+/// The guest-physical addresses and INTIDs of a domain's emulated devices.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Emulated {
+    /// The distributor: one page with GICv2, 64 KiB with GICv3.
+    pub gic_distributor: u64,
+    /// With GICv2 the CPU interface's two pages; with GICv3 the first redistributor.
+    pub gic_cpu: u64,
+    /// The PL011's page.
+    pub uart: u64,
+    /// The page of a DMA-coherent virtio-mmio console, or 0 for none. Its ports are `monitor.NAME` for
+    /// each monitor that it relays, `control`, and any for channels and consoles.
+    pub mailbox: u64,
+    /// The PL011's interrupt, which is level-triggered.
+    pub uart_intid: u32,
+    /// The virtio console's interrupt, which is level-triggered.
+    pub mailbox_intid: u32,
+}
+
+impl Domain {
+    /// Tables kept in hand for splitting blocks while the domain runs.
+    pub const SPARE_TABLES: u64 = 16;
+
+    /// A domain with nothing in it.
+    pub fn empty() -> Self {
+        Self {
+            watch: NO_DOMAIN,
+            relay: NO_DOMAIN,
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// The domain's name.
+    pub fn name(&self) -> &str {
+        unpadded(&self.name)
+    }
+
+    /// Whether it runs only on cores that it is lent.
+    pub fn is_sandbox(&self) -> bool {
+        self.cores.is_empty() && self.role != role::MONITOR
+    }
+
+    /// Whether it is a monitor that runs only on cores that it borrows.
+    pub fn is_scheduled(&self) -> bool {
+        self.cores.is_empty() && self.role == role::MONITOR
+    }
+
+    /// Whether its RAM is only a store for its pages.
+    pub fn is_paged(&self) -> bool {
+        self.paging.local.size != 0
+    }
+
+    /// How many bytes of RAM it has.
+    pub fn memory(&self) -> u64 {
+        total(&self.ram)
+    }
+
+    /// The parts of its local memory, if it is paged.
+    pub fn local(&self) -> Local {
+        let frames = self.paging.frames.saturating_mul(PAGE);
+        let pool = frames.saturating_add(total(&self.paging.pins));
+        Local::new(self.paging.local.start, self.memory(), pool)
+    }
+
+    /// How many virtual cores it has.
+    pub fn vcpus(&self) -> usize {
+        match self.cores.len() {
+            0 => (self.sandbox.vcpus as usize).clamp(1, MAX_CORES),
+            own => own,
+        }
+    }
+
+    /// The devices that it gets on the real board, or on that board's emulator.
+    pub fn fitted_devices(&self, emulated: bool) -> impl Iterator<Item = &Mapping> {
+        let fitted = move |index: usize| emulated || self.stand_ins & 1 << index == 0;
+        let devices = self.devices.iter().enumerate();
+        devices.filter_map(move |(index, device)| fitted(index).then_some(device))
+    }
+
+    /// How large [`Domain::tables`] must be, given the domain that this one watches.
+    pub fn table_bytes(&self, watched: Option<&Domain>) -> u64 {
+        let count = |mappings: &[Mapping]| mappings.iter().map(Mapping::tables).sum::<u64>();
+        let root = 1;
+        let gic_cpu = 2;
+        let cores = root + gic_cpu + count(&self.ram) + count(&self.devices);
+        let window = watched.map_or(0, |watched| count(&watched.ram));
+        let streams = match self.flags & flag::OWNS_SMMU_STREAMS {
+            0 => 0,
+            _ => root + count(&self.ram),
+        };
+        (cores + window + streams + Self::SPARE_TABLES) * PAGE
+    }
+}
