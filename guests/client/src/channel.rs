@@ -58,7 +58,8 @@ impl Channel {
     /// Takes as many bytes as wait and fit in `buffer`, and returns how many that is.
     pub fn read(&mut self, buffer: &mut [u8]) -> usize {
         let mut stream = self.stream(self.peer, self.own);
-        let (start, mut length) = (stream.read, 0);
+        let start = stream.read;
+        let mut length = 0;
         if stream.waiting().is_none() {
             stream.read = stream.written;
         }
@@ -78,7 +79,8 @@ impl Channel {
     /// Sends as many of `bytes` as there is room for, and returns how many that is.
     pub fn write(&mut self, bytes: &[u8]) -> usize {
         let mut stream = self.stream(self.own, self.peer);
-        let (start, mut length) = (stream.written, 0);
+        let start = stream.written;
+        let mut length = 0;
         while let run = stream.writable(bytes.len() - length)
             && !run.is_empty()
         {
@@ -119,6 +121,7 @@ impl Channel {
 
     fn advance(&self, counter: usize, from: u32, to: u32) {
         if from != to {
+            // Release: the other end must not see the counter move before the bytes have.
             self.own.word(counter).store(to, Release);
             // The bytes have moved even if the doorbell is refused.
             let _ = self.ring();

@@ -88,39 +88,39 @@ impl Control {
 
     /// Gives `sandbox` one of the base's cores, which the base has turned off.
     pub fn lend(&mut self, sandbox: u32, core: u32) -> Result<(), Error> {
-        self.order(request(operation::LEND, sandbox, core, 0), &[])
+        self.command(request(operation::LEND, sandbox, core, 0), &[])
     }
 
     /// Gives `sandbox` a core that another sandbox has.
     pub fn switch(&mut self, sandbox: u32, core: u32) -> Result<(), Error> {
-        self.order(request(operation::SWITCH, sandbox, core, 0), &[])
+        self.command(request(operation::SWITCH, sandbox, core, 0), &[])
     }
 
     /// Takes a core from `sandbox`, after which the base can turn it on.
     pub fn reclaim(&mut self, sandbox: u32, core: u32) -> Result<(), Error> {
-        self.order(request(operation::RECLAIM, sandbox, core, 0), &[])
+        self.command(request(operation::RECLAIM, sandbox, core, 0), &[])
     }
 
     /// Has `sandbox` scrubbed and booted afresh, as soon as it has a core.
     pub fn restart(&mut self, sandbox: u32) -> Result<(), Error> {
-        self.order(request(operation::RESTART, sandbox, 0, 0), &[])
+        self.command(request(operation::RESTART, sandbox, 0, 0), &[])
     }
 
     /// Sends `file` for a later [`Self::install`]. The sandbox's present program is untouched.
     pub fn download(&mut self, sandbox: u32, file: &[u8]) -> Result<(), Error> {
         let mut parts = file.chunks(DATA_MAX).zip((0..).step_by(DATA_MAX));
         parts.try_for_each(|(part, sent)| {
-            self.order(request(operation::DOWNLOAD, sandbox, 0, sent), part)
+            self.command(request(operation::DOWNLOAD, sandbox, 0, sent), part)
         })
     }
 
     /// Makes `segments` of the download the program of `sandbox`, which must have no core.
     pub fn install(&mut self, sandbox: u32, entry: u64, segments: &[Load]) -> Result<(), Error> {
         let install = request(operation::INSTALL, sandbox, 0, entry);
-        self.order(install, segments.as_bytes())
+        self.command(install, segments.as_bytes())
     }
 
-    fn order(&mut self, request: Request, data: &[u8]) -> Result<(), Error> {
+    fn command(&mut self, request: Request, data: &[u8]) -> Result<(), Error> {
         self.request(&request, data).map(drop)
     }
 }

@@ -57,7 +57,8 @@ impl History {
     /// Eight entries go in one page, and the next eight in the next.
     fn slot(&mut self, number: u64) -> &mut Entry {
         let pages = self.entries.len() as u64 / Self::IN_A_PAGE;
-        let (page, lap) = (number / 8 % pages, number / 8 / pages);
+        let page = number / 8 % pages;
+        let lap = number / 8 / pages;
         let place = (lap * 8 + number % 8) % Self::IN_A_PAGE;
         &mut self.entries[(page * Self::IN_A_PAGE + place) as usize]
     }

@@ -72,7 +72,9 @@ fn main() {
 #[task]
 async fn control() {
     let period = timer::counts(PERIOD);
-    let (mut sample, mut set_speed, mut integral) = (Sample::default(), 0, 0);
+    let mut sample = Sample::default();
+    let mut set_speed = 0;
+    let mut integral = 0;
     let mut last_due = None;
     loop {
         let due = kernel::tick().await;
@@ -127,7 +129,9 @@ async fn record(mut history: History, reports: bool, is_busy: bool) {
 }
 
 fn report(sample: &Sample) {
-    let (periods, missed, rpm) = (sample.periods, sample.missed, (sample.speed + 500) / 1000);
+    let periods = sample.periods;
+    let missed = sample.missed;
+    let rpm = (sample.speed + 500) / 1000;
     let worst = sample.worst_response * 1000 / timer::counts(Duration::from_millis(1));
     println!("periods {periods}, missed {missed}, worst response {worst} us, speed {rpm} rpm");
 }

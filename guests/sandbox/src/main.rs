@@ -12,14 +12,15 @@ use bartizan_client::abi::image::MAX_CHANNELS;
 use bartizan_guest::{channels, console, println};
 use heapless::Vec;
 use primes::Primes;
-use requests::{ANSWER_MAX, Line};
+use requests::{LINE_MAX, Line};
 
 bartizan_guest::entry!(main);
 
 fn main() {
     let ends = channels::all().map(|end| (end.open(), Line::default()));
     let mut ends: Vec<_, MAX_CHANNELS> = ends.collect();
-    let (mut typed, mut primes) = (Line::default(), Primes::default());
+    let mut typed = Line::default();
+    let mut primes = Primes::default();
     println!("ready");
     loop {
         primes.search();
@@ -27,23 +28,23 @@ fn main() {
             serve(channel, line, &primes);
         }
         while let Some(byte) = console::read() {
-            if let Some(answer) = typed.push(byte, &primes) {
-                println!("{answer}");
+            if let Some(response) = typed.push(byte, &primes) {
+                println!("{response}");
             }
         }
     }
 }
 
-/// Answers one request at most, and only reads it once any answer would fit. So an end that sends
+/// Answers one request at most, and only reads it once any response would fit. So an end that sends
 /// without pause, or never reads, holds up nobody else.
 fn serve(channel: &mut Channel, line: &mut Line, primes: &Primes) {
     let mut byte = [0];
-    for _ in 0..ANSWER_MAX {
-        if channel.room() <= ANSWER_MAX || channel.read(&mut byte) == 0 {
+    for _ in 0..LINE_MAX {
+        if channel.room() <= LINE_MAX || channel.read(&mut byte) == 0 {
             break;
         }
-        if let Some(answer) = line.push(byte[0], primes) {
-            channel.write(answer.as_bytes());
+        if let Some(response) = line.push(byte[0], primes) {
+            channel.write(response.as_bytes());
             channel.write(b"\n");
             break;
         }

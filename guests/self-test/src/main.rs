@@ -16,7 +16,7 @@ use bartizan_guest::{cores, machine, println};
 
 bartizan_guest::entry!(main);
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const SGI: u32 = 1;
 
 /// One bit for each core that has passed.
@@ -25,24 +25,29 @@ static TIMED: AtomicU32 = AtomicU32::new(0);
 static SIGNALLED: AtomicU32 = AtomicU32::new(0);
 
 fn main() {
-    let (gic, count) = (machine().gic, cores::count());
+    let gic = machine().gic;
+    let count = cores::count();
     gic.init_distributor();
     test_this_core();
     for core in 1..count {
         if cores::start(core, test_this_core).is_ok() {
-            within(PATIENCE * 3, || cores::is_off(core));
+            within(TIMEOUT * 3, || cores::is_off(core));
         }
     }
 
     let all = |passed: &AtomicU32| passed.load(SeqCst) == (1 << count) - 1;
     let of = |passed: &AtomicU32| passed.load(SeqCst).count_ones();
     let verdict = |good| if good { "ok" } else { "FAILED" };
-    let (midr, hertz) = (MIDR_EL1.get(), CNTFRQ_EL0.get());
-    let (good, started) = (verdict(all(&STARTED)), of(&STARTED));
+    let midr = MIDR_EL1.get();
+    let hertz = CNTFRQ_EL0.get();
+    let good = verdict(all(&STARTED));
+    let started = of(&STARTED);
     println!("cores: {good}: {started} of {count} started, MIDR {midr:#x}");
-    let (good, timed) = (verdict(all(&TIMED)), of(&TIMED));
+    let good = verdict(all(&TIMED));
+    let timed = of(&TIMED);
     println!("timer: {good}: {hertz} Hz, both timers interrupt {timed} of {count} cores");
-    let (good, signalled) = (verdict(all(&SIGNALLED)), of(&SIGNALLED));
+    let good = verdict(all(&SIGNALLED));
+    let signalled = of(&SIGNALLED);
     println!("GIC: {good}: a software interrupt reaches {signalled} of {count} cores");
 
     let size = machine().spare_ram().map(|run| run.len()).sum::<usize>() >> 20;
@@ -56,7 +61,8 @@ fn main() {
 }
 
 fn test_this_core() {
-    let (gic, bit) = (machine().gic, 1 << cores::current());
+    let gic = machine().gic;
+    let bit = 1 << cores::current();
     STARTED.fetch_or(bit, SeqCst);
     gic.init_core();
 
@@ -76,22 +82,23 @@ fn test_this_core() {
     }
 }
 
-/// Whether the next interrupt is `intid`. `quieten` lowers its line.
-fn arrives(intid: u32, quieten: impl FnOnce()) -> bool {
-    let (gic, mut taken) = (machine().gic, None);
-    within(PATIENCE, || {
+/// Whether the next interrupt is `intid`. `lower_line` lowers its line.
+fn arrives(intid: u32, lower_line: impl FnOnce()) -> bool {
+    let gic = machine().gic;
+    let mut taken = None;
+    within(TIMEOUT, || {
         taken = gic.acknowledge();
         taken.is_some()
     });
-    quieten();
+    lower_line();
     taken
         .inspect(|&taken| gic.end(taken))
         .map(|taken| taken.intid())
         == Some(intid)
 }
 
-fn within(patience: Duration, mut done: impl FnMut() -> bool) {
-    let deadline = Timer::Virtual.now() + timer::counts(patience);
+fn within(timeout: Duration, mut done: impl FnMut() -> bool) {
+    let deadline = Timer::Virtual.now() + timer::counts(timeout);
     while !done() && Timer::Virtual.now() < deadline {
         core::hint::spin_loop();
     }

@@ -38,6 +38,7 @@ macro_rules! println {
     };
 }
 
+/// It is held only with interrupts masked, so a handler that prints cannot wait for its own core.
 static PRINTING: TicketMutex<()> = TicketMutex::new(());
 
 struct Uart(Registers);
@@ -74,7 +75,7 @@ pub fn print(text: fmt::Arguments) {
 }
 
 /// Prints a line without waiting for the lock, which this core may hold.
-pub(crate) fn last_words(text: fmt::Arguments) {
+pub(crate) fn print_unlocked(text: fmt::Arguments) {
     Uart::find().map(|mut uart| writeln!(uart, "{text}"));
 }
 

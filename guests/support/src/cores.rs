@@ -35,7 +35,7 @@ pub fn start(core: usize, job: fn()) -> Result<(), i32> {
     let machine = machine();
     let arguments = [
         machine.cores[core],
-        start::later_entry() as u64,
+        start::secondary_entry() as u64,
         core as u64,
     ];
     // The new core waits for this lock, so a refused start leaves an earlier job in place.
@@ -49,7 +49,7 @@ pub fn start(core: usize, job: fn()) -> Result<(), i32> {
     Ok(())
 }
 
-pub(crate) extern "C" fn later_main(core: usize) -> ! {
+pub(crate) extern "C" fn secondary_main(core: usize) -> ! {
     let job = JOBS[core].lock().take();
     job.expect("a core started unasked")();
     psci::core_off()

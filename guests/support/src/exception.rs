@@ -31,6 +31,7 @@ pub fn set_interrupt_handler(handler: fn()) {
 
 /// Lets this core take interrupts.
 pub fn unmask() {
+    // The `isb` has a pending interrupt taken here, even if the caller masks again at once.
     // SAFETY: the vectors are in place, and keep every register.
     unsafe { asm!("msr daifclr, #0b0010", "isb", options(nostack)) };
 }
@@ -98,6 +99,7 @@ extern "C" fn interrupt(pc: &u64) {
 }
 
 extern "C" fn unexpected(pc: &u64) -> ! {
-    let (syndrome, address) = (ESR_EL1.get(), FAR_EL1.get());
+    let syndrome = ESR_EL1.get();
+    let address = FAR_EL1.get();
     panic!("exception at {pc:#x}: syndrome {syndrome:#x}, address {address:#x}");
 }

@@ -29,6 +29,6 @@ pub use start::image;
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo) -> ! {
     exception::mask();
-    console::last_words(format_args!("guest panic: {info}"));
+    console::print_unlocked(format_args!("guest panic: {info}"));
     psci::power_off()
 }

@@ -15,10 +15,10 @@ use crate::mmio::Registers;
 use crate::psci::Conduit;
 use crate::{cores, image};
 
-static MACHINE: Once<Machine> = Once::new();
+static MACHINE: Once<GuestMachine> = Once::new();
 
 /// The machine that the guest runs on.
-pub struct Machine {
+pub struct GuestMachine {
     /// The command line.
     pub arguments: &'static str,
     /// The banks of RAM.
@@ -40,16 +40,16 @@ pub struct Machine {
 }
 
 /// The machine that the guest runs on.
-pub fn machine() -> &'static Machine {
+pub fn machine() -> &'static GuestMachine {
     MACHINE.get().expect("the device tree is not read yet")
 }
 
 /// The machine, unless reading the tree has failed.
-pub(crate) fn known() -> Option<&'static Machine> {
+pub(crate) fn known() -> Option<&'static GuestMachine> {
     MACHINE.get()
 }
 
-pub(crate) fn discover(tree: Fdt<'static>) -> &'static Machine {
+pub(crate) fn discover(tree: Fdt<'static>) -> &'static GuestMachine {
     let root = tree.root();
     let device = |kind| root.children().find(|node| node.is_compatible(kind));
     let property = |path, name| tree.find_node(path)?.property(name);
@@ -69,7 +69,7 @@ pub(crate) fn discover(tree: Fdt<'static>) -> &'static Machine {
     let cpus = tree.find_node("/cpus").expect("the tree has no cores");
     let cores = named(cpus, "cpu").flat_map(ranges).take(cores::MAX);
 
-    MACHINE.call_once(|| Machine {
+    MACHINE.call_once(|| GuestMachine {
         arguments,
         ram: named(root, "memory").flat_map(ranges).collect(),
         cores: cores.map(|reg| reg.start as u64).collect(),
@@ -87,7 +87,7 @@ pub(crate) fn discover(tree: Fdt<'static>) -> &'static Machine {
     })
 }
 
-impl Machine {
+impl GuestMachine {
     /// The registers and SPI of the first device that is compatible with `kind`.
     pub fn device(&self, kind: &str) -> Option<(Registers, u32)> {
         let mut nodes = self.tree.root().children();

@@ -28,9 +28,9 @@ pub(crate) const SCTLR: u64 = SCTLR_RES1
 
 const BLOCK: u64 = 1;
 const WRITE_BACK: u64 = 1 << 2;
-const INNER_SHAREABLE: u64 = 3 << 8;
-const ACCESSED: u64 = 1 << 10;
-const NEVER_EXECUTE: u64 = 3 << 53;
+const SH_INNER: u64 = 3 << 8;
+const AF: u64 = 1 << 10;
+const PXN_UXN: u64 = 3 << 53;
 
 #[repr(align(4096))]
 pub(crate) struct Table([AtomicU64; 512]);
@@ -43,18 +43,20 @@ fn fill(blocks: Range<usize>, attributes: u64) {
         let entry = &TABLE.0[block];
         if entry.load(Relaxed) == 0 {
             let address = (block * BLOCK_SIZE) as u64;
-            entry.store(address | BLOCK | ACCESSED | attributes, Relaxed);
+            entry.store(address | BLOCK | AF | attributes, Relaxed);
         }
     }
+    // The table walker has to see the entries before any later instruction uses them. They were
+    // invalid until now, so no TLB holds them.
     barrier::dsb(barrier::ISHST);
     barrier::isb(barrier::SY);
 }
 
 pub(crate) fn map_ram(ram: Range<usize>) {
     let blocks = ram.start / BLOCK_SIZE..ram.end.div_ceil(BLOCK_SIZE);
-    fill(blocks, WRITE_BACK | INNER_SHAREABLE);
+    fill(blocks, WRITE_BACK | SH_INNER);
 }
 
 pub(crate) fn map_rest_as_devices() {
-    fill(0..TABLE.0.len(), NEVER_EXECUTE);
+    fill(0..TABLE.0.len(), PXN_UXN);
 }

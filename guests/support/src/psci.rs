@@ -58,7 +58,8 @@ impl Conduit {
     ///
     /// Whatever the function does with an address among `arguments` must be sound.
     pub unsafe fn call(self, function: u32, arguments: [u64; 3]) -> [u64; 4] {
-        let (mut x0, [mut x1, mut x2, mut x3]) = (u64::from(function), arguments);
+        let mut x0 = u64::from(function);
+        let [mut x1, mut x2, mut x3] = arguments;
         macro_rules! call {
             ($instruction:literal) => {
                 // SAFETY: the convention overwrites no more than a C function does, and the

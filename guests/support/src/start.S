@@ -33,6 +33,7 @@ image_start:
 // x0: the device tree.
 first_core:
     mov x19, x0
+    // The writes below go past the caches. A dirty line that the loader left could overwrite them.
     image_lines civac
 
     // Every relocation is R_AARCH64_RELATIVE: an address, a type and an addend.
@@ -60,7 +61,7 @@ first_core:
     bl prepare_core
     mov x0, x19
     bl {map_image}
-    // All that was written so far went past the caches.
+    // All that was written so far went past the caches. Drop any line that would hide it.
     dsb sy
     image_lines ivac
     bl enable_mmu
@@ -68,11 +69,11 @@ first_core:
     b {first_main}
 
 // x0: the core's number.
-.global later_core
-later_core:
+.global secondary_core
+secondary_core:
     bl prepare_core
     bl enable_mmu
-    b {later_main}
+    b {secondary_main}
 
 // Gives core x0 its number, vectors and stack.
 prepare_core:
@@ -84,7 +85,7 @@ prepare_core:
     madd x1, x0, x2, x1
     msr spsel, #1
     mov sp, x1
-    isb
+    isb                             // From here a fault reaches our vectors.
     ret
 
 // Touches no memory, since this core does not yet see what the others have cached.
@@ -95,6 +96,8 @@ enable_mmu:
     msr tcr_el1, x1
     address x1, {table}
     msr ttbr0_el1, x1
+    // The new registers take effect first. Then whatever the TLB and the instruction cache hold
+    // from before is dropped, and that completes before the MMU goes on.
     isb
     tlbi vmalle1
     ic iallu
@@ -102,7 +105,7 @@ enable_mmu:
     isb
     ldr x1, ={SCTLR}
     msr sctlr_el1, x1
-    isb
+    isb                             // The next fetch is translated.
     ret
 .ltorg
 

@@ -19,7 +19,7 @@ core::arch::global_asm!(
     table = sym mmu::TABLE,
     map_image = sym map_image,
     first_main = sym first_main,
-    later_main = sym cores::later_main,
+    secondary_main = sym cores::secondary_main,
 );
 
 /// Names the function that the first core runs, with its MMU on and interrupts masked. The machine
@@ -44,7 +44,7 @@ unsafe extern "Rust" {
 unsafe extern "C" {
     static image_start: u8;
     static image_end: u8;
-    static later_core: u8;
+    static secondary_core: u8;
 }
 
 /// The RAM that holds the guest's code, data and stacks.
@@ -53,8 +53,8 @@ pub fn image() -> Range<usize> {
 }
 
 /// Where a core other than the first starts, with its number in `x0`.
-pub(crate) fn later_entry() -> usize {
-    &raw const later_core as usize
+pub(crate) fn secondary_entry() -> usize {
+    &raw const secondary_core as usize
 }
 
 extern "C" fn map_image(tree: usize) {
@@ -63,7 +63,7 @@ extern "C" fn map_image(tree: usize) {
 }
 
 extern "C" fn first_main(address: *const u8) -> ! {
-    // SAFETY: the boot protocol passes a device tree, which `Machine::spare_ram` never hands out.
+    // SAFETY: the boot protocol passes a device tree, which `GuestMachine::spare_ram` never hands out.
     let tree = unsafe { Fdt::from_raw(address) };
     let machine = machine::discover(tree.expect("x0 holds no device tree"));
     machine.ram.iter().cloned().for_each(mmu::map_ram);

@@ -33,6 +33,7 @@ impl Timer {
 
     /// Its counter.
     pub fn now(self) -> u64 {
+        // Without this the core may read the counter early, ahead of the code that is being timed.
         barrier::isb(barrier::SY);
         match self {
             Self::Virtual => CNTVCT_EL0.get(),
@@ -52,6 +53,7 @@ impl Timer {
                 CNTP_CTL_EL0.write(CNTP_CTL_EL0::ENABLE::SET);
             }
         }
+        // The timer has to be running before the caller waits for it.
         barrier::isb(barrier::SY);
     }
 
@@ -68,6 +70,7 @@ impl Timer {
             Self::Virtual => CNTV_CTL_EL0.set(0),
             Self::Physical => CNTP_CTL_EL0.set(0),
         }
+        // The line has to fall before the caller ends the interrupt, or it would be pending again.
         barrier::isb(barrier::SY);
     }
 }

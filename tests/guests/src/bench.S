@@ -1,5 +1,6 @@
 // Each routine returns the counts between two readings of the counter. Everything that the
-// operation needs, its operands included, lies between the readings.
+// operation needs, its operands included, lies between the readings. An `isb` before a reading keeps
+// the core from taking it early.
 
 .section .text.bench, "ax"
 

@@ -61,7 +61,8 @@ fn the_generation_is_odd_while_the_watched_domain_runs() -> Outcome {
 
 fn buffers_outside_the_callers_ram_are_invalid() -> Outcome {
     let ram = &machine().ram[0];
-    let (start, end) = (ram.start as u64, ram.end as u64);
+    let start = ram.start as u64;
+    let end = ram.end as u64;
     let buffers = [
         (0, 8),
         (start - 4, 8),

@@ -25,15 +25,15 @@ macro_rules! checks {
 }
 pub(crate) use checks;
 
-static PATIENCE_SECONDS: AtomicUsize = AtomicUsize::new(30);
+static TIMEOUT_SECONDS: AtomicUsize = AtomicUsize::new(30);
 
 /// Sets how many seconds a check waits for an event before it fails.
-pub fn set_patience(seconds: usize) {
-    PATIENCE_SECONDS.store(seconds, Relaxed);
+pub fn set_timeout(seconds: usize) {
+    TIMEOUT_SECONDS.store(seconds, Relaxed);
 }
 
-pub fn patience() -> Duration {
-    Duration::from_secs(PATIENCE_SECONDS.load(Relaxed) as u64)
+pub fn timeout() -> Duration {
+    Duration::from_secs(TIMEOUT_SECONDS.load(Relaxed) as u64)
 }
 
 pub fn run(checks: Checks) {
@@ -72,7 +72,7 @@ pub fn same<T: PartialEq + Debug>(found: T, expected: T) -> Outcome {
 /// takes the interrupts that it is checking.
 #[track_caller]
 pub fn wait_for<T>(event: &str, mut poll: impl FnMut() -> Option<T>) -> Outcome<T> {
-    let deadline = Timer::Virtual.now() + timer::counts(patience());
+    let deadline = Timer::Virtual.now() + timer::counts(timeout());
     loop {
         let is_late = Timer::Virtual.now() > deadline;
         match poll() {

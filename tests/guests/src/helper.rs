@@ -51,7 +51,8 @@ impl Helper {
         there: impl FnOnce() -> T + Send,
         here: impl FnOnce() -> U,
     ) -> (T, U) {
-        let (mut there, mut theirs) = (Some(there), None);
+        let mut there = Some(there);
+        let mut theirs = None;
         let mut work: Work = &mut || theirs = there.take().map(|there| there());
         let inbox = &INBOXES[self.core];
         inbox.work.store((&raw mut work).cast(), SeqCst);

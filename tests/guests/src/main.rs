@@ -21,7 +21,7 @@ mod registers;
 mod reset;
 mod scaling;
 mod shell;
-mod visits;
+mod slices;
 mod witness;
 
 use bartizan_guest::psci::{Conduit, power_off};
@@ -50,12 +50,12 @@ fn run(command: &str) {
         "bench-scaling" => scaling::bench::run(),
         "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),
-        "bench-visits" => assert!(visits::bench::run(words.number() as u64).is_ok()),
-        "visit" => visits::serve(),
+        "bench-visits" => assert!(slices::bench::run(words.number() as u64).is_ok()),
+        "visit" => slices::serve(),
         "paging" => paging::run(words),
 
         "check" => words.for_each(check_group),
-        "patience" => check::set_patience(words.number()),
+        "patience" => check::set_timeout(words.number()),
         "use-smc" => psci::use_conduit(Conduit::Smc),
 
         "witness" => witness::watch(),
@@ -98,6 +98,6 @@ fn check_group(name: &str) {
         "calls" => calls::CHECKS,
         "monitor-calls" => calls::MONITOR_CHECKS,
         "registers" => registers::CHECKS,
-        other => (scaling::group(other).or(visits::group(other))).expect("there is no such group"),
+        other => (scaling::group(other).or(slices::group(other))).expect("there is no such group"),
     });
 }

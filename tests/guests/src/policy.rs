@@ -30,7 +30,8 @@ pub fn run(mut words: Words) {
     match words.word() {
         "obey" => obey(),
         "call" => {
-            let (function, arguments) = (words.number(), [0; 3].map(|_| words.number() as u64));
+            let function = words.number();
+            let arguments = [0; 3].map(|_| words.number() as u64);
             println!(
                 "returned {}",
                 call_for_all(function as u32, arguments)[0] as i64
@@ -128,7 +129,8 @@ fn time_ring() {
 
 fn time_extend() {
     println!("counter frequency {}", CNTFRQ_EL0.get());
-    let (mut control, data) = (control(), [b'/'; size_of::<Digest>() + MAX_NAME]);
+    let mut control = control();
+    let data = [b'/'; size_of::<Digest>() + MAX_NAME];
     let request = Request {
         version: VERSION,
         operation: EXTEND,
@@ -171,7 +173,8 @@ fn misses() -> u64 {
 
 /// How much longer the first asking of a question takes than the second, where one miss is why.
 fn time_miss() {
-    let (mut control, mut costs) = (control(), heapless::Vec::<_, { SOURCES * TARGETS }>::new());
+    let mut control = control();
+    let mut costs = heapless::Vec::<_, { SOURCES * TARGETS }>::new();
     for question in (0..SOURCES * TARGETS).map(question) {
         let before = misses();
         let [first, second] =
@@ -189,14 +192,16 @@ fn traces() {
     // The stack has no room for all the questions.
     let sources: [_; SOURCES] = core::array::from_fn(question);
     let targets: [_; TARGETS] = core::array::from_fn(|number| question(number * SOURCES).target);
-    let (mut control, mut random) = (control(), Random::new(6));
+    let mut control = control();
+    let mut random = Random::new(6);
     println!("measured questions {QUESTIONS}");
     for (name, tenths) in [("uniform", 0), ("skewed", 9)] {
         let before = misses();
         for _ in 0..QUESTIONS {
-            let key = match random.below(10) < tenths {
-                true => random.below(50) * 19,
-                false => random.below(SOURCES * TARGETS),
+            let key = if random.below(10) < tenths {
+                random.below(50) * 19
+            } else {
+                random.below(SOURCES * TARGETS)
             };
             let target = targets[key / SOURCES];
             let question = Question {

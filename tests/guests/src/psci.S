@@ -14,7 +14,7 @@ arrive:
     str x0, [x9, #40]
     ldr x0, [x9]
     add x0, x0, #1
-    dsb sy
+    dsb sy                          // The fields land before the count that announces them.
     str x0, [x9]
 1:  ldr x0, [x9, #48]
     cbz x0, 1b

@@ -50,9 +50,10 @@ pub fn use_conduit(conduit: Conduit) {
 
 /// Makes a call, and returns `x0` to `x3`.
 pub fn call_for_all(function: u32, arguments: [u64; 3]) -> [u64; 4] {
-    let conduit = match USES_SMC.load(SeqCst) {
-        true => Conduit::Smc,
-        false => Conduit::Hvc,
+    let conduit = if USES_SMC.load(SeqCst) {
+        Conduit::Smc
+    } else {
+        Conduit::Hvc
     };
     // SAFETY: the only addresses of the guest's own that callers pass are `arrive`, which touches
     // nothing but atomics, and buffers that they have borrowed mutably for the call.
@@ -98,7 +99,7 @@ fn arrival() -> &'static Arrival {
 
 /// Has `start` send `core` to `arrive`, and holds it there meanwhile. It must arrive exactly once.
 #[track_caller]
-fn visit(core: usize, start: impl FnOnce() -> Outcome) -> Outcome {
+fn start_and_stop(core: usize, start: impl FnOnce() -> Outcome) -> Outcome {
     arrival().count.store(0, SeqCst);
     arrival().released.store(0, SeqCst);
     arrival();
@@ -170,11 +171,11 @@ fn a_core_starts_as_the_specification_says() -> Outcome {
     for core in 1..cores::count() {
         let context = 0xFEDC_BA98_7654_3210 + core as u64;
         same(state_of(core), CORE_OFF)?;
-        visit(core, || same(turn_on(core, context), SUCCESS))?;
+        start_and_stop(core, || same(turn_on(core, context), SUCCESS))?;
         check_arrival(core, context)?;
     }
     let arguments = [affinity(1), arrive_address(), 0x8765_4321];
-    visit(1, || same(call(CPU_ON & !WIDE, arguments), SUCCESS))?;
+    start_and_stop(1, || same(call(CPU_ON & !WIDE, arguments), SUCCESS))?;
     check_arrival(1, 0x8765_4321)
 }
 
@@ -202,7 +203,7 @@ fn cores_that_do_not_exist_are_refused() -> Outcome {
 
 fn a_core_goes_on_and_off_many_times() -> Outcome {
     (0..30).try_for_each(|round| {
-        visit(2, || same(turn_on(2, round), SUCCESS))?;
+        start_and_stop(2, || same(turn_on(2, round), SUCCESS))?;
         same(arrival().context.load(SeqCst), round)
     })
 }
@@ -254,7 +255,7 @@ fn an_entry_outside_ram_is_refused() -> Outcome {
         same((entry, status), (entry, INVALID_ADDRESS))?;
         same(state_of(1), CORE_OFF)?;
     }
-    visit(1, || same(turn_on(1, 0), SUCCESS))
+    start_and_stop(1, || same(turn_on(1, 0), SUCCESS))
 }
 
 fn narrow_calls_ignore_the_upper_halves() -> Outcome {
@@ -263,7 +264,7 @@ fn narrow_calls_ignore_the_upper_halves() -> Outcome {
     same(state, CORE_OFF)?;
     same(call(FEATURES, soiled([CPU_ON.into(), 0, 0])), SUCCESS)?;
     let arguments = soiled([affinity(1), arrive_address(), 7]);
-    visit(1, || same(call(CPU_ON & !WIDE, arguments), SUCCESS))?;
+    start_and_stop(1, || same(call(CPU_ON & !WIDE, arguments), SUCCESS))?;
     check_arrival(1, 7)
 }
 
@@ -277,7 +278,7 @@ fn one_of_two_racing_callers_starts_the_core() -> Outcome {
             turn_on(2, cores::current() as u64)
         };
         let mut winner = 0;
-        visit(2, || {
+        start_and_stop(2, || {
             let (theirs, ours) = rival.beside(race, race);
             winner = u64::from(theirs == SUCCESS);
             same(ours.max(theirs), SUCCESS)?;
@@ -291,6 +292,6 @@ fn one_of_two_racing_callers_starts_the_core() -> Outcome {
 
 fn a_core_starts_with_its_mmu_off_again() -> Outcome {
     drop(Helper::start(3));
-    visit(3, || same(turn_on(3, 1), SUCCESS))?;
+    start_and_stop(3, || same(turn_on(3, 1), SUCCESS))?;
     check_arrival(3, 1)
 }

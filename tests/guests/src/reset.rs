@@ -50,7 +50,8 @@ pub fn snapshot() {
     let registers = [pl011::FR, pl011::RIS, pl011::IMSC, pl011::CR, pl011::LCR_H];
     let more = [pl011::IBRD, pl011::FBRD, pl011::IFLS, pl011::DMACR];
     let read = |offset| uart().0.read(offset);
-    let (registers, more) = (registers.map(read), more.map(read));
+    let registers = registers.map(read);
+    let more = more.map(read);
     println!("state uart {registers:x?} {more:x?}");
 
     let soiled = witness::spare_words().filter(|word| word.load(SeqCst) != 0);
@@ -116,7 +117,8 @@ fn describe_core() {
             describe!("icc_igrpen1_el1", 0);
         }
     }
-    let (running, pending) = (gic().running_priority(), gic().highest_pending());
+    let running = gic().running_priority();
+    let pending = gic().highest_pending();
     println!("state core {core} runs at {running:#x} with {pending:?} pending");
 }
 
@@ -172,7 +174,7 @@ fn dirty_core() {
         gic::raise(intid, 0xB0 - 0x10 * intid as u8);
         assert!(gic::take(intid).is_ok());
     }
-    gic().set_split_end(true);
+    gic().set_eoi_mode(true);
     gic().set_priority_mask(0x50);
     gic().set_preemption_bits(2);
 

@@ -1,4 +1,4 @@
-//! A scheduled monitor's slices. A bare-metal base runs the checks in `tests/guests/src/visits`,
+//! A scheduled monitor's slices. A bare-metal base runs the checks in `tests/guests/src/slices`,
 //! with a count for each instruction, so none depends on the host's speed.
 
 use bartizan_tests::promotion::{self, MAY_BORROW};

@@ -25,6 +25,7 @@ macro_rules! read {
     }};
 }
 
+/// The `isb` puts the new value in effect before the next instruction.
 macro_rules! write {
     ($register:literal, $value:expr) => {{
         let value = u64::from($value);
@@ -76,11 +77,11 @@ impl Gic {
         }
         self.set_priority_mask(0xFF);
         self.set_preemption_bits(4);
-        self.set_split_end(false);
+        self.set_eoi_mode(false);
     }
 
-    /// Chooses whether [`Gic::end`] leaves an interrupt active until [`Gic::deactivate`].
-    pub fn set_split_end(self, split: bool) {
+    /// Sets `EOImode`, which chooses whether [`Gic::end`] leaves an interrupt active until [`Gic::deactivate`].
+    pub fn set_eoi_mode(self, split: bool) {
         match self.version {
             Version::V2 { cpu } => {
                 let mode = if split { gicc::CTLR_EOI_MODE } else { 0 };
@@ -129,12 +130,16 @@ impl Gic {
             Version::V2 { cpu } => cpu.read(gicc::IAR),
             Version::V3 { .. } => read!("icc_iar1_el1"),
         };
+        // The handler's loads must not come before the acknowledgement, or they could miss what
+        // the sender wrote.
         barrier::dsb(barrier::SY);
         Interrupt::unless_spurious(value)
     }
 
     /// Ends the interrupt that was acknowledged last.
     pub fn end(self, interrupt: Interrupt) {
+        // The handler's write that lowers the device's line has to complete first, or a
+        // level-triggered interrupt would be pending again.
         barrier::dsb(barrier::SY);
         match self.version {
             Version::V2 { cpu } => cpu.write(gicc::EOIR, interrupt.0),
@@ -142,7 +147,7 @@ impl Gic {
         }
     }
 
-    /// See [`Gic::set_split_end`].
+    /// See [`Gic::set_eoi_mode`].
     pub fn deactivate(self, interrupt: Interrupt) {
         match self.version {
             Version::V2 { cpu } => cpu.write(gicc::DIR, interrupt.0),
@@ -152,6 +157,8 @@ impl Gic {
 
     /// Sends an SGI, after everything that this core has written.
     pub fn send_sgi(self, intid: u32, targets: Targets) {
+        // Nothing else orders a store to RAM before a write to the GIC, least of all to a system
+        // register.
         barrier::dsb(barrier::ISHST);
         match self.version {
             Version::V2 { .. } => {

@@ -119,7 +119,8 @@ impl Gic {
     }
 
     fn init_32(self, first: u32) {
-        let (frame, (word, _)) = (self.frame(first), bit(first));
+        let frame = self.frame(first);
+        let (word, _) = bit(first);
         for clear in [gicd::ICENABLER, gicd::ICPENDR, gicd::ICACTIVER] {
             frame.write(clear + word, u32::MAX);
         }
@@ -200,7 +201,8 @@ impl Gic {
 
     /// Sets the trigger of an interrupt that is disabled. Only one core may do so at a time.
     pub fn set_trigger(self, intid: u32, trigger: Trigger) {
-        let (frame, (offset, edge)) = (self.frame(intid), Self::edge_bit(intid));
+        let frame = self.frame(intid);
+        let (offset, edge) = Self::edge_bit(intid);
         match trigger {
             Trigger::Level => frame.write(offset, frame.read(offset) & !edge),
             Trigger::Edge => frame.write(offset, frame.read(offset) | edge),
@@ -223,7 +225,8 @@ impl Gic {
 
     /// Sends an SPI to `core` from now on.
     pub fn route(self, intid: u32, core: usize) {
-        let (distributor, intid) = (self.distributor, intid as usize);
+        let distributor = self.distributor;
+        let intid = intid as usize;
         match self.version {
             Version::V2 { .. } => distributor.write8(gicd::ITARGETSR + intid, 1 << core),
             Version::V3 { .. } => {

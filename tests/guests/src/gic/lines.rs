@@ -104,10 +104,10 @@ fn a_timer_disabled_while_pending_waits() -> Outcome {
 
 fn a_timer_cleared_while_active_comes_again() -> Outcome {
     with_each_timer_due(|intid| {
-        gic().set_split_end(true);
+        gic().set_eoi_mode(true);
         handle(intid)?;
         nothing_gets_through()?;
-        gic().set_split_end(false);
+        gic().set_eoi_mode(false);
         gic().clear(Active, intid);
         Ok(())
     })

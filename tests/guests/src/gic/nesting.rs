@@ -133,7 +133,7 @@ fn an_interrupt_raised_again_while_buried_comes_again() -> Outcome {
 }
 
 fn a_split_end_leaves_the_interrupt_active() -> Outcome {
-    gic().set_split_end(true);
+    gic().set_eoi_mode(true);
     for intid in [SPI, 3] {
         raise(intid, 0x80);
         let interrupt = take(intid)?;
@@ -163,7 +163,7 @@ fn leave_all_active() -> Outcome<Stack> {
 }
 
 fn many_split_ends_deactivate_in_any_order() -> Outcome {
-    gic().set_split_end(true);
+    gic().set_eoi_mode(true);
     let mut active = leave_all_active()?;
     while !active.is_empty() {
         let interrupt = active.swap_remove(active.len() / 3);
@@ -178,7 +178,7 @@ fn many_split_ends_deactivate_in_any_order() -> Outcome {
 
 fn a_timer_among_many_split_ends_fires_again() -> Outcome {
     let timer = Timer::Virtual;
-    gic().set_split_end(true);
+    gic().set_eoi_mode(true);
     enable(timer.intid(), 0x80);
     timer.fire_at(0);
     let interrupt = take(timer.intid())?;

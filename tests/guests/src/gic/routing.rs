@@ -141,8 +141,10 @@ fn private_interrupts_are_private() -> Outcome {
 
 /// Bao had this fault (its bug 394). With GICv2 a core can name only its own, which it does through the helper.
 fn a_core_configures_exactly_the_redistributor_it_names() -> Outcome {
-    let (timer, intid) = (Timer::Virtual, Timer::Virtual.intid());
-    let (mut named, mut bystander) = (Helper::start(1), Helper::start(2));
+    let timer = Timer::Virtual;
+    let intid = Timer::Virtual.intid();
+    let mut named = Helper::start(1);
+    let mut bystander = Helper::start(2);
     let write = |helper: &mut Helper, offset| match gic().redistributor(helper.core) {
         Some(theirs) => theirs.write(gicr::SGI_FRAME + offset, 1 << intid),
         None => helper.run(|| gic().distributor.write(offset, 1 << intid)),
@@ -194,8 +196,8 @@ fn an_active_spi_moves_only_once_it_ends() -> Outcome {
 
 fn an_spi_can_be_deactivated_by_another_core() -> Outcome {
     let mut helper = Helper::start(1);
-    helper.run(|| gic().set_split_end(true));
-    gic().set_split_end(true);
+    helper.run(|| gic().set_eoi_mode(true));
+    gic().set_eoi_mode(true);
     raise(SPI, DEFAULT_PRIORITY);
     let interrupt = take(SPI)?;
     gic().end(interrupt);
@@ -207,7 +209,8 @@ fn an_spi_can_be_deactivated_by_another_core() -> Outcome {
 
 fn an_spi_that_keeps_moving_arrives_exactly_once() -> Outcome {
     const ROUNDS: u32 = 100;
-    let (arrivals, finished) = (AtomicU32::new(0), AtomicBool::new(false));
+    let arrivals = AtomicU32::new(0);
+    let finished = AtomicBool::new(false);
     let poll = || {
         if let Some(interrupt) = gic().acknowledge() {
             gic().end(interrupt);

@@ -90,7 +90,8 @@ fn a_cleared_interrupt_never_arrives() -> Outcome {
 }
 
 fn clearing_reaches_more_interrupts_than_list_registers() -> Outcome {
-    let (survivor, others) = (SPIS.end - 1, SPIS.start..SPIS.end - 1);
+    let survivor = SPIS.end - 1;
+    let others = SPIS.start..SPIS.end - 1;
     SPIS.for_each(|intid| raise(intid, DEFAULT_PRIORITY));
     SPIS.into_iter()
         .try_for_each(|intid| is_in(intid, &[Pending]))?;
@@ -138,7 +139,7 @@ fn an_interrupt_set_active_waits_until_cleared() -> Outcome {
 }
 
 fn an_acknowledged_interrupt_can_be_cleared() -> Outcome {
-    gic().set_split_end(true);
+    gic().set_eoi_mode(true);
     for _ in 0..2 {
         raise(SPI, DEFAULT_PRIORITY);
         handle(SPI)?;

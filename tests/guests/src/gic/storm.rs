@@ -10,7 +10,7 @@ use core::time::Duration;
 use bartizan_guest::{cores, timer};
 
 use super::*;
-use crate::check::{Checks, checks, patience, wait_until};
+use crate::check::{Checks, checks, timeout, wait_until};
 
 pub const CHECKS: Checks = checks![a_storm_of_sgis_loses_and_doubles_none];
 
@@ -55,7 +55,8 @@ fn send(intid: usize, core: usize) {
 
 fn take_part() {
     static ARRIVED: AtomicU32 = AtomicU32::new(0);
-    let (me, timer) = (cores::current(), Timer::Virtual);
+    let me = cores::current();
+    let timer = Timer::Virtual;
     start_core_afresh();
     (0..2 * CORES as u8).for_each(|intid| enable(intid.into(), intid * 0x10));
     enable(timer.intid(), 0x30);
@@ -68,10 +69,11 @@ fn take_part() {
         .filter(|&core| core != me)
         .for_each(|core| send(me, core));
 
-    let (mut progress, mut deadline) = (None, 0);
+    let mut progress = None;
+    let mut deadline = 0;
     exception::sleep_until(|| {
         if progress.replace(taken(me)) != progress {
-            deadline = timer.now() + timer::counts(patience());
+            deadline = timer.now() + timer::counts(timeout());
         }
         progress == Some(expected(me)) || timer.now() > deadline
     });
@@ -83,7 +85,8 @@ fn on_interrupt() {
     while let Some(interrupt) = gic().acknowledge() {
         let intid = interrupt.intid() as usize;
         if let Some(count) = TAKEN[me].get(intid) {
-            let (sender, count) = (intid % CORES, count.fetch_add(1, SeqCst) + 1);
+            let sender = intid % CORES;
+            let count = count.fetch_add(1, SeqCst) + 1;
             assert!(!is_v2() || interrupt.source() == sender);
             if intid < ANSWER {
                 send(ANSWER + me, sender);

@@ -65,7 +65,8 @@ pub fn start(direction: &str, address: usize) {
 
 /// Waits until the device is idle, and prints `mastering` with 1 if it may reach memory.
 pub fn finish() {
-    let ((slot, registers), timer) = (find(), Timer::Virtual);
+    let (slot, registers) = find();
+    let timer = Timer::Virtual;
     gic::enable(timer.intid(), DEFAULT_PRIORITY);
     while registers.read64(edu::COMMAND) & edu::COMMAND_RUN != 0 {
         timer.fire_after(Duration::from_millis(10));

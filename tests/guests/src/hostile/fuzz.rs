@@ -134,7 +134,7 @@ fn access(device: &Range<usize>, width: usize, mut random: Random) {
             0..4 if !active.is_full() => active.extend(gic().acknowledge()),
             4..6 => active.pop().into_iter().for_each(|it| gic().end(it)),
             6 => random.pick(&TIMERS).fire_at(random.pick(&[0, u64::MAX])),
-            7 => gic().set_split_end(random.below(4) == 0),
+            7 => gic().set_eoi_mode(random.below(4) == 0),
             8 => active.iter().take(1).for_each(|&it| gic().deactivate(it)),
             9 => gic::pend(random.below(16) as u32),
             _ => {}

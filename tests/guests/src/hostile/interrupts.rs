@@ -26,11 +26,12 @@ fn write_all_bits(offset: usize) {
 
 fn route_all(core: usize) {
     for intid in FIRST_SPI as usize..ALL_INTIDS {
-        match gic::is_v2() {
-            true => gic().distributor.write8(gicd::ITARGETSR + intid, 1 << core),
-            false => gic()
+        if gic::is_v2() {
+            gic().distributor.write8(gicd::ITARGETSR + intid, 1 << core)
+        } else {
+            gic()
                 .distributor
-                .write64(gicd::IROUTER + 8 * intid, core as u64),
+                .write64(gicd::IROUTER + 8 * intid, core as u64)
         }
     }
 }

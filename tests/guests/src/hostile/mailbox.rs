@@ -156,6 +156,7 @@ impl Queue {
         self.put(at + 14, &descriptor.next.to_le_bytes());
         self.put(AVAILABLE + 4 + 2 * slot, &head.to_le_bytes());
         self.put(AVAILABLE + 2, &new_index.to_le_bytes());
+        // The device has to see the ring before it is notified.
         fence(SeqCst);
         self.device.write(register::QUEUE_NOTIFY, self.index);
     }
@@ -188,7 +189,8 @@ fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)>
     }
     device.write(register::STATUS, ACKNOWLEDGED | FEATURES_OK | DRIVER_OK);
 
-    let (replies, requests) = (queue(CONTROL_RECEIVE), queue(CONTROL_SEND));
+    let replies = queue(CONTROL_RECEIVE);
+    let requests = queue(CONTROL_SEND);
     let request = |port: u8, event: u16| {
         requests.offer(requests.honest(&[port, 0, 0, 0, event as u8, 0, 1, 0]));
     };
@@ -262,8 +264,10 @@ fn exchange(device: Registers, how: &str, victim: u64) -> Outcome {
         "huge-queue" => open(device, Some((register::QUEUE_SIZE, u32::MAX.into()))),
         _ => open(device, None),
     }?;
-    let (mut room, mut message) = (receive.honest(&[]), send.honest(MESSAGE));
-    let (mut head, mut index) = (0, 1);
+    let mut room = receive.honest(&[]);
+    let mut message = send.honest(MESSAGE);
+    let mut head = 0;
+    let mut index = 1;
     match how {
         "send-from" => message.address = victim,
         "receive-into" => room.address = victim,

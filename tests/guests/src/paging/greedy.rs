@@ -33,7 +33,9 @@ pub fn run() {
         }
         table
     };
-    let (low, high, code) = (map(SEAM - PAGE), map(SEAM), map(CODE));
+    let low = map(SEAM - PAGE);
+    let high = map(SEAM);
+    let code = map(CODE);
     for (index, word) in SWAP.into_iter().enumerate() {
         code.write(4 * index, word);
     }
@@ -46,6 +48,8 @@ pub fn run() {
             + TCR_EL1::IRGN1::WriteBack_ReadAlloc_WriteAlloc_Cacheable
             + TCR_EL1::ORGN1::WriteBack_ReadAlloc_WriteAlloc_Cacheable,
     );
+    // The code went through the data cache, and the tables are new. Clean the one, and then drop
+    // every translation and instruction that the core may hold from before.
     // SAFETY: this only makes the new code and tables visible.
     unsafe {
         asm!("dc cvau, {}", "dsb ish", "tlbi vmalle1", "ic iallu", "dsb ish", "isb",

@@ -17,7 +17,8 @@ const TIMER: Timer = Timer::Virtual;
 /// Prints the longest that a store took. Nearly every fault writes one page back and loads another.
 pub fn faults() {
     fill(0, PAGES, 1);
-    let (before, mut worst) = (statistics(), 0);
+    let before = statistics();
+    let mut worst = 0;
     for index in (0..PAGES).cycle().take(3 * PAGES) {
         let start = TIMER.now();
         page(index).write64(0, 0);
@@ -65,7 +66,8 @@ pub fn interrupts() {
     TIMER.stop();
     assert!(outcome.is_ok(), "a fault changed a register");
 
-    let (worst, taken) = (WORST.load(SeqCst), TAKEN.load(SeqCst));
+    let worst = WORST.load(SeqCst);
+    let taken = TAKEN.load(SeqCst);
     let faults = statistics().faults - before;
     println!("worst latency {worst}, interrupts {taken}, faults {faults}");
 }
@@ -93,9 +95,11 @@ const SUM: usize = PAGE - 8;
 pub fn hackbench() {
     let run = || (0..ROUNDS).for_each(|round| (0..TASKS).for_each(|task| exchange(task, round)));
     run();
-    let (before, start) = (statistics(), TIMER.now());
+    let before = statistics();
+    let start = TIMER.now();
     run();
-    let (time, after) = (TIMER.now() - start, statistics());
+    let time = TIMER.now() - start;
+    let after = statistics();
     let faults = after.faults - before.faults;
     let minor = after.minor_faults - before.minor_faults;
     println!("hackbench {time}, faults {faults}, minor {minor}");
@@ -103,7 +107,8 @@ pub fn hackbench() {
 
 #[inline(never)]
 fn exchange(task: usize, round: u64) {
-    let (own, next) = (page(task), page((task + 1) % TASKS));
+    let own = page(task);
+    let next = page((task + 1) % TASKS);
     for message in 0..MESSAGES {
         let mut sum = round;
         for word in 0..WORDS {

@@ -92,14 +92,15 @@ fn churn() {
 fn without_mmu() {
     let set_mmu = |state| {
         let image = bartizan_guest::image();
+        // With the MMU off, accesses go past the cache, so RAM and the cache have to agree first.
         for line in image.step_by(64) {
             // SAFETY: cleaning and invalidating loses no write.
             unsafe { asm!("dc civac, {}", in(reg) line, options(nostack)) };
         }
-        // SAFETY: barriers.
+        // SAFETY: it only waits for the cleaning to end.
         unsafe { asm!("dsb sy", options(nostack)) };
         SCTLR_EL1.modify(state);
-        // SAFETY: likewise.
+        // SAFETY: it only puts the new setting in effect.
         unsafe { asm!("isb", options(nostack)) };
     };
     set_mmu(SCTLR_EL1::M::Disable);

@@ -18,7 +18,7 @@ use bartizan_guest::timer::Timer;
 use bartizan_guest::{cores, machine, println};
 
 use super::remote::{self, Remote};
-use super::{control, nap, patiently, physical};
+use super::{control, nap, physical, poll_until};
 use crate::check::{Outcome, ensure, same};
 use crate::{gic, psci};
 
@@ -46,7 +46,8 @@ fn settle() {
 /// The counts from before `request` until the core that it moves has changed `sign`, and settled.
 #[track_caller]
 fn time(sign: &AtomicU64, request: impl FnOnce()) -> Outcome<u64> {
-    let (before, start) = (sign.load(SeqCst), Timer::Virtual.now());
+    let before = sign.load(SeqCst);
+    let start = Timer::Virtual.now();
     request();
     let has_arrived = (0..1000).any(|_| {
         let_others_run();
@@ -73,7 +74,10 @@ fn transitions() -> Outcome {
         sandbox.advances(0)?;
         sandbox.reclaim(1).map(|()| sandbox)
     });
-    let (a, b, mut control, core) = (a?, b?, control(), physical(1));
+    let a = a?;
+    let b = b?;
+    let mut control = control();
+    let core = physical(1);
     let entry = stand_by as *const () as u64;
     let turn_on = [machine().cores[1], entry, IS_ON.as_ptr() as u64];
     same(psci::call(function::CPU_ON, turn_on), 0)?;
@@ -107,7 +111,7 @@ fn transitions() -> Outcome {
         costs.sort_unstable();
         println!("cost {name} {} {}", costs[ROUNDS / 2], costs[ROUNDS - 1]);
     }
-    patiently("the core to turn off", || cores::is_off(1))
+    poll_until("the core to turn off", || cores::is_off(1))
 }
 
 /// The same loop in every domain. It ends when `stop` is set. QEMU's own turns favour some cores,
@@ -156,7 +160,7 @@ fn shares() -> Outcome {
     (1..=4).try_for_each(start)?;
     phase("before");
     STOP[4].store(1, SeqCst);
-    patiently("the core to turn off", || cores::is_off(4))?;
+    poll_until("the core to turn off", || cores::is_off(4))?;
     a.lend(4)?;
     phase("lent");
     a.reclaim(4)?;

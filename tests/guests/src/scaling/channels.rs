@@ -9,7 +9,7 @@ use bartizan_client::Channel;
 use bartizan_guest::channels::{self, End};
 
 use super::handover::write_to;
-use super::patiently;
+use super::poll_until;
 use super::remote::{Job, Remote, listen_to, sleep_until};
 use crate::check::{Checks, Outcome, checks, same};
 use crate::gic;
@@ -57,7 +57,8 @@ fn write_letters(channel: &mut Channel, positions: &mut core::ops::Range<u64>) {
 
 /// A job that writes part of the stream, and sleeps when there is no room.
 fn send(part: u64) -> Outcome<u64> {
-    let (mut channel, mut positions) = (pair().open(), positions(part));
+    let mut channel = pair().open();
+    let mut positions = positions(part);
     listen_to(&pair());
     while !positions.is_empty() {
         sleep_until(|| channel.room() > 0);
@@ -68,7 +69,8 @@ fn send(part: u64) -> Outcome<u64> {
 
 /// A job that reads part of the stream, and sleeps when nothing waits.
 fn expect(part: u64) -> Outcome<u64> {
-    let (mut channel, mut positions) = (pair().open(), positions(part));
+    let mut channel = pair().open();
+    let mut positions = positions(part);
     listen_to(&pair());
     while !positions.is_empty() {
         sleep_until(|| channel.waiting() > 0);
@@ -83,7 +85,8 @@ fn expect(part: u64) -> Outcome<u64> {
 }
 
 fn a_stream_arrives_whole_through_a_small_ring() -> Outcome {
-    let (mut a, mut b) = (Remote::on("a", 1)?, Remote::on("b", 2)?);
+    let mut a = Remote::on("a", 1)?;
+    let mut b = Remote::on("b", 2)?;
     for (first, second) in [(send as Job, expect as Job), (expect, send)] {
         a.begin(first, part(0, 100_000));
         b.run(second, part(0, 100_000))?;
@@ -118,7 +121,8 @@ fn the_other_half_is_read_only_and_a_stranger_maps_neither() -> Outcome {
 }
 
 fn a_strangers_ring_is_denied() -> Outcome {
-    let (mut a, mut stranger) = (Remote::on("a", 1)?, Remote::on("wide", 2)?);
+    let mut a = Remote::on("a", 1)?;
+    let mut stranger = Remote::on("wide", 2)?;
     let index = a.run(|_| Ok(pair().index().into()), 0)?;
     let ring: Job = |index| {
         Ok(psci::call(CHANNEL_RING, [index, 0, 0])
@@ -155,7 +159,8 @@ fn a_stream_outlives_a_restart_of_either_end() -> Outcome {
 }
 
 fn a_ring_waits_for_a_sandbox_that_has_no_core() -> Outcome {
-    let (mut a, mut b) = (Remote::on("a", 1)?, Remote::fresh("b"));
+    let mut a = Remote::on("a", 1)?;
+    let mut b = Remote::fresh("b");
     a.begin(
         |_| {
             listen_to(&pair());
@@ -182,7 +187,8 @@ fn counter(end: &End, offset: usize) -> &'static AtomicU32 {
 const LEAPS: [u32; 3] = [4097, 1 << 31, u32::MAX];
 
 fn a_channel_recovers_from_hostile_counters() -> Outcome {
-    let (mut a, mut b) = (Remote::on("a", 1)?, Remote::on("b", 2)?);
+    let mut a = Remote::on("a", 1)?;
+    let mut b = Remote::on("b", 2)?;
     let lie: Job = |leap| {
         counter(&pair(), WRITTEN).fetch_add(leap as u32, SeqCst);
         counter(&pair(), READ).fetch_sub(leap as u32, SeqCst);
@@ -209,10 +215,12 @@ fn the_c_guest_shouts_back_and_recovers_from_hostile_counters() -> Outcome {
         let channel = &mut guest.channel;
         counter(&end, WRITTEN).fetch_add(leap, SeqCst);
         same(channel.ring(), Ok(()))?;
-        patiently("the reader to skip ahead", || channel.room() > 0)?;
+        poll_until("the reader to skip ahead", || channel.room() > 0)?;
 
-        let (mut unsent, mut unseen, mut is_right) = (0..20_000, 0..20_000, true);
-        patiently("the whole stream", || {
+        let mut unsent = 0..20_000;
+        let mut unseen = 0..20_000;
+        let mut is_right = true;
+        poll_until("the whole stream", || {
             write_letters(channel, &mut unsent);
             let mut bytes = [0; 700];
             let length = channel.read(&mut bytes);
@@ -229,9 +237,10 @@ fn the_c_guest_shouts_back_and_recovers_from_hostile_counters() -> Outcome {
 #[track_caller]
 fn ask(sample: &mut Remote, request: &[u8]) -> Outcome<heapless::String<300>> {
     same(sample.channel.write(request), request.len())?;
-    let (mut answer, mut byte) = (heapless::String::new(), [0]);
+    let mut answer = heapless::String::new();
+    let mut byte = [0];
     while byte != *b"\n" {
-        patiently("an answer", || sample.channel.read(&mut byte) == 1)?;
+        poll_until("an answer", || sample.channel.read(&mut byte) == 1)?;
         same(answer.push(byte[0].into()).is_ok(), true)?;
     }
     answer.pop();

@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::refusals::refused;
 use super::remote::{self, Remote};
 use super::transitions::tally;
-use super::{control, patiently};
+use super::{control, poll_until};
 use crate::check::{Checks, Outcome, checks, same};
 
 /// In order: each leaves the next the program that it expects.
@@ -60,13 +60,15 @@ fn download(sandbox: u32, value: u64, address: u64) -> Outcome {
 fn hostile_segments_are_refused_and_leave_the_old_program() -> Outcome {
     let mut host = Remote::on("host", 1)?;
     host.run(tally, 0)?;
-    let (index, status) = (host.index, host.status());
+    let index = host.index;
+    let status = host.status();
     download(index, 0, 0)?;
     let install = |entry| request(INSTALL, index, 0, entry);
     refused(install(ENTRY), SEGMENTS.as_bytes(), NotStopped)?;
     host.reclaim(1)?;
 
-    let (end, size) = (RAM + status.program_room, FILE_SIZE as u64);
+    let end = RAM + status.program_room;
+    let size = FILE_SIZE as u64;
     let hostile: [(Load, Refusal); 9] = [
         (segment(end - 8, 0, 16), TooLarge),
         (segment(status.program_room + 2 * RAM, 0, 16), TooLarge),
@@ -112,7 +114,7 @@ fn a_download_runs_and_only_a_finished_one_replaces_it() -> Outcome {
     let address = host.run(|_| Ok(remote::progress().as_ptr() as u64), 0)?;
     let index = host.index;
     host.reclaim(1)?;
-    let shows = |value| patiently("the program", || host.progress(0) == value);
+    let shows = |value| poll_until("the program", || host.progress(0) == value);
     // Three, so that each half of the store is used again.
     for value in 1..=3 {
         download(index, value, address)?;

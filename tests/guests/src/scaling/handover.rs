@@ -13,7 +13,7 @@ use bartizan_guest::gic::{DEFAULT_PRIORITY, State, Targets};
 use super::remote::{self, Job, Remote};
 use super::state::booted_clean;
 use super::transitions::tally;
-use super::{control, nap, patiently, physical};
+use super::{control, nap, physical, poll_until};
 use crate::check::{Checks, Outcome, checks, fail, same};
 use crate::clock::Clock;
 use crate::gic::{self, gic};
@@ -42,8 +42,8 @@ fn a_core_returns_whatever_its_sandbox_does() -> Outcome {
     for way in 0..WAYS.len() {
         let mut a = Remote::on("a", 1)?;
         let before = a.progress(0);
-        a.begin(sulk, way as u64);
-        patiently("it to sulk", || a.progress(0) != before)?;
+        a.begin(resist_hand_over, way as u64);
+        poll_until("it to sulk", || a.progress(0) != before)?;
         a.reclaim(1)?;
         same(Helper::start(1).run(cores::current), 1)?;
     }
@@ -51,7 +51,7 @@ fn a_core_returns_whatever_its_sandbox_does() -> Outcome {
 }
 
 /// Shuts out every interrupt, and then does one thing for ever.
-fn sulk(way: u64) -> Outcome<u64> {
+fn resist_hand_over(way: u64) -> Outcome<u64> {
     gic::raise(0, 0);
     gic::take(0)?;
     gic().set_priority_mask(0);

@@ -67,9 +67,9 @@ pub fn nap(length: Duration) {
     interrupt.inspect(|&interrupt| gic().end(interrupt));
 }
 
-/// Waits for something that another domain does.
+/// Waits for something that another domain does, and sleeps between looks so that it can run.
 #[track_caller]
-pub fn patiently(event: &str, mut holds: impl FnMut() -> bool) -> Outcome {
+pub fn poll_until(event: &str, mut holds: impl FnMut() -> bool) -> Outcome {
     wait_until(event, || {
         let has_happened = holds();
         if !has_happened {

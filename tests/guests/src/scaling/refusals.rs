@@ -8,7 +8,7 @@ use bartizan_client::control::{Error, request};
 
 use super::remote::{Job, Remote};
 use super::transitions::tally;
-use super::{control, patiently, physical};
+use super::{control, physical, poll_until};
 use crate::check::{Checks, Outcome, checks, same};
 use crate::helper::Helper;
 
@@ -30,7 +30,7 @@ fn everything() -> [Option<(u32, u32, u64)>; MAX_DOMAINS] {
 
 #[track_caller]
 fn answers(request: Request, data: &[u8], expected: Result<(), Refusal>) -> Outcome {
-    patiently("every domain with a core to boot", || {
+    poll_until("every domain with a core to boot", || {
         let mut domains = everything().into_iter().flatten();
         domains.all(|(state, cores, _)| state != FRESH || cores == 0)
     })?;

@@ -14,7 +14,7 @@ use bartizan_guest::channels::{self, End};
 use bartizan_guest::gic::{DEFAULT_PRIORITY, Trigger};
 use bartizan_guest::{cores, image};
 
-use super::{control, patiently, physical};
+use super::{control, physical, poll_until};
 use crate::check::{Failed, Outcome, ensure, same};
 use crate::gic::{self, gic};
 
@@ -50,7 +50,8 @@ pub fn release() -> &'static AtomicU64 {
 
 /// A job that counts, with interrupts masked and no exit, until it is released.
 pub fn count(_: u64) -> Outcome<u64> {
-    let (progress, release) = (progress(), release());
+    let progress = progress();
+    let release = release();
     let mut count = 0;
     while release.load(SeqCst) == 0 {
         count += 1;
@@ -126,7 +127,7 @@ impl Remote {
         control().restart(remote.index).expect("it is a sandbox");
         // Until it has left its last core, the old boot could still take a job from the channel.
         let is_idle = || remote.status().ticks == remote.status().ticks;
-        assert!(patiently("it to leave its cores", is_idle).is_ok());
+        assert!(poll_until("it to leave its cores", is_idle).is_ok());
         remote
     }
 
@@ -151,7 +152,7 @@ impl Remote {
 
     #[track_caller]
     pub fn becomes(&self, state: u32) -> Outcome {
-        patiently("a change of state", || self.status().state == state)
+        poll_until("a change of state", || self.status().state == state)
     }
 
     #[track_caller]
@@ -188,7 +189,7 @@ impl Remote {
     #[track_caller]
     pub fn finish(&mut self) -> Outcome<u64> {
         spare(self.halves[0], 0).store(1, SeqCst);
-        patiently("a job to end", || self.channel.waiting() >= 8)?;
+        poll_until("a job to end", || self.channel.waiting() >= 8)?;
         let answer = receive(&mut self.channel);
         ensure(answer != FAILED, "the job went well").map(|()| answer)
     }
@@ -219,7 +220,7 @@ impl Remote {
     #[track_caller]
     pub fn advances(&self, core: usize) -> Outcome<u64> {
         let before = self.progress(core);
-        patiently("progress", || self.progress(core) != before)?;
+        poll_until("progress", || self.progress(core) != before)?;
         Ok(self.progress(core))
     }
 }

@@ -12,7 +12,7 @@ use bartizan_guest::timer::Timer;
 use bartizan_guest::{cores, exception, machine};
 use heapless::Vec;
 
-use super::patiently;
+use super::poll_until;
 use super::remote::{self, Remote};
 use crate::check::{Checks, Outcome, checks, ensure, same};
 use crate::gic::{self, SPI, gic};
@@ -152,7 +152,8 @@ pub fn keeps_state(side: u64, wait: impl FnOnce() -> Outcome) -> Outcome {
     (0..side).for_each(|_| registers::scramble());
     let original = read_all();
     stain(side);
-    let (stained, tags) = (read_all(), claim_tags());
+    let stained = read_all();
+    let tags = claim_tags();
 
     wait()?;
 
@@ -252,7 +253,8 @@ fn watch(is_watching: u64) -> Outcome<u64> {
 
 /// Both sandboxes have the word at the same address.
 fn a_watchpoint_goes_with_its_sandbox() -> Outcome {
-    let (mut a, mut b) = (Remote::on("a", 1)?, Remote::on("b", 2)?);
+    let mut a = Remote::on("a", 1)?;
+    let mut b = Remote::on("b", 2)?;
     a.begin(watch, 1);
     a.advances(0)?;
     b.begin(watch, 0);
@@ -286,12 +288,12 @@ fn the_base_gets_back_a_clean_core() -> Outcome {
         let entry = sum_registers as *const () as u64;
         let arguments = [machine().cores[1], entry, SUM.as_ptr() as u64];
         same(psci::call(function::CPU_ON, arguments), 0)?;
-        patiently("the core to turn off", || cores::is_off(1))?;
+        poll_until("the core to turn off", || cores::is_off(1))?;
         same(SUM.load(SeqCst), 0)?;
 
         holding("b", side, 2)?.reclaim(2)?;
         same(cores::start(2, inspect_boot), Ok(()))?;
-        patiently("the core to turn off", || cores::is_off(2))?;
+        poll_until("the core to turn off", || cores::is_off(2))?;
         booted_clean(0)?;
     }
     Ok(())
@@ -308,7 +310,7 @@ fn a_sandbox_sees_nothing_of_the_base() -> Outcome {
             stain(SIDE.load(SeqCst));
         };
         same(cores::start(1, soil), Ok(()))?;
-        patiently("the core to turn off", || cores::is_off(1))?;
+        poll_until("the core to turn off", || cores::is_off(1))?;
         gic::start_afresh();
         let mut a = Remote::on("a", 1)?;
         a.run(booted_clean, 0)?;

@@ -10,7 +10,7 @@ use bartizan_guest::{channels, cores, psci};
 use heapless::Vec;
 
 use super::remote::{self, Remote, count};
-use super::{DENIED, control, nap, patiently, physical};
+use super::{DENIED, control, nap, physical, poll_until};
 use crate::check::{Checks, Outcome, checks, ensure, same};
 use crate::gic::{self, gic};
 use crate::helper::{self, Helper};
@@ -39,14 +39,16 @@ pub fn tally(_: u64) -> Outcome<u64> {
 fn base_has(core: usize, has: bool) -> Outcome {
     let cores = control().status(CALLER).map(|status| status.cores);
     same(cores.map(|cores| cores & 1 << physical(core) != 0), Ok(has))?;
-    match has {
-        true => same(Helper::start(core).run(cores::current), core),
-        false => same(cores::start(core, || ()), Err(DENIED)),
+    if has {
+        same(Helper::start(core).run(cores::current), core)
+    } else {
+        same(cores::start(core, || ()), Err(DENIED))
     }
 }
 
 fn a_core_is_lent_switched_and_returned() -> Outcome {
-    let (mut a, mut b) = (Remote::fresh("a"), Remote::fresh("b"));
+    let mut a = Remote::fresh("a");
+    let mut b = Remote::fresh("b");
     base_has(1, true)?;
     a.is(FRESH, &[])?;
 
@@ -72,7 +74,8 @@ fn counters_continue_across_switches_and_cores() -> Outcome {
     let boots = pair.each_ref().map(|sandbox| sandbox.status().boots);
     pair.iter_mut().for_each(|sandbox| sandbox.begin(count, 0));
     for round in 0..20 {
-        let (first, second) = (&pair[round % 2], &pair[1 - round % 2]);
+        let first = &pair[round % 2];
+        let second = &pair[1 - round % 2];
         let core = 1 + round / 2 % 2;
         let before = [first.progress(0), second.progress(0)];
         first.lend(core)?;
@@ -126,7 +129,7 @@ fn a_restart_scrubs_a_running_sandbox() -> Outcome {
     a.advances(0)?;
 
     same(control().restart(a.index), Ok(()))?;
-    patiently("a boot", || a.status().boots == boots + 1)?;
+    poll_until("a boot", || a.status().boots == boots + 1)?;
     same([a.run(tally, 0)?, a.run(soil, 0)?], [1, 0])?;
     a.is(RUNNING, &[1])
 }

@@ -6,25 +6,25 @@ use bartizan_guest::gic::{DEFAULT_PRIORITY, Targets};
 use bartizan_guest::timer::Timer;
 use bartizan_guest::{channels, cores, machine, println};
 
-use super::{MS, beside, do_wait_until, is_over, now, take_turn, undisturbed_until, visitor};
+use super::{MS, beside, do_wait_until, find_monitor, is_over, now, take_turn, undisturbed_until};
 use crate::check::{Outcome, ensure, fail, same};
 use crate::clock::Clock;
 use crate::gic::{self, TIMERS, gic};
 use crate::hostile::mailbox;
 use crate::registers;
-use crate::scaling::patiently;
+use crate::scaling::poll_until;
 use crate::scaling::remote::{self, Remote};
 use crate::scaling::state::{booted_clean, keeps_state};
 
 const SGI: u32 = 3;
 
 /// An interrupt that is raised again only once it has been taken, so that a lost one stays owed.
-struct Debt {
+struct InterruptTally {
     is_owed: AtomicBool,
     paid: AtomicU64,
 }
 
-impl Debt {
+impl InterruptTally {
     const fn new() -> Self {
         Self {
             is_owed: AtomicBool::new(false),
@@ -48,17 +48,17 @@ impl Debt {
 struct Side {
     /// When it last had a turn.
     seen: AtomicU64,
-    sgi: Debt,
-    device: Debt,
-    timers: [Debt; 2],
+    sgi: InterruptTally,
+    device: InterruptTally,
+    timers: [InterruptTally; 2],
 }
 
 static SIDES: [Side; 2] = [const {
     Side {
         seen: AtomicU64::new(u64::MAX),
-        sgi: Debt::new(),
-        device: Debt::new(),
-        timers: [Debt::new(), Debt::new()],
+        sgi: InterruptTally::new(),
+        device: InterruptTally::new(),
+        timers: [InterruptTally::new(), InterruptTally::new()],
     }
 }; _];
 /// Whether new interrupts are raised.
@@ -67,8 +67,10 @@ static IS_STORMY: AtomicBool = AtomicBool::new(true);
 /// Takes this core's interrupts until `is_over`, with its timers always about to fire. While the
 /// other core is borrowed, raises that one's interrupts and calls `disturb`, over and over.
 fn storm(clock: Clock, is_over: impl Fn() -> bool, disturb: impl Fn()) {
-    let (this, other) = (cores::current(), 1 - cores::current());
-    let (own, victim) = (&SIDES[this], &SIDES[other]);
+    let this = cores::current();
+    let other = 1 - cores::current();
+    let own = &SIDES[this];
+    let victim = &SIDES[other];
     let intids = [SGI, TIMERS[0].intid(), TIMERS[1].intid()];
     intids
         .into_iter()
@@ -107,7 +109,7 @@ fn storm(clock: Clock, is_over: impl Fn() -> bool, disturb: impl Fn()) {
 }
 
 /// A job that returns the shortest time between two of its exits, until it is released.
-fn shortest_stint(_: u64) -> Outcome<u64> {
+fn shortest_slice(_: u64) -> Outcome<u64> {
     let release = remote::release();
     remote::progress().fetch_add(1, SeqCst);
     // The job began in the middle of a slice.
@@ -134,7 +136,7 @@ pub fn nothing_interrupts_a_slice_and_nothing_is_lost() -> Outcome {
         Clock::find().expect("the base has the clock")
     }
 
-    let mut visitor = visitor()?;
+    let mut monitor = find_monitor()?;
     let (device, _) = machine().device("virtio,mmio").expect("it has a mailbox");
     let ring_mailbox = mailbox::doorbell(device)?;
     gic::enable(clock().intid, DEFAULT_PRIORITY);
@@ -143,15 +145,16 @@ pub fn nothing_interrupts_a_slice_and_nothing_is_lost() -> Outcome {
         storm(clock(), is_over, ringer());
     };
     let shortest = beside(1..2, there, || {
-        let (clock, ring_and_print) = (clock(), ringer());
-        patiently("the storm", || SIDES[1].seen.load(SeqCst) != u64::MAX)?;
+        let clock = clock();
+        let ring_and_print = ringer();
+        poll_until("the storm", || SIDES[1].seen.load(SeqCst) != u64::MAX)?;
         let end = now() + 60 * MS;
-        visitor.begin(shortest_stint, 0);
+        monitor.begin(shortest_slice, 0);
         let disturb = || (ring_mailbox(), ring_and_print()).1;
         storm(clock, || now() > end, disturb);
         IS_STORMY.store(false, SeqCst);
         storm(clock, || now() > end + 10 * MS, || ());
-        visitor.finish()
+        monitor.finish()
     })?;
     if !(7 * MS / 2..4 * MS).contains(&shortest) {
         return Err(fail(format_args!("an exit came after {shortest} counts")));
@@ -174,12 +177,12 @@ fn hold(side: u64) -> Outcome<u64> {
 
 /// The two sides' patterns are complements, so a bit that either took from the other would show.
 pub fn each_side_keeps_its_own_registers() -> Outcome {
-    let mut visitor = Remote::find("visitor");
-    visitor.run(booted_clean, 0)?;
+    let mut monitor = Remote::find("visitor");
+    monitor.run(booted_clean, 0)?;
     for side in 0..2 {
-        visitor.begin(hold, side);
+        monitor.begin(hold, side);
         hold(1 - side)?;
-        visitor.finish()?;
+        monitor.finish()?;
     }
     Ok(())
 }

@@ -10,9 +10,9 @@
 #![allow(unsafe_code)]
 
 pub mod bench;
+mod isolation;
 mod samples;
 mod sharing;
-mod shield;
 
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -25,11 +25,11 @@ use bartizan_guest::timer::Timer;
 use crate::check::{Checks, Outcome, checks, same};
 use crate::psci;
 use crate::scaling::remote::{self, Remote};
-use crate::scaling::{nap, patiently};
+use crate::scaling::{nap, poll_until};
 
+use isolation::*;
 use samples::each_cores_registers_are_sampled_afresh;
 use sharing::*;
-use shield::*;
 
 /// Counts in a millisecond.
 const MS: u64 = 62_500;
@@ -76,16 +76,17 @@ fn now() -> u64 {
 }
 
 /// The monitor, once it has booted and the console has gone quiet.
-fn visitor() -> Outcome<Remote> {
-    let mut visitor = Remote::find("visitor");
-    visitor.run(|_| Ok(0), 0)?;
+fn find_monitor() -> Outcome<Remote> {
+    let mut monitor = Remote::find("visitor");
+    monitor.run(|_| Ok(0), 0)?;
     nap(Duration::from_millis(20));
-    Ok(visitor)
+    Ok(monitor)
 }
 
 /// A job that wants a core until it is released, and counts its turns.
 fn stay_busy(_: u64) -> Outcome<u64> {
-    let (progress, release) = (remote::progress(), remote::release());
+    let progress = remote::progress();
+    let release = remote::release();
     let mut turns = 0;
     while release.load(SeqCst) == 0 {
         take_turn();
@@ -120,7 +121,7 @@ fn beside<T>(others: Range<usize>, there: fn(), here: impl FnOnce() -> Outcome<T
     (others.clone()).try_for_each(|core| same(cores::start(core, there), Ok(())))?;
     let result = here();
     IS_OVER.store(true, SeqCst);
-    patiently("the cores to turn off", || {
+    poll_until("the cores to turn off", || {
         others.clone().all(cores::is_off)
     })?;
     result

@@ -6,10 +6,10 @@ use aarch64_cpu::registers::*;
 use bartizan_abi::call::{ControlRegisters, Error, WATCH_REGISTERS};
 use bartizan_guest::cores;
 
-use super::{beside, is_over, now, take_turn, visitor};
+use super::{beside, find_monitor, is_over, now, take_turn};
 use crate::check::{Outcome, same};
 use crate::psci;
-use crate::scaling::patiently;
+use crate::scaling::poll_until;
 
 /// What [`sample`] returns for a core that is off.
 const OFF: u64 = 0;
@@ -43,7 +43,8 @@ fn mark() {
 
 /// A job that returns the digest of one of the base's cores.
 fn sample(core: u64) -> Outcome<u64> {
-    let (mut registers, since) = (ControlRegisters::default(), now());
+    let mut registers = ControlRegisters::default();
+    let since = now();
     loop {
         match psci::call(WATCH_REGISTERS, [core, &raw mut registers as u64, since]) {
             0 => return Ok(OFF),
@@ -56,7 +57,8 @@ fn sample(core: u64) -> Outcome<u64> {
 
 /// The core that the monitor has borrowed is saved, and any other that is on is running.
 pub fn each_cores_registers_are_sampled_afresh() -> Outcome {
-    let (mut visitor, count) = (visitor()?, cores::count());
+    let mut monitor = find_monitor()?;
+    let count = cores::count();
     let keep_marking = || {
         while !is_over() {
             if DIGESTS[cores::current()].load(SeqCst) == 0 {
@@ -71,12 +73,12 @@ pub fn each_cores_registers_are_sampled_afresh() -> Outcome {
             DIGESTS.iter().for_each(|digest| digest.store(0, SeqCst));
             mark();
             for (core, digest) in DIGESTS[..count].iter().enumerate() {
-                patiently("a mark", || digest.load(SeqCst) != 0)?;
-                let found = visitor.run(sample, core as u64)?;
+                poll_until("a mark", || digest.load(SeqCst) != 0)?;
+                let found = monitor.run(sample, core as u64)?;
                 same((round, core, found), (round, core, digest.load(SeqCst)))?;
             }
         }
         Ok(())
     })?;
-    (1..count as u64).try_for_each(|core| same(visitor.run(sample, core)?, OFF))
+    (1..count as u64).try_for_each(|core| same(monitor.run(sample, core)?, OFF))
 }

@@ -6,7 +6,7 @@
     yield
 .endm
 
-.section .text.visits, "ax"
+.section .text.slices, "ax"
 
 .global take_turn
 take_turn:
