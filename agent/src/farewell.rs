@@ -20,7 +20,7 @@ pub fn run(monitors: &[String]) -> Result<()> {
         for message in [
             ToMonitor::Opened(tag),
             ToMonitor::Closed(tag),
-            ToMonitor::Farewell(tag),
+            ToMonitor::ShuttingDown(tag),
         ] {
             mailbox.send(message)?;
         }
@@ -49,7 +49,7 @@ fn was_heard(mailbox: &mut Mailbox, tag: u32, deadline: Instant) -> Result<bool>
         {
             return Ok(false);
         }
-        if let Some(ToAgent::Farewell(answered, heard)) = mailbox.receive(&mut [0; _])?
+        if let Some(ToAgent::ShutdownStored(answered, heard)) = mailbox.receive(&mut [0; _])?
             && answered == tag
         {
             return Ok(heard);

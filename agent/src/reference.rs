@@ -1,7 +1,7 @@
 //! Asks a monitor to take its reference: the copy of the kernel that it compares with from then on.
 
 use anyhow::{Result, bail};
-use bartizan_abi::mailbox::{Reference, ToAgent, ToMonitor};
+use bartizan_abi::mailbox::{BaselineOutcome, ToAgent, ToMonitor};
 
 use crate::mailbox::{Mailbox, fresh_tag};
 
@@ -21,20 +21,20 @@ pub fn request(monitors: &[String]) -> Result<Vec<String>> {
     let mut problems = Vec::new();
     for mut mailbox in Mailbox::open_all(monitors)? {
         let problem = match ask(&mut mailbox)? {
-            Reference::Taken => continue,
-            Reference::Refused => "refused: it takes one reference in each boot",
-            Reference::Failed => "could not take a reference, so the gate stays shut",
+            BaselineOutcome::Taken => continue,
+            BaselineOutcome::Refused => "refused: it takes one reference in each boot",
+            BaselineOutcome::Failed => "could not take a reference, so the gate stays shut",
         };
         problems.push(format!("monitor `{}` {problem}", mailbox.monitor));
     }
     Ok(problems)
 }
 
-fn ask(mailbox: &mut Mailbox) -> Result<Reference> {
+fn ask(mailbox: &mut Mailbox) -> Result<BaselineOutcome> {
     let tag = fresh_tag();
-    mailbox.send(ToMonitor::TakeReference(tag))?;
+    mailbox.send(ToMonitor::TakeBaseline(tag))?;
     loop {
-        if let Some(ToAgent::Reference(answered, outcome)) = mailbox.receive(&mut [0; _])?
+        if let Some(ToAgent::Baseline(answered, outcome)) = mailbox.receive(&mut [0; _])?
             && answered == tag
         {
             return Ok(outcome);
@@ -51,13 +51,13 @@ mod tests {
     fn only_the_answer_to_this_request_counts() {
         let (mut mailbox, mut monitor) = fake::pair();
         let asking = std::thread::spawn(move || ask(&mut mailbox).unwrap());
-        let ToMonitor::TakeReference(tag) = monitor.receive() else {
+        let ToMonitor::TakeBaseline(tag) = monitor.receive() else {
             panic!("not a request for the reference");
         };
-        monitor.send(ToAgent::Reference(!tag, Reference::Taken));
+        monitor.send(ToAgent::Baseline(!tag, BaselineOutcome::Taken));
         monitor.send(ToAgent::Close(tag));
         monitor.0.send(b"noise").unwrap();
-        monitor.send(ToAgent::Reference(tag, Reference::Refused));
-        assert_eq!(asking.join().unwrap(), Reference::Refused);
+        monitor.send(ToAgent::Baseline(tag, BaselineOutcome::Refused));
+        assert_eq!(asking.join().unwrap(), BaselineOutcome::Refused);
     }
 }

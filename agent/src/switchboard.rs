@@ -56,7 +56,7 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
                 ToMonitor::decode(&buffer[..length]),
             ) {
                 (Some(piece), _) => (piece.tag, piece.offset == 0),
-                (_, Some(ToMonitor::Farewell(tag))) => (tag, true),
+                (_, Some(ToMonitor::ShuttingDown(tag))) => (tag, true),
                 _ => continue,
             };
             if let (true, Ok(mut known)) = (is_first, known.lock()) {
@@ -74,7 +74,7 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
             let datagram = &buffer[..length];
             let caller = |tag| Some(callers.lock().ok()?.iter().find(|c| c.0 == tag)?.1.clone());
             let tag = match ToAgent::decode(datagram) {
-                Some(ToAgent::Farewell(tag, _)) => Some(tag),
+                Some(ToAgent::ShutdownStored(tag, _)) => Some(tag),
                 _ => Outcome::decode(datagram).map(|(tag, _)| tag),
             };
             // A reader that has gone loses its datagram.

@@ -2,111 +2,34 @@
 //!
 //! The runtime holds the device's keys and the latched verdict, answers the proxy, and gives jobs
 //! to a payload that runs beneath it at EL0. This library decides all of that, and reaches the
-//! world through [`Machine`]. The binary in `firmware/` implements it.
+//! world through [`Platform`]. The binary in `firmware/` implements it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `monitor` | The loop that shares the core between the mailbox and the payload |
+//! | `watch` | The verdict, the baseline, and the payload's next job |
+//! | `loader`, `policy` | Verifying signed payloads and policies |
+//! | `management`, `shutdown`, `crashes` | Quotes and releases, and news of how a boot ended |
+//! | `journal` | Rate-limited console lines and notices |
+//! | [`layout`], [`tables`] | The page tables that keep the payload away from the keys |
 
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
 mod crashes;
-mod dice;
-mod errands;
-mod farewell;
+mod drbg;
 mod journal;
 pub mod layout;
 mod loader;
+mod management;
 mod monitor;
+mod platform;
 mod policy;
+mod shutdown;
 pub mod tables;
 mod watch;
 
-use core::fmt;
-use core::time::Duration;
-
-use bartizan_abi::call;
-use bartizan_abi::detail::Detail;
-use bartizan_abi::image::Span;
-use bartizan_abi::mailbox::Buffer;
-use bartizan_abi::measure::{Digest, State};
-use bartizan_abi::monitor::PayloadHeader;
-use bartizan_abi::policy::{MAX_LINE, Outcome};
-use bartizan_abi::wire::Finding;
-
 pub use crate::loader::Staging;
-pub use crate::monitor::{Monitor, Refusal};
+pub use crate::monitor::{Monitor, StartError};
+pub use crate::platform::{Exit, Instant, Job, Platform};
 pub use crate::policy::PolicyBuffer;
-
-/// The most of the watched domain's console that the hypervisor keeps.
-const CONSOLE: usize = 2048;
-
-/// The time since some fixed moment.
-pub type Instant = Duration;
-
-/// Work for the payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Job {
-    /// Record what the watched domain holds.
-    TakeReference,
-    /// Check it against that record, in the order that this number shuffles, or rising if it is 0.
-    Check(u64),
-}
-
-/// Why the payload stopped running.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    /// Its time was up.
-    Preempted,
-    /// It wants another job.
-    Finished,
-    /// It has found something that ends its job.
-    Found(Finding),
-    /// It has found something, and goes on with its job.
-    Reported(Finding, Detail),
-    /// It has something to say that is no finding.
-    Noticed(Detail),
-    /// It faulted or gave up, and cannot go on.
-    Failed,
-}
-
-/// The hypervisor, the clock, the console and the payload.
-pub trait Machine {
-    /// The time, which never goes back.
-    fn now(&self) -> Instant;
-    /// [`call::WATCH_GENERATION`], ordered after everything that the payload has read.
-    fn generation(&mut self) -> u64;
-    /// [`call::TAKE_ALARM`].
-    fn take_alarm(&mut self) -> Option<(Finding, Detail)>;
-    /// [`call::ENFORCE`].
-    fn enforce(&mut self, settings: Span, generation: u64) -> Result<(), call::Error>;
-    /// [`call::MAILBOX_RECEIVE`].
-    fn receive(&mut self, buffer: &mut Buffer) -> Result<usize, call::Error>;
-    /// [`call::MAILBOX_SEND`].
-    fn send(&mut self, datagram: &[u8]) -> Result<(), call::Error>;
-    /// [`LOAD`](bartizan_abi::policy::LOAD).
-    fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, call::Error>;
-    /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
-    fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize>;
-    /// [`ADMIT_PAYLOAD`](bartizan_abi::measure::ADMIT_PAYLOAD).
-    fn admit_payload(&mut self, file: &Digest) -> bool;
-    /// [`READ_STATE`](bartizan_abi::measure::READ_STATE).
-    fn read_state(&mut self) -> Option<State>;
-    /// [`READ_LIST`](bartizan_abi::measure::READ_LIST).
-    fn read_list(&mut self, offset: u64, into: &mut [u8]) -> Option<usize>;
-    /// [`call::CONTROL`], with a request of `length` bytes at the start of `buffer`.
-    fn control(&mut self, buffer: &mut [u8], length: usize) -> Option<usize>;
-    /// [`call::WATCH_CONSOLE`].
-    fn read_console(&mut self, into: &mut [u8]) -> Option<(usize, u64)>;
-    /// [`call::RELEASE`].
-    fn release(&mut self, restart: bool) -> Result<(), call::Error>;
-    /// Erases the payload's registers and all its memory but the workspace, and puts this one there.
-    fn install(&mut self, header: &PayloadHeader, image: &[u8]);
-    /// Erases the payload's registers and all its memory. It is not run again.
-    fn erase(&mut self);
-    /// Gives a payload that has finished its next job.
-    fn assign(&mut self, job: Job);
-    /// Runs the payload, until `deadline` at the latest. The doorbell does not interrupt it.
-    fn run_payload(&mut self, deadline: Instant) -> Exit;
-    /// Sleeps until `deadline`, or until the doorbell has rung since the last sleep ended.
-    fn sleep(&mut self, deadline: Option<Instant>);
-    /// Writes one line to the console.
-    fn log(&mut self, line: fmt::Arguments);
-}

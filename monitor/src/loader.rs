@@ -1,5 +1,8 @@
 //! The secure loader: gathers a payload's file in the runtime's own memory, and only then verifies,
 //! decrypts and installs it. The boot image's payload and the proxy's take the same path.
+//!
+//! A file that is refused leaves the running payload untouched. The staging memory is erased after
+//! every attempt, so no decrypted payload stays there.
 
 use bartizan_abi::image::unpadded;
 use bartizan_abi::monitor::{Config, MAX_SIGNERS};
@@ -9,12 +12,12 @@ use bartizan_abi::wire::Piece;
 use bartizan_loader::{Claims, open};
 use sha2::{Digest, Sha256};
 
-use crate::Machine;
+use crate::Platform;
 
 /// Room for a payload's file, out of the payload's reach.
 pub type Staging = [u8; MAX_FILE];
 
-pub struct Loader {
+pub struct PayloadLoader {
     signers: [PublicKey; MAX_SIGNERS],
     fleet_key: FleetKey,
     staging: &'static mut Staging,
@@ -24,13 +27,13 @@ pub struct Loader {
     last: Option<Claims>,
 }
 
-impl Loader {
+impl PayloadLoader {
     /// `staging` holds the boot image's payload.
     pub fn boot(
         config: &Config,
         fleet_key: FleetKey,
         staging: &'static mut Staging,
-        machine: &mut impl Machine,
+        platform: &mut impl Platform,
     ) -> Result<Self, Outcome> {
         let mut loader = Self {
             signers: config.signers,
@@ -39,7 +42,7 @@ impl Loader {
             received: (config.payload_length as usize).min(MAX_FILE),
             last: None,
         };
-        let loaded = loader.load(machine);
+        let loaded = loader.load(platform);
         loader.forget();
         loaded.map(|()| loader)
     }
@@ -49,21 +52,22 @@ impl Loader {
     }
 
     /// Takes a piece. Unless the answer is [`Outcome::LOADED`], the running payload is untouched.
-    pub fn receive(&mut self, piece: Piece<'_>, machine: &mut impl Machine) -> Outcome {
+    pub fn receive(&mut self, piece: Piece<'_>, platform: &mut impl Platform) -> Outcome {
         let outcome = match self.store(piece) {
             Ok(false) => return Outcome::MORE,
-            Ok(true) => self.load(machine),
+            Ok(true) => self.load(platform),
             Err(refusal) => Err(refusal),
         };
         self.forget();
         let refusal = outcome.err();
-        refusal.inspect(|why| machine.log(format_args!("payload refused: {why}")));
+        refusal.inspect(|why| platform.log(format_args!("payload refused: {why}")));
         refusal.unwrap_or(Outcome::LOADED)
     }
 
     /// Returns whether the file is whole.
     fn store(&mut self, piece: Piece<'_>) -> Result<bool, Outcome> {
-        let (start, total) = (piece.offset as usize, piece.total as usize);
+        let start = piece.offset as usize;
+        let total = piece.total as usize;
         let end = start + piece.bytes.len();
         if start == 0 {
             self.forget();
@@ -79,7 +83,7 @@ impl Loader {
         Ok(end == total)
     }
 
-    fn load(&mut self, machine: &mut impl Machine) -> Result<(), Outcome> {
+    fn load(&mut self, platform: &mut impl Platform) -> Result<(), Outcome> {
         let trusted = self
             .signers
             .iter()
@@ -93,13 +97,14 @@ impl Loader {
         self.last
             .iter()
             .try_for_each(|last| claims.may_replace(last))?;
-        if digest.is_some_and(|digest| !machine.admit_payload(&digest)) {
+        if digest.is_some_and(|digest| !platform.admit_payload(&digest)) {
             return Err(Outcome::DENIED);
         }
-        machine.install(&opened.header, opened.image);
+        platform.install(&opened.header, opened.image);
         self.last = Some(claims);
-        let (name, version) = (unpadded(&claims.name), claims.version);
-        machine.log(format_args!("running {name}, version {version}"));
+        let name = unpadded(&claims.name);
+        let version = claims.version;
+        platform.log(format_args!("running {name}, version {version}"));
         Ok(())
     }
 

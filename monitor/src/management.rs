@@ -1,4 +1,8 @@
-//! The proxy's errands: quotes, the list of measurements, an overview, and releasing the verdict.
+//! Responds to the proxy's management requests: quotes, the measurement list, an overview of the
+//! device, and releasing the verdict.
+//!
+//! A request has been authenticated by the link before it comes here. Each gets exactly one response,
+//! which is `Denied` if the hypervisor's policy withholds what the request needs.
 
 use bartizan_abi::control::{self, Refusal, Reply, Request, operation};
 use bartizan_abi::errand::{Answer, Domain, Errand, Overview};
@@ -10,12 +14,12 @@ use bartizan_quote::Signer;
 use heapless::Vec;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::platform::{CONSOLE, Platform};
 use crate::watch::Watch;
-use crate::{CONSOLE, Machine};
 
 type Message = [u8; MAX_MESSAGE];
 
-pub struct Errands {
+pub struct Management {
     signer: Signer,
     /// How many extends this session's last quote covered, until the proxy is told of more.
     quoted: Option<u64>,
@@ -23,7 +27,7 @@ pub struct Errands {
     released: Option<(u64, u64)>,
 }
 
-impl Errands {
+impl Management {
     pub fn new(device_secret: &Key) -> Self {
         Self {
             signer: Signer::new(device_secret),
@@ -32,43 +36,43 @@ impl Errands {
         }
     }
 
-    /// Encodes the answer to `errand`, and returns its length.
-    pub fn run(
+    /// Encodes the response to `request`, and returns its length.
+    pub fn respond(
         &mut self,
-        errand: Errand,
+        request: Errand,
         watch: &mut Watch,
-        machine: &mut impl Machine,
+        platform: &mut impl Platform,
         out: &mut Message,
     ) -> usize {
-        let length = match errand {
-            Errand::Quote(nonce) => self.quote(&nonce, machine, out),
+        let length = match request {
+            Errand::Quote(nonce) => self.quote(&nonce, platform, out),
             Errand::Fetch(offset) => {
                 let list = &mut [0; Answer::MAX_ENTRIES];
-                let length = machine.read_list(offset, list);
+                let length = platform.read_list(offset, list);
                 length.map(|length| Answer::Entries(&list[..length]).encode(out).len())
             }
-            Errand::Describe => Some(describe(machine, out)),
-            Errand::Release { id, restart } => (self.release(id, restart, watch, machine))
+            Errand::Describe => Some(describe(platform, out)),
+            Errand::Release { id, restart } => (self.release(id, restart, watch, platform))
                 .map(|entries| Answer::Released(entries).encode(out).len()),
             Errand::Dismiss => {
-                watch.farewell.dismiss();
+                watch.shutdown.stored_by_proxy();
                 Some(Answer::Dismissed.encode(out).len())
             }
         };
-        length.unwrap_or_else(|| Answer::Denied(errand.kind()).encode(out).len())
+        length.unwrap_or_else(|| Answer::Denied(request.kind()).encode(out).len())
     }
 
     fn quote(
         &mut self,
         nonce: &Nonce,
-        machine: &mut impl Machine,
+        platform: &mut impl Platform,
         out: &mut Message,
     ) -> Option<usize> {
-        let state = machine.read_state()?;
+        let state = platform.read_state()?;
         self.quoted = Some(state.entries + state.lost);
         let quote = self
             .signer
-            .quote(&state, nonce, machine.now().as_millis() as u64);
+            .quote(&state, nonce, platform.now().as_millis() as u64);
         Some(
             Answer::Quote(state, &quote.message, quote.signature)
                 .encode(out)
@@ -81,24 +85,24 @@ impl Errands {
         id: u64,
         restart: bool,
         watch: &mut Watch,
-        machine: &mut impl Machine,
+        platform: &mut impl Platform,
     ) -> Option<u64> {
         if self.released.is_none_or(|(last, _)| last != id) {
             // What waits happened before the release.
-            while let Some((finding, detail)) = machine.take_alarm() {
-                watch.alarm(finding, detail, machine);
+            while let Some((finding, detail)) = platform.take_alarm() {
+                watch.alarm(finding, detail, platform);
             }
-            machine.release(restart).ok()?;
-            watch.release(machine);
-            self.released = Some((id, machine.read_state().map_or(0, |state| state.entries)));
+            platform.release(restart).ok()?;
+            watch.release(platform);
+            self.released = Some((id, platform.read_state().map_or(0, |state| state.entries)));
         }
         self.released.map(|(_, entries)| entries)
     }
 
     /// Whether there are entries that the last quote did not cover. True once for each quote.
-    pub fn take_growth(&mut self, machine: &mut impl Machine) -> bool {
+    pub fn take_growth(&mut self, platform: &mut impl Platform) -> bool {
         let has_grown = |quoted: &mut u64| {
-            machine
+            platform
                 .read_state()
                 .is_none_or(|now| now.entries + now.lost != *quoted)
         };
@@ -106,10 +110,10 @@ impl Errands {
     }
 }
 
-fn describe(machine: &mut impl Machine, out: &mut Message) -> usize {
+fn describe(platform: &mut impl Platform, out: &mut Message) -> usize {
     let mut domains = Vec::<Domain, MAX_DOMAINS>::new();
     for index in 0..MAX_DOMAINS as u32 {
-        match ask::<control::Status>(machine, operation::STATUS, index) {
+        match control_request::<control::Status>(platform, operation::STATUS, index) {
             Ok(status) => domains.extend([Domain {
                 name: status.name,
                 role: status.role as u8,
@@ -122,9 +126,10 @@ fn describe(machine: &mut impl Machine, out: &mut Message) -> usize {
             Err(_) => break,
         }
     }
-    let policy = ask::<policy::Status>(machine, policy::operation::STATUS, control::CALLER);
+    let policy =
+        control_request::<policy::Status>(platform, policy::operation::STATUS, control::CALLER);
     let console = &mut [0; CONSOLE];
-    let (length, _) = machine.read_console(console).unwrap_or_default();
+    let (length, _) = platform.read_console(console).unwrap_or_default();
     let overview = Overview {
         policy_version: policy.map_or(0, |status| status.version),
         firmware: env!("CARGO_PKG_VERSION").as_bytes(),
@@ -135,8 +140,8 @@ fn describe(machine: &mut impl Machine, out: &mut Message) -> usize {
 }
 
 /// Makes a control request that has no data.
-fn ask<T: FromBytes>(
-    machine: &mut impl Machine,
+fn control_request<T: FromBytes>(
+    platform: &mut impl Platform,
     operation: u16,
     domain: u32,
 ) -> Result<T, Option<Refusal>> {
@@ -148,7 +153,7 @@ fn ask<T: FromBytes>(
     };
     let buffer = &mut [0; 512];
     buffer[..size_of::<Request>()].copy_from_slice(request.as_bytes());
-    let length = machine.control(buffer, size_of::<Request>()).ok_or(None)?;
+    let length = platform.control(buffer, size_of::<Request>()).ok_or(None)?;
     let (reply, data) = Reply::read_from_prefix(&buffer[..length]).or(Err(None))?;
     let data = T::read_from_prefix(data)
         .ok()

@@ -17,22 +17,22 @@ use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request};
 use bartizan_link::{Device, Respond};
 use zeroize::Zeroize;
 
-use crate::errands::Errands;
-use crate::loader::{Loader, Staging};
-use crate::policy::{self, PolicyBuffer, audit_report};
+use crate::loader::{PayloadLoader, Staging};
+use crate::management::Management;
+use crate::policy::{PolicyBuffer, PolicyLoader, audit_report};
 use crate::watch::Watch;
-use crate::{Instant, Machine};
+use crate::{Instant, Platform};
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
 /// The message in hand is always finished, so a handshake may overrun this.
 const MAILBOX_SLICE: Duration = Duration::from_millis(2);
-/// How long a farewell waits for the relay to replace a connection that has ended, as it has to
-/// after a suspend. Unheard, the farewell would have the next boot quarantined.
-const RECONNECTION: Duration = Duration::from_secs(5);
+/// How long a shutdown notice waits for the relay to replace a connection that has ended, as it has to
+/// after a suspend. If the notice never reached the proxy, the next boot would be quarantined.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why the runtime will not start.
 #[derive(Debug)]
-pub enum Refusal {
+pub enum StartError {
     /// The device has no usable keys.
     Identity(identity::Error),
     /// The link cannot be made safely.
@@ -43,7 +43,7 @@ pub enum Refusal {
     Payload(Outcome),
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for StartError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Identity(error) => error.fmt(f),
@@ -60,15 +60,15 @@ impl fmt::Display for Refusal {
 pub struct Monitor {
     watch: Watch,
     link: Device,
-    loader: Loader,
-    policies: policy::Loader,
-    errands: Errands,
+    loader: PayloadLoader,
+    policies: PolicyLoader,
+    management: Management,
     /// A challenge has come since the proxy was last sent the audit log, so those pace the log.
     audit_due: bool,
-    /// Likewise for a look at the list of measurements.
+    /// A challenge has come since the runtime last looked for new entries in the measurement list.
     growth_due: bool,
-    outbox: Buffer,
-    /// The length of a datagram in `outbox` that has yet to go. The proxy takes a gap for
+    transmit_buffer: Buffer,
+    /// The length of a datagram in `transmit_buffer` that has yet to go. The proxy takes a gap for
     /// tampering, so no other is made until it has.
     unsent: Option<usize>,
     /// Datagrams may have been lost, and the agent has yet to be told to connect again.
@@ -84,31 +84,32 @@ impl Monitor {
         config: &mut Config,
         policy: &'static mut PolicyBuffer,
         staging: &'static mut Staging,
-        machine: &mut impl Machine,
-    ) -> Result<Self, Refusal> {
-        let (identity, seed) = (Identity::decode(&config.identity), config.seed);
+        platform: &mut impl Platform,
+    ) -> Result<Self, StartError> {
+        let identity = Identity::decode(&config.identity);
+        let seed = config.seed;
         config.identity.zeroize();
         config.seed.zeroize();
-        let identity = identity.map_err(Refusal::Identity)?;
+        let identity = identity.map_err(StartError::Identity)?;
         if config.flags & flag::RELEASE != 0 && identity.fleet_key == DEVELOPMENT_FLEET_KEY {
-            return Err(Refusal::DevelopmentIdentity);
+            return Err(StartError::DevelopmentIdentity);
         }
-        let mut link = Device::new(&identity, &seed).map_err(Refusal::Link)?;
+        let mut link = Device::new(&identity, &seed).map_err(StartError::Link)?;
         link.introduction = Introduction {
             boot: link.introduction.boot,
             ..config.introduction
         };
-        let loader = Loader::boot(config, identity.fleet_key, staging, machine);
-        let loader = loader.map_err(Refusal::Payload)?;
+        let loader = PayloadLoader::boot(config, identity.fleet_key, staging, platform);
+        let loader = loader.map_err(StartError::Payload)?;
         Ok(Self {
             watch: Watch::new(config, &seed, loader.version()),
             link,
             loader,
-            policies: policy::Loader::new(config, policy),
-            errands: Errands::new(&identity.device_secret),
+            policies: PolicyLoader::new(config, policy),
+            management: Management::new(&identity.device_secret),
             audit_due: false,
             growth_due: false,
-            outbox: [0; _],
+            transmit_buffer: [0; _],
             unsent: None,
             must_hang_up: false,
             reconnects_by: Instant::ZERO,
@@ -116,47 +117,49 @@ impl Monitor {
     }
 
     /// Serves the mailbox, then runs the payload or sleeps. To be called for ever.
-    pub fn turn(&mut self, machine: &mut impl Machine) {
-        let alarm = machine.take_alarm();
+    pub fn turn(&mut self, platform: &mut impl Platform) {
+        let alarm = platform.take_alarm();
         if let Some((finding, detail)) = alarm {
-            self.watch.alarm(finding, detail, machine);
+            self.watch.alarm(finding, detail, platform);
         }
-        self.observe_generation(machine);
+        self.observe_generation(platform);
 
-        let deadline = machine.now() + MAILBOX_SLICE;
-        let mut backlog = self.serve_mailbox(machine);
-        while backlog && machine.now() < deadline {
-            backlog = self.serve_mailbox(machine);
+        let deadline = platform.now() + MAILBOX_SLICE;
+        let mut backlog = self.serve_mailbox(platform);
+        while backlog && platform.now() < deadline {
+            backlog = self.serve_mailbox(platform);
         }
 
-        if self.watch.schedule(machine) {
-            self.run_payload(machine);
+        if self.watch.schedule(platform) {
+            self.run_payload(platform);
         } else if !backlog && alarm.is_none() {
             let gives_up = Some(self.reconnects_by)
-                .filter(|_| self.watch.farewell.is_awaited() && !self.link.is_open())
+                .filter(|_| self.watch.shutdown.is_awaited() && !self.link.is_open())
                 .filter(|_| self.unsent.is_none());
-            machine.sleep(self.watch.next_check().into_iter().chain(gives_up).min());
+            platform.sleep(self.watch.next_check().into_iter().chain(gives_up).min());
             // The watched domain can see its queue move, so a check that is due begins first.
-            self.observe_generation(machine);
-            if self.watch.schedule(machine) {
-                self.run_payload(machine);
+            self.observe_generation(platform);
+            if self.watch.schedule(platform) {
+                self.run_payload(platform);
             }
         }
     }
 
-    fn run_payload(&mut self, machine: &mut impl Machine) {
-        let began = machine.now();
-        let exit = machine.run_payload(began + PAYLOAD_SLICE);
+    fn run_payload(&mut self, platform: &mut impl Platform) {
+        let began = platform.now();
+        let exit = platform.run_payload(began + PAYLOAD_SLICE);
         // A machine that stalls, or a core that is away for long, is not the payload's doing.
-        (self.watch).charge((machine.now() - began).min(PAYLOAD_SLICE));
-        self.observe_generation(machine);
-        self.watch.payload_exited(exit, machine);
+        self.watch
+            .charge((platform.now() - began).min(PAYLOAD_SLICE));
+        self.observe_generation(platform);
+        self.watch.payload_exited(exit, platform);
     }
 
-    fn observe_generation(&mut self, machine: &mut impl Machine) {
-        if self.watch.observe(machine) {
+    fn observe_generation(&mut self, platform: &mut impl Platform) {
+        if self.watch.observe_generation(platform) {
             self.link.disconnect();
-            (self.unsent, self.reconnects_by) = (None, Instant::ZERO);
+            self.unsent = None;
+            self.reconnects_by = Instant::ZERO;
         }
     }
 
@@ -165,57 +168,64 @@ impl Monitor {
         self.note_session(now);
         self.link.disconnect();
         self.must_hang_up = true;
-        let outbox = &self.outbox;
+        let transmit_buffer = &self.transmit_buffer;
         self.unsent.take_if(|&mut length| {
-            matches!(ToAgent::decode(&outbox[..length]), Some(ToAgent::Frame(..)))
+            matches!(
+                ToAgent::decode(&transmit_buffer[..length]),
+                Some(ToAgent::Frame(..))
+            )
         });
     }
 
     fn note_session(&mut self, now: Instant) {
         if self.link.is_open() {
-            self.reconnects_by = now + RECONNECTION;
+            self.reconnects_by = now + RECONNECT_TIMEOUT;
         }
     }
 
     /// Moves at most one datagram each way. Returns false when only the doorbell can bring more.
-    fn serve_mailbox(&mut self, machine: &mut impl Machine) -> bool {
-        if !self.flush(machine) {
+    fn serve_mailbox(&mut self, platform: &mut impl Platform) -> bool {
+        if !self.flush(platform) {
             return false;
         }
-        self.unsent = self.compose(machine);
+        self.unsent = self.next_unsolicited(platform);
         if self.unsent.is_none() {
-            let mut inbox = [0; _];
-            match machine.receive(&mut inbox) {
-                Ok(length) => self.handle(&inbox[..length], machine),
+            let mut received = [0; _];
+            match platform.receive(&mut received) {
+                Ok(length) => self.handle(&received[..length], platform),
                 Err(Error::Invalid) => {}
-                Err(Error::Lost) => self.abandon_session(machine.now()),
+                Err(Error::Lost) => self.abandon_session(platform.now()),
                 Err(_) => return false,
             }
         }
-        self.flush(machine)
+        self.flush(platform)
     }
 
-    /// Puts in the outbox the most urgent datagram that answers nothing just received.
-    fn compose(&mut self, machine: &mut impl Machine) -> Option<usize> {
+    /// Puts in the transmit buffer the most urgent datagram that answers nothing just received.
+    fn next_unsolicited(&mut self, platform: &mut impl Platform) -> Option<usize> {
         if mem::take(&mut self.must_hang_up) {
-            return Some(self.link.hang_up(&mut self.outbox).len());
+            return Some(self.link.hang_up(&mut self.transmit_buffer).len());
         }
-        let now = machine.now();
+        let now = platform.now();
         self.note_session(now);
         let status = self.watch.status(now);
-        if let Some((tag, answer)) = self.watch.take_answer() {
+        if let Some((tag, outcome)) = self.watch.take_baseline_outcome() {
             return Some(
-                ToAgent::Reference(tag, answer)
-                    .encode(&mut self.outbox)
+                ToAgent::Baseline(tag, outcome)
+                    .encode(&mut self.transmit_buffer)
                     .len(),
             );
         }
-        if let Some(alert) = self.link.alert(&status, &mut self.outbox) {
+        if let Some(alert) = self.link.alert(&status, &mut self.transmit_buffer) {
             return Some(alert.len());
         }
-        let hopeless = self.reconnects_by <= now || status.finding.is_some();
-        if let Some((tag, heard)) = self.watch.farewell.take_answer(hopeless) {
-            return Some(ToAgent::Farewell(tag, heard).encode(&mut self.outbox).len());
+        let cannot_notify = self.reconnects_by <= now || status.finding.is_some();
+        if let Some((tag, is_stored)) = self.watch.shutdown.take_response(cannot_notify) {
+            return Some(
+                ToAgent::ShutdownStored(tag, is_stored)
+                    .encode(&mut self.transmit_buffer)
+                    .len(),
+            );
         }
         if !self.link.is_open() {
             return None;
@@ -227,65 +237,68 @@ impl Monitor {
             Report::Crashes(crashes).encode(out)
         } else if let Some(notice) = self.watch.take_notice() {
             Report::Notice(notice).encode(out)
-        } else if !hopeless && self.watch.farewell.take_news() {
+        } else if !cannot_notify && self.watch.shutdown.take_notice_due() {
             Answer::Leaving.encode(out)
-        } else if mem::take(&mut self.growth_due) && self.errands.take_growth(machine) {
+        } else if mem::take(&mut self.growth_due) && self.management.take_growth(platform) {
             Answer::Grown.encode(out)
         } else if mem::take(&mut self.audit_due) {
-            audit_report(machine, out)?
+            audit_report(platform, out)?
         } else {
             return None;
         };
-        self.link.tell(report, &mut self.outbox).map(<[u8]>::len)
+        self.link
+            .tell(report, &mut self.transmit_buffer)
+            .map(<[u8]>::len)
     }
 
-    fn handle(&mut self, datagram: &[u8], machine: &mut impl Machine) {
+    fn handle(&mut self, datagram: &[u8], platform: &mut impl Platform) {
         // The sender may belong to a boot that began a moment ago.
-        self.observe_generation(machine);
+        self.observe_generation(platform);
         let reply = match ToMonitor::decode(datagram) {
-            Some(ToMonitor::TakeReference(tag)) => {
-                let answer = self.watch.request_reference(tag, machine);
-                answer.map(|answer| ToAgent::Reference(tag, answer).encode(&mut self.outbox))
+            Some(ToMonitor::TakeBaseline(tag)) => {
+                let outcome = self.watch.request_baseline(tag, platform);
+                outcome.map(|outcome| {
+                    ToAgent::Baseline(tag, outcome).encode(&mut self.transmit_buffer)
+                })
             }
-            Some(ToMonitor::Farewell(tag)) => {
-                self.watch.take_leave(tag, machine.now());
+            Some(ToMonitor::ShuttingDown(tag)) => {
+                self.watch.begin_shutdown(tag, platform.now());
                 None
             }
             Some(message) => {
                 if let ToMonitor::Opened(_) = message {
                     self.watch.forget_run();
-                    self.watch.farewell.reconnected();
+                    self.watch.shutdown.reconnected();
                 }
                 let respond = |request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]| {
-                    let (watch, is_challenge) = (
-                        &mut self.watch,
-                        matches!(request, Some(Request::Challenge(_))),
-                    );
+                    let watch = &mut self.watch;
+                    let is_challenge = matches!(request, Some(Request::Challenge(_)));
                     self.audit_due |= is_challenge;
                     self.growth_due |= is_challenge;
                     match request {
-                        Some(Request::Errand(errand)) => {
-                            self.errands.run(errand, watch, machine, out)
+                        Some(Request::Errand(request)) => {
+                            self.management.respond(request, watch, platform, out)
                         }
-                        other => respond(other, watch, &mut self.loader, machine, out),
+                        other => respond(other, watch, &mut self.loader, platform, out),
                     }
                 };
-                self.link.handle(message, respond, &mut self.outbox)
+                self.link
+                    .handle(message, respond, &mut self.transmit_buffer)
             }
             None => Piece::decode(datagram).and_then(|piece| {
-                let outcome = self.policies.receive(piece, machine)?;
-                Some(outcome.encode(piece.tag, &mut self.outbox))
+                let outcome = self.policies.receive(piece, platform)?;
+                Some(outcome.encode(piece.tag, &mut self.transmit_buffer))
             }),
         };
         self.unsent = reply.map(<[u8]>::len);
     }
 
-    /// Tries to empty the outbox, and returns whether it is empty.
-    fn flush(&mut self, machine: &mut impl Machine) -> bool {
+    /// Tries to empty the transmit buffer, and returns whether it is empty.
+    fn flush(&mut self, platform: &mut impl Platform) -> bool {
         while let Some(length) = self.unsent {
-            match machine.send(&self.outbox[..length]) {
+            match platform.send(&self.transmit_buffer[..length]) {
                 Err(Error::Again) => return false,
-                Err(Error::Lost) => self.abandon_session(machine.now()),
+                Err(Error::Lost) => self.abandon_session(platform.now()),
                 _ => self.unsent = None,
             }
         }
@@ -296,23 +309,23 @@ impl Monitor {
 fn respond(
     request: Option<Request<'_>>,
     watch: &mut Watch,
-    loader: &mut Loader,
-    machine: &mut impl Machine,
+    loader: &mut PayloadLoader,
+    platform: &mut impl Platform,
     out: &mut [u8; MAX_MESSAGE],
 ) -> usize {
     let report = match request {
         Some(Request::Start(nonce)) => {
             watch.start_run(nonce);
-            Report::Started(nonce, watch.status(machine.now()))
+            Report::Started(nonce, watch.status(platform.now()))
         }
         Some(Request::Payload(piece)) => {
-            let outcome = loader.receive(piece, machine);
+            let outcome = loader.receive(piece, platform);
             if outcome == Outcome::LOADED {
                 watch.payload_replaced(loader.version());
             }
-            Report::Payload(outcome, watch.status(machine.now()))
+            Report::Payload(outcome, watch.status(platform.now()))
         }
-        other => return watch.status(machine.now()).respond(other, out),
+        other => return watch.status(platform.now()).respond(other, out),
     };
     report.encode(out).len()
 }

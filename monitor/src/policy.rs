@@ -1,4 +1,7 @@
 //! The runtime's part in access control: it verifies signed policies, and passes the audit log on.
+//!
+//! The pieces come from the hostile agent. They are copied into the runtime's own memory before the
+//! signature is checked, so the hypervisor loads exactly the bytes that were verified.
 
 use bartizan_abi::call::Error;
 use bartizan_abi::monitor::Config;
@@ -7,13 +10,13 @@ use bartizan_abi::signed::{PublicKey, Unverified, purpose};
 use bartizan_abi::wire::MAX_MESSAGE;
 use ed25519_dalek::{Signature, VerifyingKey};
 
-use crate::Machine;
+use crate::Platform;
 
 /// Room for a signed policy, in the runtime's own memory.
 pub type PolicyBuffer = [u8; MAX_FILE];
 
 /// Gathers a policy from the agent, and has it loaded if it is sound.
-pub struct Loader {
+pub struct PolicyLoader {
     key: PublicKey,
     /// Of the last policy that is known to have been in force.
     version: u64,
@@ -22,7 +25,7 @@ pub struct Loader {
     upload: Option<(u32, usize)>,
 }
 
-impl Loader {
+impl PolicyLoader {
     pub fn new(config: &Config, buffer: &'static mut PolicyBuffer) -> Self {
         Self {
             key: config.policy_key,
@@ -33,8 +36,9 @@ impl Loader {
     }
 
     /// Takes a piece. Only a file's last one is answered.
-    pub fn receive(&mut self, piece: Piece<'_>, machine: &mut impl Machine) -> Option<Outcome> {
-        let (start, total) = (piece.offset as usize, piece.total as usize);
+    pub fn receive(&mut self, piece: Piece<'_>, platform: &mut impl Platform) -> Option<Outcome> {
+        let start = piece.offset as usize;
+        let total = piece.total as usize;
         let end = start + piece.bytes.len();
         let follows = start == 0 || self.upload == Some((piece.tag, start));
         let room = self.buffer.get_mut(start..end).filter(|_| follows);
@@ -47,13 +51,13 @@ impl Loader {
         }
         let whole = self.upload.take_if(|upload| *upload == (piece.tag, total));
         Some(match whole {
-            Some(_) => self.load(total, machine).err().unwrap_or(Outcome::LOADED),
+            Some(_) => self.load(total, platform).err().unwrap_or(Outcome::LOADED),
             None if total > MAX_FILE => Outcome::NOT_SIGNED,
             None => Outcome::INTERRUPTED,
         })
     }
 
-    fn load(&mut self, length: usize, machine: &mut impl Machine) -> Result<(), Outcome> {
+    fn load(&mut self, length: usize, platform: &mut impl Platform) -> Result<(), Outcome> {
         let key = VerifyingKey::from_bytes(&self.key).ok();
         let key = key.filter(|key| !key.is_weak()).ok_or(Outcome::NO_KEY)?;
         let file = Unverified::split(&self.buffer[..length], purpose::POLICY);
@@ -68,7 +72,7 @@ impl Loader {
         if version <= self.version {
             return Err(Outcome::NOT_NEWER);
         }
-        match machine.load_policy(file.body, version) {
+        match platform.load_policy(file.body, version) {
             Ok(Outcome::LOADED) => self.version = version,
             Ok(refusal) => return Err(refusal),
             Err(Error::Denied) => return Err(Outcome::DENIED),
@@ -80,13 +84,14 @@ impl Loader {
 
 /// A report with as many of the audit log's lines as fit, if there are any.
 pub fn audit_report<'a>(
-    machine: &mut impl Machine,
+    platform: &mut impl Platform,
     out: &'a mut [u8; MAX_MESSAGE],
 ) -> Option<&'a [u8]> {
-    let ([kind, lines @ ..], mut length) = (&mut *out, 0);
+    let [kind, lines @ ..] = &mut *out;
+    let mut length = 0;
     *kind = AUDIT_REPORT;
     while let Some([line @ .., _]) = lines[length..].first_chunk_mut::<{ MAX_LINE + 1 }>()
-        && let Some(taken) = machine.take_audit(line)
+        && let Some(taken) = platform.take_audit(line)
     {
         lines[length + taken] = b'\n';
         length += taken + 1;

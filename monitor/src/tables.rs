@@ -1,4 +1,7 @@
 //! Builds stage-1 translation tables: one to one, 39 bits, 4 KiB granule.
+//!
+//! The tables are plain data, so they are tested on the host. No [`Access`] is both writable and
+//! executable. Whoever changes tables that are in use has to invalidate the TLB.
 
 use bartizan_abi::image::{ADDRESS_LIMIT, PAGE, Span};
 
@@ -11,15 +14,20 @@ const TABLES: usize = 32;
 /// How much an entry maps at each level.
 const LEVELS: [u64; 3] = [1 << 30, 2 << 20, PAGE];
 
+// The fields of a stage-1 descriptor.
 const VALID: u64 = 1 << 0;
 const TABLE_OR_PAGE: u64 = 1 << 1;
+/// `AttrIndx` 1.
 const WRITE_BACK: u64 = 1 << 2;
-const EL0: u64 = 1 << 6;
-const READ_ONLY: u64 = 1 << 7;
-const INNER_SHAREABLE: u64 = 3 << 8;
-const ACCESSED: u64 = 1 << 10;
-const EL1_NEVER_EXECUTES: u64 = 1 << 53;
-const EL0_NEVER_EXECUTES: u64 = 1 << 54;
+const AP_EL0: u64 = 1 << 6;
+const AP_READ_ONLY: u64 = 1 << 7;
+const SH_INNER: u64 = 3 << 8;
+/// The access flag. It is set from the start, so that no first access faults.
+const AF: u64 = 1 << 10;
+/// EL1 may not execute.
+const PXN: u64 = 1 << 53;
+/// EL0 may not execute.
+const UXN: u64 = 1 << 54;
 const ADDRESS: u64 = (1 << 48) - PAGE;
 
 /// What a range is for. The runtime may also read and write whatever the payload may.
@@ -43,16 +51,16 @@ pub enum Access {
 
 impl Access {
     fn bits(self) -> u64 {
-        const MEMORY: u64 = WRITE_BACK | INNER_SHAREABLE;
-        const DATA: u64 = EL1_NEVER_EXECUTES | EL0_NEVER_EXECUTES;
+        const MEMORY: u64 = WRITE_BACK | SH_INNER;
+        const DATA: u64 = PXN | UXN;
         match self {
             Self::Device => DATA,
-            Self::RuntimeCode => MEMORY | READ_ONLY | EL0_NEVER_EXECUTES,
-            Self::RuntimeRead => MEMORY | READ_ONLY | DATA,
+            Self::RuntimeCode => MEMORY | AP_READ_ONLY | UXN,
+            Self::RuntimeRead => MEMORY | AP_READ_ONLY | DATA,
             Self::RuntimeWrite => MEMORY | DATA,
-            Self::PayloadCode => MEMORY | EL0 | READ_ONLY | EL1_NEVER_EXECUTES,
-            Self::PayloadRead => MEMORY | EL0 | READ_ONLY | DATA,
-            Self::PayloadWrite => MEMORY | EL0 | DATA,
+            Self::PayloadCode => MEMORY | AP_EL0 | AP_READ_ONLY | PXN,
+            Self::PayloadRead => MEMORY | AP_EL0 | AP_READ_ONLY | DATA,
+            Self::PayloadWrite => MEMORY | AP_EL0 | DATA,
         }
     }
 }
@@ -92,7 +100,7 @@ impl Tables {
             let size = LEVELS.into_iter().find(fits)?;
             let kind = if size == PAGE { TABLE_OR_PAGE } else { 0 };
             let entry = self.entry(address, size).filter(|entry| **entry == 0)?;
-            *entry = address | access.bits() | ACCESSED | kind | VALID;
+            *entry = address | access.bits() | AF | kind | VALID;
             address += size;
         }
         Some(())
@@ -103,7 +111,7 @@ impl Tables {
     pub(crate) fn change(&mut self, span: Span, access: Option<Access>) {
         for page in (span.start..span.end()).step_by(PAGE as usize) {
             let entry = self.entry(page, PAGE).expect("it was mapped in pages");
-            *entry = access.map_or(0, |to| page | to.bits() | ACCESSED | TABLE_OR_PAGE | VALID);
+            *entry = access.map_or(0, |to| page | to.bits() | AF | TABLE_OR_PAGE | VALID);
         }
     }
 
@@ -138,16 +146,17 @@ impl Tables {
             }
             if size == PAGE || entry & TABLE_OR_PAGE == 0 {
                 assert_eq!(entry & ADDRESS, address / size * size);
-                let (writable, shared) = (entry & READ_ONLY == 0, entry & EL0 != 0);
+                let writable = entry & AP_READ_ONLY == 0;
+                let shared = entry & AP_EL0 != 0;
                 let letter = |allowed: bool, letter| if allowed { letter } else { '-' };
                 return Some(String::from_iter([
                     'r',
                     letter(writable, 'w'),
-                    letter(entry & EL1_NEVER_EXECUTES == 0, 'x'),
+                    letter(entry & PXN == 0, 'x'),
                     '/',
                     letter(shared, 'r'),
                     letter(shared && writable, 'w'),
-                    letter(entry & EL0_NEVER_EXECUTES == 0, 'x'),
+                    letter(entry & UXN == 0, 'x'),
                 ]));
             }
             table = (((entry & ADDRESS) - self.root()) / PAGE) as usize;

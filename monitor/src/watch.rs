@@ -1,22 +1,30 @@
 //! What is known about the watched domain, and what the payload should do about it next.
+//!
+//! This state machine makes three promises:
+//!
+//! - The first finding is latched as the verdict, and only an operator's release clears it.
+//! - Each boot of the watched domain gets one baseline. A request for a second is a finding.
+//! - A job counts only if the domain's generation was the same at its start and its end.
+//!
+//! It assumes that the caller reports each new generation before the payload's exit.
 
 use core::time::Duration;
 
 use bartizan_abi::detail::Detail;
 use bartizan_abi::image::Span;
-use bartizan_abi::mailbox::Reference as Answer;
+use bartizan_abi::mailbox::BaselineOutcome;
 use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::wire::{Finding, Nonce, Source, Status};
 
 use crate::crashes::{CrashLog, Progress};
-use crate::dice::Dice;
-use crate::farewell::Farewell;
+use crate::drbg::Drbg;
 use crate::journal::Journal;
-use crate::{Exit, Instant, Job, Machine};
+use crate::shutdown::Shutdown;
+use crate::{Exit, Instant, Job, Platform};
 
-/// The state of one boot's reference. It only ever moves down this list.
+/// The state of one boot's baseline. It only ever moves down this list.
 #[derive(Clone, Copy)]
-enum Reference {
+enum Baseline {
     Absent,
     /// Asked for under this tag, if by the agent.
     Requested(Option<u32>),
@@ -30,7 +38,7 @@ enum Reference {
 }
 
 #[derive(Clone, Copy)]
-enum Payload {
+enum PayloadState {
     Idle,
     Working {
         job: Job,
@@ -55,11 +63,11 @@ pub struct Watch {
     /// Whether the watched domain can tell when the proxy's checks begin. If so, the monitor's own
     /// come at random times, and all go in random order.
     is_scheduled: bool,
-    takes_reference_unasked: bool,
+    takes_baseline_unasked: bool,
     /// The settings for the hypervisor to enforce.
     enforced: Option<Span>,
     time_limit: Duration,
-    dice: Dice,
+    drbg: Drbg,
     run: Option<(Nonce, Run)>,
     /// The version that is loaded, and the one that the verdict is from.
     loaded_version: u64,
@@ -69,16 +77,16 @@ pub struct Watch {
     /// The verdict. Nothing replaces it, and only a release clears it.
     verdict: Option<(Finding, Detail)>,
     journal: Journal,
-    payload: Payload,
+    payload: PayloadState,
     generation: u64,
-    reference: Reference,
-    /// Owed to the agent that asked for this boot's reference.
-    answer: Option<(u32, Answer)>,
+    baseline: Baseline,
+    /// Owed to the agent that asked for this boot's baseline.
+    baseline_outcome: Option<(u32, BaselineOutcome)>,
     /// A check that began before this says nothing of the time since the last release.
     released: Instant,
-    pub farewell: Farewell,
-    /// The last generation that took its leave.
-    left: Option<u64>,
+    pub shutdown: Shutdown,
+    /// The last generation whose agent announced a shutdown.
+    announced_shutdown: Option<u64>,
     pub crashes: CrashLog,
 }
 
@@ -87,30 +95,30 @@ impl Watch {
         Self {
             period: Duration::from_millis(config.period_ms),
             is_scheduled: config.introduction.every().is_some(),
-            takes_reference_unasked: config.flags & flag::REFERENCE_UNASKED != 0,
+            takes_baseline_unasked: config.flags & flag::REFERENCE_UNASKED != 0,
             enforced: (config.flags & flag::ENFORCE != 0).then_some(config.settings),
             time_limit: Duration::from_millis(config.time_limit_ms),
-            dice: Dice::new(seed),
+            drbg: Drbg::new(seed),
             run: None,
             loaded_version: payload_version,
             payload_version,
             worked: Duration::ZERO,
             verdict: None,
             journal: Journal::default(),
-            payload: Payload::Disregarded,
+            payload: PayloadState::Disregarded,
             generation: 0,
-            reference: Reference::Absent,
-            answer: None,
+            baseline: Baseline::Absent,
+            baseline_outcome: None,
             released: Instant::ZERO,
-            farewell: Farewell::default(),
-            left: None,
+            shutdown: Shutdown::default(),
+            announced_shutdown: None,
             crashes: CrashLog::default(),
         }
     }
 
     pub fn status(&self, now: Instant) -> Status {
-        let checked = match self.reference {
-            Reference::Taken { checked, .. } if !self.farewell.has_left() => Some(checked),
+        let checked = match self.baseline {
+            Baseline::Taken { checked, .. } if !self.shutdown.is_checked() => Some(checked),
             _ => None,
         };
         let age = (checked.filter(|&checked| checked >= self.released))
@@ -127,29 +135,32 @@ impl Watch {
 
     /// Notes the watched domain's generation. If it is new, forgets all but the verdict and
     /// returns true.
-    pub fn observe(&mut self, machine: &mut impl Machine) -> bool {
-        let generation = machine.generation();
+    pub fn observe_generation(&mut self, platform: &mut impl Platform) -> bool {
+        let generation = platform.generation();
         if generation == self.generation {
             return false;
         }
         // It rises by one as a boot starts, and by one as it ends.
         if generation / 2 > self.generation / 2 {
-            let progress = match self.reference {
-                _ if self.takes_reference_unasked => Progress::Running,
-                _ if self.left == Some(self.generation) => Progress::Leaving,
-                Reference::Absent => Progress::Starting,
+            let progress = match self.baseline {
+                _ if self.takes_baseline_unasked => Progress::Running,
+                _ if self.announced_shutdown == Some(self.generation) => Progress::ShuttingDown,
+                Baseline::Absent => Progress::Starting,
                 _ => Progress::Running,
             };
-            self.crashes.boot_ended(generation / 2, progress, machine);
+            self.crashes.boot_ended(generation / 2, progress, platform);
         }
         self.generation = generation;
-        self.reference = match self.takes_reference_unasked && generation % 2 == 1 {
-            true => Reference::Requested(None),
-            false => Reference::Absent,
+        self.baseline = if self.takes_baseline_unasked && generation % 2 == 1 {
+            Baseline::Requested(None)
+        } else {
+            Baseline::Absent
         };
-        (self.answer, self.run, self.farewell) = (None, None, Farewell::default());
-        if let Payload::Working { .. } = self.payload {
-            self.payload = Payload::Disregarded;
+        self.baseline_outcome = None;
+        self.run = None;
+        self.shutdown = Shutdown::default();
+        if let PayloadState::Working { .. } = self.payload {
+            self.payload = PayloadState::Disregarded;
         }
         true
     }
@@ -158,51 +169,53 @@ impl Watch {
     /// else checks at once.
     pub fn payload_replaced(&mut self, version: u64) {
         self.advance_run(Run::Checking, Run::Asked);
-        (self.payload, self.loaded_version) = (Payload::Disregarded, version);
-        if let Reference::Taken { next_check, .. } = &mut self.reference {
+        self.payload = PayloadState::Disregarded;
+        self.loaded_version = version;
+        if let Baseline::Taken { next_check, .. } = &mut self.baseline {
             *next_check = Instant::ZERO;
         }
         self.worked = Duration::ZERO;
     }
 
     /// Clears the verdict, and checks afresh.
-    pub fn release(&mut self, machine: &mut impl Machine) {
-        (self.verdict, self.journal) = (None, Journal::default());
-        self.released = machine.now();
-        machine.log(format_args!("released by the operator"));
-        if let Payload::Dead = self.payload {
-            self.latch(without_address(Source::PAYLOAD), machine);
+    pub fn release(&mut self, platform: &mut impl Platform) {
+        self.verdict = None;
+        self.journal = Journal::default();
+        self.released = platform.now();
+        platform.log(format_args!("released by the operator"));
+        if let PayloadState::Dead = self.payload {
+            self.latch(without_address(Source::PAYLOAD), platform);
         }
         self.advance_run(Run::Checking, Run::Asked);
-        if let Payload::Working {
+        if let PayloadState::Working {
             job: Job::Check(_), ..
         } = self.payload
         {
-            self.payload = Payload::Disregarded;
+            self.payload = PayloadState::Disregarded;
         }
-        if let Reference::Taken { next_check, .. } = &mut self.reference {
+        if let Baseline::Taken { next_check, .. } = &mut self.baseline {
             *next_check = Instant::ZERO;
         }
     }
 
-    /// Takes up the agent's farewell.
-    pub fn take_leave(&mut self, tag: u32, now: Instant) {
-        self.farewell.begin(tag, now);
+    /// Takes up the agent's shutdown notice.
+    pub fn begin_shutdown(&mut self, tag: u32, now: Instant) {
+        self.shutdown.begin(tag, now);
         if !matches!(
-            self.reference,
-            Reference::Taken { .. } | Reference::Requested(_)
+            self.baseline,
+            Baseline::Taken { .. } | Baseline::Requested(_)
         ) {
-            self.farewell.checked(now);
+            self.shutdown.checked(now);
         }
-        self.left = Some(self.generation);
+        self.announced_shutdown = Some(self.generation);
     }
 
     /// Acts on an alarm from the hypervisor. A domain that is shutting down may end its measurer.
-    pub fn alarm(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
+    pub fn alarm(&mut self, finding: Finding, detail: Detail, platform: &mut impl Platform) {
         match finding.source {
-            Source::MEASURER if self.left == Some(finding.address) => {}
-            Source::MEASURER => self.latch(without_address(Source::MEASURER), machine),
-            _ => self.latch_with(finding, detail, machine),
+            Source::MEASURER if self.announced_shutdown == Some(finding.address) => {}
+            Source::MEASURER => self.latch(without_address(Source::MEASURER), platform),
+            _ => self.latch_with(finding, detail, platform),
         }
     }
 
@@ -231,13 +244,13 @@ impl Watch {
     }
 
     /// Makes `finding` the verdict unless there is one.
-    fn latch(&mut self, finding: Finding, machine: &mut impl Machine) {
-        self.latch_with(finding, Detail::NONE, machine);
+    fn latch(&mut self, finding: Finding, platform: &mut impl Platform) {
+        self.latch_with(finding, Detail::NONE, platform);
     }
 
-    fn latch_with(&mut self, finding: Finding, detail: Detail, machine: &mut impl Machine) {
+    fn latch_with(&mut self, finding: Finding, detail: Detail, platform: &mut impl Platform) {
         self.verdict.get_or_insert((finding, detail));
-        self.journal.finding(finding, detail, machine);
+        self.journal.finding(finding, detail, platform);
     }
 
     /// The oldest notice that the proxy has not been sent.
@@ -245,140 +258,145 @@ impl Watch {
         self.journal.take_notice()
     }
 
-    /// Takes up a request for the reference, or returns the answer that turns it down.
-    pub fn request_reference(&mut self, tag: u32, machine: &mut impl Machine) -> Option<Answer> {
+    /// Takes up a request for the baseline, or returns the outcome that turns it down.
+    pub fn request_baseline(
+        &mut self,
+        tag: u32,
+        platform: &mut impl Platform,
+    ) -> Option<BaselineOutcome> {
         let running = self.generation % 2 == 1;
-        match (self.reference, self.payload) {
+        match (self.baseline, self.payload) {
             // The agent speaks for its own domain alone, which has booted again.
-            _ if self.takes_reference_unasked => {
-                self.farewell = Farewell::default();
-                Some(Answer::Taken)
+            _ if self.takes_baseline_unasked => {
+                self.shutdown = Shutdown::default();
+                Some(BaselineOutcome::Taken)
             }
-            _ if !running => Some(Answer::Failed),
-            (Reference::Absent, Payload::Dead) => {
-                self.reference = Reference::Failed;
-                Some(Answer::Failed)
+            _ if !running => Some(BaselineOutcome::Failed),
+            (Baseline::Absent, PayloadState::Dead) => {
+                self.baseline = Baseline::Failed;
+                Some(BaselineOutcome::Failed)
             }
-            (Reference::Absent, _) => {
-                self.reference = Reference::Requested(Some(tag));
+            (Baseline::Absent, _) => {
+                self.baseline = Baseline::Requested(Some(tag));
                 None
             }
             _ => {
-                self.latch(without_address(Source::SECOND_REFERENCE), machine);
-                Some(Answer::Refused)
+                self.latch(without_address(Source::SECOND_REFERENCE), platform);
+                Some(BaselineOutcome::Refused)
             }
         }
     }
 
-    /// The answer to a request that was taken up, once there is one.
-    pub fn take_answer(&mut self) -> Option<(u32, Answer)> {
-        self.answer.take()
+    /// The outcome of a request that was taken up, once there is one.
+    pub fn take_baseline_outcome(&mut self) -> Option<(u32, BaselineOutcome)> {
+        self.baseline_outcome.take()
     }
 
     /// Gives an idle payload its next job if that is due. Returns whether the payload should run.
-    pub fn schedule(&mut self, machine: &mut impl Machine) -> bool {
-        let began = machine.now();
+    pub fn schedule(&mut self, platform: &mut impl Platform) -> bool {
+        let began = platform.now();
         if !matches!(
-            self.reference,
-            Reference::Taken { .. } | Reference::Requested(_)
+            self.baseline,
+            Baseline::Taken { .. } | Baseline::Requested(_)
         ) {
-            self.farewell.checked(began);
+            self.shutdown.checked(began);
         }
-        let job = match (self.payload, self.reference) {
-            (Payload::Working { .. } | Payload::Disregarded, _) => return true,
-            (Payload::Idle, Reference::Requested(_)) => Job::TakeReference,
-            (Payload::Idle, Reference::Taken { next_check, .. })
+        let job = match (self.payload, self.baseline) {
+            (PayloadState::Working { .. } | PayloadState::Disregarded, _) => return true,
+            (PayloadState::Idle, Baseline::Requested(_)) => Job::TakeBaseline,
+            (PayloadState::Idle, Baseline::Taken { next_check, .. })
                 if next_check <= began
-                    || self.farewell.needs_check()
+                    || self.shutdown.needs_check()
                     || matches!(self.run, Some((_, Run::Asked))) =>
             {
                 self.advance_run(Run::Asked, Run::Checking);
                 Job::Check(if self.is_scheduled {
-                    self.dice.throw() | 1
+                    self.drbg.next_u64() | 1
                 } else {
                     0
                 })
             }
             _ => return false,
         };
-        machine.assign(job);
+        platform.assign(job);
         self.journal.job_began();
         self.worked = Duration::ZERO;
-        self.payload = Payload::Working { job, began };
+        self.payload = PayloadState::Working { job, began };
         true
     }
 
     /// When an idle payload is next needed, if nothing else happens first.
     pub fn next_check(&self) -> Option<Instant> {
-        match (self.payload, self.reference) {
-            (Payload::Idle, Reference::Taken { next_check, .. }) => Some(next_check),
+        match (self.payload, self.baseline) {
+            (PayloadState::Idle, Baseline::Taken { next_check, .. }) => Some(next_check),
             _ => None,
         }
     }
 
     /// Acts on the payload's exit. The generation must have been observed since, because what the
     /// payload read during a reset says nothing about either boot.
-    pub fn payload_exited(&mut self, exit: Exit, machine: &mut impl Machine) {
+    pub fn payload_exited(&mut self, exit: Exit, platform: &mut impl Platform) {
         match (exit, self.payload) {
-            (Exit::Failed, _) => self.bury(Source::PAYLOAD, machine),
-            (Exit::Found(finding), Payload::Working { job, began }) => {
-                self.payload = Payload::Disregarded;
-                self.latch(finding, machine);
+            (Exit::Failed, _) => self.kill_payload(Source::PAYLOAD, platform),
+            (Exit::Found(finding), PayloadState::Working { job, began }) => {
+                self.payload = PayloadState::Disregarded;
+                self.latch(finding, platform);
                 match job {
-                    Job::Check(_) => self.end_check(began, machine.now()),
-                    Job::TakeReference => self.fail_request(),
+                    Job::Check(_) => self.end_check(began, platform.now()),
+                    Job::TakeBaseline => self.fail_request(),
                 }
             }
-            (Exit::Finished, Payload::Working { began, .. }) => {
-                self.payload = Payload::Idle;
-                self.complete(began, machine);
+            (Exit::Finished, PayloadState::Working { began, .. }) => {
+                self.payload = PayloadState::Idle;
+                self.complete(began, platform);
             }
-            (Exit::Finished, _) => self.payload = Payload::Idle,
-            _ if self.worked > self.time_limit => self.bury(Source::HUNG, machine),
-            (Exit::Reported(finding, detail), Payload::Working { .. }) => {
-                self.latch_with(finding, detail, machine);
+            (Exit::Finished, _) => self.payload = PayloadState::Idle,
+            _ if self.worked > self.time_limit => self.kill_payload(Source::HUNG, platform),
+            (Exit::Reported(finding, detail), PayloadState::Working { .. }) => {
+                self.latch_with(finding, detail, platform);
             }
-            (Exit::Noticed(detail), Payload::Working { .. }) => {
-                self.journal.notice(detail, machine)
+            (Exit::Noticed(detail), PayloadState::Working { .. }) => {
+                self.journal.notice(detail, platform)
             }
             (Exit::Found(_) | Exit::Reported(..) | Exit::Noticed(_) | Exit::Preempted, _) => {}
         }
     }
 
-    /// Ends the payload. Its reference goes with the rest of its memory.
-    fn bury(&mut self, cause: Source, machine: &mut impl Machine) {
-        machine.erase();
-        self.payload = Payload::Dead;
-        self.latch(without_address(cause), machine);
+    /// Ends the payload. Its baseline goes with the rest of its memory.
+    fn kill_payload(&mut self, cause: Source, platform: &mut impl Platform) {
+        platform.erase();
+        self.payload = PayloadState::Dead;
+        self.latch(without_address(cause), platform);
         self.fail_request();
-        if let Reference::Taken { .. } = self.reference {
-            self.reference = Reference::Failed;
+        if let Baseline::Taken { .. } = self.baseline {
+            self.baseline = Baseline::Failed;
         }
     }
 
-    fn complete(&mut self, began: Instant, machine: &mut impl Machine) {
-        let (now, mut next_check) = (machine.now(), began);
-        match self.reference {
-            Reference::Requested(tag) => {
+    fn complete(&mut self, began: Instant, platform: &mut impl Platform) {
+        let now = platform.now();
+        let mut next_check = began;
+        match self.baseline {
+            Baseline::Requested(tag) => {
                 if let Some(settings) = self.enforced
-                    && let Err(error) = machine.enforce(settings, self.generation)
+                    && let Err(error) = platform.enforce(settings, self.generation)
                 {
-                    machine.log(format_args!(
+                    platform.log(format_args!(
                         "the kernel's code cannot be protected: {error:?}"
                     ));
                     return self.fail_request();
                 }
-                self.answer = tag.map(|tag| (tag, Answer::Taken));
+                self.baseline_outcome = tag.map(|tag| (tag, BaselineOutcome::Taken));
                 let took = now.saturating_sub(began).as_millis();
-                machine.log(format_args!("reference taken in {took} ms"));
+                platform.log(format_args!("reference taken in {took} ms"));
             }
-            Reference::Taken {
+            Baseline::Taken {
                 next_check: due, ..
             } => next_check = due,
-            Reference::Absent | Reference::Failed => {}
+            Baseline::Absent | Baseline::Failed => {}
         }
         let checked = began;
-        self.reference = Reference::Taken {
+        self.baseline = Baseline::Taken {
             checked,
             next_check,
         };
@@ -389,23 +407,24 @@ impl Watch {
     /// can hurry along by reconnecting, never put off one of the monitor's own.
     fn end_check(&mut self, began: Instant, now: Instant) {
         self.advance_run(Run::Checking, Run::Ended);
-        self.farewell.checked(began);
+        self.shutdown.checked(began);
         self.payload_version = self.loaded_version;
-        if let Reference::Taken { next_check, .. } = &mut self.reference
+        if let Baseline::Taken { next_check, .. } = &mut self.baseline
             && *next_check <= began
         {
             let longest = 2 * self.period.as_micros() as u64;
-            *next_check = now.saturating_add(match self.is_scheduled {
-                true => Duration::from_micros(self.dice.throw() % (longest + 1)),
-                false => self.period,
+            *next_check = now.saturating_add(if self.is_scheduled {
+                Duration::from_micros(self.drbg.next_u64() % (longest + 1))
+            } else {
+                self.period
             });
         }
     }
 
     fn fail_request(&mut self) {
-        if let Reference::Requested(tag) = self.reference {
-            self.reference = Reference::Failed;
-            self.answer = tag.map(|tag| (tag, Answer::Failed));
+        if let Baseline::Requested(tag) = self.baseline {
+            self.baseline = Baseline::Failed;
+            self.baseline_outcome = tag.map(|tag| (tag, BaselineOutcome::Failed));
         }
     }
 }

@@ -48,7 +48,7 @@ impl Detail {
     fn push(&mut self, byte: u8) {
         if let Some(slot) = self.bytes.get_mut(usize::from(self.length)) {
             *slot = byte;
-            self.length = self.length + 1;
+            self.length += 1;
         }
     }
 

@@ -89,17 +89,17 @@ impl<'a> Frame<'a> {
 /// From the agent to the runtime. The first field is always the tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToMonitor<'a> {
-    /// Asks for this boot's baseline to be taken now. [`ToAgent::Reference`] answers.
-    TakeReference(u32),
+    /// Asks for this boot's baseline to be taken now. [`ToAgent::Baseline`] answers.
+    TakeBaseline(u32),
     /// The agent has a new connection to the proxy. It replaces any earlier one.
     Opened(u32),
     /// A frame from the proxy.
     Frame(u32, Frame<'a>),
     /// The connection has ended.
     Closed(u32),
-    /// The domain is shutting down. [`ToAgent::Farewell`] answers, and the monitor vouches no more
+    /// The domain is shutting down. [`ToAgent::ShutdownStored`] answers, and the monitor vouches no more
     /// for this boot.
-    Farewell(u32),
+    ShuttingDown(u32),
 }
 
 impl<'a> ToMonitor<'a> {
@@ -107,11 +107,11 @@ impl<'a> ToMonitor<'a> {
     pub fn decode(datagram: &'a [u8]) -> Option<Self> {
         let (kind, tag, body) = decode(datagram)?;
         Some(match kind {
-            kind::BASELINE => Self::TakeReference(tag),
+            kind::BASELINE => Self::TakeBaseline(tag),
             kind::OPEN => Self::Opened(tag),
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Closed(tag),
-            kind::SHUTDOWN => Self::Farewell(tag),
+            kind::SHUTDOWN => Self::ShuttingDown(tag),
             _ => return None,
         })
     }
@@ -119,11 +119,11 @@ impl<'a> ToMonitor<'a> {
     /// Writes the datagram into `out`, and returns the part that it fills.
     pub fn encode<'b>(&self, out: &'b mut Buffer) -> &'b [u8] {
         match *self {
-            Self::TakeReference(tag) => encode(out, kind::BASELINE, tag, &[]),
+            Self::TakeBaseline(tag) => encode(out, kind::BASELINE, tag, &[]),
             Self::Opened(tag) => encode(out, kind::OPEN, tag, &[]),
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Closed(tag) => encode(out, kind::CLOSE, tag, &[]),
-            Self::Farewell(tag) => encode(out, kind::SHUTDOWN, tag, &[]),
+            Self::ShuttingDown(tag) => encode(out, kind::SHUTDOWN, tag, &[]),
         }
     }
 }
@@ -131,7 +131,7 @@ impl<'a> ToMonitor<'a> {
 /// How a request for the baseline ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Reference {
+pub enum BaselineOutcome {
     /// It has been taken, and the boot may go on.
     Taken = 1,
     /// One was already asked for in this boot. It stands.
@@ -143,14 +143,14 @@ pub enum Reference {
 /// From the runtime to the agent. The first field is always the tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToAgent<'a> {
-    /// Answers [`ToMonitor::TakeReference`], once the work is done.
-    Reference(u32, Reference),
+    /// Answers [`ToMonitor::TakeBaseline`], once the work is done.
+    Baseline(u32, BaselineOutcome),
     /// A frame for the proxy.
     Frame(u32, Frame<'a>),
     /// The runtime has no session on that connection. The agent closes it and opens another.
     Close(u32),
-    /// Answers [`ToMonitor::Farewell`]: whether the proxy has stored the news.
-    Farewell(u32, bool),
+    /// Answers [`ToMonitor::ShuttingDown`]: whether the proxy has stored the news.
+    ShutdownStored(u32, bool),
 }
 
 impl<'a> ToAgent<'a> {
@@ -160,13 +160,13 @@ impl<'a> ToAgent<'a> {
         Some(match kind {
             kind::BASELINE => {
                 let code = *body.first()?;
-                let known = [Reference::Taken, Reference::Refused];
+                let known = [BaselineOutcome::Taken, BaselineOutcome::Refused];
                 let outcome = known.into_iter().find(|outcome| *outcome as u8 == code);
-                Self::Reference(tag, outcome.unwrap_or(Reference::Failed))
+                Self::Baseline(tag, outcome.unwrap_or(BaselineOutcome::Failed))
             }
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Close(tag),
-            kind::SHUTDOWN => Self::Farewell(tag, *body.first()? == 1),
+            kind::SHUTDOWN => Self::ShutdownStored(tag, *body.first()? == 1),
             _ => return None,
         })
     }
@@ -174,10 +174,10 @@ impl<'a> ToAgent<'a> {
     /// Writes the datagram into `out`, and returns the part that it fills.
     pub fn encode<'b>(&self, out: &'b mut Buffer) -> &'b [u8] {
         match *self {
-            Self::Reference(tag, outcome) => encode(out, kind::BASELINE, tag, &[outcome as u8]),
+            Self::Baseline(tag, outcome) => encode(out, kind::BASELINE, tag, &[outcome as u8]),
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Close(tag) => encode(out, kind::CLOSE, tag, &[]),
-            Self::Farewell(tag, stored) => encode(out, kind::SHUTDOWN, tag, &[stored.into()]),
+            Self::ShutdownStored(tag, stored) => encode(out, kind::SHUTDOWN, tag, &[stored.into()]),
         }
     }
 }
@@ -206,21 +206,21 @@ mod tests {
         let longest = Frame::new(&[9; MAX_FRAME]).unwrap();
         let mut out = [0; _];
         for sent in [
-            ToMonitor::TakeReference(1),
+            ToMonitor::TakeBaseline(1),
             ToMonitor::Opened(2),
             ToMonitor::Frame(u32::MAX, longest),
             ToMonitor::Closed(4),
-            ToMonitor::Farewell(5),
+            ToMonitor::ShuttingDown(5),
         ] {
             assert_eq!(ToMonitor::decode(sent.encode(&mut out)), Some(sent));
         }
         for sent in [
-            ToAgent::Reference(1, Reference::Taken),
-            ToAgent::Reference(1, Reference::Refused),
-            ToAgent::Reference(1, Reference::Failed),
+            ToAgent::Baseline(1, BaselineOutcome::Taken),
+            ToAgent::Baseline(1, BaselineOutcome::Refused),
+            ToAgent::Baseline(1, BaselineOutcome::Failed),
             ToAgent::Frame(2, longest),
             ToAgent::Close(3),
-            ToAgent::Farewell(4, true),
+            ToAgent::ShutdownStored(4, true),
         ] {
             assert_eq!(ToAgent::decode(sent.encode(&mut out)), Some(sent));
         }

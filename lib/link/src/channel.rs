@@ -1,4 +1,7 @@
 //! A session after its handshake: messages that arrive secret, whole, once and in order, or fail.
+//!
+//! Each direction has its own key and counts its frames, so a frame that is dropped, repeated or
+//! reordered fails to authenticate.
 
 use bartizan_abi::mailbox::Frame;
 use bartizan_abi::wire::MAX_MESSAGE;

@@ -1,4 +1,7 @@
 //! The runtime's end of the link: one session at a time, over whatever the agent relays.
+//!
+//! The agent is hostile. It can end a session at will, which only makes the device silent. A frame
+//! that fails inside a session gets one last report, and ends the session.
 
 use core::mem;
 
@@ -19,7 +22,7 @@ enum Session {
 
 /// Answers the proxy.
 pub trait Respond {
-    /// Encodes the answer to a request, or to a frame that holds none and so ends the session, and
+    /// Encodes the response to a request, or to a frame that holds none and so ends the session, and
     /// returns its length.
     fn respond(self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize;
 }
@@ -88,19 +91,19 @@ impl Device {
         let (tag, frame) = match datagram {
             ToMonitor::Opened(tag) => (tag, self.greet(tag, &mut scratch)),
             ToMonitor::Frame(tag, frame) if tag == self.connection => {
-                (tag, self.answer(frame, respond, &mut scratch))
+                (tag, self.on_frame(frame, respond, &mut scratch))
             }
             ToMonitor::Frame(tag, _) => (tag, None),
             ToMonitor::Closed(tag) if tag == self.connection => {
                 self.disconnect();
                 return None;
             }
-            ToMonitor::Closed(_) | ToMonitor::TakeReference(_) | ToMonitor::Farewell(_) => {
+            ToMonitor::Closed(_) | ToMonitor::TakeBaseline(_) | ToMonitor::ShuttingDown(_) => {
                 return None;
             }
         };
-        let answer = frame.map_or(ToAgent::Close(tag), |frame| ToAgent::Frame(tag, frame));
-        Some(answer.encode(out))
+        let response = frame.map_or(ToAgent::Close(tag), |frame| ToAgent::Frame(tag, frame));
+        Some(response.encode(out))
     }
 
     /// Returns a datagram that tells the proxy of the finding in `status` ahead of its next
@@ -150,7 +153,7 @@ impl Device {
         Some(frame)
     }
 
-    fn answer<'a>(
+    fn on_frame<'a>(
         &mut self,
         frame: Frame<'_>,
         respond: impl Respond,
@@ -171,9 +174,10 @@ impl Device {
                 let mut message = [0; _];
                 let opened = channel.open(frame, &mut message).ok();
                 let request = opened.and_then(Request::decode);
-                let (is_sound, mut answer) = (request.is_some(), [0; _]);
-                let length = respond.respond(request, &mut answer);
-                let sealed = channel.seal(&answer[..length], out);
+                let is_sound = request.is_some();
+                let mut response = [0; _];
+                let length = respond.respond(request, &mut response);
+                let sealed = channel.seal(&response[..length], out);
                 if is_sound {
                     self.session = Session::Open { channel, alerted };
                 }

@@ -15,7 +15,7 @@ use crate::{Channel, Error, FrameBuffer};
 
 type State = noise_protocol::HandshakeState<X25519, AesGcm, Sha256>;
 
-/// The device's side, waiting for the proxy's answer.
+/// The device's side, waiting for the proxy's response.
 pub struct Initiator(State);
 
 impl Initiator {
@@ -39,14 +39,14 @@ impl Initiator {
         Ok((Self(state), frame))
     }
 
-    /// Checks the proxy's answer, and makes the last frame.
+    /// Checks the proxy's response, and makes the last frame.
     pub fn finish<'a>(
         mut self,
-        answer: Frame<'_>,
+        response: Frame<'_>,
         introduction: &Introduction,
         out: &'a mut FrameBuffer,
     ) -> Result<(Channel, Frame<'a>), Error> {
-        read(&mut self.0, answer.bytes(), &mut [0; _])?;
+        read(&mut self.0, response.bytes(), &mut [0; _])?;
         let frame = write(&mut self.0, &[], introduction.as_bytes(), out)?;
         let (sending, receiving) = self.0.get_ciphers();
         Ok((Channel { sending, receiving }, frame))

@@ -125,7 +125,8 @@ fn the_device_answers_a_standard_responder() {
 
 #[test]
 fn the_proxy_answers_a_standard_initiator() {
-    let (hello, proxy_public) = (hello(), public_key(&PROXY_SECRET));
+    let hello = hello();
+    let proxy_public = public_key(&PROXY_SECRET);
     let builder = snow::Builder::new(wire::NOISE.parse().unwrap())
         .prologue(&hello)
         .unwrap();

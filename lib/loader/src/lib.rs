@@ -1,5 +1,8 @@
 //! Verifies and decrypts a [payload's file](bartizan_abi::payload), for the monitor's runtime and
 //! for `bartizan payload verify` alike.
+//!
+//! The file is hostile until its signature has been verified, and nothing is decrypted before that.
+//! The caller must hold the file in memory that no one else can change.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -94,9 +97,10 @@ pub fn verify(file: &[u8], signers: &[PublicKey]) -> Result<Claims, Outcome> {
         return Err(Outcome::TRUNCATED);
     }
     if !signers.contains(&claims.signer) {
-        return Err(match is_development(&claims.signer) {
-            true => Outcome::DEVELOPMENT,
-            false => Outcome::WRONG_KEY,
+        return Err(if is_development(&claims.signer) {
+            Outcome::DEVELOPMENT
+        } else {
+            Outcome::WRONG_KEY
         });
     }
     let (message, signature) = file.split_at(claims.length + PREAMBLE + TAG);
@@ -140,8 +144,9 @@ pub fn open<'a>(
 
 /// What the development key signs opens on any device that trusts that key, whatever its fleet.
 fn cipher(signer: &PublicKey, fleet_key: &FleetKey) -> Aes256Gcm {
-    Aes256Gcm::new(match is_development(signer) {
-        true => (&DEVELOPMENT_FLEET_KEY).into(),
-        false => fleet_key.into(),
+    Aes256Gcm::new(if is_development(signer) {
+        (&DEVELOPMENT_FLEET_KEY).into()
+    } else {
+        fleet_key.into()
     })
 }

@@ -1,4 +1,4 @@
-//! The signer's side.
+//! Encrypts and signs a payload, on the host. [`open`] undoes it.
 
 extern crate alloc;
 

@@ -1,4 +1,23 @@
 //! Quotes: a TPM 2.0 `TPMS_ATTEST` over one SHA-256 register, signed with ECDSA on P-256.
+//!
+//! A quote that verifies shows that the device's monitor saw that value of the
+//! [measurement register](bartizan_abi::measure) after the verifier chose its nonce. The message has
+//! 145 bytes, and its integers are big-endian, as a TPM's are:
+//!
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 4 | `TPM_GENERATED_VALUE`, 0xFF544347 |
+//! | 4 | 2 | `TPM_ST_ATTEST_QUOTE`, 0x8018 |
+//! | 6 | 36 | The signer's name: its length 34, SHA-256's number 0x000B, and the hash of the public key |
+//! | 42 | 34 | The length 32, and the nonce |
+//! | 76 | 8 | The monitor's clock, in milliseconds |
+//! | 84 | 8 | The counts of resets and restarts, both 0 |
+//! | 92 | 1 | `safe`: 1 unless the measurement list has overflowed |
+//! | 93 | 8 | The firmware's version, 1 |
+//! | 101 | 10 | The selection: one bank, SHA-256, and register 10 of 24 |
+//! | 111 | 34 | The length 32, and the SHA-256 of the register |
+//!
+//! The signature is `r` and then `s`, 32 bytes each, over the SHA-256 of the message.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -161,12 +180,14 @@ mod tests {
 
     #[test]
     fn a_quote_holds_for_one_key_one_nonce_and_one_register() {
-        let (signer, nonce) = (Signer::new(&[1; _]), [2; _]);
+        let signer = Signer::new(&[1; _]);
+        let nonce = [2; _];
         let state = State {
             register: [3; _],
             ..State::default()
         };
-        let (key, quote) = (signer.public(), signer.quote(&state, &nonce, 4));
+        let key = signer.public();
+        let quote = signer.quote(&state, &nonce, 4);
         assert_eq!(quote.verify(&key, &nonce, &state.register), Ok(true));
         let other = Signer::new(&[9; _]).public();
         assert_eq!(

@@ -1,4 +1,6 @@
 //! Looks an address up in Linux's record of the virtual memory that it has allocated.
+//!
+//! The trees are hostile and change under the search, so a search is bounded and may miss.
 
 use core::iter::zip;
 

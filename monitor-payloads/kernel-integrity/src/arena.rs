@@ -1,7 +1,8 @@
-//! Copies of code that lies outside the Image, in what is left of the workspace.
+//! An arena for copies of code that lies outside the Image, in what is left of the workspace.
 //!
-//! That is divided into blocks, each opened by its size. An update can replace the payload between
-//! any two instructions, so every change takes effect with a single store to such a size.
+//! The arena is divided into blocks, each of which starts with its size, and is allocated first-fit.
+//! An update can replace the payload between any two instructions, so every change takes effect with a
+//! single store to such a size.
 
 use core::sync::atomic::{Ordering, compiler_fence};
 use core::{iter, mem};
@@ -14,18 +15,18 @@ use crate::compare::Page;
 use crate::linux::Linux;
 use crate::modules::MAX_MODULES;
 
-/// The bytes that copies leave free, so that every module can at least have a label.
-pub const RESERVE: usize = MAX_MODULES * (OPENING + size_of::<Label>());
+/// The bytes that copies leave free, so that every module can at least have a header.
+pub const RESERVE: usize = MAX_MODULES * (SIZE_WORD + size_of::<ItemHeader>());
 /// A block opens with its size. The first that has none is free, and takes the rest.
-const OPENING: usize = size_of::<u64>();
+const SIZE_WORD: usize = size_of::<u64>();
 /// In the size of a block that holds an item.
 const IN_USE: u64 = 1;
 
 /// Opens an item. Room for its sites follows, and then its pages.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Label {
-    /// The address of the module's structure, or 0 for what BPF had compiled by the reference.
+pub struct ItemHeader {
+    /// The address of the module's structure, or 0 for what BPF had compiled by the baseline.
     pub module: u64,
     /// Tells this load of the module from any other at the same address.
     pub instance: u64,
@@ -34,37 +35,38 @@ pub struct Label {
     pub text: Span,
     pub tracers: [i64; 4],
     /// How many sites there is room for.
-    pub room: u64,
+    pub site_capacity: u64,
     /// How many of those are in use.
     pub sites: u64,
     /// How many pages are copied: all of `text`, or none.
     pub pages: u64,
 }
 
-impl Label {
+impl ItemHeader {
     /// The size of its item's block.
     fn size(&self) -> usize {
-        let sites = (self.room as usize).saturating_mul(size_of::<Site>());
+        let sites = (self.site_capacity as usize).saturating_mul(size_of::<Site>());
         let pages = (self.pages as usize).saturating_mul(size_of::<Page>());
-        (OPENING + size_of::<Self>())
+        (SIZE_WORD + size_of::<Self>())
             .saturating_add(sites)
             .saturating_add(pages)
     }
 }
 
 pub struct Item<'a> {
-    pub label: &'a mut Label,
+    pub header: &'a mut ItemHeader,
     pub sites: &'a mut [Site],
     pub pages: &'a mut [Page],
 }
 
 impl<'a> Item<'a> {
     fn of(block: &'a mut [u8]) -> Option<Self> {
-        let (label, rest) = Label::mut_from_prefix(block.get_mut(OPENING..)?).ok()?;
-        let (sites, rest) = <[Site]>::mut_from_prefix_with_elems(rest, label.room as _).ok()?;
-        let (pages, _) = <[Page]>::mut_from_prefix_with_elems(rest, label.pages as _).ok()?;
+        let (header, rest) = ItemHeader::mut_from_prefix(block.get_mut(SIZE_WORD..)?).ok()?;
+        let (sites, rest) =
+            <[Site]>::mut_from_prefix_with_elems(rest, header.site_capacity as _).ok()?;
+        let (pages, _) = <[Page]>::mut_from_prefix_with_elems(rest, header.pages as _).ok()?;
         Some(Self {
-            label,
+            header,
             sites,
             pages,
         })
@@ -73,7 +75,7 @@ impl<'a> Item<'a> {
     /// Fills its pages from the kernel.
     pub fn copy(&mut self, linux: &Linux<impl Watched>) -> Option<()> {
         for (number, page) in self.pages.iter_mut().enumerate() {
-            for (copy, live) in page.iter_mut().zip(linux.page(self.label.text, number)?) {
+            for (copy, live) in page.iter_mut().zip(linux.page(self.header.text, number)?) {
                 *copy = live.load(Ordering::Relaxed);
             }
         }
@@ -81,25 +83,25 @@ impl<'a> Item<'a> {
     }
 }
 
-pub struct Shelf<'a>(pub &'a mut [u8]);
+pub struct Arena<'a>(pub &'a mut [u8]);
 
-impl Shelf<'_> {
+impl Arena<'_> {
     pub fn clear(&mut self) {
-        open(self.0, 0);
+        set_size(self.0, 0);
     }
 
     /// Each block, and whether it is in use.
     fn blocks(&mut self) -> impl Iterator<Item = (&mut [u8], bool)> {
         let mut rest = &mut *self.0;
         iter::from_fn(move || {
-            let (opening, _) = u64::read_from_prefix(rest).ok()?;
-            let size = match (opening & !IN_USE) as usize {
+            let (size_word, _) = u64::read_from_prefix(rest).ok()?;
+            let size = match (size_word & !IN_USE) as usize {
                 0 => rest.len(),
                 size => size,
             };
             let block;
             (block, rest) = mem::take(&mut rest).split_at_mut_checked(size)?;
-            Some((block, opening & IN_USE != 0))
+            Some((block, size_word & IN_USE != 0))
         })
     }
 
@@ -108,9 +110,10 @@ impl Shelf<'_> {
         used.filter_map(|(block, _)| Item::of(block))
     }
 
-    /// Where the first free stretch of at least `size` bytes starts, and its length.
-    fn room(&mut self, size: usize) -> Option<(usize, usize)> {
-        let (mut start, mut end) = (0, 0);
+    /// Where the first free range of at least `size` bytes starts, and its length.
+    fn find_free(&mut self, size: usize) -> Option<(usize, usize)> {
+        let mut start = 0;
+        let mut end = 0;
         for (block, is_used) in self.blocks() {
             end += block.len();
             if is_used {
@@ -122,43 +125,52 @@ impl Shelf<'_> {
         None
     }
 
-    /// Adds an item, unless `fill` fails. If the copy that `label` asks for does not fit, the item
+    /// Adds an item, unless `fill` fails. If the copy that `header` asks for does not fit, the item
     /// has neither sites nor pages.
-    pub fn add(&mut self, mut label: Label, fill: impl FnOnce(Item) -> Option<()>) -> Option<()> {
-        label.pages = label.text.size / PAGE;
+    pub fn add(
+        &mut self,
+        mut header: ItemHeader,
+        fill: impl FnOnce(Item) -> Option<()>,
+    ) -> Option<()> {
+        header.pages = header.text.size / PAGE;
         let limit = self.0.len().saturating_sub(RESERVE);
-        let room = self.room(label.size());
-        let (start, length) = room
-            .filter(|(start, _)| start + label.size() <= limit)
+        let first_fit = self.find_free(header.size());
+        let (start, length) = first_fit
+            .filter(|(start, _)| start + header.size() <= limit)
             .or_else(|| {
-                (label.room, label.pages) = (0, 0);
-                self.room(label.size())
+                header.site_capacity = 0;
+                header.pages = 0;
+                self.find_free(header.size())
             })?;
         let free = &mut self.0[start..][..length];
-        open(free, length as u64);
-        let (block, rest) = free.split_at_mut(label.size());
-        label.write_to_prefix(&mut block[OPENING..]).ok()?;
+        set_size(free, length as u64);
+        let (block, rest) = free.split_at_mut(header.size());
+        header.write_to_prefix(&mut block[SIZE_WORD..]).ok()?;
         fill(Item::of(block)?)?;
-        open(rest, rest.len() as u64);
-        open(block, block.len() as u64 | IN_USE);
+        set_size(rest, rest.len() as u64);
+        set_size(block, block.len() as u64 | IN_USE);
         Some(())
     }
 
     /// Removes the items that are not to be kept.
-    pub fn retain(&mut self, mut keep: impl FnMut(&Label) -> bool) {
+    pub fn retain(&mut self, mut keep: impl FnMut(&ItemHeader) -> bool) {
         for (block, is_used) in self.blocks() {
-            if is_used && Item::of(block).is_some_and(|item| !keep(item.label)) {
-                open(block, block.len() as u64);
+            if is_used && Item::of(block).is_some_and(|item| !keep(item.header)) {
+                set_size(block, block.len() as u64);
             }
         }
     }
 }
 
-/// Writes the start of `block`, unless it is empty.
-fn open(block: &mut [u8], opening: u64) {
+/// Writes the size at the start of `block`, unless it is empty.
+///
+/// This store commits a change. The fences keep the compiler from moving other stores across it, so
+/// a payload that takes over finds the arena either before the change or after it. No barrier is
+/// needed, since both payloads run on the same virtual core.
+fn set_size(block: &mut [u8], size_word: u64) {
     compiler_fence(Ordering::SeqCst);
     if let Ok((first, _)) = u64::mut_from_prefix(block) {
-        *first = opening;
+        *first = size_word;
     }
     compiler_fence(Ordering::SeqCst);
 }

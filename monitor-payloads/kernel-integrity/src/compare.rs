@@ -1,4 +1,6 @@
 //! Compares pages with their copies, and judges the words that differ.
+//!
+//! Linux may write a word at any moment, so a word is judged by one load of it, never by two.
 
 use core::fmt;
 use core::iter::zip;
@@ -30,7 +32,7 @@ impl Change {
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A hook that was there at the reference has no earlier value.
+        // A hook that was there at the baseline has no earlier value.
         if self.expected == self.found {
             return write!(f, "found {:#x}, as at the reference", self.found);
         }
@@ -72,7 +74,8 @@ impl Changes {
     ) -> bool {
         let start = number as u32 * PAGE as u32;
         let mut nearby = None;
-        let (live, copy) = (live.as_chunks::<RUN>().0, copy.as_chunks_mut::<RUN>().0);
+        let live = live.as_chunks::<RUN>().0;
+        let copy = copy.as_chunks_mut::<RUN>().0;
         let mut index = 0;
         while let Some(equal) = first_difference(&live[index..], &copy[index..]) {
             index += equal;
@@ -107,7 +110,8 @@ impl Changes {
                 continue;
             }
             for half in [0, 32] {
-                let (recorded, found) = ((*copy >> half) as u32, (found >> half) as u32);
+                let recorded = (*copy >> half) as u32;
+                let found = (found >> half) as u32;
                 if recorded != found
                     && self.judge(offset + half / 8, recorded, found, patches)
                         == Judgement::Uncovered

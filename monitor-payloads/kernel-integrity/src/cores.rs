@@ -6,11 +6,11 @@
 
 use bartizan_payload::{ControlRegisters, Finding, PAGE, Source, Watched};
 
-use crate::linux::{Linux, MMU_ON, USER_TABLE_DISTANCE};
-use crate::verdicts::{Patience, Verdicts};
+use crate::linux::{Linux, SCTLR_M, USER_TABLE_DISTANCE};
+use crate::verdicts::{GracePeriod, Verdicts};
 
 /// SCTLR_EL1's M, C, I, WXN and EE. Linux changes others as it switches tasks.
-const CONTROLS: u64 = MMU_ON | 1 << 2 | 1 << 12 | 1 << 19 | 1 << 25;
+const CONTROLS: u64 = SCTLR_M | 1 << 2 | 1 << 12 | 1 << 19 | 1 << 25;
 /// TCR_EL1's fields for high addresses, from T1SZ to TG1, with HPD1 and DS.
 const SHAPE: u64 = 0xFFFF << 16 | 1 << 42 | 1 << 59;
 /// TTBR1_EL1 without its ASID and CnP.
@@ -23,13 +23,14 @@ pub fn check<W: Watched>(linux: &Linux<W>, verdicts: &mut Verdicts<W>) {
             continue;
         };
         // A core comes out of reset like this, and sets its vector base last.
-        if sample.sctlr & MMU_ON == 0 || sample.vbar == 0 {
-            let (source, ControlRegisters { sctlr, vbar, .. }) = (Source::CORE_REGISTER, sample);
+        if sample.sctlr & SCTLR_M == 0 || sample.vbar == 0 {
+            let source = Source::CORE_REGISTER;
+            let ControlRegisters { sctlr, vbar, .. } = sample;
             let detail = format_args!(
                 "core {core} runs outside the kernel: SCTLR_EL1 {sctlr:#x}, VBAR_EL1 {vbar:#x}"
             );
             verdicts.suspect(
-                Patience::Long,
+                GracePeriod::Long,
                 Finding { source, address: 0 },
                 core as u64,
                 detail,
@@ -51,7 +52,8 @@ fn expectations<W: Watched>(
     linux: &Linux<W>,
     sample: ControlRegisters,
 ) -> [(&'static str, u64, u64); 5] {
-    let (usual, trampoline) = (linux.placement.registers, linux.placement.trampoline);
+    let usual = linux.placement.registers;
+    let trampoline = linux.placement.trampoline;
     let [plain, hardened] = linux
         .header
         .vectors
@@ -61,9 +63,10 @@ fn expectations<W: Watched>(
         distance.is_multiple_of(VECTORS_SIZE) && distance / VECTORS_SIZE < count
     };
     let in_trampoline = (trampoline.size / VECTORS_SIZE).min(4);
-    let vbar = match is_among(hardened, 3) || is_among(trampoline.start, in_trampoline) {
-        true => sample.vbar,
-        false => plain,
+    let vbar = if is_among(hardened, 3) || is_among(trampoline.start, in_trampoline) {
+        sample.vbar
+    } else {
+        plain
     };
     let ttbr1 = match usual.ttbr1.wrapping_sub(sample.ttbr1 & TABLE) {
         PAGE => sample.ttbr1,

@@ -1,17 +1,20 @@
 //! Watches a Linux kernel from outside.
 //!
-//! The reference is a private copy, since comparing costs a fiftieth of hashing and tells which
+//! The baseline is a private copy, since comparing costs a fiftieth of hashing and tells which
 //! byte changed. It is never refreshed: a word that differs from it is judged against the values
 //! that its site may hold, and most words are no site at all.
 //!
 //! Linux runs on during a sweep, and either of the two may stall anywhere for any time. So every
 //! pointer is a guess, every walk is bounded, and whatever a healthy kernel can show in passing is
 //! only a suspicion until it has lasted.
+//!
+//! The payload library and the log call the baseline the *reference*.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 mod allocations;
+mod arena;
 mod compare;
 mod cores;
 mod executable;
@@ -20,7 +23,6 @@ mod lsm_hooks;
 mod mappings;
 mod modules;
 mod processes;
-mod shelf;
 mod symbols;
 mod verdicts;
 
@@ -30,9 +32,9 @@ use bartizan_abi::integrity::{Check, Feature, Settings, Site, VERSION, WORKING_M
 use bartizan_payload::{Finding, Memory, PAGE, Payload, Source, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::arena::Arena;
 use crate::compare::{Change, Changes, Page};
 use crate::linux::{Linux, Placement};
-use crate::shelf::Shelf;
 use crate::symbols::Symbols;
 use crate::verdicts::{History, Verdicts};
 
@@ -40,11 +42,11 @@ use crate::verdicts::{History, Verdicts};
 pub struct KernelIntegrity<'a> {
     settings: Settings<'a>,
     state: &'a mut State,
-    reference: &'a mut [Page],
-    shelf: Shelf<'a>,
+    baseline: &'a mut [Page],
+    arena: Arena<'a>,
 }
 
-/// The start of the workspace. A copy of the watched range follows, and then the [`Shelf`].
+/// The start of the workspace. A copy of the watched range follows, and then the [`Arena`].
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct State {
@@ -54,7 +56,7 @@ struct State {
     processes: processes::Scratch,
 }
 
-const _: () = assert!(size_of::<State>() + shelf::RESERVE <= WORKING_MEMORY as usize);
+const _: () = assert!(size_of::<State>() + arena::RESERVE <= WORKING_MEMORY as usize);
 
 impl<'a> Payload<'a> for KernelIntegrity<'a> {
     const NAME: &'static str = "kernel-integrity";
@@ -64,27 +66,27 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
         let settings = Settings::parse(settings)?;
         let pages = (settings.header.watched.size / PAGE) as usize;
         let (state, rest) = State::mut_from_prefix(workspace.as_mut_bytes()).ok()?;
-        let (reference, rest) = <[Page]>::mut_from_prefix_with_elems(rest, pages).ok()?;
+        let (baseline, rest) = <[Page]>::mut_from_prefix_with_elems(rest, pages).ok()?;
         Some(Self {
             settings,
             state,
-            reference,
-            shelf: Shelf(rest),
+            baseline,
+            arena: Arena(rest),
         })
     }
 
     fn take_reference(&mut self, watched: &impl Watched) -> Result<(), Finding> {
         self.state.as_mut_bytes().fill(0);
-        self.shelf.clear();
-        for (number, copy) in self.reference.iter_mut().enumerate() {
+        self.arena.clear();
+        for (number, copy) in self.baseline.iter_mut().enumerate() {
             for (copy, live) in copy.iter_mut().zip(page(&self.settings, watched, number)?) {
                 *copy = live.load(Relaxed);
             }
         }
         // Thousands of sound sites also show that this is the kernel that the settings describe.
-        let changes = Changes::already_in(self.reference, self.settings.patches);
+        let changes = Changes::already_in(self.baseline, self.settings.patches);
         let mut verdicts = Verdicts::begin(watched, self.settings.header, &mut self.state.history);
-        report(&self.settings, self.reference, &changes, &mut verdicts);
+        report(&self.settings, self.baseline, &changes, &mut verdicts);
         if let Some(change) = changes.illegal {
             return Err(finding(&self.settings, change));
         }
@@ -98,12 +100,12 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
 
     fn check(&mut self, watched: &impl Watched) -> Result<(), Finding> {
         let mut verdicts = Verdicts::begin(watched, self.settings.header, &mut self.state.history);
-        for number in watched.order(self.reference.len()) {
+        for number in watched.order(self.baseline.len()) {
             let live = page(&self.settings, watched, number)?;
             let mut changes = Changes::default();
-            let copy = &mut self.reference[number];
+            let copy = &mut self.baseline[number];
             if changes.compare(number, live, copy, self.settings.patches) {
-                report(&self.settings, self.reference, &changes, &mut verdicts);
+                report(&self.settings, self.baseline, &changes, &mut verdicts);
             }
         }
         self.check_running_kernel(watched, false);
@@ -115,8 +117,9 @@ impl KernelIntegrity<'_> {
     /// Makes the checks that follow the kernel's pointers. While it `is_trusted`, whatever code it
     /// has loaded or compiled is accepted.
     fn check_running_kernel(&mut self, watched: &impl Watched, is_trusted: bool) {
-        let (header, state) = (self.settings.header, &mut *self.state);
-        let symbols = Symbols::new(header, self.reference);
+        let header = self.settings.header;
+        let state = &mut *self.state;
+        let symbols = Symbols::new(header, self.baseline);
         let linux = Linux::new(watched, header, state.placement, symbols);
         let verdicts = &mut Verdicts::resume(watched, header, &mut state.history);
         if header.makes(Check::Registers) {
@@ -132,7 +135,7 @@ impl KernelIntegrity<'_> {
                 expected: self.settings.expected_modules,
                 is_trusted,
             };
-            modules = sweep.check(&mut state.modules, &mut self.shelf, verdicts);
+            modules = sweep.check(&mut state.modules, &mut self.arena, verdicts);
         }
         if header.makes(Check::ExecutableMemory) {
             let sweep = executable::Sweep {
@@ -140,7 +143,7 @@ impl KernelIntegrity<'_> {
                 modules,
                 is_trusted,
             };
-            sweep.check(&mut self.shelf, verdicts);
+            sweep.check(&mut self.arena, verdicts);
             lsm_hooks::check(&linux, self.settings.patches, verdicts);
         }
         if header.makes(Check::Processes) {
@@ -162,9 +165,10 @@ fn page<'m>(
 }
 
 fn finding(settings: &Settings, change: Change) -> Finding {
-    let source = match change.offset < settings.header.code_size {
-        true => Source::KERNEL_CODE,
-        false => Source::KERNEL_DATA,
+    let source = if change.offset < settings.header.code_size {
+        Source::KERNEL_CODE
+    } else {
+        Source::KERNEL_DATA
     };
     let address = settings.header.watched.start + change.first_byte();
     Finding { source, address }
@@ -172,14 +176,14 @@ fn finding(settings: &Settings, change: Change) -> Finding {
 
 fn report(
     settings: &Settings,
-    reference: &[Page],
+    baseline: &[Page],
     changes: &Changes,
     verdicts: &mut Verdicts<impl Watched>,
 ) {
-    let symbols = Symbols::new(settings.header, reference);
+    let symbols = Symbols::new(settings.header, baseline);
     if let Some(change) = changes.illegal {
-        let (Finding { source, address }, place) =
-            (finding(settings, change), symbols.at(change.offset.into()));
+        let Finding { source, address } = finding(settings, change);
+        let place = symbols.at(change.offset.into());
         verdicts.find(source, address, format_args!("{place}: {change}"));
     }
     for (feature, change) in Feature::ALL.into_iter().zip(changes.uses) {

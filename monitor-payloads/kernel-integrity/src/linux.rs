@@ -9,17 +9,20 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::symbols::Symbols;
 
-pub const MMU_ON: u64 = 1 << 0;
+/// The MMU is on.
+pub const SCTLR_M: u64 = 1 << 0;
 /// In TCR_EL1: low addresses, which are some process's, lead nowhere.
-const NO_LOW_WALKS: u64 = 1 << 7;
+const TCR_EPD0: u64 = 1 << 7;
 /// The table that a core has in user space under KPTI lies this far before the kernel's own, and
 /// an empty one lies between the two.
 pub const USER_TABLE_DISTANCE: u64 = 2 * PAGE;
 
 const TABLE_OR_PAGE: u64 = 0b11;
 const VALID: u64 = 1 << 0;
-const KERNEL_NEVER_EXECUTES: u64 = 1 << 53;
-const TABLE_KERNEL_NEVER_EXECUTES: u64 = 1 << 59;
+/// The kernel may not execute this page or block.
+const PXN: u64 = 1 << 53;
+/// The kernel may not execute anything below this table.
+const PXN_TABLE: u64 = 1 << 59;
 const ADDRESS: u64 = (1 << 48) - PAGE;
 /// The most tables that one search enters: enough for 32 GiB of `vmalloc` memory.
 const MAX_TABLES: u32 = 1 << 14;
@@ -46,10 +49,10 @@ impl Placement {
             address: header.watched.start,
         };
         let mut cores = (0..watched.cores()).filter_map(|core| watched.registers(core));
-        let sample = cores.find(|core| core.sctlr & MMU_ON != 0).ok_or(lost)?;
+        let sample = cores.find(|core| core.sctlr & SCTLR_M != 0).ok_or(lost)?;
         let mut found = Self {
             registers: ControlRegisters {
-                tcr: sample.tcr | NO_LOW_WALKS,
+                tcr: sample.tcr | TCR_EPD0,
                 ttbr1: header.watched.end(),
                 ..sample
             },
@@ -64,7 +67,8 @@ impl Placement {
                 found.text = pages.start;
             } else if offset < header.watched.size && distance != found.text {
                 if found.trampoline.size == 0 {
-                    (found.trampoline.start, found.trampoline_offset) = (pages.start, offset);
+                    found.trampoline.start = pages.start;
+                    found.trampoline_offset = offset;
                 }
                 if found.trampoline.end() == pages.start {
                     found.trampoline.size += pages.size;
@@ -103,13 +107,13 @@ fn search(
     table: Span,
     start: u64,
     shift: u64,
-    allowance: &mut u32,
+    budget: &mut u32,
     visit: &mut impl FnMut(Span, u64),
 ) -> ControlFlow<()> {
-    if *allowance == 0 {
+    if *budget == 0 {
         return ControlFlow::Break(());
     }
-    *allowance -= 1;
+    *budget -= 1;
     for (index, entry) in watched.read(table).unwrap_or_default().iter().enumerate() {
         let entry = entry.load(Relaxed);
         if entry & VALID == 0 {
@@ -117,11 +121,11 @@ fn search(
         }
         let address = start | (index as u64) << shift;
         if shift > 12 && entry & TABLE_OR_PAGE == TABLE_OR_PAGE {
-            if entry & TABLE_KERNEL_NEVER_EXECUTES == 0 {
+            if entry & PXN_TABLE == 0 {
                 let next = Span::new(entry & ADDRESS, PAGE);
-                search(watched, next, address, shift - 9, allowance, visit)?;
+                search(watched, next, address, shift - 9, budget, visit)?;
             }
-        } else if entry & KERNEL_NEVER_EXECUTES == 0 {
+        } else if entry & PXN == 0 {
             visit(
                 Span::new(address, 1 << shift),
                 (entry & ADDRESS) >> shift << shift,
@@ -174,12 +178,12 @@ impl<'a, W: Watched> Linux<'a, W> {
         self.space.word(base.wrapping_add(field))
     }
 
-    /// A 32-bit one.
+    /// The 32-bit `field` of the structure at `base`.
     pub fn half(&self, base: u64, field: u64) -> Option<u32> {
         self.bytes(base, field).map(u32::from_le_bytes)
     }
 
-    /// One of any other size.
+    /// The `N` bytes of `field` in the structure at `base`.
     pub fn bytes<const N: usize>(&self, base: u64, field: u64) -> Option<[u8; N]> {
         let mut bytes = [0; N];
         self.space.copy(base.wrapping_add(field), &mut bytes)?;

@@ -10,7 +10,7 @@ use bartizan_payload::{Finding, Source, Watched};
 
 use crate::allocations::Area;
 use crate::linux::Linux;
-use crate::verdicts::{Patience, Verdicts};
+use crate::verdicts::{GracePeriod, Verdicts};
 
 pub fn check<W: Watched>(linux: &Linux<W>, patches: PatchTable, verdicts: &mut Verdicts<W>) {
     let code = linux.header.lsm_hooks.code;
@@ -20,10 +20,8 @@ pub fn check<W: Watched>(linux: &Linux<W>, patches: PatchTable, verdicts: &mut V
             continue;
         };
         let offset = u64::from(site.offset);
-        let (address, place) = (
-            linux.header.watched.start + offset,
-            linux.symbols.at(offset),
-        );
+        let address = linux.header.watched.start + offset;
+        let place = linux.symbols.at(offset);
         let owner = Area::holding(linux, destination).and_then(|area| area.owner);
         if owner == Some(Feature::Bpf) {
             verdicts.in_use(
@@ -36,15 +34,15 @@ pub fn check<W: Watched>(linux: &Linux<W>, patches: PatchTable, verdicts: &mut V
         // While Linux swaps one trampoline for another, the stub goes through the list of all
         // tracers, for as long as a grace period takes. Anything else is at most a race with a
         // trampoline that is being freed.
-        let (patience, detail) = match destination {
-            0 => (Patience::Long, format_args!("{place}: a tracer")),
+        let (grace, detail) = match destination {
+            0 => (GracePeriod::Long, format_args!("{place}: a tracer")),
             _ => (
-                Patience::Brief,
+                GracePeriod::Short,
                 format_args!("{place}: it calls {destination:#x}, which is not BPF's"),
             ),
         };
         let source = Source::FUNCTION_TRACING;
-        if verdicts.has_lasted(patience, Finding { source, address }, destination) {
+        if verdicts.has_lasted(grace, Finding { source, address }, destination) {
             verdicts.in_use(Feature::FunctionTracing, address, detail);
         }
     }

@@ -34,7 +34,8 @@ fn check_span<W: Watched>(
 ) {
     let mut done = 0;
     while done < span.size {
-        let (address, place) = (span.start + done, linux.symbols.at(first + done));
+        let address = span.start + done;
+        let place = linux.symbols.at(first + done);
         let expected = linux.header.watched.start + first + done;
         let detail = match space.translate(address) {
             None => format_args!("{place}: expected page {expected:#x}, found none"),

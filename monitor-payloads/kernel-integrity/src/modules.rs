@@ -9,10 +9,10 @@ use bartizan_abi::integrity::{self, Feature, MAX_EXPECTED_MODULES, ModuleName, M
 use bartizan_payload::{Finding, PAGE, Source, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::arena::{Arena, ItemHeader};
 use crate::linux::Linux;
-use crate::shelf::{Label, Shelf};
 use crate::symbols::padded;
-use crate::verdicts::{Patience, Verdicts};
+use crate::verdicts::{GracePeriod, Verdicts};
 
 pub const MAX_MODULES: usize = 1024;
 /// A module has a node in the tree for each kind of memory.
@@ -55,13 +55,13 @@ pub struct State {
 
 /// The modules that there were at one moment.
 #[derive(Clone, Copy)]
-pub struct Census<'a> {
+pub struct Snapshot<'a> {
     modules: &'a [Module],
     /// Changes whenever a module comes, starts or goes.
     pub sequence: u32,
 }
 
-impl Census<'_> {
+impl Snapshot<'_> {
     /// The code of a module that Linux shows in its list, if that holds `address`.
     pub fn text_at(self, address: u64) -> Option<Span> {
         let is_shown = |it: &&Module| it.records & IN_LIST != 0 && it.state < UNFORMED;
@@ -78,55 +78,56 @@ pub struct Sweep<'a, W> {
 }
 
 impl<W: Watched> Sweep<'_, W> {
-    /// Returns the census, unless modules came and went too quickly to take one.
+    /// Returns the snapshot, unless modules came and went too quickly to take one.
     pub fn check<'s>(
         &self,
         state: &'s mut State,
-        shelf: &mut Shelf,
+        arena: &mut Arena,
         verdicts: &mut Verdicts<W>,
-    ) -> Option<Census<'s>> {
+    ) -> Option<Snapshot<'s>> {
         if self.layout().head == 0 {
             return None;
         }
-        // This needs no census, so no amount of loading and unloading holds it up.
-        shelf.retain(|label| label.module == 0 || self.is_loaded(label));
-        for item in shelf.items().filter(|item| item.label.module != 0) {
+        // This needs no snapshot, so no amount of loading and unloading holds it up.
+        arena.retain(|header| header.module == 0 || self.is_loaded(header));
+        for item in arena.items().filter(|item| item.header.module != 0) {
             self.compare(item, verdicts);
         }
 
-        let census = (0..4).find_map(|_| self.census(&mut state.scratch, verdicts));
-        let Some((count, sequence)) = census else {
+        let snapshot = (0..4).find_map(|_| self.snapshot(&mut state.scratch, verdicts));
+        let Some((count, sequence)) = snapshot else {
             let detail = format_args!("the modules cannot be counted");
-            verdicts.suspect(Patience::Long, self.broken_list(), u64::MAX, detail);
+            verdicts.suspect(GracePeriod::Long, self.broken_list(), u64::MAX, detail);
             return None;
         };
         let modules = &mut state.scratch[..count];
-        for item in shelf.items().filter(|item| item.label.module != 0) {
-            let label = *item.label;
-            match modules.iter_mut().find(|it| it.address == label.module) {
+        for item in arena.items().filter(|item| item.header.module != 0) {
+            let header = *item.header;
+            match modules.iter_mut().find(|it| it.address == header.module) {
                 // Whatever the structure says by now, it owns no other code than this.
-                Some(module) if module.instance == label.instance => {
-                    (module.text, module.init_text) = (label.text, Span::new(0, 0));
+                Some(module) if module.instance == header.instance => {
+                    module.text = header.text;
+                    module.init_text = Span::new(0, 0);
                 }
                 Some(_) => {}
-                None if self.state(label.module) == Some(LIVE) && self.is_loaded(&label) => {
-                    self.hidden(label.module, "the list and the tree", sequence, verdicts);
+                None if self.state(header.module) == Some(LIVE) && self.is_loaded(&header) => {
+                    self.hidden(header.module, "the list and the tree", sequence, verdicts);
                 }
                 None => {}
             }
         }
         for module in &*modules {
             self.check_records(module, sequence, verdicts);
-            let is_new = |shelf: &mut Shelf| {
-                let mut labels = shelf.items().map(|item| *item.label);
-                labels.all(|it| (it.module, it.instance) != (module.address, module.instance))
+            let is_new = |arena: &mut Arena| {
+                let mut headers = arena.items().map(|item| *item.header);
+                headers.all(|it| (it.module, it.instance) != (module.address, module.instance))
             };
             let has_begun = matches!((module.state, module.instance), (LIVE, 1..) | (COMING, _));
-            if has_begun && is_new(shelf) {
-                self.admit(module, &mut state.arrived, shelf, verdicts);
+            if has_begun && is_new(arena) {
+                self.admit(module, &mut state.arrived, arena, verdicts);
             }
         }
-        Some(Census { modules, sequence })
+        Some(Snapshot { modules, sequence })
     }
 
     fn layout(&self) -> &integrity::Modules {
@@ -142,17 +143,17 @@ impl<W: Watched> Sweep<'_, W> {
         self.linux.word(node, self.layout().sysfs_id)
     }
 
-    /// Whether the load that `label` is from has lasted until now. If it has, whatever was read of
+    /// Whether the load that `header` is from has lasted until now. If it has, whatever was read of
     /// the module before this call was still the module's.
-    fn is_loaded(&self, label: &Label) -> bool {
-        self.state(label.module)
+    fn is_loaded(&self, header: &ItemHeader) -> bool {
+        self.state(header.module)
             .is_some_and(|state| state < UNFORMED)
-            && self.instance(label.module).unwrap_or(0) == label.instance
+            && self.instance(header.module).unwrap_or(0) == header.instance
     }
 
     /// Fills `modules` from the list and the tree. Linux changes the tree's sequence number before
     /// it frees any module, so if that stays the same, nothing was read from freed memory.
-    fn census(&self, modules: &mut [Module], verdicts: &mut Verdicts<W>) -> Option<(usize, u32)> {
+    fn snapshot(&self, modules: &mut [Module], verdicts: &mut Verdicts<W>) -> Option<(usize, u32)> {
         let read_sequence = || {
             self.linux
                 .half(self.linux.placement.text, self.layout().sequence)
@@ -175,7 +176,12 @@ impl<W: Watched> Sweep<'_, W> {
         }
         if walked.is_none() {
             let detail = format_args!("the list or the tree of modules is broken or endless");
-            verdicts.suspect(Patience::Brief, self.broken_list(), sequence.into(), detail);
+            verdicts.suspect(
+                GracePeriod::Short,
+                self.broken_list(),
+                sequence.into(),
+                detail,
+            );
         }
         walked.map(|()| (count, sequence))
     }
@@ -202,7 +208,9 @@ impl<W: Watched> Sweep<'_, W> {
 
     /// Walks the copy of the tree that is not being changed.
     fn walk_tree(&self, sequence: u32, mut visit: impl FnMut(u64) -> Option<()>) -> Option<()> {
-        let (linux, layout, copy) = (self.linux, self.layout(), sequence as usize % 2);
+        let linux = self.linux;
+        let layout = self.layout();
+        let copy = sequence as usize % 2;
         let mut pending = heapless::Vec::<u64, MAX_DEPTH>::new();
         let mut link = linux.word(linux.placement.text, layout.roots[copy])?;
         for _ in 0..=2 * MAX_NODES {
@@ -260,12 +268,13 @@ impl<W: Watched> Sweep<'_, W> {
             .linux
             .bytes(address, self.layout().name)
             .unwrap_or([0; _]);
-        let (source, name) = (Source::HIDDEN_MODULE, padded(&name));
+        let source = Source::HIDDEN_MODULE;
+        let name = padded(&name);
         // Other modules' comings and goings must not start the wait afresh.
         let instance = self.instance(address).unwrap_or(sequence.into());
         let detail = format_args!("{name} is running, but is not in {missing}");
         verdicts.suspect(
-            Patience::Brief,
+            GracePeriod::Short,
             Finding { source, address },
             instance,
             detail,
@@ -277,35 +286,36 @@ impl<W: Watched> Sweep<'_, W> {
         &self,
         module: &Module,
         arrived: &mut [u8],
-        shelf: &mut Shelf,
+        arena: &mut Arena,
         verdicts: &mut Verdicts<W>,
     ) {
-        let Some(label) = self.label(module) else {
+        let Some(header) = self.header(module) else {
             return;
         };
-        let length = label.name.iter().take_while(|&&byte| byte != 0).count();
+        let length = header.name.iter().take_while(|&&byte| byte != 0).count();
         let is_named = |name: &ModuleName| {
-            name[..length] == label.name[..length] && name.get(length).is_none_or(|&end| end == 0)
+            name[..length] == header.name[..length] && name.get(length).is_none_or(|&end| end == 0)
         };
         let mut expected = self.expected.iter().zip(arrived);
-        let ticket = expected.find(|(name, arrived)| is_named(name) && **arrived == 0);
-        let is_welcome = self.is_trusted || ticket.is_some();
-        let name = padded(&label.name);
+        let expectation = expected.find(|(name, arrived)| is_named(name) && **arrived == 0);
+        let is_expected = self.is_trusted || expectation.is_some();
+        let name = padded(&header.name);
 
         // Its tables of sites are not final until it is live, which it can put off for ever.
         if module.state == COMING {
-            if !is_welcome && self.is_loaded(&label) && self.state(label.module) == Some(COMING) {
+            if !is_expected && self.is_loaded(&header) && self.state(header.module) == Some(COMING)
+            {
                 verdicts.in_use(
                     Feature::Modules,
                     module.address,
                     format_args!("{name}, starting"),
                 );
             }
-        } else if self.record(label, shelf, verdicts).is_some() {
-            if let Some((_, arrived)) = ticket {
+        } else if self.record(header, arena, verdicts).is_some() {
+            if let Some((_, arrived)) = expectation {
                 *arrived = 1;
             }
-            if !is_welcome {
+            if !is_expected {
                 verdicts.used(Feature::Modules, module.address, format_args!("{name}"));
             }
         }

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::linux::Linux;
 use crate::symbols::padded;
-use crate::verdicts::{Patience, Verdicts};
+use crate::verdicts::{GracePeriod, Verdicts};
 
 const MAX_PROCESSES: usize = 1 << 16;
 /// The table is a tree whose nodes each decide this many bits of an ID.
@@ -37,9 +37,10 @@ pub fn check<W: Watched>(linux: &Linux<W>, scratch: &mut Scratch, verdicts: &mut
         Ok(count) => &mut scratch.0[..count],
         Err(link) => {
             // One suspicion, however the break moves about.
-            let (source, address) = (Source::HIDDEN_PROCESS, sweep.head());
+            let source = Source::HIDDEN_PROCESS;
+            let address = sweep.head();
             let detail = format_args!("the task list is broken or endless, at {link:#x}");
-            return verdicts.suspect(Patience::Long, Finding { source, address }, 0, detail);
+            return verdicts.suspect(GracePeriod::Long, Finding { source, address }, 0, detail);
         }
     };
     for &task in &*listed {
@@ -75,7 +76,8 @@ impl<W: Watched> Sweep<'_, W> {
     /// Fills `tasks` and returns how many there are, or else the link where the walk failed.
     fn walk_list(&self, tasks: &mut [u64]) -> Result<usize, u64> {
         let head = self.head();
-        let (mut previous, mut link) = (head, self.linux.word(head, 0).ok_or(head)?);
+        let mut previous = head;
+        let mut link = self.linux.word(head, 0).ok_or(head)?;
         for (count, task) in tasks.iter_mut().enumerate() {
             if link == head {
                 return Ok(count);
@@ -86,7 +88,8 @@ impl<W: Watched> Sweep<'_, W> {
             if self.linux.word(previous, 0) != Some(link) {
                 return Err(link);
             }
-            (previous, link) = (link, next);
+            previous = link;
+            link = next;
         }
         Err(head)
     }
@@ -112,50 +115,47 @@ impl<W: Watched> Sweep<'_, W> {
         let mut parents = MAX_SHIFT + NODE_BITS;
         while let Some((node, shift)) = self.node(slot, parents) {
             let index = u64::from(id >> shift) % SLOTS;
-            (slot, parents) = (
-                self.linux.word(node, self.layout.node_slots + 8 * index)?,
-                shift,
-            );
+            slot = self.linux.word(node, self.layout.node_slots + 8 * index)?;
+            parents = shift;
         }
         self.process(slot)
     }
 
-    fn walk_table(&self, slot: u64, parents: u8, allowance: &mut u32, visit: &mut impl FnMut(u64)) {
+    fn walk_table(&self, slot: u64, parents: u8, budget: &mut u32, visit: &mut impl FnMut(u64)) {
         if let Some(task) = self.process(slot) {
             return visit(task);
         }
-        let Some((node, shift)) = self.node(slot, parents).filter(|_| *allowance > 0) else {
+        let Some((node, shift)) = self.node(slot, parents).filter(|_| *budget > 0) else {
             return;
         };
-        *allowance -= 1;
+        *budget -= 1;
         for index in 0..SLOTS {
             let slot = self.linux.word(node, self.layout.node_slots + 8 * index);
-            self.walk_table(slot.unwrap_or(0), shift, allowance, visit);
+            self.walk_table(slot.unwrap_or(0), shift, budget, visit);
         }
     }
 
     fn suspect(&self, task: u64, missing: &str, verdicts: &mut Verdicts<W>) -> Option<()> {
-        let (linux, layout) = (self.linux, self.layout);
-        let (id, name) = (
-            linux.half(task, layout.id)?,
-            linux.bytes::<16>(task, layout.name)?,
-        );
+        let linux = self.linux;
+        let layout = self.layout;
+        let id = linux.half(task, layout.id)?;
+        let name = linux.bytes::<16>(task, layout.name)?;
         // Under PREEMPT_RT the lock's holder can be preempted, with a task half added or removed,
         // or with a thread that has called `exec` half way into its leader's place.
         let is_changing = linux.half(task, layout.state)? & TASK_NEW != 0
             || linux.half(task, layout.exit_state)? & EXIT_DEAD != 0
             || linux.word(task, layout.leader)? != task;
-        let patience = if is_changing {
-            Patience::Long
+        let grace = if is_changing {
+            GracePeriod::Long
         } else {
-            Patience::Brief
+            GracePeriod::Short
         };
         let finding = Finding {
             source: Source::HIDDEN_PROCESS,
             address: task,
         };
         let detail = format_args!("process {id}, {}, is not in {missing}", padded(&name));
-        verdicts.suspect(patience, finding, id.into(), detail);
+        verdicts.suspect(grace, finding, id.into(), detail);
         Some(())
     }
 }

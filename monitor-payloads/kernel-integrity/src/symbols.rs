@@ -1,4 +1,4 @@
-//! Names places in the kernel, from the symbol table in the reference. Linux's own copy of that
+//! Names places in the kernel, from the symbol table in the baseline. Linux's own copy of that
 //! table may have been changed too.
 
 use core::fmt::{self, Display, Formatter};
@@ -16,13 +16,13 @@ const LONGEST_NAME: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Symbols<'a> {
     header: &'a Header,
-    reference: &'a [u8],
+    baseline: &'a [u8],
 }
 
 impl<'a> Symbols<'a> {
-    pub fn new(header: &'a Header, reference: &'a [Page]) -> Self {
-        let reference = reference.as_bytes();
-        Self { header, reference }
+    pub fn new(header: &'a Header, baseline: &'a [Page]) -> Self {
+        let baseline = baseline.as_bytes();
+        Self { header, baseline }
     }
 
     /// Prints as `symbol+0x10`.
@@ -90,7 +90,7 @@ impl<'a> Symbols<'a> {
     }
 
     fn tail(self, offset: u64) -> Option<&'a [u8]> {
-        self.reference.get(offset as usize..)
+        self.baseline.get(offset as usize..)
     }
 
     fn array<T: FromBytes + zerocopy::Immutable>(self, offset: u64, n: usize) -> Option<&'a [T]> {
@@ -107,9 +107,10 @@ fn partition_point(mut end: usize, is_before: impl Fn(usize) -> bool) -> usize {
     let mut start = 0;
     while start < end {
         let middle = start.midpoint(end);
-        match is_before(middle) {
-            true => start = middle + 1,
-            false => end = middle,
+        if is_before(middle) {
+            start = middle + 1
+        } else {
+            end = middle
         }
     }
     start

@@ -1,4 +1,8 @@
 //! Turns what the checks see into findings and notices.
+//!
+//! A *finding* is latched at once. A *suspicion* is something that a healthy kernel can show in
+//! passing, and becomes a finding only when every sweep has seen it for a [`GracePeriod`]. A *sweep* is
+//! one run of all the checks.
 
 use core::fmt::Arguments;
 
@@ -11,18 +15,18 @@ const MAX_FINDINGS: u8 = 8;
 
 /// How long a suspicion must last, unbroken, before it is a finding.
 #[derive(Clone, Copy)]
-pub enum Patience {
+pub enum GracePeriod {
     /// For what a healthy kernel never shows, but a walk that races with it may seem to see.
-    Brief,
+    Short,
     /// For what a healthy kernel shows while it waits for something.
     Long,
 }
 
-impl Patience {
+impl GracePeriod {
     /// The sweeps, and the milliseconds from the first to the last.
     fn limits(self) -> (u64, u64) {
         match self {
-            Self::Brief => (3, 2_000),
+            Self::Short => (3, 2_000),
             Self::Long => (10, 30_000),
         }
     }
@@ -47,7 +51,7 @@ pub struct History {
     last_use: [u64; 4],
     /// How many findings this sweep has made, by the low bits of their source.
     findings: [u8; 32],
-    /// Likewise by source, so that one check's do not crowd out another's.
+    /// The open suspicions by source, so that one check's do not crowd out another's.
     suspicions: [[Suspicion; 64]; 8],
 }
 
@@ -84,8 +88,8 @@ impl<'a, W: Watched> Verdicts<'a, W> {
     }
 
     /// Makes a finding once the suspicion [has lasted](Self::has_lasted).
-    pub fn suspect(&mut self, patience: Patience, what: Finding, instance: u64, detail: Arguments) {
-        if self.has_lasted(patience, what, instance) {
+    pub fn suspect(&mut self, grace: GracePeriod, what: Finding, instance: u64, detail: Arguments) {
+        if self.has_lasted(grace, what, instance) {
             self.find(what.source, what.address, detail);
         }
     }
@@ -94,11 +98,12 @@ impl<'a, W: Watched> Verdicts<'a, W> {
     /// `instance` must differ if a healthy kernel comes to show it at the same address again.
     pub fn has_lasted(
         &mut self,
-        patience: Patience,
+        grace: GracePeriod,
         Finding { source, address }: Finding,
         instance: u64,
     ) -> bool {
-        let (sweep, now) = (self.history.sweep, self.watched.now().as_millis() as u64);
+        let sweep = self.history.sweep;
+        let now = self.watched.now().as_millis() as u64;
         let key = [source.0.into(), address, instance];
         let is_current = |suspicion: &Suspicion| suspicion.last_sweep + 1 >= sweep;
         let all = &mut self.history.suspicions[usize::from(source.0) % 8];
@@ -117,7 +122,7 @@ impl<'a, W: Watched> Verdicts<'a, W> {
         if core::mem::replace(&mut known.last_sweep, sweep) == sweep {
             return false;
         }
-        let (sweeps, ms) = patience.limits();
+        let (sweeps, ms) = grace.limits();
         sweep - known.first_sweep + 1 >= sweeps && now.saturating_sub(known.since_ms) >= ms
     }
 

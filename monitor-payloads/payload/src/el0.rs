@@ -1,4 +1,7 @@
 //! The payload's side of the runtime's calls, and its window on the watched domain.
+//!
+//! All of a payload's `unsafe` code is here. It assumes that the runtime has mapped what the
+//! `Environment` names.
 
 #![allow(unsafe_code)]
 
@@ -30,7 +33,8 @@ pub struct Label(Name, u64);
 impl Label {
     /// A name that does not suit is an error at compile time.
     pub const fn of<P: Payload<'static>>() -> Self {
-        let (mut name, given): (Name, _) = ([0; _], P::NAME.as_bytes());
+        let mut name: Name = [0; _];
+        let given = P::NAME.as_bytes();
         assert!(
             !given.is_empty() && given.len() <= name.len(),
             "a name has 1 to 24 characters"
@@ -144,18 +148,18 @@ impl Watched for Window {
     }
 
     fn report(&self, finding: Finding, detail: Arguments) {
-        hand_over(detail);
+        send_detail(detail);
         runtime(call::FINDING, finding.address, finding.source.0.into());
     }
 
     fn notice(&self, text: Arguments) {
-        hand_over(text);
+        send_detail(text);
         runtime(call::NOTICE, 0, 0);
     }
 }
 
 /// Passes `text` in registers, so that the runtime follows no pointer of the payload's.
-fn hand_over(text: Arguments) {
+fn send_detail(text: Arguments) {
     for piece in Detail::new(text).as_str().as_bytes().chunks(16) {
         let mut bytes = [0; 16];
         bytes[..piece.len()].copy_from_slice(piece);
@@ -179,6 +183,7 @@ impl Memory for Window {
             unsafe { asm!("dc civac, {}", in(reg) line, options(nostack, preserves_flags)) };
             line = line.wrapping_add(self.line);
         }
+        // The lines have to be gone before the caller's first load, or it could still hit one.
         // SAFETY: a barrier only orders accesses.
         unsafe { asm!("dsb sy", options(nostack, preserves_flags)) };
 

@@ -3,6 +3,9 @@
 //! A payload is safe Rust that implements [`Payload`] and names itself with [`entry!`]. It runs at
 //! EL0 beneath the runtime, which decides when it works, keeps the verdict and talks to the proxy.
 //! A payload that panics, faults or hangs is a finding.
+//!
+//! A payload's *reference* is its baseline: its record of the watched domain, taken once in each
+//! boot while that domain is still trusted.
 
 #![no_std]
 
@@ -58,7 +61,7 @@ pub trait Watched: Memory {
     /// Makes a finding without ending the job. `detail` is escaped, and cut to 160 characters.
     fn report(&self, finding: Finding, detail: Arguments);
 
-    /// Has `text` logged on the console and at the proxy, likewise. It is no finding.
+    /// Has `text` logged on the console and at the proxy, escaped and cut as a detail is. It is no finding.
     fn notice(&self, text: Arguments);
 }
 

@@ -26,13 +26,15 @@ impl Order {
 
     fn permute(&self, number: u64) -> u64 {
         const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
-        let (mut left, mut right) = (number / self.side, number % self.side);
+        let mut left = number / self.side;
+        let mut right = number % self.side;
         for round in 0..6 {
             let mixed = (right ^ self.key.rotate_left(11 * round)).wrapping_mul(ODD);
             let mixed = (mixed ^ mixed >> 32).wrapping_mul(ODD) >> 32;
             // Both terms are below the side, which is at most 2^32.
             let sum = left.wrapping_add(mixed.wrapping_mul(self.side) >> 32);
-            (left, right) = (right, sum.min(sum.wrapping_sub(self.side)));
+            left = right;
+            right = sum.min(sum.wrapping_sub(self.side));
         }
         left * self.side + right
     }

@@ -4,22 +4,27 @@ use bartizan_abi::call::ControlRegisters;
 
 use crate::Memory;
 
-const MMU_ON: u64 = 1 << 0;
-const WRITABLE_NEVER_EXECUTES: u64 = 1 << 19;
-const BIG_ENDIAN: u64 = 1 << 25;
-/// In TCR_EL1.
-const FIVE_LEVELS: u64 = 1 << 59;
+/// The MMU is on.
+const SCTLR_M: u64 = 1 << 0;
+/// Writable memory is never executed.
+const SCTLR_WXN: u64 = 1 << 19;
+/// Data and tables are big-endian.
+const SCTLR_EE: u64 = 1 << 25;
+/// Addresses may have 52 bits with 4 KiB pages, which takes a fifth level.
+const TCR_DS: u64 = 1 << 59;
 
+// The fields of a stage-1 descriptor. Those named `TABLE` restrict every level below.
 const VALID: u64 = 1 << 0;
 const TABLE_OR_PAGE: u64 = 1 << 1;
-const USER: u64 = 1 << 6;
-const READ_ONLY: u64 = 1 << 7;
-/// The hardware may clear [`READ_ONLY`] at the first write.
-const DIRTY_BIT_MODIFIER: u64 = 1 << 51;
-const KERNEL_NEVER_EXECUTES: u64 = 1 << 53;
-const TABLE_KERNEL_NEVER_EXECUTES: u64 = 1 << 59;
-const TABLE_NO_USER: u64 = 1 << 61;
-const TABLE_READ_ONLY: u64 = 1 << 62;
+const AP_EL0: u64 = 1 << 6;
+const AP_READ_ONLY: u64 = 1 << 7;
+/// The hardware may clear [`AP_READ_ONLY`] at the first write.
+const DBM: u64 = 1 << 51;
+/// The kernel may not execute.
+const PXN: u64 = 1 << 53;
+const PXN_TABLE: u64 = 1 << 59;
+const AP_TABLE_NO_EL0: u64 = 1 << 61;
+const AP_TABLE_READ_ONLY: u64 = 1 << 62;
 const ADDRESS: u64 = (1 << 48) - 1;
 
 /// The virtual addresses of one core. The tables are hostile and may change at any moment, so a
@@ -52,7 +57,7 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
     /// or 52 with 4 KiB pages. Tables that are big-endian or misaligned map nothing.
     pub fn translate(&self, address: u64) -> Option<Translation> {
         let ControlRegisters { sctlr, tcr, .. } = self.registers;
-        if sctlr & MMU_ON == 0 {
+        if sctlr & SCTLR_M == 0 {
             return Some(Translation {
                 physical: address,
                 remaining: !address,
@@ -65,8 +70,9 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
             0 => (self.registers.ttbr0, tcr, [12, 16, 14, 0], address),
             _ => (self.registers.ttbr1, tcr >> 16, [0, 14, 12, 16], !address),
         };
-        let (width, granule) = (64 - (fields & 63), granules[(fields >> 14 & 3) as usize]);
-        let widest = if granule == 12 && tcr & FIVE_LEVELS != 0 {
+        let width = 64 - (fields & 63);
+        let granule = granules[(fields >> 14 & 3) as usize];
+        let widest = if granule == 12 && tcr & TCR_DS != 0 {
             52
         } else {
             48
@@ -76,11 +82,13 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
             return None;
         }
 
-        let (step, offset) = (granule - 3, address & ((1 << width) - 1));
+        let step = granule - 3;
+        let offset = address & ((1 << width) - 1);
         let mut shift = granule + (width - granule - 1) / step * step;
-        let (mut table, mut limits) = (base & ADDRESS & !1, 0);
+        let mut table = base & ADDRESS & !1;
+        let mut limits = 0;
         // A CPU may or may not ignore the low bits of a base that is out of line.
-        if sctlr & BIG_ENDIAN != 0 || !table.is_multiple_of((8 << (width - shift)).max(64)) {
+        if sctlr & SCTLR_EE != 0 || !table.is_multiple_of((8 << (width - shift)).max(64)) {
             return None;
         }
         let entry = loop {
@@ -93,22 +101,23 @@ impl<'a, M: Memory> AddressSpace<'a, M> {
                 (3, false) => {}
                 _ => return None,
             }
-            (table, limits) = ((entry & ADDRESS) >> granule << granule, limits | entry);
+            table = (entry & ADDRESS) >> granule << granule;
+            limits |= entry;
             shift -= step;
         };
 
         let within = offset & ((1 << shift) - 1);
-        let writable = limits & TABLE_READ_ONLY == 0
-            && (entry & READ_ONLY == 0 || entry & DIRTY_BIT_MODIFIER != 0);
-        let is_written = limits & TABLE_READ_ONLY == 0 && entry & READ_ONLY == 0;
-        let is_users = entry & USER != 0 && limits & TABLE_NO_USER == 0;
+        let writable =
+            limits & AP_TABLE_READ_ONLY == 0 && (entry & AP_READ_ONLY == 0 || entry & DBM != 0);
+        let is_written = limits & AP_TABLE_READ_ONLY == 0 && entry & AP_READ_ONLY == 0;
+        let is_users = entry & AP_EL0 != 0 && limits & AP_TABLE_NO_EL0 == 0;
         Some(Translation {
             physical: (entry & ADDRESS) >> shift << shift | within,
             remaining: (1 << shift) - within,
             writable,
-            executable: entry & KERNEL_NEVER_EXECUTES == 0
-                && limits & TABLE_KERNEL_NEVER_EXECUTES == 0
-                && !(is_written && (is_users || sctlr & WRITABLE_NEVER_EXECUTES != 0)),
+            executable: entry & PXN == 0
+                && limits & PXN_TABLE == 0
+                && !(is_written && (is_users || sctlr & SCTLR_WXN != 0)),
         })
     }
 
@@ -151,7 +160,7 @@ mod tests {
 
     /// 48 bits and 4 KiB pages above, and 42 bits and 64 KiB pages below.
     const REGISTERS: ControlRegisters = ControlRegisters {
-        sctlr: MMU_ON,
+        sctlr: SCTLR_M,
         tcr: 2 << 30 | 16 << 16 | 1 << 14 | 22,
         ttbr0: 0x10_0000,
         ttbr1: 0x77 << 48 | 0x1000 | 1,
@@ -165,19 +174,16 @@ mod tests {
             (0x1000 + 8 * 256, 0x2003),
             (0x1000 + 8 * 257, 0x80_0000_0001),
             (0x2000, 0x3003),
-            (
-                0x2008,
-                0x3003 | TABLE_READ_ONLY | TABLE_KERNEL_NEVER_EXECUTES,
-            ),
+            (0x2008, 0x3003 | AP_TABLE_READ_ONLY | PXN_TABLE),
             (0x3000, 0x4003),
             (0x3008, 0x4020_0001),
-            (0x4000, 0x9003 | READ_ONLY),
-            (0x4008, 0x7003 | KERNEL_NEVER_EXECUTES),
+            (0x4000, 0x9003 | AP_READ_ONLY),
+            (0x4008, 0x7003 | PXN),
             (0x4010, 0x8001),
             (0x9FF8, u64::from_le_bytes(*b"....abcd")),
             (0x7000, u64::from_le_bytes(*b"efgh....")),
             (0x10_0008, 0x20_0003),
-            (0x20_0010, 0x5_0003 | USER),
+            (0x20_0010, 0x5_0003 | AP_EL0),
         ];
         Words(words.map(|(at, word)| (at, word.into())).into())
     }
@@ -214,9 +220,10 @@ mod tests {
     fn tables_that_the_mmu_may_read_differently_map_nothing() {
         let words = words();
         // Adding the index to this base would come to the first table's usual entry.
-        let (mut shifted, mut swapped) = (REGISTERS, REGISTERS);
+        let mut shifted = REGISTERS;
+        let mut swapped = REGISTERS;
         shifted.ttbr1 = 0x1000 + 8 * 256;
-        swapped.sctlr |= BIG_ENDIAN;
+        swapped.sctlr |= SCTLR_EE;
         for (registers, address) in [(shifted, !0 << 48), (swapped, KERNEL)] {
             assert_eq!(
                 AddressSpace::new(&words, registers).translate(address),
@@ -227,7 +234,8 @@ mod tests {
 
     #[test]
     fn a_copy_follows_each_page_and_stops_at_a_hole() {
-        let (words, mut bytes) = (words(), [0; 7]);
+        let words = words();
+        let mut bytes = [0; 7];
         let space = AddressSpace::new(&words, REGISTERS);
         space.copy(KERNEL + 0xFFC, &mut bytes).unwrap();
         assert_eq!(&bytes, b"abcdefg");

@@ -64,7 +64,8 @@ impl Probe<'_> {
 
     fn obey(&self) {
         while self.word(0) == HANG {}
-        let (order, address) = (self.word(0), self.word(1));
+        let order = self.word(0);
+        let address = self.word(1);
         // SAFETY: each of these is meant to end the payload, which otherwise panics at once.
         unsafe {
             match order {

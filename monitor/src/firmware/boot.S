@@ -17,7 +17,7 @@ runtime_entry:
     adrp x9, runtime_vectors
     add x9, x9, :lo12:runtime_vectors
     msr vbar_el1, x9
-    isb
+    isb                             // From here a fault reaches our vectors.
     reset_stack
     bl {prepare}
 
@@ -30,11 +30,13 @@ runtime_entry:
     add x9, x9, #16
     cmp x9, x10
     b.lo 1b
+    // Nothing is known of the TLB yet. It has to be empty, the lines gone and the translation
+    // registers in effect before the MMU goes on.
     tlbi vmalle1
     dsb sy
     isb
     msr sctlr_el1, x0
-    isb
+    isb                             // The next fetch is translated.
     b {mapped}
 
 // Any exception that the runtime itself takes. The stack may be the cause.

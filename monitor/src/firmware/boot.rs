@@ -42,7 +42,7 @@ extern "C" fn prepare() -> u64 {
         stack_top: &raw const runtime_stack_top as u64,
     };
     // SAFETY: these references end with this function, before `mapped` makes its own.
-    let Memory { config, tables, .. } = unsafe { Memory::claim() };
+    let StaticMemory { config, tables, .. } = unsafe { StaticMemory::claim() };
     layout::map(tables, &sections, config).unwrap_or_else(|why| crate::refuse(&why));
 
     MAIR_EL1.set(MEMORY_ATTRIBUTES);
@@ -62,7 +62,7 @@ extern "C" fn prepare() -> u64 {
     CNTKCTL_EL1.set(0);
 
     // Bits that are reserved as one in Armv8.0, and keep its behaviour on later cores.
-    const RESERVED: u64 = 0x30D0_0800;
+    const RES1: u64 = 0x30D0_0800;
     let control = SCTLR_EL1::M::SET
         + SCTLR_EL1::C::SET
         + SCTLR_EL1::I::SET
@@ -71,28 +71,29 @@ extern "C" fn prepare() -> u64 {
         + SCTLR_EL1::WXN::SET
         + SCTLR_EL1::UCI::SET
         + SCTLR_EL1::UCT::SET;
-    control.value | RESERVED
+    control.value | RES1
 }
 
 extern "C" fn mapped() -> ! {
     // SAFETY: this function runs once, after `prepare` has returned.
-    crate::main(unsafe { Memory::claim() })
+    crate::main(unsafe { StaticMemory::claim() })
 }
 
 /// What the runtime has that is too large for its stack, or that `pack` put beside it.
-pub struct Memory {
+pub struct StaticMemory {
     pub config: &'static mut Config,
     pub staging: &'static mut Staging,
     pub policy: &'static mut PolicyBuffer,
     pub tables: &'static mut Tables,
 }
 
-impl Memory {
+impl StaticMemory {
     /// # Safety
     ///
     /// No reference from an earlier call may be live.
     unsafe fn claim() -> Self {
-        let (policy, tables) = (&raw mut POLICY, &raw mut TABLES);
+        let policy = &raw mut POLICY;
+        let tables = &raw mut TABLES;
         // SAFETY: nothing else names the statics. The other two lie in pages of RAM that hold
         // nothing else and that the payload cannot reach, and any bytes are valid for them.
         unsafe {
@@ -107,6 +108,8 @@ impl Memory {
 }
 
 extern "C" fn crashed() -> ! {
-    let (syndrome, address, pc) = (ESR_EL1.get(), FAR_EL1.get(), ELR_EL1.get());
+    let syndrome = ESR_EL1.get();
+    let address = FAR_EL1.get();
+    let pc = ELR_EL1.get();
     panic!("exception: syndrome {syndrome:#x}, address {address:#x}, pc {pc:#x}")
 }

@@ -1,4 +1,7 @@
 //! The interrupt controller, version 2 or 3, for one core and two interrupts.
+//!
+//! The interrupts are the timer and the doorbell. Neither is ever taken at EL1: they only end a wait or
+//! the payload's slice.
 
 #![allow(unsafe_code)]
 
@@ -48,6 +51,8 @@ impl Fields {
     }
 }
 
+/// Writes a register of the GICv3 CPU interface. The `isb` puts the new value in effect before the
+/// next instruction.
 macro_rules! write_icc {
     ($register:literal, $value:expr) => {{
         let value = u64::from($value);
@@ -59,7 +64,7 @@ macro_rules! write_icc {
 /// Which interrupts may reach the core. The value is the priority mask that says so.
 #[derive(Clone, Copy)]
 pub enum Listen {
-    /// The watched domain can ring the doorbell at will, so the payload is shielded from it.
+    /// The watched domain can ring the doorbell at will, so it is masked while the payload runs.
     Timer = 0xA0,
     TimerAndDoorbell = 0xF0,
 }
@@ -69,6 +74,7 @@ pub fn wait() {
     const IRQ: u64 = 1 << 7;
     let mut pending = 0u64;
     while pending & IRQ == 0 {
+        // The `isb` keeps the status from being read before the core wakes.
         // SAFETY: it only sleeps, and reads a status.
         unsafe { asm!("wfi", "isb", "mrs {}, isr_el1", out(reg) pending, options(nostack)) };
     }

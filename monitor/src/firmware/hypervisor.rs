@@ -1,4 +1,7 @@
 //! Calls to the hypervisor.
+//!
+//! Each wrapper is safe because it passes only buffers that it has borrowed. They assume that the
+//! runtime's virtual addresses are its guest-physical ones, as `layout` maps them.
 
 #![allow(unsafe_code)]
 

@@ -12,7 +12,7 @@ mod gic;
 mod hypervisor;
 mod mmio;
 mod payload;
-mod room;
+mod payload_memory;
 mod timer;
 
 use core::fmt;
@@ -27,29 +27,29 @@ use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
-use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, layout};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Monitor, Platform, layout};
 
-use crate::boot::Memory;
+use crate::boot::StaticMemory;
 use crate::gic::{Gic, Listen};
-use crate::payload::Payload;
-use crate::room::Room;
+use crate::payload::PayloadContext;
+use crate::payload_memory::PayloadMemory;
 
 /// Runs once the MMU is on, with a configuration that has been checked.
-fn main(memory: Memory) -> ! {
+fn main(memory: StaticMemory) -> ! {
     let config = memory.config;
     let every = config.introduction.every();
-    let mut domain = Domain {
+    let mut hardware = Hardware {
         gic: Gic::new(config.gic_version),
-        payload: Payload::new(0),
-        room: Room::new(memory.tables, layout::environment(config)),
+        payload: PayloadContext::new(0),
+        payload_memory: PayloadMemory::new(memory.tables, layout::environment(config)),
         is_scheduled: every.is_some(),
     };
-    let monitor = Monitor::new(config, memory.policy, memory.staging, &mut domain);
+    let monitor = Monitor::new(config, memory.policy, memory.staging, &mut hardware);
     let mut monitor = monitor.unwrap_or_else(|why| refuse(&why));
     let period = every.map_or(config.period_ms, |every| every.as_millis() as u64);
     console::line(format_args!("ready, checking every {period} ms"));
     loop {
-        monitor.turn(&mut domain);
+        monitor.turn(&mut hardware);
     }
 }
 
@@ -65,23 +65,26 @@ fn panic(info: &PanicInfo) -> ! {
     hypervisor::power_off()
 }
 
-struct Domain {
+/// The real [`Platform`].
+struct Hardware {
     gic: Gic,
-    payload: Payload,
-    room: Room,
+    payload: PayloadContext,
+    payload_memory: PayloadMemory,
     is_scheduled: bool,
 }
 
-impl Domain {
+impl Hardware {
     /// Runs `wait`, which the deadline or an interrupt that is listened for brings to an end.
     fn until<T>(
         &mut self,
         deadline: Option<Instant>,
         listen: Listen,
-        wait: impl FnOnce(&mut Payload) -> T,
+        wait: impl FnOnce(&mut PayloadContext) -> T,
     ) -> T {
         self.gic.listen(listen);
         timer::set(deadline);
+        // GICv2's priority mask is a memory-mapped register. The write has to be complete before
+        // the wait begins, or the old mask would decide what ends the wait.
         barrier::dsb(barrier::SY);
         let result = wait(&mut self.payload);
         timer::set(None);
@@ -90,12 +93,14 @@ impl Domain {
     }
 }
 
-impl Machine for Domain {
+impl Platform for Hardware {
     fn now(&self) -> Instant {
         timer::now()
     }
 
     fn generation(&mut self) -> u64 {
+        // The payload's reads have to be complete first. One that came after the call could see
+        // a reset's writes, and still be credited to the generation before.
         barrier::dsb(barrier::SY);
         hypervisor::generation()
     }
@@ -149,13 +154,13 @@ impl Machine for Domain {
     }
 
     fn install(&mut self, header: &PayloadHeader, image: &[u8]) {
-        self.room.install(header, image);
-        self.payload = Payload::new(header.entry);
+        self.payload_memory.install(header, image);
+        self.payload = PayloadContext::new(header.entry);
     }
 
     fn erase(&mut self) {
-        self.room.erase();
-        self.payload = Payload::new(0);
+        self.payload_memory.erase();
+        self.payload = PayloadContext::new(0);
     }
 
     fn assign(&mut self, job: Job) {
@@ -163,13 +168,14 @@ impl Machine for Domain {
     }
 
     fn run_payload(&mut self, deadline: Instant) -> Exit {
-        self.until(Some(deadline), Listen::Timer, Payload::run)
+        self.until(Some(deadline), Listen::Timer, PayloadContext::run)
     }
 
     fn sleep(&mut self, deadline: Option<Instant>) {
-        match self.is_scheduled {
-            true => hypervisor::sleep(deadline.map_or(u64::MAX, timer::ticks_at)),
-            false => self.until(deadline, Listen::TimerAndDoorbell, |_| gic::wait()),
+        if self.is_scheduled {
+            hypervisor::sleep(deadline.map_or(u64::MAX, timer::ticks_at))
+        } else {
+            self.until(deadline, Listen::TimerAndDoorbell, |_| gic::wait())
         }
     }
 

@@ -1,4 +1,7 @@
 //! Runs the payload at EL0, and decodes its calls and faults.
+//!
+//! The payload is signed, but its registers are still treated as hostile. No call makes the runtime
+//! follow a pointer, and an unknown call or a fault ends the payload.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +17,7 @@ use bartizan_abi::monitor::{call, job};
 use bartizan_abi::wire::{Finding, Source};
 use bartizan_monitor_runtime::{Exit, Job};
 
-use crate::room::STACK_TOP;
+use crate::payload_memory::STACK_TOP;
 use crate::{console, hypervisor, timer};
 
 /// Which vector the payload left by.
@@ -48,7 +51,7 @@ struct Registers {
     state: u64,
 }
 
-pub struct Payload {
+pub struct PayloadContext {
     registers: Registers,
     /// The counter when its job began.
     job_began: u64,
@@ -58,7 +61,7 @@ pub struct Payload {
     detail: Detail,
 }
 
-impl Payload {
+impl PayloadContext {
     /// A payload that has yet to run. Nothing of an earlier one is left in a register.
     pub fn new(entry: u64) -> Self {
         TPIDR_EL0.set(0);
@@ -81,10 +84,11 @@ impl Payload {
     /// Sets the result of the [`call::NEXT_JOB`] that the payload waits in.
     pub fn assign(&mut self, job: Job) {
         [self.registers.x[0], self.registers.x[1]] = match job {
-            Job::TakeReference => [job::TAKE_BASELINE, 0],
+            Job::TakeBaseline => [job::TAKE_BASELINE, 0],
             Job::Check(shuffle) => [job::CHECK, shuffle],
         };
-        (self.job_began, self.samples) = (timer::ticks(), [None; _]);
+        self.job_began = timer::ticks();
+        self.samples = [None; _];
     }
 
     /// Runs the payload until its next exception that the rest of the runtime has to hear of.
@@ -116,7 +120,8 @@ impl Payload {
                     }
                 }
                 _ => {
-                    let (syndrome, address) = (ESR_EL1.get(), FAR_EL1.get());
+                    let syndrome = ESR_EL1.get();
+                    let address = FAR_EL1.get();
                     self.fail(format_args!(
                         "faulted: syndrome {syndrome:#x}, address {address:#x}"
                     ))
@@ -145,7 +150,8 @@ impl Payload {
     fn call(&mut self) -> Exit {
         let [_, address, source, ..] = self.registers.x;
         let source = source.try_into().map_or(Source::PAYLOAD, Source);
-        let (finding, detail) = (Finding { source, address }, mem::take(&mut self.detail));
+        let finding = Finding { source, address };
+        let detail = mem::take(&mut self.detail);
         match self.registers.x {
             [call::NEXT_JOB, ..] => Exit::Finished,
             [call::REPORT, ..] => Exit::Found(finding),

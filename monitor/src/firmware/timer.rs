@@ -9,12 +9,14 @@ use bartizan_monitor_runtime::Instant;
 const NANOSECONDS: u64 = 1_000_000_000;
 
 pub fn ticks() -> u64 {
+    // Without this the core may read the counter early, ahead of the code that is being timed.
     barrier::isb(barrier::SY);
     CNTVCT_EL0.get()
 }
 
 pub fn now() -> Instant {
-    let (ticks, rate) = (ticks(), CNTFRQ_EL0.get());
+    let ticks = ticks();
+    let rate = CNTFRQ_EL0.get();
     Instant::new(ticks / rate, (ticks % rate * NANOSECONDS / rate) as u32)
 }
 
@@ -34,5 +36,6 @@ pub fn set(deadline: Option<Instant>) {
         CNTV_CVAL_EL0.set(ticks_at(deadline));
     }
     CNTV_CTL_EL0.write(CNTV_CTL_EL0::ENABLE.val(deadline.is_some().into()));
+    // The timer has to be in its new state before the caller waits or acknowledges.
     barrier::isb(barrier::SY);
 }

@@ -8,11 +8,12 @@ use bartizan_loader::{development_key, open, seal};
 use bartizan_monitor_runtime::{Exit, Job};
 use ed25519_dalek::SigningKey;
 
-use crate::rig::{FLEET_KEY, Fake, PERIOD, Rig, config, image, monitor, sealed, signer};
+use crate::rig::{FLEET_KEY, FakePlatform, PERIOD, Rig, config, image, monitor, sealed, signer};
 use crate::{TAMPERED, count};
 
 fn send(rig: &mut Rig, offset: usize, total: usize, bytes: &[u8]) -> Outcome {
-    let (offset, total) = (offset as u32, total as u32);
+    let offset = offset as u32;
+    let total = total as u32;
     rig.ask(Request::Payload(Piece {
         offset,
         total,
@@ -32,20 +33,20 @@ fn upload(rig: &mut Rig, file: &[u8]) -> Outcome {
 }
 
 #[test]
-fn an_update_inherits_the_reference_and_the_verdict_and_redoes_the_job_in_hand() {
+fn an_update_inherits_the_baseline_and_the_verdict_and_redoes_the_job_in_hand() {
     let mut rig = Rig::watching();
-    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    rig.platform.exits.push_back(Exit::Found(TAMPERED));
     rig.next_report();
     rig.run_for(PERIOD / 2);
     rig.run_into_job();
-    rig.machine.work = PERIOD;
+    rig.platform.work = PERIOD;
     let checks = count(&rig, Job::Check(0));
 
     assert_eq!(upload(&mut rig, &sealed(6)), Outcome::LOADED);
-    assert_eq!(rig.machine.installed, [image(|_| ()), image(|_| ())]);
+    assert_eq!(rig.platform.installed, [image(|_| ()), image(|_| ())]);
     rig.run_for(PERIOD / 2);
     assert_eq!(count(&rig, Job::Check(0)), checks + 1);
-    assert_eq!(count(&rig, Job::TakeReference), 1);
+    assert_eq!(count(&rig, Job::TakeBaseline), 1);
     let status = rig.heartbeat();
     assert_eq!(
         (status.reference, status.finding, status.payload_version),
@@ -59,10 +60,10 @@ fn an_update_checks_at_once_and_its_version_counts_only_then() {
     let mut config = config();
     config.period_ms = 3_600_000;
     let mut rig = Rig::configured(config);
-    rig.request_reference();
+    rig.request_baseline();
     assert_eq!(upload(&mut rig, &sealed(6)), Outcome::LOADED);
     rig.run_into_job();
-    rig.machine.work = PERIOD;
+    rig.platform.work = PERIOD;
     assert_eq!(rig.heartbeat().payload_version, 5);
     rig.run_for(2 * PERIOD);
     assert_eq!(
@@ -73,7 +74,8 @@ fn an_update_checks_at_once_and_its_version_counts_only_then() {
 
 #[test]
 fn each_refusal_has_its_reason_and_the_running_payload_carries_on() {
-    let (good, usual) = (sealed(6), image(|_| ()));
+    let good = sealed(6);
+    let usual = image(|_| ());
     let by = |key: &SigningKey, fleet_key| seal(&usual, 6, key, fleet_key).unwrap();
     let of = |image: Vec<u8>| seal(&image, 6, &signer(), &FLEET_KEY).unwrap();
     let mut altered = good.clone();
@@ -105,27 +107,28 @@ fn each_refusal_has_its_reason_and_the_running_payload_carries_on() {
     ] {
         assert_eq!(upload(&mut rig, &file), reason);
         assert_eq!(
-            rig.machine.log.pop(),
+            rig.platform.log.pop(),
             Some(format!("payload refused: {reason}"))
         );
     }
     assert_eq!(send(&mut rig, 0, 9, b"1234"), Outcome::MORE);
     assert_eq!(send(&mut rig, 5, 9, b"6789"), Outcome::INTERRUPTED);
     assert_eq!(send(&mut rig, 0, 3, b"1234"), Outcome::INTERRUPTED);
-    rig.machine.denies_payloads = true;
+    rig.platform.denies_payloads = true;
     assert_eq!(upload(&mut rig, &good), Outcome::DENIED);
 
     rig.run_for(2 * PERIOD);
     let status = rig.heartbeat();
     assert_eq!((status.finding, status.payload_version), (None, 5));
-    assert!(status.check_age_ms < Some(600) && rig.machine.installed.len() == 1);
-    rig.machine.denies_payloads = false;
+    assert!(status.check_age_ms < Some(600) && rig.platform.installed.len() == 1);
+    rig.platform.denies_payloads = false;
     assert_eq!(upload(&mut rig, &good), Outcome::LOADED);
 }
 
 #[test]
 fn no_byte_of_a_file_can_change_and_none_shows_the_payload() {
-    let (file, signers) = (sealed(6), [signer().verifying_key().to_bytes()]);
+    let file = sealed(6);
+    let signers = [signer().verifying_key().to_bytes()];
     assert!(!file.windows(8).any(|bytes| bytes == [0xC0; 8]));
     assert_ne!(
         file[200..300],
@@ -144,10 +147,11 @@ fn no_byte_of_a_file_can_change_and_none_shows_the_payload() {
 
 #[test]
 fn a_boot_images_payload_is_verified_too_and_a_release_needs_a_fleets_identity() {
-    let (mut distrustful, mut release) = (config(), config());
+    let mut distrustful = config();
+    let mut release = config();
     distrustful.signers[1] = [0; _];
     release.flags = flag::RELEASE;
-    assert!(monitor(&mut release.clone(), &mut Fake::default()).is_ok());
+    assert!(monitor(&mut release.clone(), &mut FakePlatform::default()).is_ok());
     let identity = Identity {
         fleet_key: DEVELOPMENT_FLEET_KEY,
         ..Identity::decode(&release.identity).unwrap()
@@ -157,13 +161,13 @@ fn a_boot_images_payload_is_verified_too_and_a_release_needs_a_fleets_identity()
         (distrustful, "not trusted"),
         (release, "development identity"),
     ] {
-        let mut machine = Fake::default();
-        let refusal = monitor(&mut config, &mut machine)
+        let mut platform = FakePlatform::default();
+        let refusal = monitor(&mut config, &mut platform)
             .err()
             .unwrap()
             .to_string();
         assert!(
-            refusal.contains(why) && machine.installed.is_empty(),
+            refusal.contains(why) && platform.installed.is_empty(),
             "{refusal}"
         );
     }

@@ -1,9 +1,9 @@
 //! The runtime's promises, as the agent and the proxy see them.
 
 mod crashes;
-mod errands;
 mod journal;
 mod loader;
+mod management;
 mod policy;
 mod rig;
 mod runs;
@@ -11,14 +11,14 @@ mod suspend;
 
 use std::time::Duration;
 
-use bartizan_abi::mailbox::{Reference, ToMonitor};
+use bartizan_abi::mailbox::{BaselineOutcome, ToMonitor};
 use bartizan_abi::wire::{Finding, Report, Source};
 use bartizan_monitor_runtime::{Exit, Job};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::rig::{Fake, JOB, PERIOD, Rig, TIME_LIMIT, config, monitor};
+use crate::rig::{FakePlatform, JOB, PERIOD, Rig, TIME_LIMIT, config, monitor};
 
 const TAMPERED: Finding = Finding {
     source: Source::KERNEL_CODE,
@@ -35,17 +35,18 @@ fn source(rig: &mut Rig) -> Option<Source> {
 }
 
 fn count(rig: &Rig, wanted: Job) -> usize {
-    let jobs = rig.machine.jobs.iter();
+    let jobs = rig.platform.jobs.iter();
     jobs.filter(|(_, job)| *job == wanted).count()
 }
 
 #[test]
 fn it_refuses_to_start_without_identity_or_entropy() {
-    let (mut nameless, mut unseeded) = (config(), config());
+    let mut nameless = config();
+    let mut unseeded = config();
     nameless.identity.fill(0);
     unseeded.seed.fill(0);
     for (mut config, why) in [(nameless, "identity"), (unseeded, "entropy")] {
-        let refusal = monitor(&mut config, &mut Fake::default())
+        let refusal = monitor(&mut config, &mut FakePlatform::default())
             .err()
             .unwrap()
             .to_string();
@@ -56,16 +57,16 @@ fn it_refuses_to_start_without_identity_or_entropy() {
 #[test]
 fn no_secret_stays_in_the_configuration() {
     let mut config = config();
-    monitor(&mut config, &mut Fake::default()).unwrap();
+    monitor(&mut config, &mut FakePlatform::default()).unwrap();
     assert_eq!((config.seed, config.identity), ([0; _], [0; _]));
 }
 
 #[test]
-fn nothing_is_vouched_for_until_the_reference_is_whole() {
+fn nothing_is_vouched_for_until_the_baseline_is_whole() {
     let mut rig = Rig::booted();
     rig.run_for(4 * PERIOD);
-    assert_eq!(rig.machine.jobs, []);
-    rig.post(ToMonitor::TakeReference(1));
+    assert_eq!(rig.platform.jobs, []);
+    rig.post(ToMonitor::TakeBaseline(1));
     rig.run_into_job();
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.check_age_ms), (false, None));
@@ -74,14 +75,14 @@ fn nothing_is_vouched_for_until_the_reference_is_whole() {
 #[test]
 fn checks_are_a_period_apart_with_sleep_between() {
     let mut rig = Rig::watching();
-    rig.run_until(|machine| machine.jobs.len() == 5);
-    for pair in rig.machine.jobs.windows(2) {
+    rig.run_until(|platform| platform.jobs.len() == 5);
+    for pair in rig.platform.jobs.windows(2) {
         assert_eq!(
             (pair[1].0 - pair[0].0, pair[1].1),
             (JOB + PERIOD, Job::Check(0))
         );
     }
-    assert!(rig.machine.asleep >= 4 * PERIOD);
+    assert!(rig.platform.asleep >= 4 * PERIOD);
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (true, None));
 }
@@ -89,8 +90,8 @@ fn checks_are_a_period_apart_with_sleep_between() {
 #[test]
 fn the_age_runs_from_the_start_of_the_last_whole_check() {
     let mut rig = Rig::watching();
-    rig.run_until(|machine| machine.jobs.len() == 3);
-    let expected = (rig.machine.now - rig.machine.jobs[1].0).as_millis() as u32;
+    rig.run_until(|platform| platform.jobs.len() == 3);
+    let expected = (rig.platform.now - rig.platform.jobs[1].0).as_millis() as u32;
     let age = rig.heartbeat().check_age_ms.unwrap();
     assert!((expected..=expected + 1).contains(&age), "{age} ms");
 }
@@ -99,23 +100,23 @@ fn the_age_runs_from_the_start_of_the_last_whole_check() {
 fn a_hung_payload_delays_no_heartbeat_and_goes_from_stale_to_a_finding() {
     let mut rig = Rig::watching();
     rig.run_into_job();
-    rig.machine.work = Duration::MAX;
+    rig.platform.work = Duration::MAX;
     rig.run_for(Duration::from_secs(20));
-    let asked = rig.machine.now;
+    let asked = rig.platform.now;
     assert!(rig.heartbeat().check_age_ms > Some(20_000));
-    assert!(rig.machine.now - asked < PROMPTLY);
+    assert!(rig.platform.now - asked < PROMPTLY);
 
-    rig.run_until(|machine| machine.is_erased);
-    assert!(rig.machine.now > TIME_LIMIT);
+    rig.run_until(|platform| platform.is_erased);
+    assert!(rig.platform.now > TIME_LIMIT);
     assert_eq!(source(&mut rig), Some(Source::HUNG));
 }
 
 #[test]
 fn a_finding_is_sent_at_once_and_then_in_every_reply() {
     let mut rig = Rig::watching();
-    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    rig.platform.exits.push_back(Exit::Found(TAMPERED));
     assert!(matches!(rig.next_report(), Report::Alert(status) if status.finding == Some(TAMPERED)));
-    rig.machine.alarms.push_back(BLOCKED);
+    rig.platform.alarms.push_back(BLOCKED);
     for _ in 0..3 {
         rig.run_for(2 * PERIOD);
         assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
@@ -125,49 +126,49 @@ fn a_finding_is_sent_at_once_and_then_in_every_reply() {
 #[test]
 fn a_finding_outlives_a_reset() {
     let mut rig = Rig::watching();
-    rig.machine.exits.push_back(Exit::Found(TAMPERED));
+    rig.platform.exits.push_back(Exit::Found(TAMPERED));
     rig.next_report();
     rig.reboot();
-    assert_eq!(rig.request_reference(), Reference::Taken);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
     assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
 }
 
 #[test]
 fn a_second_request_is_refused_and_latched() {
     let mut rig = Rig::watching();
-    assert_eq!(rig.request_reference(), Reference::Refused);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Refused);
     rig.run_for(2 * PERIOD);
     assert_eq!(source(&mut rig), Some(Source::SECOND_REFERENCE));
-    assert_eq!(count(&rig, Job::TakeReference), 1);
+    assert_eq!(count(&rig, Job::TakeBaseline), 1);
 }
 
 #[test]
 fn a_request_while_the_first_is_in_hand_is_a_second_request() {
     let mut rig = Rig::booted();
-    rig.post(ToMonitor::TakeReference(1));
+    rig.post(ToMonitor::TakeBaseline(1));
     rig.run_into_job();
-    assert_eq!(rig.request_reference(), Reference::Refused);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Refused);
     assert_eq!(source(&mut rig), Some(Source::SECOND_REFERENCE));
 }
 
 #[test]
-fn a_reference_that_fails_cannot_be_tried_again() {
+fn a_baseline_that_fails_cannot_be_tried_again() {
     let mut rig = Rig::booted();
-    rig.machine.exits.push_back(Exit::Found(TAMPERED));
-    assert_eq!(rig.request_reference(), Reference::Failed);
-    assert_eq!(rig.request_reference(), Reference::Refused);
+    rig.platform.exits.push_back(Exit::Found(TAMPERED));
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Failed);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Refused);
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (false, Some(TAMPERED)));
 }
 
 #[test]
-fn a_reset_withdraws_the_reference_and_allows_a_new_one() {
+fn a_reset_withdraws_the_baseline_and_allows_a_new_one() {
     let mut rig = Rig::watching();
     rig.reboot();
     rig.run_for(2 * PERIOD);
     assert!(!rig.heartbeat().reference);
     assert_eq!(count(&rig, Job::Check(0)), 0);
-    assert_eq!(rig.request_reference(), Reference::Taken);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (true, None));
 }
@@ -177,49 +178,49 @@ fn an_enforcing_monitor_vouches_only_for_a_boot_whose_code_is_protected() {
     let mut config = config();
     config.flags = bartizan_abi::monitor::flag::ENFORCE;
     let mut rig = Rig::configured(config);
-    assert_eq!(rig.request_reference(), Reference::Taken);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
     rig.reboot();
-    rig.machine.refusal = Some(Err(bartizan_abi::call::Error::Denied));
-    assert_eq!(rig.request_reference(), Reference::Failed);
+    rig.platform.refusal = Some(Err(bartizan_abi::call::Error::Denied));
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Failed);
     assert!(!rig.heartbeat().reference);
-    assert_eq!(rig.machine.enforced, [1, 3]);
+    assert_eq!(rig.platform.enforced, [1, 3]);
 }
 
 #[test]
-fn a_domain_that_is_not_running_gets_no_reference() {
+fn a_domain_that_is_not_running_gets_no_baseline() {
     let mut rig = Rig::booted();
-    rig.machine.generation += 1;
-    assert_eq!(rig.request_reference(), Reference::Failed);
-    assert_eq!(rig.machine.jobs, []);
+    rig.platform.generation += 1;
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Failed);
+    assert_eq!(rig.platform.jobs, []);
 }
 
 #[test]
 fn what_is_read_during_a_reset_is_no_finding() {
     for generation in [2, 3] {
         let mut rig = Rig::watching();
-        rig.machine.reset_under_payload = Some(generation);
-        rig.machine.exits.push_back(Exit::Found(TAMPERED));
-        rig.run_until(|machine| machine.exits.is_empty());
+        rig.platform.reset_under_payload = Some(generation);
+        rig.platform.exits.push_back(Exit::Found(TAMPERED));
+        rig.run_until(|platform| platform.exits.is_empty());
         rig.reboot();
-        assert_eq!(rig.request_reference(), Reference::Taken);
+        assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
         assert_eq!(source(&mut rig), None);
     }
 }
 
 #[test]
-fn a_reference_that_spans_a_reset_is_taken_again() {
+fn a_baseline_that_spans_a_reset_is_taken_again() {
     let mut rig = Rig::booted();
-    rig.post(ToMonitor::TakeReference(1));
+    rig.post(ToMonitor::TakeBaseline(1));
     rig.run_into_job();
-    rig.machine.generation += 2;
-    assert_eq!(rig.request_reference(), Reference::Taken);
-    assert_eq!(count(&rig, Job::TakeReference), 2);
+    rig.platform.generation += 2;
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
+    assert_eq!(count(&rig, Job::TakeBaseline), 2);
 }
 
 #[test]
 fn an_alarm_is_a_finding_even_from_a_boot_that_is_over() {
     let mut rig = Rig::watching();
-    rig.machine.alarms.extend([BLOCKED; 3]);
+    rig.platform.alarms.extend([BLOCKED; 3]);
     rig.reboot();
     assert_eq!(rig.heartbeat().finding, Some(BLOCKED));
 }
@@ -227,23 +228,23 @@ fn an_alarm_is_a_finding_even_from_a_boot_that_is_over() {
 #[test]
 fn a_payload_that_fails_is_a_finding_and_never_runs_again() {
     let mut rig = Rig::booted();
-    rig.machine.exits.extend([Exit::Failed, Exit::Finished]);
-    assert_eq!(rig.request_reference(), Reference::Failed);
+    rig.platform.exits.extend([Exit::Failed, Exit::Finished]);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Failed);
     rig.reboot();
-    assert_eq!(rig.request_reference(), Reference::Failed);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Failed);
     assert_eq!(source(&mut rig), Some(Source::PAYLOAD));
-    assert_eq!(rig.machine.exits, [Exit::Finished]);
+    assert_eq!(rig.platform.exits, [Exit::Finished]);
 }
 
 #[test]
 fn a_full_mailbox_loses_no_reply_and_stops_no_check() {
     let mut rig = Rig::watching();
-    rig.machine.mailbox_full = true;
+    rig.platform.mailbox_full = true;
     rig.challenge(1);
     rig.challenge(2);
-    rig.machine.exits.push_back(Exit::Found(TAMPERED));
-    rig.run_until(|machine| machine.jobs.len() == 4);
-    rig.machine.mailbox_full = false;
+    rig.platform.exits.push_back(Exit::Found(TAMPERED));
+    rig.run_until(|platform| platform.jobs.len() == 4);
+    rig.platform.mailbox_full = false;
     assert!(matches!(rig.next_report(), Report::Reply([1, ..], _)));
     assert!(matches!(rig.next_report(), Report::Alert(_)));
     assert!(
@@ -253,13 +254,13 @@ fn a_full_mailbox_loses_no_reply_and_stops_no_check() {
 
 #[test]
 fn a_flood_neither_stops_checks_nor_fills_the_console() {
-    let requests = ToMonitor::TakeReference(1).encode(&mut [0; _]).to_vec();
+    let requests = ToMonitor::TakeBaseline(1).encode(&mut [0; _]).to_vec();
     for flood in [vec![], vec![0xFF; 4096], vec![1; 4097], requests] {
         let mut rig = Rig::watching();
-        rig.machine.flood = Some(flood);
+        rig.platform.flood = Some(flood);
         rig.run_for(4 * (PERIOD + 2 * JOB));
         assert_eq!(count(&rig, Job::Check(0)), 4);
-        assert!(rig.machine.log.len() <= 2, "{:?}", rig.machine.log);
+        assert!(rig.platform.log.len() <= 2, "{:?}", rig.platform.log);
     }
 }
 
@@ -286,12 +287,12 @@ proptest! {
     #[test]
     fn garbage_changes_nothing(datagrams in vec(garbage(), 1..12)) {
         let mut rig = Rig::watching();
-        rig.machine.inbox.extend(datagrams);
-        rig.run_until(|machine| machine.inbox.is_empty());
-        rig.machine.sent.clear();
+        rig.platform.inbox.extend(datagrams);
+        rig.run_until(|platform| platform.inbox.is_empty());
+        rig.platform.sent.clear();
         rig.connect();
         let status = rig.heartbeat();
         prop_assert_eq!((status.reference, status.finding), (true, None));
-        prop_assert_eq!(rig.machine.log.len(), 1);
+        prop_assert_eq!(rig.platform.log.len(), 1);
     }
 }

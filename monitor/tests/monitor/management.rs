@@ -1,4 +1,4 @@
-//! Quotes, releases and farewells.
+//! Quotes, releases and shutdown notices.
 
 use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::mailbox::{ToAgent, ToMonitor};
@@ -16,7 +16,7 @@ fn expect(rig: &mut Rig, answer: Answer) {
 }
 
 fn alarm(rig: &mut Rig, finding: Finding) {
-    rig.machine.alarms.push_back(finding);
+    rig.platform.alarms.push_back(finding);
     assert!(matches!(rig.next_report(), Report::Alert(_)));
 }
 
@@ -39,22 +39,22 @@ fn a_release_clears_the_verdict_once_and_vouches_only_after_a_fresh_check() {
     rig.ask(release);
     expect(&mut rig, Answer::Released(0));
     assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
-    assert_eq!(rig.machine.releases, [false]);
+    assert_eq!(rig.platform.releases, [false]);
 }
 
 #[test]
-fn a_farewell_is_answered_after_a_last_check_and_the_proxys_word() {
+fn a_shutdown_notice_is_answered_after_a_last_check_and_the_proxys_word() {
     let mut rig = Rig::watching();
-    let jobs = rig.machine.jobs.len();
-    rig.post(ToMonitor::Farewell(5));
+    let jobs = rig.platform.jobs.len();
+    rig.post(ToMonitor::ShuttingDown(5));
     expect(&mut rig, Answer::Leaving);
     assert_eq!(
-        (rig.machine.jobs.len(), rig.machine.work.is_zero()),
+        (rig.platform.jobs.len(), rig.platform.work.is_zero()),
         (jobs + 1, true)
     );
-    rig.machine
+    rig.platform
         .alarms
-        .push_back(Finding::new(Source::MEASURER, rig.machine.generation));
+        .push_back(Finding::new(Source::MEASURER, rig.platform.generation));
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (false, None));
 
@@ -62,26 +62,26 @@ fn a_farewell_is_answered_after_a_last_check_and_the_proxys_word() {
     expect(&mut rig, Answer::Dismissed);
     assert_eq!(
         ToAgent::decode(&rig.next_datagram()),
-        Some(ToAgent::Farewell(5, true))
+        Some(ToAgent::ShutdownStored(5, true))
     );
 
     rig.reboot();
-    let generation = rig.machine.generation;
+    let generation = rig.platform.generation;
     alarm(&mut rig, Finding::new(Source::MEASURER, generation));
 }
 
 #[test]
-fn a_farewell_cannot_hide_what_the_last_check_finds() {
+fn a_shutdown_notice_cannot_hide_what_the_last_check_finds() {
     let mut rig = Rig::watching();
-    rig.machine.exits.push_back(Exit::Found(TAMPERED));
-    rig.post(ToMonitor::Farewell(5));
+    rig.platform.exits.push_back(Exit::Found(TAMPERED));
+    rig.post(ToMonitor::ShuttingDown(5));
     assert!(matches!(rig.next_report(), Report::Alert(_)));
     assert_eq!(
         ToAgent::decode(&rig.next_datagram()),
-        Some(ToAgent::Farewell(5, false))
+        Some(ToAgent::ShutdownStored(5, false))
     );
     rig.run_for(4 * JOB);
-    assert!(rig.machine.sent.is_empty());
+    assert!(rig.platform.sent.is_empty());
 }
 
 #[test]
@@ -94,19 +94,19 @@ fn the_proxy_is_told_once_of_entries_that_its_quote_lacks() {
     ));
     rig.heartbeat();
     rig.run_for(JOB);
-    assert!(rig.machine.sent.is_empty());
-    rig.machine.measured.push([2; _]);
+    assert!(rig.platform.sent.is_empty());
+    rig.platform.measured.push([2; _]);
     rig.heartbeat();
     expect(&mut rig, Answer::Grown);
     rig.heartbeat();
     rig.run_for(JOB);
-    assert!(rig.machine.sent.is_empty());
+    assert!(rig.platform.sent.is_empty());
 }
 
 #[test]
 fn a_release_does_not_revive_a_dead_payload() {
     let mut rig = Rig::watching();
-    rig.machine.exits.push_back(Exit::Failed);
+    rig.platform.exits.push_back(Exit::Failed);
     assert!(matches!(rig.next_report(), Report::Alert(_)));
     rig.ask(Request::Errand(Errand::Release {
         id: 1,
@@ -124,9 +124,9 @@ fn a_monitor_of_another_domain_vouches_again_once_its_relay_has_rebooted() {
     let mut config = config();
     config.flags |= flag::REFERENCE_UNASKED;
     let mut rig = Rig::configured(config);
-    rig.post(ToMonitor::Farewell(5));
+    rig.post(ToMonitor::ShuttingDown(5));
     expect(&mut rig, Answer::Leaving);
     assert!(!rig.heartbeat().reference);
-    rig.request_reference();
+    rig.request_baseline();
     assert!(rig.heartbeat().reference);
 }

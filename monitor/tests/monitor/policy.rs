@@ -36,7 +36,8 @@ fn policy(version: u64, table: &[u8]) -> Vec<u8> {
 
 fn keyed() -> Rig {
     let mut config = config();
-    (config.policy_key, config.policy_version) = (public(&OURS), BOOT_VERSION);
+    config.policy_key = public(&OURS);
+    config.policy_version = BOOT_VERSION;
     Rig::configured(config)
 }
 
@@ -44,7 +45,7 @@ fn deliver<'a>(rig: &mut Rig, pieces: impl IntoIterator<Item = Piece<'a>>) -> (u
     let datagrams = pieces
         .into_iter()
         .map(|piece| piece.encode(&mut [0; _]).to_vec());
-    rig.machine.inbox.extend(datagrams);
+    rig.platform.inbox.extend(datagrams);
     Outcome::decode(&rig.next_datagram()).unwrap()
 }
 
@@ -54,10 +55,8 @@ fn load(rig: &mut Rig, file: &[u8]) -> Outcome {
 
 #[test]
 fn the_longest_policy_arrives_whole_and_only_once() {
-    let (mut rig, table) = (
-        keyed(),
-        Vec::from_iter((0..MAX_TABLE).map(|n| (n % 251) as u8)),
-    );
+    let mut rig = keyed();
+    let table = Vec::from_iter((0..MAX_TABLE).map(|n| (n % 251) as u8));
     assert_eq!(load(&mut rig, &policy(9, &table)), Outcome::LOADED);
     for replayed in [9, 8] {
         assert_eq!(
@@ -65,12 +64,13 @@ fn the_longest_policy_arrives_whole_and_only_once() {
             Outcome::NOT_NEWER
         );
     }
-    assert!(rig.machine.policies == [(table, 9)]);
+    assert!(rig.platform.policies == [(table, 9)]);
 }
 
 #[test]
 fn each_unsound_file_is_refused_with_its_reason() {
-    let (mut rig, good) = (keyed(), policy(6, b"table"));
+    let mut rig = keyed();
+    let good = policy(6, b"table");
     let flipped = |index: usize| {
         let mut file = good.clone();
         file[index] ^= 1;
@@ -98,7 +98,7 @@ fn each_unsound_file_is_refused_with_its_reason() {
     ] {
         assert_eq!(load(&mut rig, &file), outcome);
     }
-    assert_eq!(rig.machine.policies, []);
+    assert_eq!(rig.platform.policies, []);
     assert_eq!(rig.heartbeat().finding, None);
     assert_eq!(load(&mut Rig::booted(), &good), Outcome::NO_KEY);
 }
@@ -110,7 +110,7 @@ fn a_policy_that_the_hypervisor_refuses_spends_no_version() {
         (Ok(Outcome::MISSING_TYPE), Outcome::MISSING_TYPE),
         (Err(Error::Denied), Outcome::DENIED),
     ] {
-        rig.machine.refusal = Some(said);
+        rig.platform.refusal = Some(said);
         assert_eq!(load(&mut rig, &policy(u64::MAX, b"table")), told);
     }
     assert_eq!(load(&mut rig, &policy(6, b"table")), Outcome::LOADED);
@@ -118,7 +118,8 @@ fn a_policy_that_the_hypervisor_refuses_spends_no_version() {
 
 #[test]
 fn pieces_that_are_lost_or_mixed_load_nothing_and_spoil_no_later_file() {
-    let (mut rig, file) = (keyed(), policy(6, &[3; 3 * Piece::MAX]));
+    let mut rig = keyed();
+    let file = policy(6, &[3; 3 * Piece::MAX]);
     let [one, other] = [1, 2].map(|tag| Vec::from_iter(Piece::all(tag, &file)));
     assert_eq!(
         deliver(&mut rig, [one[0], one[2], one[3]]),
@@ -131,18 +132,18 @@ fn pieces_that_are_lost_or_mixed_load_nothing_and_spoil_no_later_file() {
     assert_eq!(deliver(&mut rig, [one[0], wild]), (1, Outcome::INTERRUPTED));
     let mixed = [one[0], other[0], one[1], other[1], one[2], other[2], one[3]];
     assert_eq!(deliver(&mut rig, mixed), (1, Outcome::INTERRUPTED));
-    assert_eq!(rig.machine.policies, []);
+    assert_eq!(rig.platform.policies, []);
     assert_eq!(deliver(&mut rig, [other[3]]), (2, Outcome::LOADED));
 }
 
 #[test]
 fn an_endless_audit_log_gets_one_frame_for_each_challenge_and_hides_no_finding() {
     let mut rig = Rig::watching();
-    rig.machine.audit = Some("x".repeat(MAX_LINE));
+    rig.platform.audit = Some("x".repeat(MAX_LINE));
     assert_eq!(rig.heartbeat().finding, None);
     assert_eq!(rig.next_report(), Report::Unknown(AUDIT_REPORT));
     rig.run_for(2 * PERIOD);
-    assert!(rig.machine.sent.is_empty());
-    rig.machine.alarms.push_back(BLOCKED);
+    assert!(rig.platform.sent.is_empty());
+    rig.platform.alarms.push_back(BLOCKED);
     assert!(matches!(rig.next_report(), Report::Alert(status) if status.finding == Some(BLOCKED)));
 }

@@ -1,4 +1,4 @@
-//! A monitor on a scripted machine, with the agent's and the proxy's ends of a real link.
+//! A monitor on a scripted platform, with the agent's and the proxy's ends of a real link.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -8,14 +8,14 @@ use bartizan_abi::call::Error;
 use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::{self, Identity, Key};
 use bartizan_abi::image::{PAGE, Span};
-use bartizan_abi::mailbox::{Buffer, Frame, Reference, ToAgent, ToMonitor};
+use bartizan_abi::mailbox::{BaselineOutcome, Buffer, Frame, ToAgent, ToMonitor};
 use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::{Config, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, PayloadHeader};
 use bartizan_abi::payload::{self, FleetKey};
 use bartizan_abi::policy::{MAX_FILE, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Introduction, Report, Request, Status};
 use bartizan_link::{Channel, Responder, public_key};
-use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, Refusal};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Monitor, Platform, StartError};
 use ed25519_dalek::SigningKey;
 use zerocopy::IntoBytes;
 
@@ -72,21 +72,21 @@ pub fn sealed(version: u64) -> Vec<u8> {
 }
 
 /// Starts a monitor whose boot image has version 5 of the payload.
-pub fn monitor(config: &mut Config, machine: &mut Fake) -> Result<Monitor, Refusal> {
+pub fn monitor(config: &mut Config, platform: &mut FakePlatform) -> Result<Monitor, StartError> {
     let mut staging = sealed(5);
     config.payload_length = staging.len() as u64;
     staging.resize(payload::MAX_FILE, 0);
     let policy = vec![0; MAX_FILE].leak().try_into().unwrap();
-    Monitor::new(config, policy, staging.leak().try_into().unwrap(), machine)
+    Monitor::new(config, policy, staging.leak().try_into().unwrap(), platform)
 }
 
 #[derive(Default)]
-pub struct Fake {
+pub struct FakePlatform {
     pub now: Instant,
     pub generation: u64,
     pub alarms: VecDeque<Finding>,
     pub inbox: VecDeque<Vec<u8>>,
-    /// Received whenever the inbox is empty.
+    /// Received whenever `inbox` is empty.
     pub flood: Option<Vec<u8>>,
     pub sent: VecDeque<Vec<u8>>,
     pub mailbox_full: bool,
@@ -122,7 +122,7 @@ pub struct Fake {
     pub console: String,
 }
 
-impl Machine for Fake {
+impl Platform for FakePlatform {
     fn now(&self) -> Instant {
         self.now
     }
@@ -255,23 +255,23 @@ impl Machine for Fake {
 }
 
 pub struct Rig {
-    pub machine: Fake,
+    pub platform: FakePlatform,
     monitor: Monitor,
     channel: Option<Channel>,
 }
 
 impl Rig {
-    /// Linux has booted and connected, but has not asked for a reference.
+    /// Linux has booted and connected, but has not asked for a baseline.
     pub fn booted() -> Self {
         Self::configured(config())
     }
 
     pub fn configured(mut config: Config) -> Self {
-        let mut machine = Fake::default();
-        let monitor = monitor(&mut config, &mut machine).unwrap();
-        machine.log.clear();
+        let mut platform = FakePlatform::default();
+        let monitor = monitor(&mut config, &mut platform).unwrap();
+        platform.log.clear();
         let mut rig = Self {
-            machine,
+            platform,
             monitor,
             channel: None,
         };
@@ -281,13 +281,13 @@ impl Rig {
 
     pub fn watching() -> Self {
         let mut rig = Self::booted();
-        assert_eq!(rig.request_reference(), Reference::Taken);
+        assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
         rig
     }
 
     pub fn reboot(&mut self) {
-        self.machine.generation = (self.machine.generation + 1) | 1;
-        self.machine.sent.clear();
+        self.platform.generation = (self.platform.generation + 1) | 1;
+        self.platform.sent.clear();
         self.connect();
     }
 
@@ -303,34 +303,34 @@ impl Rig {
         self.channel = Some(responder.finish(Frame::new(&last).unwrap()).unwrap().0);
     }
 
-    pub fn run_until(&mut self, done: impl Fn(&Fake) -> bool) {
+    pub fn run_until(&mut self, done: impl Fn(&FakePlatform) -> bool) {
         for _ in 0..100_000 {
-            if done(&self.machine) {
+            if done(&self.platform) {
                 return;
             }
-            self.monitor.turn(&mut self.machine);
+            self.monitor.turn(&mut self.platform);
         }
-        panic!("it never happened; the log is {:?}", self.machine.log);
+        panic!("it never happened; the log is {:?}", self.platform.log);
     }
 
     pub fn run_for(&mut self, time: Duration) {
-        let end = self.machine.now + time;
-        self.run_until(|machine| machine.now >= end);
+        let end = self.platform.now + time;
+        self.run_until(|platform| platform.now >= end);
     }
 
     /// Runs until the payload is part of the way through a job.
     pub fn run_into_job(&mut self) {
-        self.run_until(|machine| !machine.work.is_zero());
+        self.run_until(|platform| !platform.work.is_zero());
     }
 
     pub fn post(&mut self, message: ToMonitor) {
         let datagram = message.encode(&mut [0; _]).to_vec();
-        self.machine.inbox.push_back(datagram);
+        self.platform.inbox.push_back(datagram);
     }
 
     pub fn next_datagram(&mut self) -> Vec<u8> {
-        self.run_until(|machine| !machine.sent.is_empty());
-        self.machine.sent.pop_front().unwrap()
+        self.run_until(|platform| !platform.sent.is_empty());
+        self.platform.sent.pop_front().unwrap()
     }
 
     fn next_frame(&mut self) -> Vec<u8> {
@@ -341,11 +341,11 @@ impl Rig {
     }
 
     /// Alerts that come first go through the channel, and are passed over.
-    pub fn request_reference(&mut self) -> Reference {
-        self.post(ToMonitor::TakeReference(77));
+    pub fn request_baseline(&mut self) -> BaselineOutcome {
+        self.post(ToMonitor::TakeBaseline(77));
         loop {
             match ToAgent::decode(&self.next_datagram()) {
-                Some(ToAgent::Reference(77, answer)) => return answer,
+                Some(ToAgent::Baseline(77, answer)) => return answer,
                 Some(ToAgent::Frame(_, frame)) => _ = self.open(frame.bytes()),
                 other => panic!("expected an answer, not {other:?}"),
             }
@@ -357,14 +357,16 @@ impl Rig {
     }
 
     pub fn ask(&mut self, request: Request<'_>) {
-        let (mut message, mut out) = ([0; _], [0; _]);
+        let mut message = [0; _];
+        let mut out = [0; _];
         let message = request.encode(&mut message);
         let frame = self.channel.as_mut().unwrap().seal(message, &mut out);
         self.post(ToMonitor::Frame(CONNECTION, frame));
     }
 
     fn decrypt(&mut self, frame: &[u8]) -> Vec<u8> {
-        let (channel, mut out) = (self.channel.as_mut().unwrap(), [0; _]);
+        let channel = self.channel.as_mut().unwrap();
+        let mut out = [0; _];
         channel
             .open(Frame::new(frame).unwrap(), &mut out)
             .unwrap()

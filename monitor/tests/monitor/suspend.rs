@@ -8,7 +8,8 @@ use bartizan_abi::mailbox::{ToAgent, ToMonitor};
 use crate::rig::{CONNECTION, JOB, Rig};
 
 fn resume(rig: &mut Rig) {
-    (rig.machine.has_resumed, rig.machine.mailbox_full) = (true, false);
+    rig.platform.has_resumed = true;
+    rig.platform.mailbox_full = false;
 }
 
 fn expect(rig: &mut Rig, datagram: ToAgent) {
@@ -19,7 +20,7 @@ fn expect(rig: &mut Rig, datagram: ToAgent) {
 fn a_frame_that_follows_a_lost_one_is_not_rejected() {
     let mut rig = Rig::watching();
     rig.challenge(1);
-    rig.machine.inbox.clear();
+    rig.platform.inbox.clear();
     resume(&mut rig);
     rig.challenge(2);
     expect(&mut rig, ToAgent::Close(CONNECTION));
@@ -31,7 +32,7 @@ fn a_frame_that_follows_a_lost_one_is_not_rejected() {
 #[test]
 fn no_frame_is_sent_after_one_that_may_be_lost() {
     let mut rig = Rig::watching();
-    rig.machine.mailbox_full = true;
+    rig.platform.mailbox_full = true;
     rig.challenge(1);
     rig.run_for(JOB);
     resume(&mut rig);
@@ -41,19 +42,19 @@ fn no_frame_is_sent_after_one_that_may_be_lost() {
 }
 
 #[test]
-fn a_farewell_waits_for_a_new_connection_but_not_for_ever() {
+fn a_shutdown_notice_waits_for_a_new_connection_but_not_for_ever() {
     for reconnects in [true, false] {
         let mut rig = Rig::watching();
         resume(&mut rig);
-        rig.post(ToMonitor::Farewell(5));
+        rig.post(ToMonitor::ShuttingDown(5));
         expect(&mut rig, ToAgent::Close(CONNECTION));
         rig.run_for(Duration::from_secs(2));
-        assert!(rig.machine.sent.is_empty());
+        assert!(rig.platform.sent.is_empty());
         if reconnects {
             rig.connect();
             assert_eq!(Answer::decode(&rig.next_message()), Some(Answer::Leaving));
         } else {
-            expect(&mut rig, ToAgent::Farewell(5, false));
+            expect(&mut rig, ToAgent::ShutdownStored(5, false));
         }
     }
 }

@@ -19,7 +19,8 @@ fn a_module_that_claims_to_be_unformed_owns_no_code() {
 #[test]
 fn a_module_that_never_finishes_starting_is_loaded_even_if_it_leaves_sysfs() {
     let mut rig = Rig::permitting(Feature::Modules, Permission::Forbid, &[]).trusting();
-    let ((module, _), layout) = (rig.module(), header().modules);
+    let (module, _) = rig.module();
+    let layout = header().modules;
     rig.kernel.write(module + layout.state, 1);
     rig.kernel.write(module + layout.sysfs_node, 0);
     rig.says_after(1, "(dummy, starting)");
@@ -28,7 +29,8 @@ fn a_module_that_never_finishes_starting_is_loaded_even_if_it_leaves_sysfs() {
 #[test]
 fn a_running_module_cannot_claim_further_code_as_its_init() {
     let mut rig = Rig::watching();
-    let ((module, _), init) = (rig.module(), header().modules.init_text);
+    let (module, _) = rig.module();
+    let init = header().modules.init_text;
     assert_eq!(rig.sweeps(1), "");
     rig.kernel
         .write(module + init.base, rig.kernel.add_code(0x400));
@@ -59,7 +61,8 @@ fn a_broken_list_is_found_however_it_keeps_changing() {
 
 #[test]
 fn a_flood_of_suspect_pages_hides_no_process() {
-    let (mut rig, page) = (Rig::watching(), 0x1000);
+    let mut rig = Rig::watching();
+    let page = 0x1000;
     for number in 0..200 {
         let entry = rig.kernel.entry(TEXT + (1 << 30) + 2 * page * number);
         entry.store(START | CODE | 3, Relaxed);

@@ -51,9 +51,16 @@ pub fn header() -> Header {
         ..Header::new_zeroed()
     };
     let m = &mut header.modules;
-    (m.head, m.sequence, m.roots) = (VARIABLES, VARIABLES + 16, [VARIABLES + 24; 2]);
-    (m.list, m.state, m.name, m.sysfs_node, m.sysfs_id) = (0, 16, 24, 80, 88);
-    (m.node_module, m.node_links) = (96, [104; 2]);
+    m.head = VARIABLES;
+    m.sequence = VARIABLES + 16;
+    m.roots = [VARIABLES + 24; 2];
+    m.list = 0;
+    m.state = 16;
+    m.name = 24;
+    m.sysfs_node = 80;
+    m.sysfs_id = 88;
+    m.node_module = 96;
+    m.node_links = [104; 2];
     m.text = ModuleText {
         base: 128,
         size: 136,
@@ -64,18 +71,24 @@ pub fn header() -> Header {
     };
     m.jump_labels = [160, 168];
     let a = &mut header.areas;
-    (a.trees, a.start, a.end, a.vm, a.caller) = (VARIABLES + 32, 24, 32, 40, 48);
+    a.trees = VARIABLES + 32;
+    a.start = 24;
+    a.end = 32;
+    a.vm = 40;
+    a.caller = 48;
     a.allocators = Feature::ALL.map(|feature| [Span::new(allocator(feature), 0x10); _]);
     let p = &mut header.processes;
-    (p.table, p.init_task, p.list, p.id, p.name) = (VARIABLES + 40, VARIABLES + 48, 0, 16, 24);
-    (
-        p.state,
-        p.exit_state,
-        p.leader,
-        p.pid_link,
-        p.pid_task,
-        p.node_slots,
-    ) = (40, 44, 48, 56, 64, 8);
+    p.table = VARIABLES + 40;
+    p.init_task = VARIABLES + 48;
+    p.list = 0;
+    p.id = 16;
+    p.name = 24;
+    p.state = 40;
+    p.exit_state = 44;
+    p.leader = 48;
+    p.pid_link = 56;
+    p.pid_task = 64;
+    p.node_slots = 8;
     header
 }
 
@@ -205,7 +218,8 @@ impl Kernel {
 
     /// Maps a page of code below all the others, for the function at the offset `caller`.
     pub fn add_code(&self, caller: u64) -> u64 {
-        let (root, area) = (self.text + header().areas.trees, self.allocate(56));
+        let root = self.text + header().areas.trees;
+        let area = self.allocate(56);
         let start = self.text - 2 * (self.free_page.get() - START);
         self.map(start, self.new_page() | CODE);
         let fields = [
@@ -225,7 +239,8 @@ impl Kernel {
 
     /// Loads the only module, with a jump label in its second word. Returns its structure.
     pub fn load_module(&self, name: &[u8; 8], code: u64) -> u64 {
-        let (layout, module) = (header().modules, self.text + VARIABLES + 0x200);
+        let layout = header().modules;
+        let module = self.text + VARIABLES + 0x200;
         let entry = module + 176;
         for (field, value) in [
             (layout.state, 0),
@@ -265,7 +280,8 @@ impl Kernel {
 
     /// Starts a process whose ID is below 64, and returns its task.
     pub fn fork(&self, id: u64) -> u64 {
-        let (layout, task) = (header().processes, self.allocate(72));
+        let layout = header().processes;
+        let task = self.allocate(72);
         self.write(task + layout.id, id);
         self.write(task + layout.name, u64::from_le_bytes(*b"sh\n\0\0\0\0\0"));
         self.write(task + layout.leader, task);

@@ -33,7 +33,8 @@ impl Rig {
         let mut settings = vec![0; bytes.len() / 8];
         settings.as_mut_bytes().copy_from_slice(&bytes);
         let size = SIZE + bartizan_abi::integrity::WORKING_MEMORY;
-        let (kernel, workspace) = (Kernel::new(TEXT), vec![0; size as usize / 8]);
+        let kernel = Kernel::new(TEXT);
+        let workspace = vec![0; size as usize / 8];
         Self {
             kernel,
             settings,
@@ -138,7 +139,8 @@ fn there_is_no_reference_of_a_kernel_whose_sites_are_wrong() {
 
 #[test]
 fn settings_that_make_no_sense_are_refused() {
-    let ([a, b, c], sound) = (SITES, header());
+    let [a, b, c] = SITES;
+    let sound = header();
     let watching = |start, size| Header {
         watched: Span::new(start, size),
         ..sound
