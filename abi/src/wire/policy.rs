@@ -1,6 +1,6 @@
 //! The messages that carry a policy to the monitor, and the audit log to the proxy.
 //!
-//! A [`signed`](crate::signed) policy goes from the agent to the monitor's runtime in [`Piece`]s,
+//! A [`signed`] policy goes from the agent to the monitor's runtime in [`Piece`]s,
 //! each a [`mailbox`] datagram of kind 16 with this body:
 //!
 //! | Offset | Bytes | Field |

@@ -18,29 +18,32 @@ use crate::scaling::state::{booted_clean, keeps_state};
 
 const SGI: u32 = 3;
 
-/// An interrupt that is raised again only once it has been taken, so that a lost one stays owed.
+/// An interrupt that is raised again only once it has been taken, so that a lost one stays outstanding.
 struct InterruptTally {
-    is_owed: AtomicBool,
-    paid: AtomicU64,
+    is_outstanding: AtomicBool,
+    taken: AtomicU64,
 }
 
 impl InterruptTally {
     const fn new() -> Self {
         Self {
-            is_owed: AtomicBool::new(false),
-            paid: AtomicU64::new(0),
+            is_outstanding: AtomicBool::new(false),
+            taken: AtomicU64::new(0),
         }
     }
 
-    fn incur(&self, raise: impl FnOnce()) {
-        if !self.is_owed.swap(true, SeqCst) {
+    fn raise_once(&self, raise: impl FnOnce()) {
+        if !self.is_outstanding.swap(true, SeqCst) {
             raise();
         }
     }
 
-    fn pay(&self) {
-        assert!(self.is_owed.swap(false, SeqCst), "an interrupt came twice");
-        self.paid.fetch_add(1, SeqCst);
+    fn count_taken(&self) {
+        assert!(
+            self.is_outstanding.swap(false, SeqCst),
+            "an interrupt came twice"
+        );
+        self.taken.fetch_add(1, SeqCst);
     }
 }
 
@@ -82,23 +85,23 @@ fn storm(clock: Clock, is_over: impl Fn() -> bool, disturb: impl Fn()) {
         while let Some(interrupt) = gic().acknowledge() {
             let is_it = |timer: &Timer| timer.intid() == interrupt.intid();
             match TIMERS.iter().position(is_it) {
-                Some(index) => (TIMERS[index].stop(), own.timers[index].pay()).1,
-                None if interrupt.intid() == SGI => own.sgi.pay(),
-                None => (clock.silence(), own.device.pay()).1,
+                Some(index) => (TIMERS[index].stop(), own.timers[index].count_taken()).1,
+                None if interrupt.intid() == SGI => own.sgi.count_taken(),
+                None => (clock.silence(), own.device.count_taken()).1,
             }
             gic().end(interrupt);
         }
         if !IS_STORMY.load(SeqCst) {
             continue;
         }
-        for (timer, debt) in TIMERS.iter().zip(&own.timers) {
-            debt.incur(|| timer.fire_at(now() + MS / 2));
+        for (timer, tally) in TIMERS.iter().zip(&own.timers) {
+            tally.raise_once(|| timer.fire_at(now() + MS / 2));
         }
         if now().saturating_sub(victim.seen.load(SeqCst).max(disturbed)) > MS / 2 {
             disturbed = now();
-            (victim.sgi).incur(|| gic().send_sgi(SGI, Targets::List(1 << other)));
-            if !own.device.is_owed.load(SeqCst) {
-                victim.device.incur(|| {
+            (victim.sgi).raise_once(|| gic().send_sgi(SGI, Targets::List(1 << other)));
+            if !own.device.is_outstanding.load(SeqCst) {
+                victim.device.raise_once(|| {
                     gic().route(clock.intid, other);
                     clock.ring();
                 });
@@ -160,10 +163,10 @@ pub fn nothing_interrupts_a_slice_and_nothing_is_lost() -> Outcome {
         return Err(fail(format_args!("an exit came after {shortest} counts")));
     }
     for (core, side) in SIDES.iter().enumerate() {
-        let debts = [&side.sgi, &side.device, &side.timers[0], &side.timers[1]];
-        let owed = debts.map(|debt| debt.is_owed.load(SeqCst));
+        let tallies = [&side.sgi, &side.device, &side.timers[0], &side.timers[1]];
+        let owed = tallies.map(|tally| tally.is_outstanding.load(SeqCst));
         same((core, owed), (core, [false; _]))?;
-        let were_raised = debts.iter().all(|debt| debt.paid.load(SeqCst) >= 3);
+        let were_raised = tallies.iter().all(|tally| tally.taken.load(SeqCst) >= 3);
         ensure(were_raised, "every kind of interrupt was tried")?;
     }
     Ok(())
