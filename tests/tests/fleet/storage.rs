@@ -333,6 +333,13 @@ fn only_the_latest_events_are_kept() -> Result<()> {
     Ok(())
 }
 
+fn fill(proxy: &Proxy, disk: &Path) -> Result<()> {
+    // A read waits for the commit in hand, whose journal would give its space back later.
+    proxy.run("events")?;
+    assert!(fs::write(disk.join("filler"), vec![0; 1 << 20]).is_err());
+    Ok(())
+}
+
 fn on_a_full_disk() -> Result<()> {
     let mut proxy = Proxy::new()?;
     let (disk, names) = (proxy.folder().join("state"), ["pump", "fan", "valve"]);
@@ -361,7 +368,7 @@ fn on_a_full_disk() -> Result<()> {
     );
     proxy.expect("fan: admitted")?;
 
-    assert!(fs::write(disk.join("filler"), vec![0; 1 << 20]).is_err());
+    fill(&proxy, &disk)?;
     fan.send(Simulated::tamper)?;
     proxy.expect("the database cannot be written, so no gate will open")?;
     let is_alarm = |post: Value| post.to_string().contains("cannot be written");
@@ -400,7 +407,7 @@ fn on_a_full_disk() -> Result<()> {
     proxy.start()?;
     assert_stands(&proxy, "fan", "quarantined", false);
 
-    assert!(fs::write(disk.join("filler"), vec![0; 1 << 20]).is_err());
+    fill(&proxy, &disk)?;
     assert!(proxy.run("quarantine valve").is_err());
     assert_eq!(proxy.stop(Signal::SIGTERM)?.code(), Some(1));
     proxy.expect("The changes since are lost")?;
