@@ -74,8 +74,10 @@ pub async fn serve(config: Config) -> Result<()> {
     });
     // No reload may come before this is in force.
     let starting = service.config.lock().await;
-    kernel::configure(&fleet, &config)?;
+    let gate = kernel::configure(&fleet, &config);
+    // Even if no gate can ever open, its port is remembered.
     kernel::enforce(&fleet).await;
+    gate?;
     if let Some(listener) = heartbeats {
         log(format_args!("listening on {}", listener.local_addr()?));
         tokio::spawn(heartbeat::listen(listener, fleet.clone()));

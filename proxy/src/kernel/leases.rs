@@ -147,10 +147,7 @@ impl Leases {
 }
 
 fn key(binding: Binding, vlan: Option<u16>) -> PortKey {
-    PortKey {
-        index: binding.index,
-        vlan: vlan.unwrap_or(0).into(),
-    }
+    PortKey::new(binding.index, vlan)
 }
 
 fn enter(

@@ -43,6 +43,7 @@ pub enum Size {
 #[derive(Clone, Copy)]
 pub enum Operation {
     Add = 0x00,
+    Or = 0x40,
     And = 0x50,
     ShiftLeft = 0x60,
     Move = 0xB0,

@@ -10,12 +10,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::syscall::Map;
 use crate::config::{Exceptions, MAX_DEVICES, MAX_EXCEPTIONS, Protocol};
 
-/// One device's place: an interface, and a VLAN or else 0 for all of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoBytes, Immutable)]
+/// One device's place. Each key is one word, which a program puts together in a register.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct PortKey {
-    pub index: u32,
-    pub vlan: u32,
+pub struct PortKey(u64);
+
+impl PortKey {
+    /// An interface's index, and a VLAN unless the device has all of it.
+    pub fn new(index: u32, vlan: Option<u16>) -> Self {
+        Self(u64::from(index) << 32 | u64::from(vlan.unwrap_or(0)))
+    }
 }
 
 /// When a rate limiter will allow its whole burst again, for frames from the device and to it.
@@ -27,31 +31,23 @@ pub type Limiters = [u64; 2];
 pub struct ShutState {
     /// The Ethernet address that its frames leave with, in the first six bytes.
     pub stand_in: [u8; 8],
-    /// The one that its last frame came with, likewise, or zeros.
+    /// The one that its last frame came with, as a number, or zero.
     pub source: u64,
     pub arp: Limiters,
     pub dhcp: Limiters,
     pub servers: [Limiters; MAX_EXCEPTIONS],
 }
 
-/// The far end of an exception, in network order. A next hop has neither port nor protocol.
+/// The far end of an exception, from fields as they are on the wire. A next hop has neither port
+/// nor protocol.
 #[derive(Clone, Copy, PartialEq, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct ServerKey {
-    pub address: [u8; 4],
-    pub port: [u8; 2],
-    pub protocol: u8,
-    padding: u8,
-}
+pub struct ServerKey(u64);
 
 impl ServerKey {
     fn new(address: Ipv4Addr, port: u16, protocol: libc::c_int) -> Self {
-        Self {
-            address: address.octets(),
-            port: port.to_be_bytes(),
-            protocol: protocol as u8,
-            padding: 0,
-        }
+        let address = u64::from(address.to_bits().to_be());
+        Self(address << 32 | u64::from(port.to_be()) << 16 | protocol as u64)
     }
 }
 

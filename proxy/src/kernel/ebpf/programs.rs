@@ -16,8 +16,10 @@ use nix::libc;
 
 use super::assembler::Register::{Frame, R0, R1, R2, R3, R4, R5};
 use super::assembler::Size::{U8, U16, U32, U64};
-use super::assembler::{Assembler, Helper, Instruction, Is, Label, Operation, Register, Size};
-use super::maps::{Limiters, Maps, PortKey, Rate, ServerKey, ShutState};
+use super::assembler::{
+    Assembler, Helper, Instruction, Is, Label, Operand, Operation, Register, Size,
+};
+use super::maps::{Limiters, Maps, Rate, ShutState};
 use super::{Direction, mark};
 use crate::config::MAX_EXCEPTIONS;
 use crate::filter::{ARP_RATE, PROXY_MAC};
@@ -28,10 +30,15 @@ const NOW: Register = Register::R7;
 const VLAN: Register = Register::R8;
 const DEVICE: Register = Register::R9;
 
-/// Places on the stack, of eight bytes each.
+/// Once the device has been found, several fields are joined in this.
+const JOINED: Register = VLAN;
+
+/// Places on the stack. Without `CAP_PERFMON`, the verifiers of many kernels refuse a narrow write to
+/// a slot whose start was stored from a register. So a key is only written whole, and the four bytes
+/// that fields are copied to are the second half of their slot.
 const PORT_KEY: i16 = -8;
 const SERVER_KEY: i16 = -16;
-const SCRATCH: i16 = -24;
+const SCRATCH: i16 = -20;
 
 /// Offsets in `struct __sk_buff`.
 mod skb {
@@ -102,7 +109,7 @@ pub fn assemble(maps: &Maps, direction: Direction) -> Vec<Instruction> {
     writer.code.set(SKB, R1);
     // Without `CAP_PERFMON`, the verifier does not count a helper's write as the first.
     writer.code.set(R0, 0);
-    writer.code.store(U64, Frame, SCRATCH, R0);
+    writer.code.store(U32, Frame, SCRATCH, R0);
     match direction {
         Direction::Ingress => writer.ingress(),
         Direction::Egress => writer.egress(),
@@ -212,7 +219,7 @@ impl Writer<'_> {
         self.code.exit();
     }
 
-    /// Also sets [`NOW`], [`VLAN`] and the interface in [`PORT_KEY`].
+    /// Also sets [`NOW`] and [`VLAN`].
     fn jump_if_leased(&mut self, leased: Label) {
         let [tag_is_known, not_whole, found, shut] = [(); 4].map(|()| self.code.label());
         self.code.call(Helper::KtimeGetNs);
@@ -232,15 +239,11 @@ impl Writer<'_> {
         self.code.place(tag_is_known);
 
         // The lease of a whole port covers any tag.
-        self.code.load(U32, R0, SKB, skb::IFINDEX);
-        self.code
-            .store(U32, Frame, PORT_KEY + offset_of!(PortKey, index) as i16, R0);
-        self.code.set(R0, 0);
-        self.set_key_vlan(R0);
+        self.set_port_key(0);
         self.look_up(self.maps.leases.fd(), PORT_KEY, not_whole);
         self.code.jump(found);
         self.code.place(not_whole);
-        self.set_key_vlan(VLAN);
+        self.set_port_key(VLAN);
         self.look_up(self.maps.leases.fd(), PORT_KEY, shut);
 
         self.code.place(found);
@@ -249,18 +252,16 @@ impl Writer<'_> {
         self.code.place(shut);
     }
 
-    fn set_key_vlan(&mut self, from: Register) {
-        self.code.store(
-            U32,
-            Frame,
-            PORT_KEY + offset_of!(PortKey, vlan) as i16,
-            from,
-        );
+    fn set_port_key(&mut self, vlan: impl Into<Operand>) {
+        self.code.load(U32, R0, SKB, skb::IFINDEX);
+        self.code.apply(Operation::ShiftLeft, R0, 32);
+        self.code.apply(Operation::Or, R0, vlan);
+        self.code.store(U64, Frame, PORT_KEY, R0);
     }
 
     /// Sets [`DEVICE`], or drops the frame. On a whole port it must have no tag.
     fn find_device(&mut self) {
-        self.set_key_vlan(VLAN);
+        self.set_port_key(VLAN);
         self.look_up(self.maps.devices.fd(), PORT_KEY, self.drop);
         self.code.set(DEVICE, R0);
     }
@@ -271,28 +272,27 @@ impl Writer<'_> {
             Direction::Ingress => (at::ARP_TARGET_IP, at::IP_DESTINATION, at::DESTINATION_PORT),
             Direction::Egress => (at::ARP_SENDER_IP, at::IP_SOURCE, at::SOURCE_PORT),
         };
-        let key = |field: usize| SERVER_KEY + field as i16;
         let not_arp = self.code.label();
-        self.code.set(R0, 0);
-        self.code.store(U64, Frame, SERVER_KEY, R0);
-
         self.code.load(U32, R0, SKB, skb::PROTOCOL);
         self.code
             .jump_if_word(R0, Is::Unequal, wire(libc::ETH_P_ARP), not_arp);
         self.require(at::ARP_LENGTHS, U16, u16::from_ne_bytes([6, 4]).into());
-        self.copy(arp_address, 4, key(offset_of!(ServerKey, address)));
+        self.read(arp_address, U32);
+        self.code.apply(Operation::ShiftLeft, R0, 32);
+        self.code.store(U64, Frame, SERVER_KEY, R0);
         self.look_up(self.maps.servers.fd(), SERVER_KEY, self.drop);
         self.limit_to(offset_of!(ShutState, arp), ARP_RATE);
         self.code.jump(matched);
 
         self.code.place(not_arp);
         self.require_whole_ip();
+        self.read(address, U32);
+        self.code.set(JOINED, R0);
+        self.join(port, U16);
+        self.join(at::IP_PROTOCOL, U8);
         // With protocol 0, the key could be a next hop's.
-        self.read(at::IP_PROTOCOL, U8);
         self.code.jump_if(R0, Is::Equal, 0, self.drop);
-        self.copy(at::IP_PROTOCOL, 1, key(offset_of!(ServerKey, protocol)));
-        self.copy(address, 4, key(offset_of!(ServerKey, address)));
-        self.copy(port, 2, key(offset_of!(ServerKey, port)));
+        self.code.store(U64, Frame, SERVER_KEY, JOINED);
         self.look_up(self.maps.servers.fd(), SERVER_KEY, unmatched);
 
         // A mask, unlike a branch, convinces the verifier for speculated paths too.
@@ -399,34 +399,36 @@ impl Writer<'_> {
         self.code.jump_if_word(R0, Is::Unequal, value, self.drop);
     }
 
-    /// Leaves a field of the frame in R0 and in [`SCRATCH`].
+    /// Leaves a field of the frame in R0 and in [`SCRATCH`], or drops a frame that is too short.
+    /// Reading the frame in place would take `CAP_PERFMON` on older kernels.
     fn read(&mut self, offset: i32, size: Size) {
         let length = match size {
             U8 => 1,
             U16 => 2,
             U32 => 4,
-            U64 => 8,
+            U64 => unreachable!("the scratch has four bytes"),
         };
-        self.copy(offset, length, SCRATCH);
+        self.code.set(R1, SKB);
+        self.code.set(R2, offset);
+        self.code.point(R3, Frame, SCRATCH);
+        self.code.set(R4, length);
+        self.code.call(Helper::SkbLoadBytes);
+        self.code.jump_if_word(R0, Is::Unequal, 0, self.drop);
         self.code.load(size, R0, Frame, SCRATCH);
+    }
+
+    /// Reads a field of up to 16 bits, and shifts it into [`JOINED`].
+    fn join(&mut self, offset: i32, size: Size) {
+        self.read(offset, size);
+        self.code.apply(Operation::ShiftLeft, JOINED, 16);
+        self.code.apply(Operation::Or, JOINED, R0);
     }
 
     /// Leaves an Ethernet address in R0.
     fn read_mac(&mut self, offset: i32) {
-        self.code.set(R0, 0);
-        self.code.store(U64, Frame, SCRATCH, R0);
-        self.copy(offset, 6, SCRATCH);
-        self.code.load(U64, R0, Frame, SCRATCH);
-    }
-
-    /// Copies from the frame to the stack, or drops a frame that is too short. Reading the frame in
-    /// place would take `CAP_PERFMON` on older kernels.
-    fn copy(&mut self, offset: i32, length: i32, to: i16) {
-        self.code.set(R1, SKB);
-        self.code.set(R2, offset);
-        self.code.point(R3, Frame, to);
-        self.code.set(R4, length);
-        self.code.call(Helper::SkbLoadBytes);
-        self.code.jump_if_word(R0, Is::Unequal, 0, self.drop);
+        self.read(offset, U32);
+        self.code.set(JOINED, R0);
+        self.join(offset + 4, U16);
+        self.code.set(R0, JOINED);
     }
 }
