@@ -10,12 +10,14 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
+#[path = "work.rs"]
 mod duties;
 pub mod ids;
 mod power;
 #[cfg(test)]
 mod tests;
 mod transitions;
+#[path = "slices.rs"]
 mod visits;
 
 use bartizan_abi::image::{MAX_CORES, MAX_DOMAINS, MAX_MONITORS};

@@ -10,6 +10,7 @@
 
 mod residency;
 #[cfg(feature = "vault")]
+#[path = "sealer.rs"]
 mod vault;
 
 pub use residency::{Access, Counts, FrameEntry, Mmu, PageEntry, Residency, Step};

@@ -82,7 +82,7 @@ pub(super) struct VectorRegisters {
     status: u64,
 }
 
-core::arch::global_asm!(include_str!("vector.S"));
+core::arch::global_asm!(include_str!("fpsimd.S"));
 
 unsafe extern "C" {
     pub(super) safe fn save_vector_registers(into: &mut VectorRegisters);

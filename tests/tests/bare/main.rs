@@ -28,4 +28,5 @@ mod mailbox;
 mod paging;
 mod rig;
 mod scaling;
+#[path = "slices.rs"]
 mod visits;

@@ -3,9 +3,11 @@
 //! Each domain writes to an [`Outbox`] of its own. One core moves whole lines from the outboxes to
 //! the [`Wire`], in turn.
 
+#[path = "tx_queue.rs"]
 mod outbox;
 #[cfg(test)]
 mod tests;
+#[path = "multiplexer.rs"]
 mod wire;
 
 pub use self::outbox::Outbox;

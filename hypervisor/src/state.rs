@@ -8,31 +8,57 @@
 //! store, then the scaler. Any of those may be held around a check, which takes an audit log and then
 //! the policy, alarms or an outbox; so an outbox never is.
 
+#[path = "policy/audit.rs"]
 mod audit;
+#[path = "boot/board.rs"]
 mod board;
+#[path = "hypercall/mod.rs"]
 mod calls;
+#[path = "hypercall/control.rs"]
 mod control;
+#[path = "sched/mod.rs"]
 mod core_loop;
+#[path = "domain/mod.rs"]
 mod domain;
+#[path = "vcpu/mmio.rs"]
 mod emulation;
+#[path = "introspect/enforcement.rs"]
 mod enforcement;
+#[path = "lifecycle/mod.rs"]
 mod faults;
+#[path = "ipc/mailbox.rs"]
 mod mailbox;
+#[path = "measure/mod.rs"]
 mod measurement;
+#[path = "pager/mod.rs"]
 mod paging;
+#[path = "boot/panic.rs"]
 mod panic;
+#[path = "policy/mod.rs"]
 mod policy;
+#[path = "lifecycle/reset.rs"]
 mod reboot;
+#[path = "vcpu/mod.rs"]
 mod runner;
+#[path = "introspect/samples.rs"]
 mod samples;
+#[path = "sched/service.rs"]
 mod service;
+#[path = "domain/signals.rs"]
 mod signals;
+#[path = "policy/mappings.rs"]
 mod spaces;
+#[path = "boot/mod.rs"]
 mod start;
+#[path = "sched/stress.rs"]
 mod stress;
+#[path = "vcpu/system_registers.rs"]
 mod system_registers;
+#[path = "vcpu/ports.rs"]
 mod traffic;
+#[path = "sched/monitors.rs"]
 mod visits;
+#[path = "introspect/mod.rs"]
 mod watching;
 
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
