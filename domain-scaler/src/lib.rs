@@ -2,7 +2,7 @@
 //!
 //! A core's *owner* changes at once, in a [transition](Scaler::lend). Its *work* catches up: the
 //! core learns that it [must leave](Scaler::must_leave), [leaves](Scaler::leave), and
-//! [takes](Scaler::take_duty) a duty from its new owner. So no request waits for a core, and a
+//! [takes](Scaler::take_work) a work item from its new owner. So no request waits for a core, and a
 //! request that is refused, or whose sender dies, leaves nothing half done.
 //!
 //! Whatever changes something returns the cores that have to look again, as a [`Wake`].
@@ -10,23 +10,21 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
-#[path = "work.rs"]
-mod duties;
 pub mod ids;
 mod power;
+mod slices;
 #[cfg(test)]
 mod tests;
 mod transitions;
-#[path = "slices.rs"]
-mod visits;
+mod work;
 
 use bartizan_abi::image::{MAX_CORES, MAX_DOMAINS, MAX_MONITORS};
 use heapless::Vec;
 
-pub use self::duties::{Duty, Outcome};
 use self::ids::{CoreId, CoreSet, DomainId, VcpuId, VcpuSet};
 pub use self::power::{CannotStart, Halt, Start, State};
-pub use self::visits::NoVisit;
+pub use self::slices::NotScheduled;
+pub use self::work::{Outcome, WorkItem};
 
 /// The cores that the caller has to kick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +40,8 @@ pub enum Kind {
     Base(Vec<CoreId, MAX_CORES>),
     /// So many virtual cores share whatever it is lent.
     Sandbox(usize),
-    /// Its one virtual core [visits](Scaler::summon) these cores, which nobody owns, or the base's.
-    Visitor(CoreSet),
+    /// Its one virtual core has [slices](Scaler::schedule) of these free cores, or of the base's.
+    Scheduled(CoreSet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,11 +79,11 @@ struct Domain {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-struct Seat {
+struct CoreState {
     owner: Option<DomainId>,
     work: Option<Work>,
-    /// Has the core before its owner does, for one duty.
-    visitor: Option<DomainId>,
+    /// Has the core before its owner does, for one work item.
+    borrower: Option<DomainId>,
     /// When it may be borrowed again.
     spared_until: u64,
 }
@@ -101,11 +99,11 @@ struct Work {
 /// All cores and all domains.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scaler {
-    seats: [Seat; MAX_CORES],
+    cores: [CoreState; MAX_CORES],
     domains: Vec<Domain, MAX_DOMAINS>,
     /// The core that was borrowed last.
     borrowed: CoreId,
-    /// The visitors that wait for a core, in the order in which they asked.
+    /// The scheduled monitors that wait for a core, in the order in which they asked.
     queue: Vec<DomainId, MAX_MONITORS>,
 }
 
@@ -113,14 +111,14 @@ impl Kind {
     fn own_cores(&self) -> &[CoreId] {
         match self {
             Self::Fixed(cores) | Self::Base(cores) => cores,
-            Self::Sandbox(_) | Self::Visitor(_) => &[],
+            Self::Sandbox(_) | Self::Scheduled(_) => &[],
         }
     }
 
     fn vcpus(&self) -> usize {
         match self {
             Self::Sandbox(vcpus) => *vcpus,
-            Self::Visitor(_) => 1,
+            Self::Scheduled(_) => 1,
             _ => self.own_cores().len(),
         }
     }
@@ -136,7 +134,7 @@ impl Scaler {
         let id = DomainId::new(self.domains.len());
         let mut owned = CoreSet::EMPTY;
         for &core in kind.own_cores() {
-            self.seats[core.index()].owner = id;
+            self.cores[core.index()].owner = id;
             owned = owned.with(core);
         }
         self.domains.extend([Domain {
@@ -155,12 +153,12 @@ impl Scaler {
 
     /// Who owns `core`.
     pub fn owner(&self, core: CoreId) -> Option<DomainId> {
-        self.seats[core.index()].owner
+        self.cores[core.index()].owner
     }
 
     /// Whom `core` is working for.
-    pub fn employer(&self, core: CoreId) -> Option<DomainId> {
-        self.seats[core.index()].work.map(|work| work.domain)
+    pub fn working_for(&self, core: CoreId) -> Option<DomainId> {
+        self.cores[core.index()].work.map(|work| work.domain)
     }
 
     /// The cores that `domain` owns.
@@ -172,15 +170,15 @@ impl Scaler {
     pub fn place(&self, domain: DomainId, vcpu: VcpuId) -> Option<CoreId> {
         let is_it = |work: Work| (work.domain, work.vcpu) == (domain, Some(vcpu));
         CoreId::new(
-            self.seats
+            self.cores
                 .iter()
-                .position(|seat| seat.work.is_some_and(is_it))?,
+                .position(|state| state.work.is_some_and(is_it))?,
         )
     }
 
     /// How long `domain`'s virtual cores have run, until `now`.
     pub fn ticks(&self, domain: DomainId, now: u64) -> u64 {
-        let running = self.seats.iter().filter_map(|seat| seat.work);
+        let running = self.cores.iter().filter_map(|state| state.work);
         let running = running.filter(|work| work.domain == domain && work.vcpu.is_some());
         self.domain(domain).ticks
             + running

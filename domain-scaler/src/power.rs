@@ -1,4 +1,5 @@
-//! Turning domains and their virtual cores on and off.
+//! Turning domains and their virtual cores on and off. A virtual core counts as off only once it has
+//! left its physical one, and a halt is finished only once all of them have.
 
 use bartizan_abi::control::state;
 
@@ -49,6 +50,7 @@ pub enum Halt {
 
 impl Scaler {
     /// The state of `vcpu`, if the domain has it.
+    #[inline(always)]
     pub fn vcpu_state(&self, domain: DomainId, vcpu: VcpuId) -> Option<State> {
         let domain = self.domain(domain);
         (vcpu.index() < domain.kind.vcpus()).then_some(match domain.starts[vcpu.index()] {
@@ -67,7 +69,7 @@ impl Scaler {
     pub fn state(&self, domain: DomainId) -> u32 {
         let domain = self.domain(domain);
         match domain.phase {
-            Phase::Running if matches!(domain.kind, Kind::Visitor(_)) => state::RUNNING,
+            Phase::Running if matches!(domain.kind, Kind::Scheduled(_)) => state::RUNNING,
             Phase::Running | Phase::Rotating if domain.owned == CoreSet::EMPTY => state::SUSPENDED,
             Phase::Running | Phase::Rotating => state::RUNNING,
             Phase::Halting(halt) | Phase::Finishing(halt) | Phase::Halted(halt) => match halt {
@@ -102,7 +104,8 @@ impl Scaler {
         if cores == CoreSet::EMPTY {
             return Err(CannotStart::NoCore);
         }
-        (domain.on, domain.waiting) = (domain.on.with(vcpu), domain.waiting.with(vcpu));
+        domain.on = domain.on.with(vcpu);
+        domain.waiting = domain.waiting.with(vcpu);
         domain.starts[vcpu.index()] = Some(start);
         Ok(Wake(cores))
     }

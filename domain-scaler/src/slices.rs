@@ -1,63 +1,64 @@
-//! Finding a core for a domain that owns none, one duty at a time.
+//! Finding a core for a scheduled monitor, which owns none, one time slice at a time. It gets only a
+//! free core or one that the base holds, and never more than half of the latter.
 
 use crate::ids::{CoreId, CoreSet, DomainId};
 use crate::{Kind, Phase, Scaler};
 
-/// Why a visitor gets no core.
+/// Why a scheduled monitor gets no core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NoVisit {
+pub enum NotScheduled {
     /// None can be had at the moment.
     Later,
-    /// It has stopped for good, is no visitor, or has one already.
+    /// It has stopped for good, is no scheduled monitor, or has one already.
     Needless,
 }
 
 impl Scaler {
-    /// Gives `visitor` the next duty of the core that this returns, which the caller has to wake.
+    /// Gives `monitor` the next work item of the core that this returns, which the caller has to wake.
     ///
     /// That is a free core if there is one. Otherwise it is the next in turn of those that the base
-    /// has not lent, if `may_borrow` from it. After a visit a core stays with the base for as long
-    /// again, so visitors never have more than half of it. One that is told [`NoVisit::Later`] keeps
-    /// its place ahead of others, and so has to ask again.
-    pub fn summon(
+    /// has not lent, if `may_borrow` from it. After a slice a core stays with the base for as long
+    /// again, so monitors never have more than half of it. One that is told [`NotScheduled::Later`]
+    /// keeps its place ahead of others, and so has to ask again.
+    pub fn schedule(
         &mut self,
-        visitor: DomainId,
+        monitor: DomainId,
         now: u64,
         may_borrow: impl FnOnce(DomainId) -> bool,
-    ) -> Result<CoreId, NoVisit> {
-        let domain = self.domain(visitor);
-        let (&Kind::Visitor(free), Phase::Running | Phase::Halting(_), CoreSet::EMPTY) =
+    ) -> Result<CoreId, NotScheduled> {
+        let domain = self.domain(monitor);
+        let (&Kind::Scheduled(free), Phase::Running | Phase::Halting(_), CoreSet::EMPTY) =
             (&domain.kind, domain.phase, domain.busy)
         else {
-            self.leave_queue(visitor);
-            return Err(NoVisit::Needless);
+            self.leave_queue(monitor);
+            return Err(NotScheduled::Needless);
         };
-        let unvisited = |core: &CoreId| self.seats[core.index()].visitor.is_none();
-        let found = match free.iter().find(unvisited) {
+        let is_unborrowed = |core: &CoreId| self.cores[core.index()].borrower.is_none();
+        let found = match free.iter().find(is_unborrowed) {
             Some(core) => Some((core, None)),
             None => self.borrowable(now),
         };
-        let is_first = self.queue.first().is_none_or(|&first| first == visitor);
+        let is_first = self.queue.first().is_none_or(|&first| first == monitor);
         let Some((core, lender)) = found.filter(|_| is_first) else {
-            if !self.queue.contains(&visitor) {
+            if !self.queue.contains(&monitor) {
                 // There is room for every monitor.
-                let _ = self.queue.push(visitor);
+                let _ = self.queue.push(monitor);
             }
-            return Err(NoVisit::Later);
+            return Err(NotScheduled::Later);
         };
         // Even if it is refused, so that it holds nobody up.
-        self.leave_queue(visitor);
+        self.leave_queue(monitor);
         if let Some(base) = lender {
-            may_borrow(base).then_some(()).ok_or(NoVisit::Later)?;
+            may_borrow(base).then_some(()).ok_or(NotScheduled::Later)?;
             self.borrowed = core;
         }
-        self.seats[core.index()].visitor = Some(visitor);
-        self.domain_mut(visitor).busy = CoreSet::only(core);
+        self.cores[core.index()].borrower = Some(monitor);
+        self.domain_mut(monitor).busy = CoreSet::only(core);
         Ok(core)
     }
 
-    fn leave_queue(&mut self, visitor: DomainId) {
-        if let Some(place) = self.queue.iter().position(|&other| other == visitor) {
+    fn leave_queue(&mut self, monitor: DomainId) {
+        if let Some(place) = self.queue.iter().position(|&other| other == monitor) {
             self.queue.remove(place);
         }
     }
@@ -70,9 +71,9 @@ impl Scaler {
         let later = owned & (0xFE << self.borrowed.index());
         let mut in_turn = CoreSet(later).iter().chain(CoreSet(owned & !later).iter());
         let core = in_turn.find(|core| {
-            let seat = &self.seats[core.index()];
-            let is_loading = seat.work.is_some_and(|work| work.vcpu.is_none());
-            seat.visitor.is_none() && seat.spared_until <= now && !is_loading
+            let state = &self.cores[core.index()];
+            let is_loading = state.work.is_some_and(|work| work.vcpu.is_none());
+            state.borrower.is_none() && state.spared_until <= now && !is_loading
         })?;
         Some((core, Some(base)))
     }

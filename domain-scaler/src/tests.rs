@@ -41,11 +41,14 @@ impl World {
         scaler.add(Kind::Fixed([core(3)].into()));
         for first in [0, 3].map(core) {
             assert_eq!(
-                scaler.take_duty(first, 0).unwrap().1,
-                Duty::Finish(Halt::Boot)
+                scaler.take_work(first, 0).unwrap().1,
+                WorkItem::Finish(Halt::Boot)
             );
             let _ = scaler.leave(first, Outcome::Loaded(START), 0);
-            assert_eq!(scaler.take_duty(first, 0).unwrap().1, Duty::Run(vcpu(0)));
+            assert_eq!(
+                scaler.take_work(first, 0).unwrap().1,
+                WorkItem::Run(vcpu(0))
+            );
             let id = scaler.owner(first).unwrap();
             assert_eq!(scaler.take_start(id, vcpu(0)), Some(START));
         }
@@ -80,13 +83,13 @@ impl World {
                 steps.extend(self.after(|s| s.switch(BASE, core, sandbox, other)));
                 steps.extend(self.after(|s| s.reclaim(BASE, core, sandbox)));
             }
-            let work = self.scaler.seats[core.index()].work;
+            let work = self.scaler.cores[core.index()].work;
             if self.woken.contains(core) {
                 let mut next = self.clone();
                 next.woken = next.woken.without(core);
                 match work {
                     None => {
-                        if let Some((id, Duty::Run(vcpu))) = next.scaler.take_duty(core, 0) {
+                        if let Some((id, WorkItem::Run(vcpu))) = next.scaler.take_work(core, 0) {
                             next.scaler.take_start(id, vcpu);
                         }
                     }
@@ -146,9 +149,9 @@ impl World {
                     !scaler.must_leave(core),
                     "an eviction that nobody announced"
                 );
-                let idle = scaler.seats[core.index()].work.is_none();
+                let idle = scaler.cores[core.index()].work.is_none();
                 assert!(
-                    !idle || scaler.clone().take_duty(core, 0).is_none(),
+                    !idle || scaler.clone().take_work(core, 0).is_none(),
                     "a lost wake-up"
                 );
             }
@@ -158,7 +161,7 @@ impl World {
             [Some(BASE), Some(FIXED)]
         );
 
-        let work: Vec<Work, 4> = scaler.seats.iter().filter_map(|seat| seat.work).collect();
+        let work: Vec<Work, 4> = scaler.cores.iter().filter_map(|state| state.work).collect();
         for (index, one) in work.iter().enumerate() {
             for other in work[..index]
                 .iter()
@@ -186,7 +189,8 @@ impl World {
 
 #[test]
 fn under_every_interleaving_each_core_has_one_owner_and_misses_no_work() {
-    let (mut seen, mut frontier) = (HashSet::new(), vec![World::new()]);
+    let mut seen = HashSet::new();
+    let mut frontier = vec![World::new()];
     let mut shared = false;
     while let Some(world) = frontier.pop() {
         world.check();
@@ -230,20 +234,20 @@ fn virtual_cores_take_turns_on_one_core_and_their_time_is_counted() {
     for lent in [1, 2] {
         assert!(scaler.lend(BASE, core(lent), BIG).is_ok());
     }
-    scaler.take_duty(core(1), 0);
+    scaler.take_work(core(1), 0);
     let _ = scaler.leave(core(1), Outcome::Loaded(START), 100);
     assert!(scaler.turn_on(BIG, vcpu(1), START).is_ok());
     assert!(scaler.reclaim(BASE, core(2), BIG).is_ok());
     for (turn, start) in [(0, Some(START)), (1, Some(START)), (0, None), (1, None)] {
         assert_eq!(
-            scaler.take_duty(core(1), 100),
-            Some((BIG, Duty::Run(vcpu(turn))))
+            scaler.take_work(core(1), 100),
+            Some((BIG, WorkItem::Run(vcpu(turn))))
         );
         assert_eq!(scaler.take_start(BIG, vcpu(turn)), start);
         assert!(scaler.is_shared(core(1)));
         let _ = scaler.leave(core(1), Outcome::Evicted, 110);
     }
-    scaler.take_duty(core(1), 200);
+    scaler.take_work(core(1), 200);
     assert_eq!(scaler.ticks(BIG, 202), 42);
 }
 
@@ -251,52 +255,53 @@ fn virtual_cores_take_turns_on_one_core_and_their_time_is_counted() {
 fn a_rotated_core_resumes_elsewhere_only_once_all_have_left() {
     let scaler = &mut World::new().scaler;
     assert!(scaler.turn_on(BASE, vcpu(1), START).is_ok());
-    scaler.take_duty(core(1), 0);
+    scaler.take_work(core(1), 0);
     assert_eq!(scaler.rotate(BASE), Wake(CoreSet(0b11)));
     let _ = scaler.leave(core(0), Outcome::Evicted, 0);
-    assert_eq!(scaler.take_duty(core(0), 0), None);
+    assert_eq!(scaler.take_work(core(0), 0), None);
     assert_eq!(
         scaler.leave(core(1), Outcome::Evicted, 0),
         Wake(CoreSet(0b101))
     );
     assert_eq!(
-        scaler.take_duty(core(1), 0),
-        Some((BASE, Duty::Run(vcpu(0))))
+        scaler.take_work(core(1), 0),
+        Some((BASE, WorkItem::Run(vcpu(0))))
     );
     assert_eq!(
-        scaler.take_duty(core(2), 0),
-        Some((BASE, Duty::Run(vcpu(1))))
+        scaler.take_work(core(2), 0),
+        Some((BASE, WorkItem::Run(vcpu(1))))
     );
 }
 
-/// The world with a visitor that has booted on core 1, and the base running on all its cores.
-fn visited(free: CoreSet) -> (Scaler, DomainId) {
-    let (mut scaler, visitor) = (World::new().scaler, DomainId::new(4).unwrap());
-    scaler.add(Kind::Visitor(free));
-    let first = scaler.summon(visitor, 0, |_| true).unwrap();
+/// The world with a scheduled monitor that has booted on core 1, and the base running on all its cores.
+fn with_monitor(free: CoreSet) -> (Scaler, DomainId) {
+    let mut scaler = World::new().scaler;
+    let monitor = DomainId::new(4).unwrap();
+    scaler.add(Kind::Scheduled(free));
+    let first = scaler.schedule(monitor, 0, |_| true).unwrap();
     assert_eq!(
-        scaler.take_duty(first, 0),
-        Some((visitor, Duty::Finish(Halt::Boot)))
+        scaler.take_work(first, 0),
+        Some((monitor, WorkItem::Finish(Halt::Boot)))
     );
     let _ = scaler.leave(first, Outcome::Loaded(START), 0);
     for index in [1, 2] {
         let _ = scaler.turn_on(BASE, vcpu(index), START).unwrap();
-        scaler.take_duty(core(index), 0).unwrap();
+        scaler.take_work(core(index), 0).unwrap();
     }
-    (scaler, visitor)
+    (scaler, monitor)
 }
 
-/// Takes `visitor` through a visit of four ticks from `now`, and returns where that was.
-fn visit(scaler: &mut Scaler, visitor: DomainId, now: u64) -> Result<usize, NoVisit> {
-    let core = scaler.summon(visitor, now, |_| true)?;
+/// Takes `monitor` through a slice of four ticks from `now`, and returns where that was.
+fn slice(scaler: &mut Scaler, monitor: DomainId, now: u64) -> Result<usize, NotScheduled> {
+    let core = scaler.schedule(monitor, now, |_| true)?;
     assert_eq!(
-        scaler.summon(visitor, now, |_| true),
-        Err(NoVisit::Needless)
+        scaler.schedule(monitor, now, |_| true),
+        Err(NotScheduled::Needless)
     );
-    let host = scaler.seats[core.index()].work.map(|work| work.domain);
+    let host = scaler.cores[core.index()].work.map(|work| work.domain);
     assert_eq!(scaler.must_leave(core), host.is_some());
     let _ = scaler.leave(core, Outcome::Evicted, now);
-    assert_eq!(scaler.take_duty(core, now).unwrap().0, visitor);
+    assert_eq!(scaler.take_work(core, now).unwrap().0, monitor);
 
     // Nothing that the base does ends it.
     let mut meddled = scaler.clone();
@@ -307,27 +312,27 @@ fn visit(scaler: &mut Scaler, visitor: DomainId, now: u64) -> Result<usize, NoVi
     assert!(!meddled.must_leave(core));
 
     let _ = scaler.leave(core, Outcome::Evicted, now + 4);
-    assert_eq!(scaler.take_duty(core, now + 4).map(|(id, _)| id), host);
+    assert_eq!(scaler.take_work(core, now + 4).map(|(id, _)| id), host);
     Ok(core.index())
 }
 
 #[test]
-fn a_visitor_prefers_a_free_core() {
-    let (mut scaler, visitor) = visited(CoreSet::only(core(4)));
+fn a_scheduled_monitor_prefers_a_free_core() {
+    let (mut scaler, monitor) = with_monitor(CoreSet::only(core(4)));
     assert_eq!(
-        [0, 4, 8].map(|now| visit(&mut scaler, visitor, now)),
+        [0, 4, 8].map(|now| slice(&mut scaler, monitor, now)),
         [Ok(4); 3]
     );
 }
 
 #[test]
-fn a_visitor_borrows_the_bases_cores_in_turn_and_no_others() {
-    let (mut scaler, visitor) = visited(CoreSet::EMPTY);
-    let hosts = [0, 4, 8, 12].map(|now| visit(&mut scaler, visitor, now));
+fn a_scheduled_monitor_borrows_the_bases_cores_in_turn_and_no_others() {
+    let (mut scaler, monitor) = with_monitor(CoreSet::EMPTY);
+    let hosts = [0, 4, 8, 12].map(|now| slice(&mut scaler, monitor, now));
     assert_eq!(hosts, [2, 0, 1, 2].map(Ok));
     assert_eq!(
-        scaler.summon(visitor, 99, |base| base != BASE),
-        Err(NoVisit::Later)
+        scaler.schedule(monitor, 99, |base| base != BASE),
+        Err(NotScheduled::Later)
     );
 
     // With one core left, the base keeps half of it.
@@ -335,27 +340,39 @@ fn a_visitor_borrows_the_bases_cores_in_turn_and_no_others() {
         let _ = scaler.leave(core(index), Outcome::Off, 20);
         let _ = scaler.lend(BASE, core(index), sandbox).unwrap();
     }
-    let hosts = [20, 24, 27, 28].map(|now| visit(&mut scaler, visitor, now));
+    let hosts = [20, 24, 27, 28].map(|now| slice(&mut scaler, monitor, now));
     assert_eq!(
         hosts,
-        [Ok(0), Err(NoVisit::Later), Err(NoVisit::Later), Ok(0)]
+        [
+            Ok(0),
+            Err(NotScheduled::Later),
+            Err(NotScheduled::Later),
+            Ok(0)
+        ]
     );
 }
 
 #[test]
-fn a_visitor_that_waits_is_not_overtaken_and_one_that_is_refused_holds_nobody_up() {
-    let ((mut scaler, eager), patient) = (visited(CoreSet::EMPTY), DomainId::new(5).unwrap());
-    scaler.add(Kind::Visitor(CoreSet::EMPTY));
+fn a_scheduled_monitor_that_waits_is_not_overtaken_and_one_that_is_refused_holds_nobody_up() {
+    let (mut scaler, eager) = with_monitor(CoreSet::EMPTY);
+    let patient = DomainId::new(5).unwrap();
+    scaler.add(Kind::Scheduled(CoreSet::EMPTY));
     for now in [0, 1, 2] {
-        visit(&mut scaler, eager, now).unwrap();
+        slice(&mut scaler, eager, now).unwrap();
     }
-    assert_eq!(scaler.summon(patient, 3, |_| true), Err(NoVisit::Later));
+    assert_eq!(
+        scaler.schedule(patient, 3, |_| true),
+        Err(NotScheduled::Later)
+    );
     let mut refused = scaler.clone();
 
-    assert_eq!(visit(&mut scaler, eager, 20), Err(NoVisit::Later));
-    assert!(scaler.summon(patient, 20, |_| true).is_ok());
-    assert!(visit(&mut scaler, eager, 21).is_ok());
+    assert_eq!(slice(&mut scaler, eager, 20), Err(NotScheduled::Later));
+    assert!(scaler.schedule(patient, 20, |_| true).is_ok());
+    assert!(slice(&mut scaler, eager, 21).is_ok());
 
-    assert_eq!(refused.summon(patient, 20, |_| false), Err(NoVisit::Later));
-    assert!(visit(&mut refused, eager, 20).is_ok());
+    assert_eq!(
+        refused.schedule(patient, 20, |_| false),
+        Err(NotScheduled::Later)
+    );
+    assert!(slice(&mut refused, eager, 20).is_ok());
 }

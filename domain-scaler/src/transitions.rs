@@ -1,4 +1,5 @@
-//! The base's requests: separating a core, switching it between sandboxes and merging it back.
+//! The base's requests: separating a core, switching it between sandboxes and merging it back. Each
+//! happens whole or is refused, and the base always keeps its first core.
 
 use bartizan_abi::control::Refusal;
 
@@ -105,7 +106,7 @@ impl Scaler {
 
     /// The only place where a core changes hands.
     fn give(&mut self, core: CoreId, from: DomainId, to: DomainId) -> Wake {
-        self.seats[core.index()].owner = Some(to);
+        self.cores[core.index()].owner = Some(to);
         let mut wake = CoreSet::only(core);
         for id in [from, to] {
             let domain = self.domain_mut(id);

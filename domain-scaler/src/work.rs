@@ -1,4 +1,5 @@
-//! A physical core's side: taking work from its owner, and giving it up.
+//! A physical core's side: taking a work item from its owner, and giving it up. A core has one item at
+//! a time, and no virtual core is ever on two.
 
 use bartizan_abi::image::MAX_CORES;
 
@@ -7,7 +8,7 @@ use crate::{Domain, Halt, Kind, Phase, Scaler, Start, Wake, Work};
 
 /// What a core should do for a domain, until it calls [`Scaler::leave`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum WorkItem {
     /// Run a virtual core, from its [start](Scaler::take_start) or else from its saved state.
     Run(VcpuId),
     /// Finish a halt, now that every other core has left: quieten the domain, and load it if it is
@@ -15,7 +16,7 @@ pub enum Duty {
     Finish(Halt),
 }
 
-/// How a duty ended.
+/// How a work item ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// It was cut short. A virtual core has been saved; a halt has to be finished anew.
@@ -42,31 +43,32 @@ impl Domain {
 }
 
 impl Scaler {
-    /// Hands a core with no work its next duty, if it has one.
-    pub fn take_duty(&mut self, core: CoreId, now: u64) -> Option<(DomainId, Duty)> {
-        let seat = &self.seats[core.index()];
-        let id = seat.visitor.or(seat.owner)?;
+    /// Hands a core with no work its next work item, if it has one.
+    pub fn take_work(&mut self, core: CoreId, now: u64) -> Option<(DomainId, WorkItem)> {
+        let state = &self.cores[core.index()];
+        let id = state.borrower.or(state.owner)?;
         let domain = self.domain_mut(id);
-        let (vcpu, duty) = match domain.phase {
+        let (vcpu, item) = match domain.phase {
             Phase::Running => {
                 let vcpu = domain.choose(core)?;
                 domain.waiting = domain.waiting.without(vcpu);
-                (Some(vcpu), Duty::Run(vcpu))
+                (Some(vcpu), WorkItem::Run(vcpu))
             }
             Phase::Halting(halt) if domain.busy.without(core) == CoreSet::EMPTY => {
                 domain.phase = Phase::Finishing(halt);
-                (domain.on, domain.waiting) = (VcpuSet::EMPTY, VcpuSet::EMPTY);
-                (None, Duty::Finish(halt))
+                domain.on = VcpuSet::EMPTY;
+                domain.waiting = VcpuSet::EMPTY;
+                (None, WorkItem::Finish(halt))
             }
             _ => return None,
         };
         domain.busy = domain.busy.with(core);
-        self.seats[core.index()].work = Some(Work {
+        self.cores[core.index()].work = Some(Work {
             domain: id,
             vcpu,
             since: now,
         });
-        Some((id, duty))
+        Some((id, item))
     }
 
     /// Where a virtual core that is about to run starts, if it has been turned on since it last ran.
@@ -76,17 +78,17 @@ impl Scaler {
 
     /// Whether `core` has to give up its work.
     pub fn must_leave(&self, core: CoreId) -> bool {
-        let seat = self.seats[core.index()];
-        seat.work.is_some_and(|work| {
+        let state = self.cores[core.index()];
+        state.work.is_some_and(|work| {
             let wanted = matches!(
                 self.domain(work.domain).phase,
                 Phase::Running | Phase::Finishing(_)
             );
-            // A halt is finished before a visit begins.
-            let visitor = seat
-                .visitor
+            // A halt is finished before a slice begins.
+            let borrower = state
+                .borrower
                 .filter(|&id| id == work.domain || work.vcpu.is_some());
-            !wanted || visitor.or(seat.owner) != Some(work.domain)
+            !wanted || borrower.or(state.owner) != Some(work.domain)
         })
     }
 
@@ -97,14 +99,14 @@ impl Scaler {
         sandbox.is_some_and(|domain| domain.on.count() > domain.owned.count())
     }
 
-    /// Ends `core`'s duty. It then looks for another without being woken.
+    /// Ends `core`'s work item. It then looks for another without being woken.
     pub fn leave(&mut self, core: CoreId, outcome: Outcome, now: u64) -> Wake {
-        let seat = &mut self.seats[core.index()];
-        let Some(work) = seat.work.take() else {
+        let state = &mut self.cores[core.index()];
+        let Some(work) = state.work.take() else {
             return Wake(CoreSet::EMPTY);
         };
-        if seat.visitor.take_if(|id| *id == work.domain).is_some() && work.vcpu.is_some() {
-            seat.spared_until = now.saturating_add(now.saturating_sub(work.since));
+        if state.borrower.take_if(|id| *id == work.domain).is_some() && work.vcpu.is_some() {
+            state.spared_until = now.saturating_add(now.saturating_sub(work.since));
         }
         let domain = self.domain_mut(work.domain);
         domain.busy = domain.busy.without(core);
@@ -114,8 +116,10 @@ impl Scaler {
             (None, Outcome::Evicted, Phase::Finishing(halt)) => domain.phase = Phase::Halting(halt),
             (None, Outcome::Off, Phase::Finishing(halt)) => domain.phase = Phase::Halted(halt),
             (None, Outcome::Loaded(start), Phase::Finishing(_)) => {
-                (domain.phase, domain.generation) = (Phase::Running, domain.generation + 1);
-                (domain.on, domain.waiting) = (VcpuSet::first(1), VcpuSet::first(1));
+                domain.phase = Phase::Running;
+                domain.generation += 1;
+                domain.on = VcpuSet::first(1);
+                domain.waiting = VcpuSet::first(1);
                 domain.starts[0] = Some(start);
             }
             // A restart overtook it.

@@ -43,25 +43,25 @@ impl fmt::Display for Record {
             "avc:  {outcome}  {{ {} }} for  scontext=u:r:{} tcontext=u:r:{} tclass={}",
             self.permission, self.source, self.target, self.class
         )?;
-        match self.granted {
-            true => Ok(()),
-            false => write!(f, " permissive={}", u8::from(self.permissive)),
+        if !self.granted {
+            write!(f, " permissive={}", u8::from(self.permissive))?;
         }
+        Ok(())
     }
 }
 
 /// Lets through a burst of records, and then a steady trickle.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Limiter {
+pub struct RateLimiter {
     /// When a whole burst may pass again.
     rested: u64,
 }
 
-impl Limiter {
+impl RateLimiter {
     /// How many records may pass at once.
     pub const BURST: u64 = 16;
     /// Milliseconds between records after that.
-    pub const PACE: u64 = 500;
+    pub const PERIOD: u64 = 500;
 
     /// One that is ready for a burst.
     pub const fn new() -> Self {
@@ -70,8 +70,8 @@ impl Limiter {
 
     /// Whether a record may pass at `now`, in milliseconds.
     pub fn admit(&mut self, now: u64) -> bool {
-        let rested = self.rested.max(now) + Self::PACE;
-        let admitted = rested <= now + Self::BURST * Self::PACE;
+        let rested = self.rested.max(now) + Self::PERIOD;
+        let admitted = rested <= now + Self::BURST * Self::PERIOD;
         if admitted {
             self.rested = rested;
         }
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_flood_becomes_a_burst_and_a_trickle_and_rest_restores_one_burst() {
-        let mut limiter = Limiter::default();
+        let mut limiter = RateLimiter::default();
         let mut passed = |from, to| {
             (from..to)
                 .flat_map(|now| [now; 50])

@@ -86,7 +86,8 @@ impl Key {
     }
 
     pub fn parts(self) -> (Label, Label, Class) {
-        let (source, target) = (Label(self.0 as u16), Label((self.0 >> 16) as u16));
+        let source = Label(self.0 as u16);
+        let target = Label((self.0 >> 16) as u16);
         (source, target, Class((self.0 >> 56) as u8))
     }
 }

@@ -16,5 +16,5 @@ pub mod table;
 
 pub use cache::{Cache, Counters, Label, Vector};
 pub use class::{Class, Permission};
-pub use server::{Bank, Refusal, Server};
+pub use server::{Bank, LoadError, Server};
 pub use table::{Decision, Masks, Name, Table, Type};

@@ -49,7 +49,7 @@ impl Bank {
 
 /// Why a policy was not loaded. The old one is still in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum LoadError {
     /// It is not a table.
     Table(table::Error),
     /// Its version is not above that of the one in force.
@@ -71,7 +71,9 @@ pub struct Server<'a, R> {
 impl<'a, R: RelaxStrategy> Server<'a, R> {
     /// A server that denies everything until its first load.
     pub fn new([active, spare]: &'a mut [Bank; 2]) -> Self {
-        (active.length, active.labels, active.served) = (0, 0, 0);
+        active.length = 0;
+        active.labels = 0;
+        active.served = 0;
         Self {
             active: TicketMutex::new(active),
             spare: TicketMutex::new(spare),
@@ -101,7 +103,8 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
         let (source, target, class) = key.parts();
         let bank = self.active.lock();
         self.catch_up(cache, &bank);
-        let (source, target) = (bank.type_of(source), bank.type_of(target));
+        let source = bank.type_of(source);
+        let target = bank.type_of(target);
         let vector = bank.table().decide(source, target, class).into();
         cache.insert(key, vector);
         vector
@@ -141,7 +144,8 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
     /// The line for the log, if the policy in force has names for all of these.
     pub fn record(&self, source: Label, target: Label, permission: Permission) -> Option<Record> {
         let bank = self.active.lock();
-        let (source, target) = (bank.type_of(source), bank.type_of(target));
+        let source = bank.type_of(source);
+        let target = bank.type_of(target);
         Record::new(&bank.table(), source, target, permission)
     }
 
@@ -156,7 +160,7 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
         length: usize,
         copy: impl FnMut(usize, &mut [u8]),
         pause: impl FnMut(),
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), LoadError> {
         self.load_noting(labels, (version, length), copy, pause, || ())
     }
 
@@ -168,14 +172,14 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
         mut copy: impl FnMut(usize, &mut [u8]),
         mut pause: impl FnMut(),
         accepted: impl FnOnce(),
-    ) -> Result<(), Refusal> {
-        let mut spare = self.spare.try_lock().ok_or(Refusal::Busy)?;
+    ) -> Result<(), LoadError> {
+        let mut spare = self.spare.try_lock().ok_or(LoadError::Busy)?;
         let bank = &mut **spare;
         if self.version().is_some_and(|old| version <= old) {
-            return Err(Refusal::NotNewer);
+            return Err(LoadError::NotNewer);
         }
         if length > MAX_BYTES || !length.is_multiple_of(size_of::<u32>()) {
-            return Err(Refusal::Table(table::Error::Damaged));
+            return Err(LoadError::Table(table::Error::Damaged));
         }
         bank.length = length / size_of::<u32>();
         for (index, words) in bank.words[..bank.length].chunks_mut(STRIDE).enumerate() {
@@ -183,13 +187,13 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
             pause();
         }
 
-        let table = Table::new(&bank.words[..bank.length]).map_err(Refusal::Table)?;
-        table.verify(&mut pause).map_err(Refusal::Table)?;
+        let table = Table::new(&bank.words[..bank.length]).map_err(LoadError::Table)?;
+        table.verify(&mut pause).map_err(LoadError::Table)?;
         bank.version = version;
         bank.served = table.served_classes();
         bank.labels = 0;
         for (slot, name) in bank.types.iter_mut().zip(labels) {
-            let missing = Refusal::MissingType(Label(bank.labels as u16));
+            let missing = LoadError::MissingType(Label(bank.labels as u16));
             *slot = table.find_type(&Name(*name)).ok_or(missing)?;
             bank.labels += 1;
             pause();

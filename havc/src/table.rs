@@ -199,7 +199,8 @@ impl<'a> Table<'a> {
                 holds(index)
             })
         };
-        let (keys, types) = (self.keys, self.types);
+        let keys = self.keys;
+        let types = self.types;
         let sound = all(keys.len(), &|i| i == 0 || keys[i - 1] < keys[i])
             && all(keys.len(), &|i| self.masks.len() > self.choices[i].into())
             && all(types.len(), &|i| {

@@ -112,7 +112,8 @@ fn an_action_leads_back_to_its_rules() {
          allow b_t a_t:door open; auditallow all all:door ~shut;"
     );
     let policy = Policy::compile(&text).unwrap();
-    let (table, name) = (policy.table(), |text| Name::new(text).unwrap());
+    let table = policy.table();
+    let name = |text| Name::new(text).unwrap();
     let [a, b] = ["a_t", "b_t"].map(|text| table.find_type(&name(text)).unwrap());
     let door = table.find_class(&name("door")).unwrap();
     let open = table.find_permission(door, &name("open")).unwrap();

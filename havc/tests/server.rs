@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bartizan_havc::class::core;
 use bartizan_havc::compile::Policy;
 use bartizan_havc::table::{Error, Header, MAX_BYTES};
-use bartizan_havc::{Bank, Cache, Class, Counters, Label, Name, Permission, Refusal, Type, Vector};
+use bartizan_havc::{
+    Bank, Cache, Class, Counters, Label, LoadError, Name, Permission, Type, Vector,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use zerocopy::FromZeros;
@@ -33,7 +35,7 @@ fn name(index: u16) -> Name {
 }
 
 /// Loads `bytes`, with `t0`, `t1` and so on as the fixed labels.
-fn load(server: &Server, bytes: &[u8], version: u64) -> Result<(), Refusal> {
+fn load(server: &Server, bytes: &[u8], version: u64) -> Result<(), LoadError> {
     let labels = Vec::from_iter((0..TYPES).map(|index| name(index).0));
     let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
     server.load(&labels, version, bytes.len(), copy, || ())
@@ -48,7 +50,8 @@ fn policy(variant: u16) -> Policy {
     for source in 0..TYPES {
         text += &format!("type t{source};");
         for target in 0..TYPES {
-            let (own, other) = (variant % 8, 8 + (source * 7 + target) % 24);
+            let own = variant % 8;
+            let other = 8 + (source * 7 + target) % 24;
             text += &format!("allow t{source} t{target}:c {{ p{own} p{other} }};");
         }
         text += &format!("auditallow t{source} self:c *; dontaudit t{source} t1:c ~p9;");
@@ -73,7 +76,8 @@ fn seeded(cases: u32) -> Config {
 
 #[test]
 fn the_cached_answer_is_the_uncached_one_across_evictions() {
-    let (policy, mut banks) = (policy(1), banks());
+    let policy = policy(1);
+    let mut banks = banks();
     let server = Server::new(&mut banks);
     load(&server, policy.bytes(), 1).unwrap();
     proptest!(seeded(8), |(keys in prop::collection::vec((0..TYPES, 0..TYPES), 3000))| {
@@ -100,7 +104,8 @@ fn keys_that_differ_in_any_one_bit_are_kept_apart() {
         for bit in 0..40 {
             let cache = Cache::new(32).unwrap();
             for key in [key, key ^ 1 << bit] {
-                let (source, target) = (Label(key as u16), Label((key >> 16) as u16));
+                let source = Label(key as u16);
+                let target = Label((key >> 16) as u16);
                 server.lookup(&cache, source, target, Class((key >> 32) as u8));
             }
             assert_eq!(cache.counters().hits, 0, "{key} {bit}");
@@ -111,18 +116,22 @@ fn keys_that_differ_in_any_one_bit_are_kept_apart() {
 #[test]
 fn no_core_gives_a_stale_answer_once_a_racing_load_is_over() {
     const LOADS: u64 = 60;
-    let (policies, mut banks) = (Vec::from_iter((0..8).map(policy)), banks());
+    let policies = Vec::from_iter((0..8).map(policy));
+    let mut banks = banks();
     let server = Server::new(&mut banks);
     load(&server, policies[0].bytes(), 0).unwrap();
     let caches = [32, 256].map(|entries| Cache::new(entries).unwrap());
-    let (begun, over, done) = (AtomicU64::new(0), AtomicU64::new(0), AtomicBool::new(false));
+    let begun = AtomicU64::new(0);
+    let over = AtomicU64::new(0);
+    let done = AtomicBool::new(false);
     let core = |cache: &Cache| {
         for turn in (0..=u16::MAX)
             .cycle()
             .take_while(|_| !done.load(Ordering::SeqCst))
         {
             // Mostly a few keys, so that old entries would go on hitting.
-            let (source, target) = (turn % 3, if turn % 512 == 0 { turn % 23 } else { 0 });
+            let source = turn % 3;
+            let target = if turn % 512 == 0 { turn % 23 } else { 0 };
             let oldest = over.load(Ordering::SeqCst);
             let answer = server.lookup(cache, Label(source), Label(target), GUEST);
             let mut lawful = oldest..=begun.load(Ordering::SeqCst);
@@ -156,8 +165,11 @@ fn no_core_gives_a_stale_answer_once_a_racing_load_is_over() {
 
 #[test]
 fn a_miss_never_mixes_a_new_answer_with_old_ones() {
-    let (old, new, mut banks) = (policy(0), policy(1), banks());
-    let (server, cache) = (Server::new(&mut banks), Cache::new(256).unwrap());
+    let old = policy(0);
+    let new = policy(1);
+    let mut banks = banks();
+    let server = Server::new(&mut banks);
+    let cache = Cache::new(256).unwrap();
     load(&server, old.bytes(), 1).unwrap();
     let ask = |source| server.lookup(&cache, Label(source), Label(0), GUEST);
     assert_eq!(ask(0), uncached(&old, 0, 0));
@@ -171,7 +183,9 @@ fn a_miss_never_mixes_a_new_answer_with_old_ones() {
 
 #[test]
 fn a_refused_policy_leaves_the_old_one_in_force() {
-    let (old, new, mut banks) = (policy(0), policy(1), banks());
+    let old = policy(0);
+    let new = policy(1);
+    let mut banks = banks();
     let server = Server::new(&mut banks);
     load(&server, old.bytes(), 5).unwrap();
     let good = new.bytes().to_vec();
@@ -179,15 +193,15 @@ fn a_refused_policy_leaves_the_old_one_in_force() {
     unsorted[size_of::<Header>()..][..8].rotate_left(4);
     let mut wild_choice = good.clone();
     wild_choice[good.len() - 3] = 0xFF;
-    let damaged = Refusal::Table(Error::Damaged);
+    let damaged = LoadError::Table(Error::Damaged);
     let partial = Policy::compile("type t0; type t2;").unwrap();
     for version in [0, 4, 5] {
-        assert_eq!(load(&server, &good, version), Err(Refusal::NotNewer));
+        assert_eq!(load(&server, &good, version), Err(LoadError::NotNewer));
     }
     for (bytes, refusal) in [
-        (partial.bytes().to_vec(), Refusal::MissingType(Label(1))),
-        (vec![], Refusal::Table(Error::Foreign)),
-        (vec![7; 4096], Refusal::Table(Error::Foreign)),
+        (partial.bytes().to_vec(), LoadError::MissingType(Label(1))),
+        (vec![], LoadError::Table(Error::Foreign)),
+        (vec![7; 4096], LoadError::Table(Error::Foreign)),
         (good[..good.len() - 4].to_vec(), damaged),
         (good[..good.len() - 1].to_vec(), damaged),
         ([&good[..], &[0; 4]].concat(), damaged),
@@ -204,14 +218,16 @@ fn a_refused_policy_leaves_the_old_one_in_force() {
 
 #[test]
 fn a_load_holds_up_no_decision_and_shuts_out_another_load() {
-    let (old, mut banks) = (policy(0), banks());
+    let old = policy(0);
+    let mut banks = banks();
     let server = Server::new(&mut banks);
     load(&server, old.bytes(), 1).unwrap();
-    let (bytes, mut pauses) = (policy(1).bytes().to_vec(), 0);
+    let bytes = policy(1).bytes().to_vec();
+    let mut pauses = 0;
     let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
     let pause = || {
         pauses += 1;
-        assert_eq!(load(&server, &bytes, 3), Err(Refusal::Busy));
+        assert_eq!(load(&server, &bytes, 3), Err(LoadError::Busy));
         let answer = server.lookup(&Cache::new(0).unwrap(), Label(0), Label(2), GUEST);
         assert_eq!(answer, uncached(&old, 0, 2));
     };
@@ -222,7 +238,8 @@ fn a_load_holds_up_no_decision_and_shuts_out_another_load() {
 #[test]
 fn what_no_policy_names_is_denied() {
     let mut banks = banks();
-    let (server, cache) = (Server::new(&mut banks), Cache::new(32).unwrap());
+    let server = Server::new(&mut banks);
+    let cache = Cache::new(32).unwrap();
     assert_eq!(
         server.lookup(&cache, Label(0), Label(0), GUEST).allowed(),
         0
@@ -250,10 +267,12 @@ fn each_kind_of_rule_has_its_effect_and_its_line() {
         allow t0 t2:core { lend switch }; auditallow t0 t2:core { switch reclaim };
         dontaudit { t0 t1 } t3:core reclaim;";
     let mut banks = banks();
-    let (server, cache) = (Server::new(&mut banks), Cache::new(32).unwrap());
+    let server = Server::new(&mut banks);
+    let cache = Cache::new(32).unwrap();
     load(&server, Policy::compile(&text).unwrap().bytes(), 0).unwrap();
     let outcome = |source, target, permission: Permission| {
-        let (source, target) = (Label(source), Label(target));
+        let source = Label(source);
+        let target = Label(target);
         let vector = server.lookup(&cache, source, target, permission.class);
         let record = server.record(source, target, permission).unwrap();
         let line = vector.logs(permission).then(|| record.to_string());
@@ -282,26 +301,28 @@ fn each_kind_of_rule_has_its_effect_and_its_line() {
 
 #[test]
 fn no_damage_makes_the_server_panic_or_forge_a_line() {
-    let (good, mut banks) = (policy(0).bytes().to_vec(), banks());
+    let good = policy(0).bytes().to_vec();
+    let mut banks = banks();
     let damage = (
         prop_oneof![0..size_of::<Header>(), 0..good.len()],
         any::<u8>(),
     );
     let banks = std::cell::RefCell::new(&mut banks);
     proptest!(seeded(300), |(changes in prop::collection::vec(damage, 1..6))| {
-        let mut bytes = good.clone();
-        changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        let mut banks = banks.borrow_mut();
-        let server = Server::new(&mut banks);
-        if load(&server, &bytes, 1).is_ok() {
-            let cache = Cache::new(32).unwrap();
-            for index in 0..64 {
-                let (source, class) = (Label::of(Type(index.into())), Class(index / 2));
-                server.lookup(&cache, source, Label(0), class);
-                if let Some(record) = server.record(source, Label(0), Permission::new(GUEST, index)) {
-                    prop_assert!(record.to_string().bytes().all(|b| (b' '..=b'~').contains(&b)));
+            let mut bytes = good.clone();
+            changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            let mut banks = banks.borrow_mut();
+            let server = Server::new(&mut banks);
+            if load(&server, &bytes, 1).is_ok() {
+                let cache = Cache::new(32).unwrap();
+                for index in 0..64 {
+    let source = Label::of(Type(index.into()));
+    let class = Class(index / 2);
+                    server.lookup(&cache, source, Label(0), class);
+                    if let Some(record) = server.record(source, Label(0), Permission::new(GUEST, index)) {
+                        prop_assert!(record.to_string().bytes().all(|b| (b' '..=b'~').contains(&b)));
+                    }
                 }
             }
-        }
-    });
+        });
 }

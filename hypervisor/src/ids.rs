@@ -1,4 +1,7 @@
 //! Names for cores, domains and addresses, as distinct types so that they cannot be mixed up.
+//!
+//! A core's or a domain's number is always within the most that there can be. That does not say that
+//! this system has it.
 
 pub use bartizan_domain_scaler::ids::{CoreId, CoreSet, DomainId, VcpuId, VcpuSet, bits};
 

@@ -1,62 +1,89 @@
 //! Bartizan's board-independent EL2 kernel.
 //!
-//! The modules that are always built hold the logic. They are safe Rust, reach hardware through
-//! small traits, and are tested on the host. `arch` and `drivers` implement those traits and hold
-//! all `unsafe` code, and `kernel` joins the two. A board implements `Board`, and makes a binary
-//! with `entry!`.
+//! Each folder is one mechanism. They are declared below from the bottom up, and a module imports
+//! only those that come before it; `tests/layers.rs` holds them to that.
+//!
+//! The mechanisms are safe Rust. They reach hardware only through the traits of [`platform`], so
+//! they run in host tests against a fake one. `arch` and `drivers` implement those traits, and
+//! `arch` has all the `unsafe` code. A board implements `boot::Board`, and makes a binary with
+//! `entry!`.
+//!
+//! # Following an exit
+//!
+//! Each physical core runs [`main_loop`] with its interrupts masked. It takes a work item from
+//! [`sched`], which is to run a [`vcpu`] or to reset a domain ([`lifecycle`]). A guest's exit comes
+//! back as an ordinary return, and [`vcpu`] passes it to a handler. Cores ask things of each other
+//! by changing shared state and sending a *kick*, which is an SGI that no guest can mask.
+//!
+//! # Lock order
+//!
+//! Locks nest in these orders only, so no two cores can wait for each other:
+//!
+//! - a domain's message buffer, before any below;
+//! - ports, then a UART, then a transmit queue or a distributor;
+//! - a download store or the enforcement's, then the scaler;
+//! - the enforcement's, then a stage 2;
+//! - the scaler, then a core's sample or the state of a virtual core that is not running.
+//!
+//! Any of those but a transmit queue may be held around an access check. A check can take an audit
+//! queue, and within that the policy's bank, a monitor's alarms or a transmit queue.
 
 #![cfg_attr(not(test), no_std)]
 
-#[path = "access/mod.rs"]
-pub mod access;
-#[path = "ipc/ring.rs"]
-pub mod channel;
-#[path = "vdev/console/mod.rs"]
-pub mod console;
-#[path = "domain/cores.rs"]
-pub mod cores;
-#[path = "vdev/mod.rs"]
-pub mod devices;
-#[path = "domain/download/mod.rs"]
-pub mod download;
-#[path = "platform/features.rs"]
-pub mod features;
-#[path = "config/firmware.rs"]
-pub mod firmware;
-#[path = "vcpu/hints.rs"]
-pub mod hints;
+// Data and logic that know nothing of domains at run time.
 pub mod ids;
-#[path = "measure/log.rs"]
-pub mod ledger;
-#[path = "domain/load/mod.rs"]
-pub mod load;
-pub mod lock;
-#[path = "memory/mod.rs"]
+
 pub mod memory;
-#[path = "sched/rate_limit.rs"]
-pub mod pace;
-#[path = "introspect/patching.rs"]
-pub mod patching;
-#[path = "platform/pl011.rs"]
-mod pl011;
-#[path = "hypercall/psci.rs"]
-pub mod psci;
-#[path = "platform/syndrome.rs"]
-pub mod syndrome;
-#[path = "memory/tables/mod.rs"]
-pub mod tables;
-#[cfg(test)]
-mod testing;
-#[path = "config/validate/mod.rs"]
-pub mod validate;
 pub mod vgic;
+
+pub mod config;
+
+// The hardware: what the mechanisms need of it, and how AArch64 and the devices provide that.
+pub mod platform;
 
 #[cfg(target_os = "none")]
 pub mod arch;
+
+pub mod lock;
+
 #[cfg(target_os = "none")]
 pub mod drivers;
-#[cfg(target_os = "none")]
-#[path = "state.rs"]
-pub mod kernel;
 
-pub use self::lock::Lock;
+// A domain: the permits that guard it, its emulated devices, and the state that its cores share.
+pub mod access;
+
+pub mod vdev;
+
+pub mod domain;
+
+// The services. Each handler takes only the parts that it needs.
+pub mod policy;
+
+pub mod ipc;
+
+pub mod introspect;
+pub mod measure;
+pub mod pager;
+
+// All those parts, put together.
+pub mod state;
+
+// What a physical core does.
+pub mod sched;
+
+pub mod lifecycle;
+
+pub mod hypercall;
+
+pub mod vcpu;
+
+pub mod main_loop;
+
+// From the firmware to that loop.
+#[cfg(target_os = "none")]
+pub mod boot;
+
+#[cfg(test)]
+mod fake;
+#[cfg(test)]
+mod testing;

@@ -1,11 +1,14 @@
-//! Locks. None is held across unbounded work.
+//! Spin locks. None is held across unbounded work, and EL2 takes no interrupt, so every wait for one
+//! ends. The crate's own documentation gives the [order](crate#lock-order) in which they nest.
 
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use spin::mutex::{SpinMutex, SpinMutexGuard, TicketMutex};
+use spin::mutex::{SpinMutex, SpinMutexGuard, TicketMutex, TicketMutexGuard};
 
 /// A fair lock, so that a wait for it is bounded.
 pub type Lock<T> = TicketMutex<T, Yield>;
+/// A [`Lock`] that is held.
+pub type LockGuard<'a, T> = TicketMutexGuard<'a, T, Yield>;
 
 static EMULATED: AtomicBool = AtomicBool::new(false);
 
@@ -57,17 +60,18 @@ impl spin::RelaxStrategy for Yield {
         {
             use core::sync::atomic::AtomicU32;
 
-            use crate::arch::cpu;
+            use crate::arch::Cpu;
+            use crate::platform::Processor;
 
             /// After this many turns, the holder is probably a thread that is not running.
             const LONG_WAIT: u32 = 256;
             static TURNS: AtomicU32 = AtomicU32::new(1);
 
-            cpu::relax();
+            Cpu::relax();
             if EMULATED.load(Ordering::Relaxed)
                 && (TURNS.fetch_add(1, Ordering::Relaxed)).is_multiple_of(LONG_WAIT)
             {
-                cpu::let_others_run();
+                Cpu::let_others_run();
             }
         }
     }

@@ -1,154 +1,211 @@
-//! The kernel: what joins the logic to the hardware.
+//! All that the cores share, and how it is put together at boot.
 //!
-//! Each physical core runs one loop with its interrupts masked (`core_loop`). It sleeps, loads its
-//! domain, or runs a virtual core (`runner`), whose exits come back as ordinary returns. Cores ask
-//! things of each other by changing shared state and sending a kick.
-//!
-//! Locks nest in this order only: ports, a UART, then an outbox or a distributor; and a download
-//! store, then the scaler. Any of those may be held around a check, which takes an audit log and then
-//! the policy, alarms or an outbox; so an outbox never is.
+//! A [`Hypervisor`] is only a collection of parts, each with its own locks. The modules that
+//! dispatch hold it, and pass each handler the parts that it needs.
 
-#[path = "policy/audit.rs"]
-mod audit;
-#[path = "boot/board.rs"]
-mod board;
-#[path = "hypercall/mod.rs"]
-mod calls;
-#[path = "hypercall/control.rs"]
-mod control;
-#[path = "sched/mod.rs"]
-mod core_loop;
-#[path = "domain/mod.rs"]
-mod domain;
-#[path = "vcpu/mmio.rs"]
-mod emulation;
-#[path = "introspect/enforcement.rs"]
-mod enforcement;
-#[path = "lifecycle/mod.rs"]
-mod faults;
-#[path = "ipc/mailbox.rs"]
-mod mailbox;
-#[path = "measure/mod.rs"]
-mod measurement;
-#[path = "pager/mod.rs"]
-mod paging;
-#[path = "boot/panic.rs"]
-mod panic;
-#[path = "policy/mod.rs"]
-mod policy;
-#[path = "lifecycle/reset.rs"]
-mod reboot;
-#[path = "vcpu/mod.rs"]
-mod runner;
-#[path = "introspect/samples.rs"]
-mod samples;
-#[path = "sched/service.rs"]
-mod service;
-#[path = "domain/signals.rs"]
-mod signals;
-#[path = "policy/mappings.rs"]
-mod spaces;
-#[path = "boot/mod.rs"]
-mod start;
-#[path = "sched/stress.rs"]
-mod stress;
-#[path = "vcpu/system_registers.rs"]
-mod system_registers;
-#[path = "vcpu/ports.rs"]
-mod traffic;
-#[path = "sched/monitors.rs"]
-mod visits;
-#[path = "introspect/mod.rs"]
-mod watching;
+use core::sync::atomic::AtomicUsize;
 
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
-
-use bartizan_abi::image::{MAX_DOMAINS, System};
-use bartizan_domain_scaler::Wake;
+use bartizan_abi::image::{self, MAX_CHANNELS, MAX_DOMAINS, Mapping, flag, role};
+use heapless::Vec;
 use spin::once::Once;
 
-pub use self::board::Board;
-use self::domain::Domain;
-pub use self::panic::panic;
-use self::policy::Policy;
-pub use self::runner::quick_interrupt;
-pub use self::start::{first_core, other_core};
-use crate::access::Permit;
-use crate::arch::boot::Packed;
-use crate::arch::ram::SystemRam;
-use crate::cores::Cores;
-use crate::features::IdRegisters;
-use crate::firmware::Firmware;
-use crate::ids::{CoreId, CoreSet, DomainId};
-use crate::lock::{Lock, Yield};
-use crate::vgic::Gic;
+use crate::config::firmware::Firmware;
+use crate::config::image::BootImage;
+use crate::domain::{CoreFlags, Domain, DomainStorage, Domains, ServiceCore, SharedScaler};
+use crate::ids::{CoreId, DomainId, PhysAddr};
+use crate::introspect::enforcement::Enforcement;
+use crate::introspect::samples::Samples;
+use crate::ipc::ring;
+use crate::lock::Yield;
+use crate::measure::Measurements;
+use crate::memory::tables::{self, Attributes, Tables};
+use crate::pager::Pagers;
+use crate::platform::features::IdRegisters;
+use crate::platform::gic::Controller;
+use crate::platform::{Platform, Processor, SystemMemory};
+use crate::policy::{Policy, PolicyStorage, mappings};
 
-static KERNEL: Once<Kernel, Yield> = Once::new();
-static DOMAINS: [Once<Domain, Yield>; MAX_DOMAINS] = [const { Once::new() }; _];
-
-/// What all cores share.
-struct Kernel {
-    packed: Packed,
-    ram: SystemRam,
-    firmware: Firmware,
-    /// The first core's. All cores are alike.
-    real_features: IdRegisters,
-    shown_features: Option<IdRegisters>,
-    policy: Policy,
-    measurements: measurement::Measurements,
-    scaler: Lock<Cores>,
-    /// A bit for each core that has to ask the scaler again.
-    woken: AtomicU8,
-    service_core: CoreId,
-    /// The service core will look at the outboxes again without being told.
-    console_awake: AtomicBool,
-    /// How many of the domains that keep the run going have yet to stop.
-    live_domains: AtomicUsize,
-    /// A bit for each core that has yet to answer the watchdog's last kick.
-    unanswered: AtomicU8,
-    samples: samples::Samples,
-    /// The run is over.
-    ending: AtomicBool,
+/// What all cores share. The fields that exits use most come first, where one instruction reaches them.
+#[repr(C)]
+pub struct Hypervisor<P: Platform> {
+    /// The policy in force.
+    pub policy: Policy<P>,
+    /// Every domain.
+    pub domains: &'static Domains<P>,
+    /// The core that serves the console.
+    pub service: &'static ServiceCore<P>,
+    /// The paged domains' pagers.
+    pub pagers: &'static Pagers<P>,
+    /// The protection of a watched kernel's code.
+    pub enforcement: &'static Enforcement,
+    /// The cores that have yet to answer the watchdog's last ping.
+    pub unanswered: CoreFlags,
+    /// How many of the domains that [keep the run going](keeps_run_going) have yet to stop.
+    pub live_domains: AtomicUsize,
+    /// The samples of the cores' control registers.
+    pub samples: Samples,
+    /// The first core's ID registers. All cores are alike.
+    pub real_features: IdRegisters,
+    /// Who has which core.
+    pub scaler: SharedScaler<P>,
+    /// The ID registers that guests are shown, if those trap.
+    pub shown_features: Option<IdRegisters>,
+    /// The memory of each channel.
+    pub channels: Vec<P::Ram, MAX_CHANNELS>,
+    /// The measurement log.
+    pub measurements: Measurements<P>,
+    /// The boot image.
+    pub image: BootImage,
+    /// What the firmware said about the board.
+    pub firmware: Firmware,
 }
 
-impl Kernel {
-    fn system(&self) -> &'static System {
-        self.packed.system
-    }
+/// The run ends when the last such domain has stopped.
+pub fn keeps_run_going(config: &image::Domain) -> bool {
+    config.role != role::MONITOR && !config.is_sandbox()
+}
 
-    /// Every domain, for the kernel's own purposes. What it does for a domain needs a [`Permit`].
-    fn domains(&self) -> impl Iterator<Item = &'static Domain> {
-        DOMAINS.iter().map_while(Once::get)
-    }
+/// Room for all of it. EL2 has no heap and small stacks, so a board's binary has one as a static.
+pub struct Storage<P: Platform> {
+    hypervisor: Once<Hypervisor<P>, Yield>,
+    service: Once<ServiceCore<P>, Yield>,
+    table: Once<Domains<P>, Yield>,
+    domains: [Once<Domain<P>, Yield>; MAX_DOMAINS],
+    large_parts: [DomainStorage<P>; MAX_DOMAINS],
+    policy: PolicyStorage,
+    pagers: Pagers<P>,
+    enforcement: Enforcement,
+}
 
-    fn domain(&self, id: DomainId) -> Option<&'static Domain> {
-        DOMAINS[id.index()].get()
-    }
+/// A domain whose address space could not be built.
+#[derive(Debug)]
+pub struct Unmappable(pub &'static image::Domain, pub tables::Error);
 
-    /// The domain that `permit` lets its subject act on.
-    #[inline(always)]
-    fn object<A: Copy>(&self, permit: &Permit<A>) -> &'static Domain {
-        self.domain(permit.object()).expect("checked")
-    }
-
-    /// Kicks the cores that a change in the scaler concerns.
-    fn wake(&self, gic: &impl Gic, Wake(cores): Wake) {
-        if cores != CoreSet::EMPTY {
-            self.woken.fetch_or(cores.0, Ordering::Release);
-            cores.iter().for_each(|core| gic.kick(core));
+impl<P: Platform> Storage<P> {
+    /// With nothing in it.
+    pub const fn empty() -> Self {
+        Self {
+            hypervisor: Once::new(),
+            service: Once::new(),
+            table: Once::new(),
+            domains: [const { Once::new() }; _],
+            large_parts: [const { DomainStorage::empty() }; _],
+            policy: PolicyStorage::empty(),
+            pagers: Pagers::none(),
+            enforcement: Enforcement::none(),
         }
     }
 
-    /// Tells the service core that an outbox has something in it.
-    fn wake_console(&self, gic: &impl Gic) {
-        if !self.console_awake.swap(true, Ordering::AcqRel) {
-            gic.kick(self.service_core);
+    /// The first step: builds each domain, and formats the channels. Returns the tables that DMA
+    /// goes through, if a domain owns the SMMU's streams.
+    #[inline(never)]
+    pub fn build_domains(
+        &'static self,
+        image: &BootImage,
+        ram: &mut impl SystemMemory<Ram = P::Ram>,
+        is_emulated: bool,
+    ) -> Result<Option<PhysAddr>, Unmappable> {
+        let system = image.system;
+        let service_core = CoreId::new(system.service_core as usize).unwrap_or_default();
+        let service = self.service.call_once(|| ServiceCore::new(service_core));
+        let mut dma_root = None;
+        for id in DomainId::all(system.domains.len()) {
+            let spaces = self.build_spaces(image, id, ram, is_emulated);
+            let (stage2, dma) =
+                spaces.map_err(|error| Unmappable(&system.domains[id.index()], error))?;
+            dma_root = dma_root.or(dma);
+            let storage = &self.large_parts[id.index()];
+            let new = || Domain::new(system, id, stage2, ram.domain(id), storage, service);
+            self.domains[id.index()].call_once(new);
         }
+        for (index, channel) in system.channels.iter().enumerate() {
+            ring::format(channel, &ram.channel(index));
+        }
+        // The cores' and the SMMU's table walkers must see the tables.
+        P::Cpu::complete_writes();
+        Ok(dma_root)
     }
 
-    /// Has the service core send the last output and turn the board off.
-    fn end_run(&self, gic: &impl Gic) {
-        self.ending.store(true, Ordering::Release);
-        gic.kick(self.service_core);
+    /// Builds a domain's stage 2, and the tables for its devices' DMA if it needs them.
+    fn build_spaces(
+        &self,
+        image: &BootImage,
+        id: DomainId,
+        ram: &mut impl SystemMemory,
+        is_emulated: bool,
+    ) -> Result<(Tables<'static>, Option<PhysAddr>), tables::Error> {
+        let config = &image.system.domains[id.index()];
+        let mut stage2 = Tables::new(ram.table_pool(id), PhysAddr(config.tables.start));
+        if !config.is_paged() {
+            map_ram(&mut stage2, &config.ram)?;
+        }
+        if let Some(page) = P::GIC.guest_interface() {
+            stage2.map(config.emulated.gic_cpu, page, Attributes::GUEST_DEVICE)?;
+        }
+        mappings::reserve_tables(image.system, id, is_emulated, &mut stage2)?;
+        if config.is_paged() {
+            self.pagers.set_up(image, id, ram, &mut stage2)?;
+        }
+        if config.flags & flag::OWNS_SMMU_STREAMS == 0 {
+            return Ok((stage2, None));
+        }
+        let mut dma = stage2.split_pool(image::Domain::SPARE_TABLES as usize)?;
+        map_ram(&mut dma, &config.ram)?;
+        Ok((stage2, Some(dma.root())))
     }
+
+    /// The second step: measures the image, and puts its policy in force. `None` if it is damaged.
+    #[inline(never)]
+    pub fn build(
+        &'static self,
+        image: BootImage,
+        firmware: Firmware,
+        mut ram: impl SystemMemory<Ram = P::Ram>,
+        real_features: IdRegisters,
+    ) -> Option<&'static Hypervisor<P>> {
+        let system = image.system;
+        let domains = self
+            .table
+            .call_once(|| Domains(self.domains.each_ref().map(Once::get)));
+        let measurements = Measurements::new(&image, ram.measurements())?;
+        let banks = ram.policy_banks()?;
+        let policy = Policy::new(&image, domains, banks, &self.policy, firmware.is_emulated)?;
+        let live = system
+            .domains
+            .iter()
+            .filter(|config| keeps_run_going(config));
+        Some(self.hypervisor.call_once(|| {
+            Hypervisor {
+                policy,
+                domains,
+                service: self.service.wait(),
+                pagers: &self.pagers,
+                enforcement: &self.enforcement,
+                unanswered: CoreFlags::default(),
+                live_domains: AtomicUsize::new(live.count()),
+                samples: Samples::default(),
+                real_features,
+                scaler: SharedScaler::new(system),
+                shown_features: real_features.for_guests(),
+                channels: (0..system.channels.len())
+                    .map(|index| ram.channel(index))
+                    .collect(),
+                measurements,
+                image,
+                firmware,
+            }
+        }))
+    }
+
+    /// Waits until another core has built it.
+    pub fn wait(&self) -> &Hypervisor<P> {
+        self.hypervisor.wait()
+    }
+}
+
+fn map_ram(tables: &mut Tables, banks: &[Mapping]) -> Result<(), tables::Error> {
+    for bank in banks {
+        tables.map(bank.guest, bank.host, Attributes::GUEST_RAM)?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use zerocopy::FromZeros;
 
 use crate::ids::{CoreId, PhysAddr, VcpuId};
-use crate::memory::Memory;
+use crate::memory::PhysicalMemory;
 
 pub fn core(index: usize) -> CoreId {
     CoreId::new(index).unwrap()
@@ -35,7 +35,9 @@ pub fn seeded(cases: u32) -> Config {
 /// A base on core 0 and its monitor on core 1, each with 1 MiB of the RAM from 16 MiB up.
 pub fn watched_system() -> System {
     let mut system = System::new_zeroed();
-    (system.magic, system.version, system.cores) = (MAGIC, VERSION, 2);
+    system.magic = MAGIC;
+    system.version = VERSION;
+    system.cores = 2;
     system.policy.memory = Span::new(15 << 20, 1 << 20);
     for (index, name) in [*b"base", *b"eyes"].into_iter().enumerate() {
         let start = (16 + 2 * index as u64) << 20;
@@ -49,7 +51,9 @@ pub fn watched_system() -> System {
         domain.tables = Span::new(start + (1 << 20), 1 << 20);
         domain.role = role::BASE;
         if index == 1 {
-            (domain.role, domain.watch, domain.relay) = (role::MONITOR, 0, 0);
+            domain.role = role::MONITOR;
+            domain.watch = 0;
+            domain.relay = 0;
             domain.flags = bartizan_abi::image::flag::READS_MEMORY;
         }
         system.domains.push(domain).unwrap();
@@ -73,7 +77,7 @@ impl FakeMemory {
     }
 }
 
-impl Memory for FakeMemory {
+impl PhysicalMemory for FakeMemory {
     fn read(&self, from: PhysAddr, into: &mut [u8]) {
         into.copy_from_slice(&self.cached.borrow()[from.0 as usize..][..into.len()]);
     }

@@ -2,20 +2,19 @@
 //! a store that anyone may read and change.
 //!
 //! It has two halves, which run at different privilege. [`Residency`], in the hypervisor, decides
-//! which page has which frame, and hands out [`Job`]s. The `Vault`, in the worker, carries them out:
+//! which page has which frame, and hands out [`Job`]s. The `PageSealer`, in the worker, carries them out:
 //! it alone touches the store.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 mod residency;
-#[cfg(feature = "vault")]
-#[path = "sealer.rs"]
-mod vault;
+#[cfg(feature = "sealer")]
+mod sealer;
 
 pub use residency::{Access, Counts, FrameEntry, Mmu, PageEntry, Residency, Step};
-#[cfg(feature = "vault")]
-pub use vault::{PageBytes, Record, Store, Tampered, Vault};
+#[cfg(feature = "sealer")]
+pub use sealer::{PageBytes, PageSealer, Record, Store, Tampered};
 
 /// One of a domain's pages, counted from the start of its RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -55,14 +55,14 @@ enum Scheme {
 }
 
 /// The cryptography of one boot of one domain.
-pub struct Vault {
+pub struct PageSealer {
     scheme: Scheme,
     /// How many pages have been written back. Each takes the next number as its version and nonce.
     written: u64,
 }
 
-impl Vault {
-    /// No other vault may ever have the same `key`.
+impl PageSealer {
+    /// No other sealer may ever have the same `key`.
     pub fn new(primitive: Primitive, key: &[u8; 32]) -> Self {
         let scheme = match primitive {
             Primitive::Sha256 => Scheme::Sha256,
@@ -135,6 +135,7 @@ fn seal(cipher: &impl Cipher, frame: &mut [u8], version: u64) -> Record {
 }
 
 fn open(cipher: &impl Cipher, frame: &mut [u8], seal: Seal) -> bool {
-    let (nonce, tag) = (nonce(seal.version).into(), seal.tag.into());
+    let nonce = nonce(seal.version).into();
+    let tag = seal.tag.into();
     (cipher.decrypt_inout_detached(&nonce, &[], frame.into(), &tag)).is_ok()
 }

@@ -5,31 +5,31 @@
 
 use core::marker::PhantomData;
 
-use bartizan_hypervisor::arch::cpu;
-use bartizan_hypervisor::arch::mmio::{Device, IoWindow};
-use bartizan_hypervisor::drivers::{Controller, GicV2, GicV3, PciHost, Serial, Smmu};
-use bartizan_hypervisor::firmware::{Fdt, Firmware};
+use bartizan_hypervisor::arch::mmio::{IoWindow, MmioDevice};
+use bartizan_hypervisor::arch::smc;
+use bartizan_hypervisor::boot::Board;
+use bartizan_hypervisor::config::firmware::{Fdt, Firmware};
+use bartizan_hypervisor::drivers::{GicDriver, GicV2, GicV3, PciHost, Serial, Smmu};
 use bartizan_hypervisor::ids::CoreId;
-use bartizan_hypervisor::kernel::Board;
 use bartizan_hypervisor::vgic::Intid;
 
 #[expect(unsafe_code, reason = "the memory map is the board's promise")]
 // SAFETY: the machine's flash ends where this starts, and its RAM starts where this ends.
 const IO: IoWindow = unsafe { IoWindow::new(0x0800_0000, 0x4000_0000) };
 
-const GICD: Device = IO.device(0x0800_0000, 0x1_0000);
-const GICC: Device = IO.device(0x0801_0000, 0x2000);
-const GICH: Device = IO.device(0x0803_0000, 0x1000);
-const GICR: Device = IO.device(0x080A_0000, 0x10_0000);
-const UART: Device = IO.device(0x0900_0000, 0x1000);
-const SMMU: Device = IO.device(0x0905_0000, 0x2_0000);
-const ECAM: Device = IO.device(0x3F00_0000, 0x100_0000);
+const GICD: MmioDevice = IO.device(0x0800_0000, 0x1_0000);
+const GICC: MmioDevice = IO.device(0x0801_0000, 0x2000);
+const GICH: MmioDevice = IO.device(0x0803_0000, 0x1000);
+const GICR: MmioDevice = IO.device(0x080A_0000, 0x10_0000);
+const UART: MmioDevice = IO.device(0x0900_0000, 0x1000);
+const SMMU: MmioDevice = IO.device(0x0905_0000, 0x2_0000);
+const ECAM: MmioDevice = IO.device(0x3F00_0000, 0x100_0000);
 
 /// Bus master 0 stands for everything on PCI.
 const PCI: u32 = 1 << 0;
 
 /// An interrupt controller that the machine can have.
-pub trait Fitted: Controller + 'static {
+pub trait Fitted: GicDriver {
     /// Where it is.
     const HERE: &Self;
 }
@@ -67,7 +67,7 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
         registers: SMMU,
         event_intid: Intid(106),
     });
-    const DEVICES: &[Device] = &[ECAM];
+    const DEVICES: &[MmioDevice] = &[ECAM];
     const STRESS_PERIOD: Option<u64> = if STRESSED { Some(20) } else { None };
 
     fn probe(_: Fdt, firmware: &mut Firmware) {
@@ -75,7 +75,7 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
     }
 
     fn start_core(core: CoreId) -> bool {
-        cpu::firmware_start_core(core)
+        smc::start_core(core)
     }
 
     fn stop_bus_masters(masters: u32, pause: impl FnMut()) {
@@ -85,6 +85,6 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
     }
 
     fn power_off() {
-        cpu::firmware_power_off();
+        smc::power_off();
     }
 }

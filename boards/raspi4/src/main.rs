@@ -9,12 +9,13 @@ mod rng;
 mod survey;
 mod watchdog;
 
-use bartizan_hypervisor::arch::mmio::{Device, IoWindow};
-use bartizan_hypervisor::arch::{boot, cpu};
+use bartizan_hypervisor::arch::mmio::{IoWindow, MmioDevice};
+use bartizan_hypervisor::arch::{Cpu, boot};
+use bartizan_hypervisor::boot::Board;
+use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::drivers::{GicV2, Serial};
-use bartizan_hypervisor::firmware::Firmware;
 use bartizan_hypervisor::ids::CoreId;
-use bartizan_hypervisor::kernel::Board;
+use bartizan_hypervisor::platform::{Clock, Processor};
 use bartizan_hypervisor::vgic::Intid;
 use dtoolkit::fdt::Fdt;
 
@@ -28,19 +29,19 @@ const IO: IoWindow = unsafe { IoWindow::new(0xFC00_0000, 0x1_0000_0000) };
 const STUB: IoWindow = unsafe { IoWindow::new(0, 0x1000) };
 
 /// RAM: a word for each core, which the stub polls with its caches off.
-const SPIN_TABLE: Device = STUB.device(0xD8, 0x20);
-const PCIE: Device = IO.device(0xFD50_0000, 0x9310);
-const GENET: Device = IO.device(0xFD58_0000, 0x1_0000);
-const MAILBOX: Device = IO.device(0xFE00_B880, 0x40);
-const POWER: Device = IO.device(0xFE10_0000, 0x114);
-const RNG: Device = IO.device(0xFE10_4000, 0x28);
-const GPIO: Device = IO.device(0xFE20_0000, 0xF4);
-const UART: Device = IO.device(0xFE20_1000, 0x200);
-const EMMC2: Device = IO.device(0xFE34_0000, 0x100);
-const DWC2: Device = IO.device(0xFE98_0000, 0x1000);
-const GICD: Device = IO.device(0xFF84_1000, 0x1000);
-const GICC: Device = IO.device(0xFF84_2000, 0x2000);
-const GICH: Device = IO.device(0xFF84_4000, 0x1000);
+const SPIN_TABLE: MmioDevice = STUB.device(0xD8, 0x20);
+const PCIE: MmioDevice = IO.device(0xFD50_0000, 0x9310);
+const GENET: MmioDevice = IO.device(0xFD58_0000, 0x1_0000);
+const MAILBOX: MmioDevice = IO.device(0xFE00_B880, 0x40);
+const POWER: MmioDevice = IO.device(0xFE10_0000, 0x114);
+const RNG: MmioDevice = IO.device(0xFE10_4000, 0x28);
+const GPIO: MmioDevice = IO.device(0xFE20_0000, 0xF4);
+const UART: MmioDevice = IO.device(0xFE20_1000, 0x200);
+const EMMC2: MmioDevice = IO.device(0xFE34_0000, 0x100);
+const DWC2: MmioDevice = IO.device(0xFE98_0000, 0x1000);
+const GICD: MmioDevice = IO.device(0xFF84_1000, 0x1000);
+const GICC: MmioDevice = IO.device(0xFF84_2000, 0x2000);
+const GICH: MmioDevice = IO.device(0xFF84_4000, 0x1000);
 
 struct RaspberryPi4;
 
@@ -59,7 +60,7 @@ impl Board for RaspberryPi4 {
         intid: Intid(153),
         clock: 48_000_000,
     };
-    const DEVICES: &[Device] = &[SPIN_TABLE, PCIE, GENET, MAILBOX, POWER, EMMC2, DWC2];
+    const DEVICES: &[MmioDevice] = &[SPIN_TABLE, PCIE, GENET, MAILBOX, POWER, EMMC2, DWC2];
 
     fn connect_console() {
         pins::connect_console();
@@ -72,7 +73,8 @@ impl Board for RaspberryPi4 {
     fn start_core(core: CoreId) -> bool {
         // EL2 maps the table as a device, so the write needs no cleaning from any cache.
         SPIN_TABLE.write_sized(8 * core.index(), boot::entry_point().0);
-        cpu::complete_writes();
+        // A core that wakes has to find the address there.
+        Cpu::complete_writes();
         aarch64_cpu::asm::sev();
         true
     }
@@ -94,15 +96,18 @@ impl Board for RaspberryPi4 {
     }
 }
 
-/// Calls `pause` until `done` holds. False if that takes more than `patience` milliseconds.
-fn wait(patience: u64, mut pause: impl FnMut(), mut done: impl FnMut() -> bool) -> bool {
-    let deadline = cpu::now() + patience;
+/// Calls `pause` until `done` holds. False if that takes more than `timeout` milliseconds.
+fn wait(timeout: u64, mut pause: impl FnMut(), mut done: impl FnMut() -> bool) -> bool {
+    let deadline = Cpu::now() + timeout;
     loop {
-        let late = cpu::now() > deadline;
-        match done() {
-            false if !late => pause(),
-            done => return done,
+        let late = Cpu::now() > deadline;
+        if done() {
+            return true;
         }
+        if late {
+            return false;
+        }
+        pause();
     }
 }
 

@@ -12,11 +12,12 @@ const PCI: u32 = 1 << 2;
 const FIRMWARE: u32 = 1 << 3;
 
 /// Milliseconds that a device gets to fall quiet. The watchdog is fed meanwhile.
-const PATIENCE: u64 = 10_000;
+const TIMEOUT: u64 = 10_000;
 
 /// Stops those whose bits are set. If one will not stop, only a reset of the board is safe.
 pub fn stop(masters: u32, mut pause: impl FnMut()) {
-    let (owns, real) = (|master| masters & master != 0, !survey::is_qemu());
+    let owns = |master| masters & master != 0;
+    let real = !survey::is_qemu();
     if owns(ETHERNET) && real {
         assert!(stop_genet(&mut pause), "Ethernet will not stop");
     } else if owns(ETHERNET) {
@@ -61,7 +62,7 @@ fn stop_genet(pause: &mut dyn FnMut()) -> bool {
         if Control::ENABLE.is_set(GENET.read(engine + CONTROL)) {
             clear(engine + CONTROL, Control::ENABLE::SET.value);
             let stopped = || Status::DISABLED.is_set(GENET.read(engine + STATUS));
-            if !wait(PATIENCE, &mut *pause, stopped) {
+            if !wait(TIMEOUT, &mut *pause, stopped) {
                 return false;
             }
             // Frames that are on their way drain.
@@ -96,7 +97,7 @@ fn stop_qemu_usb(pause: &mut dyn FnMut()) {
     }
     let idle = || channels().all(|channel| !Character::ENABLED.is_set(channel.read(CHARACTER)));
     // A channel whose device has gone stays enabled, and moves nothing.
-    wait(PATIENCE, pause, idle);
+    wait(TIMEOUT, pause, idle);
 }
 
 /// The SD Host Controller standard's "software reset for all".
@@ -105,7 +106,7 @@ fn stop_sd(pause: &mut dyn FnMut()) -> bool {
     register_bitfields![u32, Control [RESET_ALL 24]];
 
     EMMC2.write(CONTROL, Control::RESET_ALL::SET.value);
-    wait(PATIENCE, pause, || {
+    wait(TIMEOUT, pause, || {
         !Control::RESET_ALL.is_set(EMMC2.read(CONTROL))
     })
 }
@@ -138,7 +139,7 @@ fn drain_mailbox(pause: &mut dyn FnMut()) -> bool {
         pause();
     };
     MAILBOX.write(INTERRUPTS, 0);
-    let taken = wait(PATIENCE, &mut drop_answers, || is_empty(REQUESTS));
+    let taken = wait(TIMEOUT, &mut drop_answers, || is_empty(REQUESTS));
     delay(SLOWEST_ANSWER, &mut drop_answers);
     taken
 }

@@ -1,6 +1,7 @@
 //! The RNG200 random number generator.
 
-use bartizan_hypervisor::arch::cpu;
+use bartizan_hypervisor::arch::Cpu;
+use bartizan_hypervisor::platform::Processor;
 use tock_registers::register_bitfields;
 
 use crate::{RNG, wait};
@@ -27,7 +28,7 @@ register_bitfields![u32,
 /// The first bits are poor, so the generator throws this many away.
 const DISCARDED: u32 = 0x4_0000;
 /// Milliseconds for each word, the warm-up included.
-const PATIENCE: u64 = 2000;
+const TIMEOUT: u64 = 2000;
 
 /// Random bytes, unless the generator is silent or fails its own health test.
 pub fn read() -> Option<[u8; 64]> {
@@ -40,7 +41,7 @@ pub fn read() -> Option<[u8; 64]> {
     let has_word = || RNG.read(BITS_MADE) > 16 && Count::WORDS.read(RNG.read(FIFO_COUNT)) != 0;
     let mut bytes = [0; 64];
     for word in bytes.as_chunks_mut().0 {
-        *word = wait(PATIENCE, cpu::relax, has_word).then(|| RNG.read(FIFO).to_le_bytes())?;
+        *word = wait(TIMEOUT, Cpu::relax, has_word).then(|| RNG.read(FIFO).to_le_bytes())?;
     }
     let failures = Status::FAILED_TEST::SET + Status::LOCKED_OUT::SET;
     (RNG.read(STATUS) & failures.value == 0).then_some(bytes)

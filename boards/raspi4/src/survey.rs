@@ -4,8 +4,8 @@
 use core::fmt::{Arguments, Write};
 
 use aarch64_cpu::registers::{CNTFRQ_EL0, Readable};
-use bartizan_hypervisor::firmware::Firmware;
-use bartizan_hypervisor::kernel::Board;
+use bartizan_hypervisor::boot::Board;
+use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::vgic::Gic;
 use dtoolkit::Node;
 use dtoolkit::fdt::Fdt;
@@ -44,10 +44,13 @@ pub fn probe(tree: Fdt, firmware: &mut Firmware) {
     }
 
     for bank in &firmware.memory {
-        let (start, end, size) = (bank.start, bank.end(), bank.size >> 20);
+        let start = bank.start;
+        let end = bank.end();
+        let size = bank.size >> 20;
         say(format_args!("memory: {start:#x} to {end:#x}, {size} MiB"));
     }
-    let (hertz, iidr) = (CNTFRQ_EL0.get(), GICD.read(GICD_IIDR));
+    let hertz = CNTFRQ_EL0.get();
+    let iidr = GICD.read(GICD_IIDR);
     let lists = RaspberryPi4::GIC.list_count();
     say(format_args!(
         "counter: {hertz} Hz; GIC: {iidr:#010x}, {lists} list registers"

@@ -64,7 +64,8 @@ pub fn emit(policy: &Resolved) -> Result<Vec<u32>> {
         name: name(word.text),
         permissive: policy.permissive.contains(&Type(index)).into(),
     }));
-    let (mut classes, mut permissions) = (Vec::new(), Vec::new());
+    let mut classes = Vec::new();
+    let mut permissions = Vec::new();
     for info in &policy.classes {
         classes.push(ClassEntry {
             name: name(info.name),
@@ -112,7 +113,8 @@ pub fn check_assertions(policy: &Resolved) -> Result<()> {
             };
             let [source, target] = [source, target].map(|of| policy.types[usize::from(of.0)].text);
             let info = &policy.classes[usize::from(class.0)];
-            let (class, permission) = (info.name, info.permissions[mask.trailing_zeros() as usize]);
+            let class = info.name;
+            let permission = info.permissions[mask.trailing_zeros() as usize];
             let message = format!("`{source} {target}:{class} {permission}` must never be allowed");
             let hint = Hint::Against(never.place.clone(), "forbidden here");
             return Err(Error::new(message, &allow.place, hint));

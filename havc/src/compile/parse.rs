@@ -35,9 +35,10 @@ pub struct Word<'a> {
 impl Word<'_> {
     /// A keyword may be all in capitals.
     fn keyword(&self) -> String {
-        match self.text.bytes().any(|byte| byte.is_ascii_lowercase()) {
-            true => self.text.to_owned(),
-            false => self.text.to_ascii_lowercase(),
+        if self.text.bytes().any(|byte| byte.is_ascii_lowercase()) {
+            self.text.to_owned()
+        } else {
+            self.text.to_ascii_lowercase()
         }
     }
 
@@ -95,7 +96,8 @@ pub fn parse(text: &str) -> Result<Statements<'_>> {
 }
 
 fn split(text: &str) -> Result<Vec<Word<'_>>> {
-    let (mut words, mut start) = (Vec::new(), 0);
+    let mut words = Vec::new();
+    let mut start = 0;
     while let Some(first) = text[start..].chars().next() {
         let rest = &text[start..];
         let length = match first {
@@ -116,7 +118,8 @@ fn split(text: &str) -> Result<Vec<Word<'_>>> {
         }
     }
     let end = words.last().map_or(0, |word: &Word| word.place.end);
-    let (text, place) = ("", end..end);
+    let text = "";
+    let place = end..end;
     words.push(Word { text, place });
     Ok(words)
 }
@@ -275,9 +278,11 @@ impl<'a> Parser<'a> {
     }
 
     fn rule(&mut self, kind: Kind, first: &Word) -> Result<()> {
-        let (sources, targets) = (self.set()?, self.set()?);
+        let sources = self.set()?;
+        let targets = self.set()?;
         self.expect(":", "write `allow SOURCE TARGET:CLASS PERMISSION;`")?;
-        let (classes, permissions) = (self.set()?, self.set()?);
+        let classes = self.set()?;
+        let permissions = self.set()?;
         let place = first.place.start..self.end()?.place.end;
         self.statements.rules.push(Rule {
             kind,

@@ -265,7 +265,8 @@ impl<'a> Resolved<'a> {
         for word in &rule.classes.included {
             let class = self.class(word)?;
             let info = &self.classes[usize::from(class.0)];
-            let (listed, mut mask) = (info.listed.unwrap_or(0), 0);
+            let listed = info.listed.unwrap_or(0);
+            let mut mask = 0;
             for word in &rule.permissions.included {
                 mask |= info.find(word, listed)?;
             }

@@ -45,7 +45,7 @@ actions! {
     /// Exchange mailbox messages with it.
     Message,
     /// Raise the doorbell of this monitor.
-    Notify,
+    NotifyMonitor,
     /// Give it one of the base's cores.
     Lend,
     /// Give it a core that another sandbox has.
@@ -63,7 +63,7 @@ actions! {
     /// Share the memory of the channel with this index with it.
     UseChannel(index: usize),
     /// Ring it on the channel with this index.
-    Ring(index: usize),
+    NotifyChannel(index: usize),
     /// Have the registers of the device with this label mapped.
     MapDevice(label: Label),
     /// Replace the policy.
@@ -87,7 +87,13 @@ impl Action {
         use Action::*;
         !matches!(
             self,
-            ReadMemory | Borrow | MapStore | Notify | UseConsole | UseChannel(_) | MapDevice(_)
+            ReadMemory
+                | Borrow
+                | MapStore
+                | NotifyMonitor
+                | UseConsole
+                | UseChannel(_)
+                | MapDevice(_)
         )
     }
 }

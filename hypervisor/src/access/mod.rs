@@ -1,30 +1,54 @@
 //! The one check that every action of one domain on another passes.
 //!
 //! Whatever carries out such an action takes the [`Permit`] for it, and finds there whom to act on.
-//! Only [`Guard::check`] makes one, so neither a missing check nor the wrong one compiles:
+//! Only [`Guard::check`] makes one, so neither a missing check nor the wrong one compiles. In each pair
+//! below the first example compiles, and the second differs only in its mistake. The permit has to be
+//! for that action:
 //!
 //! ```
-//! # use bartizan_hypervisor::{access::{Permit, may}, cores::Cores};
+//! # use bartizan_hypervisor::{access::{Permit, may}, domain::cores::Cores, ids::DomainId};
 //! fn restart(cores: &mut Cores, permit: Permit<may::Restart>) {
 //!     let _ = cores.restart(&permit);
 //! }
 //! ```
 //! ```compile_fail,E0308
-//! # use bartizan_hypervisor::{access::{Permit, may}, cores::Cores};
+//! # use bartizan_hypervisor::{access::{Permit, may}, domain::cores::Cores, ids::DomainId};
 //! fn restart(cores: &mut Cores, permit: Permit<may::ReadStatus>) {
 //!     let _ = cores.restart(&permit);
 //! }
 //! ```
+//!
+//! It cannot be made up, or turned on another domain:
+//!
+//! ```
+//! # use bartizan_hypervisor::{access::{Permit, may}, domain::cores::Cores, ids::DomainId};
+//! fn restart(cores: &mut Cores, permit: Permit<may::Restart>, object: DomainId) {
+//!     let permit @ Permit { .. } = permit;
+//!     let _ = cores.restart(&permit);
+//! }
+//! ```
 //! ```compile_fail,E0451
-//! # use bartizan_hypervisor::{access::{Permit, may}, cores::Cores, ids::DomainId};
-//! fn restart(cores: &mut Cores, subject: DomainId, object: DomainId) {
-//!     let _ = cores.restart(&Permit { subject, object, action: may::Restart });
+//! # use bartizan_hypervisor::{access::{Permit, may}, domain::cores::Cores, ids::DomainId};
+//! fn restart(cores: &mut Cores, permit: Permit<may::Restart>, object: DomainId) {
+//!     let permit = Permit { object, ..permit };
+//!     let _ = cores.restart(&permit);
+//! }
+//! ```
+//!
+//! Without one, the scaler can only be read:
+//!
+//! ```
+//! # use bartizan_hypervisor::{access::{Permit, may}, domain::cores::Cores, ids::DomainId};
+//! # use bartizan_domain_scaler::Scaler;
+//! fn restart(cores: &mut Scaler, sandbox: DomainId) {
+//!     let _ = Scaler::restart(cores, sandbox);
 //! }
 //! ```
 //! ```compile_fail,E0596
-//! # use bartizan_hypervisor::{cores::Cores, ids::DomainId};
+//! # use bartizan_hypervisor::{access::{Permit, may}, domain::cores::Cores, ids::DomainId};
+//! # use bartizan_domain_scaler::Scaler;
 //! fn restart(cores: &mut Cores, sandbox: DomainId) {
-//!     let _ = bartizan_domain_scaler::Scaler::restart(cores, sandbox);
+//!     let _ = Scaler::restart(cores, sandbox);
 //! }
 //! ```
 //!
@@ -109,7 +133,7 @@ pub struct Event {
     /// How.
     pub permission: Permission,
     /// The subject asked for the action, and was refused.
-    pub is_offence: bool,
+    pub is_violation: bool,
 }
 
 /// A system and the policy in force, as one core sees them.
@@ -133,14 +157,12 @@ impl Guard<'_, '_> {
         object: DomainId,
         log: impl FnOnce(Event),
     ) -> Option<Permit<A>> {
-        let (permit, action) = (
-            Permit {
-                subject,
-                object,
-                action,
-            },
-            action.into(),
-        );
+        let permit = Permit {
+            subject,
+            object,
+            action,
+        };
+        let action = action.into();
         if action == Action::ReadStatus && subject == object {
             return Some(permit);
         }
@@ -154,7 +176,7 @@ impl Guard<'_, '_> {
                 source,
                 target,
                 permission,
-                is_offence: !vector.allows(permission) && action.is_requested(),
+                is_violation: !vector.allows(permission) && action.is_requested(),
             });
         }
         vector.allows(permission).then_some(permit)
@@ -204,7 +226,7 @@ impl Guard<'_, '_> {
             Action::Message => monitor(subject)
                 .filter(|m| is(m.relay, object))
                 .and(of_object(domain::MESSAGE)),
-            Action::Notify => monitor(object)
+            Action::NotifyMonitor => monitor(object)
                 .filter(|m| is(m.watch, subject) || is(m.relay, subject))
                 .and(of_object(domain::NOTIFY)),
             Action::ReadStatus => of_object(domain::STATUS),
@@ -216,7 +238,7 @@ impl Guard<'_, '_> {
             Action::Load => of_object(domain::LOAD),
             Action::UseConsole => of_object(console::USE),
             Action::UseChannel(index) => of_channel(index, channel::USE),
-            Action::Ring(index) => of_channel(index, channel::RING),
+            Action::NotifyChannel(index) => of_channel(index, channel::RING),
             Action::MapDevice(label) => Some((label, device::MAP)),
             // Only a monitor's runtime verifies signatures and tells the proxy.
             Action::LoadPolicy => monitor(subject).map(|_| (HYPERVISOR, security::LOAD_POLICY)),

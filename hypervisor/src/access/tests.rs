@@ -18,19 +18,21 @@ fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
     system.channels.push(channel).unwrap();
 
     let text = "class door class door { open } type t; permissive t;";
-    let (policy, label) = (Policy::compile(text).unwrap(), Name::new("t").unwrap());
-    let (bytes, mut banks) = (policy.bytes(), vec![Bank::new_zeroed(), Bank::new_zeroed()]);
-    let (server, cache) = (
-        Server::new(banks.first_chunk_mut().unwrap()),
-        Cache::new(32).unwrap(),
-    );
+    let policy = Policy::compile(text).unwrap();
+    let label = Name::new("t").unwrap();
+    let bytes = policy.bytes();
+    let mut banks = vec![Bank::new_zeroed(), Bank::new_zeroed()];
+    let server = Server::new(banks.first_chunk_mut().unwrap());
+    let cache = Cache::new(32).unwrap();
     let copy = |at, into: &mut [u8]| into.copy_from_slice(&bytes[at..][..into.len()]);
     server
         .load([&label.0], 0, bytes.len(), copy, || ())
         .unwrap();
     server.refresh(&cache);
 
-    let (system, server, cache) = (&system, &server, &cache);
+    let system = &system;
+    let server = &server;
+    let cache = &cache;
     let guard = Guard {
         system,
         server,
@@ -44,13 +46,13 @@ fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
     for action in [Action::ReadMemory, Action::Message] {
         assert_eq!(allowed(action), [(1, 0)]);
     }
-    assert_eq!(allowed(Action::Notify), [(0, 1)]);
+    assert_eq!(allowed(Action::NotifyMonitor), [(0, 1)]);
     assert_eq!(
         allowed(Action::ReadRegisters),
         [],
         "it has not declared that"
     );
-    assert_eq!(allowed(Action::Ring(0)), [(0, 2), (2, 0)]);
+    assert_eq!(allowed(Action::NotifyChannel(0)), [(0, 2), (2, 0)]);
     assert_eq!(allowed(Action::UseChannel(1)), []);
     for action in [
         Action::LoadPolicy,

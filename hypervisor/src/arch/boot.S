@@ -68,10 +68,10 @@ enable_mmu:
     msr     tcr_el2, x9
     adrp    x9, {TABLES}
     msr     ttbr0_el2, x9
-    isb
+    isb                                 // the firmware may have left translations and instructions
     tlbi    alle2
     ic      iallu
-    dsb     sy
+    dsb     sy                          // they are gone, and the tables written, before the MMU is on
     isb
     ldr     x9, ={SCTLR_ON}
     msr     sctlr_el2, x9

@@ -1,6 +1,6 @@
 //! The boot image in memory, and EL2's own address space.
 //!
-//! Until [`enable_mmu`] returns, all memory is Device memory: no locks, and no atomic updates.
+//! Until `enable_mmu` returns, all memory is Device memory: no locks, and no atomic updates.
 
 use core::marker::PhantomData;
 use core::ops::Range;
@@ -11,13 +11,14 @@ use bartizan_abi::image::{Header, MAX_CORES, PAGE, Span, System, TRAILER, VERSIO
 use dtoolkit::fdt::Fdt;
 use zerocopy::FromBytes;
 
-use super::mmio::Device;
+use super::mmio::MmioDevice;
 use super::ram;
-use crate::features::IdRegisters;
-use crate::firmware;
+use crate::config::firmware;
+use crate::config::image::BootImage;
+use crate::config::validate::{self, Validated};
 use crate::ids::PhysAddr;
-use crate::tables::{self, Attributes, MEMORY_TYPES, Tables};
-use crate::validate::{self, Validated};
+use crate::memory::tables::{self, Attributes, MAIR_EL2, Tables};
+use crate::platform::features::IdRegisters;
 
 /// Each core's stack takes 32 KiB, of which the lowest page is left unmapped.
 pub(super) const STACK_SHIFT: u32 = 15;
@@ -34,7 +35,7 @@ core::arch::global_asm!(
     MAX_CORES = const MAX_CORES,
     STACK_SHIFT = const STACK_SHIFT,
     TABLES = sym TABLES,
-    MAIR = const MEMORY_TYPES,
+    MAIR = const MAIR_EL2,
     TCR = const TCR_RES1
         | TCR_EL2::T0SZ.val(64 - 39).value
         | TCR_EL2::PS::Bits_40.value
@@ -131,40 +132,25 @@ pub fn entry_point() -> PhysAddr {
     PhysAddr(&raw const other_core as u64)
 }
 
-/// The part of the boot image that `pack` added.
-#[derive(Clone, Copy)]
-pub struct Packed {
-    /// The system.
-    pub system: &'static System,
-    bytes: &'static [u8],
-}
-
-impl Packed {
-    /// `None` if the image was not loaded whole.
-    pub fn find() -> Option<Self> {
-        let size = HEADER.size.checked_sub(HEADER.footprint)? as usize;
-        let start = (image_span().start + HEADER.footprint) as *const u8;
-        // SAFETY: the boot loader reserved `size` bytes past the footprint. Nothing writes them:
-        // EL2 maps them read-only, and `validate` keeps domains off them.
-        let bytes = unsafe { core::slice::from_raw_parts(start, size) };
-        let (system, _) = System::ref_from_prefix(bytes).ok()?;
-        bytes.ends_with(&TRAILER).then_some(Self { system, bytes })
-    }
-
-    /// The bytes at these offsets from the start of the image.
-    pub fn file(&self, file: Span) -> Option<&'static [u8]> {
-        let start = file.start.checked_sub(HEADER.footprint)? as usize;
-        self.bytes.get(start..)?.get(..file.size as usize)
-    }
-
-    /// Likewise, within the hypervisor's code and constants.
-    pub fn own_code(&self, file: Span) -> Option<&'static [u8]> {
-        let start = image_span().start;
-        let size = &raw const VARIABLES as u64 - start;
-        // SAFETY: everything before the variables is in the image, and is mapped read-only.
-        let bytes = unsafe { core::slice::from_raw_parts(start as *const u8, size as usize) };
-        bytes.get(file.start as usize..)?.get(..file.size as usize)
-    }
+/// The boot image. `None` if it was not loaded whole.
+pub(crate) fn image() -> Option<BootImage> {
+    let start = image_span().start;
+    let footprint = HEADER.footprint;
+    let size = HEADER.size.checked_sub(footprint)? as usize;
+    // SAFETY: the boot loader reserved `size` bytes past the footprint. Nothing writes them:
+    // EL2 maps them read-only, and `validate` keeps domains off them.
+    let packed = unsafe { core::slice::from_raw_parts((start + footprint) as *const u8, size) };
+    let size = (&raw const VARIABLES as u64 - start) as usize;
+    // SAFETY: everything before the variables is in the image, and is mapped read-only.
+    let code = unsafe { core::slice::from_raw_parts(start as *const u8, size) };
+    let (system, _) = System::ref_from_prefix(packed).ok()?;
+    packed.ends_with(&TRAILER).then_some(BootImage {
+        system,
+        start,
+        code,
+        footprint,
+        packed,
+    })
 }
 
 /// This core's ID registers.
@@ -176,9 +162,9 @@ pub fn id_registers() -> IdRegisters {
 
 /// Maps the boot image, the system's RAM and `devices` one to one, and turns the MMU on. Nothing is
 /// both writable and executable. The first core calls this once.
-pub fn enable_mmu(
+pub(crate) fn enable_mmu(
     validated: Validated,
-    devices: impl Iterator<Item = Device>,
+    devices: impl Iterator<Item = MmioDevice>,
 ) -> Result<(), tables::Error> {
     assert!(is_this_image(validated) && !SCTLR_EL2.is_set(SCTLR_EL2::M));
     let mut tables = Tables::new(&TABLES.0, PhysAddr(&raw const TABLES as u64));
@@ -208,7 +194,7 @@ pub fn enable_mmu(
     for span in validate::all_memory(validated.system()) {
         map(span.start, span.end(), Attributes::DATA)?;
     }
-    for span in devices.map(Device::pages) {
+    for span in devices.map(MmioDevice::pages) {
         map(span.start, span.end(), Attributes::DEVICE)?;
     }
 

@@ -1,4 +1,7 @@
 //! Everything of a virtual core that lives in a physical core's registers, but for the GIC's.
+//!
+//! Loading a context overwrites every register that a guest can read, so nothing of the core's last
+//! guest shows. Features with any other state are [hidden](crate::platform::features).
 
 use aarch64_cpu::asm::barrier::{SY, isb};
 use aarch64_cpu::registers::*;
@@ -6,30 +9,33 @@ use bartizan_abi::call::ControlRegisters;
 use bartizan_domain_scaler::Start;
 use tock_registers::register_bitfields;
 
-use super::cpu;
 use super::debug::DebugRegisters;
 use super::exit::Registers;
-use crate::features::{IdRegisters, PAN, RAS};
+use super::tlb;
 use crate::ids::VcpuId;
+use crate::platform::features::{IdRegisters, PAN, RAS};
+use crate::platform::syndrome::{Encoding, Syndrome};
+use crate::platform::{self, Exit};
+use crate::vgic::ListRegisters;
 
 register_bitfields![u64,
     pub(super) Pstate [
-        MODE OFFSET(0) NUMBITS(5) [El0 = 0b00000, El1WithSp0 = 0b00100, El1 = 0b00101],
-        MASKS OFFSET(6) NUMBITS(4) [],
+        M OFFSET(0) NUMBITS(5) [EL0t = 0b00000, EL1t = 0b00100, EL1h = 0b00101],
+        DAIF OFFSET(6) NUMBITS(4) [],
         SSBS OFFSET(12) NUMBITS(1) [],
         PAN OFFSET(22) NUMBITS(1) [],
         DIT OFFSET(24) NUMBITS(1) [],
-        FLAGS OFFSET(28) NUMBITS(4) [],
+        NZCV OFFSET(28) NUMBITS(4) [],
     ],
-    Control [
-        KEEP_PAN OFFSET(23) NUMBITS(1) [],
-        DEFAULT_SSBS OFFSET(44) NUMBITS(1) [],
+    Sctlr [
+        SPAN OFFSET(23) NUMBITS(1) [],
+        DSSBS OFFSET(44) NUMBITS(1) [],
     ]
 ];
 
 /// SCTLR_EL1 with only the bits set that Armv8.0 reserves as one: MMU and caches off.
 pub(super) const SCTLR_RESET: u64 = 0x30D0_0800;
-pub(super) const EL1_MASKED: u64 = Pstate::MODE::El1.value | Pstate::MASKS::SET.value;
+pub(super) const EL1_MASKED: u64 = Pstate::M::EL1h.value | Pstate::DAIF::SET.value;
 const MPIDR_RES1: u64 = 1 << 31;
 /// The syndrome of a 32-bit instruction that is undefined.
 const UNDEFINED: u64 = 1 << 25;
@@ -76,33 +82,62 @@ impl SystemRegisters {
 
 #[derive(Default)]
 #[repr(C)]
-pub(super) struct VectorRegisters {
+pub(super) struct FpSimd {
     v: [u128; 32],
-    control: u64,
-    status: u64,
+    fpcr: u64,
+    fpsr: u64,
 }
 
 core::arch::global_asm!(include_str!("fpsimd.S"));
 
 unsafe extern "C" {
-    pub(super) safe fn save_vector_registers(into: &mut VectorRegisters);
-    pub(super) safe fn load_vector_registers(from: &VectorRegisters);
+    pub(super) safe fn save_fpsimd(into: &mut FpSimd);
+    pub(super) safe fn load_fpsimd(from: &FpSimd);
 }
 
 /// A virtual core's registers. It can be loaded on any physical core.
 #[derive(Default)]
+#[repr(C)]
 pub struct Context {
-    /// These are saved at every exit, and the rest only by [`Self::save`].
-    pub registers: Registers,
+    /// These are saved at every exit, and the rest only by `save`.
+    pub(super) registers: Registers,
     /// These are always up to date.
-    pub debug: DebugRegisters,
+    debug: DebugRegisters,
     system: SystemRegisters,
-    vector: VectorRegisters,
+    fpsimd: FpSimd,
 }
 
-impl Context {
-    /// Makes it a core fresh out of reset, at EL1 with its MMU off and its interrupts masked.
-    pub fn reset(&mut self, start: Start) {
+/// The control registers of the virtual core that is loaded.
+#[cold]
+pub(super) fn loaded_controls() -> ControlRegisters {
+    let mut system = SystemRegisters::default();
+    system.save();
+    system.controls()
+}
+
+impl platform::Registers for Context {
+    #[inline(always)]
+    fn get(&self, index: usize) -> u64 {
+        self.registers.get(index)
+    }
+
+    #[inline(always)]
+    fn set(&mut self, index: usize, value: u64) {
+        self.registers.set(index, value);
+    }
+
+    fn pc(&self) -> u64 {
+        self.registers.pc
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, syndrome: Syndrome) {
+        self.registers.skip(syndrome);
+    }
+}
+
+impl platform::Context for Context {
+    fn reset(&mut self, start: Start) {
         *self = Self::default();
         self.system.sctlr_el1 = SCTLR_RESET;
         self.registers.pstate = EL1_MASKED;
@@ -110,69 +145,69 @@ impl Context {
         self.registers.set(0, start.argument);
     }
 
-    /// Loads it on this core, which has the `real` ID registers and the domain's stage 2.
-    pub fn load(&self, vcpu: VcpuId, real: &IdRegisters) {
+    fn load(&self, vcpu: VcpuId, real: &IdRegisters) {
         VMPIDR_EL2.set(MPIDR_RES1 | vcpu.index() as u64);
         self.system.load();
         self.debug.load(real);
-        load_vector_registers(&self.vector);
+        load_fpsimd(&self.fpsimd);
         if real.field(RAS) != 0 {
             msr!("s3_4_c12_c1_1"; 0); // VDISR_EL2, which a guest can write as DISR_EL1
         }
         // Drops what another of the domain's cores left here, and whatever a speculative AT cached
         // from the half-loaded registers (Cortex-A72 erratum 1319367).
-        cpu::forget_guest_locally();
+        tlb::invalidate_guest_locally();
     }
 
-    /// Its control registers, as they were saved.
-    pub fn controls(&self) -> ControlRegisters {
+    fn save(&mut self) {
+        self.system.save();
+        save_fpsimd(&mut self.fpsimd);
+        CNTV_CTL_EL0.set(0);
+        CNTP_CTL_EL0.set(0);
+        // The timers' lines have to fall before the caller clears their interrupts.
+        isb(SY);
+    }
+
+    fn controls(&self) -> ControlRegisters {
         self.system.controls()
     }
 
-    /// The control registers of the virtual core that is loaded.
-    #[cold]
-    pub fn loaded_controls() -> ControlRegisters {
-        let mut system = SystemRegisters::default();
-        system.save();
-        system.controls()
+    #[inline(always)]
+    fn run(&mut self, lists: &ListRegisters) -> Exit {
+        self.registers.run(lists)
     }
 
-    /// Saves it from this core, and stops its timers there.
-    pub fn save(&mut self) {
-        self.system.save();
-        save_vector_registers(&mut self.vector);
-        CNTV_CTL_EL0.set(0);
-        CNTP_CTL_EL0.set(0);
-        isb(SY);
-    }
-}
-
-impl Registers {
-    /// Whether the guest was running its kernel.
-    pub fn is_privileged(&self) -> bool {
-        use Pstate::MODE::{El1, El1WithSp0};
-        El1.matches_all(self.pstate) || El1WithSp0.matches_all(self.pstate)
+    fn is_privileged(&self) -> bool {
+        let pstate = self.registers.pstate;
+        Pstate::M::EL1h.matches_all(pstate) || Pstate::M::EL1t.matches_all(pstate)
     }
 
-    /// Makes the loaded guest take the exception for an undefined instruction.
-    pub fn raise_undefined(&mut self, real: &IdRegisters) {
-        use Pstate::MODE::Value as Mode;
-        let vector = match Pstate::MODE.read_as_enum(self.pstate) {
-            Some(Mode::El1WithSp0) => 0x000,
-            Some(Mode::El1) => 0x200,
-            Some(Mode::El0) => 0x400,
+    fn raise_undefined(&mut self, real: &IdRegisters) {
+        use Pstate::M::Value as Mode;
+        let Registers { pc, pstate, .. } = &mut self.registers;
+        let vector = match Pstate::M.read_as_enum(*pstate) {
+            Some(Mode::EL1t) => 0x000,
+            Some(Mode::EL1h) => 0x200,
+            Some(Mode::EL0t) => 0x400,
+            // It was in AArch32.
             None => 0x600,
         };
         ESR_EL1.set(UNDEFINED);
-        ELR_EL1.set(self.pc);
-        SPSR_EL1.set(self.pstate);
+        ELR_EL1.set(*pc);
+        SPSR_EL1.set(*pstate);
 
-        let control = SCTLR_EL1.get();
-        let kept = Pstate::FLAGS::SET + Pstate::DIT::SET + Pstate::PAN::SET;
-        let pan = real.field(PAN) != 0 && !Control::KEEP_PAN.is_set(control);
-        let set =
-            Pstate::PAN.val(pan.into()) + Pstate::SSBS.val(Control::DEFAULT_SSBS.read(control));
-        self.pstate = self.pstate & kept.value | set.value | EL1_MASKED;
-        self.pc = VBAR_EL1.get() & !0x7FF | vector;
+        let sctlr = SCTLR_EL1.get();
+        let kept = Pstate::NZCV::SET + Pstate::DIT::SET + Pstate::PAN::SET;
+        let pan = real.field(PAN) != 0 && !Sctlr::SPAN.is_set(sctlr);
+        let set = Pstate::PAN.val(pan.into()) + Pstate::SSBS.val(Sctlr::DSSBS.read(sctlr));
+        *pstate = *pstate & kept.value | set.value | EL1_MASKED;
+        *pc = VBAR_EL1.get() & !0x7FF | vector;
+    }
+
+    fn read_debug(&mut self, encoding: Encoding) -> u64 {
+        self.debug.read(encoding)
+    }
+
+    fn write_debug(&mut self, encoding: Encoding, value: u64, real: &IdRegisters) {
+        self.debug.write(encoding, value, real);
     }
 }

@@ -9,7 +9,8 @@ use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 use aarch64_cpu::registers::{ELR_EL2, ESR_EL2, FAR_EL2, Readable, SCTLR_EL2, SPSR_EL2, VTTBR_EL2};
 use bartizan_abi::image::{MAX_CORES, PAGE};
 
-use super::{boot, cpu};
+use super::{Cpu, boot};
+use crate::platform::Processor;
 
 /// How much of the top of the stack an exception leaves as it was: all but the guard page and one more.
 pub(super) const SPARED: u64 = (1 << boot::STACK_SHIFT) - 2 * PAGE;
@@ -37,7 +38,7 @@ pub enum Failure {
 }
 
 fn own<T>(each: &[T; MAX_CORES]) -> &T {
-    &each[cpu::id().unwrap_or_default().index()]
+    &each[Cpu::id().unwrap_or_default().index()]
 }
 
 /// Notes that this core has failed.
@@ -65,7 +66,9 @@ unsafe extern "C" {
 
 pub(super) extern "C" fn el2_exception(snapshot: &'static mut Snapshot) -> ! {
     own(&TRAPPED).store(snapshot, Ordering::Relaxed);
-    let (syndrome, address, pc) = (ESR_EL2.get(), FAR_EL2.get(), ELR_EL2.get());
+    let syndrome = ESR_EL2.get();
+    let address = FAR_EL2.get();
+    let pc = ELR_EL2.get();
     panic!("exception at EL2: syndrome {syndrome:#x}, address {address:#x}, pc {pc:#x}");
 }
 
@@ -97,7 +100,8 @@ impl Snapshot {
     /// The calls whose return addresses are in `x30` and on the stack, innermost first. One that has
     /// returned is among them if nothing has overwritten its address.
     pub fn calls(&self) -> impl Iterator<Item = u64> {
-        let ([.., link, sp], stack) = (self.0, boot::stack());
+        let [.., link, sp] = self.0;
+        let stack = boot::stack();
         let used = sp.clamp(stack.end - SPARED, stack.end).next_multiple_of(8)..stack.end;
         let read = |at: u64| {
             let word;

@@ -4,8 +4,8 @@
 //! and watchpoints are loaded only for a guest that has turned them on: for any other, whatever is
 //! left in the core has no effect and cannot be read.
 
-use crate::features::{BREAKPOINTS, IdRegisters, WATCHPOINTS};
-use crate::syndrome::Encoding;
+use crate::platform::features::{BRPS, IdRegisters, WRPS};
+use crate::platform::syndrome::Encoding;
 
 /// MDSCR_EL1's SS, KDE and MDE. The rest of it concerns an external debugger.
 const CONTROL_BITS: u64 = 1 << 0 | 1 << 13 | POINTS_ON;
@@ -59,11 +59,11 @@ impl DebugRegisters {
     fn load_points(&self, real: &IdRegisters) {
         macro_rules! load {
             ($($n:literal)*) => {$(
-                if ($n..16).contains(&real.field(BREAKPOINTS)) {
+                if ($n..16).contains(&real.field(BRPS)) {
                     msr!("dbgbvr", $n, "_el1"; self.points[$n][0]);
                     msr!("dbgbcr", $n, "_el1"; self.points[$n][1]);
                 }
-                if ($n..16).contains(&real.field(WATCHPOINTS)) {
+                if ($n..16).contains(&real.field(WRPS)) {
                     msr!("dbgwvr", $n, "_el1"; self.points[$n][2]);
                     msr!("dbgwcr", $n, "_el1"; self.points[$n][3]);
                 }

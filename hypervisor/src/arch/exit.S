@@ -5,7 +5,7 @@
 // Whatever that declines, and every other exit, returns from run_guest.
 
 .equ SCRATCH,   0                       // x0 to x18 and x30
-.equ REGISTERS, 160                     // the guest's Registers, then its Lists
+.equ REGISTERS, 160                     // the guest's Registers, then its ListRegisters
 .equ LISTS,     168
 .equ HOST,      176                     // x19 to x30
 .equ FRAME,     272
@@ -73,7 +73,7 @@ synchronous:
     b.ne    trap
     scratch stp
     ldr     x0, [sp, #SCRATCH]
-    bl      {QUICK_CALL}
+    bl      bartizan_quick_call
     scratch ldp
     tbnz    x0, #63, declined_call
     ldr     x1, [sp, #SCRATCH + 8]
@@ -155,14 +155,14 @@ trap:
 // If there is one, its vector returns to the caller.
 .globl take_system_error
 take_system_error:
-    dsb     sy
+    dsb     sy                          // the guest's accesses have had their answers
     msr     daifclr, #4
-    isb
+    isb                                 // and one that is pending is taken by here
     msr     daifset, #4
     mov     w0, #0
     ret
 
-// x0 is the guest's Registers and x1 its Lists.
+// x0 is the guest's Registers and x1 its ListRegisters.
 .globl run_guest
 run_guest:
     sub     sp, sp, #FRAME

@@ -4,9 +4,9 @@
 use core::mem::offset_of;
 
 use super::crash;
-use crate::psci;
-use crate::syndrome::{Syndrome, class};
-use crate::vgic::Lists;
+use crate::platform::Exit;
+use crate::platform::syndrome::{Syndrome, class};
+use crate::vgic::ListRegisters;
 
 /// What a quick interrupt handler returns when there is nothing left to do.
 pub const HANDLED: u32 = 1 << 31;
@@ -18,7 +18,7 @@ const INTERRUPT: u64 = 1 << 63;
 const SYSTEM_ERROR: u64 = 1 << 62;
 
 /// PSTATE.SS: a single step has yet to execute its instruction.
-const STEP_NOT_TAKEN: u64 = 1 << 21;
+const PSTATE_SS: u64 = 1 << 21;
 
 /// A guest's general registers.
 #[derive(Clone, Default)]
@@ -32,31 +32,18 @@ pub struct Registers {
     pub(super) pstate: u64,
 }
 
-/// Why a guest stopped running.
-pub enum Exit {
-    /// It did something that traps.
-    Trap(Syndrome),
-    /// This interrupt was acknowledged, and the quick handler left it.
-    Interrupt(u32),
-    /// The bus reported an error.
-    SystemError,
-}
-
 core::arch::global_asm!(
     include_str!("exit.S"),
     PC = const offset_of!(Registers, pc),
     HVC_0 = const HVC_0,
     INTERRUPT = const INTERRUPT,
     SYSTEM_ERROR = const SYSTEM_ERROR,
-    QUICK_CALL = sym quick_call,
     SPARED = const crash::SPARED,
     EL2_EXCEPTION = sym crash::el2_exception,
 );
 
 unsafe extern "C" {
     fn run_guest(registers: &mut Registers, lists: *const ()) -> u64;
-    /// Waits for the departing guest's accesses, and consumes any SError that they caused, which the
-    /// core's next guest would take otherwise. True if there was one.
     pub safe fn take_system_error() -> bool;
 }
 
@@ -78,13 +65,13 @@ impl Registers {
     #[inline(always)]
     pub fn skip(&mut self, syndrome: Syndrome) {
         self.pc = self.pc.wrapping_add(syndrome.length());
-        self.pstate &= !STEP_NOT_TAKEN;
+        self.pstate &= !PSTATE_SS;
     }
 
-    /// Runs the guest whose [`Context`](super::context::Context) is loaded. The board's quick
+    /// Runs the guest whose context is loaded. The board's quick
     /// interrupt handler gets `lists`.
     #[inline(always)]
-    pub fn run(&mut self, lists: &Lists) -> Exit {
+    pub fn run(&mut self, lists: &ListRegisters) -> Exit {
         // SAFETY: `pstate` returns below EL2, where stage 2 keeps the guest off EL2's memory. The
         // assembly keeps the calling convention, and uses both pointers only until it returns.
         let exit = unsafe { run_guest(self, core::ptr::from_ref(lists).cast()) };
@@ -94,9 +81,4 @@ impl Registers {
             _ => Exit::Interrupt(exit as u32),
         }
     }
-}
-
-/// Answers a call that needs no state, or declines it with a negative number.
-extern "C" fn quick_call(function: u64) -> i64 {
-    psci::constant(function as u32).unwrap_or(-1)
 }

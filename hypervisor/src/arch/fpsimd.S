@@ -1,9 +1,9 @@
-// Saving and loading the FP and SIMD registers, to or from the VectorRegisters at x0.
+// Saving and loading the FP and SIMD registers, to or from the FpSimd at x0.
 
 .arch_extension fp
 .arch_extension simd
 
-.macro vector_registers op
+.macro fpsimd_registers op
     \op     {{v0.2d-v3.2d}}, [x0], #64
     \op     {{v4.2d-v7.2d}}, [x0], #64
     \op     {{v8.2d-v11.2d}}, [x0], #64
@@ -15,17 +15,17 @@
 .endm
 
 .text
-.globl save_vector_registers
-save_vector_registers:
-    vector_registers st1
+.globl save_fpsimd
+save_fpsimd:
+    fpsimd_registers st1
     mrs     x1, fpcr
     mrs     x2, fpsr
     stp     x1, x2, [x0]
     ret
 
-.globl load_vector_registers
-load_vector_registers:
-    vector_registers ld1
+.globl load_fpsimd
+load_fpsimd:
+    fpsimd_registers ld1
     ldp     x1, x2, [x0]
     msr     fpcr, x1
     msr     fpsr, x2

@@ -1,4 +1,5 @@
-//! The GICv3 system registers.
+//! The GICv3's system registers, under their own names. No access here has a barrier: the driver adds
+//! those that it needs.
 
 /// Declares a function that reads each register.
 macro_rules! readers {

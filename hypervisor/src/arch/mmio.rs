@@ -1,6 +1,6 @@
-//! Device registers.
+//! MmioDevice registers.
 //!
-//! A [`Device`] reads and writes only inside its own block, and is only ever cut from an [`IoWindow`].
+//! A [`MmioDevice`] reads and writes only inside its own block, and is only ever cut from an [`IoWindow`].
 //! So a board makes one `unsafe` promise for each window, and the compiler checks its devices
 //! against that.
 
@@ -21,20 +21,20 @@ impl IoWindow {
 
     /// The device that has the `size` bytes at `base`. In a constant, one that reaches outside the
     /// window does not compile.
-    pub const fn device(self, base: usize, size: usize) -> Device {
+    pub const fn device(self, base: usize, size: usize) -> MmioDevice {
         assert!(self.0.contains(Span::new(base as u64, size as u64)));
-        Device { base, size }
+        MmioDevice { base, size }
     }
 }
 
 /// The registers of one device that the hypervisor drives.
 #[derive(Clone, Copy)]
-pub struct Device {
+pub struct MmioDevice {
     base: usize,
     size: usize,
 }
 
-impl Device {
+impl MmioDevice {
     /// The pages that it occupies.
     pub const fn pages(self) -> Span {
         let start = self.base as u64 / PAGE * PAGE;

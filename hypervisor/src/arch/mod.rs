@@ -1,4 +1,7 @@
-//! AArch64 at EL2.
+//! AArch64 at EL2: the [`platform`](crate::platform) traits on the real core, and all `unsafe` code.
+//!
+//! It assumes what the entry code sets up: interrupts stay masked, and EL2 maps memory one to one.
+//! A board needs only what is public here.
 
 #![allow(unsafe_code)]
 
@@ -22,12 +25,18 @@ macro_rules! msr {
 }
 
 pub mod boot;
-pub mod context;
-pub mod cpu;
-pub mod crash;
-pub mod debug;
-pub mod exit;
-pub mod gic_registers;
+pub(crate) mod context;
+mod cpu;
+pub(crate) mod crash;
+mod debug;
+mod exit;
+pub(crate) mod gic_registers;
+mod loaded;
 pub mod mmio;
-pub mod ram;
-pub mod worker;
+pub(crate) mod ram;
+pub mod smc;
+pub(crate) mod tlb;
+pub(crate) mod worker;
+
+pub use self::cpu::Cpu;
+pub(crate) use self::exit::HANDLED;

@@ -15,9 +15,10 @@ use bartizan_abi::image::{PAGE, Span};
 use bartizan_havc::Bank;
 
 use super::boot;
+use crate::config::validate::{Extent, Validated};
 use crate::ids::{DomainId, PhysAddr};
-use crate::memory::Memory;
-use crate::validate::{Extent, Validated};
+use crate::memory::PhysicalMemory;
+use crate::platform::SystemMemory;
 
 /// All the RAM that the boot image's system describes. There is only one.
 pub struct SystemRam {
@@ -39,24 +40,24 @@ impl SystemRam {
             banks_taken: false,
         }
     }
+}
 
-    /// A domain's RAM, its downloads and its pager's pool.
-    pub fn domain(&self, id: DomainId) -> Ram {
+impl SystemMemory for SystemRam {
+    type Ram = Ram;
+
+    fn domain(&self, id: DomainId) -> Ram {
         Ram(self.validated.domain(id))
     }
 
-    /// The memory of the channel with this index.
-    pub fn channel(&self, index: usize) -> Ram {
+    fn channel(&self, index: usize) -> Ram {
         Ram(self.validated.channel(index))
     }
 
-    /// The memory of the measurement log.
-    pub fn measurements(&self) -> Ram {
+    fn measurements(&self) -> Ram {
         Ram(self.validated.measurements())
     }
 
-    /// The words of a domain's table pool.
-    pub fn table_pool(&self, id: DomainId) -> &'static [AtomicU64] {
+    fn table_pool(&self, id: DomainId) -> &'static [AtomicU64] {
         let pool = self.validated.system().domains[id.index()].tables;
         assert!(pool.start != 0);
         let words = pool.size as usize / size_of::<u64>();
@@ -65,8 +66,7 @@ impl SystemRam {
         unsafe { core::slice::from_raw_parts(pool.start as *const AtomicU64, words) }
     }
 
-    /// The bytes in which a paged domain's residency is kept. Panics at a second call for it.
-    pub fn pager_entries(&mut self, id: DomainId) -> &'static mut [u8] {
+    fn pager_entries(&mut self, id: DomainId) -> &'static mut [u8] {
         let config = &self.validated.system().domains[id.index()];
         let entries = config.local().entries;
         let bit = 1 << id.index();
@@ -77,8 +77,7 @@ impl SystemRam {
         unsafe { core::slice::from_raw_parts_mut(entries.start as *mut u8, entries.size as usize) }
     }
 
-    /// The memory for policies, if it is large enough. Only the first call gets it.
-    pub fn policy_banks(&mut self) -> Option<&'static mut [Bank; 2]> {
+    fn policy_banks(&mut self) -> Option<&'static mut [Bank; 2]> {
         let memory = self.validated.system().policy.memory;
         let banks = memory.start as *mut [Bank; 2];
         let fits = banks.is_aligned() && memory.size as usize >= size_of::<[Bank; 2]>();
@@ -95,8 +94,9 @@ impl SystemRam {
 pub struct Ram(Extent<'static>);
 
 impl Ram {
-    /// A pointer to `size` bytes, all of which are the owner's.
-    #[inline(always)]
+    /// A pointer to `size` bytes, all of which are the owner's. Every copy comes here, so it is
+    /// kept out of line.
+    #[inline(never)]
     fn pointer(&self, start: u64, size: usize) -> *mut u8 {
         assert!(self.0.contains(Span::new(start, size as u64)));
         start as *mut u8
@@ -108,7 +108,8 @@ impl Ram {
 /// # Safety
 /// `size` bytes must be readable at `from` and writable at `to`.
 unsafe fn copy_units<T>(from: *const u8, to: *mut u8, size: usize) -> usize {
-    let (from, to) = (from.cast::<T>(), to.cast::<T>());
+    let from = from.cast::<T>();
+    let to = to.cast::<T>();
     let count = if from.is_aligned() && to.is_aligned() {
         size / size_of::<T>()
     } else {
@@ -137,7 +138,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
     }
 }
 
-impl Memory for Ram {
+impl PhysicalMemory for Ram {
     fn read(&self, from: PhysAddr, into: &mut [u8]) {
         let from = self.pointer(from.0, into.len());
         // SAFETY: one end is a slice of that length, and the other holds no Rust object.

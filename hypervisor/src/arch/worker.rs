@@ -9,13 +9,15 @@ use aarch64_cpu::registers::*;
 use bartizan_abi::image::MAX_DOMAINS;
 use bartizan_abi::pager::worker::{ENTRY, INTERRUPTED, PROGRAM, READY};
 
-use super::context::{EL1_MASKED, Pstate, SCTLR_RESET, VectorRegisters};
-use super::context::{load_vector_registers, save_vector_registers};
-use super::cpu;
-use super::exit::{Exit, Registers};
+use super::context::Context;
+use super::context::{EL1_MASKED, FpSimd, Pstate, SCTLR_RESET};
+use super::context::{load_fpsimd, save_fpsimd};
+use super::exit::Registers;
+use super::tlb;
 use crate::ids::{DomainId, PhysAddr};
-use crate::syndrome::class;
-use crate::vgic::Lists;
+use crate::platform::syndrome::class;
+use crate::platform::{self, Exit, WorkerExit};
+use crate::vgic::ListRegisters;
 
 /// No domain and no worker has this.
 const SPARE_VMID: u64 = 0xFF;
@@ -25,24 +27,11 @@ const INTERRUPT_MASKS: u64 = SPSR_EL2::I::SET.value | SPSR_EL2::F::SET.value;
 struct Table([u64; 512]);
 static EMPTY: Table = Table([0; _]);
 
-/// Why the worker has stopped.
-#[derive(Clone, Copy)]
-pub enum Pause {
-    /// It has nothing to do, and says this of its last job.
-    Ready(u64),
-    /// The guest has an interrupt to take.
-    Preempted,
-    /// This interrupt was acknowledged, and the quick handler left it.
-    Interrupt(u32),
-    /// It cannot go on.
-    Failed,
-}
-
 /// The registers of whichever of the two is not running.
 #[derive(Default)]
 struct Waiting {
     /// They are in each of these by turns, which saves a copy.
-    vectors: [VectorRegisters; 2],
+    fpsimd: [FpSimd; 2],
     turn: bool,
     system: [u64; 8],
 }
@@ -54,13 +43,12 @@ pub struct Worker {
     waiting: Waiting,
 }
 
-impl Worker {
-    /// A worker at its entry point, with `arguments` in its first registers. It runs on this core.
-    pub fn new(domain: DomainId, root: PhysAddr, arguments: [u64; 5]) -> Self {
+impl platform::Worker<Context> for Worker {
+    fn new(domain: DomainId, root: PhysAddr, arguments: [u64; 5]) -> Self {
         let mut worker = Self::default();
         worker.registers.pc = ENTRY;
-        worker.answer(&arguments);
-        let vmid = cpu::vmid(domain) + MAX_DOMAINS as u64;
+        worker.set_arguments(&arguments);
+        let vmid = tlb::vmid(domain) + MAX_DOMAINS as u64;
         // In the order of `exchange`. With DC, its memory is cacheable though it has no stage 1.
         worker.waiting.system = [
             VTTBR_EL2::VMID.val(vmid).value | root.0,
@@ -73,44 +61,43 @@ impl Worker {
             0,
         ];
         worker.waiting.exchange();
-        cpu::forget_guest_locally();
+        // Under its own VMID, to drop what the last worker left.
+        tlb::invalidate_guest_locally();
         worker.waiting.exchange();
         worker
     }
 
-    /// Sets its first registers.
-    pub fn answer(&mut self, values: &[u64]) {
+    fn set_arguments(&mut self, values: &[u64]) {
         for (index, &value) in values.iter().enumerate() {
             self.registers.set(index, value);
         }
     }
 
-    /// Runs it for a while. With no `guest` loaded, nothing preempts it.
-    pub fn run(&mut self, guest: Option<&Registers>, lists: &Lists) -> Pause {
+    fn run(&mut self, guest: Option<&Context>, lists: &ListRegisters) -> WorkerExit {
         // Its vectors lie below its entry point. There, a second interrupt would overwrite the only
         // record of where the first one found it.
         let guest = guest.filter(|_| self.registers.pc >= ENTRY);
-        let unmasked = guest.map_or(0, |guest| !guest.pstate & INTERRUPT_MASKS);
-        let flags = self.registers.pstate & Pstate::FLAGS::SET.value;
+        let unmasked = guest.map_or(0, |guest| !guest.registers.pstate & INTERRUPT_MASKS);
+        let flags = self.registers.pstate & Pstate::NZCV::SET.value;
         self.registers.pstate = flags | EL1_MASKED & !unmasked;
 
         self.waiting.exchange();
-        let pause = match self.registers.run(lists) {
+        let exit = match self.registers.run(lists) {
             Exit::Trap(call) if call.class() == class::HVC => match call.immediate() {
-                READY => Pause::Ready(self.registers.get(0)),
+                READY => WorkerExit::Ready(self.registers.get(0)),
                 INTERRUPTED => {
                     // It goes on from where it was, as if it had never seen the interrupt.
                     self.registers.pc = ELR_EL1.get();
-                    self.registers.pstate = SPSR_EL1.get() & Pstate::FLAGS::SET.value;
-                    Pause::Preempted
+                    self.registers.pstate = SPSR_EL1.get() & Pstate::NZCV::SET.value;
+                    WorkerExit::Preempted
                 }
-                _ => Pause::Failed,
+                _ => WorkerExit::Failed,
             },
-            Exit::Interrupt(acknowledged) => Pause::Interrupt(acknowledged),
-            Exit::Trap(_) | Exit::SystemError => Pause::Failed,
+            Exit::Interrupt(acknowledged) => WorkerExit::Interrupt(acknowledged),
+            Exit::Trap(_) | Exit::SystemError => WorkerExit::Failed,
         };
         self.waiting.exchange();
-        pause
+        exit
     }
 }
 
@@ -119,8 +106,8 @@ impl Waiting {
     #[inline(never)]
     fn exchange(&mut self) {
         self.turn = !self.turn;
-        save_vector_registers(&mut self.vectors[usize::from(self.turn)]);
-        load_vector_registers(&self.vectors[usize::from(!self.turn)]);
+        save_fpsimd(&mut self.fpsimd[usize::from(self.turn)]);
+        load_fpsimd(&self.fpsimd[usize::from(!self.turn)]);
 
         // A speculative AT may cache translations from half-exchanged registers (Cortex-A72 erratum
         // 1319367), so for that time stage 2 is empty.

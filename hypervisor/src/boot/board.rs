@@ -1,16 +1,23 @@
-//! What a board gives the kernel.
+//! What a board gives the hypervisor, and how that becomes a [`Platform`] and a binary.
+
+use core::marker::PhantomData;
 
 use dtoolkit::fdt::Fdt;
 
-use crate::arch::mmio::Device;
-use crate::drivers::{Controller, Serial, Smmu};
-use crate::firmware::Firmware;
+use crate::arch::mmio::MmioDevice;
+use crate::arch::{self, Cpu};
+use crate::config::firmware::Firmware;
+use crate::drivers::{GicDriver, Serial, Smmu};
+use crate::hypercall::psci;
 use crate::ids::CoreId;
+use crate::platform::{Platform, Processor};
+use crate::vcpu;
+use crate::vgic::ListRegisters;
 
 /// A board's devices, and the few things that boards do differently.
 pub trait Board: 'static {
     /// Its kind of interrupt controller.
-    type Gic: Controller + 'static;
+    type Gic: GicDriver;
 
     /// Its name in system files.
     const NAME: &str;
@@ -21,7 +28,7 @@ pub trait Board: 'static {
     /// Its SMMU, which is used if the firmware's device tree has one.
     const SMMU: Option<Smmu> = None;
     /// The other devices that the functions below use, which EL2 maps.
-    const DEVICES: &[Device];
+    const DEVICES: &[MmioDevice];
     /// For tests: every so many milliseconds, move each virtual core to another physical core and
     /// remake part of each domain's stage 2. No guest should notice.
     const STRESS_PERIOD: Option<u64> = None;
@@ -51,6 +58,53 @@ pub trait Board: 'static {
     }
 }
 
+/// The board `B` with its AArch64 cores.
+pub struct Hardware<B>(PhantomData<B>);
+
+impl<B: Board> Platform for Hardware<B> {
+    type Cpu = Cpu;
+    type Context = arch::context::Context;
+    type Worker = arch::worker::Worker;
+    type Ram = arch::ram::Ram;
+    type Gic = B::Gic;
+    type Serial = Serial;
+    type Smmu = Smmu;
+
+    const GIC: &B::Gic = B::GIC;
+    const SERIAL: Serial = B::SERIAL;
+    const SMMU: Option<Smmu> = B::SMMU;
+    const STRESS_PERIOD: Option<u64> = B::STRESS_PERIOD;
+
+    fn stop_bus_masters(masters: u32, pause: impl FnMut()) {
+        B::stop_bus_masters(masters, pause);
+    }
+
+    fn feed_watchdog() {
+        B::feed_watchdog();
+    }
+
+    fn power_off() -> ! {
+        B::SERIAL.drain();
+        B::power_off();
+        loop {
+            Cpu::sleep();
+        }
+    }
+}
+
+/// The exception vectors' quick handler for an interrupt. It returns one that it leaves to the run loop.
+#[inline(always)]
+pub fn quick_interrupt<B: Board>(lists: &ListRegisters) -> u32 {
+    let left = vcpu::try_forward_interrupt(B::GIC, lists).err();
+    left.unwrap_or(arch::HANDLED)
+}
+
+/// Likewise for `HVC #0`. It answers a call that needs no state, or declines with a negative number.
+#[inline(always)]
+pub fn quick_call(function: u64) -> i64 {
+    psci::constant(function as u32).unwrap_or(-1)
+}
+
 /// Makes a hypervisor binary for a [`Board`].
 #[macro_export]
 macro_rules! entry {
@@ -59,10 +113,13 @@ macro_rules! entry {
         // a binary has one panic handler.
         #[allow(unsafe_code)]
         mod entry {
-            use $crate::kernel::{self, Board};
-            use $crate::vgic::{Gic, Lists};
+            use $crate::boot::{self, Board, Hardware};
+            use $crate::state::Storage;
+            use $crate::vgic::{Gic, ListRegisters};
 
             use super::*;
+
+            static STORAGE: Storage<Hardware<$board>> = Storage::empty();
 
             core::arch::global_asm!(
                 ".globl bartizan_gic_version",
@@ -72,22 +129,27 @@ macro_rules! entry {
 
             #[unsafe(no_mangle)]
             extern "C" fn bartizan_first_core(tree: $crate::arch::boot::TreeAddress) -> ! {
-                kernel::first_core::<$board>(tree)
+                boot::first_core::<$board>(&STORAGE, tree)
             }
 
             #[unsafe(no_mangle)]
             extern "C" fn bartizan_other_core() -> ! {
-                kernel::other_core::<$board>()
+                boot::other_core::<$board>(&STORAGE)
             }
 
             #[unsafe(no_mangle)]
-            extern "C" fn bartizan_quick_interrupt(lists: &Lists) -> u32 {
-                kernel::quick_interrupt::<$board>(lists)
+            extern "C" fn bartizan_quick_interrupt(lists: &ListRegisters) -> u32 {
+                boot::quick_interrupt::<$board>(lists)
+            }
+
+            #[unsafe(no_mangle)]
+            extern "C" fn bartizan_quick_call(function: u64) -> i64 {
+                boot::quick_call(function)
             }
 
             #[panic_handler]
             fn panic(info: &core::panic::PanicInfo) -> ! {
-                kernel::panic::<$board>(info)
+                boot::panic::<$board>(info)
             }
         }
     };

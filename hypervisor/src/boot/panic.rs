@@ -1,17 +1,18 @@
-//! The report of a bug in the hypervisor.
+//! The report of a bug in the hypervisor. No guest can cause one, so it ends the whole run. If several
+//! cores fail, one report is printed whole.
 
 use core::fmt;
 use core::panic::PanicInfo;
 
-use super::Board;
-use super::start::{print, stall};
-use crate::arch::cpu;
+use super::{Board, print, stall};
+use crate::arch::Cpu;
 use crate::arch::crash::{self, Failure};
+use crate::platform::{Clock, Processor};
 
 /// The longest backtrace.
 const MAX_CALLS: usize = 32;
 /// How many milliseconds another core's report may take. It needs about 100 at 115200 baud.
-const PATIENCE: u64 = 5000;
+const TIMEOUT: u64 = 5000;
 
 /// Prints the place, the registers and a backtrace, and ends the run. It takes no lock, and works
 /// with the MMU off.
@@ -27,9 +28,9 @@ pub fn panic<B: Board>(info: &PanicInfo) -> ! {
             B::SERIAL.drain();
         }
         Failure::Later => {
-            let deadline = cpu::now() + PATIENCE;
-            while cpu::now() < deadline {
-                cpu::relax();
+            let deadline = Cpu::now() + TIMEOUT;
+            while Cpu::now() < deadline {
+                Cpu::relax();
             }
         }
         Failure::Second => {
@@ -52,7 +53,7 @@ fn describe<B: Board>() {
         write!(
             f,
             "core {}",
-            cpu::id().map_or(usize::MAX, |core| core.index())
+            Cpu::id().map_or(usize::MAX, |core| core.index())
         )?;
         let mut registers = crash::last_exception().into_iter();
         registers.try_for_each(|(name, value)| write!(f, ", {name} {value:#x}"))

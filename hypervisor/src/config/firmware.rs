@@ -1,4 +1,5 @@
-//! What the hypervisor keeps of the boot firmware's device tree.
+//! What the hypervisor keeps of the boot firmware's device tree. It is copied out, since the tree's
+//! memory may become a domain's. The firmware is trusted, and what it leaves out is left empty here.
 
 use bartizan_abi::image::{MAX_IDENTITY, Span};
 pub use dtoolkit::fdt::Fdt;

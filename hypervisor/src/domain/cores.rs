@@ -1,14 +1,15 @@
-//! The scaler, behind permits: one domain moves or restarts another's cores only with one in hand.
+//! The scaler, which says who owns each core and what runs there, behind permits: one domain moves or
+//! restarts another's cores only with one in hand.
 
 use core::ops::Deref;
 
 use bartizan_abi::control::{Refusal, state};
-use bartizan_abi::image::Mapping;
-use bartizan_domain_scaler::{Duty, Halt, Kind, NoVisit, Outcome, Scaler, Start, Wake};
+use bartizan_domain_scaler::{
+    CannotStart, Halt, Kind, NotScheduled, Outcome, Scaler, Start, Wake, WorkItem,
+};
 
 use crate::access::{Permit, may};
 use crate::ids::{CoreId, CoreSet, DomainId, VcpuId};
-use crate::psci::{self, Effect};
 
 /// All cores and all domains. The [`Scaler`] describes each change.
 pub struct Cores(Scaler);
@@ -99,23 +100,23 @@ impl Cores {
         }
     }
 
-    /// [`Scaler::summon`].
-    pub fn summon(
+    /// [`Scaler::schedule`].
+    pub fn schedule(
         &mut self,
-        visitor: DomainId,
+        monitor: DomainId,
         now: u64,
         may_borrow: impl FnOnce(DomainId) -> Option<Permit<may::Borrow>>,
-    ) -> Result<CoreId, NoVisit> {
+    ) -> Result<CoreId, NotScheduled> {
         self.0
-            .summon(visitor, now, |base| may_borrow(base).is_some())
+            .schedule(monitor, now, |base| may_borrow(base).is_some())
     }
 }
 
 /// What a core or a domain does to itself, and what the hypervisor does of its own accord.
 impl Cores {
-    /// [`Scaler::take_duty`].
-    pub fn take_duty(&mut self, core: CoreId, now: u64) -> Option<(DomainId, Duty)> {
-        self.0.take_duty(core, now)
+    /// [`Scaler::take_work`].
+    pub fn take_work(&mut self, core: CoreId, now: u64) -> Option<(DomainId, WorkItem)> {
+        self.0.take_work(core, now)
     }
 
     /// [`Scaler::take_start`].
@@ -130,7 +131,7 @@ impl Cores {
 
     /// [`Scaler::halt`], for the domain that `core` runs, after its own request or fault.
     pub fn halt(&mut self, core: CoreId, halt: Halt) -> Wake {
-        (self.employer(core)).map_or(Wake(CoreSet::EMPTY), |domain| self.0.halt(domain, halt))
+        (self.working_for(core)).map_or(Wake(CoreSet::EMPTY), |domain| self.0.halt(domain, halt))
     }
 
     /// [`Scaler::rotate`].
@@ -138,14 +139,13 @@ impl Cores {
         self.0.rotate(domain)
     }
 
-    /// [`psci::call`].
-    pub fn psci(
+    /// [`Scaler::turn_on`], at the request of another of the domain's cores.
+    pub fn turn_on(
         &mut self,
         domain: DomainId,
-        ram: &[Mapping],
-        function: u32,
-        arguments: [u64; 3],
-    ) -> Effect {
-        psci::call(&mut self.0, domain, ram, function, arguments)
+        vcpu: VcpuId,
+        start: Start,
+    ) -> Result<Wake, CannotStart> {
+        self.0.turn_on(domain, vcpu, start)
     }
 }

@@ -1,44 +1,119 @@
 //! A domain at run time: the state that its cores share.
+//!
+//! Each part has its own lock, in the [order](crate#lock-order) that the crate gives. Nothing here
+//! asks the policy: what one domain does to another takes a [`Permit`], which its caller has got.
+
+pub mod cores;
+pub mod download;
+pub mod load;
+mod service_core;
+mod shared_scaler;
+mod signals;
+mod table;
 
 use core::fmt;
-use core::sync::atomic::{AtomicU8, Ordering};
+use core::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use bartizan_abi::call::AlarmSource;
-use bartizan_abi::control::reset;
-use bartizan_abi::image::{self, MAX_CORES, MAX_DOMAINS, MAX_MONITORS, System, role};
-use bartizan_domain_scaler::Kind;
+use bartizan_abi::control::{MESSAGE_MAX, reset};
+use bartizan_abi::image::{self, MAX_CORES, MAX_MONITORS, PAGE, Span, System, role};
 use heapless::{Deque, Vec};
 
-use super::Kernel;
-use super::enforcement::Protected;
-use super::measurement::measurer;
-use super::signals::{Signal, Signals};
+use self::download::DownloadStore;
+pub use self::service_core::ServiceCore;
+pub use self::shared_scaler::{CoreFlags, LockedScaler, SharedScaler};
+pub use self::signals::{Signal, Signals};
+pub use self::table::Domains;
 use crate::access::{Permit, may};
-use crate::arch::context::Context;
-use crate::arch::ram::Ram;
-use crate::console::Outbox;
-use crate::devices::ports::{MAX_PORTS, Port, Ports};
-use crate::devices::uart::Uart;
-use crate::download::Store;
-use crate::drivers::Interface;
-use crate::ids::{CoreId, CoreSet, DomainId, GuestAddr, PhysAddr};
+use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr};
 use crate::lock::{BusyLock, Lock};
 use crate::memory::GuestRam;
-use crate::tables::Tables;
-use crate::vgic::{Gic, Intid, Lists, Vgic};
+use crate::memory::tables::Tables;
+use crate::platform::Platform;
+use crate::platform::gic::InterfaceState;
+use crate::vdev::console::TxQueue;
+use crate::vdev::ports::{MAX_PORTS, Port, Ports};
+use crate::vdev::uart::Uart;
+use crate::vgic::{Intid, ListRegisters, Vgic};
 
-// These are too large to pass through a stack on the way into a `Domain`.
-static OUTBOXES: [Lock<Outbox>; MAX_DOMAINS] = [const { Lock::new(Outbox::new()) }; _];
-static SAVED: [SavedCores; MAX_DOMAINS] = [const { [const { Lock::new(None) }; _] }; _];
+/// One domain. The fields that exits use most come first, where one instruction reaches them.
+#[repr(C)]
+pub struct Domain<P: Platform> {
+    /// Its place in the system.
+    pub id: DomainId,
+    /// One of [`reset`].
+    pub last_reset: AtomicU8,
+    /// One of [`measurer`].
+    pub measurer: AtomicU8,
+    /// What the boot image says about it.
+    pub config: &'static image::Domain,
+    /// How many virtual cores it has.
+    pub vcpus: usize,
+    /// What other domains' cores have left for its own to do.
+    pub signals: Signals,
+    /// The root of [`Self::stage2`], which never changes.
+    pub stage2_root: PhysAddr,
+    /// Its pages that are write-protected.
+    pub protected: Protected,
+    /// Its RAM, its downloads and its pager's pool, by physical address.
+    pub memory: P::Ram,
+    /// Its large parts.
+    pub storage: &'static DomainStorage<P>,
+    /// The core that sends its output.
+    pub service: &'static ServiceCore<P>,
+    /// The monitors that watch it.
+    pub monitors: Vec<DomainId, MAX_MONITORS>,
+    /// What each port is for, by its number.
+    pub port_list: Vec<Port, MAX_PORTS>,
+    /// Its interrupt controller.
+    pub vgic: BusyLock<Vgic>,
+    /// Its address space.
+    pub stage2: Lock<Tables<'static>>,
+    /// What it has yet to take, if it is a monitor. The oldest are kept.
+    alarms: Lock<Deque<Alarm, 8>>,
+    /// Its downloaded program, if it is a sandbox.
+    pub downloads: Lock<DownloadStore>,
+    /// Its emulated UART.
+    pub uart: Lock<Uart>,
+    /// Its virtio console.
+    pub ports: Lock<Ports>,
+}
 
-/// Each is locked for as long as that virtual core runs.
-type SavedCores = [Lock<Option<SavedCore>>; MAX_CORES];
+/// The parts of a domain that are too large to pass through a stack on their way into it.
+#[repr(C)]
+pub struct DomainStorage<P: Platform> {
+    /// Holds a message while one of the domain's own cores copies it. No other domain's core uses
+    /// it, so whatever a wrong length might show is something that this domain was let see.
+    pub buffer: Lock<MessageBuffer>,
+    /// Its virtual cores. Each is locked for as long as it runs.
+    pub vcpus: [Lock<Option<VcpuState<P>>>; MAX_CORES],
+    /// Its console output, and the hypervisor's lines about it.
+    pub tx_queue: Lock<TxQueue>,
+}
 
-/// A virtual core that is on. Its private interrupts stay in the [`Vgic`].
-pub struct SavedCore {
-    pub context: Context,
-    pub interface: Interface,
-    pub lists: Lists,
+impl<P: Platform> DomainStorage<P> {
+    /// With nothing in it.
+    pub const fn empty() -> Self {
+        Self {
+            buffer: Lock::new(MessageBuffer([0; _])),
+            vcpus: [const { Lock::new(None) }; _],
+            tx_queue: Lock::new(TxQueue::new()),
+        }
+    }
+}
+
+/// Room for any message. It is aligned, so that it is copied a word at a time.
+#[repr(align(8))]
+pub struct MessageBuffer(pub [u8; MESSAGE_MAX]);
+
+/// A virtual core that has been turned on. Its private interrupts stay in the [`Vgic`].
+pub struct VcpuState<P: Platform> {
+    /// Its registers.
+    pub context: P::Context,
+    /// Its GIC CPU interface.
+    pub interface: InterfaceState,
+    /// What it knows about its list registers.
+    pub lists: ListRegisters,
     /// How many chunks a flush by set and way had done when it was interrupted.
     pub flushed: usize,
 }
@@ -46,116 +121,101 @@ pub struct SavedCore {
 /// Something that the hypervisor has seen, for a monitor.
 #[derive(Clone, Copy)]
 pub struct Alarm {
+    /// What kind of thing.
     pub source: AlarmSource,
+    /// The address concerned.
     pub address: GuestAddr,
     /// The instruction at fault, or 0.
     pub pc: u64,
 }
 
-pub struct Domain {
-    pub id: DomainId,
-    pub config: &'static image::Domain,
-    pub vcpus: usize,
-    /// The monitors that watch it.
-    pub monitors: Vec<DomainId, MAX_MONITORS>,
-    pub vgic: BusyLock<Vgic>,
-    pub stage2: Lock<Tables<'static>>,
-    pub stage2_root: PhysAddr,
-    pub protected: Protected,
-    pub memory: Ram,
-    pub uart: Lock<Uart>,
-    pub outbox: &'static Lock<Outbox>,
-    pub ports: Lock<Ports>,
-    /// What each port is for, by its number.
-    pub port_list: Vec<Port, MAX_PORTS>,
-    /// What a monitor has yet to take. The oldest are kept.
-    alarms: Lock<Deque<Alarm, 8>>,
-    pub store: Lock<Store>,
-    pub signals: Signals,
-    /// One of [`measurer`].
-    pub measurer: AtomicU8,
-    /// One of [`reset`].
-    pub last_reset: AtomicU8,
-    pub saved: &'static SavedCores,
+/// Values of [`Domain::measurer`], which follows the measurer's port through one boot.
+pub mod measurer {
+    /// No program has opened the port yet.
+    pub const AWAITED: u8 = 0;
+    /// A program has it.
+    pub const PRESENT: u8 = 1;
+    /// That program has closed it.
+    pub const LOST: u8 = 2;
 }
 
-/// How a domain comes by its cores.
-pub fn kind(system: &System, config: &image::Domain) -> Kind {
-    let cores = config
-        .cores
-        .iter()
-        .filter_map(|&core| CoreId::new(core.into()));
-    match config.role {
-        _ if config.is_sandbox() => Kind::Sandbox(config.vcpus()),
-        _ if config.is_scheduled() => {
-            let owned = system.domains.iter().flat_map(|domain| domain.cores.iter());
-            let all = CoreSet::first(system.cores as usize).0;
-            Kind::Visitor(CoreSet(owned.fold(all, |free, core| free & !(1 << core))))
-        }
-        role::BASE => Kind::Base(cores.collect()),
-        _ => Kind::Fixed(cores.collect()),
+/// A range of pages in one word, so that it is read with no lock: the first page, then how many.
+#[derive(Default)]
+pub struct Protected(AtomicU64);
+
+impl Protected {
+    /// The range.
+    pub fn get(&self) -> Span {
+        let both = self.0.load(Ordering::Acquire);
+        Span::new((both >> 32) * PAGE, u64::from(both as u32) * PAGE)
+    }
+
+    /// Replaces the range.
+    pub fn set(&self, pages: Span) {
+        let both = (pages.start / PAGE) << 32 | (pages.size / PAGE);
+        self.0.store(both, Ordering::Release);
     }
 }
 
-fn fresh_vgic(gic: &impl Gic, config: &image::Domain) -> Vgic {
-    let first = config
-        .cores
-        .first()
-        .and_then(|&core| CoreId::new(core.into()));
-    Vgic::new(
-        gic,
-        config.vcpus(),
-        first.unwrap_or_default(),
-        &config.interrupts,
-    )
-}
-
-impl Domain {
+impl<P: Platform> Domain<P> {
+    /// Domain `id` of `system`, before its first boot. This resets its physical interrupts.
     pub fn new(
-        gic: &impl Gic,
         system: &'static System,
         id: DomainId,
         stage2: Tables<'static>,
-        memory: Ram,
+        memory: P::Ram,
+        storage: &'static DomainStorage<P>,
+        service: &'static ServiceCore<P>,
     ) -> Self {
         let config = &system.domains[id.index()];
         let watches = |other: &DomainId| system.domains[other.index()].watch as usize == id.index();
         let port_list = Port::all(system, id);
         Self {
             id,
+            last_reset: AtomicU8::new(reset::BOARD),
+            measurer: AtomicU8::new(measurer::AWAITED),
             config,
             vcpus: config.vcpus(),
+            signals: Signals::default(),
+            stage2_root: stage2.root(),
+            protected: Protected::default(),
+            memory,
+            storage,
+            service,
             monitors: DomainId::all(system.domains.len())
                 .filter(watches)
                 .collect(),
-            vgic: BusyLock::new(fresh_vgic(gic, config)),
-            stage2_root: stage2.root(),
+            vgic: BusyLock::new(Self::fresh_vgic(config)),
             stage2: Lock::new(stage2),
-            protected: Protected::default(),
-            memory,
+            alarms: Lock::default(),
+            downloads: Lock::default(),
             uart: Lock::default(),
-            outbox: &OUTBOXES[id.index()],
             ports: Lock::new(Ports::new(port_list.len())),
             port_list,
-            alarms: Lock::default(),
-            store: Lock::default(),
-            signals: Signals::default(),
-            measurer: AtomicU8::new(measurer::AWAITED),
-            last_reset: AtomicU8::new(reset::BOARD),
-            saved: &SAVED[id.index()],
         }
     }
 
+    fn fresh_vgic(config: &image::Domain) -> Vgic {
+        let first = config
+            .cores
+            .first()
+            .and_then(|&core| CoreId::new(core.into()));
+        let anchor = first.unwrap_or_default();
+        Vgic::new(P::GIC, config.vcpus(), anchor, &config.interrupts)
+    }
+
+    /// Whether it is the base domain.
     pub fn is_base(&self) -> bool {
         self.config.role == role::BASE
     }
 
     /// As much of its RAM as is always there.
-    pub fn ram(&self) -> GuestRam<'_, Ram> {
+    pub fn ram(&self) -> GuestRam<'_, P::Ram> {
         GuestRam {
-            banks: match self.config.is_paged() {
-                true => &self.config.paging.pins,
-                false => &self.config.ram,
+            banks: if self.config.is_paged() {
+                &self.config.paging.pins
+            } else {
+                &self.config.ram
             },
             protected: self.protected.get(),
             memory: &self.memory,
@@ -168,43 +228,31 @@ impl Domain {
     }
 
     /// Prints a line about this domain, after whatever it has printed itself.
-    pub fn remark(&self, kernel: &Kernel, gic: &impl Gic, line: fmt::Arguments) {
-        self.outbox.lock().remark(line);
-        kernel.wake_console(gic);
+    pub fn log(&self, line: fmt::Arguments) {
+        self.storage.tx_queue.lock().log(line);
+        self.service.wake_console();
     }
 
-    pub fn signal(&self, gic: &impl Gic, signal: Signal) {
-        self.signals.raise(gic, signal);
+    /// Whether more can be printed without taking the room that is kept for reports of faults.
+    pub fn has_output_room(&self) -> bool {
+        self.storage.tx_queue.lock().has_room()
     }
 
-    /// The caller holds the device's lock, so that changes of level arrive in order.
-    pub fn drive_line(&self, gic: &impl Gic, intid: u32, high: bool) {
+    /// Leaves something for one of its own cores to do.
+    pub fn signal(&self, signal: Signal) {
+        self.signals.raise(P::GIC, signal);
+    }
+
+    /// Drives an emulated device's interrupt line. The caller holds the device's lock, so that
+    /// changes of level arrive in order.
+    pub fn drive_line(&self, intid: u32, high: bool) {
         if let Some(intid) = Intid::shared(intid) {
-            self.vgic.lock().set_line(gic, intid, high);
+            self.vgic.lock().set_line(P::GIC, intid, high);
         }
     }
 
-    pub fn ring_monitor(&self, kernel: &Kernel, gic: &impl Gic, monitor: DomainId) {
-        if let Some(permit) = kernel.check(gic, self, may::Notify, monitor) {
-            kernel.notify(gic, permit);
-        }
-    }
-
-    /// Rings the monitors that watch it.
-    pub fn ring_monitors(&self, kernel: &Kernel, gic: &impl Gic) {
-        for &monitor in &self.monitors {
-            self.ring_monitor(kernel, gic, monitor);
-        }
-    }
-
-    pub fn raise_alarm(&self, kernel: &Kernel, gic: &impl Gic, alarm: Alarm) {
-        for monitor in self.monitors.iter().filter_map(|&id| kernel.domain(id)) {
-            monitor.take_note(alarm);
-        }
-        self.ring_monitors(kernel, gic);
-    }
-
-    pub fn take_note(&self, alarm: Alarm) {
+    /// Queues an alarm for this monitor, without ringing it.
+    pub fn queue_alarm(&self, alarm: Alarm) {
         // With the queue full, the monitor has reason enough already.
         let _ = self.alarms.lock().push_back(alarm);
     }
@@ -214,13 +262,16 @@ impl Domain {
         self.alarms.lock().pop_front()
     }
 
-    /// Returns its interrupts and emulated devices to their state at power-on.
+    /// Returns its interrupts and emulated devices to their state at power-on. Its cores have left.
     #[inline(never)]
-    pub fn reset_devices(&self, gic: &impl Gic) {
+    pub fn reset_devices(&self) {
+        // The next boot may run another program.
+        self.storage.buffer.lock().0.fill(0);
         self.uart.lock().reset();
         self.ports.lock().reset();
         self.measurer.store(measurer::AWAITED, Ordering::Relaxed);
+        // Locked first, so that no core hands the old distributor an interrupt that was just reset.
         let mut vgic = self.vgic.lock();
-        *vgic = fresh_vgic(gic, self.config);
+        *vgic = Self::fresh_vgic(self.config);
     }
 }

@@ -1,7 +1,7 @@
 //! How one domain's core gets something done in another, without waiting for it.
 //!
 //! It sets a bit and kicks one of the cores that run that domain. If none does, the bit waits.
-//! A core that has spent its [share](crate::pace) on signals has them held back for a while.
+//! A core that has spent its share of time on signals has them held back for a while.
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU8, AtomicU64};
@@ -9,11 +9,11 @@ use core::sync::atomic::{AtomicU8, AtomicU64};
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::{MAX_CHANNELS, role};
 
-use super::Kernel;
-use super::domain::Alarm;
+use super::{Alarm, Domains};
 use crate::access::{Permit, may};
-use crate::devices::ports::{MAX_PORTS, Port};
 use crate::ids::{CoreId, CoreSet, GuestAddr, bits};
+use crate::platform::Platform;
+use crate::vdev::ports::{MAX_PORTS, Port};
 use crate::vgic::Gic;
 
 /// Something for one of a domain's own cores to do.
@@ -69,35 +69,32 @@ impl Signal {
     }
 }
 
-/// The doorbells.
-impl Kernel {
+/// The doorbells, which are the signals that need a permit.
+impl<P: Platform> Domains<P> {
     /// Rings the other end of a channel.
     #[inline(always)]
-    pub fn ring(&self, gic: &impl Gic, permit: Permit<may::Ring>) {
-        let (peer, may::Ring(index)) = (self.object(&permit), permit.action());
+    pub fn notify_channel(&self, permit: Permit<may::NotifyChannel>) {
+        let peer = self.object(&permit);
+        let may::NotifyChannel(index) = permit.action();
         let port = peer.port(Port::Channel(index));
-        peer.signal(
-            gic,
-            port.map_or(Signal::Channel(index, Checked(())), Signal::Port),
-        );
+        peer.signal(port.map_or(Signal::Channel(index, Checked(())), Signal::Port));
     }
 
     /// Rings a monitor.
-    pub fn notify(&self, gic: &impl Gic, permit: Permit<may::Notify>) {
-        self.object(&permit)
-            .signal(gic, Signal::Doorbell(Checked(())));
+    pub fn notify_monitor(&self, permit: Permit<may::NotifyMonitor>) {
+        self.object(&permit).signal(Signal::Doorbell(Checked(())));
     }
 
     /// Raises an alarm with every monitor, whichever domain that watches. It is the hypervisor's own
     /// finding and no domain's action, so no policy can hold it back.
-    pub fn report(&self, gic: &impl Gic, source: AlarmSource, address: GuestAddr) {
-        for monitor in self.domains().filter(|d| d.config.role == role::MONITOR) {
-            monitor.take_note(Alarm {
+    pub fn alarm_every_monitor(&self, source: AlarmSource, address: GuestAddr) {
+        for monitor in self.iter().filter(|d| d.config.role == role::MONITOR) {
+            monitor.queue_alarm(Alarm {
                 source,
                 address,
                 pc: 0,
             });
-            monitor.signal(gic, Signal::Doorbell(Checked(())));
+            monitor.signal(Signal::Doorbell(Checked(())));
         }
     }
 }
@@ -111,6 +108,7 @@ pub struct Signals {
 }
 
 impl Signals {
+    /// Raises one. Only the first since they were last taken sends a kick.
     pub fn raise(&self, gic: &impl Gic, signal: Signal) {
         if self.raised.fetch_or(signal.bit(), SeqCst) == 0 {
             self.kick_a_listener(gic);
@@ -145,10 +143,11 @@ impl Signals {
     /// Says whether `core` runs the domain from now on.
     pub fn listen(&self, gic: &impl Gic, core: CoreId, listens: bool) {
         let own = CoreSet::only(core).0;
-        match listens {
-            true => self.listeners.fetch_or(own, SeqCst),
-            false => self.listeners.fetch_and(!own, SeqCst),
-        };
+        if listens {
+            self.listeners.fetch_or(own, SeqCst);
+        } else {
+            self.listeners.fetch_and(!own, SeqCst);
+        }
         if (1..HELD).contains(&self.raised.load(SeqCst)) {
             self.kick_a_listener(gic);
         }

@@ -1,4 +1,7 @@
 //! A GICv2 with the virtualisation extensions, from the non-secure side.
+//!
+//! It assumes that the firmware has put every interrupt in group 1, if there is a secure side. All its
+//! registers are Device memory, so accesses to them need no barrier between them.
 
 use aarch64_cpu::asm::barrier::{ISHST, dsb};
 use bartizan_abi::image::{PAGE, Span};
@@ -23,34 +26,34 @@ const GICH_APR: usize = 0xF0;
 const GICH_LR: usize = 0x100;
 
 register_bitfields![u32,
-    CpuControl [
-        ENABLE OFFSET(0) NUMBITS(1) [],
-        SPLIT_END OFFSET(9) NUMBITS(1) [],
+    GiccCtlr [
+        EnableGrp1 OFFSET(0) NUMBITS(1) [],
+        EOImodeNS OFFSET(9) NUMBITS(1) [],
     ],
-    Iar [NUMBER OFFSET(0) NUMBITS(10) []],
-    Vtr [LAST_LIST OFFSET(0) NUMBITS(6) []],
-    List [
-        INTID OFFSET(0) NUMBITS(10) [],
-        /// With `HARDWARE`. Without it, the next two take its place.
-        PHYSICAL OFFSET(10) NUMBITS(10) [],
-        SENDER OFFSET(10) NUMBITS(3) [],
-        NOTIFY_END OFFSET(19) NUMBITS(1) [],
-        PRIORITY OFFSET(23) NUMBITS(5) [],
+    Iar [InterruptID OFFSET(0) NUMBITS(10) []],
+    Vtr [ListRegs OFFSET(0) NUMBITS(6) []],
+    Lr [
+        VirtualID OFFSET(0) NUMBITS(10) [],
+        /// With `HW`. Without it, the next two take its place.
+        PhysicalID OFFSET(10) NUMBITS(10) [],
+        CPUID OFFSET(10) NUMBITS(3) [],
+        EOI OFFSET(19) NUMBITS(1) [],
+        Priority OFFSET(23) NUMBITS(5) [],
         PENDING OFFSET(28) NUMBITS(1) [],
         ACTIVE OFFSET(29) NUMBITS(1) [],
-        GROUP1 OFFSET(30) NUMBITS(1) [],
-        HARDWARE OFFSET(31) NUMBITS(1) [],
+        Grp1 OFFSET(30) NUMBITS(1) [],
+        HW OFFSET(31) NUMBITS(1) [],
     ]
 ];
 
 /// Where a board's GICv2 is. Its CPU interfaces are numbered as the cores are.
 pub struct GicV2 {
     /// GICD.
-    pub distributor: Device,
+    pub distributor: MmioDevice,
     /// GICC, two pages.
-    pub cpu: Device,
+    pub cpu: MmioDevice,
     /// GICH.
-    pub control: Device,
+    pub control: MmioDevice,
     /// GICV.
     pub virtual_cpu: u64,
 }
@@ -96,13 +99,15 @@ impl Gic for GicV2 {
     }
 
     fn kick(&self, core: CoreId) {
+        // The kicked core has to see what it is kicked about.
         dsb(ISHST);
-        let request = v2::Sgir::TARGETS.val(1 << core.index()) + v2::Sgir::INTID.val(KICK.0.into());
+        let request =
+            v2::Sgir::CPUTargetList.val(1 << core.index()) + v2::Sgir::SGIINTID.val(KICK.0.into());
         self.distributor.write(v2::SGIR, request.value);
     }
 
     fn list_count(&self) -> usize {
-        let count = Vtr::LAST_LIST.read(self.control.read(GICH_VTR)) as usize + 1;
+        let count = Vtr::ListRegs.read(self.control.read(GICH_VTR)) as usize + 1;
         count.min(16)
     }
 
@@ -114,17 +119,17 @@ impl Gic for GicV2 {
     #[inline(always)]
     fn read_list(&self, slot: usize) -> Entry {
         let list = self.control.read(Self::list(slot));
-        let hardware = List::HARDWARE.is_set(list);
-        let sender = VcpuId::new(List::SENDER.read(list) as usize).filter(|_| !hardware);
+        let hardware = Lr::HW.is_set(list);
+        let sender = VcpuId::new(Lr::CPUID.read(list) as usize).filter(|_| !hardware);
         Entry {
-            intid: Intid(List::INTID.read(list) as u8),
+            intid: Intid(Lr::VirtualID.read(list) as u8),
             sender: sender.unwrap_or_default(),
-            priority: (List::PRIORITY.read(list) << 3) as u8,
-            group1: List::GROUP1.is_set(list),
-            pending: List::PENDING.is_set(list),
-            active: List::ACTIVE.is_set(list),
+            priority: (Lr::Priority.read(list) << 3) as u8,
+            group1: Lr::Grp1.is_set(list),
+            pending: Lr::PENDING.is_set(list),
+            active: Lr::ACTIVE.is_set(list),
             hardware,
-            notify_end: !hardware && List::NOTIFY_END.is_set(list),
+            notify_end: !hardware && Lr::EOI.is_set(list),
         }
     }
 
@@ -136,16 +141,15 @@ impl Gic for GicV2 {
     #[inline(always)]
     fn encode(entry: Entry) -> u64 {
         let link = if entry.hardware {
-            List::HARDWARE::SET + List::PHYSICAL.val(entry.intid.0.into())
+            Lr::HW::SET + Lr::PhysicalID.val(entry.intid.0.into())
         } else {
-            List::SENDER.val(entry.sender.index() as u32)
-                + List::NOTIFY_END.val(entry.notify_end.into())
+            Lr::CPUID.val(entry.sender.index() as u32) + Lr::EOI.val(entry.notify_end.into())
         };
-        let fields = List::INTID.val(entry.intid.0.into())
-            + List::PRIORITY.val(u32::from(entry.priority) >> 3)
-            + List::GROUP1.val(entry.group1.into())
-            + List::PENDING.val(entry.pending.into())
-            + List::ACTIVE.val(entry.active.into());
+        let fields = Lr::VirtualID.val(entry.intid.0.into())
+            + Lr::Priority.val(u32::from(entry.priority) >> 3)
+            + Lr::Grp1.val(entry.group1.into())
+            + Lr::PENDING.val(entry.pending.into())
+            + Lr::ACTIVE.val(entry.active.into());
         (fields + link).value.into()
     }
 
@@ -155,26 +159,28 @@ impl Gic for GicV2 {
     }
 
     fn unlisted_ends(&self) -> u32 {
-        if self.guest_splits_end() {
+        if self.guest_has_eoimode1() {
             return 0;
         }
-        Hcr::UNLISTED_ENDS.read(self.control.read(GICH_HCR))
+        Hcr::EOIcount.read(self.control.read(GICH_HCR))
     }
 }
 
-impl Controller for GicV2 {
-    fn devices(&self) -> impl Iterator<Item = Device> {
+impl GicDriver for GicV2 {
+    fn devices(&self) -> impl Iterator<Item = MmioDevice> {
         [self.distributor, self.cpu, self.control].into_iter()
-    }
-
-    fn guest_interface(&self) -> Option<Span> {
-        Some(Span::new(self.virtual_cpu, PAGE))
     }
 
     fn reset(&self) {
         self.distributor.write(gicd::CTLR, 0);
         shared_banks(self.distributor).for_each(|bank| reset_bank(self.distributor, bank));
         self.distributor.write(gicd::CTLR, 1);
+    }
+}
+
+impl Controller for GicV2 {
+    fn guest_interface(&self) -> Option<Span> {
+        Some(Span::new(self.virtual_cpu, PAGE))
     }
 
     fn reset_core(&self, core: CoreId) {
@@ -185,22 +191,22 @@ impl Controller for GicV2 {
         );
         reset_bank(self.distributor, 0);
         self.control.write(GICH_HCR, 0);
-        for slot in 0..=Vtr::LAST_LIST.read(self.control.read(GICH_VTR)) as usize {
+        for slot in 0..=Vtr::ListRegs.read(self.control.read(GICH_VTR)) as usize {
             self.control.write(GICH_LR + 4 * slot, 0);
         }
-        self.admit(Rank::Guest);
+        self.set_priority_mask(Priority::Guest);
         // The other bits say whether the legacy interrupt lines bypass the GIC.
-        let control = CpuControl::ENABLE::SET + CpuControl::SPLIT_END::SET;
+        let control = GiccCtlr::EnableGrp1::SET + GiccCtlr::EOImodeNS::SET;
         self.cpu
             .write(GICC_CTLR, control.modify(self.cpu.read(GICC_CTLR)));
     }
 
-    fn set_rank(&self, _: CoreId, intid: Intid, rank: Rank) {
+    fn set_priority(&self, _: CoreId, intid: Intid, priority: Priority) {
         self.distributor
-            .write_sized(gicd::IPRIORITYR + intid.index(), rank as u8);
+            .write_sized(gicd::IPRIORITYR + intid.index(), priority as u8);
     }
 
-    fn admit(&self, lowest: Rank) {
+    fn set_priority_mask(&self, lowest: Priority) {
         self.cpu.write(GICC_PMR, lowest.mask());
     }
 
@@ -210,7 +216,7 @@ impl Controller for GicV2 {
     }
 
     fn number(acknowledged: u32) -> u32 {
-        Iar::NUMBER.read(acknowledged)
+        Iar::InterruptID.read(acknowledged)
     }
 
     #[inline(always)]
@@ -218,21 +224,21 @@ impl Controller for GicV2 {
         self.cpu.write(GICC_EOIR, acknowledged);
     }
 
-    fn finish(&self, acknowledged: u32) {
+    fn deactivate(&self, acknowledged: u32) {
         self.cpu.write(GICC_DIR, acknowledged);
     }
 
-    fn load(&self, interface: &Interface) {
-        self.control.write(GICH_VMCR, interface.control as u32);
+    fn load(&self, interface: &InterfaceState) {
+        self.control.write(GICH_VMCR, interface.vmcr as u32);
         self.control
             .write(GICH_APR, interface.active_priorities[0] as u32);
         self.request(Maintenance::default());
     }
 
-    fn save(&self) -> Interface {
+    fn save(&self) -> InterfaceState {
         self.control.write(GICH_HCR, 0);
-        Interface {
-            control: self.control.read(GICH_VMCR).into(),
+        InterfaceState {
+            vmcr: self.control.read(GICH_VMCR).into(),
             active_priorities: [self.control.read(GICH_APR).into(), 0],
         }
     }
@@ -241,7 +247,7 @@ impl Controller for GicV2 {
         self.is_qemus()
     }
 
-    fn guest_splits_end(&self) -> bool {
-        Vmcr::SPLIT_END.is_set(self.control.read(GICH_VMCR))
+    fn guest_has_eoimode1(&self) -> bool {
+        Vmcr::VEOIM.is_set(self.control.read(GICH_VMCR))
     }
 }

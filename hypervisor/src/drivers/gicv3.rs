@@ -1,4 +1,7 @@
 //! A GICv3, from the non-secure side, with every physical interrupt in group 1.
+//!
+//! Its CPU interface is system registers, whose writes take effect only after an ISB. A virtual CPU
+//! interface that it cannot drive is refused at boot.
 
 use aarch64_cpu::asm::barrier::{ISHST, SY, dsb, isb};
 use bartizan_abi::image::Span;
@@ -6,8 +9,10 @@ use bartizan_abi::machine::GIC_REDISTRIBUTOR_STRIDE;
 use tock_registers::register_bitfields;
 
 use super::*;
+use crate::arch::Cpu;
 use crate::arch::gic_registers::{LISTS, read, write};
 use crate::ids::VcpuId;
+use crate::platform::Processor;
 use crate::vgic::v3::{SGI_FRAME, Sgir};
 use crate::vgic::{Entry, Version};
 
@@ -17,38 +22,38 @@ const GICR_AFFINITY: usize = 0x0C;
 const GICR_WAKER: usize = 0x14;
 
 register_bitfields![u32,
-    Control [
-        GROUP1 OFFSET(1) NUMBITS(1) [],
-        AFFINITY_ROUTING OFFSET(4) NUMBITS(1) [],
-        WRITE_PENDING OFFSET(31) NUMBITS(1) [],
+    GicdCtlr [
+        EnableGrp1A OFFSET(1) NUMBITS(1) [],
+        ARE_NS OFFSET(4) NUMBITS(1) [],
+        RWP OFFSET(31) NUMBITS(1) [],
     ],
-    CoreControl [WRITE_PENDING OFFSET(3) NUMBITS(1) []],
+    GicrCtlr [RWP OFFSET(3) NUMBITS(1) []],
     Waker [
-        SLEEP OFFSET(1) NUMBITS(1) [],
-        ASLEEP OFFSET(2) NUMBITS(1) [],
+        ProcessorSleep OFFSET(1) NUMBITS(1) [],
+        ChildrenAsleep OFFSET(2) NUMBITS(1) [],
     ]
 ];
 
 register_bitfields![u64,
     Sre [
-        SYSTEM_REGISTERS OFFSET(0) NUMBITS(1) [],
-        NO_BYPASS OFFSET(1) NUMBITS(2) [],
-        EL1_MAY_ACCESS OFFSET(3) NUMBITS(1) [],
+        SRE OFFSET(0) NUMBITS(1) [],
+        DFB_DIB OFFSET(1) NUMBITS(2) [],
+        Enable OFFSET(3) NUMBITS(1) [],
     ],
-    CpuControl [SPLIT_END OFFSET(1) NUMBITS(1) []],
+    IccCtlr [EOImode OFFSET(1) NUMBITS(1) []],
     Vtr [
-        LAST_LIST OFFSET(0) NUMBITS(5) [],
-        CAN_TRAP_DEACTIVATE OFFSET(19) NUMBITS(1) [],
-        LAST_PREEMPTION_BIT OFFSET(26) NUMBITS(3) [],
+        ListRegs OFFSET(0) NUMBITS(5) [],
+        TDS OFFSET(19) NUMBITS(1) [],
+        PREbits OFFSET(26) NUMBITS(3) [],
     ],
-    List [
-        INTID OFFSET(0) NUMBITS(32) [],
-        /// With `HARDWARE`. Without it, the next one takes its place.
-        PHYSICAL OFFSET(32) NUMBITS(13) [],
-        NOTIFY_END OFFSET(41) NUMBITS(1) [],
-        PRIORITY OFFSET(48) NUMBITS(8) [],
-        GROUP1 OFFSET(60) NUMBITS(1) [],
-        HARDWARE OFFSET(61) NUMBITS(1) [],
+    Lr [
+        vINTID OFFSET(0) NUMBITS(32) [],
+        /// With `HW`. Without it, the next one takes its place.
+        pINTID OFFSET(32) NUMBITS(13) [],
+        EOI OFFSET(41) NUMBITS(1) [],
+        Priority OFFSET(48) NUMBITS(8) [],
+        Group OFFSET(60) NUMBITS(1) [],
+        HW OFFSET(61) NUMBITS(1) [],
         PENDING OFFSET(62) NUMBITS(1) [],
         ACTIVE OFFSET(63) NUMBITS(1) [],
     ]
@@ -57,18 +62,18 @@ register_bitfields![u64,
 /// Where a board's GICv3 is. The cores form one cluster, and their redistributors are in order.
 pub struct GicV3 {
     /// GICD.
-    pub distributor: Device,
+    pub distributor: MmioDevice,
     /// Every core's GICR.
-    pub redistributors: Device,
+    pub redistributors: MmioDevice,
 }
 
 impl GicV3 {
-    fn redistributor(&self, core: CoreId) -> Device {
+    fn redistributor(&self, core: CoreId) -> MmioDevice {
         self.redistributors
             .from(core.index() * GIC_REDISTRIBUTOR_STRIDE as usize)
     }
 
-    fn frame(&self, core: CoreId, bank: usize) -> Device {
+    fn frame(&self, core: CoreId, bank: usize) -> MmioDevice {
         if bank == 0 {
             self.redistributor(core).from(SGI_FRAME)
         } else {
@@ -79,9 +84,9 @@ impl GicV3 {
     /// Waits until a disable has taken effect.
     fn settle(&self, core: CoreId, bank: usize) {
         if bank == 0 {
-            while CoreControl::WRITE_PENDING.is_set(self.redistributor(core).read(GICR_CTLR)) {}
+            while GicrCtlr::RWP.is_set(self.redistributor(core).read(GICR_CTLR)) {}
         } else {
-            while Control::WRITE_PENDING.is_set(self.distributor.read(gicd::CTLR)) {}
+            while GicdCtlr::RWP.is_set(self.distributor.read(gicd::CTLR)) {}
         }
     }
 
@@ -119,18 +124,21 @@ impl Gic for GicV3 {
     }
 
     fn kick(&self, core: CoreId) {
+        // The kicked core has to see what it is kicked about.
         dsb(ISHST);
-        let request = Sgir::TARGETS.val(1 << core.index()) + Sgir::INTID.val(KICK.0.into());
+        let request = Sgir::TargetList.val(1 << core.index()) + Sgir::INTID.val(KICK.0.into());
         write::icc_sgi1r_el1(request.value);
+        // The SGI is sure to be sent only after this.
         isb(SY);
     }
 
     fn list_count(&self) -> usize {
-        Vtr::LAST_LIST.read(read::ich_vtr_el2()) as usize + 1
+        Vtr::ListRegs.read(read::ich_vtr_el2()) as usize + 1
     }
 
     #[inline(always)]
     fn vacant(&self) -> u32 {
+        // It shows writes to the list registers only after this.
         isb(SY);
         read::ich_elrsr_el2() as u32
     }
@@ -138,16 +146,16 @@ impl Gic for GicV3 {
     #[inline(always)]
     fn read_list(&self, slot: usize) -> Entry {
         let list = read::list(slot);
-        let hardware = List::HARDWARE.is_set(list);
+        let hardware = Lr::HW.is_set(list);
         Entry {
-            intid: Intid(List::INTID.read(list) as u8),
+            intid: Intid(Lr::vINTID.read(list) as u8),
             sender: VcpuId::FIRST,
-            priority: List::PRIORITY.read(list) as u8,
-            group1: List::GROUP1.is_set(list),
-            pending: List::PENDING.is_set(list),
-            active: List::ACTIVE.is_set(list),
+            priority: Lr::Priority.read(list) as u8,
+            group1: Lr::Group.is_set(list),
+            pending: Lr::PENDING.is_set(list),
+            active: Lr::ACTIVE.is_set(list),
             hardware,
-            notify_end: !hardware && List::NOTIFY_END.is_set(list),
+            notify_end: !hardware && Lr::EOI.is_set(list),
         }
     }
 
@@ -159,40 +167,36 @@ impl Gic for GicV3 {
     #[inline(always)]
     fn encode(entry: Entry) -> u64 {
         let link = if entry.hardware {
-            List::HARDWARE::SET + List::PHYSICAL.val(entry.intid.0.into())
+            Lr::HW::SET + Lr::pINTID.val(entry.intid.0.into())
         } else {
-            List::NOTIFY_END.val(entry.notify_end.into())
+            Lr::EOI.val(entry.notify_end.into())
         };
-        let fields = List::INTID.val(entry.intid.0.into())
-            + List::PRIORITY.val(entry.priority.into())
-            + List::GROUP1.val(entry.group1.into())
-            + List::PENDING.val(entry.pending.into())
-            + List::ACTIVE.val(entry.active.into());
+        let fields = Lr::vINTID.val(entry.intid.0.into())
+            + Lr::Priority.val(entry.priority.into())
+            + Lr::Group.val(entry.group1.into())
+            + Lr::PENDING.val(entry.pending.into())
+            + Lr::ACTIVE.val(entry.active.into());
         (fields + link).value
     }
 
     fn request(&self, maintenance: Maintenance) {
         // The hardware would not say which interrupt, if it were not listed on this core.
-        let trap = Hcr::TRAP_DEACTIVATE::SET;
+        let trap = Hcr::TDIR::SET;
         write::ich_hcr_el2((hypervisor_control(maintenance) | trap.value).into());
         isb(SY);
     }
 
     fn unlisted_ends(&self) -> u32 {
-        if self.guest_splits_end() {
+        if self.guest_has_eoimode1() {
             return 0;
         }
-        Hcr::UNLISTED_ENDS.read(read::ich_hcr_el2() as u32)
+        Hcr::EOIcount.read(read::ich_hcr_el2() as u32)
     }
 }
 
-impl Controller for GicV3 {
-    fn devices(&self) -> impl Iterator<Item = Device> {
+impl GicDriver for GicV3 {
+    fn devices(&self) -> impl Iterator<Item = MmioDevice> {
         [self.distributor, self.redistributors].into_iter()
-    }
-
-    fn guest_interface(&self) -> Option<Span> {
-        None
     }
 
     fn reset(&self) {
@@ -200,9 +204,15 @@ impl Controller for GicV3 {
             self.distributor.write(gicd::CTLR, value);
             self.settle(CoreId::FIRST, 1);
         };
-        control(Control::AFFINITY_ROUTING::SET.value);
+        control(GicdCtlr::ARE_NS::SET.value);
         shared_banks(self.distributor).for_each(|bank| self.reset_bank(CoreId::FIRST, bank));
-        control((Control::AFFINITY_ROUTING::SET + Control::GROUP1::SET).value);
+        control((GicdCtlr::ARE_NS::SET + GicdCtlr::EnableGrp1A::SET).value);
+    }
+}
+
+impl Controller for GicV3 {
+    fn guest_interface(&self) -> Option<Span> {
+        None
     }
 
     fn reset_core(&self, core: CoreId) {
@@ -211,45 +221,50 @@ impl Controller for GicV3 {
             own.read(GICR_AFFINITY) as usize == core.index(),
             "the GIC numbers cores differently"
         );
-        own.write(GICR_WAKER, Waker::SLEEP::CLEAR.modify(own.read(GICR_WAKER)));
-        while Waker::ASLEEP.is_set(own.read(GICR_WAKER)) {}
+        own.write(
+            GICR_WAKER,
+            Waker::ProcessorSleep::CLEAR.modify(own.read(GICR_WAKER)),
+        );
+        while Waker::ChildrenAsleep.is_set(own.read(GICR_WAKER)) {}
         self.reset_bank(core, 0);
 
-        let registers = Sre::SYSTEM_REGISTERS::SET + Sre::NO_BYPASS::SET;
-        write::icc_sre_el2((registers + Sre::EL1_MAY_ACCESS::SET).value);
+        let registers = Sre::SRE::SET + Sre::DFB_DIB::SET;
+        write::icc_sre_el2((registers + Sre::Enable::SET).value);
+        // The other system registers exist only from here on.
         isb(SY);
         write::icc_sre_el1(registers.value);
         let shape = read::ich_vtr_el2();
         let supported = (2..=LISTS).contains(&self.list_count())
-            && Vtr::LAST_PREEMPTION_BIT.read(shape) == 4
-            && Vtr::CAN_TRAP_DEACTIVATE.is_set(shape);
+            && Vtr::PREbits.read(shape) == 4
+            && Vtr::TDS.is_set(shape);
         assert!(
             supported,
             "this GICv3 virtual CPU interface is not supported"
         );
         write::ich_hcr_el2(0);
         (0..self.list_count()).for_each(|slot| write::list(slot, 0));
-        self.admit(Rank::Guest);
+        self.set_priority_mask(Priority::Guest);
         write::icc_bpr1_el1(0);
-        write::icc_ctlr_el1(CpuControl::SPLIT_END::SET.value);
+        write::icc_ctlr_el1(IccCtlr::EOImode::SET.value);
         write::icc_igrpen1_el1(1);
         isb(SY);
     }
 
-    fn set_rank(&self, core: CoreId, intid: Intid, rank: Rank) {
+    fn set_priority(&self, core: CoreId, intid: Intid, priority: Priority) {
         self.frame(core, intid.bank())
-            .write_sized(gicd::IPRIORITYR + intid.index(), rank as u8);
+            .write_sized(gicd::IPRIORITYR + intid.index(), priority as u8);
     }
 
-    fn admit(&self, lowest: Rank) {
+    fn set_priority_mask(&self, lowest: Priority) {
         write::icc_pmr_el1(lowest.mask().into());
         // The redistributor may hold interrupts back by the old mask until it has seen the new one.
-        crate::arch::cpu::complete_writes();
+        Cpu::complete_writes();
     }
 
     #[inline(always)]
     fn acknowledge(&self) -> u32 {
         let acknowledged = read::icc_iar1_el1() as u32;
+        // The acknowledgement has to reach the redistributor before anything acts on it.
         dsb(SY);
         acknowledged
     }
@@ -263,29 +278,30 @@ impl Controller for GicV3 {
         write::icc_eoir1_el1(acknowledged.into());
     }
 
-    fn finish(&self, acknowledged: u32) {
+    fn deactivate(&self, acknowledged: u32) {
+        // After the drop in priority, and before whatever may raise the interrupt again.
         isb(SY);
         write::icc_dir_el1(acknowledged.into());
         isb(SY);
     }
 
-    fn load(&self, interface: &Interface) {
-        write::ich_vmcr_el2(interface.control);
+    fn load(&self, interface: &InterfaceState) {
+        write::ich_vmcr_el2(interface.vmcr);
         write::ich_ap0r0_el2(interface.active_priorities[0]);
         write::ich_ap1r0_el2(interface.active_priorities[1]);
         self.request(Maintenance::default());
     }
 
-    fn save(&self) -> Interface {
+    fn save(&self) -> InterfaceState {
         write::ich_hcr_el2(0);
         isb(SY);
-        Interface {
-            control: read::ich_vmcr_el2(),
+        InterfaceState {
+            vmcr: read::ich_vmcr_el2(),
             active_priorities: [read::ich_ap0r0_el2(), read::ich_ap1r0_el2()],
         }
     }
 
-    fn guest_splits_end(&self) -> bool {
-        Vmcr::SPLIT_END.is_set(read::ich_vmcr_el2() as u32)
+    fn guest_has_eoimode1(&self) -> bool {
+        Vmcr::VEOIM.is_set(read::ich_vmcr_el2() as u32)
     }
 }

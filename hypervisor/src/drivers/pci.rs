@@ -1,6 +1,7 @@
-//! Stopping the devices on a PCI host bridge.
+//! Stopping the devices on a PCI host bridge, before their owner's RAM is reused. It assumes that the
+//! owner's cores have left, so that nothing starts them again.
 
-use crate::arch::mmio::Device;
+use crate::arch::mmio::MmioDevice;
 
 const FUNCTION_SIZE: usize = 1 << 12;
 const VENDOR: usize = 0x00;
@@ -10,7 +11,7 @@ const ABSENT: u16 = 0xFFFF;
 const ONLY_DISABLE_INTERRUPT: u16 = 1 << 10;
 
 /// A host bridge's memory-mapped configuration space.
-pub struct PciHost(pub Device);
+pub struct PciHost(pub MmioDevice);
 
 impl PciHost {
     /// Stops every function's DMA and interrupts, calling `pause` after each.

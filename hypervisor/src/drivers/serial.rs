@@ -2,14 +2,15 @@
 
 use core::fmt;
 
-use crate::arch::mmio::Device;
-use crate::pl011::*;
+use crate::arch::mmio::MmioDevice;
+use crate::platform::SerialPort;
+use crate::platform::pl011::*;
 use crate::vgic::Intid;
 
 const BAUD: u32 = 115_200;
-const CR_ENABLE: u32 = 1 << 0;
-const LCR_FIFOS: u32 = 1 << 4;
-const LCR_EIGHT_BITS: u32 = 0b11 << 5;
+const CR_UARTEN: u32 = 1 << 0;
+const LCR_H_FEN: u32 = 1 << 4;
+const LCR_H_WLEN_8: u32 = 0b11 << 5;
 /// Framing, parity and break errors, in DR.
 const DR_ERRORS: u32 = 0b111 << 8;
 
@@ -17,7 +18,7 @@ const DR_ERRORS: u32 = 0b111 << 8;
 #[derive(Clone, Copy)]
 pub struct Serial {
     /// Its registers.
-    pub registers: Device,
+    pub registers: MmioDevice,
     /// Its interrupt.
     pub intid: Intid,
     /// Its reference clock, in hertz.
@@ -32,23 +33,8 @@ impl Serial {
         self.registers.write(IMSC, 0);
         self.registers.write(IBRD, sixty_fourths / 64);
         self.registers.write(FBRD, sixty_fourths % 64);
-        self.registers.write(LCR_H, LCR_FIFOS | LCR_EIGHT_BITS);
-        self.registers
-            .write(CR, CR_ENABLE | CR_TRANSMIT | CR_RECEIVE);
-    }
-
-    /// Sends a byte, unless the FIFO is full.
-    pub fn try_send(&self, byte: u8) -> bool {
-        let room = self.registers.read(FR) & FR_TX_FULL == 0;
-        if room {
-            self.registers.write(DR, byte.into());
-        }
-        room
-    }
-
-    /// Sends a byte, when there is room.
-    pub fn send(&self, byte: u8) {
-        while !self.try_send(byte) {}
+        self.registers.write(LCR_H, LCR_H_FEN | LCR_H_WLEN_8);
+        self.registers.write(CR, CR_UARTEN | CR_TXE | CR_RXE);
     }
 
     /// Sends text. This works at any address, with the MMU on or off.
@@ -60,18 +46,30 @@ impl Serial {
     pub fn drain(&self) {
         while self.registers.read(FR) & FR_BUSY != 0 {}
     }
+}
 
-    /// Takes a received byte. One that was damaged on the line comes as a zero.
-    pub fn receive(&self) -> Option<u8> {
-        let waiting = self.registers.read(FR) & FR_RX_EMPTY == 0;
+impl SerialPort for Serial {
+    fn intid(&self) -> Intid {
+        self.intid
+    }
+
+    fn try_send(&self, byte: u8) -> bool {
+        let room = self.registers.read(FR) & FR_TXFF == 0;
+        if room {
+            self.registers.write(DR, byte.into());
+        }
+        room
+    }
+
+    fn receive(&self) -> Option<u8> {
+        let waiting = self.registers.read(FR) & FR_RXFE == 0;
         let data = waiting.then(|| self.registers.read(DR))?;
         Some(if data & DR_ERRORS == 0 { data as u8 } else { 0 })
     }
 
-    /// Says whether a received byte interrupts.
-    pub fn listen(&self, listen: bool) {
+    fn listen(&self, listen: bool) {
         self.registers
-            .write(IMSC, if listen { INT_RECEIVE | INT_TIMEOUT } else { 0 });
+            .write(IMSC, if listen { INT_RX | INT_RT } else { 0 });
     }
 }
 

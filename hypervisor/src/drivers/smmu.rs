@@ -1,12 +1,17 @@
 //! A cache-coherent SMMUv3 that puts every stream behind one stage-2 translation.
+//!
+//! No DMA ever bypasses it: a transfer is translated or it is blocked. The tables never change once they
+//! are in use, so its TLB is invalidated only at the start.
 
 use core::sync::atomic::{AtomicU64, Ordering, fence};
 
 use tock_registers::register_bitfields;
 
-use crate::arch::cpu::{self, STAGE2_SHAPE};
-use crate::arch::mmio::Device;
+use crate::arch::Cpu;
+use crate::arch::mmio::MmioDevice;
+use crate::arch::tlb::STAGE2_SHAPE;
 use crate::ids::{GuestAddr, PhysAddr};
+use crate::platform::{Iommu, Processor};
 use crate::vgic::Intid;
 
 const IDR0: usize = 0x00;
@@ -36,41 +41,42 @@ const POSITION: u32 = (2 << QUEUE_BITS) - 1;
 const COMMANDS: [[u64; 2]; 3] = [[0x04, 31], [0x30, 0], [0x46, 0]];
 
 register_bitfields![u32,
-    Features [
-        STAGE2 OFFSET(0) NUMBITS(1) [],
-        COHERENT OFFSET(4) NUMBITS(1) [],
+    Idr0 [
+        S2P OFFSET(0) NUMBITS(1) [],
+        COHACC OFFSET(4) NUMBITS(1) [],
     ],
-    Enable [
-        TRANSLATION OFFSET(0) NUMBITS(1) [],
-        EVENTS OFFSET(2) NUMBITS(1) [],
-        COMMANDS OFFSET(3) NUMBITS(1) [],
+    Cr0 [
+        SMMUEN OFFSET(0) NUMBITS(1) [],
+        EVENTQEN OFFSET(2) NUMBITS(1) [],
+        CMDQEN OFFSET(3) NUMBITS(1) [],
     ],
-    Caching [
+    IrqCtrl [EVENTQ_IRQEN OFFSET(2) NUMBITS(1) []],
+    Cr1 [
         QUEUES OFFSET(0) NUMBITS(6) [WriteBackInnerShared = 0b11_01_01],
         TABLES OFFSET(6) NUMBITS(6) [WriteBackInnerShared = 0b11_01_01],
     ],
-    Options [
-        REPORT_UNKNOWN_STREAMS OFFSET(1) NUMBITS(1) [],
-        IGNORE_CORES_TLBI OFFSET(2) NUMBITS(1) [],
+    Cr2 [
+        RECINVSID OFFSET(1) NUMBITS(1) [],
+        PTM OFFSET(2) NUMBITS(1) [],
     ],
-    Bypass [
+    Gbpa [
         ABORT OFFSET(20) NUMBITS(1) [],
         UPDATE OFFSET(31) NUMBITS(1) [],
     ]
 ];
 
 register_bitfields![u64,
-    Stream0 [
-        VALID OFFSET(0) NUMBITS(1) [],
-        STAGES OFFSET(1) NUMBITS(3) [OnlySecond = 0b110],
+    Ste0 [
+        V OFFSET(0) NUMBITS(1) [],
+        Config OFFSET(1) NUMBITS(3) [OnlySecond = 0b110],
     ],
-    Stream1 [SHARING OFFSET(44) NUMBITS(2) [AsIncoming = 1]],
-    Stream2 [
+    Ste1 [SHCFG OFFSET(44) NUMBITS(2) [AsIncoming = 1]],
+    Ste2 [
         SHAPE OFFSET(32) NUMBITS(19) [],
-        AARCH64 OFFSET(51) NUMBITS(1) [],
-        REPORT_FAULTS OFFSET(58) NUMBITS(1) [],
+        S2AA64 OFFSET(51) NUMBITS(1) [],
+        S2R OFFSET(58) NUMBITS(1) [],
     ],
-    Event0 [STREAM OFFSET(32) NUMBITS(32) []]
+    Event0 [StreamID OFFSET(32) NUMBITS(32) []]
 ];
 
 /// Each part is aligned to its own size.
@@ -97,7 +103,7 @@ fn store(to: &[AtomicU64], words: &[u64]) {
 #[derive(Clone, Copy)]
 pub struct Smmu {
     /// Both pages of its registers.
-    pub registers: Device,
+    pub registers: MmioDevice,
     /// The edge that announces an event.
     pub event_intid: Intid,
 }
@@ -106,22 +112,21 @@ impl Smmu {
     /// Translates all DMA by the tables at `root`, or blocks it all if there are none. False if this
     /// SMMU cannot.
     #[must_use]
-    pub fn confine(&self, root: Option<PhysAddr>) -> bool {
+    pub(crate) fn confine(&self, root: Option<PhysAddr>) -> bool {
         let smmu = self.registers;
-        smmu.write(GBPA, (Bypass::UPDATE::SET + Bypass::ABORT::SET).value);
-        while Bypass::UPDATE.is_set(smmu.read(GBPA)) {}
+        smmu.write(GBPA, (Gbpa::UPDATE::SET + Gbpa::ABORT::SET).value);
+        while Gbpa::UPDATE.is_set(smmu.read(GBPA)) {}
         self.set(CR0, 0);
         let Some(root) = root else { return true };
-        if !(Features::STAGE2::SET + Features::COHERENT::SET).matches_all(smmu.read(IDR0)) {
+        if !(Idr0::S2P::SET + Idr0::COHACC::SET).matches_all(smmu.read(IDR0)) {
             return false;
         }
 
-        let stages = Stream0::VALID::SET + Stream0::STAGES::OnlySecond;
-        let stage2 =
-            Stream2::SHAPE.val(STAGE2_SHAPE) + Stream2::AARCH64::SET + Stream2::REPORT_FAULTS::SET;
+        let stages = Ste0::V::SET + Ste0::Config::OnlySecond;
+        let stage2 = Ste2::SHAPE.val(STAGE2_SHAPE) + Ste2::S2AA64::SET + Ste2::S2R::SET;
         let stream = [
             stages.value,
-            Stream1::SHARING::AsIncoming.value,
+            Ste1::SHCFG::AsIncoming.value,
             stage2.value,
             root.0,
         ];
@@ -134,14 +139,12 @@ impl Smmu {
             .iter()
             .zip(COMMANDS)
             .for_each(|(entry, words)| store(entry, &words));
-        cpu::complete_writes();
+        // The SMMU must find the tables and commands whole.
+        Cpu::complete_writes();
 
-        let caching = Caching::QUEUES::WriteBackInnerShared + Caching::TABLES::WriteBackInnerShared;
+        let caching = Cr1::QUEUES::WriteBackInnerShared + Cr1::TABLES::WriteBackInnerShared;
         smmu.write(CR1, caching.value);
-        smmu.write(
-            CR2,
-            (Options::REPORT_UNKNOWN_STREAMS::SET + Options::IGNORE_CORES_TLBI::SET).value,
-        );
+        smmu.write(CR2, (Cr2::RECINVSID::SET + Cr2::PTM::SET).value);
         smmu.write_sized(STRTAB_BASE, SHARED.streams.as_ptr() as u64);
         smmu.write(STRTAB_BASE_CFG, STREAM_BITS);
         smmu.write_sized(
@@ -156,33 +159,39 @@ impl Smmu {
             smmu.write(index, 0);
         }
 
-        let queues = Enable::COMMANDS::SET + Enable::EVENTS::SET;
+        let queues = Cr0::CMDQEN::SET + Cr0::EVENTQEN::SET;
         self.set(CR0, queues.value);
         smmu.write(CMDQ_PROD, COMMANDS.len() as u32);
         while smmu.read(CMDQ_CONS) & POSITION != COMMANDS.len() as u32 {}
-        self.set(IRQ_CTRL, Enable::EVENTS::SET.value);
-        self.set(CR0, (queues + Enable::TRANSLATION::SET).value);
+        self.set(IRQ_CTRL, IrqCtrl::EVENTQ_IRQEN::SET.value);
+        self.set(CR0, (queues + Cr0::SMMUEN::SET).value);
         true
-    }
-
-    /// Empties the event queue, and returns the stream and address of its oldest blocked transfer.
-    /// Only an event in an empty queue interrupts, so ask again until there is none.
-    pub fn take_blocked(&self) -> Option<(u32, GuestAddr)> {
-        let consumed = self.registers.read(EVENTQ_CONS);
-        let produced = self.registers.read(EVENTQ_PROD);
-        if (produced ^ consumed) & POSITION == 0 {
-            return None;
-        }
-        fence(Ordering::Acquire);
-        let event = &SHARED.events[consumed as usize % SHARED.events.len()];
-        let [header, _, address, _] = event.each_ref().map(|word| word.load(Ordering::Relaxed));
-        cpu::complete_writes();
-        self.registers.write(EVENTQ_CONS, produced);
-        Some((Event0::STREAM.read(header) as u32, GuestAddr(address)))
     }
 
     fn set(&self, register: usize, value: u32) {
         self.registers.write(register, value);
         while self.registers.read(register + ACK) != value {}
+    }
+}
+
+impl Iommu for Smmu {
+    fn event_intid(&self) -> Intid {
+        self.event_intid
+    }
+
+    fn take_blocked(&self) -> Option<(u32, GuestAddr)> {
+        let consumed = self.registers.read(EVENTQ_CONS);
+        let produced = self.registers.read(EVENTQ_PROD);
+        if (produced ^ consumed) & POSITION == 0 {
+            return None;
+        }
+        // The event was written before the index that announced it.
+        fence(Ordering::Acquire);
+        let event = &SHARED.events[consumed as usize % SHARED.events.len()];
+        let [header, _, address, _] = event.each_ref().map(|word| word.load(Ordering::Relaxed));
+        // The event is read before the SMMU is told that it may overwrite it.
+        Cpu::complete_writes();
+        self.registers.write(EVENTQ_CONS, produced);
+        Some((Event0::StreamID.read(header) as u32, GuestAddr(address)))
     }
 }

@@ -1,111 +1,179 @@
-//! A guest's HVC and SMC: PSCI, and the calls of `bartizan_abi::call`.
+//! A guest's HVC and SMC: [`psci`], and the calls of [`bartizan_abi::call`].
+//!
+//! Any domain may make any call with any arguments. This module only finds the handler, which checks
+//! both. No call waits here: what needs the core itself is returned as the [`Next`] step.
+
+pub mod control;
+pub mod psci;
+mod scaling;
+#[cfg(test)]
+mod tests;
 
 use bartizan_abi::call::{self, Error};
-use bartizan_abi::control::reset;
 use bartizan_abi::image::Span;
 use bartizan_abi::{measure, policy};
+use bartizan_domain_scaler::Halt;
 
-use super::Board;
-use super::runner::{Flow, Leave, Runner};
-use super::traffic::Buffer;
+use self::psci::Effect;
 use crate::access::may;
+use crate::domain::{Domain, SharedScaler};
 use crate::ids::GuestAddr;
+use crate::ipc::{channel, mailbox};
 use crate::memory::locate;
-use crate::psci::{self, Effect};
-use crate::syndrome::{Syndrome, class};
+use crate::platform::syndrome::{Syndrome, class};
+use crate::platform::{Platform, Registers};
+use crate::policy::{LoadRequest, audit};
+use crate::state::Hypervisor;
+use crate::{introspect, lifecycle};
 
-impl<B: Board> Runner<'_, B> {
-    #[inline(never)]
-    pub fn call(&mut self, syndrome: Syndrome) -> Flow {
-        if syndrome.class() == class::SMC {
-            self.registers.skip(syndrome);
+/// What a call leaves for the caller's core to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Return to the guest.
+    Resume,
+    /// Wait for an interrupt, and then return.
+    Standby,
+    /// Turn the virtual core off.
+    TurnOff,
+    /// Halt the domain.
+    Halt(Halt),
+    /// Let this scheduled monitor sleep until the counter reaches this.
+    Sleep(u64),
+    /// Load a policy, and [return](set_result) how that went.
+    LoadPolicy(LoadRequest),
+}
+
+/// Handles the call that `domain` has just trapped with.
+#[inline(always)]
+pub fn handle<P: Platform>(
+    hv: &Hypervisor<P>,
+    domain: &'static Domain<P>,
+    registers: &mut impl Registers,
+    syndrome: Syndrome,
+) -> Next {
+    // An HVC returns to the next instruction, but a trapped SMC to itself.
+    if syndrome.class() == class::SMC {
+        registers.skip(syndrome);
+    }
+    let caller = hv.policy.caller(domain);
+    let function = registers.get(0) as u32;
+    let x1 = registers.get(1);
+    let x2 = registers.get(2);
+    let x3 = registers.get(3);
+    let result = match function {
+        _ if syndrome.immediate() != 0 => Err(Error::NotSupported),
+        call::GET_UID => Ok(return_words(registers, &call::UID)),
+        call::GET_REVISION => Ok(return_words(registers, &call::REVISION)),
+
+        call::MAILBOX_RECEIVE => mailbox::receive(caller, GuestAddr(x1), x2),
+        call::MAILBOX_SEND => mailbox::send(caller, GuestAddr(x1), x2),
+        call::CHANNEL_RING => channel::notify(caller, x1 as usize)
+            .map(|()| 0)
+            .ok_or(Error::Denied),
+        call::CONTROL => control_call(hv, domain, GuestAddr(x1), x2, x3),
+
+        call::SLEEP if domain.config.is_scheduled() => {
+            set_result(registers, Ok(0));
+            return Next::Sleep(x1);
         }
-        let function = self.registers.get(0) as u32;
-        let arguments @ [first, second, third] = [1, 2, 3].map(|index| self.registers.get(index));
-        let result = match function {
-            _ if syndrome.immediate() != 0 => Err(Error::NotSupported),
-            call::GET_UID => Ok(self.return_words(&call::UID)),
-            call::GET_REVISION => Ok(self.return_words(&call::REVISION)),
-            call::MAILBOX_RECEIVE => self.receive(&mut self.buffer(), GuestAddr(first), second),
-            call::MAILBOX_SEND => self.send_message(&mut self.buffer(), GuestAddr(first), second),
-            call::WATCH_GENERATION => self.generation(),
-            call::TAKE_ALARM => self.take_alarm(),
-            call::CHANNEL_RING => self.ring(first as usize).map(|()| 0).ok_or(Error::Denied),
-            call::CONTROL => self.control_call(&mut self.buffer(), GuestAddr(first), second, third),
-            call::SLEEP if self.domain.config.is_scheduled() => {
-                self.finish_call(Ok(0));
-                return self.sleep(first);
-            }
-            call::SLEEP => Err(Error::Denied),
-            call::WATCH_REGISTERS => self.watch_registers(first, GuestAddr(second), third),
-            call::MAY_LOAD_PAYLOAD => self.may(may::LoadPayload).map(|_| 0).ok_or(Error::Denied),
-            call::WATCH_CONSOLE => self.watch_console(GuestAddr(first), second),
-            call::RELEASE => self.release(first),
-            measure::READ_STATE => self.read_state(GuestAddr(first)),
-            measure::READ_LIST => self.read_list(GuestAddr(first), second, third),
-            measure::ADMIT_PAYLOAD => self.admit_payload(GuestAddr(first)),
-            policy::TAKE_AUDIT => self.take_audit(GuestAddr(first)),
-            call::ENFORCE => self.enforce(Span::new(first, second), third),
-            policy::LOAD => {
-                let result = self.load_policy(GuestAddr(first), second, third);
-                self.finish_call(result);
-                return self.core.carry_on();
-            }
-            _ => Ok(self.psci(function, arguments)? as u64),
-        };
-        self.finish_call(result);
-        Ok(())
-    }
+        call::SLEEP => Err(Error::Denied),
 
-    fn finish_call(&mut self, result: Result<u64, Error>) {
-        self.registers
-            .set(0, result.unwrap_or_else(|error| error as i64 as u64));
-    }
-
-    fn psci(&mut self, function: u32, arguments: [u64; 3]) -> Flow<i64> {
-        let domain = self.domain;
-        let effect = (self.core.kernel.scaler.lock()).psci(
-            domain.id,
-            &domain.config.ram,
-            function,
-            arguments,
-        );
-        match effect {
-            Effect::Return(result) => return Ok(result),
-            Effect::Started(wake) => self.core.kernel.wake(B::GIC, wake),
-            Effect::Standby => self.standby(),
-            Effect::TurnOff => return Err(Leave::Off),
-            Effect::Halt(halt) => {
-                self.halt(halt, reset::REQUESTED);
-                return Err(Leave::Evicted);
-            }
+        call::WATCH_GENERATION => introspect::generation(caller, &hv.scaler),
+        call::TAKE_ALARM => introspect::take_alarm(caller).map(|alarm| {
+            registers.set(1, alarm.address.0);
+            registers.set(2, alarm.pc);
+            alarm.source as u64
+        }),
+        call::WATCH_REGISTERS => hv.samples.read(caller, &hv.scaler, x1, GuestAddr(x2), x3),
+        call::WATCH_CONSOLE => introspect::read_console(caller, GuestAddr(x1), x2).map(|tail| {
+            registers.set(1, tail.written);
+            tail.copied
+        }),
+        call::ENFORCE => {
+            hv.enforcement
+                .enforce(caller, &hv.scaler, &hv.image, Span::new(x1, x2), x3)
         }
-        Ok(psci::SUCCESS)
-    }
+        call::RELEASE => lifecycle::release(caller, &hv.scaler, x1),
 
-    fn return_words(&mut self, words: &[u32]) -> u64 {
-        for (index, &word) in words.iter().enumerate() {
-            self.registers.set(index, word.into());
+        call::MAY_LOAD_PAYLOAD => caller.may(may::LoadPayload).map(|_| 0).ok_or(Error::Denied),
+        measure::READ_STATE => hv.measurements.read_state(caller, GuestAddr(x1)),
+        measure::READ_LIST => hv.measurements.read_list(caller, GuestAddr(x1), x2, x3),
+        measure::ADMIT_PAYLOAD => hv.measurements.admit_payload(caller, GuestAddr(x1)),
+
+        policy::TAKE_AUDIT => audit::take(caller, GuestAddr(x1)),
+        policy::LOAD => {
+            return Next::LoadPolicy(LoadRequest {
+                table: GuestAddr(x1),
+                length: x2,
+                version: x3,
+            });
         }
-        self.registers.get(0)
-    }
+        _ => return call_psci(&hv.scaler, domain, registers, function, [x1, x2, x3]),
+    };
+    set_result(registers, result);
+    Next::Resume
+}
 
-    fn control_call(
-        &mut self,
-        buffer: &mut Buffer,
-        at: GuestAddr,
-        length: u64,
-        room: u64,
-    ) -> Result<u64, Error> {
-        let own = self.domain.ram();
-        // Checked first, so that a bad buffer changes nothing.
-        locate(own.banks, at, room)?;
-        own.read(
-            at,
-            buffer.0.get_mut(..length as usize).ok_or(Error::Invalid)?,
-        )?;
-        let length = self.control(buffer, length as usize).min(room as usize);
-        own.write(at, &buffer.0[..length])?;
-        Ok(length as u64)
+/// Puts a call's result in `x0`.
+pub fn set_result(registers: &mut impl Registers, result: Result<u64, Error>) {
+    registers.set(0, result.unwrap_or_else(|error| error as i64 as u64));
+}
+
+#[inline(always)]
+fn call_psci<P: Platform>(
+    scaler: &SharedScaler<P>,
+    domain: &Domain<P>,
+    registers: &mut impl Registers,
+    function: u32,
+    arguments: [u64; 3],
+) -> Next {
+    let effect = psci::call(
+        &mut scaler.lock(),
+        domain.id,
+        &domain.config.ram,
+        function,
+        arguments,
+    );
+    let (result, next) = match effect {
+        Effect::Return(result) => (result, Next::Resume),
+        Effect::Started(wake) => {
+            scaler.wake(wake);
+            (psci::SUCCESS, Next::Resume)
+        }
+        Effect::Standby => (psci::SUCCESS, Next::Standby),
+        Effect::TurnOff => return Next::TurnOff,
+        Effect::Halt(halt) => return Next::Halt(halt),
+    };
+    registers.set(0, result as u64);
+    next
+}
+
+/// [`CONTROL`](bartizan_abi::call::CONTROL).
+#[inline(never)]
+fn control_call<P: Platform>(
+    hv: &Hypervisor<P>,
+    domain: &'static Domain<P>,
+    at: GuestAddr,
+    length: u64,
+    room: u64,
+) -> Result<u64, Error> {
+    let own = domain.ram();
+    // Checked first, so that a bad buffer changes nothing.
+    locate(own.banks, at, room)?;
+    let buffer = &mut *domain.storage.buffer.lock();
+    own.read(
+        at,
+        buffer.0.get_mut(..length as usize).ok_or(Error::Invalid)?,
+    )?;
+    let length = control::respond(hv, domain, buffer, length as usize).min(room as usize);
+    own.write(at, &buffer.0[..length])?;
+    Ok(length as u64)
+}
+
+/// Puts `words` in the first registers, and returns the first.
+fn return_words(registers: &mut impl Registers, words: &[u32]) -> u64 {
+    for (index, &word) in words.iter().enumerate() {
+        registers.set(index, word.into());
     }
+    registers.get(0)
 }

@@ -1,25 +1,27 @@
 //! PSCI 1.1 and the architecture calls of SMCCC 1.1, as guests see them.
+//!
+//! A call concerns only the caller's own domain: it names that domain's virtual cores and RAM, and its
+//! "system" is that domain. No call reaches the firmware. Unknown functions are not supported.
 
 use bartizan_abi::image::Mapping;
-use bartizan_domain_scaler::{Halt, Scaler, Start, State, Wake};
+use bartizan_domain_scaler::{Halt, Start, State, Wake};
 
+use crate::domain::cores::Cores;
 use crate::ids::{DomainId, GuestAddr, VcpuId};
 use crate::memory::locate;
 
 /// Set in a function's number when its arguments have 64 bits.
-pub const WIDE: u32 = 1 << 30;
+const SMC64: u32 = 1 << 30;
 
 const SMCCC_VERSION: u32 = 0x8000_0000;
 const SMCCC_ARCH_FEATURES: u32 = 0x8000_0001;
 const VERSION: u32 = 0x8400_0000;
 const CPU_SUSPEND: u32 = 0x8400_0001;
 const CPU_OFF: u32 = 0x8400_0002;
-/// Turns a core on.
-pub const CPU_ON: u32 = 0x8400_0003;
+const CPU_ON: u32 = 0x8400_0003;
 const AFFINITY_INFO: u32 = 0x8400_0004;
 const MIGRATE_INFO_TYPE: u32 = 0x8400_0006;
-/// Turns the system off.
-pub const SYSTEM_OFF: u32 = 0x8400_0008;
+const SYSTEM_OFF: u32 = 0x8400_0008;
 const SYSTEM_RESET: u32 = 0x8400_0009;
 const FEATURES: u32 = 0x8400_000A;
 const SYSTEM_RESET2: u32 = 0x8400_0012;
@@ -65,21 +67,22 @@ pub fn constant(function: u32) -> Option<i64> {
 
 /// `function` in its 32-bit form, if it has both.
 fn narrow(function: u32) -> u32 {
-    match function & !WIDE {
+    match function & !SMC64 {
         both @ (CPU_SUSPEND | CPU_ON | AFFINITY_INFO | SYSTEM_RESET2) => both,
         _ => function,
     }
 }
 
 /// Handles a call from `domain`, which has this `ram`.
+#[inline(always)]
 pub fn call(
-    scaler: &mut Scaler,
+    scaler: &mut Cores,
     domain: DomainId,
     ram: &[Mapping],
     function: u32,
     arguments: [u64; 3],
 ) -> Effect {
-    let width = if function & WIDE == 0 {
+    let width = if function & SMC64 == 0 {
         u32::MAX.into()
     } else {
         u64::MAX
@@ -136,7 +139,7 @@ pub fn call(
 
 #[cfg(test)]
 mod tests {
-    use bartizan_domain_scaler::{Duty, Kind, Outcome};
+    use bartizan_domain_scaler::{Kind, Outcome, WorkItem};
 
     use super::*;
     use crate::ids::CoreSet;
@@ -145,7 +148,7 @@ mod tests {
     const RAM: u64 = 0x4000_0000;
     const STARTED: Effect = Effect::Started(Wake(CoreSet(1 << 3)));
 
-    fn ask(scaler: &mut Scaler, function: u32, arguments: [u64; 3]) -> Effect {
+    fn ask(scaler: &mut Cores, function: u32, arguments: [u64; 3]) -> Effect {
         call(
             scaler,
             DomainId::FIRST,
@@ -155,18 +158,18 @@ mod tests {
         )
     }
 
-    fn booted() -> Scaler {
-        let mut scaler = Scaler::default();
-        scaler.add(Kind::Fixed([core(2), core(3)].into()));
-        scaler.take_duty(core(2), 0);
-        let (entry, argument) = (RAM, 0);
+    fn booted() -> Cores {
+        let mut scaler = Cores::from_iter([Kind::Fixed([core(2), core(3)].into())]);
+        scaler.take_work(core(2), 0);
+        let entry = RAM;
+        let argument = 0;
         let _ = scaler.leave(core(2), Outcome::Loaded(Start { entry, argument }), 0);
         run(&mut scaler, 2);
         scaler
     }
 
-    fn run(scaler: &mut Scaler, on: usize) {
-        let Some((id, Duty::Run(vcpu))) = scaler.take_duty(core(on), 0) else {
+    fn run(scaler: &mut Cores, on: usize) {
+        let Some((id, WorkItem::Run(vcpu))) = scaler.take_work(core(on), 0) else {
             panic!("core {on} has nothing to run");
         };
         assert!(scaler.take_start(id, vcpu).is_some());
@@ -175,7 +178,7 @@ mod tests {
     #[test]
     fn a_core_is_off_only_once_it_has_left() {
         let scaler = &mut booted();
-        let info = |scaler: &mut Scaler| ask(scaler, AFFINITY_INFO, [1, 0, 0]);
+        let info = |scaler: &mut Cores| ask(scaler, AFFINITY_INFO, [1, 0, 0]);
         assert_eq!(info(scaler), Effect::Return(1));
         assert_eq!(ask(scaler, CPU_ON, [1, RAM, 0]), STARTED);
         assert_eq!(info(scaler), Effect::Return(2));
@@ -191,11 +194,11 @@ mod tests {
     fn only_the_domains_own_cores_and_memory_can_be_named() {
         let scaler = &mut booted();
         for target in [2, 3, 8, 0x101, 1 << 32 | 1, u64::MAX] {
-            let effect = ask(scaler, CPU_ON | WIDE, [target, RAM, 0]);
+            let effect = ask(scaler, CPU_ON | SMC64, [target, RAM, 0]);
             assert_eq!(effect, Effect::Return(INVALID_PARAMETERS));
         }
         for entry in [0, RAM + 2, RAM + 0x1000, 1 << 32 | RAM] {
-            let effect = ask(scaler, CPU_ON | WIDE, [1, entry, 0]);
+            let effect = ask(scaler, CPU_ON | SMC64, [1, entry, 0]);
             assert_eq!(effect, Effect::Return(INVALID_ADDRESS));
         }
         let effect = ask(scaler, CPU_ON, [1 << 32 | 1, 1 << 32 | RAM, 0]);
@@ -204,7 +207,7 @@ mod tests {
 
     #[test]
     fn features_names_exactly_the_functions_that_exist() {
-        for function in (VERSION..VERSION + 0x20).flat_map(|narrow| [narrow, narrow | WIDE]) {
+        for function in (VERSION..VERSION + 0x20).flat_map(|narrow| [narrow, narrow | SMC64]) {
             let listed = ask(&mut booted(), FEATURES, [function.into(), 0, 0]);
             let called = ask(&mut booted(), function, [VERSION.into(), 0, 0]);
             let missing = Effect::Return(NOT_SUPPORTED);

@@ -1,4 +1,6 @@
-//! Which writes to a kernel's protected code are let through.
+//! Which writes to a kernel's protected code are let through: those that the kernel's own tables
+//! foresee, and those of the features that the system file permits. A store lands whole or not at all.
+//! It assumes that the code was sound when the protection began.
 
 use bartizan_abi::image::{PAGE, Span};
 use bartizan_abi::integrity::{Feature, Judgement, KPROBE, Permission, Settings};
@@ -6,7 +8,7 @@ use heapless::Vec;
 use zerocopy::FromBytes;
 
 use crate::ids::GuestAddr;
-use crate::memory::{GuestRam, Memory};
+use crate::memory::{GuestRam, PhysicalMemory};
 
 /// The most kprobes that can be in the code at once.
 const MAX_KPROBES: usize = 1024;
@@ -36,7 +38,7 @@ impl<'a> Patcher<'a> {
     /// Makes a store of `bytes` if each of its words is a patch that is allowed. Otherwise none lands.
     pub fn patch(
         &mut self,
-        mut ram: GuestRam<impl Memory>,
+        mut ram: GuestRam<impl PhysicalMemory>,
         at: GuestAddr,
         bytes: &[u8],
     ) -> Option<()> {
@@ -48,10 +50,8 @@ impl<'a> Patcher<'a> {
         let mut changes = Vec::<_, 2>::new();
         for (word, distance) in bytes.as_chunks().0.iter().zip([0, 4]) {
             let offset = (at.0 + distance - self.pages().start) as u32;
-            let (old, new) = (
-                ram.get(at.offset(distance)).ok()?,
-                u32::from_le_bytes(*word),
-            );
+            let old = ram.get(at.offset(distance)).ok()?;
+            let new = u32::from_le_bytes(*word);
             self.allows(offset, old, new).then_some(())?;
             changes.push((offset, old, new)).ok()?;
         }

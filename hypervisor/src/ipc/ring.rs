@@ -1,4 +1,7 @@
 //! Working one end of a [channel](bartizan_abi::channel) for a domain that does not map it.
+//!
+//! Whatever the other end writes, this one stays within the channel's memory and never waits. One core
+//! works an end at a time.
 
 use core::sync::atomic::{Ordering, fence};
 
@@ -8,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
-use crate::memory::Memory;
+use crate::memory::PhysicalMemory;
 
 /// One end. The other may write anything to its own half, at any time.
 pub struct End<'a, M> {
@@ -19,15 +22,16 @@ pub struct End<'a, M> {
 }
 
 /// Gives a channel's memory the state that it has at boot.
-pub fn format(channel: &Channel, memory: &impl Memory) {
+pub fn format(channel: &Channel, memory: &impl PhysicalMemory) {
     memory.zero(channel.memory);
     for end in [0, 1].map(|end| End::new(channel, end, memory)) {
         memory.write(PhysAddr(end.own), [MAGIC, VERSION, end.capacity].as_bytes());
     }
+    // An end may first look with its caches off.
     memory.flush(channel.memory);
 }
 
-impl<'a, M: Memory> End<'a, M> {
+impl<'a, M: PhysicalMemory> End<'a, M> {
     /// The end of one of the `system`'s channels that the subject of `permit` has.
     pub fn open(system: &System, permit: &Permit<may::UseChannel>, memory: &'a M) -> Self {
         let channel = &system.channels[permit.action().0];
@@ -35,10 +39,11 @@ impl<'a, M: Memory> End<'a, M> {
         Self::new(channel, end.expect("checked"), memory)
     }
 
-    /// End 0 or 1 of a channel that [`validate`](crate::validate) has accepted.
+    /// End 0 or 1 of a channel that [`validate`](crate::config::validate) has accepted.
     fn new(channel: &Channel, end: usize, memory: &'a M) -> Self {
         let own = channel.half(end);
-        let (other, capacity) = (channel.half(end + 1).start, (own.size - RING as u64) as u32);
+        let other = channel.half(end + 1).start;
+        let capacity = (own.size - RING as u64) as u32;
         Self {
             own: own.start,
             other,
@@ -81,6 +86,7 @@ impl<'a, M: Memory> End<'a, M> {
             self.memory.read(PhysAddr(address), counter.as_mut_bytes());
             counter
         });
+        // The other end wrote its bytes, or read ours, before it moved its counter.
         fence(Ordering::Acquire);
         Stream {
             capacity: self.capacity,
@@ -90,6 +96,7 @@ impl<'a, M: Memory> End<'a, M> {
     }
 
     fn publish(&self, counter: usize, value: u32) {
+        // Whoever sees the counter move must find the bytes written, or may overwrite them.
         fence(Ordering::Release);
         self.memory
             .write(PhysAddr(self.own + counter as u64), value.as_bytes());
@@ -113,9 +120,11 @@ mod tests {
     #[test]
     fn a_stream_arrives_whole_however_it_is_cut() {
         let memory = FakeMemory::new(0x4000, 0);
-        let ([writer, reader], buffer) = (ends(&memory), &mut [0; 3000]);
+        let [writer, reader] = ends(&memory);
+        let buffer = &mut [0; 3000];
         let sent: Vec<u8> = (0..50_000u32).map(|n| (n % 251) as u8).collect();
-        let (mut rest, mut received) = (&sent[..], Vec::<u8>::new());
+        let mut rest = &sent[..];
+        let mut received = Vec::<u8>::new();
         for _ in 0..100 {
             writer.send(buffer, |room| std::io::Read::read(&mut rest, room).unwrap());
             reader.receive(buffer, |bytes| {
@@ -129,7 +138,8 @@ mod tests {
     #[test]
     fn a_senseless_counter_delivers_nothing_and_the_stream_goes_on() {
         let memory = FakeMemory::new(0x4000, 0);
-        let ([writer, reader], buffer) = (ends(&memory), &mut [7; 8]);
+        let [writer, reader] = ends(&memory);
+        let buffer = &mut [7; 8];
         writer.publish(WRITTEN, 4097);
         assert_eq!(writer.send(buffer, |room| room.len()), 0);
         assert!(reader.receive(buffer, |_| panic!("delivered")));

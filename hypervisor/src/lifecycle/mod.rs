@@ -1,111 +1,116 @@
-//! What a guest did that it may not: the report, and the end of that domain's boot.
+//! The end of one boot of a domain, and the start of the next.
+//!
+//! A halt has two halves. Any core begins it, here, by telling the scaler; that has every core of the
+//! domain leave. The last one out then [finishes](finish_halt) it. So nothing of a domain is reset
+//! while one of its cores still runs, and its neighbours notice neither half.
+
+mod reset;
+#[cfg(test)]
+mod tests;
 
 use core::fmt;
-use core::sync::atomic::Ordering;
+use core::sync::atomic::Ordering::Relaxed;
 
-use bartizan_abi::call::AlarmSource;
-use bartizan_abi::control::reset;
+use bartizan_abi::call::{AlarmSource, Error};
+use bartizan_abi::control;
 use bartizan_abi::image::{flag, role};
 use bartizan_domain_scaler::Halt;
 
-use super::domain::Alarm;
-use super::runner::{Flow, Leave, Runner};
-use super::{Board, spaces};
-use crate::arch::cpu;
-use crate::hints;
-use crate::ids::GuestAddr;
-use crate::syndrome::{Syndrome, class};
-use crate::tables::Attributes;
-use crate::vgic::Gic;
+pub use self::reset::finish_halt;
+use crate::access::may;
+use crate::domain::{Alarm, SharedScaler};
+use crate::ids::{CoreId, GuestAddr, VcpuId};
+use crate::ipc::doorbell;
+use crate::measure::measurer;
+use crate::platform::Platform;
+use crate::policy::Caller;
 
-impl<B: Board> Runner<'_, B> {
-    /// Handles an abort that cannot be emulated.
-    #[cold]
-    pub fn abort(&mut self, syndrome: Syndrome) -> Flow {
-        let Some(address) = cpu::abort_address(syndrome) else {
-            // Another of its cores changed its tables. It will take its own fault, if any.
-            return Ok(());
-        };
-        if let Some(page) = self.domain.pageable(address)
-            && syndrome.is_stage2_fault()
-        {
-            return self.page_fault(syndrome, page);
-        }
-        let is_data = syndrome.class() == class::DATA_ABORT && !syndrome.is_table_walk();
-        // The lock waits out a change that had the mapping broken for a moment.
-        let mapped = self.domain.stage2.lock().lookup(address.0);
-        let why = match mapped.map(|(_, attributes)| attributes) {
-            _ if !syndrome.is_stage2_fault() => "that the bus refused",
-            Some(Attributes::GUEST_RAM) => return Ok(()),
-            Some(Attributes::GUEST_CODE) if !syndrome.needs_write() => return Ok(()),
-            Some(Attributes::GUEST_CODE) if is_data => return self.write_code(syndrome, address),
-            Some(Attributes::GUEST_DATA) if syndrome.class() == class::DATA_ABORT => return Ok(()),
-            Some(Attributes::GUEST_READ_ONLY) if syndrome.is_read() => return Ok(()),
-            Some(Attributes::GUEST_DEVICE) if is_data && syndrome.has_page() => return Ok(()),
-            Some(_) => "without permission",
-            None if self.place(address).is_some() => "that cannot be emulated",
-            None if spaces::is_shared(self.core.kernel, self.domain, address) => {
-                "that the policy denies"
-            }
-            None => "outside the domain",
-        };
-        let leave = self.fault(format_args!("{syndrome} {why}"), address);
-        let (domain, is_stray) = (
-            self.domain,
-            mapped.is_none() && self.place(address).is_none(),
-        );
-        if is_stray && let Some(hint) = hints::for_stray(domain.config, B::Gic::VERSION, address) {
-            let line = format_args!("hint for {}: {hint}", domain.config.name());
-            domain.remark(self.core.kernel, B::GIC, line);
-        }
-        Err(leave)
-    }
+/// Something that a guest did and may not.
+pub struct Fault<'a> {
+    /// The virtual core that did it.
+    pub vcpu: VcpuId,
+    /// Its instruction.
+    pub pc: u64,
+    /// The address that it reached for, or 0.
+    pub address: GuestAddr,
+    /// What the console is told.
+    pub cause: fmt::Arguments<'a>,
+}
 
-    /// Tells the console and the domain's monitors what its current instruction tried.
-    pub fn accuse(&self, source: AlarmSource, address: GuestAddr, report: fmt::Arguments) {
-        let (kernel, pc) = (self.core.kernel, self.registers.pc);
-        self.domain.remark(kernel, B::GIC, report);
-        let alarm = Alarm {
+/// Has all the cores of `caller` leave, which is running on `core`. `cause` is one of
+/// [`control::reset`]. A monitor stays stopped, since a restart would lose its verdict.
+pub fn begin_halt<P: Platform>(
+    caller: Caller<P>,
+    scaler: &SharedScaler<P>,
+    core: CoreId,
+    halt: Halt,
+    cause: u8,
+) {
+    caller.domain.last_reset.store(cause, Relaxed);
+    let halt = match halt {
+        Halt::Restart if caller.domain.config.role == role::MONITOR => Halt::Stop,
+        _ => halt,
+    };
+    let wake = scaler.lock().halt(core, halt);
+    scaler.wake(wake);
+    doorbell::notify_monitors(caller);
+}
+
+/// Tells the console and the monitors of `caller` about a fault, and stops or restarts it.
+#[cold]
+pub fn fault<P: Platform>(caller: Caller<P>, scaler: &SharedScaler<P>, core: CoreId, fault: Fault) {
+    let Fault {
+        vcpu,
+        pc,
+        address,
+        cause,
+    } = fault;
+    let config = caller.domain.config;
+    let source = AlarmSource::Fault;
+    let line = format_args!(
+        "fault in {} on core {}: {cause}, address {:#x}, pc {pc:#x}",
+        config.name(),
+        vcpu.index(),
+        address.0,
+    );
+    doorbell::report(
+        caller,
+        Alarm {
             source,
             address,
             pc,
-        };
-        self.domain.raise_alarm(kernel, B::GIC, alarm);
-    }
+        },
+        line,
+    );
+    let restarts = config.flags & flag::RESTART_ON_FAULT != 0;
+    let halt = if restarts { Halt::Restart } else { Halt::Stop };
+    begin_halt(caller, scaler, core, halt, control::reset::FAULT);
+}
 
-    /// Handles an SError, which comes with no address.
-    #[cold]
-    pub fn system_error(&mut self) -> Leave {
-        self.fault(format_args!("bus error"), GuestAddr(0))
+/// [`RELEASE`](bartizan_abi::call::RELEASE).
+#[inline(never)]
+pub fn release<P: Platform>(
+    monitor: Caller<P>,
+    scaler: &SharedScaler<P>,
+    restart: u64,
+) -> Result<u64, Error> {
+    let policy = monitor.policy;
+    let watched = monitor.object(&monitor.on_watched(may::ReadStatus)?);
+    match restart {
+        // Only a new boot brings a measurer back.
+        0 => measurer::report_if_lost(policy.caller(watched), scaler),
+        1 => {
+            let permit = monitor.on_relay(may::Restart)?;
+            let relay = monitor.object(&permit);
+            relay.last_reset.store(control::reset::RELEASE, Relaxed);
+            let wake = scaler.lock().reboot(&permit);
+            scaler.wake(wake);
+            doorbell::notify_monitors(policy.caller(relay));
+        }
+        _ => return Err(Error::Invalid),
     }
-
-    /// Has all of this domain's cores leave. A monitor stays stopped, since a restart would lose its
-    /// verdict.
-    pub fn halt(&self, halt: Halt, cause: u8) {
-        let (domain, kernel) = (self.domain, self.core.kernel);
-        domain.last_reset.store(cause, Ordering::Relaxed);
-        let halt = match halt {
-            Halt::Restart if domain.config.role == role::MONITOR => Halt::Stop,
-            _ => halt,
-        };
-        let wake = kernel.scaler.lock().halt(self.core.id, halt);
-        kernel.wake(B::GIC, wake);
-        domain.ring_monitors(kernel, B::GIC);
+    if let Some(permit) = monitor.may(may::ReadAudit) {
+        policy.audit.rearm(policy.domains, permit);
     }
-
-    /// Reports a fault, and stops or restarts the domain.
-    pub fn fault(&mut self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
-        let domain = self.domain;
-        let (name, core, pc) = (domain.config.name(), self.vcpu.index(), self.registers.pc);
-        let at = address.0;
-        let report =
-            format_args!("fault in {name} on core {core}: {cause}, address {at:#x}, pc {pc:#x}");
-        self.accuse(AlarmSource::Fault, address, report);
-        let restarts = domain.config.flags & flag::RESTART_ON_FAULT != 0;
-        self.halt(
-            if restarts { Halt::Restart } else { Halt::Stop },
-            reset::FAULT,
-        );
-        Leave::Evicted
-    }
+    Ok(0)
 }

@@ -1,71 +1,107 @@
 //! What becomes of a domain whose cores have all left.
+//!
+//! Its DMA is stopped before its RAM is touched, and it boots from the image's private copy, so
+//! nothing of one boot reaches the next. A load that is evicted is begun anew.
 
 use core::sync::atomic::Ordering;
 
-use bartizan_abi::image::{Load, role};
+use bartizan_abi::call::AlarmSource;
+use bartizan_abi::image::{Load, flag};
 use bartizan_domain_scaler::{Halt, Outcome, Start};
 
-use super::Board;
-use super::core_loop::Core;
-use super::domain::Domain;
-use crate::load::Boot;
+use crate::domain::Domain;
+use crate::domain::load::Boot;
+use crate::ids::GuestAddr;
+use crate::pager::Failure;
+use crate::platform::Platform;
+use crate::sched::Core;
+use crate::state::{Hypervisor, keeps_run_going};
 
-impl<B: Board> Core<B> {
-    /// Quietens `domain`, and loads it afresh if it is to boot.
-    #[inline(never)]
-    pub fn finish(&mut self, domain: &'static Domain, halt: Halt) -> Outcome {
-        let (kernel, config) = (self.kernel, domain.config);
-        let remark = |what| domain.remark(kernel, B::GIC, format_args!("{} {what}", config.name()));
-        // Only a sandbox is evicted from this, and it has no bus masters.
-        B::stop_bus_masters(config.bus_masters, || self.poll().unwrap_or(()));
-        domain.reset_devices(B::GIC);
-        super::enforcement::lift(domain);
-        match halt {
-            Halt::Boot => {}
-            Halt::Restart => remark("restarting"),
-            Halt::PowerOff | Halt::Stop => {
-                remark(if halt == Halt::Stop {
-                    "stopped"
-                } else {
-                    "powered off"
-                });
-                let last = keeps_run_going(config)
-                    && kernel.live_domains.fetch_sub(1, Ordering::AcqRel) == 1;
-                if last || halt == Halt::PowerOff && domain.is_base() {
-                    kernel.end_run(B::GIC);
-                }
-                return Outcome::Off;
-            }
+/// Quietens `domain`, and loads it afresh if it is to boot.
+#[inline(never)]
+pub fn finish_halt<P: Platform>(
+    core: &mut Core<P>,
+    domain: &'static Domain<P>,
+    halt: Halt,
+) -> Outcome {
+    // Only a sandbox is evicted from this, and it has no bus masters.
+    P::stop_bus_masters(domain.config.bus_masters, || core.poll().unwrap_or(()));
+    domain.reset_devices();
+    core.hv.enforcement.lift(domain);
+    match halt {
+        Halt::Boot => load(core, domain),
+        Halt::Restart => {
+            announce(domain, "restarting");
+            load(core, domain)
         }
-
-        let downloaded = domain.store.lock().installed().cloned();
-        let boot = Boot {
-            id: domain.id,
-            generation: kernel.scaler.lock().generation(domain.id),
-            domain: config,
-            downloaded: downloaded.as_ref().map(|program| &program.segments[..]),
-            firmware: &kernel.firmware,
-        };
-        let file = |load: &Load| kernel.packed.file(load.file).expect("validated");
-        let loaded = match config.is_paged() {
-            true => self.load_paged(domain, &boot),
-            false => {
-                (boot.load(&domain.memory, file, || self.poll())).map_err(|_| Outcome::Evicted)
-            }
-        };
-        if let Err(outcome) = loaded {
-            return outcome;
-        }
-        remark("started");
-        let entry = downloaded.map_or(config.entry, |program| program.entry);
-        Outcome::Loaded(Start {
-            entry,
-            argument: config.argument,
-        })
+        Halt::PowerOff | Halt::Stop => stop(core.hv, domain, halt),
     }
 }
 
-/// The run ends when the last such domain has stopped.
-pub fn keeps_run_going(config: &bartizan_abi::image::Domain) -> bool {
-    config.role != role::MONITOR && !config.is_sandbox()
+fn announce<P: Platform>(domain: &Domain<P>, what: &str) {
+    domain.log(format_args!("{} {what}", domain.config.name()));
+}
+
+fn stop<P: Platform>(hv: &Hypervisor<P>, domain: &Domain<P>, halt: Halt) -> Outcome {
+    let asked = halt == Halt::PowerOff;
+    announce(domain, if asked { "powered off" } else { "stopped" });
+    let is_last =
+        keeps_run_going(domain.config) && hv.live_domains.fetch_sub(1, Ordering::AcqRel) == 1;
+    if is_last || asked && domain.is_base() {
+        hv.service.end_run();
+    }
+    Outcome::Off
+}
+
+fn load<P: Platform>(core: &mut Core<P>, domain: &'static Domain<P>) -> Outcome {
+    let hv = core.hv;
+    let config = domain.config;
+    let downloaded = domain.downloads.lock().installed().cloned();
+    let boot = Boot {
+        id: domain.id,
+        generation: hv.scaler.lock().generation(domain.id),
+        domain: config,
+        downloaded: downloaded.as_ref().map(|program| &program.segments[..]),
+        firmware: &hv.firmware,
+    };
+    if config.is_paged() {
+        let interrupt = |acknowledged| core.interrupt(acknowledged);
+        if let Err(failure) = hv.pagers.load(domain, &hv.image, &boot, interrupt) {
+            return paged_load_failed(core, domain, failure);
+        }
+    } else {
+        let file = |load: &Load| hv.image.file(load.file).expect("validated");
+        if boot.load(&domain.memory, file, || core.poll()).is_err() {
+            return Outcome::Evicted;
+        }
+    }
+    announce(domain, "started");
+    Outcome::Loaded(Start {
+        entry: downloaded.map_or(config.entry, |program| program.entry),
+        argument: config.argument,
+    })
+}
+
+/// A domain that restarts on a fault is loaded again after tampering. Any other stays stopped.
+#[cold]
+fn paged_load_failed<P: Platform>(
+    core: &mut Core<P>,
+    domain: &'static Domain<P>,
+    failure: Failure,
+) -> Outcome {
+    let name = domain.config.name();
+    let cause = failure.cause();
+    match failure {
+        Failure::Worker => domain.log(format_args!("cannot load {name}: {cause}")),
+        Failure::Tampered(address @ GuestAddr(at)) => {
+            domain.log(format_args!("cannot load {name}: {cause}, address {at:#x}"));
+            core.hv
+                .domains
+                .alarm_every_monitor(AlarmSource::Pager, address);
+            if domain.config.flags & flag::RESTART_ON_FAULT != 0 {
+                return Outcome::Evicted;
+            }
+        }
+    }
+    finish_halt(core, domain, Halt::Stop)
 }

@@ -8,13 +8,13 @@ use sha2::{Digest as _, Sha256};
 
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
-use crate::memory::Memory;
+use crate::memory::PhysicalMemory;
 
 /// The most refusals that are listed. Anyone can cause them, and they would fill the list.
 const MAX_REFUSALS: u32 = 64;
 
 /// The list, which lies in memory that no domain has.
-pub struct Ledger<'a, M> {
+pub struct MeasurementLog<'a, M> {
     memory: M,
     list: Span,
     /// In rising order, if no other digest may start.
@@ -23,19 +23,19 @@ pub struct Ledger<'a, M> {
     refusals: u32,
 }
 
-impl<'a, M: Memory> Ledger<'a, M> {
+impl<'a, M: PhysicalMemory> MeasurementLog<'a, M> {
     /// A list with only its first entry.
     pub fn new(memory: M, list: Span, allowed: Option<&'a [Digest]>) -> Self {
         let state = State::default();
-        let mut ledger = Self {
+        let mut log = Self {
             memory,
             list,
             allowed,
             state,
             refusals: 0,
         };
-        ledger.record([0; _], &[name::FIRST.as_bytes()]);
-        ledger
+        log.record([0; _], &[name::FIRST.as_bytes()]);
+        log
     }
 
     /// Adds something that the hypervisor has measured, under a name that is given in parts.
@@ -46,13 +46,11 @@ impl<'a, M: Memory> Ledger<'a, M> {
             let fits = &part[..part.len().min(MAX_NAME - name.len())];
             name.extend_from_slice(fits).expect("it was cut to fit");
         }
-        let (entry, state) = (
-            Entry {
-                digest,
-                name: &name,
-            },
-            &mut self.state,
-        );
+        let entry = Entry {
+            digest,
+            name: &name,
+        };
+        let state = &mut self.state;
         let mut template = Sha256::new();
         entry.template(|bytes| template.update(bytes));
         let register = Sha256::new_with_prefix(state.register).chain_update(template.finalize());
@@ -130,21 +128,21 @@ mod tests {
     use crate::testing::FakeMemory;
 
     fn extend(
-        ledger: &mut Ledger<FakeMemory>,
+        log: &mut MeasurementLog<FakeMemory>,
         argument: u64,
         digest: u8,
         path: &[u8],
     ) -> Result<(), Refusal> {
-        ledger.extend(
+        log.extend(
             Permit::forged(may::Extend),
             argument,
             &[&[digest; 32], path].concat(),
         )
     }
 
-    fn names(ledger: &Ledger<FakeMemory>) -> std::vec::Vec<String> {
+    fn names(log: &MeasurementLog<FakeMemory>) -> std::vec::Vec<String> {
         let buffer = &mut [0; 0x2000];
-        let mut list = ledger.read(&Permit::forged(may::Quote), 0, buffer);
+        let mut list = log.read(&Permit::forged(may::Quote), 0, buffer);
         let entries = core::iter::from_fn(|| Entry::take(&mut list));
         entries
             .map(|entry| entry.name.escape_ascii().to_string())
@@ -154,22 +152,22 @@ mod tests {
     #[test]
     fn a_full_list_still_extends_and_writes_nothing_more() {
         let memory = FakeMemory::new(0x3000, 0);
-        let mut ledger = Ledger::new(memory, Span::new(0x1000, 130), None);
+        let mut log = MeasurementLog::new(memory, Span::new(0x1000, 130), None);
         for path in [&b"/fits"[..], b"/this does not fit", b"/a"] {
-            let before = ledger.state.register;
-            extend(&mut ledger, 0, 1, path).unwrap();
-            assert_ne!(ledger.state.register, before);
+            let before = log.state.register;
+            extend(&mut log, 0, 1, path).unwrap();
+            assert_ne!(log.state.register, before);
         }
-        assert_eq!(names(&ledger), [name::FIRST, "/fits"]);
-        assert_eq!((ledger.state.entries, ledger.state.lost), (2, 2));
-        let end = 0x1000 + ledger.state.bytes as usize;
+        assert_eq!(names(&log), [name::FIRST, "/fits"]);
+        assert_eq!((log.state.entries, log.state.lost), (2, 2));
+        let end = 0x1000 + log.state.bytes as usize;
         assert!(
-            ledger.memory.cached.borrow()[end..]
+            log.memory.cached.borrow()[end..]
                 .iter()
                 .all(|&byte| byte == 0)
         );
         assert_eq!(
-            ledger.read(&Permit::forged(may::Quote), u64::MAX, &mut [0; 8]),
+            log.read(&Permit::forged(may::Quote), u64::MAX, &mut [0; 8]),
             []
         );
     }
@@ -177,23 +175,23 @@ mod tests {
     #[test]
     fn a_domain_names_only_paths_and_a_refusal_is_listed() {
         let memory = FakeMemory::new(0x2000, 0);
-        let mut ledger = Ledger::new(memory, Span::new(0, 0x2000), Some(&[[1; 32], [3; 32]]));
+        let mut log = MeasurementLog::new(memory, Span::new(0, 0x2000), Some(&[[1; 32], [3; 32]]));
         for path in [&b""[..], b"policy-update", b"/a\0b", &[b'/'; MAX_NAME + 1]] {
-            assert_eq!(extend(&mut ledger, 0, 1, path), Err(Refusal::Malformed));
+            assert_eq!(extend(&mut log, 0, 1, path), Err(Refusal::Malformed));
         }
-        assert_eq!(extend(&mut ledger, 2, 1, b"/a"), Err(Refusal::Malformed));
-        assert_eq!(extend(&mut ledger, JUDGE, 3, b"/known"), Ok(()));
+        assert_eq!(extend(&mut log, 2, 1, b"/a"), Err(Refusal::Malformed));
+        assert_eq!(extend(&mut log, JUDGE, 3, b"/known"), Ok(()));
         assert_eq!(
-            extend(&mut ledger, JUDGE, 2, b"/odd"),
+            extend(&mut log, JUDGE, 2, b"/odd"),
             Err(Refusal::NotAllowed)
         );
-        assert_eq!(extend(&mut ledger, 0, 2, b"/data"), Ok(()));
-        assert_eq!(names(&ledger)[1..], ["/known", "refused /odd", "/data"]);
-        assert!(extend(&mut ledger, JUDGE, 2, &[b'/'; MAX_NAME]).is_err());
-        assert_eq!(names(&ledger)[4].len(), MAX_NAME);
-        (0..1000).for_each(|_| assert!(extend(&mut ledger, JUDGE, 2, b"/again").is_err()));
+        assert_eq!(extend(&mut log, 0, 2, b"/data"), Ok(()));
+        assert_eq!(names(&log)[1..], ["/known", "refused /odd", "/data"]);
+        assert!(extend(&mut log, JUDGE, 2, &[b'/'; MAX_NAME]).is_err());
+        assert_eq!(names(&log)[4].len(), MAX_NAME);
+        (0..1000).for_each(|_| assert!(extend(&mut log, JUDGE, 2, b"/again").is_err()));
         assert_eq!(
-            (ledger.state.entries, ledger.state.lost),
+            (log.state.entries, log.state.lost),
             (3 + u64::from(MAX_REFUSALS), 0)
         );
     }

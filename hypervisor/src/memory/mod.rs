@@ -1,4 +1,10 @@
-//! The only way from a guest's pointer to the bytes behind it.
+//! Domains' memory: the translation [`tables`] that confine a guest, and the only way from a guest's
+//! pointer to the bytes behind it.
+//!
+//! A [`GuestRam`] reads and writes nothing outside its domain's RAM, whatever address it is given. It
+//! assumes only that the banks are those of a validated system.
+
+pub mod tables;
 
 use bartizan_abi::image::{Mapping, Span};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -6,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::ids::{GuestAddr, PhysAddr};
 
 /// Domains' RAM, by physical address. Guests may change it at any moment, so it is only copied.
-pub trait Memory {
+pub trait PhysicalMemory {
     /// Copies out. An aligned integer is read at once.
     fn read(&self, from: PhysAddr, into: &mut [u8]);
     /// Copies in. An aligned integer is written at once.
@@ -46,7 +52,7 @@ pub fn locate(banks: &[Mapping], address: GuestAddr, size: u64) -> Result<PhysAd
         .ok_or(OutsideRam)
 }
 
-impl<M: Memory> GuestRam<'_, M> {
+impl<M: PhysicalMemory> GuestRam<'_, M> {
     /// Copies out.
     pub fn read(&self, from: GuestAddr, into: &mut [u8]) -> Result<(), OutsideRam> {
         let from = locate(self.banks, from, into.len() as u64)?;
@@ -82,11 +88,13 @@ pub const CHUNK: u64 = 16 << 10;
 
 /// Cuts `banks` into physical ranges of at most [`CHUNK`] bytes.
 pub fn chunks(banks: &[Mapping]) -> impl Iterator<Item = Span> {
-    banks.iter().flat_map(|&Mapping { host, .. }| {
-        (host.start..host.end())
-            .step_by(CHUNK as usize)
-            .map(move |start| Span::new(start, CHUNK.min(host.end() - start)))
-    })
+    banks.iter().flat_map(|bank| chunks_of(bank.host))
+}
+
+/// Likewise one range.
+pub fn chunks_of(span: Span) -> impl Iterator<Item = Span> {
+    let starts = (span.start..span.end()).step_by(CHUNK as usize);
+    starts.map(move |start| Span::new(start, CHUNK.min(span.end() - start)))
 }
 
 #[cfg(test)]

@@ -29,19 +29,19 @@ const MMFR2: Name = (7, 2);
 /// The version of the PMU.
 pub const PMU: Field = Field(DFR0, 8);
 /// The number of breakpoints, less one.
-pub const BREAKPOINTS: Field = Field(DFR0, 12);
+pub const BRPS: Field = Field(DFR0, 12);
 /// The number of watchpoints, less one.
-pub const WATCHPOINTS: Field = Field(DFR0, 20);
+pub const WRPS: Field = Field(DFR0, 20);
 /// Fine-grained traps.
-pub const FINE_GRAINED_TRAPS: Field = Field(MMFR0, 56);
+pub const FGT: Field = Field(MMFR0, 56);
 /// HCRX_EL2.
-pub const EXTENDED_HCR: Field = Field(MMFR1, 40);
+pub const HCX: Field = Field(MMFR1, 40);
 /// Limited ordering regions.
-pub const ORDERING_REGIONS: Field = Field(MMFR1, 16);
+pub const LO: Field = Field(MMFR1, 16);
 /// The RAS extension.
 pub const RAS: Field = Field(PFR0, 28);
 /// Activity monitors.
-pub const ACTIVITY_MONITORS: Field = Field(PFR0, 44);
+pub const AMU: Field = Field(PFR0, 44);
 /// Privileged access never.
 pub const PAN: Field = Field(MMFR1, 20);
 /// Pages of 16 KiB are missing if this is 0.
@@ -128,7 +128,8 @@ mod tests {
 
     #[test]
     fn unknown_and_stateful_features_are_hidden() {
-        let (sve, unknown) = (Field(PFR0, 32), Field((7, 7), 0));
+        let sve = Field(PFR0, 32);
+        let unknown = Field((7, 7), 0);
         let mut real = cortex_a72();
         real.0[3][0] |= 1 << sve.1 | 2 << CSV2.1;
         real.0[6][7] = 1;
@@ -137,6 +138,6 @@ mod tests {
             [sve, unknown, PMU, CSV2].map(|field| shown.field(field)),
             [0, 0, 0, 1]
         );
-        assert_eq!((shown.0[0][0], shown.field(BREAKPOINTS)), (0x131, 5));
+        assert_eq!((shown.0[0][0], shown.field(BRPS)), (0x131, 5));
     }
 }

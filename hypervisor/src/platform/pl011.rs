@@ -16,14 +16,14 @@ pub const DMACR: usize = 0x48;
 pub const PERIPH_ID: usize = 0xFE0;
 
 pub const FR_BUSY: u32 = 1 << 3;
-pub const FR_RX_EMPTY: u32 = 1 << 4;
-pub const FR_TX_FULL: u32 = 1 << 5;
-pub const FR_TX_EMPTY: u32 = 1 << 7;
+pub const FR_RXFE: u32 = 1 << 4;
+pub const FR_TXFF: u32 = 1 << 5;
+pub const FR_TXFE: u32 = 1 << 7;
 
-pub const CR_TRANSMIT: u32 = 1 << 8;
-pub const CR_RECEIVE: u32 = 1 << 9;
+pub const CR_TXE: u32 = 1 << 8;
+pub const CR_RXE: u32 = 1 << 9;
 
-pub const INT_RECEIVE: u32 = 1 << 4;
-pub const INT_TRANSMIT: u32 = 1 << 5;
-pub const INT_TIMEOUT: u32 = 1 << 6;
+pub const INT_RX: u32 = 1 << 4;
+pub const INT_TX: u32 = 1 << 5;
+pub const INT_RT: u32 = 1 << 6;
 pub const INT_ALL: u32 = 0x7FF;

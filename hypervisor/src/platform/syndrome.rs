@@ -1,4 +1,5 @@
-//! Why a guest trapped, decoded from ESR_EL2.
+//! Why a guest trapped, decoded from ESR_EL2. Any value decodes, but a method whose description starts
+//! with "For" means something only for that class of exception.
 
 use core::fmt;
 
@@ -7,39 +8,47 @@ use tock_registers::register_bitfields;
 register_bitfields![u64,
     Esr [
         /// The instruction has 32 bits rather than 16.
-        LONG OFFSET(25) NUMBITS(1) [],
-        CLASS OFFSET(26) NUMBITS(6) [],
+        IL OFFSET(25) NUMBITS(1) [],
+        EC OFFSET(26) NUMBITS(6) [],
     ],
     Abort [
         LEVEL OFFSET(0) NUMBITS(2) [],
+        /// The rest of DFSC or IFSC.
         STATUS OFFSET(2) NUMBITS(4) [Translation = 0b0001, Permission = 0b0011],
-        WRITE OFFSET(6) NUMBITS(1) [],
-        TABLE_WALK OFFSET(7) NUMBITS(1) [],
-        CACHE_MAINTENANCE OFFSET(8) NUMBITS(1) [],
-        WIDE_REGISTER OFFSET(15) NUMBITS(1) [],
-        REGISTER OFFSET(16) NUMBITS(5) [],
-        SIGN_EXTEND OFFSET(21) NUMBITS(1) [],
-        SIZE OFFSET(22) NUMBITS(2) [],
+        WnR OFFSET(6) NUMBITS(1) [],
+        /// It came in a walk of the stage-1 tables.
+        S1PTW OFFSET(7) NUMBITS(1) [],
+        /// It came from cache maintenance.
+        CM OFFSET(8) NUMBITS(1) [],
+        /// The register has 64 bits.
+        SF OFFSET(15) NUMBITS(1) [],
+        /// The general register.
+SRT OFFSET(16) NUMBITS(5) [],
+        /// A load extends the sign.
+        SSE OFFSET(21) NUMBITS(1) [],
+        /// The logarithm of the size.
+SAS OFFSET(22) NUMBITS(2) [],
         /// The four fields above are valid.
-        DESCRIBED OFFSET(24) NUMBITS(1) [],
+        ISV OFFSET(24) NUMBITS(1) [],
     ],
     /// The A64 instruction STR (immediate), in its post-indexed form.
     PostIndexed [
-        SOURCE OFFSET(0) NUMBITS(5) [],
-        BASE OFFSET(5) NUMBITS(5) [],
+        Rt OFFSET(0) NUMBITS(5) [],
+        Rn OFFSET(5) NUMBITS(5) [],
         FORM OFFSET(10) NUMBITS(2) [PostIndex = 0b01],
-        STEP OFFSET(12) NUMBITS(9) [],
+        IMM9 OFFSET(12) NUMBITS(9) [],
         OPCODE OFFSET(21) NUMBITS(9) [Store = 0b1_1100_0000],
         SIZE OFFSET(30) NUMBITS(2) [],
     ],
-    Move [
-        READ OFFSET(0) NUMBITS(1) [],
-        CRM OFFSET(1) NUMBITS(4) [],
-        REGISTER OFFSET(5) NUMBITS(5) [],
-        CRN OFFSET(10) NUMBITS(4) [],
-        OP1 OFFSET(14) NUMBITS(3) [],
-        OP2 OFFSET(17) NUMBITS(3) [],
-        OP0 OFFSET(20) NUMBITS(2) [],
+    SystemRegister [
+        /// Set for a read.
+        Direction OFFSET(0) NUMBITS(1) [],
+        CRm OFFSET(1) NUMBITS(4) [],
+        Rt OFFSET(5) NUMBITS(5) [],
+        CRn OFFSET(10) NUMBITS(4) [],
+        Op1 OFFSET(14) NUMBITS(3) [],
+        Op2 OFFSET(17) NUMBITS(3) [],
+        Op0 OFFSET(20) NUMBITS(2) [],
     ]
 ];
 
@@ -82,11 +91,11 @@ impl PostIndexedStore {
     pub fn decode(instruction: u32) -> Option<Self> {
         use PostIndexed::*;
         let word = instruction.into();
-        let transfer = Abort::SIZE.val(SIZE.read(word)) + Abort::REGISTER.val(SOURCE.read(word));
+        let transfer = Abort::SAS.val(SIZE.read(word)) + Abort::SRT.val(Rt.read(word));
         let store = Self {
-            transfer: Transfer((transfer + Abort::WRITE::SET).value),
-            base: BASE.read(word) as usize,
-            step: (STEP.read(word) as i64) << 55 >> 55,
+            transfer: Transfer((transfer + Abort::WnR::SET).value),
+            base: Rn.read(word) as usize,
+            step: (IMM9.read(word) as i64) << 55 >> 55,
         };
         ((OPCODE::Store + FORM::PostIndex).matches_all(word) && store.base != 31).then_some(store)
     }
@@ -98,12 +107,12 @@ pub type Encoding = (u8, u8, u8, u8, u8);
 impl Syndrome {
     /// One of [`class`].
     pub fn class(self) -> u64 {
-        Esr::CLASS.read(self.0)
+        Esr::EC.read(self.0)
     }
 
     /// The length of the instruction, in bytes.
     pub fn length(self) -> u64 {
-        2 << Esr::LONG.read(self.0)
+        2 << Esr::IL.read(self.0)
     }
 
     /// The immediate of an HVC or SMC.
@@ -114,18 +123,16 @@ impl Syndrome {
     /// The transfer, if this is a fully described load or store that found nothing mapped.
     #[inline(always)]
     pub fn transfer(self) -> Option<Transfer> {
-        let wanted = Abort::DESCRIBED::SET
-            + Abort::STATUS::Translation
-            + Abort::TABLE_WALK::CLEAR
-            + Abort::CACHE_MAINTENANCE::CLEAR;
-        let class = Esr::CLASS.val(class::DATA_ABORT);
+        let wanted =
+            Abort::ISV::SET + Abort::STATUS::Translation + Abort::S1PTW::CLEAR + Abort::CM::CLEAR;
+        let class = Esr::EC.val(class::DATA_ABORT);
         let matches = self.0 & (wanted.mask() | class.mask()) == wanted.value | class.value;
         matches.then_some(Transfer(self.0))
     }
 
     /// For a data abort, the transfer, if it is a fully described store.
     pub fn refused_store(self) -> Option<Transfer> {
-        let wanted = Abort::DESCRIBED::SET + Abort::WRITE::SET + Abort::CACHE_MAINTENANCE::CLEAR;
+        let wanted = Abort::ISV::SET + Abort::WnR::SET + Abort::CM::CLEAR;
         wanted.matches_all(self.0).then_some(Transfer(self.0))
     }
 
@@ -140,7 +147,7 @@ impl Syndrome {
 
     /// For an abort, whether the guest's own tables could not be reached.
     pub fn is_table_walk(self) -> bool {
-        Abort::TABLE_WALK.is_set(self.0)
+        Abort::S1PTW.is_set(self.0)
     }
 
     /// For an abort, whether HPFAR_EL2 holds the page.
@@ -150,23 +157,22 @@ impl Syndrome {
 
     /// For an abort, whether it only wanted to read data.
     pub fn is_read(self) -> bool {
-        self.class() == class::DATA_ABORT && !Abort::WRITE.is_set(self.0)
+        self.class() == class::DATA_ABORT && !Abort::WnR.is_set(self.0)
     }
 
     /// For an abort on a page that is either absent or only lacks write permission, whether that
     /// permission is wanted. Cache maintenance calls itself a write even when it only reads.
     pub fn needs_write(self) -> bool {
-        let store = Esr::CLASS.val(class::DATA_ABORT).matches_all(self.0)
-            && (Abort::WRITE::SET + Abort::CACHE_MAINTENANCE::CLEAR + Abort::TABLE_WALK::CLEAR)
-                .matches_all(self.0);
+        let store = Esr::EC.val(class::DATA_ABORT).matches_all(self.0)
+            && (Abort::WnR::SET + Abort::CM::CLEAR + Abort::S1PTW::CLEAR).matches_all(self.0);
         store || self.is_permission_fault()
     }
 
     /// For a system register, which one.
     #[inline(always)]
     pub fn encoding(self) -> Encoding {
-        use Move::*;
-        [OP0, OP1, CRN, CRM, OP2]
+        use SystemRegister::*;
+        [Op0, Op1, CRn, CRm, Op2]
             .map(|field| field.read(self.0) as u8)
             .into()
     }
@@ -174,19 +180,19 @@ impl Syndrome {
     /// For a system register, whether this is a write to `encoding`.
     #[inline(always)]
     pub fn writes(self, (op0, op1, crn, crm, op2): Encoding) -> bool {
-        use Move::*;
-        let name = OP0.val(op0.into()) + OP1.val(op1.into()) + OP2.val(op2.into());
-        (name + CRN.val(crn.into()) + CRM.val(crm.into()) + READ::CLEAR).matches_all(self.0)
+        use SystemRegister::*;
+        let name = Op0.val(op0.into()) + Op1.val(op1.into()) + Op2.val(op2.into());
+        (name + CRn.val(crn.into()) + CRm.val(crm.into()) + Direction::CLEAR).matches_all(self.0)
     }
 
     /// For a system register, the general register that it moves to or from.
     pub fn operand(self) -> usize {
-        Move::REGISTER.read(self.0) as usize
+        SystemRegister::Rt.read(self.0) as usize
     }
 
     /// For a system register, whether the guest reads it.
     pub fn reads_register(self) -> bool {
-        Move::READ.is_set(self.0)
+        SystemRegister::Direction.is_set(self.0)
     }
 }
 
@@ -198,7 +204,7 @@ impl fmt::Display for Syndrome {
             _ if self.is_read() => "read",
             _ => "write",
         })?;
-        if self.class() == class::DATA_ABORT && Abort::CACHE_MAINTENANCE.is_set(self.0) {
+        if self.class() == class::DATA_ABORT && Abort::CM.is_set(self.0) {
             f.write_str(" by cache maintenance")?;
         }
         if self.is_table_walk() {
@@ -212,7 +218,7 @@ impl Transfer {
     /// Itself, if it moves 32 bits and extends no sign, in a form where the compiler knows that.
     #[inline(always)]
     pub fn as_plain_word(self) -> Option<Self> {
-        let plain = Abort::SIZE.val(2) + Abort::SIGN_EXTEND::CLEAR;
+        let plain = Abort::SAS.val(2) + Abort::SSE::CLEAR;
         plain
             .matches_all(self.0)
             .then_some(Self(plain.modify(self.0)))
@@ -220,17 +226,17 @@ impl Transfer {
 
     /// Whether it is a store.
     pub fn is_write(self) -> bool {
-        Abort::WRITE.is_set(self.0)
+        Abort::WnR.is_set(self.0)
     }
 
     /// How many bytes move.
     pub fn size(self) -> usize {
-        1 << Abort::SIZE.read(self.0)
+        1 << Abort::SAS.read(self.0)
     }
 
     /// The general register. 31 is the zero register.
     pub fn operand(self) -> usize {
-        Abort::REGISTER.read(self.0) as usize
+        Abort::SRT.read(self.0) as usize
     }
 
     /// The part of a register that a store sends.
@@ -241,11 +247,11 @@ impl Transfer {
     /// What a load of `value` leaves in its register.
     #[inline(always)]
     pub fn loaded(self, value: u64) -> u64 {
-        if !Abort::SIGN_EXTEND.is_set(self.0) {
+        if !Abort::SSE.is_set(self.0) {
             return self.stored(value);
         }
         let extended = ((value << self.unused_bits()) as i64 >> self.unused_bits()) as u64;
-        if Abort::WIDE_REGISTER.is_set(self.0) {
+        if Abort::SF.is_set(self.0) {
             extended
         } else {
             extended & 0xFFFF_FFFF
@@ -253,7 +259,7 @@ impl Transfer {
     }
 
     fn unused_bits(self) -> u32 {
-        64 - (8 << Abort::SIZE.read(self.0))
+        64 - (8 << Abort::SAS.read(self.0))
     }
 }
 
@@ -275,7 +281,8 @@ mod tests {
     fn a_post_indexed_store_is_told_from_its_relatives() {
         let decode = |word| {
             let store = PostIndexedStore::decode(word)?;
-            let (size, source) = (store.transfer.size(), store.transfer.operand());
+            let size = store.transfer.size();
+            let source = store.transfer.operand();
             Some((size, source, store.base, store.step))
         };
         assert_eq!(decode(0xB800_44C3), Some((4, 3, 6, 4))); // str w3, [x6], #4
@@ -292,7 +299,10 @@ mod tests {
 
     #[test]
     fn only_a_described_access_to_nothing_is_emulated() {
-        let (pair, walk, cache, permission) = (0x9200_0007, 0x9381_0087, 0x9381_0147, 0x9381_004F);
+        let pair = 0x9200_0007;
+        let walk = 0x9381_0087;
+        let cache = 0x9381_0147;
+        let permission = 0x9381_004F;
         for esr in [pair, walk, cache, permission, 0x8381_0007] {
             assert_eq!(Syndrome(esr).transfer(), None, "{esr:#x}");
         }

@@ -8,40 +8,45 @@ use core::mem;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use bartizan_abi::call::{AlarmSource, Error};
-use bartizan_abi::image::MAX_DOMAINS;
+use bartizan_abi::image::{self, MAX_DOMAINS};
 use bartizan_abi::policy::MAX_LINE;
-use bartizan_havc::audit::{Limiter, Record};
+use bartizan_havc::audit::{RateLimiter, Record};
 use heapless::{Deque, String};
 
-use super::domain::Domain;
-use super::runner::Runner;
-use super::{Board, Kernel};
-use crate::Lock;
-use crate::access::{Event, Permit, may};
-use crate::arch::cpu;
+use super::Caller;
+use crate::access::{Permit, may};
+use crate::domain::{Domain, Domains};
 use crate::ids::GuestAddr;
+use crate::lock::Lock;
 use crate::memory::locate;
+use crate::platform::{Clock, Platform};
 use crate::vgic::Gic;
 
 const _: () = assert!(Record::MAX <= MAX_LINE);
 
-static LOGS: [Lock<Log>; MAX_DOMAINS] = [const { Lock::new(Log::EMPTY) }; _];
-/// The console has yet to be told of dropped records.
-static COUNTS_WAIT: AtomicBool = AtomicBool::new(false);
+/// Every domain's records.
+pub struct AuditLog {
+    /// The console has yet to be told of dropped records.
+    counts_wait: AtomicBool,
+    /// The domain whose turn it is to give the proxy a line.
+    next: AtomicUsize,
+    queues: [Lock<Queue>; MAX_DOMAINS],
+}
 
-struct Log {
-    limiter: Limiter,
-    for_proxy: Deque<Record, { Limiter::BURST as usize }>,
-    /// How many records the console and the proxy have missed, since each was last told.
+struct Queue {
+    limiter: RateLimiter,
+    for_proxy: Deque<Record, { RateLimiter::BURST as usize }>,
+    /// How many records the console has missed since it was last told.
     unshown: u64,
+    /// Likewise the proxy.
     unsent: u64,
     /// One of its denials has become a finding.
     reported: bool,
 }
 
-impl Log {
+impl Queue {
     const EMPTY: Self = Self {
-        limiter: Limiter::new(),
+        limiter: RateLimiter::new(),
         for_proxy: Deque::new(),
         unshown: 0,
         unsent: 0,
@@ -49,104 +54,118 @@ impl Log {
     };
 }
 
-struct Dropped<'a>(&'a Domain, u64);
+struct Dropped<'a>(&'a image::Domain, u64);
 
 impl Display for Dropped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "audit: records of {} dropped: {}",
-            self.0.config.name(),
-            self.1
-        )
+        write!(f, "audit: records of {} dropped: {}", self.0.name(), self.1)
     }
 }
 
-/// Logs something that `subject` did or asked.
-#[cold]
-#[inline(never)]
-pub fn log(kernel: &Kernel, gic: &impl Gic, subject: &Domain, event: Event) {
-    let mut log = LOGS[subject.id.index()].lock();
-    let quarantines = kernel.system().policy.quarantine >> subject.id.index() & 1 != 0;
-    if quarantines && event.is_offence && !mem::replace(&mut log.reported, true) {
-        kernel.report(gic, AlarmSource::Denial, GuestAddr(0));
-    }
-    let record = || kernel.policy.record(event);
-    let record = log.limiter.admit(cpu::now()).then(record).flatten();
-    let queued = record.is_some_and(|record| log.for_proxy.push_back(record).is_ok());
-    log.unsent += u64::from(!queued);
-    if !record.is_some_and(|record| show(kernel, gic, subject, record)) {
-        log.unshown += 1;
-        if !COUNTS_WAIT.swap(true, Ordering::AcqRel) {
-            gic.kick(kernel.service_core);
+impl AuditLog {
+    pub(super) const fn empty() -> Self {
+        Self {
+            counts_wait: AtomicBool::new(false),
+            next: AtomicUsize::new(0),
+            queues: [const { Lock::new(Queue::EMPTY) }; _],
         }
+    }
+
+    /// Logs something that `subject` did or asked. `record` is called only within the limit, since
+    /// it takes the policy's lock. The first event that `is_finding` also alarms the monitors.
+    pub(super) fn log<P: Platform>(
+        &self,
+        domains: &Domains<P>,
+        subject: &Domain<P>,
+        is_finding: bool,
+        record: impl FnOnce() -> Option<Record>,
+    ) {
+        let mut queue = self.queues[subject.id.index()].lock();
+        if is_finding && !mem::replace(&mut queue.reported, true) {
+            domains.alarm_every_monitor(AlarmSource::Denial, GuestAddr(0));
+        }
+        let record = queue.limiter.admit(P::Cpu::now()).then(record).flatten();
+        let queued = record.is_some_and(|record| queue.for_proxy.push_back(record).is_ok());
+        queue.unsent += u64::from(!queued);
+        if !record.is_some_and(|record| show(subject, record)) {
+            queue.unshown += 1;
+            if !self.counts_wait.swap(true, Ordering::AcqRel) {
+                P::GIC.kick(subject.service.id);
+            }
+        }
+    }
+
+    /// Lets each domain's next denial become a finding again.
+    pub fn rearm<P: Platform>(&self, domains: &Domains<P>, _: Permit<may::ReadAudit>) {
+        for domain in domains.iter() {
+            self.queues[domain.id.index()].lock().reported = false;
+        }
+    }
+
+    /// Whether [`Self::show_counts`] has work to do.
+    pub fn counts_wait(&self) -> bool {
+        self.counts_wait.load(Ordering::Acquire)
+    }
+
+    /// Tells the console how many records it has missed.
+    pub fn show_counts<P: Platform>(&self, domains: &Domains<P>) {
+        // Cleared first, so that a record that is dropped from now on kicks again.
+        self.counts_wait.swap(false, Ordering::AcqRel);
+        for domain in domains.iter() {
+            let mut queue = self.queues[domain.id.index()].lock();
+            if queue.unshown == 0 || show(domain, Dropped(domain.config, queue.unshown)) {
+                queue.unshown = 0;
+            } else {
+                self.counts_wait.store(true, Ordering::Release);
+            }
+        }
+    }
+
+    /// The next line for the proxy. The domains take turns.
+    fn take_line<P: Platform>(
+        &self,
+        domains: &Domains<P>,
+        _: Permit<may::ReadAudit>,
+    ) -> Option<String<MAX_LINE>> {
+        let later = domains.iter().skip(self.next.load(Ordering::Relaxed));
+        for domain in later.chain(domains.iter()) {
+            let mut queue = self.queues[domain.id.index()].lock();
+            let mut line = String::new();
+            let written = match queue.for_proxy.pop_front() {
+                Some(record) => write!(line, "{record}"),
+                None if queue.unsent == 0 => continue,
+                None => write!(
+                    line,
+                    "{}",
+                    Dropped(domain.config, mem::take(&mut queue.unsent))
+                ),
+            };
+            written.expect("every line fits");
+            self.next.store(domain.id.index() + 1, Ordering::Relaxed);
+            return Some(line);
+        }
+        None
     }
 }
 
 /// Prints a line, unless that would take the room that is kept for reports of faults.
-fn show(kernel: &Kernel, gic: &impl Gic, domain: &Domain, line: impl Display) -> bool {
-    let has_room = domain.outbox.lock().has_room();
+fn show<P: Platform>(domain: &Domain<P>, line: impl Display) -> bool {
+    let has_room = domain.has_output_room();
     if has_room {
-        domain.remark(kernel, gic, format_args!("{line}"));
+        domain.log(format_args!("{line}"));
     }
     has_room
 }
 
-/// Lets each domain's next denial become a finding again.
-pub fn rearm(kernel: &Kernel, _: Permit<may::ReadAudit>) {
-    for domain in kernel.domains() {
-        LOGS[domain.id.index()].lock().reported = false;
-    }
-}
-
-/// Whether [`show_counts`] has work to do.
-pub fn counts_wait() -> bool {
-    COUNTS_WAIT.load(Ordering::Acquire)
-}
-
-/// Tells the console how many records it has missed.
-pub fn show_counts(kernel: &Kernel, gic: &impl Gic) {
-    COUNTS_WAIT.swap(false, Ordering::AcqRel);
-    for domain in kernel.domains() {
-        let mut log = LOGS[domain.id.index()].lock();
-        if log.unshown == 0 || show(kernel, gic, domain, Dropped(domain, log.unshown)) {
-            log.unshown = 0;
-        } else {
-            COUNTS_WAIT.store(true, Ordering::Release);
-        }
-    }
-}
-
-/// The next line for the proxy. The domains take turns.
-fn take_line(kernel: &Kernel, _: Permit<may::ReadAudit>) -> Option<String<MAX_LINE>> {
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
-    let later = kernel.domains().skip(NEXT.load(Ordering::Relaxed));
-    for domain in later.chain(kernel.domains()) {
-        let (mut log, mut line) = (LOGS[domain.id.index()].lock(), String::new());
-        let written = match log.for_proxy.pop_front() {
-            Some(record) => write!(line, "{record}"),
-            None if log.unsent == 0 => continue,
-            None => write!(line, "{}", Dropped(domain, mem::take(&mut log.unsent))),
-        };
-        written.expect("every line fits");
-        NEXT.store(domain.id.index() + 1, Ordering::Relaxed);
-        return Some(line);
-    }
-    None
-}
-
-impl<B: Board> Runner<'_, B> {
-    /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
-    #[inline(never)]
-    pub fn take_audit(&self, to: GuestAddr) -> Result<u64, Error> {
-        let (permit, own) = (
-            self.may(may::ReadAudit).ok_or(Error::Denied)?,
-            self.domain.ram(),
-        );
-        // Checked first, so that a bad buffer loses no line.
-        locate(own.banks, to, MAX_LINE as u64)?;
-        let line = take_line(self.core.kernel, permit).ok_or(Error::Again)?;
-        own.write(to, line.as_bytes())?;
-        Ok(line.len() as u64)
-    }
+/// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
+#[inline(never)]
+pub fn take<P: Platform>(caller: Caller<P>, to: GuestAddr) -> Result<u64, Error> {
+    let permit = caller.may(may::ReadAudit).ok_or(Error::Denied)?;
+    let own = caller.domain.ram();
+    // Checked first, so that a bad buffer loses no line.
+    locate(own.banks, to, MAX_LINE as u64)?;
+    let line = caller.policy.audit.take_line(caller.policy.domains, permit);
+    let line = line.ok_or(Error::Again)?;
+    own.write(to, line.as_bytes())?;
+    Ok(line.len() as u64)
 }

@@ -1,18 +1,16 @@
-//! What each domain's stage 2 holds: its own RAM, and whatever else the policy in force allows.
+//! What a domain has mapped beyond its own RAM: devices, channels, a watched domain's memory and
+//! exposed stores. Each is in its stage 2 for exactly as long as the policy in force allows it.
 
-use bartizan_abi::image::{self, Mapping, Span, System, flag, role};
+use bartizan_abi::image::{Mapping, Span, System, flag, role};
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_havc::Label;
 
-use super::Kernel;
-use super::domain::Domain;
+use super::Caller;
 use crate::access::{Action, Permit};
-use crate::arch::cpu;
-use crate::arch::ram::SystemRam;
-use crate::drivers::Controller;
-use crate::ids::{DomainId, GuestAddr, PhysAddr, bits};
-use crate::tables::{Attributes, Error, Tables};
-use crate::vgic::Gic;
+use crate::domain::Domain;
+use crate::ids::{DomainId, GuestAddr, bits};
+use crate::memory::tables::{Attributes, Error, Tables};
+use crate::platform::{Platform, Tlb};
 
 /// The most that is mapped or unmapped between two pauses. It splits no block but the largest.
 const PIECE: u64 = 2 << 20;
@@ -25,6 +23,7 @@ struct Share {
     need: Need,
 }
 
+/// What the policy has to allow.
 #[derive(Clone, Copy)]
 enum Need {
     /// An action on the domain with this index.
@@ -34,164 +33,162 @@ enum Need {
 }
 
 impl Share {
+    fn new(guest: u64, host: Span, attributes: Attributes, need: Need) -> Self {
+        Self {
+            mapping: Mapping { guest, host },
+            attributes,
+            need,
+        }
+    }
+
     fn pieces(self) -> impl Iterator<Item = (u64, Span)> {
-        let (guest, host) = (self.mapping.guest_span(), self.mapping.host.start);
+        let guest = self.mapping.guest_span();
+        let host = self.mapping.host.start;
         (guest.start / PIECE..guest.end().div_ceil(PIECE)).map(move |index| {
-            let (start, end) = (
-                guest.start.max(index * PIECE),
-                guest.end().min((index + 1) * PIECE),
-            );
+            let start = guest.start.max(index * PIECE);
+            let end = guest.end().min((index + 1) * PIECE);
             (start, Span::new(host + (start - guest.start), end - start))
         })
     }
 
-    /// The last of the permits that it needs, if `domain` gets them all.
-    fn permit(self, kernel: &Kernel, gic: &impl Gic, domain: &Domain) -> Option<Permit<Action>> {
-        let check = |action, object| kernel.check(gic, domain, action, object);
+    /// The last of the permits that it needs, if `caller` gets them all.
+    fn permit<P: Platform>(self, caller: Caller<P>) -> Option<Permit<Action>> {
         match self.need {
-            Need::Action(action, object) => check(action, DomainId::new(object as usize)?),
+            Need::Action(action, object) => caller.may_do(action, DomainId::new(object as usize)?),
             Need::Devices(labels) => bits(labels).try_fold(None, |_, bit| {
-                check(Action::MapDevice(Label(bit as u16)), domain.id).map(Some)
+                caller.may(Action::MapDevice(Label(bit as u16))).map(Some)
             })?,
         }
     }
 
     /// Maps it for `domain`, or takes it away if there is no `permit`. The caller is the one
     /// core that loads a policy, so no pause can outdate the permit.
-    fn follow(self, permit: Option<Permit<Action>>, domain: &Domain, mut pause: impl FnMut()) {
+    fn follow<P: Platform>(
+        self,
+        permit: Option<Permit<Action>>,
+        domain: &Domain<P>,
+        mut pause: impl FnMut(),
+    ) {
         if permit.is_some() == domain.stage2.lock().lookup(self.mapping.guest).is_some() {
             return;
         }
         for (guest, host) in self.pieces() {
+            let mut stage2 = domain.stage2.lock();
             let changed = match permit {
-                Some(_) => domain.stage2.lock().map(guest, host, self.attributes),
+                Some(_) => stage2.map(guest, host, self.attributes),
                 // No entry is remade, so one invalidation at the end will do.
-                None => (domain.stage2.lock()).change(Span::new(guest, host.size), None, drop),
+                None => stage2.change(Span::new(guest, host.size), None, drop),
             };
+            drop(stage2);
             changed.expect("its tables were made at boot");
             pause();
         }
-        cpu::forget_all_mappings();
+        P::Cpu::invalidate_all();
     }
 }
 
+/// All that some policy could give domain `id`.
 fn shares(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item = Share> {
+    devices(system, id, emulated)
+        .chain(watched_memory(system, id))
+        .chain(channels(system, id))
+        .chain(exposed_stores(system, id))
+}
+
+fn devices(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item = Share> {
     let config = &system.domains[id.index()];
-    let share = |guest, host, attributes, need| Share {
-        mapping: Mapping { guest, host },
-        attributes,
-        need,
-    };
-    let devices = config.devices.iter().zip(system.policy.devices[id.index()]);
-    let devices = devices
-        .filter(move |(device, _)| {
-            config
-                .fitted_devices(emulated)
-                .any(|fitted| fitted.host == device.host)
-        })
-        .map(move |(device, labels)| {
-            share(
-                device.guest,
-                device.host,
-                Attributes::GUEST_DEVICE,
-                Need::Devices(labels),
-            )
-        });
+    let labelled = config.devices.iter().zip(system.policy.devices[id.index()]);
+    labelled.filter_map(move |(device, labels)| {
+        let is_fitted = config
+            .fitted_devices(emulated)
+            .any(|fitted| fitted.host == device.host);
+        let need = Need::Devices(labels);
+        is_fitted.then(|| Share::new(device.guest, device.host, Attributes::GUEST_DEVICE, need))
+    })
+}
 
+fn watched_memory(system: &System, id: DomainId) -> impl Iterator<Item = Share> {
+    let config = &system.domains[id.index()];
     let watched = system.domains.get(config.watch as usize);
-    let watched = watched
-        .filter(|_| config.flags & flag::READS_MEMORY != 0)
-        .into_iter();
-    let window = watched
-        .flat_map(|watched| watched.ram.iter())
-        .map(move |bank| {
-            let need = Need::Action(Action::ReadMemory, config.watch);
-            share(
-                WATCH_WINDOW + bank.guest,
-                bank.host,
-                Attributes::GUEST_READ_ONLY,
-                need,
-            )
-        });
+    let watched = watched.filter(|_| config.flags & flag::READS_MEMORY != 0);
+    let need = Need::Action(Action::ReadMemory, config.watch);
+    let banks = watched.into_iter().flat_map(|watched| watched.ram.iter());
+    banks.map(move |bank| {
+        Share::new(
+            WATCH_WINDOW + bank.guest,
+            bank.host,
+            Attributes::GUEST_READ_ONLY,
+            need,
+        )
+    })
+}
 
+/// An end writes its own half, and only reads the other.
+fn channels(system: &System, id: DomainId) -> impl Iterator<Item = Share> {
     let halves = system
         .channels
         .iter()
-        .enumerate()
-        .filter_map(move |(index, channel)| {
+        .zip(0..)
+        .filter_map(move |(channel, index)| {
             let end = channel.end_of(id.index())?;
-            let (guest, own, other) = (
-                channel.ends[end].guest,
-                channel.half(end),
-                channel.half(1 - end),
-            );
+            let guest = channel.ends[end].guest;
+            let own = channel.half(end);
+            let other = channel.half(1 - end);
             let need = Need::Action(Action::UseChannel(index), channel.ends[1 - end].domain);
             (guest != 0).then_some([
-                share(guest, own, Attributes::GUEST_DATA, need),
-                share(guest + own.size, other, Attributes::GUEST_READ_ONLY, need),
+                Share::new(guest, own, Attributes::GUEST_DATA, need),
+                Share::new(guest + own.size, other, Attributes::GUEST_READ_ONLY, need),
             ])
         });
+    halves.flatten()
+}
 
-    let is_base = config.role == role::BASE;
-    let exposed = (system.domains.iter().zip(0..))
-        .filter(move |(paged, _)| is_base && paged.flags & flag::EXPOSE_STORE != 0);
-    let stores = exposed.flat_map(move |(paged, index)| {
+fn exposed_stores(system: &System, id: DomainId) -> impl Iterator<Item = Share> {
+    let is_base = system.domains[id.index()].role == role::BASE;
+    let domains = system.domains.iter().zip(0..);
+    let exposed =
+        domains.filter(move |(paged, _)| is_base && paged.flags & flag::EXPOSE_STORE != 0);
+    exposed.flat_map(|(paged, index)| {
         let need = Need::Action(Action::MapStore, index);
         let banks = paged.ram.iter().map(|bank| bank.host);
-        banks.map(move |host| share(host.start, host, Attributes::GUEST_DATA, need))
-    });
-    devices.chain(window).chain(halves.flatten()).chain(stores)
+        banks.map(move |host| Share::new(host.start, host, Attributes::GUEST_DATA, need))
+    })
 }
 
-/// Maps what the policy in force allows `domain`, and takes away the rest. One core does so at a time.
-pub fn follow_policy(kernel: &Kernel, gic: &impl Gic, domain: &Domain, mut pause: impl FnMut()) {
-    for share in shares(kernel.system(), domain.id, kernel.firmware.is_emulated) {
-        share.follow(share.permit(kernel, gic, domain), domain, &mut pause);
-    }
-}
-
-/// Whether a policy could give `domain` something at `address`.
-pub fn is_shared(kernel: &Kernel, domain: &Domain, address: GuestAddr) -> bool {
-    let mut shares = shares(kernel.system(), domain.id, kernel.firmware.is_emulated);
-    shares.any(|share| share.mapping.guest_span().contains(Span::new(address.0, 1)))
-}
-
-fn map_ram(tables: &mut Tables, banks: &[Mapping]) -> Result<(), Error> {
-    banks
-        .iter()
-        .try_for_each(|mapping| tables.map(mapping.guest, mapping.host, Attributes::GUEST_RAM))
-}
-
-/// Builds a domain's stage 2, and the tables for its devices' DMA if it needs them.
-pub fn build(
-    gic: &impl Controller,
-    ram: &mut SystemRam,
+/// Makes the tables for all of them at boot, so that no policy can find the pool empty. It leaves
+/// nothing mapped, and no core has used `stage2` yet.
+pub fn reserve_tables(
     system: &System,
     id: DomainId,
     emulated: bool,
-) -> Result<(Tables<'static>, Option<PhysAddr>), Error> {
-    let config = &system.domains[id.index()];
-    let mut stage2 = Tables::new(ram.table_pool(id), PhysAddr(config.tables.start));
-    if !config.is_paged() {
-        map_ram(&mut stage2, &config.ram)?;
-    }
-    if let Some(page) = gic.guest_interface() {
-        stage2.map(config.emulated.gic_cpu, page, Attributes::GUEST_DEVICE)?;
-    }
-    // Their tables are made now, so that no policy can find the pool empty.
+    stage2: &mut Tables,
+) -> Result<(), Error> {
     for share in shares(system, id, emulated) {
         for (guest, host) in share.pieces() {
             stage2.map(guest, host, share.attributes)?;
             stage2.change(Span::new(guest, host.size), None, drop)?;
         }
     }
-    if config.is_paged() {
-        super::paging::prepare(ram, id, config, &mut stage2)?;
+    Ok(())
+}
+
+/// Maps what the policy in force allows `caller`, and takes away the rest. One core does so at a time.
+pub fn follow_policy<P: Platform>(caller: Caller<P>, mut pause: impl FnMut()) {
+    for share in shares(
+        caller.policy.system,
+        caller.domain.id,
+        caller.policy.is_emulated,
+    ) {
+        share.follow(share.permit(caller), caller.domain, &mut pause);
     }
-    if config.flags & flag::OWNS_SMMU_STREAMS == 0 {
-        return Ok((stage2, None));
-    }
-    let mut dma = stage2.split_pool(image::Domain::SPARE_TABLES as usize)?;
-    map_ram(&mut dma, &config.ram)?;
-    Ok((stage2, Some(dma.root())))
+}
+
+/// Whether a policy could give `caller` something at `address`.
+pub fn could_map<P: Platform>(caller: Caller<P>, address: GuestAddr) -> bool {
+    let mut shares = shares(
+        caller.policy.system,
+        caller.domain.id,
+        caller.policy.is_emulated,
+    );
+    shares.any(|share| share.mapping.guest_span().contains(Span::new(address.0, 1)))
 }

@@ -1,46 +1,92 @@
-//! What a physical core does for ever: answer interrupts, and carry out its owner's duties.
+//! What each physical core does next, and when it has to stop.
+//!
+//! The [scaler](bartizan_domain_scaler) says whose work a core has. A [`Core`] begins and ends that
+//! work, keeps the deadlines that go with it, and takes the core's interrupts. It never stops work
+//! itself: it marks the core as evicted, and the work [gives up](Core::carry_on) at its next pause.
+//!
+//! One core is also the service core, whose periodic tasks are the console, the SMMU's reports, the
+//! watchdog and, in tests, stress.
 
-use core::sync::atomic::{AtomicU8, Ordering};
+mod console;
+mod interrupts;
+mod monitors;
+mod rate_limit;
+mod service;
+mod stress;
+#[cfg(test)]
+mod tests;
 
 use bartizan_abi::image::{self, System, role};
-use bartizan_domain_scaler::{Duty, Scaler};
+use bartizan_domain_scaler::{Outcome, Scaler, Start, WorkItem};
 
-use super::domain::Domain;
-use super::runner::{Flow, Leave, Runner};
-use super::service::Service;
-use super::visits::Visits;
-use super::{Board, Kernel};
-use crate::arch::cpu::{self, NEVER};
-use crate::drivers::{Controller, EL2_TIMER, KICK, MAINTENANCE, Rank, SPURIOUS};
-use crate::ids::{CoreId, CoreSet, DomainId, VcpuId};
-use crate::pace::Pace;
-use crate::vgic::{Change, Gic, Intid};
+use self::monitors::ScheduledMonitors;
+use self::rate_limit::RateLimiter;
+use self::service::Service;
+use crate::domain::{Domain, LockedScaler};
+use crate::ids::{CoreId, DomainId, VcpuId};
+use crate::ipc::doorbell;
+use crate::platform::gic::{Controller, EL2_TIMER, KICK, MAINTENANCE, Priority};
+use crate::platform::{Clock, NEVER, Platform, Processor};
+use crate::state::Hypervisor;
 
 /// How many microseconds a virtual core runs while another waits for the same physical one. With
 /// the hand-over, that stays within 4 ms.
 const SLICE: u64 = 3800;
-/// Microseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
-const NUDGE: u64 = 10_000;
 
-pub struct Core<B> {
+/// Why a virtual core gives up its physical core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leave {
+    /// It turned itself off.
+    Off,
+    /// Its domain is halting, or its time on this core is up. An instruction that trapped has had no
+    /// effect unless it has also been skipped.
+    Evicted,
+}
+
+/// What a step of work comes to: it goes on unless it has to leave.
+pub type Flow<T = ()> = Result<T, Leave>;
+
+/// A work item that a core has begun.
+pub struct Work<P: Platform> {
+    /// Whose it is.
+    pub domain: &'static Domain<P>,
+    /// What it is.
+    pub item: WorkItem,
+    /// Where the virtual core starts, if it has been turned on since it last ran.
+    pub start: Option<Start>,
+    /// It is a scheduled monitor's time slice.
+    is_borrowed: bool,
+}
+
+/// One physical core's own state. No other core sees it.
+#[repr(C)]
+pub struct Core<P: Platform> {
+    /// Which core it is.
     pub id: CoreId,
-    pub kernel: &'static Kernel,
-    /// The domain that it is working for.
-    domain: Option<&'static Domain>,
+    /// It has to give its work up.
+    evicted: bool,
     /// The virtual core that it is running.
     loaded: Option<(DomainId, VcpuId)>,
-    /// It has to give that work up.
-    pub evicted: bool,
-    pub visits: Visits,
+    /// What it shares with the others.
+    pub hv: &'static Hypervisor<P>,
+    /// The domain that it is working for.
+    domain: Option<&'static Domain<P>>,
+    deadlines: Deadlines,
+    monitors: ScheduledMonitors<P>,
+    signal_rate: RateLimiter,
+    /// On the service core.
+    service: Option<Service<P>>,
+}
+
+/// A core's own deadlines, in ticks. Its scheduled monitors and its service keep theirs.
+struct Deadlines {
     /// When its virtual core has to make way for another.
     slice_end: u64,
-    pace: Pace,
     /// Until when it holds its domain's signals back.
-    rest_end: u64,
-    /// When its timer next fires for nothing but the change on its line, on the one core that nudges.
+    throttle_end: u64,
+    /// When its timer next fires for nothing but the change on its line, on the one core that nudges
+    /// a GIC that [needs that](Controller::misses_linked_ends).
     nudge: u64,
-    /// On the service core.
-    service: Option<Service<B>>,
 }
 
 /// The core that an interrupt disturbs least: a free one, a monitor's, and the base's last of all.
@@ -52,100 +98,119 @@ fn least_busy(system: &System) -> Option<CoreId> {
     })
 }
 
-impl<B: Board> Core<B> {
-    /// Prepares the calling core.
-    pub fn new(kernel: &'static Kernel) -> Self {
-        let id = cpu::id().expect("too many cores");
-        cpu::configure(&kernel.real_features);
-        B::GIC.reset_core(id);
-        for (intid, rank) in [
-            (EL2_TIMER, Rank::Own),
-            (KICK, Rank::Request),
-            (MAINTENANCE, Rank::Request),
+impl<P: Platform> Core<P> {
+    /// Prepares the calling core, so that it can be kicked.
+    pub fn new(hv: &'static Hypervisor<P>) -> Self {
+        let id = P::Cpu::id().expect("too many cores");
+        P::Cpu::configure(&hv.real_features);
+        P::GIC.reset_core(id);
+        for (intid, priority) in [
+            (EL2_TIMER, Priority::Own),
+            (KICK, Priority::Request),
+            (MAINTENANCE, Priority::Request),
         ] {
-            B::GIC.set_rank(id, intid, rank);
-            B::GIC.set_enabled(id, intid, true);
+            P::GIC.set_priority(id, intid, priority);
+            P::GIC.set_enabled(id, intid, true);
         }
-        let nudges = B::GIC.misses_linked_ends() && least_busy(kernel.system()) == Some(id);
+        let nudges = P::GIC.misses_linked_ends() && least_busy(hv.image.system) == Some(id);
         Self {
             id,
-            kernel,
-            domain: None,
-            loaded: None,
             evicted: false,
-            visits: Visits::default(),
-            slice_end: NEVER,
-            pace: Pace::new(cpu::frequency()),
-            rest_end: NEVER,
-            nudge: if nudges { 0 } else { NEVER },
+            loaded: None,
+            hv,
+            domain: None,
+            deadlines: Deadlines {
+                slice_end: NEVER,
+                throttle_end: NEVER,
+                nudge: if nudges { 0 } else { NEVER },
+            },
+            monitors: ScheduledMonitors::new(id),
+            signal_rate: RateLimiter::new(P::Cpu::frequency()),
             service: None,
         }
     }
 
-    pub fn run(mut self) -> ! {
-        let kernel = self.kernel;
-        if self.id == kernel.service_core {
-            self.service = Some(Service::new(kernel));
-            for monitor in kernel.domains().filter(|d| d.config.is_scheduled()) {
-                self.mind(monitor, 0, false);
+    /// Starts its timer, once every core can be kicked. The service core also starts its tasks, and
+    /// finds each scheduled monitor its first core.
+    pub fn start(&mut self) {
+        if self.id == self.hv.service.id {
+            self.service = Some(Service::new(self.hv));
+            for monitor in self.hv.domains.iter().filter(|d| d.config.is_scheduled()) {
+                self.monitors.arm_wakeup(monitor, 0, false);
             }
         }
-        self.set_alarm();
-        let mut scaler = kernel.scaler.lock();
-        loop {
-            let now = cpu::ticks();
-            let duty = scaler.take_duty(self.id, now);
-            self.evicted = false;
-            let Some((domain, duty)) = duty.and_then(|(id, duty)| Some((kernel.domain(id)?, duty)))
-            else {
-                self.time_slice(&scaler);
-                drop(scaler);
-                cpu::sleep();
-                self.interrupt(B::GIC.acknowledge());
-                scaler = kernel.scaler.lock();
-                continue;
-            };
-            self.domain = Some(domain);
-            let is_visit = domain.config.is_scheduled();
-            let outcome = match duty {
-                Duty::Run(vcpu) => {
-                    self.loaded = Some((domain.id, vcpu));
-                    let start = scaler.take_start(domain.id, vcpu);
-                    if is_visit {
-                        self.shield(domain);
-                        self.slice_end = now + cpu::ticks_in(SLICE);
-                        cpu::set_alarm(self.slice_end);
-                    } else {
-                        self.time_slice(&scaler);
-                    }
-                    drop(scaler);
-                    Runner::run(&mut self, domain, vcpu, start)
-                }
-                Duty::Finish(halt) => {
-                    self.time_slice(&scaler);
-                    drop(scaler);
-                    self.finish(domain, halt)
-                }
-            };
-            (self.domain, self.loaded) = (None, None);
-            scaler = kernel.scaler.lock();
-            kernel.wake(B::GIC, scaler.leave(self.id, outcome, cpu::ticks()));
-            if let Duty::Finish(_) = duty {
-                domain.ring_monitors(kernel, B::GIC);
-            }
-            if is_visit {
-                self.slice_end = NEVER;
-                self.see_off(domain, &mut scaler);
-                self.set_alarm();
-                // A free core may go from slice to slice, and has to take its kicks in between.
-                if scaler.owner(self.id).is_none() {
-                    drop(scaler);
-                    self.interrupt(B::GIC.acknowledge());
-                    self.interrupt(B::GIC.acknowledge());
-                    scaler = kernel.scaler.lock();
-                }
-            }
+        self.arm_timer();
+    }
+
+    /// Takes its next work item, if it has one, and lets go of the scaler.
+    #[inline(always)]
+    pub fn begin_work(&mut self, mut scaler: LockedScaler) -> Option<Work<P>> {
+        let now = P::Cpu::ticks();
+        let next = scaler.take_work(self.id, now);
+        self.evicted = false;
+        let next = next.and_then(|(id, item)| Some((self.hv.domains.get(id)?, item)));
+        let Some((domain, item)) = next else {
+            self.update_slice(&scaler);
+            return None;
+        };
+        self.domain = Some(domain);
+        let is_borrowed = domain.config.is_scheduled();
+        let mut start = None;
+        if let WorkItem::Run(vcpu) = item {
+            self.loaded = Some((domain.id, vcpu));
+            start = scaler.take_start(domain.id, vcpu);
         }
+        if is_borrowed && matches!(item, WorkItem::Run(_)) {
+            self.monitors.mask_guest_irqs(domain);
+            self.deadlines.slice_end = now + P::Cpu::ticks_in(SLICE);
+            P::Cpu::set_timer(self.deadlines.slice_end);
+        } else {
+            self.update_slice(&scaler);
+        }
+        Some(Work {
+            domain,
+            item,
+            start,
+            is_borrowed,
+        })
+    }
+
+    /// Sleeps until an interrupt, and handles that.
+    #[inline(always)]
+    pub fn idle(&mut self) -> LockedScaler<'static> {
+        P::Cpu::sleep();
+        self.interrupt(P::GIC.acknowledge());
+        self.hv.scaler.lock()
+    }
+
+    /// Tells the scaler how `work` ended.
+    #[inline(always)]
+    pub fn end_work(&mut self, work: Work<P>, outcome: Outcome) -> LockedScaler<'static> {
+        let hv = self.hv;
+        self.domain = None;
+        self.loaded = None;
+        let mut scaler = hv.scaler.lock();
+        hv.scaler
+            .wake(scaler.leave(self.id, outcome, P::Cpu::ticks()));
+        if let WorkItem::Finish(_) = work.item {
+            doorbell::notify_monitors(hv.policy.caller(work.domain));
+        }
+        if !work.is_borrowed {
+            return scaler;
+        }
+
+        self.deadlines.slice_end = NEVER;
+        self.monitors
+            .end_slice(hv.policy.caller(work.domain), &hv.scaler, &mut scaler);
+        self.arm_timer();
+        if scaler.owner(self.id).is_some() {
+            return scaler;
+        }
+        // A free core may go from slice to slice, and has to take its kicks in between.
+        drop(scaler);
+        self.interrupt(P::GIC.acknowledge());
+        self.interrupt(P::GIC.acknowledge());
+        hv.scaler.lock()
     }
 
     /// Whether it may go on with its work.
@@ -159,135 +224,58 @@ impl<B: Board> Core<B> {
 
     /// Handles an interrupt, if one is pending. Long work calls this often.
     pub fn poll(&mut self) -> Flow {
-        self.interrupt(B::GIC.acknowledge());
+        self.interrupt(P::GIC.acknowledge());
         self.carry_on()
     }
 
-    /// Handles an acknowledged interrupt. The list registers are folded, or not in use.
-    pub fn interrupt(&mut self, acknowledged: u32) {
-        let number = B::Gic::number(acknowledged);
-        if number >= SPURIOUS {
-            return;
+    /// [`SLEEP`](bartizan_abi::call::SLEEP), for the scheduled monitor that it is running.
+    pub fn sleep_monitor(&mut self, monitor: &Domain<P>, until: u64) -> Flow {
+        if monitor.signals.clear() {
+            return Ok(());
         }
-        B::GIC.drop_priority(acknowledged);
-        match Intid::new(number) {
-            Some(KICK) => {
-                // A kick sent from now on is a new one, and what an earlier one announced is seen.
-                B::GIC.finish(acknowledged);
-                cpu::complete_writes();
-                return self.kicked();
-            }
-            // Folding has dealt with it.
-            Some(MAINTENANCE) => {}
-            Some(EL2_TIMER) => self.alarm(),
-            Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {
-                self.set_alarm()
-            }
-            Some(intid) if self.hand_over(intid) => return,
-            _ => {}
-        }
-        B::GIC.finish(acknowledged);
+        self.monitors.wake_at = until;
+        Err(Leave::Evicted)
     }
 
-    /// Gives a physical interrupt to its domain. False if it came here only because it was on its way
-    /// while that domain left this core, and has been sent round again.
-    fn hand_over(&self, intid: Intid) -> bool {
-        let anchored =
-            |domain: &&Domain| domain.config.cores.first() == Some(&(self.id.index() as u8));
-        let domain = self.domain.or_else(|| self.kernel.domains().find(anchored));
-        let taken = domain.is_some_and(|domain| domain.vgic.lock().arrive(B::GIC, self.id, intid));
-        if !taken && intid.bank() != 0 {
-            // Whatever its trigger: no line raises one again that software pended.
-            B::GIC.change(self.id, intid.bank(), intid.bit(), Change::Pend);
-        }
-        taken
-    }
-
-    fn kicked(&mut self) {
-        let own = CoreSet::only(self.id).0;
-        let take = |cores: &AtomicU8| {
-            cores.load(Ordering::Relaxed) & own != 0 && cores.fetch_and(!own, Ordering::AcqRel) != 0
-        };
-        take(&self.kernel.unanswered);
-        if take(&self.kernel.policy.stale) {
-            self.kernel.policy.refresh();
-        }
-        if take(&self.kernel.woken) && self.domain.is_some() {
-            let scaler = self.kernel.scaler.lock();
-            self.evicted |= scaler.must_leave(self.id);
-            if !self.evicted {
-                self.time_slice(&scaler);
-            }
-        }
-        self.kernel.samples.answer(self.id, self.loaded);
-        let minding = self.visits.minds_any();
-        if minding {
-            self.rouse(cpu::ticks());
-        }
-        if self.service.as_mut().is_some_and(Service::kicked) || minding {
-            self.set_alarm();
-        }
-    }
-
-    /// Starts or stops measuring a slice, as need be.
-    #[inline(always)]
-    fn time_slice(&mut self, scaler: &Scaler) {
-        let shared = self.visits.is_shielded || self.domain.is_some() && scaler.is_shared(self.id);
-        if shared != (self.slice_end != NEVER) {
-            self.slice_end = if shared {
-                cpu::ticks() + cpu::ticks_in(SLICE)
-            } else {
-                NEVER
-            };
-            self.set_alarm();
-        }
-    }
-
-    /// Accounts for the time since `start`, which went on `domain`'s signals.
-    pub fn charge(&mut self, domain: &Domain, start: u64) {
-        if let Some(end) = self.pace.charge(start, cpu::ticks()) {
+    /// Accounts for the time since `start`, which went on `domain`'s signals. If they have had more
+    /// than their share, they are held back for a while.
+    pub fn charge_signals(&mut self, domain: &Domain<P>, start: u64) {
+        if let Some(end) = self.signal_rate.charge(start, P::Cpu::ticks()) {
             domain.signals.hold();
-            self.rest_end = end;
-            self.set_alarm();
+            self.deadlines.throttle_end = end;
+            self.arm_timer();
         }
     }
 
     /// Stops holding `domain`'s signals back.
-    pub fn end_rest(&mut self, domain: &Domain) {
-        if core::mem::replace(&mut self.rest_end, NEVER) != NEVER {
+    pub fn end_throttle(&mut self, domain: &Domain<P>) {
+        if core::mem::replace(&mut self.deadlines.throttle_end, NEVER) != NEVER {
             domain.signals.release();
         }
     }
 
-    fn alarm(&mut self) {
-        let now = cpu::ticks();
-        if self.slice_end <= now {
-            (self.evicted, self.slice_end) = (true, NEVER);
+    /// Starts or stops timing a slice, as the core comes to be shared or ceases to be.
+    #[inline(always)]
+    fn update_slice(&mut self, scaler: &Scaler) {
+        let shared = self.monitors.masks_irqs || self.domain.is_some() && scaler.is_shared(self.id);
+        if shared != (self.deadlines.slice_end != NEVER) {
+            self.deadlines.slice_end = if shared {
+                P::Cpu::ticks() + P::Cpu::ticks_in(SLICE)
+            } else {
+                NEVER
+            };
+            self.arm_timer();
         }
-        if self.visits.is_shielded {
-            return self.set_alarm();
-        }
-        if self.visits.minds_any() {
-            self.rouse(now);
-        }
-        if let Some(domain) = self.domain.filter(|_| self.rest_end <= now) {
-            self.end_rest(domain);
-        }
-        if self.nudge <= now {
-            self.nudge = now + cpu::ticks_in(NUDGE);
-        }
-        if let Some(service) = self.service.as_mut().filter(|s| s.next_due() <= now) {
-            service.do_due_chores();
-        }
-        self.set_alarm();
     }
 
-    fn set_alarm(&self) {
-        if self.visits.is_shielded {
-            return cpu::set_alarm(self.slice_end);
+    /// Sets the timer for the earliest deadline. In a monitor's slice only the end of that counts.
+    fn arm_timer(&self) {
+        let own = &self.deadlines;
+        if self.monitors.masks_irqs {
+            return P::Cpu::set_timer(own.slice_end);
         }
-        let chore = self.service.as_ref().map_or(NEVER, Service::next_due);
-        let own = self.slice_end.min(self.rest_end).min(self.nudge);
-        cpu::set_alarm(own.min(chore).min(self.visits.next_due()));
+        let task = self.service.as_ref().map_or(NEVER, Service::next_due);
+        let own = own.slice_end.min(own.throttle_end).min(own.nudge);
+        P::Cpu::set_timer(own.min(task).min(self.monitors.next_due()));
     }
 }

@@ -1,128 +1,143 @@
-//! Scheduled monitors, which own no core and visit others a slice at a time.
+//! Scheduled monitors, which own no core and borrow others a time slice at a time.
 //!
-//! Between visits a monitor is minded by the core that ran it last. That core's timer keeps its
-//! deadline, and its doorbell kicks that core, which then has the scaler find it the next one.
+//! No other domain can interrupt a slice. Between slices a monitor's wake-up is armed on the core
+//! that ran it last. That core's timer keeps its deadline, and its doorbell kicks that core, which
+//! then has the scaler find it the next one.
 
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::machine::VIRTUAL_TIMER_INTID;
-use bartizan_domain_scaler::{NoVisit, Wake};
+use bartizan_domain_scaler::{NotScheduled, Wake};
 use heapless::Vec;
 
-use super::Board;
-use super::core_loop::Core;
-use super::domain::Domain;
-use super::runner::{Flow, Leave, Runner};
 use crate::access::may;
-use crate::arch::cpu;
-use crate::cores::Cores;
-use crate::drivers::{Controller, Rank};
-use crate::ids::CoreSet;
+use crate::domain::cores::Cores;
+use crate::domain::{Domain, SharedScaler};
+use crate::ids::{CoreId, CoreSet};
+use crate::platform::gic::{Controller, Priority};
+use crate::platform::{Clock, NEVER, Platform};
+use crate::policy::{Caller, Policy};
 use crate::vgic::Intid;
 
 const MONITOR_TIMER: Intid = Intid(VIRTUAL_TIMER_INTID as u8);
-/// Microseconds that are added to the base's share of a core, or short visits would leave it nothing
+/// Microseconds that are added to the base's share of a core, or short slices would leave it nothing
 /// but the hand-overs.
 const GRACE: u64 = 100;
 
-/// One core's part in visits.
-#[derive(Default)]
-pub struct Visits {
+/// One core's part in running scheduled monitors.
+pub struct ScheduledMonitors<P: Platform> {
+    core: CoreId,
     /// The monitor that it is running has it to itself.
-    pub is_shielded: bool,
-    /// When the monitor that is leaving wants to run again.
-    wake_at: u64,
-    minded: Vec<Minded, MAX_MONITORS>,
+    pub masks_irqs: bool,
+    /// When the monitor that is leaving wants to run again, or 0 for at once.
+    pub wake_at: u64,
+    wakeups: Vec<Wakeup<P>, MAX_MONITORS>,
 }
 
-struct Minded {
-    monitor: &'static Domain,
-    until: u64,
+struct Wakeup<P: Platform> {
+    monitor: &'static Domain<P>,
+    at: u64,
     /// It asked to sleep, so its doorbell wakes it. Otherwise a ring waits for its next request.
     is_asleep: bool,
 }
 
-impl Visits {
-    /// When a minded monitor next wants a core.
+impl<P: Platform> ScheduledMonitors<P> {
+    pub fn new(core: CoreId) -> Self {
+        Self {
+            core,
+            masks_irqs: false,
+            wake_at: 0,
+            wakeups: Vec::new(),
+        }
+    }
+
+    /// When the first wake-up is due.
     pub fn next_due(&self) -> u64 {
-        (self.minded.iter()).fold(cpu::NEVER, |due, minded| due.min(minded.until))
+        self.wakeups
+            .iter()
+            .fold(NEVER, |due, wakeup| due.min(wakeup.at))
     }
 
-    pub fn minds_any(&self) -> bool {
-        !self.minded.is_empty()
+    pub fn has_wakeups(&self) -> bool {
+        !self.wakeups.is_empty()
     }
-}
 
-impl<B: Board> Core<B> {
     /// Keeps all that another domain can set off from this core: its devices' interrupts, kicks and
     /// the monitor's doorbell. They wait for the end of the slice.
-    pub fn shield(&mut self, monitor: &Domain) {
-        self.visits.is_shielded = true;
+    pub fn mask_guest_irqs(&mut self, monitor: &Domain<P>) {
+        self.masks_irqs = true;
         monitor.signals.hold();
-        B::GIC.set_rank(self.id, MONITOR_TIMER, Rank::Own);
-        B::GIC.admit(Rank::Own);
+        P::GIC.set_priority(self.core, MONITOR_TIMER, Priority::Own);
+        P::GIC.set_priority_mask(Priority::Own);
     }
 
-    /// Ends a visit, and minds the monitor from now on.
-    pub fn see_off(&mut self, monitor: &'static Domain, scaler: &mut Cores) {
-        if core::mem::take(&mut self.visits.is_shielded) {
-            B::GIC.set_rank(self.id, MONITOR_TIMER, Rank::Guest);
-            B::GIC.admit(Rank::Guest);
-            monitor.signals.release();
+    /// Undoes that, and sees to the next slice of a monitor that has left this core.
+    #[inline(always)]
+    pub fn end_slice(&mut self, monitor: Caller<P>, scaler: &SharedScaler<P>, locked: &mut Cores) {
+        let signals = &monitor.domain.signals;
+        if core::mem::take(&mut self.masks_irqs) {
+            P::GIC.set_priority(self.core, MONITOR_TIMER, Priority::Guest);
+            P::GIC.set_priority_mask(Priority::Guest);
+            signals.release();
         }
-        let until = core::mem::take(&mut self.visits.wake_at);
-        if until == 0 {
-            self.summon(monitor, scaler, cpu::ticks());
+        let at = core::mem::take(&mut self.wake_at);
+        if at == 0 {
+            // This core is between work items, so it has none to be evicted from.
+            self.schedule(monitor, scaler, locked, P::Cpu::ticks());
         } else {
-            self.mind(monitor, until, true);
-            monitor.signals.listen(B::GIC, self.id, true);
+            self.arm_wakeup(monitor.domain, at, true);
+            signals.listen(P::GIC, self.core, true);
         }
     }
 
-    pub fn mind(&mut self, monitor: &'static Domain, until: u64, is_asleep: bool) {
+    pub fn arm_wakeup(&mut self, monitor: &'static Domain<P>, at: u64, is_asleep: bool) {
         // There is room for every monitor.
-        let _ = self.visits.minded.push(Minded {
+        let _ = self.wakeups.push(Wakeup {
             monitor,
-            until,
+            at,
             is_asleep,
         });
     }
 
-    /// Finds a core for each minded monitor whose time has come or whose doorbell has rung.
-    #[inline(never)]
-    pub fn rouse(&mut self, now: u64) {
-        let is_due = |m: &Minded| m.until <= now || m.is_asleep && m.monitor.signals.are_waiting();
-        while let Some(index) = self.visits.minded.iter().position(is_due) {
-            let Minded {
-                monitor, is_asleep, ..
-            } = self.visits.minded.swap_remove(index);
-            if is_asleep {
-                monitor.signals.listen(B::GIC, self.id, false);
-                monitor.signals.clear();
+    /// Finds a core for each monitor whose time has come or whose doorbell has rung. True if this
+    /// core has to give up its work for one.
+    #[inline(always)]
+    pub fn wake_due(&mut self, policy: &Policy<P>, scaler: &SharedScaler<P>, now: u64) -> bool {
+        let is_due = |w: &Wakeup<P>| w.at <= now || w.is_asleep && w.monitor.signals.are_waiting();
+        let mut must_leave = false;
+        while let Some(index) = self.wakeups.iter().position(is_due) {
+            let wakeup = self.wakeups.swap_remove(index);
+            if wakeup.is_asleep {
+                wakeup.monitor.signals.listen(P::GIC, self.core, false);
+                wakeup.monitor.signals.clear();
             }
-            self.summon(monitor, &mut self.kernel.scaler.lock(), now);
+            must_leave |= self.schedule(
+                policy.caller(wakeup.monitor),
+                scaler,
+                &mut scaler.lock(),
+                now,
+            );
         }
+        must_leave
     }
 
-    fn summon(&mut self, monitor: &'static Domain, scaler: &mut Cores, now: u64) {
-        let kernel = self.kernel;
-        let may_borrow = |base| kernel.check(B::GIC, monitor, may::Borrow, base);
-        let grace = cpu::ticks_in(GRACE);
-        match scaler.summon(monitor.id, now.saturating_sub(grace), may_borrow) {
-            Ok(core) if core == self.id => self.evicted |= scaler.must_leave(core),
-            Ok(core) => kernel.wake(B::GIC, Wake(CoreSet::only(core))),
-            Err(NoVisit::Later) => self.mind(monitor, now + cpu::ticks_per_millisecond(), false),
-            Err(NoVisit::Needless) => {}
+    /// Asks the scaler for a core, or arms a wake-up to ask again. True as for [`Self::wake_due`].
+    fn schedule(
+        &mut self,
+        monitor: Caller<P>,
+        scaler: &SharedScaler<P>,
+        locked: &mut Cores,
+        now: u64,
+    ) -> bool {
+        let may_borrow = |base| monitor.check(may::Borrow, base);
+        let grace = P::Cpu::ticks_in(GRACE);
+        match locked.schedule(monitor.domain.id, now.saturating_sub(grace), may_borrow) {
+            Ok(core) if core == self.core => return locked.must_leave(core),
+            Ok(core) => scaler.wake(Wake(CoreSet::only(core))),
+            Err(NotScheduled::Later) => {
+                self.arm_wakeup(monitor.domain, now + P::Cpu::ticks_per_millisecond(), false);
+            }
+            Err(NotScheduled::Needless) => {}
         }
-    }
-}
-
-impl<B: Board> Runner<'_, B> {
-    /// [`SLEEP`](bartizan_abi::call::SLEEP).
-    pub fn sleep(&mut self, until: u64) -> Flow {
-        if self.domain.signals.clear() {
-            return Ok(());
-        }
-        self.core.visits.wake_at = until;
-        Err(Leave::Evicted)
+        false
     }
 }

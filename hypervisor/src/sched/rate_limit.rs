@@ -1,4 +1,5 @@
-//! Bounding how much of a core other domains can take by ringing it.
+//! Bounding how much of a core other domains can take by ringing it. After a short burst, signals get
+//! an eighth of its time, and none waits longer than 2 ms.
 
 /// Signals get one part in so many of a core's time.
 const SHARE: u64 = 8;
@@ -10,13 +11,13 @@ const BURST: u64 = 1000;
 const LONGEST_REST: u64 = 2000;
 
 /// One core's account. Times are in ticks.
-pub struct Pace {
+pub struct RateLimiter {
     microsecond: u64,
     /// When the time that signals have had will have been their share.
     repaid: u64,
 }
 
-impl Pace {
+impl RateLimiter {
     /// For a counter with so many ticks in a second.
     pub fn new(frequency: u64) -> Self {
         Self {
@@ -42,7 +43,9 @@ mod tests {
     #[test]
     fn a_flood_gets_its_share_and_no_more() {
         for cost in [1, 20, 200] {
-            let (mut pace, mut now, mut spent) = (Pace::new(1_000_000), 0, 0);
+            let mut pace = RateLimiter::new(1_000_000);
+            let mut now = 0;
+            let mut spent = 0;
             while now < 1_000_000 {
                 now = pace.charge(now, now + cost).unwrap_or(now + cost);
                 spent += cost + LEAST_COST;
@@ -53,7 +56,7 @@ mod tests {
 
     #[test]
     fn a_burst_is_not_delayed_and_no_rest_is_long() {
-        let mut pace = Pace::new(1_000_000);
+        let mut pace = RateLimiter::new(1_000_000);
         assert!((0..20).all(|now| pace.charge(now, now + 1).is_none()));
         assert_eq!(pace.charge(20, 50_000), Some(50_000 + LONGEST_REST));
     }

@@ -1,127 +1,125 @@
 //! Running one virtual core on this physical core, until it turns off or is evicted.
+//!
+//! `Vcpu` is the run loop. It sorts each exit (`exits`), passes it to a handler, and does any waiting:
+//! no handler waits, so every wait takes the core's interrupts and can be evicted. When it leaves,
+//! nothing of the guest stays on the core for the next one to see.
+
+mod abort;
+mod exits;
+mod gic;
+mod hints;
+mod mmio;
+mod ports;
+mod signals;
+mod system_registers;
+#[cfg(test)]
+mod tests;
+mod uart;
+
+use core::convert::Infallible;
 
 use bartizan_domain_scaler::{Outcome, Start};
 
-use super::Board;
-use super::core_loop::Core;
-use super::domain::{Domain, SavedCore};
-use crate::arch::context::Context;
-use crate::arch::cpu;
-use crate::arch::debug::DebugRegisters;
-use crate::arch::exit::{Exit, HANDLED, Registers, take_system_error};
-use crate::drivers::{Controller, Interface};
+use crate::domain::{Domain, VcpuState};
 use crate::ids::VcpuId;
-use crate::syndrome::{Syndrome, class};
-use crate::vgic::Lists;
+use crate::platform::gic::{Controller, InterfaceState};
+use crate::platform::{Clock, Context, Exit, LoadedGuest, Platform, Processor, Tlb};
+use crate::policy::Caller;
+use crate::sched::{Core, Flow, Leave};
+use crate::vgic::ListRegisters;
 
-/// Why a virtual core gives up its physical core.
-#[derive(Clone, Copy)]
-pub enum Leave {
-    /// It turned itself off.
-    Off,
-    /// Its domain is halting, or its time on this core is up. An instruction that trapped has had no
-    /// effect unless it has also been skipped.
-    Evicted,
+/// A virtual core that is loaded on this physical one.
+struct Vcpu<'a, P: Platform> {
+    core: &'a mut Core<P>,
+    domain: &'static Domain<P>,
+    id: VcpuId,
+    context: &'a mut P::Context,
+    lists: &'a mut ListRegisters,
+    /// [`VcpuState::flushed`].
+    flushed: &'a mut usize,
 }
 
-/// What handling an exit comes to: the guest goes on unless it has to leave.
-pub type Flow<T = ()> = Result<T, Leave>;
+/// Loads virtual core `id` of `domain`, runs it from `start` or else from where it was saved, and
+/// saves it again.
+#[inline(never)]
+pub fn enter<P: Platform>(
+    core: &mut Core<P>,
+    domain: &'static Domain<P>,
+    id: VcpuId,
+    start: Option<Start>,
+) -> Outcome {
+    let mut state = domain.storage.vcpus[id.index()].lock();
+    if let Some(start) = start {
+        turn_on(&mut state, id, start);
+    }
+    let state = state.as_mut().expect("it was turned on");
+    domain.signals.listen(P::GIC, core.id, true);
+    domain.vgic.lock().attach(P::GIC, id, core.id);
+    P::GIC.load(&state.interface);
+    // Before the context, whose loading invalidates the TLB for the current VMID.
+    P::Cpu::use_stage2(domain.id, domain.stage2_root);
+    state.context.load(id, &core.hv.real_features);
 
-pub struct Runner<'a, B> {
-    pub core: &'a mut Core<B>,
-    pub domain: &'static Domain,
-    pub vcpu: VcpuId,
-    pub registers: &'a mut Registers,
-    pub debug: &'a mut DebugRegisters,
-    pub lists: &'a mut Lists,
-    pub flushed: &'a mut usize,
+    let mut vcpu = Vcpu {
+        core,
+        domain,
+        id,
+        context: &mut state.context,
+        lists: &mut state.lists,
+        flushed: &mut state.flushed,
+    };
+    let Err(mut leave) = vcpu.run();
+    if P::Cpu::take_system_error() {
+        leave = vcpu.system_error();
+    }
+
+    // Its timers stop before their interrupts are cleared, or they would raise them again.
+    state.context.save();
+    domain.vgic.lock().detach(P::GIC, &mut state.lists);
+    state.interface = P::GIC.save();
+    core.end_throttle(domain);
+    domain.signals.listen(P::GIC, core.id, false);
+    match leave {
+        Leave::Off => Outcome::Off,
+        Leave::Evicted => Outcome::Evicted,
+    }
 }
 
-/// Forwards an interrupt straight to the running guest if it can, and otherwise returns it.
+/// In place, since copying the state costs as much as the rest of turning it on. Its list registers
+/// were emptied when it left, and the distributor knows which of their templates are stale.
+#[inline(never)]
+fn turn_on<P: Platform>(state: &mut Option<VcpuState<P>>, id: VcpuId, start: Start) {
+    let state = state.get_or_insert_with(|| VcpuState {
+        context: P::Context::default(),
+        interface: InterfaceState::default(),
+        lists: ListRegisters::new(P::GIC, id),
+        flushed: 0,
+    });
+    state.context.reset(start);
+    state.interface = InterfaceState::default();
+    state.flushed = 0;
+}
+
+/// The quick path for interrupts: forwards one straight to the running guest if that needs no lock,
+/// and otherwise returns it, acknowledged.
 #[inline(always)]
-pub fn quick_interrupt<B: Board>(lists: &Lists) -> u32 {
-    let acknowledged = B::GIC.acknowledge();
-    if !lists.try_forward(B::GIC, acknowledged) {
-        return acknowledged;
+pub fn try_forward_interrupt(gic: &impl Controller, lists: &ListRegisters) -> Result<(), u32> {
+    let acknowledged = gic.acknowledge();
+    if !lists.try_forward(gic, acknowledged) {
+        return Err(acknowledged);
     }
-    B::GIC.drop_priority(acknowledged);
-    HANDLED
+    gic.drop_priority(acknowledged);
+    Ok(())
 }
 
-impl<B: Board> Runner<'_, B> {
-    /// Runs `vcpu` from `start`, or else from where it was saved.
-    #[inline(never)]
-    pub fn run(
-        core: &mut Core<B>,
-        domain: &'static Domain,
-        vcpu: VcpuId,
-        start: Option<Start>,
-    ) -> Outcome {
-        let mut saved = domain.saved[vcpu.index()].lock();
-        if let Some(start) = start {
-            Self::turn_on(&mut saved, vcpu, start);
-        }
-        let SavedCore {
-            context,
-            interface,
-            lists,
-            flushed,
-        } = saved.as_mut().expect("it was turned on");
-        domain.signals.listen(B::GIC, core.id, true);
-        domain.vgic.lock().attach(B::GIC, vcpu, core.id);
-        B::GIC.load(interface);
-        cpu::use_stage2(domain.id, domain.stage2_root);
-        context.load(vcpu, &core.kernel.real_features);
-
-        let Context {
-            registers, debug, ..
-        } = context;
-        let mut runner = Runner {
-            core,
-            domain,
-            vcpu,
-            registers,
-            debug,
-            lists,
-            flushed,
-        };
-        let Err(mut leave) = runner.stay();
-        if take_system_error() {
-            leave = runner.system_error();
-        }
-
-        context.save();
-        domain.vgic.lock().detach(B::GIC, lists);
-        *interface = B::GIC.save();
-        core.end_rest(domain);
-        domain.signals.listen(B::GIC, core.id, false);
-        match leave {
-            Leave::Off => Outcome::Off,
-            Leave::Evicted => Outcome::Evicted,
-        }
-    }
-
-    /// In place, since copying a core costs as much as the rest of turning it on. Its lists were
-    /// emptied when it left, and the distributor knows which of their templates are stale.
-    #[inline(never)]
-    fn turn_on(saved: &mut Option<SavedCore>, vcpu: VcpuId, start: Start) {
-        let saved = saved.get_or_insert_with(|| SavedCore {
-            context: Context::default(),
-            interface: Interface::default(),
-            lists: Lists::new(B::GIC, vcpu),
-            flushed: 0,
-        });
-        saved.context.reset(start);
-        (saved.interface, saved.flushed) = Default::default();
-    }
-
+impl<P: Platform> Vcpu<'_, P> {
     #[inline(always)]
-    fn stay(&mut self) -> Flow<core::convert::Infallible> {
+    fn run(&mut self) -> Flow<Infallible> {
         loop {
             if !self.lists.is_filled() {
                 self.fill()?;
             }
-            match self.registers.run(self.lists) {
+            match self.context.run(self.lists) {
                 Exit::Trap(syndrome) => self.trap(syndrome)?,
                 Exit::Interrupt(acknowledged) => self.interrupted(acknowledged)?,
                 Exit::SystemError => return Err(self.system_error()),
@@ -129,50 +127,11 @@ impl<B: Board> Runner<'_, B> {
         }
     }
 
-    #[inline(always)]
-    fn trap(&mut self, syndrome: Syndrome) -> Flow {
-        if let Some(transfer) = syndrome.transfer() {
-            return self.emulate(syndrome, transfer, cpu::unmapped_address());
-        }
-        match syndrome.class() {
-            class::SYSTEM_REGISTER => self.system_register(syndrome),
-            class::HVC | class::SMC => self.call(syndrome),
-            class::DATA_ABORT | class::INSTRUCTION_ABORT => self.abort(syndrome),
-            // The rest are instructions of features that guests are not shown.
-            _ => self.undefined(),
-        }
-    }
-
-    pub fn undefined(&mut self) -> Flow {
-        self.registers
-            .raise_undefined(&self.core.kernel.real_features);
-        Ok(())
-    }
-
-    #[inline(never)]
-    pub fn interrupted(&mut self, acknowledged: u32) -> Flow {
-        self.fold();
-        self.core.interrupt(acknowledged);
-        self.core.carry_on()?;
-        self.take_signals();
-        Ok(())
-    }
-
-    /// One turn of any wait or long work on the guest's behalf.
-    #[inline(never)]
-    pub fn pause(&mut self) -> Flow {
-        cpu::relax();
-        self.interrupted(B::GIC.acknowledge())
-    }
-
-    pub fn fold(&mut self) {
-        self.domain.vgic.lock().fold(B::GIC, self.lists);
-    }
-
+    /// Fills the list registers, as soon as no other core has recalled them.
     #[inline(always)]
     fn fill(&mut self) -> Flow {
         loop {
-            self.domain.vgic.lock().fill(B::GIC, self.lists);
+            self.domain.vgic.lock().fill(P::GIC, self.lists);
             if self.lists.is_filled() {
                 return Ok(());
             }
@@ -180,10 +139,47 @@ impl<B: Board> Runner<'_, B> {
         }
     }
 
-    /// Sleeps unless the guest has an interrupt to take. A new one will be a physical one.
-    pub fn standby(&mut self) {
-        if self.lists.is_filled() && !self.lists.any_pending(B::GIC) {
-            cpu::sleep();
+    #[inline(never)]
+    fn interrupted(&mut self, acknowledged: u32) -> Flow {
+        gic::fold(self.domain, self.lists);
+        self.core.interrupt(acknowledged);
+        self.core.carry_on()?;
+        if self.domain.signals.are_waiting() {
+            let start = P::Cpu::ticks();
+            for signal in self.domain.signals.take() {
+                signals::handle(self.core.hv, self.domain, signal);
+            }
+            self.core.charge_signals(self.domain, start);
         }
+        Ok(())
+    }
+
+    /// One turn of any wait or long work on the guest's behalf.
+    #[inline(never)]
+    fn pause(&mut self) -> Flow {
+        P::Cpu::relax();
+        self.interrupted(P::GIC.acknowledge())
+    }
+
+    /// Repeats `attempt`, with a pause in between, until it has a result.
+    #[inline(always)]
+    fn retry<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Option<T>) -> Flow<T> {
+        loop {
+            if let Some(result) = attempt(self) {
+                return Ok(result);
+            }
+            self.pause()?;
+        }
+    }
+
+    /// Sleeps unless the guest has an interrupt to take. A new one will be a physical one.
+    fn standby(&self) {
+        if self.lists.is_filled() && !self.lists.any_pending(P::GIC) {
+            P::Cpu::sleep();
+        }
+    }
+
+    fn caller(&self) -> Caller<'static, P> {
+        self.core.hv.policy.caller(self.domain)
     }
 }

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::virtqueue::{Broken, MAX_SIZE, Queue};
 use crate::ids::{DomainId, GuestAddr, bits};
-use crate::memory::{GuestRam, Memory};
+use crate::memory::{GuestRam, PhysicalMemory};
 
 #[expect(missing_docs, reason = "the names are virtio's")]
 pub mod register {
@@ -186,7 +186,7 @@ impl Ports {
     /// Writes a register, and returns a bit for each port on which something may now move.
     pub fn write<'n>(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         name: impl Fn(usize) -> Name<'n>,
         offset: usize,
         value: u32,
@@ -236,19 +236,19 @@ impl Ports {
     }
 
     /// Whether the domain has written something to `port` that has not been taken.
-    pub fn has_output(&mut self, ram: &GuestRam<impl Memory>, port: usize) -> bool {
+    pub fn has_output(&mut self, ram: &GuestRam<impl PhysicalMemory>, port: usize) -> bool {
         self.guarded(|ports| ports.queues[output(port)].has_buffer(ram))
     }
 
     /// Whether the domain can be sent something on `port`.
-    pub fn has_input_room(&mut self, ram: &GuestRam<impl Memory>, port: usize) -> bool {
+    pub fn has_input_room(&mut self, ram: &GuestRam<impl PhysicalMemory>, port: usize) -> bool {
         self.is_open(port) && self.guarded(|ports| ports.queues[input(port)].has_buffer(ram))
     }
 
     /// Takes the domain's next message, and returns its length.
     pub fn receive(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         port: usize,
         into: &mut [u8],
     ) -> Result<usize, Error> {
@@ -263,7 +263,7 @@ impl Ports {
     /// Gives the domain a message.
     pub fn send(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         port: usize,
         message: &[u8],
     ) -> Result<(), Error> {
@@ -276,7 +276,7 @@ impl Ports {
     /// Takes some of what the domain has written, and returns how much.
     pub fn read_stream(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         port: usize,
         into: &mut [u8],
     ) -> usize {
@@ -296,7 +296,7 @@ impl Ports {
     /// Gives the domain some of `bytes`, and returns how many.
     pub fn write_stream(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         port: usize,
         bytes: &[u8],
     ) -> usize {
@@ -339,7 +339,7 @@ impl Ports {
     }
 
     /// Takes the driver's control messages.
-    fn listen(&mut self, ram: &GuestRam<impl Memory>) -> Result<(), Broken> {
+    fn listen(&mut self, ram: &GuestRam<impl PhysicalMemory>) -> Result<(), Broken> {
         for _ in 0..MAX_SIZE {
             let mut request = Control::new_zeroed();
             if self
@@ -352,8 +352,14 @@ impl Ports {
             let [add, name, open] = &mut self.owed;
             match (request.event, request.value) {
                 // This driver starts afresh, so no program has a port of it.
-                (DEVICE_READY, 1) => (*add, self.suspended) = ((1 << self.count) - 1, 0),
-                (PORT_READY, 1) => (*name, *open) = (*name | port, *open | port),
+                (DEVICE_READY, 1) => {
+                    *add = (1 << self.count) - 1;
+                    self.suspended = 0;
+                }
+                (PORT_READY, 1) => {
+                    *name |= port;
+                    *open |= port;
+                }
                 (PORT_OPEN, is_open) => {
                     self.open = self.open & !port | if is_open == 1 { port } else { 0 };
                     self.resumed |= self.suspended & port;
@@ -368,7 +374,7 @@ impl Ports {
     /// Sends the control messages that are owed, while there are buffers.
     fn announce<'n>(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         name: impl Fn(usize) -> Name<'n>,
     ) -> Result<(), Broken> {
         for (kind, event) in EVENTS.into_iter().enumerate() {
@@ -400,7 +406,7 @@ impl Ports {
 
     fn pop(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         queue: usize,
         into: &mut [u8],
     ) -> Result<Option<usize>, Broken> {
@@ -411,7 +417,7 @@ impl Ports {
 
     fn push(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         queue: usize,
         bytes: &[u8],
     ) -> Result<Option<usize>, Broken> {
@@ -423,7 +429,7 @@ impl Ports {
     /// False if there is no buffer.
     fn push_whole(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         queue: usize,
         message: &[u8],
     ) -> Result<bool, Broken> {

@@ -7,7 +7,7 @@ use super::ports::register::*;
 use super::uart::Uart;
 use crate::ids::GuestAddr;
 use crate::memory::GuestRam;
-use crate::pl011::*;
+use crate::platform::pl011::*;
 use crate::testing::{FakeMemory, mapping, seeded};
 
 const SIZE: u64 = 0x8000;
@@ -75,7 +75,8 @@ impl Driver {
 
     /// Offers a chain that starts at descriptor 0: each part's address, length, flags and next.
     fn offer(&mut self, queue: u32, chain: &[(u64, u32, u16, u16)]) {
-        let (page, ram) = (GuestAddr(u64::from(queue) << 12), self.parts().1);
+        let page = GuestAddr(u64::from(queue) << 12);
+        let ram = self.parts().1;
         for (&(address, length, flags, next), index) in chain.iter().zip(0..) {
             let rest = u64::from(length) | u64::from(flags) << 32 | u64::from(next) << 48;
             ram.put(page.offset(16 * index), [address, rest]).unwrap();
@@ -95,7 +96,8 @@ impl Driver {
     }
 
     fn receive(&mut self, room: usize) -> Result<Vec<u8>, Error> {
-        let ((ports, ram), mut message) = (self.parts(), vec![0; room]);
+        let (ports, ram) = self.parts();
+        let mut message = vec![0; room];
         ports
             .receive(&ram, 0, &mut message)
             .map(|length| message[..length].to_vec())
@@ -167,7 +169,8 @@ fn a_suspend_keeps_a_port_held_and_is_told_once_to_the_other_side() {
 
 #[test]
 fn a_reset_hides_no_closing_of_a_port() {
-    let (close, start_afresh) = ([0, 0, 0, 0, 6, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1, 0]);
+    let close = [0, 0, 0, 0, 6, 0, 0, 0];
+    let start_afresh = [0, 0, 0, 0, 0, 0, 1, 0];
     for (queue, message) in [(3, &close), (3, &start_afresh), (1, b"it's run")] {
         let mut driver = Driver::suspended();
         driver.say(queue, message);
@@ -180,7 +183,8 @@ fn a_stream_takes_a_buffer_in_pieces_and_passes_over_empty_ones() {
     let mut driver = Driver::new();
     driver.say(1, b"abcdef");
     driver.offer(1, &[(BUFFER + 4, 2, NEXT, 1), (BUFFER, 3, 0, 0)]);
-    let ((ports, ram), piece) = (driver.parts(), &mut [0; 4]);
+    let (ports, ram) = driver.parts();
+    let piece = &mut [0; 4];
     assert_eq!((ports.read_stream(&ram, 0, piece), &*piece), (4, b"efab"));
     assert!(!ports.interrupt());
     assert_eq!((ports.read_stream(&ram, 0, piece), piece[0]), (1, b'c'));
@@ -243,20 +247,21 @@ proptest! {
 #[test]
 fn a_blocked_uart_interrupts_when_there_is_room_again() {
     let mut uart = Uart::default();
-    uart.write(IMSC, INT_TRANSMIT);
+    uart.write(IMSC, INT_TX);
     assert_eq!(uart.write(DR, 0x141), Some(b'A'));
     uart.set_room(false);
-    assert!(uart.read(FR) & FR_TX_FULL != 0 && !uart.interrupt());
+    assert!(uart.read(FR) & FR_TXFF != 0 && !uart.interrupt());
     uart.set_room(true);
-    assert!(uart.read(FR) & FR_TX_FULL == 0 && uart.interrupt());
-    uart.write(ICR, INT_TRANSMIT);
+    assert!(uart.read(FR) & FR_TXFF == 0 && uart.interrupt());
+    uart.write(ICR, INT_TX);
     uart.set_room(true);
     assert!(!uart.interrupt());
 }
 
 #[test]
 fn input_beyond_the_uarts_room_is_left_where_it_is() {
-    let (mut uart, mut typed) = (Uart::default(), (0..=255).cycle().take(300));
+    let mut uart = Uart::default();
+    let mut typed = (0..=255).cycle().take(300);
     assert!(!uart.receive(|| typed.next()));
     assert!((0..256).all(|byte| uart.read(DR) == byte));
     assert!(uart.receive(|| typed.next()));

@@ -3,7 +3,7 @@
 use heapless::Deque;
 
 use crate::access::{Permit, may};
-use crate::pl011::*;
+use crate::platform::pl011::*;
 
 const IDENTITY: [u32; 8] = [0x11, 0x10, 0x14, 0x00, 0x0D, 0xF0, 0x05, 0xB1];
 
@@ -13,7 +13,7 @@ const SETTINGS: [(usize, u32, u32); 7] = [
     (IBRD, 0xFFFF, 0),
     (FBRD, 0x3F, 0),
     (LCR_H, 0xFF, 0),
-    (CR, 0xFF87, CR_TRANSMIT | CR_RECEIVE),
+    (CR, 0xFF87, CR_TXE | CR_RXE),
     (IFLS, 0x3F, 0x12),
     (DMACR, 0x7, 0),
 ];
@@ -61,7 +61,8 @@ fn bits_if(condition: bool, bits: u32) -> u32 {
 impl Uart {
     /// Returns to its state at power-on, as far as the guest can tell.
     pub fn reset(&mut self) {
-        let (history, attached) = (core::mem::take(&mut self.history), self.attached);
+        let history = core::mem::take(&mut self.history);
+        let attached = self.attached;
         *self = Self {
             history,
             written: self.written,
@@ -76,11 +77,11 @@ impl Uart {
             DR => self.input.pop_front().unwrap_or(0).into(),
             FR => {
                 let transmit = if self.blocked {
-                    FR_TX_FULL | FR_BUSY
+                    FR_TXFF | FR_BUSY
                 } else {
-                    FR_TX_EMPTY
+                    FR_TXFE
                 };
-                transmit | bits_if(self.input.is_empty(), FR_RX_EMPTY)
+                transmit | bits_if(self.input.is_empty(), FR_RXFE)
             }
             IMSC => self.unmasked,
             RIS => self.raw_interrupts(),
@@ -102,7 +103,7 @@ impl Uart {
                 self.written += 1;
             }
             (IMSC, _) => self.unmasked = value & INT_ALL,
-            (ICR, _) => self.sent &= value & INT_TRANSMIT == 0,
+            (ICR, _) => self.sent &= value & INT_TX == 0,
             (_, Some(index)) => self.settings[index] = value & SETTINGS[index].1,
             _ => {}
         }
@@ -167,7 +168,6 @@ impl Uart {
     }
 
     fn raw_interrupts(&self) -> u32 {
-        bits_if(self.sent, INT_TRANSMIT)
-            | bits_if(!self.input.is_empty(), INT_RECEIVE | INT_TIMEOUT)
+        bits_if(self.sent, INT_TX) | bits_if(!self.input.is_empty(), INT_RX | INT_RT)
     }
 }

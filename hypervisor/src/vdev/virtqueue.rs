@@ -6,13 +6,13 @@ use heapless::Vec;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::ids::GuestAddr;
-use crate::memory::{GuestRam, Memory, OutsideRam};
+use crate::memory::{GuestRam, OutsideRam, PhysicalMemory};
 
 /// The most entries in a queue, and so the most descriptors that one operation reads.
 pub const MAX_SIZE: u16 = 16;
 
-const HAS_NEXT: u16 = 1;
-const WRITABLE: u16 = 2;
+const DESC_F_NEXT: u16 = 1;
+const DESC_F_WRITE: u16 = 2;
 /// Where both rings keep their index, and where their entries start.
 const INDEX: u64 = 2;
 const ENTRIES: u64 = 4;
@@ -64,7 +64,7 @@ impl Chain {
     /// Copies out from `skip` bytes in, and returns how many bytes that was.
     fn read(
         &self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         mut skip: usize,
         into: &mut [u8],
     ) -> Result<usize, Broken> {
@@ -73,7 +73,8 @@ impl Chain {
             let skipped = skip.min(length);
             let count = (length - skipped).min(into.len() - copied);
             ram.read(address.offset(skipped as u64), &mut into[copied..][..count])?;
-            (skip, copied) = (skip - skipped, copied + count);
+            skip -= skipped;
+            copied += count;
         }
         Ok(copied)
     }
@@ -83,7 +84,7 @@ impl Queue {
     /// Takes the driver's next message, and returns its whole length. What fits is in `into`.
     pub fn pop(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         into: &mut [u8],
     ) -> Result<Option<usize>, Broken> {
         let Some(chain) = self.next(ram, 0)? else {
@@ -98,7 +99,7 @@ impl Queue {
     /// buffer is finished.
     pub fn pop_some(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         into: &mut [u8],
     ) -> Result<(usize, bool), Broken> {
         let Some(chain) = self.next(ram, 0)? else {
@@ -116,10 +117,10 @@ impl Queue {
     /// Puts as much of `bytes` as fits in the driver's next buffer, if there is one.
     pub fn push(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         bytes: &[u8],
     ) -> Result<Option<usize>, Broken> {
-        let Some(chain) = self.next(ram, WRITABLE)? else {
+        let Some(chain) = self.next(ram, DESC_F_WRITE)? else {
             return Ok(None);
         };
         let mut written = 0;
@@ -133,7 +134,7 @@ impl Queue {
     }
 
     /// Whether the driver has offered a buffer.
-    pub fn has_buffer(&self, ram: &GuestRam<impl Memory>) -> Result<bool, Broken> {
+    pub fn has_buffer(&self, ram: &GuestRam<impl PhysicalMemory>) -> Result<bool, Broken> {
         if !self.ready {
             return Ok(false);
         }
@@ -148,24 +149,26 @@ impl Queue {
         (self.done % self.size).into()
     }
 
-    fn next(&self, ram: &GuestRam<impl Memory>, direction: u16) -> Result<Option<Chain>, Broken> {
+    fn next(
+        &self,
+        ram: &GuestRam<impl PhysicalMemory>,
+        direction: u16,
+    ) -> Result<Option<Chain>, Broken> {
         if !self.has_buffer(ram)? {
             return Ok(None);
         }
         // The entry was written before the index that announced it.
         fence(Ordering::Acquire);
         let head: u16 = ram.get(self.available.offset(ENTRIES + 2 * self.slot()))?;
-        let (mut chain, mut next) = (
-            Chain {
-                head,
-                parts: Vec::new(),
-            },
-            Some(head),
-        );
+        let mut chain = Chain {
+            head,
+            parts: Vec::new(),
+        };
+        let mut next = Some(head);
         while let Some(index) = next {
             let place = u64::from(index) * size_of::<Descriptor>() as u64;
             let part: Descriptor = ram.get(self.descriptors.offset(place))?;
-            if index >= self.size || part.flags & !HAS_NEXT != direction {
+            if index >= self.size || part.flags & !DESC_F_NEXT != direction {
                 return Err(Broken);
             }
             // A loop overfills the chain.
@@ -173,14 +176,14 @@ impl Queue {
                 .parts
                 .push((GuestAddr(part.address), part.length as usize))
                 .map_err(|_| Broken)?;
-            next = (part.flags & HAS_NEXT != 0).then_some(part.next);
+            next = (part.flags & DESC_F_NEXT != 0).then_some(part.next);
         }
         Ok(Some(chain))
     }
 
     fn give_back(
         &mut self,
-        ram: &GuestRam<impl Memory>,
+        ram: &GuestRam<impl PhysicalMemory>,
         chain: &Chain,
         written: usize,
     ) -> Result<(), Broken> {
@@ -188,7 +191,9 @@ impl Queue {
             self.used.offset(ENTRIES + 8 * self.slot()),
             [chain.head.into(), written as u32],
         )?;
-        (self.done, self.taken) = (self.done.wrapping_add(1), 0);
+        self.done = self.done.wrapping_add(1);
+        self.taken = 0;
+        // The driver must find the entry and the buffer when it sees the index.
         fence(Ordering::Release);
         Ok(ram.put(self.used.offset(INDEX), self.done)?)
     }

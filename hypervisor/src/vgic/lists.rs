@@ -1,4 +1,7 @@
 //! Moving interrupts between the distributor and one core's list registers.
+//!
+//! No interrupt is lost or listed twice, however many more are pending or active than there are
+//! registers. Each function runs on the core whose registers it is given.
 
 use bartizan_abi::image::MAX_INTIDS;
 use heapless::Vec;
@@ -14,7 +17,7 @@ const NEVER: u32 = u32::MAX;
 /// While they are all empty and nothing waits for one, an interrupt goes straight into the first,
 /// from a template. The distributor hears of it only if it is still there at the next fold.
 #[repr(C)]
-pub struct Lists {
+pub struct ListRegisters {
     /// Each hardware interrupt that this core would list as soon as it arrived; otherwise zero.
     linked: [u64; MAX_INTIDS],
     /// Likewise each SGI, from this core to itself.
@@ -29,7 +32,7 @@ pub struct Lists {
     listed: Vec<Intid, 16>,
 }
 
-impl Lists {
+impl ListRegisters {
     /// For a core that is turned on for the first time.
     pub fn new(gic: &impl Gic, vcpu: VcpuId) -> Self {
         Self {
@@ -107,7 +110,7 @@ impl Queue {
 impl Vgic {
     /// Empties the calling core's list registers into the distributor.
     #[inline(always)]
-    pub fn fold(&mut self, gic: &impl Gic, lists: &mut Lists) {
+    pub fn fold(&mut self, gic: &impl Gic, lists: &mut ListRegisters) {
         if !core::mem::take(&mut lists.filled) {
             return;
         }
@@ -119,7 +122,7 @@ impl Vgic {
     }
 
     #[inline(never)]
-    fn unlist(&mut self, gic: &impl Gic, lists: &mut Lists) {
+    fn unlist(&mut self, gic: &impl Gic, lists: &mut ListRegisters) {
         let vcpu = lists.vcpu;
         if lists.maintenance != Maintenance::default() {
             self.end_unlisted(gic, vcpu);
@@ -164,7 +167,7 @@ impl Vgic {
     ///
     /// The most urgent pending interrupt always gets one, so that it can preempt however deeply the
     /// guest is nested. Active ones come next, then the other pending ones.
-    pub fn fill<G: Gic>(&mut self, gic: &G, lists: &mut Lists) {
+    pub fn fill<G: Gic>(&mut self, gic: &G, lists: &mut ListRegisters) {
         let vcpu = lists.vcpu;
         if lists.filled || self.vcpus[vcpu.index()].recalled_by != VcpuSet::EMPTY {
             return;
@@ -186,8 +189,10 @@ impl Vgic {
     }
 
     #[inline(never)]
-    fn list<G: Gic>(&mut self, gic: &G, lists: &mut Lists) {
-        let (vcpu, mut pending, mut active) = (lists.vcpu, Queue::default(), Queue::default());
+    fn list<G: Gic>(&mut self, gic: &G, lists: &mut ListRegisters) {
+        let vcpu = lists.vcpu;
+        let mut pending = Queue::default();
+        let mut active = Queue::default();
         self.gather(vcpu, &mut pending, &mut active);
         for slot in bits(lists.slots.into()) {
             let preempting = (slot == 0).then(|| pending.take_most_urgent()).flatten();
@@ -256,14 +261,16 @@ impl Vgic {
 
     /// Moves an interrupt's active state, or failing that one pending instance, into an entry.
     fn hand_out(&mut self, vcpu: VcpuId, intid: Intid) -> Entry {
-        let (mut entry, bit) = (self.entry(vcpu, intid), intid.bit());
+        let mut entry = self.entry(vcpu, intid);
+        let bit = intid.bit();
         self.holder[intid.index()] = vcpu;
         let own = &mut self.vcpus[vcpu.index()];
         let bank = &mut self.banks[Self::place(vcpu, intid.bank())];
         bank.listed |= bit;
         if bank.active & bit != 0 {
             bank.active &= !bit;
-            (entry.pending, entry.active) = (false, true);
+            entry.pending = false;
+            entry.active = true;
             entry.sender = *own
                 .active_sender
                 .get(intid.index())
@@ -299,7 +306,7 @@ impl Vgic {
 
     #[cold]
     #[inline(never)]
-    fn make_templates<G: Gic>(&mut self, lists: &mut Lists, index: usize) {
+    fn make_templates<G: Gic>(&mut self, lists: &mut ListRegisters, index: usize) {
         let vcpu = lists.vcpu;
         let bank = self.bank(vcpu, index);
         let sgis = if index == 0 { SGI_BITS } else { 0 };

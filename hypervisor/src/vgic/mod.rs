@@ -26,7 +26,7 @@ use bartizan_abi::image::{MAX_CORES, MAX_INTIDS};
 use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
 
 pub use self::hardware::{Change, Entry, Gic, Maintenance, Version};
-pub use self::lists::Lists;
+pub use self::lists::ListRegisters;
 pub use self::registers::Register;
 use crate::ids::{CoreId, VcpuId, VcpuSet, bits};
 
@@ -114,7 +114,7 @@ impl Bank {
 
 /// What the distributor keeps for one virtual core.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Vcpu {
+struct PerVcpu {
     /// Where it runs, or last ran.
     core: CoreId,
     /// For each SGI, the cores that it is pending from. Only GICv2 tells them apart.
@@ -134,7 +134,7 @@ struct Vcpu {
 pub struct Vgic {
     /// Each core's private bank, then the shared ones.
     banks: [Bank; MAX_CORES + BANKS - 1],
-    vcpus: [Vcpu; MAX_CORES],
+    vcpus: [PerVcpu; MAX_CORES],
     /// As the guest wrote it: a set of cores with GICv2, a core's number with GICv3.
     target: [u8; MAX_INTIDS],
     /// The core that each shared interrupt goes to.
@@ -220,7 +220,7 @@ impl Vgic {
     }
 
     /// Takes all of a virtual core's interrupt state off the physical core that calls this.
-    pub fn detach(&mut self, gic: &impl Gic, lists: &mut Lists) {
+    pub fn detach(&mut self, gic: &impl Gic, lists: &mut ListRegisters) {
         let vcpu = lists.vcpu();
         self.fold(gic, lists);
         self.release(vcpu);
@@ -302,7 +302,8 @@ impl Vgic {
     /// Deactivates an interrupt for a core that has folded.
     fn deactivate(&mut self, gic: &impl Gic, vcpu: VcpuId, intid: Intid) {
         let bank = self.bank_mut(vcpu, intid.bank());
-        let (ended, held) = (bank.active & intid.bit(), bank.pending);
+        let ended = bank.active & intid.bit();
+        let held = bank.pending;
         bank.active &= !ended;
         self.write_through(gic, vcpu, intid.bank(), ended & !held, Change::Deactivate);
         self.wake_home(gic, vcpu, intid);
@@ -401,7 +402,8 @@ impl Vgic {
     fn give_back(&mut self, gic: &impl Gic, vcpu: VcpuId, index: usize, mask: u32) {
         let wired = self.wired(vcpu, index);
         let bank = self.bank_mut(vcpu, index);
-        let (held, active) = (bank.pending & wired & mask, bank.active);
+        let held = bank.pending & wired & mask;
+        let active = bank.active;
         let latched = held & (bank.edge | bank.forced);
         bank.pending &= !held;
         self.write_through(gic, vcpu, index, latched, Change::Pend);

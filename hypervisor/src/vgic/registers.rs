@@ -1,4 +1,5 @@
-//! What the distributor's registers do, whichever version's addresses they were decoded from.
+//! What the distributor's registers do, whichever version's addresses they were decoded from. No access
+//! shows or changes a physical interrupt that is not the domain's.
 
 use bartizan_abi::image::MAX_INTIDS;
 
@@ -312,7 +313,8 @@ impl Vgic {
 
     /// Private interrupts' triggers are fixed.
     fn set_edge(&mut self, gic: &impl Gic, vcpu: VcpuId, intid: Intid, edge: bool) {
-        let (index, bit) = (intid.bank(), intid.bit());
+        let index = intid.bank();
+        let bit = intid.bit();
         let bank = self.bank_mut(vcpu, index);
         if index == 0 || edge == (bank.edge & bit != 0) {
             return;

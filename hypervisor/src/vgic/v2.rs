@@ -19,9 +19,9 @@ pub const IMPLEMENTER: u64 = 0x43B;
 
 register_bitfields![u32,
     pub(crate) Sgir [
-        INTID OFFSET(0) NUMBITS(4) [],
-        TARGETS OFFSET(16) NUMBITS(8) [],
-        FILTER OFFSET(24) NUMBITS(2) [Listed = 0, Others = 1, Sender = 2],
+        SGIINTID OFFSET(0) NUMBITS(4) [],
+        CPUTargetList OFFSET(16) NUMBITS(8) [],
+        TargetListFilter OFFSET(24) NUMBITS(2) [Listed = 0, Others = 1, Sender = 2],
     ]
 ];
 
@@ -45,15 +45,15 @@ pub fn distributor(vcpu: VcpuId, cores: usize, offset: usize, size: usize) -> Re
 /// Decodes a write to GICD_SGIR.
 #[inline(always)]
 pub fn sgi(sender: VcpuId, value: u32) -> Sgi {
-    use Sgir::FILTER::Value as Filter;
-    let targets = match Sgir::FILTER.read_as_enum(value) {
-        Some(Filter::Listed) => VcpuSet(Sgir::TARGETS.read(value) as u8),
+    use Sgir::TargetListFilter::Value as Filter;
+    let targets = match Sgir::TargetListFilter.read_as_enum(value) {
+        Some(Filter::Listed) => VcpuSet(Sgir::CPUTargetList.read(value) as u8),
         Some(Filter::Others) => VcpuSet(u8::MAX).without(sender),
         Some(Filter::Sender) => VcpuSet::only(sender),
         None => VcpuSet::EMPTY,
     };
     Sgi {
-        intid: Intid(Sgir::INTID.read(value) as u8),
+        intid: Intid(Sgir::SGIINTID.read(value) as u8),
         sender,
         targets,
         only_group0: false,

@@ -16,36 +16,36 @@ pub const SGI_FRAME: usize = 0x1_0000;
 const PIDR2: Register = Register::Constant(0x3B);
 
 register_bitfields![u64,
-    DistributorType [
-        LAST_BANK OFFSET(0) NUMBITS(5) [],
-        LAST_INTID_BIT OFFSET(19) NUMBITS(5) [],
-        NO_ONE_OF_N OFFSET(25) NUMBITS(1) [],
+    GicdTyper [
+        ITLinesNumber OFFSET(0) NUMBITS(5) [],
+        IDbits OFFSET(19) NUMBITS(5) [],
+        No1N OFFSET(25) NUMBITS(1) [],
     ],
-    RedistributorType [
-        LAST OFFSET(4) NUMBITS(1) [],
-        NUMBER OFFSET(8) NUMBITS(16) [],
-        AFFINITY OFFSET(32) NUMBITS(32) [],
+    GicrTyper [
+        Last OFFSET(4) NUMBITS(1) [],
+        Processor_Number OFFSET(8) NUMBITS(16) [],
+        Affinity_Value OFFSET(32) NUMBITS(32) [],
     ],
     pub(crate) Sgir [
-        TARGETS OFFSET(0) NUMBITS(16) [],
-        AFFINITY1 OFFSET(16) NUMBITS(8) [],
+        TargetList OFFSET(0) NUMBITS(16) [],
+        Aff1 OFFSET(16) NUMBITS(8) [],
         INTID OFFSET(24) NUMBITS(4) [],
-        AFFINITY2 OFFSET(32) NUMBITS(8) [],
-        TO_OTHERS OFFSET(40) NUMBITS(1) [],
-        RANGE OFFSET(44) NUMBITS(4) [],
-        AFFINITY3 OFFSET(48) NUMBITS(8) [],
+        Aff2 OFFSET(32) NUMBITS(8) [],
+        IRM OFFSET(40) NUMBITS(1) [],
+        RS OFFSET(44) NUMBITS(4) [],
+        Aff3 OFFSET(48) NUMBITS(8) [],
     ]
 ];
 
 /// Decodes an aligned access to the distributor.
 #[inline(always)]
 pub fn distributor(offset: usize, size: usize) -> Register {
-    use DistributorType::{LAST_BANK, LAST_INTID_BIT, NO_ONE_OF_N};
+    use GicdTyper::{IDbits, ITLinesNumber, No1N};
     match (offset, size) {
         (0x080..0xD00, _) => Register::common(VcpuId::FIRST, 1..BANKS, offset, size),
         (0x000, 4) => Register::Control,
         (0x004, 4) => {
-            let fields = LAST_BANK.val(BANKS as u64 - 1) + LAST_INTID_BIT.val(9) + NO_ONE_OF_N::SET;
+            let fields = ITLinesNumber.val(BANKS as u64 - 1) + IDbits.val(9) + No1N::SET;
             Register::Constant(fields.value)
         }
         (0x008, 4) => Register::Constant(IMPLEMENTER),
@@ -61,15 +61,16 @@ pub fn distributor(offset: usize, size: usize) -> Register {
 /// Decodes an aligned access to the redistributors of a domain with `cores` cores.
 #[inline(always)]
 pub fn redistributor(cores: usize, offset: usize, size: usize) -> Register {
-    use RedistributorType::{AFFINITY, LAST, NUMBER};
+    use GicrTyper::{Affinity_Value, Last, Processor_Number};
     let stride = GIC_REDISTRIBUTOR_STRIDE as usize;
-    let (number, offset) = (offset / stride, offset % stride);
+    let number = offset / stride;
+    let offset = offset % stride;
     let Some(vcpu) = VcpuId::new(number) else {
         return Register::RESERVED;
     };
     let typer = || {
-        let last = LAST.val((number + 1 == cores).into());
-        (last + NUMBER.val(number as u64) + AFFINITY.val(number as u64)).value
+        let last = Last.val((number + 1 == cores).into());
+        (last + Processor_Number.val(number as u64) + Affinity_Value.val(number as u64)).value
     };
     match (offset, size) {
         (SGI_FRAME.., _) => Register::common(vcpu, 0..1, offset - SGI_FRAME, size),
@@ -94,11 +95,11 @@ pub fn enables(offset: usize) -> Option<VcpuId> {
 #[inline(always)]
 pub fn sgi(sender: VcpuId, value: u64, only_group0: bool) -> Sgi {
     use Sgir::*;
-    let cluster = AFFINITY1::SET + AFFINITY2::SET + AFFINITY3::SET + RANGE::SET;
-    let targets = if TO_OTHERS.is_set(value) {
+    let cluster = Aff1::SET + Aff2::SET + Aff3::SET + RS::SET;
+    let targets = if IRM.is_set(value) {
         VcpuSet(u8::MAX).without(sender)
     } else if value & cluster.value == 0 {
-        VcpuSet(TARGETS.read(value) as u8)
+        VcpuSet(TargetList.read(value) as u8)
     } else {
         VcpuSet::EMPTY
     };

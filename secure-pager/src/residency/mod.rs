@@ -189,12 +189,14 @@ impl<'a> Residency<'a> {
         self.time = self.time.wrapping_add(1);
         self.age(mmu);
         let (frame, queue) = self.choose(entry);
-        let write_back = match self.queues.is_in(frame, Queue::Free) {
-            true => None,
-            false => self.evict(frame, mmu),
+        let write_back = if self.queues.is_in(frame, Queue::Free) {
+            None
+        } else {
+            self.evict(frame, mmu)
         };
 
-        let (dirty, stored) = (access == Access::Write, entry.place == STORED);
+        let dirty = access == Access::Write;
+        let stored = entry.place == STORED;
         let tenant = Tenant {
             page,
             dirty,

@@ -91,7 +91,8 @@ impl<'a> Queues<'a> {
     pub fn set_tenant(&mut self, frame: Frame, tenant: Tenant) {
         let entry = &mut self.entries[frame.0 as usize];
         entry.page = tenant.page.0;
-        (entry.dirty, entry.stored) = (tenant.dirty.into(), tenant.stored.into());
+        entry.dirty = tenant.dirty.into();
+        entry.stored = tenant.stored.into();
     }
 
     /// Takes a frame from its queue, and puts it at the back of `queue`.
@@ -112,7 +113,9 @@ impl<'a> Queues<'a> {
             None => (frame, frame),
         };
         let entry = &mut self.entries[frame as usize];
-        (entry.previous, entry.next, entry.queue) = (previous, next, queue as u16);
+        entry.previous = previous;
+        entry.next = next;
+        entry.queue = queue as u16;
         self.entries[previous as usize].next = frame;
         self.entries[next as usize].previous = frame;
         self.fronts[queue as usize] = next;

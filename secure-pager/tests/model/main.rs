@@ -40,7 +40,8 @@ enum Event {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    let (page, offset) = (0..PAGES, 0..ZEROS.len());
+    let page = 0..PAGES;
+    let offset = 0..ZEROS.len();
     prop_oneof![
         120 => page.clone().prop_map(Event::Read),
         120 => (page.clone(), offset.clone(), any::<u8>()).prop_map(|(p, o, b)| Event::Write(p, o, b)),
@@ -70,7 +71,8 @@ proptest! {
                     assert!(*bytes == model[page as usize], "page {page} is wrong");
                 }),
                 Event::Write(page, offset, byte) => rig.reach(page, Access::Write).map(|bytes| {
-                    (bytes[offset], model[page as usize][offset]) = (byte, byte);
+bytes[offset] = byte;
+model[page as usize][offset] = byte;
                 }),
                 Event::Interrupted(page, access) if rig.translate(page, access).is_none() => {
                     rig.begin_fault(page, access);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bartizan_abi::pager::{Policy, Primitive};
 use bartizan_secure_pager::{
-    Access, Frame, Job, Mmu, Page, PageBytes, Record, Residency, Step, Store, Tampered, Vault,
+    Access, Frame, Job, Mmu, Page, PageBytes, PageSealer, Record, Residency, Step, Store, Tampered,
 };
 
 pub const ZEROS: PageBytes = [0; _];
@@ -62,7 +62,7 @@ pub struct Rig {
     pub store: Backing,
     pub frames: Vec<PageBytes>,
     /// With none, pages have no contents, which is quicker.
-    pub vault: Option<Vault>,
+    pub sealer: Option<PageSealer>,
     job: Option<Job>,
 }
 
@@ -81,7 +81,7 @@ impl Rig {
                 races: false,
             },
             frames: vec![[0xEE; _]; frames],
-            vault: primitive.map(|primitive| Vault::new(primitive, &[7; 32])),
+            sealer: primitive.map(|primitive| PageSealer::new(primitive, &[7; 32])),
             job: None,
         }
     }
@@ -121,7 +121,7 @@ impl Rig {
     fn run(&mut self, job: Job) -> Result<(), Tampered> {
         assert!(!self.mmu.shows(job.frame), "the guest can reach {job:?}");
         let frame = &mut self.frames[job.frame.0 as usize];
-        (self.vault.as_mut()).map_or(Ok(()), |vault| vault.run(job, frame, &mut self.store))
+        (self.sealer.as_mut()).map_or(Ok(()), |sealer| sealer.run(job, frame, &mut self.store))
     }
 
     /// Faults until the access works.

@@ -1,7 +1,7 @@
 //! What an attacker with the run of the store can learn or change.
 
 use bartizan_abi::pager::{Policy, Primitive};
-use bartizan_secure_pager::{Access, Page, PageBytes, Tampered, Vault};
+use bartizan_secure_pager::{Access, Page, PageBytes, PageSealer, Tampered};
 
 use crate::rig::{Rig, ZEROS};
 
@@ -70,7 +70,7 @@ fn the_same_bytes_never_seal_alike() {
         let mut seen = vec![[5; _]];
         seen.extend([0, 0, 1].map(|page| put(&mut rig, page, 5)));
         rig.clear();
-        rig.vault = Some(Vault::new(primitive, &[8; 32]));
+        rig.sealer = Some(PageSealer::new(primitive, &[8; 32]));
         seen.push(put(&mut rig, 0, 5));
 
         // A key stream that was used twice would show in every block.

@@ -11,7 +11,7 @@ use core::arch::aarch64::uint8x16x4_t;
 use core::arch::{asm, global_asm};
 
 use bartizan_abi::pager::{Primitive, worker};
-use bartizan_secure_pager::{Frame, Job, Page, PageBytes, Record, Store, Vault};
+use bartizan_secure_pager::{Frame, Job, Page, PageBytes, PageSealer, Record, Store};
 
 global_asm!(
     include_str!("start.S"),
@@ -25,13 +25,13 @@ global_asm!(
 
 extern "C" fn main(primitive: u32, k0: u64, k1: u64, k2: u64, k3: u64) -> ! {
     let primitive = Primitive::from_code(primitive).expect("validated");
-    let mut vault = Vault::new(primitive, &zerocopy::transmute!([k0, k1, k2, k3]));
+    let mut sealer = PageSealer::new(primitive, &zerocopy::transmute!([k0, k1, k2, k3]));
     let mut is_intact = true;
     loop {
         let job = next_job(is_intact);
         // SAFETY: the hypervisor maps the frames here, and no one else touches a job's frame.
         let frame = unsafe { &mut *element::<PageBytes>(worker::FRAMES, job.frame.0) };
-        is_intact = vault.run(job, frame, &mut Mapped).is_ok();
+        is_intact = sealer.run(job, frame, &mut Mapped).is_ok();
     }
 }
 

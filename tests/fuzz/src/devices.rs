@@ -1,33 +1,35 @@
 //! What a guest reaches: calls, emulated registers and the mailbox.
 
 use bartizan_abi::image::Span;
-use bartizan_domain_scaler::{Duty, Kind, Outcome, Scaler, Start};
-use bartizan_hypervisor::devices::ports::{Ports, register};
-use bartizan_hypervisor::devices::uart::Uart;
+use bartizan_domain_scaler::{Kind, Outcome, Start, WorkItem};
+use bartizan_hypervisor::domain::cores::Cores;
+use bartizan_hypervisor::hypercall::psci::{self, Effect};
 use bartizan_hypervisor::ids::{DomainId, GuestAddr};
 use bartizan_hypervisor::memory::GuestRam;
-use bartizan_hypervisor::psci::{self, Effect};
-use bartizan_hypervisor::syndrome::Syndrome;
+use bartizan_hypervisor::platform::syndrome::Syndrome;
+use bartizan_hypervisor::vdev::ports::{Ports, register};
+use bartizan_hypervisor::vdev::uart::Uart;
 use bartizan_hypervisor::vgic::v3;
 
 use crate::each_step;
-use crate::fake::{DEVICE, Machine, Physical};
+use crate::fake::{DEVICE, FakeDomain, Physical};
 use crate::testing::{FakeMemory, core, mapping, vcpu};
 
 /// PSCI from a domain on cores 0 and 1, which starts no core outside its RAM, and trapped accesses.
 pub fn calls(input: &[u8]) {
     const RAM: u64 = 0x4000_0000;
-    let (mut scaler, mut duties) = (Scaler::default(), [None; 2]);
-    scaler.add(Kind::Fixed([core(0), core(1)].into()));
+    let mut scaler = Cores::from_iter([Kind::Fixed([core(0), core(1)].into())]);
+    let mut items = [None; 2];
     each_step(input, |input| {
-        let (on, domain) = (input.choose_index(2)?, DomainId::FIRST);
-        let outcome = match duties[on] {
+        let on = input.choose_index(2)?;
+        let domain = DomainId::FIRST;
+        let outcome = match items[on] {
             None => {
-                duties[on] = scaler.take_duty(core(on), 0).map(|(_, duty)| duty);
+                items[on] = scaler.take_work(core(on), 0).map(|(_, item)| item);
                 return Ok(());
             }
-            Some(Duty::Run(_)) if scaler.must_leave(core(on)) => Outcome::Evicted,
-            Some(Duty::Run(vcpu)) => {
+            Some(WorkItem::Run(_)) if scaler.must_leave(core(on)) => Outcome::Evicted,
+            Some(WorkItem::Run(vcpu)) => {
                 let start = scaler.take_start(domain, vcpu);
                 assert!(start.is_none_or(|start| (RAM..RAM + 4096).contains(&start.entry)));
                 let function = input.choose(&[0x8400_0000, 0xC400_0000, 0x8000_0000])?
@@ -45,7 +47,7 @@ pub fn calls(input: &[u8]) {
                     arguments,
                 ) {
                     Effect::TurnOff => Outcome::Off,
-                    Effect::Halt(halt) => return Ok(_ = scaler.halt(domain, halt)),
+                    Effect::Halt(halt) => return Ok(_ = scaler.halt(core(on), halt)),
                     _ => {
                         let transfer = Syndrome(arguments[0]).transfer();
                         assert!(transfer.is_none_or(|it| it.size() <= 8 && it.operand() < 32));
@@ -58,16 +60,19 @@ pub fn calls(input: &[u8]) {
                 argument: 0,
             }),
         };
-        (_, duties[on]) = (scaler.leave(core(on), outcome, 0), None);
+        _ = scaler.leave(core(on), outcome, 0);
+        items[on] = None;
         Ok(())
     });
 }
 
 /// A GICv2, which never touches a neighbour's interrupt, a GICv3's decoding, and the UART.
 pub fn registers(input: &[u8]) {
-    let (mut gic, mut uart) = (Machine::new(), Uart::default());
+    let mut gic = FakeDomain::new();
+    let mut uart = Uart::default();
     each_step(input, |input| {
-        let (on, size) = (input.choose_index(2)?, *input.choose(&[4, 1, 2, 8])?);
+        let on = input.choose_index(2)?;
+        let size = *input.choose(&[4, 1, 2, 8])?;
         let (offset, value): (_, u32) = (
             input.choose_index(0x1000)? & !(size - 1),
             input.arbitrary()?,
@@ -111,10 +116,8 @@ pub fn registers(input: &[u8]) {
 pub fn mailbox(input: &[u8]) {
     const SIZE: usize = 0x400;
     const SECRET: u8 = 0xEE;
-    let (memory, banks) = (
-        FakeMemory::new(3 * SIZE, SECRET),
-        [mapping(0, SIZE as u64, SIZE as u64)],
-    );
+    let memory = FakeMemory::new(3 * SIZE, SECRET);
+    let banks = [mapping(0, SIZE as u64, SIZE as u64)];
     memory.cached.borrow_mut()[SIZE..2 * SIZE].fill(0);
     let ram = GuestRam {
         banks: &banks,
@@ -143,10 +146,8 @@ pub fn mailbox(input: &[u8]) {
     // The device writes lengths and indices of its own, so only a run of these shows a leak.
     let leaks = |bytes: &[u8]| bytes.windows(8).any(|run| run == [SECRET; 8]);
     each_step(input, |input| {
-        let (port, room) = (
-            input.choose_index(2)?,
-            &mut [0; 64][..input.choose_index(65)?],
-        );
+        let port = input.choose_index(2)?;
+        let room = &mut [0; 64][..input.choose_index(65)?];
         match input.choose_index(7)? {
             0 => write(
                 &mut ports,

@@ -5,8 +5,8 @@ use std::fs;
 use anyhow::Context;
 use bartizan::parts::Sources;
 use bartizan_abi::image::{self, Header, Span};
-use bartizan_hypervisor::firmware::Firmware;
-use bartizan_hypervisor::validate::{Refusal, validate};
+use bartizan_hypervisor::config::firmware::Firmware;
+use bartizan_hypervisor::config::validate::{InvalidSystem, validate};
 use bartizan_pack::{Image, System};
 use bartizan_tests::Result;
 use dtoolkit::fdt::Fdt;
@@ -213,7 +213,7 @@ fn a_system_starts_on_its_own_model_and_larger_ones_and_on_no_smaller() -> Resul
             let firmware = Firmware::read(Fdt::new(&tree.to_dtb())?);
             match validate(&described, image.span(), &firmware) {
                 Ok(_) => assert!(fitted >= needed, "{model}"),
-                Err(Refusal::NoMemory(..)) => assert!(fitted < needed, "{model}"),
+                Err(InvalidSystem::NoMemory(..)) => assert!(fitted < needed, "{model}"),
                 Err(other) => panic!("{model}: {other}"),
             }
         }

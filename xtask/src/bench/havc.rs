@@ -135,7 +135,7 @@ fn trace(folder: &Path) -> Result<[u64; 3]> {
     let functions = [
         function("bartizan_havc", "6search")?,
         function("bartizan_havc", "6insert")?,
-        function("bartizan_hypervisor", "8may_ring")?,
+        function("bartizan_hypervisor", "10may_notify")?,
     ];
     let ranges = functions
         .each_ref()

@@ -12,7 +12,7 @@ use bartizan_abi::image::{
 
 use bartizan_abi::channel::RING;
 
-use crate::firmware::Firmware;
+use crate::config::firmware::Firmware;
 use crate::ids::{DomainId, GuestAddr};
 use crate::memory::locate;
 
@@ -21,7 +21,7 @@ pub const MIN_ENTROPY: usize = 32;
 
 /// Why a system cannot start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal<'a> {
+pub enum InvalidSystem<'a> {
     /// The description makes no sense.
     Damaged,
     /// The board has no RAM at this range, which this domain or the image needs.
@@ -34,12 +34,13 @@ pub enum Refusal<'a> {
     NoSmmu(&'a str),
 }
 
-impl fmt::Display for Refusal<'_> {
+impl fmt::Display for InvalidSystem<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Damaged => f.write_str("the boot image is damaged"),
             Self::NoMemory(name, span) => {
-                let (start, end) = (span.start, span.end());
+                let start = span.start;
+                let end = span.end();
                 write!(
                     f,
                     "{name} needs RAM from {start:#x} to {end:#x}, which this board lacks"
@@ -126,7 +127,7 @@ pub fn validate<'a>(
     system: &'a System,
     image: Span,
     firmware: &Firmware,
-) -> Result<Validated<'a>, Refusal<'a>> {
+) -> Result<Validated<'a>, InvalidSystem<'a>> {
     let sound = system.magic == MAGIC
         && system.version == VERSION
         && system.cores as usize <= MAX_CORES
@@ -146,11 +147,14 @@ pub fn validate<'a>(
             .iter()
             .all(|domain| is_sound(system, domain, image));
     if !sound {
-        return Err(Refusal::Damaged);
+        return Err(InvalidSystem::Damaged);
     }
-    let require = |name, span| match firmware.memory.iter().any(|bank| bank.contains(span)) {
-        true => Ok(()),
-        false => Err(Refusal::NoMemory(name, span)),
+    let require = |name, span| {
+        if firmware.memory.iter().any(|bank| bank.contains(span)) {
+            Ok(())
+        } else {
+            Err(InvalidSystem::NoMemory(name, span))
+        }
     };
     require("the boot image", image)?;
 
@@ -160,15 +164,15 @@ pub fn validate<'a>(
         if claims(domain).any(|span| span.overlaps(image))
             || earlier.iter().any(|e| shares(e, domain))
         {
-            return Err(Refusal::Shared(domain.name()));
+            return Err(InvalidSystem::Shared(domain.name()));
         }
         let needs_seed =
             domain.is_paged() || domain.fills.iter().any(|fill| fill.kind == fill::SEED);
         if needs_seed && firmware.entropy.len() < MIN_ENTROPY {
-            return Err(Refusal::NoEntropy);
+            return Err(InvalidSystem::NoEntropy);
         }
         if domain.flags & flag::OWNS_SMMU_STREAMS != 0 && !firmware.has_smmu {
-            return Err(Refusal::NoSmmu(domain.name()));
+            return Err(InvalidSystem::NoSmmu(domain.name()));
         }
     }
     for (index, (name, memory)) in common_memory(system).enumerate() {
@@ -183,7 +187,7 @@ pub fn validate<'a>(
             .chain(earlier)
             .chain([image]);
         if others.any(|span| span.overlaps(memory)) {
-            return Err(Refusal::Shared(name));
+            return Err(InvalidSystem::Shared(name));
         }
     }
     Ok(Validated { system, image })

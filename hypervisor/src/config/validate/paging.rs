@@ -59,11 +59,14 @@ mod tests {
         let mut domain = system.domains[0];
         domain.role = role::GUEST;
         let local = Local::new(32 * MIB, MIB, 25 * PAGE);
-        let (paging, pin) = (&mut domain.paging, local.pool.end() - PAGE);
-        (paging.local, paging.frames) = (local.whole(), 24);
+        let paging = &mut domain.paging;
+        let pin = local.pool.end() - PAGE;
+        paging.local = local.whole();
+        paging.frames = 24;
         paging.pins.push(mapping(RAM, pin, PAGE)).unwrap();
         paging.worker = Span::new(MIB, PAGE);
-        (paging.primitive, paging.policy) = (Primitive::AesGcm as u32, Policy::Lru as u32);
+        paging.primitive = Primitive::AesGcm as u32;
+        paging.policy = Policy::Lru as u32;
         change(&mut domain);
         is_sound(&system, &domain, Span::new(2 * MIB, 4 * MIB))
     }
@@ -81,7 +84,10 @@ mod tests {
             |domain| domain.paging.pins.push(mapping(RAM, 16 * MIB, 0)).unwrap(),
             |domain| domain.paging.worker.start = 4 * MIB,
             |domain| domain.paging.primitive = 0,
-            |domain| (domain.paging.local.size, domain.flags) = (0, flag::EXPOSE_STORE),
+            |domain| {
+                domain.paging.local.size = 0;
+                domain.flags = flag::EXPOSE_STORE;
+            },
         ];
         for (index, change) in changes.into_iter().enumerate() {
             assert!(!accepts(change), "change {index}");

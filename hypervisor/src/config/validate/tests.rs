@@ -118,7 +118,8 @@ fn domains_share_nothing() {
     });
     refused("eyes overlaps", |base, _| base.cores.push(1).unwrap());
     refused("eyes overlaps", |base, eyes| {
-        (base.interrupts[1], eyes.interrupts[1]) = (4, 6)
+        base.interrupts[1] = 4;
+        eyes.interrupts[1] = 6;
     });
 }
 

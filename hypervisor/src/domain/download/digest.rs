@@ -6,9 +6,9 @@ use bartizan_abi::measure::download::own_layout;
 use sha2::{Digest as _, Sha256};
 use zerocopy::IntoBytes;
 
-use super::{Store, program_room};
+use super::{DownloadStore, program_room};
 use crate::ids::PhysAddr;
-use crate::memory::Memory;
+use crate::memory::PhysicalMemory;
 
 #[derive(Default)]
 pub struct Hasher(Sha256);
@@ -23,17 +23,18 @@ impl Hasher {
     }
 }
 
-impl Store {
+impl DownloadStore {
     /// The digest of what has been received, if it is placed so.
     #[inline(never)]
     pub fn digest(
         &self,
         domain: &Domain,
-        memory: &impl Memory,
+        memory: &impl PhysicalMemory,
         entry: u64,
         segments: &[u8],
     ) -> Digest {
-        let (file, start) = (self.hasher.0.clone().finalize(), self.spare(domain).start);
+        let file = self.hasher.0.clone().finalize();
+        let start = self.spare(domain).start;
         let read = |offset, into: &mut [u8]| memory.read(PhysAddr(start + offset), into);
         let own = own_layout(self.received, program_room(domain).start, &read);
         if own.is_some_and(|(own, loads)| own == entry && loads[..].as_bytes() == segments) {

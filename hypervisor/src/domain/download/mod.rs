@@ -13,7 +13,7 @@ use zerocopy::FromBytes;
 use self::digest::Hasher;
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
-use crate::memory::Memory;
+use crate::memory::PhysicalMemory;
 
 /// A program in the store.
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ pub struct Program {
 
 /// The state of one sandbox's store.
 #[derive(Default)]
-pub struct Store {
+pub struct DownloadStore {
     installed: Option<Program>,
     spare_half: u64,
     received: u64,
@@ -47,7 +47,7 @@ pub fn program_room(domain: &Domain) -> Span {
     Span::new(bank.start, end.saturating_sub(bank.start))
 }
 
-impl Store {
+impl DownloadStore {
     /// What the sandbox boots instead of the boot image's program.
     pub fn installed(&self) -> Option<&Program> {
         self.installed.as_ref()
@@ -63,14 +63,15 @@ impl Store {
         &mut self,
         _: &Permit<may::Load>,
         domain: &Domain,
-        memory: &impl Memory,
+        memory: &impl PhysicalMemory,
         offset: u64,
         bytes: &[u8],
     ) -> Result<(), Refusal> {
         if offset != 0 && offset != self.received {
             return Err(Refusal::Malformed);
         }
-        let (spare, end) = (self.spare(domain), offset + bytes.len() as u64);
+        let spare = self.spare(domain);
+        let end = offset + bytes.len() as u64;
         if end > spare.size {
             return Err(Refusal::TooLarge);
         }
@@ -87,7 +88,8 @@ impl Store {
         entry: u64,
         segments: &[u8],
     ) -> Result<Program, Refusal> {
-        let (room, received) = (program_room(domain), Span::new(0, self.received));
+        let room = program_room(domain);
+        let received = Span::new(0, self.received);
         let mut program = Program {
             entry,
             segments: Vec::new(),
@@ -115,7 +117,8 @@ impl Store {
 
     /// Puts what [`Self::describe`] has just returned to use.
     pub fn install(&mut self, _: &Permit<may::Load>, program: Program) {
-        (self.installed, self.received) = (Some(program), 0);
+        self.installed = Some(program);
+        self.received = 0;
         self.spare_half ^= 1;
     }
 }
@@ -146,14 +149,16 @@ mod tests {
         domain.ram.push(mapping(RAM, 0x10_0000, 0x1_0000)).unwrap();
         domain.loads.push(load(RAM, 0, 8)).unwrap();
         domain.loads.push(load(RAM + 0xF000, 8, 8)).unwrap();
-        (domain.sandbox.program_loads, domain.sandbox.downloads) = (1, Span::new(0x1000, 0x2000));
+        domain.sandbox.program_loads = 1;
+        domain.sandbox.downloads = Span::new(0x1000, 0x2000);
         domain
     }
 
     #[test]
     fn a_download_never_touches_the_program_in_use() {
-        let (domain, memory, mut store) =
-            (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
+        let domain = &sandbox();
+        let memory = &FakeMemory::new(0x4000, 0);
+        let mut store = DownloadStore::default();
         store
             .receive(&permit(), domain, memory, 0, &[1; 0x1000])
             .unwrap();
@@ -180,8 +185,9 @@ mod tests {
     #[test]
     fn a_download_has_its_files_digest_only_where_that_file_goes() {
         use sha2::{Digest, Sha256};
-        let (domain, memory, mut store) =
-            (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
+        let domain = &sandbox();
+        let memory = &FakeMemory::new(0x4000, 0);
+        let mut store = DownloadStore::default();
         for (offset, bytes) in [(0, &[9; 8]), (0, &[1; 8]), (8, &[2; 8])] {
             store
                 .receive(&permit(), domain, memory, offset, bytes)
@@ -204,8 +210,9 @@ mod tests {
 
     #[test]
     fn a_program_comes_from_what_was_sent_and_stays_in_its_room() {
-        let (domain, memory, mut store) =
-            (&sandbox(), &FakeMemory::new(0x4000, 0), Store::default());
+        let domain = &sandbox();
+        let memory = &FakeMemory::new(0x4000, 0);
+        let mut store = DownloadStore::default();
         store
             .receive(&permit(), domain, memory, 0, &[1; 16])
             .unwrap();

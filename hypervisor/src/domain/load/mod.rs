@@ -1,12 +1,15 @@
 //! Putting a domain's memory into the state that it boots from.
+//!
+//! Nothing of an earlier boot is left, and no two boots or domains share a seed. It assumes that the
+//! domain's cores have left and its bus masters are stopped.
 
 use bartizan_abi::image::{Domain, Fill, Load, MAX_IDENTITY, Span, fill};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use crate::firmware::Firmware;
+use crate::config::firmware::Firmware;
 use crate::ids::{DomainId, GuestAddr, PhysAddr};
-use crate::memory::{CHUNK, Memory, chunks, locate};
+use crate::memory::{CHUNK, PhysicalMemory, chunks, locate};
 
 /// One boot of one domain.
 pub struct Boot<'a> {
@@ -14,7 +17,7 @@ pub struct Boot<'a> {
     pub id: DomainId,
     /// Differs from that of every other boot of this domain.
     pub generation: u64,
-    /// Its description, which [`validate`](crate::validate) has accepted.
+    /// Its description, which [`validate`](crate::config::validate) has accepted.
     pub domain: &'a Domain,
     /// The segments that replace its program, if it is a sandbox with a download.
     pub downloaded: Option<&'a [Load]>,
@@ -27,12 +30,13 @@ impl Boot<'_> {
     /// point of coherency. Calls `pause` after each short step, and gives up if that fails.
     pub fn load<'f, E>(
         &self,
-        memory: &impl Memory,
+        memory: &impl PhysicalMemory,
         file: impl Fn(&Load) -> &'f [u8],
         mut pause: impl FnMut() -> Result<(), E>,
     ) -> Result<(), E> {
         for chunk in chunks(&self.domain.ram) {
             memory.zero(chunk);
+            // The guest starts with its caches off.
             memory.flush(chunk);
             pause()?;
         }
@@ -81,7 +85,7 @@ impl Boot<'_> {
         self.seed(u64::MAX - number, 0)
     }
 
-    fn write(&self, memory: &impl Memory, to: GuestAddr, bytes: &[u8]) {
+    fn write(&self, memory: &impl PhysicalMemory, to: GuestAddr, bytes: &[u8]) {
         let size = bytes.len() as u64;
         let to = locate(&self.domain.ram, to, size).expect("validated");
         memory.write(to, bytes);

@@ -16,20 +16,20 @@ register_bitfields![u64,
         VALID OFFSET(0) NUMBITS(1) [],
         /// A table at levels 1 and 2, a page at level 3.
         NOT_BLOCK OFFSET(1) NUMBITS(1) [],
-        S1_TYPE OFFSET(2) NUMBITS(3) [Device = 0, Normal = 1],
-        S1_ACCESS OFFSET(6) NUMBITS(2) [ReadWrite = 0b01, ReadOnly = 0b11],
-        S2_TYPE OFFSET(2) NUMBITS(4) [Device = 0b0001, Normal = 0b1111],
-        S2_READ OFFSET(6) NUMBITS(1) [],
-        S2_WRITE OFFSET(7) NUMBITS(1) [],
-        SHARING OFFSET(8) NUMBITS(2) [Inner = 0b11],
-        ACCESSED OFFSET(10) NUMBITS(1) [],
-        NEVER_EXECUTE OFFSET(54) NUMBITS(1) [],
+        AttrIndx OFFSET(2) NUMBITS(3) [Device = 0, Normal = 1],
+        AP OFFSET(6) NUMBITS(2) [ReadWrite = 0b01, ReadOnly = 0b11],
+        MemAttr OFFSET(2) NUMBITS(4) [Device = 0b0001, Normal = 0b1111],
+        S2AP_READ OFFSET(6) NUMBITS(1) [],
+        S2AP_WRITE OFFSET(7) NUMBITS(1) [],
+        SH OFFSET(8) NUMBITS(2) [Inner = 0b11],
+        AF OFFSET(10) NUMBITS(1) [],
+        XN OFFSET(54) NUMBITS(1) [],
     ]
 ];
 use Descriptor::*;
 
-/// The MAIR_EL2 that `S1_TYPE` indexes: Device-nGnRE, then write-back Normal.
-pub const MEMORY_TYPES: u64 = 0xFF_04;
+/// The memory types that `AttrIndx` indexes: Device-nGnRE, then write-back Normal.
+pub const MAIR_EL2: u64 = 0xFF_04;
 
 const ENTRIES: usize = 512;
 const ADDRESS: u64 = 0xFFFF_FFFF_F000;
@@ -42,36 +42,37 @@ pub struct Attributes(u64);
 
 impl Attributes {
     /// EL2's code.
-    pub const CODE: Self = Self::of(&[S1_TYPE::Normal, S1_ACCESS::ReadOnly]);
+    pub const CODE: Self = Self::of(&[AttrIndx::Normal, AP::ReadOnly]);
     /// EL2's constants, and the boot image.
     pub const CONSTANT: Self = Self::CODE.never_execute();
     /// RAM that EL2 writes.
-    pub const DATA: Self = Self::of(&[S1_TYPE::Normal, S1_ACCESS::ReadWrite]).never_execute();
+    pub const DATA: Self = Self::of(&[AttrIndx::Normal, AP::ReadWrite]).never_execute();
     /// EL2's devices.
-    pub const DEVICE: Self = Self::of(&[S1_TYPE::Device, S1_ACCESS::ReadWrite]).never_execute();
+    pub const DEVICE: Self = Self::of(&[AttrIndx::Device, AP::ReadWrite]).never_execute();
 
     /// A domain's RAM.
-    pub const GUEST_RAM: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET, S2_WRITE::SET]);
+    pub const GUEST_RAM: Self = Self::of(&[MemAttr::Normal, S2AP_READ::SET, S2AP_WRITE::SET]);
     /// RAM that a domain shares.
     pub const GUEST_DATA: Self = Self::GUEST_RAM.never_execute();
     /// RAM that a domain may read and execute.
-    pub const GUEST_CODE: Self = Self::of(&[S2_TYPE::Normal, S2_READ::SET]);
+    pub const GUEST_CODE: Self = Self::of(&[MemAttr::Normal, S2AP_READ::SET]);
     /// RAM that a domain may only read.
     pub const GUEST_READ_ONLY: Self = Self::GUEST_CODE.never_execute();
     /// A domain's devices.
     pub const GUEST_DEVICE: Self =
-        Self::of(&[S2_TYPE::Device, S2_READ::SET, S2_WRITE::SET]).never_execute();
+        Self::of(&[MemAttr::Device, S2AP_READ::SET, S2AP_WRITE::SET]).never_execute();
 
     const fn of(mut fields: &[FieldValue<u64, Register>]) -> Self {
-        let mut bits = SHARING::Inner.value | ACCESSED::SET.value;
+        let mut bits = SH::Inner.value | AF::SET.value;
         while let [field, rest @ ..] = fields {
-            (bits, fields) = (bits | field.value, rest);
+            bits = bits | field.value;
+            fields = rest;
         }
         Self(bits)
     }
 
     const fn never_execute(self) -> Self {
-        Self(self.0 | NEVER_EXECUTE::SET.value)
+        Self(self.0 | XN::SET.value)
     }
 }
 
@@ -173,12 +174,14 @@ impl<'a> Tables<'a> {
         let mut range = pages(span.start, span.size)?;
         while !range.is_empty() {
             let (entry, level) = self.walk(range.start);
-            let (old, size) = (entry.load(Ordering::Relaxed), reach(level));
+            let old = entry.load(Ordering::Relaxed);
+            let size = reach(level);
             if old == 0 {
                 range.start = (range.start + 1).next_multiple_of(size);
                 continue;
             }
-            let (address, (output, old_attributes)) = (range.start, parts(old));
+            let address = range.start;
+            let (output, old_attributes) = parts(old);
             let new = if address.is_multiple_of(size) && size <= range.end - address {
                 range.start += size;
                 attributes.map_or(0, |attributes| leaf(level, output, attributes))
@@ -204,7 +207,8 @@ impl<'a> Tables<'a> {
 
     /// The leaf or empty entry that covers `address`, and its level.
     fn walk(&self, address: u64) -> (&'a AtomicU64, u32) {
-        let (mut table, mut level) = (0, 1);
+        let mut table = 0;
+        let mut level = 1;
         loop {
             let entry = &self.pool[table + (address / reach(level)) as usize % ENTRIES];
             let value = entry.load(Ordering::Relaxed);

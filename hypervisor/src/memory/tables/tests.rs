@@ -33,7 +33,7 @@ fn nothing_of_el2_is_both_writable_and_executable() {
         Attributes::DATA,
         Attributes::DEVICE,
     ] {
-        assert!(S1_ACCESS::ReadOnly.matches_all(bits) || NEVER_EXECUTE.is_set(bits));
+        assert!(AP::ReadOnly.matches_all(bits) || XN.is_set(bits));
     }
 }
 
@@ -57,14 +57,12 @@ fn an_entry_is_invalid_while_its_translations_are_dropped() {
     let pool = pool(3);
     let mut tables = Tables::new(&pool, PhysAddr(0));
     tables.map(0, Span::new(0, 2 * MIB), RAM).unwrap();
-    let (walker, mut breaks) = (
-        Tables {
-            pool: &pool,
-            base: PhysAddr(0),
-            used: 0,
-        },
-        0,
-    );
+    let walker = Tables {
+        pool: &pool,
+        base: PhysAddr(0),
+        used: 0,
+    };
+    let mut breaks = 0;
     let invalidate = |address| {
         assert_eq!(walker.lookup(address), None);
         breaks += 1;

@@ -1,22 +1,20 @@
 //! Sharing one serial line between domains, so that none of them waits for another.
 //!
-//! Each domain writes to an [`Outbox`] of its own. One core moves whole lines from the outboxes to
-//! the [`Wire`], in turn.
+//! Each domain writes to a [`TxQueue`] of its own. One core moves whole lines from the queues to
+//! the [`Multiplexer`], in turn.
 
-#[path = "tx_queue.rs"]
-mod outbox;
+mod multiplexer;
 #[cfg(test)]
 mod tests;
-#[path = "multiplexer.rs"]
-mod wire;
+mod tx_queue;
 
-pub use self::outbox::Outbox;
-pub use self::wire::{Progress, Source, Wire};
+pub use self::multiplexer::{Multiplexer, Progress, Source};
+pub use self::tx_queue::TxQueue;
 
-/// Who wrote a byte. The hypervisor's remarks on a domain share that domain's outbox, which keeps
+/// Who wrote a byte. The hypervisor's log lines on a domain share that domain's queue, which keeps
 /// the two in order and lets a noisy domain crowd out only itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Voice {
+enum Author {
     Guest,
     Hypervisor,
 }

@@ -1,25 +1,28 @@
 //! Whose turn it is on the serial line. Times are in milliseconds.
+//!
+//! Domains take turns a line at a time, and every line but the base's starts with its author's name.
+//! A flood or an unfinished line holds the others up only for a bounded time.
 
 use bartizan_abi::image::MAX_DOMAINS;
 use heapless::Deque;
 
-use super::{Outbox, Voice};
-use crate::Lock;
+use super::{Author, TxQueue};
+use crate::lock::Lock;
 
-/// The most bytes taken from an outbox under one hold of its lock.
+/// The most bytes taken from a queue under one hold of its lock.
 const PIECE: usize = 64;
-/// An unfinished line keeps the wire through a silence this long.
+/// An unfinished line keeps the serial port through a silence this long.
 const PAUSE: u64 = 500;
-/// No unfinished line waits for the wire, or keeps it from others, for longer.
-const PATIENCE: u64 = 2000;
+/// No unfinished line waits for the serial port, or keeps it from others, for longer.
+const TIMEOUT: u64 = 2000;
 /// A tagged line this long counts as finished.
 const LONG_LINE: usize = 512;
 
-/// A domain, as the wire sees it.
+/// A domain, as the serial port sees it.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     /// Its output.
-    pub outbox: &'a Lock<Outbox>,
+    pub tx_queue: &'a Lock<TxQueue>,
     /// Its name.
     pub name: &'a str,
     /// Its lines start with its name.
@@ -28,7 +31,7 @@ pub struct Source<'a> {
     pub interactive: bool,
 }
 
-/// What a call of [`Wire::pump`] did.
+/// What a call of [`Multiplexer::pump`] did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     /// It sent bytes, or the UART was full.
@@ -39,10 +42,10 @@ pub enum Progress {
     Idle,
 }
 
-/// The unfinished line on the wire.
+/// The unfinished line on the serial port.
 #[derive(Clone, Copy)]
 struct Line {
-    voice: Voice,
+    author: Author,
     length: usize,
     started: u64,
     extended: u64,
@@ -50,7 +53,7 @@ struct Line {
 
 /// The serial line.
 #[derive(Default)]
-pub struct Wire {
+pub struct Multiplexer {
     /// Has room for a piece, a tag and two line ends.
     staged: Deque<u8, { 2 * PIECE }>,
     /// The source that wrote last.
@@ -59,7 +62,7 @@ pub struct Wire {
     waiting_since: [Option<u64>; MAX_DOMAINS],
 }
 
-impl Wire {
+impl Multiplexer {
     /// Passes at most `budget` bytes to `send`, which refuses one when the UART is full.
     pub fn pump(
         &mut self,
@@ -75,7 +78,9 @@ impl Wire {
                 self.stage(next, &sources[next], now);
             }
             if self.staged.is_empty() && sent == 0 {
-                let idle = sources.iter().all(|source| source.outbox.lock().is_empty());
+                let idle = sources
+                    .iter()
+                    .all(|source| source.tx_queue.lock().is_empty());
                 return if idle {
                     Progress::Idle
                 } else {
@@ -91,13 +96,13 @@ impl Wire {
 
     /// Sends what is queued and ends the line, however long that takes.
     pub fn flush(&mut self, sources: &[Source], mut send: impl FnMut(u8)) {
-        let mut drain = |wire: &mut Self| {
-            core::iter::from_fn(|| wire.staged.pop_front()).for_each(&mut send);
+        let mut drain = |multiplexer: &mut Self| {
+            core::iter::from_fn(|| multiplexer.staged.pop_front()).for_each(&mut send);
         };
         drain(self);
         for (index, source) in sources.iter().enumerate() {
             // A domain that is still writing gets no more than it had queued.
-            let mut left = source.outbox.lock().len();
+            let mut left = source.tx_queue.lock().len();
             while left != 0 {
                 left = left.saturating_sub(self.stage(index, source, 0));
                 drain(self);
@@ -110,8 +115,8 @@ impl Wire {
     fn choose(&mut self, sources: &[Source], now: u64) -> Option<usize> {
         if let Some(line) = self.line {
             let owner = &sources[self.owner];
-            let overdue = now - line.started > PATIENCE || owner.tagged && line.length >= LONG_LINE;
-            if !overdue && !owner.outbox.lock().is_empty() {
+            let overdue = now - line.started > TIMEOUT || owner.tagged && line.length >= LONG_LINE;
+            if !overdue && !owner.tx_queue.lock().is_empty() {
                 return Some(self.owner);
             }
             if !overdue && now - line.extended < PAUSE {
@@ -124,30 +129,31 @@ impl Wire {
     }
 
     fn is_ready(&mut self, index: usize, source: &Source, now: u64) -> bool {
-        let outbox = source.outbox.lock();
-        if outbox.is_empty() {
+        let tx_queue = source.tx_queue.lock();
+        if tx_queue.is_empty() {
             return false;
         }
         let since = *self.waiting_since[index].get_or_insert(now);
         let continues = self.line.is_some() && self.owner == index;
-        let finished = outbox.has_line() || outbox.len() >= LONG_LINE;
-        finished || continues || source.interactive || now - since > PATIENCE
+        let finished = tx_queue.has_line() || tx_queue.len() >= LONG_LINE;
+        finished || continues || source.interactive || now - since > TIMEOUT
     }
 
     /// Stages a piece of one line, and returns how many bytes it took.
     fn stage(&mut self, index: usize, source: &Source, now: u64) -> usize {
-        let mut outbox = source.outbox.lock();
-        let Some(voice) = outbox.next_voice() else {
+        let mut tx_queue = source.tx_queue.lock();
+        let Some(author) = tx_queue.next_author() else {
             return 0;
         };
-        if self.owner != index || self.line.is_some_and(|line| line.voice != voice) {
+        if self.owner != index || self.line.is_some_and(|line| line.author != author) {
             self.end_line();
         }
-        (self.owner, self.waiting_since[index]) = (index, None);
+        self.owner = index;
+        self.waiting_since[index] = None;
 
-        let tag = match voice {
-            Voice::Hypervisor => Some("hv"),
-            Voice::Guest => source.tagged.then_some(source.name),
+        let tag = match author {
+            Author::Hypervisor => Some("hv"),
+            Author::Guest => source.tagged.then_some(source.name),
         };
         if let (None, Some(tag)) = (self.line, tag) {
             ["[", tag, "] "]
@@ -159,7 +165,7 @@ impl Wire {
             .map_or((now, 0), |line| (line.started, line.length));
         let mut taken = 0;
         while taken < PIECE
-            && let Some(byte) = outbox.take(voice, source.name)
+            && let Some(byte) = tx_queue.take(author, source.name)
         {
             taken += 1;
             if byte == b'\n' {
@@ -170,7 +176,7 @@ impl Wire {
             self.push(&[byte]);
         }
         self.line = Some(Line {
-            voice,
+            author,
             length: length + taken,
             started,
             extended: now,

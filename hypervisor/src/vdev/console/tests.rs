@@ -1,16 +1,16 @@
 use super::*;
-use crate::Lock;
+use crate::lock::Lock;
 
 /// An untagged base, and domains `a` and `b`.
 #[derive(Default)]
 struct Console {
-    outboxes: [Lock<Outbox>; 3],
-    wire: Wire,
+    tx_queues: [Lock<TxQueue>; 3],
+    multiplexer: Multiplexer,
 }
 
-fn sources(outboxes: &[Lock<Outbox>; 3]) -> [Source<'_>; 3] {
+fn sources(tx_queues: &[Lock<TxQueue>; 3]) -> [Source<'_>; 3] {
     [0, 1, 2].map(|index| Source {
-        outbox: &outboxes[index],
+        tx_queue: &tx_queues[index],
         name: ["base", "a", "b"][index],
         tagged: index != 0,
         interactive: index == 0,
@@ -20,13 +20,13 @@ fn sources(outboxes: &[Lock<Outbox>; 3]) -> [Source<'_>; 3] {
 impl Console {
     fn write(&self, index: usize, text: impl AsRef<[u8]>) {
         let put = if index == 0 {
-            Outbox::put
+            TxQueue::put
         } else {
-            Outbox::put_tagged
+            TxQueue::put_tagged
         };
         text.as_ref()
             .iter()
-            .for_each(|&byte| put(&mut self.outboxes[index].lock(), byte));
+            .for_each(|&byte| put(&mut self.tx_queues[index].lock(), byte));
     }
 
     /// What reaches a UART with a small FIFO at `now`.
@@ -35,7 +35,11 @@ impl Console {
         loop {
             let limit = bytes.len() + 16;
             let send = |byte| (bytes.len() < limit).then(|| bytes.push(byte)).is_some();
-            if self.wire.pump(&sources(&self.outboxes), now, 256, send) != Progress::Busy {
+            if self
+                .multiplexer
+                .pump(&sources(&self.tx_queues), now, 256, send)
+                != Progress::Busy
+            {
                 return String::from_utf8(bytes).unwrap();
             }
         }
@@ -82,9 +86,7 @@ fn a_trickle_cannot_hold_the_wire() {
 fn a_flood_loses_only_its_own_output_and_hides_no_report() {
     let mut console = Console::default();
     console.write(1, [b'x'; 10_000]);
-    console.outboxes[1]
-        .lock()
-        .remark(format_args!("fault in a"));
+    console.tx_queues[1].lock().log(format_args!("fault in a"));
     console.write(2, "heard\n");
     let shown = console.shown(0);
     assert!(shown.find("\r\n[b] heard\r\n").unwrap() < 600);
@@ -108,7 +110,7 @@ fn a_flush_sends_unfinished_lines_too() {
     console.write(2, "words");
     let mut bytes = Vec::new();
     console
-        .wire
-        .flush(&sources(&console.outboxes), |byte| bytes.push(byte));
+        .multiplexer
+        .flush(&sources(&console.tx_queues), |byte| bytes.push(byte));
     assert_eq!(bytes, b"[a] last\r\n[b] words\r\n");
 }

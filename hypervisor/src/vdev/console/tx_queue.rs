@@ -1,15 +1,16 @@
-//! One domain's output, on its way to the wire.
+//! One domain's output, on its way to the serial port. Adding to it never waits: what does not fit is
+//! counted, and the count is printed.
 
 use core::fmt::{self, Write};
 
 use heapless::{Deque, String};
 
-use super::Voice;
+use super::Author;
 
 const CAPACITY: usize = 8192;
-/// Kept free for the hypervisor's remarks, so that a flood cannot hide a fault report.
+/// Kept free for the hypervisor's log lines, so that a flood cannot hide a fault report.
 const RESERVE: usize = 1024;
-const REMARK: usize = 240;
+const MAX_LOG_LINE: usize = 240;
 /// How much a driver may write once it has been told that there is room.
 const BURST: usize = 64;
 
@@ -24,20 +25,20 @@ enum Escape {
 }
 
 /// A bounded queue of output.
-pub struct Outbox {
-    bytes: Deque<(Voice, u8), CAPACITY>,
+pub struct TxQueue {
+    bytes: Deque<(Author, u8), CAPACITY>,
     lines: usize,
     lost: usize,
     escape: Escape,
 }
 
-impl Default for Outbox {
+impl Default for TxQueue {
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl Outbox {
+impl TxQueue {
     /// An empty one.
     pub const fn new() -> Self {
         Self {
@@ -57,7 +58,7 @@ impl Outbox {
     /// until the queue has emptied: one gap is easier to read than many.
     pub fn put(&mut self, byte: u8) {
         if self.lost == 0 && self.bytes.len() < CAPACITY - RESERVE {
-            self.push(Voice::Guest, byte);
+            self.push(Author::Guest, byte);
         } else {
             self.lost = self.lost.saturating_add(1);
         }
@@ -89,14 +90,14 @@ impl Outbox {
     }
 
     /// Queues a line from the hypervisor, whole or not at all.
-    pub fn remark(&mut self, text: fmt::Arguments) {
-        let mut line = String::<REMARK>::new();
-        // An overlong remark is cut short.
+    pub fn log(&mut self, text: fmt::Arguments) {
+        let mut line = String::<MAX_LOG_LINE>::new();
+        // An overlong log line is cut short.
         let _ = line.write_fmt(text);
         self.escape = Escape::Outside;
         if self.bytes.len() + line.len() < CAPACITY {
             for byte in line.bytes().chain([b'\n']) {
-                self.push(Voice::Hypervisor, byte);
+                self.push(Author::Hypervisor, byte);
             }
         } else {
             self.lost = self.lost.saturating_add(line.len());
@@ -117,23 +118,23 @@ impl Outbox {
         self.lines != 0
     }
 
-    pub(super) fn next_voice(&self) -> Option<Voice> {
-        self.bytes.front().map(|&(voice, _)| voice)
+    pub(super) fn next_author(&self) -> Option<Author> {
+        self.bytes.front().map(|&(author, _)| author)
     }
 
-    /// Takes the next byte, if `voice` wrote it. `name` is the domain's.
-    pub(super) fn take(&mut self, voice: Voice, name: &str) -> Option<u8> {
-        let (_, byte) = self.bytes.pop_front_if(|next| next.0 == voice)?;
+    /// Takes the next byte, if `author` wrote it. `name` is the domain's.
+    pub(super) fn take(&mut self, author: Author, name: &str) -> Option<u8> {
+        let (_, byte) = self.bytes.pop_front_if(|next| next.0 == author)?;
         self.lines -= usize::from(byte == b'\n');
         if self.bytes.is_empty() && self.lost != 0 {
             let lost = core::mem::take(&mut self.lost);
-            self.remark(format_args!("{name} lost {lost} bytes of output"));
+            self.log(format_args!("{name} lost {lost} bytes of output"));
         }
         Some(byte)
     }
 
-    fn push(&mut self, voice: Voice, byte: u8) {
-        if self.bytes.push_back((voice, byte)).is_ok() {
+    fn push(&mut self, author: Author, byte: u8) {
+        if self.bytes.push_back((author, byte)).is_ok() {
             self.lines += usize::from(byte == b'\n');
         }
     }

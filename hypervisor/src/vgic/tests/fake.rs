@@ -114,7 +114,8 @@ impl Gic for FakeGic {
     fn write_list(&self, slot: usize, encoded: u64) {
         let [intid, sender, priority, flags @ ..] = encoded.to_le_bytes();
         let [group1, pending, active, hardware, notify_end] = flags.map(|flag| flag != 0);
-        let (intid, sender) = (Intid(intid), vcpu(sender.into()));
+        let intid = Intid(intid);
+        let sender = vcpu(sender.into());
         let entry = Entry {
             intid,
             sender,
@@ -140,7 +141,10 @@ impl Gic for FakeGic {
     }
 
     fn request(&self, maintenance: Maintenance) {
-        self.own(|own| (own.maintenance, own.unlisted_ends) = (maintenance, 0));
+        self.own(|own| {
+            own.maintenance = maintenance;
+            own.unlisted_ends = 0;
+        });
     }
 
     fn unlisted_ends(&self) -> u32 {
@@ -149,36 +153,36 @@ impl Gic for FakeGic {
 }
 
 /// The domain, driven as the kernel drives it.
-pub struct Machine {
+pub struct FakeDomain {
     pub gic: FakeGic,
     vgic: Vgic,
-    lists: [Lists; 2],
+    lists: [ListRegisters; 2],
     /// What each guest has acknowledged and not ended, innermost last.
     pub nested: [Vec<Entry>; 2],
 }
 
-impl Machine {
+impl FakeDomain {
     /// Forwarding is on, and every SPI is edge-triggered and aimed at core 0.
     pub fn new() -> Self {
         let gic = FakeGic::default();
         let vgic = Vgic::new(&gic, 2, core(0), &[1 << DEVICE, 0, 0, 0]);
-        let lists = [0, 1].map(|index| Lists::new(&gic, vcpu(index)));
-        let mut machine = Self {
+        let lists = [0, 1].map(|index| ListRegisters::new(&gic, vcpu(index)));
+        let mut domain = Self {
             gic,
             vgic,
             lists,
             nested: Default::default(),
         };
         for index in 0..2 {
-            machine.gic.caller.set(index);
-            machine.vgic.attach(&machine.gic, vcpu(index), core(index));
+            domain.gic.caller.set(index);
+            domain.vgic.attach(&domain.gic, vcpu(index), core(index));
         }
-        machine.access(0, 0x000, 4, Some(1));
+        domain.access(0, 0x000, 4, Some(1));
         for intid in 32..64 {
-            machine.access(0, 0xC00 + intid / 16 * 4, 4, Some(u32::MAX));
-            machine.access(0, 0x800 + intid, 1, Some(1));
+            domain.access(0, 0xC00 + intid / 16 * 4, 4, Some(u32::MAX));
+            domain.access(0, 0x800 + intid, 1, Some(1));
         }
-        machine
+        domain
     }
 
     fn fold(&mut self, on: usize) -> VcpuId {
@@ -265,7 +269,8 @@ impl Machine {
 
     /// The device raises its interrupt. True if that was listed without the lock.
     pub fn raise(&mut self) -> bool {
-        let (on, before) = (self.gic.route.get(), self.vgic.clone());
+        let on = self.gic.route.get();
+        let before = self.vgic.clone();
         self.gic
             .change(core(on), 1, Intid(DEVICE).bit(), Change::Pend);
         let was_quick = self.exit(on) && self.vgic == before;
@@ -300,7 +305,8 @@ impl Machine {
                 .iter_mut()
                 .filter(|e| e.pending && e.priority < running);
             let entry = pending.min_by_key(|entry| entry.priority)?;
-            (entry.pending, entry.active) = (false, true);
+            entry.pending = false;
+            entry.active = true;
             Some(*entry)
         });
         self.nested[on].extend(entry);

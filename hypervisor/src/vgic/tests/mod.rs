@@ -2,7 +2,7 @@ mod fake;
 
 use proptest::prelude::*;
 
-use self::fake::{DEVICE, Machine, Physical};
+use self::fake::{DEVICE, FakeDomain, Physical};
 use super::Change::{self, *};
 use super::{Entry, Intid, Register, v3};
 use crate::testing::{seeded, vcpu};
@@ -16,120 +16,123 @@ fn priority(intid: u8) -> u8 {
     (SPIS.end - intid) * 16
 }
 
-fn change(machine: &mut Machine, on: usize, change: Change, intid: u8) {
-    machine.access(on, change as usize + 4, 4, Some(Intid(intid).bit()));
+fn change(domain: &mut FakeDomain, on: usize, change: Change, intid: u8) {
+    domain.access(on, change as usize + 4, 4, Some(Intid(intid).bit()));
 }
 
-fn machine() -> Machine {
-    let mut machine = Machine::new();
+fn domain() -> FakeDomain {
+    let mut domain = FakeDomain::new();
     for intid in SPIS {
-        machine.access(
+        domain.access(
             0,
             0x400 + usize::from(intid),
             1,
             Some(priority(intid).into()),
         );
-        change(&mut machine, 0, Enable, intid);
+        change(&mut domain, 0, Enable, intid);
     }
-    machine
+    domain
 }
 
 #[test]
 fn nesting_deeper_than_the_list_registers_loses_nothing() {
-    let machine = &mut machine();
+    let domain = &mut domain();
     for intid in SPIS.skip(1) {
-        change(machine, 0, Pend, intid);
-        assert_eq!(machine.acknowledge(0).unwrap().intid, Intid(intid));
+        change(domain, 0, Pend, intid);
+        assert_eq!(domain.acknowledge(0).unwrap().intid, Intid(intid));
     }
-    change(machine, 0, Pend, SPIS.start);
-    change(machine, 0, Pend, DEVICE);
-    while machine.end(0).is_some() {}
+    change(domain, 0, Pend, SPIS.start);
+    change(domain, 0, Pend, DEVICE);
+    while domain.end(0).is_some() {}
     for intid in [DEVICE, SPIS.start] {
-        assert_eq!(machine.acknowledge(0).unwrap().intid, Intid(intid));
-        machine.end(0);
+        assert_eq!(domain.acknowledge(0).unwrap().intid, Intid(intid));
+        domain.end(0);
     }
-    assert_eq!(machine.gic.shared.borrow()[1].active, 0);
+    assert_eq!(domain.gic.shared.borrow()[1].active, 0);
 }
 
 #[test]
 fn no_core_can_take_a_hardware_interrupt_while_it_is_being_cleared() {
-    let machine = &mut machine();
-    change(machine, 0, Pend, DEVICE);
-    machine.gic.was_signalled.set(false);
-    change(machine, 1, Unpend, DEVICE);
-    assert!(!machine.gic.was_signalled.get());
-    assert_eq!(machine.gic.shared.borrow()[1].active, 0);
-    assert!(machine.acknowledge(0).is_none());
+    let domain = &mut domain();
+    change(domain, 0, Pend, DEVICE);
+    domain.gic.was_signalled.set(false);
+    change(domain, 1, Unpend, DEVICE);
+    assert!(!domain.gic.was_signalled.get());
+    assert_eq!(domain.gic.shared.borrow()[1].active, 0);
+    assert!(domain.acknowledge(0).is_none());
 }
 
 #[test]
 fn a_hardware_interrupt_that_is_activated_on_its_way_comes_after_its_end() {
     for on in 0..2 {
-        let (machine, intid) = (&mut machine(), Intid(DEVICE));
-        machine.overtake(&[
+        let domain = &mut domain();
+        let intid = Intid(DEVICE);
+        domain.overtake(&[
             (TARGET, 1, 1 << on),
             (Activate as usize + 4, 4, intid.bit()),
         ]);
-        assert!(machine.acknowledge(on).is_none());
-        machine.nested[on].push(Entry {
+        assert!(domain.acknowledge(on).is_none());
+        domain.nested[on].push(Entry {
             intid,
             ..Entry::default()
         });
-        machine.end(on);
-        let next = machine.acknowledge(on);
+        domain.end(on);
+        let next = domain.acknowledge(on);
         assert_eq!(next.map(|entry| entry.intid), Some(intid));
-        assert_eq!(machine.gic.shared.borrow()[1].active, intid.bit());
+        assert_eq!(domain.gic.shared.borrow()[1].active, intid.bit());
     }
 }
 
 #[test]
 fn a_hardware_interrupt_that_is_disabled_on_its_way_comes_once_enabled() {
-    let (machine, intid) = (&mut machine(), Intid(DEVICE));
-    machine.overtake(&[(Disable as usize + 4, 4, intid.bit())]);
-    assert!(machine.acknowledge(0).is_none());
-    change(machine, 1, Enable, DEVICE);
-    assert_eq!(machine.acknowledge(0).map(|entry| entry.intid), Some(intid));
+    let domain = &mut domain();
+    let intid = Intid(DEVICE);
+    domain.overtake(&[(Disable as usize + 4, 4, intid.bit())]);
+    assert!(domain.acknowledge(0).is_none());
+    change(domain, 1, Enable, DEVICE);
+    assert_eq!(domain.acknowledge(0).map(|entry| entry.intid), Some(intid));
 }
 
 #[test]
 fn a_hardware_interrupt_that_is_rerouted_on_its_way_comes_once() {
-    let machine = &mut machine();
-    machine.overtake(&[(TARGET, 1, 0b10)]);
-    assert!(machine.acknowledge(0).is_none());
+    let domain = &mut domain();
+    domain.overtake(&[(TARGET, 1, 0b10)]);
+    assert!(domain.acknowledge(0).is_none());
     for expected in [Some(Intid(DEVICE)), None] {
-        assert_eq!(machine.acknowledge(1).map(|entry| entry.intid), expected);
-        machine.end(1);
+        assert_eq!(domain.acknowledge(1).map(|entry| entry.intid), expected);
+        domain.end(1);
     }
 }
 
 #[test]
 fn a_hardware_interrupt_that_is_rerouted_while_active_goes_on_at_its_new_core() {
-    let (machine, intid) = (&mut machine(), Some(Intid(DEVICE)));
-    machine.raise();
-    machine.acknowledge(0);
-    machine.access(0, TARGET, 1, Some(0b10));
-    machine.trap(1);
-    assert_eq!(machine.end(0), intid);
+    let domain = &mut domain();
+    let intid = Some(Intid(DEVICE));
+    domain.raise();
+    domain.acknowledge(0);
+    domain.access(0, TARGET, 1, Some(0b10));
+    domain.trap(1);
+    assert_eq!(domain.end(0), intid);
     for round in 0..2 {
-        let was_quick = machine.raise();
-        machine.trap(1);
-        assert_eq!(machine.acknowledge(1).map(|entry| entry.intid), intid);
+        let was_quick = domain.raise();
+        domain.trap(1);
+        assert_eq!(domain.acknowledge(1).map(|entry| entry.intid), intid);
         assert_eq!(was_quick, round != 0);
-        machine.end(1);
-        machine.trap(1);
+        domain.end(1);
+        domain.trap(1);
     }
 }
 
 #[test]
 fn an_sgi_arrives_once_from_each_sender() {
-    let machine = &mut machine();
-    machine.access(0, Enable as usize, 4, Some(1 << 5));
+    let domain = &mut domain();
+    domain.access(0, Enable as usize, 4, Some(1 << 5));
     for sender in [0, 1, 0, 1] {
-        machine.send(sender, 0x1_0005);
+        domain.send(sender, 0x1_0005);
     }
     for sender in [Some(vcpu(0)), Some(vcpu(1)), None] {
-        assert_eq!(machine.acknowledge(0).map(|entry| entry.sender), sender);
-        machine.end(0);
+        assert_eq!(domain.acknowledge(0).map(|entry| entry.sender), sender);
+        domain.end(0);
     }
 }
 
@@ -174,41 +177,45 @@ proptest! {
     fn a_guest_sees_what_a_real_distributor_would_show(
         steps in prop::collection::vec((0..2usize, step()), 0..150),
     ) {
-        let machine = &mut machine();
-        let (mut enabled, mut pending, mut active, mut targets) = (u32::MAX, 0, 0, [0; 64]);
+        let domain = &mut domain();
+let mut enabled = u32::MAX;
+let mut pending = 0;
+let mut active = 0;
+let mut targets = [0; 64];
         for (on, step) in steps {
             match step {
                 Step::Change(kind, intid) => {
-                    change(machine, on, kind, intid);
+                    change(domain, on, kind, intid);
                     let word = if matches!(kind, Pend | Unpend) { &mut pending } else { &mut enabled };
                     *word &= !Intid(intid).bit();
                     *word |= if matches!(kind, Pend | Enable) { Intid(intid).bit() } else { 0 };
                 }
                 Step::Retarget(intid, core) => {
-                    machine.access(on, 0x800 + usize::from(intid), 1, Some(1 << core));
+                    domain.access(on, 0x800 + usize::from(intid), 1, Some(1 << core));
                     targets[usize::from(intid)] = core;
                 }
                 // While the last one waits in a list register, the hardware would hold a second.
                 Step::Raise if pending & Intid(DEVICE).bit() != 0 => {}
                 Step::Raise => {
-                    machine.raise();
+                    domain.raise();
                     pending |= Intid(DEVICE).bit();
                 }
-                Step::Trap => machine.trap(on),
+                Step::Trap => domain.trap(on),
                 Step::Acknowledge => {
-                    let running = machine.nested[on].last().map_or(u8::MAX, |entry| entry.priority);
+                    let running = domain.nested[on].last().map_or(u8::MAX, |entry| entry.priority);
                     let expected = Intid::each(1, pending & enabled & !active)
                         .filter(|intid| targets[intid.index()] == on && priority(intid.0) < running)
                         .last();
-                    prop_assert_eq!(machine.acknowledge(on).map(|entry| entry.intid), expected);
+                    prop_assert_eq!(domain.acknowledge(on).map(|entry| entry.intid), expected);
                     let bit = expected.map_or(0, Intid::bit);
-                    (pending, active) = (pending & !bit, active | bit);
+pending = pending & !bit;
+active = active | bit;
                 }
-                Step::End => active &= !machine.end(on).map_or(0, Intid::bit),
+                Step::End => active &= !domain.end(on).map_or(0, Intid::bit),
             }
         }
-        prop_assert_eq!(machine.access(0, Pend as usize + 4, 4, None), pending);
-        prop_assert_eq!(machine.access(1, Activate as usize + 4, 4, None), active);
+        prop_assert_eq!(domain.access(0, Pend as usize + 4, 4, None), pending);
+        prop_assert_eq!(domain.access(1, Activate as usize + 4, 4, None), active);
     }
 
     #[test]
@@ -218,16 +225,17 @@ proptest! {
             0..300,
         ),
     ) {
-        let (machine, own) = (&mut machine(), Intid(DEVICE).bit());
+let domain = &mut domain();
+let own = Intid(DEVICE).bit();
         let mixed = Physical { enabled: 0x0F0F_0E0F, pending: 0x3333_3233, active: 0x5555_5455 };
-        machine.gic.shared.borrow_mut()[1..].fill(mixed);
-        prop_assert_eq!(machine.access(0, Pend as usize + 4, 4, None), 0);
+        domain.gic.shared.borrow_mut()[1..].fill(mixed);
+        prop_assert_eq!(domain.access(0, Pend as usize + 4, 4, None), 0);
         for (on, block, offset, size, written) in accesses {
-            machine.access(on, block * 0x80 + (offset >> size << size), 1 << size, written);
-            machine.acknowledge(on);
-            machine.end(1 - on);
+            domain.access(on, block * 0x80 + (offset >> size << size), 1 << size, written);
+            domain.acknowledge(on);
+            domain.end(1 - on);
         }
-        for Physical { enabled, pending, active } in &machine.gic.shared.borrow()[1..] {
+        for Physical { enabled, pending, active } in &domain.gic.shared.borrow()[1..] {
             let rest = Physical { enabled: enabled & !own, pending: pending & !own, active: active & !own };
             prop_assert_eq!(rest, mixed);
         }

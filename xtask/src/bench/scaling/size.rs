@@ -15,12 +15,15 @@ const SOURCES: &[&str] = &[
     "domain-scaler/src/",
     "hypervisor/src/arch/context.rs",
     "hypervisor/src/arch/debug.rs",
-    "hypervisor/src/cores.rs",
-    "hypervisor/src/download.rs",
-    "hypervisor/src/kernel/control.rs",
-    "hypervisor/src/kernel/core_loop.rs",
-    "hypervisor/src/kernel/reboot.rs",
-    "hypervisor/src/load.rs",
+    "hypervisor/src/domain/cores.rs",
+    "hypervisor/src/domain/download/mod.rs",
+    "hypervisor/src/domain/load/mod.rs",
+    "hypervisor/src/hypercall/control.rs",
+    "hypervisor/src/hypercall/scaling.rs",
+    "hypervisor/src/lifecycle/reset.rs",
+    "hypervisor/src/main_loop.rs",
+    "hypervisor/src/sched/interrupts.rs",
+    "hypervisor/src/sched/mod.rs",
 ];
 
 pub fn measure() -> Result<Vec<Figure>> {

@@ -1,0 +1,196 @@
+//! The control requests that move cores and manage sandboxes. Each method is the
+//! [operation](bartizan_abi::control::operation) of its name.
+//!
+//! A request changes the scaler once, under its lock, and then wakes the cores concerned. It never
+//! waits for them.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use bartizan_abi::control::{self, Refusal, Request, Status, reset};
+use bartizan_domain_scaler::Wake;
+
+use crate::access::{Action, Permit, may};
+use crate::domain::cores::Cores;
+use crate::domain::download::program_room;
+use crate::domain::{Domain, SharedScaler, Signal};
+use crate::ids::{CoreId, CoreSet, DomainId};
+use crate::ipc::doorbell;
+use crate::measure::Measurements;
+use crate::platform::{Clock, Platform};
+use crate::policy::Caller;
+use crate::vdev::ports::Port;
+
+pub struct Scaling<'a, P: Platform> {
+    pub caller: Caller<'a, P>,
+    pub scaler: &'a SharedScaler<P>,
+}
+
+fn core_of(request: &Request) -> Result<CoreId, Refusal> {
+    CoreId::new(request.core as usize).ok_or(Refusal::NotLendable)
+}
+
+impl<P: Platform> Scaling<'_, P> {
+    pub fn lend(&self, request: &Request) -> Result<(), Refusal> {
+        if !matches!(request.argument, 0 | control::REHEARSE) {
+            return Err(Refusal::Malformed);
+        }
+        let to = self.permit(may::Lend, request.domain)?;
+        let core = core_of(request)?;
+        let may_start = |sandbox| self.caller.may_do(may::Start, sandbox);
+        if request.argument == control::REHEARSE {
+            return self.scaler.lock().rehearse(&to, core, may_start);
+        }
+        self.change(|cores| cores.lend(&to, core, may_start))?;
+        announce_cores(self.caller.object(&to));
+        Ok(())
+    }
+
+    pub fn switch(&self, request: &Request) -> Result<(), Refusal> {
+        let to = self.permit(may::Switch, request.domain)?;
+        let core = core_of(request)?;
+        // The switch is refused if the core has changed hands since.
+        let owner = self.scaler.lock().owner(core).ok_or(Refusal::NotLendable)?;
+        let from = match self.permit(may::Reclaim, owner.index() as u32) {
+            Err(Refusal::NotASandbox) => return Err(Refusal::NotLent),
+            checked => checked?,
+        };
+        let may_start = |sandbox| self.caller.may_do(may::Start, sandbox);
+        self.change(|cores| cores.switch(&from, &to, core, may_start))?;
+        announce_cores(self.caller.object(&from));
+        announce_cores(self.caller.object(&to));
+        Ok(())
+    }
+
+    pub fn reclaim(&self, request: &Request) -> Result<(), Refusal> {
+        let from = self.permit(may::Reclaim, request.domain)?;
+        let core = core_of(request)?;
+        self.change(|cores| cores.reclaim(&from, core))?;
+        announce_cores(self.caller.object(&from));
+        Ok(())
+    }
+
+    pub fn restart(&self, request: &Request) -> Result<(), Refusal> {
+        let permit = self.permit(may::Restart, request.domain)?;
+        self.change(|cores| cores.restart(&permit))?;
+        self.announce_reset(self.caller.object(&permit));
+        Ok(())
+    }
+
+    pub fn download(&self, request: &Request, bytes: &[u8]) -> Result<(), Refusal> {
+        let permit = self.permit(may::Load, request.domain)?;
+        let sandbox = self.caller.object(&permit);
+        let mut store = sandbox.downloads.lock();
+        store.receive(
+            &permit,
+            sandbox.config,
+            &sandbox.memory,
+            request.argument,
+            bytes,
+        )
+    }
+
+    #[inline(never)]
+    pub fn install(
+        &self,
+        measurements: &Measurements<P>,
+        request: &Request,
+        segments: &[u8],
+    ) -> Result<(), Refusal> {
+        let permit = self.permit(may::Load, request.domain)?;
+        let sandbox = self.caller.object(&permit);
+        let entry = request.argument;
+        // A core that is lent next waits for the store, and so loads the new program.
+        let mut store = sandbox.downloads.lock();
+        let program = store.describe(sandbox.config, entry, segments)?;
+        if self.scaler.lock().cores(sandbox.id) != CoreSet::EMPTY {
+            return Err(Refusal::NotStopped);
+        }
+        let digest = store.digest(sandbox.config, &sandbox.memory, entry, segments);
+        measurements.admit_download(sandbox, digest)?;
+        self.change(|cores| cores.reload(&permit))?;
+        store.install(&permit, program);
+        self.announce_reset(sandbox);
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub fn status(&self, request: &Request) -> Result<Status, Refusal> {
+        let domain = self
+            .caller
+            .object(&self.permit(may::ReadStatus, request.domain)?);
+        let id = domain.id;
+        let config = domain.config;
+        let scaler = self.scaler.lock();
+        Ok(Status {
+            name: config.name,
+            domain: id.index() as u32,
+            role: config.role,
+            state: scaler.state(id),
+            vcpus: domain.vcpus as u32,
+            vcpus_on: scaler.vcpus_on(id).0.into(),
+            cores: scaler.cores(id).0.into(),
+            own_cores: core::array::from_fn(|vcpu| *config.cores.get(vcpu).unwrap_or(&u8::MAX)),
+            // It would tell the base just when a secret run begins.
+            ticks: if config.is_scheduled() {
+                0
+            } else {
+                scaler.ticks(id, P::Cpu::ticks())
+            },
+            frequency: P::Cpu::frequency(),
+            boots: scaler.generation(id).div_ceil(2),
+            download_max: config.sandbox.downloads.size / 2,
+            program_room: program_room(config).size,
+            last_reset: domain.last_reset.load(Relaxed).into(),
+        })
+    }
+
+    /// Checks `action` on the domain that a request names by `index`.
+    #[inline(always)]
+    pub fn permit<A: Copy + Into<Action>>(
+        &self,
+        action: A,
+        index: u32,
+    ) -> Result<Permit<A>, Refusal> {
+        let object = self.named(index, action.into() == Action::ReadStatus)?;
+        self.caller.may_do(action, object).ok_or(Refusal::Denied)
+    }
+
+    /// The domain that a request names. Unless it is `only_read`, it has to be a sandbox.
+    fn named(&self, index: u32, only_read: bool) -> Result<DomainId, Refusal> {
+        let index = match index {
+            control::CALLER => self.caller.domain.id.index(),
+            index => index as usize,
+        };
+        let config = self.caller.policy.system.domains.get(index);
+        let (id, config) = DomainId::new(index)
+            .zip(config)
+            .ok_or(Refusal::NoSuchDomain)?;
+        if only_read || config.is_sandbox() {
+            Ok(id)
+        } else if self.caller.domain.is_base() {
+            Err(Refusal::NotASandbox)
+        } else {
+            Err(Refusal::Denied)
+        }
+    }
+
+    fn change(
+        &self,
+        change: impl FnOnce(&mut Cores) -> Result<Wake, Refusal>,
+    ) -> Result<(), Refusal> {
+        let wake = change(&mut self.scaler.lock())?;
+        self.scaler.wake(wake);
+        Ok(())
+    }
+
+    fn announce_reset(&self, sandbox: &'static Domain<P>) {
+        sandbox.last_reset.store(reset::BASE, Relaxed);
+        doorbell::notify_monitors(self.caller.policy.caller(sandbox));
+    }
+}
+
+fn announce_cores<P: Platform>(sandbox: &Domain<P>) {
+    if sandbox.port(Port::Control).is_some() {
+        sandbox.signal(Signal::CoresChanged);
+    }
+}

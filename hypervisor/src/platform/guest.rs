@@ -1,0 +1,99 @@
+//! Running code below EL2: a guest's virtual core, or a pager's worker in its place.
+//!
+//! No method here lets its caller choose the exception level that such code runs at.
+
+use bartizan_abi::call::ControlRegisters;
+use bartizan_domain_scaler::Start;
+
+use super::features::IdRegisters;
+use super::syndrome::{Encoding, Syndrome};
+use crate::ids::{DomainId, GuestAddr, PhysAddr, VcpuId};
+use crate::vgic::ListRegisters;
+
+/// Why a guest stopped running.
+#[derive(Clone, Copy, Debug)]
+pub enum Exit {
+    /// It did something that traps.
+    Trap(Syndrome),
+    /// This interrupt was acknowledged, and the quick handler left it.
+    Interrupt(u32),
+    /// The bus reported an error.
+    SystemError,
+}
+
+/// A guest's general registers, as an exit left them.
+pub trait Registers {
+    /// Reads a register as an instruction's operand would. 31 is the zero register.
+    fn get(&self, index: usize) -> u64;
+    /// Writes a register as an instruction's operand would.
+    fn set(&mut self, index: usize, value: u64);
+    /// Where the guest resumes.
+    fn pc(&self) -> u64;
+    /// Steps over the instruction that trapped.
+    fn skip(&mut self, syndrome: Syndrome);
+}
+
+/// All of a virtual core's registers, but for the GIC's. It can be loaded on any physical core.
+/// `real` are that core's ID registers.
+pub trait Context: Registers + Default {
+    /// Makes it a core fresh out of reset, at EL1 with its MMU off and its interrupts masked.
+    fn reset(&mut self, start: Start);
+    /// Loads it on this core, which already uses the domain's stage 2.
+    fn load(&self, vcpu: VcpuId, real: &IdRegisters);
+    /// Saves it from this core, and stops its timers there.
+    fn save(&mut self);
+    /// Its control registers, as they were saved.
+    fn controls(&self) -> ControlRegisters;
+
+    /// Runs it, once it is loaded, until an exit that no quick handler takes. The quick handler for
+    /// interrupts gets `lists`.
+    fn run(&mut self, lists: &ListRegisters) -> Exit;
+    /// Whether it was running its kernel.
+    fn is_privileged(&self) -> bool;
+    /// Makes it take the exception for an undefined instruction.
+    fn raise_undefined(&mut self, real: &IdRegisters);
+    /// Reads a debug register. Those that are not kept read as zero.
+    fn read_debug(&mut self, encoding: Encoding) -> u64;
+    /// Writes a debug register.
+    fn write_debug(&mut self, encoding: Encoding, value: u64, real: &IdRegisters);
+}
+
+/// What the calling core's registers say about the guest that is loaded on it.
+pub trait LoadedGuest {
+    /// The address of the stage-2 translation fault that it has just taken.
+    fn unmapped_address() -> GuestAddr;
+    /// The address of any abort. `None` if the guest's own tables no longer lead there.
+    fn abort_address(syndrome: Syndrome) -> Option<GuestAddr>;
+    /// Where its own tables lead its virtual `address`.
+    fn translate(address: u64) -> Option<GuestAddr>;
+    /// Its control registers.
+    fn loaded_controls() -> ControlRegisters;
+    /// Waits for its accesses as it leaves, and consumes any SError that they caused, which the
+    /// core's next guest would take otherwise. True if there was one.
+    fn take_system_error() -> bool;
+}
+
+/// Why a worker has stopped.
+#[derive(Clone, Copy, Debug)]
+pub enum WorkerExit {
+    /// It has nothing to do, and says this of its last job.
+    Ready(u64),
+    /// The guest has an interrupt to take.
+    Preempted,
+    /// This interrupt was acknowledged, and the quick handler left it.
+    Interrupt(u32),
+    /// It cannot go on.
+    Failed,
+}
+
+/// A paged domain's [worker](bartizan_abi::pager::worker), which runs in place of a guest whose
+/// context is a `C`.
+pub trait Worker<C>: Default {
+    /// A worker at its entry point, under the stage 2 at `root`, with `arguments` in its first
+    /// registers. It runs on this core.
+    fn new(domain: DomainId, root: PhysAddr, arguments: [u64; 5]) -> Self;
+    /// Sets its first registers.
+    fn set_arguments(&mut self, values: &[u64]);
+    /// Runs it for a while. With no `guest` loaded, nothing preempts it.
+    fn run(&mut self, guest: Option<&C>, lists: &ListRegisters) -> WorkerExit;
+}

@@ -1,0 +1,120 @@
+//! What guests may ask about the policy: its status, and decisions in the classes that it defines
+//! for them. An answer always comes from the policy that numbered the question.
+
+use bartizan_abi::control::Refusal;
+use bartizan_abi::policy::{Answer, Names, Question, Status, operation};
+use bartizan_havc::{Cache, Class, Label, Name, Permission, Type};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Caller, Policy};
+use crate::access::{Event, Permit, may};
+use crate::platform::Platform;
+
+/// Carries out one of the control requests of [`operation`], and passes its data to `reply`.
+#[inline(never)]
+pub fn answer<P: Platform, R>(
+    caller: Caller<P>,
+    operation: u16,
+    body: &[u8],
+    reply: impl FnOnce(&[u8]) -> R,
+) -> Result<R, Refusal> {
+    match operation {
+        operation::STATUS => {
+            let permit = caller.may(may::ReadCounters).ok_or(Refusal::Denied)?;
+            Ok(reply(status(caller.policy, permit).as_bytes()))
+        }
+        operation::RESOLVE => {
+            let names = Names::ref_from_bytes(body).or(Err(Refusal::Malformed))?;
+            Ok(reply(resolve(caller, names)?.as_bytes()))
+        }
+        operation::DECIDE => {
+            let question = Question::read_from_bytes(body).or(Err(Refusal::Malformed))?;
+            Ok(reply(decide(caller, question)?.as_bytes()))
+        }
+        _ => Err(Refusal::Unsupported),
+    }
+}
+
+/// [`STATUS`](operation::STATUS).
+fn status<P: Platform>(policy: &Policy<P>, _: Permit<may::ReadCounters>) -> Status {
+    let counters = policy.caches.map(Cache::counters);
+    Status {
+        version: policy.server.version().unwrap_or(0),
+        cache_entries: policy.system.policy.cache_entries,
+        cores: policy.system.cores,
+        counters: counters.map(|core| [core.hits, core.misses, core.evictions]),
+    }
+}
+
+/// [`RESOLVE`](operation::RESOLVE). A domain that may not ask about the class
+/// learns nothing of the other names.
+pub(super) fn resolve<P: Platform>(caller: Caller<P>, names: &Names) -> Result<Question, Refusal> {
+    let policy = caller.policy;
+    let (class, sequence, rest) = policy.server.with_table(|table, sequence| {
+        let class = table.find_class(&Name(names.class));
+        let permission = class.and_then(|c| table.find_permission(c, &Name(names.permission)));
+        let source = table.find_type(&Name(names.source));
+        let target = table.find_type(&Name(names.target));
+        (class, sequence as u64, source.zip(target).zip(permission))
+    });
+    let class = class.ok_or(Refusal::Denied)?;
+    policy.refresh();
+    let permit = caller.may(may::Decide(class));
+    require_sequence(policy, sequence)?;
+    permit.ok_or(Refusal::Denied)?;
+    let ((Type(source), Type(target)), permission) = rest.ok_or(Refusal::UnknownName)?;
+    Ok(Question {
+        sequence,
+        source,
+        target,
+        class: class.0,
+        permission: permission.bit(),
+        reserved: 0,
+    })
+}
+
+/// [`DECIDE`](operation::DECIDE).
+pub(super) fn decide<P: Platform>(
+    caller: Caller<P>,
+    question: Question,
+) -> Result<Answer, Refusal> {
+    let policy = caller.policy;
+    let class = Class(question.class);
+    let source = Label::of(Type(question.source));
+    let target = Label::of(Type(question.target));
+    let permission = Permission::new(class, question.permission);
+    if question.permission != permission.bit() || question.reserved != 0 {
+        return Err(Refusal::Malformed);
+    }
+    // Numbers from another policy mean something else, and must not be logged as a denial.
+    policy.refresh();
+    require_sequence(policy, question.sequence)?;
+    let lookup = |permit: Permit<may::Decide>| {
+        policy
+            .server
+            .lookup(policy.cache(), source, target, permit.action().0)
+    };
+    let vector = caller.may(may::Decide(class)).map(lookup);
+    // A miss in either lookup may have moved this core on to a newer policy.
+    require_sequence(policy, question.sequence)?;
+    let vector = vector.ok_or(Refusal::Denied)?;
+    if vector.logs(permission) {
+        let event = Event {
+            source,
+            target,
+            permission,
+            is_violation: false,
+        };
+        policy.log(caller.domain, event);
+    }
+    Ok(Answer {
+        allowed: vector.allows(permission).into(),
+        vector: vector.allowed(),
+    })
+}
+
+/// Fails unless this core's decisions come from the policy with that number.
+fn require_sequence<P: Platform>(policy: &Policy<P>, sequence: u64) -> Result<(), Refusal> {
+    let is_current = policy.cache().sequence() as u64 == sequence;
+    is_current.then_some(()).ok_or(Refusal::Stale)
+}

@@ -1,0 +1,113 @@
+//! A physical interrupt that has reached EL2: a kick, the timer, one of the service's devices, or a
+//! domain's own. Handling any of them is short, and runs no guest's work.
+
+use super::Core;
+use super::service::Service;
+use crate::domain::Domain;
+use crate::platform::gic::{Controller, EL2_TIMER, KICK, MAINTENANCE, SPURIOUS};
+use crate::platform::{Clock, NEVER, Platform, Processor};
+use crate::vgic::{Change, Gic, Intid};
+
+/// Microseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
+const NUDGE: u64 = 10_000;
+
+impl<P: Platform> Core<P> {
+    /// Handles an acknowledged interrupt. The list registers are folded, or not in use.
+    pub fn interrupt(&mut self, acknowledged: u32) {
+        let number = P::Gic::number(acknowledged);
+        if number >= SPURIOUS {
+            return;
+        }
+        P::GIC.drop_priority(acknowledged);
+        match Intid::new(number) {
+            Some(KICK) => {
+                // A kick sent from now on is a new one, and what an earlier one announced is seen.
+                P::GIC.deactivate(acknowledged);
+                P::Cpu::complete_writes();
+                return self.kicked();
+            }
+            // Folding has dealt with it.
+            Some(MAINTENANCE) => {}
+            Some(EL2_TIMER) => self.timer_fired(),
+            Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {
+                self.arm_timer()
+            }
+            // It stays active until the guest ends it.
+            Some(intid) if self.forward(intid) => return,
+            _ => {}
+        }
+        P::GIC.deactivate(acknowledged);
+    }
+
+    /// Gives a physical interrupt to its domain. False if it came here only because it was on its way
+    /// while that domain left this core, and has been sent round again.
+    fn forward(&self, intid: Intid) -> bool {
+        let this = self.id.index() as u8;
+        let anchored = |domain: &&Domain<P>| domain.config.cores.first() == Some(&this);
+        let domain = self
+            .domain
+            .or_else(|| self.hv.domains.iter().find(anchored));
+        let taken = domain.is_some_and(|domain| domain.vgic.lock().arrive(P::GIC, self.id, intid));
+        if !taken && intid.bank() != 0 {
+            // Whatever its trigger: no line raises one again that software pended.
+            P::GIC.change(self.id, intid.bank(), intid.bit(), Change::Pend);
+        }
+        taken
+    }
+
+    /// A kick does not say why it was sent, so this looks at every reason.
+    fn kicked(&mut self) {
+        let hv = self.hv;
+        hv.unanswered.take(self.id);
+        if hv.policy.stale.take(self.id) {
+            hv.policy.refresh();
+        }
+        if hv.scaler.take_wake(self.id) && self.domain.is_some() {
+            let scaler = hv.scaler.lock();
+            self.evicted |= scaler.must_leave(self.id);
+            if !self.evicted {
+                self.update_slice(&scaler);
+            }
+        }
+        hv.samples.take_if_wanted::<P>(self.id, self.loaded);
+        let has_wakeups = self.monitors.has_wakeups();
+        if has_wakeups {
+            self.wake_due_monitors(P::Cpu::ticks());
+        }
+        if self.service.as_mut().is_some_and(Service::kicked) || has_wakeups {
+            self.arm_timer();
+        }
+    }
+
+    fn timer_fired(&mut self) {
+        let now = P::Cpu::ticks();
+        if self.deadlines.slice_end <= now {
+            self.evicted = true;
+            self.deadlines.slice_end = NEVER;
+        }
+        // All else waits for the end of a monitor's slice.
+        if self.monitors.masks_irqs {
+            return self.arm_timer();
+        }
+        if self.monitors.has_wakeups() {
+            self.wake_due_monitors(now);
+        }
+        if let Some(domain) = self.domain.filter(|_| self.deadlines.throttle_end <= now) {
+            self.end_throttle(domain);
+        }
+        if self.deadlines.nudge <= now {
+            self.deadlines.nudge = now + P::Cpu::ticks_in(NUDGE);
+        }
+        if let Some(service) = self.service.as_mut().filter(|s| s.next_due() <= now) {
+            service.run_due_tasks();
+        }
+        self.arm_timer();
+    }
+
+    #[inline(never)]
+    fn wake_due_monitors(&mut self, now: u64) {
+        self.evicted |= self
+            .monitors
+            .wake_due(&self.hv.policy, &self.hv.scaler, now);
+    }
+}

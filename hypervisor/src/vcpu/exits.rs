@@ -1,0 +1,263 @@
+//! Sorting a guest's traps by their syndromes, and carrying out what each handler decides.
+//!
+//! An instruction is skipped only once it has had its whole effect, so one whose virtual core is
+//! evicted in the middle runs again from its start. The paths that have a target in instructions are
+//! inlined into the run loop, and all others are kept out of it.
+
+use core::fmt;
+
+use bartizan_abi::call::AlarmSource;
+use bartizan_abi::control::reset;
+use bartizan_abi::measure::name;
+use bartizan_domain_scaler::Halt;
+use bartizan_secure_pager::Page;
+
+use super::abort::{self, Abort};
+use super::mmio::{self, Place};
+use super::system_registers::{self, Emulation, ICC_SGI1R_EL1};
+use super::{Vcpu, gic, hints};
+use crate::hypercall::{self, Next};
+use crate::ids::GuestAddr;
+use crate::lifecycle::{self, Fault};
+use crate::memory::PhysicalMemory;
+use crate::pager::{self, Failure};
+use crate::platform::syndrome::{Syndrome, Transfer, class};
+use crate::platform::{Context, LoadedGuest, Platform, Registers};
+use crate::policy::{self, LoadRequest};
+use crate::sched::{Flow, Leave};
+use crate::vgic::{Gic, Version, v2, v3};
+
+impl<P: Platform> Vcpu<'_, P> {
+    #[inline(always)]
+    pub(super) fn trap(&mut self, syndrome: Syndrome) -> Flow {
+        if let Some(transfer) = syndrome.transfer() {
+            let address = P::Cpu::unmapped_address();
+            // Nearly every access is of a whole word, and that case is compiled on its own.
+            return match transfer.as_plain_word() {
+                Some(word) => self.mmio(syndrome, word, address),
+                None => self.rare_mmio(syndrome, transfer, address),
+            };
+        }
+        match syndrome.class() {
+            class::SYSTEM_REGISTER => self.system_register(syndrome),
+            class::HVC | class::SMC => self.hypercall(syndrome),
+            class::DATA_ABORT | class::INSTRUCTION_ABORT => self.abort(syndrome),
+            // The rest are instructions of features that guests are not shown.
+            _ => self.undefined(),
+        }
+    }
+
+    fn undefined(&mut self) -> Flow {
+        self.context.raise_undefined(&self.core.hv.real_features);
+        Ok(())
+    }
+
+    // Loads and stores on emulated devices.
+
+    #[inline(never)]
+    fn rare_mmio(&mut self, syndrome: Syndrome, transfer: Transfer, address: GuestAddr) -> Flow {
+        self.mmio(syndrome, transfer, address)
+    }
+
+    #[inline(always)]
+    fn mmio(&mut self, syndrome: Syndrome, transfer: Transfer, address: GuestAddr) -> Flow {
+        let size = transfer.size();
+        let aligned = address.0 as usize & (size - 1) == 0;
+        let Some(place) = mmio::place(self.domain, address).filter(|_| aligned) else {
+            return self.abort(syndrome);
+        };
+        if transfer.is_write() {
+            // No device has a register that takes more than 32 bits.
+            let value = transfer.stored(self.context.get(transfer.operand())) as u32;
+            if let (Place::Distributor(v2::SGIR), Version::V2, 4) = (place, P::Gic::VERSION, size) {
+                gic::send_sgi(self.domain, self.lists, v2::sgi(self.id, value));
+            } else {
+                self.write_device(place, size, value)?;
+            }
+        } else {
+            let value = match mmio::read_enables(self.domain, self.id, place, size) {
+                Some(enables) => enables.into(),
+                None => self.read_device(place, size)?,
+            };
+            self.context.set(transfer.operand(), transfer.loaded(value));
+        }
+        self.context.skip(syndrome);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn read_device(&mut self, place: Place, size: usize) -> Flow<u64> {
+        self.retry(|vcpu| mmio::try_read(vcpu.caller(), vcpu.lists, place, size))
+    }
+
+    #[inline(never)]
+    fn write_device(&mut self, place: Place, size: usize, value: u32) -> Flow {
+        self.retry(|vcpu| {
+            mmio::try_write(vcpu.core.hv, vcpu.domain, vcpu.lists, place, size, value)
+        })
+    }
+
+    // System registers.
+
+    #[inline(always)]
+    fn system_register(&mut self, syndrome: Syndrome) -> Flow {
+        if P::Gic::VERSION == Version::V3 && syndrome.writes(ICC_SGI1R_EL1) {
+            let request = self.context.get(syndrome.operand());
+            gic::send_sgi(self.domain, self.lists, v3::sgi(self.id, request, false));
+            self.context.skip(syndrome);
+            return Ok(());
+        }
+        self.rare_register(syndrome)
+    }
+
+    #[inline(never)]
+    fn rare_register(&mut self, syndrome: Syndrome) -> Flow {
+        if !self.context.is_privileged() {
+            return self.undefined();
+        }
+        let hv = self.core.hv;
+        let operand = self.context.get(syndrome.operand());
+        let mut value = 0;
+        match system_registers::decode(syndrome, P::Gic::VERSION, hv.shown_features.as_ref()) {
+            Emulation::Undefined => return self.undefined(),
+            Emulation::Constant(constant) => value = constant,
+            Emulation::ReadDebug(register) => value = self.context.read_debug(register),
+            Emulation::WriteDebug(register) => {
+                self.context
+                    .write_debug(register, operand, &hv.real_features)
+            }
+            Emulation::Deactivate => {
+                self.retry(|vcpu| gic::try_deactivate(vcpu.domain, vcpu.lists, operand as u32))?;
+            }
+            Emulation::Group0Sgi => {
+                gic::send_sgi(self.domain, self.lists, v3::sgi(self.id, operand, true))
+            }
+            Emulation::SetWay => self.flush_by_set_and_way(operand)?,
+        }
+        if syndrome.reads_register() {
+            self.context.set(syndrome.operand(), value);
+        }
+        self.context.skip(syndrome);
+        Ok(())
+    }
+
+    /// Sets and ways hold other domains' lines too. A guest can only mean to flush everything, and
+    /// any loop that does so names the first set and way of the first level exactly once.
+    fn flush_by_set_and_way(&mut self, operand: u64) -> Flow {
+        if operand as u32 == 0 {
+            for chunk in system_registers::cached_chunks(self.domain.config).skip(*self.flushed) {
+                self.domain.memory.flush(chunk);
+                *self.flushed += 1;
+                self.pause()?;
+            }
+            *self.flushed = 0;
+        }
+        Ok(())
+    }
+
+    // Hypercalls.
+
+    #[inline(never)]
+    fn hypercall(&mut self, syndrome: Syndrome) -> Flow {
+        match hypercall::handle(self.core.hv, self.domain, self.context, syndrome) {
+            Next::Resume => {}
+            Next::Standby => self.standby(),
+            Next::TurnOff => return Err(Leave::Off),
+            Next::Halt(halt) => return Err(self.halt(halt)),
+            Next::Sleep(until) => self.core.sleep_monitor(self.domain, until)?,
+            Next::LoadPolicy(request) => self.load_policy(request)?,
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn halt(&self, halt: Halt) -> Leave {
+        lifecycle::begin_halt(
+            self.caller(),
+            &self.core.hv.scaler,
+            self.core.id,
+            halt,
+            reset::REQUESTED,
+        );
+        Leave::Evicted
+    }
+
+    /// An eviction waits until the load is over.
+    #[cold]
+    #[inline(never)]
+    fn load_policy(&mut self, request: LoadRequest) -> Flow {
+        let measurements = &self.core.hv.measurements;
+        let measure = |digest| measurements.record(digest, [name::POLICY_UPDATE, ""]);
+        let result = policy::load(self.caller(), request, measure, || {
+            self.pause().unwrap_or(())
+        });
+        hypercall::set_result(self.context, result);
+        self.core.carry_on()
+    }
+
+    // Aborts that cannot be emulated.
+
+    #[cold]
+    fn abort(&mut self, syndrome: Syndrome) -> Flow {
+        let Some(address) = P::Cpu::abort_address(syndrome) else {
+            // Another of its cores changed its tables. It will take its own fault, if any.
+            return Ok(());
+        };
+        match abort::classify(self.caller(), syndrome, address) {
+            Abort::Retry => Ok(()),
+            Abort::PageFault(page) => self.page_fault(syndrome, page),
+            Abort::CodeWrite => {
+                let enforcement = self.core.hv.enforcement;
+                enforcement.emulate_write(self.caller(), self.context, syndrome, address);
+                Ok(())
+            }
+            Abort::Fatal { why, is_stray } => {
+                let leave = self.fault(format_args!("{syndrome} {why}"), address);
+                let config = self.domain.config;
+                if is_stray && let Some(hint) = hints::for_stray(config, P::Gic::VERSION, address) {
+                    self.domain
+                        .log(format_args!("hint for {}: {hint}", config.name()));
+                }
+                Err(leave)
+            }
+        }
+    }
+
+    fn page_fault(&mut self, syndrome: Syndrome, page: Page) -> Flow {
+        let hv = self.core.hv;
+        let failure = match hv
+            .pagers
+            .fault(self.domain, self.context, self.lists, syndrome, page)
+        {
+            Ok(None) => return Ok(()),
+            Ok(Some(acknowledged)) => return self.interrupted(acknowledged),
+            Err(failure) => failure,
+        };
+        let address = match failure {
+            Failure::Worker => pager::address_of(page),
+            Failure::Tampered(address) => {
+                hv.domains.alarm_every_monitor(AlarmSource::Pager, address);
+                address
+            }
+        };
+        Err(self.fault(format_args!("{}", failure.cause()), address))
+    }
+
+    /// Handles an SError, which comes with no address.
+    #[cold]
+    pub(super) fn system_error(&self) -> Leave {
+        self.fault(format_args!("bus error"), GuestAddr(0))
+    }
+
+    #[cold]
+    fn fault(&self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
+        let fault = Fault {
+            vcpu: self.id,
+            pc: self.context.pc(),
+            address,
+            cause,
+        };
+        lifecycle::fault(self.caller(), &self.core.hv.scaler, self.core.id, fault);
+        Leave::Evicted
+    }
+}
