@@ -44,7 +44,8 @@ fn a_device_reaches_only_its_owners_ram_and_only_until_a_reset(gic: u32) -> Resu
     transfer(&mut rig, "store", destination)?;
     assert_eq!(rig.machine.read_memory(destination, 8)?, CARGO);
 
-    let (monitor, witness) = (rig.canary("monitor")?, rig.canary("witness")?);
+    let monitor = rig.canary("monitor")?;
+    let witness = rig.canary("witness")?;
     for victim in [rig.machine.image().span().start, monitor, witness] {
         blocked(&mut rig, "store", victim)?;
     }

@@ -5,6 +5,7 @@ use bartizan_abi::machine::{GIC_DISTRIBUTOR, GIC_REDISTRIBUTOR_STRIDE, GIC_REDIS
 use bartizan_abi::machine::{RAM, UART, WATCH_WINDOW};
 use bartizan_tests::Result;
 
+use crate::checks::all_passed;
 use crate::rig::{MAILBOX, Rig, guest, lines_of, number_after};
 
 for_each_gic![
@@ -48,7 +49,8 @@ fn faults_as(rig: &mut Rig, core: u32, how: &str, address: u64, cause: &str) -> 
 
 fn the_base_reaches_no_memory_but_its_own(gic: u32) -> Result<()> {
     let mut rig = Rig::with_neighbours(gic, BASE)?;
-    let (image, own) = (rig.machine.image().span(), rig.ram("subject")?);
+    let image = rig.machine.image().span();
+    let own = rig.ram("subject")?;
     let placement = rig.machine.system().layout().domain("subject");
     let tables = placement.context("no subject")?.tables;
     let said = rig.run_quietly(&format!("touch write {:#x}", own.start + 0x20_0000))?;
@@ -145,7 +147,7 @@ fn a_monitor_has_its_calls_and_cannot_write_what_it_watches(gic: u32) -> Result<
     assert_eq!(number_after(&report, "address 0x")?, address);
 
     let said: String = lines_of(rig.machine.console(), "monitor").collect();
-    assert!(said.contains("ok ") && !said.contains("failed "), "{said}");
+    all_passed("monitor-calls", &said)?;
     let physical = rig.ram("subject")?.start;
     let first_word = rig.machine.read_memory(physical, 4)?;
     assert_eq!(first_word, std::fs::read(guest()?)?[..4]);

@@ -99,7 +99,8 @@ fn elf_image_and_raw_guests_boot_where_they_should_with_their_own_seeds() -> Res
     let mut machine = Boot::new(&system).start()?;
     assert!(machine.wait_for_exit()?.success());
 
-    let (console, mut seeds) = (machine.console(), BTreeSet::new());
+    let console = machine.console();
+    let mut seeds = BTreeSet::new();
     for (name, _, address, _) in guests {
         let said = |start| lines_of(console, name).find(|line| line.starts_with(start));
         let pc = number_after(said("pc ").unwrap_or_default(), "pc 0x")?;

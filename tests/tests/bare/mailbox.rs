@@ -37,7 +37,8 @@ fn a_lying_driver_hurts_nobody_else(gic: u32) -> Result<()> {
     let mut rig = Rig::with_neighbours(gic, "role = 'base'\ndevices = []")?;
     let hypervisor = rig.machine.image().span().start;
     let code = rig.machine.read_memory(hypervisor, 64)?;
-    let (witness, monitor) = (rig.canary("witness")?, rig.canary("monitor")?);
+    let witness = rig.canary("witness")?;
+    let monitor = rig.canary("monitor")?;
     let straddling = rig.ram("subject")?.end() - 8;
     let victims = [witness & !0xF, monitor & !0xF, hypervisor, straddling, !0xF];
 

@@ -19,6 +19,7 @@ macro_rules! for_each_gic {
 
 mod architecture;
 mod boot;
+mod checks;
 mod console;
 mod dma;
 mod fuzz;
@@ -28,5 +29,4 @@ mod mailbox;
 mod paging;
 mod rig;
 mod scaling;
-#[path = "slices.rs"]
-mod visits;
+mod slices;

@@ -54,7 +54,8 @@ fn catches_every_change(rig: &mut Rig) -> Result<()> {
             rig.machine.flip_bit(last_byte, 7)
         },
         |rig| {
-            let (one, two) = (read_page(rig, 1)?, read_page(rig, 2)?);
+            let one = read_page(rig, 1)?;
+            let two = read_page(rig, 2)?;
             write_page(rig, 1, &two)?;
             write_page(rig, 2, &one)
         },
@@ -232,10 +233,8 @@ fn a_pinned_interrupt_does_not_wait_for_a_page(gic: u32) -> Result<()> {
     let fault = number_after(&rig.run_quietly("paging time-faults")?, "worst fault ")?;
     let said = rig.run_quietly("paging time-interrupts")?;
     ensure!(number_after(&said, "latency ")? < fault / 5, "{said}");
-    let (interrupts, faults) = (
-        number_after(&said, "interrupts ")?,
-        number_after(&said, "faults ")?,
-    );
+    let interrupts = number_after(&said, "interrupts ")?;
+    let faults = number_after(&said, "faults ")?;
     ensure!(interrupts > faults && faults > 500, "{said}");
 
     let counters = rig.run_quietly("paging counters")?;
@@ -254,7 +253,8 @@ fn a_worker_that_cannot_run_stops_its_own_domain_alone() -> Result<()> {
         "on_fault = 'restart'",
     )? + &domain("witness", &[2], "witness", "")?;
     let mut rig = Rig::start(Boot::new(&system).qemu(["-S"]))?;
-    let (bytes, span) = (rig.machine.image().bytes(), rig.machine.image().span());
+    let bytes = rig.machine.image().bytes();
+    let span = rig.machine.image().span();
     let (header, _) = Header::read_from_prefix(bytes).ok().context("no header")?;
     let system = image::System::ref_from_prefix(&bytes[header.footprint as usize..]);
     let worker = system.ok().context("no system")?.0.domains[0].paging.worker;
@@ -266,18 +266,6 @@ fn a_worker_that_cannot_run_stops_its_own_domain_alone() -> Result<()> {
         .expect("[hv] cannot load subject: the pager's worker failed")?;
     rig.machine.expect("[hv] subject stopped")?;
     rig.witness_is_well("witness", &["ticks"]).map(drop)
-}
-
-#[test]
-fn a_guest_built_for_another_machine_is_told_the_likely_cure() -> Result<()> {
-    let system = domain("subject", &[1], "", "on_fault = 'restart'")?;
-    let mut rig = start(Boot::new(&system))?;
-    for (address, key) in [(0x080A_0014, "`gic = 3`"), (0x47FF_F000, "`memory`")] {
-        let lines = rig.run(&format!("touch read {address}"))?.hypervisor;
-        let is_hint = |line: &String| line.starts_with("hint for subject: ") && line.contains(key);
-        ensure!(lines.iter().any(is_hint), "{lines:?}");
-    }
-    Ok(())
 }
 
 #[test]

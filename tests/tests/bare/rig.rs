@@ -7,6 +7,8 @@ use anyhow::{Context, ensure};
 use bartizan_abi::image::{PAGE, Span, flag};
 use bartizan_tests::{Boot, Machine, Result, binary, promotion};
 
+use crate::checks::all_passed;
+
 /// Where [`Rig::with_neighbours`] puts the subject's mailbox.
 pub const MAILBOX: u64 = 0x0A00_0000;
 const MAILBOX_INTID: u32 = 48;
@@ -149,16 +151,18 @@ impl Rig {
 
     /// Waits until the subject has said `word`, and returns all since the last reply.
     pub fn reply_up_to(&mut self, word: &str) -> Result<Reply> {
-        let (from, is_tagged) = (self.read, self.is_tagged);
+        let from = self.read;
+        let is_tagged = self.is_tagged;
         let (reply, read) = self.machine.wait_until(word, |transcript| {
             let console = transcript.console();
             let fresh = &console[from..console.rfind('\n')? + 1];
-            let said: String = match is_tagged {
-                true => lines_of(fresh, "subject").collect(),
-                false => fresh
+            let said: String = if is_tagged {
+                lines_of(fresh, "subject").collect()
+            } else {
+                fresh
                     .lines()
                     .filter(|line| !line.starts_with('['))
-                    .collect(),
+                    .collect()
             };
             let hypervisor = lines_of(fresh, "hv").map(str::to_owned).collect();
             let is_over = said.contains(word) || said.contains("guest panic");
@@ -198,8 +202,7 @@ impl Rig {
     pub fn check(&mut self, groups: &str) -> Result<()> {
         for group in groups.split(' ') {
             let said = self.run_quietly(&format!("check {group}"))?;
-            let passed = said.contains("ok ") && !said.contains("failed ");
-            ensure!(passed, "`check {group}` failed; the transcript says where");
+            all_passed(group, &said)?;
         }
         Ok(())
     }
@@ -224,7 +227,8 @@ impl Rig {
         let report = self.machine.wait_until(name, |transcript| {
             let mut reports =
                 lines_of(&transcript.console()[from..], name).filter_map(parse_report);
-            let (first, last) = (reports.next()?, reports.next_back()?);
+            let first = reports.next()?;
+            let last = reports.next_back()?;
             let has_risen = |&count: &&str| last[count] > first[count];
             rising.iter().all(has_risen).then_some(last)
         })?;

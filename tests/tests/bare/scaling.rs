@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use bartizan::{command, host, workspace};
 use bartizan_tests::{Boot, Result, binary};
 
+use crate::checks::all_passed;
 use crate::rig::{Rig, domain, guest};
 
 for_each_gic![
@@ -66,8 +67,7 @@ fn usual_system() -> Result<String> {
 /// Runs a group of the base's checks. The hypervisor reports each boot and fault meanwhile.
 fn check(rig: &mut Rig, group: &str) -> Result<()> {
     let said = rig.run(&format!("check {group}"))?.said;
-    assert!(said.contains("ok ") && !said.contains("failed "), "{said}");
-    Ok(())
+    all_passed(group, &said)
 }
 
 fn cores_move_and_counters_continue(gic: u32) -> Result<()> {

@@ -4,6 +4,7 @@
 use bartizan_tests::promotion::{self, MAY_BORROW};
 use bartizan_tests::{Boot, Result};
 
+use crate::checks::all_passed;
 use crate::rig::{domain, guest, lines_of};
 
 for_each_gic![
@@ -26,9 +27,15 @@ fn neighbour(name: &str, command: &str, keys: &str) -> Result<String> {
     ))
 }
 
-/// A board with so many `cores`, whose base has `own` and runs the `groups` of checks.
-fn system(cores: u32, own: &[u8], groups: &str) -> Result<String> {
-    let commands = format!("patience 1; check {groups}; off");
+/// A system file, and the group of checks that its base runs.
+struct System {
+    text: String,
+    group: &'static str,
+}
+
+/// A board with so many `cores`, whose base has `own`.
+fn system(cores: u32, own: &[u8], group: &'static str) -> Result<System> {
+    let commands = format!("patience 1; check {group}; off");
     let base = domain(
         "subject",
         own,
@@ -36,23 +43,25 @@ fn system(cores: u32, own: &[u8], groups: &str) -> Result<String> {
         "role = 'base'\ndevices = ['rtc']",
     )?;
     let visitor = neighbour("visitor", "visit", "")?;
-    Ok(format!("cores = {cores}\n{base}{visitor}"))
+    let text = format!("cores = {cores}\n{base}{visitor}");
+    Ok(System { text, group })
 }
 
 /// Runs the system to its end, and returns the console. Every check must pass.
-fn check_under(gic: u32, system: &str, rules: &str) -> Result<String> {
-    let boot = Boot::new(system).gic(gic).deadline(60);
+fn check_under(gic: u32, system: &System, rules: &str) -> Result<String> {
+    let boot = Boot::new(&system.text).gic(gic).deadline(60);
     let mut machine = boot.qemu(promotion::QEMU).start()?;
     promotion::visitor(&mut machine, rules)?;
     machine.wait_for_exit()?;
     let console = machine.console();
+    all_passed(system.group, console)?;
     let has = |text| console.contains(text);
-    assert!(has("ok ") && !has("failed ") && !has("panic") && !has("fault"));
+    assert!(!has("panic") && !has("fault"));
     assert!(has("subject powered off"));
     Ok(console.to_owned())
 }
 
-fn check(gic: u32, system: &str) -> Result<()> {
+fn check(gic: u32, system: &System) -> Result<()> {
     check_under(gic, system, MAY_BORROW).map(drop)
 }
 
@@ -61,12 +70,10 @@ fn a_free_core_costs_the_base_nothing(gic: u32) -> Result<()> {
 }
 
 fn the_bases_cores_are_borrowed_in_turn_and_no_fixed_or_lent_one(gic: u32) -> Result<()> {
-    let tables = [
-        system(5, &[0, 1, 3, 4], "turns")?,
-        neighbour("a", "serve", "")?,
-        neighbour("rtos", "serve", "cores = [2]")?,
-    ];
-    check(gic, &tables.concat())
+    let mut system = system(5, &[0, 1, 3, 4], "turns")?;
+    system.text += &neighbour("a", "serve", "")?;
+    system.text += &neighbour("rtos", "serve", "cores = [2]")?;
+    check(gic, &system)
 }
 
 fn no_slice_is_over_4_ms(gic: u32) -> Result<()> {
