@@ -139,7 +139,8 @@ fn nest_interrupts(side: u32) -> Outcome<Vec<Interrupt, 7>> {
 /// A job that fills its core with the patterns of one `side`, counts until it is released, and
 /// then checks them all.
 fn hold(side: u64) -> Outcome<u64> {
-    let [progress, release] = [remote::progress(), remote::release()];
+    let progress = remote::progress();
+    let release = remote::release();
     let inputs = [progress.as_ptr() as u64, release.as_ptr() as u64, 0];
     keeps_state(side, || registers::keeps(do_hold, &inputs, &[2, 3])).map(|()| 0)
 }

@@ -18,7 +18,8 @@ use crate::scaling::state::{booted_clean, keeps_state};
 
 const SGI: u32 = 3;
 
-/// An interrupt that is raised again only once it has been taken, so that a lost one stays outstanding.
+/// An interrupt that is raised again only once it has been taken, so that a lost one stays
+/// outstanding.
 struct InterruptTally {
     is_outstanding: AtomicBool,
     taken: AtomicU64,
@@ -85,9 +86,15 @@ fn storm(clock: Clock, is_over: impl Fn() -> bool, disturb: impl Fn()) {
         while let Some(interrupt) = gic().acknowledge() {
             let is_it = |timer: &Timer| timer.intid() == interrupt.intid();
             match TIMERS.iter().position(is_it) {
-                Some(index) => (TIMERS[index].stop(), own.timers[index].count_taken()).1,
+                Some(index) => {
+                    TIMERS[index].stop();
+                    own.timers[index].count_taken();
+                }
                 None if interrupt.intid() == SGI => own.sgi.count_taken(),
-                None => (clock.silence(), own.device.count_taken()).1,
+                None => {
+                    clock.silence();
+                    own.device.count_taken();
+                }
             }
             gic().end(interrupt);
         }
@@ -153,7 +160,10 @@ pub fn nothing_interrupts_a_slice_and_nothing_is_lost() -> Outcome {
         poll_until("the storm", || SIDES[1].seen.load(SeqCst) != u64::MAX)?;
         let end = now() + 60 * MS;
         monitor.begin(shortest_slice, 0);
-        let disturb = || (ring_mailbox(), ring_and_print()).1;
+        let disturb = || {
+            ring_mailbox();
+            ring_and_print();
+        };
         storm(clock, || now() > end, disturb);
         IS_STORMY.store(false, SeqCst);
         storm(clock, || now() > end + 10 * MS, || ());
