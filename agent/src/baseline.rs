@@ -1,4 +1,7 @@
-//! Asks a monitor to take its reference: the copy of the kernel that it compares with from then on.
+//! Asks a monitor to take its baseline: the copy of the kernel that it compares with from then on.
+//!
+//! The command and its messages call the baseline the *reference*. A monitor takes one in each boot, and
+//! treats a second request as a finding, so nothing here retries.
 
 use anyhow::{Result, bail};
 use bartizan_abi::mailbox::{BaselineOutcome, ToAgent, ToMonitor};
@@ -14,7 +17,7 @@ pub fn run(monitors: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Asks each of `monitors` and waits for its answer. Describes those that took no reference.
+/// Asks each of `monitors` and waits for its answer. Describes those that took no baseline.
 ///
 /// There is no time limit, since nothing else may run until every monitor has answered.
 pub fn request(monitors: &[String]) -> Result<Vec<String>> {

@@ -30,7 +30,7 @@ pub const LINK_DIR: &str = "/dev/bartizan";
 pub const DATA_MAX: usize = MESSAGE_MAX - size_of::<Request>();
 
 /// A datagram here asks a [listener](Control::listen) to give up the port.
-const KNOCK: &str = "/run/bartizan/knock";
+const YIELD_SOCKET: &str = "/run/bartizan/knock";
 const LOCK: &str = "/run/bartizan/lock";
 /// How long a process that is outside the queue may keep the port.
 const BUSY_WAIT: Duration = Duration::from_secs(30);
@@ -43,7 +43,8 @@ const ATTEMPTS: usize = 3;
 
 /// The open control port.
 pub struct Control {
-    // Closed before the lock is released, since fields drop in order.
+    // The lock is taken before the port is opened, and released after it is closed, since fields
+    // drop in order. Otherwise the next client would find the port busy.
     port: File,
     lock: Option<File>,
     tag: u32,
@@ -59,7 +60,7 @@ impl Control {
         let port = within(BUSY_WAIT, || match port::open(&device) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                 // It fails if nobody listens, as when a killed client has yet to close the port.
-                let _ = knock();
+                let _ = ask_listener_to_yield();
                 None
             }
             opened => Some(opened),
@@ -178,11 +179,12 @@ impl Control {
     /// Leaves the queue but keeps the port, until the hypervisor announces something or another
     /// client wants the port. Either way, the caller opens it again and looks at what has changed.
     pub fn listen(mut self) -> Result<()> {
-        let _ = fs::remove_file(KNOCK);
-        let door = UnixDatagram::bind(KNOCK).with_context(|| format!("cannot bind {KNOCK}"))?;
+        let _ = fs::remove_file(YIELD_SOCKET);
+        let requests = UnixDatagram::bind(YIELD_SOCKET)
+            .with_context(|| format!("cannot bind {YIELD_SOCKET}"))?;
         self.lock = None;
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let watched: [BorrowedFd<'_>; 2] = [self.port.as_fd(), door.as_fd()];
+        let watched: [BorrowedFd<'_>; 2] = [self.port.as_fd(), requests.as_fd()];
         poll(&mut watched.map(readable), PollTimeout::NONE)?;
         Ok(())
     }
@@ -218,16 +220,17 @@ pub fn named<'a>(domains: &'a [Status], name: &str) -> Result<&'a Status> {
 
 fn device() -> Result<PathBuf> {
     let link = Path::new(LINK_DIR).join(control::PORT);
-    match link.exists() {
-        true => Ok(link),
-        false => (port::all()?.remove(control::PORT)).context("there is no control port"),
+    if link.exists() {
+        Ok(link)
+    } else {
+        (port::all()?.remove(control::PORT)).context("there is no control port")
     }
 }
 
-fn knock() -> std::io::Result<usize> {
+fn ask_listener_to_yield() -> std::io::Result<usize> {
     let socket = UnixDatagram::unbound()?;
     socket.set_nonblocking(true)?;
-    socket.send_to(&[0], KNOCK)
+    socket.send_to(&[0], YIELD_SOCKET)
 }
 
 #[cfg(test)]
@@ -248,7 +251,9 @@ mod tests {
             };
             far.send(&[reply.as_bytes(), data].concat())?;
         }
-        let (port, lock, tag) = (OwnedFd::from(near).into(), None, 7);
+        let port = OwnedFd::from(near).into();
+        let lock = None;
+        let tag = 7;
         Control { port, lock, tag }.request(request(operation::STATUS, 0), &[])
     }
 

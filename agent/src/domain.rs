@@ -18,7 +18,7 @@ use lexopt::prelude::*;
 
 use crate::control::{name_of, named};
 use crate::print;
-use platform::Machine;
+use platform::LinuxPlatform;
 use transitions::Manager;
 
 pub const HELP: &str = "\
@@ -85,8 +85,12 @@ pub fn parse(parser: &mut lexopt::Parser) -> Result<Command> {
         Some(other) => bail!(other.unexpected()),
         None => bail!("`domain` needs a command, such as `list`"),
     };
-    let (mut json, mut core, mut from, mut address) = (false, None, None, None);
-    let (mut operands, mut settings) = (Vec::new(), auto::Settings::default());
+    let mut json = false;
+    let mut core = None;
+    let mut from = None;
+    let mut address = None;
+    let mut operands = Vec::new();
+    let mut settings = auto::Settings::default();
     while let Some(argument) = parser.next()? {
         match (verb.as_str(), argument) {
             (_, Short('h') | Long("help")) => return Ok(Command::Help),
@@ -150,8 +154,8 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 /// Waits for this process's turn to manage the system.
-fn manager() -> Result<Manager<Machine>> {
-    Manager::new(Machine::open()?)
+fn manager() -> Result<Manager<LinuxPlatform>> {
+    Manager::new(LinuxPlatform::open()?)
 }
 
 /// The numbers of the cores in a set of bits, from the lowest.
@@ -191,7 +195,8 @@ mod tests {
 
     #[test]
     fn options_go_anywhere_after_the_command() {
-        let (name, core) = ("b".to_owned(), Some(2));
+        let name = "b".to_owned();
+        let core = Some(2);
         let switch = Command::Switch(Target { name, core }, Some("a".into()));
         assert_eq!(parsed("switch --core=2 b --from a").unwrap(), switch);
         let load = Command::Load("a".into(), "f".into(), Some(0x4008_0000));

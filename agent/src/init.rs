@@ -1,10 +1,11 @@
 //! The agent as `/init`: brings Linux up in an order that the monitor can vouch for, then looks
 //! after its processes.
 //!
-//! Until the monitors have their reference, nothing runs but this program, and no driver loads
+//! Until the monitors have their baseline, nothing runs but this program, and no driver loads
 //! but the mailbox's.
 
 pub mod early;
+mod lease;
 mod network;
 mod process;
 mod services;
@@ -24,11 +25,12 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
 use nix::unistd::{Pid, sync};
 
-use crate::{farewell, port, say};
+use crate::{port, say, shutdown};
 use process::{Event, Supervisor};
 use services::RESTART_PERIOD;
 
-pub use network::{LEASE_HOOK, apply_lease, link};
+pub use lease::apply_lease;
+pub use network::{LEASE_HOOK, link};
 
 /// Runs the system from boot to power-off.
 pub fn run() -> ! {
@@ -37,7 +39,7 @@ pub fn run() -> ! {
         RebootMode::RB_POWER_OFF
     });
     sync();
-    // The last words are lost unless the console has sent them. With no console, there are none.
+    // The last lines are lost unless the console has sent them. With no console, there are none.
     let _ = tcdrain(io::stdout());
     let Err(error) = reboot(mode);
     panic!("cannot shut down: {error}");
@@ -52,18 +54,18 @@ fn boot() -> Result<RebootMode> {
 
     let watched = !plan.monitors.is_empty();
     match plan.mailbox_modules.iter().try_for_each(|path| load(path)) {
-        // Going on would leave the one request for a reference to whatever runs later.
+        // Going on would leave the one request for a baseline to whatever runs later.
         Err(error) if watched => return Err(error),
         loaded => loaded.unwrap_or_else(warn),
     }
     if watched {
-        early::take_reference(&plan.monitors)?;
+        early::take_baseline(&plan.monitors)?;
     }
     if plan.measures {
         // Going on would run programs that are not measured.
         early::start_measurer(plan.excludes.iter().map(String::as_str))?;
     }
-    if port::are_coming() {
+    if port::has_device() {
         let serve = || start_service(Command::new(AGENT_PATH).arg("serve"));
         supervisor
             .services
@@ -193,7 +195,7 @@ fn is_shortage(error: &anyhow::Error) -> bool {
 fn shut_down(mode: RebootMode, monitors: &[String]) -> RebootMode {
     if !monitors.is_empty() {
         // The proxy's log has the consequence, and this console may be a command's output.
-        let _ = farewell::run(monitors);
+        let _ = shutdown::run(monitors);
     }
     process::end_all();
     mode

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 
 use crate::wait::within;
-use crate::{port, switchboard};
+use crate::{local_socket, multiplexer, port};
 
 /// What comes before a monitor's name in its port's.
 pub const PORT_PREFIX: &str = "monitor.";
@@ -34,31 +34,31 @@ impl Mailbox {
         ports.map(|(name, path)| Self::open(name, &path)).collect()
     }
 
-    /// A way to this domain's monitor for a policy: through its relay, or else by its port.
-    pub fn call() -> Result<Self> {
+    /// Connects to this domain's first monitor: through its relay, or else by its port.
+    pub fn connect() -> Result<Self> {
         let (monitor, path) = Self::ports(&[])?
             .pop_first()
             .context("there is no monitor")?;
         Self::reach(monitor, &path)
     }
 
-    /// Likewise to each of `monitors`, or to every monitor if none is named.
-    pub fn call_all(monitors: &[String]) -> Result<Vec<Self>> {
+    /// Connects in the same way to each of `monitors`, or to every monitor if none is named.
+    pub fn connect_all(monitors: &[String]) -> Result<Vec<Self>> {
         let ports = Self::ports(monitors)?.into_iter();
         ports.map(|(name, path)| Self::reach(name, &path)).collect()
     }
 
     fn reach(monitor: String, path: &Path) -> Result<Self> {
-        match switchboard::call(Path::new(switchboard::FOLDER), &monitor) {
-            Ok(line) => Ok(Self::new(monitor, line)),
+        match multiplexer::connect(Path::new(local_socket::FOLDER), &monitor) {
+            Ok(socket) => Ok(Self::new(monitor, socket)),
             Err(_) => Self::open(monitor, path),
         }
     }
 
-    /// Lets [`Self::call`] reach the monitor while this keeps the port.
+    /// Lets [`Self::connect`] reach the monitor while this keeps the port.
     pub fn share(&mut self) -> io::Result<()> {
-        let folder = Path::new(switchboard::FOLDER);
-        self.incoming = Some(switchboard::share(&self.port, folder, &self.monitor)?);
+        let folder = Path::new(local_socket::FOLDER);
+        self.incoming = Some(multiplexer::share(&self.port, folder, &self.monitor)?);
         Ok(())
     }
 
@@ -168,7 +168,8 @@ pub mod fake {
     pub fn pair() -> (Mailbox, Monitor) {
         let (near, far) = UnixDatagram::pair().unwrap();
         far.set_read_timeout(Some(DEADLINE)).unwrap();
-        let (monitor, port) = ("kernel".into(), OwnedFd::from(near).into());
+        let monitor = "kernel".into();
+        let port = OwnedFd::from(near).into();
         (Mailbox::new(monitor, port), Monitor(far, [0; _]))
     }
 

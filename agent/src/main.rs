@@ -3,20 +3,21 @@
 //! Nothing trusts it. It holds no keys, and the worst that it can do is have its own device taken
 //! off the network. As process 1 it is the initramfs's init; otherwise it takes a subcommand.
 
+mod baseline;
 mod control;
 mod domain;
-mod farewell;
 mod init;
+mod local_socket;
 mod mailbox;
 mod measurer;
+mod multiplexer;
 mod oom;
 mod paging;
 mod policy;
 mod port;
-mod reference;
 mod relay;
 mod serve;
-mod switchboard;
+mod shutdown;
 mod wait;
 
 use std::ffi::OsString;
@@ -78,7 +79,7 @@ macro_rules! say {
 pub(crate) use say;
 
 #[derive(Debug, PartialEq, Eq)]
-enum Request {
+enum Subcommand {
     Help,
     Version,
     Early,
@@ -94,47 +95,49 @@ enum Request {
     Serve,
 }
 
-fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Request> {
+fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Subcommand> {
     let mut parser = lexopt::Parser::from_args(arguments);
-    let mut request = None;
+    let mut subcommand = None;
     while let Some(argument) = parser.next()? {
-        match (argument, &mut request) {
-            (Short('h') | Long("help"), _) => return Ok(Request::Help),
-            (Short('V') | Long("version"), _) => return Ok(Request::Version),
+        match (argument, &mut subcommand) {
+            (Short('h') | Long("help"), _) => return Ok(Subcommand::Help),
+            (Short('V') | Long("version"), _) => return Ok(Subcommand::Version),
             (Value(command), None) => {
-                request = Some(match command.string()?.as_str() {
-                    "early" => Request::Early,
-                    "link" => Request::Link(None),
-                    "reference" => Request::Reference(Vec::new()),
-                    "relay" => Request::Relay(wire::PROXY.into(), Vec::new()),
-                    "shutdown" => Request::Shutdown(Vec::new()),
-                    "measure" => Request::Measure(Vec::new()),
-                    "measurer" => Request::Measurer(Vec::new()),
-                    "domain" => Request::Domain(domain::parse(&mut parser)?),
-                    "policy" => Request::Policy(policy::parse(&mut parser)?),
+                subcommand = Some(match command.string()?.as_str() {
+                    "early" => Subcommand::Early,
+                    "link" => Subcommand::Link(None),
+                    "reference" => Subcommand::Reference(Vec::new()),
+                    "relay" => Subcommand::Relay(wire::PROXY.into(), Vec::new()),
+                    "shutdown" => Subcommand::Shutdown(Vec::new()),
+                    "measure" => Subcommand::Measure(Vec::new()),
+                    "measurer" => Subcommand::Measurer(Vec::new()),
+                    "domain" => Subcommand::Domain(domain::parse(&mut parser)?),
+                    "policy" => Subcommand::Policy(policy::parse(&mut parser)?),
                     "paging" => match parser.next()? {
-                        Some(Value(name)) => Request::Paging(name.string()?),
-                        Some(Short('h') | Long("help")) => Request::Help,
+                        Some(Value(name)) => Subcommand::Paging(name.string()?),
+                        Some(Short('h') | Long("help")) => Subcommand::Help,
                         _ => bail!("`paging` needs the name of a domain"),
                     },
-                    "serve" => Request::Serve,
+                    "serve" => Subcommand::Serve,
                     other => bail!("there is no command `{other}`"),
                 });
             }
-            (Long("proxy"), Some(Request::Relay(proxy, _))) => *proxy = parser.value()?.parse()?,
-            (Long("exclude"), Some(Request::Measurer(excludes))) => {
+            (Long("proxy"), Some(Subcommand::Relay(proxy, _))) => {
+                *proxy = parser.value()?.parse()?
+            }
+            (Long("exclude"), Some(Subcommand::Measurer(excludes))) => {
                 excludes.push(parser.value()?.string()?)
             }
-            (Value(name), Some(Request::Link(interface @ None))) => {
+            (Value(name), Some(Subcommand::Link(interface @ None))) => {
                 *interface = Some(name.string()?)
             }
-            (Value(path), Some(Request::Measure(paths))) => paths.push(path.into()),
+            (Value(path), Some(Subcommand::Measure(paths))) => paths.push(path.into()),
             (
                 Value(name),
                 Some(
-                    Request::Reference(monitors)
-                    | Request::Relay(_, monitors)
-                    | Request::Shutdown(monitors),
+                    Subcommand::Reference(monitors)
+                    | Subcommand::Relay(_, monitors)
+                    | Subcommand::Shutdown(monitors),
                 ),
             ) => {
                 monitors.push(name.string()?);
@@ -142,10 +145,10 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Req
             (other, _) => bail!(other.unexpected()),
         }
     }
-    if request == Some(Request::Measure(Vec::new())) {
+    if subcommand == Some(Subcommand::Measure(Vec::new())) {
         bail!("`measure` needs a file");
     }
-    request.ok_or_else(|| anyhow::anyhow!("a command is needed"))
+    subcommand.ok_or_else(|| anyhow::anyhow!("a command is needed"))
 }
 
 fn main() -> ExitCode {
@@ -155,25 +158,25 @@ fn main() -> ExitCode {
         init::run();
     }
     if name == init::LEASE_HOOK {
-        return conclude(init::apply_lease());
+        return exit_code(init::apply_lease());
     }
-    conclude(match parse(std::env::args_os().skip(1)) {
-        Ok(Request::Help) => print(HELP),
-        Ok(Request::Version) => print(concat!("bartizan-agent ", env!("CARGO_PKG_VERSION"))),
-        Ok(Request::Early) => init::early::run(),
-        Ok(Request::Link(interface)) => init::link(interface.as_deref()),
-        Ok(Request::Reference(monitors)) => reference::run(&monitors),
-        Ok(Request::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
-        Ok(Request::Shutdown(monitors)) => farewell::run(&monitors),
-        Ok(Request::Measure(paths)) => measurer::measure(&paths),
-        Ok(Request::Measurer(excludes)) => measurer::run(&excludes),
-        Ok(Request::Domain(command)) => domain::run(command),
-        Ok(Request::Policy(command)) => match policy::run(command) {
+    exit_code(match parse(std::env::args_os().skip(1)) {
+        Ok(Subcommand::Help) => print(HELP),
+        Ok(Subcommand::Version) => print(concat!("bartizan-agent ", env!("CARGO_PKG_VERSION"))),
+        Ok(Subcommand::Early) => init::early::run(),
+        Ok(Subcommand::Link(interface)) => init::link(interface.as_deref()),
+        Ok(Subcommand::Reference(monitors)) => baseline::run(&monitors),
+        Ok(Subcommand::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
+        Ok(Subcommand::Shutdown(monitors)) => shutdown::run(&monitors),
+        Ok(Subcommand::Measure(paths)) => measurer::measure(&paths),
+        Ok(Subcommand::Measurer(excludes)) => measurer::run(&excludes),
+        Ok(Subcommand::Domain(command)) => domain::run(command),
+        Ok(Subcommand::Policy(command)) => match policy::run(command) {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
-        Ok(Request::Paging(name)) => paging::run(&name),
-        Ok(Request::Serve) => serve::run(),
+        Ok(Subcommand::Paging(name)) => paging::run(&name),
+        Ok(Subcommand::Serve) => serve::run(),
         Err(error) => {
             say!("{error}; try `bartizan-agent --help`");
             return ExitCode::from(2);
@@ -186,7 +189,7 @@ fn print(text: &str) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-fn conclude(outcome: Result<()>) -> ExitCode {
+fn exit_code(outcome: Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -203,9 +206,9 @@ mod tests {
     #[test]
     fn the_relay_goes_where_the_help_says_unless_told_otherwise() {
         assert!(HELP.contains(&format!("[default: {}]", wire::PROXY)));
-        let default = Request::Relay(wire::PROXY.into(), vec![]);
+        let default = Subcommand::Relay(wire::PROXY.into(), vec![]);
         assert_eq!(parse(["relay"]).unwrap(), default);
-        let chosen = Request::Relay("[::1]:9".parse().unwrap(), vec!["kernel".into()]);
+        let chosen = Subcommand::Relay("[::1]:9".parse().unwrap(), vec!["kernel".into()]);
         assert_eq!(
             parse(["relay", "kernel", "--proxy=[::1]:9"]).unwrap(),
             chosen
@@ -214,7 +217,7 @@ mod tests {
 
     #[test]
     fn asking_for_help_never_spends_the_reference() {
-        assert_eq!(parse(["reference", "--help"]).unwrap(), Request::Help);
+        assert_eq!(parse(["reference", "--help"]).unwrap(), Subcommand::Help);
     }
 
     #[test]

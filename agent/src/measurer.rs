@@ -5,10 +5,10 @@
 //! It hashes in slices, and turns to the shortest file first, so a long one holds up only its opener.
 
 mod cache;
-mod ledger;
+mod log;
 mod mounts;
 mod opens;
-mod own;
+mod proc_self;
 mod requests;
 
 use std::fs::File;
@@ -25,10 +25,10 @@ use nix::sys::fanotify::{Fanotify, Response};
 use nix::sys::signal::kill;
 
 use self::cache::{Cache, Hashing};
-use self::ledger::Ledger;
+use self::log::MeasurementLog;
 use self::mounts::Mounts;
 use self::opens::Open;
-use self::own::Own;
+use self::proc_self::ProcSelf;
 pub use self::requests::measure;
 use self::requests::{Requests, Sender};
 use crate::{control, oom, print, say};
@@ -62,8 +62,8 @@ struct Job {
 struct Measurer {
     events: Fanotify,
     requests: Requests,
-    ledger: Ledger,
-    own: Own,
+    log: MeasurementLog,
+    proc_self: ProcSelf,
     cache: Cache,
     /// Those that take more than one slice, oldest first.
     jobs: Vec<Job>,
@@ -74,9 +74,9 @@ pub fn run(excludes: &[String]) -> Result<()> {
     oom::exempt()?;
     let mut measurer = Measurer {
         events: opens::queue()?,
-        ledger: Ledger::open(excludes)?,
+        log: MeasurementLog::open(excludes)?,
         requests: Requests::listen()?,
-        own: Own::find()?,
+        proc_self: ProcSelf::find()?,
         cache: Cache::new()?,
         jobs: Vec::new(),
     };
@@ -90,11 +90,12 @@ pub fn run(excludes: &[String]) -> Result<()> {
             PollFd::new(measurer.events.as_fd(), PollFlags::POLLIN),
             PollFd::new(measurer.requests.as_fd(), PollFlags::POLLIN),
         ];
-        let patience = match measurer.jobs.is_empty() {
-            true => PollTimeout::NONE,
-            false => PollTimeout::ZERO,
+        let timeout = if measurer.jobs.is_empty() {
+            PollTimeout::NONE
+        } else {
+            PollTimeout::ZERO
         };
-        match poll(&mut sources, patience) {
+        match poll(&mut sources, timeout) {
             Err(Errno::EINTR) => continue,
             polled => polled?,
         };
@@ -120,17 +121,17 @@ impl Measurer {
     fn list_itself(&mut self) -> Result<Digest> {
         let program = File::open("/proc/self/exe")?;
         let digest = self.cache.digest(&program)?;
-        self.ledger
-            .list(digest, || path_of(&self.own, &program), true)
+        self.log
+            .list(digest, || path_of(&self.proc_self, &program), true)
     }
 
     fn watch_mounts(&mut self) -> Result<Mounts> {
-        let mounts = Mounts::watch(&self.own, &self.events)?;
+        let mounts = Mounts::watch(&self.proc_self, &self.events)?;
         if mounts.has_new {
             self.cache.clear();
         }
         // Better no measurer, which is a finding, than a blind spot that is on no record.
-        self.ledger.list_unwatched(&mounts.unwatched)?;
+        self.log.list_unwatched(&mounts.unwatched)?;
         Ok(mounts)
     }
 
@@ -157,7 +158,7 @@ impl Measurer {
             || matches!(
                 start,
                 [0xFD, b'7', ..] | [0x28, 0xB5, ..] | [0x1F, 0x8B, ..]
-            ) && path_of(&self.own, &file)
+            ) && path_of(&self.proc_self, &file)
                 .is_ok_and(|path| MODULES.iter().any(|end| path.ends_with(end)));
         Ok(is_code.then(|| (file, Hashing::new(&metadata))))
     }
@@ -194,8 +195,8 @@ impl Measurer {
         let Job { file, waiter, .. } = self.jobs.remove(index);
         let is_code = matches!(waiter, Waiter::Open(_));
         let listed = (hashed.map_err(anyhow::Error::from)).and_then(|digest| {
-            self.ledger
-                .list(digest, || path_of(&self.own, &file), is_code)
+            self.log
+                .list(digest, || path_of(&self.proc_self, &file), is_code)
         });
         drop(file);
         self.answer(waiter, listed);
@@ -225,8 +226,8 @@ impl Measurer {
 }
 
 /// An open file's name in the list.
-fn path_of(own: &Own, file: &File) -> nix::Result<Vec<u8>> {
-    let mut path = match own.path_of(file) {
+fn path_of(proc_self: &ProcSelf, file: &File) -> nix::Result<Vec<u8>> {
+    let mut path = match proc_self.path_of(file) {
         // Linux spells out no path that is longer than a page.
         Err(Errno::ENAMETOOLONG) => b"/(a path that is too long)".into(),
         path => path?.into_vec(),

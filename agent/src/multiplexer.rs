@@ -1,12 +1,14 @@
-//! Shares a monitor's port, which only one process can open, between the relay and other commands.
+//! The port multiplexer: shares a monitor's port, which only one process can open, between the relay
+//! and other commands.
 //!
-//! The relay listens on a datagram socket that only root can reach. Pieces of policies and farewells
-//! go from there to the monitor, and each answer goes back to whoever used its tag.
+//! The relay listens on a [local socket](crate::local_socket). Pieces of policies and shutdown
+//! notices go from there to the monitor, and each response goes back to whoever used its tag. Nothing
+//! else gets through, so no command can disturb the relay's session.
 
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
@@ -16,14 +18,11 @@ use std::time::Duration;
 
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use bartizan_abi::policy::{Outcome, Piece};
-use nix::sys::socket::UnixAddr;
 
-/// Where the sockets are.
-pub const FOLDER: &str = "/run/bartizan-mailbox";
+use crate::local_socket;
+
 /// How many senders are remembered.
 const CALLERS: usize = 16;
-/// How long a sender waits for a relay that may have died.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 fn socket(folder: &Path, monitor: &str) -> PathBuf {
     folder.join(format!("monitor.{monitor}"))
@@ -46,7 +45,9 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
     let callers = Arc::new(Mutex::new(VecDeque::<(u32, SocketAddr)>::new()));
     let (to_relay, relay) = UnixDatagram::pair()?;
 
-    let (mut to_monitor, pieces, known) = (port.try_clone()?, listener.clone(), callers.clone());
+    let mut to_monitor = port.try_clone()?;
+    let pieces = listener.clone();
+    let known = callers.clone();
     thread::spawn(move || -> io::Result<()> {
         let mut buffer: Buffer = [0; _];
         loop {
@@ -59,7 +60,7 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
                 (_, Some(ToMonitor::ShuttingDown(tag))) => (tag, true),
                 _ => continue,
             };
-            if let (true, Ok(mut known)) = (is_first, known.lock()) {
+            if is_first && let Ok(mut known) = known.lock() {
                 known.truncate(CALLERS - 1);
                 known.push_front((tag, caller));
             }
@@ -89,20 +90,9 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
     Ok(OwnedFd::from(relay).into())
 }
 
-/// A line to `monitor` through its relay, if one is running.
-pub fn call(folder: &Path, monitor: &str) -> io::Result<File> {
-    Ok(OwnedFd::from(dial(&socket(folder, monitor))?).into())
-}
-
-/// A line to the socket at `path`, on which answers can come back.
-pub fn dial(path: &Path) -> io::Result<UnixDatagram> {
-    let line = UnixDatagram::unbound()?;
-    // Linux gives the socket an address of its own, which goes when the socket does.
-    nix::sys::socket::bind(line.as_raw_fd(), &UnixAddr::new_unnamed())?;
-    line.set_read_timeout(Some(PATIENCE))?;
-    line.set_write_timeout(Some(PATIENCE))?;
-    line.connect(path)?;
-    Ok(line)
+/// Connects to `monitor` through its relay, if one is running.
+pub fn connect(folder: &Path, monitor: &str) -> io::Result<File> {
+    Ok(OwnedFd::from(local_socket::connect(&socket(folder, monitor))?).into())
 }
 
 #[cfg(test)]
@@ -113,28 +103,29 @@ mod tests {
 
     #[test]
     fn each_outcome_goes_to_its_sender_and_the_rest_to_the_relay() -> io::Result<()> {
-        let (folder, (port, monitor)) = (tempfile::tempdir()?, UnixDatagram::pair()?);
+        let folder = tempfile::tempdir()?;
+        let (port, monitor) = UnixDatagram::pair()?;
         let mut relay = share(&OwnedFd::from(port).into(), folder.path(), "kernel")?;
-        let mut lines = [
-            call(folder.path(), "kernel")?,
-            call(folder.path(), "kernel")?,
+        let mut clients = [
+            connect(folder.path(), "kernel")?,
+            connect(folder.path(), "kernel")?,
         ];
         let buffer: &mut Buffer = &mut [0; _];
-        lines[0].write_all(b"not a piece, so it must not reach the monitor")?;
-        for (line, tag) in lines.iter_mut().zip(1..) {
+        clients[0].write_all(b"not a piece, so it must not reach the monitor")?;
+        for (client, tag) in clients.iter_mut().zip(1..) {
             let piece = Piece::all(tag, b"policy").next().unwrap();
-            line.write_all(piece.encode(buffer))?;
+            client.write_all(piece.encode(buffer))?;
             let length = monitor.recv(buffer)?;
             assert_eq!(Piece::decode(&buffer[..length]), Some(piece));
         }
         monitor.send(Outcome::LOADED.encode(2, buffer))?;
         monitor.send(b"frame")?;
         monitor.send(Outcome::INTERRUPTED.encode(1, buffer))?;
-        for (line, outcome) in lines
+        for (client, outcome) in clients
             .iter_mut()
             .zip([(1, Outcome::INTERRUPTED), (2, Outcome::LOADED)])
         {
-            let length = line.read(buffer)?;
+            let length = client.read(buffer)?;
             assert_eq!(Outcome::decode(&buffer[..length]), Some(outcome));
         }
         monitor.send(&[])?;

@@ -16,7 +16,7 @@ const VERSION_LINE: &str = "version 1";
 /// What init does at boot, in the order of the fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
-    /// Module files that the ports need. They are all that loads before the reference.
+    /// Module files that the ports need. They are all that loads before the baseline.
     pub mailbox_modules: Vec<String>,
     /// Whether programs are measured.
     pub measures: bool,

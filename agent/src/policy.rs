@@ -71,10 +71,13 @@ pub fn run(command: Command) -> Result<ExitCode> {
             (format!("loaded version {version}"), 0)
         }
         Command::Status => (status()?, 0),
-        Command::Query(names) => match query(&names)? {
-            true => ("allowed".to_owned(), 0),
-            false => ("denied".to_owned(), DENIED),
-        },
+        Command::Query(names) => {
+            if query(&names)? {
+                ("allowed".to_owned(), 0)
+            } else {
+                ("denied".to_owned(), DENIED)
+            }
+        }
     };
     writeln!(io::stdout(), "{text}")?;
     Ok(code.into())
@@ -89,7 +92,8 @@ fn load(path: &Path) -> Result<u64> {
     let parts =
         parts.with_context(|| format!("{}: use `bartizan policy sign`", Outcome::NOT_SIGNED))?;
 
-    let (mut mailbox, tag) = (Mailbox::call()?, fresh_tag());
+    let mut mailbox = Mailbox::connect()?;
+    let tag = fresh_tag();
     Piece::all(tag, &file).try_for_each(|piece| mailbox.write(piece.encode(&mut [0; _])))?;
     loop {
         if let Some((answered, outcome)) = Outcome::decode(mailbox.read(&mut [0; _])?)
@@ -113,7 +117,8 @@ fn reply<T: FromBytes>(data: &[u8]) -> Result<T> {
 fn status() -> Result<String> {
     let data = ask(&mut Control::open()?, operation::STATUS, &[]);
     let status: Status = reply(&data.context("cannot read the policy's status")?)?;
-    let (version, entries) = (status.version, status.cache_entries);
+    let version = status.version;
+    let entries = status.cache_entries;
     let mut text = format!("version {version}, {entries} cache entries on each core\n");
     text += &format!("CORE {:>12} {:>12} {:>12}", "HITS", "MISSES", "EVICTIONS");
     for (core, [hits, misses, evictions]) in (0..status.cores).zip(status.counters) {

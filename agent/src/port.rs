@@ -22,7 +22,7 @@ pub const WAIT: Duration = Duration::from_secs(30);
 const DRIVER: &str = "/sys/bus/virtio/drivers/virtio_console";
 
 /// Whether the ports' driver has a device, and so whether they are worth waiting for.
-pub fn are_coming() -> bool {
+pub fn has_device() -> bool {
     let mut entries = fs::read_dir(DRIVER).into_iter().flatten().flatten();
     entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"virtio"))
 }
@@ -39,7 +39,7 @@ pub fn scan(class: &Path) -> impl Iterator<Item = (PathBuf, Option<String>)> {
 
 /// Maps the name of each of the hypervisor's ports to its device.
 pub fn all() -> Result<BTreeMap<String, PathBuf>> {
-    let ports = are_coming().then(|| within(WAIT, || complete(Path::new(CLASS))));
+    let ports = has_device().then(|| within(WAIT, || complete(Path::new(CLASS))));
     ports.flatten().context(
         "there is no control port: does this Linux run on Bartizan, \
          with virtio_mmio and virtio_console loaded?",

@@ -32,7 +32,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// The user is told once, when this many attempts in a row have failed.
-const FAILURES_WORTH_A_WORD: u32 = 5;
+const FAILURES_BEFORE_WARNING: u32 = 5;
 
 /// The `relay` command. Returns only when a mailbox fails.
 pub fn run(proxy: SocketAddr, monitors: &[String]) -> Result<()> {
@@ -72,7 +72,7 @@ fn serve(mut mailbox: Mailbox, proxy: SocketAddr, silence: Duration) -> Result<I
             }
             Err(error) => {
                 failures = failures.saturating_add(1);
-                if failures == FAILURES_WORTH_A_WORD {
+                if failures == FAILURES_BEFORE_WARNING {
                     say!("cannot reach the proxy at {proxy}, still trying: {error}");
                 }
             }
@@ -99,10 +99,10 @@ fn carry(mailbox: &mut Mailbox, mut stream: TcpStream, tag: u32, silence: Durati
     let mut pending = Vec::new();
     let mut last_heard = Instant::now();
     loop {
-        let patience = silence.saturating_sub(last_heard.elapsed());
+        let timeout = silence.saturating_sub(last_heard.elapsed());
         let mut sides =
             [mailbox.as_fd(), stream.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        match poll(&mut sides, PollTimeout::try_from(patience)?) {
+        match poll(&mut sides, PollTimeout::try_from(timeout)?) {
             Ok(0) => return Ok(()),
             Err(Errno::EINTR) => continue,
             polled => polled.context("cannot wait for frames")?,

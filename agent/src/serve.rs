@@ -31,9 +31,10 @@ pub fn run() -> Result<()> {
     fs::create_dir_all(LINK_DIR).context(LINK_DIR)?;
     let mut carriers = Vec::new();
     for (name, device) in port::all()? {
-        let named = match name.starts_with("channel.") {
-            true => carry(&name, &device).map(|threads| carriers.extend(threads)),
-            false => link(&name, &device),
+        let named = if name.starts_with("channel.") {
+            carry(&name, &device).map(|threads| carriers.extend(threads))
+        } else {
+            link(&name, &device)
         };
         named.with_context(|| format!("cannot serve {name}"))?;
     }
@@ -67,9 +68,12 @@ fn carry(name: &str, device: &Path) -> Result<[JoinHandle<()>; 2]> {
     termios::tcsetattr(&pair.slave, SetArg::TCSANOW, &settings)?;
     link(name, &ttyname(&pair.slave)?)?;
 
-    let (master, slave) = (File::from(pair.master), File::from(pair.slave));
+    let master = File::from(pair.master);
+    let slave = File::from(pair.slave);
     let pump = |from: &File, read: Reader, to: &File| -> io::Result<_> {
-        let (name, from, mut to) = (name.to_owned(), from.try_clone()?, to.try_clone()?);
+        let name = name.to_owned();
+        let from = from.try_clone()?;
+        let mut to = to.try_clone()?;
         // While one process has the terminal open, it keeps its settings and its unread input.
         let held = slave.try_clone()?;
         Ok(thread::spawn(move || {

@@ -10,7 +10,7 @@ use bartizan_abi::control::{Status, state};
 use bartizan_abi::image::MAX_CORES;
 use lexopt::prelude::*;
 
-use super::balance::{Balancer, Bounds, Move, Sandbox};
+use super::balance::{Balancer, Bounds, Sandbox, Transfer};
 use super::hotplug::Times;
 use super::{is_sandbox, manager, sandbox};
 use crate::control::name_of;
@@ -130,11 +130,14 @@ pub fn run(settings: &Settings) -> Result<()> {
 
 /// Refuses bounds that this system cannot meet.
 fn check(settings: &Settings) -> Result<()> {
-    let (Bounds { min, keep, .. }, manager) = (settings.bounds, manager()?);
-    let (cores, sandboxes) = (manager.own_cores()?, settings.sandboxes(manager.domains())?);
+    let Bounds { min, keep, .. } = settings.bounds;
+    let manager = manager()?;
+    let cores = manager.own_cores()?;
+    let sandboxes = settings.sandboxes(manager.domains())?;
     ensure!(!sandboxes.is_empty(), "this system has no sandbox");
     for sandbox in &sandboxes {
-        let (name, most) = (name_of(sandbox), sandbox.vcpus);
+        let name = name_of(sandbox);
+        let most = sandbox.vcpus;
         ensure!(
             min <= most,
             "--min is more than `{name}` can use (max_cores = {most})"
@@ -163,8 +166,10 @@ fn step(settings: &Settings, balancer: &mut Balancer, load: u32) -> Result<Optio
     let online = manager.online_cores()?.len() as u32;
     let chosen = balancer.step(load, online, &sandboxes);
     let report = chosen.map(|chosen| match chosen {
-        Move::Lend(at) => manager.start(name_of(&domains[at]), None),
-        Move::Reclaim(at) => manager.stop(name_of(&domains[at]), Some(domains[at].cores.ilog2())),
+        Transfer::Lend(at) => manager.start(name_of(&domains[at]), None),
+        Transfer::Reclaim(at) => {
+            manager.stop(name_of(&domains[at]), Some(domains[at].cores.ilog2()))
+        }
     });
     report.transpose()
 }

@@ -37,7 +37,7 @@ pub struct Sandbox {
 
 /// Moves one core, to or from the sandbox at an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Move {
+pub enum Transfer {
     Lend(usize),
     Reclaim(usize),
 }
@@ -64,7 +64,7 @@ impl Balancer {
     }
 
     /// Takes one period's `load`, in percent of one core, on Linux's `online` cores.
-    pub fn step(&mut self, load: u32, online: u32, sandboxes: &[Sandbox]) -> Option<Move> {
+    pub fn step(&mut self, load: u32, online: u32, sandboxes: &[Sandbox]) -> Option<Transfer> {
         let Bounds { low, high, .. } = self.bounds;
         let extend = |run: u32, holds| if holds { run.saturating_add(1) } else { 0 };
         self.busy_for = extend(self.busy_for, load > high * online);
@@ -78,7 +78,7 @@ impl Balancer {
         }
 
         let chosen = self.choose(online, sandboxes)?;
-        if let Move::Lend(_) = chosen {
+        if let Transfer::Lend(_) = chosen {
             self.on_loan_for = Some(0);
         } else if self
             .on_loan_for
@@ -87,24 +87,26 @@ impl Balancer {
         {
             self.idle_needed = IDLE_PERIODS_MAX.min(self.idle_needed * 2);
         }
-        (self.busy_for, self.idle_for) = (0, 0);
+        self.busy_for = 0;
+        self.idle_for = 0;
         Some(chosen)
     }
 
     /// The bounds come first, and then the load. Cores go to the poorest and leave the richest.
-    fn choose(&self, online: u32, sandboxes: &[Sandbox]) -> Option<Move> {
+    fn choose(&self, online: u32, sandboxes: &[Sandbox]) -> Option<Transfer> {
         let Bounds { min, max, keep, .. } = self.bounds;
         let ranked =
             || (sandboxes.iter().enumerate()).map(|(at, s)| (s.cores, s.ticks, at, s.capacity));
         let above = |limit: u32| {
             let over = ranked().filter(|&(cores, .., capacity)| cores > limit.min(capacity));
-            over.max().map(|(_, _, at, _)| Move::Reclaim(at))
+            over.max().map(|(_, _, at, _)| Transfer::Reclaim(at))
         };
         let below = |limit: u32| {
             let under = ranked().filter(|&(cores, .., capacity)| cores < limit.min(capacity));
-            under.min().map(|(_, _, at, _)| Move::Lend(at))
+            under.min().map(|(_, _, at, _)| Transfer::Lend(at))
         };
-        let (can_spare, is_owed) = (online > keep, below(min).is_some());
+        let can_spare = online > keep;
+        let is_owed = below(min).is_some();
         if above(max).is_some() {
             above(max)
         } else if is_owed && can_spare {
@@ -140,7 +142,9 @@ mod tests {
 
     impl Rig {
         fn new(bounds: Bounds, cores: [u32; 2]) -> Self {
-            let (balancer, capacity, ticks) = (Balancer::new(bounds), 3, 0);
+            let balancer = Balancer::new(bounds);
+            let capacity = 3;
+            let ticks = 0;
             let sandboxes = cores.map(|cores| Sandbox {
                 cores,
                 capacity,
@@ -162,8 +166,8 @@ mod tests {
                 let online = CORES - self.cores().iter().sum::<u32>();
                 let load = demand(period).min(100 * online);
                 match self.balancer.step(load, online, &self.sandboxes)? {
-                    Move::Lend(at) => self.sandboxes[at].cores += 1,
-                    Move::Reclaim(at) => self.sandboxes[at].cores -= 1,
+                    Transfer::Lend(at) => self.sandboxes[at].cores += 1,
+                    Transfer::Reclaim(at) => self.sandboxes[at].cores -= 1,
                 }
                 Some(())
             };

@@ -26,9 +26,10 @@ pub fn is_online(cpu: u32) -> Result<bool> {
 
 /// Plugs or unplugs `cpu`, and returns when Linux has done so.
 pub fn set_online(cpu: u32, online: bool) -> Result<()> {
-    let (state, word) = match online {
-        true => (b"1", "online"),
-        false => (b"0", "offline"),
+    let (state, word) = if online {
+        (b"1", "online")
+    } else {
+        (b"0", "offline")
     };
     let switch = File::options().write(true).open(switch_of(cpu));
     (switch.and_then(|mut switch| switch.write_all(state)))
@@ -61,7 +62,9 @@ impl Times {
             // The columns after these count guests' time again.
             let ticks = ticks.split(' ').take(8).map(|count| count.parse().ok());
             let ticks: Vec<u64> = ticks.collect::<Option<_>>()?;
-            let (idle, waiting, all) = (ticks.get(3)?, ticks.get(4)?, ticks.iter().sum::<u64>());
+            let idle = ticks.get(3)?;
+            let waiting = ticks.get(4)?;
+            let all = ticks.iter().sum::<u64>();
             Some((cpu.parse().ok()?, (all - idle - waiting, all)))
         };
         Self(stat.lines().filter_map(row).collect())
@@ -70,7 +73,8 @@ impl Times {
     /// The load since `earlier`, in percent of one CPU. `None` if CPUs have come or gone.
     pub fn load_since(&self, earlier: &Self) -> Option<u32> {
         let share = |(now, then): (&(u64, u64), &(u64, u64))| {
-            let (busy, all) = (now.0.saturating_sub(then.0), now.1.saturating_sub(then.1));
+            let busy = now.0.saturating_sub(then.0);
+            let all = now.1.saturating_sub(then.1);
             (100 * busy).checked_div(all).unwrap_or(0).min(100) as u32
         };
         let shares = self.0.values().zip(earlier.0.values()).map(share);

@@ -12,11 +12,11 @@ const JSON_VERSION: u32 = 1;
 /// What there is to show.
 pub struct Overview {
     pub domains: Vec<Status>,
-    pub seats: Vec<Seat>,
+    pub cores: Vec<CoreStatus>,
 }
 
 /// A physical core.
-pub struct Seat {
+pub struct CoreStatus {
     pub core: u32,
     /// `None` if the policy hides the owner.
     pub owner: Option<String>,
@@ -57,19 +57,19 @@ pub fn tables(overview: &Overview) -> String {
             domain.boots.to_string(),
         ]
     });
-    let seats = overview.seats.iter().map(|seat| {
+    let cores = overview.cores.iter().map(|status| {
         [
-            seat.core.to_string(),
-            or_dash(seat.owner.clone()),
-            or_dash(seat.cpu.map(|cpu| cpu.to_string())),
-            seat.state.into(),
+            status.core.to_string(),
+            or_dash(status.owner.clone()),
+            or_dash(status.cpu.map(|cpu| cpu.to_string())),
+            status.state.into(),
         ]
     });
     let headings = [
         "DOMAIN", "ROLE", "STATE", "CORES", "MAX", "SECONDS", "BOOTS",
     ];
-    let seats = table(["CORE", "OWNER", "CPU", "STATE"], seats);
-    format!("{}\n\n{seats}", table(headings, domains))
+    let cores = table(["CORE", "OWNER", "CPU", "STATE"], cores);
+    format!("{}\n\n{cores}", table(headings, domains))
 }
 
 fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
@@ -96,20 +96,24 @@ pub fn json(overview: &Overview) -> String {
             ("boots", domain.boots.to_string()),
         ])
     });
-    let seats = overview.seats.iter().map(|seat| {
-        let owner = seat.owner.as_ref().map(|owner| format!("{owner:?}"));
+    let cores = overview.cores.iter().map(|status| {
+        let owner = status.owner.as_ref().map(|owner| format!("{owner:?}"));
         object(&[
-            ("core", seat.core.to_string()),
+            ("core", status.core.to_string()),
             ("owner", owner.unwrap_or("null".into())),
-            ("cpu", seat.cpu.map_or("null".into(), |cpu| cpu.to_string())),
-            ("state", format!("{:?}", seat.state)),
+            (
+                "cpu",
+                status.cpu.map_or("null".into(), |cpu| cpu.to_string()),
+            ),
+            ("state", format!("{:?}", status.state)),
         ])
     });
-    let (domains, seats) = (Vec::from_iter(domains), Vec::from_iter(seats));
+    let domains = Vec::from_iter(domains);
+    let cores = Vec::from_iter(cores);
     object(&[
         ("version", JSON_VERSION.to_string()),
         ("domains", format!("[\n{}\n]", domains.join(",\n"))),
-        ("cores", format!("[\n{}\n]", seats.join(",\n"))),
+        ("cores", format!("[\n{}\n]", cores.join(",\n"))),
     ])
 }
 

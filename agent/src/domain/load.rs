@@ -53,7 +53,8 @@ fn check_stopped(domain: &Status) -> Result<()> {
 }
 
 fn read(path: &Path, domain: &Status) -> Result<Vec<u8>> {
-    let (limit, mut bytes) = (domain.download_max + UNLOADED_MAX, Vec::new());
+    let limit = domain.download_max + UNLOADED_MAX;
+    let mut bytes = Vec::new();
     File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
     ensure!(
         bytes.len() as u64 <= limit,
@@ -77,7 +78,8 @@ fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Downl
         (_, None) => {}
     }
     let elf = program.locate(RAM, address);
-    let (room, extent) = (Span::new(RAM, domain.program_room), elf.extent());
+    let room = Span::new(RAM, domain.program_room);
+    let extent = elf.extent();
     ensure!(
         room.contains(extent),
         "it needs {:#x} bytes at {:#x}, but the sandbox has room from {RAM:#x} to {:#x}",
@@ -100,18 +102,18 @@ fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Downl
         (filled.iter()).map(|segment| Span::new(segment.memory.start, segment.bytes.len() as u64)),
     );
     join_nearest(&mut spans);
-    let (size, most) = (
-        spans.iter().map(|span| span.size).sum::<u64>(),
-        domain.download_max,
-    );
+    let size = spans.iter().map(|span| span.size).sum::<u64>();
+    let most = domain.download_max;
     ensure!(
         size <= most,
         "it has {size} bytes to load, and max_download is {most}"
     );
 
-    let (mut bytes, mut loads) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut loads = Vec::new();
     for span in spans {
-        let (guest, file) = (span.start, Span::new(bytes.len() as u64, span.size));
+        let guest = span.start;
+        let file = Span::new(bytes.len() as u64, span.size);
         loads.push(Load { guest, file });
         for segment in &filled {
             if (span.start..span.end()).contains(&segment.memory.start) {
@@ -181,7 +183,8 @@ mod tests {
     /// An ELF file that has four bytes of value n + 1 at the nth of `offsets` into RAM.
     fn elf(offsets: &[u64]) -> Vec<u8> {
         let count = offsets.len() as u64;
-        let (ident, kind) = (u64::from_le_bytes(*b"\x7FELF\x02\x01\x01\0"), 0x1_00B7_0002);
+        let ident = u64::from_le_bytes(*b"\x7FELF\x02\x01\x01\0");
+        let kind = 0x1_00B7_0002;
         let mut words = vec![ident, 0, kind, RAM, 64, 0, 56 << 48 | 64 << 32, count];
         for (n, offset) in (0..).zip(offsets) {
             words.extend([
@@ -205,7 +208,8 @@ mod tests {
         ];
         let download = prepared(&elf(&offsets), None)?;
         assert_eq!((download.entry, download.loads.len()), (RAM, MAX_SEGMENTS));
-        let (mut ram, mut expected) = (vec![0; 0x1_0000], vec![0; 0x1_0000]);
+        let mut ram = vec![0; 0x1_0000];
+        let mut expected = vec![0; 0x1_0000];
         for Load { guest, file } in download.loads {
             let bytes = &download.bytes[file.start as usize..file.end() as usize];
             ram[(guest - RAM) as usize..][..bytes.len()].copy_from_slice(bytes);

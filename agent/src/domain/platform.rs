@@ -1,4 +1,4 @@
-//! What a transition acts on: the hypervisor, Linux's hotplug, and notes that outlive the agent.
+//! What a transition acts on: the hypervisor, Linux's hotplug, and records that outlive the agent.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -11,14 +11,15 @@ use super::hotplug;
 use crate::control::{Control, RUN_DIR};
 use crate::say;
 
-/// Says that the agent owes Linux a CPU, should that be offline and not lent.
+/// Written before a step, as in a write-ahead log. It says that a CPU has to be brought back online
+/// if it is found offline and not lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
+pub enum IntentRecord {
     /// The CPU is being taken offline.
-    Leaving,
+    GoingOffline,
     /// The CPU is offline, with this [activity](hotplug::activity). If that changes it has been
-    /// online since, and the debt is paid.
-    Returning(u64),
+    /// online since, and there is nothing to repair.
+    Offline(u64),
 }
 
 /// The steps that transitions are made of. The agent may die between any two.
@@ -30,19 +31,19 @@ pub trait Platform {
     fn is_online(&mut self, cpu: u32) -> Result<bool>;
     fn set_online(&mut self, cpu: u32, online: bool) -> Result<()>;
     fn activity(&mut self, cpu: u32) -> Result<u64>;
-    fn note(&mut self, cpu: u32) -> Result<Option<Note>>;
-    fn set_note(&mut self, cpu: u32, note: Option<Note>) -> Result<()>;
+    fn intent(&mut self, cpu: u32) -> Result<Option<IntentRecord>>;
+    fn set_intent(&mut self, cpu: u32, intent: Option<IntentRecord>) -> Result<()>;
     /// Tells the user something beside the command's own outcome.
-    fn remark(&mut self, text: &str);
+    fn log(&mut self, text: &str);
 }
 
-/// The real thing. While it exists no other agent acts, and signals that can wait do.
-pub struct Machine {
+/// The running Linux and its hypervisor. While it exists no other agent acts, and signals that can wait do.
+pub struct LinuxPlatform {
     control: Control,
     old_mask: SigSet,
 }
 
-impl Machine {
+impl LinuxPlatform {
     /// Waits for this process's turn.
     pub fn open() -> Result<Self> {
         let control = Control::open()?;
@@ -51,18 +52,18 @@ impl Machine {
     }
 }
 
-impl Drop for Machine {
+impl Drop for LinuxPlatform {
     fn drop(&mut self) {
         // Setting a mask that was in force before cannot fail.
         let _ = self.old_mask.thread_set_mask();
     }
 }
 
-fn note_path(cpu: u32) -> String {
+fn intent_path(cpu: u32) -> String {
     format!("{RUN_DIR}/owed-cpu{cpu}")
 }
 
-impl Platform for Machine {
+impl Platform for LinuxPlatform {
     fn domains(&mut self) -> Result<Vec<Status>> {
         self.control.domains()
     }
@@ -87,26 +88,29 @@ impl Platform for Machine {
         hotplug::activity(cpu)
     }
 
-    fn note(&mut self, cpu: u32) -> Result<Option<Note>> {
-        match fs::read_to_string(note_path(cpu)) {
-            // One that was created and never written is still a debt.
-            Ok(text) => Ok(Some(text.parse().map_or(Note::Leaving, Note::Returning))),
+    fn intent(&mut self, cpu: u32) -> Result<Option<IntentRecord>> {
+        match fs::read_to_string(intent_path(cpu)) {
+            // One that was created and never written still counts.
+            Ok(text) => Ok(Some(
+                text.parse()
+                    .map_or(IntentRecord::GoingOffline, IntentRecord::Offline),
+            )),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error).with_context(|| note_path(cpu)),
+            Err(error) => Err(error).with_context(|| intent_path(cpu)),
         }
     }
 
-    fn set_note(&mut self, cpu: u32, note: Option<Note>) -> Result<()> {
-        let path = note_path(cpu);
-        let written = match note {
-            Some(Note::Leaving) => fs::write(&path, ""),
-            Some(Note::Returning(activity)) => fs::write(&path, activity.to_string()),
+    fn set_intent(&mut self, cpu: u32, intent: Option<IntentRecord>) -> Result<()> {
+        let path = intent_path(cpu);
+        let written = match intent {
+            Some(IntentRecord::GoingOffline) => fs::write(&path, ""),
+            Some(IntentRecord::Offline(activity)) => fs::write(&path, activity.to_string()),
             None => fs::remove_file(&path),
         };
         written.with_context(|| format!("cannot change {path}"))
     }
 
-    fn remark(&mut self, text: &str) {
+    fn log(&mut self, text: &str) {
         say!("{text}");
     }
 }

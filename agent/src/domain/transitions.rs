@@ -1,8 +1,8 @@
 //! Separating a core, switching it and merging it back, such that no failure loses it.
 //!
 //! The hypervisor knows who owns each core, but not why one of Linux's is off. So before a step
-//! that could leave a CPU offline and unlent, the agent leaves a [`Note`], and every command starts
-//! by settling the notes that it finds.
+//! that could leave a CPU offline and unlent, the agent leaves an [`IntentRecord`], and every command starts
+//! by settling the records that it finds.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::control::{REHEARSE, Refusal, Request, Status, operation, state};
 use bartizan_abi::image::role;
 
-use super::list::{Overview, Seat};
-use super::platform::{Note, Platform};
+use super::list::{CoreStatus, Overview};
+use super::platform::{IntentRecord, Platform};
 use super::{cores_in, has_core, is_sandbox, sandbox};
 use crate::control::{name_of, refusal, request};
 use crate::wait::within;
@@ -31,7 +31,8 @@ pub struct Manager<P> {
 impl<P: Platform> Manager<P> {
     /// Looks at the system, and finishes what an earlier agent left undone.
     pub fn new(mut platform: P) -> Result<Self> {
-        let (index, domains) = (platform.own_domain()?, platform.domains()?);
+        let index = platform.own_domain()?;
+        let domains = platform.domains()?;
         let own = domains.iter().find(|domain| domain.domain == index);
         let mut manager = Self {
             own: *own.context("the hypervisor does not list this domain")?,
@@ -55,7 +56,7 @@ impl<P: Platform> Manager<P> {
             .find_map(|(cpu, own)| (own == core).then_some(cpu))
     }
 
-    /// Settles any note about `cpu`. If that fails, the note stays for the next command.
+    /// Settles any record about `cpu`. If that fails, the record stays for the next command.
     fn settle(&mut self, cpu: u32, core: u32) {
         let news = match self.repair(cpu, core) {
             Ok(false) => return,
@@ -63,43 +64,44 @@ impl<P: Platform> Manager<P> {
             Err(error) => format!("stays offline for now: {error:#}"),
         };
         self.platform
-            .remark(&format!("core {core} was stranded, and {news}"));
+            .log(&format!("core {core} was stranded, and {news}"));
     }
 
     /// Returns whether `cpu` had to be brought online.
     fn repair(&mut self, cpu: u32, core: u32) -> Result<bool> {
-        let Some(note) = self.platform.note(cpu)? else {
+        let Some(intent) = self.platform.intent(cpu)? else {
             return Ok(false);
         };
         let stranded = has_core(&self.own, core)
             && !self.platform.is_online(cpu)?
-            && (note == Note::Leaving || note == Note::Returning(self.platform.activity(cpu)?));
+            && (intent == IntentRecord::GoingOffline
+                || intent == IntentRecord::Offline(self.platform.activity(cpu)?));
         if stranded {
-            self.owe(cpu)?;
-            self.plug(cpu)?;
+            self.record_offline(cpu)?;
+            self.bring_online(cpu)?;
         } else {
-            self.platform.set_note(cpu, None)?;
+            self.platform.set_intent(cpu, None)?;
         }
         Ok(stranded)
     }
 
-    /// Notes that `cpu`, which is offline, should not stay so.
-    fn owe(&mut self, cpu: u32) -> Result<()> {
-        let note = Note::Returning(self.platform.activity(cpu)?);
-        self.platform.set_note(cpu, Some(note))
+    /// Records that `cpu`, which is offline, should not stay so.
+    fn record_offline(&mut self, cpu: u32) -> Result<()> {
+        let intent = IntentRecord::Offline(self.platform.activity(cpu)?);
+        self.platform.set_intent(cpu, Some(intent))
     }
 
-    /// Brings online a CPU that is owed.
-    fn plug(&mut self, cpu: u32) -> Result<()> {
+    /// Brings online a CPU that has such a record.
+    fn bring_online(&mut self, cpu: u32) -> Result<()> {
         if let Err(error) = self.platform.set_online(cpu, true) {
             // It may have run for a moment.
-            self.owe(cpu)?;
+            self.record_offline(cpu)?;
             return Err(error);
         }
-        self.platform.set_note(cpu, None)
+        self.platform.set_intent(cpu, None)
     }
 
-    fn order(&mut self, operation: u16, domain: &Status, core: u32, argument: u64) -> Result<()> {
+    fn request(&mut self, operation: u16, domain: &Status, core: u32, argument: u64) -> Result<()> {
         self.platform.request(Request {
             core,
             argument,
@@ -111,7 +113,7 @@ impl<P: Platform> Manager<P> {
     pub fn overview(&mut self) -> Result<Overview> {
         // A repair may have changed them.
         let domains = self.platform.domains()?;
-        let mut seats = Vec::new();
+        let mut cores = Vec::new();
         for core in cores_in(u32::MAX) {
             let owner = domains.iter().position(|domain| has_core(domain, core));
             let cpu = self.cpu_of(core);
@@ -119,13 +121,13 @@ impl<P: Platform> Manager<P> {
                 None => "fixed",
                 Some(_) if !has_core(&self.own, core) => "lent",
                 Some(cpu) if self.platform.is_online(cpu)? => "online",
-                Some(cpu) if self.platform.note(cpu)?.is_some() => "stranded",
+                Some(cpu) if self.platform.intent(cpu)?.is_some() => "stranded",
                 Some(_) => "offline",
             };
             let owner = owner.map(|owner| name_of(&domains[owner]).to_owned());
             if owner.is_some() || cpu.is_some() {
                 let state = if is_sandbox(&self.own) { "lent" } else { state };
-                seats.push(Seat {
+                cores.push(CoreStatus {
                     core,
                     owner,
                     cpu,
@@ -133,7 +135,7 @@ impl<P: Platform> Manager<P> {
                 });
             }
         }
-        Ok(Overview { domains, seats })
+        Ok(Overview { domains, cores })
     }
 
     /// The domains as they were before the command.
@@ -174,7 +176,7 @@ impl<P: Platform> Manager<P> {
             )
         })?;
         let cannot = || format!("cannot lend core {core} to `{name}`");
-        (self.order(operation::LEND, &to, core, REHEARSE)).with_context(cannot)?;
+        (self.request(operation::LEND, &to, core, REHEARSE)).with_context(cannot)?;
         let cpu = self.cpu_of(core).with_context(cannot)?;
 
         if online.contains(&core) {
@@ -182,23 +184,24 @@ impl<P: Platform> Manager<P> {
             self.separate(cpu, core, &to).with_context(cannot)?;
         } else {
             // Someone else took it offline, and so it stays if this fails.
-            self.order(operation::LEND, &to, core, 0)
+            self.request(operation::LEND, &to, core, 0)
                 .with_context(cannot)?;
         }
         Ok(format!("core {core}: {} -> {name}", name_of(&self.own)))
     }
 
     fn separate(&mut self, cpu: u32, core: u32, to: &Status) -> Result<()> {
-        self.platform.set_note(cpu, Some(Note::Leaving))?;
+        self.platform
+            .set_intent(cpu, Some(IntentRecord::GoingOffline))?;
         let lent = self.platform.set_online(cpu, false).and_then(|()| {
-            let attempt = || match self.order(operation::LEND, to, core, 0) {
+            let attempt = || match self.request(operation::LEND, to, core, 0) {
                 Err(error) if refusal(&error) == Some(Refusal::CoreIsOn) => None,
                 outcome => Some(outcome),
             };
             within(TURN_OFF_WAIT, attempt).unwrap_or(Err(Refusal::CoreIsOn.into()))
         });
         if lent.is_ok() {
-            return self.platform.set_note(cpu, None);
+            return self.platform.set_intent(cpu, None);
         }
         self.settle(cpu, core);
         lent
@@ -234,7 +237,7 @@ impl<P: Platform> Manager<P> {
             }
         };
         let core = core.unwrap_or(holder.cores.ilog2());
-        (self.order(operation::SWITCH, &to, core, 0))
+        (self.request(operation::SWITCH, &to, core, 0))
             .with_context(|| format!("cannot switch core {core} to `{name}`"))?;
         Ok(format!("core {core}: {} -> {name}", name_of(holder)))
     }
@@ -251,7 +254,8 @@ impl<P: Platform> Manager<P> {
             ),
         }
         let chosen = cores_in(from.cores).filter(|&own| core.is_none_or(|core| core == own));
-        let (mut report, mut cpus) = (Vec::new(), Vec::new());
+        let mut report = Vec::new();
+        let mut cpus = Vec::new();
         // All leave before any is plugged, so the sandbox stops even if Linux fails to take one.
         let reclaimed = chosen.rev().try_for_each(|core| {
             cpus.push(self.reclaim(&from, core)?);
@@ -259,7 +263,8 @@ impl<P: Platform> Manager<P> {
             Ok(())
         });
         let plugged = cpus.into_iter().map(|cpu| {
-            (self.plug(cpu)).context("the core is Linux's again, and each later command retries")
+            (self.bring_online(cpu))
+                .context("the core is Linux's again, and each later command retries")
         });
         // Collected first, so that one failure does not keep the others offline.
         Vec::from_iter(plugged)
@@ -268,12 +273,12 @@ impl<P: Platform> Manager<P> {
         Ok(report.join("\n"))
     }
 
-    /// Takes `core` from a sandbox, and returns the CPU that is now owed.
+    /// Takes `core` from a sandbox, and returns the CPU that now has to be brought online.
     fn reclaim(&mut self, from: &Status, core: u32) -> Result<u32> {
         let cannot = || format!("cannot take core {core} from `{}`", name_of(from));
         let cpu = self.cpu_of(core).with_context(cannot)?;
-        self.owe(cpu)?;
-        self.order(operation::RECLAIM, from, core, 0)
+        self.record_offline(cpu)?;
+        self.request(operation::RECLAIM, from, core, 0)
             .with_context(cannot)?;
         Ok(cpu)
     }
@@ -281,7 +286,7 @@ impl<P: Platform> Manager<P> {
     /// Has `name` scrubbed and booted afresh.
     pub fn restart(&mut self, name: &str) -> Result<String> {
         let domain = sandbox(&self.domains, name)?;
-        (self.order(operation::RESTART, &domain, 0, 0))
+        (self.request(operation::RESTART, &domain, 0, 0))
             .with_context(|| format!("cannot restart `{name}`"))?;
         Ok(match domain.cores {
             0 => format!("{name} boots afresh when it next has a core"),
@@ -291,7 +296,8 @@ impl<P: Platform> Manager<P> {
 }
 
 fn check_room(domain: &Status) -> Result<()> {
-    let (name, most) = (name_of(domain), domain.vcpus);
+    let name = name_of(domain);
+    let most = domain.vcpus;
     if domain.cores.count_ones() < most {
         return Ok(());
     }

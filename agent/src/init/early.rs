@@ -11,7 +11,7 @@ use bartizan_agent::AGENT_PATH;
 
 use super::start_service;
 use crate::mailbox::PORT_PREFIX;
-use crate::{port, reference, say};
+use crate::{baseline, port, say};
 
 /// Exists if this Linux carries a monitor's heartbeats. The systemd units look for it.
 const WATCHED_PATH: &str = "/run/bartizan-watched";
@@ -26,7 +26,7 @@ pub fn run() -> Result<()> {
         .filter_map(|port| port.strip_prefix(PORT_PREFIX));
     let monitors = Vec::from_iter(monitors.map(str::to_owned));
     if !monitors.is_empty() {
-        take_reference(&monitors)?;
+        take_baseline(&monitors)?;
         fs::write(WATCHED_PATH, "").context(WATCHED_PATH)?;
     }
     if ports.contains_key(measure::PORT) {
@@ -44,8 +44,8 @@ pub fn run() -> Result<()> {
 }
 
 /// Fails only if a monitor has not answered. One that has latches its verdict, for the relay to carry.
-pub fn take_reference(monitors: &[String]) -> Result<()> {
-    for problem in reference::request(monitors)? {
+pub fn take_baseline(monitors: &[String]) -> Result<()> {
+    for problem in baseline::request(monitors)? {
         say!("{problem}");
     }
     Ok(())

@@ -3,10 +3,9 @@
 //! The interface gets a fixed link-local address at once, by which the relay reaches the proxy,
 //! and a leased one whenever a DHCP server answers.
 
-use std::net::Ipv4Addr;
+use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire;
@@ -21,8 +20,7 @@ use crate::wait::within;
 pub const LEASE_HOOK: &str = "/run/bartizan-lease-hook";
 
 /// Exists while there is a lease, and names a host beyond the gate.
-const NEIGHBOUR_PATH: &str = "/run/bartizan-neighbour";
-const RESOLVER_PATH: &str = "/etc/resolv.conf";
+pub const NEIGHBOUR_PATH: &str = "/run/bartizan-neighbour";
 
 /// An interface on USB appears some time after its driver loads.
 const INTERFACE_WAIT: Duration = Duration::from_secs(5);
@@ -61,7 +59,8 @@ pub fn link(interface: Option<&str>) -> Result<()> {
     let first = || within(INTERFACE_WAIT, first_interface);
     let interface =
         (interface.map(str::to_owned).or_else(first)).context("there is no network interface")?;
-    let (address, prefix) = (wire::DEVICE, wire::PREFIX);
+    let address = wire::DEVICE;
+    let prefix = wire::PREFIX;
     ip(&format!(
         "address replace {address}/{prefix} dev {interface} scope link"
     ))?;
@@ -92,69 +91,8 @@ fn answers_ping(host: &str) -> bool {
     status.is_ok_and(|status| status.success())
 }
 
-/// What a DHCP server granted. Parsing it into addresses keeps the server's text out of files and
-/// command lines.
-#[derive(Debug, PartialEq, Eq)]
-struct Lease {
-    address: Ipv4Addr,
-    prefix: u8,
-    server: Option<Ipv4Addr>,
-    router: Option<Ipv4Addr>,
-    name_servers: Vec<Ipv4Addr>,
-}
-
-impl Lease {
-    /// Reads the variables that `udhcpc` gives its hook.
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
-        let addresses = |name| -> Vec<Ipv4Addr> {
-            let list = variable(name).unwrap_or_default();
-            list.split(' ').flat_map(str::parse).collect()
-        };
-        let first = |name| addresses(name).first().copied();
-        Some(Self {
-            address: first("ip")?,
-            prefix: first("subnet").map_or(24, |mask| mask.to_bits().leading_ones() as u8),
-            server: first("serverid"),
-            router: first("router"),
-            name_servers: addresses("dns"),
-        })
-    }
-
-    fn apply(&self, interface: &str) -> Result<()> {
-        let (address, prefix) = (self.address, self.prefix);
-        ip(&format!(
-            "address replace {address}/{prefix} broadcast + dev {interface}"
-        ))?;
-        if let Some(router) = self.router {
-            ip(&format!(
-                "route replace default via {router} dev {interface} onlink"
-            ))?;
-        }
-        let servers = self.name_servers.iter();
-        let resolver: String = servers.map(|at| format!("nameserver {at}\n")).collect();
-        fs::write(RESOLVER_PATH, resolver).context(RESOLVER_PATH)?;
-        let neighbour = self.router.or(self.server).unwrap_or(address);
-        fs::write(NEIGHBOUR_PATH, neighbour.to_string()).context(NEIGHBOUR_PATH)
-    }
-}
-
-/// The agent as `udhcpc`'s hook.
-pub fn apply_lease() -> Result<()> {
-    let interface = env::var("interface").context("only udhcpc runs this")?;
-    match env::args().nth(1).as_deref() {
-        Some("bound" | "renew") => Lease::from_variables(|name| env::var(name).ok())
-            .context("the lease has no address")?
-            .apply(&interface),
-        Some("deconfig") if fs::remove_file(NEIGHBOUR_PATH).is_ok() => {
-            // The link-local address has another scope, and stays.
-            ip(&format!("-4 address flush dev {interface} scope global"))?;
-            ip(&format!("-4 route flush dev {interface} scope global"))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn ip(arguments: &str) -> Result<()> {
+/// Runs BusyBox's `ip`.
+pub fn ip(arguments: &str) -> Result<()> {
     let status = (Command::new("ip")
         .env("PATH", process::PATH)
         .args(arguments.split(' '))
@@ -162,39 +100,4 @@ fn ip(arguments: &str) -> Result<()> {
     .context("cannot run `ip`")?;
     ensure!(status.success(), "`ip {arguments}` failed");
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn lease(variables: &[(&str, &str)]) -> Option<Lease> {
-        Lease::from_variables(|name| {
-            let (_, value) = variables.iter().find(|(key, _)| *key == name)?;
-            Some((*value).to_owned())
-        })
-    }
-
-    #[test]
-    fn a_lease_keeps_addresses_and_nothing_else() {
-        let granted = lease(&[
-            ("ip", "10.0.2.15"),
-            ("subnet", "255.255.240.0"),
-            ("router", "10.0.2.2 10.0.2.9"),
-            ("dns", "10.0.2.3 x\nsearch 10.0.2.4"),
-        ]);
-        let expected = Lease {
-            address: Ipv4Addr::new(10, 0, 2, 15),
-            prefix: 20,
-            server: None,
-            router: Some(Ipv4Addr::new(10, 0, 2, 2)),
-            name_servers: vec![Ipv4Addr::new(10, 0, 2, 3), Ipv4Addr::new(10, 0, 2, 4)],
-        };
-        assert_eq!(granted, Some(expected));
-    }
-
-    #[test]
-    fn a_lease_needs_an_address() {
-        assert_eq!(lease(&[("ip", "dev"), ("router", "10.0.2.2")]), None);
-    }
 }

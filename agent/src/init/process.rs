@@ -1,4 +1,4 @@
-//! Init's duties to processes: starting them, reaping them, and ending them at shutdown.
+//! What init does for processes: starting them, reaping them, and ending them at shutdown.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -83,9 +83,10 @@ fn reap() -> Option<(Pid, u8)> {
     let mut status = 0;
     // SAFETY: `status` is a live integer, and the only memory that the call writes.
     let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    let code = match libc::WIFSIGNALED(status) {
-        true => i32::from(SIGNALLED) + libc::WTERMSIG(status),
-        false => libc::WEXITSTATUS(status),
+    let code = if libc::WIFSIGNALED(status) {
+        i32::from(SIGNALLED) + libc::WTERMSIG(status)
+    } else {
+        libc::WEXITSTATUS(status)
     };
     (pid > 0).then_some((Pid::from_raw(pid), code as u8))
 }

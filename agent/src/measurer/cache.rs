@@ -142,7 +142,8 @@ mod tests {
 
     #[test]
     fn a_digest_is_kept_only_while_the_file_cannot_have_changed() -> anyhow::Result<()> {
-        let (folder, mut cache) = (tempfile::tempdir()?, Cache::new()?);
+        let folder = tempfile::tempdir()?;
+        let mut cache = Cache::new()?;
         let path = folder.path().join("file");
         let mut digest = |text: &str| -> io::Result<usize> {
             assert_eq!(cache.digest(&File::open(&path)?)?, *Sha256::digest(text));

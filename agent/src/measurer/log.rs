@@ -1,4 +1,7 @@
-//! The measurer's side of the hypervisor's list: it sends each content once.
+//! The measurer's side of the hypervisor's measurement list.
+//!
+//! It remembers what it has sent, so that each content is listed once. That memory is only a cache:
+//! the list itself is out of Linux's reach.
 
 use std::collections::HashSet;
 
@@ -17,7 +20,7 @@ const UNKNOWN: Digest = [0xFF; _];
 /// What follows the path of such a file system.
 const UNWATCHED: &[u8] = b"/(not watched)";
 
-pub struct Ledger {
+pub struct MeasurementLog {
     control: Control,
     excludes: Vec<Regex>,
     /// Each digest that has been listed, and whether it was judged then.
@@ -26,7 +29,7 @@ pub struct Ledger {
     unwatched: HashSet<Vec<u8>>,
 }
 
-impl Ledger {
+impl MeasurementLog {
     /// Opens the measurer's port. From here on, the end of this process is a finding.
     pub fn open(excludes: &[String]) -> Result<Self> {
         let compile = |pattern: &String| {

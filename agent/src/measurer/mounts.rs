@@ -22,8 +22,8 @@ use nix::sys::fanotify::{Fanotify, MarkFlags, MaskFlags};
 use nix::sys::stat::Mode;
 use nix::unistd::{chdir, chroot, fchdir};
 
-use self::table::{Device, Mount, Table};
-use super::own::Own;
+use self::table::{DeviceNumber, Mount, MountTable};
+use super::proc_self::ProcSelf;
 
 /// A mount can move, or a folder above it be renamed, while the way to it is being followed.
 const ATTEMPTS: usize = 8;
@@ -39,10 +39,10 @@ pub struct Mounts {
 
 impl Mounts {
     /// Watches all that is mounted now.
-    pub fn watch(own: &Own, events: &Fanotify) -> Result<Self> {
+    pub fn watch(proc_self: &ProcSelf, events: &Fanotify) -> Result<Self> {
         // This is opened first, so that a move which comes too late to be followed is polled.
         let mut found = Self {
-            changes: Table::open(own)?,
+            changes: MountTable::open(proc_self)?,
             has_new: false,
             unwatched: Vec::new(),
         };
@@ -51,8 +51,8 @@ impl Mounts {
         let followed = chroot("/..").and_then(|()| chdir("/"));
         followed.context("cannot follow the root")?;
 
-        let marker = Marker { own, events };
-        let mounts = Table::read(own)?.mounts;
+        let marker = Marker { proc_self, events };
+        let mounts = MountTable::read(proc_self)?.mounts;
         let mut seen = marker.marked()?;
         for mount in mounts {
             if mount.needs_watch && seen.insert(mount.device) {
@@ -91,38 +91,38 @@ enum Reached {
 }
 
 struct Marker<'a> {
-    own: &'a Own,
+    proc_self: &'a ProcSelf,
     events: &'a Fanotify,
 }
 
 impl Marker<'_> {
     /// The file systems that have a mark. Only Linux can tell, since a number may pass from one that
     /// had to a new one between two looks at the table.
-    fn marked(&self) -> Result<HashSet<Device>> {
-        let text = self.own.describe(self.events)?;
+    fn marked(&self) -> Result<HashSet<DeviceNumber>> {
+        let text = self.proc_self.describe(self.events)?;
         let devices = text.lines().filter_map(|line| {
             let (digits, _) = line.strip_prefix("fanotify sdev:")?.split_once(' ')?;
-            Device::from_str_radix(digits, 16).ok()
+            DeviceNumber::from_str_radix(digits, 16).ok()
         });
         Ok(devices.collect())
     }
 
     /// Marks a file system, unless it has gone.
-    fn watch(&self, device: Device) -> Result<()> {
+    fn watch(&self, device: DeviceNumber) -> Result<()> {
         (1..ATTEMPTS).fold(self.attempt(device, 0), |outcome, attempt| {
             outcome.or_else(|_| self.attempt(device, attempt))
         })
     }
 
     /// Each attempt goes by another of the file system's mounts, if it has several.
-    fn attempt(&self, device: Device, attempt: usize) -> Result<()> {
-        let table = Table::read(self.own)?;
+    fn attempt(&self, device: DeviceNumber, attempt: usize) -> Result<()> {
+        let table = MountTable::read(self.proc_self)?;
         let Some(mount) = table.of(device).cycle().nth(attempt) else {
             return Ok(());
         };
         if let Reached::Mount(root) = self.reach(&table, mount)? {
             // No other mount can take its ID while it is open, but one may have before.
-            ensure!(table.still_has(self.own, mount)?, "it keeps moving");
+            ensure!(table.still_has(self.proc_self, mount)?, "it keeps moving");
             return self.mark(&root);
         }
         thread::scope(|scope| {
@@ -133,12 +133,13 @@ impl Marker<'_> {
 
     /// Marks a file system that is covered, whose programs a process that is already in it can still
     /// run. The calling thread gets a private copy of all mounts, and unmounts the covers in that.
-    fn uncover(&self, device: Device) -> Result<()> {
+    fn uncover(&self, device: DeviceNumber) -> Result<()> {
         unshare(CloneFlags::CLONE_NEWNS).context("cannot copy the mounts")?;
-        let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
+        let none = None::<&str>;
+        let private = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
         mount(none, "/", none, private, none).context("cannot make the copy private")?;
-        fchdir(self.own)?;
-        let table = Table::read(self.own)?;
+        fchdir(self.proc_self)?;
+        let table = MountTable::read(self.proc_self)?;
         let Some(mount) = table.of(device).next() else {
             return Ok(());
         };
@@ -146,7 +147,7 @@ impl Marker<'_> {
             match self.reach(&table, mount)? {
                 Reached::Mount(root) => return self.mark(&root),
                 Reached::Cover(cover) => {
-                    umount2(Own::link_to(&cover).as_str(), MntFlags::MNT_DETACH)
+                    umount2(ProcSelf::link_to(&cover).as_str(), MntFlags::MNT_DETACH)
                         .context("cannot look under the mount that covers it")?;
                 }
             }
@@ -154,10 +155,11 @@ impl Marker<'_> {
     }
 
     /// Goes one name at a time, so that no path is too long and nothing is looked up in a cover.
-    fn reach(&self, table: &Table, mount: &Mount) -> Result<Reached> {
+    fn reach(&self, table: &MountTable, mount: &Mount) -> Result<Reached> {
         // Such an open causes no event, and does not set off an automount.
         let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        let (lineage, mut place) = (table.lineage(mount), open("/", flags, Mode::empty())?);
+        let lineage = table.lineage(mount);
+        let mut place = open("/", flags, Mode::empty())?;
         let names = mount.path.split(|&byte| byte == b'/');
         for name in names.filter(|name| !name.is_empty()) {
             place = openat(&place, name, flags, Mode::empty())?;
@@ -171,7 +173,7 @@ impl Marker<'_> {
     }
 
     fn mount_id(&self, place: &OwnedFd) -> Result<u32> {
-        let text = self.own.describe(place)?;
+        let text = self.proc_self.describe(place)?;
         let id = text.lines().find_map(|line| line.strip_prefix("mnt_id:"));
         Ok(id.context("Linux names no mount")?.trim().parse()?)
     }
@@ -180,7 +182,7 @@ impl Marker<'_> {
         let flags = MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM;
         let mask = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_OPEN_EXEC_PERM;
         // The call takes no descriptor that was opened with `O_PATH`, but follows a link to one.
-        let link = Own::link_to(root);
-        Ok((self.events).mark(flags, mask, self.own, Some(link.as_str()))?)
+        let link = ProcSelf::link_to(root);
+        Ok((self.events).mark(flags, mask, self.proc_self, Some(link.as_str()))?)
     }
 }

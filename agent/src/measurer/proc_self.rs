@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
 
-pub struct Own(File);
+pub struct ProcSelf(File);
 
-impl Own {
+impl ProcSelf {
     pub fn find() -> Result<Self> {
         Ok(Self(File::open("/proc/self").context("is /proc mounted?")?))
     }
@@ -32,16 +32,14 @@ impl Own {
 
     /// Linux's lines about an open file.
     pub fn describe(&self, file: impl AsFd) -> io::Result<String> {
-        let (name, mut text) = (
-            format!("fdinfo/{}", file.as_fd().as_raw_fd()),
-            String::new(),
-        );
+        let name = format!("fdinfo/{}", file.as_fd().as_raw_fd());
+        let mut text = String::new();
         self.open(&name)?.read_to_string(&mut text)?;
         Ok(text)
     }
 }
 
-impl AsFd for Own {
+impl AsFd for ProcSelf {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

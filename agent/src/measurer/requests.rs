@@ -15,14 +15,14 @@ use nix::sys::socket::{
 };
 use nix::unistd::Pid;
 
-use crate::{print, switchboard};
+use crate::{local_socket, print};
 
 /// An answer is this byte and the digest, or else the words of an error.
 const MEASURED: u8 = 0;
 
 /// The measurer's socket, in a folder that only root can enter.
 fn socket() -> PathBuf {
-    Path::new(switchboard::FOLDER).join("measurer")
+    Path::new(local_socket::FOLDER).join("measurer")
 }
 
 /// Who has made a request.
@@ -38,7 +38,7 @@ impl Requests {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(switchboard::FOLDER)?;
+            .create(local_socket::FOLDER)?;
         let _ = fs::remove_file(socket());
         let socket = UnixDatagram::bind(socket())?;
         setsockopt(&socket, sockopt::PassCred, &true)?;
@@ -48,10 +48,13 @@ impl Requests {
     /// Takes one request, if it is sound.
     #[expect(unsafe_code)]
     pub fn take(&self) -> Option<(File, Sender)> {
-        let (mut byte, mut room) = ([0], nix::cmsg_space!(RawFd, UnixCredentials));
-        let (fd, parts) = (self.0.as_raw_fd(), &mut [IoSliceMut::new(&mut byte)]);
-        let message = recvmsg(fd, parts, Some(&mut room), MsgFlags::MSG_DONTWAIT).ok()?;
-        let (mut files, mut process) = (Vec::new(), None);
+        let mut byte = [0];
+        let mut control_buffer = nix::cmsg_space!(RawFd, UnixCredentials);
+        let fd = self.0.as_raw_fd();
+        let parts = &mut [IoSliceMut::new(&mut byte)];
+        let message = recvmsg(fd, parts, Some(&mut control_buffer), MsgFlags::MSG_DONTWAIT).ok()?;
+        let mut files = Vec::new();
+        let mut process = None;
         for passed in message.cmsgs().ok()? {
             match passed {
                 ControlMessageOwned::ScmRights(fds) => {
@@ -63,7 +66,8 @@ impl Requests {
             }
         }
         let [file] = files.try_into().ok()?;
-        let (address, process) = (message.address?, Pid::from_raw(process?));
+        let address = message.address?;
+        let process = Pid::from_raw(process?);
         Some((file, Sender { address, process }))
     }
 
@@ -90,18 +94,18 @@ impl AsFd for Requests {
 
 /// Has each of `paths` listed, and prints its digest.
 pub fn measure(paths: &[PathBuf]) -> Result<()> {
-    let line = switchboard::dial(&socket())
+    let connection = local_socket::connect(&socket())
         .context("no measurer is running: does the system file have [measurement]?")?;
     for path in paths {
         let digest =
-            ask(&line, path).with_context(|| format!("cannot measure {}", path.display()))?;
+            ask(&connection, path).with_context(|| format!("cannot measure {}", path.display()))?;
         let digits = String::from_iter(digest.iter().map(|byte| format!("{byte:02x}")));
         print(&format!("{digits}  {}", path.display()))?;
     }
     Ok(())
 }
 
-fn ask(line: &UnixDatagram, path: &Path) -> Result<Digest> {
+fn ask(connection: &UnixDatagram, path: &Path) -> Result<Digest> {
     // Opening a pipe would otherwise wait for a writer.
     let file = File::options()
         .read(true)
@@ -111,7 +115,7 @@ fn ask(line: &UnixDatagram, path: &Path) -> Result<Digest> {
     let passed = [file.as_raw_fd()];
     let passed = [ControlMessage::ScmRights(&passed)];
     sendmsg::<UnixAddr>(
-        line.as_raw_fd(),
+        connection.as_raw_fd(),
         &[IoSlice::new(&[0])],
         &passed,
         MsgFlags::empty(),
@@ -119,12 +123,12 @@ fn ask(line: &UnixDatagram, path: &Path) -> Result<Digest> {
     )?;
     let mut answer = [0; 512];
     let length = loop {
-        match line.recv(&mut answer) {
+        match connection.recv(&mut answer) {
             // A long file takes as long as it takes. The measurer ignores a message with no file.
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
             {
-                line.send(&[0]).context("the measurer has ended")?;
+                connection.send(&[0]).context("the measurer has ended")?;
             }
             received => break received?,
         }

@@ -12,7 +12,7 @@ struct World {
     owners: [u32; CPUS],
     online: [bool; CPUS],
     activity: [u64; CPUS],
-    notes: [Option<Note>; CPUS],
+    intents: [Option<IntentRecord>; CPUS],
 }
 
 impl World {
@@ -20,7 +20,7 @@ impl World {
         owners: [0; _],
         online: [true; _],
         activity: [0; _],
-        notes: [None; _],
+        intents: [None; _],
     };
 
     fn run(&mut self, command: Command) -> Result<String> {
@@ -38,7 +38,7 @@ impl World {
         (outcome, model.steps)
     }
 
-    fn plug(&mut self, cpu: usize, online: bool) {
+    fn bring_online(&mut self, cpu: usize, online: bool) {
         self.online[cpu] = online;
         self.activity[cpu] += 1;
     }
@@ -119,7 +119,7 @@ impl Platform for &mut Model<'_> {
     fn set_online(&mut self, cpu: u32, online: bool) -> Result<()> {
         let world = self.step()?;
         ensure!(world.owners[cpu as usize] == 0, "the core is lent");
-        world.plug(cpu as usize, online);
+        world.bring_online(cpu as usize, online);
         Ok(())
     }
 
@@ -127,16 +127,16 @@ impl Platform for &mut Model<'_> {
         Ok(self.step()?.activity[cpu as usize])
     }
 
-    fn note(&mut self, cpu: u32) -> Result<Option<Note>> {
-        Ok(self.step()?.notes[cpu as usize])
+    fn intent(&mut self, cpu: u32) -> Result<Option<IntentRecord>> {
+        Ok(self.step()?.intents[cpu as usize])
     }
 
-    fn set_note(&mut self, cpu: u32, note: Option<Note>) -> Result<()> {
-        self.step()?.notes[cpu as usize] = note;
+    fn set_intent(&mut self, cpu: u32, intent: Option<IntentRecord>) -> Result<()> {
+        self.step()?.intents[cpu as usize] = intent;
         Ok(())
     }
 
-    fn remark(&mut self, _: &str) {}
+    fn log(&mut self, _: &str) {}
 }
 
 const LIST: Command = |manager| manager.overview().map(|_| String::new());
@@ -151,14 +151,14 @@ fn a_core_goes_round_and_comes_back() -> Result<()> {
     assert_eq!((world.owners, world.online[3]), ([0, 0, 0, 3], false));
     assert_eq!(world.run(|m| m.stop("b", None))?, "core 4: b -> linux");
     assert_eq!((world.owners, world.online), ([0; _], [true; _]));
-    assert_eq!(world.notes, [None; _]);
+    assert_eq!(world.intents, [None; _]);
     Ok(())
 }
 
 #[test]
 fn no_failure_or_death_loses_a_core_or_plugs_the_users() -> Result<()> {
     let mut world = World::IDLE;
-    world.plug(3, false);
+    world.bring_online(3, false);
     for command in [START_A, START_A, STOP_A] {
         let steps = world.clone().run_with(command, |_| false).1;
         for (at, dies) in (1..=steps).flat_map(|at| [(at, false), (at, true)]) {
@@ -170,7 +170,7 @@ fn no_failure_or_death_loses_a_core_or_plugs_the_users() -> Result<()> {
                 let _ = hurt.run_with(LIST, |step| step >= again);
                 hurt.run(LIST)?;
                 assert_eq!(hurt.unused(), [3], "step {at}, then {again}");
-                assert_eq!(hurt.notes, [None; _]);
+                assert_eq!(hurt.intents, [None; _]);
             }
         }
         world.run(command)?;
@@ -184,8 +184,8 @@ fn a_note_that_was_paid_does_not_undo_the_users_hotplug() -> Result<()> {
     world.run(START_A)?;
     let last = world.clone().run_with(STOP_A, |_| false).1;
     let _ = world.run_with(STOP_A, |step| step == last);
-    assert!(world.online[3] && world.notes[3].is_some());
-    world.plug(3, false);
+    assert!(world.online[3] && world.intents[3].is_some());
+    world.bring_online(3, false);
     world.run(LIST)?;
     assert_eq!(world.unused(), [3]);
     Ok(())

@@ -9,21 +9,21 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::gettid;
 
-use crate::measurer::own::Own;
+use crate::measurer::proc_self::ProcSelf;
 
 /// The file systems whose files only the kernel makes.
 const PSEUDO: &str = "autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs fusectl \
                       mqueue nsfs nullfs pidfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs";
 
 /// The number of a file system, as the kernel keeps it. It is used again once that has gone.
-pub type Device = u32;
+pub type DeviceNumber = u32;
 
 #[derive(Debug, PartialEq)]
 pub struct Mount {
     /// It is used again once the mount has gone.
     pub id: u32,
     parent: u32,
-    pub device: Device,
+    pub device: DeviceNumber,
     pub path: Vec<u8>,
     /// Whether it can hold a program, and can safely be watched.
     pub needs_watch: bool,
@@ -33,7 +33,8 @@ impl Mount {
     fn parse(line: &[u8]) -> Option<Self> {
         let number = |digits: &[u8]| str::from_utf8(digits).ok()?.parse::<u32>().ok();
         let mut fields = line.split(|&byte| byte == b' ');
-        let (id, parent) = (number(fields.next()?)?, number(fields.next()?)?);
+        let id = number(fields.next()?)?;
+        let parent = number(fields.next()?)?;
         let mut halves = fields.next()?.split(|&byte| byte == b':');
         let device = number(halves.next()?)? << 20 | number(halves.next()?)?;
         let path = unescape(fields.nth(1)?);
@@ -51,20 +52,23 @@ impl Mount {
 }
 
 /// The mounts below the calling thread's root, when it was read.
-pub struct Table {
+pub struct MountTable {
     file: File,
     pub mounts: Vec<Mount>,
 }
 
-impl Table {
+impl MountTable {
     /// The table as a file, which polls as urgent once after it has changed.
-    pub fn open(own: &Own) -> Result<File> {
+    pub fn open(proc_self: &ProcSelf) -> Result<File> {
         let name = format!("task/{}/mountinfo", gettid());
-        own.open(&name).context("cannot open the table of mounts")
+        proc_self
+            .open(&name)
+            .context("cannot open the table of mounts")
     }
 
-    pub fn read(own: &Own) -> Result<Self> {
-        let (mut file, mut text) = (Self::open(own)?, Vec::new());
+    pub fn read(proc_self: &ProcSelf) -> Result<Self> {
+        let mut file = Self::open(proc_self)?;
+        let mut text = Vec::new();
         file.read_to_end(&mut text)?;
         let lines = text.split(|&byte| byte == b'\n');
         let mounts = lines.filter(|line| !line.is_empty()).map(|line| {
@@ -75,17 +79,15 @@ impl Table {
     }
 
     /// The mounts of a file system that has to be watched.
-    pub fn of(&self, device: Device) -> impl Iterator<Item = &Mount> + Clone {
+    pub fn of(&self, device: DeviceNumber) -> impl Iterator<Item = &Mount> + Clone {
         (self.mounts.iter()).filter(move |mount| mount.device == device && mount.needs_watch)
     }
 
     /// Whether `mount`, which is from this table, is still mounted.
-    pub fn still_has(&self, own: &Own, mount: &Mount) -> Result<bool> {
+    pub fn still_has(&self, proc_self: &ProcSelf, mount: &Mount) -> Result<bool> {
         let changes = PollFd::new(self.file.as_fd(), PollFlags::POLLPRI);
-        Ok(
-            poll(&mut [changes], PollTimeout::ZERO)? == 0
-                || Self::read(own)?.mounts.contains(mount),
-        )
+        Ok(poll(&mut [changes], PollTimeout::ZERO)? == 0
+            || Self::read(proc_self)?.mounts.contains(mount))
     }
 
     /// The IDs of `mount` and of all that lie between it and the root.
