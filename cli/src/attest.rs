@@ -2,7 +2,7 @@
 
 mod export;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -16,10 +16,14 @@ use bartizan_proxy::admin::view::{Evidence, Order};
 use bartizan_quote::PublicKey;
 use hex::FromHex;
 
-use crate::parts::read;
+use crate::output::{Outputs, Overwrite};
 
 /// The exit status of an attestation that fails.
 const FAILED: u8 = 3;
+/// Room for tens of millions of records, far more than Linux could keep in RAM.
+const MAX_LIST: u64 = 4 << 30;
+/// As much as an initramfs may expand to.
+const MAX_ARCHIVE: u64 = 2 << 30;
 
 /// With no command, asks a device for a quote and its list, through its proxy.
 #[derive(clap::Args)]
@@ -33,6 +37,8 @@ pub struct Args {
     /// Write the evidence into this folder, whatever the verdict
     #[arg(long, value_name = "DIR")]
     export: Option<PathBuf>,
+    #[command(flatten)]
+    overwrite: Overwrite,
     #[command(flatten)]
     trust: Trust,
     #[command(flatten)]
@@ -88,6 +94,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match args.command {
         None => {
             let (trust, nonce) = (args.trust.load()?, bartizan_proxy::random()?);
+            let mut outputs = Outputs::new(args.overwrite);
+            outputs.reads(args.trust.inputs());
+            let claim = |folder| export::Folder::claim(folder, outputs);
+            let folder = args.export.map(claim).transpose()?;
             let order = Order {
                 nonce: Some(hex::encode(nonce)),
                 ..Order::default()
@@ -96,9 +106,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 &format!("devices/{}/evidence", encoded(&args.device)),
                 &order,
             )?;
-            args.export
-                .iter()
-                .try_for_each(|folder| export::write(folder, &evidence, &nonce))?;
+            if let Some(folder) = folder {
+                folder.write(&evidence, &nonce)?;
+            }
             judge(trust, &evidence, nonce)
         }
         Some(Command::Verify {
@@ -121,6 +131,10 @@ fn unusable(path: &Path) -> impl FnOnce() -> String {
 }
 
 impl Trust {
+    fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+        self.reference.iter().chain(&self.allow).chain(&self.key)
+    }
+
     fn load(&self) -> Result<(Expectations, Option<PublicKey>)> {
         let mut expected = Expectations::default();
         for path in &self.reference {
@@ -181,7 +195,8 @@ fn judge(
 }
 
 fn replay(path: &Path) -> Result<()> {
-    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let file = bartizan_files::open_stream(path, MAX_LIST)
+        .with_context(|| format!("cannot read {}", path.display()))?;
     let replayed = ima::replay(BufReader::with_capacity(1 << 20, file), |_| ());
     let mut replayed = replayed.with_context(|| format!("{} is damaged", path.display()))?;
     replayed.registers.entry(ima::REGISTER).or_default();
@@ -196,7 +211,8 @@ fn replay(path: &Path) -> Result<()> {
 fn allow_list(root: &Path) -> Result<()> {
     let found = match fs::metadata(root).with_context(unusable(root))?.is_dir() {
         true => files::in_folder(root),
-        false => files::in_initramfs(&read(root)?),
+        false => bartizan_files::read_stream(root, MAX_ARCHIVE)
+            .and_then(|archive| files::in_initramfs(&archive)),
     };
     let lines = found
         .with_context(unusable(root))?

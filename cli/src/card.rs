@@ -1,29 +1,33 @@
 //! The SD card of a Raspberry Pi, and the `image` command that writes it.
 
+mod data;
 pub mod disk;
 pub mod emulate;
+mod folder;
+mod medium;
+mod release;
 mod slot;
 pub mod update;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::image::MAX_IDENTITY;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
-use bartizan_evidence::text::start_of;
 use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use bartizan_pack::{Board, Image, System};
-use tempfile::NamedTempFile;
 
+use self::folder::Folder;
 use crate::debian::Part;
+use crate::keys::store::Store;
 use crate::keys::{self, devices};
 use crate::lock::Lock;
-use crate::parts::{Sources, or_pass, read};
-use crate::{output, progress};
+use crate::output::{Outputs, Overwrite};
+use crate::parts::{Sources, or_pass, read, read_within};
+use crate::progress;
 
 /// The files that a board boots from, by name.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -37,9 +41,12 @@ pub struct Args {
     /// folder, made if it is missing]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
-    /// An image of a file system, to become the card's third partition
+    /// An image of a file system, to become the card's third partition [default: the one that
+    /// card.img has, if any]
     #[arg(long, value_name = "FILE")]
     disk: Option<PathBuf>,
+    #[command(flatten)]
+    overwrite: Overwrite,
     #[command(flatten)]
     sources: Sources,
 }
@@ -57,43 +64,43 @@ pub fn run(system: &mut System, output: &Path, args: &Args) -> Result<()> {
         monitored || args.identity.is_none(),
         "this system has no monitor, and so no use for an identity"
     );
-    let usual = keys::Files::in_dir(&output.join("keys"));
-    let is_kept = monitored && usual.identity.exists();
-    let mut identity = (args.identity.clone()).or(is_kept.then_some(usual.identity));
+    let mut identity = args.identity.clone();
+    if monitored && identity.is_none() {
+        identity = kept_identity(&output.join("keys"))?;
+    }
     if let Some(path) = &identity {
         let check = || {
-            check_identity(system, &start_of(path, MAX_IDENTITY)?)?;
+            check_identity(system, &bartizan_files::read(path, MAX_IDENTITY as u64)?)?;
             anyhow::Ok(bartizan_pack::refuse_exposed(path)?)
         };
         check().with_context(|| format!("cannot use {}", path.display()))?;
     }
-    let root = (args.disk.as_deref()).map(|path| open_root(system, path));
-    let root = root.transpose()?;
+    let disk = (args.disk.as_deref()).map(|path| open_disk(system, path));
+    let disk = disk.transpose()?;
+    let mut outputs = Outputs::new(args.overwrite);
+    outputs.packs(system, &args.sources);
+    outputs.reads(&args.disk);
+    let folder = Folder::claim(output, outputs, system, &args.sources, disk)?;
+
     let image = args.sources.pack(system)?;
+    let mut files = files_without_identity(system, &image, &args.sources)?;
     if monitored && identity.is_none() {
         identity = Some(make_identity(system, &output.join("keys"))?);
     }
-    let files = files(system, &image, identity.as_deref(), &args.sources)?;
-    let mut card = disk::write(&files)?;
-    let root: Box<dyn Read> = match root {
-        Some((file, length)) => {
-            disk::add_root(&mut card, length)?;
-            Box::new(file.take(length))
-        }
-        None => Box::new(io::empty()),
-    };
-
-    let folder = output.join("boot");
-    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    for (name, bytes) in &files {
-        replace(&folder, name, &bytes[..])?;
-    }
-    replace(output, "card.img", card.chain(root))?;
-    progress("Wrote", folder.display());
-    progress("Wrote", output.join("card.img").display());
-    output::write_reference(&image, &output.join("card.reference"))?;
+    complete(&mut files, identity.as_deref())?;
+    folder.write(&image, &files)?;
     keys::note_development(system);
     Ok(())
+}
+
+/// The identity that an earlier card left in `folder`, if any.
+fn kept_identity(folder: &Path) -> Result<Option<PathBuf>> {
+    if !folder.exists() {
+        return Ok(None);
+    }
+    // Locking finishes the making of its keys, if that was cut short.
+    Store::lock(folder)?;
+    Ok(Some(keys::Files::in_dir(folder).identity).filter(|path| path.exists()))
 }
 
 fn check_has_card(system: &System) -> Result<()> {
@@ -107,18 +114,19 @@ fn check_has_card(system: &System) -> Result<()> {
     Ok(())
 }
 
-/// A root disk and its length, if a domain could read it.
-fn open_root(system: &System, path: &Path) -> Result<(File, u64)> {
+/// Opens the file of `--disk`, if a domain could read it and a card could hold it.
+fn open_disk(system: &System, path: &Path) -> Result<File> {
     let mut devices = system.domains().iter().flat_map(|domain| &domain.devices);
     ensure!(
         devices.any(|device| device.boot_medium),
         "no domain could read the disk: give the base the card's controller, in `devices`"
     );
     let open = || {
-        start_of(path, 0)?;
-        io::Result::Ok((File::open(path)?, path.metadata()?.len()))
+        let file = bartizan_files::open(path)?;
+        disk::check_root(file.metadata()?.len())?;
+        anyhow::Ok(file)
     };
-    open().with_context(|| format!("cannot read {}", path.display()))
+    open().with_context(|| format!("cannot use {}", path.display()))
 }
 
 /// Refuses an identity with which the monitor would not start, or that its proxy would not admit.
@@ -151,12 +159,27 @@ pub fn files(
     sources: &Sources,
 ) -> Result<Files> {
     let mut files = files_without_identity(system, image, sources)?;
+    complete(&mut files, identity)?;
+    Ok(files)
+}
+
+/// Adds the identity, and then the checksums.
+fn complete(files: &mut Files, identity: Option<&Path>) -> Result<()> {
     if let Some(path) = identity {
-        let bytes = read(path)?;
+        let bytes = read_within(path, MAX_IDENTITY as u64)?;
         Identity::decode(&bytes).with_context(|| format!("cannot use {}", path.display()))?;
         files.insert(IDENTITY.to_owned(), bytes);
     }
-    Ok(files)
+    release::add_sums(files);
+    Ok(())
+}
+
+/// The boot loader's files, each with its name on the card and its path in Debian's package.
+fn boot_loader_files<'a>(system: &'a System, sources: &Sources) -> Vec<(&'a String, &'a String)> {
+    let files = system.board().card.iter().flat_map(|card| &card.files);
+    // Whoever brings the files brings their terms.
+    let is_wanted = |name: &str| sources.boot_loader.is_none() || !name.ends_with(".txt");
+    files.filter(|(name, _)| is_wanted(name)).collect()
 }
 
 fn files_without_identity(system: &System, image: &Image, sources: &Sources) -> Result<Files> {
@@ -171,10 +194,8 @@ fn files_without_identity(system: &System, image: &Image, sources: &Sources) -> 
         (tree_name.to_owned(), tree.to_vec()),
     ]);
     let mut lock = Lock::of(system)?;
-    for (name, in_package) in &card.files {
+    for (name, in_package) in boot_loader_files(system, sources) {
         let path = match &sources.boot_loader {
-            // Whoever brings the files brings their terms.
-            Some(_) if name.ends_with(".txt") => continue,
             Some(folder) => folder.join(name),
             None => (lock.unpacked(Part::Package(&card.package)))
                 .map_err(or_pass("--boot-loader"))?
@@ -184,26 +205,4 @@ fn files_without_identity(system: &System, image: &Image, sources: &Sources) -> 
     }
     lock.save()?;
     Ok(files)
-}
-
-/// Makes a file appear whole or not at all, for its owner's eyes only, since it may hold keys.
-/// Runs of zeros take no room.
-fn replace(folder: &Path, name: &str, mut bytes: impl Read) -> Result<()> {
-    static ZEROS: [u8; 1 << 16] = [0; _];
-    let path = folder.join(name);
-    let mut write = || -> io::Result<()> {
-        let (mut file, mut chunk) = (NamedTempFile::new_in(folder)?, ZEROS);
-        while let length @ 1.. = bytes.read(&mut chunk)? {
-            match chunk[..length] == ZEROS[..length] {
-                true => drop(file.seek(SeekFrom::Current(length as i64))?),
-                false => file.write_all(&chunk[..length])?,
-            }
-        }
-        let length = file.stream_position()?;
-        file.as_file().set_len(length)?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,12 +1,12 @@
 //! The `init` command: a system file to start from.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use bartizan_files::SHARED;
 use bartizan_pack::Board;
 
+use crate::output::{self, Kind, Outputs, Overwrite};
 use crate::progress;
 
 /// The system file that commands use when they are given none.
@@ -14,8 +14,8 @@ pub const USUAL_FILE: &str = "bartizan.toml";
 /// Likewise the board.
 pub const USUAL_BOARD: &str = "qemu-virt";
 
-/// Writes a commented system file for `board`. It replaces nothing.
-pub fn run(path: &Path, board: &Board) -> Result<()> {
+/// Writes a commented system file for `board`.
+pub fn run(path: &Path, board: &Board, flag: Overwrite) -> Result<()> {
     let accept = match &board.usual_bus_masters()[..] {
         [] => String::new(),
         names => format!(
@@ -34,8 +34,11 @@ pub fn run(path: &Path, board: &Board) -> Result<()> {
         .replace("{board}", board.name)
         .replace("{accept}", &accept)
         .replace("{cmdline}", cmdline);
-    (File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes())))
-        .with_context(|| format!("cannot create {}", path.display()))?;
+    let mut outputs = Outputs::new(flag);
+    let is_ours = output::holds(path, text.as_bytes());
+    let target = outputs.claim(path, Kind::Judged { is_ours }, "name another file")?;
+    outputs.add(&target, SHARED, text.as_bytes())?;
+    outputs.commit()?;
     progress("Wrote", path.display());
     Ok(())
 }

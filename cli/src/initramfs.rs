@@ -8,7 +8,6 @@ mod modules;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -167,7 +166,7 @@ impl Initramfs {
 /// Reads a program, and refuses one that could not start in the initramfs.
 fn static_program(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
-    let bytes = fs::read(path).with_context(|| format!("cannot read {name}"))?;
+    let bytes = crate::parts::read(path)?;
     let file = ElfFile64::<Endianness>::parse(&*bytes)
         .with_context(|| format!("{name} is not a 64-bit ELF program"))?;
     ensure!(

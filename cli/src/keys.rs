@@ -112,7 +112,8 @@ pub fn run(command: Command) -> Result<()> {
             print_current(&ring)
         }
         Command::Revoke { ring, device, .. } => {
-            let advice = "stop each one's proxy, and copy its proxy.key over any other copy";
+            let advice = "copy each one's proxy.key over the proxy's copy (or take the device out of \
+                          proxy.toml), then run `bartizan-proxy reload`";
             report("Revoked", &devices::revoke(&ring, &device)?, advice)
         }
         Command::Provision {

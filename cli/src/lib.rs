@@ -17,6 +17,7 @@ pub mod lock;
 pub mod machine;
 pub mod network;
 pub mod output;
+pub mod pack;
 pub mod parts;
 pub mod payload;
 pub mod policy;
@@ -24,6 +25,7 @@ pub mod qemu;
 pub mod run;
 pub mod session;
 pub mod signing;
+mod sums;
 pub mod toolchain;
 pub mod workspace;
 

@@ -104,7 +104,7 @@ impl Lock {
         let Some(path) = changed.map(|system| path_for(system)) else {
             return Ok(());
         };
-        bartizan_pack::replace(&path, encode(&self.parts)?.as_bytes())
+        bartizan_files::replace(&path, encode(&self.parts)?, bartizan_files::SHARED)
             .with_context(|| format!("cannot write {}", path.display()))?;
         for (name, packages) in &self.parts {
             let was = match self.recorded.get(name) {
@@ -147,18 +147,16 @@ fn parts_of(system: &System) -> Vec<Part<'_>> {
     kernels.chain(busybox).chain(boot_loader).collect()
 }
 
-fn path_for(system: &Path) -> PathBuf {
+/// The lock file of the system file `system`.
+pub(crate) fn path_for(system: &Path) -> PathBuf {
     let mut path = system.as_os_str().to_owned();
     path.push(".lock");
     path.into()
 }
 
 fn read(path: &Path) -> Result<Parts> {
-    let bytes = text::read(path, MAX_SIZE)?;
-    let bytes = text::narrow(&bytes).context("it is damaged UTF-16")?;
-    decode(&text::normalise(
-        str::from_utf8(&bytes).context("it is not UTF-8 text")?,
-    ))
+    let bytes = bartizan_files::read(path, MAX_SIZE)?;
+    decode(&text::normalise(&text::decode(&bytes)?))
 }
 
 fn decode(text: &str) -> Result<Parts> {

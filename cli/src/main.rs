@@ -4,10 +4,11 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bartizan::init::{USUAL_BOARD, USUAL_FILE};
+use bartizan::output::Overwrite;
 use bartizan::parts::Sources;
-use bartizan::{attest, card, init, install, keys, lock, output, payload, policy, progress, run};
+use bartizan::{attest, card, init, install, keys, lock, pack, payload, policy, progress, run};
 use bartizan_pack::{Board, System};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
@@ -27,12 +28,14 @@ Examples:
 enum Command {
     /// Write a commented system file to start from
     Init {
-        /// The system file, which must not exist yet
+        /// The system file to write
         #[arg(default_value = USUAL_FILE)]
         system: PathBuf,
         /// The board that it is for
         #[arg(long, default_value = USUAL_BOARD)]
         board: String,
+        #[command(flatten)]
+        overwrite: Overwrite,
     },
     /// Check a system file and print its layout, without building or fetching anything
     Check {
@@ -48,6 +51,8 @@ enum Command {
         /// Where to write the image [default: the system file's path, ending in .img]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
+        #[command(flatten)]
+        overwrite: Overwrite,
         #[command(flatten)]
         sources: Sources,
     },
@@ -105,7 +110,11 @@ fn main() -> ExitCode {
 
 fn perform(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Init { system, board } => init::run(&system, Board::find(&board)?)?,
+        Command::Init {
+            system,
+            board,
+            overwrite,
+        } => init::run(&system, Board::find(&board)?, overwrite)?,
         Command::Check { system } => {
             let summary = System::load(&system)?.to_string();
             writeln!(io::stdout(), "{}", summary.trim_end())?;
@@ -113,29 +122,11 @@ fn perform(command: Command) -> Result<ExitCode> {
         Command::Pack {
             system,
             output,
+            overwrite,
             sources,
         } => {
-            let mut loaded = System::load(&system)?;
             let output = output.unwrap_or_else(|| system.with_extension("img"));
-            ensure!(
-                output.canonicalize().ok() != Some(system.canonicalize()?),
-                "the image would overwrite the system file; choose another path with --output"
-            );
-            ensure!(
-                output.extension().is_none_or(|end| end != "reference"),
-                "that name is for the reference values; choose another with --output"
-            );
-            ensure!(
-                output.extension().is_none_or(|end| end != "lock"),
-                "that name is for a lock file; choose another with --output"
-            );
-            output::spare_keys(&output)?;
-            let image = sources.pack(&mut loaded)?;
-            image.write(&output)?;
-            let (path, size) = (output.display(), image.bytes().len());
-            progress("Packed", format_args!("{path} ({size} bytes)"));
-            output::write_reference(&image, &output.with_extension("reference"))?;
-            keys::note_development(&loaded);
+            pack::run(&mut System::load(&system)?, &output, &sources, overwrite)?;
         }
         Command::Lock { system } => lock::renew(&System::load(&system)?)?,
         Command::Image {

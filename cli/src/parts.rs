@@ -1,6 +1,5 @@
 //! Supplies `pack` with everything that a system file does not name by path.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +11,9 @@ use crate::initramfs::Initramfs;
 use crate::linux::{self, Kernel};
 use crate::lock::Lock;
 use crate::{home, progress, workspace};
+
+/// As much as a system file may name for one domain.
+const MAX_PART: u64 = 1 << 30;
 
 /// A change to a generated initramfs, made just before it is built.
 pub type Edit = Arc<dyn Fn(&mut Initramfs) + Send + Sync>;
@@ -41,15 +43,8 @@ impl Sources {
     /// Packs `system` into a boot image, from the packages that its lock file records. Its layout is
     /// first made to [fit](System::fit) the kernel.
     pub fn pack(&self, system: &mut System) -> Result<Image> {
-        for path in [
-            &self.firmware,
-            &self.kernel,
-            &self.busybox,
-            &self.boot_loader,
-        ] {
-            if let Some(path) = path.as_deref().filter(|path| !path.exists()) {
-                bail!("{} does not exist", path.display());
-            }
+        if let Some(path) = self.inputs().find(|path| !path.exists()) {
+            bail!("{} does not exist", path.display());
         }
         if let Some(path) = &self.kernel {
             ensure!(
@@ -74,6 +69,18 @@ impl Sources {
             );
         }
         Ok(image)
+    }
+
+    /// The files and folders that the flags name.
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+        [
+            &self.firmware,
+            &self.kernel,
+            &self.busybox,
+            &self.boot_loader,
+        ]
+        .into_iter()
+        .flatten()
     }
 
     /// The path of one of Bartizan's own programs.
@@ -172,6 +179,10 @@ impl bartizan_pack::Parts for Supplier<'_> {
         read(&self.linux(series)?.0)
     }
 
+    fn has_debian_modules(&self) -> bool {
+        !(self.sources.kernel.as_ref()).is_some_and(|path| path.is_file())
+    }
+
     fn debian_tree(&mut self, series: &str, file: &str) -> Result<Vec<u8>> {
         let kernel = self.kernel_package(series)?;
         let path = kernel.device_tree(file);
@@ -220,6 +231,12 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 }
 
+/// Reads a program, a kernel or another such part.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+    read_within(path, MAX_PART)
+}
+
+/// Reads a regular file of at most `limit` bytes, and names it in an error.
+pub(crate) fn read_within(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    bartizan_files::read(path, limit).with_context(|| format!("cannot read {}", path.display()))
 }

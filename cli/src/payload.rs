@@ -6,17 +6,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, MAX_FILE, Name};
 use bartizan_abi::signed;
-use bartizan_evidence::text::start_of;
 use bartizan_loader::{Claims, is_development};
 use bartizan_pack::ring::{CURRENT, Ring};
 use bartizan_pack::stored::Public;
 use bartizan_pack::{KERNEL_INTEGRITY, SecretKey, System, Trust, payload_image};
 
-use crate::output::write;
-use crate::parts::Sources;
+use crate::output::{Kind, Outputs, Overwrite};
+use crate::parts::{Sources, read_within};
 
 /// Far more than a payload with all its debugging information.
-const MAX_ELF: usize = 256 << 20;
+const MAX_ELF: u64 = 256 << 20;
 
 /// What to do with a payload.
 #[derive(clap::Subcommand)]
@@ -41,6 +40,9 @@ pub enum Command {
         /// Where to write the result [default: the payload's path, ending in .payload]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
+        /// Whether it may replace a file of another kind.
+        #[command(flatten)]
+        overwrite: Overwrite,
         /// Where `kernel-integrity` comes from.
         #[command(flatten)]
         firmware: Firmware,
@@ -100,6 +102,7 @@ pub fn run(command: Command) -> Result<()> {
             ring,
             key,
             output,
+            overwrite,
             firmware,
             ..
         } => {
@@ -109,7 +112,14 @@ pub fn run(command: Command) -> Result<()> {
             };
             let file = key.seal(&image(&payload, &firmware)?, version, &fleet_key)?;
             let output = output.unwrap_or_else(|| payload.with_extension("payload"));
-            write("Signed", &output, &file)
+            let mut outputs = Outputs::new(overwrite);
+            outputs.reads([payload].into_iter().chain(firmware.firmware));
+            outputs.write_only(
+                "Signed",
+                &output,
+                Kind::Signed(signed::purpose::PAYLOAD),
+                &file,
+            )
         }
         Command::Verify {
             file,
@@ -118,7 +128,7 @@ pub fn run(command: Command) -> Result<()> {
             firmware,
             ..
         } => {
-            let bytes = read(&file, MAX_FILE + 1)?;
+            let bytes = read_within(&file, MAX_FILE as u64)?;
             let verified = match (system, ring) {
                 (Some(system), _) => {
                     System::load(system)?.verify_payload(&bytes, |name| firmware.payload(name))
@@ -147,7 +157,7 @@ pub fn run(command: Command) -> Result<()> {
 fn image(payload: &Path, firmware: &Firmware) -> Result<Vec<u8>> {
     let elf = match payload.as_os_str().eq_ignore_ascii_case(KERNEL_INTEGRITY) {
         true => firmware.payload(KERNEL_INTEGRITY)?,
-        false => read(payload, MAX_ELF)?,
+        false => read_within(payload, MAX_ELF)?,
     };
     let name = payload.display();
     ensure!(
@@ -158,7 +168,7 @@ fn image(payload: &Path, firmware: &Firmware) -> Result<Vec<u8>> {
 }
 
 fn inspect(path: &Path, json: bool) -> Result<()> {
-    let file = read(path, MAX_FILE + 1)?;
+    let file = read_within(path, MAX_FILE as u64)?;
     let claims = Claims::of(&file).with_context(|| format!("cannot inspect {}", path.display()))?;
     let damage = bartizan_loader::verify(&file, &[claims.signer]).err();
     let (name, mut out) = (printable(&claims.name), io::stdout().lock());
@@ -190,10 +200,6 @@ fn inspect(path: &Path, json: bool) -> Result<()> {
         writeln!(out, "{label:<11}{value}")?;
     }
     Ok(())
-}
-
-fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    start_of(path, limit).with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn signer(claims: &Claims) -> String {

@@ -7,14 +7,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::policy::MAX_TABLE;
 use bartizan_abi::signed::{self, purpose};
-use bartizan_evidence::text::start_of;
 use bartizan_havc::{Table, table};
 use bartizan_pack::ring::{CURRENT, Ring};
 use bartizan_pack::stored::Public;
 use bartizan_pack::{Policy, SecretKey, System};
 use zerocopy::IntoBytes;
 
-use crate::output::write;
+use crate::output::{Kind, Outputs, Overwrite};
 
 /// The exit status of a query whose action is refused.
 const DENIED: u8 = 3;
@@ -50,6 +49,9 @@ pub enum Command {
         /// Where to write the table [default: the policy's path, ending in .bin]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
+        /// Whether it may replace a file of another kind.
+        #[command(flatten)]
+        overwrite: Overwrite,
     },
     /// Sign a policy, for `bartizan-agent policy load`
     Sign {
@@ -70,6 +72,9 @@ pub enum Command {
         /// Where to write the result [default: the policy's path, ending in .signed]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
+        /// Whether it may replace a file of another kind.
+        #[command(flatten)]
+        overwrite: Overwrite,
     },
 }
 
@@ -99,13 +104,13 @@ pub fn run(command: Command) -> Result<ExitCode> {
             policy,
             system,
             output,
+            overwrite,
         } => {
-            let table = compile(
-                &policy,
-                system.as_ref().map(System::load).transpose()?.as_ref(),
-            )?;
+            let system = system.map(System::load).transpose()?;
+            let table = compile(&policy, system.as_ref())?;
             let output = output.unwrap_or_else(|| policy.with_extension("bin"));
-            write("Compiled", &output, &table)?;
+            let outputs = outputs(overwrite, policy, system.as_ref());
+            outputs.write_only("Compiled", &output, Kind::PolicyTable, &table)?;
         }
         Command::Sign {
             policy,
@@ -114,6 +119,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
             version,
             system,
             output,
+            overwrite,
         } => {
             let system = system.map(System::load).transpose()?;
             let key = signing_key(ring.as_deref(), key, system.as_ref())?;
@@ -135,14 +141,19 @@ pub fn run(command: Command) -> Result<ExitCode> {
                 }
             };
             let output = output.unwrap_or_else(|| policy.with_extension("signed"));
-            write(
-                "Signed",
-                &output,
-                &key.sign(purpose::POLICY, version, &table),
-            )?;
+            let file = key.sign(purpose::POLICY, version, &table);
+            let outputs = outputs(overwrite, policy, system.as_ref());
+            outputs.write_only("Signed", &output, Kind::Signed(purpose::POLICY), &file)?;
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn outputs(flag: Overwrite, policy: PathBuf, system: Option<&System>) -> Outputs {
+    let mut outputs = Outputs::new(flag);
+    outputs.reads([policy]);
+    outputs.reads(system.into_iter().flat_map(System::inputs));
+    outputs
 }
 
 fn query(policy: &Policy, action: [&str; 4]) -> Result<ExitCode> {
@@ -209,7 +220,12 @@ fn signing_key(
 
 /// The file's bytes, if it is a compiled table.
 fn compiled(path: &Path) -> Result<Option<Vec<u8>>> {
-    let bytes = start_of(path, MAX_TABLE + 1).unwrap_or_default();
+    // A pipe can be read only once, so it is taken for text.
+    if !path.is_file() {
+        return Ok(None);
+    }
+    let bytes = bartizan_files::read_start(path, MAX_TABLE as u64 + 1)
+        .with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(
         !bytes.starts_with(&signed::MAGIC),
         "{} is signed already",

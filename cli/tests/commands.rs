@@ -94,12 +94,13 @@ fn pack_never_overwrites_its_input() {
 #[test]
 fn bad_firmware_is_named_and_the_last_image_is_kept() {
     let folder = Folder::with(BARE);
-    folder.write("my.img", "the last good image");
+    let image = format!("{:64}BARTIZAN", "the last good image");
+    folder.write("my.img", &image);
     folder.assert_refuses("pack my.toml --firmware absent", &["absent does not exist"]);
     folder.assert_refuses("pack my.toml --firmware .", &["qemu-virt-gicv2"]);
     folder.write("qemu-virt-gicv2", "not a program");
     folder.assert_refuses("pack my.toml --firmware .", &["hypervisor"]);
-    assert_eq!(folder.read("my.img"), "the last good image");
+    assert_eq!(folder.read("my.img"), image);
 }
 
 #[test]

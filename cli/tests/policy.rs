@@ -279,11 +279,11 @@ fn no_key_or_source_is_ever_overwritten() {
     let folder = Folder::with("");
     let contents = || ["keys/fleet.key", "my.te"].map(|name| folder.read(name));
     let before = contents();
-    folder.says("policy compile my.te -o my.te", 1, &["something else"]);
+    folder.says("policy compile my.te -o my.te", 1, &["is an input"]);
     folder.says(
         "policy sign my.te --ring keys --version 1 -o keys/fleet.key",
         1,
-        &["something else"],
+        &["holds keys"],
     );
     assert_eq!(contents(), before);
 }

@@ -121,8 +121,10 @@ pub fn run(args: &Args) -> Result<()> {
         }
         if let Some((folder, name)) = args.plot.as_ref().zip(benchmark.to_possible_value()) {
             let path = folder.join(name.get_name()).with_extension("svg");
-            (fs::create_dir_all(folder).and_then(|()| fs::write(&path, plot(&figures))))
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            (fs::create_dir_all(folder).and_then(|()| {
+                bartizan_files::replace(&path, plot(&figures), bartizan_files::SHARED)
+            }))
+            .with_context(|| format!("cannot write {}", path.display()))?;
         }
         all.extend(figures);
     }

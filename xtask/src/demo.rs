@@ -2,7 +2,6 @@
 //!
 //! It runs the board's default system as it ships, and fails if any step does not happen.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
@@ -88,8 +87,12 @@ pub fn draw(path: &Path) -> Result<()> {
             let colour = COLOURS.iter().find(|(start, _)| line.starts_with(start));
             (line, colour.map_or("#e6edf3", |(_, colour)| colour))
         });
-    fs::write(path, crate::picture::terminal(lines))
-        .with_context(|| format!("cannot write {}", path.display()))
+    bartizan_files::replace(
+        path,
+        crate::picture::terminal(lines),
+        bartizan_files::SHARED,
+    )
+    .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn step(number: u32, text: &str) {

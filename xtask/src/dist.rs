@@ -56,6 +56,7 @@ pub fn build() -> Result<PathBuf> {
     let folder = std::path::absolute(workspace::target_dir().join("dist"))?;
     fs::create_dir_all(&folder)?;
     let archive = folder.join(format!("{name}.tar.gz"));
+    let staged = stage.path().join("archive");
     let mut tar = Command::new("tar");
     tar.args([
         "--sort=name",
@@ -70,11 +71,14 @@ pub fn build() -> Result<PathBuf> {
     ));
     command::output(
         tar.arg("-czf")
-            .arg(&archive)
+            .arg(&staged)
             .arg("-C")
             .arg(stage.path())
             .arg(&name),
     )?;
+    let bytes = bartizan_files::read(staged, 1 << 30)?;
+    bartizan_files::replace(&archive, bytes, bartizan_files::SHARED)
+        .with_context(|| format!("cannot write {}", archive.display()))?;
     progress("Wrote", archive.display());
     Ok(archive)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bartizan::{progress, workspace};
+use bartizan_files::Draft;
 
 /// Ends the name of a hypervisor that disturbs its guests on purpose, for tests.
 const TEST_VARIANT: &str = "-stressed";
@@ -31,7 +32,12 @@ pub fn gather_for_devices(folder: &Path) -> Result<()> {
 
 fn copy(package: &str, name: &str, folder: &Path) -> Result<()> {
     let (program, copy) = (workspace::build(package, name)?, folder.join(name));
-    fs::copy(program, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+    let write = || {
+        let draft = Draft::following_links(&copy, 0o777)?;
+        std::io::copy(&mut bartizan_files::open(&program)?, &mut draft.file())?;
+        draft.stage()?.replace()
+    };
+    write().with_context(|| format!("cannot write {}", copy.display()))?;
     progress("Wrote", copy.display());
     Ok(())
 }

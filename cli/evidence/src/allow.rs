@@ -43,15 +43,17 @@ struct Keylime {
 impl AllowList {
     /// Reads a file of either kind.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Self::parse(&text::read(path, MAX_FILE)?)
+        Self::parse(&bartizan_files::read(path, MAX_FILE)?)
     }
 
     /// Reads such a file's contents.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
-        let file = text::narrow(file).ok_or_else(|| Error("it is damaged UTF-16".into()))?;
+        // `sha256sum` prints a name's bytes as they are.
+        let file = text::decode_lossy(file);
+        let file = file.as_bytes();
         let list = match file.trim_ascii_start().starts_with(b"{") {
-            true => Self::keylime(&file)?,
-            false => Self::sums(&file)?,
+            true => Self::keylime(file)?,
+            false => Self::sums(file)?,
         };
         match list.digests.is_empty() && list.excludes.is_empty() {
             true => Err(Error("it has no SHA-256 digest".into())),

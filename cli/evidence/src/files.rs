@@ -1,7 +1,7 @@
 //! The digests of the files in a root file system or an initramfs.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -18,8 +18,10 @@ const MAX_EXPANDED: u64 = 2 << 30;
 /// A regular file: its absolute path inside the tree, and its digest.
 pub type Found = (Vec<u8>, Digest);
 
-fn digest(mut file: impl Read) -> io::Result<Digest> {
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
+/// The SHA-256 of all that `file` has left.
+pub fn digest(mut file: impl Read) -> io::Result<Digest> {
+    let mut hash = Sha256::new();
+    let mut buffer = vec![0; 64 << 10];
     while let length @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..length]);
     }
@@ -39,7 +41,7 @@ pub fn in_folder(root: &Path) -> io::Result<Vec<Found>> {
             if metadata.is_dir() && metadata.dev() == device {
                 folders.push(path);
             } else if metadata.is_file() {
-                let digest = File::open(&path)
+                let digest = bartizan_files::open(&path)
                     .and_then(digest)
                     .map_err(|error| named(&path, error))?;
                 let name = path.strip_prefix(root).unwrap_or(&path).as_os_str();

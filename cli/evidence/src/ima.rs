@@ -161,6 +161,10 @@ fn binary(list: &mut impl Read, hash: usize, record: &mut Record) -> io::Result<
     record.hash.resize(hash, 0);
     list.read_exact(&mut record.hash)?;
     let name = counted(list, "template's name", MAX_TEMPLATE_NAME, &mut record.data)?;
+    // Otherwise a run of zeros would pass for a list of violations.
+    if record.data.is_empty() {
+        return Err(io::Error::other("it names no template"));
+    }
     if record.data == b"ima" {
         return Err(io::Error::other(
             "it has the old template `ima`, which has no SHA-256 form",

@@ -47,12 +47,12 @@ impl Reference {
                 "it is not a reference file from `bartizan pack`: {cause}"
             ))
         };
-        let file = text::read(path, MAX_FILE)?;
-        let file = text::narrow(&file).unwrap_or_default();
-        let reference: Self = match serde_json::from_slice(&file).map_err(foreign)? {
+        let file = bartizan_files::read(path, MAX_FILE)?;
+        let file = text::decode_lossy(&file);
+        let reference: Self = match serde_json::from_str(&file).map_err(foreign)? {
             Versioned {
                 version: Self::VERSION,
-            } => serde_json::from_slice(&file).map_err(foreign)?,
+            } => serde_json::from_str(&file).map_err(foreign)?,
             Versioned { version } => {
                 return Err(Error(format!(
                     "it has version {version}, not {}",

@@ -1,33 +1,29 @@
-//! Text files as editors and shells really save them.
+//! Text files as editors and shells really save them: in UTF-8, or in the UTF-16 that a byte-order
+//! mark announces.
 
 use std::borrow::Cow;
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::Path;
 
-/// Up to `limit` bytes from the start of a regular file.
-pub fn start_of(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    // Opening a pipe could wait for ever.
-    if !fs::metadata(path)?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
+use encoding_rs::UTF_8;
+
+use crate::Error;
+
+/// The text of a file, without its byte-order mark. Damage is refused with its line.
+pub fn decode(file: &[u8]) -> Result<Cow<'_, str>, Error> {
+    let (text, encoding, is_damaged) = UTF_8.decode(file);
+    if !is_damaged {
+        return Ok(text);
     }
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(limit as u64)
-        .read_to_end(&mut bytes)?;
-    Ok(bytes)
+    let sound = text
+        .chars()
+        .take_while(|&c| c != char::REPLACEMENT_CHARACTER);
+    let line = 1 + sound.filter(|&c| c == '\n').count();
+    let encoding = encoding.name();
+    Err(Error(format!("its line {line} is not {encoding} text")))
 }
 
-/// Reads a regular file of at most `limit` bytes.
-pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let bytes = start_of(path, limit as usize + 1)?;
-    match bytes.len() as u64 <= limit {
-        true => Ok(bytes),
-        false => Err(io::Error::other(format!(
-            "it is larger than {}MiB",
-            limit >> 20
-        ))),
-    }
+/// Likewise, for a file that may quote names in any encoding. Each damaged part becomes U+FFFD.
+pub fn decode_lossy(file: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(file).0
 }
 
 /// Drops a byte-order mark, and makes every line end in the same way.
@@ -36,16 +32,25 @@ pub fn normalise(text: &str) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
-/// Drops a byte-order mark, and turns UTF-16 into UTF-8. `None` if that is damaged.
-pub fn narrow(bytes: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let (rest, decode): (_, fn([u8; 2]) -> u16) = match bytes {
-        [0xFF, 0xFE, rest @ ..] => (rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => (rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => return Some(rest.into()),
-    };
-    let (units, []) = rest.as_chunks() else {
-        return None;
-    };
-    let text = String::from_utf16(&Vec::from_iter(units.iter().copied().map(decode)));
-    Some(text.ok()?.into_bytes().into())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_byte_order_mark_chooses_the_encoding_and_damage_has_its_line() {
+        const TEXT: &str = "one\ntwo \u{E9}\u{1F3F0}";
+        let marked = format!("\u{FEFF}{TEXT}");
+        let wide = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
+        let files: [Vec<u8>; _] = [
+            TEXT.into(),
+            marked.as_bytes().into(),
+            wide(u16::to_le_bytes),
+            wide(u16::to_be_bytes),
+        ];
+        for file in files {
+            assert_eq!(decode(&file).unwrap(), TEXT);
+            let error = decode(&file[..file.len() - 1]).unwrap_err().to_string();
+            assert!(error.starts_with("its line 2 is not UTF-"), "{error}");
+        }
+    }
 }

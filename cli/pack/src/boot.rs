@@ -169,7 +169,8 @@ pub(crate) fn rehearse(system: &System) -> Result<()> {
 
         for watcher in system.monitors() {
             if let Some(settings) = watcher.monitor().filter(|m| m.watch == index) {
-                monitor::brief(system, watcher, settings, kernel)?;
+                // Only a kernel that the system file names is known yet, and it has no modules.
+                monitor::brief(system, watcher, settings, kernel, false)?;
             }
         }
     }

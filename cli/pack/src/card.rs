@@ -8,6 +8,8 @@ use crate::system::System;
 pub const BOOT_IMAGE: &str = "bartizan.img";
 /// The identity file's name on a card.
 pub const IDENTITY: &str = "device.id";
+/// The first line of `config.txt`.
+pub const CONFIG_HEADING: &str = "# Written by Bartizan, from the system file.";
 
 /// The firmware drops the rest of a longer line.
 const MAX_LINE: usize = 98;
@@ -35,7 +37,7 @@ impl System {
     /// The text of `config.txt`, if the board boots from a card.
     pub fn config_txt(&self) -> Option<String> {
         let (board, tree) = (self.board(), self.tree_name()?);
-        let mut lines = vec!["# Written by Bartizan, from the system file.".to_owned()];
+        let mut lines = vec![CONFIG_HEADING.to_owned()];
         lines.extend(board.card.as_ref()?.config.iter().cloned());
         lines.push(format!("kernel={BOOT_IMAGE}"));
         lines.push(format!("kernel_address={:#x}", board.firmware.address));

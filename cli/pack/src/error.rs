@@ -2,8 +2,9 @@
 
 use std::fmt::{self, Display};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::Mutex;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
@@ -17,7 +18,35 @@ pub(crate) type Place = Range<usize>;
 pub(crate) struct Source {
     pub path: PathBuf,
     pub text: String,
+    /// The files that it has been found to name.
+    inputs: Mutex<Vec<PathBuf>>,
 }
+
+impl Source {
+    pub fn new(path: PathBuf, text: String) -> Self {
+        Self {
+            path,
+            text,
+            inputs: Mutex::default(),
+        }
+    }
+
+    /// The path of a file that the text names. It is remembered, so that no output lands on it.
+    pub fn input(&self, name: &str) -> PathBuf {
+        let path = self.path.parent().unwrap_or(Path::new("")).join(name);
+        self.inputs.lock().expect(NO_PANIC).push(path.clone());
+        path
+    }
+
+    /// This file, and each that [`Self::input`] has given.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        let mut inputs = self.inputs.lock().expect(NO_PANIC).clone();
+        inputs.push(self.path.clone());
+        inputs
+    }
+}
+
+const NO_PANIC: &str = "nothing panics while it holds the list";
 
 /// Why a system was refused: one mistake or several, in the order of the file. Each displays as a
 /// whole report, with an excerpt.

@@ -1,7 +1,6 @@
 //! Joins the hypervisor, the system's description and the domains' files into a boot image.
 
 use std::borrow::Cow;
-use std::io::{self, Write};
 use std::path::Path;
 
 use bartizan_abi::image::{
@@ -42,6 +41,10 @@ pub trait Parts {
     fn payload(&mut self, name: &str) -> anyhow::Result<Vec<u8>>;
     /// The `Image`, plain or gzipped, of a series of Debian kernels such as `6.1`.
     fn debian_kernel(&mut self, series: &str) -> anyhow::Result<Vec<u8>>;
+    /// Whether those kernels come with their modules.
+    fn has_debian_modules(&self) -> bool {
+        true
+    }
     /// The device tree at `file` among those that come with a series of Debian kernels.
     fn debian_tree(&mut self, series: &str, file: &str) -> anyhow::Result<Vec<u8>> {
         anyhow::bail!("these parts do not include {file} from debian:{series}")
@@ -119,7 +122,7 @@ impl Image {
     /// Writes the file. Whatever happens, `path` holds what it held before or the whole image.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        replace(path, &self.bytes)
+        bartizan_files::replace(path, &self.bytes, bartizan_files::SHARED)
             .map_err(|cause| error!("cannot write {}: {cause}", path.display()))
     }
 
@@ -130,22 +133,6 @@ impl Image {
         self.bytes.extend(bytes);
         Span::new(start as u64, bytes.len() as u64)
     }
-}
-
-/// Writes a file so that `path` holds what it held before or all of `bytes`.
-pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    // Renaming over a link or a device would replace it, and leave what it leads to as it was.
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let create = |path: &Path| std::fs::File::create_new(path);
-    let mut file = tempfile::Builder::new().make_in(folder, create)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
 }
 
 impl System {
@@ -305,8 +292,8 @@ impl System {
                 }
                 // Monitors come last, so the watched domain's kernel is here already.
                 Software::Monitor(settings) => {
-                    let briefing =
-                        monitor::brief(self, domain, settings, &kernels[settings.watch])?;
+                    let watched = &kernels[settings.watch];
+                    let briefing = monitor::brief(self, domain, settings, watched, parts.has_debian_modules())?;
                     let runtime = parts.monitor_runtime();
                     let runtime = runtime.map_err(missing("the monitor's runtime"))?;
                     let payload = payload(settings, parts)?.seal(settings.version, &self.trust);

@@ -42,7 +42,7 @@ pub use board::{Board, Device};
 pub use boot::Contents;
 pub use channel::Channel;
 pub use error::Error;
-pub use image::{Image, InitramfsRequest, Parts, replace};
+pub use image::{Image, InitramfsRequest, Parts};
 pub use layout::{Layout, Placement};
 pub use measurement::Measurement;
 pub use monitor::KERNEL_INTEGRITY;

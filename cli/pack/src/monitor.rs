@@ -118,27 +118,36 @@ fn check_rules(map: &KernelMap, rules: &Rules) -> Result<()> {
     Ok(())
 }
 
-/// The generated initramfs has no modules for a kernel that is given as a file, so that kernel
-/// could never ask for its reference without these.
-fn check_mailbox_drivers(map: &KernelMap, watched: &Domain) -> Result<()> {
+/// The generated initramfs has no modules for a kernel that is a bare Image, so that kernel could
+/// never ask for its reference unless these drivers are built in.
+fn check_mailbox_drivers(
+    map: &KernelMap,
+    watched: &Domain,
+    has_debian_modules: bool,
+) -> Result<()> {
+    let Some(guest) = watched.guest() else {
+        return Ok(());
+    };
+    let is_debian = matches!(*guest.kernel, Kernel::Debian(_));
     let is_built_in = |probe| map.symbol(probe).is_some();
-    match watched.guest() {
-        Some(guest)
-            if matches!(
-                (&*guest.kernel, &guest.initramfs),
-                (Kernel::File(_), Initramfs::Generated)
-            ) && !["virtio_mmio_probe", "virtcons_probe"]
-                .into_iter()
-                .all(is_built_in) =>
-        {
-            let error = error!("{} cannot reach its monitor without modules", guest.title).help(
-                "build in CONFIG_VIRTIO_MMIO and CONFIG_VIRTIO_CONSOLE, name an `initramfs` that has \
-                 them, or write `debian:6.12` and pass the unpacked package with --kernel",
-            );
-            Err(error.at(&guest.kernel.place))
-        }
-        _ => Ok(()),
+    if !matches!(guest.initramfs, Initramfs::Generated)
+        || is_debian && has_debian_modules
+        || ["virtio_mmio_probe", "virtcons_probe"]
+            .into_iter()
+            .all(is_built_in)
+    {
+        return Ok(());
     }
+    let (kernel, remedy) = if is_debian {
+        (format!("the Image that stands for {}", guest.title), "pass")
+    } else {
+        (guest.title.to_string(), "write `debian:6.12` and pass")
+    };
+    let error = error!("{kernel} cannot reach its monitor without modules").help(format!(
+        "build in CONFIG_VIRTIO_MMIO and CONFIG_VIRTIO_CONSOLE, name an `initramfs` that has \
+         them, or {remedy} the unpacked package with --kernel"
+    ));
+    Err(error.at(&guest.kernel.place))
 }
 
 /// Reads the runtime's ELF file.
@@ -167,13 +176,14 @@ pub(crate) fn brief(
     domain: &Domain,
     monitor: &Monitor,
     kernel: &Program,
+    has_debian_modules: bool,
 ) -> Result<Briefing> {
     let watched = &system.layout.domains[monitor.watch];
     let (settings, least) = match monitor.own_payload() {
         Some(_) => (monitor.settings.clone(), 0),
         None => {
             let map = kernel_map(monitor, &system.domains[monitor.watch], kernel)?;
-            check_mailbox_drivers(&map, &system.domains[monitor.watch])?;
+            check_mailbox_drivers(&map, &system.domains[monitor.watch], has_debian_modules)?;
             let address = kernel.locate(watched.ram[0].guest, None).entry;
             if !address.is_multiple_of(PAGE) {
                 let error = error!("the watched kernel's `text_offset` is not a whole page");

@@ -85,11 +85,7 @@ impl TryFrom<String> for Date {
 /// Reads a file's keys, other than its version. No message quotes a value.
 pub(crate) fn table(path: &Path) -> Result<toml::Table> {
     let name = path.display();
-    // Opening a pipe could wait for ever.
-    if path.exists() && !path.is_file() {
-        return Err(error!("{name} is not a regular file"));
-    }
-    let text = read::normalise(&read::text_within(path, GIB)?);
+    let text = read::normalise(&read::decoded(path, bartizan_files::read(path, GIB))?);
     let mut table: toml::Table = text.parse().map_err(|cause: toml::de::Error| {
         let before = text.bytes().take(cause.span().map_or(0, |span| span.start));
         let line = 1 + before.filter(|&byte| byte == b'\n').count();

@@ -219,7 +219,7 @@ impl System {
 
     pub(crate) fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
         let text = read::normalise(text);
-        let source = Arc::new(Source { path, text });
+        let source = Arc::new(Source::new(path, text));
         let check = || {
             let (hardware, mut domains, requests, channels) = read::system(boards, &source)?;
             let _assigned = devices::assign(&hardware, &mut domains, &requests);
@@ -251,6 +251,16 @@ impl System {
     /// The regular file that it was loaded from, if any.
     pub fn file(&self) -> Option<&Path> {
         self.file.as_deref()
+    }
+
+    /// Whether its image has [reference values](crate::Image::reference).
+    pub fn has_reference(&self) -> bool {
+        self.measurement.is_some()
+    }
+
+    /// The system file, and every file that it names.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        self.source.inputs()
     }
 
     /// Each series of Debian kernels that it takes a kernel or the board's device tree from.

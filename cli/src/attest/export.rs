@@ -1,18 +1,19 @@
 //! Evidence as a folder of the files that `evmctl` and `tpm2_checkquote` take.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::measure::Entry;
 use bartizan_abi::wire::Nonce;
 use bartizan_evidence::{ima, text};
+use bartizan_files::SHARED;
 use bartizan_proxy::admin::view::Evidence;
 use bartizan_proxy::keys::Keys;
 use bartizan_quote::PublicKey;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
+use crate::output::{Kind, Outputs, Target};
 use crate::{parts, progress};
 
 /// The DER of a P-256 public key, up to its point.
@@ -21,71 +22,107 @@ const PEM: [&str; 2] = ["-----BEGIN PUBLIC KEY-----", "-----END PUBLIC KEY-----"
 /// A `TPMT_SIGNATURE` names ECDSA and SHA-256, and gives each half after its length.
 const SIGNATURE_START: [u8; 4] = [0, 0x18, 0, 0x0B];
 const HALF: [u8; 2] = [0, 32];
+/// Far more than any file but the lists has.
+const MAX_SMALL_FILE: u64 = 1 << 20;
 
-pub fn write(folder: &Path, evidence: &Evidence, nonce: &Nonce) -> Result<()> {
+/// The first marks the folder as an export. Without the last, which is written last, nothing verifies.
+const NAMES: [&str; 8] = [
+    "registers.txt",
+    "register.bin",
+    "list.bin",
+    "list.txt",
+    "key.pem",
+    "nonce.txt",
+    "quote.msg",
+    "quote.sig",
+];
+
+/// A folder that evidence may be written in.
+pub struct Folder {
+    path: PathBuf,
+    outputs: Outputs,
+    /// One for each of [`NAMES`].
+    targets: Vec<Target>,
+}
+
+impl Folder {
+    /// Refuses a folder in which anything but an earlier export would be replaced.
+    pub fn claim(path: PathBuf, outputs: Outputs) -> Result<Self> {
+        // No TPM has zeros in all the registers below IMA's.
+        let mark = registers(&[0; _]);
+        let mark = &mark.as_bytes()[..mark.len() - "\n".len() - 64];
+        let start = bartizan_files::read_start(path.join(NAMES[0]), mark.len() as u64);
+        let is_ours = start.is_ok_and(|start| start == mark);
+        let remedy = "choose another folder with --export";
+        let claim = |name| outputs.claim(&path.join(name), Kind::Judged { is_ours }, remedy);
+        Ok(Self {
+            targets: NAMES.into_iter().map(claim).collect::<Result<_>>()?,
+            path,
+            outputs,
+        })
+    }
+
+    pub fn write(mut self, evidence: &Evidence, nonce: &Nonce) -> Result<()> {
+        let name = self.path.display();
+        bartizan_files::create_folder(&self.path, 0o777)
+            .with_context(|| format!("cannot create {name}"))?;
+        for (target, bytes) in self.targets.iter().zip(contents(evidence, nonce)) {
+            self.outputs.add(target, SHARED, &bytes)?;
+        }
+        self.outputs.withdraw(&self.path.join("quote.sig"));
+        self.outputs.commit()?;
+        progress("Exported", name);
+        Ok(())
+    }
+}
+
+/// The registers up to IMA's, which has `value`, as `evmctl` takes them.
+fn registers(value: &[u8; 32]) -> String {
+    let line = |index| {
+        let value = if index == ima::REGISTER {
+            *value
+        } else {
+            [0; _]
+        };
+        format!("PCR-{index:02}: {}\n", hex::encode(value))
+    };
+    (0..=ima::REGISTER).map(line).collect()
+}
+
+/// The file for each of [`NAMES`].
+fn contents(evidence: &Evidence, nonce: &Nonce) -> [Vec<u8>; NAMES.len()] {
     let list = |form: fn(&Entry<'_>) -> Vec<u8>| {
         let mut rest = &evidence.list[..];
         std::iter::from_fn(|| Entry::take(&mut rest))
             .flat_map(|entry| form(&entry))
             .collect()
     };
-    let registers = (0..=ima::REGISTER).map(|index| {
-        let value = if index == ima::REGISTER {
-            evidence.register
-        } else {
-            [0; _]
-        };
-        format!("PCR-{index:02}: {}\n", hex::encode(value))
-    });
     let key = BASE64_STANDARD.encode([KEY_START, &evidence.key].concat());
     let (first, second) = key.split_at(key.len().min(64));
     let (r, s) = evidence.signature.split_at(32);
-    let files: [(_, Vec<u8>); _] = [
-        ("list.bin", list(ima::binary_record)),
-        ("list.txt", list(ima::text_record)),
-        ("registers.txt", String::from_iter(registers).into()),
-        ("register.bin", evidence.register.into()),
-        ("quote.msg", evidence.message.clone()),
-        (
-            "quote.sig",
-            [&SIGNATURE_START[..], &HALF, r, &HALF, s].concat(),
-        ),
-        (
-            "key.pem",
-            [PEM[0], first, second, PEM[1], ""].join("\n").into(),
-        ),
-        ("nonce.txt", format!("{}\n", hex::encode(nonce)).into()),
-    ];
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let is_earlier = folder.join("quote.msg").exists();
-    let taken = files
-        .iter()
-        .map(|(name, _)| folder.join(name))
-        .find(|path| !is_earlier && path.exists());
-    ensure!(
-        taken.is_none(),
-        "{} is no evidence, and would be replaced; choose another folder",
-        taken.unwrap_or_default().display()
-    );
-    for (name, bytes) in files {
-        let path = folder.join(name);
-        bartizan_pack::replace(&path, &bytes)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    progress("Exported", folder.display());
-    Ok(())
+    [
+        registers(&evidence.register).into(),
+        evidence.register.into(),
+        list(ima::binary_record),
+        list(ima::text_record),
+        [PEM[0], first, second, PEM[1], ""].join("\n").into(),
+        format!("{}\n", hex::encode(nonce)).into(),
+        evidence.message.clone(),
+        [&SIGNATURE_START[..], &HALF, r, &HALF, s].concat(),
+    ]
 }
 
 /// Also returns the nonce that it claims to answer.
 pub fn read(folder: &Path) -> Result<(Evidence, Nonce)> {
-    let file = |name| parts::read(&folder.join(name));
+    let file = |name| parts::read_within(&folder.join(name), MAX_SMALL_FILE);
     let damaged = |name| move || format!("{} is damaged", folder.join(name).display());
     let (mut list, mut is_ours) = (Vec::new(), true);
     let each = |record: &ima::Record| match record.entry() {
         Some(entry) => entry.record(|bytes| list.extend(bytes)),
         None => is_ours = false,
     };
-    ima::replay(&file("list.bin")?[..], each).with_context(damaged("list.bin"))?;
+    let records = parts::read(&folder.join("list.bin"))?;
+    ima::replay(&records[..], each).with_context(damaged("list.bin"))?;
     ensure!(
         is_ours,
         "{}: it has records that no device makes",
@@ -116,8 +153,8 @@ pub fn read(folder: &Path) -> Result<(Evidence, Nonce)> {
 
 /// The key for a device's quotes, from its `proxy.key` or a PEM file.
 pub fn key(path: &Path) -> Result<PublicKey> {
-    let bytes = text::read(path, 1 << 20)?;
-    let text = String::from_utf8_lossy(&text::narrow(&bytes).unwrap_or_default()).into_owned();
+    let bytes = bartizan_files::read(path, MAX_SMALL_FILE)?;
+    let text = text::decode_lossy(&bytes);
     let Some((_, rest)) = text.split_once(PEM[0]) else {
         return Ok(Keys::decode(&bytes)?.quote_public);
     };
@@ -127,4 +164,50 @@ pub fn key(path: &Path) -> Result<PublicKey> {
         .ok()
         .and_then(|der| der.strip_prefix(KEY_START)?.try_into().ok());
     point.context("it is not a P-256 public key")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn an_export_replaces_an_earlier_one_but_no_other_file_and_no_input() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let folder = folder.path();
+        let evidence = Evidence {
+            key: vec![4; size_of::<PublicKey>()],
+            register: [7; _],
+            message: b"a quote".into(),
+            signature: [9; _],
+            list: Vec::new(),
+        };
+        let export = |input: &str| {
+            let mut outputs = Outputs::new(Default::default());
+            outputs.reads([folder.join(input)]);
+            Folder::claim(folder.to_owned(), outputs)?.write(&evidence, &[1; _])
+        };
+        // `tpm2_quote` writes a file of this name too.
+        fs::write(folder.join("quote.msg"), "precious")?;
+        assert!(
+            export("none")
+                .unwrap_err()
+                .to_string()
+                .contains("--overwrite")
+        );
+        assert_eq!(fs::read_dir(folder)?.count(), 1);
+
+        fs::remove_file(folder.join("quote.msg"))?;
+        export("none")?;
+        export("none")?;
+        assert_eq!(read(folder)?.0.message, evidence.message);
+        assert!(
+            export("key.pem")
+                .unwrap_err()
+                .to_string()
+                .contains("is an input")
+        );
+        Ok(())
+    }
 }

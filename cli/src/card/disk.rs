@@ -15,6 +15,8 @@ const MIB: usize = 1 << 20;
 const ALIGNMENT: usize = 4 * MIB;
 const SMALLEST_SLOT: usize = 128 * MIB;
 const LARGEST_SLOT: u64 = 8 << 30;
+/// The table counts sectors in 32 bits.
+const LARGEST_CARD: u64 = (SECTOR as u64) << 32;
 
 const DISK_ID: Range<usize> = 440..444;
 /// It stands for this layout too: another would get another.
@@ -92,6 +94,11 @@ impl Record {
         self.entry(slot)[4] == FAT32_LBA
     }
 
+    /// Whether the third partition is of the kind that [`add_root`] makes.
+    pub fn has_root(&self) -> bool {
+        self.entry(2)[4] == LINUX && !self.span(2).is_empty()
+    }
+
     /// This record, with the spare slot marked as holding nothing.
     pub fn with_spare_hidden(&self) -> Self {
         let mut record = self.clone();
@@ -128,13 +135,21 @@ pub fn write(files: &Files) -> Result<Vec<u8>> {
     Ok(card)
 }
 
-/// Gives `card` a third partition, for `length` bytes that are to follow it.
-pub fn add_root(card: &mut [u8], length: u64) -> Result<()> {
-    let (start, mut record) = (card.len() as u64, Record::parse(card, card.len() as u64)?);
+/// Refuses a `length` that no third partition can have.
+pub fn check_root(length: u64) -> Result<()> {
     ensure!(
-        length > 0 && length.is_multiple_of(SECTOR as u64) && (start + length) >> 41 == 0,
+        length > 0 && length.is_multiple_of(SECTOR as u64) && length < LARGEST_CARD,
         "a disk is a whole number of {SECTOR}-byte sectors, and under 2 TiB"
     );
+    Ok(())
+}
+
+/// Gives `card` a third partition, for `length` bytes that are to follow it.
+pub fn add_root(card: &mut [u8], length: u64) -> Result<()> {
+    let start = card.len() as u64;
+    let mut record = Record::parse(card, start)?;
+    check_root(length)?;
+    check_root(start + length)?;
     record.set(2, LINUX, start..start + length);
     card[..SECTOR].copy_from_slice(&record.0);
     Ok(())

@@ -1,8 +1,8 @@
 //! Where Debian's two archives are, and how one file is downloaded from them.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,6 +12,8 @@ const MAIN: &str = "BARTIZAN_DEBIAN_MIRROR";
 const SECURITY: &str = "BARTIZAN_DEBIAN_SECURITY_MIRROR";
 const KEYRING: &str = "BARTIZAN_DEBIAN_KEYRING";
 const DEBIANS_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+/// A hundred times the size of a suite's `Release` file.
+const MAX_RELEASE: u64 = 16 << 20;
 
 /// The addresses of the archives, without a final slash.
 #[derive(Debug, PartialEq, Eq)]
@@ -85,7 +87,8 @@ impl Mirror {
         if !download(&self.main, &format!("dists/{suite}/Release"), &path)? {
             return Ok(None);
         }
-        let release = String::from_utf8_lossy(&fs::read(path)?).into_owned();
+        let release =
+            String::from_utf8_lossy(&bartizan_files::read(path, MAX_RELEASE)?).into_owned();
         let name = (release.lines()).find_map(|line| line.strip_prefix("Codename: "));
         let is_suite = |name: &&str| bartizan_pack::Series::parse(name).is_ok();
         let name = name

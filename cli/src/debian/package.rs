@@ -2,12 +2,12 @@
 //!
 //! The cache keeps each download in `packages`, so that it outlasts Debian's own copy.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_evidence::files;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -86,6 +86,7 @@ impl Package {
     pub(super) fn fetch(&self) -> Result<Option<PathBuf>> {
         let (folder, name) = (cache::root()?.join("packages"), self.file_name());
         let kept = folder.join(name);
+        let _lock = (!kept.exists()).then(|| cache::lock(name)).transpose()?;
         if kept.exists() {
             self.verify(&kept).with_context(|| {
                 format!("cannot use {}; delete it to fetch it again", kept.display())
@@ -94,13 +95,21 @@ impl Package {
         }
         progress("Fetching", format_args!("{} {}", self.name, self.version));
         fs::create_dir_all(&folder)?;
-        let scratch = tempfile::tempdir_in(&folder)?;
+        // The name is fixed, so that what a killed download left goes when it is tried again.
+        let scratch = format!("{name}.partial");
+        if folder.join(&scratch).exists() {
+            fs::remove_dir_all(folder.join(&scratch))?;
+        }
+        let scratch =
+            (tempfile::Builder::new().prefix(&scratch).rand_bytes(0)).tempdir_in(&folder)?;
         let partial = scratch.path().join(name);
         if !self.download(&partial)? {
             return Ok(None);
         }
         (self.verify(&partial))
             .with_context(|| format!("cannot use the mirror's {name}: {}", Mirror::remedy()))?;
+        // Otherwise a loss of power could leave a short file under the name that is trusted.
+        bartizan_files::open(&partial)?.sync_all()?;
         fs::rename(partial, &kept)?;
         Ok(Some(kept))
     }
@@ -116,11 +125,8 @@ impl Package {
     }
 
     fn verify(&self, path: &Path) -> Result<()> {
-        let (mut file, mut hash, mut chunk) = (File::open(path)?, Sha256::new(), [0; 1 << 16]);
-        while let length @ 1.. = file.read(&mut chunk)? {
-            hash.update(&chunk[..length]);
-        }
-        let (found, wanted) = (hex::encode(hash.finalize()), &self.sha256);
+        let found = hex::encode(files::digest(bartizan_files::open(path)?)?);
+        let wanted = &self.sha256;
         ensure!(
             found.eq_ignore_ascii_case(wanted),
             "its SHA-256 is {found}, not {wanted}"

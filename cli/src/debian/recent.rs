@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bartizan_files::SHARED;
 
 use super::package::{Package, is_unpacked, unpacked};
 use crate::{cache, progress};
@@ -15,6 +16,8 @@ use crate::{cache, progress};
 const LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// How long a failure to ask puts off the next attempt. Offline, each costs apt's timeouts.
 const RESPITE: Duration = Duration::from_secs(60 * 60);
+/// Far more than an answer or a failure takes.
+const MAX_FILE: u64 = 1 << 20;
 
 /// What this process has been told. One that packs a kernel and later looks up its symbols must get
 /// the same kernel, even if the answer has been renewed in between.
@@ -70,8 +73,9 @@ impl Answer {
         if !self.list.exists() {
             return Ok(None);
         }
-        let packages: Vec<Package> = serde_json::from_slice(&fs::read(&self.list)?)
-            .with_context(|| format!("{} is damaged; delete it", self.list.display()))?;
+        let packages: Vec<Package> =
+            serde_json::from_slice(&bartizan_files::read(&self.list, MAX_FILE)?)
+                .with_context(|| format!("{} is damaged; delete it", self.list.display()))?;
         Ok(is_unpacked(&packages)?.then_some(packages))
     }
 
@@ -84,7 +88,7 @@ impl Answer {
         let packages = resolve()?;
         unpacked(&packages)?;
         fs::create_dir_all(self.list.with_file_name(""))?;
-        bartizan_pack::replace(&self.list, &serde_json::to_vec(&packages)?)?;
+        bartizan_files::replace(&self.list, serde_json::to_vec(&packages)?, SHARED)?;
         Ok(packages)
     }
 
@@ -98,11 +102,11 @@ impl Answer {
         if !is_within(&self.failure, RESPITE) {
             match self.renew(resolve) {
                 Ok(new) => return Ok(new),
-                Err(error) => fs::write(&self.failure, format!("{error:#}"))?,
+                Err(error) => bartizan_files::replace(&self.failure, format!("{error:#}"), SHARED)?,
             }
         }
         if let Some(Package { name, version, .. }) = old.first() {
-            let why = fs::read_to_string(&self.failure)?;
+            let why = String::from_utf8(bartizan_files::read(&self.failure, MAX_FILE)?)?;
             let why = why.lines().next().unwrap_or_default();
             let kept = format_args!("{name} {version}, which may be out of date: {why}");
             progress("Keeping", kept);

@@ -40,8 +40,7 @@ impl Modules {
     /// Indexes `directory`, which is a kernel's `lib/modules/RELEASE`.
     pub fn open(directory: &Path) -> Result<Self> {
         let list = directory.join("modules.builtin");
-        let built_in =
-            fs::read_to_string(&list).with_context(|| format!("cannot read {}", list.display()))?;
+        let built_in = String::from_utf8_lossy(&crate::parts::read(&list)?).into_owned();
         let release = directory
             .file_name()
             .and_then(|name| name.to_str())
@@ -145,7 +144,7 @@ struct Info {
 }
 
 fn read(path: &Path) -> Result<(Vec<u8>, Info)> {
-    let image = compression::expand(fs::read(path)?, MAX_MODULE)?;
+    let image = compression::expand(bartizan_files::read(path, MAX_MODULE)?, MAX_MODULE)?;
     let file = object::File::parse(&*image).context("not a kernel module")?;
     let section = file
         .section_by_name(".modinfo")

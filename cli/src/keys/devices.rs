@@ -7,7 +7,6 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
-use bartizan_evidence::text::start_of;
 use bartizan_pack::ring::{INDEX, Ring};
 use bartizan_pack::stored::{self, Date, Public};
 use bartizan_proxy::config::{MAX_NAME, check_name};
@@ -22,6 +21,9 @@ use crate::parts::read;
 pub(crate) const REGISTER: &str = "devices.toml";
 /// What numbered devices are called unless the user chooses.
 pub(super) const PREFIX: &str = "device-";
+
+/// Far more than either of a device's files has.
+const MAX_FILE: u64 = 1 << 20;
 
 /// Every identity that a ring has issued, oldest first.
 #[derive(Default, Serialize, Deserialize)]
@@ -172,7 +174,7 @@ impl Change {
     /// The user may have moved a device's files to where they are used.
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         let path = self.ring.folder.join(path);
-        match start_of(&path, usize::MAX) {
+        match bartizan_files::read(&path, MAX_FILE) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             read => {
                 Ok(Some(read.with_context(|| {

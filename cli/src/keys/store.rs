@@ -11,6 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use bartizan_files::{PRIVATE, sync_folder};
 
 use crate::progress;
 
@@ -29,7 +30,7 @@ pub struct Store {
 impl Store {
     /// Locks `folder`, which is made for its owner alone if it is missing.
     pub fn create(folder: &Path) -> Result<Self> {
-        private_folder(folder)
+        bartizan_files::create_folder(folder, 0o700)
             .with_context(|| format!("cannot create the folder {}", folder.display()))?;
         Self::lock(folder)
     }
@@ -106,7 +107,7 @@ impl Store {
             let mut file = options
                 .write(true)
                 .create_new(true)
-                .mode(0o600)
+                .mode(PRIVATE)
                 .open(path)?;
             file.write_all(contents)?;
             if is_small {
@@ -119,7 +120,7 @@ impl Store {
                 .iter()
                 .flat_map(|(path, _)| path.ancestors().skip(1));
             for folder in BTreeSet::from_iter(folders) {
-                File::open(draft.join(folder))?.sync_all()?;
+                sync_folder(draft.join(folder))?;
             }
         } else {
             #[cfg(target_os = "linux")]
@@ -132,7 +133,7 @@ impl Store {
 
     fn finish(&self) -> Result<()> {
         let pending = self.folder.join(PENDING);
-        let moved = (self.lock.sync_all()).and_then(|()| merge(&pending, &self.folder));
+        let moved = sync_folder(&self.folder).and_then(|()| merge(&pending, &self.folder));
         moved.with_context(|| {
             let pending = pending.display();
             format!("cannot move {pending} into place; the next `bartizan key` will try again")
@@ -152,7 +153,7 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
             false => fs::rename(source, target)?,
         }
     }
-    File::open(to)?.sync_all()?;
+    sync_folder(to)?;
     fs::remove_dir(from)
 }
 

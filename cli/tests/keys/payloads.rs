@@ -90,7 +90,7 @@ fn sign_replaces_a_payload_in_one_step_and_nothing_else() {
     folder.write("my.te", "type hypervisor_t;");
     folder.run("policy sign my.te --ring keys --version 1");
     for (arguments, cause) in [
-        ("mine.elf -o mine.elf", "something else"),
+        ("mine.elf -o mine.elf", "is an input"),
         ("mine.elf -o my.signed", "something else"),
         ("kernel-integrity.payload", "signed already"),
         ("my.te", "not a payload"),

@@ -48,8 +48,9 @@ fn no_command_writes_over_a_key() {
     folder.refuses("key new keys", "not empty");
     for file in before.keys().filter(|path| path.extension().is_some()) {
         let file = file.strip_prefix(folder.path("")).unwrap().display();
-        folder.refuses(&format!("{SIGN} -o {file}"), "something else");
+        folder.refuses(&format!("{SIGN} -o {file}"), "holds keys");
         folder.refuses(&format!("pack my.toml -o {file}"), "holds keys");
+        folder.refuses(&format!("{SIGN} -o {file} --overwrite"), "holds keys");
     }
     assert!(folder.tree("keys") == before);
 }

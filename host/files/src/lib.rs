@@ -11,5 +11,7 @@
 mod read;
 mod write;
 
-pub use read::{open, read, read_start, read_stream};
-pub use write::{Draft, PRIVATE, SHARED, Staged, create, replace, sync_folder};
+pub use read::{Bounded, open, open_stream, read, read_start, read_stream};
+pub use write::{
+    Draft, PRIVATE, SHARED, Staged, create, create_folder, remove, replace, sync_folder,
+};

@@ -28,6 +28,11 @@ pub fn read_stream(path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
     read_within(File::open(path)?, limit)
 }
 
+/// Like [`read_stream`], for a caller that takes the input in pieces.
+pub fn open_stream(path: impl AsRef<Path>, limit: u64) -> io::Result<Bounded> {
+    Bounded::new(File::open(path)?, limit)
+}
+
 /// Up to `length` bytes from the start of a regular file, to tell what kind of file it is.
 pub fn read_start(path: impl AsRef<Path>, length: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
@@ -43,18 +48,44 @@ pub(crate) fn require_regular(metadata: &Metadata) -> io::Result<()> {
     Err(io::Error::new(ErrorKind::InvalidInput, why))
 }
 
+/// An input that fails once it has gone past its limit.
+pub struct Bounded {
+    /// It has room for one byte more than the limit.
+    file: io::Take<File>,
+    limit: u64,
+    /// Only a hint: pipes and the files of /proc and /sys have no length, and a file can grow.
+    length: u64,
+}
+
+impl Bounded {
+    fn new(file: File, limit: u64) -> io::Result<Self> {
+        let length = file.metadata()?.len();
+        if length > limit {
+            return Err(too_large(limit));
+        }
+        Ok(Self {
+            file: file.take(limit.saturating_add(1)),
+            limit,
+            length,
+        })
+    }
+}
+
+impl Read for Bounded {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read(buffer)?;
+        if self.file.limit() == 0 {
+            return Err(too_large(self.limit));
+        }
+        Ok(length)
+    }
+}
+
 fn read_within(file: File, limit: u64) -> io::Result<Vec<u8>> {
-    let length = file.metadata()?.len();
-    if length > limit {
-        return Err(too_large(limit));
-    }
+    let mut input = Bounded::new(file, limit)?;
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(length as usize)?;
-    // The length is only a hint: pipes and the files of /proc and /sys have none, and a file can grow.
-    file.take(limit.saturating_add(1)).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
-        return Err(too_large(limit));
-    }
+    bytes.try_reserve_exact(input.length as usize)?;
+    input.read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -8,7 +8,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
@@ -36,6 +36,25 @@ pub fn create(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>, mode: u32) -> io:
     let draft = Draft::new(path, mode)?;
     draft.file().write_all(bytes.as_ref())?;
     draft.stage()?.create()
+}
+
+/// Makes a folder and any that are missing above it, with `mode` less the umask, and returns once
+/// they are on the disk.
+pub fn create_folder(path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
+    let path = path.as_ref();
+    let is_missing = |folder: &&Path| *folder != Path::new("") && !folder.exists();
+    let missing = Vec::from_iter(path.ancestors().take_while(is_missing));
+    (fs::DirBuilder::new().recursive(true).mode(mode)).create(path)?;
+    (missing.into_iter().map(folder_of)).try_for_each(sync_folder)
+}
+
+/// Removes a file, if it is there, and returns once the disk has forgotten it.
+pub fn remove(path: impl AsRef<Path>) -> io::Result<()> {
+    match fs::remove_file(&path) {
+        Ok(()) => sync_folder(folder_of(path.as_ref())),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 /// Returns once the names in `folder` are on the disk.
@@ -106,6 +125,11 @@ impl Draft {
             file,
             destination,
         })
+    }
+
+    /// The name that it is to have.
+    pub fn destination(&self) -> &Path {
+        &self.destination
     }
 
     /// The file to write to.

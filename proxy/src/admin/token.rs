@@ -23,8 +23,8 @@ impl Token {
     pub fn load(path: &Path) -> Result<Self> {
         let read = || {
             let bytes = bartizan_files::read(path, MAX_FILE)?;
-            let text = bartizan_evidence::text::narrow(&bytes).unwrap_or_default();
-            let token = text.trim_ascii();
+            let text = bartizan_evidence::text::decode(&bytes)?;
+            let token = text.as_bytes().trim_ascii();
             ensure!(
                 token.len() >= MIN_TOKEN && token.iter().all(u8::is_ascii_graphic),
                 "a token is one word of {MIN_TOKEN} characters or more"

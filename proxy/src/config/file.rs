@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bartizan_evidence::text;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
@@ -103,10 +103,8 @@ impl File {
 }
 
 pub(super) fn read_text(path: &Path) -> Result<String> {
-    let bytes = text::read(path, MAX_FILE)?;
-    let bytes = text::narrow(&bytes).context("it is damaged UTF-16")?;
-    let text = str::from_utf8(&bytes).context("it is not UTF-8 text")?;
-    let text = text::normalise(text);
+    let bytes = bartizan_files::read(path, MAX_FILE)?;
+    let text = text::normalise(&text::decode(&bytes)?);
     // The parser's message would quote the secret.
     ensure!(
         !text.contains("proxy_secret ="),

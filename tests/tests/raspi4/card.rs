@@ -51,8 +51,11 @@ fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Re
     }
     assert!(loose == files, "the folder and the image differ");
     let names = Vec::from_iter(files.keys().map(String::as_str)).join(" ");
-    let expected = "bartizan.img bcm2711-rpi-4-b.dtb config.txt device.id fixup4.dat licence.txt";
-    assert_eq!(names, format!("{expected} start4.elf"));
+    let expected = "bartizan.img bartizan.sha256 bcm2711-rpi-4-b.dtb config.txt device.id";
+    assert_eq!(
+        names,
+        format!("{expected} fixup4.dat licence.txt start4.elf")
+    );
     assert!(files["start4.elf"].starts_with(b"\x7FELF"));
     assert_eq!(files["device.id"], fs::read(output.join("keys/device.id"))?);
     for secret in ["card.img", "boot/device.id"] {

@@ -118,6 +118,7 @@ fn make_root(root: &Path) -> Result<Kernel> {
     symlink("mawk", root.join("usr/bin/awk"))?;
     install::run(&install::Args {
         root: root.to_owned(),
+        overwrite: Default::default(),
         sources: Default::default(),
     })?;
 

@@ -52,7 +52,7 @@ impl Policy {
     /// Compiles `text` as if it were the file at `path`.
     pub fn parse(text: &str, path: impl Into<PathBuf>) -> Result<Self> {
         let (text, path) = (read::normalise(text), path.into());
-        let source = Source { path, text };
+        let source = Source::new(path, text);
         match compile::Policy::compile(&source.text) {
             Ok(compiled) => Ok(Self { source, compiled }),
             Err(fault) => {
@@ -121,7 +121,7 @@ impl Policy {
     }
 
     fn cite(&self, place: &Place) -> String {
-        let Source { path, text } = &self.source;
+        let Source { path, text, .. } = &self.source;
         let line = text[..place.start].matches('\n').count() + 1;
         let code = text[place.clone()]
             .lines()

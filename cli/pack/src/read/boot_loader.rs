@@ -1,24 +1,19 @@
 //! Reads the top-level keys that are for the board's boot loader.
 
-use std::path::Path;
-
 use super::document::{self, Entry, Table};
 use crate::error::{Result, Source, error};
 use crate::system::{BootLoader, Hardware};
 use crate::{card, vendor};
 
 pub(crate) fn boot_loader(hardware: &Hardware, source: &Source) -> Result<BootLoader> {
-    let (board, folder) = (
-        hardware.board,
-        source.path.parent().unwrap_or(Path::new("")),
-    );
+    let board = hardware.board;
     let document = document::parse(&source.text)?;
     let top = Table::new("the system file", 0..0, document.get_ref());
 
     let tree = |entry: &Entry<'_>| {
         let name = entry.text()?;
         let read = || match board.tree {
-            Some(_) => vendor::parse(&super::file(folder, entry)?)
+            Some(_) => vendor::parse(&super::file(source, entry)?)
                 .map_err(|error| error.context(format!("cannot use {name}"))),
             None => Err(error!("{}'s device trees are generated", board.name)),
         };

@@ -170,7 +170,7 @@ impl Reader<'_> {
             });
         }
         let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
-            if self.folder.join(name).is_dir() {
+            if self.source.input(name).is_dir() {
                 return Err(error!("cannot run {name}: it is not a regular file").help(
                     "name its Image, or write `debian:6.12` and pass an unpacked package with --kernel",
                 ));

@@ -1,14 +1,12 @@
 //! Reads the keys of a `[monitor.NAME]` that only `kernel-integrity` has.
 
-use std::path::Path;
-
 use bartizan_abi::integrity::{Check, Feature, MAX_EXPECTED_MODULES, ModuleName, Permission};
 use bartizan_kernel_map::{DebugInfo, Rules};
 use bartizan_program::compression;
 
 use super::document::{Entry, Table};
 use super::file_within;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, Source, error};
 use crate::monitor::KERNEL_INTEGRITY;
 use crate::units::GIB;
 
@@ -67,10 +65,10 @@ pub(super) fn rules(table: &Table<'_>, is_built_in: bool) -> Result<Rules> {
     Ok(rules)
 }
 
-/// The watched kernel's `vmlinux` or BTF, if the table names a file in `folder`.
-pub(super) fn debug_info(table: &Table<'_>, folder: &Path) -> Result<Option<DebugInfo>> {
+/// The watched kernel's `vmlinux` or BTF, if the table names a file.
+pub(super) fn debug_info(table: &Table<'_>, source: &Source) -> Result<Option<DebugInfo>> {
     table.optional("debug_info", |entry| {
-        let file = file_within(folder, entry, MAX_DEBUG_INFO)?;
+        let file = file_within(source, entry, MAX_DEBUG_INFO)?;
         let file = compression::expand(file, MAX_DEBUG_INFO).map_err(Error::from);
         let info = file.and_then(|file| DebugInfo::parse(&file).map_err(|cause| error!("{cause}")));
         let context = format!("cannot use {}", entry.text()?);

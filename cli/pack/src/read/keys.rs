@@ -1,7 +1,5 @@
 //! Reads `[keys]`.
 
-use std::path::Path;
-
 use super::document::{self, Entry, Table};
 use crate::error::{Result, Source, error};
 use crate::ring::Ring;
@@ -14,8 +12,7 @@ const KEYS: &[&str] = &["ring", "release"];
 pub(crate) fn trust(source: &Source, domains: &[Domain]) -> Result<Trust> {
     let document = document::parse(&source.text)?;
     let top = Table::new("the system file", 0..0, document.get_ref());
-    let folder = source.path.parent().unwrap_or(Path::new(""));
-    let trust = top.optional("keys", |entry| keys(folder, &entry.table("[keys]")?))?;
+    let trust = top.optional("keys", |entry| keys(source, &entry.table("[keys]")?))?;
     let trust = trust.unwrap_or(Trust::Development(None));
     for monitor in domains.iter().filter_map(Domain::monitor) {
         if let Some(payload) = &monitor.file {
@@ -25,12 +22,12 @@ pub(crate) fn trust(source: &Source, domains: &[Domain]) -> Result<Trust> {
     Ok(trust)
 }
 
-fn keys(folder: &Path, table: &Table<'_>) -> Result<Trust> {
+fn keys(source: &Source, table: &Table<'_>) -> Result<Trust> {
     table.allow(KEYS)?;
     // It has no default, so that nobody ships the development key by leaving a line out.
     let example = "true, or false to trust the development key too";
     let release = table.required("release", example, Entry::boolean)?;
-    let ring = table.optional("ring", |entry| Ring::open(&folder.join(entry.text()?)))?;
+    let ring = table.optional("ring", |entry| Ring::open(&source.input(entry.text()?)))?;
     match (release.value, ring) {
         (false, ring) => Ok(Trust::Development(ring)),
         (true, Some(ring)) => Ok(Trust::Release(ring)),

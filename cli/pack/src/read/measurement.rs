@@ -1,7 +1,5 @@
 //! Reads `[measurement]`.
 
-use std::path::Path;
-
 use bartizan_abi::image::PAGE;
 use bartizan_evidence::AllowList;
 
@@ -28,7 +26,6 @@ pub(crate) fn measurement(source: &Source, domains: &[Domain]) -> Result<Option<
         }));
     };
     table.allow(KEYS)?;
-    let folder = source.path.parent().unwrap_or(Path::new(""));
 
     let list = table.optional("list", |entry| match entry.size()? {
         size @ PAGE..=MAX_LIST => Ok(size.next_multiple_of(PAGE)),
@@ -43,7 +40,7 @@ pub(crate) fn measurement(source: &Source, domains: &[Domain]) -> Result<Option<
             .items()
             .iter()
             .try_fold(AllowList::default(), |mut all, item| {
-                let path = folder.join(item.text()?);
+                let path = source.input(item.text()?);
                 let list = AllowList::load(&path);
                 all.merge(list.map_err(|cause| {
                     error!("cannot use {}: {cause}", path.display()).at(&item.place)

@@ -12,8 +12,7 @@ mod paging;
 mod policy;
 mod sandbox;
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
@@ -55,36 +54,19 @@ const MIN_MEMORY: u64 = 64 * KIB;
 const MAX_SYSTEM_FILE: u64 = MIB;
 const MAX_GUEST_FILE: u64 = GIB;
 
-/// Reads the text of a system file, in UTF-8 or, as Windows may save it, UTF-16.
+/// Reads the text of a system file or a policy, which may come through a pipe.
 pub(crate) fn text(path: &Path) -> Result<String> {
-    text_within(path, MAX_SYSTEM_FILE)
+    decoded(path, bartizan_files::read_stream(path, MAX_SYSTEM_FILE))
 }
 
-/// Likewise, for a file of at most `limit` bytes.
-pub(crate) fn text_within(path: &Path, limit: u64) -> Result<String> {
+/// The text in what was read from `path`: UTF-8 or, as Windows may save it, UTF-16.
+pub(crate) fn decoded(path: &Path, read: io::Result<Vec<u8>>) -> Result<String> {
     let name = path.display();
-    let bytes = contents(path, limit);
-    let bytes = bytes.map_err(|error| error.context(format!("cannot read {name}")))?;
-    let bytes = bartizan_evidence::text::narrow(&bytes);
-    let bytes = bytes.ok_or_else(|| error!("{name} is damaged UTF-16").help("save it as UTF-8"))?;
-    str::from_utf8(&bytes).map(str::to_owned).map_err(|cause| {
-        let line = bytes[..cause.valid_up_to()].split(|&b| b == b'\n').count();
-        error!("line {line} of {name} is not UTF-8 text").help("save it as UTF-8")
-    })
-}
-
-/// Reads a whole file of at most `limit` bytes.
-fn contents(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let read = || {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
-        Ok(bytes)
-    };
-    let bytes = read().map_err(|cause: std::io::Error| error!("{cause}"))?;
-    if bytes.len() as u64 > limit {
-        return Err(error!("it is larger than {}", Size(limit)));
+    let bytes = read.map_err(|cause| error!("cannot read {name}: {cause}"))?;
+    match bartizan_evidence::text::decode(&bytes) {
+        Ok(text) => Ok(text.into_owned()),
+        Err(cause) => Err(error!("cannot read {name}: {cause}").help("save it as UTF-8")),
     }
-    Ok(bytes)
 }
 
 /// The hardware, the domains, what each domain asks for in the way of devices, and the channels.
@@ -103,7 +85,7 @@ pub(crate) fn system(boards: &'static [Board], source: &Source) -> Result<Conten
     let mut mistakes = Mistakes::default();
     mistakes.note(known);
     let mut reader = Reader {
-        folder: source.path.parent().unwrap_or(Path::new("")),
+        source,
         hardware: hardware(board, &top, &mut mistakes),
         domains: Vec::new(),
         refused: Vec::new(),
@@ -227,7 +209,7 @@ fn memory(entry: &Entry<'_>) -> Result<u64> {
 /// What has been read so far, against which each further table is checked.
 struct Reader<'a> {
     /// Where relative paths start.
-    folder: &'a Path,
+    source: &'a Source,
     hardware: Hardware,
     domains: Vec<Domain>,
     /// The names of those whose tables have a mistake.
@@ -309,26 +291,26 @@ impl Reader<'_> {
 
     /// Reads the file that `entry` names.
     fn file(&self, entry: &Entry<'_>) -> Result<Vec<u8>> {
-        file(self.folder, entry)
+        file(self.source, entry)
     }
 }
 
-/// Reads the file that `entry` names, from `folder`.
-fn file(folder: &Path, entry: &Entry<'_>) -> Result<Vec<u8>> {
-    file_within(folder, entry, MAX_GUEST_FILE)
+/// Reads the file that `entry` of `source` names.
+fn file(source: &Source, entry: &Entry<'_>) -> Result<Vec<u8>> {
+    file_within(source, entry, MAX_GUEST_FILE)
 }
 
 /// Likewise, for a file of at most `limit` bytes.
-fn file_within(folder: &Path, entry: &Entry<'_>, limit: u64) -> Result<Vec<u8>> {
-    let path = folder.join(entry.text()?);
-    let bytes = match fs::metadata(&path) {
-        // Opening a pipe could wait for ever.
-        Ok(metadata) if !metadata.is_file() => Err(error!("it is not a regular file")),
-        Ok(_) => contents(&path, limit),
-        Err(cause) if entry.text()?.starts_with('/') => Err(error!("{cause}")),
-        Err(cause) => Err(error!("{cause}").help("paths start from the system file's folder")),
-    };
-    bytes.map_err(|error| error.context(format!("cannot read {}", path.display())))
+fn file_within(source: &Source, entry: &Entry<'_>, limit: u64) -> Result<Vec<u8>> {
+    let name = entry.text()?;
+    let path = source.input(name);
+    bartizan_files::read(&path, limit).map_err(|cause| {
+        let error = error!("cannot read {}: {cause}", path.display());
+        if cause.kind() == ErrorKind::NotFound && !name.starts_with('/') {
+            return error.help("paths start from the system file's folder");
+        }
+        error
+    })
 }
 
 /// Checks that `entry`'s key can name a `kind` of thing.

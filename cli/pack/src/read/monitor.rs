@@ -77,7 +77,7 @@ impl Reader<'_> {
         let enforces = self.enforces(&table, is_built_in);
         let settings = self.settings(&table, is_built_in);
         let rules = integrity::rules(&table, is_built_in);
-        let debug_info = integrity::debug_info(&table, self.folder);
+        let debug_info = integrity::debug_info(&table, self.source);
         all!(access, version, enforces, settings, rules, debug_info);
 
         let base = self.domains.iter().position(|d| d.role == Role::Base);

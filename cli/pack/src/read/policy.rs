@@ -1,6 +1,6 @@
 //! Reads `[policy]`, which comes last because it speaks of everything else.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bartizan_abi::policy::MAX_LABELS;
 use bartizan_havc::Cache;
@@ -28,7 +28,6 @@ pub(crate) fn access_control(
     let table = top.optional("policy", |entry| entry.table("[policy]"))?;
     let table = table.unwrap_or_else(|| Table::new("[policy]", 0..0, &nothing));
     table.allow(KEYS)?;
-    let folder = source.path.parent().unwrap_or(Path::new(""));
     let needs_monitor = |entry: &Entry<'_>, job: &str| match domains
         .iter()
         .any(|domain| domain.role == Role::Monitor)
@@ -78,7 +77,7 @@ pub(crate) fn access_control(
     let written = table.optional("file", |entry| {
         let policy = match entry.text()? {
             name @ "sample:sandbox" => Policy::parse(SANDBOX_SAMPLE, name),
-            _ => Policy::load(&regular_file(folder, entry)?),
+            _ => Policy::load(&regular_file(source, entry)?),
         }?;
         types.check(&policy).map(|()| policy)
     })?;
@@ -99,8 +98,8 @@ pub(crate) fn access_control(
 }
 
 /// Opening a pipe could wait for ever.
-fn regular_file(folder: &Path, entry: &Entry<'_>) -> Result<PathBuf> {
-    let path = folder.join(entry.text()?);
+fn regular_file(source: &Source, entry: &Entry<'_>) -> Result<PathBuf> {
+    let path = source.input(entry.text()?);
     match path.exists() && !path.is_file() {
         true => Err(error!("{} is not a regular file", path.display())),
         false => Ok(path),

@@ -151,7 +151,10 @@ fn a_file_is_read_in_utf16_and_refused_in_a_legacy_encoding() {
         assert_eq!(system.domains()[0].cores, [1, 2]);
     }
     let error = load(b"board = 'qemu-virt'\n# caf\xE9\n").unwrap_err();
-    assert!(error.message().starts_with("line 2 of"), "{error}");
+    assert!(
+        error.message().ends_with("its line 2 is not UTF-8 text"),
+        "{error}"
+    );
 }
 
 #[test]

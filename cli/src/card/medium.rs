@@ -1,0 +1,139 @@
+//! A card that is being changed in place: a disk, or its image. Every write is flushed and read back.
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Result, anyhow, ensure};
+use rustix::fs::OFlags;
+
+use super::disk::{Record, SECTOR};
+use super::{Files, slot};
+
+/// A slot is compared and written in pieces of this size.
+const PIECE: usize = 1 << 20;
+
+/// A card that nobody else is using.
+pub struct Card {
+    file: File,
+    record: Record,
+}
+
+impl Card {
+    pub fn open(path: &Path) -> Result<Self> {
+        let kind = path.metadata()?.file_type();
+        ensure!(
+            kind.is_file() || kind.is_block_device(),
+            "it is neither a disk nor a file"
+        );
+        // With this flag, Linux refuses a disk of which a partition is mounted.
+        let exclusive = if kind.is_file() {
+            OFlags::empty()
+        } else {
+            OFlags::EXCL
+        };
+        let mut options = File::options();
+        options
+            .read(true)
+            .write(true)
+            .custom_flags(exclusive.bits().cast_signed());
+        let mut file = options.open(path)?;
+        file.try_lock()
+            .map_err(|_| anyhow!("another command is using it"))?;
+        let length = file.seek(SeekFrom::End(0))?;
+        let mut start = [0; SECTOR];
+        file.read_at(&mut start, 0)?;
+        let record = Record::parse(&start, length)?;
+        Ok(Self { file, record })
+    }
+
+    fn read(&self, span: Range<u64>) -> Result<Vec<u8>> {
+        // What the medium holds, and not what this machine remembers having written.
+        #[cfg(target_os = "linux")]
+        rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed)?;
+        let mut bytes = vec![0; (span.end - span.start) as usize];
+        self.file.read_exact_at(&mut bytes, span.start)?;
+        Ok(bytes)
+    }
+
+    /// The files in the slot that boots, which is 0, or in the spare.
+    pub fn files(&self, slot: usize) -> Result<Files> {
+        ensure!(self.record.has_files(slot), "an update of it was cut short");
+        slot::files(&mut self.read(self.record.span(slot))?)
+    }
+
+    /// Returns once the medium has been seen to hold `bytes`.
+    fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, at)?;
+        self.read_back(at, bytes)
+    }
+
+    fn read_back(&self, at: u64, bytes: &[u8]) -> Result<()> {
+        self.file.sync_all()?;
+        let is_whole = self.read(at..at + bytes.len() as u64)? == bytes;
+        ensure!(
+            is_whole,
+            "it does not hold what was written; the card may be worn out"
+        );
+        Ok(())
+    }
+
+    /// Has the slots change places.
+    pub fn swap(&mut self) -> Result<()> {
+        self.record = self.record.swapped();
+        self.write(0, &self.record.0)
+    }
+
+    /// The bytes of a slot that holds `files`, to go in the place of `slot`.
+    pub fn format(&self, slot: usize, files: &Files) -> Result<Vec<u8>> {
+        let span = self.record.span(slot);
+        let is_second = span.start > self.record.span(1 - slot).start;
+        let mut bytes = vec![0; (span.end - span.start) as usize];
+        let filled = slot::fill(&mut bytes, is_second.into(), files);
+        filled.map_err(|error| error.context(format!("a slot has {} MiB", bytes.len() >> 20)))?;
+        Ok(bytes)
+    }
+
+    /// Marks the spare slot as holding nothing, and then makes it `bytes`. Only the pieces that differ
+    /// are written, which spares a card's flash and keeps an image sparse.
+    pub fn fill_spare(&self, bytes: &[u8]) -> Result<()> {
+        let span = self.record.span(1);
+        let old = self.read(span.clone())?;
+        let pieces = (span.start..).step_by(PIECE).zip(bytes.chunks(PIECE));
+        let pieces = pieces.zip(old.chunks(PIECE));
+        let changed = pieces.filter_map(|((at, new), old)| (new != old).then_some((at, new)));
+        let changed = Vec::from_iter(changed);
+        drop(old);
+        for (at, piece) in &changed {
+            self.reserve(*at, piece.len())?;
+        }
+        self.write(0, &self.record.with_spare_hidden().0)?;
+        for (at, piece) in changed {
+            self.file.write_all_at(piece, at)?;
+        }
+        self.read_back(span.start, bytes)
+    }
+
+    /// Gives a sparse image room for a piece, so that a full disk stops an update before it has cost
+    /// the spare slot its release.
+    #[cfg(target_os = "linux")]
+    fn reserve(&self, at: u64, length: usize) -> Result<()> {
+        use rustix::fs::{FallocateFlags, fallocate};
+        if !self.file.metadata()?.is_file() {
+            return Ok(());
+        }
+        match fallocate(&self.file, FallocateFlags::KEEP_SIZE, at, length as u64) {
+            // The write itself will then tell.
+            Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
+    /// Other systems have no call for it.
+    #[cfg(not(target_os = "linux"))]
+    fn reserve(&self, _at: u64, _length: usize) -> Result<()> {
+        Ok(())
+    }
+}

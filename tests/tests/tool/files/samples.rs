@@ -1,0 +1,85 @@
+//! What commit 9a1861d stored is opened and used by today's tool.
+
+use bartizan_abi::signed::{Unverified, purpose};
+use bartizan_evidence::Reference;
+use bartizan_pack::ring::{CURRENT, Ring};
+use bartizan_tests::Result;
+use ed25519_dalek::{Signature, VerifyingKey};
+
+use super::rig::{CARD, Folder, IMAGE};
+
+#[test]
+fn its_ring_verifies_its_payload_and_goes_on_working() -> Result<()> {
+    let folder = Folder::new()?;
+    let said = folder.run("payload verify probe.payload --ring ring")?;
+    assert_eq!(said, "probe version 1 is signed by 66c80344c27ab68d\n");
+    let listed = folder.run("key list ring")?;
+    for word in ["df50e841358a5d28", "retired", "pump", "revoked"] {
+        assert!(listed.contains(word), "{listed}");
+    }
+    folder.run("key provision ring gate")?;
+    folder.run("key rotate ring --device pump")?;
+    folder.run("key rotate ring")?;
+    folder.run("payload sign firmware/probe --ring ring --version 2 -o probe.payload")?;
+    folder.run("payload verify probe.payload --system a.toml")?;
+    Ok(())
+}
+
+#[test]
+fn its_signed_policy_is_what_is_signed_today() -> Result<()> {
+    let folder = Folder::new()?;
+    let old = folder.read("a.signed")?;
+    let parts = Unverified::split(&old, purpose::POLICY).unwrap();
+    let key = Ring::open(&folder.path("ring"))?.signer(CURRENT)?.public;
+    let signature = Signature::from_bytes(parts.signature);
+    assert!(
+        (VerifyingKey::from_bytes(&key.0).unwrap())
+            .verify_strict(parts.message, &signature)
+            .is_ok()
+    );
+    folder.write("a.bin", parts.body)?;
+    folder.run("policy sign a.bin --ring ring --version 1")?;
+    assert!(folder.read("a.signed")? == old);
+    Ok(())
+}
+
+#[test]
+fn its_boot_image_and_reference_values_are_known_and_packed_over() -> Result<()> {
+    let folder = Folder::new()?;
+    let load = || Reference::load(&folder.path("a.reference"));
+    let old = load()?;
+    assert!(old.encode().into_bytes() == folder.read("a.reference")?);
+    let image = folder.read("a.img")?;
+    folder.run("pack a.toml")?;
+    assert!(folder.read("a.img")? != image);
+    let kernel = |values: &Reference| {
+        values
+            .boot
+            .iter()
+            .find(|m| m.name == "idle/kernel")
+            .cloned()
+    };
+    assert_eq!(kernel(&old).unwrap(), kernel(&load()?).unwrap());
+    Ok(())
+}
+
+#[test]
+fn its_card_is_rolled_back_updated_and_written_again_with_its_identity_and_data() -> Result<()> {
+    let folder = Folder::new()?;
+    let identity = folder.read("ring/devices/pump/device.id")?;
+    assert_eq!(folder.releases()?, "ba");
+    let said = folder.run(&format!("roll-back {CARD}"))?;
+    assert!(said.contains("no checksums"), "{said}");
+    assert!(folder.slot(0)?["bartizan.img"] == folder.read("a.img")?);
+
+    folder.run(&format!("update c.toml {CARD}"))?;
+    assert_eq!(folder.releases()?, "ca");
+    assert_eq!(folder.slot(0)?["device.id"], identity);
+
+    let lost = "image a.toml --identity ring/devices/lost/device.id";
+    folder.assert_refuses(lost, &["was revoked"])?;
+    folder.run(&format!("{IMAGE} --disk disk"))?;
+    assert_eq!(folder.slot(0)?["device.id"], identity);
+    assert!(folder.read(CARD)?.ends_with(&folder.read("disk")?));
+    Ok(())
+}
