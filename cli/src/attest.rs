@@ -11,8 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire::Nonce;
 use bartizan_evidence::{AllowList, Expectations, Reference, Verifier, files, ima};
-use bartizan_proxy::admin::client::{Client, encoded};
-use bartizan_proxy::admin::view::{Evidence, Order};
+use bartizan_proxy_api::{Client, Evidence, RequestBody, encoded};
 use bartizan_quote::PublicKey;
 use hex::FromHex;
 
@@ -93,14 +92,14 @@ fn nonce(digits: &str) -> Result<Nonce> {
 pub fn run(args: Args) -> Result<ExitCode> {
     match args.command {
         None => {
-            let (trust, nonce) = (args.trust.load()?, bartizan_proxy::random()?);
+            let (trust, nonce) = (args.trust.load()?, bartizan_keys::random()?);
             let mut outputs = Outputs::new(args.overwrite);
             outputs.reads(args.trust.inputs());
             let claim = |folder| export::Folder::claim(folder, outputs);
             let folder = args.export.map(claim).transpose()?;
-            let order = Order {
+            let order = RequestBody {
                 nonce: Some(hex::encode(nonce)),
-                ..Order::default()
+                ..RequestBody::default()
             };
             let evidence = args.client.post(
                 &format!("devices/{}/evidence", encoded(&args.device)),

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bartizan_pack::{Domain, Image, System};
-use bartizan_proxy::admin::Token;
+use bartizan_proxy_api::Token;
 
 use crate::initramfs::Initramfs;
 use crate::keeper::Group;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use bartizan_pack::SecretKey;
 use bartizan_pack::ring::{self, CURRENT, FLEET, INDEX, MAX_TRUSTED, Ring, Signer, State};
 use bartizan_pack::stored::{Date, Public};
-use bartizan_proxy::random;
+use bartizan_keys::random;
 
 use crate::keys::devices::{REGISTER, Register};
 use crate::keys::store::Store;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
 use bartizan_evidence::Expectations;
+use bartizan_keys::name::{MAX_NAME, check_name};
 use hyper::Uri;
 
 pub use self::entries::Rejected;
@@ -22,7 +23,7 @@ use self::load::Files;
 pub(crate) use self::load::stamp;
 pub use self::outline::Outline;
 use crate::gate::Timing;
-use crate::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 
 /// The most devices of one proxy.
 pub const MAX_DEVICES: usize = 65_536;
@@ -30,8 +31,6 @@ pub const MAX_DEVICES: usize = 65_536;
 pub const MAX_EXCEPTIONS: usize = 32;
 /// The most packets a second that an exception lets through.
 pub const MAX_RATE: u32 = 100_000;
-/// The longest name of a device.
-pub const MAX_NAME: usize = 64;
 /// The longest alternative name of an interface: Linux's `ALTIFNAMSIZ`, less the final zero.
 const MAX_INTERFACE: usize = 127;
 
@@ -260,18 +259,6 @@ impl Config {
             .map(|port| port.interface.clone())
             .collect()
     }
-}
-
-/// Refuses a name that is longer than `most`, or could not safely be a file's or be in a URL.
-pub fn check_name(name: &str, most: usize) -> Result<()> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    ensure!(
-        name.len() <= most
-            && name.chars().all(allowed)
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric()),
-        "{name:?} is no name: use up to {most} letters, digits, `-`, `_` and `.`, starting with a letter or a digit"
-    );
-    Ok(())
 }
 
 fn check_interface(name: &str) -> Result<()> {

@@ -4,7 +4,7 @@
 //! none of them does I/O. `fleet` carries their decisions to the ports and the journal, and [`serve`]
 //! puts it all together on one thread.
 
-pub mod admin;
+mod admin;
 mod bridge;
 pub mod config;
 mod device;
@@ -16,7 +16,6 @@ pub mod gate;
 mod heartbeat;
 mod journal;
 mod kernel;
-pub mod keys;
 pub mod link;
 mod log;
 mod ration;
@@ -24,23 +23,15 @@ mod service;
 mod session;
 mod updates;
 
-use std::io;
 use std::sync::{Mutex, MutexGuard};
 
+pub use journal::{Contents, download_backup};
 pub use kernel::{interface_names, shut};
 pub use service::serve;
 
-/// Bytes from the system's random source. There is no fallback.
-pub fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| io::Error::other(format!("the system gives no entropy: {error}")))?;
-    Ok(bytes)
-}
-
-/// Likewise in a running proxy, which has seen the source work.
+/// Random bytes in a running proxy, which has seen the source work.
 fn fresh<const N: usize>() -> [u8; N] {
-    random().expect("a source that has given entropy goes on doing so")
+    bartizan_keys::random().expect("a source that has given entropy goes on doing so")
 }
 
 /// Locks state that tasks share.

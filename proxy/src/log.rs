@@ -8,7 +8,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 
-use crate::admin::view::{Event, Kind};
+use bartizan_proxy_api::{Event, Kind};
 use crate::config::LogFormat;
 use crate::lock;
 

@@ -37,7 +37,7 @@ pub struct Service {
 /// Runs a proxy, logging to standard output, until it is told to stop. Its gates shut when it ends,
 /// however it does.
 pub async fn serve(config: Config) -> Result<()> {
-    crate::random::<1>()?;
+    bartizan_keys::random::<1>()?;
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let (mut reloads, mut stops, mut interrupts) = (
@@ -60,7 +60,7 @@ pub async fn serve(config: Config) -> Result<()> {
     })?;
     let heartbeats = fixed.listen.map(listen).transpose()?;
     let admin = fixed.admin.as_ref().map(|(address, token)| {
-        anyhow::Ok((listen(*address)?, admin::Token::load_or_create(token)?))
+        anyhow::Ok((listen(*address)?, bartizan_proxy_api::Token::load_or_create(token)?))
     });
     let admin = admin.transpose()?;
 

@@ -15,7 +15,7 @@ use bartizan_link::Channel;
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
-use crate::admin::view::Kind;
+use bartizan_proxy_api::Kind;
 use crate::device::{Device, LinkId, Offence, Standing, Task};
 use crate::fleet::{Fleet, Member};
 use crate::framing::End;

@@ -10,7 +10,7 @@ use bartizan_abi::payload::{MAX_FILE, Outcome};
 use bartizan_abi::wire::{Introduction, Piece};
 use bartizan_loader::Claims;
 
-use crate::admin::view::padded;
+use crate::device::padded;
 use crate::config::{Stamp, stamp};
 use crate::journal::Journal;
 

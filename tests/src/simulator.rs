@@ -17,7 +17,7 @@ use bartizan_abi::measure::{Entry, State};
 use bartizan_abi::wire::{Finding, MAX_MESSAGE, Request, Source, Status};
 use bartizan_evidence::{AllowList, Measured, Reference, extended, template_hash};
 use bartizan_link::{Device, Respond};
-use bartizan_proxy::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 use bartizan_quote::Signer;
 
 /// The finding that [`Simulated::tamper`] latches, as the proxy words it.
@@ -160,7 +160,7 @@ impl Simulated {
             .iter()
             .for_each(|entry| state.measure(&entry.name, entry.sha256[0]));
         Ok(Self {
-            link: Device::new(identity, &bartizan_proxy::random()?)?,
+            link: Device::new(identity, &bartizan_keys::random()?)?,
             state,
         })
     }

@@ -54,7 +54,7 @@ fn complete(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut tree = DeviceTree::from_fdt(&Fdt::new(bytes)?);
     disown_lacking(&mut tree.root);
 
-    let seed: [u8; 64] = bartizan_proxy::random()?;
+    let seed: [u8; 64] = bartizan_keys::random()?;
     let chosen = tree.root.remove_child("chosen");
     let mut chosen = chosen.unwrap_or_else(|| DeviceTreeNode::new_unchecked("chosen"));
     chosen.add_property(DeviceTreeProperty::new_unchecked("rng-seed", seed));

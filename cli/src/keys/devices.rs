@@ -9,8 +9,8 @@ use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
 use bartizan_pack::ring::{INDEX, Ring};
 use bartizan_pack::stored::{self, Date, Public};
-use bartizan_proxy::config::{MAX_NAME, check_name};
-use bartizan_proxy::keys::Keys;
+use bartizan_keys::name::{MAX_NAME, check_name};
+use bartizan_keys::proxy_key::Keys;
 use serde::{Deserialize, Serialize};
 
 use super::Files;

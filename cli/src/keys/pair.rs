@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bartizan_abi::payload::FleetKey;
 use bartizan_pack::stored::Public;
-use bartizan_proxy::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 
 use super::store::Store;
 

@@ -8,7 +8,7 @@ use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
 use bartizan_link::public_key;
 use bartizan_pack::ring::Ring;
-use bartizan_proxy::keys::{Error, Keys};
+use bartizan_keys::proxy_key::{Error, Keys};
 
 use crate::rig::Folder;
 

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::stream::{Pieces, Pipe};
 use super::survey::Survey;
-use super::view::{self, Event, Kind, Moment, Order, Report, one_line};
+use bartizan_proxy_api::{self as api, Event, Kind, Moment, RequestBody, Report, one_line};
 use super::{Response, metrics, page};
 use crate::fleet::{Fleet, Member};
 use crate::journal::{Courier, Cursor, Line, Query};
@@ -47,7 +47,7 @@ pub struct Refusal(pub StatusCode, pub String);
 
 impl Refusal {
     pub fn into_response(self) -> Response {
-        let mut response = json(&view::Error { error: self.1 });
+        let mut response = json(&api::ErrorBody { error: self.1 });
         *response.status_mut() = self.0;
         response
     }
@@ -190,7 +190,7 @@ async fn turn(turns: &'static Semaphore) -> SemaphorePermit<'static> {
     turns.acquire().await.expect("it is never closed")
 }
 
-fn disabled(fleet: &Fleet, name: &str) -> Option<view::Summary> {
+fn disabled(fleet: &Fleet, name: &str) -> Option<api::Summary> {
     let entry = fleet
         .roster()
         .disabled()
@@ -303,19 +303,19 @@ impl Courier for Download<'_> {
     }
 }
 
-async fn order(body: Incoming) -> Result<Order, Refusal> {
+async fn order(body: Incoming) -> Result<RequestBody, Refusal> {
     let body = Limited::new(body, MAX_BODY)
         .collect()
         .await
         .map_err(refuse(StatusCode::PAYLOAD_TOO_LARGE))?
         .to_bytes();
     match body.trim_ascii() {
-        [] => Ok(Order::default()),
+        [] => Ok(RequestBody::default()),
         body => serde_json::from_slice(body).map_err(refuse(StatusCode::BAD_REQUEST)),
     }
 }
 
-async fn evidence(fleet: &Fleet, member: &Member, order: Order) -> Result<view::Evidence, Refusal> {
+async fn evidence(fleet: &Fleet, member: &Member, order: RequestBody) -> Result<api::Evidence, Refusal> {
     let nonce = order.nonce.and_then(|nonce| FromHex::from_hex(nonce).ok());
     let nonce = nonce
         .ok_or("`nonce` must be 64 hexadecimal digits")
@@ -333,8 +333,8 @@ async fn evidence(fleet: &Fleet, member: &Member, order: Order) -> Result<view::
 }
 
 /// Writes the JSON of `evidence`. Its own serializer would hold all of the list's digits at once.
-fn write_evidence(out: &mut Pipe, evidence: &view::Evidence) -> anyhow::Result<()> {
-    let view::Evidence {
+fn write_evidence(out: &mut Pipe, evidence: &api::Evidence) -> anyhow::Result<()> {
+    let api::Evidence {
         key,
         register,
         message,
@@ -375,14 +375,14 @@ fn require_storage(fleet: &Fleet) -> Result<(), Refusal> {
     }
 }
 
-fn reason(order: &Order) -> String {
+fn reason(order: &RequestBody) -> String {
     match order.reason.trim() {
         "" => "no reason given".into(),
         reason => one_line(reason),
     }
 }
 
-async fn free(fleet: &Arc<Fleet>, port: &str, order: &Order) -> Result<(), Refusal> {
+async fn free(fleet: &Arc<Fleet>, port: &str, order: &RequestBody) -> Result<(), Refusal> {
     require_storage(fleet)?;
     // A caller who hangs up must not leave it half done.
     let task = tokio::spawn(kernel::free(fleet.clone(), port.to_owned(), reason(order)));
@@ -397,8 +397,8 @@ async fn change(
     fleet: &Fleet,
     member: &Member,
     action: &str,
-    order: Order,
-) -> Result<view::Summary, Refusal> {
+    order: RequestBody,
+) -> Result<api::Summary, Refusal> {
     if action != "quarantine" {
         require_storage(fleet)?;
     }

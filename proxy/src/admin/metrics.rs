@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use super::survey::Survey;
-use super::view::{State, Summary};
+use bartizan_proxy_api::{State, Summary};
 
 fn family<V: Display>(
     out: &mut impl Write,

@@ -1,21 +1,19 @@
 //! Administration over HTTP: who may ask, and how much. `api` has the routes.
 
 mod api;
-pub mod client;
+mod auth;
 mod connections;
 mod metrics;
 mod page;
 mod stream;
 mod survey;
-mod token;
-pub mod view;
 pub(crate) mod webhook;
 
 use std::convert::Infallible;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bartizan_proxy_api::{CONNECTION_TIME, Token};
 use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
@@ -28,19 +26,10 @@ use tokio::net::TcpListener;
 use self::api::Refusal;
 use self::connections::{Class, Connections};
 use self::stream::Pieces;
-pub use self::token::Token;
 use crate::service::{Service, accept};
 
-/// Where administration listens by default.
-pub const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7467);
-/// Where the database is by default.
-pub const STATE: &str = "/var/lib/bartizan-proxy/state.db";
-/// Where the token then is.
-pub const TOKEN: &str = "/var/lib/bartizan-proxy/token";
-
-/// How long a request's head may take, and a whole connection.
+/// How long a request's head may take.
 const HEAD_TIME: Duration = Duration::from_secs(10);
-const CONNECTION_TIME: Duration = Duration::from_secs(300);
 const MAX_HEAD: usize = 16 << 10;
 
 type Response = hyper::Response<Either<Full<Bytes>, Pieces>>;
@@ -81,28 +70,10 @@ pub(crate) async fn serve(listener: TcpListener, token: Token, service: Arc<Serv
     }
 }
 
-/// A site whose name has been pointed at this host must not read through a visitor's browser.
-fn is_addressed_plainly<B>(request: &Request<B>) -> bool {
-    let host = request.headers().get(header::HOST).and_then(|host| {
-        host.to_str()
-            .ok()?
-            .parse::<hyper::http::uri::Authority>()
-            .ok()
-    });
-    host.is_none_or(|host| {
-        host.host() == "localhost"
-            || host
-                .host()
-                .trim_matches(['[', ']'])
-                .parse::<IpAddr>()
-                .is_ok()
-    })
-}
-
 async fn respond(request: Request<Incoming>, server: &Server) -> Result<Response, Infallible> {
     let is_read = request.method() == Method::GET;
-    let is_public = is_read && !server.service.fixed.private && is_addressed_plainly(&request);
-    let answer = if is_public || server.token.is_in(&request) {
+    let is_public = is_read && !server.service.fixed.private && auth::is_addressed_plainly(&request);
+    let answer = if is_public || auth::has_token(&request, &server.token) {
         let class = if is_read {
             Class::Reader
         } else {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::survey::Survey;
-use super::view::{Event, Moment, Overview, Report, State, Summary};
+use bartizan_proxy_api::{Event, Moment, Overview, Report, State, Summary};
 
 const REFRESH_SECONDS: u32 = 2;
 /// The most devices in the table. The worst come first.

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::view::{self, Moment, Summary};
+use bartizan_proxy_api::{self as api, Moment, Summary};
 use crate::config::Rejected;
 use crate::fleet::{Fleet, Member};
 
 pub struct Survey {
     /// What is said of the fleet as a whole. Its `devices` are empty.
-    pub whole: view::Fleet,
+    pub whole: api::FleetStatus,
     fleet: Arc<Fleet>,
     members: Vec<Arc<Member>>,
     disabled: Vec<(Rejected, Moment)>,
@@ -21,7 +21,7 @@ impl Survey {
     pub fn of(fleet: &Arc<Fleet>) -> Self {
         let members = Vec::from_iter(fleet.roster().members().cloned());
         let disabled = Vec::from_iter(fleet.roster().disabled().cloned());
-        let whole = view::Fleet {
+        let whole = api::FleetStatus {
             gate_error: fleet.kernel.error(),
             vacant_ports: fleet.kernel.vacant(),
             storage_error: fleet.storage.borrow().error.clone(),
@@ -45,7 +45,7 @@ impl Survey {
         members.chain(disabled)
     }
 
-    /// Writes the JSON of a [`view::Fleet`].
+    /// Writes the JSON of a [`api::FleetStatus`].
     pub fn write_json(&self, out: &mut impl Write) -> Result<()> {
         let mut whole: serde_json::Map<_, _> =
             serde_json::from_value(serde_json::to_value(&self.whole)?)?;

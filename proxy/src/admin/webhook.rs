@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use hyper::{Request, Uri, header};
 use tokio::sync::Notify;
 
-use super::client::exchange;
-use super::view::Event;
+use bartizan_proxy_api::http::exchange;
+use bartizan_proxy_api::Event;
 use crate::fleet::Fleet;
 use crate::lock;
 use crate::ration::Ration;

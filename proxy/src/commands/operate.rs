@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bartizan_proxy::admin::client::{Client, Contents, encoded};
-use bartizan_proxy::admin::view::{Event, Fleet, Order, Report, Summary, one_line};
+use bartizan_proxy::{Contents, download_backup};
+use bartizan_proxy_api::{Client, Event, FleetStatus, RequestBody, Report, Summary, encoded, one_line};
 use bartizan_proxy::config::Time;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -130,19 +130,19 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::Release { restart, change } => change.make(
             "release",
-            Order {
+            RequestBody {
                 restart,
-                ..Order::default()
+                ..RequestBody::default()
             },
         ),
-        Command::Quarantine(change) => change.make("quarantine", Order::default()),
+        Command::Quarantine(change) => change.make("quarantine", RequestBody::default()),
         Command::Maintenance { change, time, .. } => {
             let seconds = Some(time.map_or(0, |Time(time)| time.as_secs().max(1)));
             change.make(
                 "maintenance",
-                Order {
+                RequestBody {
                     seconds,
-                    ..Order::default()
+                    ..RequestBody::default()
                 },
             )
         }
@@ -151,7 +151,7 @@ pub fn run(command: Command) -> Result<()> {
             force,
             common,
         } => {
-            let contents = common.client.backup(&file, force)?;
+            let contents = download_backup(&common.client, &file, force)?;
             common.show(serde_json::to_value(contents)?, backup)
         }
         Command::Free {
@@ -160,23 +160,23 @@ pub fn run(command: Command) -> Result<()> {
             common,
         } => {
             let path = format!("ports/{}/free", encoded(&port));
-            let order = Order {
+            let order = RequestBody {
                 reason,
-                ..Order::default()
+                ..RequestBody::default()
             };
             common.show(common.client.post(&path, &order)?, fleet)
         }
         Command::Reload(common) => {
-            common.show(common.client.post("reload", &Order::default())?, fleet)
+            common.show(common.client.post("reload", &RequestBody::default())?, fleet)
         }
     }
 }
 
 impl Change {
-    fn make(self, action: &str, order: Order) -> Result<()> {
+    fn make(self, action: &str, order: RequestBody) -> Result<()> {
         let (path, order) = (
             format!("devices/{}/{action}", encoded(&self.name)),
-            Order {
+            RequestBody {
                 reason: self.reason,
                 ..order
             },
@@ -251,7 +251,7 @@ fn one(device: Summary) -> Vec<String> {
     summaries(vec![device])
 }
 
-fn fleet(fleet: Fleet) -> Vec<String> {
+fn fleet(fleet: FleetStatus) -> Vec<String> {
     let warnings = Vec::from_iter(fleet.warnings());
     let alarm = fleet
         .storage_error

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 
 use super::{BridgePort, Config, MAX_NAME, Port, Settings, check_name};
-use crate::keys;
+use bartizan_keys::proxy_key;
 
 /// The most faults that one message spells out.
 const MAX_SHOWN: usize = 10;
@@ -35,7 +35,7 @@ impl Rejected {
             name: showable(name),
             port,
             cause: format!("{error:#}"),
-            is_revoked: matches!(error.downcast_ref(), Some(keys::Error::Revoked)),
+            is_revoked: matches!(error.downcast_ref(), Some(proxy_key::Error::Revoked)),
             is_kept: false,
         }
     }

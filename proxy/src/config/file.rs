@@ -12,10 +12,10 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 use toml::de::{DeTable, DeValue};
 
-use crate::admin;
-
 /// The version of the file.
 pub const VERSION: u32 = 1;
+/// Where the database is by default. The client looks for the token beside it.
+const DEFAULT_STATE: &str = "/var/lib/bartizan-proxy/state.db";
 const MAX_FILE: u64 = 64 << 20;
 
 /// The top level. `docs/fleet.md` describes each key.
@@ -46,9 +46,9 @@ impl Default for File {
     fn default() -> Self {
         Self {
             version: None,
-            state: Some(admin::STATE.into()),
+            state: Some(DEFAULT_STATE.into()),
             listen: None,
-            admin: Some(admin::ADDRESS),
+            admin: Some(bartizan_proxy_api::DEFAULT_ADDRESS),
             token: None,
             private: true,
             log: LogFormat::Text,

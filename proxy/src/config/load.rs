@@ -14,7 +14,7 @@ use super::{
     BridgePort, Device, MAX_NAME, Port, Settings, Stamp, Time, check_interface, check_name,
 };
 use crate::gate::Timing;
-use crate::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 
 /// Reads each file that devices share once.
 pub(super) struct Files<'a> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bartizan_abi::crash::Crashes;
 
 use super::Device;
-use crate::admin::view::{self as shown, Kind, Moment};
+use bartizan_proxy_api::{self as shown, Kind, Moment};
 use crate::gate::Lapse;
 
 /// A device that falls silent this soon after telling of a crash has probably crashed again.

@@ -14,7 +14,7 @@ use bartizan_quote::Quote;
 use tokio::sync::oneshot;
 
 use super::{Device, Offence};
-use crate::admin::view::{self as shown, Kind, Moment};
+use bartizan_proxy_api::{self as shown, Kind, Moment};
 use crate::gate::Event;
 
 /// The longest list that is fetched: the most that a system file can ask for.
@@ -251,7 +251,7 @@ impl Device {
                 self.released(from, restart.then_some(entries))
             }
             (Errand::Describe, _, Answer::Overview(overview)) => {
-                self.errands.overview = Some(Box::new(shown::Overview::from(overview)));
+                self.errands.overview = Some(Box::new(super::decode::overview(overview)));
                 let stored = self.memory.overview.as_ref().map(|overview| overview.time);
                 if (self.memory.quarantine.as_ref())
                     .is_some_and(|quarantine| stored < Some(quarantine.since))

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use super::memory::Boot;
 use super::{Device, Offence};
-use crate::admin::view::Kind;
+use bartizan_proxy_api::Kind;
 use crate::config::NewBoot;
 use crate::gate::State;
 

@@ -3,7 +3,7 @@
 use bartizan_abi::image::MAX_MONITORS;
 use serde::{Deserialize, Serialize};
 
-use crate::admin::view::{Finding, Moment, Overview};
+use bartizan_proxy_api::{Finding, Moment, Overview};
 
 /// An unknown field is refused: it may be `quarantine`, damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

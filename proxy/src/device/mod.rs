@@ -4,6 +4,7 @@
 //! quarantine. The [`Door`] is where that leaves its traffic.
 
 mod causes;
+mod decode;
 mod door;
 mod errands;
 mod links;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::wire::{Introduction, Status};
 
+pub use self::decode::padded;
 pub use self::door::{Door, Pass};
 use self::errands::Errands;
 pub use self::errands::Task;
@@ -28,7 +30,7 @@ pub use self::links::{LinkId, Standing};
 pub use self::memory::Memory;
 use self::memory::Quarantine;
 pub use self::offence::Offence;
-use crate::admin::view::{self as shown, Kind, Moment};
+use bartizan_proxy_api::{self as shown, Kind, Moment};
 use crate::config::Settings;
 use crate::gate::{Event, Gate, State};
 use crate::ration::Ration;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::memory::Release;
 use super::{Device, Offence};
-use crate::admin::view::{Kind, Moment};
+use bartizan_proxy_api::{Kind, Moment};
 
 /// The longest maintenance window.
 pub const MAX_WINDOW: Duration = Duration::from_secs(24 * 60 * 60);

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use super::Device;
-use crate::admin::view::{self as shown, padded};
+use bartizan_proxy_api as shown;
+
+use super::{Device, padded};
 
 impl Device {
     pub fn summary(&self, now: Instant) -> shown::Summary {

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rows::{self, Cursor, Stored};
 use super::schema::{self, HEADER, Lost, VERSION};
-use crate::admin::view::{Event, Kind};
+use bartizan_proxy_api::{Event, Kind};
 
 /// The state at one instant, with the changes that were still waiting for the disk.
 pub(crate) struct Snapshot {

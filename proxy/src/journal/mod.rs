@@ -5,6 +5,7 @@
 //! memory.
 
 mod backup;
+mod download;
 mod file;
 mod mirror;
 mod rows;
@@ -24,10 +25,11 @@ use tokio::sync::oneshot;
 
 pub use self::backup::Contents;
 pub(crate) use self::backup::{Backup, Courier, Line, Replace, Snapshot};
+pub use self::download::download_backup;
 pub use self::rows::{Cursor, Query, Stored};
 pub use self::store::Store;
 use self::writer::Writer;
-use crate::admin::view::{Event, Kind};
+use bartizan_proxy_api::{Event, Kind};
 use crate::lock;
 
 /// The most events that wait for a disk. Later ones are only counted.

@@ -8,7 +8,7 @@ use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 
 use super::schema::Lost;
-use crate::admin::view::Event;
+use bartizan_proxy_api::Event;
 use crate::device::Memory;
 
 /// The most old events that one commit removes, beyond as many as it adds.

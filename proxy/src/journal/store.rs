@@ -14,7 +14,7 @@ use super::file::{self, Fingerprint, StateFile};
 use super::mirror::Mirror;
 use super::rows::{self, Cursor, Query, Stored};
 use super::schema::{self, Lost};
-use crate::admin::view::Event;
+use bartizan_proxy_api::Event;
 
 const CHANGED: &str = "has been changed by another program";
 /// An audit follows a commit by this long, or by a hundred times as long as the last audit took.
@@ -228,7 +228,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::admin::view::Kind;
+    use bartizan_proxy_api::Kind;
 
     #[test]
     fn events_cannot_be_changed_and_only_the_oldest_go() -> Result<()> {

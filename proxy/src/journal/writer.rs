@@ -14,7 +14,7 @@ use super::schema::Lost;
 use super::{
     Backup, Batch, Courier, Cursor, Line, Progress, Replace, Request, Shared, Snapshot, Store, file,
 };
-use crate::admin::view::{Event, Kind};
+use bartizan_proxy_api::{Event, Kind};
 use crate::lock;
 
 const RETRY: Duration = Duration::from_secs(1);

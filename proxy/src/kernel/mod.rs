@@ -26,7 +26,7 @@ use self::guard::{Guard, PortStatus, Survey};
 use self::host::netlink::{Changes, Netlink};
 use self::leases::Leases;
 use self::packet::PacketSocket;
-use crate::admin::view::{Event, Kind};
+use bartizan_proxy_api::{Event, Kind};
 use crate::config::{BridgePort, Config, Outline, Port};
 use crate::fleet::Fleet;
 use crate::journal::Journal;

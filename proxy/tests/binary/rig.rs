@@ -16,7 +16,7 @@ use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{Finding, Source, Status};
 use bartizan_link::Device;
-use bartizan_proxy::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 use tempfile::TempDir;
 
 use crate::frames::{discover, offer, traffic, transaction};

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use bartizan_abi::identity::Identity;
 use bartizan_link::Initiator;
-use bartizan_proxy::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 
 use crate::rig::*;
 

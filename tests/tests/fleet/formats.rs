@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bartizan::workspace;
-use bartizan_proxy::keys::Keys;
+use bartizan_keys::proxy_key::Keys;
 use bartizan_tests::proxy::Proxy;
 use nix::sys::signal::Signal;
 use serde_json::Value;

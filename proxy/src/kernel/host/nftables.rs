@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::config::check_name;
+use bartizan_keys::name::check_name;
 
 /// Linux's `IFNAMSIZ`, less the final zero. Only an alternative name is longer.
 const MAX_INTERFACE: usize = 15;

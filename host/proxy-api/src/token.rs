@@ -6,10 +6,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_files::PRIVATE;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use hyper::{Method, Request, header};
-use subtle::ConstantTimeEq;
 
 const MIN_TOKEN: usize = 16;
 const MAX_FILE: u64 = 1 << 20;
@@ -40,8 +36,8 @@ impl Token {
 
     /// Likewise, but first makes one if there is none. An empty file, such as a full disk leaves,
     /// holds none.
-    pub(crate) fn load_or_create(path: &Path) -> Result<Self> {
-        let line = hex::encode(crate::random::<32>()?) + "\n";
+    pub fn load_or_create(path: &Path) -> Result<Self> {
+        let line = hex::encode(bartizan_keys::random::<32>()?) + "\n";
         let made = match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
                 bartizan_files::create(path, line, PRIVATE)
@@ -58,28 +54,5 @@ impl Token {
     /// The secret itself.
     pub fn reveal(&self) -> &str {
         &self.0
-    }
-
-    /// A browser can give it as a password, but only for reading: it would send that with another
-    /// site's requests too.
-    pub(super) fn is_in<B>(&self, request: &Request<B>) -> bool {
-        let given = request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given = match given {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
-            Some((scheme, pair))
-                if scheme.eq_ignore_ascii_case("basic") && request.method() == Method::GET =>
-            {
-                let pair = BASE64_STANDARD.decode(pair.trim()).unwrap_or_default();
-                pair.splitn(2, |&byte| byte == b':')
-                    .nth(1)
-                    .unwrap_or_default()
-                    .to_vec()
-            }
-            _ => Vec::new(),
-        };
-        given.ct_eq(self.0.as_bytes()).into()
     }
 }

@@ -1,4 +1,6 @@
-//! The proxy's key file: the other half of one device's identity.
+//! `proxy.key`, the proxy's key file: the other half of one device's identity.
+//!
+//! A file that is revoked, or that every user can read, gives no keys.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
@@ -66,7 +68,8 @@ pub enum Error {
 impl Keys {
     /// Makes fresh keys for a proxy and its device, or fails if the system has no entropy.
     pub fn generate(fleet_key: FleetKey) -> io::Result<(Self, Identity)> {
-        let (proxy_secret, device_secret) = (crate::random()?, crate::random()?);
+        let proxy_secret = crate::random()?;
+        let device_secret = crate::random()?;
         let keys = Self {
             proxy_secret,
             device_public: public_key(&device_secret),
@@ -146,7 +149,8 @@ impl Keys {
 }
 
 fn take_key<const N: usize>(table: &mut toml::Table, name: &'static str) -> Result<[u8; N], Error> {
-    let (value, mut key) = (table.remove(name).ok_or(Error::Missing(name))?, [0; N]);
+    let value = table.remove(name).ok_or(Error::Missing(name))?;
+    let mut key = [0; N];
     let digits = value.as_str().unwrap_or_default().trim();
     hex::decode_to_slice(digits, &mut key).or(Err(Error::Digits(name, 2 * N)))?;
     Ok(key)

@@ -1,26 +1,16 @@
 //! What the HTTP API sends and takes. A later release may add fields, and kinds of event.
 //!
-//! Text from a device is made printable as it enters one of these.
+//! The proxy makes text from a device printable before it puts that in one of these.
 
 #![expect(missing_docs, reason = "`docs/fleet.md` describes the fields")]
 
 use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime};
 
-use bartizan_abi::control::{reset, state};
-use bartizan_abi::errand;
-use bartizan_abi::image::role;
 use bartizan_abi::measure::{self, Digest};
 use bartizan_abi::wire::Nonce;
-use bartizan_evidence::printable;
 use bartizan_quote::{PublicKey, Quote};
 use serde::{Deserialize, Serialize};
-use zerocopy::FromBytes;
-
-use crate::config::{Port, Rejected};
-
-/// The most console lines in an overview.
-const CONSOLE_LINES: usize = 40;
 
 /// A time of day in UTC, to the millisecond.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -152,13 +142,12 @@ pub struct Event {
 
 impl Event {
     pub fn new(device: Option<&str>, kind: Kind, message: impl Display) -> Self {
-        let (device, message) = (device.map(str::to_owned), one_line(&message.to_string()));
         Self {
             id: None,
             time: Moment::now(),
-            device,
-            kind,
-            message,
+device: device.map(str::to_owned),
+kind,
+message: one_line(&message.to_string()),
         }
     }
 }
@@ -167,17 +156,9 @@ impl Event {
 pub fn one_line(text: &str) -> String {
     let mut line = String::new();
     for c in text.chars() {
-        match c.is_control() {
-            true => line.extend(c.escape_default()),
-            false => line.push(c),
-        }
+if c.is_control() { line.extend(c.escape_default()); } else { line.push(c); }
     }
     line
-}
-
-/// A name from a device, which is padded with zeros.
-pub(crate) fn padded(name: &[u8]) -> String {
-    printable(name.split(|&byte| byte == 0).next().unwrap_or_default()).to_string()
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -199,26 +180,6 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// That of a device whose entry cannot be used. If the entry names no port, nothing guards it.
-    pub(crate) fn disabled(entry: &Rejected, since: Moment) -> Self {
-        Self {
-            name: entry.name.clone(),
-            state: State::Disabled,
-            cause: Some(one_line(&entry.cause)),
-            since,
-            open: entry.port.is_none(),
-            guarded: entry.port.is_some(),
-            port: entry.port.as_ref().map_or("none".into(), Port::to_string),
-            port_problem: None,
-            report_only: false,
-            maintenance_until: None,
-            heartbeats: 0,
-            heartbeat_age_ms: None,
-            openings: 0,
-            attestation: None,
-        }
-    }
-
     /// What is wrong with its port, and why it is in its state.
     pub fn causes(&self) -> String {
         let causes = [&self.port_problem, &self.cause].into_iter().flatten();
@@ -240,7 +201,7 @@ impl Summary {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Fleet {
+pub struct FleetStatus {
     /// Why the database cannot be written, if it cannot.
     pub storage_error: Option<String>,
     /// What is wrong with the kernel gate, beyond any one device's port.
@@ -250,7 +211,7 @@ pub struct Fleet {
     pub devices: Vec<Summary>,
 }
 
-impl Fleet {
+impl FleetStatus {
     /// What an operator should know of the fleet as a whole.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let gate = self
@@ -307,7 +268,7 @@ pub struct Report {
 
 impl Report {
     /// That of a device that the proxy does not talk to.
-    pub(crate) fn bare(summary: Summary) -> Self {
+    pub fn bare(summary: Summary) -> Self {
         Self {
             summary,
             findings: Vec::new(),
@@ -357,57 +318,6 @@ impl Domain {
     }
 }
 
-impl From<errand::Overview<'_>> for Overview {
-    fn from(overview: errand::Overview<'_>) -> Self {
-        let domains = overview.domains.chunks_exact(size_of::<errand::Domain>());
-        let domains = domains.filter_map(|bytes| errand::Domain::read_from_bytes(bytes).ok());
-        let lines = overview
-            .console
-            .trim_ascii_end()
-            .rsplit(|&byte| byte == b'\n')
-            .take(CONSOLE_LINES);
-        let mut console =
-            Vec::from_iter(lines.map(|line| printable(line.trim_ascii_end()).to_string()));
-        console.reverse();
-        Self {
-            time: Moment::now(),
-            firmware: padded(overview.firmware),
-            policy_version: overview.policy_version,
-            domains: domains.map(Domain::from).collect(),
-            console,
-        }
-    }
-}
-
-impl From<errand::Domain> for Domain {
-    fn from(domain: errand::Domain) -> Self {
-        let role = match domain.role.into() {
-            role::BASE => "base",
-            role::MONITOR => "monitor",
-            _ => "guest",
-        };
-        let state = state::name(domain.state.into());
-        let reset_cause = match domain.last_reset {
-            reset::BOARD => "the board's start",
-            reset::REQUESTED => "its own request",
-            reset::FAULT => "a fault",
-            reset::BASE => "the base's request",
-            reset::RELEASE => "an operator's release",
-            _ => "unknown",
-        };
-        Self {
-            name: padded(&domain.name),
-            role: role.into(),
-            state: state.into(),
-            cores: (0..8)
-                .filter(|core| domain.cores & 1 << core != 0)
-                .collect(),
-            boots: domain.boots.get(),
-            reset_cause: reset_cause.into(),
-        }
-    }
-}
-
 /// A quote and its list. Bytes are in hexadecimal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Evidence {
@@ -424,7 +334,7 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub(crate) fn new(
+    pub fn new(
         key: &PublicKey,
         evidence: &bartizan_evidence::Evidence,
         list: Vec<u8>,
@@ -459,15 +369,15 @@ impl Evidence {
 /// The body of a request that changes something. Each route reads the fields that it needs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Order {
+pub struct RequestBody {
     pub reason: String,
     pub restart: bool,
     pub seconds: Option<u64>,
     pub nonce: Option<String>,
 }
 
-/// The body of every answer that is an error.
+/// The body of every response that is an error.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Error {
+pub struct ErrorBody {
     pub error: String,
 }
