@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire::Nonce;
-use bartizan_evidence::{AllowList, Expectations, Reference, Verifier, files, ima};
+use bartizan_attestation::{AllowList, Expectations, Reference, Verifier, files, ima};
 use bartizan_proxy_api::{Client, Evidence, RequestBody, encoded};
 use bartizan_quote::PublicKey;
 use hex::FromHex;

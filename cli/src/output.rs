@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::{identity, image, signed};
-use bartizan_evidence::Reference;
+use bartizan_attestation::Reference;
 use bartizan_files::{Draft, SHARED, read_start};
 use bartizan_havc::table;
 use bartizan_pack::{Image, System};

@@ -5,10 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_keys::random;
 use bartizan_pack::SecretKey;
 use bartizan_pack::ring::{self, CURRENT, FLEET, INDEX, MAX_TRUSTED, Ring, Signer, State};
 use bartizan_pack::stored::{Date, Public};
-use bartizan_keys::random;
 
 use crate::keys::devices::{REGISTER, Register};
 use crate::keys::store::Store;

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::measure::Digest;
-use bartizan_evidence::files;
+use bartizan_attestation::files;
 use hex::FromHex;
 use sha2::{Digest as _, Sha256};
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
-use bartizan_evidence::Expectations;
+use bartizan_attestation::Expectations;
 use bartizan_keys::name::{MAX_NAME, check_name};
 use hyper::Uri;
 

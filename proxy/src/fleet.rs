@@ -12,15 +12,15 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-use bartizan_proxy_api::{Event, Kind, Moment, Report, State, Summary, one_line};
 use crate::admin::webhook::Webhook;
 use crate::config::{Config, Exceptions, Port, Rejected, Settings};
 use crate::device::{Device, Memory, Pass};
 use crate::journal::{Journal, Progress, Stored};
 use crate::kernel::Kernel;
-use bartizan_keys::proxy_key::Keys;
 use crate::updates::Offer;
 use crate::{bridge, lock, log};
+use bartizan_keys::proxy_key::Keys;
+use bartizan_proxy_api::{Event, Kind, Moment, Report, State, Summary, one_line};
 
 /// One device, for as long as its name, keys and port stay as they are.
 pub struct Member {
@@ -452,23 +452,22 @@ impl Fleet {
     }
 }
 
-    /// The summary of a device whose entry cannot be used. If the entry names no port, nothing guards it.
-    fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
-        Summary {
-            name: entry.name.clone(),
-            state: State::Disabled,
-            cause: Some(one_line(&entry.cause)),
-            since,
-            open: entry.port.is_none(),
-            guarded: entry.port.is_some(),
-            port: entry.port.as_ref().map_or("none".into(), Port::to_string),
-            port_problem: None,
-            report_only: false,
-            maintenance_until: None,
-            heartbeats: 0,
-            heartbeat_age_ms: None,
-            openings: 0,
-            attestation: None,
-        }
+/// The summary of a device whose entry cannot be used. If the entry names no port, nothing guards it.
+fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
+    Summary {
+        name: entry.name.clone(),
+        state: State::Disabled,
+        cause: Some(one_line(&entry.cause)),
+        since,
+        open: entry.port.is_none(),
+        guarded: entry.port.is_some(),
+        port: entry.port.as_ref().map_or("none".into(), Port::to_string),
+        port_problem: None,
+        report_only: false,
+        maintenance_until: None,
+        heartbeats: 0,
+        heartbeat_age_ms: None,
+        openings: 0,
+        attestation: None,
     }
-
+}

@@ -60,7 +60,10 @@ pub async fn serve(config: Config) -> Result<()> {
     })?;
     let heartbeats = fixed.listen.map(listen).transpose()?;
     let admin = fixed.admin.as_ref().map(|(address, token)| {
-        anyhow::Ok((listen(*address)?, bartizan_proxy_api::Token::load_or_create(token)?))
+        anyhow::Ok((
+            listen(*address)?,
+            bartizan_proxy_api::Token::load_or_create(token)?,
+        ))
     });
     let admin = admin.transpose()?;
 

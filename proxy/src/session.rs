@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::policy::AUDIT_REPORT;
 use bartizan_abi::wire::{Introduction, Nonce, Report, Request};
-use bartizan_evidence::printable;
+use bartizan_attestation::printable;
 use bartizan_link::Channel;
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
-use bartizan_proxy_api::Kind;
 use crate::device::{Device, LinkId, Offence, Standing, Task};
 use crate::fleet::{Fleet, Member};
 use crate::framing::End;
@@ -23,6 +22,7 @@ use crate::gate::Event;
 use crate::heartbeat::{Connection, framed, prefixed, send};
 use crate::ration::Ration;
 use crate::updates::Upload;
+use bartizan_proxy_api::Kind;
 
 /// How many frames a peer may send, beside [`PER_REQUEST`] for each that it is sent.
 const FRAMES: Ration = Ration::new(256, Duration::from_millis(20));

@@ -10,8 +10,8 @@ use bartizan_abi::payload::{MAX_FILE, Outcome};
 use bartizan_abi::wire::{Introduction, Piece};
 use bartizan_loader::Claims;
 
-use crate::device::padded;
 use crate::config::{Stamp, stamp};
+use crate::device::padded;
 use crate::journal::Journal;
 
 struct Update {

@@ -11,8 +11,8 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::network::GATEWAY;
 use bartizan::session::{Options, Session};
+use bartizan_harness::{UNUSED_CALL, kernel_symbol};
 use bartizan_pack::{Board, System};
-use bartizan_tests::{UNUSED_CALL, kernel_symbol};
 
 const PINGS: usize = 3;
 

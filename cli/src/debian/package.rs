@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use bartizan_evidence::files;
+use bartizan_attestation::files;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

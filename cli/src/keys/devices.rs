@@ -7,10 +7,10 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
-use bartizan_pack::ring::{INDEX, Ring};
-use bartizan_pack::stored::{self, Date, Public};
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::Keys;
+use bartizan_pack::ring::{INDEX, Ring};
+use bartizan_pack::stored::{self, Date, Public};
 use serde::{Deserialize, Serialize};
 
 use super::Files;

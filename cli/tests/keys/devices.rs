@@ -6,9 +6,9 @@ use std::process::Stdio;
 
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
+use bartizan_keys::proxy_key::{Error, Keys};
 use bartizan_link::public_key;
 use bartizan_pack::ring::Ring;
-use bartizan_keys::proxy_key::{Error, Keys};
 
 use crate::rig::Folder;
 

@@ -9,7 +9,7 @@ use bartizan_abi::image::{
 };
 use bartizan_abi::measure::{self, Digest};
 use bartizan_abi::policy::MAX_TABLE;
-use bartizan_evidence::{AllowList, Reference};
+use bartizan_attestation::{AllowList, Reference};
 use dtoolkit::model::DeviceTree;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 

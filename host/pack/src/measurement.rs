@@ -4,7 +4,7 @@ use std::io;
 
 use bartizan_abi::image::{Span, unpadded};
 use bartizan_abi::measure::{Item, name};
-use bartizan_evidence::{AllowList, Measured, Reference, files};
+use bartizan_attestation::{AllowList, Measured, Reference, files};
 use sha2::{Digest, Sha256};
 
 use crate::system::Domain;

@@ -12,7 +12,9 @@ use hyper::{Method, Request, Response, StatusCode, header};
 use serde::de::DeserializeOwned;
 
 use crate::http::{collect, converse, exchange, for_each_line};
-use crate::{CONNECTION_TIME, DEFAULT_ADDRESS, DEFAULT_TOKEN_FILE, ErrorBody, RequestBody, Token, one_line};
+use crate::{
+    CONNECTION_TIME, DEFAULT_ADDRESS, DEFAULT_TOKEN_FILE, ErrorBody, RequestBody, Token, one_line,
+};
 
 /// The longest response: a full list, in hexadecimal.
 const MAX_RESPONSE: usize = 513 << 20;
@@ -53,7 +55,10 @@ impl Client {
     /// Prepares a post to `path` under `/api/v1/`, whose response is too long to hold at once.
     pub fn download(&self, path: &str) -> Result<Download<'_>> {
         let request = self.request(Method::POST, path, Some(self.token()?), Bytes::new())?;
-        Ok(Download { client: self, request })
+        Ok(Download {
+            client: self,
+            request,
+        })
     }
 
     fn token(&self) -> Result<Token> {
@@ -73,12 +78,7 @@ impl Client {
         body: Bytes,
     ) -> Result<(StatusCode, Bytes)> {
         let request = self.request(method, path, token, body)?;
-        self.wait_for(exchange(
-            self.admin,
-            request,
-            CONNECTION_TIME,
-            MAX_RESPONSE,
-        ))
+        self.wait_for(exchange(self.admin, request, CONNECTION_TIME, MAX_RESPONSE))
     }
 
     fn request(
@@ -123,7 +123,9 @@ impl Download<'_> {
             if !response.status().is_success() {
                 return Ok(decode(collect(response, MAX_RESPONSE).await?).map(Ok));
             }
-            Ok(Ok(for_each_line(response.into_body(), MAX_RESPONSE, take).await))
+            Ok(Ok(
+                for_each_line(response.into_body(), MAX_RESPONSE, take).await
+            ))
         };
         client.wait_for(converse(client.admin, request, CONNECTION_TIME, read))?
     }
@@ -145,4 +147,3 @@ fn decode<T: DeserializeOwned>((status, body): (StatusCode, Bytes)) -> Result<T>
         Err(_) => Err(anyhow!("the answer is {status}")),
     }
 }
-

@@ -19,7 +19,10 @@ pub async fn exchange(
     converse(server, request, time, |response| collect(response, limit)).await
 }
 
-pub(crate) async fn collect(response: Response<Incoming>, limit: usize) -> Result<(StatusCode, Bytes)> {
+pub(crate) async fn collect(
+    response: Response<Incoming>,
+    limit: usize,
+) -> Result<(StatusCode, Bytes)> {
     let (head, body) = response.into_parts();
     let body = Limited::new(body, limit).collect().await;
     Ok((

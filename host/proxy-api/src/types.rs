@@ -145,9 +145,9 @@ impl Event {
         Self {
             id: None,
             time: Moment::now(),
-device: device.map(str::to_owned),
-kind,
-message: one_line(&message.to_string()),
+            device: device.map(str::to_owned),
+            kind,
+            message: one_line(&message.to_string()),
         }
     }
 }
@@ -156,7 +156,11 @@ message: one_line(&message.to_string()),
 pub fn one_line(text: &str) -> String {
     let mut line = String::new();
     for c in text.chars() {
-if c.is_control() { line.extend(c.escape_default()); } else { line.push(c); }
+        if c.is_control() {
+            line.extend(c.escape_default());
+        } else {
+            line.push(c);
+        }
     }
     line
 }
@@ -334,11 +338,7 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub fn new(
-        key: &PublicKey,
-        evidence: &bartizan_evidence::Evidence,
-        list: Vec<u8>,
-    ) -> Self {
+    pub fn new(key: &PublicKey, evidence: &bartizan_attestation::Evidence, list: Vec<u8>) -> Self {
         let Quote { message, signature } = evidence.quote;
         Self {
             key: key.into(),
@@ -353,12 +353,12 @@ impl Evidence {
     pub fn answering(
         &self,
         nonce: Nonce,
-    ) -> Result<bartizan_evidence::Evidence, bartizan_quote::Error> {
+    ) -> Result<bartizan_attestation::Evidence, bartizan_quote::Error> {
         let state = measure::State {
             register: self.register,
             ..Default::default()
         };
-        Ok(bartizan_evidence::Evidence {
+        Ok(bartizan_attestation::Evidence {
             nonce,
             state,
             quote: Quote::new(&self.message, self.signature)?,

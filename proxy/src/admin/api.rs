@@ -15,13 +15,13 @@ use tokio::time::{sleep, timeout};
 
 use super::stream::{Pieces, Pipe};
 use super::survey::Survey;
-use bartizan_proxy_api::{self as api, Event, Kind, Moment, RequestBody, Report, one_line};
 use super::{Response, metrics, page};
 use crate::fleet::{Fleet, Member};
 use crate::journal::{Courier, Cursor, Line, Query};
 use crate::ration::Ration;
 use crate::service::Service;
 use crate::{kernel, lock};
+use bartizan_proxy_api::{self as api, Event, Kind, Moment, Report, RequestBody, one_line};
 
 const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
@@ -315,7 +315,11 @@ async fn order(body: Incoming) -> Result<RequestBody, Refusal> {
     }
 }
 
-async fn evidence(fleet: &Fleet, member: &Member, order: RequestBody) -> Result<api::Evidence, Refusal> {
+async fn evidence(
+    fleet: &Fleet,
+    member: &Member,
+    order: RequestBody,
+) -> Result<api::Evidence, Refusal> {
     let nonce = order.nonce.and_then(|nonce| FromHex::from_hex(nonce).ok());
     let nonce = nonce
         .ok_or("`nonce` must be 64 hexadecimal digits")

@@ -8,28 +8,28 @@ use base64::prelude::BASE64_STANDARD;
 use hyper::{Method, Request, header};
 use subtle::ConstantTimeEq;
 
-    /// Whether `request` carries `token`. A browser can give it as a password, but only for reading: it
+/// Whether `request` carries `token`. A browser can give it as a password, but only for reading: it
 /// would send that password with another site's requests too.
-    pub fn has_token<B>(request: &Request<B>, token: &Token) -> bool {
-        let given = request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given = match given {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
-            Some((scheme, pair))
-                if scheme.eq_ignore_ascii_case("basic") && request.method() == Method::GET =>
-            {
-                let pair = BASE64_STANDARD.decode(pair.trim()).unwrap_or_default();
-                pair.splitn(2, |&byte| byte == b':')
-                    .nth(1)
-                    .unwrap_or_default()
-                    .to_vec()
-            }
-            _ => Vec::new(),
-        };
-        given.ct_eq(token.reveal().as_bytes()).into()
-    }
+pub fn has_token<B>(request: &Request<B>, token: &Token) -> bool {
+    let given = request
+        .headers()
+        .get(header::AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.split_once(' '));
+    let given = match given {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
+        Some((scheme, pair))
+            if scheme.eq_ignore_ascii_case("basic") && request.method() == Method::GET =>
+        {
+            let pair = BASE64_STANDARD.decode(pair.trim()).unwrap_or_default();
+            pair.splitn(2, |&byte| byte == b':')
+                .nth(1)
+                .unwrap_or_default()
+                .to_vec()
+        }
+        _ => Vec::new(),
+    };
+    given.ct_eq(token.reveal().as_bytes()).into()
+}
 
 /// A site whose name has been pointed at this host must not read through a visitor's browser.
 pub fn is_addressed_plainly<B>(request: &Request<B>) -> bool {
@@ -48,4 +48,3 @@ pub fn is_addressed_plainly<B>(request: &Request<B>) -> bool {
                 .is_ok()
     })
 }
-

@@ -72,7 +72,8 @@ pub(crate) async fn serve(listener: TcpListener, token: Token, service: Arc<Serv
 
 async fn respond(request: Request<Incoming>, server: &Server) -> Result<Response, Infallible> {
     let is_read = request.method() == Method::GET;
-    let is_public = is_read && !server.service.fixed.private && auth::is_addressed_plainly(&request);
+    let is_public =
+        is_read && !server.service.fixed.private && auth::is_addressed_plainly(&request);
     let answer = if is_public || auth::has_token(&request, &server.token) {
         let class = if is_read {
             Class::Reader

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use bartizan_proxy_api::{self as api, Moment, Summary};
 use crate::config::Rejected;
 use crate::fleet::{Fleet, Member};
+use bartizan_proxy_api::{self as api, Moment, Summary};
 
 pub struct Survey {
     /// What is said of the fleet as a whole. Its `devices` are empty.

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 use hyper::{Request, Uri, header};
 use tokio::sync::Notify;
 
-use bartizan_proxy_api::http::exchange;
-use bartizan_proxy_api::Event;
 use crate::fleet::Fleet;
 use crate::lock;
 use crate::ration::Ration;
+use bartizan_proxy_api::Event;
+use bartizan_proxy_api::http::exchange;
 
 /// The most events that wait. A further one displaces the oldest.
 const MAX_WAITING: usize = 16_384;

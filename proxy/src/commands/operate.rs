@@ -4,9 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bartizan_proxy::{Contents, download_backup};
-use bartizan_proxy_api::{Client, Event, FleetStatus, RequestBody, Report, Summary, encoded, one_line};
 use bartizan_proxy::config::Time;
+use bartizan_proxy::{Contents, download_backup};
+use bartizan_proxy_api::{
+    Client, Event, FleetStatus, Report, RequestBody, Summary, encoded, one_line,
+};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -166,9 +168,10 @@ pub fn run(command: Command) -> Result<()> {
             };
             common.show(common.client.post(&path, &order)?, fleet)
         }
-        Command::Reload(common) => {
-            common.show(common.client.post("reload", &RequestBody::default())?, fleet)
-        }
+        Command::Reload(common) => common.show(
+            common.client.post("reload", &RequestBody::default())?,
+            fleet,
+        ),
     }
 }
 

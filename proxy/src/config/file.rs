@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use bartizan_evidence::text;
+use bartizan_attestation::text;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 use toml::de::{DeTable, DeValue};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
-use bartizan_evidence::{AllowList, Expectations, Reference};
+use bartizan_attestation::{AllowList, Expectations, Reference};
 
 use super::{
     BridgePort, Device, MAX_NAME, Port, Settings, Stamp, Time, check_interface, check_name,
@@ -49,7 +49,7 @@ pub(super) fn keys(path: &Path) -> Result<Keys> {
 fn cached<T>(
     cache: &mut HashMap<PathBuf, (Stamp, Arc<T>)>,
     path: PathBuf,
-    load: fn(&Path) -> Result<T, bartizan_evidence::Error>,
+    load: fn(&Path) -> Result<T, bartizan_attestation::Error>,
 ) -> Result<(Stamp, Arc<T>)> {
     if !cache.contains_key(&path) {
         let stamp = stamp(&path).unwrap_or_default();

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use bartizan_abi::crash::Crashes;
 
 use super::Device;
-use bartizan_proxy_api::{self as shown, Kind, Moment};
 use crate::gate::Lapse;
+use bartizan_proxy_api::{self as shown, Kind, Moment};
 
 /// A device that falls silent this soon after telling of a crash has probably crashed again.
 const RECENT: Duration = Duration::from_secs(10 * 60);

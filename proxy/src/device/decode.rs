@@ -3,7 +3,7 @@
 use bartizan_abi::control::{reset, state};
 use bartizan_abi::errand;
 use bartizan_abi::image::role;
-use bartizan_evidence::printable;
+use bartizan_attestation::printable;
 use bartizan_proxy_api::{Domain, Moment, Overview};
 use zerocopy::FromBytes;
 
@@ -16,49 +16,48 @@ pub fn padded(name: &[u8]) -> String {
 }
 
 pub fn overview(overview: errand::Overview<'_>) -> Overview {
-        let domains = overview.domains.chunks_exact(size_of::<errand::Domain>());
-        let domains = domains.filter_map(|bytes| errand::Domain::read_from_bytes(bytes).ok());
-        let lines = overview
-            .console
-            .trim_ascii_end()
-            .rsplit(|&byte| byte == b'\n')
-            .take(CONSOLE_LINES);
-        let mut console =
-            Vec::from_iter(lines.map(|line| printable(line.trim_ascii_end()).to_string()));
-        console.reverse();
-        Overview {
- time: Moment::now(),
-            firmware: padded(overview.firmware),
-            policy_version: overview.policy_version,
-            domains: domains.map(domain).collect(),
-            console,
-        }
+    let domains = overview.domains.chunks_exact(size_of::<errand::Domain>());
+    let domains = domains.filter_map(|bytes| errand::Domain::read_from_bytes(bytes).ok());
+    let lines = overview
+        .console
+        .trim_ascii_end()
+        .rsplit(|&byte| byte == b'\n')
+        .take(CONSOLE_LINES);
+    let mut console =
+        Vec::from_iter(lines.map(|line| printable(line.trim_ascii_end()).to_string()));
+    console.reverse();
+    Overview {
+        time: Moment::now(),
+        firmware: padded(overview.firmware),
+        policy_version: overview.policy_version,
+        domains: domains.map(domain).collect(),
+        console,
+    }
 }
 
 fn domain(domain: errand::Domain) -> Domain {
-        let role = match domain.role.into() {
-            role::BASE => "base",
-            role::MONITOR => "monitor",
-            _ => "guest",
-        };
-        let state = state::name(domain.state.into());
-        let reset_cause = match domain.last_reset {
-            reset::BOARD => "the board's start",
-            reset::REQUESTED => "its own request",
-            reset::FAULT => "a fault",
-            reset::BASE => "the base's request",
-            reset::RELEASE => "an operator's release",
-            _ => "unknown",
-        };
-        Domain {
-            name: padded(&domain.name),
-            role: role.into(),
-            state: state.into(),
-            cores: (0..8)
-                .filter(|core| domain.cores & 1 << core != 0)
-                .collect(),
-            boots: domain.boots.get(),
-            reset_cause: reset_cause.into(),
-        }
+    let role = match domain.role.into() {
+        role::BASE => "base",
+        role::MONITOR => "monitor",
+        _ => "guest",
+    };
+    let state = state::name(domain.state.into());
+    let reset_cause = match domain.last_reset {
+        reset::BOARD => "the board's start",
+        reset::REQUESTED => "its own request",
+        reset::FAULT => "a fault",
+        reset::BASE => "the base's request",
+        reset::RELEASE => "an operator's release",
+        _ => "unknown",
+    };
+    Domain {
+        name: padded(&domain.name),
+        role: role.into(),
+        state: state.into(),
+        cores: (0..8)
+            .filter(|core| domain.cores & 1 << core != 0)
+            .collect(),
+        boots: domain.boots.get(),
+        reset_cause: reset_cause.into(),
+    }
 }
-

@@ -9,13 +9,13 @@ use std::time::Instant;
 
 use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::wire::{Introduction, Nonce};
-use bartizan_evidence::{Evidence, Failure, Verifier};
+use bartizan_attestation::{Evidence, Failure, Verifier};
 use bartizan_quote::Quote;
 use tokio::sync::oneshot;
 
 use super::{Device, Offence};
-use bartizan_proxy_api::{self as shown, Kind, Moment};
 use crate::gate::Event;
+use bartizan_proxy_api::{self as shown, Kind, Moment};
 
 /// The longest list that is fetched: the most that a system file can ask for.
 const MAX_LIST: u64 = 256 << 20;

@@ -11,9 +11,9 @@ use tokio::sync::Notify;
 
 use super::memory::Boot;
 use super::{Device, Offence};
-use bartizan_proxy_api::Kind;
 use crate::config::NewBoot;
 use crate::gate::State;
+use bartizan_proxy_api::Kind;
 
 /// The longest that an old connection gets to answer.
 const PROBATION: Duration = Duration::from_secs(3);

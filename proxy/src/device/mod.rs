@@ -30,10 +30,10 @@ pub use self::links::{LinkId, Standing};
 pub use self::memory::Memory;
 use self::memory::Quarantine;
 pub use self::offence::Offence;
-use bartizan_proxy_api::{self as shown, Kind, Moment};
 use crate::config::Settings;
 use crate::gate::{Event, Gate, State};
 use crate::ration::Ration;
+use bartizan_proxy_api::{self as shown, Kind, Moment};
 
 /// The most findings that are remembered.
 const MAX_FINDINGS: usize = 16;

@@ -2,7 +2,7 @@
 
 use bartizan_abi::detail::Detail;
 use bartizan_abi::wire::Finding;
-use bartizan_evidence::Failure;
+use bartizan_attestation::Failure;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Offence {

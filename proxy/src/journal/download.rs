@@ -12,7 +12,11 @@ use super::backup::{Backup, Contents, Replace};
 pub fn download_backup(client: &Client, file: &Path, force: bool) -> Result<Contents> {
     let download = client.download("backup")?;
     let unwritten = || format!("cannot write the backup {}", file.display());
-    let replace = if force { Replace::AnyFile } else { Replace::BackupIfWhole };
+    let replace = if force {
+        Replace::AnyFile
+    } else {
+        Replace::BackupIfWhole
+    };
     let mut backup = Backup::new(file, replace).with_context(unwritten)?;
     let add = |line: &[u8]| {
         backup.add(serde_json::from_slice(line).context("the answer is not a proxy's")?)

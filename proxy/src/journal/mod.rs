@@ -29,8 +29,8 @@ pub use self::download::download_backup;
 pub use self::rows::{Cursor, Query, Stored};
 pub use self::store::Store;
 use self::writer::Writer;
-use bartizan_proxy_api::{Event, Kind};
 use crate::lock;
+use bartizan_proxy_api::{Event, Kind};
 
 /// The most events that wait for a disk. Later ones are only counted.
 const MAX_WAITING: usize = 100_000;

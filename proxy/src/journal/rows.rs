@@ -8,8 +8,8 @@ use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 
 use super::schema::Lost;
-use bartizan_proxy_api::Event;
 use crate::device::Memory;
+use bartizan_proxy_api::Event;
 
 /// The most old events that one commit removes, beyond as many as it adds.
 const PRUNE_STEP: i64 = 10_000;

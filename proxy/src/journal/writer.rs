@@ -14,8 +14,8 @@ use super::schema::Lost;
 use super::{
     Backup, Batch, Courier, Cursor, Line, Progress, Replace, Request, Shared, Snapshot, Store, file,
 };
-use bartizan_proxy_api::{Event, Kind};
 use crate::lock;
+use bartizan_proxy_api::{Event, Kind};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How often the file is looked at while nothing is written.

@@ -26,11 +26,11 @@ use self::guard::{Guard, PortStatus, Survey};
 use self::host::netlink::{Changes, Netlink};
 use self::leases::Leases;
 use self::packet::PacketSocket;
-use bartizan_proxy_api::{Event, Kind};
 use crate::config::{BridgePort, Config, Outline, Port};
 use crate::fleet::Fleet;
 use crate::journal::Journal;
 use crate::lock;
+use bartizan_proxy_api::{Event, Kind};
 
 /// The least time between two rounds, so that a link which flaps cannot keep the host busy.
 const PAUSE: Duration = Duration::from_millis(100);

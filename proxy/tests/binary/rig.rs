@@ -15,8 +15,8 @@ use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{Finding, Source, Status};
-use bartizan_link::Device;
 use bartizan_keys::proxy_key::Keys;
+use bartizan_link::Device;
 use tempfile::TempDir;
 
 use crate::frames::{discover, offer, traffic, transaction};

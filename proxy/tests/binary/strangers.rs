@@ -4,8 +4,8 @@ use std::io::Write;
 use std::net::TcpStream;
 
 use bartizan_abi::identity::Identity;
-use bartizan_link::Initiator;
 use bartizan_keys::proxy_key::Keys;
+use bartizan_link::Initiator;
 
 use crate::rig::*;
 

@@ -9,7 +9,7 @@ use bartizan_abi::mailbox::{ToAgent, ToMonitor};
 use bartizan_abi::measure::Entry;
 use bartizan_abi::policy::Piece;
 use bartizan_abi::wire::{Report, Request};
-use bartizan_evidence::{AllowList, ima};
+use bartizan_attestation::{AllowList, ima};
 use bartizan_havc::compile::Policy;
 use bartizan_havc::{Class, Table, Type};
 use bartizan_hypervisor::config::firmware::Firmware;

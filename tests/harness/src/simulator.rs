@@ -15,9 +15,9 @@ use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::measure::{Entry, State};
 use bartizan_abi::wire::{Finding, MAX_MESSAGE, Request, Source, Status};
-use bartizan_evidence::{AllowList, Measured, Reference, extended, template_hash};
-use bartizan_link::{Device, Respond};
+use bartizan_attestation::{AllowList, Measured, Reference, extended, template_hash};
 use bartizan_keys::proxy_key::Keys;
+use bartizan_link::{Device, Respond};
 use bartizan_quote::Signer;
 
 /// The finding that [`Simulated::tamper`] latches, as the proxy words it.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bartizan_abi::machine::GIC_DISTRIBUTOR;
-use bartizan_tests::{Boot, Result, binary};
+use bartizan_harness::{Boot, Result, binary};
 
 use crate::rig::{Rig, domain, number_after};
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use bartizan_abi::image::{Header, PAGE};
-use bartizan_tests::{Boot, Machine, Result, binary};
+use bartizan_harness::{Boot, Machine, Result, binary};
 use object::{Object, ObjectSymbol};
 use zerocopy::FromBytes;
 

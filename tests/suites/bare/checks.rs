@@ -1,7 +1,7 @@
 //! Judging the groups of checks that the test guest runs on itself.
 
 use anyhow::{bail, ensure};
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 /// How many checks each group has. It is stated here, so that a check which stops running is missed.
 fn size_of_group(group: &str) -> Result<usize> {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use bartizan_tests::{Boot, Result};
+use bartizan_harness::{Boot, Result};
 
 use crate::rig::{Rig, domain, lines_of};
 

@@ -1,6 +1,6 @@
 //! A device reaches its owner's RAM and nothing else. The DMA is real, from QEMU's `edu` device.
 
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::rig::{Rig, lines_of, number_after};
 

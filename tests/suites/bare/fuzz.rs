@@ -1,7 +1,7 @@
 //! Seeded nonsense may cost a guest its life, but never the hypervisor's or a neighbour's.
 
 use bartizan_abi::machine::{GIC_DISTRIBUTOR, GIC_REDISTRIBUTOR_STRIDE, GIC_REDISTRIBUTORS, UART};
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::rig::{MAILBOX, Rig};
 
@@ -67,7 +67,7 @@ fn an_rtos_meets_its_deadlines_beside_a_million_random_calls_and_accesses() -> R
     let subject = crate::rig::domain("subject", &[0, 1], "", "on_fault = 'restart'")?;
     let rtos =
         "[domain.rtos]\nkernel = 'sample:rtos'\nmemory = '4MiB'\ncores = [2]\ncmdline = 'report'";
-    let boot = bartizan_tests::Boot::new(&(subject + rtos)).deadline(1800);
+    let boot = bartizan_harness::Boot::new(&(subject + rtos)).deadline(1800);
     let mut rig = Rig::start(boot.qemu(["-icount", "shift=0,sleep=off"]))?;
     rig.reply()?;
     for seed in 0..ROUNDS {

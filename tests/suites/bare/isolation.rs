@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use bartizan_abi::machine::{GIC_DISTRIBUTOR, GIC_REDISTRIBUTOR_STRIDE, GIC_REDISTRIBUTORS};
 use bartizan_abi::machine::{RAM, UART, WATCH_WINDOW};
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::checks::all_passed;
 use crate::rig::{MAILBOX, Rig, guest, lines_of, number_after};

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use bartizan_abi::machine::RAM;
-use bartizan_tests::{Boot, Result, elf};
+use bartizan_harness::{Boot, Result, elf};
 
 use crate::rig::{Rig, domain, guest, lines_of, number_after};
 

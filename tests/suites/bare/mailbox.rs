@@ -1,7 +1,7 @@
 //! A hostile driver of the mailbox, which the hypervisor reads and writes memory for.
 
 use anyhow::Context;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::rig::{MAILBOX, Rig};
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use bartizan_abi::image::{self, Header, PAGE};
 use bartizan_abi::machine::RAM;
-use bartizan_tests::{Boot, Result, promotion};
+use bartizan_harness::{Boot, Result, promotion};
 use zerocopy::FromBytes;
 
 use crate::rig::{Rig, domain, lines_of, number_after};

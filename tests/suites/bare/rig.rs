@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use bartizan_abi::image::{PAGE, Span, flag};
-use bartizan_tests::{Boot, Machine, Result, binary, promotion};
+use bartizan_harness::{Boot, Machine, Result, binary, promotion};
 
 use crate::checks::all_passed;
 

@@ -1,9 +1,9 @@
-//! Core lending and channels. A bare-metal base runs the checks in `tests/guests/src/scaling`.
+//! Core lending and channels. A bare-metal base runs the checks in `tests/firmware/guest/src/scaling`.
 
 use std::path::{Path, PathBuf};
 
 use bartizan::{command, host, workspace};
-use bartizan_tests::{Boot, Result, binary};
+use bartizan_harness::{Boot, Result, binary};
 
 use crate::checks::all_passed;
 use crate::rig::{Rig, domain, guest};

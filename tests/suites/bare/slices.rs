@@ -1,8 +1,8 @@
-//! A scheduled monitor's slices. A bare-metal base runs the checks in `tests/guests/src/slices`,
+//! A scheduled monitor's slices. A bare-metal base runs the checks in `tests/firmware/guest/src/slices`,
 //! with a count for each instruction, so none depends on the host's speed.
 
-use bartizan_tests::promotion::{self, MAY_BORROW};
-use bartizan_tests::{Boot, Result};
+use bartizan_harness::promotion::{self, MAY_BORROW};
+use bartizan_harness::{Boot, Result};
 
 use crate::checks::all_passed;
 use crate::rig::{domain, guest, lines_of};

@@ -7,8 +7,8 @@ use std::net::{TcpListener, TcpStream};
 use anyhow::Result;
 use bartizan::{command, host};
 use bartizan_abi::detail::Detail;
-use bartizan_tests::proxy::{PATIENCE, Proxy, eventually};
-use bartizan_tests::simulator::{FINDING, Simulated};
+use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
+use bartizan_harness::simulator::{FINDING, Simulated};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -163,7 +163,7 @@ fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Res
 #[test]
 fn evidence_that_is_sent_in_pieces_verifies() -> Result<()> {
     let (proxy, _, _device) = admitted("", "")?;
-    let mut attest = std::process::Command::new(bartizan_tests::binary("bartizan", "bartizan")?);
+    let mut attest = std::process::Command::new(bartizan_harness::binary("bartizan", "bartizan")?);
     attest.current_dir(proxy.folder());
     attest.args([
         "attest",

@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 use bartizan_abi::errand::{Answer, Errand};
+use bartizan_harness::proxy::{Proxy, eventually};
+use bartizan_harness::simulator::{Inner, Running, Simulated};
 use bartizan_quote::Signer;
-use bartizan_tests::proxy::{Proxy, eventually};
-use bartizan_tests::simulator::{Inner, Running, Simulated};
 
 use crate::{DEFAULTS, admitted, assert_stands, entry};
 

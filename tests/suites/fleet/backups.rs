@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use anyhow::Result;
-use bartizan_tests::proxy::Proxy;
+use bartizan_harness::proxy::Proxy;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bartizan::workspace;
+use bartizan_harness::proxy::Proxy;
 use bartizan_keys::proxy_key::Keys;
-use bartizan_tests::proxy::Proxy;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ const NAMES: [&str; 3] = ["pump", "fan", "valve"];
 
 fn sample(name: &str) -> PathBuf {
     workspace::root()
-        .join("tests/tests/fleet/samples")
+        .join("tests/suites/fleet/samples")
         .join(name)
 }
 

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bartizan_abi::wire::PROXY;
+use bartizan_harness::namespace;
+use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
+use bartizan_harness::simulator::{FINDING, Running, Simulated};
+use bartizan_harness::wire::{End, arp, ethernet, ipv4, tagged};
 use bartizan_proxy::filter::PROXY_MAC;
-use bartizan_tests::namespace;
-use bartizan_tests::proxy::{PATIENCE, Proxy, eventually};
-use bartizan_tests::simulator::{FINDING, Running, Simulated};
-use bartizan_tests::wire::{End, arp, ethernet, ipv4, tagged};
 use nix::sys::signal::Signal;
 
 use crate::DEFAULTS;

@@ -5,10 +5,10 @@ use std::process::Command;
 use anyhow::Result;
 use bartizan::command;
 use bartizan_abi::wire::PROXY;
-use bartizan_tests::namespace::{self, nft};
-use bartizan_tests::proxy::{Proxy, eventually};
-use bartizan_tests::simulator::Simulated;
-use bartizan_tests::wire::{End, arp, ethernet, tagged};
+use bartizan_harness::namespace::{self, nft};
+use bartizan_harness::proxy::{Proxy, eventually};
+use bartizan_harness::simulator::Simulated;
+use bartizan_harness::wire::{End, arp, ethernet, tagged};
 use nix::sys::signal::Signal;
 
 use crate::DEFAULTS;

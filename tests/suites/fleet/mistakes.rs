@@ -9,9 +9,9 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bartizan_tests::namespace::{self, ip, nft, tc};
-use bartizan_tests::proxy::{PATIENCE, Proxy, eventually};
-use bartizan_tests::wire::{End, ethernet, ipv4};
+use bartizan_harness::namespace::{self, ip, nft, tc};
+use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
+use bartizan_harness::wire::{End, ethernet, ipv4};
 use nix::sys::signal::Signal;
 
 use self::Step::*;

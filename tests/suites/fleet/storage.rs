@@ -10,9 +10,9 @@ use std::time::Duration;
 use anyhow::Result;
 use bartizan::command;
 use bartizan_abi::identity::Identity;
-use bartizan_tests::namespace;
-use bartizan_tests::proxy::{Proxy, eventually};
-use bartizan_tests::simulator::{Running, Simulated};
+use bartizan_harness::namespace;
+use bartizan_harness::proxy::{Proxy, eventually};
+use bartizan_harness::simulator::{Running, Simulated};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -234,7 +234,7 @@ fn a_database_lost_between_runs_is_no_fresh_start_until_the_operator_says_so() -
 fn a_first_start_that_is_killed_blocks_no_second() -> Result<()> {
     let mut proxy = Proxy::new()?;
     proxy.configure("")?;
-    let program = bartizan_tests::binary("bartizan-proxy", "bartizan-proxy")?;
+    let program = bartizan_harness::binary("bartizan-proxy", "bartizan-proxy")?;
     let folder = proxy.folder().join("state");
     for shift in 4..16 {
         let mut first = Command::new(&program);

@@ -3,7 +3,7 @@
 use bartizan::machine::Trap;
 use bartizan::machine::workload::{self, HOOKS, LSM};
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::patient::Patient;
 

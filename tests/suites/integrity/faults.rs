@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 use bartizan_abi::image::PAGE;
 use bartizan_abi::integrity::branch;
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 use zerocopy::IntoBytes;
 
 use crate::patient::{ADDRESS, Patient};

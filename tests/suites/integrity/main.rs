@@ -12,8 +12,8 @@ use std::fs;
 use bartizan::initramfs::File;
 use bartizan::linux::Kernel;
 use bartizan_abi::wire::Source;
-use bartizan_tests::workload::{self, HOOKS, LSM, ORDINARY, TRACING};
-use bartizan_tests::{Boot, Result};
+use bartizan_harness::workload::{self, HOOKS, LSM, ORDINARY, TRACING};
+use bartizan_harness::{Boot, Result};
 
 use crate::patient::Patient;
 

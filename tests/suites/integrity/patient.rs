@@ -7,8 +7,8 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Paused;
 use bartizan_abi::integrity::Header;
 use bartizan_abi::wire::Source;
+use bartizan_harness::{Boot, Machine, Result, kernel_map, watched_address, workload};
 use bartizan_kernel_map::{KernelMap, Rules};
-use bartizan_tests::{Boot, Machine, Result, kernel_map, watched_address, workload};
 
 const FINDING: &str = "[kernel] finding: ";
 /// The bits of a table's entry that hold an address.

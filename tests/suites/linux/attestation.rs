@@ -11,8 +11,8 @@ use bartizan::initramfs::File;
 use bartizan::linux::Kernel;
 use bartizan_abi::machine::RAM;
 use bartizan_abi::measure::Digest;
-use bartizan_evidence::ima;
-use bartizan_tests::{Result, elf, workload};
+use bartizan_attestation::ima;
+use bartizan_harness::{Result, elf, workload};
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
 
@@ -90,7 +90,7 @@ fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_a
     for (number, (_, name)) in ODD_NAMES.iter().enumerate() {
         fs::write(root.join(OsStr::from_bytes(name)), script(number))?;
     }
-    let tool = bartizan_tests::binary("bartizan", "bartizan")?;
+    let tool = bartizan_harness::binary("bartizan", "bartizan")?;
     let sums = std::process::Command::new(tool)
         .args(["attest", "allow-list"])
         .arg(&root)
@@ -304,7 +304,7 @@ fn the_standard_tools_accept_the_evidence_and_refuse_it_altered(device: &mut Dev
         "answers another challenge",
     )?;
     assert!(!checkquote(&stale)?.0);
-    bartizan_tests::simulator::provision(&folder.join("other.key"))?;
+    bartizan_harness::simulator::provision(&folder.join("other.key"))?;
     verify(
         " --key evidence/other.key",
         "not signed by this device's key",

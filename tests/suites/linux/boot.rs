@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use bartizan::initramfs::{File, Initramfs};
 use bartizan::network::{GATEWAY, HOST};
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Boot, Result, binary};
+use bartizan_harness::{Boot, Result, binary};
 
 use crate::device::{Device, GICV3, PATIENT, Setup};
 

@@ -8,7 +8,7 @@ use anyhow::Context;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::linux::Kernel;
 use bartizan::network::{GATEWAY, HOST, Packet};
-use bartizan_tests::{Boot, Machine, Result, UNUSED_CALL, kernel_symbol};
+use bartizan_harness::{Boot, Machine, Result, UNUSED_CALL, kernel_symbol};
 
 /// The monitor's physical core.
 pub const MONITOR_CORE: u32 = 3;

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::ensure;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::device::{BRISK, Device, PATIENT, Setup};
 

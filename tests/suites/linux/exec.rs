@@ -10,7 +10,7 @@ use anyhow::ensure;
 use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan::keeper::Group;
 use bartizan::network::GATEWAY;
-use bartizan_tests::{
+use bartizan_harness::{
     INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary, processes_using,
 };
 

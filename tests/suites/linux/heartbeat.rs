@@ -3,7 +3,7 @@
 use anyhow::Context;
 use bartizan::machine::Trap;
 use bartizan_abi::wire;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::device::{BRISK, Device, MONITOR_CORE, PATIENT};
 

@@ -7,7 +7,7 @@ use std::fs;
 
 use bartizan::initramfs::File;
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Boot, Result, binary};
+use bartizan_harness::{Boot, Result, binary};
 
 use crate::device::{BRISK, Device, PATIENT, Setup};
 

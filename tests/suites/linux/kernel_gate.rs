@@ -3,7 +3,7 @@
 use bartizan::parts::Sources;
 use bartizan::qemu::Qemu;
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Boot, Result, Turn, binary, namespace};
+use bartizan_harness::{Boot, Result, Turn, binary, namespace};
 use serde_json::{Value, json};
 
 use crate::device::{Device, PATIENT, Setup};

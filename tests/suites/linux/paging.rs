@@ -2,8 +2,8 @@
 
 use anyhow::Context;
 use bartizan_abi::wire::Source;
+use bartizan_harness::{Boot, Result};
 use bartizan_pack::Board;
-use bartizan_tests::{Boot, Result};
 
 use crate::device::{PATIENT, Setup};
 

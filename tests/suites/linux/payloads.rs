@@ -10,9 +10,9 @@ use bartizan::{command, workspace};
 use bartizan_abi::monitor::SETTINGS;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::wire::Source;
+use bartizan_harness::{Result, binary};
 use bartizan_loader::{development_key, seal};
 use bartizan_pack::{payload_image, replace};
-use bartizan_tests::{Result, binary};
 use ed25519_dalek::SigningKey;
 use tempfile::TempDir;
 

@@ -1,7 +1,7 @@
 //! The main promises, on the Raspberry Pi 4.
 
 use bartizan_abi::wire::Source;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use crate::device::{PATIENT, Setup};
 

@@ -1,7 +1,7 @@
 //! A reboot restarts Linux alone, from a clean copy, and wipes no slate but Linux's own.
 
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Boot, Result};
+use bartizan_harness::{Boot, Result};
 
 use crate::device::{BRISK, Device, PATIENT};
 

@@ -10,7 +10,7 @@ mod second_linux;
 use std::io::{self, Read};
 
 use anyhow::Context;
-use bartizan_tests::{Boot, Machine, Result};
+use bartizan_harness::{Boot, Machine, Result};
 use serde_json::{Value, json};
 
 use crate::device::{Device, MONITOR_CORE, PATIENT};

@@ -1,7 +1,7 @@
 //! A monitor with no core of its own, whose runs the proxy asks for through Linux.
 
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Boot, Result};
+use bartizan_harness::{Boot, Result};
 
 use crate::device::{Device, PATIENT, Setup};
 use crate::hostile_relay::infiltrated;

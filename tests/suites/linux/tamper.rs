@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 
 use anyhow::Context;
 use bartizan_abi::wire::Source;
-use bartizan_tests::{Boot, Result};
+use bartizan_harness::{Boot, Result};
 
 use crate::device::{GICV3, PATIENT, Setup};
 

@@ -6,8 +6,8 @@ use bartizan::linux::Kernel;
 use bartizan_abi::image::PAGE;
 use bartizan_abi::machine::{RAM, UART, WATCH_WINDOW};
 use bartizan_abi::monitor::{CONFIG, PAYLOAD, RUNTIME, SETTINGS};
+use bartizan_harness::{Boot, Machine, Result, binary, kernel_map};
 use bartizan_probe as order;
-use bartizan_tests::{Boot, Machine, Result, binary, kernel_map};
 use tempfile::TempDir;
 
 /// `wfi`, for ever.

@@ -7,8 +7,8 @@ use bartizan_abi::control::operation::{DOWNLOAD, LEND, RECLAIM, RESTART, STATUS,
 use bartizan_abi::machine::{DOORBELL_INTID, GIC_DISTRIBUTOR, RAM, WATCH_WINDOW};
 use bartizan_abi::measure;
 use bartizan_abi::policy::{self, Outcome};
+use bartizan_harness::Result;
 use bartizan_pack::Policy;
-use bartizan_tests::Result;
 
 use crate::rig::{A, B, Rig, SPARE_CORE, denial};
 

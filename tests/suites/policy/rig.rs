@@ -4,8 +4,8 @@ use anyhow::{Context, ensure};
 use bartizan_abi::image::{PAGE, Span, flag, role};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::policy::{self, Outcome};
+use bartizan_harness::{Boot, Machine, Result, binary, promotion};
 use bartizan_pack::Policy;
-use bartizan_tests::{Boot, Machine, Result, binary, promotion};
 
 /// The sandboxes' indices. The monitor watches `A`.
 pub const A: u32 = 3;

@@ -7,11 +7,11 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 use bartizan::{command, debian, workspace};
+use bartizan_harness::Result;
 use bartizan_havc::audit::Record;
 use bartizan_havc::compile::Policy;
 use bartizan_havc::{Masks, Name, Table};
 use bartizan_pack::{Board, System};
-use bartizan_tests::Result;
 use fastrand::Rng;
 
 const TYPES: usize = 9;

@@ -8,8 +8,8 @@ use std::process::{Command, Output};
 use bartizan::card::{Files, disk};
 use bartizan::session::{Options, Session};
 use bartizan::workspace;
+use bartizan_harness::{Result, Turn, binary};
 use bartizan_pack::{Board, System};
-use bartizan_tests::{Result, Turn, binary};
 use dtoolkit::fdt::Fdt;
 use dtoolkit::{Node, Property};
 

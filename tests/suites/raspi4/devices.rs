@@ -6,8 +6,8 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::network::{GATEWAY, MAC};
 use bartizan::session::{Options, Session};
+use bartizan_harness::{NO_CIPHER_TESTS, Result, Turn, UNUSED_CALL, kernel_symbol};
 use bartizan_pack::{Board, System};
-use bartizan_tests::{NO_CIPHER_TESTS, Result, Turn, UNUSED_CALL, kernel_symbol};
 
 use crate::rig::{ETHERNET, Folder, USB, boot, guest, register};
 

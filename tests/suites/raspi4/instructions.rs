@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bartizan::toolchain::Target;
 use bartizan::workspace;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 use disarm64::{InsnOpcode, decoder};
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use bartizan::linux::Kernel;
+use bartizan_harness::{Boot, Machine, Result, binary};
 use bartizan_pack::System;
-use bartizan_tests::{Boot, Machine, Result, binary};
 use dtoolkit::ToPropertyValue;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
 use tempfile::TempDir;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use bartizan::parts::Sources;
 use bartizan::session::{Event, Options, Session};
+use bartizan_harness::{Result, Turn, binary};
 use bartizan_pack::{Board, System};
-use bartizan_tests::{Result, Turn, binary};
 use object::{Object, ObjectSymbol};
 
 use crate::rig::{Folder, boot, guest, register, vendor_tree};
@@ -158,7 +158,7 @@ fn the_watchdog_is_fed_only_while_every_core_answers() -> Result<()> {
         for _ in 0..4 {
             machine.write_memory(COUNT, &EMPTY.to_le_bytes())?;
             let start = register(&mut machine, MICROSECONDS)?;
-            bartizan_tests::proxy::eventually("a round to pass", || {
+            bartizan_harness::proxy::eventually("a round to pass", || {
                 let now = register(&mut machine, MICROSECONDS)?;
                 Ok((now.wrapping_sub(start) >= ROUND).then_some(()))
             })?;

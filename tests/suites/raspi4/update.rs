@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use bartizan::card::disk;
-use bartizan_tests::{Result, binary};
+use bartizan_harness::{Result, binary};
 
 use crate::rig::{Folder, boot, guest};
 
@@ -130,7 +130,7 @@ fn a_proxy_admits_an_updated_linux_by_its_old_key_once_it_has_both_references() 
              [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]
              accept.dma = ['ethernet']\ncmdline = '{} release={name}'",
             bench.path("ring"),
-            bartizan_tests::NO_CIPHER_TESTS
+            bartizan_harness::NO_CIPHER_TESTS
         )
     };
     for name in ["a", "b"] {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use bartizan::{command, debian};
-use bartizan_tests::{Result, binary};
+use bartizan_harness::{Result, binary};
 use mirror::Mirror;
 
 /// A mirror of two releases, and a user's folder with a system file.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bartizan_tests::{Boot, Machine, Result};
+use bartizan_harness::{Boot, Machine, Result};
 
 /// Prints whatever appears in `x5`, lowest byte first.
 const PRINTER: [u32; 5] = [

@@ -8,9 +8,9 @@ use bartizan::keys::{self, Files};
 use bartizan::parts::Sources;
 use bartizan::signing;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
+use bartizan_harness::{Boot, Result, binary};
 use bartizan_pack::ring::{CURRENT, INDEX};
 use bartizan_pack::{KERNEL_INTEGRITY, payload_image};
-use bartizan_tests::{Boot, Result, binary};
 
 /// `wfi`, for ever.
 const IDLE: [u32; 2] = [0xD503_207F, 0x17FF_FFFF];

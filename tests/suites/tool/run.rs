@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use bartizan::keeper::Group;
 use bartizan::workspace;
-use bartizan_tests::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
+use bartizan_harness::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::pty::{self, OpenptFlags};
@@ -88,7 +88,7 @@ impl Run {
     }
 
     fn processes(&self) -> String {
-        bartizan_tests::processes_using(&self.path("tmp"))
+        bartizan_harness::processes_using(&self.path("tmp"))
             .unwrap()
             .join("\n")
     }

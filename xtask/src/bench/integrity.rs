@@ -9,8 +9,8 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::progress;
 use bartizan::session::{Options, Session};
+use bartizan_harness::{UNUSED_CALL, kernel_map, kernel_symbol};
 use bartizan_pack::System;
-use bartizan_tests::{UNUSED_CALL, kernel_map, kernel_symbol};
 
 use self::stopwatch::Stopwatch;
 use super::Figure;

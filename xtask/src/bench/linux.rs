@@ -9,7 +9,7 @@ use bartizan::initramfs::{Command, File, Initramfs};
 use bartizan::linux::{self, Kernel};
 use bartizan::machine::workload::debian_program;
 use bartizan::{progress, workspace};
-use bartizan_tests::{Boot, NO_CIPHER_TESTS};
+use bartizan_harness::{Boot, NO_CIPHER_TESTS};
 
 use super::Figure;
 use super::guest::{COUNTING_NO_SLEEP, number};

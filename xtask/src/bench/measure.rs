@@ -11,7 +11,7 @@ use bartizan::machine::Machine;
 use bartizan::session::{Options, Session};
 use bartizan::{command, host, progress, workspace};
 use bartizan_abi::measure::{Entry, MAX_NAME};
-use bartizan_evidence::{extended, ima, template_hash};
+use bartizan_attestation::{extended, ima, template_hash};
 use bartizan_pack::System;
 
 use super::guest::{COUNTING_NO_SLEEP, count_instructions, numbers};

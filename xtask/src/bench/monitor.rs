@@ -10,8 +10,8 @@ use bartizan::keeper::Group;
 use bartizan::machine::Machine;
 use bartizan::session::{Options, Session};
 use bartizan::{progress, workspace};
+use bartizan_harness::promotion;
 use bartizan_pack::System;
-use bartizan_tests::promotion;
 
 use super::Figure;
 use super::exceptions::{self, Log, Tally};

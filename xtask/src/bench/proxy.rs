@@ -13,10 +13,10 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result};
 use bartizan::{command, host, progress};
 use bartizan_abi::identity::Identity;
-use bartizan_tests::namespace;
-use bartizan_tests::proxy::{Proxy, eventually};
-use bartizan_tests::simulator::Simulated;
-use bartizan_tests::wire::{End, ethernet};
+use bartizan_harness::namespace;
+use bartizan_harness::proxy::{Proxy, eventually};
+use bartizan_harness::simulator::Simulated;
+use bartizan_harness::wire::{End, ethernet};
 
 use self::crowd::{Crowd, PER_TRUNK};
 use super::{Figure, median};

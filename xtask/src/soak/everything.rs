@@ -9,8 +9,8 @@ use bartizan::network::GATEWAY;
 use bartizan::session::REFERENCE;
 use bartizan::{progress, signing};
 use bartizan_abi::signed::purpose;
+use bartizan_harness::{Boot, Machine};
 use bartizan_pack::ring::CURRENT;
-use bartizan_tests::{Boot, Machine};
 
 use super::scaling::{SETUP, check_health};
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use bartizan::{command, progress, workspace};
-use bartizan_tests::PATIENT_PROXY;
+use bartizan_harness::PATIENT_PROXY;
 
 use crate::dist;
 

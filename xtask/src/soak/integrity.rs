@@ -10,7 +10,7 @@ use bartizan::linux::Kernel;
 use bartizan::machine::Machine;
 use bartizan::machine::workload::{self, HOOKS, ORDINARY};
 use bartizan::progress;
-use bartizan_tests::{Boot, kernel_map, watched_address};
+use bartizan_harness::{Boot, kernel_map, watched_address};
 
 pub const ROUNDS: u32 = 20;
 /// Of work in each round: three times as long as the most patient check waits.

@@ -10,8 +10,8 @@ use bartizan::machine::workload::{self, LSM, ORDINARY, TRACING};
 use bartizan::network::GATEWAY;
 use bartizan::progress;
 use bartizan_abi::integrity::Site;
+use bartizan_harness::{Boot, UNUSED_CALL, kernel_map};
 use bartizan_kernel_map::KernelMap;
-use bartizan_tests::{Boot, UNUSED_CALL, kernel_map};
 
 use super::{integrity, vendor_kernel};
 

@@ -14,7 +14,7 @@ use bartizan::linux::Kernel;
 use bartizan::network::GATEWAY;
 use bartizan::session::REFERENCE;
 use bartizan::{command, debian, host, install, progress};
-use bartizan_tests::{Boot, Machine, NO_CIPHER_TESTS, UNUSED_CALL, kernel_symbol};
+use bartizan_harness::{Boot, Machine, NO_CIPHER_TESTS, UNUSED_CALL, kernel_symbol};
 
 const RELEASE: &str = "trixie";
 const PACKAGES: [&str; 9] = [

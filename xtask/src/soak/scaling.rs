@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, ensure};
 use bartizan::machine::Machine;
 use bartizan::progress;
-use bartizan_tests::Boot;
+use bartizan_harness::Boot;
 
 pub const ROUNDS: u32 = 1000;
 /// How many rounds one shell command makes.

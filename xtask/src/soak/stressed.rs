@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan::machine::Machine;
 use bartizan::network::GATEWAY;
 use bartizan::workspace;
-use bartizan_tests::Boot;
+use bartizan_harness::Boot;
 
 use crate::firmware;
 

@@ -2,7 +2,7 @@
 
 use std::io::{Seek, Write};
 
-use bartizan_evidence::files;
+use bartizan_attestation::files;
 use bartizan_program::compression;
 use bartizan_program::program::Program;
 

@@ -1,7 +1,7 @@
 //! Reads `[measurement]`.
 
 use bartizan_abi::image::PAGE;
-use bartizan_evidence::AllowList;
+use bartizan_attestation::AllowList;
 
 use super::document::{self, Entry, Table};
 use crate::error::{Result, Source, error};

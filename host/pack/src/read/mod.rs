@@ -23,7 +23,7 @@ pub(crate) use self::domain::cmdline;
 pub(crate) use self::keys::trust;
 pub(crate) use self::measurement::measurement;
 pub(crate) use self::policy::access_control;
-pub(crate) use bartizan_evidence::text::normalise;
+pub(crate) use bartizan_attestation::text::normalise;
 
 use crate::board::Board;
 use crate::channel::Channel;
@@ -63,7 +63,7 @@ pub(crate) fn text(path: &Path) -> Result<String> {
 pub(crate) fn decoded(path: &Path, read: io::Result<Vec<u8>>) -> Result<String> {
     let name = path.display();
     let bytes = read.map_err(|cause| error!("cannot read {name}: {cause}"))?;
-    match bartizan_evidence::text::decode(&bytes) {
+    match bartizan_attestation::text::decode(&bytes) {
         Ok(text) => Ok(text.into_owned()),
         Err(cause) => Err(error!("cannot read {name}: {cause}").help("save it as UTF-8")),
     }

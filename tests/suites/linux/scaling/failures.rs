@@ -1,6 +1,6 @@
 //! Requests that cannot be met, that collide, or that break off.
 
-use bartizan_tests::{Machine, Result};
+use bartizan_harness::{Machine, Result};
 use serde_json::json;
 
 use super::{CPUS, DOMAIN, Manage};

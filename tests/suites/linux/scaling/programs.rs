@@ -4,7 +4,7 @@ use std::fs;
 
 use bartizan::initramfs::File;
 use bartizan_abi::machine::RAM;
-use bartizan_tests::{Boot, Machine, Result, binary, elf};
+use bartizan_harness::{Boot, Machine, Result, binary, elf};
 use serde_json::json;
 use zerocopy::IntoBytes;
 

@@ -1,6 +1,6 @@
 //! Growing and shrinking: a second stock Linux by command, and the base by its load.
 
-use bartizan_tests::{Machine, Result};
+use bartizan_harness::{Machine, Result};
 use serde_json::json;
 
 use super::{DOMAIN, Manage, online_is};

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::ensure;
 use bartizan::{command, host};
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 

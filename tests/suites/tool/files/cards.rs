@@ -1,6 +1,6 @@
 //! A card keeps its last good release, and its data.
 
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use super::rig::{CARD, Folder, IMAGE};
 

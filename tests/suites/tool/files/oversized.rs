@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use bartizan::linux::Kernel;
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use super::rig::Folder;
@@ -59,7 +59,7 @@ fn a_sparse_file_of_10_gib_or_a_fifo_is_refused_at_once() -> Result<()> {
     folder.write("linux.toml", LINUX)?;
     std::os::unix::fs::symlink(Kernel::debian("6.12")?.image, folder.path("Image"))?;
     fs::remove_file(folder.path("firmware/bartizan-agent"))?;
-    let agent = bartizan_tests::binary("bartizan-agent", "bartizan-agent")?;
+    let agent = bartizan_harness::binary("bartizan-agent", "bartizan-agent")?;
     std::os::unix::fs::symlink(agent, folder.path("firmware/bartizan-agent"))?;
     folder.write(
         "more.toml",

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 
 use super::rig::{Folder, IMAGE};
 

@@ -19,8 +19,8 @@ use std::process::{Command, Output};
 use std::sync::LazyLock;
 
 use bartizan::card::{Files, disk};
+use bartizan_harness::{Result, binary};
 use bartizan_program::compression;
-use bartizan_tests::{Result, binary};
 use tempfile::TempDir;
 
 use super::snapshot::{Snapshot, Sparse};

@@ -1,9 +1,9 @@
 //! What commit 9a1861d stored is opened and used by today's tool.
 
 use bartizan_abi::signed::{Unverified, purpose};
-use bartizan_evidence::Reference;
+use bartizan_attestation::Reference;
+use bartizan_harness::Result;
 use bartizan_pack::ring::{CURRENT, Ring};
-use bartizan_tests::Result;
 use ed25519_dalek::{Signature, VerifyingKey};
 
 use super::rig::{CARD, Folder, IMAGE};

@@ -5,7 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use bartizan_tests::Result;
+use bartizan_harness::Result;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 

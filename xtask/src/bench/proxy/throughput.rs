@@ -5,8 +5,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use bartizan::keeper::Group;
 use bartizan::{command, host, progress};
-use bartizan_tests::namespace::{self, ip, nft, tc};
-use bartizan_tests::proxy::eventually;
+use bartizan_harness::namespace::{self, ip, nft, tc};
+use bartizan_harness::proxy::eventually;
 use serde_json::Value;
 
 /// One run differs from the next by a tenth on a shared host, so there are many short pairs.
