@@ -2,7 +2,10 @@
 //!
 //! The proxy makes text from a device printable before it puts that in one of these.
 
-#![expect(missing_docs, reason = "`docs/fleet.md` describes the fields")]
+#![expect(
+    missing_docs,
+    reason = "`docs/reference/proxy.md` describes the fields"
+)]
 
 use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime};

@@ -18,7 +18,7 @@ pub const VERSION: u32 = 1;
 const DEFAULT_STATE: &str = "/var/lib/bartizan-proxy/state.db";
 const MAX_FILE: u64 = 64 << 20;
 
-/// The top level. `docs/fleet.md` describes each key.
+/// The top level. `docs/reference/proxy.md` describes each key.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[expect(missing_docs, reason = "they are the file's keys")]

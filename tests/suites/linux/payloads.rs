@@ -21,7 +21,7 @@ use crate::device::{Device, GICV3};
 /// Builds the manual's payload in `folder`, which is outside the workspace.
 fn build_from_the_manual(folder: &Path) -> Result<PathBuf> {
     let root = workspace::root();
-    let manual = fs::read_to_string(root.join("docs/payloads.md"))?;
+    let manual = fs::read_to_string(root.join("docs/how-to/payloads.md"))?;
     let project = folder.join("vectors");
     fs::create_dir_all(project.join("src"))?;
     symlink(root, folder.join("bartizan"))?;

@@ -181,7 +181,7 @@ fn a_command_line_cannot_outgrow_what_linux_keeps() {
 fn the_manuals_examples_are_accepted() {
     let folder = Folder::new();
     folder.put("rtos.elf", &super::simple_elf(0x4000_0000, b"rtos"));
-    let manual = include_str!("../../../../docs/system-file.md");
+    let manual = include_str!("../../../../docs/reference/system-file.md");
     let blocks = manual.split("```toml\n").skip(1);
     let blocks = blocks.filter_map(|rest| rest.split("```").next());
     let systems: Vec<_> = blocks.filter(|block| block.starts_with("board")).collect();
