@@ -10,9 +10,10 @@ use bartizan::{command, workspace};
 use bartizan_abi::monitor::SETTINGS;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::wire::Source;
+use bartizan_files::{SHARED, replace};
 use bartizan_harness::{Result, binary};
 use bartizan_loader::{development_key, seal};
-use bartizan_pack::{payload_image, replace};
+use bartizan_pack::payload_image;
 use ed25519_dalek::SigningKey;
 use tempfile::TempDir;
 
@@ -116,7 +117,7 @@ fn monitors_are_updated_in_place_and_keep_their_reference_and_findings() -> Resu
         ),
         (signed(&vectors, 4, &key)?, Outcome::NOT_NEWER),
     ] {
-        replace(&update, &file)?;
+        replace(&update, &file, SHARED)?;
         let line = device.expect_proxy("monitor vectors refused vectors")?;
         assert!(line.ends_with(&reason.to_string()), "{line}");
         device.wait_for(&format!("[vectors] payload refused: {reason}"))?;
@@ -133,7 +134,7 @@ fn monitors_are_updated_in_place_and_keep_their_reference_and_findings() -> Resu
         ),
         (good, "monitor vectors runs vectors version 6"),
     ] {
-        replace(&update, &file)?;
+        replace(&update, &file, SHARED)?;
         device.expect_proxy(news)?;
     }
     device.expect_admitted()?;
@@ -154,7 +155,7 @@ fn monitors_are_updated_in_place_and_keep_their_reference_and_findings() -> Resu
 
     device.flip_bit(address, 0)?;
     for (elf, version) in [(&vectors, 7), (&integrity, 3)] {
-        replace(&update, &signed(elf, version, &key)?)?;
+        replace(&update, &signed(elf, version, &key)?, SHARED)?;
         device.expect_proxy(" runs ")?;
     }
     device.replace_proxy()?;

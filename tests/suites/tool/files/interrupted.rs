@@ -11,8 +11,8 @@ use std::process::{Command, ExitStatus};
 use bartizan::{command, host};
 use bartizan_abi::identity::Identity;
 use bartizan_harness::{Result, namespace};
+use bartizan_keys::proxy_key::Keys;
 use bartizan_pack::ring::{CURRENT, Ring};
-use bartizan_proxy::keys::Keys;
 
 use super::rig::{CARD, Folder};
 use super::snapshot::{Entry, Snapshot};
