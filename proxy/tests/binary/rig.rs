@@ -257,8 +257,7 @@ pub struct Monitor<S> {
 
 impl<S: Read + Write> Monitor<S> {
     pub fn greet(identity: &Identity, stream: S) -> Self {
-        let mut seed = [0; 32];
-        getrandom::fill(&mut seed).unwrap();
+        let seed = bartizan_keys::random().unwrap();
         let mut link = Device::new(identity, &seed).unwrap();
         // Every connection of a test leads to the same boot.
         link.introduction = bartizan_abi::wire::Introduction::SOLE;
