@@ -3,6 +3,7 @@
 mod formats;
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::Read;
 
 use tempfile::TempDir;
