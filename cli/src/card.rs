@@ -71,7 +71,7 @@ pub fn run(system: &mut System, output: &Path, args: &Args) -> Result<()> {
     if let Some(path) = &identity {
         let check = || {
             check_identity(system, &bartizan_files::read(path, MAX_IDENTITY as u64)?)?;
-            anyhow::Ok(bartizan_pack::refuse_exposed(path)?)
+            anyhow::Ok(bartizan_keys::signing::refuse_exposed(path)?)
         };
         check().with_context(|| format!("cannot use {}", path.display()))?;
     }
@@ -133,12 +133,12 @@ fn open_disk(system: &System, path: &Path) -> Result<File> {
 fn check_identity(system: &System, bytes: &[u8]) -> Result<()> {
     let identity = Identity::decode(bytes)?;
     system.trust().admit(&identity)?;
-    (system.trust().ring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))
+    (system.trust().keyring()).map_or(Ok(()), |ring| devices::refuse_revoked(ring, &identity))
 }
 
 /// Puts an identity in `folder`. It lasts from one card to the next, so that the proxy's key does too.
 fn make_identity(system: &System, folder: &Path) -> Result<PathBuf> {
-    let keys = match system.trust().ring() {
+    let keys = match system.trust().keyring() {
         None => keys::generate(folder, DEVELOPMENT_FLEET_KEY)?,
         Some(ring) => devices::provision_into(ring, folder)
             .context("cannot provision a device; pass one with --identity")?,

@@ -9,8 +9,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use bartizan_keys::keyring::{CURRENT, Keyring};
 use bartizan_pack::System;
-use bartizan_pack::ring::{CURRENT, Ring};
 
 use crate::{progress, signing};
 use devices::Names;
@@ -137,7 +137,7 @@ pub fn run(command: Command) -> Result<()> {
     }
 }
 
-fn print_current(ring: &Ring) -> Result<()> {
+fn print_current(ring: &Keyring) -> Result<()> {
     let id = ring.signer(CURRENT)?.public;
     Ok(writeln!(io::stdout(), "the current signing key is {id}")?)
 }
@@ -153,10 +153,10 @@ fn report(verb: &str, homes: &[PathBuf], advice: &str) -> Result<()> {
 }
 
 /// Opens a ring, which no other command can change while the store lasts.
-pub(crate) fn lock(folder: &Path) -> Result<(Store, Ring)> {
+pub(crate) fn lock(folder: &Path) -> Result<(Store, Keyring)> {
     // Locking may finish the making of the ring, so it comes first.
     let store = Store::lock(folder);
-    let ring = Ring::open(folder)?;
+    let ring = Keyring::open(folder)?;
     Ok((store?, ring))
 }
 

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use bartizan_attestation::text;
+use bartizan_files::text;
 use bartizan_pack::System;
 use serde::{Deserialize, Serialize};
 

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, MAX_FILE, Name};
 use bartizan_abi::signed;
+use bartizan_keys::keyring::{CURRENT, Keyring};
+use bartizan_keys::signing::SecretKey;
+use bartizan_keys::stored::Public;
+use bartizan_keys::trust::Trust;
 use bartizan_loader::{Claims, is_development};
-use bartizan_pack::ring::{CURRENT, Ring};
-use bartizan_pack::stored::Public;
-use bartizan_pack::{KERNEL_INTEGRITY, SecretKey, System, Trust, payload_image};
+use bartizan_pack::{KERNEL_INTEGRITY, System, payload_image};
 
 use crate::output::{Kind, Outputs, Overwrite};
 use crate::parts::{Sources, read_within};
@@ -106,7 +108,7 @@ pub fn run(command: Command) -> Result<()> {
             firmware,
             ..
         } => {
-            let (key, fleet_key) = match ring.as_deref().map(Ring::open).transpose()? {
+            let (key, fleet_key) = match ring.as_deref().map(Keyring::open).transpose()? {
                 Some(ring) => (ring.secret_key(&key)?, ring.fleet_key()?),
                 None => (SecretKey::development(), DEVELOPMENT_FLEET_KEY),
             };
@@ -130,11 +132,13 @@ pub fn run(command: Command) -> Result<()> {
         } => {
             let bytes = read_within(&file, MAX_FILE as u64)?;
             let verified = match (system, ring) {
-                (Some(system), _) => {
-                    System::load(system)?.verify_payload(&bytes, |name| firmware.payload(name))
-                }
-                (None, Some(ring)) => Trust::Release(Ring::open(&ring)?).verify(&bytes),
-                (None, None) => Trust::Development(None).verify(&bytes),
+                (Some(system), _) => System::load(system)?
+                    .verify_payload(&bytes, |name| firmware.payload(name))
+                    .map_err(anyhow::Error::from),
+                (None, Some(ring)) => Trust::Release(Keyring::open(&ring)?)
+                    .verify(&bytes)
+                    .map_err(Into::into),
+                (None, None) => Trust::Development(None).verify(&bytes).map_err(Into::into),
             };
             let verified = verified.with_context(|| format!("{} is refused", file.display()))?;
             let (claims, mut out) = (verified.claims, io::stdout().lock());

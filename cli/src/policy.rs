@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use bartizan_abi::policy::MAX_TABLE;
 use bartizan_abi::signed::{self, purpose};
 use bartizan_havc::{Table, table};
-use bartizan_pack::ring::{CURRENT, Ring};
-use bartizan_pack::stored::Public;
-use bartizan_pack::{Policy, SecretKey, System};
+use bartizan_keys::keyring::{CURRENT, Keyring};
+use bartizan_keys::signing::SecretKey;
+use bartizan_keys::stored::Public;
+use bartizan_pack::{Policy, System};
 use zerocopy::IntoBytes;
 
 use crate::output::{Kind, Outputs, Overwrite};
@@ -206,8 +207,8 @@ fn signing_key(
     });
     let expected = expected.transpose()?;
     let ring = match ring {
-        Some(folder) => &Ring::open(folder)?,
-        None => (system.and_then(|system| system.trust().ring())).context("pass --ring")?,
+        Some(folder) => &Keyring::open(folder)?,
+        None => (system.and_then(|system| system.trust().keyring())).context("pass --ring")?,
     };
     let id = id.or(expected.map(|key| Public(key).to_string()));
     let key = ring.secret_key(id.as_deref().unwrap_or(CURRENT))?;

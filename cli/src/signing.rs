@@ -5,16 +5,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_keys::keyring::{self, CURRENT, FLEET, INDEX, Keyring, MAX_TRUSTED, Signer, State};
 use bartizan_keys::random;
-use bartizan_pack::SecretKey;
-use bartizan_pack::ring::{self, CURRENT, FLEET, INDEX, MAX_TRUSTED, Ring, Signer, State};
-use bartizan_pack::stored::{Date, Public};
+use bartizan_keys::signing::SecretKey;
+use bartizan_keys::stored::{Date, Public};
 
 use crate::keys::devices::{REGISTER, Register};
 use crate::keys::store::Store;
 
 /// Makes a ring in `folder`, which must be missing or empty.
-pub fn create(folder: &Path) -> Result<Ring> {
+pub fn create(folder: &Path) -> Result<Keyring> {
     let (mut store, name) = (Store::create(folder)?, folder.display());
     ensure!(
         fs::read_dir(folder)?.next().is_none(),
@@ -23,20 +23,20 @@ pub fn create(folder: &Path) -> Result<Ring> {
     fs::set_permissions(folder, Permissions::from_mode(0o700))
         .with_context(|| format!("cannot make {name} private"))?;
     let fleet_key = random()?;
-    let mut ring = Ring {
+    let mut ring = Keyring {
         folder: folder.to_owned(),
-        fleet: ring::fingerprint(&fleet_key),
+        fleet: keyring::fingerprint(&fleet_key),
         signing: Vec::new(),
     };
     add_key(&mut store, &mut ring)?;
-    store.add(FLEET, ring::fleet_file(&fleet_key))?;
+    store.add(FLEET, bartizan_keys::signing::fleet_file(&fleet_key))?;
     store.add(REGISTER, Register::default().file())?;
     store.add(".gitignore", format!("*\n!.gitignore\n!{INDEX}\n"))?;
     commit(store, ring)
 }
 
 /// Retires the current key in favour of a new one, and returns the old one and the ring.
-pub fn rotate(folder: &Path) -> Result<(Public, Ring)> {
+pub fn rotate(folder: &Path) -> Result<(Public, Keyring)> {
     let (mut store, mut ring) = begin(folder)?;
     ensure!(
         ring.trusted().count() < MAX_TRUSTED,
@@ -49,7 +49,7 @@ pub fn rotate(folder: &Path) -> Result<(Public, Ring)> {
 }
 
 /// Revokes a key, and returns it and the ring. If it was the current one, a new one replaces it.
-pub fn revoke(folder: &Path, id: &str) -> Result<(Public, Ring)> {
+pub fn revoke(folder: &Path, id: &str) -> Result<(Public, Keyring)> {
     let (mut store, mut ring) = begin(folder)?;
     let old = ring.position(id)?;
     if ring.signing[old].state() == State::Current {
@@ -60,18 +60,18 @@ pub fn revoke(folder: &Path, id: &str) -> Result<(Public, Ring)> {
 }
 
 /// Refuses a copy of the public half, whose changes the ring itself would never see.
-fn begin(folder: &Path) -> Result<(Store, Ring)> {
+fn begin(folder: &Path) -> Result<(Store, Keyring)> {
     let (store, ring) = crate::keys::lock(folder)?;
     ring.fleet_key()?;
     Ok((store, ring))
 }
 
-fn commit(mut store: Store, ring: Ring) -> Result<Ring> {
+fn commit(mut store: Store, ring: Keyring) -> Result<Keyring> {
     store.replace(INDEX, ring.index_file());
     store.commit().map(|()| ring)
 }
 
-fn add_key(store: &mut Store, ring: &mut Ring) -> Result<()> {
+fn add_key(store: &mut Store, ring: &mut Keyring) -> Result<()> {
     let key = SecretKey::new(&random()?);
     let signer = Signer {
         public: Public(key.public()),

@@ -7,10 +7,10 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
+use bartizan_keys::keyring::{INDEX, Keyring};
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::Keys;
-use bartizan_pack::ring::{INDEX, Ring};
-use bartizan_pack::stored::{self, Date, Public};
+use bartizan_keys::stored::{self, Date, Public};
 use serde::{Deserialize, Serialize};
 
 use super::Files;
@@ -44,7 +44,7 @@ pub(crate) struct Issued {
 }
 
 impl Register {
-    fn load(ring: &Ring) -> Result<Self> {
+    fn load(ring: &Keyring) -> Result<Self> {
         let path = ring.folder.join(REGISTER);
         let register: Self = stored::load(&path)?;
         let mut names = register.identities.iter().map(|issued| &issued.name);
@@ -54,7 +54,7 @@ impl Register {
     }
 
     /// It is empty in a copy of a ring that has only the public half.
-    pub fn if_present(ring: &Ring) -> Result<Self> {
+    pub fn if_present(ring: &Keyring) -> Result<Self> {
         match ring.folder.join(REGISTER).exists() {
             true => Self::load(ring),
             false => Ok(Self::default()),
@@ -131,7 +131,7 @@ fn home(name: &str) -> PathBuf {
 /// A ring whose devices are being changed.
 struct Change {
     store: Store,
-    ring: Ring,
+    ring: Keyring,
     fleet_key: FleetKey,
     register: Register,
     now: Date,
@@ -220,7 +220,7 @@ pub fn provision_development(folder: &Path, names: Names) -> Result<Vec<PathBuf>
 
 /// Adds a numbered device to `ring`, and copies its identity into `folder`. Its proxy's entry stays
 /// in the ring alone, where revocation reaches it.
-pub(crate) fn provision_into(ring: &Ring, folder: &Path) -> Result<Files> {
+pub(crate) fn provision_into(ring: &Keyring, folder: &Path) -> Result<Files> {
     let homes = provision(&ring.folder, Names::Numbered(PREFIX.into(), 1))?;
     let (made, copy) = (
         Files::in_dir(&homes[0]),
@@ -266,7 +266,7 @@ pub fn revoke(folder: &Path, names: &[String]) -> Result<Vec<PathBuf>> {
 }
 
 /// Refuses an identity that `ring` lists as revoked.
-pub(crate) fn refuse_revoked(ring: &Ring, identity: &Identity) -> Result<()> {
+pub(crate) fn refuse_revoked(ring: &Keyring, identity: &Identity) -> Result<()> {
     let public = Public(bartizan_link::public_key(&identity.device_secret));
     for issued in Register::if_present(ring)?.identities {
         if let Some(date) = issued.revoked.filter(|_| issued.public == public) {

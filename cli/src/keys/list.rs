@@ -4,8 +4,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::Result;
-use bartizan_pack::ring::Ring;
-use bartizan_pack::stored::{Date, Public};
+use bartizan_keys::keyring::Keyring;
+use bartizan_keys::stored::{Date, Public};
 use serde::Serialize;
 
 use super::devices::Register;
@@ -37,7 +37,7 @@ pub fn run(folder: &Path, json: bool) -> Result<()> {
     Ok(out.flush()?)
 }
 
-fn rows<'a>(ring: &Ring, register: &'a Register) -> Vec<Row<'a>> {
+fn rows<'a>(ring: &Keyring, register: &'a Register) -> Vec<Row<'a>> {
     let row = |kind, public: Public, created, revoked: Option<Date>| Row {
         kind,
         name: None,

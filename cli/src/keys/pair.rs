@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bartizan_abi::payload::FleetKey;
 use bartizan_keys::proxy_key::Keys;
-use bartizan_pack::stored::Public;
+use bartizan_keys::stored::Public;
 
 use super::store::Store;
 

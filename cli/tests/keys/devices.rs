@@ -6,9 +6,9 @@ use std::process::Stdio;
 
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
+use bartizan_keys::keyring::Keyring;
 use bartizan_keys::proxy_key::{Error, Keys};
 use bartizan_link::public_key;
-use bartizan_pack::ring::Ring;
 
 use crate::rig::Folder;
 
@@ -37,7 +37,7 @@ fn each_device_has_its_own_keys_and_the_fleets() {
         + &folder.run("key provision keys --count 1 --prefix SN");
     let names = "gate pump.7 device-00001 device-00002 device-00003 SN00001";
     assert_eq!(folder.listed("device", "name").join(" "), names);
-    let fleet_key = Ring::open(&folder.path("keys"))
+    let fleet_key = Keyring::open(&folder.path("keys"))
         .unwrap()
         .fleet_key()
         .unwrap();

@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use bartizan_keys::keyring::Keyring;
 use bartizan_pack::payload_image;
-use bartizan_pack::ring::Ring;
 use serde_json::Value;
 
 use crate::rig::{Folder, RELEASE, elf};
@@ -24,7 +24,7 @@ fn verify_gives_the_reason_that_the_device_would() {
     folder.write("long", [&file[..], &[0; 512 << 10]].concat());
     file[120] ^= 1;
     folder.write("altered", file);
-    let key = Ring::open(&folder.path("keys"))
+    let key = Keyring::open(&folder.path("keys"))
         .unwrap()
         .secret_key("current")
         .unwrap();

@@ -4,9 +4,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
-use bartizan_pack::SecretKey;
-use bartizan_pack::ring::fingerprint;
-use bartizan_pack::stored::Public;
+use bartizan_keys::keyring::fingerprint;
+use bartizan_keys::signing::SecretKey;
+use bartizan_keys::stored::Public;
 
 use crate::rig::{Folder, RELEASE};
 

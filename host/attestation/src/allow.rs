@@ -6,11 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use bartizan_abi::measure::Digest;
+use bartizan_files::text;
 use hex::FromHex;
 use regex_lite::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, text};
+use crate::Error;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_EXCLUDES: usize = 1024;

@@ -9,7 +9,6 @@ mod allow;
 pub mod files;
 pub mod ima;
 mod reference;
-pub mod text;
 mod verify;
 
 use std::fmt::{self, Display};

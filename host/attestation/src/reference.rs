@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use bartizan_abi::measure::Digest;
+use bartizan_files::text;
 use serde::{Deserialize, Serialize};
 
-use crate::{AllowList, Error, text};
+use crate::{AllowList, Error};
 
 const MAX_FILE: u64 = 256 << 20;
 

@@ -2,13 +2,12 @@
 //! mark announces.
 
 use std::borrow::Cow;
+use std::io::{self, ErrorKind};
 
 use encoding_rs::UTF_8;
 
-use crate::Error;
-
 /// The text of a file, without its byte-order mark. Damage is refused with its line.
-pub fn decode(file: &[u8]) -> Result<Cow<'_, str>, Error> {
+pub fn decode(file: &[u8]) -> io::Result<Cow<'_, str>> {
     let (text, encoding, is_damaged) = UTF_8.decode(file);
     if !is_damaged {
         return Ok(text);
@@ -18,7 +17,8 @@ pub fn decode(file: &[u8]) -> Result<Cow<'_, str>, Error> {
         .take_while(|&c| c != char::REPLACEMENT_CHARACTER);
     let line = 1 + sound.filter(|&c| c == '\n').count();
     let encoding = encoding.name();
-    Err(Error(format!("its line {line} is not {encoding} text")))
+    let why = format!("its line {line} is not {encoding} text");
+    Err(io::Error::new(ErrorKind::InvalidData, why))
 }
 
 /// Likewise, for a file that may quote names in any encoding. Each damaged part becomes U+FFFD.

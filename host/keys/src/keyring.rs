@@ -8,16 +8,15 @@ use std::path::{Path, PathBuf};
 
 use bartizan_abi::monitor::MAX_SIGNERS;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
+use bartizan_files::spelling;
 use bartizan_loader::is_development;
 use ed25519_dalek::VerifyingKey;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::signing::{self, AES_256_GCM, ED25519, SecretKey};
 use crate::stored::{self, Date, Public};
-
-pub use crate::signing::fleet_file;
 
 /// The file that holds the public halves.
 pub const INDEX: &str = "ring.toml";
@@ -31,7 +30,7 @@ pub const CURRENT: &str = "current";
 /// The public half of a ring.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Ring {
+pub struct Keyring {
     /// Where it is.
     #[serde(skip)]
     pub folder: PathBuf,
@@ -98,7 +97,7 @@ pub fn fingerprint(key: &FleetKey) -> Public {
     Public(hash.chain_update(key).finalize().into())
 }
 
-impl Ring {
+impl Keyring {
     /// Reads the index of the ring in `folder`.
     pub fn open(folder: &Path) -> Result<Self> {
         let index = folder.join(INDEX);
@@ -158,14 +157,19 @@ impl Ring {
     /// The index in [`Self::signing`] of the key with that ID, or of the [`CURRENT`] one.
     pub fn position(&self, id: &str) -> Result<usize> {
         let wants_current = id.trim().eq_ignore_ascii_case(CURRENT);
-        let found = self.signing.iter().position(|key| match wants_current {
-            true => key.state() == State::Current,
-            false => key.public.is_called(id),
-        });
-        found.ok_or_else(|| {
+        let is_wanted = |key: &Signer| {
+            if wants_current {
+                key.state() == State::Current
+            } else {
+                key.public.is_called(id)
+            }
+        };
+        self.signing.iter().position(is_wanted).ok_or_else(|| {
             let ids = Vec::from_iter(self.trusted().map(|key| key.public.to_string()));
-            error!("the ring {} has no key {id:?}", self.folder.display())
-                .suggest(id, ids.iter().map(String::as_str).chain([CURRENT]))
+            Error {
+                message: format!("the ring {} has no key {id:?}", self.folder.display()),
+                help: spelling::suggest(id, ids.iter().map(String::as_str).chain([CURRENT])),
+            }
         })
     }
 
@@ -183,10 +187,10 @@ impl Ring {
         let signer = self.signer(id)?;
         let path = self.secret(&signer.secret_path())?;
         let key = SecretKey::new(&signing::load(&path, ED25519)?);
-        match key.public() == signer.public.0 {
-            true => Ok(key),
-            false => Err(error!("{} holds another key", path.display())),
+        if key.public() != signer.public.0 {
+            return Err(error!("{} holds another key", path.display()));
         }
+        Ok(key)
     }
 
     /// Whether this copy of the ring includes the fleet key.
@@ -198,10 +202,10 @@ impl Ring {
     pub fn fleet_key(&self) -> Result<FleetKey> {
         let path = self.secret(FLEET.as_ref())?;
         let key = signing::load(&path, AES_256_GCM)?;
-        match fingerprint(&key) == self.fleet {
-            true => Ok(key),
-            false => Err(error!("{} holds another fleet's key", path.display())),
+        if fingerprint(&key) != self.fleet {
+            return Err(error!("{} holds another fleet's key", path.display()));
         }
+        Ok(key)
     }
 
     fn secret(&self, name: &Path) -> Result<PathBuf> {

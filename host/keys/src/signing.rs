@@ -1,4 +1,6 @@
 //! Secret keys, their files, and the signed files that they make.
+//!
+//! A secret is read only from a file that no other user can reach.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -74,7 +76,8 @@ fn secret_file(algorithm: &str, key: &[u8; 32]) -> String {
 
 /// Reads a secret's file. No message quotes it.
 pub(crate) fn load(path: &Path, algorithm: &str) -> Result<[u8; 32]> {
-    let (name, table) = (path.display(), stored::table(path)?);
+    let name = path.display();
+    let table = stored::table(path)?;
     let text = |key| table.get(key).and_then(toml::Value::as_str).map(str::trim);
     if !text("algorithm").is_some_and(|found| found.eq_ignore_ascii_case(algorithm)) {
         return Err(error!("{name} does not hold an {algorithm} key"));
@@ -89,15 +92,13 @@ pub(crate) fn load(path: &Path, algorithm: &str) -> Result<[u8; 32]> {
 
 /// Refuses a file with a secret that other users can reach.
 pub fn refuse_exposed(path: &Path) -> Result<()> {
-    match path
+    let name = path.display();
+    let metadata = path
         .metadata()
-        .map(|file| file.permissions().mode() & 0o077)
-    {
-        Ok(0) => Ok(()),
-        _ => Err(error!(
-            "{} holds a secret but is open to other users",
-            path.display()
-        )
-        .help("run `chmod 600` on it")),
+        .map_err(|cause| error!("cannot read {name}: {cause}"))?;
+    if metadata.permissions().mode() & 0o077 != 0 {
+        let error = error!("{name} holds a secret but is open to other users");
+        return Err(error.help("run `chmod 600` on it"));
     }
+    Ok(())
 }

@@ -1,18 +1,21 @@
 //! What the files of a key ring have in common: versioned TOML, hexadecimal keys and dates.
+//!
+//! A file of another version is refused, and no message quotes a value from a secret's file.
 
 use std::fmt::{self, Display};
 use std::path::Path;
 use std::time::SystemTime;
 
+use bartizan_files::text;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, error};
-use crate::read;
-use crate::units::GIB;
 
 /// The version of each of the files.
 pub(crate) const VERSION: i64 = 1;
+/// The longest file, in bytes. The register of a large fleet is long.
+const MAX_FILE: u64 = 1 << 30;
 
 /// A public key or a fingerprint. It displays as its ID, which is its first 16 digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,7 +88,10 @@ impl TryFrom<String> for Date {
 /// Reads a file's keys, other than its version. No message quotes a value.
 pub(crate) fn table(path: &Path) -> Result<toml::Table> {
     let name = path.display();
-    let text = read::normalise(&read::decoded(path, bartizan_files::read(path, GIB))?);
+    let unreadable = |cause| error!("cannot read {name}: {cause}");
+    let bytes = bartizan_files::read(path, MAX_FILE).map_err(unreadable)?;
+    let text = text::decode(&bytes).map_err(|cause| unreadable(cause).help("save it as UTF-8"))?;
+    let text = text::normalise(&text);
     let mut table: toml::Table = text.parse().map_err(|cause: toml::de::Error| {
         let before = text.bytes().take(cause.span().map_or(0, |span| span.start));
         let line = 1 + before.filter(|&byte| byte == b'\n').count();

@@ -1,4 +1,6 @@
 //! Which keys a boot image trusts, and so which payloads and identities fit it.
+//!
+//! A payload is checked by the code that the device runs, so the host and the device agree.
 
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey, Outcome};
@@ -6,7 +8,7 @@ use bartizan_abi::signed::PublicKey;
 use bartizan_loader::{Claims, is_development, open, verify};
 
 use crate::error::{Error, Result, error};
-use crate::ring::{CURRENT, Ring, fingerprint};
+use crate::keyring::{CURRENT, Keyring, fingerprint};
 use crate::signing::SecretKey;
 use crate::stored::Public;
 
@@ -14,9 +16,9 @@ use crate::stored::Public;
 #[derive(Clone)]
 pub enum Trust {
     /// The development key, and those of the ring if there is one.
-    Development(Option<Ring>),
+    Development(Option<Keyring>),
     /// The ring's keys alone.
-    Release(Ring),
+    Release(Keyring),
 }
 
 /// A payload's file that has passed the device's checks.
@@ -30,7 +32,7 @@ pub struct Verified {
 
 impl Trust {
     /// The ring, if there is one.
-    pub fn ring(&self) -> Option<&Ring> {
+    pub fn keyring(&self) -> Option<&Keyring> {
         match self {
             Self::Development(ring) => ring.as_ref(),
             Self::Release(ring) => Some(ring),
@@ -44,19 +46,19 @@ impl Trust {
 
     /// The keys whose payloads may run.
     pub fn signers(&self) -> Vec<PublicKey> {
-        let own = self.ring().into_iter().flat_map(Ring::trusted);
+        let own = self.keyring().into_iter().flat_map(Keyring::trusted);
         let development = (!self.is_release()).then(|| SecretKey::development().public());
         own.map(|key| key.public.0).chain(development).collect()
     }
 
     /// The key that payloads are encrypted with, and that identities carry.
     pub fn fleet_key(&self) -> Result<FleetKey> {
-        (self.ring()).map_or(Ok(DEVELOPMENT_FLEET_KEY), Ring::fleet_key)
+        (self.keyring()).map_or(Ok(DEVELOPMENT_FLEET_KEY), Keyring::fleet_key)
     }
 
     /// Signs and encrypts the payload whose memory starts with `image`.
-    pub(crate) fn seal(&self, image: &[u8], version: u64) -> Result<Vec<u8>> {
-        let key = match self.ring() {
+    pub fn seal(&self, image: &[u8], version: u64) -> Result<Vec<u8>> {
+        let key = match self.keyring() {
             Some(ring) => ring.secret_key(CURRENT)?,
             None => SecretKey::development(),
         };
@@ -64,14 +66,14 @@ impl Trust {
     }
 
     /// Checks a payload's signature, which takes no secret.
-    pub(crate) fn verify_signature(&self, file: &[u8]) -> Result<Claims> {
+    pub fn verify_signature(&self, file: &[u8]) -> Result<Claims> {
         verify(file, &self.signers()).map_err(|why| self.explain(why, file))
     }
 
     /// Checks a payload's file as the device does.
     pub fn verify(&self, file: &[u8]) -> Result<Verified> {
         let claims = self.verify_signature(file)?;
-        let fleet_key = match self.ring().filter(|_| !is_development(&claims.signer)) {
+        let fleet_key = match self.keyring().filter(|_| !is_development(&claims.signer)) {
             Some(ring) => ring.has_fleet_key().then(|| ring.fleet_key()).transpose()?,
             None => Some(DEVELOPMENT_FLEET_KEY),
         };
@@ -89,7 +91,7 @@ impl Trust {
             return error!("{why}");
         };
         let signer = Public(claims.signer);
-        let mut known = self.ring().into_iter().flat_map(|ring| &ring.signing);
+        let mut known = self.keyring().into_iter().flat_map(|ring| &ring.signing);
         match known.find_map(|key| key.revoked.filter(|_| key.public == signer)) {
             Some(date) => error!("{why}: {signer} was revoked at {date}"),
             None => error!("{why}: {signer}"),
@@ -98,7 +100,7 @@ impl Trust {
 
     /// Checks that a device with this identity can open the ring's payloads.
     pub fn admit(&self, identity: &Identity) -> Result<()> {
-        let Some(ring) = self.ring() else {
+        let Some(ring) = self.keyring() else {
             return Ok(());
         };
         let error = match identity.fleet_key {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::Mutex;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use bartizan_files::spelling;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -90,12 +91,6 @@ impl FromIterator<Self> for Error {
     }
 }
 
-/// Whether `typed` could be a slip for `choice`, and if so how far it is from it.
-pub(crate) fn slip(typed: &str, choice: &str) -> Option<usize> {
-    let distance = strsim::osa_distance(&typed.to_lowercase(), &choice.to_lowercase());
-    (distance <= choice.len().div_ceil(3)).then_some(distance)
-}
-
 impl Error {
     pub(crate) fn new(message: impl Display) -> Self {
         Self(vec![Report {
@@ -134,15 +129,9 @@ impl Error {
         typed: &str,
         choices: impl IntoIterator<Item = &'a str>,
     ) -> Self {
-        let choices: Vec<_> = choices.into_iter().collect();
-        let nearest = (choices.iter())
-            .filter_map(|choice| Some((slip(typed, choice)?, choice)))
-            .min();
-        match nearest {
-            Some((_, choice)) => self.help(format!("did you mean `{choice}`?")),
-            None if choices.is_empty() => self,
-            None => self.help(format!("the choices are `{}`", choices.join("`, `"))),
-        }
+        spelling::suggest(typed, choices)
+            .into_iter()
+            .fold(self, Self::help)
     }
 
     /// Says what was being done.
@@ -222,6 +211,12 @@ impl std::error::Error for Error {}
 
 impl From<bartizan_program::Error> for Error {
     fn from(error: bartizan_program::Error) -> Self {
+        (error.help.into_iter()).fold(Self::new(error.message), Self::help)
+    }
+}
+
+impl From<bartizan_keys::Error> for Error {
+    fn from(error: bartizan_keys::Error) -> Self {
         (error.help.into_iter()).fold(Self::new(error.message), Self::help)
     }
 }

@@ -24,15 +24,11 @@ mod payload;
 mod policy;
 mod qemu;
 mod read;
-pub mod ring;
 mod series;
-mod signing;
 mod space;
-pub mod stored;
 mod summary;
 mod system;
 mod tree;
-mod trust;
 mod units;
 mod vendor;
 
@@ -50,9 +46,7 @@ pub use paging::Paging;
 pub use payload::payload_image;
 pub use policy::{Policy, Ruling};
 pub use series::{Flavour, Origin, Series};
-pub use signing::{SecretKey, refuse_exposed};
 pub use system::{Domain, Monitor, Rights, Role, Sandbox, System};
-pub use trust::{Trust, Verified};
 
 #[cfg(test)]
 mod tests;

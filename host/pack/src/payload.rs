@@ -11,7 +11,7 @@ use crate::error::{Error, Result, error};
 use crate::image::missing;
 use crate::monitor::{KERNEL_INTEGRITY, linked_within};
 use crate::system::{Domain, System};
-use crate::trust::{Trust, Verified};
+use bartizan_keys::trust::{Trust, Verified};
 
 /// A payload that a system file names.
 #[derive(Clone)]
@@ -87,7 +87,7 @@ impl Payload {
     /// Checks its signature, if it has one.
     pub fn check(&self, trust: &Trust) -> Result<()> {
         if let Self::Signed(file) = self {
-            (trust.verify_signature(file)).map_err(|error| self.refusal(error))?;
+            (trust.verify_signature(file)).map_err(|error| self.refusal(error.into()))?;
         }
         Ok(())
     }
@@ -97,10 +97,13 @@ impl Payload {
         let file = match self {
             Self::Signed(file) => file.clone(),
             Self::Unsigned(image) => trust.seal(image, version).map_err(|error| {
-                error.help("or name a payload that `bartizan payload sign` has signed already")
+                Error::from(error)
+                    .help("or name a payload that `bartizan payload sign` has signed already")
             })?,
         };
-        let verified = trust.verify(&file).map_err(|error| self.refusal(error))?;
+        let verified = trust
+            .verify(&file)
+            .map_err(|error| self.refusal(error.into()))?;
         Ok(Sealed {
             file,
             claims: verified.claims,

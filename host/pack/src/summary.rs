@@ -6,9 +6,9 @@ use bartizan_abi::image::Channel;
 
 use crate::devices::Risk;
 use crate::layout::Placement;
-use crate::stored::Public;
 use crate::system::{Domain, Initramfs, Role, Software, System};
 use crate::units::{Addresses, MIB, Size};
+use bartizan_keys::stored::Public;
 
 impl Display for System {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -191,7 +191,7 @@ impl System {
                 row(f, "trusts", "the development key, which everyone has")?;
             }
         }
-        if let Some(ring) = self.trust.ring() {
+        if let Some(ring) = self.trust.keyring() {
             for key in ring.trusted() {
                 row(f, "trusts", format!("{} ({})", key.public, key.state()))?;
             }

@@ -16,8 +16,8 @@ use crate::paging::Paging;
 use crate::payload::Payload;
 use crate::policy::AccessControl;
 use crate::program::Program;
-use crate::trust::Trust;
 use crate::{boot, cmdline, devices, read, vendor};
+use bartizan_keys::trust::Trust;
 
 /// A checked system file, with the files that it names and its place in the board's memory.
 pub struct System {

@@ -19,7 +19,7 @@ impl Token {
     pub fn load(path: &Path) -> Result<Self> {
         let read = || {
             let bytes = bartizan_files::read(path, MAX_FILE)?;
-            let text = bartizan_attestation::text::decode(&bytes)?;
+            let text = bartizan_files::text::decode(&bytes)?;
             let token = text.as_bytes().trim_ascii();
             ensure!(
                 token.len() >= MIN_TOKEN && token.iter().all(u8::is_ascii_graphic),

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use bartizan_attestation::text;
+use bartizan_files::text;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 use toml::de::{DeTable, DeValue};

@@ -4,7 +4,8 @@ use bartizan::initramfs::{File, RELAY_PID_PATH};
 use bartizan::signing;
 use bartizan_abi::signed::purpose;
 use bartizan_harness::{Boot, Machine, Result};
-use bartizan_pack::{Policy, SecretKey};
+use bartizan_keys::signing::SecretKey;
+use bartizan_pack::Policy;
 
 use crate::rig::denial;
 

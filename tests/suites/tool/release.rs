@@ -9,7 +9,7 @@ use bartizan::parts::Sources;
 use bartizan::signing;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
 use bartizan_harness::{Boot, Result, binary};
-use bartizan_pack::ring::{CURRENT, INDEX};
+use bartizan_keys::keyring::{CURRENT, INDEX};
 use bartizan_pack::{KERNEL_INTEGRITY, payload_image};
 
 /// `wfi`, for ever.

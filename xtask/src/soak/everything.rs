@@ -10,7 +10,7 @@ use bartizan::session::REFERENCE;
 use bartizan::{progress, signing};
 use bartizan_abi::signed::purpose;
 use bartizan_harness::{Boot, Machine};
-use bartizan_pack::ring::CURRENT;
+use bartizan_keys::keyring::CURRENT;
 
 use super::scaling::{SETUP, check_health};
 

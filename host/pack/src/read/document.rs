@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
+use bartizan_files::spelling::typo_distance;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::error::{Error, Place, Result, error, every, slip};
+use crate::error::{Error, Place, Result, error, every};
 use crate::system::Located;
 use crate::units;
 
@@ -113,7 +114,7 @@ impl<'a> Table<'a> {
     ) -> Result<Located<T>> {
         let value = self.optional(key, |entry| Ok(entry.locate(read(entry)?)))?;
         value.ok_or_else(|| {
-            if (self.unknown.borrow().iter()).any(|typed| slip(typed, key).is_some()) {
+            if (self.unknown.borrow().iter()).any(|typed| typo_distance(typed, key).is_some()) {
                 return Error::consequence();
             }
             error!("{} has no `{key}`", self.title)

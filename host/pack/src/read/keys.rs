@@ -2,9 +2,9 @@
 
 use super::document::{self, Entry, Table};
 use crate::error::{Result, Source, error};
-use crate::ring::Ring;
 use crate::system::Domain;
-use crate::trust::Trust;
+use bartizan_keys::keyring::Keyring;
+use bartizan_keys::trust::Trust;
 
 const KEYS: &[&str] = &["ring", "release"];
 
@@ -27,7 +27,9 @@ fn keys(source: &Source, table: &Table<'_>) -> Result<Trust> {
     // It has no default, so that nobody ships the development key by leaving a line out.
     let example = "true, or false to trust the development key too";
     let release = table.required("release", example, Entry::boolean)?;
-    let ring = table.optional("ring", |entry| Ring::open(&source.input(entry.text()?)))?;
+    let ring = table.optional("ring", |entry| {
+        Ok(Keyring::open(&source.input(entry.text()?))?)
+    })?;
     match (release.value, ring) {
         (false, ring) => Ok(Trust::Development(ring)),
         (true, Some(ring)) => Ok(Trust::Release(ring)),

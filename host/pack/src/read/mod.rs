@@ -12,7 +12,7 @@ mod paging;
 mod policy;
 mod sandbox;
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use bartizan_abi::image::{MAX_DOMAINS, MAX_NAME, PAGE};
@@ -23,7 +23,7 @@ pub(crate) use self::domain::cmdline;
 pub(crate) use self::keys::trust;
 pub(crate) use self::measurement::measurement;
 pub(crate) use self::policy::access_control;
-pub(crate) use bartizan_attestation::text::normalise;
+pub(crate) use bartizan_files::text::normalise;
 
 use crate::board::Board;
 use crate::channel::Channel;
@@ -56,14 +56,10 @@ const MAX_GUEST_FILE: u64 = GIB;
 
 /// Reads the text of a system file or a policy, which may come through a pipe.
 pub(crate) fn text(path: &Path) -> Result<String> {
-    decoded(path, bartizan_files::read_stream(path, MAX_SYSTEM_FILE))
-}
-
-/// The text in what was read from `path`: UTF-8 or, as Windows may save it, UTF-16.
-pub(crate) fn decoded(path: &Path, read: io::Result<Vec<u8>>) -> Result<String> {
     let name = path.display();
-    let bytes = read.map_err(|cause| error!("cannot read {name}: {cause}"))?;
-    match bartizan_attestation::text::decode(&bytes) {
+    let bytes = bartizan_files::read_stream(path, MAX_SYSTEM_FILE);
+    let bytes = bytes.map_err(|cause| error!("cannot read {name}: {cause}"))?;
+    match bartizan_files::text::decode(&bytes) {
         Ok(text) => Ok(text.into_owned()),
         Err(cause) => Err(error!("cannot read {name}: {cause}").help("save it as UTF-8")),
     }

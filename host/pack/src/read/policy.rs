@@ -12,7 +12,7 @@ use crate::channel::Channel;
 use crate::error::{Place, Result, Source, error};
 use crate::policy::{self, AccessControl, Object, Policy, SANDBOX_SAMPLE, Sort, Types};
 use crate::system::{Domain, Role};
-use crate::trust::Trust;
+use bartizan_keys::trust::Trust;
 
 pub(super) const KEYS: &[&str] = &["file", "key", "version", "cache", "quarantine", "types"];
 
@@ -42,7 +42,7 @@ pub(crate) fn access_control(
 
     let key = table.optional("key", |entry| {
         needs_monitor(entry, "verifies each policy")?;
-        let ring = trust.ring().ok_or_else(|| {
+        let ring = trust.keyring().ok_or_else(|| {
             error!("`key` names a key of the system's ring, and the system has none")
                 .help("run `bartizan key new`, and name its folder as `ring` in [keys]")
         })?;

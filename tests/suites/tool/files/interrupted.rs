@@ -11,8 +11,8 @@ use std::process::{Command, ExitStatus};
 use bartizan::{command, host};
 use bartizan_abi::identity::Identity;
 use bartizan_harness::{Result, namespace};
+use bartizan_keys::keyring::{CURRENT, Keyring};
 use bartizan_keys::proxy_key::Keys;
-use bartizan_pack::ring::{CURRENT, Ring};
 
 use super::rig::{CARD, Folder};
 use super::snapshot::{Entry, Snapshot};
@@ -169,7 +169,7 @@ fn assert_keys_are_whole(folder: &Folder) -> Result<()> {
     for name in folder.snapshot()?.0.keys() {
         assert!(!name.contains(".bartizan-"), "{name} is left");
         if let Some(ring) = name.strip_suffix("ring.toml") {
-            let ring = Ring::open(&folder.path(ring))?;
+            let ring = Keyring::open(&folder.path(ring))?;
             ring.secret_key(CURRENT)?;
             ring.fleet_key()?;
         }

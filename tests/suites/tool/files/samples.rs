@@ -3,7 +3,7 @@
 use bartizan_abi::signed::{Unverified, purpose};
 use bartizan_attestation::Reference;
 use bartizan_harness::Result;
-use bartizan_pack::ring::{CURRENT, Ring};
+use bartizan_keys::keyring::{CURRENT, Keyring};
 use ed25519_dalek::{Signature, VerifyingKey};
 
 use super::rig::{CARD, Folder, IMAGE};
@@ -30,7 +30,7 @@ fn its_signed_policy_is_what_is_signed_today() -> Result<()> {
     let folder = Folder::new()?;
     let old = folder.read("a.signed")?;
     let parts = Unverified::split(&old, purpose::POLICY).unwrap();
-    let key = Ring::open(&folder.path("ring"))?.signer(CURRENT)?.public;
+    let key = Keyring::open(&folder.path("ring"))?.signer(CURRENT)?.public;
     let signature = Signature::from_bytes(parts.signature);
     assert!(
         (VerifyingKey::from_bytes(&key.0).unwrap())
