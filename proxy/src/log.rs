@@ -8,8 +8,8 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 
+use crate::base::lock;
 use crate::config::LogFormat;
-use crate::lock;
 use bartizan_proxy_api::{Event, Kind};
 
 /// The most lines that wait. Further ones are counted.

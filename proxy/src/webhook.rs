@@ -1,16 +1,16 @@
 //! Posts each change of state as JSON, in order. A receiver that is slow or gone holds up nothing else.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hyper::{Request, Uri, header};
 use tokio::sync::Notify;
 
-use crate::fleet::Fleet;
-use crate::lock;
-use crate::ration::Ration;
+use crate::base::RateLimiter;
+use crate::base::lock;
+use crate::journal::Journal;
 use bartizan_proxy_api::Event;
 use bartizan_proxy_api::http::exchange;
 
@@ -39,7 +39,7 @@ struct State {
 }
 
 impl Webhook {
-    pub fn aim(&self, target: Option<Uri>) {
+    pub fn set_target(&self, target: Option<Uri>) {
         lock(&self.state).target = target;
     }
 
@@ -69,8 +69,9 @@ impl Webhook {
     }
 }
 
-pub async fn deliver(fleet: Arc<Fleet>) {
-    let (webhook, mut complaints) = (&fleet.webhook, Ration::new(1, Duration::from_secs(600)));
+/// Sends what is posted, for as long as the proxy runs.
+pub async fn deliver(webhook: &Webhook, journal: &Journal) {
+    let mut complaints = RateLimiter::new(1, Duration::from_secs(600));
     loop {
         let next = lock(&webhook.state).waiting.pop_front();
         let Some(event) = next else {
@@ -89,9 +90,7 @@ pub async fn deliver(fleet: Arc<Fleet>) {
         if let Err(error) = outcome {
             lock(&webhook.state).failures += 1;
             if complaints.spend(Instant::now()) {
-                fleet
-                    .journal
-                    .record(format_args!("the webhook fails: {error:#}"));
+                journal.record(format_args!("the webhook fails: {error:#}"));
             }
         }
     }

@@ -16,11 +16,11 @@ use tokio::time::{sleep, timeout};
 use super::stream::{Pieces, Pipe};
 use super::survey::Survey;
 use super::{Response, metrics, page};
+use crate::base::RateLimiter;
+use crate::base::lock;
 use crate::fleet::{Fleet, Member};
 use crate::journal::{Courier, Cursor, Line, Query};
-use crate::ration::Ration;
 use crate::service::Service;
-use crate::{kernel, lock};
 use bartizan_proxy_api::{self as api, Event, Kind, Moment, Report, RequestBody, one_line};
 
 const JSON: &str = "application/json";
@@ -41,7 +41,7 @@ static EXPORTS: Semaphore = Semaphore::const_new(4);
 /// Likewise for a snapshot, which copies the events that wait for the disk.
 static BACKUPS: Semaphore = Semaphore::const_new(2);
 /// How many requests that only read are served.
-static READS: Mutex<Ration> = Mutex::new(Ration::new(200, Duration::from_millis(10)));
+static READS: Mutex<RateLimiter> = Mutex::new(RateLimiter::new(200, Duration::from_millis(10)));
 
 pub struct Refusal(pub StatusCode, pub String);
 
@@ -85,8 +85,8 @@ fn streamed(
     typed(kind, Either::Right(Pieces::of(make)))
 }
 
-fn devices(fleet: &Arc<Fleet>) -> Response {
-    let survey = Survey::of(fleet);
+fn devices(service: &Service) -> Response {
+    let survey = Survey::of(service);
     streamed(JSON, move |out| survey.write_json(out))
 }
 
@@ -110,7 +110,7 @@ pub async fn route(
     let order = order(body).await?;
     Ok(match (&head.method, &path[..]) {
         (&Method::GET, []) => {
-            let survey = Survey::of(fleet);
+            let survey = Survey::of(service);
             streamed(HTML, move |out| {
                 Ok(out.write_all(page::fleet(&survey).0.as_bytes())?)
             })
@@ -127,13 +127,13 @@ pub async fn route(
             typed(HTML, Either::Left(page.0.into()))
         }
         (&Method::GET, ["metrics"]) => {
-            let survey = Survey::of(fleet);
+            let survey = Survey::of(service);
             let failures = fleet.webhook.failures();
             streamed(METRICS, move |out| {
                 Ok(metrics::render(out, &survey, failures)?)
             })
         }
-        (&Method::GET, ["api", "v1", "devices"]) => devices(fleet),
+        (&Method::GET, ["api", "v1", "devices"]) => devices(service),
         (&Method::GET, ["api", "v1", "devices", name]) => match disabled(fleet, name) {
             Some(summary) => json(&summary),
             None => json(&fleet.summary(&*member(name)?)),
@@ -164,18 +164,18 @@ pub async fn route(
         ) => json(&change(fleet, &*member(name)?, action, order).await?),
         (&Method::POST, ["api", "v1", "backup"]) => backup(fleet).await?,
         (&Method::POST, ["api", "v1", "ports", name, "free"]) => {
-            free(fleet, name, &order).await?;
-            devices(fleet)
+            free(service, name, &order).await?;
+            devices(service)
         }
         (&Method::POST, ["api", "v1", "reload"]) => {
             // A caller who hangs up must not leave it half done.
-            let service = service.clone();
-            let reloaded = tokio::spawn(async move { service.reload().await })
+            let shared = service.clone();
+            let reloaded = tokio::spawn(async move { shared.reload().await })
                 .await
                 .expect("a panic ends the proxy");
             reloaded
                 .map_err(|error| Refusal(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")))?;
-            devices(fleet)
+            devices(service)
         }
         _ => {
             return Err(Refusal(
@@ -386,10 +386,14 @@ fn reason(order: &RequestBody) -> String {
     }
 }
 
-async fn free(fleet: &Arc<Fleet>, port: &str, order: &RequestBody) -> Result<(), Refusal> {
+async fn free(service: &Arc<Service>, port: &str, order: &RequestBody) -> Result<(), Refusal> {
+    let fleet = &service.fleet;
     require_storage(fleet)?;
     // A caller who hangs up must not leave it half done.
-    let task = tokio::spawn(kernel::free(fleet.clone(), port.to_owned(), reason(order)));
+    let service = service.clone();
+    let port = port.to_owned();
+    let reason = reason(order);
+    let task = tokio::spawn(async move { service.kernel.free(&service.fleet, port, reason).await });
     let freed = task.await.expect("a panic ends the proxy");
     freed.map_err(|error| Refusal(StatusCode::CONFLICT, format!("{error:#}")))?;
     let stored = fleet.stored().await;

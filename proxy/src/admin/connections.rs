@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use tokio::task::{self, AbortHandle};
 
-use crate::lock;
+use crate::base::lock;
 
 /// The most connections of one class. A further one displaces the oldest.
 const MAX_CONNECTIONS: usize = 64;

@@ -7,7 +7,6 @@ mod metrics;
 mod page;
 mod stream;
 mod survey;
-pub(crate) mod webhook;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -26,7 +25,8 @@ use tokio::net::TcpListener;
 use self::api::Refusal;
 use self::connections::{Class, Connections};
 use self::stream::Pieces;
-use crate::service::{Service, accept};
+use crate::base::tcp::accept;
+use crate::service::Service;
 
 /// How long a request's head may take.
 const HEAD_TIME: Duration = Duration::from_secs(10);

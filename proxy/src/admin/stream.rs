@@ -14,7 +14,7 @@ use anyhow::Result;
 use hyper::body::{Body, Bytes, Frame};
 use tokio::sync::mpsc;
 
-use crate::lock;
+use crate::base::lock;
 
 /// The length of a piece, in bytes.
 const PIECE: usize = 32 << 10;

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::config::Rejected;
 use crate::fleet::{Fleet, Member};
+use crate::service::Service;
 use bartizan_proxy_api::{self as api, Moment, Summary};
 
 pub struct Survey {
@@ -18,12 +19,13 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn of(fleet: &Arc<Fleet>) -> Self {
+    pub fn of(service: &Service) -> Self {
+        let fleet = &service.fleet;
         let members = Vec::from_iter(fleet.roster().members().cloned());
         let disabled = Vec::from_iter(fleet.roster().disabled().cloned());
         let whole = api::FleetStatus {
-            gate_error: fleet.kernel.error(),
-            vacant_ports: fleet.kernel.vacant(),
+            gate_error: service.kernel.error(),
+            vacant_ports: service.kernel.vacant(),
             storage_error: fleet.storage.borrow().error.clone(),
             devices: Vec::new(),
         };

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 /// Allows a burst, and then one in each `spacing`.
 #[derive(Clone, Debug)]
-pub struct Ration {
+pub struct RateLimiter {
     burst: u32,
     spacing: Duration,
     /// When the whole burst is available again.
     rested: Option<Instant>,
 }
 
-impl Ration {
+impl RateLimiter {
     pub const fn new(burst: u32, spacing: Duration) -> Self {
         Self {
             burst,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bartizan_abi::wire::Introduction;
 use tokio::sync::Notify;
 
-use super::memory::Boot;
+use super::persistent::Boot;
 use super::{Device, Offence};
 use crate::config::NewBoot;
 use crate::gate::State;
@@ -54,7 +54,7 @@ impl Device {
         now: Instant,
     ) -> LinkId {
         self.wake_links();
-        let id = LinkId(u64::from_ne_bytes(crate::fresh()));
+        let id = LinkId(u64::from_ne_bytes(crate::base::random()));
         let suspect = Standing::Suspect(now, now + PROBATION.min(self.settings.timing.timeout));
         let mut rivals = Vec::from_iter(
             self.links

@@ -5,12 +5,12 @@
 
 mod causes;
 mod decode;
-mod door;
-mod errands;
+mod lease;
 mod links;
-mod memory;
-mod offence;
 mod operator;
+mod persistent;
+mod quarantine;
+mod requests;
 mod view;
 
 use std::fmt::Display;
@@ -22,23 +22,23 @@ use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::wire::{Introduction, Status};
 
 pub use self::decode::padded;
-pub use self::door::{Door, Pass};
-use self::errands::Errands;
-pub use self::errands::Task;
+pub use self::lease::{Door, Pass};
 use self::links::Link;
 pub use self::links::{LinkId, Standing};
-pub use self::memory::Memory;
-use self::memory::Quarantine;
-pub use self::offence::Offence;
+pub use self::persistent::Memory;
+use self::persistent::Quarantine;
+pub use self::quarantine::Offence;
+use self::requests::Errands;
+pub use self::requests::Task;
+use crate::base::RateLimiter;
 use crate::config::Settings;
 use crate::gate::{Event, Gate, State};
-use crate::ration::Ration;
 use bartizan_proxy_api::{self as shown, Kind, Moment};
 
 /// The most findings that are remembered.
 const MAX_FINDINGS: usize = 16;
 /// How many lines a device can put in the journal by itself.
-const CHATTER: Ration = Ration::new(256, Duration::from_millis(100));
+const CHATTER: RateLimiter = RateLimiter::new(256, Duration::from_millis(100));
 
 /// What a monitor said last.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ pub struct Device {
     crashes: Option<Box<shown::Crashes>>,
     /// Why the last handshake on its own link failed.
     refusal: Option<Box<str>>,
-    chatter: Ration,
+    chatter: RateLimiter,
     unlogged: u64,
     /// What the journal has yet to be given.
     news: Vec<shown::Event>,

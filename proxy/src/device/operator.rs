@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::memory::Release;
+use super::persistent::Release;
 use super::{Device, Offence};
 use bartizan_proxy_api::{Kind, Moment};
 
@@ -23,7 +23,7 @@ impl Device {
             .iter_mut()
             .for_each(|boot| boot.owes_farewell = false);
         memory.release = Some(Release {
-            id: u64::from_ne_bytes(crate::fresh()),
+            id: u64::from_ne_bytes(crate::base::random()),
             restart,
             reached: 0,
         });

@@ -1,22 +1,33 @@
 //! Payloads that the proxy offers to monitors. The device verifies them; the proxy reads only the
 //! name and version that a file claims.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bartizan_abi::payload::{MAX_FILE, Outcome};
-use bartizan_abi::wire::{Introduction, Piece};
+
 use bartizan_loader::Claims;
 
 use crate::config::{Stamp, stamp};
 use crate::device::padded;
 use crate::journal::Journal;
 
-struct Update {
-    claims: Claims,
-    file: Vec<u8>,
+/// A signed payload, as it was read.
+pub struct Update {
+    pub claims: Claims,
+    pub file: Vec<u8>,
+}
+
+impl Update {
+    /// Its name and version, for the log.
+    pub fn title(&self) -> String {
+        format!(
+            "{} version {}",
+            padded(&self.claims.name),
+            self.claims.version
+        )
+    }
 }
 
 /// A path, which is read again whenever what it leads to has changed.
@@ -44,7 +55,8 @@ impl Offer {
         offer
     }
 
-    fn current(&mut self, journal: &Journal) -> Option<Arc<Update>> {
+    /// What is at its path, if that is a payload.
+    pub fn current(&mut self, journal: &Journal) -> Option<Arc<Update>> {
         // It has none for a pipe, whose opening could wait for ever.
         let stamp = stamp(&self.path);
         if stamp != self.stamp {
@@ -53,9 +65,7 @@ impl Offer {
                 let path = self.path.display();
                 let update = self.read();
                 match &update {
-                    Ok(Update { claims, .. }) => {
-                        journal.record(format_args!("offering {}", title(claims)))
-                    }
+                    Ok(update) => journal.record(format_args!("offering {}", update.title())),
                     Err(why) => journal.record(format_args!("cannot offer {path}: {why}")),
                 }
                 update.ok().map(Arc::new)
@@ -77,103 +87,4 @@ impl Offer {
             file,
         })
     }
-}
-
-/// One session's progress through the last file that it was offered.
-pub struct Upload {
-    monitor: Introduction,
-    update: Option<Arc<Update>>,
-    sent: usize,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Over,
-    Ready,
-    Awaiting,
-}
-
-impl Upload {
-    pub fn new(monitor: Introduction) -> Self {
-        Self {
-            monitor,
-            update: None,
-            sent: 0,
-            stage: Stage::Over,
-        }
-    }
-
-    /// Takes up the newest offer for this monitor, unless it is `running` or has been tried.
-    pub fn consider(
-        &mut self,
-        paths: &[PathBuf],
-        offers: &mut HashMap<PathBuf, Offer>,
-        journal: &Journal,
-        running: u64,
-    ) {
-        let updates = paths
-            .iter()
-            .filter_map(|path| offers.get_mut(path)?.current(journal));
-        let updates = updates.filter(|update| update.claims.name == self.monitor.payload);
-        let Some(newest) = updates.max_by_key(|update| update.claims.version) else {
-            return;
-        };
-        let is_tried = self
-            .update
-            .as_ref()
-            .is_some_and(|last| Arc::ptr_eq(last, &newest));
-        if self.stage == Stage::Over && !is_tried && newest.claims.version != running {
-            (self.update, self.sent, self.stage) = (Some(newest), 0, Stage::Ready);
-        }
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.stage == Stage::Ready
-    }
-
-    /// The piece to send, when it [is ready](Self::is_ready).
-    pub fn next_piece(&mut self) -> Piece<'_> {
-        let file = &self.update.as_ref().expect("it is ready").file;
-        let start = self.sent;
-        (self.sent, self.stage) = (file.len().min(start + Piece::MAX), Stage::Awaiting);
-        Piece {
-            offset: start as u32,
-            total: file.len() as u32,
-            bytes: &file[start..self.sent],
-        }
-    }
-
-    /// Returns a line for the log, if the upload is over. `None` if no piece awaited an answer.
-    pub fn answered(&mut self, outcome: Outcome) -> Option<Option<String>> {
-        let update = self
-            .update
-            .as_ref()
-            .filter(|_| self.stage == Stage::Awaiting)?;
-        let (monitor, payload) = (padded(&self.monitor.monitor), title(&update.claims));
-        let line = match outcome {
-            Outcome::MORE if self.sent < update.file.len() => None,
-            Outcome::LOADED => Some(format!("monitor {monitor} runs {payload}")),
-            why => Some(format!("monitor {monitor} refused {payload}: {why}")),
-        };
-        self.stage = if line.is_some() {
-            Stage::Over
-        } else {
-            Stage::Ready
-        };
-        Some(line)
-    }
-
-    /// A relay can withhold an update by reconnecting, and that should not pass in silence.
-    pub fn unfinished(&self) -> Option<String> {
-        let update = self.update.as_ref().filter(|_| self.stage != Stage::Over)?;
-        let (monitor, payload) = (padded(&self.monitor.monitor), title(&update.claims));
-        Some(format!(
-            "monitor {monitor} was cut off while it got {payload}"
-        ))
-    }
-}
-
-fn title(claims: &Claims) -> String {
-    format!("{} version {}", padded(&claims.name), claims.version)
 }

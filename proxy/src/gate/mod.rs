@@ -4,7 +4,7 @@
 //! passes nothing when it wakes.
 
 mod causes;
-mod duty;
+mod periodic;
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use bartizan_abi::payload::Name;
 use bartizan_abi::wire::{Introduction, Status};
 
 pub use self::causes::{Awaited, Lapse};
-use self::duty::Duty;
+use self::periodic::Duty;
 
 /// How often to ask, and how long to believe an answer.
 #[derive(Clone, Copy, Debug)]

@@ -29,7 +29,7 @@ pub use self::download::download_backup;
 pub use self::rows::{Cursor, Query, Stored};
 pub use self::store::Store;
 use self::writer::Writer;
-use crate::lock;
+use crate::base::lock;
 use bartizan_proxy_api::{Event, Kind};
 
 /// The most events that wait for a disk. Later ones are only counted.

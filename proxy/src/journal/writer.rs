@@ -14,7 +14,7 @@ use super::schema::Lost;
 use super::{
     Backup, Batch, Courier, Cursor, Line, Progress, Replace, Request, Shared, Snapshot, Store, file,
 };
-use crate::lock;
+use crate::base::lock;
 use bartizan_proxy_api::{Event, Kind};
 
 const RETRY: Duration = Duration::from_secs(1);

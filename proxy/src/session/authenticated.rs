@@ -15,17 +15,17 @@ use bartizan_link::Channel;
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
+use super::connection::{Connection, framed, prefixed, send};
+use super::upload::Upload;
+use crate::base::RateLimiter;
+use crate::base::framing::End;
 use crate::device::{Device, LinkId, Offence, Standing, Task};
 use crate::fleet::{Fleet, Member};
-use crate::framing::End;
 use crate::gate::Event;
-use crate::heartbeat::{Connection, framed, prefixed, send};
-use crate::ration::Ration;
-use crate::updates::Upload;
 use bartizan_proxy_api::Kind;
 
 /// How many frames a peer may send, beside [`PER_REQUEST`] for each that it is sent.
-const FRAMES: Ration = Ration::new(256, Duration::from_millis(20));
+const FRAMES: RateLimiter = RateLimiter::new(256, Duration::from_millis(20));
 const PER_REQUEST: u32 = 4;
 /// How much longer than the timeout a challenge may stay open before its connection is dropped.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -78,7 +78,7 @@ struct Dialogue {
     /// The payload's version, from a reply that the offers have yet to be compared with.
     running: Option<u64>,
     errand: Option<(Errand, Task)>,
-    frames: Ration,
+    frames: RateLimiter,
 }
 
 /// What a session does next.
@@ -212,12 +212,12 @@ impl Dialogue {
             (Standing::Suspect(_, end), Exchange::Open(..)) => return Step::Listen(end),
             (_, Exchange::Open(..)) if limit <= now => return Step::End,
             _ if standing != Standing::Current || is_due(self.heartbeat) => {
-                let nonce = crate::fresh();
+                let nonce = crate::base::random();
                 self.heartbeat = Exchange::Open(nonce, now);
                 Request::Challenge(nonce)
             }
             _ if self.run.is_some_and(is_due) => {
-                let nonce = crate::fresh();
+                let nonce = crate::base::random();
                 (self.run, self.has_started) = (Some(Exchange::Open(nonce, now)), false);
                 Request::Start(nonce)
             }

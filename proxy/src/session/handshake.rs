@@ -12,19 +12,20 @@ use std::time::{Duration, Instant};
 use bartizan_abi::mailbox::Frame;
 use bartizan_abi::wire::Hello;
 use bartizan_link::{Error, Responder};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use zerocopy::FromBytes;
 
+use super::authenticated::Session;
+use super::connection::{Stream, framed, prefixed, send};
+use crate::base::RateLimiter;
+use crate::base::framing::{End, Frames};
+use crate::base::lock;
+use crate::base::tcp::accept;
 use crate::fleet::{Fleet, Member};
-use crate::framing::{End, Frames};
-use crate::lock;
 use crate::log::log;
-use crate::ration::Ration;
-use crate::service::accept;
-use crate::session::Session;
 
 /// The most handshakes in progress from one address. A further one displaces the oldest.
 const PER_SOURCE: usize = 32;
@@ -32,20 +33,11 @@ const PER_SOURCE: usize = 32;
 const PER_LISTENER: usize = 2048;
 /// How long a handshake may take.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// How long a peer may leave a frame unread.
-const WRITE_TIME: Duration = Duration::from_secs(5);
 /// The pace of handshakes on the TCP listener, and on a device's own link.
-const LISTENER_PACE: Ration = Ration::new(64, Duration::from_millis(1));
+const LISTENER_PACE: RateLimiter = RateLimiter::new(64, Duration::from_millis(1));
 /// Likewise from one address, so that none takes the whole of the listener's.
-const SOURCE_PACE: Ration = Ration::new(32, Duration::from_millis(10));
-const LINK_PACE: Ration = Ration::new(32, Duration::from_millis(100));
-
-/// A connection of any kind.
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
-
-/// Frames over any kind of connection.
-pub type Connection = Frames<Box<dyn Stream>, 2>;
+const SOURCE_PACE: RateLimiter = RateLimiter::new(32, Duration::from_millis(10));
+const LINK_PACE: RateLimiter = RateLimiter::new(32, Duration::from_millis(100));
 
 #[derive(Debug, thiserror::Error)]
 enum Refusal {
@@ -66,7 +58,7 @@ impl From<End> for Refusal {
     }
 }
 
-type Pace = Arc<Mutex<Ration>>;
+type Pace = Arc<Mutex<RateLimiter>>;
 
 /// The handshakes from one address, oldest first.
 struct Source {
@@ -158,7 +150,8 @@ pub async fn listen(listener: TcpListener, fleet: Arc<Fleet>) {
 }
 
 fn complain(refusal: &Refusal) {
-    static COMPLAINTS: Mutex<Ration> = Mutex::new(Ration::new(1, Duration::from_secs(10)));
+    static COMPLAINTS: Mutex<RateLimiter> =
+        Mutex::new(RateLimiter::new(1, Duration::from_secs(10)));
     if lock(&COMPLAINTS).spend(Instant::now()) {
         log(format_args!("ignored a connection: {refusal}"));
     }
@@ -189,7 +182,7 @@ async fn handshake(
     }
     let greeted = Instant::now();
     let (responder, answer) =
-        Responder::start(&secret, crate::fresh(), framed(&first), &mut [0; _])
+        Responder::start(&secret, crate::base::random(), framed(&first), &mut [0; _])
             .map(|(responder, answer)| (responder, prefixed(answer)))?;
     send(&mut connection, &answer).await?;
     let (channel, peer) = responder.finish(framed(&connection.next().await?))?;
@@ -204,22 +197,4 @@ async fn handshake(
         peer.introduction,
         greeted,
     )))
-}
-
-/// A frame as [`Connection`] has read it.
-pub fn framed(bytes: &[u8]) -> Frame<'_> {
-    Frame::new(bytes).expect("its length was checked when it was read")
-}
-
-/// A frame as it goes on the connection.
-pub fn prefixed(frame: Frame<'_>) -> Vec<u8> {
-    [&frame.prefix(), frame.bytes()].concat()
-}
-
-/// Writes a [`prefixed`] frame.
-pub async fn send(connection: &mut Connection, bytes: &[u8]) -> Result<(), End> {
-    match timeout(WRITE_TIME, connection.stream().write_all(bytes)).await {
-        Ok(Ok(())) => Ok(()),
-        _ => Err(End::Closed),
-    }
 }

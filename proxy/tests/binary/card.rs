@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use bartizan_abi::wire::{DEVICE, PREFIX, PROXY};
-use bartizan_proxy::link::Link;
+use bartizan_proxy::dataplane::endpoint::Link;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer};
 use smoltcp::time::Instant as Timestamp;

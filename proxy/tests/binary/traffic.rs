@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use bartizan_abi::wire::{DEVICE, PROXY, Status};
-use bartizan_proxy::filter::PROXY_MAC;
+use bartizan_proxy::dataplane::filter::PROXY_MAC;
 use smoltcp::wire::{Ipv4Packet, TcpPacket};
 
 use crate::card::Card;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bartizan_abi::wire::{DEVICE, PROXY};
-use bartizan_proxy::filter::{Filter, MAX_FRAME, PROXY_MAC, Route};
+use bartizan_proxy::dataplane::filter::{Filter, MAX_FRAME, PROXY_MAC, Route};
 use proptest::prelude::*;
 
 use crate::frames::*;

@@ -10,7 +10,7 @@ use bartizan_harness::namespace;
 use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
 use bartizan_harness::simulator::{FINDING, Running, Simulated};
 use bartizan_harness::wire::{End, arp, ethernet, ipv4, tagged};
-use bartizan_proxy::filter::PROXY_MAC;
+use bartizan_proxy::dataplane::filter::PROXY_MAC;
 use nix::sys::signal::Signal;
 
 use crate::DEFAULTS;

@@ -2,6 +2,8 @@
 //!
 //! So heartbeats need no lease, no root and no uplink, and open no hole in the gate.
 
+mod link;
+
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
@@ -17,11 +19,11 @@ use smoltcp::wire::{EthernetFrame, IpCidr, Ipv4Packet, TcpPacket};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
-use crate::filter::PROXY_MAC;
+pub use self::link::Link;
+use crate::base::RateLimiter;
+use crate::dataplane::filter::PROXY_MAC;
 use crate::fleet::{Fleet, Member};
-use crate::heartbeat::Greeter;
-use crate::link::Link;
-use crate::ration::Ration;
+use crate::session::Greeter;
 
 /// The proxy answers any link-local address.
 const LINK_LOCAL_PREFIX: u8 = 16;
@@ -33,15 +35,15 @@ const MAX_HALF_OPEN: usize = 16;
 /// The most frames that wait for the stack.
 const QUEUE: usize = 128;
 /// How many frames one device may send here. Others are dropped, as by a busy link.
-const FRAMES: Ration = Ration::new(2000, Duration::from_micros(500));
+const FRAMES: RateLimiter = RateLimiter::new(2000, Duration::from_micros(500));
 
 /// Sends a frame to the device, or loses it.
 type Answers = Box<dyn Fn(Vec<u8>) + Send>;
 
 /// One device's heartbeat port. It ends when this is dropped.
-pub struct Endpoint {
+pub(super) struct Endpoint {
     frames: Sender<Vec<u8>>,
-    ration: Ration,
+    ration: RateLimiter,
 }
 
 impl Endpoint {
@@ -112,7 +114,7 @@ impl Stack {
     fn new(answers: Answers, greeter: Greeter) -> Self {
         let mut link = Link::default();
         let mut config = Config::new(PROXY_MAC.into());
-        config.random_seed = u64::from_ne_bytes(crate::fresh());
+        config.random_seed = u64::from_ne_bytes(crate::base::random());
         let mut interface = Interface::new(config, &mut link, Timestamp::ZERO);
         let address = IpCidr::new((*PROXY.ip()).into(), LINK_LOCAL_PREFIX);
         interface.update_ip_addrs(|addresses| addresses.extend([address]));

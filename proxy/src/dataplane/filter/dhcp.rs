@@ -13,10 +13,10 @@ use smoltcp::wire::{
     UdpRepr,
 };
 
-use crate::ration::Ration;
+use crate::base::RateLimiter;
 
 /// How many requests may cross.
-const REQUESTS: Ration = Ration::new(8, Duration::from_secs(1));
+const REQUESTS: RateLimiter = RateLimiter::new(8, Duration::from_secs(1));
 /// How many replies a request may get, since several servers may make offers.
 const REPLIES: u8 = 4;
 /// The options that every request asks for: subnet mask, router and name servers.
@@ -27,7 +27,7 @@ const MIN_MESSAGE: usize = 300;
 /// One device's dealings with DHCP servers.
 #[derive(Debug)]
 pub(super) struct Exchange {
-    requests: Ration,
+    requests: RateLimiter,
     /// The latest request's transaction and client.
     latest: Option<(u32, EthernetAddress)>,
     replies_left: u8,

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use smoltcp::wire::{ArpPacket, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet};
 
+use crate::base::RateLimiter;
 use crate::config::{Exception, Exceptions, Protocol};
-use crate::ration::Ration;
 
 /// ARP packets a second, each way.
 pub const ARP_RATE: u32 = 5;
@@ -22,7 +22,7 @@ pub(super) enum Way {
 pub(super) struct Servers {
     exceptions: Option<Arc<Exceptions>>,
     /// Each way's ration for each server, and last for ARP.
-    rations: Vec<[Ration; 2]>,
+    rations: Vec<[RateLimiter; 2]>,
 }
 
 impl Servers {
@@ -34,7 +34,7 @@ impl Servers {
                 .map(|server| server.rate)
                 .chain([ARP_RATE]);
             self.rations = rates
-                .map(|rate| [(); 2].map(|()| Ration::new(rate, Duration::from_secs(1) / rate)))
+                .map(|rate| [(); 2].map(|()| RateLimiter::new(rate, Duration::from_secs(1) / rate)))
                 .collect();
             self.exceptions = Some(exceptions.clone());
         }

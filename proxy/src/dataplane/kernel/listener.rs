@@ -8,13 +8,14 @@ use smoltcp::wire::{EthernetAddress, EthernetFrame};
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
+use super::Kernel;
 use super::guard::{Binding, PortStatus};
 use super::packet::PacketSocket;
+use crate::base::lock;
 use crate::config::{BridgePort, Port};
-use crate::endpoint::Endpoint;
-use crate::filter::{self, Filter, Route};
+use crate::dataplane::endpoint::Endpoint;
+use crate::dataplane::filter::{self, Filter, Route};
 use crate::fleet::{Fleet, Member};
-use crate::lock;
 
 /// How long a VLAN stays muted at most, and how soon a socket that failed is tried again.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -22,6 +23,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 const MAX_MUTED: usize = 256;
 
 struct Listener {
+    kernel: Arc<Kernel>,
     fleet: Arc<Fleet>,
     interface: String,
     /// The endpoints send through this, and so outlive an interface that is made anew.
@@ -36,8 +38,14 @@ struct Device {
 }
 
 /// Listens on whichever interface `status` gives for that name.
-pub async fn listen(fleet: Arc<Fleet>, interface: String, mut status: watch::Receiver<PortStatus>) {
+pub async fn listen(
+    kernel: Arc<Kernel>,
+    fleet: Arc<Fleet>,
+    interface: String,
+    mut status: watch::Receiver<PortStatus>,
+) {
     let mut listener = Listener {
+        kernel,
         fleet,
         interface,
         socket: Arc::default(),
@@ -123,6 +131,7 @@ impl Listener {
             vlan,
         };
         let fleet = self.fleet.clone();
+        let kernel = self.kernel.clone();
         let Some(device) = self.device(&port) else {
             return false;
         };
@@ -138,9 +147,7 @@ impl Listener {
         device.filter.except(&fleet.roster().exceptions);
         if let Route::Replace(mut request) = device.filter.outbound(&frame, false, now) {
             if let Some(transaction) = device.filter.dhcp_transaction() {
-                fleet
-                    .kernel
-                    .change(|leases| leases.expect_dhcp(&port, transaction.to_be_bytes()));
+                kernel.change(|leases| leases.expect_dhcp(&port, transaction.to_be_bytes()));
             }
             let mut ethernet = EthernetFrame::new_unchecked(&mut request);
             ethernet.set_src_addr(EthernetAddress(binding.stand_in));

@@ -26,10 +26,10 @@ use self::guard::{Guard, PortStatus, Survey};
 use self::host::netlink::{Changes, Netlink};
 use self::leases::Leases;
 use self::packet::PacketSocket;
+use crate::base::lock;
 use crate::config::{BridgePort, Config, Outline, Port};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, GateStatus};
 use crate::journal::Journal;
-use crate::lock;
 use bartizan_proxy_api::{Event, Kind};
 
 /// The least time between two rounds, so that a link which flaps cannot keep the host busy.
@@ -80,7 +80,7 @@ pub struct Kernel {
     /// Held for the whole of a round.
     guard: Arc<tokio::sync::Mutex<Guard>>,
     state: Mutex<State>,
-    /// Asks [`keep`] for a round.
+    /// Asks [`Self::follow_host`] for a round.
     wanted: Notify,
 }
 
@@ -100,14 +100,6 @@ struct State {
     /// Why a map could not be changed since then.
     refusal: Option<io::Error>,
     has_stopped: bool,
-}
-
-/// Where a device's gate stands in the kernel.
-pub struct Standing {
-    pub is_guarded: bool,
-    /// False only if its frames are being dropped.
-    pub is_open: bool,
-    pub problem: Option<String>,
 }
 
 impl Kernel {
@@ -153,7 +145,8 @@ impl Kernel {
         lock(&self.state).has_stopped = true;
     }
 
-    pub fn standing(&self, port: &BridgePort) -> Standing {
+    /// Asks the kernel where the gate of `port` stands.
+    pub fn gate_status(&self, port: &BridgePort) -> GateStatus {
         let state = lock(&self.state);
         let status = state
             .ports
@@ -164,7 +157,7 @@ impl Kernel {
             .leases
             .as_ref()
             .map_or(Ok(false), |leases| leases.is_open(port));
-        Standing {
+        GateStatus {
             is_guarded: status.is_guarded,
             is_open: !(status.is_guarded && matches!(is_leased, Ok(false))),
             problem: status.problem,
@@ -180,174 +173,176 @@ impl Kernel {
     pub fn error(&self) -> Option<String> {
         lock(&self.state).error.clone()
     }
-}
 
-/// Takes up `config`'s ports. Those that have left it are shut when this returns, and new ones are
-/// guarded by the next [`enforce`].
-pub fn configure(fleet: &Arc<Fleet>, config: &Config) -> Result<()> {
-    let names = config.interfaces();
-    let mut state = lock(&fleet.kernel.state);
-    state.ports.retain(|name, _| names.contains(name));
-    for name in names {
-        state.ports.entry(name).or_insert_with_key(|name| {
-            let (status, watcher) = watch::channel(PortStatus::default());
-            let mut task = JoinSet::new();
-            task.spawn(listener::listen(fleet.clone(), name.clone(), watcher));
-            (status, task)
-        });
-    }
-    if state.leases.is_none() && (state.has_old_ports || !state.ports.is_empty()) {
-        PacketSocket::probe().context("the kernel gate needs CAP_NET_RAW")?;
-        state.leases = Some(Leases::new(Gate::load()?));
-        fleet.kernel.wanted.notify_one();
-    }
-    drop(state);
-    let ports = HashSet::from_iter(
-        config
-            .devices
-            .iter()
-            .filter_map(|device| device.port.on_bridge()),
-    );
-    fleet
-        .kernel
-        .change(|leases| leases.configure(&ports, &config.exceptions));
-    Ok(())
-}
-
-/// One round: makes the host agree with the file, and records what has changed.
-pub async fn enforce(fleet: &Fleet) {
-    round(fleet, |_| Ok(()))
-        .await
-        .expect("there was nothing to fail");
-}
-
-/// Stops guarding a port that has no device.
-pub async fn free(fleet: Arc<Fleet>, name: String, reason: String) -> Result<()> {
-    let port = name.clone();
-    round(&fleet, move |guard| guard.free(&port)).await?;
-    let message = format_args!("the port {name} was freed by an operator: {reason}");
-    fleet
-        .journal
-        .write(None, vec![Event::new(None, Kind::Operator, message)]);
-    Ok(())
-}
-
-/// Returns what became of `first`, which runs before the round.
-async fn round(
-    fleet: &Fleet,
-    first: impl FnOnce(&mut Guard) -> Result<()> + Send + 'static,
-) -> Result<()> {
-    let kernel = &fleet.kernel;
-    let mut guard = kernel.guard.clone().lock_owned().await;
-    let gate = {
-        let state = lock(&kernel.state);
-        guard.configured = state.ports.keys().cloned().collect();
-        state.leases.as_ref().map(|leases| leases.gate.clone())
-    };
-    let work = spawn_blocking(move || {
-        let outcome = first(&mut guard);
-        let survey = guard.enforce(gate.as_deref());
-        let stored = guard.store();
-        (guard, outcome, survey, stored)
-    });
-    let (guard, outcome, survey, stored) = work.await.expect("a panic ends the proxy");
-
-    let mut errors = match survey {
-        Ok(survey) => take_up(fleet, survey),
-        Err(error) => vec![format!("cannot look at the host's interfaces: {error:#}")],
-    };
-    errors.extend(stored.err().map(|error| format!("{error:#}")));
-    let mut state = lock(&kernel.state);
-    errors.extend(
-        state
-            .refusal
-            .take()
-            .map(|error| format!("the kernel refuses to change a lease: {error}")),
-    );
-    let error = (!errors.is_empty()).then(|| errors.join("; "));
-    if error != state.error {
-        fleet.journal.record(
-            error
-                .as_deref()
-                .unwrap_or("the kernel gate is in order again"),
-        );
-        state.error = error;
-    }
-    if state.remembered != guard.remembered {
-        state.remembered = guard.remembered.clone();
-        fleet.journal.set_ports(guard.remembered.clone());
-    }
-    outcome
-}
-
-/// Acts on what a round found, and returns its errors.
-fn take_up(fleet: &Fleet, survey: Survey) -> Vec<String> {
-    let binding_of = |name: &str| survey.ports.get(name)?.binding;
-    fleet.kernel.change(|leases| leases.rebind(binding_of));
-
-    let mut news = Vec::new();
-    let mut state = lock(&fleet.kernel.state);
-    for (name, new) in survey.ports {
-        // A reload may have come in the middle of the round.
-        let Some((status, _)) = state.ports.get(&name) else {
-            continue;
-        };
-        let old = status.send_replace(new.clone());
-        if old.problem != new.problem {
-            let message = match new.problem {
-                Some(problem) if new.is_guarded => problem,
-                Some(problem) => format!("unguarded: {problem}"),
-                None => format!("{name} is guarded, and in a bridge"),
-            };
-            news.push((name, message));
+    /// Takes up `config`'s ports. Those that have left it are shut when this returns, and new ones are
+    /// guarded by the next [`Self::enforce`].
+    pub fn configure(self: &Arc<Self>, fleet: &Arc<Fleet>, config: &Config) -> Result<()> {
+        let names = config.interfaces();
+        let mut state = lock(&self.state);
+        state.ports.retain(|name, _| names.contains(name));
+        for name in names {
+            state.ports.entry(name).or_insert_with_key(|name| {
+                let (status, watcher) = watch::channel(PortStatus::default());
+                let mut task = JoinSet::new();
+                task.spawn(listener::listen(
+                    self.clone(),
+                    fleet.clone(),
+                    name.clone(),
+                    watcher,
+                ));
+                (status, task)
+            });
         }
+        if state.leases.is_none() && (state.has_old_ports || !state.ports.is_empty()) {
+            PacketSocket::probe().context("the kernel gate needs CAP_NET_RAW")?;
+            state.leases = Some(Leases::new(Gate::load()?));
+            self.wanted.notify_one();
+        }
+        drop(state);
+        let ports = HashSet::from_iter(
+            config
+                .devices
+                .iter()
+                .filter_map(|device| device.port.on_bridge()),
+        );
+        self.change(|leases| leases.configure(&ports, &config.exceptions));
+        Ok(())
     }
-    state.vacant = survey.vacant;
-    // A device is locked before the kernel's state, and the roster before a device.
-    drop(state);
 
-    for (interface, message) in news {
-        let member = fleet.roster().on_port(&Port::Bridge(BridgePort {
-            interface,
-            vlan: None,
-        }));
-        let device = member.as_ref().map(|member| member.name.as_str());
+    /// One round: makes the host agree with the file, and records what has changed.
+    pub async fn enforce(&self, fleet: &Fleet) {
+        self.round(fleet, |_| Ok(()))
+            .await
+            .expect("there was nothing to fail");
+    }
+
+    /// Stops guarding a port that has no device.
+    pub async fn free(&self, fleet: &Fleet, name: String, reason: String) -> Result<()> {
+        let port = name.clone();
+        self.round(fleet, move |guard| guard.free(&port)).await?;
+        let message = format_args!("the port {name} was freed by an operator: {reason}");
         fleet
             .journal
-            .write(None, vec![Event::new(device, Kind::Port, message)]);
+            .write(None, vec![Event::new(None, Kind::Operator, message)]);
+        Ok(())
     }
-    survey
-        .repairs
-        .iter()
-        .for_each(|repair| fleet.journal.record(repair));
-    survey.errors
-}
 
-/// Follows the host, from the time that there is anything to guard.
-pub async fn keep(fleet: Arc<Fleet>) {
-    let kernel = &fleet.kernel;
-    while lock(&kernel.state).leases.is_none() {
-        kernel.wanted.notified().await;
-    }
-    let changes = Changes::subscribe();
-    if let Err(error) = &changes {
-        fleet.journal.record(format_args!(
-            "cannot follow the host's interfaces, so they are polled: {error}"
-        ));
-    }
-    loop {
-        enforce(&fleet).await;
-        tokio::time::sleep(PAUSE).await;
-        let changed = async {
-            match &changes {
-                Ok(changes) => changes.wait().await,
-                Err(_) => tokio::time::sleep(RETRY).await,
-            }
+    /// Returns what became of `first`, which runs before the round.
+    async fn round(
+        &self,
+        fleet: &Fleet,
+        first: impl FnOnce(&mut Guard) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let mut guard = self.guard.clone().lock_owned().await;
+        let gate = {
+            let state = lock(&self.state);
+            guard.configured = state.ports.keys().cloned().collect();
+            state.leases.as_ref().map(|leases| leases.gate.clone())
         };
-        tokio::select! {
-            () = changed => {}
-            () = kernel.wanted.notified() => {}
-            () = tokio::time::sleep(RETRY), if kernel.error().is_some() => {}
+        let work = spawn_blocking(move || {
+            let outcome = first(&mut guard);
+            let survey = guard.enforce(gate.as_deref());
+            let stored = guard.store();
+            (guard, outcome, survey, stored)
+        });
+        let (guard, outcome, survey, stored) = work.await.expect("a panic ends the proxy");
+
+        let mut errors = match survey {
+            Ok(survey) => self.take_up(fleet, survey),
+            Err(error) => vec![format!("cannot look at the host's interfaces: {error:#}")],
+        };
+        errors.extend(stored.err().map(|error| format!("{error:#}")));
+        let mut state = lock(&self.state);
+        errors.extend(
+            state
+                .refusal
+                .take()
+                .map(|error| format!("the kernel refuses to change a lease: {error}")),
+        );
+        let error = (!errors.is_empty()).then(|| errors.join("; "));
+        if error != state.error {
+            fleet.journal.record(
+                error
+                    .as_deref()
+                    .unwrap_or("the kernel gate is in order again"),
+            );
+            state.error = error;
+        }
+        if state.remembered != guard.remembered {
+            state.remembered = guard.remembered.clone();
+            fleet.journal.set_ports(guard.remembered.clone());
+        }
+        outcome
+    }
+
+    /// Acts on what a round found, and returns its errors.
+    fn take_up(&self, fleet: &Fleet, survey: Survey) -> Vec<String> {
+        let binding_of = |name: &str| survey.ports.get(name)?.binding;
+        self.change(|leases| leases.rebind(binding_of));
+
+        let mut news = Vec::new();
+        let mut state = lock(&self.state);
+        for (name, new) in survey.ports {
+            // A reload may have come in the middle of the round.
+            let Some((status, _)) = state.ports.get(&name) else {
+                continue;
+            };
+            let old = status.send_replace(new.clone());
+            if old.problem != new.problem {
+                let message = match new.problem {
+                    Some(problem) if new.is_guarded => problem,
+                    Some(problem) => format!("unguarded: {problem}"),
+                    None => format!("{name} is guarded, and in a bridge"),
+                };
+                news.push((name, message));
+            }
+        }
+        state.vacant = survey.vacant;
+        // A device is locked before the kernel's state, and the roster before a device.
+        drop(state);
+
+        for (interface, message) in news {
+            let member = fleet.roster().on_port(&Port::Bridge(BridgePort {
+                interface,
+                vlan: None,
+            }));
+            let device = member.as_ref().map(|member| member.name.as_str());
+            fleet
+                .journal
+                .write(None, vec![Event::new(device, Kind::Port, message)]);
+        }
+        survey
+            .repairs
+            .iter()
+            .for_each(|repair| fleet.journal.record(repair));
+        survey.errors
+    }
+
+    /// Follows the host, from the time that there is anything to guard.
+    pub async fn follow_host(self: Arc<Self>, fleet: Arc<Fleet>) {
+        while lock(&self.state).leases.is_none() {
+            self.wanted.notified().await;
+        }
+        let changes = Changes::subscribe();
+        if let Err(error) = &changes {
+            fleet.journal.record(format_args!(
+                "cannot follow the host's interfaces, so they are polled: {error}"
+            ));
+        }
+        loop {
+            self.enforce(&fleet).await;
+            tokio::time::sleep(PAUSE).await;
+            let changed = async {
+                match &changes {
+                    Ok(changes) => changes.wait().await,
+                    Err(_) => tokio::time::sleep(RETRY).await,
+                }
+            };
+            tokio::select! {
+                () = changed => {}
+                () = self.wanted.notified() => {}
+                () = tokio::time::sleep(RETRY), if self.error().is_some() => {}
+            }
         }
     }
 }

@@ -16,7 +16,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::ebpf::mark;
-use crate::filter::PROXY_MAC;
+use crate::dataplane::filter::PROXY_MAC;
 
 /// The longest frame, which offloads may have joined from several.
 pub const MAX_FRAME: usize = 16 << 10;

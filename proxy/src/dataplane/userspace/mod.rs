@@ -14,12 +14,12 @@ use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::task::JoinSet;
 
+use crate::base::framing::Frames;
+use crate::base::lock;
+use crate::dataplane::endpoint::Endpoint;
+use crate::dataplane::filter::{Filter, Route};
 use crate::device::Pass;
-use crate::endpoint::Endpoint;
-use crate::filter::{Filter, Route};
 use crate::fleet::{Fleet, Member};
-use crate::framing::Frames;
-use crate::lock;
 use crate::log::log;
 
 /// The most frames that wait in one queue.

@@ -194,7 +194,7 @@ impl Device {
                 .then_some(())?;
             errands.round = Some(Box::new((
                 Round {
-                    nonce: crate::fresh(),
+                    nonce: crate::base::random(),
                     evidence: None,
                 },
                 now,

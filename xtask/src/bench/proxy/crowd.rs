@@ -9,7 +9,7 @@ use bartizan_abi::mailbox::Frame;
 use bartizan_abi::wire::{DEVICE, PREFIX, PROXY};
 use bartizan_harness::simulator::Simulated;
 use bartizan_harness::wire::{End, tagged};
-use bartizan_proxy::link::Link;
+use bartizan_proxy::dataplane::endpoint::Link;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer};
 use smoltcp::time::Instant as Timestamp;

@@ -22,7 +22,7 @@ use super::assembler::{
 use super::maps::{Limiters, Maps, Rate, ShutState};
 use super::{Direction, mark};
 use crate::config::MAX_EXCEPTIONS;
-use crate::filter::{ARP_RATE, PROXY_MAC};
+use crate::dataplane::filter::{ARP_RATE, PROXY_MAC};
 
 /// Registers that last across calls: the packet, the time, its VLAN, and its device's [`ShutState`].
 const SKB: Register = Register::R6;

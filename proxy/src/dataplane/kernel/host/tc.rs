@@ -12,7 +12,7 @@ use nix::libc::{self, TCA_KIND, TCA_OPTIONS};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, attribute, encode, number, text};
-use crate::kernel::ebpf::{Direction, Program};
+use crate::dataplane::kernel::ebpf::{Direction, Program};
 
 const TC_H_CLSACT: u32 = 0xFFFF_FFF1;
 const TCA_CHAIN: u16 = 11;

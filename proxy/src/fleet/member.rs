@@ -1,0 +1,49 @@
+//! One device's place in the fleet. Anybody may read it; only [`Fleet::with`](super::Fleet::with)
+//! changes it.
+
+use std::sync::Mutex;
+use std::time::Instant;
+
+use bartizan_keys::proxy_key::Keys;
+use tokio::sync::Notify;
+
+use crate::base::lock;
+use crate::config::Port;
+use crate::device::{Device, Pass};
+
+/// One device, for as long as its name, keys and port stay as they are.
+pub struct Member {
+    pub name: String,
+    pub keys: Keys,
+    pub port: Port,
+    pub(super) seat: Mutex<Seat>,
+    /// Rung when the device's deadline comes sooner.
+    pub(super) timer: Notify,
+}
+
+pub(super) struct Seat {
+    pub(super) device: Device,
+    /// The journal's write that holds the device's last change of state.
+    pub(super) barrier: u64,
+    /// When the timer will next look.
+    pub(super) alarm: Option<Instant>,
+    /// A reload has taken it out, and its port may be another's.
+    pub(super) is_removed: bool,
+}
+
+impl Member {
+    /// Reads the device.
+    pub fn look<T>(&self, read: impl FnOnce(&Device, Instant) -> T) -> T {
+        read(&lock(&self.seat).device, Instant::now())
+    }
+
+    /// Whether a reload has taken it out.
+    pub fn is_removed(&self) -> bool {
+        lock(&self.seat).is_removed
+    }
+
+    /// A pass, if its door is open at this moment.
+    pub fn pass(&self) -> Option<Pass> {
+        self.look(|device, now| device.door.pass(now))
+    }
+}

@@ -1,0 +1,114 @@
+//! A running proxy's configuration: putting it in force, and reloading it.
+//!
+//! Reloads run one at a time. One that fails never opens a gate, and still cuts every device whose
+//! key has been withdrawn.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use tokio::sync::Mutex;
+
+use crate::config::{Config, Fixed};
+use crate::dataplane::kernel::Kernel;
+use crate::fleet::{Fleet, Offer};
+use crate::log;
+
+/// A running proxy.
+pub struct Service {
+    pub fleet: Arc<Fleet>,
+    pub kernel: Arc<Kernel>,
+    pub fixed: Fixed,
+    /// What is in force, locked for the whole of a reload.
+    config: Mutex<Config>,
+}
+
+impl Service {
+    /// Guards `config`'s ports. Its devices are not served until [`Self::start`].
+    pub async fn new(fleet: Arc<Fleet>, kernel: Arc<Kernel>, config: Config) -> Result<Self> {
+        let configured = kernel.configure(&fleet, &config);
+        // Even if no gate can ever open, its port is remembered.
+        kernel.enforce(&fleet).await;
+        configured?;
+        Ok(Self {
+            fleet,
+            kernel,
+            fixed: config.fixed.clone(),
+            config: Mutex::new(config),
+        })
+    }
+
+    /// Puts the devices of the first configuration in force. A reload waits for that.
+    pub async fn start(&self) {
+        self.apply(&*self.config.lock().await).await;
+    }
+
+    async fn apply(&self, config: &Config) {
+        let fleet = &self.fleet;
+        log::set_format(config.log);
+        fleet.journal.set_retention(config.retention);
+        fleet.webhook.set_target(config.webhook.clone());
+        fleet.configure(config);
+        // A failure is in the log, and the proxy is of use without its disk: it can still cut.
+        let _ = fleet.stored().await;
+        for path in config.devices.iter().flat_map(|device| &device.payloads) {
+            fleet
+                .roster()
+                .offers
+                .entry(path.clone())
+                .or_insert_with(|| Offer::new(path.clone(), &fleet.journal));
+        }
+    }
+
+    /// Reads the file again. An entry that is wrong is an error, but the others take effect. If the
+    /// file as a whole is wrong, the old one stays in force, less the devices whose keys have gone.
+    pub async fn reload(&self) -> Result<()> {
+        let mut config = self.config.lock().await;
+        let old = config.clone();
+        let read = tokio::task::spawn_blocking(move || successor(old));
+        let (new, read) = read.await.expect("a panic ends the proxy");
+        *config = new;
+
+        let gate = self.kernel.configure(&self.fleet, &config);
+        self.apply(&config).await;
+        self.kernel.enforce(&self.fleet).await;
+        let journal = &self.fleet.journal;
+        if let Err(error) = read
+            .context("the old configuration stays in force")
+            .and(gate)
+        {
+            journal.record(format_args!("{error:#}"));
+            return Err(error);
+        }
+        let count = config.devices.len();
+        journal.record(format_args!("reloaded the configuration: {count} devices"));
+        config
+            .require_sound_entries()
+            .context("the other entries are in force")
+    }
+}
+
+/// What is to be in force after `old`, and whether its file could be used.
+fn successor(mut old: Config) -> (Config, Result<()>) {
+    let read = || {
+        let path = old
+            .source
+            .as_ref()
+            .context("this proxy was started without --config")?;
+        let new = Config::load(path)?;
+        ensure!(
+            new.fixed == old.fixed,
+            "`state`, `listen`, `admin`, `token`, `private` and `table` change only with a restart"
+        );
+        Ok(new)
+    };
+    match read() {
+        Ok(mut new) => {
+            new.inherit(&old);
+            (new, Ok(()))
+        }
+        Err(error) => {
+            old.reject_withdrawn_keys();
+            (old, Err(error))
+        }
+    }
+}
