@@ -18,8 +18,11 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d/{}.fish"),
 ];
 /// The manual keeps its paths, and so its links.
-const MANUAL: [&str; 5] = [
+const MANUAL: [&str; 8] = [
     "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "SECURITY.md",
     "LICENSE-*",
     "docs",
     "proxy/bartizan-proxy.service",
