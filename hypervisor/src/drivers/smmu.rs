@@ -3,8 +3,9 @@
 //! No DMA ever bypasses it: a transfer is translated or it is blocked. The tables never change once they
 //! are in use, so its TLB is invalidated only at the start.
 
-use core::sync::atomic::{AtomicU64, Ordering, fence};
+use core::sync::atomic::{AtomicU64, Ordering};
 
+use aarch64_cpu::asm::barrier::{OSHLD, dmb};
 use tock_registers::register_bitfields;
 
 use crate::arch::Cpu;
@@ -185,8 +186,10 @@ impl Iommu for Smmu {
         if (produced ^ consumed) & POSITION == 0 {
             return None;
         }
-        // The event was written before the index that announced it.
-        fence(Ordering::Acquire);
+        // The event was written before the index that announced it, so it must not be read ahead.
+        // An atomic fence covers only the inner shareable domain, and the index is a device's
+        // register. Linux's `dma_rmb` is this barrier too.
+        dmb(OSHLD);
         let event = &SHARED.events[consumed as usize % SHARED.events.len()];
         let [header, _, address, _] = event.each_ref().map(|word| word.load(Ordering::Relaxed));
         // The event is read before the SMMU is told that it may overwrite it.
