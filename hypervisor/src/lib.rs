@@ -19,14 +19,23 @@
 //!
 //! Locks nest in these orders only, so no two cores can wait for each other:
 //!
-//! - a domain's message buffer, before any below;
-//! - ports, then a UART, then a transmit queue or a distributor;
-//! - a download store or the enforcement's, then the scaler;
-//! - the enforcement's, then a stage 2;
-//! - the scaler, then a core's sample or the state of a virtual core that is not running.
+//! - a domain's message buffer, before any below, since a whole request is handled inside it;
+//! - ports, then a UART, then a transmit queue or a distributor, so that a device's line changes in
+//!   the same order as its state;
+//! - a distributor, then the GIC's configuration registers, which domains share;
+//! - a download store, then the scaler, the measurement log or a transmit queue, so that a core
+//!   which is lent during an install loads the new program;
+//! - the enforcement's, then the scaler or a stage 2, so that no reset comes between the check of a
+//!   boot and its protection;
+//! - the scaler, then a core's sample or the state of a virtual core that is not running, so that
+//!   the virtual core stays where it is.
 //!
 //! Any of those but a transmit queue may be held around an access check. A check can take an audit
 //! queue, and within that the policy's bank, a monitor's alarms or a transmit queue.
+//!
+//! Three locks are held across long work and around any of the above: a running virtual core's
+//! state, a pager, and the loading of a policy. No core ever waits for one of them. The scaler gives
+//! the first two to one core at a time, and the third is only tried.
 
 #![cfg_attr(not(test), no_std)]
 

@@ -1,5 +1,6 @@
-//! Spin locks. None is held across unbounded work, and EL2 takes no interrupt, so every wait for one
-//! ends. The crate's own documentation gives the [order](crate#lock-order) in which they nest.
+//! Spin locks. None that a core can wait for is held across unbounded work, and EL2 takes no
+//! interrupt, so every wait ends. The crate's own documentation gives the [order](crate#lock-order)
+//! in which they nest.
 
 use core::sync::atomic::{AtomicBool, Ordering};
 

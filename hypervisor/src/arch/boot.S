@@ -36,7 +36,7 @@ enter_el2:
     adrp    x9, vectors
     add     x9, x9, :lo12:vectors
     msr     vbar_el2, x9
-    isb
+    isb                                 // from here on an exception finds the vectors
     ret
 
 // x0 holds the device tree. A wrong address or exception level is left for Rust to report.
@@ -68,14 +68,14 @@ enable_mmu:
     msr     tcr_el2, x9
     adrp    x9, {TABLES}
     msr     ttbr0_el2, x9
-    isb                                 // the firmware may have left translations and instructions
-    tlbi    alle2
+    isb                                 // no walk after the TLBI uses the old registers
+    tlbi    alle2                       // the firmware may have left translations and instructions
     ic      iallu
     dsb     sy                          // they are gone, and the tables written, before the MMU is on
     isb
     ldr     x9, ={SCTLR_ON}
     msr     sctlr_el2, x9
-    isb
+    isb                                 // the caller runs with the MMU on
     ret
 
 // Fills the IdRegisters at x0.

@@ -1,8 +1,8 @@
-//! MmioDevice registers.
+//! Devices' memory-mapped registers.
 //!
-//! A [`MmioDevice`] reads and writes only inside its own block, and is only ever cut from an [`IoWindow`].
-//! So a board makes one `unsafe` promise for each window, and the compiler checks its devices
-//! against that.
+//! An [`MmioDevice`] reads and writes only inside its own block, and is only ever cut from an
+//! [`IoWindow`]. So a board makes one `unsafe` promise for each window, and the compiler checks its
+//! devices against that. No access has a barrier: a driver adds those that it needs.
 
 use bartizan_abi::image::{PAGE, Span};
 

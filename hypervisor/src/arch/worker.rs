@@ -114,6 +114,7 @@ impl Waiting {
         let [stage2, rest @ ..] = &mut self.system;
         let arriving = core::mem::replace(stage2, VTTBR_EL2.get());
         VTTBR_EL2.set(VTTBR_EL2::VMID.val(SPARE_VMID).value | EMPTY.0.as_ptr() as u64);
+        // The empty stage 2 is in force before the first register changes.
         isb(SY);
         macro_rules! exchange {
             ($($name:ident)*) => {
@@ -122,8 +123,10 @@ impl Waiting {
             };
         }
         exchange!(hcr_el2 sctlr_el1 vbar_el1 cpacr_el1 sp_el1 elr_el1 spsr_el1);
+        // All of them have changed before the other stage 2 comes into force.
         isb(SY);
         VTTBR_EL2.set(arriving);
+        // A TLBI that follows acts on the current VMID, which has to be the new one.
         isb(SY);
     }
 }

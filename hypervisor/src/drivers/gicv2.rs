@@ -1,7 +1,8 @@
 //! A GICv2 with the virtualisation extensions, from the non-secure side.
 //!
-//! It assumes that the firmware has put every interrupt in group 1, if there is a secure side. All its
-//! registers are Device memory, so accesses to them need no barrier between them.
+//! It assumes that the firmware has put every interrupt in group 1, if there is a secure side. EL2
+//! maps its registers as Device-nGnRE, so the accesses to one block stay in order with no barrier.
+//! That does not order them against RAM, which is why a kick has one.
 
 use aarch64_cpu::asm::barrier::{ISHST, dsb};
 use bartizan_abi::image::{PAGE, Span};

@@ -183,6 +183,7 @@ impl Gic for GicV3 {
         // The hardware would not say which interrupt, if it were not listed on this core.
         let trap = Hcr::TDIR::SET;
         write::ich_hcr_el2((hypervisor_control(maintenance) | trap.value).into());
+        // A cause of maintenance has to be gone before its interrupt is deactivated.
         isb(SY);
     }
 
@@ -247,6 +248,7 @@ impl Controller for GicV3 {
         write::icc_bpr1_el1(0);
         write::icc_ctlr_el1(IccCtlr::EOImode::SET.value);
         write::icc_igrpen1_el1(1);
+        // The interface has to be on before this core sleeps until a kick.
         isb(SY);
     }
 
@@ -294,6 +296,7 @@ impl Controller for GicV3 {
 
     fn save(&self) -> InterfaceState {
         write::ich_hcr_el2(0);
+        // The interface has to be off before its state is read, or its next guest's is written.
         isb(SY);
         InterfaceState {
             vmcr: read::ich_vmcr_el2(),

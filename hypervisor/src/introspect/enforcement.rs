@@ -70,6 +70,7 @@ impl Enforcement {
             let writable = Some(Attributes::GUEST_RAM);
             let lifted = domain.stage2.lock().change(patcher.pages(), writable, drop);
             lifted.expect("its blocks have been split");
+            // Only permissions have changed, so one invalidation at the end will do.
             P::Cpu::invalidate_all();
             domain.protected.set(Span::new(0, 0));
             *protected = None;

@@ -95,6 +95,7 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
                 None => locate(&config.paging.pins, to, 1).expect("validated").0,
             };
             self.domain.memory.write(PhysAddr(at), part);
+            // A pinned page goes straight to the guest, which starts with its caches off.
             self.domain.memory.flush(Span::new(at, part.len() as u64));
             self.pause();
             to = to.offset(part.len() as u64);

@@ -39,6 +39,7 @@ impl<P: Platform> Pagers<P> {
         let memory = ram.domain(id);
         for bank in config.ram.iter() {
             memory.zero(bank.host);
+            // The zeros have to reach the RAM itself, where the store can be read.
             memory.flush(bank.host);
         }
         for pin in config.paging.pins.iter() {

@@ -83,6 +83,7 @@ impl Share {
             changed.expect("its tables were made at boot");
             pause();
         }
+        // What was taken away leaves the TLBs, and the table walkers see what was added.
         P::Cpu::invalidate_all();
     }
 }

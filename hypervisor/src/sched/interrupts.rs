@@ -21,7 +21,8 @@ impl<P: Platform> Core<P> {
         P::GIC.drop_priority(acknowledged);
         match Intid::new(number) {
             Some(KICK) => {
-                // A kick sent from now on is a new one, and what an earlier one announced is seen.
+                // A kick sent from now on is a new one. The barrier keeps the flags from being read
+                // before that, or a flag could be raised unseen and its kick be merged with this one.
                 P::GIC.deactivate(acknowledged);
                 P::Cpu::complete_writes();
                 return self.kicked();

@@ -89,6 +89,7 @@ impl Boot<'_> {
         let size = bytes.len() as u64;
         let to = locate(&self.domain.ram, to, size).expect("validated");
         memory.write(to, bytes);
+        // The guest starts with its caches off.
         memory.flush(Span::new(to.0, size));
     }
 

@@ -154,6 +154,7 @@ impl<'a> Tables<'a> {
                 entry.store(leaf(level, to, attributes), Ordering::Release);
                 range.start += size;
             } else {
+                // A release, so that a walker which finds the new table finds it empty.
                 entry.store(self.new_table(|_| 0)?, Ordering::Release);
             }
         }
