@@ -1,20 +1,21 @@
 //! A guest's driver for its virtio console, with one buffer at a time in each queue.
 
 use bartizan_abi::machine::RAM;
+use bartizan_virtio::console::{CONTROL_TRANSMIT, Control, event, receive_queue};
+use bartizan_virtio::mmio::register::*;
+use bartizan_virtio::queue::{DESC_F_WRITE, Descriptor, RING_ENTRIES, RING_INDEX};
 use zerocopy::IntoBytes;
 
 use super::platform::Fake;
 use crate::domain::Domain;
 use crate::ids::GuestAddr;
 use crate::vdev::ports::Port;
-use crate::vdev::ports::register::*;
 
 /// Each queue has 8 KiB from here: its descriptor, its two rings, and a page for its buffer.
 const QUEUES: u64 = RAM + 0x1_0000;
 const AVAILABLE: u64 = 0x100;
 const USED: u64 = 0x200;
 const BUFFER: u64 = 0x1000;
-const CONTROL_OUT: usize = 3;
 
 /// One port, which a program has open.
 pub struct Driver {
@@ -30,7 +31,7 @@ impl Driver {
     pub fn open(domain: &'static Domain<Fake>, port: Port) -> Self {
         let number = domain.port(port).unwrap();
         let driver = Self { domain, number };
-        for queue in [CONTROL_OUT, driver.input(), driver.input() + 1] {
+        for queue in [CONTROL_TRANSMIT, driver.input(), driver.input() + 1] {
             driver.set(QUEUE_SELECT, queue as u32);
             driver.set(QUEUE_SIZE, 1);
             driver.set(QUEUE_DESCRIPTORS, at(queue, 0).0 as u32);
@@ -43,21 +44,18 @@ impl Driver {
     }
 
     pub fn set_open(&self, is_open: bool) {
-        const PORT_OPEN: u16 = 6;
-        self.put(
-            CONTROL_OUT,
-            [self.number as u16, 0, PORT_OPEN, is_open.into()].as_bytes(),
-        );
-        self.set(QUEUE_NOTIFY, CONTROL_OUT as u32);
+        let message = Control {
+            port: self.number as u32,
+            event: event::PORT_OPEN,
+            value: is_open.into(),
+        };
+        self.put(CONTROL_TRANSMIT, message.as_bytes());
+        self.set(QUEUE_NOTIFY, CONTROL_TRANSMIT as u32);
     }
 
     /// The queue through which the guest reads. It writes through the next.
     pub fn input(&self) -> usize {
-        if self.number == 0 {
-            0
-        } else {
-            2 * self.number + 2
-        }
+        receive_queue(self.number)
     }
 
     /// Queues `bytes`, without telling the device.
@@ -67,14 +65,13 @@ impl Driver {
 
     /// Offers a buffer to read into, likewise.
     pub fn make_room(&self) {
-        const WRITABLE: u64 = 2;
-        self.offer(self.input(), 0x1000 | WRITABLE << 32);
+        self.offer(self.input(), 0x1000, DESC_F_WRITE);
     }
 
     /// What the device last put in that buffer.
     pub fn read(&self) -> Vec<u8> {
         let ram = self.domain.ram();
-        let length: u32 = ram.get(at(self.input(), USED + 8)).unwrap();
+        let length: u32 = ram.get(at(self.input(), USED + RING_ENTRIES + 4)).unwrap();
         let mut bytes = vec![0; length as usize];
         ram.read(at(self.input(), BUFFER), &mut bytes).unwrap();
         bytes
@@ -82,15 +79,21 @@ impl Driver {
 
     fn put(&self, queue: usize, bytes: &[u8]) {
         self.domain.ram().write(at(queue, BUFFER), bytes).unwrap();
-        self.offer(queue, bytes.len() as u64);
+        self.offer(queue, bytes.len() as u32, 0);
     }
 
-    fn offer(&self, queue: usize, length_and_flags: u64) {
+    fn offer(&self, queue: usize, length: u32, flags: u16) {
         let ram = self.domain.ram();
-        ram.put(at(queue, 0), [at(queue, BUFFER).0, length_and_flags])
+        let descriptor = Descriptor {
+            address: at(queue, BUFFER).0,
+            length,
+            flags,
+            next: 0,
+        };
+        ram.put(at(queue, 0), descriptor).unwrap();
+        let offered: u16 = ram.get(at(queue, AVAILABLE + RING_INDEX)).unwrap();
+        ram.put(at(queue, AVAILABLE + RING_INDEX), offered + 1)
             .unwrap();
-        let offered: u16 = ram.get(at(queue, AVAILABLE + 2)).unwrap();
-        ram.put(at(queue, AVAILABLE + 2), offered + 1).unwrap();
     }
 
     fn set(&self, register: usize, value: u32) {

@@ -2,6 +2,7 @@ use bartizan_abi::call::{self, AlarmSource};
 use bartizan_abi::control::{Reply, operation, state};
 use bartizan_abi::image::Span;
 use bartizan_abi::machine::{DOORBELL_INTID, GIC_DISTRIBUTOR, RAM, UART, UART_INTID, WATCH_WINDOW};
+use bartizan_virtio::mmio::register;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::system_registers::{Emulation, decode};
@@ -12,7 +13,7 @@ use crate::ipc::doorbell;
 use crate::platform::features::IdRegisters;
 use crate::platform::syndrome::{Encoding, Syndrome, class};
 use crate::platform::{Registers, pl011};
-use crate::vdev::ports::{Port, register};
+use crate::vdev::ports::Port;
 use crate::vgic::Version;
 
 const ISENABLER: u64 = GIC_DISTRIBUTOR + 0x100;

@@ -9,4 +9,3 @@ pub mod ports;
 #[cfg(test)]
 mod tests;
 pub mod uart;
-mod virtqueue;

@@ -1,9 +1,10 @@
 use bartizan_abi::call::Error;
 use bartizan_abi::image::Mapping;
+use bartizan_virtio::mmio::register::*;
+use bartizan_virtio::queue::{DESC_F_NEXT, DESC_F_WRITE};
 use proptest::prelude::*;
 
 use super::ports::Ports;
-use super::ports::register::*;
 use super::uart::Uart;
 use crate::ids::GuestAddr;
 use crate::memory::GuestRam;
@@ -12,8 +13,6 @@ use crate::testing::{FakeMemory, mapping, seeded};
 
 const SIZE: u64 = 0x8000;
 const BUFFER: u64 = 0x4000;
-const NEXT: u16 = 1;
-const WRITABLE: u16 = 2;
 
 /// A virtio driver whose RAM is the middle third of memory. Each queue has a page.
 struct Driver {
@@ -117,7 +116,7 @@ impl Driver {
 fn the_port_is_named_after_the_monitor() {
     let mut driver = Driver::new();
     driver.say(3, &[0, 0, 0, 0, 3, 0, 1, 0]);
-    driver.offer(2, &[(BUFFER, 64, WRITABLE, 0)]);
+    driver.offer(2, &[(BUFFER, 64, DESC_F_WRITE, 0)]);
     assert_eq!(&driver.buffer(), b"\0\0\0\0\x07\0\x01\0monitor.eyes\0");
     assert!(driver.ports.interrupt());
 }
@@ -128,14 +127,14 @@ fn messages_keep_their_bounds() {
     assert_eq!(driver.receive(8), Err(Error::Again));
     driver.say(1, b"far too long");
     assert_eq!(driver.receive(8), Err(Error::Invalid));
-    driver.offer(1, &[(BUFFER + 8, 4, NEXT, 1), (BUFFER, 3, 0, 0)]);
+    driver.offer(1, &[(BUFFER + 8, 4, DESC_F_NEXT, 1), (BUFFER, 3, 0, 0)]);
     assert_eq!(driver.receive(8).unwrap(), b"longfar");
 
     driver.offer(
         0,
         &[
-            (BUFFER + 2, 2, WRITABLE | NEXT, 1),
-            (BUFFER, 9, WRITABLE, 0),
+            (BUFFER + 2, 2, DESC_F_WRITE | DESC_F_NEXT, 1),
+            (BUFFER, 9, DESC_F_WRITE, 0),
         ],
     );
     assert_eq!(
@@ -162,7 +161,7 @@ fn a_suspend_keeps_a_port_held_and_is_told_once_to_the_other_side() {
 
     let mut driver = Driver::suspended();
     driver.open();
-    driver.offer(0, &[(BUFFER, 8, WRITABLE, 0)]);
+    driver.offer(0, &[(BUFFER, 8, DESC_F_WRITE, 0)]);
     assert_eq!(driver.send(b"late"), Err(Error::Lost));
     assert_eq!(driver.send(b"new"), Ok(()));
 }
@@ -182,7 +181,7 @@ fn a_reset_hides_no_closing_of_a_port() {
 fn a_stream_takes_a_buffer_in_pieces_and_passes_over_empty_ones() {
     let mut driver = Driver::new();
     driver.say(1, b"abcdef");
-    driver.offer(1, &[(BUFFER + 4, 2, NEXT, 1), (BUFFER, 3, 0, 0)]);
+    driver.offer(1, &[(BUFFER + 4, 2, DESC_F_NEXT, 1), (BUFFER, 3, 0, 0)]);
     let (ports, ram) = driver.parts();
     let piece = &mut [0; 4];
     assert_eq!((ports.read_stream(&ram, 0, piece), &*piece), (4, b"efab"));
@@ -198,8 +197,8 @@ fn a_stream_takes_a_buffer_in_pieces_and_passes_over_empty_ones() {
 #[test]
 fn a_broken_queue_stops_the_device_until_it_is_reset() {
     for chain in [
-        (BUFFER, 1, NEXT, 0),
-        (BUFFER, 1, NEXT, 4),
+        (BUFFER, 1, DESC_F_NEXT, 0),
+        (BUFFER, 1, DESC_F_NEXT, 4),
         (SIZE - 1, 2, 0, 0),
         (BUFFER, 1, 4, 0),
     ] {

@@ -7,9 +7,10 @@ use bartizan_hypervisor::hypercall::psci::{self, Effect};
 use bartizan_hypervisor::ids::{DomainId, GuestAddr};
 use bartizan_hypervisor::memory::GuestRam;
 use bartizan_hypervisor::platform::syndrome::Syndrome;
-use bartizan_hypervisor::vdev::ports::{Ports, register};
+use bartizan_hypervisor::vdev::ports::Ports;
 use bartizan_hypervisor::vdev::uart::Uart;
 use bartizan_hypervisor::vgic::v3;
+use bartizan_virtio::mmio::register;
 
 use crate::each_step;
 use crate::fake::{DEVICE, FakeDomain, Physical};

@@ -7,42 +7,19 @@ use core::sync::atomic::{AtomicU8, Ordering::SeqCst, fence};
 
 use bartizan_guest::mmio::Registers;
 use bartizan_guest::println;
+use bartizan_virtio::console::{self, Control, event};
+use bartizan_virtio::mmio::{self, register, status};
+use bartizan_virtio::queue::{DESC_F_INDIRECT, DESC_F_NEXT, DESC_F_WRITE, Descriptor};
+use zerocopy::IntoBytes;
 
 use crate::check::{Outcome, ensure, same, wait_for};
 use crate::helper::Helper;
 
-mod register {
-    pub const MAGIC: usize = 0x00;
-    pub const DRIVER_FEATURES: usize = 0x20;
-    pub const DRIVER_FEATURES_SELECT: usize = 0x24;
-    pub const QUEUE_SELECT: usize = 0x30;
-    pub const QUEUE_SIZE_MAX: usize = 0x34;
-    pub const QUEUE_SIZE: usize = 0x38;
-    pub const QUEUE_READY: usize = 0x44;
-    pub const QUEUE_NOTIFY: usize = 0x50;
-    pub const STATUS: usize = 0x70;
-    pub const QUEUE_DESCRIPTORS: usize = 0x80;
-    pub const QUEUE_AVAILABLE: usize = 0x90;
-    pub const QUEUE_USED: usize = 0xA0;
-}
+const ACKNOWLEDGED: u32 = status::ACKNOWLEDGE | status::DRIVER;
+const FEATURES: u64 = console::F_MULTIPORT | mmio::F_VERSION_1;
 
-const ACKNOWLEDGED: u32 = 0b0011;
-const FEATURES_OK: u32 = 0b1000;
-const DRIVER_OK: u32 = 0b0100;
-/// MULTIPORT in the first word and VERSION_1 in the second.
-const FEATURES: [u32; 2] = [1 << 1, 1 << 0];
-
-const NEXT: u16 = 1;
-const WRITE: u16 = 2;
-const INDIRECT: u16 = 4;
-
-const DEVICE_READY: u16 = 0;
-const DEVICE_ADD: u16 = 1;
-const PORT_READY: u16 = 3;
-const PORT_OPEN: u16 = 6;
-
-const CONTROL_RECEIVE: u32 = 2;
-const CONTROL_SEND: u32 = 3;
+const CONTROL_RECEIVE: u32 = console::CONTROL_RECEIVE as u32;
+const CONTROL_SEND: u32 = console::CONTROL_TRANSMIT as u32;
 const QUEUES: u32 = 6;
 const QUEUE_SIZE: u16 = 4;
 const MESSAGE: &[u8] = b"is anybody there?";
@@ -64,14 +41,6 @@ static PAGES: [Page; QUEUES as usize] =
 struct Queue {
     device: Registers,
     index: u32,
-}
-
-#[derive(Clone, Copy)]
-struct Descriptor {
-    address: u64,
-    length: u32,
-    flags: u16,
-    next: u16,
 }
 
 impl Queue {
@@ -130,7 +99,7 @@ impl Queue {
         let buffer = Self::buffer(self.ring_index(AVAILABLE));
         self.put(buffer, contents);
         let (length, flags) = match contents.len() {
-            0 => (BUFFER_SIZE, WRITE),
+            0 => (BUFFER_SIZE, DESC_F_WRITE),
             length => (length as u32, 0),
         };
         Descriptor {
@@ -149,16 +118,25 @@ impl Queue {
     /// Puts `descriptor` in the next slot, but tells the device `head` and `new_index`.
     fn offer_as(self, descriptor: Descriptor, head: u16, new_index: u16) {
         let slot = usize::from(self.ring_index(AVAILABLE) % QUEUE_SIZE);
-        let at = DESCRIPTORS + 16 * slot;
-        self.put(at, &descriptor.address.to_le_bytes());
-        self.put(at + 8, &descriptor.length.to_le_bytes());
-        self.put(at + 12, &descriptor.flags.to_le_bytes());
-        self.put(at + 14, &descriptor.next.to_le_bytes());
+        self.put(
+            DESCRIPTORS + size_of::<Descriptor>() * slot,
+            descriptor.as_bytes(),
+        );
         self.put(AVAILABLE + 4 + 2 * slot, &head.to_le_bytes());
         self.put(AVAILABLE + 2, &new_index.to_le_bytes());
         // The device has to see the ring before it is notified.
         fence(SeqCst);
         self.device.write(register::QUEUE_NOTIFY, self.index);
+    }
+
+    /// Says on the control queue that `port` is ready or open.
+    fn send_control(self, port: u32, event: u16) {
+        let message = Control {
+            port,
+            event,
+            value: 1,
+        };
+        self.offer(self.honest(message.as_bytes()));
     }
 
     /// Waits until the device has used all that was offered, and returns the last length.
@@ -175,39 +153,40 @@ impl Queue {
 /// Resets the device and opens its first port. Returns the port's receive and send queues.
 fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)> {
     let queue = |index| Queue { device, index };
-    same(device.read(register::MAGIC).to_le_bytes(), *b"virt")?;
+    same(device.read(register::MAGIC), mmio::MAGIC_VALUE)?;
     device.write(register::STATUS, 0);
     device.write(register::STATUS, ACKNOWLEDGED);
-    for (word, features) in (0..).zip(FEATURES) {
+    for word in 0..2 {
         device.write(register::DRIVER_FEATURES_SELECT, word);
-        device.write(register::DRIVER_FEATURES, features);
+        device.write(register::DRIVER_FEATURES, (FEATURES >> (32 * word)) as u32);
     }
-    device.write(register::STATUS, ACKNOWLEDGED | FEATURES_OK);
+    device.write(register::STATUS, ACKNOWLEDGED | status::FEATURES_OK);
     for index in 0..QUEUES {
         let is_control = [CONTROL_RECEIVE, CONTROL_SEND].contains(&index);
         queue(index).set_up(lie.filter(|_| !is_control));
     }
-    device.write(register::STATUS, ACKNOWLEDGED | FEATURES_OK | DRIVER_OK);
+    device.write(
+        register::STATUS,
+        ACKNOWLEDGED | status::FEATURES_OK | status::DRIVER_OK,
+    );
 
     let replies = queue(CONTROL_RECEIVE);
     let requests = queue(CONTROL_SEND);
-    let request = |port: u8, event: u16| {
-        requests.offer(requests.honest(&[port, 0, 0, 0, event as u8, 0, 1, 0]));
-    };
+    let request = |port, event| requests.send_control(port, event);
     replies.offer(replies.honest(&[]));
-    request(0, DEVICE_READY);
+    request(0, event::DEVICE_READY);
     let mut port = 0;
     if lie.is_none() {
         replies.used()?;
-        let [id, _, _, _, event, ..] = replies.get::<8>(Queue::buffer(0));
-        same(u16::from(event), DEVICE_ADD)?;
-        port = id;
+        let added: Control = zerocopy::transmute!(replies.get::<8>(Queue::buffer(0)));
+        same(added.event, event::PORT_ADD)?;
+        port = added.port;
     }
     (1..QUEUE_SIZE).for_each(|_| replies.offer(replies.honest(&[])));
-    request(port, PORT_READY);
-    request(port, PORT_OPEN);
+    request(port, event::PORT_READY);
+    request(port, event::PORT_OPEN);
     ensure(port < 2, "the first port is 0 or 1")?;
-    let first = if port == 0 { 0 } else { 4 };
+    let first = console::receive_queue(port as usize) as u32;
     Ok((queue(first), queue(first + 1)))
 }
 
@@ -243,7 +222,7 @@ pub fn ring_for_ever(address: usize) {
                 .ring_index(AVAILABLE)
                 .wrapping_sub(requests.ring_index(USED));
             if waiting < QUEUE_SIZE {
-                requests.offer(requests.honest(&[0, 0, 0, 0, PORT_OPEN as u8, 0, 1, 0]));
+                requests.send_control(0, event::PORT_OPEN);
             }
         }
     });
@@ -271,13 +250,13 @@ fn exchange(device: Registers, how: &str, victim: u64) -> Outcome {
     match how {
         "send-from" => message.address = victim,
         "receive-into" => room.address = victim,
-        "send-indirect" => (message.address, message.flags) = (victim, INDIRECT),
+        "send-indirect" => (message.address, message.flags) = (victim, DESC_F_INDIRECT),
         "huge-message" => message.length = u32::MAX,
         "huge-room" => room.length = u32::MAX,
-        "send-loop" => message.flags |= NEXT,
-        "empty-loop" => (message.length, message.flags) = (0, NEXT),
-        "receive-loop" => (room.length, room.flags) = (0, WRITE | NEXT),
-        "wild-next" => (message.next, message.flags) = (u16::MAX, NEXT),
+        "send-loop" => message.flags |= DESC_F_NEXT,
+        "empty-loop" => (message.length, message.flags) = (0, DESC_F_NEXT),
+        "receive-loop" => (room.length, room.flags) = (0, DESC_F_WRITE | DESC_F_NEXT),
+        "wild-next" => (message.next, message.flags) = (u16::MAX, DESC_F_NEXT),
         "wild-head" => head = u16::MAX,
         "wild-index" => index = u16::MAX,
         "read-only-room" => room.flags = 0,
