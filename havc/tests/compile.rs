@@ -3,7 +3,7 @@
 use bartizan_havc::Name;
 use bartizan_havc::compile::{Hint, Kind, Policy};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::Config;
 
 const START: &str = "class channel class door class channel { ring } class door { open shut }
 attribute all; type a_t, all; type b_t; typeattribute b_t all;\n";
@@ -129,12 +129,7 @@ fn an_action_leads_back_to_its_rules() {
 
 #[test]
 fn any_text_compiles_or_is_refused_at_a_place_inside_it() {
-    let config = Config {
-        cases: 2000,
-        rng_seed: RngSeed::Fixed(6),
-        failure_persistence: None,
-        ..Config::default()
-    };
+    let config = Config::with_cases(2000);
     let words = "allow neverallow type class sid role types user roles permissive self a_t all door \
         open { } { } : : ; ; , - ~ * # \n é \u{A0}";
     let word = prop::sample::select(Vec::from_iter(words.split(' ')));

@@ -9,7 +9,7 @@ use bartizan_havc::{
     Bank, Cache, Class, Counters, Label, LoadError, Name, Permission, Type, Vector,
 };
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::Config;
 use zerocopy::FromZeros;
 
 struct Yield;
@@ -65,22 +65,13 @@ fn uncached(policy: &Policy, source: u16, target: u16) -> Vector {
     table.decide(source, target, GUEST).into()
 }
 
-fn seeded(cases: u32) -> Config {
-    Config {
-        cases,
-        rng_seed: RngSeed::Fixed(6),
-        failure_persistence: None,
-        ..Config::default()
-    }
-}
-
 #[test]
 fn the_cached_answer_is_the_uncached_one_across_evictions() {
     let policy = policy(1);
     let mut banks = banks();
     let server = Server::new(&mut banks);
     load(&server, policy.bytes(), 1).unwrap();
-    proptest!(seeded(8), |(keys in prop::collection::vec((0..TYPES, 0..TYPES), 3000))| {
+    proptest!(Config::with_cases(8), |(keys in prop::collection::vec((0..TYPES, 0..TYPES), 3000))| {
         for entries in Cache::SIZES {
             let cache = Cache::new(entries).unwrap();
             for &(source, target) in &keys {
@@ -308,7 +299,7 @@ fn no_damage_makes_the_server_panic_or_forge_a_line() {
         any::<u8>(),
     );
     let banks = std::cell::RefCell::new(&mut banks);
-    proptest!(seeded(300), |(changes in prop::collection::vec(damage, 1..6))| {
+    proptest!(Config::with_cases(300), |(changes in prop::collection::vec(damage, 1..6))| {
             let mut bytes = good.clone();
             changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
             let mut banks = banks.borrow_mut();

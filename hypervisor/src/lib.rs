@@ -37,7 +37,7 @@
 //! state, a pager, and the loading of a policy. No core ever waits for one of them. The scaler gives
 //! the first two to one core at a time, and the third is only tried.
 
-#![cfg_attr(not(test), no_std)]
+#![cfg_attr(not(any(test, feature = "testing")), no_std)]
 
 // Data and logic that know nothing of domains at run time.
 pub mod ids;
@@ -92,7 +92,8 @@ pub mod main_loop;
 #[cfg(target_os = "none")]
 pub mod boot;
 
+// For tests.
 #[cfg(test)]
 mod fake;
-#[cfg(test)]
-mod testing;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;

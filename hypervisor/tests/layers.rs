@@ -58,7 +58,7 @@ fn a_module_imports_only_those_that_are_declared_before_it() {
     let layers = Vec::from_iter(declared);
     assert_eq!(
         [layers.first(), layers.last()],
-        [Some(&"ids"), Some(&"boot")]
+        [Some(&"ids"), Some(&"testing")]
     );
     for (level, layer) in layers.iter().enumerate() {
         for file in files(&source.join(layer)) {

@@ -20,6 +20,9 @@ mod kallsyms;
 mod landmarks;
 mod layouts;
 mod pointers;
+#[cfg(feature = "synthetic")]
+#[doc(hidden)]
+pub mod synthetic;
 mod tables;
 mod tracing;
 #[doc(hidden)]

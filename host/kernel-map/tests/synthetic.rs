@@ -1,17 +1,14 @@
 //! The analysis against Images whose answers are known, and against damaged ones. Debian's kernels
 //! are covered by the tests that boot them.
 
-mod kernel;
-
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::{Check, Header, Site};
+use bartizan_kernel_map::synthetic::*;
 use bartizan_kernel_map::{Error, KernelMap, Rules};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use zerocopy::{FromBytes, IntoBytes};
-
-use crate::kernel::*;
 
 fn sound() -> Vec<u8> {
     build(Layout::Old, symbols())

@@ -8,7 +8,7 @@ use super::*;
 use crate::fake::platform::{Event, FakeContext, syndrome, take_events};
 use crate::fake::system::*;
 use crate::fake::{BUFFER, Rig, id, request};
-use crate::testing::{core, seeded};
+use crate::testing::core;
 
 const CPU_SUSPEND: u32 = 0x8400_0001;
 const CPU_OFF: u32 = 0x8400_0002;
@@ -216,7 +216,7 @@ fn an_installed_download_is_measured_and_is_what_boots() {
 }
 
 proptest! {
-    #![proptest_config(seeded(16))]
+    #![proptest_config(ProptestConfig::with_cases(16))]
 
     /// The fake's RAM panics at any address outside its owner's.
     #[test]

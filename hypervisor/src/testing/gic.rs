@@ -10,10 +10,14 @@ use crate::vgic::*;
 pub const DEVICE: u8 = 40;
 const SLOTS: usize = 4;
 
+/// One bank of the real distributor, with a bit for each interrupt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Physical {
+    /// GICD_ISENABLER.
     pub enabled: u32,
+    /// GICD_ISPENDR.
     pub pending: u32,
+    /// GICD_ISACTIVER.
     pub active: u32,
 }
 
@@ -25,6 +29,7 @@ struct Interface {
     kicked: bool,
 }
 
+/// The real distributor, and two virtual CPU interfaces.
 #[derive(Default)]
 pub struct FakeGic {
     /// Banks 1 to 7.
@@ -152,13 +157,20 @@ impl Gic for FakeGic {
     }
 }
 
-/// The domain, driven as the kernel drives it.
+/// The domain, driven as the run loop drives it.
 pub struct FakeDomain {
+    /// The hardware beneath it.
     pub gic: FakeGic,
     vgic: Vgic,
     lists: [ListRegisters; 2],
     /// What each guest has acknowledged and not ended, innermost last.
     pub nested: [Vec<Entry>; 2],
+}
+
+impl Default for FakeDomain {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl FakeDomain {
@@ -228,6 +240,7 @@ impl FakeDomain {
         );
     }
 
+    /// A read of the distributor by the guest on core `on`, or a write if there is a value.
     pub fn access(&mut self, on: usize, offset: usize, size: usize, written: Option<u32>) -> u32 {
         let register = v2::distributor(vcpu(on), 2, offset, size);
         if written.is_some() || register.reads_lists() {
@@ -284,6 +297,7 @@ impl FakeDomain {
         self.settle();
     }
 
+    /// A write of GICD_SGIR.
     pub fn send(&mut self, on: usize, request: u32) {
         self.gic.caller.set(on);
         let sgi = v2::sgi(vcpu(on), request);

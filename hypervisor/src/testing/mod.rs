@@ -1,35 +1,30 @@
-//! What the host tests share.
+//! What the host tests share with the fuzz targets: a small system, RAM and a [`gic`]. The feature
+//! `testing` exports it, and no firmware has that.
+
+pub mod gic;
 
 use std::cell::RefCell;
 
 use bartizan_abi::image::{Domain, MAGIC, Mapping, Span, System, VERSION, role};
-use proptest::test_runner::{Config, RngSeed};
 use zerocopy::FromZeros;
 
 use crate::ids::{CoreId, PhysAddr, VcpuId};
 use crate::memory::PhysicalMemory;
 
+/// The physical core with this number.
 pub fn core(index: usize) -> CoreId {
     CoreId::new(index).unwrap()
 }
 
+/// The virtual core with this number.
 pub fn vcpu(index: usize) -> VcpuId {
     VcpuId::new(index).unwrap()
 }
 
+/// A bank of `size` bytes at `host`, which a domain finds at `guest`.
 pub fn mapping(guest: u64, host: u64, size: u64) -> Mapping {
     let host = Span::new(host, size);
     Mapping { guest, host }
-}
-
-/// The same cases on every run.
-pub fn seeded(cases: u32) -> Config {
-    Config {
-        cases,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    }
 }
 
 /// A base on core 0 and its monitor on core 1, each with 1 MiB of the RAM from 16 MiB up.
@@ -63,12 +58,14 @@ pub fn watched_system() -> System {
 
 /// RAM from address 0, behind a write-back cache.
 pub struct FakeMemory {
+    /// What the hypervisor sees.
     pub cached: RefCell<Vec<u8>>,
     /// What a guest with its MMU off sees.
     pub coherent: RefCell<Vec<u8>>,
 }
 
 impl FakeMemory {
+    /// With `size` bytes, each of which is `fill`.
     pub fn new(size: usize, fill: u8) -> Self {
         Self {
             cached: vec![fill; size].into(),

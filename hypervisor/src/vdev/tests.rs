@@ -9,7 +9,7 @@ use super::uart::Uart;
 use crate::ids::GuestAddr;
 use crate::memory::GuestRam;
 use crate::platform::pl011::*;
-use crate::testing::{FakeMemory, mapping, seeded};
+use crate::testing::{FakeMemory, mapping};
 
 const SIZE: u64 = 0x8000;
 const BUFFER: u64 = 0x4000;
@@ -216,7 +216,7 @@ fn a_broken_queue_stops_the_device_until_it_is_reset() {
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(ProptestConfig::with_cases(200))]
 
     #[test]
     fn a_hostile_driver_reaches_only_its_own_ram(

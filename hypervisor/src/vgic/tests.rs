@@ -1,11 +1,9 @@
-mod fake;
-
 use proptest::prelude::*;
 
-use self::fake::{DEVICE, FakeDomain, Physical};
 use super::Change::{self, *};
 use super::{Entry, Intid, Register, v3};
-use crate::testing::{seeded, vcpu};
+use crate::testing::gic::{DEVICE, FakeDomain, Physical};
+use crate::testing::vcpu;
 
 /// Ten SPIs, the hardware one among them, each more urgent than the one before.
 const SPIS: core::ops::Range<u8> = 34..44;
@@ -170,7 +168,7 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(ProptestConfig::with_cases(200))]
 
     /// The model has no list registers: just a bit of each kind for each interrupt.
     #[test]

@@ -16,7 +16,6 @@ use bartizan_abi::wire::{Finding, Report, Source};
 use bartizan_monitor_runtime::{Exit, Job};
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use crate::rig::{FakePlatform, JOB, PERIOD, Rig, TIME_LIMIT, config, monitor};
 
@@ -277,12 +276,7 @@ fn garbage() -> impl Strategy<Value = Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 16,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig::with_cases(16))]
 
     #[test]
     fn garbage_changes_nothing(datagrams in vec(garbage(), 1..12)) {

@@ -8,20 +8,10 @@ use bartizan_abi::pager::{MIN_FRAMES, Policy, Primitive};
 use bartizan_secure_pager::Access;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 
 use crate::rig::{Rig, ZEROS};
 
 const PAGES: u32 = 60;
-
-fn seeded(cases: u32) -> ProptestConfig {
-    ProptestConfig {
-        cases,
-        rng_seed: RngSeed::Fixed(5),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    }
-}
 
 fn access() -> impl Strategy<Value = Access> {
     prop_oneof![Just(Access::Read), Just(Access::Write)]
@@ -53,7 +43,7 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 proptest! {
-    #![proptest_config(seeded(32))]
+    #![proptest_config(ProptestConfig::with_cases(32))]
 
     #[test]
     fn a_paged_guest_sees_plain_memory_or_is_stopped_on_a_page_that_was_changed(

@@ -5,8 +5,8 @@ use bartizan_secure_pager::{Access, Residency};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
+use crate::access;
 use crate::rig::Rig;
-use crate::{access, seeded};
 
 /// How many faults it takes to write each of `pages`.
 fn faults(rig: &mut Rig, pages: impl IntoIterator<Item = u32>) -> u64 {
@@ -55,7 +55,7 @@ fn too_small_a_pool_is_refused() {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(ProptestConfig::with_cases(300))]
 
     #[test]
     fn an_instruction_gets_all_its_pages_at_once_in_the_smallest_pool(

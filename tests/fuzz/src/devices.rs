@@ -7,14 +7,14 @@ use bartizan_hypervisor::hypercall::psci::{self, Effect};
 use bartizan_hypervisor::ids::{DomainId, GuestAddr};
 use bartizan_hypervisor::memory::GuestRam;
 use bartizan_hypervisor::platform::syndrome::Syndrome;
+use bartizan_hypervisor::testing::gic::{DEVICE, FakeDomain, Physical};
+use bartizan_hypervisor::testing::{FakeMemory, core, mapping, vcpu};
 use bartizan_hypervisor::vdev::ports::Ports;
 use bartizan_hypervisor::vdev::uart::Uart;
 use bartizan_hypervisor::vgic::v3;
 use bartizan_virtio::mmio::register;
 
 use crate::each_step;
-use crate::fake::{DEVICE, FakeDomain, Physical};
-use crate::testing::{FakeMemory, core, mapping, vcpu};
 
 /// PSCI from a domain on cores 0 and 1, which starts no core outside its RAM, and trapped accesses.
 pub fn calls(input: &[u8]) {
@@ -74,17 +74,18 @@ pub fn registers(input: &[u8]) {
     each_step(input, |input| {
         let on = input.choose_index(2)?;
         let size = *input.choose(&[4, 1, 2, 8])?;
-        let (offset, value): (_, u32) = (
-            input.choose_index(0x1000)? & !(size - 1),
-            input.arbitrary()?,
-        );
+        let offset = input.choose_index(0x1000)? & !(size - 1);
+        let value: u32 = input.arbitrary()?;
         match input.choose_index(8)? {
             0 => _ = gic.access(on, offset, size, None),
             1 => _ = gic.access(on, offset, size, Some(value)),
             2 => gic.send(on, value),
             3 => _ = gic.acknowledge(on),
             4 => _ = gic.end(on),
-            5 => _ = (uart.write(offset, value), uart.read(offset ^ on << 2)),
+            5 => {
+                uart.write(offset, value);
+                uart.read(offset ^ on << 2);
+            }
             6 => {
                 let mut typed = value.to_le_bytes().into_iter();
                 uart.receive(|| typed.next());
@@ -161,7 +162,8 @@ pub fn mailbox(input: &[u8]) {
                 input.int_in_range(0..=6)?,
             ),
             2 => {
-                let (at, word): (_, u16) = (input.choose_index(SIZE / 2)? * 2, input.arbitrary()?);
+                let at = input.choose_index(SIZE / 2)? * 2;
+                let word: u16 = input.arbitrary()?;
                 let word = word - u16::from(word == u16::from_ne_bytes([SECRET; 2]));
                 ram.put(GuestAddr(at as u64), word).unwrap();
             }

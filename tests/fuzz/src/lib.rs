@@ -5,19 +5,7 @@
 mod devices;
 mod parsers;
 
-// The stand-ins for hardware, and the sample kernel, are those of the crates' own tests.
-#[allow(dead_code, reason = "its own crate's tests use the rest")]
-#[path = "../../../hypervisor/src/vgic/tests/fake.rs"]
-mod fake;
-#[allow(dead_code, reason = "its own crate's tests use the rest")]
-#[path = "../../../host/kernel-map/tests/synthetic/kernel.rs"]
-mod kernel;
-#[allow(dead_code, reason = "its own crate's tests use the rest")]
-#[path = "../../../hypervisor/src/testing.rs"]
-mod testing;
-
 use arbitrary::{Result, Unstructured};
-use bartizan_hypervisor::{ids, memory, vgic};
 
 /// Something to fuzz.
 pub struct Target {
@@ -55,7 +43,8 @@ fn each_step(input: &[u8], mut step: impl FnMut(&mut Unstructured<'_>) -> Result
 /// `bytes`, with the changes that `input` describes.
 fn damaged(mut bytes: Vec<u8>, input: &[u8]) -> Vec<u8> {
     each_step(input, |input| {
-        let (at, length) = (input.choose_index(bytes.len())?, input.int_in_range(1..=8)?);
+        let at = input.choose_index(bytes.len())?;
+        let length = input.int_in_range(1..=8)?;
         let new = input.bytes(length)?;
         bytes[at..]
             .iter_mut()
@@ -81,7 +70,7 @@ mod tests {
             for seed in (target.seeds)() {
                 (target.run)(&seed);
             }
-            proptest!(testing::seeded(20), |(input: Vec<u8>)| (target.run)(&input));
+            proptest!(ProptestConfig::with_cases(20), |(input: Vec<u8>)| (target.run)(&input));
         }
     }
 

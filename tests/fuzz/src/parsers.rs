@@ -14,14 +14,14 @@ use bartizan_havc::compile::Policy;
 use bartizan_havc::{Class, Table, Type};
 use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::config::validate::{all_memory, validate};
-use bartizan_kernel_map::KernelMap;
+use bartizan_hypervisor::testing::watched_system;
 use bartizan_kernel_map::image::Image;
 use bartizan_kernel_map::types::Types;
+use bartizan_kernel_map::{KernelMap, synthetic};
 use bartizan_program::program::Program;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::testing::watched_system;
-use crate::{damaged, kernel};
+use crate::damaged;
 
 const MIB: u64 = 1 << 20;
 
@@ -118,7 +118,8 @@ pub fn policy(input: &[u8]) {
 /// A small kernel with either layout of its symbols. A map of it stays inside the file.
 pub fn kernel_symbols(input: &[u8]) {
     static KERNELS: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
-        [kernel::Layout::Old, kernel::Layout::New].map(|it| kernel::build(it, kernel::symbols()))
+        [synthetic::Layout::Old, synthetic::Layout::New]
+            .map(|it| synthetic::build(it, synthetic::symbols()))
     });
     let Some((layout, input)) = input.split_first() else {
         return;
@@ -138,14 +139,18 @@ pub fn kernel_symbols(input: &[u8]) {
 /// BTF in which a task holds an array of integers, and an enumeration gives its last index.
 pub fn types() -> Vec<Vec<u8>> {
     const NAMES: &[u8] = b"\0task_struct\0a\0LAST\0";
-    let (int, array, structure, enumeration) = (1 << 24, 3 << 24, 4 << 24, 6 << 24);
+    let int = 1 << 24;
+    let array = 3 << 24;
+    let structure = 4 << 24;
+    let enumeration = 6 << 24;
     let types: [&[u32]; 4] = [
         &[0, int, 4, 0],
         &[0, array, 0, 1, 1, 3],
         &[0, enumeration | 1, 4, 15, 2],
         &[1, structure | 1, 12, 13, 2, 0],
     ];
-    let (types, names) = (types.concat(), NAMES.len() as u32);
+    let types = types.concat();
+    let names = NAMES.len() as u32;
     let size = types.as_bytes().len() as u32;
     let header = [0x1_EB9F, 24, 0, size, size, names];
     vec![[header.as_bytes(), types.as_bytes(), NAMES].concat()]
@@ -163,7 +168,8 @@ pub fn kernel_types(input: &[u8]) {
 }
 
 pub fn lists() -> Vec<Vec<u8>> {
-    let (digest, name) = ([7; _], &b"/bin/a b"[..]);
+    let digest = [7; _];
+    let name = &b"/bin/a b"[..];
     let keylime = format!(
         r#"{{"meta":{{"version":1}},"digests":{{"/a":["{}"]}},"excludes":["/tmp/.*"]}}"#,
         "07".repeat(32)

@@ -2,7 +2,7 @@ use bartizan_abi::image::Domain;
 use proptest::prelude::*;
 
 use super::*;
-use crate::testing::{mapping, seeded};
+use crate::testing::mapping;
 
 const MIB: u64 = 1 << 20;
 const RAM: Attributes = Attributes::GUEST_RAM;
@@ -74,7 +74,7 @@ fn an_entry_is_invalid_while_its_translations_are_dropped() {
 }
 
 proptest! {
-    #![proptest_config(seeded(64))]
+    #![proptest_config(ProptestConfig::with_cases(64))]
 
     #[test]
     fn changes_reach_exactly_their_pages_within_the_pool_that_pack_sizes(
