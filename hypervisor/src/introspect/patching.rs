@@ -13,7 +13,7 @@ use crate::memory::{GuestRam, PhysicalMemory};
 /// The most kprobes that can be in the code at once.
 const MAX_KPROBES: usize = 1024;
 
-/// Judges patches. Everything that is in the code has passed it, so a word is its own reference,
+/// Judges patches. Everything that is in the code has passed it, so a word is its own baseline,
 /// except under a kprobe.
 pub struct Patcher<'a> {
     settings: Settings<'a>,

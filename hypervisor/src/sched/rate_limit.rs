@@ -43,11 +43,11 @@ mod tests {
     #[test]
     fn a_flood_gets_its_share_and_no_more() {
         for cost in [1, 20, 200] {
-            let mut pace = RateLimiter::new(1_000_000);
+            let mut limiter = RateLimiter::new(1_000_000);
             let mut now = 0;
             let mut spent = 0;
             while now < 1_000_000 {
-                now = pace.charge(now, now + cost).unwrap_or(now + cost);
+                now = limiter.charge(now, now + cost).unwrap_or(now + cost);
                 spent += cost + LEAST_COST;
             }
             assert!((120_000..130_000).contains(&spent), "{spent}");
@@ -56,8 +56,8 @@ mod tests {
 
     #[test]
     fn a_burst_is_not_delayed_and_no_rest_is_long() {
-        let mut pace = RateLimiter::new(1_000_000);
-        assert!((0..20).all(|now| pace.charge(now, now + 1).is_none()));
-        assert_eq!(pace.charge(20, 50_000), Some(50_000 + LONGEST_REST));
+        let mut limiter = RateLimiter::new(1_000_000);
+        assert!((0..20).all(|now| limiter.charge(now, now + 1).is_none()));
+        assert_eq!(limiter.charge(20, 50_000), Some(50_000 + LONGEST_REST));
     }
 }

@@ -7,8 +7,8 @@ use bartizan_abi::image::{Domain, Domains, Header, PAGE, System, flag, role};
 use bartizan_pack::Policy;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-/// The rule that lets a [`visitor`] onto the base's cores.
-pub const MAY_BORROW: &str = "allow visitor_t subject_t:core borrow;";
+/// The rule that lets a [`scheduled_monitor`] onto the base's cores.
+pub const MAY_BORROW: &str = "allow scheduled_t subject_t:core borrow;";
 /// Arguments for a QEMU that waits to be edited, and then counts once for each instruction.
 pub const QEMU: [&str; 3] = ["-S", "-icount", "shift=4,sleep=off"];
 
@@ -57,10 +57,10 @@ pub fn monitor(
     })
 }
 
-/// Makes the second domain, the sandbox `visitor`, a scheduled [`monitor`] that may sample registers.
-pub fn visitor(machine: &mut Machine, rules: &str) -> Result<()> {
-    let rules = format!("{rules} allow visitor_t subject_t:core inspect;");
-    monitor(machine, "visitor", &rules, |domains| {
+/// Makes the second domain, the sandbox `scheduled`, a scheduled [`monitor`] that may sample registers.
+pub fn scheduled_monitor(machine: &mut Machine, rules: &str) -> Result<()> {
+    let rules = format!("{rules} allow scheduled_t subject_t:core inspect;");
+    monitor(machine, "scheduled", &rules, |domains| {
         domains[1].flags |= flag::READS_REGISTERS;
     })
 }

@@ -17,7 +17,7 @@ fn size_of_group(group: &str) -> Result<usize> {
         "downloads" | "examples" => 2,
         "storm" | "crowd" | "before-reboot" | "after-reboot" => 1,
         "free-core" | "turns" | "slices" | "half" | "denied" => 1,
-        "shield" | "visit-state" | "samples" => 1,
+        "masking" | "slice-state" | "samples" => 1,
         _ => bail!("the group `{group}` has no size here"),
     })
 }

@@ -35,15 +35,15 @@ struct System {
 
 /// A board with so many `cores`, whose base has `own`.
 fn system(cores: u32, own: &[u8], group: &'static str) -> Result<System> {
-    let commands = format!("patience 1; check {group}; off");
+    let commands = format!("timeout 1; check {group}; off");
     let base = domain(
         "subject",
         own,
         &commands,
         "role = 'base'\ndevices = ['rtc']",
     )?;
-    let visitor = neighbour("visitor", "visit", "")?;
-    let text = format!("cores = {cores}\n{base}{visitor}");
+    let scheduled = neighbour("scheduled", "serve-in-slices", "")?;
+    let text = format!("cores = {cores}\n{base}{scheduled}");
     Ok(System { text, group })
 }
 
@@ -51,7 +51,7 @@ fn system(cores: u32, own: &[u8], group: &'static str) -> Result<System> {
 fn check_under(gic: u32, system: &System, rules: &str) -> Result<String> {
     let boot = Boot::new(&system.text).gic(gic).deadline(60);
     let mut machine = boot.qemu(promotion::QEMU).start()?;
-    promotion::visitor(&mut machine, rules)?;
+    promotion::scheduled_monitor(&mut machine, rules)?;
     machine.wait_for_exit()?;
     let console = machine.console();
     all_passed(system.group, console)?;
@@ -82,7 +82,7 @@ fn no_slice_is_over_4_ms(gic: u32) -> Result<()> {
 }
 
 fn the_base_cannot_interrupt_a_slice_and_loses_no_interrupt(gic: u32) -> Result<()> {
-    check(gic, &system(2, &[1, 0], "shield")?)
+    check(gic, &system(2, &[1, 0], "masking")?)
 }
 
 fn a_base_with_one_core_keeps_half_of_it(gic: u32) -> Result<()> {
@@ -90,12 +90,12 @@ fn a_base_with_one_core_keeps_half_of_it(gic: u32) -> Result<()> {
 }
 
 fn no_register_passes_either_way(gic: u32) -> Result<()> {
-    check(gic, &system(1, &[0], "visit-state")?)
+    check(gic, &system(1, &[0], "slice-state")?)
 }
 
 fn a_monitor_that_may_not_borrow_is_kept_off_and_logged(gic: u32) -> Result<()> {
     let console = check_under(gic, &system(1, &[0], "denied")?, "")?;
-    let words = ["denied", "borrow", "visitor_t", "subject_t"];
+    let words = ["denied", "borrow", "scheduled_t", "subject_t"];
     let is_denial = |line: &str| words.iter().all(|word| line.contains(word));
     assert!(lines_of(&console, "hv").any(is_denial));
     // A free core needs no permission.

@@ -41,9 +41,9 @@ fn visit(gic: u32, name: &str, pause: u64) -> Result<Figure> {
     let guest = format!("kernel = {guest:?}\nmemory = '2MiB'");
     let text = format!(
         "board = 'qemu-virt'\ngic = {gic}\n\
-         [domain.subject]\n{guest}\nrole = 'base'\ncores = '0-3'\ncmdline = 'bench-visits {pause}; off'\n\
-         [domain.visitor]\n{guest}\ncmdline = 'visit'\n\
-         [channel.visitor]\nbetween = ['subject', 'visitor']"
+         [domain.subject]\n{guest}\nrole = 'base'\ncores = '0-3'\ncmdline = 'bench-slices {pause}; off'\n\
+         [domain.scheduled]\n{guest}\ncmdline = 'serve-in-slices'\n\
+         [channel.scheduled]\nbetween = ['subject', 'scheduled']"
     );
     let options = Options {
         qemu_arguments: promotion::QEMU.map(Into::into).into(),
@@ -51,8 +51,8 @@ fn visit(gic: u32, name: &str, pause: u64) -> Result<Figure> {
     };
     let system = System::parse(&text, "bench.toml")?;
     let mut machine = Machine::new(Session::start(system, &options)?);
-    promotion::visitor(&mut machine, promotion::MAY_BORROW)?;
-    let [cost] = numbers(&counted_console(machine)?, "cost visit ")?;
+    promotion::scheduled_monitor(&mut machine, promotion::MAY_BORROW)?;
+    let [cost] = numbers(&counted_console(machine)?, "cost slice ")?;
     let name = format!("monitor/visit/gicv{gic}/{name}");
     Ok(Figure::new(name, cost, "instructions", Some(2500)))
 }

@@ -44,23 +44,23 @@ impl Attributes {
     /// EL2's code.
     pub const CODE: Self = Self::of(&[AttrIndx::Normal, AP::ReadOnly]);
     /// EL2's constants, and the boot image.
-    pub const CONSTANT: Self = Self::CODE.never_execute();
+    pub const CONSTANT: Self = Self::CODE.execute_never();
     /// RAM that EL2 writes.
-    pub const DATA: Self = Self::of(&[AttrIndx::Normal, AP::ReadWrite]).never_execute();
+    pub const DATA: Self = Self::of(&[AttrIndx::Normal, AP::ReadWrite]).execute_never();
     /// EL2's devices.
-    pub const DEVICE: Self = Self::of(&[AttrIndx::Device, AP::ReadWrite]).never_execute();
+    pub const DEVICE: Self = Self::of(&[AttrIndx::Device, AP::ReadWrite]).execute_never();
 
     /// A domain's RAM.
     pub const GUEST_RAM: Self = Self::of(&[MemAttr::Normal, S2AP_READ::SET, S2AP_WRITE::SET]);
     /// RAM that a domain shares.
-    pub const GUEST_DATA: Self = Self::GUEST_RAM.never_execute();
+    pub const GUEST_DATA: Self = Self::GUEST_RAM.execute_never();
     /// RAM that a domain may read and execute.
     pub const GUEST_CODE: Self = Self::of(&[MemAttr::Normal, S2AP_READ::SET]);
     /// RAM that a domain may only read.
-    pub const GUEST_READ_ONLY: Self = Self::GUEST_CODE.never_execute();
+    pub const GUEST_READ_ONLY: Self = Self::GUEST_CODE.execute_never();
     /// A domain's devices.
     pub const GUEST_DEVICE: Self =
-        Self::of(&[MemAttr::Device, S2AP_READ::SET, S2AP_WRITE::SET]).never_execute();
+        Self::of(&[MemAttr::Device, S2AP_READ::SET, S2AP_WRITE::SET]).execute_never();
 
     const fn of(mut fields: &[FieldValue<u64, Register>]) -> Self {
         let mut bits = SH::Inner.value | AF::SET.value;
@@ -71,7 +71,7 @@ impl Attributes {
         Self(bits)
     }
 
-    const fn never_execute(self) -> Self {
+    const fn execute_never(self) -> Self {
         Self(self.0 | XN::SET.value)
     }
 }

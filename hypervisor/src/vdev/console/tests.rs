@@ -59,7 +59,7 @@ fn lines_are_whole_and_take_turns() {
 }
 
 #[test]
-fn an_unfinished_line_holds_the_wire_only_briefly() {
+fn an_unfinished_line_holds_the_serial_port_only_briefly() {
     let mut console = Console::default();
     console.write(0, "# ");
     assert_eq!(console.shown(0), "# ");
@@ -70,7 +70,7 @@ fn an_unfinished_line_holds_the_wire_only_briefly() {
 }
 
 #[test]
-fn a_trickle_cannot_hold_the_wire() {
+fn a_trickle_cannot_hold_the_serial_port() {
     let mut console = Console::default();
     console.write(0, ".");
     let mut shown = console.shown(0);

@@ -50,12 +50,12 @@ fn run(command: &str) {
         "bench-scaling" => scaling::bench::run(),
         "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),
-        "bench-visits" => assert!(slices::bench::run(words.number() as u64).is_ok()),
-        "visit" => slices::serve(),
+        "bench-slices" => assert!(slices::bench::run(words.number() as u64).is_ok()),
+        "serve-in-slices" => slices::serve(),
         "paging" => paging::run(words),
 
         "check" => words.for_each(check_group),
-        "patience" => check::set_timeout(words.number()),
+        "timeout" => check::set_timeout(words.number()),
         "use-smc" => psci::use_conduit(Conduit::Smc),
 
         "witness" => witness::watch(),

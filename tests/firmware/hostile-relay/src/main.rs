@@ -97,7 +97,8 @@ fn reports(device: &TcpStream, proxy: &TcpStream, tricks: &Tricks) -> io::Result
     // Encryption hides what a frame says, but an alert is the first that is not as long as good news.
     let good_news = Report::Reply([0; _], Status::default());
     let usual_length = good_news.encode(&mut [0; _]).len() + TAG;
-    let (mut previous, mut has_alerted) = (Vec::new(), false);
+    let mut previous = Vec::new();
+    let mut has_alerted = false;
     for index in 0.. {
         let mut frame = read(device)?;
         let is_alert = !has_alerted && frame.len() != usual_length;

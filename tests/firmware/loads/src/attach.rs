@@ -31,10 +31,14 @@ fn type_id(btf: &[u8], name: &str) -> Option<u32> {
     const FUNCTION: u32 = 12;
     let word = |at: usize| Some(u32::from_le_bytes(*btf.get(at..)?.first_chunk()?));
     let section = |at| Some((word(4)? + word(at)?) as usize);
-    let (mut at, strings, wanted) = (section(8)?, section(16)?, format!("{name}\0"));
+    let mut at = section(8)?;
+    let strings = section(16)?;
+    let wanted = format!("{name}\0");
     for id in 1.. {
-        let (own_name, info) = (word(at)? as usize, word(at + 4)?);
-        let (kind, members) = (info >> 24 & 0x1F, info as usize & 0xFFFF);
+        let own_name = word(at)? as usize;
+        let info = word(at + 4)?;
+        let kind = info >> 24 & 0x1F;
+        let members = info as usize & 0xFFFF;
         if kind == FUNCTION
             && btf
                 .get(strings + own_name..)?
@@ -62,7 +66,8 @@ fn main() -> io::Result<()> {
     };
     let btf = fs::read("/sys/kernel/btf/vmlinux")?;
     let function = type_id(&btf, &arguments[2]).expect("a function of the kernel");
-    let (code, licence) = (PROGRAM.as_ptr() as u64, c"GPL".as_ptr() as u64);
+    let code = PROGRAM.as_ptr() as u64;
+    let licence = c"GPL".as_ptr() as u64;
     let fields = [
         (0, program_type),
         (4, PROGRAM.len() as u32),

@@ -72,7 +72,8 @@ fn counter() -> u64 {
 
 fn time(name: &str, mut round: impl FnMut() -> Result) -> Result<String> {
     round()?;
-    let (start, mut rounds) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut rounds = 0;
     while start.elapsed() < LENGTH {
         (0..BATCH).try_for_each(|_| round())?;
         rounds += BATCH;

@@ -24,7 +24,9 @@ fn calculation() -> Step {
 }
 
 fn copy() -> Step {
-    let (from, mut to, mut at) = (vec![1_u64; AREA], vec![2; AREA], 0);
+    let from = vec![1_u64; AREA];
+    let mut to = vec![2; AREA];
+    let mut at = 0;
     Box::new(move || {
         black_box(&mut to[at..][..PIECE]).copy_from_slice(black_box(&from[at..][..PIECE]));
         at = (at + PIECE) % AREA;
@@ -63,14 +65,16 @@ fn main() {
         "barrier" => (calculation, Some(threads)),
         other => panic!("there is no load called {other}"),
     };
-    let (time, start) = (shortest(step()) - shortest(|| ()), Instant::now());
+    let time = shortest(step()) - shortest(|| ());
+    let start = Instant::now();
     for step in (0..threads).map(|_| step()) {
         thread::spawn(move || work(step, party));
     }
     println!("step {}", time.as_nanos());
     let lines = io::stdin().lines().map_while(Result::ok);
     for _ in lines.take_while(|line| line != "end") {
-        let (steps, time) = (STEPS.load(SeqCst), start.elapsed());
+        let steps = STEPS.load(SeqCst);
+        let time = start.elapsed();
         println!("work {steps} {}", time.as_micros());
     }
 }

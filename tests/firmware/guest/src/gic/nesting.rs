@@ -14,9 +14,9 @@ pub const CHECKS: Checks = checks![
     a_less_urgent_interrupt_arrives_after_any_depth_of_nesting,
     a_timer_buried_by_nesting_fires_again,
     an_interrupt_raised_again_while_buried_comes_again,
-    a_split_end_leaves_the_interrupt_active,
-    many_split_ends_deactivate_in_any_order,
-    a_timer_among_many_split_ends_fires_again,
+    with_eoimode1_an_end_leaves_the_interrupt_active,
+    with_eoimode1_many_deactivate_in_any_order,
+    with_eoimode1_a_timer_among_many_fires_again,
 ];
 
 /// How many priorities lie between 0 and [`LEAST_URGENT`], less one for an interrupt beneath.
@@ -132,7 +132,7 @@ fn an_interrupt_raised_again_while_buried_comes_again() -> Outcome {
     nothing_waits()
 }
 
-fn a_split_end_leaves_the_interrupt_active() -> Outcome {
+fn with_eoimode1_an_end_leaves_the_interrupt_active() -> Outcome {
     gic().set_eoi_mode(true);
     for intid in [SPI, 3] {
         raise(intid, 0x80);
@@ -162,7 +162,7 @@ fn leave_all_active() -> Outcome<Stack> {
     Ok(active)
 }
 
-fn many_split_ends_deactivate_in_any_order() -> Outcome {
+fn with_eoimode1_many_deactivate_in_any_order() -> Outcome {
     gic().set_eoi_mode(true);
     let mut active = leave_all_active()?;
     while !active.is_empty() {
@@ -176,7 +176,7 @@ fn many_split_ends_deactivate_in_any_order() -> Outcome {
     Ok(())
 }
 
-fn a_timer_among_many_split_ends_fires_again() -> Outcome {
+fn with_eoimode1_a_timer_among_many_fires_again() -> Outcome {
     let timer = Timer::Virtual;
     gic().set_eoi_mode(true);
     enable(timer.intid(), 0x80);

@@ -24,7 +24,7 @@ fn run_briefly(pause: u64) -> Outcome<u64> {
     Ok(0)
 }
 
-/// Prints `cost visit MEAN`. This core's turns all take the same time, so whatever makes one longer
+/// Prints `cost slice MEAN`. This core's turns all take the same time, so whatever makes one longer
 /// than the shortest was spent on a slice. The base's other cores are on, and asleep.
 pub fn run(pause: u64) -> Outcome {
     gic::start_afresh();
@@ -52,6 +52,6 @@ pub fn run(pause: u64) -> Outcome {
         (last - start).saturating_sub(turns * shortest) / count
     };
     time(8);
-    println!("cost visit {}", time(SLICES));
+    println!("cost slice {}", time(SLICES));
     Ok(())
 }

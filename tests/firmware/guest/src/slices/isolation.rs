@@ -134,7 +134,7 @@ fn shortest_slice(_: u64) -> Outcome<u64> {
 
 pub fn nothing_interrupts_a_slice_and_nothing_is_lost() -> Outcome {
     fn ringer() -> impl Fn() {
-        let channel = channels::find("visitor")
+        let channel = channels::find("scheduled")
             .expect("there is no channel")
             .open();
         move || {
@@ -190,7 +190,7 @@ fn hold(side: u64) -> Outcome<u64> {
 
 /// The two sides' patterns are complements, so a bit that either took from the other would show.
 pub fn each_side_keeps_its_own_registers() -> Outcome {
-    let mut monitor = Remote::find("visitor");
+    let mut monitor = Remote::find("scheduled");
     monitor.run(booted_clean, 0)?;
     for side in 0..2 {
         monitor.begin(hold, side);

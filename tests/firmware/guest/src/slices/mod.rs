@@ -1,6 +1,6 @@
 //! A scheduled monitor's slices, as the monitor, the base and their neighbours find them.
 //!
-//! The base runs the checks. The host has made the domain `visitor`, which runs [`serve`], a
+//! The base runs the checks. The host has made the domain `scheduled`, which runs [`serve`], a
 //! scheduled monitor that watches the base.
 //!
 //! All of it needs QEMU's `-icount shift=4`, which runs one core at a time and counts the
@@ -51,8 +51,8 @@ pub fn group(name: &str) -> Option<Checks> {
         "slices" => checks![no_slice_is_over_4_ms],
         "half" => checks![the_only_core_stays_half_the_bases],
         "denied" => checks![a_monitor_that_may_not_borrow_never_runs],
-        "shield" => checks![nothing_interrupts_a_slice_and_nothing_is_lost],
-        "visit-state" => checks![each_side_keeps_its_own_registers],
+        "masking" => checks![nothing_interrupts_a_slice_and_nothing_is_lost],
+        "slice-state" => checks![each_side_keeps_its_own_registers],
         "samples" => checks![each_cores_registers_are_sampled_afresh],
         _ => return None,
     })
@@ -77,7 +77,7 @@ fn now() -> u64 {
 
 /// The monitor, once it has booted and the console has gone quiet.
 fn find_monitor() -> Outcome<Remote> {
-    let mut monitor = Remote::find("visitor");
+    let mut monitor = Remote::find("scheduled");
     monitor.run(|_| Ok(0), 0)?;
     nap(Duration::from_millis(20));
     Ok(monitor)

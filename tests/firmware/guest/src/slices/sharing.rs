@@ -61,7 +61,10 @@ fn takes_in_turn(count: usize) -> Outcome {
         log_slices();
         Ok(())
     })?;
-    ensure(SLICES.load(SeqCst) >= BORROWED.len(), "it kept visiting")?;
+    ensure(
+        SLICES.load(SeqCst) >= BORROWED.len(),
+        "it kept getting slices",
+    )?;
     // The first round may have begun before every core was looking.
     let borrowed = BORROWED.each_ref().map(|core| core.load(SeqCst));
     let is_in_turn = |pair: &[usize]| pair[1] == (pair[0] + 1) % count;
@@ -138,7 +141,7 @@ pub fn the_only_core_stays_half_the_bases() -> Outcome {
         take_turn();
         let percent = 100 * turns() / whole;
         if !(50..100).contains(&percent) {
-            return Err(fail(format_args!("{percent}% left by visits of {length}")));
+            return Err(fail(format_args!("{percent}% left by slices of {length}")));
         }
         monitor.finish()?;
     }
@@ -146,7 +149,7 @@ pub fn the_only_core_stays_half_the_bases() -> Outcome {
 }
 
 pub fn a_monitor_that_may_not_borrow_never_runs() -> Outcome {
-    let mut monitor = Remote::find("visitor");
+    let mut monitor = Remote::find("scheduled");
     monitor.begin(stay_busy, 0);
     let end = now() + 50 * MS;
     let mut absences = 0;
