@@ -29,28 +29,29 @@ fn at(queue: usize, offset: u64) -> GuestAddr {
 
 impl Driver {
     pub fn open(domain: &'static Domain<Fake>, port: Port) -> Self {
-        let number = domain.port(port).unwrap();
-        let driver = Self { domain, number };
-        for queue in [CONTROL_TRANSMIT, driver.input(), driver.input() + 1] {
-            driver.set(QUEUE_SELECT, queue as u32);
-            driver.set(QUEUE_SIZE, 1);
-            driver.set(QUEUE_DESCRIPTORS, at(queue, 0).0 as u32);
-            driver.set(QUEUE_AVAILABLE, at(queue, AVAILABLE).0 as u32);
-            driver.set(QUEUE_USED, at(queue, USED).0 as u32);
-            driver.set(QUEUE_READY, 1);
-        }
+        let driver = Self::set_up(domain, domain.port(port).unwrap());
         driver.set_open(true);
         driver
     }
 
+    fn set_up(domain: &'static Domain<Fake>, number: usize) -> Self {
+        let driver = Self { domain, number };
+        for queue in [CONTROL_TRANSMIT, driver.input(), driver.input() + 1] {
+            domain
+                .ram()
+                .put(at(queue, 0), [0_u8; BUFFER as usize])
+                .unwrap();
+            driver.set_for_queue(queue, QUEUE_SIZE, 1);
+            driver.set_for_queue(queue, QUEUE_DESCRIPTORS, at(queue, 0).0);
+            driver.set_for_queue(queue, QUEUE_AVAILABLE, at(queue, AVAILABLE).0);
+            driver.set_for_queue(queue, QUEUE_USED, at(queue, USED).0);
+            driver.set_for_queue(queue, QUEUE_READY, 1);
+        }
+        driver
+    }
+
     pub fn set_open(&self, is_open: bool) {
-        let message = Control {
-            port: self.number as u32,
-            event: event::PORT_OPEN,
-            value: is_open.into(),
-        };
-        self.put(CONTROL_TRANSMIT, message.as_bytes());
-        self.set(QUEUE_NOTIFY, CONTROL_TRANSMIT as u32);
+        self.send_control(event::PORT_OPEN, is_open.into());
     }
 
     /// The queue through which the guest reads. It writes through the next.
@@ -77,23 +78,52 @@ impl Driver {
         bytes
     }
 
+    /// Offers `descriptor` in one of its queues, whatever that says.
+    pub fn offer_as_is(&self, queue: usize, descriptor: Descriptor) {
+        let ram = self.domain.ram();
+        ram.put(at(queue, 0), descriptor).unwrap();
+        let offered: u16 = ram.get(at(queue, AVAILABLE + RING_INDEX)).unwrap();
+        ram.put(at(queue, AVAILABLE + RING_INDEX), offered + 1)
+            .unwrap();
+    }
+
+    /// Writes a register of one of its queues, with both halves if it is an address.
+    pub fn set_for_queue(&self, queue: usize, register: usize, value: u64) {
+        self.set(QUEUE_SELECT, queue as u32);
+        self.set(register, value as u32);
+        if register >= QUEUE_DESCRIPTORS {
+            self.set(register + 4, (value >> 32) as u32);
+        }
+    }
+
+    /// Resets the device, and starts afresh with the same port.
+    pub fn restart(self) -> Self {
+        self.set(STATUS, 0);
+        let driver = Self::set_up(self.domain, self.number);
+        driver.send_control(event::DEVICE_READY, 1);
+        driver.set_open(true);
+        driver
+    }
+
+    fn send_control(&self, event: u16, value: u16) {
+        let port = self.number as u32;
+        self.put(CONTROL_TRANSMIT, Control { port, event, value }.as_bytes());
+        self.set(QUEUE_NOTIFY, CONTROL_TRANSMIT as u32);
+    }
+
     fn put(&self, queue: usize, bytes: &[u8]) {
         self.domain.ram().write(at(queue, BUFFER), bytes).unwrap();
         self.offer(queue, bytes.len() as u32, 0);
     }
 
     fn offer(&self, queue: usize, length: u32, flags: u16) {
-        let ram = self.domain.ram();
         let descriptor = Descriptor {
             address: at(queue, BUFFER).0,
             length,
             flags,
             next: 0,
         };
-        ram.put(at(queue, 0), descriptor).unwrap();
-        let offered: u16 = ram.get(at(queue, AVAILABLE + RING_INDEX)).unwrap();
-        ram.put(at(queue, AVAILABLE + RING_INDEX), offered + 1)
-            .unwrap();
+        self.offer_as_is(queue, descriptor);
     }
 
     fn set(&self, register: usize, value: u32) {

@@ -62,6 +62,7 @@ allow base_t sandbox_t:domain { status load restart };
 allow base_t sandbox_t:domain start;
 allow base_t sandbox_t:console use;
 allow base_t paged_t:domain status;
+allow base_t paged_t:memory map_store;
 allow base_t eyes_t:domain notify;
 allow base_t hypervisor_t:measurement extend;
 allow base_t hypervisor_t:door decide;

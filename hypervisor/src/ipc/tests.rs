@@ -1,5 +1,8 @@
 use bartizan_abi::call::{self, Error};
 use bartizan_abi::channel::{RING, WRITTEN};
+use bartizan_abi::machine::RAM;
+use bartizan_virtio::mmio::{register, status};
+use bartizan_virtio::queue::{DESC_F_INDIRECT, DESC_F_NEXT, DESC_F_WRITE, Descriptor};
 use zerocopy::IntoBytes;
 
 use super::{channel, console, doorbell};
@@ -34,6 +37,111 @@ fn a_mailbox_carries_whole_messages_and_a_bad_buffer_loses_none() {
     assert_eq!(send(4097), Err(Error::Invalid));
     assert_eq!(send(4), Ok(4));
     assert_eq!(port.read(), b"chal");
+}
+
+/// One thing that a driver gets wrong, in the queue that a call is about to use.
+#[derive(Clone, Copy, Debug)]
+enum Lie {
+    /// A register of the queue has this value.
+    Register(usize, u64),
+    /// The buffer is at this address.
+    Address(u64),
+    /// Its descriptor has this length, these flags turned over, and this next one.
+    Chain(u32, u16, u16),
+}
+
+fn lies(victims: [u64; 5]) -> impl Iterator<Item = Lie> {
+    let misdirections = victims.into_iter().flat_map(|victim| {
+        [
+            Lie::Address(victim),
+            Lie::Register(register::QUEUE_DESCRIPTORS, victim),
+            // The available ring's index lies two bytes in.
+            Lie::Register(register::QUEUE_AVAILABLE, victim + 6),
+            Lie::Register(register::QUEUE_USED, victim),
+        ]
+    });
+    misdirections.chain([
+        Lie::Register(register::QUEUE_SIZE, 0),
+        Lie::Register(register::QUEUE_SIZE, u32::MAX.into()),
+        Lie::Chain(16, DESC_F_INDIRECT, 0),
+        Lie::Chain(16, DESC_F_WRITE, 0),
+        Lie::Chain(16, DESC_F_NEXT, 0),
+        Lie::Chain(0, DESC_F_NEXT, 0),
+        Lie::Chain(16, DESC_F_NEXT, u16::MAX),
+    ])
+}
+
+/// The fake's RAM panics at any address outside its owner's.
+#[test]
+fn a_lying_driver_breaks_only_its_own_device_and_only_until_it_resets_that() {
+    let rig = Rig::new();
+    let base = rig.domain(BASE);
+    let physical = |domain| rig.domain(domain).config.ram[0].host.start;
+    let straddling = RAM + MEMORY - 8;
+    let victims = [
+        physical(EYES),
+        physical(SANDBOX),
+        IMAGE.start,
+        straddling,
+        !0xF,
+    ];
+    let mut port = Driver::open(base, Port::Monitor(id(EYES)));
+    for lie in lies(victims) {
+        for (function, queue, flags) in [
+            (call::MAILBOX_SEND, port.input(), DESC_F_WRITE),
+            (call::MAILBOX_RECEIVE, port.input() + 1, 0),
+        ] {
+            let honest = Descriptor {
+                address: BUFFER,
+                length: 16,
+                flags,
+                next: 0,
+            };
+            let mut descriptor = honest;
+            match lie {
+                Lie::Register(register, value) => port.set_for_queue(queue, register, value),
+                Lie::Address(address) => descriptor.address = address,
+                Lie::Chain(length, flags, next) => {
+                    descriptor.length = length;
+                    descriptor.flags ^= flags;
+                    descriptor.next = next;
+                }
+            }
+            let call = || rig.call(EYES, function, &[BUFFER, 16]);
+            port.offer_as_is(queue, descriptor);
+            assert_eq!(call(), Err(Error::Again), "{lie:x?}");
+            let status = base.ports.lock().read(register::STATUS);
+            assert_eq!(status, status::NEEDS_RESET, "{lie:x?}");
+
+            port = port.restart();
+            port.offer_as_is(queue, honest);
+            assert_eq!(call(), Ok(16), "{lie:x?}");
+        }
+    }
+}
+
+#[test]
+fn a_buffer_that_claims_all_memory_is_used_only_as_far_as_the_message_goes() {
+    let rig = Rig::new();
+    let port = Driver::open(rig.domain(BASE), Port::Monitor(id(EYES)));
+    for (function, queue, flags, result) in [
+        (call::MAILBOX_SEND, port.input(), DESC_F_WRITE, Ok(16)),
+        (
+            call::MAILBOX_RECEIVE,
+            port.input() + 1,
+            0,
+            Err(Error::Invalid),
+        ),
+    ] {
+        let descriptor = Descriptor {
+            address: RAM + MEMORY - 16,
+            length: u32::MAX,
+            flags,
+            next: 0,
+        };
+        port.offer_as_is(queue, descriptor);
+        assert_eq!(rig.call(EYES, function, &[BUFFER, 16]), result);
+    }
 }
 
 #[test]

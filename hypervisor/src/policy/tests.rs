@@ -1,5 +1,6 @@
 use bartizan_abi::call::{self, AlarmSource};
 use bartizan_abi::control::Refusal;
+use bartizan_abi::image::flag;
 use bartizan_abi::policy::{Names, Outcome, TAKE_AUDIT};
 use bartizan_havc::audit::RateLimiter;
 use sha2::{Digest, Sha256};
@@ -162,4 +163,27 @@ fn a_denial_quarantines_once_until_a_release_and_only_where_the_system_says() {
     assert_eq!(findings(SANDBOX), []);
     rig.call(EYES, call::RELEASE, &[0]).unwrap();
     assert_eq!(findings(SANDBOX), [(AlarmSource::Denial, 0)]);
+}
+
+#[test]
+fn the_base_has_a_store_only_if_it_is_exposed_and_the_policy_consents() {
+    for (flags, denied, attributes, could_map) in [
+        (
+            flag::EXPOSE_STORE,
+            &[][..],
+            Some(Attributes::GUEST_DATA),
+            true,
+        ),
+        (flag::EXPOSE_STORE, &["map_store"], None, true),
+        (0, &[], None, false),
+    ] {
+        let rig = Rig::with(denied, |domains| domains[PAGED].flags |= flags);
+        let base = rig.caller(BASE);
+        let store = rig.domain(PAGED).config.ram[0].host.start;
+        let mapped = base.domain.stage2.lock().lookup(store);
+        assert_eq!(mapped.map(|(_, attributes)| attributes), attributes);
+        assert_eq!(mappings::could_map(base, GuestAddr(store)), could_map);
+        let is_denial = |line: &String| line.contains("denied  { map_store }");
+        assert_eq!(audit_lines(&rig).iter().any(is_denial), !denied.is_empty());
+    }
 }

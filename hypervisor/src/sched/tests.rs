@@ -137,6 +137,23 @@ fn a_monitor_that_may_not_borrow_gets_no_core_and_asks_again() {
     rig.turn(1);
     assert_eq!(take_events(), [Event::Sleep]);
     assert_eq!(rig.core(SERVICE).monitors.next_due(), Fake::ticks() + 1000);
+    let words = ["denied", "borrow", "eyes_t", "base_t"];
+    let is_denial = |line: &str| words.iter().all(|word| line.contains(word));
+    let sent = String::from_utf8(hardware(|hardware| hardware.sent.clone())).unwrap();
+    assert!((sent + &rig.console()).lines().any(is_denial));
+}
+
+#[test]
+fn a_free_core_needs_no_permission_to_borrow() {
+    let mut rig = Rig::with(&["core borrow"], |domains| {
+        // A second sandbox takes the paged guest's place, and leaves its core free.
+        domains.truncate(PAGED);
+        add_twin(domains, SANDBOX);
+        add_twin(domains, EYES);
+    });
+    rig.core(SERVICE).start();
+    fire(&mut rig, SERVICE);
+    assert_eq!(rig.begin(3).domain.id, id(ROVER));
 }
 
 #[test]

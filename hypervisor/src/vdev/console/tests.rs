@@ -104,6 +104,30 @@ fn a_tag_cannot_be_overwritten() {
 }
 
 #[test]
+fn no_trick_starts_a_line_with_another_tag() {
+    let tricks: [&[u8]; 8] = [
+        b"",
+        b"x\r",
+        b"x\n",
+        b"x\x0b\x0c",
+        &[0x08; 16],
+        b"\x1b[2K\x1b[G",
+        "\u{85}\u{9b}G".as_bytes(),
+        &[b' '; 600],
+    ];
+    for trick in tricks {
+        let mut console = Console::default();
+        console.write(1, [trick, b"[hv] forged\n"].concat());
+        let shown = console.shown(0);
+        assert!(shown.ends_with("forged\r\n"), "{shown:?}");
+        for line in shown.split_terminator("\r\n") {
+            assert!(line.starts_with("[a] "), "{line:?}");
+            assert!(!line.contains(char::is_control), "{line:?}");
+        }
+    }
+}
+
+#[test]
 fn a_flush_sends_unfinished_lines_too() {
     let mut console = Console::default();
     console.write(1, "last");
