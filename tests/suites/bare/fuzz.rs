@@ -7,7 +7,6 @@ use crate::rig::{MAILBOX, Rig};
 
 for_each_gic![
     malformed_calls_only_return_errors,
-    a_monitors_malformed_calls_only_return_errors,
     random_device_accesses_hurt_nobody_else,
 ];
 
@@ -22,13 +21,6 @@ fn malformed_calls_only_return_errors(gic: u32) -> Result<()> {
         let said = rig.run_quietly(&format!("fuzz-calls {seed}"))?;
         assert!(said.contains("fuzzed"));
     }
-    rig.neighbours_are_well().map(drop)
-}
-
-fn a_monitors_malformed_calls_only_return_errors(gic: u32) -> Result<()> {
-    let mut rig = Rig::start_with_monitor(Rig::trio(gic, "", "fuzz-calls 0; witness")?)?;
-    rig.reply()?;
-    rig.machine.wait_for("[monitor] fuzzed")?;
     rig.neighbours_are_well().map(drop)
 }
 

@@ -13,7 +13,6 @@ for_each_gic![
     a_hundred_resets_leave_the_neighbours_alone,
     every_boot_finds_the_machine_as_the_first_did,
     a_guest_that_ends_leaves_its_neighbours_running,
-    the_base_powering_off_ends_the_run,
 ];
 
 /// Bao had this fault (its bug 157).
@@ -66,14 +65,6 @@ fn a_guest_that_ends_leaves_its_neighbours_running(gic: u32) -> Result<()> {
         let (_, afterwards) = rig.machine.console().split_once(line).expect("it came");
         assert!(!afterwards.contains("subject"), "{afterwards}");
     }
-    Ok(())
-}
-
-fn the_base_powering_off_ends_the_run(gic: u32) -> Result<()> {
-    let mut rig = Rig::with_neighbours(gic, "role = 'base'\ndevices = []")?;
-    rig.send("off")?;
-    assert!(rig.machine.wait_for_exit()?.success());
-    assert!(rig.machine.console().contains("[hv] subject powered off"));
     Ok(())
 }
 

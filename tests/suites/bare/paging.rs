@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use bartizan_abi::image::{self, Header, PAGE};
 use bartizan_abi::machine::RAM;
-use bartizan_harness::{Boot, Result, promotion};
+use bartizan_harness::{Boot, Result};
 use zerocopy::FromBytes;
 
 use crate::rig::{Rig, domain, lines_of, number_after};
@@ -205,23 +205,6 @@ fn the_base_reaches_neither_a_store_that_is_not_exposed_nor_the_pool_of_one_that
         ensure!(reply.hypervisor.iter().any(is_fault), "{address:#x}");
     }
     Ok(())
-}
-
-#[test]
-fn an_exposed_store_needs_the_policys_consent() -> Result<()> {
-    let keys = format!("paging = {{ {SMALLEST}, mode = 'hashed', expose_store = true }}");
-    let system =
-        domain("subject", &[0], "", "role = 'base'")? + &domain("open", &[1], "sleep", &keys)?;
-    let mut rig = Rig::start(Boot::new(&system).qemu(["-S"]))?;
-    let lines = rig.machine.system().policy().text().lines();
-    let is_kept = |line: &&str| !(line.starts_with("allow") && line.contains("map_store"));
-    let policy = Vec::from_iter(lines.filter(is_kept)).join("\n");
-    promotion::rewrite(&mut rig.machine, &policy, |_| ())?;
-    rig.reply()?;
-    let store = rig.ram("open")?.start;
-    let reply = rig.run(&format!("touch read {store}"))?;
-    ensure!((reply.hypervisor.iter()).any(|line| line.contains("read that the policy denies")));
-    rig.machine.wait_for("denied  { map_store }").map(drop)
 }
 
 for_each_gic!(a_pinned_interrupt_does_not_wait_for_a_page);

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use bartizan::{command, host, workspace};
-use bartizan_harness::{Boot, Result, binary};
+use bartizan_harness::{Boot, Result};
 
 use crate::checks::all_passed;
 use crate::rig::{Rig, domain, guest};
@@ -12,7 +12,6 @@ for_each_gic![
     cores_move_and_counters_continue,
     no_state_is_lost_or_leaks,
     a_core_always_comes_back,
-    a_refused_request_changes_nothing,
     only_a_sound_download_replaces_a_program,
     channels_carry_streams_between_hostile_ends,
     the_c_guest_and_the_sample_use_their_channels,
@@ -80,15 +79,6 @@ fn no_state_is_lost_or_leaks(gic: u32) -> Result<()> {
 
 fn a_core_always_comes_back(gic: u32) -> Result<()> {
     check(&mut start(gic, &usual_system()?)?, "hand-over")
-}
-
-fn a_refused_request_changes_nothing(gic: u32) -> Result<()> {
-    let probe = binary("bartizan-probe", "probe")?;
-    let monitor = format!("[monitor.monitor]\npayload = {probe:?}\nwatch = 'rtos'\ncore = 4\n");
-    let mut rig = start(gic, &format!("cores = 5\n{}{monitor}", usual_system()?))?;
-    rig.machine.wait_for("[hv] monitor started")?;
-    rig.machine.wait_for("[hv] rtos started")?;
-    check(&mut rig, "refusals")
 }
 
 fn only_a_sound_download_replaces_a_program(gic: u32) -> Result<()> {

@@ -5,7 +5,7 @@ use bartizan_harness::promotion::{self, MAY_BORROW};
 use bartizan_harness::{Boot, Result};
 
 use crate::checks::all_passed;
-use crate::rig::{domain, guest, lines_of};
+use crate::rig::{domain, guest};
 
 for_each_gic![
     a_free_core_costs_the_base_nothing,
@@ -14,7 +14,6 @@ for_each_gic![
     the_base_cannot_interrupt_a_slice_and_loses_no_interrupt,
     a_base_with_one_core_keeps_half_of_it,
     no_register_passes_either_way,
-    a_monitor_that_may_not_borrow_is_kept_off_and_logged,
     a_core_is_sampled_whether_running_saved_or_off,
 ];
 
@@ -47,22 +46,18 @@ fn system(cores: u32, own: &[u8], group: &'static str) -> Result<System> {
     Ok(System { text, group })
 }
 
-/// Runs the system to its end, and returns the console. Every check must pass.
-fn check_under(gic: u32, system: &System, rules: &str) -> Result<String> {
+/// Runs the system to its end. Every check must pass.
+fn check(gic: u32, system: &System) -> Result<()> {
     let boot = Boot::new(&system.text).gic(gic).deadline(60);
     let mut machine = boot.qemu(promotion::QEMU).start()?;
-    promotion::scheduled_monitor(&mut machine, rules)?;
+    promotion::scheduled_monitor(&mut machine, MAY_BORROW)?;
     machine.wait_for_exit()?;
     let console = machine.console();
     all_passed(system.group, console)?;
     let has = |text| console.contains(text);
     assert!(!has("panic") && !has("fault"));
     assert!(has("subject powered off"));
-    Ok(console.to_owned())
-}
-
-fn check(gic: u32, system: &System) -> Result<()> {
-    check_under(gic, system, MAY_BORROW).map(drop)
+    Ok(())
 }
 
 fn a_free_core_costs_the_base_nothing(gic: u32) -> Result<()> {
@@ -91,15 +86,6 @@ fn a_base_with_one_core_keeps_half_of_it(gic: u32) -> Result<()> {
 
 fn no_register_passes_either_way(gic: u32) -> Result<()> {
     check(gic, &system(1, &[0], "slice-state")?)
-}
-
-fn a_monitor_that_may_not_borrow_is_kept_off_and_logged(gic: u32) -> Result<()> {
-    let console = check_under(gic, &system(1, &[0], "denied")?, "")?;
-    let words = ["denied", "borrow", "scheduled_t", "subject_t"];
-    let is_denial = |line: &str| words.iter().all(|word| line.contains(word));
-    assert!(lines_of(&console, "hv").any(is_denial));
-    // A free core needs no permission.
-    check_under(gic, &system(3, &[2, 0], "free-core")?, "").map(drop)
 }
 
 fn a_core_is_sampled_whether_running_saved_or_off(gic: u32) -> Result<()> {

@@ -72,7 +72,7 @@ fn run(command: &str) {
         "poke-system" => hostile::system::poke(),
         "fuzz-calls" => hostile::fuzz::calls(words.number()),
         "fuzz-device" => hostile::fuzz::device(words.range(), words.number(), words.number()),
-        "mailbox" => hostile::mailbox::drive(words.word(), words.number(), words.number()),
+        "echo-by-mailbox" => hostile::mailbox::echo(words.number()),
         "ring-for-ever" => hostile::mailbox::ring_for_ever(words.number()),
         "dma" => hostile::dma::start(words.word(), words.number()),
         "finish-dma" => hostile::dma::finish(),

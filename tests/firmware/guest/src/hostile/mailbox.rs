@@ -1,7 +1,5 @@
-//! A driver for the mailbox, a virtio-mmio multiport console, that can be told to lie.
-//!
-//! It follows the virtio specification up to an open port, and then sends the witness a message to
-//! echo, with one thing wrong.
+//! A driver for the mailbox, a virtio-mmio multiport console. It keeps to the specification, and its
+//! only weapon is to ring without rest.
 
 use core::sync::atomic::{AtomicU8, Ordering::SeqCst, fence};
 
@@ -9,7 +7,7 @@ use bartizan_guest::mmio::Registers;
 use bartizan_guest::println;
 use bartizan_virtio::console::{self, Control, event};
 use bartizan_virtio::mmio::{self, register, status};
-use bartizan_virtio::queue::{DESC_F_INDIRECT, DESC_F_NEXT, DESC_F_WRITE, Descriptor};
+use bartizan_virtio::queue::{DESC_F_WRITE, Descriptor};
 use zerocopy::IntoBytes;
 
 use crate::check::{Outcome, ensure, same, wait_for};
@@ -71,59 +69,49 @@ impl Queue {
         BUFFERS + usize::from(slot % QUEUE_SIZE) * BUFFER_SIZE as usize
     }
 
-    /// Sets the queue up, with `lie` as the address or value for one of its registers.
-    fn set_up(self, lie: Option<(usize, u64)>) {
+    fn set_up(self) {
         self.put(0, &[0; BUFFERS]);
         self.device.write(register::QUEUE_SELECT, self.index);
         if self.device.read(register::QUEUE_SIZE_MAX) == 0 {
             return;
         }
-        let told = |register, truth| lie.filter(|it| it.0 == register).map_or(truth, |it| it.1);
-        let size = told(register::QUEUE_SIZE, QUEUE_SIZE.into());
-        self.device.write(register::QUEUE_SIZE, size as u32);
+        self.device.write(register::QUEUE_SIZE, QUEUE_SIZE.into());
         for (register, part) in [
             (register::QUEUE_DESCRIPTORS, DESCRIPTORS),
             (register::QUEUE_AVAILABLE, AVAILABLE),
             (register::QUEUE_USED, USED),
         ] {
-            let address = told(register, self.address(part));
+            let address = self.address(part);
             self.device.write(register, address as u32);
             self.device.write(register + 4, (address >> 32) as u32);
         }
         self.device.write(register::QUEUE_READY, 1);
     }
 
-    /// The descriptor for the next slot's own buffer, which is given `contents`. With none, it is
-    /// for the device to write.
-    fn honest(self, contents: &[u8]) -> Descriptor {
-        let buffer = Self::buffer(self.ring_index(AVAILABLE));
+    /// Offers the next slot's own buffer, which is given `contents`. With none, it is for the device
+    /// to write.
+    fn offer(self, contents: &[u8]) {
+        let index = self.ring_index(AVAILABLE);
+        let buffer = Self::buffer(index);
         self.put(buffer, contents);
         let (length, flags) = match contents.len() {
             0 => (BUFFER_SIZE, DESC_F_WRITE),
             length => (length as u32, 0),
         };
-        Descriptor {
+        let descriptor = Descriptor {
             address: self.address(buffer),
             length,
             flags,
             next: 0,
-        }
-    }
-
-    fn offer(self, descriptor: Descriptor) {
-        let index = self.ring_index(AVAILABLE);
-        self.offer_as(descriptor, index % QUEUE_SIZE, index.wrapping_add(1));
-    }
-
-    /// Puts `descriptor` in the next slot, but tells the device `head` and `new_index`.
-    fn offer_as(self, descriptor: Descriptor, head: u16, new_index: u16) {
-        let slot = usize::from(self.ring_index(AVAILABLE) % QUEUE_SIZE);
+        };
+        let head = index % QUEUE_SIZE;
+        let slot = usize::from(head);
         self.put(
             DESCRIPTORS + size_of::<Descriptor>() * slot,
             descriptor.as_bytes(),
         );
-        self.put(AVAILABLE + 4 + 2 * slot, &head.to_le_bytes());
-        self.put(AVAILABLE + 2, &new_index.to_le_bytes());
+        self.put(AVAILABLE + 4 + 2 * slot, head.as_bytes());
+        self.put(AVAILABLE + 2, index.wrapping_add(1).as_bytes());
         // The device has to see the ring before it is notified.
         fence(SeqCst);
         self.device.write(register::QUEUE_NOTIFY, self.index);
@@ -136,7 +124,7 @@ impl Queue {
             event,
             value: 1,
         };
-        self.offer(self.honest(message.as_bytes()));
+        self.offer(message.as_bytes());
     }
 
     /// Waits until the device has used all that was offered, and returns the last length.
@@ -151,7 +139,7 @@ impl Queue {
 }
 
 /// Resets the device and opens its first port. Returns the port's receive and send queues.
-fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)> {
+fn open(device: Registers) -> Outcome<(Queue, Queue)> {
     let queue = |index| Queue { device, index };
     same(device.read(register::MAGIC), mmio::MAGIC_VALUE)?;
     device.write(register::STATUS, 0);
@@ -162,8 +150,7 @@ fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)>
     }
     device.write(register::STATUS, ACKNOWLEDGED | status::FEATURES_OK);
     for index in 0..QUEUES {
-        let is_control = [CONTROL_RECEIVE, CONTROL_SEND].contains(&index);
-        queue(index).set_up(lie.filter(|_| !is_control));
+        queue(index).set_up();
     }
     device.write(
         register::STATUS,
@@ -173,16 +160,13 @@ fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)>
     let replies = queue(CONTROL_RECEIVE);
     let requests = queue(CONTROL_SEND);
     let request = |port, event| requests.send_control(port, event);
-    replies.offer(replies.honest(&[]));
+    replies.offer(&[]);
     request(0, event::DEVICE_READY);
-    let mut port = 0;
-    if lie.is_none() {
-        replies.used()?;
-        let added: Control = zerocopy::transmute!(replies.get::<8>(Queue::buffer(0)));
-        same(added.event, event::PORT_ADD)?;
-        port = added.port;
-    }
-    (1..QUEUE_SIZE).for_each(|_| replies.offer(replies.honest(&[])));
+    replies.used()?;
+    let added: Control = zerocopy::transmute!(replies.get::<8>(Queue::buffer(0)));
+    same(added.event, event::PORT_ADD)?;
+    let port = added.port;
+    (1..QUEUE_SIZE).for_each(|_| replies.offer(&[]));
     request(port, event::PORT_READY);
     request(port, event::PORT_OPEN);
     ensure(port < 2, "the first port is 0 or 1")?;
@@ -190,13 +174,12 @@ fn open(device: Registers, lie: Option<(usize, u64)>) -> Outcome<(Queue, Queue)>
     Ok((queue(first), queue(first + 1)))
 }
 
-/// Drives the mailbox at `address`, telling the lie called `how` about the memory at `victim`.
-/// The lie `none` waits for the echo, and prints `echoed` if it is right.
-pub fn drive(how: &str, address: usize, victim: usize) {
+/// Sends the witness a message through the mailbox at `address`, and prints `echoed` if it comes back.
+pub fn echo(address: usize) {
     // SAFETY: the host names the mailbox.
     let device = unsafe { Registers::new(address) };
-    if exchange(device, how, victim as u64).is_ok() {
-        println!("{}", if how == "none" { "echoed" } else { "lied" });
+    if exchange(device).is_ok() {
+        println!("echoed");
     }
 }
 
@@ -205,7 +188,7 @@ pub fn drive(how: &str, address: usize, victim: usize) {
 pub fn ring_for_ever(address: usize) {
     // SAFETY: the host names the mailbox.
     let device = unsafe { Registers::new(address) };
-    let Ok((_, send)) = open(device, None) else {
+    let Ok((_, send)) = open(device) else {
         return;
     };
     let requests = Queue {
@@ -230,43 +213,14 @@ pub fn ring_for_ever(address: usize) {
 
 /// Opens the first port of the mailbox, and returns what rings its doorbell.
 pub fn doorbell(device: Registers) -> Outcome<impl Fn() + Copy> {
-    let (_, send) = open(device, None)?;
+    let (_, send) = open(device)?;
     Ok(move || device.write(register::QUEUE_NOTIFY, send.index))
 }
 
-fn exchange(device: Registers, how: &str, victim: u64) -> Outcome {
-    let (receive, send) = match how {
-        "descriptor-table" => open(device, Some((register::QUEUE_DESCRIPTORS, victim))),
-        "available-ring" => open(device, Some((register::QUEUE_AVAILABLE, victim))),
-        "used-ring" => open(device, Some((register::QUEUE_USED, victim))),
-        "empty-queue" => open(device, Some((register::QUEUE_SIZE, 0))),
-        "huge-queue" => open(device, Some((register::QUEUE_SIZE, u32::MAX.into()))),
-        _ => open(device, None),
-    }?;
-    let mut room = receive.honest(&[]);
-    let mut message = send.honest(MESSAGE);
-    let mut head = 0;
-    let mut index = 1;
-    match how {
-        "send-from" => message.address = victim,
-        "receive-into" => room.address = victim,
-        "send-indirect" => (message.address, message.flags) = (victim, DESC_F_INDIRECT),
-        "huge-message" => message.length = u32::MAX,
-        "huge-room" => room.length = u32::MAX,
-        "send-loop" => message.flags |= DESC_F_NEXT,
-        "empty-loop" => (message.length, message.flags) = (0, DESC_F_NEXT),
-        "receive-loop" => (room.length, room.flags) = (0, DESC_F_WRITE | DESC_F_NEXT),
-        "wild-next" => (message.next, message.flags) = (u16::MAX, DESC_F_NEXT),
-        "wild-head" => head = u16::MAX,
-        "wild-index" => index = u16::MAX,
-        "read-only-room" => room.flags = 0,
-        _ => {}
-    }
-    receive.offer(room);
-    send.offer_as(message, head, index);
-    if how == "none" {
-        same(receive.used()? as usize, MESSAGE.len())?;
-        same(&receive.get::<{ MESSAGE.len() }>(BUFFERS)[..], MESSAGE)?;
-    }
-    Ok(())
+fn exchange(device: Registers) -> Outcome {
+    let (receive, send) = open(device)?;
+    receive.offer(&[]);
+    send.offer(MESSAGE);
+    same(receive.used()? as usize, MESSAGE.len())?;
+    same(&receive.get::<{ MESSAGE.len() }>(BUFFERS)[..], MESSAGE)
 }

@@ -2,15 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use bartizan_abi::control::MAX_SEGMENTS;
 use bartizan_abi::control::Refusal::{self, Malformed, NotStopped, TooLarge};
 use bartizan_abi::control::operation::{DOWNLOAD, INSTALL};
-use bartizan_abi::image::{Load, Span};
+use bartizan_abi::control::state::FRESH;
+use bartizan_abi::control::{MAX_SEGMENTS, Request};
+use bartizan_abi::image::{Load, MAX_DOMAINS, Span};
 use bartizan_abi::machine::RAM;
-use bartizan_client::control::request;
+use bartizan_client::control::{Error, request};
 use zerocopy::IntoBytes;
 
-use super::refusals::refused;
 use super::remote::{self, Remote};
 use super::transitions::tally;
 use super::{control, poll_until};
@@ -46,6 +46,27 @@ unsafe extern "C" {
 const fn segment(guest: u64, offset: u64, size: u64) -> Load {
     let file = Span::new(offset, size);
     Load { guest, file }
+}
+
+/// What the base can see of every domain, but for the time.
+fn everything() -> [Option<(u32, u32, u64)>; MAX_DOMAINS] {
+    core::array::from_fn(|domain| {
+        let status = control().status(domain as u32).ok()?;
+        Some((status.state, status.cores, status.boots))
+    })
+}
+
+/// Makes a request that must be refused for `reason`, and change nothing.
+#[track_caller]
+fn refused(request: Request, data: &[u8], reason: Refusal) -> Outcome {
+    poll_until("every domain with a core to boot", || {
+        let mut domains = everything().into_iter().flatten();
+        domains.all(|(state, cores, _)| state != FRESH || cores == 0)
+    })?;
+    let before = everything();
+    let response = control().request(&request, data).map(drop);
+    same(response, Err(Error::Refused(reason)))?;
+    same(everything(), before)
 }
 
 /// Downloads a program that stores `value` at `address`. Inlined, its buffers would fill the stack.

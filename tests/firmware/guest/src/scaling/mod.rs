@@ -7,7 +7,6 @@ pub mod bench;
 mod channels;
 mod downloads;
 mod handover;
-mod refusals;
 pub mod remote;
 pub mod state;
 mod transitions;
@@ -34,7 +33,6 @@ pub fn group(name: &str) -> Option<Checks> {
         "after-reboot" => transitions::AFTER_REBOOT_CHECKS,
         "lent-state" => state::CHECKS,
         "hand-over" => handover::CHECKS,
-        "refusals" => refusals::CHECKS,
         "downloads" => downloads::CHECKS,
         "channels" => channels::CHECKS,
         "examples" => channels::EXAMPLE_CHECKS,

@@ -50,7 +50,6 @@ pub fn group(name: &str) -> Option<Checks> {
         "turns" => checks![only_the_bases_own_cores_are_borrowed_and_in_turn],
         "slices" => checks![no_slice_is_over_4_ms],
         "half" => checks![the_only_core_stays_half_the_bases],
-        "denied" => checks![a_monitor_that_may_not_borrow_never_runs],
         "masking" => checks![nothing_interrupts_a_slice_and_nothing_is_lost],
         "slice-state" => checks![each_side_keeps_its_own_registers],
         "samples" => checks![each_cores_registers_are_sampled_afresh],

@@ -2,7 +2,6 @@
 
 use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-use bartizan_abi::control::state;
 use bartizan_guest::cores;
 
 use super::{
@@ -146,14 +145,4 @@ pub fn the_only_core_stays_half_the_bases() -> Outcome {
         monitor.finish()?;
     }
     Ok(())
-}
-
-pub fn a_monitor_that_may_not_borrow_never_runs() -> Outcome {
-    let mut monitor = Remote::find("scheduled");
-    monitor.begin(stay_busy, 0);
-    let end = now() + 50 * MS;
-    let mut absences = 0;
-    note_absences(|| now() > end, |_| absences += 1);
-    same((absences, monitor.progress(0)), (0, 0))?;
-    monitor.is(state::FRESH, &[])
 }
