@@ -8,9 +8,10 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 
+use bartizan_proxy_api::{Event, Kind};
+
 use crate::base::lock;
 use crate::config::LogFormat;
-use bartizan_proxy_api::{Event, Kind};
 
 /// The most lines that wait. Further ones are counted.
 const MAX_WAITING: usize = 100_000;

@@ -1,12 +1,6 @@
 //! `bartizan-proxy`: the command line.
 
-mod commands {
-    pub mod check;
-    pub mod operate;
-    pub mod serve;
-    pub mod shut;
-    pub mod splice;
-}
+mod commands;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;

@@ -5,25 +5,25 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use bartizan_proxy_api::Event;
+use bartizan_proxy_api::http::exchange;
 use hyper::{Request, Uri, header};
 use tokio::sync::Notify;
 
 use crate::base::RateLimiter;
 use crate::base::lock;
 use crate::journal::Journal;
-use bartizan_proxy_api::Event;
-use bartizan_proxy_api::http::exchange;
 
 /// The most events that wait. A further one displaces the oldest.
 const MAX_WAITING: usize = 16_384;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The wait before each try.
 const TRIES: [Duration; 3] = [
     Duration::ZERO,
     Duration::from_secs(1),
     Duration::from_secs(5),
 ];
-const MAX_ANSWER: usize = 1 << 20;
+const MAX_RESPONSE: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Webhook {
@@ -89,7 +89,7 @@ pub async fn deliver(webhook: &Webhook, journal: &Journal) {
         }
         if let Err(error) = outcome {
             lock(&webhook.state).failures += 1;
-            if complaints.spend(Instant::now()) {
+            if complaints.try_acquire(Instant::now()) {
                 journal.record(format_args!("the webhook fails: {error:#}"));
             }
         }
@@ -107,7 +107,7 @@ async fn send(target: Option<Uri>, event: &Event) -> Result<()> {
         server.host().trim_matches(['[', ']']),
         server.port_u16().unwrap_or(80),
     );
-    let (status, _) = exchange(address, request, PATIENCE, MAX_ANSWER).await?;
+    let (status, _) = exchange(address, request, TIMEOUT, MAX_RESPONSE).await?;
     ensure!(status.is_success(), "its answer is {status}");
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use bartizan_proxy_api::{self as api, Event, Kind, Moment, Report, RequestBody, one_line};
 use hex::FromHex;
 use http_body_util::{BodyExt, Either, Full, Limited};
 use hyper::body::{Bytes, Incoming};
@@ -19,9 +20,8 @@ use super::{Response, metrics, page};
 use crate::base::RateLimiter;
 use crate::base::lock;
 use crate::fleet::{Fleet, Member};
-use crate::journal::{Courier, Cursor, Line, Query};
+use crate::journal::{BackupChannel, Cursor, Line, Query};
 use crate::service::Service;
-use bartizan_proxy_api::{self as api, Event, Kind, Moment, Report, RequestBody, one_line};
 
 const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
@@ -33,9 +33,9 @@ const MAX_EVENTS: u32 = 10_000;
 /// How many events a device's page has.
 const PAGE_EVENTS: u32 = 20;
 /// How long a report waits for the device to describe itself, and how often it looks.
-const OVERVIEW_TIME: Duration = Duration::from_secs(2);
+const OVERVIEW_TIMEOUT: Duration = Duration::from_secs(2);
 const OVERVIEW_STEP: Duration = Duration::from_millis(10);
-const EVIDENCE_TIME: Duration = Duration::from_secs(240);
+const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(240);
 /// A turn to hold a device's list in memory, from when it is asked for until it has been sent.
 static EXPORTS: Semaphore = Semaphore::const_new(4);
 /// Likewise for a snapshot, which copies the events that wait for the disk.
@@ -43,9 +43,9 @@ static BACKUPS: Semaphore = Semaphore::const_new(2);
 /// How many requests that only read are served.
 static READS: Mutex<RateLimiter> = Mutex::new(RateLimiter::new(200, Duration::from_millis(10)));
 
-pub struct Refusal(pub StatusCode, pub String);
+pub struct ApiError(pub StatusCode, pub String);
 
-impl Refusal {
+impl ApiError {
     pub fn into_response(self) -> Response {
         let mut response = json(&api::ErrorBody { error: self.1 });
         *response.status_mut() = self.0;
@@ -53,12 +53,12 @@ impl Refusal {
     }
 }
 
-fn refuse<E: ToString>(status: StatusCode) -> impl Fn(E) -> Refusal {
-    move |cause| Refusal(status, cause.to_string())
+fn fail_with<E: ToString>(status: StatusCode) -> impl Fn(E) -> ApiError {
+    move |cause| ApiError(status, cause.to_string())
 }
 
-fn unreadable(error: anyhow::Error) -> Refusal {
-    Refusal(
+fn unreadable(error: anyhow::Error) -> ApiError {
+    ApiError(
         StatusCode::INTERNAL_SERVER_ERROR,
         format!("the database cannot be read: {error}"),
     )
@@ -77,7 +77,7 @@ fn json(value: &impl Serialize) -> Response {
     typed(JSON, Either::Left(text.into()))
 }
 
-/// An answer whose length grows with the fleet, the log or a device's list.
+/// A response whose length grows with the fleet, the log or a device's list.
 fn streamed(
     kind: &'static str,
     make: impl FnOnce(&mut Pipe) -> anyhow::Result<()> + Send + 'static,
@@ -93,21 +93,19 @@ fn devices(service: &Service) -> Response {
 pub async fn route(
     request: Request<Incoming>,
     service: &Arc<Service>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
-    let (fleet, path) = (
-        &service.fleet,
-        Vec::from_iter(head.uri.path().split('/').filter(|part| !part.is_empty())),
-    );
+    let fleet = &service.fleet;
+    let path = Vec::from_iter(head.uri.path().split('/').filter(|part| !part.is_empty()));
     let member = |name| member(fleet, name);
-    if head.method == Method::GET && !lock(&READS).spend(Instant::now()) {
-        return Err(Refusal(
+    if head.method == Method::GET && !lock(&READS).try_acquire(Instant::now()) {
+        return Err(ApiError(
             StatusCode::TOO_MANY_REQUESTS,
             "too many requests".into(),
         ));
     }
     // Read first, so that no reload comes between finding a device and changing it.
-    let order = order(body).await?;
+    let body = read_body(body).await?;
     Ok(match (&head.method, &path[..]) {
         (&Method::GET, []) => {
             let survey = Survey::of(service);
@@ -146,7 +144,7 @@ pub async fn route(
         }
         (&Method::POST, ["api", "v1", "devices", name, "evidence"]) => {
             let turn = turn(&EXPORTS).await;
-            let evidence = evidence(fleet, &*member(name)?, order).await?;
+            let evidence = evidence(fleet, &*member(name)?, body).await?;
             streamed(JSON, move |out| {
                 let _turn = turn;
                 write_evidence(out, &evidence)
@@ -161,10 +159,10 @@ pub async fn route(
                 name,
                 action @ ("release" | "quarantine" | "maintenance"),
             ],
-        ) => json(&change(fleet, &*member(name)?, action, order).await?),
+        ) => json(&change(fleet, &*member(name)?, action, body).await?),
         (&Method::POST, ["api", "v1", "backup"]) => backup(fleet).await?,
         (&Method::POST, ["api", "v1", "ports", name, "free"]) => {
-            free(service, name, &order).await?;
+            free(service, name, &body).await?;
             devices(service)
         }
         (&Method::POST, ["api", "v1", "reload"]) => {
@@ -173,12 +171,13 @@ pub async fn route(
             let reloaded = tokio::spawn(async move { shared.reload().await })
                 .await
                 .expect("a panic ends the proxy");
-            reloaded
-                .map_err(|error| Refusal(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")))?;
+            reloaded.map_err(|error| {
+                ApiError(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}"))
+            })?;
             devices(service)
         }
         _ => {
-            return Err(Refusal(
+            return Err(ApiError(
                 StatusCode::NOT_FOUND,
                 "there is no such route".into(),
             ));
@@ -199,26 +198,27 @@ fn disabled(fleet: &Fleet, name: &str) -> Option<api::Summary> {
     Some(fleet.summary_of_disabled(&entry?))
 }
 
-fn member(fleet: &Fleet, name: &str) -> Result<Arc<Member>, Refusal> {
+fn member(fleet: &Fleet, name: &str) -> Result<Arc<Member>, ApiError> {
     let member = fleet.roster().named(name);
     member.ok_or_else(|| match disabled(fleet, name) {
-        Some(summary) => Refusal(
+        Some(summary) => ApiError(
             StatusCode::CONFLICT,
             format!("{name} is disabled: {}", summary.causes()),
         ),
-        None => Refusal(
+        None => ApiError(
             StatusCode::NOT_FOUND,
             format!("there is no device {name:?}"),
         ),
     })
 }
 
-async fn report(fleet: &Fleet, name: &str) -> Result<Report, Refusal> {
+async fn report(fleet: &Fleet, name: &str) -> Result<Report, ApiError> {
     if let Some(summary) = disabled(fleet, name) {
         return Ok(Report::bare(summary));
     }
     let member = &*member(fleet, name)?;
-    let (asked, deadline) = (Moment::now(), Instant::now() + OVERVIEW_TIME);
+    let asked = Moment::now();
+    let deadline = Instant::now() + OVERVIEW_TIMEOUT;
     fleet.with(member, |device, _| device.want_overview());
     while member.look(|device, now| now < deadline && device.owes_overview(asked)) {
         sleep(OVERVIEW_STEP).await;
@@ -226,14 +226,14 @@ async fn report(fleet: &Fleet, name: &str) -> Result<Report, Refusal> {
     Ok(fleet.report(member))
 }
 
-fn query(text: &str) -> Result<Query, Refusal> {
+fn query(text: &str) -> Result<Query, ApiError> {
     let mut query = Query {
         limit: 100,
         ..Query::default()
     };
     for (key, value) in form_urlencoded::parse(text.as_bytes()) {
         let invalid = || {
-            Refusal(
+            ApiError(
                 StatusCode::BAD_REQUEST,
                 format!(
                     "the query takes `device`, `after` and a `limit` of up to {MAX_EVENTS}, not {key:?} = {value:?}"
@@ -256,7 +256,7 @@ fn query(text: &str) -> Result<Query, Refusal> {
     Ok(query)
 }
 
-async fn events(fleet: &Arc<Fleet>, query: Query) -> Result<Response, Refusal> {
+async fn events(fleet: &Arc<Fleet>, query: Query) -> Result<Response, ApiError> {
     let cursor = fleet.journal.read(move |store| store.cursor(query)).await;
     let mut cursor = cursor.map_err(unreadable)?;
     let fleet = fleet.clone();
@@ -274,7 +274,7 @@ async fn events(fleet: &Arc<Fleet>, query: Query) -> Result<Response, Refusal> {
     }))
 }
 
-async fn backup(fleet: &Arc<Fleet>) -> Result<Response, Refusal> {
+async fn backup(fleet: &Arc<Fleet>) -> Result<Response, ApiError> {
     let turn = turn(&BACKUPS).await;
     let event = Event::new(None, Kind::Operator, "an operator asked for a backup");
     fleet.journal.write(None, vec![event]);
@@ -292,7 +292,7 @@ struct Download<'a> {
     out: &'a mut Pipe,
 }
 
-impl Courier for Download<'_> {
+impl BackupChannel for Download<'_> {
     fn next_events(&mut self, cursor: &mut Cursor) -> anyhow::Result<Option<Vec<Event>>> {
         self.out.idle(|| self.fleet.journal.next_events(cursor))
     }
@@ -303,37 +303,37 @@ impl Courier for Download<'_> {
     }
 }
 
-async fn order(body: Incoming) -> Result<RequestBody, Refusal> {
+async fn read_body(body: Incoming) -> Result<RequestBody, ApiError> {
     let body = Limited::new(body, MAX_BODY)
         .collect()
         .await
-        .map_err(refuse(StatusCode::PAYLOAD_TOO_LARGE))?
+        .map_err(fail_with(StatusCode::PAYLOAD_TOO_LARGE))?
         .to_bytes();
     match body.trim_ascii() {
         [] => Ok(RequestBody::default()),
-        body => serde_json::from_slice(body).map_err(refuse(StatusCode::BAD_REQUEST)),
+        body => serde_json::from_slice(body).map_err(fail_with(StatusCode::BAD_REQUEST)),
     }
 }
 
 async fn evidence(
     fleet: &Fleet,
     member: &Member,
-    order: RequestBody,
-) -> Result<api::Evidence, Refusal> {
-    let nonce = order.nonce.and_then(|nonce| FromHex::from_hex(nonce).ok());
+    body: RequestBody,
+) -> Result<api::Evidence, ApiError> {
+    let nonce = body.nonce.and_then(|nonce| FromHex::from_hex(nonce).ok());
     let nonce = nonce
         .ok_or("`nonce` must be 64 hexadecimal digits")
-        .map_err(refuse(StatusCode::BAD_REQUEST))?;
-    let answer = fleet
+        .map_err(fail_with(StatusCode::BAD_REQUEST))?;
+    let response = fleet
         .with(member, |device, _| device.export(nonce))
-        .map_err(refuse(StatusCode::CONFLICT))?;
-    let answer = timeout(EVIDENCE_TIME, answer)
+        .map_err(fail_with(StatusCode::CONFLICT))?;
+    let response = timeout(EVIDENCE_TIMEOUT, response)
         .await
         .ok()
         .and_then(Result::ok);
-    answer
+    response
         .ok_or("the device gave no evidence")
-        .map_err(refuse(StatusCode::BAD_GATEWAY))
+        .map_err(fail_with(StatusCode::BAD_GATEWAY))
 }
 
 /// Writes the JSON of `evidence`. Its own serializer would hold all of the list's digits at once.
@@ -364,12 +364,12 @@ fn write_evidence(out: &mut Pipe, evidence: &api::Evidence) -> anyhow::Result<()
     Ok(writeln!(out, "}}")?)
 }
 
-fn unstored(what: &str, error: String) -> Refusal {
-    Refusal(StatusCode::INSUFFICIENT_STORAGE, format!("{what}: {error}"))
+fn unstored(what: &str, error: String) -> ApiError {
+    ApiError(StatusCode::INSUFFICIENT_STORAGE, format!("{what}: {error}"))
 }
 
 /// Refuses a change that could open a gate with no record of it.
-fn require_storage(fleet: &Fleet) -> Result<(), Refusal> {
+fn require_storage(fleet: &Fleet) -> Result<(), ApiError> {
     match fleet.storage.borrow().error.clone() {
         Some(error) => Err(unstored(
             "nothing was done, since the database cannot be written",
@@ -379,40 +379,40 @@ fn require_storage(fleet: &Fleet) -> Result<(), Refusal> {
     }
 }
 
-fn reason(order: &RequestBody) -> String {
-    match order.reason.trim() {
+fn reason(body: &RequestBody) -> String {
+    match body.reason.trim() {
         "" => "no reason given".into(),
         reason => one_line(reason),
     }
 }
 
-async fn free(service: &Arc<Service>, port: &str, order: &RequestBody) -> Result<(), Refusal> {
+async fn free(service: &Arc<Service>, port: &str, body: &RequestBody) -> Result<(), ApiError> {
     let fleet = &service.fleet;
     require_storage(fleet)?;
     // A caller who hangs up must not leave it half done.
     let service = service.clone();
     let port = port.to_owned();
-    let reason = reason(order);
+    let reason = reason(body);
     let task = tokio::spawn(async move { service.kernel.free(&service.fleet, port, reason).await });
     let freed = task.await.expect("a panic ends the proxy");
-    freed.map_err(|error| Refusal(StatusCode::CONFLICT, format!("{error:#}")))?;
+    freed.map_err(|error| ApiError(StatusCode::CONFLICT, format!("{error:#}")))?;
     let stored = fleet.stored().await;
     stored.map_err(|error| unstored("it is free, but that is not stored yet", error))
 }
 
-/// Answers once the change is stored.
+/// Returns once the change is stored.
 async fn change(
     fleet: &Fleet,
     member: &Member,
     action: &str,
-    order: RequestBody,
-) -> Result<api::Summary, Refusal> {
+    body: RequestBody,
+) -> Result<api::Summary, ApiError> {
     if action != "quarantine" {
         require_storage(fleet)?;
     }
-    let reason = reason(&order);
-    let changed = fleet.with(member, |device, now| match (action, order.seconds) {
-        ("release", _) => device.release(order.restart, &reason),
+    let reason = reason(&body);
+    let changed = fleet.with(member, |device, now| match (action, body.seconds) {
+        ("release", _) => device.release(body.restart, &reason),
         ("maintenance", Some(seconds)) => {
             device.maintain(Duration::from_secs(seconds), &reason, now)
         }
@@ -422,7 +422,7 @@ async fn change(
             Ok(())
         }
     });
-    changed.map_err(refuse(StatusCode::CONFLICT))?;
+    changed.map_err(fail_with(StatusCode::CONFLICT))?;
     let waits = "it is accepted but not stored yet, and opens nothing until it is";
     fleet
         .stored()

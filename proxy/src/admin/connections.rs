@@ -1,5 +1,5 @@
 //! The limit on connections. Each class has its own, so that no crowd of strangers or of slow
-//! readers displaces an operator's order.
+//! readers displaces an operator's command.
 
 use std::sync::Mutex;
 
@@ -15,7 +15,7 @@ pub enum Class {
     /// It has not yet made a request that is allowed.
     Stranger,
     Reader,
-    /// It has given the token, with an order.
+    /// It has given the token, with a command.
     Operator,
 }
 

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use super::survey::Survey;
 use bartizan_proxy_api::{State, Summary};
+
+use super::survey::Survey;
 
 fn family<V: Display>(
     out: &mut impl Write,

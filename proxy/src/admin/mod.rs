@@ -22,14 +22,14 @@ use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 
-use self::api::Refusal;
+use self::api::ApiError;
 use self::connections::{Class, Connections};
 use self::stream::Pieces;
 use crate::base::tcp::accept;
 use crate::service::Service;
 
 /// How long a request's head may take.
-const HEAD_TIME: Duration = Duration::from_secs(10);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 16 << 10;
 
 type Response = hyper::Response<Either<Full<Bytes>, Pieces>>;
@@ -51,16 +51,16 @@ pub(crate) async fn serve(listener: TcpListener, token: Token, service: Arc<Serv
         let (stream, _) = accept(&listener).await;
         let shared = server.clone();
         let task = tokio::spawn(async move {
-            let answer = service_fn(|request| respond(request, &shared));
+            let handler = service_fn(|request| respond(request, &shared));
             let mut server = http1::Builder::new();
             server
                 .timer(TokioTimer::new())
-                .header_read_timeout(HEAD_TIME)
+                .header_read_timeout(HEAD_TIMEOUT)
                 .max_buf_size(MAX_HEAD)
                 .keep_alive(false);
             let _ = tokio::time::timeout(
                 CONNECTION_TIME,
-                server.serve_connection(TokioIo::new(stream), answer),
+                server.serve_connection(TokioIo::new(stream), handler),
             )
             .await;
         });
@@ -74,7 +74,7 @@ async fn respond(request: Request<Incoming>, server: &Server) -> Result<Response
     let is_read = request.method() == Method::GET;
     let is_public =
         is_read && !server.service.fixed.private && auth::is_addressed_plainly(&request);
-    let answer = if is_public || auth::has_token(&request, &server.token) {
+    let response = if is_public || auth::has_token(&request, &server.token) {
         let class = if is_read {
             Class::Reader
         } else {
@@ -83,12 +83,12 @@ async fn respond(request: Request<Incoming>, server: &Server) -> Result<Response
         server.connections.promote(class);
         api::route(request, &server.service).await
     } else {
-        Err(Refusal(
+        Err(ApiError(
             StatusCode::UNAUTHORIZED,
             "this takes the proxy's token: as `Authorization: Bearer TOKEN`, or in a browser as the password".into(),
         ))
     };
-    let mut response = answer.unwrap_or_else(Refusal::into_response);
+    let mut response = response.unwrap_or_else(ApiError::into_response);
     let is_unauthorized = response.status() == StatusCode::UNAUTHORIZED;
     let challenge =
         is_unauthorized.then_some((header::WWW_AUTHENTICATE, "Basic realm=\"bartizan-proxy\""));

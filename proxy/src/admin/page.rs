@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use bartizan_proxy_api::{Event, Moment, Overview, Report, State, Summary};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::survey::Survey;
-use bartizan_proxy_api::{Event, Moment, Overview, Report, State, Summary};
 
 const REFRESH_SECONDS: u32 = 2;
 /// The most devices in the table. The worst come first.

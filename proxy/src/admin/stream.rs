@@ -1,7 +1,7 @@
-//! Answers that are made as fast as their reader takes them.
+//! Responses that are made as fast as their reader takes them.
 //!
 //! A thread writes each into a [`Pipe`], and waits there while the reader is behind. So a reader
-//! costs a few pieces of memory however long its answer is, and no heartbeat waits for one. The
+//! costs a few pieces of memory however long its response is, and no heartbeat waits for one. The
 //! thread ends when the connection does.
 
 use std::io::{self, ErrorKind, Write};
@@ -23,7 +23,7 @@ const PIECE: usize = 32 << 10;
 /// most, and does not preempt a thread that has locked a device.
 static TURN: Mutex<()> = Mutex::new(());
 
-/// The body of an answer. An error breaks the connection, so that no part passes for the whole.
+/// The body of a response. An error breaks the connection, so that no part passes for the whole.
 pub struct Pieces(mpsc::Receiver<Result<Bytes>>);
 
 impl Pieces {
@@ -59,7 +59,7 @@ impl Body for Pieces {
     }
 }
 
-/// Where an answer is written. No lock may be held during a write, which can wait for the reader.
+/// Where a response is written. No lock may be held during a write, which can wait for the reader.
 pub struct Pipe {
     piece: Vec<u8>,
     sender: mpsc::Sender<Result<Bytes>>,
@@ -67,7 +67,7 @@ pub struct Pipe {
 }
 
 impl Pipe {
-    /// Lets other answers be made during a `wait`.
+    /// Lets other responses be made during a `wait`.
     pub fn idle<T>(&mut self, wait: impl FnOnce() -> T) -> T {
         self.turn = None;
         let result = wait();
@@ -103,7 +103,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_reader_that_stalls_stops_its_own_answer_and_no_other() -> Result<()> {
+    async fn a_reader_that_stalls_stops_its_own_response_and_no_other() -> Result<()> {
         let (report, written) = channel();
         let mut stalled = Pieces::of(move |pipe| {
             let count = (0..1000).take_while(|_| pipe.write_all(&[0; PIECE]).is_ok());
@@ -120,7 +120,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn an_answer_that_fails_does_not_end_as_a_whole_one_does() {
+    async fn a_response_that_fails_does_not_end_as_a_whole_one_does() {
         let failing = Pieces::of(|_| anyhow::bail!("no more"));
         assert!(failing.collect().await.is_err());
     }

@@ -1,14 +1,14 @@
-//! The whole fleet, one device at a time, so that no answer holds every summary at once.
+//! The whole fleet, one device at a time, so that no response holds every summary at once.
 
 use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bartizan_proxy_api::{self as api, Moment, Summary};
 
 use crate::config::Rejected;
 use crate::fleet::{Fleet, Member};
 use crate::service::Service;
-use bartizan_proxy_api::{self as api, Moment, Summary};
 
 pub struct Survey {
     /// What is said of the fleet as a whole. Its `devices` are empty.

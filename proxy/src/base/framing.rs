@@ -40,7 +40,8 @@ impl<R: AsyncRead + Unpin, const N: usize> Frames<R, N> {
     pub fn shrink(&mut self) {
         const ENOUGH: usize = 256;
         if self.consumed == self.buffer.len() && self.buffer.capacity() > ENOUGH {
-            (self.buffer, self.consumed) = (Vec::with_capacity(ENOUGH), 0);
+            self.buffer = Vec::with_capacity(ENOUGH);
+            self.consumed = 0;
         }
     }
 

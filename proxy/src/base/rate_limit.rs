@@ -1,4 +1,4 @@
-//! A limit on how often something may happen.
+//! A limit on how often something may happen: the generic cell rate algorithm, which needs no timer.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ pub struct RateLimiter {
     burst: u32,
     spacing: Duration,
     /// When the whole burst is available again.
-    rested: Option<Instant>,
+    full_at: Option<Instant>,
 }
 
 impl RateLimiter {
@@ -16,24 +16,24 @@ impl RateLimiter {
         Self {
             burst,
             spacing,
-            rested: None,
+            full_at: None,
         }
     }
 
     /// Takes one, if there is one left.
-    pub fn spend(&mut self, now: Instant) -> bool {
-        let rested = self.rested.map_or(now, |rested| rested.max(now)) + self.spacing;
-        let allowed = rested <= now + self.spacing * self.burst;
+    pub fn try_acquire(&mut self, now: Instant) -> bool {
+        let full_at = self.full_at.map_or(now, |full_at| full_at.max(now)) + self.spacing;
+        let allowed = full_at <= now + self.spacing * self.burst;
         if allowed {
-            self.rested = Some(rested);
+            self.full_at = Some(full_at);
         }
         allowed
     }
 
     /// Gives back `count`, up to the burst.
     pub fn refund(&mut self, count: u32) {
-        self.rested = self
-            .rested
-            .and_then(|rested| rested.checked_sub(self.spacing * count));
+        self.full_at = self
+            .full_at
+            .and_then(|full_at| full_at.checked_sub(self.spacing * count));
     }
 }

@@ -162,11 +162,11 @@ pub fn run(command: Command) -> Result<()> {
             common,
         } => {
             let path = format!("ports/{}/free", encoded(&port));
-            let order = RequestBody {
+            let body = RequestBody {
                 reason,
                 ..RequestBody::default()
             };
-            common.show(common.client.post(&path, &order)?, fleet)
+            common.show(common.client.post(&path, &body)?, fleet)
         }
         Command::Reload(common) => common.show(
             common.client.post("reload", &RequestBody::default())?,
@@ -176,16 +176,14 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 impl Change {
-    fn make(self, action: &str, order: RequestBody) -> Result<()> {
-        let (path, order) = (
-            format!("devices/{}/{action}", encoded(&self.name)),
-            RequestBody {
-                reason: self.reason,
-                ..order
-            },
-        );
+    fn make(self, action: &str, body: RequestBody) -> Result<()> {
+        let path = format!("devices/{}/{action}", encoded(&self.name));
+        let body = RequestBody {
+            reason: self.reason,
+            ..body
+        };
         self.common
-            .show(self.common.client.post(&path, &order)?, one)
+            .show(self.common.client.post(&path, &body)?, one)
     }
 }
 
@@ -194,12 +192,16 @@ impl Common {
         self.show(self.client.get(path)?, lines)
     }
 
-    fn show<T: DeserializeOwned>(&self, answer: Value, lines: fn(T) -> Vec<String>) -> Result<()> {
+    fn show<T: DeserializeOwned>(
+        &self,
+        response: Value,
+        lines: fn(T) -> Vec<String>,
+    ) -> Result<()> {
         let mut out = io::stdout().lock();
         if self.json {
-            return Ok(writeln!(out, "{answer:#}")?);
+            return Ok(writeln!(out, "{response:#}")?);
         }
-        Ok(lines(serde_json::from_value(answer)?)
+        Ok(lines(serde_json::from_value(response)?)
             .iter()
             .try_for_each(|line| writeln!(out, "{}", one_line(line)))?)
     }
@@ -228,12 +230,10 @@ fn summaries(devices: Vec<Summary>) -> Vec<String> {
     table(
         ["DEVICE", "STATE", "GATE", "HEARTBEAT", "RELEASE", "CAUSE"],
         devices.into_iter().map(|device| {
-            let (gate, age) = (
-                device.gate().to_owned(),
-                device
-                    .heartbeat_age_ms
-                    .map_or("never".into(), |age| format!("{age} ms ago")),
-            );
+            let gate = device.gate().to_owned();
+            let age = device
+                .heartbeat_age_ms
+                .map_or("never".into(), |age| format!("{age} ms ago"));
             let causes = device.causes();
             let release = device
                 .attestation

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use bartizan_proxy::config::{Config, Device, File, LogFormat, NewBoot, Outline, Time};
+use bartizan_proxy::config::{Config, DeviceEntry, File, LogFormat, NewBoot, Outline, Time};
 
 /// What the one device of the flags is called.
 const NAME: &str = "device";
@@ -95,7 +95,7 @@ fn floor(text: &str) -> Result<(String, u64)> {
 }
 
 fn file_for(keys: Option<PathBuf>, one: One) -> File {
-    let device = Device {
+    let device = DeviceEntry {
         keys,
         port: one.port,
         sockets: one.device.zip(one.uplink).map(Into::into),
@@ -111,7 +111,7 @@ fn file_for(keys: Option<PathBuf>, one: One) -> File {
         min_payload_version: Some(one.min_payload_version.into_iter().collect()),
         new_boot: one.new_boot,
         log_runs: Some(one.log_runs),
-        ..Device::default()
+        ..DeviceEntry::default()
     };
     File {
         state: one.state,

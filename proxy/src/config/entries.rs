@@ -7,9 +7,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use bartizan_keys::proxy_key;
 
 use super::{BridgePort, Config, MAX_NAME, Port, Settings, check_name};
-use bartizan_keys::proxy_key;
 
 /// The most faults that one message spells out.
 const MAX_SHOWN: usize = 10;

@@ -34,8 +34,8 @@ pub struct File {
     pub retention: u64,
     pub table: String,
     pub dhcp: bool,
-    pub defaults: Device,
-    pub device: BTreeMap<String, Device>,
+    pub defaults: DeviceEntry,
+    pub device: BTreeMap<String, DeviceEntry>,
     pub exception: BTreeMap<String, Exception>,
     /// What is wrong with each device's table that could not be read. `device` has just its port.
     #[serde(skip)]
@@ -56,7 +56,7 @@ impl Default for File {
             retention: 1_000_000,
             table: "bartizan".into(),
             dhcp: true,
-            defaults: Device::default(),
+            defaults: DeviceEntry::default(),
             device: BTreeMap::new(),
             exception: BTreeMap::new(),
             unreadable: BTreeMap::new(),
@@ -82,16 +82,17 @@ impl File {
             let name = name.into_inner().into_owned();
             let port = string(table.get_ref(), "port").map(str::to_owned);
             let start = table.span().start;
-            let device = Device::deserialize(table.into_deserializer()).unwrap_or_else(|error| {
-                let offset = error.span().map_or(start, |span| span.start);
-                let line = 1 + line_ends.partition_point(|&end| end < offset);
-                file.unreadable
-                    .insert(name.clone(), format!("line {line}: {}", error.message()));
-                Device {
-                    port,
-                    ..Device::default()
-                }
-            });
+            let device =
+                DeviceEntry::deserialize(table.into_deserializer()).unwrap_or_else(|error| {
+                    let offset = error.span().map_or(start, |span| span.start);
+                    let line = 1 + line_ends.partition_point(|&end| end < offset);
+                    file.unreadable
+                        .insert(name.clone(), format!("line {line}: {}", error.message()));
+                    DeviceEntry {
+                        port,
+                        ..DeviceEntry::default()
+                    }
+                });
             file.device.insert(name, device);
         }
         match file.version {
@@ -147,11 +148,11 @@ macro_rules! device {
         #[derive(Clone, Default, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         #[expect(missing_docs, reason = "they are the file's keys")]
-        pub struct Device {
+        pub struct DeviceEntry {
             $($(#[$meta])* pub $key: Option<$kind>,)*
         }
 
-        impl Device {
+        impl DeviceEntry {
             /// With what it leaves out taken from `defaults`.
             pub(super) fn or(&self, defaults: &Self) -> Self {
                 Self { $($key: self.$key.as_ref().or(defaults.$key.as_ref()).cloned(),)* }

@@ -9,12 +9,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
 use bartizan_attestation::{AllowList, Expectations, Reference};
+use bartizan_keys::proxy_key::Keys;
 
 use super::{
-    BridgePort, Device, MAX_NAME, Port, Settings, Stamp, Time, check_interface, check_name,
+    BridgePort, DeviceEntry, MAX_NAME, Port, Settings, Stamp, Time, check_interface, check_name,
 };
 use crate::gate::Timing;
-use bartizan_keys::proxy_key::Keys;
 
 /// Reads each file that devices share once.
 pub(super) struct Files<'a> {
@@ -60,12 +60,13 @@ fn cached<T>(
 }
 
 impl Files<'_> {
-    pub(super) fn settings(&mut self, name: &str, device: Device) -> Result<Settings> {
+    pub(super) fn settings(&mut self, name: &str, device: DeviceEntry) -> Result<Settings> {
         check_name(name, MAX_NAME)?;
         let time = |given: Option<Time>, seconds| {
             given.map_or(Duration::from_secs(seconds), |Time(time)| time)
         };
-        let (interval, timeout) = (time(device.interval, 1), time(device.timeout, 3));
+        let interval = time(device.interval, 1);
+        let timeout = time(device.timeout, 3);
         ensure!(
             interval < timeout,
             "the timeout ({timeout:?}) must be longer than the interval ({interval:?}), or the gate would shut between challenges"
@@ -122,15 +123,15 @@ impl Files<'_> {
     }
 
     /// The port of an entry that is wrong: at least its interface, if it names one.
-    pub(super) fn port_to_guard(&self, device: &Device) -> Option<Port> {
-        let whole = Device {
+    pub(super) fn port_to_guard(&self, device: &DeviceEntry) -> Option<Port> {
+        let whole = DeviceEntry {
             port: device.port.clone(),
-            ..Device::default()
+            ..DeviceEntry::default()
         };
         self.port(device).or_else(|_| self.port(&whole)).ok()
     }
 
-    fn port(&self, device: &Device) -> Result<Port> {
+    fn port(&self, device: &DeviceEntry) -> Result<Port> {
         match (&device.port, device.vlan, &device.sockets) {
             (None, None, Some(sockets)) => {
                 let [device, uplink] = sockets.each_ref().map(|socket| self.folder.join(socket));
@@ -153,7 +154,7 @@ impl Files<'_> {
 
     fn expectations(
         &mut self,
-        device: &Device,
+        device: &DeviceEntry,
         stamps: &mut Vec<Stamp>,
     ) -> Result<Option<Arc<Expectations>>> {
         if device.attest == Some(false) {

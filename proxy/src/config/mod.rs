@@ -15,15 +15,15 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
 use bartizan_attestation::Expectations;
 use bartizan_keys::name::{MAX_NAME, check_name};
+use bartizan_keys::proxy_key::Keys;
 use hyper::Uri;
 
 pub use self::entries::Rejected;
-pub use self::file::{Device, Exception, File, LogFormat, NewBoot, Protocol, Time, VERSION};
+pub use self::file::{DeviceEntry, Exception, File, LogFormat, NewBoot, Protocol, Time, VERSION};
 use self::load::Files;
 pub(crate) use self::load::stamp;
 pub use self::outline::Outline;
 use crate::gate::Timing;
-use bartizan_keys::proxy_key::Keys;
 
 /// The most devices of one proxy.
 pub const MAX_DEVICES: usize = 65_536;
@@ -171,7 +171,7 @@ impl Config {
             "`retention` must be 100 events or more"
         );
         check_table(&file.table)?;
-        let Device {
+        let DeviceEntry {
             keys: None,
             port: None,
             vlan: None,

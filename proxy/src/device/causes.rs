@@ -4,10 +4,10 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use bartizan_abi::crash::Crashes;
+use bartizan_proxy_api::{self as api, Kind, Moment};
 
 use super::Device;
 use crate::gate::Lapse;
-use bartizan_proxy_api::{self as shown, Kind, Moment};
 
 /// A device that falls silent this soon after telling of a crash has probably crashed again.
 const RECENT: Duration = Duration::from_secs(10 * 60);
@@ -29,7 +29,7 @@ impl Device {
         };
         self.note(Kind::Notice, format_args!("{boots}: {cause}"), now);
         let before = self.crashes.as_ref().map_or(0, |crashes| crashes.count);
-        self.crashes = Some(Box::new(shown::Crashes {
+        self.crashes = Some(Box::new(api::Crashes {
             time: Moment::now(),
             count: before.saturating_add(count.into()),
             cause: cause.to_string(),
@@ -37,8 +37,8 @@ impl Device {
     }
 
     /// Notes why a handshake on its own link failed. Anybody there can cause that, so it is only a hint.
-    pub fn refused(&mut self, reason: impl Display) {
-        self.refusal = Some(reason.to_string().into());
+    pub fn handshake_failed(&mut self, reason: impl Display) {
+        self.handshake_error = Some(reason.to_string().into());
     }
 
     /// Words for `lapse`, with the last crash if that may explain it.
@@ -56,12 +56,13 @@ impl Device {
         if self.heartbeats > 0 || !self.links.is_empty() {
             return None;
         }
-        let has_booted = self.memory.boots.iter().any(|boot| boot.id != [0; _]);
-        let what = match has_booted {
-            true => "the device has not connected since the proxy started",
-            false => "the device has never connected",
+        let has_booted = self.persistent.boots.iter().any(|boot| boot.id != [0; _]);
+        let what = if has_booted {
+            "the device has not connected since the proxy started"
+        } else {
+            "the device has never connected"
         };
-        Some(match &self.refusal {
+        Some(match &self.handshake_error {
             Some(reason) => format!("{what}; a handshake on its port failed: {reason}"),
             None => format!("{what}; if it is on, see on its console whether Linux boots"),
         })

@@ -2,33 +2,35 @@
 
 use std::time::Instant;
 
-/// Proof that the door was open. It is void once the door shuts, even if it opens again.
+/// Names one unbroken opening of a gate. A renewal keeps it, and a cut or a lapse voids it for good,
+/// so a frame that was queued before a cut cannot leave after the next opening.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pass(u64);
+pub struct LeaseId(u64);
 
 #[derive(Default)]
-pub struct Door {
+pub struct Lease {
     until: Option<Instant>,
-    /// How often it has opened.
+    /// How often the gate has opened.
     pub openings: u64,
 }
 
-impl Door {
-    /// A pass, if it is open at `now`.
-    pub fn pass(&self, now: Instant) -> Option<Pass> {
-        self.until
-            .filter(|&until| now < until)
-            .map(|_| Pass(self.openings))
+impl Lease {
+    /// Its ID, if it is live at `now`.
+    pub fn id(&self, now: Instant) -> Option<LeaseId> {
+        let is_live = self.until.is_some_and(|until| now < until);
+        is_live.then_some(LeaseId(self.openings))
     }
 
-    /// When its lease ends, or ended.
+    /// When it ends, or ended.
     pub fn until(&self) -> Option<Instant> {
         self.until
     }
 
     /// Returns whether that is a change, which the port has to follow.
     pub fn set(&mut self, until: Option<Instant>, now: Instant) -> bool {
-        self.openings += u64::from(until.is_some() && self.pass(now).is_none());
+        if until.is_some() && self.id(now).is_none() {
+            self.openings += 1;
+        }
         std::mem::replace(&mut self.until, until) != until
     }
 }
@@ -40,18 +42,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pass_outlives_a_renewal_but_no_cut_or_lapse() {
-        let (mut door, start) = (Door::default(), Instant::now());
+    fn an_id_outlives_a_renewal_but_no_cut_or_lapse() {
+        let mut lease = Lease::default();
+        let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);
-        door.set(Some(at(3)), at(0));
-        let first = door.pass(at(0));
-        assert!(door.set(Some(at(4)), at(1)) && !door.set(Some(at(4)), at(2)));
-        assert_eq!((door.pass(at(3)), door.pass(at(4))), (first, None));
-        door.set(Some(at(8)), at(5));
-        let second = door.pass(at(5));
-        assert!(door.set(None, at(6)));
-        door.set(Some(at(9)), at(6));
-        assert!(first != second && second != door.pass(at(6)));
-        assert!(door.set(None, at(10)), "a cut follows even a lapse");
+        lease.set(Some(at(3)), at(0));
+        let first = lease.id(at(0));
+        assert!(lease.set(Some(at(4)), at(1)) && !lease.set(Some(at(4)), at(2)));
+        assert_eq!((lease.id(at(3)), lease.id(at(4))), (first, None));
+        lease.set(Some(at(8)), at(5));
+        let second = lease.id(at(5));
+        assert!(lease.set(None, at(6)));
+        lease.set(Some(at(9)), at(6));
+        assert!(first != second && second != lease.id(at(6)));
+        assert!(lease.set(None, at(10)), "a cut follows even a lapse");
     }
 }

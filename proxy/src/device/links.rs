@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bartizan_abi::wire::Introduction;
+use bartizan_proxy_api::Kind;
 use tokio::sync::Notify;
 
 use super::persistent::Boot;
-use super::{Device, Offence};
+use super::{Device, QuarantineReason};
 use crate::config::NewBoot;
 use crate::gate::State;
-use bartizan_proxy_api::Kind;
 
 /// The longest that an old connection gets to answer.
 const PROBATION: Duration = Duration::from_secs(3);
@@ -23,7 +23,7 @@ pub struct LinkId(u64);
 
 /// What a connection is to its device.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum LinkRole {
     /// It speaks for its monitor.
     Current,
     /// Another came at the first instant. This one ends at the second.
@@ -40,7 +40,7 @@ pub struct Link {
     /// When the proxy answered its greeting. A monitor's sessions are in this order, however late
     /// their handshakes end.
     greeted: Instant,
-    standing: Standing,
+    role: LinkRole,
     wake: Arc<Notify>,
 }
 
@@ -55,7 +55,7 @@ impl Device {
     ) -> LinkId {
         self.wake_links();
         let id = LinkId(u64::from_ne_bytes(crate::base::random()));
-        let suspect = Standing::Suspect(now, now + PROBATION.min(self.settings.timing.timeout));
+        let suspect = LinkRole::Suspect(now, now + PROBATION.min(self.settings.timing.timeout));
         let mut rivals = Vec::from_iter(
             self.links
                 .extract_if(.., |link| link.from.index == from.index),
@@ -63,24 +63,24 @@ impl Device {
         let is_late = rivals.iter().any(|rival| rival.greeted > greeted);
         // A late one is the only suspect. Otherwise the last one that spoke for the monitor is.
         if is_late {
-            rivals.retain(|rival| !matches!(rival.standing, Standing::Suspect(..)));
+            rivals.retain(|rival| !matches!(rival.role, LinkRole::Suspect(..)));
         } else {
-            rivals.retain(|rival| rival.standing != Standing::Queued);
+            rivals.retain(|rival| rival.role != LinkRole::Queued);
             rivals.sort_by_key(|rival| rival.greeted);
             rivals.drain(..rivals.len().saturating_sub(1));
             rivals
                 .iter_mut()
-                .filter(|rival| rival.standing == Standing::Current)
-                .for_each(|rival| rival.standing = suspect);
+                .filter(|rival| rival.role == LinkRole::Current)
+                .for_each(|rival| rival.role = suspect);
         }
         let must_wait = rivals.iter().any(|rival| rival.from.boot != from.boot);
         self.links.extend(rivals);
-        let standing = if is_late { suspect } else { Standing::Queued };
+        let role = if is_late { suspect } else { LinkRole::Queued };
         self.links.push(Link {
             id,
             from,
             greeted,
-            standing,
+            role,
             wake,
         });
         if !is_late && !must_wait {
@@ -94,7 +94,7 @@ impl Device {
             return;
         };
         let index = self.links.remove(place).from.index;
-        let waits = |link: &Link| link.from.index == index && link.standing == Standing::Queued;
+        let waits = |link: &Link| link.from.index == index && link.role == LinkRole::Queued;
         if let Some(next) = self.links.iter().position(waits) {
             self.promote(next);
             self.wake_links();
@@ -107,15 +107,15 @@ impl Device {
         self.links.clear();
     }
 
-    pub fn standing(&self, id: LinkId, now: Instant) -> Standing {
+    pub fn role(&self, id: LinkId, now: Instant) -> LinkRole {
         match self
             .links
             .iter()
             .find(|link| link.id == id)
-            .map(|link| link.standing)
+            .map(|link| link.role)
         {
-            Some(Standing::Suspect(_, end)) if end <= now => Standing::Gone,
-            standing => standing.unwrap_or(Standing::Gone),
+            Some(LinkRole::Suspect(_, end)) if end <= now => LinkRole::Gone,
+            role => role.unwrap_or(LinkRole::Gone),
         }
     }
 
@@ -126,37 +126,38 @@ impl Device {
     pub(super) fn is_connected(&self, monitor: u8) -> bool {
         self.links
             .iter()
-            .any(|link| link.from.index == monitor && link.standing == Standing::Current)
+            .any(|link| link.from.index == monitor && link.role == LinkRole::Current)
     }
 
     fn promote(&mut self, place: usize) {
-        self.links[place].standing = Standing::Current;
+        self.links[place].role = LinkRole::Current;
         let from = self.links[place].from;
         let index = usize::from(from.index);
-        self.errands.reconnected(from.index);
+        self.protocols.reconnected(from.index);
         self.gate.excuse(&from);
-        let last = self.memory.boots[index];
+        let last = self.persistent.boots[index];
         if last.id == from.boot {
             return;
         }
 
-        self.remember().boots[index] = Boot {
+        self.persistent_mut().boots[index] = Boot {
             id: from.boot,
-            owes_farewell: false,
+            owes_shutdown_notice: false,
         };
-        self.heard[usize::from(from.count)..].fill(None);
+        self.last_replies[usize::from(from.count)..].fill(None);
         if index == 0 {
-            (self.memory.pardoned, self.memory.searched) = (0, 0);
-            self.errands.start_afresh();
+            self.persistent.pardoned = 0;
+            self.persistent.searched = 0;
+            self.protocols.attestations.start_afresh();
         }
         // What the last boot said does not vouch for this one.
         let was_admitted = matches!(self.gate.state(), State::Admitted(_));
         self.gate.forget(&from);
         match self.settings.new_boot {
-            NewBoot::Quarantine if last.owes_farewell && self.held_until.is_none() => {
-                return self.offend(&Offence::UncleanBoot);
+            NewBoot::Quarantine if last.owes_shutdown_notice && self.held_until.is_none() => {
+                return self.quarantine_for(&QuarantineReason::UncleanBoot);
             }
-            _ if last.owes_farewell => {
+            _ if last.owes_shutdown_notice => {
                 self.record(Kind::Notice, "a new boot followed no clean shutdown")
             }
             _ => {}

@@ -1,7 +1,10 @@
-//! All that the proxy knows of one device, and what follows from it. Nothing here does I/O.
+//! All that the proxy knows of one device, and what follows from it.
 //!
-//! The [`Gate`] says whether the monitors vouch for the device, and the [`Memory`] whether it is in
-//! quarantine. The [`Door`] is where that leaves its traffic.
+//! The [`Gate`] says whether the monitors vouch for the device, and the [`PersistentState`] whether it
+//! is in quarantine. The [`Lease`] is where that leaves its traffic.
+//!
+//! Nothing here does I/O. After each call, the owner takes the [`Changes`] to the journal and the
+//! lease to the port. Whatever a monitor says has been authenticated before it gets here.
 
 mod causes;
 mod decode;
@@ -20,29 +23,29 @@ use std::time::{Duration, Instant};
 
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::wire::{Introduction, Status};
+use bartizan_proxy_api::{self as api, Kind, Moment};
 
 pub use self::decode::padded;
-pub use self::lease::{Door, Pass};
+pub use self::lease::{Lease, LeaseId};
 use self::links::Link;
-pub use self::links::{LinkId, Standing};
-pub use self::persistent::Memory;
+pub use self::links::{LinkId, LinkRole};
+pub use self::persistent::PersistentState;
 use self::persistent::Quarantine;
-pub use self::quarantine::Offence;
-use self::requests::Errands;
-pub use self::requests::Task;
+pub use self::quarantine::{QuarantineReason, Unexpected};
+pub use self::requests::OpenRequest;
+use self::requests::Protocols;
 use crate::base::RateLimiter;
 use crate::config::Settings;
 use crate::gate::{Event, Gate, State};
-use bartizan_proxy_api::{self as shown, Kind, Moment};
 
 /// The most findings that are remembered.
 const MAX_FINDINGS: usize = 16;
 /// How many lines a device can put in the journal by itself.
-const CHATTER: RateLimiter = RateLimiter::new(256, Duration::from_millis(100));
+const LOG_RATE: RateLimiter = RateLimiter::new(256, Duration::from_millis(100));
 
 /// What a monitor said last.
 #[derive(Clone, Copy)]
-struct Heard {
+struct LastReply {
     from: Introduction,
     status: Status,
     at: Instant,
@@ -52,57 +55,57 @@ struct Heard {
 pub struct Device {
     pub settings: Arc<Settings>,
     gate: Gate,
-    memory: Memory,
+    persistent: PersistentState,
     links: Vec<Link>,
-    errands: Errands,
-    heard: [Option<Box<Heard>>; MAX_MONITORS],
+    protocols: Protocols,
+    last_replies: [Option<Box<LastReply>>; MAX_MONITORS],
     /// The end of the maintenance window, on a clock that nobody can set back.
     held_until: Option<Instant>,
-    pub door: Door,
+    pub lease: Lease,
     since: Moment,
     heartbeats: u64,
     /// The failed boots that it has told this proxy of.
-    crashes: Option<Box<shown::Crashes>>,
+    crashes: Option<Box<api::Crashes>>,
     /// Why the last handshake on its own link failed.
-    refusal: Option<Box<str>>,
-    chatter: RateLimiter,
+    handshake_error: Option<Box<str>>,
+    log_limiter: RateLimiter,
     unlogged: u64,
     /// What the journal has yet to be given.
-    news: Vec<shown::Event>,
+    events: Vec<api::Event>,
     has_changed: bool,
     /// The journal has stored every change of state.
     pub is_recorded: bool,
 }
 
 /// What the journal is to store about one device.
-pub struct News {
-    pub events: Vec<shown::Event>,
+pub struct Changes {
+    pub events: Vec<api::Event>,
     /// Set if its state has changed. Its gate then does not open until this is stored.
-    pub memory: Option<Memory>,
+    pub persistent: Option<PersistentState>,
 }
 
 impl Device {
-    pub fn new(settings: Arc<Settings>, memory: Memory, now: Instant) -> Self {
+    pub fn new(settings: Arc<Settings>, persistent: PersistentState, now: Instant) -> Self {
         let mut gate = Gate::new(settings.timing);
         gate.configure(settings.timing, &settings.floors);
         let mut device = Self {
             gate,
             links: Vec::new(),
-            errands: Errands::default(),
-            heard: Default::default(),
-            held_until: memory
+            protocols: Protocols::default(),
+            last_replies: Default::default(),
+            held_until: persistent
                 .maintenance
                 .map(|end| now + end.left().min(operator::MAX_WINDOW)),
-            memory,
+            persistent,
             settings,
-            door: Door::default(),
+            lease: Lease::default(),
             since: Moment::now(),
             heartbeats: 0,
             crashes: None,
-            refusal: None,
-            chatter: CHATTER,
+            handshake_error: None,
+            log_limiter: LOG_RATE,
             unlogged: 0,
-            news: Vec::new(),
+            events: Vec::new(),
             has_changed: false,
             is_recorded: false,
         };
@@ -119,31 +122,31 @@ impl Device {
         self.gate
             .configure(self.settings.timing, &self.settings.floors);
         if old.stamps != self.settings.stamps {
-            self.errands.start_afresh();
+            self.protocols.attestations.start_afresh();
         }
         if old.report_only != self.settings.report_only {
             self.announce_mode();
         }
     }
 
-    pub fn memory(&self) -> &Memory {
-        &self.memory
+    pub fn persistent(&self) -> &PersistentState {
+        &self.persistent
     }
 
-    /// The memory, for a change that has to be stored.
-    fn remember(&mut self) -> &mut Memory {
+    /// The persistent state, for a change that has to be stored.
+    fn persistent_mut(&mut self) -> &mut PersistentState {
         self.has_changed = true;
-        &mut self.memory
+        &mut self.persistent
     }
 
     fn record(&mut self, kind: Kind, message: impl Display) {
-        self.news
-            .push(shown::Event::new(Some(&self.settings.name), kind, message));
+        self.events
+            .push(api::Event::new(Some(&self.settings.name), kind, message));
     }
 
     /// Records something that the device brought about, within a limit.
     pub fn note(&mut self, kind: Kind, message: impl Display, now: Instant) {
-        if !self.chatter.spend(now) {
+        if !self.log_limiter.try_acquire(now) {
             self.unlogged += 1;
             return;
         }
@@ -158,7 +161,8 @@ impl Device {
 
     /// Records the state that it has come to.
     fn announce(&mut self) {
-        (self.since, self.has_changed) = (Moment::now(), true);
+        self.since = Moment::now();
+        self.has_changed = true;
         let (state, cause) = self.state();
         match cause {
             Some(cause) => self.record(state.into(), format_args!("{state}: {cause}")),
@@ -168,38 +172,35 @@ impl Device {
 
     fn announce_mode(&mut self) {
         self.has_changed = true;
-        self.record(
-            Kind::Operator,
-            match self.settings.report_only {
-                true => "report-only mode is on: the gate stays open whatever is found",
-                false => "report-only mode is off",
-            },
-        );
+        let message = if self.settings.report_only {
+            "report-only mode is on: the gate stays open whatever is found"
+        } else {
+            "report-only mode is off"
+        };
+        self.record(Kind::Operator, message);
     }
 
     /// Where it stands, and why.
-    pub fn state(&self) -> (shown::State, Option<String>) {
+    pub fn state(&self) -> (api::State, Option<String>) {
         let cause = |text: &str| Some(text.to_owned());
-        match (&self.memory.quarantine, self.gate.state()) {
-            (Some(quarantine), _) => (shown::State::Quarantined, cause(&quarantine.cause)),
-            (None, State::Admitted(_)) => (shown::State::Admitted, None),
+        match (&self.persistent.quarantine, self.gate.state()) {
+            (Some(quarantine), _) => (api::State::Quarantined, cause(&quarantine.cause)),
+            (None, State::Admitted(_)) => (api::State::Admitted, None),
             (None, State::Unreachable(lapse)) => {
-                (shown::State::Unreachable, Some(self.explain(lapse)))
+                (api::State::Unreachable, Some(self.explain(lapse)))
             }
-            (None, State::Waiting) if self.memory.release.is_some() => {
-                (shown::State::Waiting, cause("the device is being released"))
+            (None, State::Waiting) if self.persistent.release.is_some() => {
+                (api::State::Waiting, cause("the device is being released"))
             }
-            (None, State::Waiting) => {
-                (shown::State::Waiting, Some(self.gate.awaited().to_string()))
-            }
+            (None, State::Waiting) => (api::State::Waiting, Some(self.gate.awaited().to_string())),
         }
     }
 
-    /// Gives the gate good news, which counts for nothing in quarantine or during a release.
+    /// Gives the gate an event, which counts for nothing in quarantine or during a release.
     pub fn apply(&mut self, event: Event, now: Instant) {
         self.expire(now);
-        if self.memory.quarantine.is_none()
-            && self.memory.release.is_none()
+        if self.persistent.quarantine.is_none()
+            && self.persistent.release.is_none()
             && self.gate.apply(event, now).count() > 0
         {
             self.announce();
@@ -212,27 +213,27 @@ impl Device {
             self.announce();
         }
         if self.held_until.take_if(|end| *end <= now).is_some() {
-            self.remember().maintenance = None;
+            self.persistent_mut().maintenance = None;
             self.record(Kind::Operator, "the maintenance window has ended");
         }
     }
 
-    /// Acts on the answer to a challenge that was `asked` then, once its finding has been heeded.
+    /// Acts on the answer to a challenge that was `asked` then, after [`Self::take_finding`].
     pub fn reply(&mut self, from: Introduction, asked: Instant, status: Status, now: Instant) {
-        let (index, round_trip) = (usize::from(from.index), now - asked);
-        let heard = Heard {
+        let index = usize::from(from.index);
+        let reply = LastReply {
             from,
             status,
             at: now,
-            round_trip,
+            round_trip: now - asked,
         };
-        **self.heard[index].get_or_insert_with(|| Box::new(heard)) = heard;
+        **self.last_replies[index].get_or_insert_with(|| Box::new(reply)) = reply;
         self.heartbeats += 1;
-        if status.reference && !self.memory.boots[index].owes_farewell {
-            self.remember().boots[index].owes_farewell = true;
+        if status.reference && !self.persistent.boots[index].owes_shutdown_notice {
+            self.persistent_mut().boots[index].owes_shutdown_notice = true;
         }
         if index == 0 {
-            self.errands.may_attest = status.reference;
+            self.protocols.attestations.heartbeat(status.reference);
         }
         self.apply(
             Event::Reply {
@@ -245,24 +246,24 @@ impl Device {
     }
 
     /// Acts on the finding in `status`, unless a release that is on its way is to clear it.
-    pub fn heed(&mut self, from: &Introduction, status: &Status) {
-        let is_stale =
-            (self.memory.release).is_some_and(|release| !release.has_reached(from.index));
+    pub fn take_finding(&mut self, from: &Introduction, status: &Status) {
+        let release = self.persistent.release;
+        let is_stale = release.is_some_and(|release| !release.has_reached(from.index));
         if let Some(finding) = status.finding.filter(|_| !is_stale) {
-            self.offend(&Offence::Finding(finding, status.detail));
+            self.quarantine_for(&QuarantineReason::Finding(finding, status.detail));
         }
     }
 
     /// Puts it in quarantine. If it is there already, the first cause stands.
-    pub fn offend(&mut self, offence: &Offence) {
-        let cause = offence.to_string();
+    pub fn quarantine_for(&mut self, reason: &QuarantineReason) {
+        let cause = reason.to_string();
         let current = self
-            .memory
+            .persistent
             .quarantine
             .as_ref()
             .map(|quarantine| quarantine.since);
         let recent = || {
-            self.memory
+            self.persistent
                 .findings
                 .iter()
                 .filter(|found| current.is_some_and(|since| found.time >= since))
@@ -270,19 +271,20 @@ impl Device {
         if recent().any(|found| found.cause == cause) || recent().count() == MAX_FINDINGS {
             return;
         }
-        let (time, memory) = (Moment::now(), self.remember());
-        memory
+        let time = Moment::now();
+        let persistent = self.persistent_mut();
+        persistent
             .findings
-            .drain(..memory.findings.len().saturating_sub(MAX_FINDINGS - 1));
-        memory.findings.push(shown::Finding {
+            .drain(..persistent.findings.len().saturating_sub(MAX_FINDINGS - 1));
+        persistent.findings.push(api::Finding {
             time,
             cause: cause.clone(),
         });
         if current.is_some() {
             return self.record(Kind::Finding, format_args!("finding: {cause}"));
         }
-        memory.release = None;
-        memory.quarantine = Some(Quarantine {
+        persistent.release = None;
+        persistent.quarantine = Some(Quarantine {
             since: time,
             cause,
             is_ordered: false,
@@ -293,25 +295,25 @@ impl Device {
     }
 
     /// Until when its traffic may pass.
-    fn lease(&self, now: Instant) -> Option<Instant> {
+    fn lease_end(&self, now: Instant) -> Option<Instant> {
         // Even a gate that is held open shuts when the proxy stops.
         let renewed = now + self.settings.timing.timeout;
         let is_ordered = self
-            .memory
+            .persistent
             .quarantine
             .as_ref()
             .is_some_and(|quarantine| quarantine.is_ordered);
         let mode = (self.settings.report_only && !is_ordered).then_some(renewed);
-        (self.gate.lease(now))
-            .max(mode)
-            .max(self.held_until.map(|end| end.min(renewed)))
+        let window = self.held_until.map(|end| end.min(renewed));
+        self.gate.lease(now).max(mode).max(window)
     }
 
-    /// Brings the door into line with all else. It opens only on what the journal has stored.
-    /// Returns whether its lease has changed.
-    pub fn move_door(&mut self, now: Instant) -> bool {
-        let may_pass = self.is_recorded || self.door.pass(now).is_some();
-        self.door.set(self.lease(now).filter(|_| may_pass), now)
+    /// Brings the lease into line with all else, and returns whether it has changed. A live lease is
+    /// renewed whatever the journal does, but a new one begins only on what that has stored.
+    pub fn update_lease(&mut self, now: Instant) -> bool {
+        let may_pass = self.is_recorded || self.lease.id(now).is_some();
+        self.lease
+            .set(self.lease_end(now).filter(|_| may_pass), now)
     }
 
     /// When something will next change by itself.
@@ -324,11 +326,11 @@ impl Device {
             .min()
     }
 
-    pub fn take_news(&mut self) -> Option<News> {
-        let memory = mem::take(&mut self.has_changed).then(|| self.memory.clone());
-        (memory.is_some() || !self.news.is_empty()).then(|| News {
-            events: mem::take(&mut self.news),
-            memory,
+    pub fn take_changes(&mut self) -> Option<Changes> {
+        let persistent = mem::take(&mut self.has_changed).then(|| self.persistent.clone());
+        (persistent.is_some() || !self.events.is_empty()).then(|| Changes {
+            events: mem::take(&mut self.events),
+            persistent,
         })
     }
 }

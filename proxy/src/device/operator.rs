@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::persistent::Release;
-use super::{Device, Offence};
 use bartizan_proxy_api::{Kind, Moment};
+
+use super::persistent::Release;
+use super::{Device, QuarantineReason};
 
 /// The longest maintenance window.
 pub const MAX_WINDOW: Duration = Duration::from_secs(24 * 60 * 60);
@@ -13,16 +14,15 @@ impl Device {
     /// Ends a quarantine. The gate stays shut until each monitor has cleared its verdict and checked
     /// afresh, and the device has been attested.
     pub fn release(&mut self, restart: bool, reason: &str) -> Result<(), &'static str> {
-        if self.memory.quarantine.is_none() && self.memory.release.is_none() && !restart {
+        if self.persistent.quarantine.is_none() && self.persistent.release.is_none() && !restart {
             return Err("the device is not in quarantine");
         }
-        let memory = self.remember();
-        memory.quarantine = None;
-        memory
-            .boots
-            .iter_mut()
-            .for_each(|boot| boot.owes_farewell = false);
-        memory.release = Some(Release {
+        let persistent = self.persistent_mut();
+        persistent.quarantine = None;
+        for boot in &mut persistent.boots {
+            boot.owes_shutdown_notice = false;
+        }
+        persistent.release = Some(Release {
             id: u64::from_ne_bytes(crate::base::random()),
             restart,
             reached: 0,
@@ -33,7 +33,7 @@ impl Device {
             format_args!("released by an operator{how}: {reason}"),
         );
         self.gate.reset();
-        self.errands.start_afresh();
+        self.protocols.attestations.start_afresh();
         self.announce();
         Ok(())
     }
@@ -44,14 +44,13 @@ impl Device {
             Kind::Operator,
             format_args!("an operator ordered a quarantine: {reason}"),
         );
-        self.offend(&Offence::Ordered(reason.to_owned()));
+        self.quarantine_for(&QuarantineReason::Ordered(reason.to_owned()));
         self.held_until = None;
-        let memory = self.remember();
-        memory.maintenance = None;
-        memory
-            .quarantine
-            .iter_mut()
-            .for_each(|quarantine| quarantine.is_ordered = true);
+        let persistent = self.persistent_mut();
+        persistent.maintenance = None;
+        if let Some(quarantine) = &mut persistent.quarantine {
+            quarantine.is_ordered = true;
+        }
     }
 
     /// Holds the gate open and excuses new boots for a `time`. Zero ends a window.
@@ -68,7 +67,7 @@ impl Device {
             return Err("the device is not in a maintenance window");
         }
         self.held_until = Some(now + time);
-        self.remember().maintenance = Some(Moment::now().after(time));
+        self.persistent_mut().maintenance = Some(Moment::now().after(time));
         let time = humantime::format_duration(time);
         self.record(
             Kind::Operator,

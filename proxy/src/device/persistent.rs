@@ -1,14 +1,13 @@
 //! What is kept of a device when the proxy stops. It is stored as JSON, under the database's version.
 
 use bartizan_abi::image::MAX_MONITORS;
-use serde::{Deserialize, Serialize};
-
 use bartizan_proxy_api::{Finding, Moment, Overview};
+use serde::{Deserialize, Serialize};
 
 /// An unknown field is refused: it may be `quarantine`, damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Memory {
+pub struct PersistentState {
     pub quarantine: Option<Quarantine>,
     /// Oldest first. A release does not clear them.
     pub findings: Vec<Finding>,
@@ -39,7 +38,8 @@ pub struct Boot {
     #[serde(with = "hex")]
     pub id: [u8; 16],
     /// The monitor has watched a kernel, and has not seen it shut down.
-    pub owes_farewell: bool,
+    #[serde(rename = "owes_farewell")]
+    pub owes_shutdown_notice: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

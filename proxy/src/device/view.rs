@@ -2,74 +2,75 @@
 
 use std::time::Instant;
 
-use bartizan_proxy_api as shown;
+use bartizan_proxy_api as api;
 
 use super::{Device, padded};
 
 impl Device {
-    pub fn summary(&self, now: Instant) -> shown::Summary {
+    pub fn summary(&self, now: Instant) -> api::Summary {
         let (state, cause) = self.state();
-        let is_unexplained = state == shown::State::Waiting && self.memory.release.is_none();
+        let is_unexplained = state == api::State::Waiting && self.persistent.release.is_none();
         let cause = self.absence().filter(|_| is_unexplained).or(cause);
         let oldest = self
-            .heard
+            .last_replies
             .iter()
             .flatten()
-            .map(|heard| now - heard.at)
+            .map(|reply| now - reply.at)
             .max();
-        shown::Summary {
+        api::Summary {
             name: self.settings.name.clone(),
             state,
             cause,
             since: self
-                .memory
+                .persistent
                 .quarantine
                 .as_ref()
                 .map_or(self.since, |quarantine| quarantine.since),
-            open: self.door.pass(now).is_some(),
+            open: self.lease.id(now).is_some(),
             guarded: true,
             port: self.settings.port.to_string(),
             port_problem: None,
             report_only: self.settings.report_only,
-            maintenance_until: self.memory.maintenance,
+            maintenance_until: self.persistent.maintenance,
             heartbeats: self.heartbeats,
             heartbeat_age_ms: oldest.map(|age| age.as_millis() as u64),
-            openings: self.door.openings,
-            attestation: self.errands.attested.clone(),
+            openings: self.lease.openings,
+            attestation: self.protocols.attestations.passed.clone(),
         }
     }
 
-    pub fn report(&self, now: Instant) -> shown::Report {
-        let monitors = self.heard.iter().flatten().map(|heard| shown::Monitor {
-            name: padded(&heard.from.monitor),
-            payload: padded(&heard.from.payload),
-            payload_version: heard.status.payload_version,
-            connected: self.is_connected(heard.from.index),
-            heartbeat_age_ms: (now - heard.at).as_millis() as u64,
-            round_trip_us: heard.round_trip.as_micros() as u64,
-            check_age_ms: heard.status.check_age_ms,
-        });
-        shown::Report {
+    pub fn report(&self, now: Instant) -> api::Report {
+        let monitors = self
+            .last_replies
+            .iter()
+            .flatten()
+            .map(|reply| api::Monitor {
+                name: padded(&reply.from.monitor),
+                payload: padded(&reply.from.payload),
+                payload_version: reply.status.payload_version,
+                connected: self.is_connected(reply.from.index),
+                heartbeat_age_ms: (now - reply.at).as_millis() as u64,
+                round_trip_us: reply.round_trip.as_micros() as u64,
+                check_age_ms: reply.status.check_age_ms,
+            });
+        let latest = self.protocols.overviews.latest.as_deref();
+        api::Report {
             summary: self.summary(now),
-            findings: self.memory.findings.clone(),
+            findings: self.persistent.findings.clone(),
             monitors: monitors.collect(),
             crashes: self.crashes.as_deref().cloned(),
             checklist: self.checklist(),
-            overview: (self
-                .errands
-                .overview
-                .as_ref()
-                .or(self.memory.overview.as_ref()))
-            .map(|overview| (**overview).clone()),
+            overview: latest.or(self.persistent.overview.as_deref()).cloned(),
         }
     }
 
     /// Whether to wait for an overview that is newer than `asked`.
-    pub fn owes_overview(&self, asked: shown::Moment) -> bool {
+    pub fn owes_overview(&self, asked: api::Moment) -> bool {
         self.is_connected(0)
             && self
-                .errands
-                .overview
+                .protocols
+                .overviews
+                .latest
                 .as_ref()
                 .is_none_or(|overview| overview.time < asked)
     }

@@ -9,19 +9,19 @@ use tokio::sync::Notify;
 
 use crate::base::lock;
 use crate::config::Port;
-use crate::device::{Device, Pass};
+use crate::device::{Device, LeaseId};
 
 /// One device, for as long as its name, keys and port stay as they are.
 pub struct Member {
     pub name: String,
     pub keys: Keys,
     pub port: Port,
-    pub(super) seat: Mutex<Seat>,
-    /// Rung when the device's deadline comes sooner.
+    pub(super) state: Mutex<MemberState>,
+    /// Notified when the device's deadline comes sooner.
     pub(super) timer: Notify,
 }
 
-pub(super) struct Seat {
+pub(super) struct MemberState {
     pub(super) device: Device,
     /// The journal's write that holds the device's last change of state.
     pub(super) barrier: u64,
@@ -34,16 +34,16 @@ pub(super) struct Seat {
 impl Member {
     /// Reads the device.
     pub fn look<T>(&self, read: impl FnOnce(&Device, Instant) -> T) -> T {
-        read(&lock(&self.seat).device, Instant::now())
+        read(&lock(&self.state).device, Instant::now())
     }
 
     /// Whether a reload has taken it out.
     pub fn is_removed(&self) -> bool {
-        lock(&self.seat).is_removed
+        lock(&self.state).is_removed
     }
 
-    /// A pass, if its door is open at this moment.
-    pub fn pass(&self) -> Option<Pass> {
-        self.look(|device, now| device.door.pass(now))
+    /// The ID of its lease, if that is live at this moment.
+    pub fn lease_id(&self) -> Option<LeaseId> {
+        self.look(|device, now| device.lease.id(now))
     }
 }

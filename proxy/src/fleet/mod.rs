@@ -86,35 +86,37 @@ impl Fleet {
 
     /// Changes a device. A cut has happened by the time that this returns.
     pub fn with<T>(&self, member: &Member, change: impl FnOnce(&mut Device, Instant) -> T) -> T {
-        let seat = &mut *lock(&member.seat);
+        let state = &mut *lock(&member.state);
         let now = Instant::now();
         let stored = self.storage.borrow().stored;
-        seat.device.is_recorded = stored >= seat.barrier;
-        let result = change(&mut seat.device, now);
-        if seat.is_removed {
+        state.device.is_recorded = stored >= state.barrier;
+        let result = change(&mut state.device, now);
+        if state.is_removed {
             return result;
         }
-        seat.device.expire(now);
-        let news = seat.device.take_news();
-        seat.device.is_recorded &= news.as_ref().is_none_or(|news| news.memory.is_none());
-        if seat.device.move_door(now) {
+        state.device.expire(now);
+        let changes = state.device.take_changes();
+        state.device.is_recorded &= changes
+            .as_ref()
+            .is_none_or(|changes| changes.persistent.is_none());
+        if state.device.update_lease(now) {
             self.dataplane
-                .set_lease(&member.port, seat.device.door.until());
+                .set_lease(&member.port, state.device.lease.until());
         }
-        if let Some(news) = news {
-            let row = news.memory.map(|memory| Stored {
+        if let Some(changes) = changes {
+            let row = changes.persistent.map(|persistent| Stored {
                 name: member.name.clone(),
                 key: member.keys.device_public,
-                memory,
+                persistent,
             });
             let is_change = row.is_some();
-            let number = self.journal.write(row, news.events);
+            let number = self.journal.write(row, changes.events);
             if is_change {
-                seat.barrier = number;
+                state.barrier = number;
             }
         }
-        let deadline = seat.device.deadline(now);
-        if deadline.is_some_and(|deadline| seat.alarm.is_none_or(|alarm| deadline < alarm)) {
+        let deadline = state.device.deadline(now);
+        if deadline.is_some_and(|deadline| state.alarm.is_none_or(|alarm| deadline < alarm)) {
             member.timer.notify_one();
         }
         result
@@ -137,7 +139,7 @@ impl Fleet {
     async fn keep_time(self: Arc<Self>, member: Arc<Member>) {
         loop {
             let alarm = member.look(Device::deadline);
-            lock(&member.seat).alarm = alarm;
+            lock(&member.state).alarm = alarm;
             match alarm {
                 Some(alarm) => {
                     drop(tokio::time::timeout_at(alarm.into(), member.timer.notified()).await)

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bartizan_abi::payload::{MAX_FILE, Outcome};
-
 use bartizan_loader::Claims;
 
 use crate::config::{Stamp, stamp};

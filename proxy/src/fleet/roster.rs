@@ -14,11 +14,11 @@ use bartizan_proxy_api::{Event, Kind, Moment};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::member::Seat;
+use super::member::MemberState;
 use super::{Fleet, Member, Offer};
 use crate::base::lock;
 use crate::config::{Config, Exceptions, Port, Rejected, Settings};
-use crate::device::{Device, Memory};
+use crate::device::{Device, PersistentState};
 use crate::journal::Stored;
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub struct Roster {
     by_port: HashMap<Port, Arc<Member>>,
     /// The secret that goes with each of the proxy's public keys.
     secrets: HashMap<Key, Key>,
-    /// The memories of devices that are not configured now, by name.
+    /// The persistent states of devices that are not configured now, by name.
     absent: HashMap<String, Stored>,
     /// The entries that cannot be used, and since when.
     rejected: BTreeMap<String, (Rejected, Moment)>,
@@ -129,14 +129,16 @@ impl Fleet {
                 continue;
             }
             // Neither a new name nor a new key frees a device.
-            let is_quarantined = |stored: &&Stored| stored.memory.quarantine.is_some();
+            let is_quarantined = |stored: &&Stored| stored.persistent.quarantine.is_some();
             let named = roster.absent.get(&settings.name);
             let keyed = by_key.get(&settings.keys.device_public).copied();
             let quarantined = [keyed, named].into_iter().flatten().find(is_quarantined);
-            let memory = quarantined.or(keyed).map(|stored| stored.memory.clone());
+            let persistent = quarantined
+                .or(keyed)
+                .map(|stored| stored.persistent.clone());
             roster.members.insert(
                 settings.name.clone(),
-                self.add(settings.clone(), memory.unwrap_or_default()),
+                self.add(settings.clone(), persistent.unwrap_or_default()),
             );
         }
         roster.rejected = self.announce_rejections(config, &roster.rejected);
@@ -186,14 +188,14 @@ impl Fleet {
     fn add(
         self: &Arc<Self>,
         settings: Arc<Settings>,
-        memory: Memory,
+        persistent: PersistentState,
     ) -> (Arc<Member>, JoinSet<()>) {
         let member = Arc::new(Member {
             name: settings.name.clone(),
             keys: settings.keys.clone(),
             port: settings.port.clone(),
-            seat: Mutex::new(Seat {
-                device: Device::new(settings, memory, Instant::now()),
+            state: Mutex::new(MemberState {
+                device: Device::new(settings, persistent, Instant::now()),
                 barrier: 0,
                 alarm: None,
                 is_removed: false,
@@ -208,11 +210,11 @@ impl Fleet {
     }
 
     fn remove(&self, member: &Member) -> Stored {
-        let seat = &mut *lock(&member.seat);
+        let state = &mut *lock(&member.state);
         let now = Instant::now();
-        seat.is_removed = true;
-        seat.device.disconnect_all();
-        seat.device.door.set(None, now);
+        state.is_removed = true;
+        state.device.disconnect_all();
+        state.device.lease.set(None, now);
         self.dataplane.set_lease(&member.port, None);
         let message =
             "its entry has gone, is wrong, or has another key or port; its old port stays shut";
@@ -223,7 +225,7 @@ impl Fleet {
         Stored {
             name: member.name.clone(),
             key: member.keys.device_public,
-            memory: seat.device.memory().clone(),
+            persistent: state.device.persistent().clone(),
         }
     }
 }

@@ -12,7 +12,7 @@ use bartizan_abi::payload::Name;
 use bartizan_abi::wire::{Introduction, Status};
 
 pub use self::causes::{Awaited, Lapse};
-use self::periodic::Duty;
+use self::periodic::PeriodicTask;
 
 /// How often to ask, and how long to believe an answer.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ pub enum State {
     Unreachable(Lapse),
 }
 
-/// What an authenticated connection brings, short of an offence. Strangers cause no events.
+/// What an authenticated connection brings, short of a reason for quarantine. Strangers cause no events.
 #[derive(Clone, Copy, Debug)]
 #[expect(clippy::large_enum_variant, reason = "most events are replies")]
 pub enum Event {
@@ -71,18 +71,18 @@ pub enum Event {
 }
 
 /// Until when something is vouched for, or why it is not. `None` until there is word.
-type Lease = Option<Result<Instant, Lapse>>;
+type Validity = Option<Result<Instant, Lapse>>;
 
 /// What one monitor has said.
 #[derive(Clone, Copy, Debug, Default)]
-struct Witness {
+struct MonitorState {
     is_scheduled: bool,
-    replies: Lease,
+    replies: Validity,
     /// Set for as long as its last reply counts.
     answered: Option<Answered>,
     /// Since when it has had a reference but no check.
     unchecked_since: Option<Instant>,
-    runs: Duty,
+    runs: PeriodicTask,
 }
 
 /// The times that follow from a monitor's reply.
@@ -100,8 +100,8 @@ pub struct Gate {
     timing: Timing,
     /// The least version of each payload that has one.
     floors: Vec<(Name, u64)>,
-    monitors: Vec<Witness>,
-    attestation: Duty,
+    monitors: Vec<MonitorState>,
+    attestation: PeriodicTask,
     state: State,
     awaited: Awaited,
 }
@@ -113,7 +113,7 @@ impl Gate {
             timing,
             floors: Vec::new(),
             monitors: Vec::new(),
-            attestation: Duty::default(),
+            attestation: PeriodicTask::default(),
             state: State::Waiting,
             awaited: Awaited::Reply,
         }
@@ -127,23 +127,27 @@ impl Gate {
             self.attestation.lease = Some(Ok(until + timing.run_timeout));
             self.attestation.expect(until + timing.run_timeout);
         }
-        (self.timing, self.floors) = (timing, floors.to_vec());
+        self.timing = timing;
+        self.floors = floors.to_vec();
     }
 
     /// Forgets all that the device has said.
     pub fn reset(&mut self) {
-        (self.monitors, self.attestation) = Default::default();
-        (self.state, self.awaited) = (State::Waiting, Awaited::Reply);
+        self.monitors = Vec::new();
+        self.attestation = PeriodicTask::default();
+        self.state = State::Waiting;
+        self.awaited = Awaited::Reply;
     }
 
     /// Forgets what one monitor has said, and any attestation.
     pub fn forget(&mut self, monitor: &Introduction) {
-        let witness = self.witness(monitor);
-        *witness = Witness {
-            is_scheduled: witness.is_scheduled,
-            ..Witness::default()
+        let state = self.monitor_mut(monitor);
+        *state = MonitorState {
+            is_scheduled: state.is_scheduled,
+            ..MonitorState::default()
         };
-        (self.attestation, self.awaited) = (Duty::default(), Awaited::Reply);
+        self.attestation = PeriodicTask::default();
+        self.awaited = Awaited::Reply;
         if let State::Admitted(_) = self.state {
             self.state = State::Waiting;
         }
@@ -152,8 +156,8 @@ impl Gate {
     /// Notes a break in a monitor's answers, such as a new connection. It opens nothing, but what
     /// was missed meanwhile is not called late.
     pub fn excuse(&mut self, monitor: &Introduction) {
-        if let Some(witness) = self.monitors.get_mut(usize::from(monitor.index)) {
-            witness.runs.excuse();
+        if let Some(state) = self.monitors.get_mut(usize::from(monitor.index)) {
+            state.runs.excuse();
         }
         if monitor.index == 0 {
             self.attestation.excuse();
@@ -185,8 +189,10 @@ impl Gate {
 
     /// When [`expire`](Self::expire) may next have something to notice.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        let answers = self.monitors.iter().filter_map(|witness| witness.answered);
-        (answers.map(|answer| answer.until).chain(self.lease(now)))
+        let answers = self.monitors.iter().filter_map(|state| state.answered);
+        answers
+            .map(|answer| answer.until)
+            .chain(self.lease(now))
             .filter(|&until| now < until)
             .min()
     }
@@ -195,9 +201,9 @@ impl Gate {
     /// state if so. Silence replaces whatever the monitor's last reply had against it.
     pub fn expire(&mut self, now: Instant) -> Option<State> {
         let mut has_changed = matches!(self.state, State::Admitted(until) if now >= until);
-        for witness in &mut self.monitors {
-            if witness.answered.take_if(|it| now >= it.until).is_some() {
-                witness.replies = Some(Err(Lapse::Silence(self.timing.timeout)));
+        for state in &mut self.monitors {
+            if state.answered.take_if(|it| now >= it.until).is_some() {
+                state.replies = Some(Err(Lapse::Silence(self.timing.timeout)));
                 has_changed = true;
             }
         }
@@ -216,29 +222,33 @@ impl Gate {
                 status,
             } => self.take_reply(&from, asked, status, now),
             Event::Run { from, asked } => {
-                self.witness(&from).runs.lease = Some(match now < asked + limit {
-                    true => Ok(now + from.every().unwrap_or_default() + limit),
-                    false => Err(Lapse::LateRun(limit)),
+                self.monitor_mut(&from).runs.lease = Some(if now < asked + limit {
+                    Ok(now + from.every().unwrap_or_default() + limit)
+                } else {
+                    Err(Lapse::LateRun(limit))
                 });
             }
             Event::Attested(asked) => {
                 let next = self.timing.attest_every.unwrap_or_default() + self.timing.interval;
-                self.attestation.lease = Some(match now < asked + limit {
-                    true => Ok(now + next + limit),
-                    false => Err(Lapse::LateAttestation(limit)),
+                self.attestation.lease = Some(if now < asked + limit {
+                    Ok(now + next + limit)
+                } else {
+                    Err(Lapse::LateAttestation(limit))
                 });
             }
             Event::NoQuote => self.attestation.lease = Some(Err(Lapse::NoQuote)),
             Event::Left(from) => {
-                let witness = self.witness(&from);
-                (witness.replies, witness.answered) = (Some(Err(Lapse::Left)), None);
+                let state = self.monitor_mut(&from);
+                state.replies = Some(Err(Lapse::Left));
+                state.answered = None;
             }
         }
         expired.into_iter().chain(self.decide(now))
     }
 
     fn take_reply(&mut self, from: &Introduction, asked: Instant, status: Status, now: Instant) {
-        let (timing, before) = (self.timing, *self.witness(from));
+        let timing = self.timing;
+        let before = *self.monitor_mut(from);
         if before.replies == Some(Err(Lapse::Left)) && !status.reference {
             return;
         }
@@ -249,36 +259,37 @@ impl Gate {
         let unchecked_since = is_unchecked.then(|| before.unchecked_since.unwrap_or(asked));
         let lease = self.judge(from, asked, status, unchecked_since, now);
 
-        let witness = self.witness(from);
-        (witness.replies, witness.unchecked_since) = (lease, unchecked_since);
-        witness.answered = Some(Answered {
+        let state = self.monitor_mut(from);
+        state.replies = lease;
+        state.unchecked_since = unchecked_since;
+        state.answered = Some(Answered {
             next: now.max(asked + timing.interval),
             until: asked + timing.timeout,
         });
         if let Some(Ok(_)) = lease {
             let limit = now + timing.run_timeout;
-            (witness.runs).expect(limit + from.every().unwrap_or_default());
+            state.runs.expect(limit + from.every().unwrap_or_default());
             if from.index == 0 && timing.attest_every.is_some() {
                 self.attestation.expect(limit + timing.interval);
             }
         }
     }
 
-    /// Set if `witness` has left a challenge open for so long that no run or attestation could be
+    /// Set if the monitor has left a challenge open for so long that no run or attestation could be
     /// expected of it either. That matters where `timeout` is the longer limit.
-    fn silence(&self, witness: &Witness, now: Instant) -> Option<Lapse> {
+    fn silence(&self, state: &MonitorState, now: Instant) -> Option<Lapse> {
         let limit = self.timing.run_timeout / 2;
-        (now > witness.answered?.next + limit).then_some(Lapse::Silence(limit))
+        (now > state.answered?.next + limit).then_some(Lapse::Silence(limit))
     }
 
     /// A device that has another number of monitors has been given a new image, and starts afresh.
-    fn witness(&mut self, monitor: &Introduction) -> &mut Witness {
+    fn monitor_mut(&mut self, monitor: &Introduction) -> &mut MonitorState {
         if self.monitors.len() != usize::from(monitor.count) {
-            self.monitors = vec![Witness::default(); monitor.count.into()];
+            self.monitors = vec![MonitorState::default(); monitor.count.into()];
         }
-        let witness = &mut self.monitors[usize::from(monitor.index)];
-        witness.is_scheduled = monitor.every().is_some();
-        witness
+        let state = &mut self.monitors[usize::from(monitor.index)];
+        state.is_scheduled = monitor.every().is_some();
+        state
     }
 
     fn judge(
@@ -288,7 +299,7 @@ impl Gate {
         status: Status,
         unchecked_since: Option<Instant>,
         now: Instant,
-    ) -> Lease {
+    ) -> Validity {
         let until = asked + self.timing.timeout;
         // The monitor may have answered at once, so the whole round trip counts towards the age.
         let age = |ms: u32| Duration::from_millis(ms.into()) + now.duration_since(asked);
@@ -312,7 +323,7 @@ impl Gate {
     }
 
     /// Everything that has to be vouched for, with the most basic first.
-    fn leases(&self, now: Instant) -> impl Iterator<Item = (Lease, Awaited)> {
+    fn leases(&self, now: Instant) -> impl Iterator<Item = (Validity, Awaited)> {
         let limit = self.timing.run_timeout;
         let unheard = self.monitors.is_empty().then_some((None, Awaited::Reply));
         let replies = self.monitors.iter().map(|it| match it.unchecked_since {
@@ -321,15 +332,23 @@ impl Gate {
         });
         let scheduled = self.monitors.iter().filter(|it| it.is_scheduled);
         let runs = scheduled.map(move |it| {
-            let lease = (it.runs).standing(now, Lapse::LateRun(limit), self.silence(it, now));
+            let lease = it
+                .runs
+                .validity(now, Lapse::LateRun(limit), self.silence(it, now));
             (lease, Awaited::Run)
         });
         let attestation = self.timing.attest_every.map(|_| {
             let silence = self.monitors.first().and_then(|it| self.silence(it, now));
-            let lease = (self.attestation).standing(now, Lapse::LateAttestation(limit), silence);
+            let lease = self
+                .attestation
+                .validity(now, Lapse::LateAttestation(limit), silence);
             (lease, Awaited::Attestation)
         });
-        (unheard.into_iter().chain(replies).chain(runs)).chain(attestation)
+        unheard
+            .into_iter()
+            .chain(replies)
+            .chain(runs)
+            .chain(attestation)
     }
 
     /// Enters the state that the leases come to.

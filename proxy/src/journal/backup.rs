@@ -12,12 +12,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_files::{Draft, PRIVATE, Staged};
+use bartizan_proxy_api::{Event, Kind};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use super::rows::{self, Cursor, Stored};
 use super::schema::{self, HEADER, Lost, VERSION};
-use bartizan_proxy_api::{Event, Kind};
 
 /// The state at one instant, with the changes that were still waiting for the disk.
 pub(crate) struct Snapshot {
@@ -43,42 +43,42 @@ pub(crate) enum Line {
 }
 
 /// Where a [`Snapshot`] reads its stored events, and puts its lines.
-pub(crate) trait Courier {
+pub(crate) trait BackupChannel {
     fn next_events(&mut self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>>;
     fn deliver(&mut self, line: Line) -> Result<()>;
 }
 
 impl Snapshot {
-    pub(crate) fn send(mut self, courier: &mut impl Courier) -> Result<()> {
-        courier.deliver(Line::Version(VERSION))?;
+    pub(crate) fn send(mut self, channel: &mut impl BackupChannel) -> Result<()> {
+        channel.deliver(Line::Version(VERSION))?;
         for device in self.devices {
-            courier.deliver(Line::Device(Box::new(Stored::clone(&device))))?;
+            channel.deliver(Line::Device(Box::new(Stored::clone(&device))))?;
         }
         for port in self.ports {
-            courier.deliver(Line::Port(port))?;
+            channel.deliver(Line::Port(port))?;
         }
         let gap = loop {
-            let events = match courier.next_events(&mut self.stored_events) {
+            let events = match channel.next_events(&mut self.stored_events) {
                 Ok(Some(events)) => events,
                 Ok(None) => break None,
                 // The quarantines matter more than the log does.
                 Err(error) => break Some(error.downcast::<Lost>()?),
             };
             for event in events {
-                courier.deliver(Line::Event(event))?;
+                channel.deliver(Line::Event(event))?;
             }
         };
         if let Some(Lost(fate)) = gap {
             let gap = format!("earlier events are missing, since the database {fate}");
             self.waiting_events
                 .push(Event::new(None, Kind::Service, &gap));
-            courier.deliver(Line::Gap(gap))?;
+            channel.deliver(Line::Gap(gap))?;
         }
         for (id, mut event) in (self.stored_events.through + 1..).zip(self.waiting_events) {
             event.id = Some(id);
-            courier.deliver(Line::Event(event))?;
+            channel.deliver(Line::Event(event))?;
         }
-        courier.deliver(Line::End)
+        channel.deliver(Line::End)
     }
 }
 

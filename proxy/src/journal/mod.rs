@@ -20,17 +20,17 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bartizan_proxy_api::{Event, Kind};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
 
 pub use self::backup::Contents;
-pub(crate) use self::backup::{Backup, Courier, Line, Replace, Snapshot};
+pub(crate) use self::backup::{Backup, BackupChannel, Line, Replace, Snapshot};
 pub use self::download::download_backup;
 pub use self::rows::{Cursor, Query, Stored};
 pub use self::store::Store;
 use self::writer::Writer;
 use crate::base::lock;
-use bartizan_proxy_api::{Event, Kind};
 
 /// The most events that wait for a disk. Later ones are only counted.
 const MAX_WAITING: usize = 100_000;
@@ -39,13 +39,13 @@ const CLOSING_TIME: Duration = Duration::from_secs(60);
 
 /// What the thread has done.
 pub enum Progress {
-    /// Every write up to this number is stored, with these events and these devices' memories.
+    /// Every write up to this number is stored, with these events and these devices' states.
     Stored(u64, Vec<Event>, Vec<String>),
     /// These events, which have not been shown before, could not be stored for this reason.
     Failed(String, Vec<Event>),
 }
 
-/// Writes that have yet to be stored. A device's memory replaces its last.
+/// Writes that have yet to be stored. A device's state replaces its last.
 #[derive(Default)]
 struct Batch {
     number: u64,
@@ -104,7 +104,8 @@ impl Journal {
             batch: Mutex::default(),
             retention: AtomicU64::new(u64::MAX),
         });
-        let ((requests, waiting), (progress, reports)) = (mpsc::channel(), unbounded_channel());
+        let (requests, waiting) = mpsc::channel();
+        let (progress, reports) = unbounded_channel();
         let writer = Writer::new(store, shared.clone(), progress);
         thread::spawn(move || writer.run(&waiting));
         (Self { shared, requests }, reports)
@@ -152,8 +153,8 @@ impl Journal {
     /// As [`Store::advance`]. It blocks, so it is not for the thread of the heartbeats.
     pub fn next_events(&self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
         let mut moved = cursor.clone();
-        let answer = self.ask(move |writer| Ok((writer.store.advance(&mut moved)?, moved)));
-        let (events, moved) = answer.blocking_recv()??;
+        let response = self.ask(move |writer| Ok((writer.store.advance(&mut moved)?, moved)));
+        let (events, moved) = response.blocking_recv()??;
         *cursor = moved;
         Ok(events)
     }
@@ -165,14 +166,14 @@ impl Journal {
 
     /// Stores what waits, and closes the database. Unless this fails, its file is the whole state.
     pub async fn close(&self) -> Result<()> {
-        let (asker, answer) = oneshot::channel();
-        let _ = self.requests.send(Request::Close(asker));
-        let closed = tokio::time::timeout(CLOSING_TIME, answer).await;
+        let (caller, response) = oneshot::channel();
+        let _ = self.requests.send(Request::Close(caller));
+        let closed = tokio::time::timeout(CLOSING_TIME, response).await;
         // The last events get to the log.
         tokio::task::yield_now().await;
         let closed = closed.context("the disk does not answer");
         closed
-            .and_then(|answer| answer?)
+            .and_then(|response| response?)
             .context("the database does not hold the whole state")
     }
 
@@ -180,12 +181,12 @@ impl Journal {
         &self,
         work: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
     ) -> oneshot::Receiver<Result<T>> {
-        let (asker, answer) = oneshot::channel();
+        let (caller, response) = oneshot::channel();
         let _ = self.requests.send(Request::Read(Box::new(move |writer| {
-            if !asker.is_closed() {
-                drop(asker.send(work(writer)));
+            if !caller.is_closed() {
+                drop(caller.send(work(writer)));
             }
         })));
-        answer
+        response
     }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use bartizan_abi::identity::Key;
+use bartizan_proxy_api::Event;
 use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 
 use super::schema::Lost;
-use crate::device::Memory;
-use bartizan_proxy_api::Event;
+use crate::device::PersistentState;
 
 /// The most old events that one commit removes, beyond as many as it adds.
 const PRUNE_STEP: i64 = 10_000;
@@ -22,7 +22,8 @@ pub struct Stored {
     pub name: String,
     #[serde(with = "hex")]
     pub key: Key,
-    pub memory: Memory,
+    #[serde(rename = "memory")]
+    pub persistent: PersistentState,
 }
 
 /// Which events to read.
@@ -132,8 +133,12 @@ pub fn devices(connection: &Connection) -> Result<Vec<Stored>> {
     let decode = |row: &Row<'_>| -> Result<Stored> {
         let (name, key, memory): (String, String, String) = row.try_into()?;
         let key = hex::FromHex::from_hex(key)?;
-        let memory = serde_json::from_str(&memory)?;
-        Ok(Stored { name, key, memory })
+        let persistent = serde_json::from_str(&memory)?;
+        Ok(Stored {
+            name,
+            key,
+            persistent,
+        })
     };
     let read = |row: &Row<'_>| {
         decode(row).map_err(|error| {
@@ -158,7 +163,7 @@ pub fn ports(connection: &Connection) -> Result<BTreeSet<String>> {
 /// Replaces any row with the device's name, and any with its key.
 pub fn put_device(connection: &Connection, device: &Stored) -> Result<()> {
     let key = hex::encode(device.key);
-    let memory = serde_json::to_string(&device.memory)?;
+    let memory = serde_json::to_string(&device.persistent)?;
     let mut replace =
         connection.prepare_cached("INSERT OR REPLACE INTO devices VALUES (?, ?, ?)")?;
     replace.execute(params![device.name, key, memory])?;

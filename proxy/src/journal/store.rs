@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use bartizan_proxy_api::Event;
 use rusqlite::Connection;
 
 use super::backup::Snapshot;
@@ -14,7 +15,6 @@ use super::file::{self, Fingerprint, StateFile};
 use super::mirror::Mirror;
 use super::rows::{self, Cursor, Query, Stored};
 use super::schema::{self, Lost};
-use bartizan_proxy_api::Event;
 
 const CHANGED: &str = "has been changed by another program";
 /// An audit follows a commit by this long, or by a hundred times as long as the last audit took.
@@ -296,7 +296,7 @@ mod tests {
             let device = Stored {
                 name: name.into(),
                 key: [key; _],
-                memory: Default::default(),
+                persistent: Default::default(),
             };
             store.commit([device].iter(), None, &mut [], u64::MAX)?;
             let copied = store
@@ -352,7 +352,7 @@ mod tests {
         let device = Stored {
             name: "pump".into(),
             key: [1; _],
-            memory: Default::default(),
+            persistent: Default::default(),
         };
         store.commit([device].iter(), None, &mut [], u64::MAX)?;
         store.check_in_full()?;

@@ -8,14 +8,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use bartizan_proxy_api::{Event, Kind};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::schema::Lost;
 use super::{
-    Backup, Batch, Courier, Cursor, Line, Progress, Replace, Request, Shared, Snapshot, Store, file,
+    Backup, BackupChannel, Batch, Cursor, Line, Progress, Replace, Request, Shared, Snapshot,
+    Store, file,
 };
 use crate::base::lock;
-use bartizan_proxy_api::{Event, Kind};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How often the file is looked at while nothing is written.
@@ -50,16 +51,16 @@ impl Writer {
 
     pub(super) fn run(mut self, requests: &Receiver<Request>) {
         loop {
-            let patience = self.retry.as_ref().map_or(WATCH, |(when, _)| {
+            let timeout = self.retry.as_ref().map_or(WATCH, |(when, _)| {
                 when.saturating_duration_since(Instant::now())
             });
-            match requests.recv_timeout(patience) {
+            match requests.recv_timeout(timeout) {
                 Ok(Request::Read(work)) => {
                     // Reads wait for writes, and never the other way round.
                     self.flush();
                     work(&mut self);
                 }
-                Ok(Request::Close(asker)) => return drop(asker.send(self.close())),
+                Ok(Request::Close(caller)) => return drop(caller.send(self.close())),
                 Err(RecvTimeoutError::Timeout)
                     if self.retry.is_none() && self.store.check().is_ok() => {}
                 Ok(Request::Flush) | Err(RecvTimeoutError::Timeout) => self.flush(),
@@ -196,7 +197,7 @@ struct Rescue<'a> {
     backup: Backup,
 }
 
-impl Courier for Rescue<'_> {
+impl BackupChannel for Rescue<'_> {
     fn next_events(&mut self, cursor: &mut Cursor) -> Result<Option<Vec<Event>>> {
         // There will be no second try, so no failure to read the log may cost the quarantines.
         self.store.advance(cursor).map_err(|error| {

@@ -1,17 +1,18 @@
-//! One monitor's authenticated connection: its heartbeats, scheduled runs, updates and errands.
+//! One monitor's authenticated connection: its heartbeats, scheduled runs, updates and other requests.
 //!
 //! Each of the four has at most one request open, and they go on side by side.
 
-#![expect(clippy::result_large_err, reason = "a session has one offence at most")]
+#![expect(clippy::result_large_err, reason = "a session fails once at most")]
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::errand::Answer;
 use bartizan_abi::policy::AUDIT_REPORT;
 use bartizan_abi::wire::{Introduction, Nonce, Report, Request};
 use bartizan_attestation::printable;
 use bartizan_link::Channel;
+use bartizan_proxy_api::Kind;
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
@@ -19,16 +20,16 @@ use super::connection::{Connection, framed, prefixed, send};
 use super::upload::Upload;
 use crate::base::RateLimiter;
 use crate::base::framing::End;
-use crate::device::{Device, LinkId, Offence, Standing, Task};
+use crate::device::{Device, LinkId, LinkRole, OpenRequest, QuarantineReason, Unexpected};
 use crate::fleet::{Fleet, Member};
 use crate::gate::Event;
-use bartizan_proxy_api::Kind;
+use crate::log::log;
 
 /// How many frames a peer may send, beside [`PER_REQUEST`] for each that it is sent.
-const FRAMES: RateLimiter = RateLimiter::new(256, Duration::from_millis(20));
+const FRAME_RATE: RateLimiter = RateLimiter::new(256, Duration::from_millis(20));
 const PER_REQUEST: u32 = 4;
 /// How much longer than the timeout a challenge may stay open before its connection is dropped.
-const PATIENCE: Duration = Duration::from_secs(30);
+const EXTRA_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A question that is asked over and over.
 #[derive(Clone, Copy)]
@@ -47,10 +48,10 @@ impl Exchange {
     }
 
     /// When the question that `nonce` answers was asked.
-    fn answered_by(self, nonce: Nonce) -> Result<Instant, Offence> {
+    fn answered_by(self, nonce: Nonce) -> Option<Instant> {
         match self {
-            Self::Open(sent, asked) if sent == nonce => Ok(asked),
-            _ => Err(Offence::WrongNonce),
+            Self::Open(sent, asked) if sent == nonce => Some(asked),
+            _ => None,
         }
     }
 }
@@ -77,7 +78,7 @@ struct Dialogue {
     upload: Upload,
     /// The payload's version, from a reply that the offers have yet to be compared with.
     running: Option<u64>,
-    errand: Option<(Errand, Task)>,
+    request: Option<OpenRequest>,
     frames: RateLimiter,
 }
 
@@ -109,8 +110,8 @@ impl Session {
             has_started: false,
             upload: Upload::new(from),
             running: None,
-            errand: None,
-            frames: FRAMES,
+            request: None,
+            frames: FRAME_RATE,
         };
         Self {
             fleet,
@@ -123,17 +124,25 @@ impl Session {
 
     /// Runs until the connection ends. Unboxed, it would be in the future twice.
     pub async fn run(mut self: Box<Self>) {
-        let (wake, from) = (Arc::new(Notify::new()), self.dialogue.from);
+        let wake = Arc::new(Notify::new());
+        let from = self.dialogue.from;
         let link = self.fleet.with(&self.member, |device, now| {
             device.connect(from, self.greeted, wake.clone(), now)
         });
-        let ended = match self.member.is_removed() {
-            true => Ok(()),
-            false => self.converse(link, &wake).await,
+        let ended = if self.member.is_removed() {
+            Ok(())
+        } else {
+            self.converse(link, &wake).await
         };
+        if let Err(QuarantineReason::Unexpected(fault)) = &ended {
+            let name = &self.member.name;
+            log(format_args!(
+                "ignored a message from {name}, and hung up: {fault}"
+            ));
+        }
         self.fleet.with(&self.member, |device, now| {
-            if let Err(offence) = ended {
-                device.offend(&offence);
+            if let Err(reason) = ended {
+                device.quarantine_for(&reason);
             }
             if let Some(line) = self.dialogue.upload.unfinished() {
                 device.note(Kind::Payload, line, now);
@@ -142,7 +151,7 @@ impl Session {
         });
     }
 
-    async fn converse(&mut self, link: LinkId, wake: &Notify) -> Result<(), Offence> {
+    async fn converse(&mut self, link: LinkId, wake: &Notify) -> Result<(), QuarantineReason> {
         let Self {
             fleet,
             member,
@@ -179,16 +188,18 @@ impl Session {
             };
             let frame = match frame {
                 Ok(frame) => frame,
-                Err(End::BadLength) => return Err(Offence::Malformed),
+                Err(End::BadLength) => return Err(QuarantineReason::Malformed),
                 Err(End::Closed) => return Ok(()),
             };
             connection.shrink();
             let goes_on = fleet.with(member, |device, now| {
-                let is_calm = dialogue.frames.spend(now);
-                if !is_calm {
+                let is_within_rate = dialogue.frames.try_acquire(now);
+                if !is_within_rate {
                     device.note(Kind::Notice, "dropped a connection that sent too much", now);
                 }
-                dialogue.read(&frame, device, link, now).map(|()| is_calm)
+                dialogue
+                    .read(&frame, device, link, now)
+                    .map(|()| is_within_rate)
             })?;
             if !goes_on {
                 return Ok(());
@@ -203,29 +214,30 @@ impl Dialogue {
         let is_due = |exchange: Exchange| exchange.due().is_some_and(|due| due <= now);
         let limit = match self.heartbeat {
             Exchange::Due(due) => due,
-            Exchange::Open(_, asked) => asked + device.settings.timing.timeout + PATIENCE,
+            Exchange::Open(_, asked) => asked + device.settings.timing.timeout + EXTRA_TIMEOUT,
         };
-        let standing = device.standing(link, now);
-        let request = match (standing, self.heartbeat) {
-            (Standing::Gone, _) => return Step::End,
-            (Standing::Queued, _) => return Step::Wait,
-            (Standing::Suspect(_, end), Exchange::Open(..)) => return Step::Listen(end),
+        let role = device.role(link, now);
+        let request = match (role, self.heartbeat) {
+            (LinkRole::Gone, _) => return Step::End,
+            (LinkRole::Queued, _) => return Step::Wait,
+            (LinkRole::Suspect(_, end), Exchange::Open(..)) => return Step::Listen(end),
             (_, Exchange::Open(..)) if limit <= now => return Step::End,
-            _ if standing != Standing::Current || is_due(self.heartbeat) => {
+            _ if role != LinkRole::Current || is_due(self.heartbeat) => {
                 let nonce = crate::base::random();
                 self.heartbeat = Exchange::Open(nonce, now);
                 Request::Challenge(nonce)
             }
             _ if self.run.is_some_and(is_due) => {
                 let nonce = crate::base::random();
-                (self.run, self.has_started) = (Some(Exchange::Open(nonce, now)), false);
+                self.run = Some(Exchange::Open(nonce, now));
+                self.has_started = false;
                 Request::Start(nonce)
             }
-            _ if self.errand.is_none()
-                && let Some(errand) = device.next_errand(self.from.index, now) =>
+            _ if self.request.is_none()
+                && let Some(request) = device.next_request(self.from.index, now) =>
             {
-                self.errand = Some(errand);
-                Request::Errand(errand.0)
+                self.request = Some(request);
+                Request::Errand(request.message)
             }
             _ if self.upload.is_ready() => Request::Payload(self.upload.next_piece()),
             _ => {
@@ -249,50 +261,51 @@ impl Dialogue {
         device: &mut Device,
         link: LinkId,
         now: Instant,
-    ) -> Result<(), Offence> {
+    ) -> Result<(), QuarantineReason> {
         let mut message = [0; _];
         let message = self
             .channel
             .open(framed(frame), &mut message)
-            .or(Err(Offence::Forged))?;
-        let standing = device.standing(link, now);
+            .or(Err(QuarantineReason::Forged))?;
+        let role = device.role(link, now);
         match *message {
             [AUDIT_REPORT, ref lines @ ..] => {
                 let lines = lines
                     .split(|&byte| byte == b'\n')
                     .filter(|line| !line.is_empty());
-                lines.for_each(|line| device.note(Kind::Denial, printable(line), now));
+                for line in lines {
+                    device.note(Kind::Denial, printable(line), now);
+                }
                 Ok(())
             }
             [kind, ..] if Answer::has_kind(kind) => {
-                let answer = Answer::decode(message).ok_or(Offence::Malformed)?;
-                self.take_answer(answer, device, standing, now)
+                let response = Answer::decode(message).ok_or(QuarantineReason::Malformed)?;
+                self.take_response(response, device, role, now)
             }
             _ => self.take_report(
-                Report::decode(message).ok_or(Offence::Malformed)?,
+                Report::decode(message).ok_or(QuarantineReason::Malformed)?,
                 device,
-                standing,
+                role,
                 now,
             ),
         }
     }
 
-    fn take_answer(
+    fn take_response(
         &mut self,
-        answer: Answer<'_>,
+        response: Answer<'_>,
         device: &mut Device,
-        standing: Standing,
+        role: LinkRole,
         now: Instant,
-    ) -> Result<(), Offence> {
-        match answer {
-            _ if standing != Standing::Current => {}
-            Answer::Leaving | Answer::Grown => device.hear(self.from, answer, now),
-            _ => device.answered(
-                self.from,
-                self.errand.take().ok_or(Offence::WrongNonce)?,
-                answer,
-                now,
-            )?,
+    ) -> Result<(), QuarantineReason> {
+        match response {
+            _ if role != LinkRole::Current => {}
+            Answer::Leaving => device.take_shutdown_notice(self.from, now),
+            Answer::Grown => device.take_growth_notice(),
+            _ => {
+                let request = self.request.take().ok_or(Unexpected::Response)?;
+                device.take_response(self.from, request, response, now)?;
+            }
         }
         Ok(())
     }
@@ -301,20 +314,22 @@ impl Dialogue {
         &mut self,
         report: Report,
         device: &mut Device,
-        standing: Standing,
+        role: LinkRole,
         now: Instant,
-    ) -> Result<(), Offence> {
+    ) -> Result<(), QuarantineReason> {
         let from = self.from;
         if let Some(status) = report.status() {
-            device.heed(&from, status);
+            device.take_finding(&from, status);
         }
         match report {
             Report::Reply(nonce, status) => {
-                let asked = self.heartbeat.answered_by(nonce)?;
+                let asked = self.heartbeat.answered_by(nonce).ok_or(Unexpected::Reply)?;
                 self.heartbeat = Exchange::Due(asked + device.settings.timing.interval);
-                match standing {
-                    Standing::Current => device.reply(from, asked, status, now),
-                    Standing::Suspect(since, _) if asked >= since => return Err(Offence::Clone),
+                match role {
+                    LinkRole::Current => device.reply(from, asked, status, now),
+                    LinkRole::Suspect(since, _) if asked >= since => {
+                        return Err(QuarantineReason::Clone);
+                    }
                     _ => {}
                 }
                 self.running =
@@ -327,11 +342,12 @@ impl Dialogue {
             Report::End(nonce, _) => {
                 let asked = self.open_run(nonce, true)?;
                 self.run = from.every().map(|every| Exchange::Due(now + every));
-                if standing == Standing::Current {
+                if role == LinkRole::Current {
                     device.apply(Event::Run { from, asked }, now);
                 }
                 if device.settings.log_runs {
-                    let (index, took) = (from.index, (now - asked).as_millis());
+                    let index = from.index;
+                    let took = (now - asked).as_millis();
                     device.note(
                         Kind::Notice,
                         format_args!("a run of monitor {index} took {took} ms"),
@@ -340,16 +356,22 @@ impl Dialogue {
                 }
             }
             Report::Payload(outcome, _) => {
-                let line = self.upload.answered(outcome).ok_or(Offence::WrongNonce)?;
-                line.into_iter()
-                    .for_each(|line| device.note(Kind::Payload, line, now));
+                let line = self
+                    .upload
+                    .answered(outcome)
+                    .ok_or(Unexpected::PayloadOutcome)?;
+                if let Some(line) = line {
+                    device.note(Kind::Payload, line, now);
+                }
             }
             Report::Unsupported(kind, _)
-                if self.errand.is_some_and(|(errand, _)| errand.kind() == kind) =>
+                if self
+                    .request
+                    .is_some_and(|request| request.message.kind() == kind) =>
             {
-                self.take_answer(Answer::Denied(kind), device, standing, now)?;
+                self.take_response(Answer::Denied(kind), device, role, now)?;
             }
-            Report::Rejected(_) => return Err(Offence::Rejected),
+            Report::Rejected(_) => return Err(QuarantineReason::Rejected),
             Report::Notice(detail) => {
                 device.note(Kind::Notice, format_args!("notice: {detail}"), now)
             }
@@ -360,8 +382,9 @@ impl Dialogue {
     }
 
     /// When the run with that `nonce` was asked for, if it is open and has or has not `started`.
-    fn open_run(&self, nonce: Nonce, started: bool) -> Result<Instant, Offence> {
+    fn open_run(&self, nonce: Nonce, started: bool) -> Result<Instant, Unexpected> {
         let run = self.run.filter(|_| self.has_started == started);
-        run.ok_or(Offence::WrongNonce)?.answered_by(nonce)
+        run.and_then(|run| run.answered_by(nonce))
+            .ok_or(Unexpected::RunReport)
     }
 }

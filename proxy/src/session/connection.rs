@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use crate::base::framing::{End, Frames};
 
 /// How long a peer may leave a frame unread.
-const WRITE_TIME: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A connection of any kind.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -30,7 +30,7 @@ pub fn prefixed(frame: Frame<'_>) -> Vec<u8> {
 
 /// Writes a [`prefixed`] frame.
 pub async fn send(connection: &mut Connection, bytes: &[u8]) -> Result<(), End> {
-    match timeout(WRITE_TIME, connection.stream().write_all(bytes)).await {
+    match timeout(WRITE_TIMEOUT, connection.stream().write_all(bytes)).await {
         Ok(Ok(())) => Ok(()),
         _ => Err(End::Closed),
     }

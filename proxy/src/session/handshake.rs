@@ -1,7 +1,7 @@
 //! Connections from agents, until their handshake ends.
 //!
 //! A peer is a stranger until it has proved a device's key. Nothing that a stranger does reaches a
-//! gate or a session. Each listener has its own room for strangers and its own pace, so a flood on
+//! gate or a session. Each listener has its own room for strangers and its own rate limit, so a flood on
 //! one cannot crowd out another.
 
 use std::collections::{HashMap, VecDeque};
@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use bartizan_abi::mailbox::Frame;
 use bartizan_abi::wire::Hello;
 use bartizan_link::{Error, Responder};
-
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
@@ -32,15 +31,15 @@ const PER_SOURCE: usize = 32;
 /// Likewise on one listener. A further one displaces the oldest from the busiest address.
 const PER_LISTENER: usize = 2048;
 /// How long a handshake may take.
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The pace of handshakes on the TCP listener, and on a device's own link.
-const LISTENER_PACE: RateLimiter = RateLimiter::new(64, Duration::from_millis(1));
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The rate of handshakes on the TCP listener, and on a device's own link.
+const LISTENER_RATE: RateLimiter = RateLimiter::new(64, Duration::from_millis(1));
 /// Likewise from one address, so that none takes the whole of the listener's.
-const SOURCE_PACE: RateLimiter = RateLimiter::new(32, Duration::from_millis(10));
-const LINK_PACE: RateLimiter = RateLimiter::new(32, Duration::from_millis(100));
+const SOURCE_RATE: RateLimiter = RateLimiter::new(32, Duration::from_millis(10));
+const LINK_RATE: RateLimiter = RateLimiter::new(32, Duration::from_millis(100));
 
 #[derive(Debug, thiserror::Error)]
-enum Refusal {
+enum HandshakeError {
     #[error("the peer left")]
     Left,
     #[error("the peer's key is not this device's")]
@@ -49,7 +48,7 @@ enum Refusal {
     Link(#[from] Error),
 }
 
-impl From<End> for Refusal {
+impl From<End> for HandshakeError {
     fn from(end: End) -> Self {
         match end {
             End::Closed => Self::Left,
@@ -58,42 +57,42 @@ impl From<End> for Refusal {
     }
 }
 
-type Pace = Arc<Mutex<RateLimiter>>;
+type SharedLimiter = Arc<Mutex<RateLimiter>>;
 
 /// The handshakes from one address, oldest first.
 struct Source {
     queue: VecDeque<AbortHandle>,
-    pace: Pace,
+    limiter: SharedLimiter,
 }
 
 /// Turns one listener's connections into sessions.
-pub struct Greeter {
+pub struct Acceptor {
     fleet: Arc<Fleet>,
     /// The only device that may connect, if this is its link.
     owner: Option<Arc<Member>>,
     strangers: HashMap<Option<IpAddr>, Source>,
     /// No fewer than there are.
     count: usize,
-    pace: Pace,
+    limiter: SharedLimiter,
 }
 
-impl Greeter {
+impl Acceptor {
     pub fn new(fleet: Arc<Fleet>, owner: Option<Arc<Member>>) -> Self {
-        let pace = Arc::new(Mutex::new(if owner.is_some() {
-            LINK_PACE
+        let limiter = Arc::new(Mutex::new(if owner.is_some() {
+            LINK_RATE
         } else {
-            LISTENER_PACE
+            LISTENER_RATE
         }));
         Self {
             fleet,
             owner,
             strangers: HashMap::new(),
             count: 0,
-            pace,
+            limiter,
         }
     }
 
-    pub fn greet(&mut self, stream: Box<dyn Stream>, source: Option<IpAddr>) {
+    pub fn accept(&mut self, stream: Box<dyn Stream>, source: Option<IpAddr>) {
         let prune = |source: &mut Source| source.queue.retain(|stranger| !stranger.is_finished());
         if self.count >= PER_LISTENER {
             self.strangers.values_mut().for_each(prune);
@@ -111,26 +110,28 @@ impl Greeter {
                 .and_then(VecDeque::pop_front)
                 .inspect(AbortHandle::abort);
         }
-        let source = (self.strangers.entry(source)).or_insert_with(|| Source {
+        let source = self.strangers.entry(source).or_insert_with(|| Source {
             queue: VecDeque::new(),
-            pace: Arc::new(Mutex::new(SOURCE_PACE)),
+            limiter: Arc::new(Mutex::new(SOURCE_RATE)),
         });
         prune(source);
-        let (queue, paces) = (&mut source.queue, [source.pace.clone(), self.pace.clone()]);
+        let limiters = [source.limiter.clone(), self.limiter.clone()];
+        let queue = &mut source.queue;
         if queue.len() == PER_SOURCE {
             queue.pop_front().inspect(AbortHandle::abort);
         }
-        let (fleet, owner) = (self.fleet.clone(), self.owner.clone());
+        let fleet = self.fleet.clone();
+        let owner = self.owner.clone();
         let task = tokio::spawn(async move {
             // The task's own memory lasts as long as its handle in the queue, and this does not.
-            let handshake = Box::pin(handshake(stream, fleet.clone(), owner.clone(), paces));
-            match timeout(HANDSHAKE_TIME, handshake).await {
+            let handshake = Box::pin(handshake(stream, fleet.clone(), owner.clone(), limiters));
+            match timeout(HANDSHAKE_TIMEOUT, handshake).await {
                 Ok(Ok(session)) => drop(tokio::spawn(session.run())),
-                Ok(Err(Refusal::Left)) | Err(_) => {}
-                Ok(Err(refusal)) => {
-                    complain(&refusal);
+                Ok(Err(HandshakeError::Left)) | Err(_) => {}
+                Ok(Err(error)) => {
+                    complain(&error);
                     if let Some(owner) = owner {
-                        fleet.with(&owner, |device, _| device.refused(refusal));
+                        fleet.with(&owner, |device, _| device.handshake_failed(error));
                     }
                 }
             }
@@ -142,18 +143,18 @@ impl Greeter {
 
 /// Takes heartbeats on an address of this host.
 pub async fn listen(listener: TcpListener, fleet: Arc<Fleet>) {
-    let mut greeter = Greeter::new(fleet, None);
+    let mut acceptor = Acceptor::new(fleet, None);
     loop {
         let (stream, peer) = accept(&listener).await;
-        greeter.greet(Box::new(stream), Some(peer.ip()));
+        acceptor.accept(Box::new(stream), Some(peer.ip()));
     }
 }
 
-fn complain(refusal: &Refusal) {
+fn complain(error: &HandshakeError) {
     static COMPLAINTS: Mutex<RateLimiter> =
         Mutex::new(RateLimiter::new(1, Duration::from_secs(10)));
-    if lock(&COMPLAINTS).spend(Instant::now()) {
-        log(format_args!("ignored a connection: {refusal}"));
+    if lock(&COMPLAINTS).try_acquire(Instant::now()) {
+        log(format_args!("ignored a connection: {error}"));
     }
 }
 
@@ -161,8 +162,8 @@ async fn handshake(
     stream: Box<dyn Stream>,
     fleet: Arc<Fleet>,
     owner: Option<Arc<Member>>,
-    paces: [Pace; 2],
-) -> Result<Box<Session>, Refusal> {
+    limiters: [SharedLimiter; 2],
+) -> Result<Box<Session>, HandshakeError> {
     /// How often a handshake that is held back asks again.
     const RETRY: Duration = Duration::from_millis(50);
     let mut connection = Frames::new(stream, Frame::length);
@@ -175,23 +176,23 @@ async fn handshake(
         .roster()
         .secret(&hello.proxy_public)
         .ok_or(Error::WrongProxy)?;
-    for pace in paces {
-        while !lock(&pace).spend(Instant::now()) {
+    for limiter in limiters {
+        while !lock(&limiter).try_acquire(Instant::now()) {
             tokio::time::sleep(RETRY).await;
         }
     }
     let greeted = Instant::now();
-    let (responder, answer) =
+    let (responder, response) =
         Responder::start(&secret, crate::base::random(), framed(&first), &mut [0; _])
-            .map(|(responder, answer)| (responder, prefixed(answer)))?;
-    send(&mut connection, &answer).await?;
+            .map(|(responder, response)| (responder, prefixed(response)))?;
+    send(&mut connection, &response).await?;
     let (channel, peer) = responder.finish(framed(&connection.next().await?))?;
     let member = fleet.roster().with_key(&peer.key).filter(|member| {
         member.keys.proxy_secret == secret && owner.is_none_or(|owner| Arc::ptr_eq(&owner, member))
     });
     Ok(Box::new(Session::new(
         fleet.clone(),
-        member.ok_or(Refusal::UnknownDevice)?,
+        member.ok_or(HandshakeError::UnknownDevice)?,
         connection,
         channel,
         peer.introduction,

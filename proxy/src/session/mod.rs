@@ -8,4 +8,4 @@ mod connection;
 mod handshake;
 mod upload;
 
-pub use self::handshake::{Greeter, listen};
+pub use self::handshake::{Acceptor, listen};

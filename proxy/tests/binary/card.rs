@@ -11,7 +11,7 @@ use smoltcp::time::Instant as Timestamp;
 use smoltcp::wire::{EthernetAddress, IpCidr};
 
 use crate::frames::DEVICE_MAC;
-use crate::rig::{PATIENCE, Port};
+use crate::rig::{Port, TIMEOUT};
 
 /// A TCP connection to the proxy's heartbeat port. While it waits, it eats every other frame.
 pub struct Card {
@@ -52,7 +52,7 @@ impl Card {
 
     /// Runs the stack until `done`.
     fn until(&mut self, done: impl Fn(&Socket<'_>) -> bool) -> &mut Socket<'static> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let now = Timestamp::ZERO + self.started.elapsed().into();
             self.interface.poll(now, &mut self.link, &mut self.sockets);
@@ -69,7 +69,7 @@ impl Card {
             let timer = self
                 .interface
                 .poll_delay(now, &self.sockets)
-                .map_or(PATIENCE, Duration::from);
+                .map_or(TIMEOUT, Duration::from);
             self.link.received = self
                 .port
                 .receive_within(timer.max(Duration::from_millis(1)));
@@ -82,7 +82,7 @@ impl Port {
         self.0.set_read_timeout(Some(time)).unwrap();
         let mut first = [0];
         let read = self.0.read_exact(&mut first);
-        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.0.set_read_timeout(Some(TIMEOUT)).unwrap();
         match read {
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             _ => Some(crate::rig::ethernet_frame(&mut first.chain(&self.0))),

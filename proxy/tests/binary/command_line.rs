@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::rig::{PATIENCE, Process, command, keyed_folder};
+use crate::rig::{Process, TIMEOUT, command, keyed_folder};
 
 #[track_caller]
 fn assert_refused(folder: &Path, flags: &str, cause: &str) {
@@ -73,7 +73,7 @@ fn a_socket_that_never_appears_is_named_in_the_log() {
     let log = BufReader::new(process.0.stdout.take().unwrap());
     let (sender, complaint) = std::sync::mpsc::channel();
     std::thread::spawn(move || sender.send(log.lines().nth(1)));
-    let line = complaint.recv_timeout(PATIENCE).unwrap().unwrap().unwrap();
+    let line = complaint.recv_timeout(TIMEOUT).unwrap().unwrap().unwrap();
     let named = |name| line == format!("nothing listens on {name}; still trying");
     assert!(named("device") || named("uplink"), "{line}");
 }

@@ -22,7 +22,7 @@ use tempfile::TempDir;
 use crate::frames::{discover, offer, traffic, transaction};
 
 /// The longest wait for anything.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// Timing under which a slow host shuts no gate.
 pub const RELAXED: &str = "--interval 5ms --timeout 1h --max-check-age 1h";
 pub const HEALTHY: Status = Status {
@@ -103,7 +103,7 @@ impl Rig {
         let (sender, log) = channel();
         thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
 
-        let line = || log.recv_timeout(PATIENCE).unwrap();
+        let line = || log.recv_timeout(TIMEOUT).unwrap();
         let address = line()
             .strip_prefix("listening on ")
             .unwrap()
@@ -145,7 +145,7 @@ impl Rig {
 
     pub fn connect(&self) -> TcpStream {
         let stream = TcpStream::connect(self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         stream
     }
@@ -166,7 +166,7 @@ impl Rig {
 
     pub fn next_line(&self) -> String {
         self.log
-            .recv_timeout(PATIENCE)
+            .recv_timeout(TIMEOUT)
             .expect("the proxy logs a line")
     }
 
@@ -222,10 +222,10 @@ impl Port {
         let listener = UnixListener::bind(path).unwrap();
         let (sender, accepted) = channel();
         thread::spawn(move || sender.send(listener.accept().unwrap().0));
-        let stream = accepted.recv_timeout(PATIENCE).expect("the proxy connects");
+        let stream = accepted.recv_timeout(TIMEOUT).expect("the proxy connects");
         std::fs::remove_file(path).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self(stream)
     }
 

@@ -17,7 +17,8 @@ impl Speaker {
     }
 
     pub fn introduced(rig: &Rig, introduction: Introduction) -> Self {
-        let (mut stream, mut out) = (rig.connect(), [0; _]);
+        let mut stream = rig.connect();
+        let mut out = [0; _];
         let (initiator, first) = Initiator::start(&rig.identity, [9; 32], &mut out).unwrap();
         stream.write_all(&prefixed(first.bytes())).unwrap();
         let answer = receive(&mut stream);
@@ -29,7 +30,8 @@ impl Speaker {
 
     /// The next request, still encoded.
     pub fn hear(&mut self) -> Vec<u8> {
-        let (frame, mut out) = (receive(&mut self.0), [0; _]);
+        let frame = receive(&mut self.0);
+        let mut out = [0; _];
         self.1
             .open(Frame::new(&frame).unwrap(), &mut out)
             .unwrap()

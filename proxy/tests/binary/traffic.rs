@@ -103,7 +103,7 @@ fn a_stalled_uplink_delays_no_heartbeat_and_its_queue_dies_with_the_gate() {
 
     // A marker is lost while the queue is full, so it is repeated.
     let marker = traffic(b"marker");
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let arrivals = std::iter::repeat_with(|| {
         assert!(Instant::now() < deadline, "the marker never arrives");
         rig.device.send(&marker);

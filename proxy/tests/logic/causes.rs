@@ -29,7 +29,9 @@ impl Story {
             attest_every: attests.then_some(SECOND),
             ..TIMING
         };
-        let (gate, now, log) = (Gate::new(timing), Instant::now(), Vec::new());
+        let gate = Gate::new(timing);
+        let now = Instant::now();
+        let log = Vec::new();
         Self {
             gate,
             from,
@@ -67,7 +69,8 @@ impl Story {
     fn answer(&mut self, seconds: u32, status: Status) {
         for _ in 0..seconds {
             self.silence(1);
-            let (from, asked) = (self.from, self.now);
+            let from = self.from;
+            let asked = self.now;
             self.tell(Event::Reply {
                 from,
                 asked,
@@ -79,7 +82,8 @@ impl Story {
     /// Answers, runs and is attested.
     fn work(&mut self) {
         self.answer(2, HEALTHY);
-        let (from, asked) = (self.from, self.now);
+        let from = self.from;
+        let asked = self.now;
         self.tell(Event::Run { from, asked });
         self.tell(Event::Attested(asked));
     }
@@ -94,7 +98,8 @@ fn a_reboot_is_not_blamed_on_the_runs_that_it_missed() {
     story.work();
     story.silence(60);
     story.work();
-    let (left, silent) = ("the device has shut down", "no reply within 3s");
+    let left = "the device has shut down";
+    let silent = "no reply within 3s";
     assert_eq!(
         story.log,
         ["admitted", left, "admitted", silent, "admitted"]

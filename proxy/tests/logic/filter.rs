@@ -91,7 +91,8 @@ fn only_an_open_gate_passes_what_is_not_address_set_up() {
 
 #[test]
 fn truncated_and_oversized_frames_go_nowhere() {
-    let (request, reply) = (discover(1, &[]), offer(1, &[]));
+    let request = discover(1, &[]);
+    let reply = offer(1, &[]);
     for length in 0..request.len() {
         assert_eq!(outbound(&request[..length], SHUT), Route::Drop);
         assert_eq!(inbound(&reply[..length], SHUT), Route::Drop);
@@ -147,8 +148,9 @@ fn a_lease_keeps_what_a_client_needs() {
 }
 
 #[test]
-fn requests_are_rationed() {
-    let (mut filter, start) = (Filter::default(), Instant::now());
+fn requests_are_rate_limited() {
+    let mut filter = Filter::default();
+    let start = Instant::now();
     let mut crossings = |second| {
         let now = start + Duration::from_secs(second);
         (0..100)

@@ -85,7 +85,9 @@ proptest! {
 
     #[test]
     fn it_is_open_exactly_while_the_last_reply_is_good_and_recent(steps in steps()) {
-        let (mut gate, mut now, mut vouched) = (Gate::new(TIMING), Instant::now(), None);
+        let mut gate = Gate::new(TIMING);
+        let mut now = Instant::now();
+        let mut vouched = None;
         prop_assert_eq!(gate.lease(now), None);
         for step in &steps {
             if let Step::Reply(delay, status) = *step {
@@ -100,7 +102,8 @@ proptest! {
 
     #[test]
     fn each_change_is_reported_once(steps in steps()) {
-        let (mut gate, mut now) = (Gate::new(TIMING), Instant::now());
+        let mut gate = Gate::new(TIMING);
+        let mut now = Instant::now();
         let name = |state: &State| match state {
             State::Admitted(_) => "admitted".to_owned(),
             other => format!("{other:?}"),
@@ -116,7 +119,8 @@ proptest! {
 
 #[test]
 fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
-    let (mut gate, start) = (Gate::new(TIMING), Instant::now());
+    let mut gate = Gate::new(TIMING);
+    let start = Instant::now();
     let reply = |asked| Event::Reply {
         from: Introduction::SOLE,
         asked,
@@ -135,14 +139,16 @@ fn a_lease_that_ran_out_unnoticed_is_still_a_cut() {
 
 #[test]
 fn a_run_holds_the_gate_until_the_next_is_overdue_and_a_late_one_holds_nothing() {
-    let (mut gate, start) = (Gate::new(TIMING), Instant::now());
+    let mut gate = Gate::new(TIMING);
+    let start = Instant::now();
     let from = Introduction {
         scheduled: 1,
         every_ms: 5000.into(),
         ..Introduction::SOLE
     };
     let mut is_open_at = |second, run: Option<u32>| {
-        let (now, status) = (start + second * SECOND, HEALTHY);
+        let now = start + second * SECOND;
+        let status = HEALTHY;
         gate.apply(
             Event::Reply {
                 from,
@@ -171,9 +177,12 @@ fn every_admission_takes_an_attestation_and_an_old_one_runs_out() {
         attest_every: Some(4 * SECOND),
         ..TIMING
     };
-    let (mut gate, start) = (Gate::new(timing), Instant::now());
+    let mut gate = Gate::new(timing);
+    let start = Instant::now();
     let mut is_open_at = |second, attests: bool| {
-        let (from, now, status) = (Introduction::SOLE, start + second * SECOND, HEALTHY);
+        let from = Introduction::SOLE;
+        let now = start + second * SECOND;
+        let status = HEALTHY;
         let reply = Event::Reply {
             from,
             asked: now,

@@ -22,7 +22,8 @@ const HOSTILE: &str =
 #[test]
 fn every_change_takes_the_token_even_where_reading_does_not() -> Result<()> {
     let (proxy, _, _device) = admitted("private = false\n", "")?;
-    let (right, wrong) = (proxy.bearer()?, proxy.bearer()?.replace("\r\n", "0\r\n"));
+    let right = proxy.bearer()?;
+    let wrong = proxy.bearer()?.replace("\r\n", "0\r\n");
     for route in ["release", "quarantine", "maintenance", "evidence"]
         .map(|action| format!("devices/pump/{action}"))
         .into_iter()
@@ -190,7 +191,8 @@ pub fn webhook() -> Result<(TcpListener, String)> {
 /// Reads the next request's body, and answers with `status`.
 pub fn take_post(receiver: &TcpListener, status: u16) -> Result<Value> {
     let (stream, _) = eventually("a post", || Ok(receiver.accept().ok()))?;
-    let (mut reader, mut length) = (BufReader::new(&stream), 0);
+    let mut reader = BufReader::new(&stream);
+    let mut length = 0;
     for line in reader
         .by_ref()
         .lines()
@@ -263,7 +265,8 @@ fn text_from_a_device_stays_text_in_a_browser_a_log_and_a_terminal() -> Result<(
     assert!(fleet.contains(r#"http-equiv="refresh""#));
 
     device.send(|device| {
-        (device.state.console, device.state.status.detail) = (HOSTILE.into(), Detail::new(HOSTILE));
+        device.state.console = HOSTILE.into();
+        device.state.status.detail = Detail::new(HOSTILE);
         device.tamper()
     })?;
     proxy.expect("quarantined")?;

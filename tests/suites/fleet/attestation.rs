@@ -92,7 +92,8 @@ fn only_new_entries_are_fetched_even_if_the_list_grows_during_a_quote() -> Resul
     {
         let state = &mut device.lock().state;
         (0..300).for_each(|number| state.measure(&format!("/bin/{number}"), 1));
-        (state.errands, state.late_entry) = (Vec::new(), Some("/late"));
+        state.errands = Vec::new();
+        state.late_entry = Some("/late");
     }
     wait_for_entries(&proxy, 303)?;
     device.reconnect(proxy.address)?;

@@ -2,7 +2,7 @@
 //!
 //! The keys, `proxy.toml` and `version-1` are of commit 9a1861d, whose proxy left most of its state in
 //! a write-ahead log. In each database `pump` is quarantined for a finding, `fan` was running and
-//! owes a farewell, and `valve` has a release on its way. `events.json` is what that proxy listed.
+//! owes a shutdown notice, and `valve` has a release on its way. `events.json` is what that proxy listed.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;

@@ -33,7 +33,7 @@ pub const EXCEPTIONS: &str = "
     rate = 5
 ";
 pub const PROBE: &[u8] = b"a probe, padded to the least length of a frame";
-const TIMEOUT: Duration = Duration::from_secs(3);
+const SHORT_LEASE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
@@ -61,7 +61,8 @@ pub fn probes(way: Way) -> Vec<Vec<u8>> {
     let flow = between(6, (FAR, 80), way, PROBE);
     let mut fragment = between(17, CLOCK, way, PROBE);
     // "More fragments", and the checksum to go with it.
-    (fragment[20], fragment[24]) = (0x20, fragment[24] - 0x20);
+    fragment[20] = 0x20;
+    fragment[24] -= 0x20;
     let ipv6 = [
         &[0x60, 0, 0, 0, 0, PROBE.len() as u8, 59, 64][..],
         &[0xFE; 32],
@@ -126,9 +127,10 @@ impl Rig {
             std::fs::remove_file(path)?;
             Ok(End::Socket(stream))
         };
-        self.ends = Some(match self.is_kernel {
-            true => [End::interface("device-end")?, End::interface("uplink-end")?],
-            false => [accept("device")?, accept("uplink")?],
+        self.ends = Some(if self.is_kernel {
+            [End::interface("device-end")?, End::interface("uplink-end")?]
+        } else {
+            [accept("device")?, accept("uplink")?]
         });
         Ok(())
     }
@@ -176,7 +178,7 @@ fn suite(is_kernel: bool) -> Result<()> {
     rig.proxy.configure(&file(PATIENCE))?;
     rig.start()?;
     rig.assert_open(false);
-    an_exception_is_rationed(rig)?;
+    an_exception_is_rate_limited(rig)?;
 
     let mut device = rig.proxy.boot(&identity)?;
     rig.proxy.expect("admitted")?;
@@ -184,12 +186,12 @@ fn suite(is_kernel: bool) -> Result<()> {
     nobody_speaks_for_the_proxy(rig)?;
     a_finding_cuts_and_outlasts_the_proxy(rig, &mut device)?;
 
-    rig.proxy.configure(&file(TIMEOUT))?;
+    rig.proxy.configure(&file(SHORT_LEASE))?;
     rig.proxy.run("reload")?;
     a_frozen_or_killed_proxy_passes_nothing(rig, &mut device)
 }
 
-fn an_exception_is_rationed(rig: &mut Rig) -> Result<()> {
+fn an_exception_is_rate_limited(rig: &mut Rig) -> Result<()> {
     for way in [Way::Out, Way::In] {
         let ends = if way == Way::Out {
             [DEVICE, CLOCK.0]
@@ -269,7 +271,7 @@ fn a_frozen_or_killed_proxy_passes_nothing(rig: &mut Rig, device: &mut Running) 
     })?;
     rig.proxy.signal(Signal::SIGSTOP)?;
     device.hang_up();
-    thread::sleep(TIMEOUT + Duration::from_millis(100));
+    thread::sleep(SHORT_LEASE + Duration::from_millis(100));
     if !rig.is_kernel {
         // These wait in its socket until it wakes.
         let [device, _] = rig.ends.as_mut().expect("it has started");
@@ -286,7 +288,7 @@ fn a_frozen_or_killed_proxy_passes_nothing(rig: &mut Rig, device: &mut Running) 
     rig.proxy.expect("admitted")?;
     rig.proxy.kill();
     if rig.is_kernel {
-        thread::sleep(TIMEOUT + Duration::from_millis(100));
+        thread::sleep(SHORT_LEASE + Duration::from_millis(100));
         rig.assert_open(false);
     }
     Ok(())

@@ -68,7 +68,8 @@ fn body() -> Result<()> {
     namespace::bridge(&["trunk", "left", "right", "uplink"])?;
     nft(FIREWALL)?;
     let theirs = nft("list table bridge theirs")?;
-    let (mut proxy, names) = (Proxy::new()?, ["vlan10", "vlan20", "left", "right"]);
+    let mut proxy = Proxy::new()?;
+    let names = ["vlan10", "vlan20", "left", "right"];
     let identities = names.map(|name| proxy.provision(name).unwrap());
     proxy.configure(&file(&names))?;
     proxy.start()?;

@@ -135,10 +135,8 @@ fn a_clean_shutdown_does_not_take_an_unknown_program_with_it() -> Result<()> {
 fn a_handshake_that_ends_late_is_no_clone() -> Result<()> {
     let (mut proxy, identity, device) = admitted("", "new_boot = 'admit'")?;
     drop(device);
-    let (mut device, mut first) = (
-        Simulated::boot(&identity, 1)?,
-        TcpStream::connect(proxy.address)?,
-    );
+    let mut device = Simulated::boot(&identity, 1)?;
+    let mut first = TcpStream::connect(proxy.address)?;
     first.write_all(&device.greet().unwrap())?;
     let mut answer = [0; 256];
     let length = first.read(&mut answer)?;
@@ -203,10 +201,8 @@ fn report_only_mode_is_recorded_and_cuts_only_on_an_operators_word() -> Result<(
 #[test]
 fn a_reload_drops_no_healthy_device_and_frees_no_quarantined_one() -> Result<()> {
     let (mut proxy, _, pump) = admitted("", "")?;
-    let (identity, both) = (
-        proxy.provision("fan")?,
-        format!("{DEFAULTS}{}", entry("pump")),
-    );
+    let identity = proxy.provision("fan")?;
+    let both = format!("{DEFAULTS}{}", entry("pump"));
     proxy.configure(&format!("{both}interval = '20ms'\n{}", entry("fan")))?;
     proxy.signal(Signal::SIGHUP)?;
     proxy.expect("reloaded the configuration: 2 devices")?;

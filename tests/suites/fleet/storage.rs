@@ -262,7 +262,8 @@ fn a_first_start_that_is_killed_blocks_no_second() -> Result<()> {
 
 #[test]
 fn a_kill_at_any_moment_loses_no_logged_event_and_frees_no_device() -> Result<()> {
-    let (mut proxy, mut random) = (Proxy::new()?, fastrand::Rng::with_seed(10));
+    let mut proxy = Proxy::new()?;
+    let mut random = fastrand::Rng::with_seed(10);
     let names = Vec::from_iter((0..12).map(|number| format!("d{number}")));
     let identities = Vec::from_iter(names.iter().map(|name| proxy.provision(name).unwrap()));
     proxy.configure(&format!(
@@ -275,9 +276,10 @@ fn a_kill_at_any_moment_loses_no_logged_event_and_frees_no_device() -> Result<()
         proxy.expect("admitted")?;
         device.send(Simulated::tamper)?;
         // However slow the host is, one finding is logged.
-        match std::ptr::eq(identity, &identities[0]) {
-            true => drop(proxy.expect("quarantined")?),
-            false => std::thread::sleep(Duration::from_micros(1 << random.u32(6..17))),
+        if std::ptr::eq(identity, &identities[0]) {
+            proxy.expect("quarantined")?;
+        } else {
+            std::thread::sleep(Duration::from_micros(1 << random.u32(6..17)));
         }
         proxy.kill();
     }
@@ -342,7 +344,8 @@ fn fill(proxy: &Proxy, disk: &Path) -> Result<()> {
 
 fn on_a_full_disk() -> Result<()> {
     let mut proxy = Proxy::new()?;
-    let (disk, names) = (proxy.folder().join("state"), ["pump", "fan", "valve"]);
+    let disk = proxy.folder().join("state");
+    let names = ["pump", "fan", "valve"];
     fs::create_dir(&disk)?;
     command::output(
         Command::new("mount")
@@ -360,12 +363,9 @@ fn on_a_full_disk() -> Result<()> {
     }
     fs::remove_file(disk.join("filler"))?;
     proxy.start()?;
-    let (_pump, fan) = (
-        proxy.boot(&pump)?,
-        proxy
-            .expect("pump: admitted")
-            .and_then(|_| proxy.boot(&fan))?,
-    );
+    let _pump = proxy.boot(&pump)?;
+    proxy.expect("pump: admitted")?;
+    let fan = proxy.boot(&fan)?;
     proxy.expect("fan: admitted")?;
 
     fill(&proxy, &disk)?;

@@ -18,18 +18,18 @@ pub struct Link {
 /// A frame for the stack.
 pub struct Received(Vec<u8>);
 /// Room for one from it.
-pub struct Answer<'a>(&'a mut Vec<Vec<u8>>);
+pub struct Sending<'a>(&'a mut Vec<Vec<u8>>);
 
 impl phy::Device for Link {
     type RxToken<'a> = Received;
-    type TxToken<'a> = Answer<'a>;
+    type TxToken<'a> = Sending<'a>;
 
-    fn receive(&mut self, _: Timestamp) -> Option<(Received, Answer<'_>)> {
-        Some((Received(self.received.take()?), Answer(&mut self.sent)))
+    fn receive(&mut self, _: Timestamp) -> Option<(Received, Sending<'_>)> {
+        Some((Received(self.received.take()?), Sending(&mut self.sent)))
     }
 
-    fn transmit(&mut self, _: Timestamp) -> Option<Answer<'_>> {
-        Some(Answer(&mut self.sent))
+    fn transmit(&mut self, _: Timestamp) -> Option<Sending<'_>> {
+        Some(Sending(&mut self.sent))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -46,7 +46,7 @@ impl phy::RxToken for Received {
     }
 }
 
-impl phy::TxToken for Answer<'_> {
+impl phy::TxToken for Sending<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
         let mut frame = vec![0; length];
         let result = write(&mut frame);

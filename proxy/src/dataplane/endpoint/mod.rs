@@ -23,7 +23,7 @@ pub use self::link::Link;
 use crate::base::RateLimiter;
 use crate::dataplane::filter::PROXY_MAC;
 use crate::fleet::{Fleet, Member};
-use crate::session::Greeter;
+use crate::session::Acceptor;
 
 /// The proxy answers any link-local address.
 const LINK_LOCAL_PREFIX: u8 = 16;
@@ -35,45 +35,45 @@ const MAX_HALF_OPEN: usize = 16;
 /// The most frames that wait for the stack.
 const QUEUE: usize = 128;
 /// How many frames one device may send here. Others are dropped, as by a busy link.
-const FRAMES: RateLimiter = RateLimiter::new(2000, Duration::from_micros(500));
+const FRAME_RATE: RateLimiter = RateLimiter::new(2000, Duration::from_micros(500));
 
 /// Sends a frame to the device, or loses it.
-type Answers = Box<dyn Fn(Vec<u8>) + Send>;
+type Transmit = Box<dyn Fn(Vec<u8>) + Send>;
 
 /// One device's heartbeat port. It ends when this is dropped.
 pub(super) struct Endpoint {
     frames: Sender<Vec<u8>>,
-    ration: RateLimiter,
+    limiter: RateLimiter,
 }
 
 impl Endpoint {
     pub fn start(
         fleet: &Arc<Fleet>,
         member: &Arc<Member>,
-        answers: impl Fn(Vec<u8>) + Send + 'static,
+        transmit: impl Fn(Vec<u8>) + Send + 'static,
     ) -> Self {
         let (frames, received) = channel(QUEUE);
-        let greeter = Greeter::new(fleet.clone(), Some(member.clone()));
-        let stack = Box::new(Stack::new(Box::new(answers), greeter));
+        let acceptor = Acceptor::new(fleet.clone(), Some(member.clone()));
+        let stack = Box::new(Stack::new(Box::new(transmit), acceptor));
         tokio::spawn(run(received, stack));
         Self {
             frames,
-            ration: FRAMES,
+            limiter: FRAME_RATE,
         }
     }
 
     /// Takes a frame from the device. False if that sends too many.
     pub fn receive(&mut self, frame: Vec<u8>) -> bool {
-        let is_calm = self.count_frame();
-        if is_calm {
+        let is_within_rate = self.count_frame();
+        if is_within_rate {
             let _ = self.frames.try_send(frame);
         }
-        is_calm
+        is_within_rate
     }
 
     /// Counts a frame that the proxy has to look at. False if the device sends too many.
     pub fn count_frame(&mut self) -> bool {
-        self.ration.spend(Instant::now())
+        self.limiter.try_acquire(Instant::now())
     }
 }
 
@@ -104,14 +104,14 @@ struct Stack {
     link: Link,
     interface: Interface,
     sockets: SocketSet<'static>,
-    answers: Answers,
+    transmit: Transmit,
     /// Oldest first. One that is half open has no pipe yet.
     connections: Vec<(SocketHandle, Option<DuplexStream>)>,
-    greeter: Greeter,
+    acceptor: Acceptor,
 }
 
 impl Stack {
-    fn new(answers: Answers, greeter: Greeter) -> Self {
+    fn new(transmit: Transmit, acceptor: Acceptor) -> Self {
         let mut link = Link::default();
         let mut config = Config::new(PROXY_MAC.into());
         config.random_seed = u64::from_ne_bytes(crate::base::random());
@@ -122,10 +122,10 @@ impl Stack {
             started: Instant::now(),
             link,
             interface,
-            answers,
+            transmit,
             sockets: SocketSet::new(Vec::with_capacity(1)),
             connections: Vec::with_capacity(1),
-            greeter,
+            acceptor,
         }
     }
 
@@ -148,7 +148,7 @@ impl Stack {
         }
         self.interface
             .poll(self.now(), &mut self.link, &mut self.sockets);
-        self.link.sent.drain(..).for_each(&self.answers);
+        self.link.sent.drain(..).for_each(&self.transmit);
 
         let mut half_open = self
             .connections
@@ -165,7 +165,7 @@ impl Stack {
                 }
                 State::SynReceived => true,
                 _ => {
-                    let pipe = pipe.get_or_insert_with(|| hand_over(&mut self.greeter));
+                    let pipe = pipe.get_or_insert_with(|| hand_over(&mut self.acceptor));
                     progress |= pump(socket, pipe, context);
                     true
                 }
@@ -199,9 +199,9 @@ fn listener() -> Socket<'static> {
 }
 
 /// Makes a connection's pipe.
-fn hand_over(greeter: &mut Greeter) -> DuplexStream {
+fn hand_over(acceptor: &mut Acceptor) -> DuplexStream {
     let (near, far) = tokio::io::duplex(BUFFER);
-    greeter.greet(Box::new(far), None);
+    acceptor.accept(Box::new(far), None);
     near
 }
 

@@ -1,7 +1,7 @@
 //! Address set-up behind a shut gate.
 //!
 //! Only the fields that a lease needs are copied, into a new broadcast frame. Requests are
-//! rationed, and a reply crosses only if it answers the latest request.
+//! rate-limited, and a reply crosses only if it answers the latest request.
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
@@ -61,7 +61,7 @@ impl Exchange {
         if !sets_up
             || client != datagram.sender
             || !client.is_unicast()
-            || !self.requests.spend(now)
+            || !self.requests.try_acquire(now)
         {
             return None;
         }

@@ -104,8 +104,10 @@ impl Ends {
         let proxy = PROXY.ip().octets();
         let (from, to) = match untagged(ethernet.ethertype(), ethernet.payload()) {
             (EthernetProtocol::Arp, payload) => ArpPacket::new_checked(payload).map(|arp| {
-                let (from, to) = (arp.source_protocol_addr(), arp.target_protocol_addr());
-                (from == proxy, to == proxy)
+                (
+                    arp.source_protocol_addr() == proxy,
+                    arp.target_protocol_addr() == proxy,
+                )
             }),
             (EthernetProtocol::Ipv4, payload) => Ipv4Packet::new_checked(payload)
                 .map(|ip| (ip.src_addr() == *PROXY.ip(), ip.dst_addr() == *PROXY.ip())),
@@ -126,7 +128,8 @@ fn untagged(mut protocol: EthernetProtocol, mut payload: &[u8]) -> (EthernetProt
     while let (CUSTOMER_TAG | SERVICE_TAG, [_, _, high, low, rest @ ..]) =
         (protocol.into(), payload)
     {
-        (protocol, payload) = (u16::from_be_bytes([*high, *low]).into(), rest);
+        protocol = u16::from_be_bytes([*high, *low]).into();
+        payload = rest;
     }
     (protocol, payload)
 }

@@ -21,8 +21,8 @@ pub(super) enum Way {
 #[derive(Debug, Default)]
 pub(super) struct Servers {
     exceptions: Option<Arc<Exceptions>>,
-    /// Each way's ration for each server, and last for ARP.
-    rations: Vec<[RateLimiter; 2]>,
+    /// Each way's limiter for each server, and last for ARP.
+    limiters: Vec<[RateLimiter; 2]>,
 }
 
 impl Servers {
@@ -33,7 +33,7 @@ impl Servers {
                 .iter()
                 .map(|server| server.rate)
                 .chain([ARP_RATE]);
-            self.rations = rates
+            self.limiters = rates
                 .map(|rate| [(); 2].map(|()| RateLimiter::new(rate, Duration::from_secs(1) / rate)))
                 .collect();
             self.exceptions = Some(exceptions.clone());
@@ -52,11 +52,12 @@ impl Servers {
             .exceptions
             .as_ref()
             .map_or(&[][..], |exceptions| &exceptions.servers);
-        find(servers, frame, way).is_some_and(|index| self.rations[index][way as usize].spend(now))
+        find(servers, frame, way)
+            .is_some_and(|index| self.limiters[index][way as usize].try_acquire(now))
     }
 }
 
-/// The index of the ration that `frame` comes under, if any.
+/// The index of the limiter that `frame` comes under, if any.
 fn find(servers: &[Exception], frame: &[u8], way: Way) -> Option<usize> {
     let ethernet = EthernetFrame::new_checked(frame).ok()?;
     if ethernet.ethertype() == EthernetProtocol::Arp {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
-use super::ebpf::{Direction, Gate};
+use super::ebpf::{Direction, Programs};
 use super::host::links::{self, Link};
 use super::host::netlink::Netlink;
 use super::host::nftables::{self, Contents, Listing};
@@ -122,7 +122,7 @@ impl Guard {
 
     /// Gives each guarded interface `gate`'s programs. Without those, it only has one that lacks
     /// any filter drop everything, which cannot disturb a proxy that is running.
-    pub fn enforce(&mut self, gate: Option<&Gate>) -> Result<Survey> {
+    pub fn enforce(&mut self, gate: Option<&Programs>) -> Result<Survey> {
         let mut survey = Survey::default();
         if self.is_idle() {
             return Ok(survey);
@@ -270,7 +270,7 @@ impl Guard {
         netlink: &Netlink,
         link: &Link,
         qdisc: Option<&str>,
-        gate: Option<&Gate>,
+        gate: Option<&Programs>,
         survey: &mut Survey,
     ) -> Result<()> {
         match qdisc {

@@ -2,6 +2,7 @@
 //!
 //! The maps are keyed by an interface's index, and a device by its port's name. Nothing here blocks.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::{Duration, Instant};
 use nix::time::{ClockId, clock_gettime};
 use zerocopy::FromZeros;
 
-use super::ebpf::{Gate, Maps, PortKey, ShutState};
+use super::ebpf::{Maps, PortKey, Programs, ShutState};
 use super::guard::Binding;
 use crate::config::{BridgePort, Exceptions};
 
@@ -22,13 +23,13 @@ struct Interface {
 }
 
 pub struct Leases {
-    pub gate: Arc<Gate>,
+    pub gate: Arc<Programs>,
     interfaces: HashMap<String, Interface>,
     exceptions: Arc<Exceptions>,
 }
 
 impl Leases {
-    pub fn new(gate: Gate) -> Self {
+    pub fn new(gate: Programs) -> Self {
         Self {
             gate: Arc::new(gate),
             interfaces: HashMap::new(),
@@ -61,8 +62,8 @@ impl Leases {
             .retain(|_, interface| !interface.devices.is_empty());
         for port in ports {
             let interface = self.interfaces.entry(port.interface.clone()).or_default();
-            if !interface.devices.contains_key(&port.vlan) {
-                interface.devices.insert(port.vlan, None);
+            if let Entry::Vacant(lease) = interface.devices.entry(port.vlan) {
+                lease.insert(None);
                 outcome = outcome.and(
                     interface
                         .binding

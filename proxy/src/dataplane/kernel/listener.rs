@@ -1,4 +1,4 @@
-//! The proxy's ear on one port: heartbeats, and the DHCP of devices whose gates are shut.
+//! What the proxy receives on one port: heartbeats, and the DHCP of devices whose gates are shut.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -28,10 +28,11 @@ struct Listener {
     interface: String,
     /// The endpoints send through this, and so outlive an interface that is made anew.
     socket: Arc<Mutex<Option<Arc<PacketSocket>>>>,
-    devices: HashMap<Option<u16>, Device>,
+    devices: HashMap<Option<u16>, VlanDevice>,
 }
 
-struct Device {
+/// The device of one VLAN, or of the whole port.
+struct VlanDevice {
     member: Arc<Member>,
     endpoint: Endpoint,
     filter: Filter,
@@ -139,9 +140,9 @@ impl Listener {
             return device.endpoint.receive(frame);
         }
         // The rest is DHCP, which an open gate has passed as it was.
-        let is_calm = device.endpoint.count_frame();
-        if !is_calm || device.member.pass().is_some() {
-            return is_calm;
+        let is_within_rate = device.endpoint.count_frame();
+        if !is_within_rate || device.member.lease_id().is_some() {
+            return is_within_rate;
         }
         let now = Instant::now();
         device.filter.except(&fleet.roster().exceptions);
@@ -158,7 +159,7 @@ impl Listener {
         true
     }
 
-    fn device(&mut self, port: &BridgePort) -> Option<&mut Device> {
+    fn device(&mut self, port: &BridgePort) -> Option<&mut VlanDevice> {
         let vlan = port.vlan;
         let Some(member) = self.fleet.roster().on_port(&Port::Bridge(port.clone())) else {
             self.devices.remove(&vlan);
@@ -172,7 +173,7 @@ impl Listener {
                     socket.send(frame, vlan);
                 }
             });
-            let device = Device {
+            let device = VlanDevice {
                 member,
                 endpoint,
                 filter: Filter::default(),

@@ -18,10 +18,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use bartizan_proxy_api::{Event, Kind};
 use tokio::sync::{Notify, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 
-use self::ebpf::Gate;
+use self::ebpf::Programs;
 use self::guard::{Guard, PortStatus, Survey};
 use self::host::netlink::{Changes, Netlink};
 use self::leases::Leases;
@@ -30,7 +31,6 @@ use crate::base::lock;
 use crate::config::{BridgePort, Config, Outline, Port};
 use crate::fleet::{Fleet, GateStatus};
 use crate::journal::Journal;
-use bartizan_proxy_api::{Event, Kind};
 
 /// The least time between two rounds, so that a link which flaps cannot keep the host busy.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -79,13 +79,13 @@ pub fn interface_names() -> Result<HashSet<String>> {
 pub struct Kernel {
     /// Held for the whole of a round.
     guard: Arc<tokio::sync::Mutex<Guard>>,
-    state: Mutex<State>,
+    state: Mutex<KernelState>,
     /// Asks [`Self::follow_host`] for a round.
     wanted: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct KernelState {
     /// `None` until a port needs it.
     leases: Option<Leases>,
     /// Each name in the file, with the task that listens there.
@@ -98,7 +98,7 @@ struct State {
     /// What failed in the last round.
     error: Option<String>,
     /// Why a map could not be changed since then.
-    refusal: Option<io::Error>,
+    map_error: Option<io::Error>,
     has_stopped: bool,
 }
 
@@ -112,10 +112,10 @@ impl Kernel {
             ));
         }
         guard.remembered.extend(stored.iter().cloned());
-        let state = State {
+        let state = KernelState {
             has_old_ports: !guard.remembered.is_empty(),
             remembered: stored,
-            ..State::default()
+            ..KernelState::default()
         };
         Self {
             guard: Arc::new(guard.into()),
@@ -129,7 +129,7 @@ impl Kernel {
         let state = &mut *lock(&self.state);
         let leases = state.leases.as_mut().filter(|_| !state.has_stopped);
         if let Some(Err(error)) = leases.map(change) {
-            state.refusal = Some(error);
+            state.map_error = Some(error);
             self.wanted.notify_one();
         }
     }
@@ -195,7 +195,7 @@ impl Kernel {
         }
         if state.leases.is_none() && (state.has_old_ports || !state.ports.is_empty()) {
             PacketSocket::probe().context("the kernel gate needs CAP_NET_RAW")?;
-            state.leases = Some(Leases::new(Gate::load()?));
+            state.leases = Some(Leases::new(Programs::load()?));
             self.wanted.notify_one();
         }
         drop(state);
@@ -255,7 +255,7 @@ impl Kernel {
         let mut state = lock(&self.state);
         errors.extend(
             state
-                .refusal
+                .map_error
                 .take()
                 .map(|error| format!("the kernel refuses to change a lease: {error}")),
         );

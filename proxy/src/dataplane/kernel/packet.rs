@@ -98,7 +98,8 @@ impl PacketSocket {
         // Only the host's own root may go beyond the host's limit.
         setsockopt(&socket, sockopt::RcvBufForce, &BACKLOG)
             .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BACKLOG))?;
-        let (fd, on): (_, c_int) = (socket.as_raw_fd(), 1);
+        let fd = socket.as_raw_fd();
+        let on: c_int = 1;
         for option in [libc::PACKET_AUXDATA, libc::PACKET_IGNORE_OUTGOING] {
             // SAFETY: the option is an integer, which outlives the call.
             check(unsafe {
@@ -136,8 +137,8 @@ impl PacketSocket {
     pub async fn receive(&self) -> io::Result<(Vec<u8>, Option<u16>)> {
         self.0
             .async_io(Interest::READABLE | Interest::ERROR, |socket| {
-                let (mut buffer, mut room) =
-                    ([0; MAX_FRAME], nix::cmsg_space!(libc::tpacket_auxdata));
+                let mut buffer = [0; MAX_FRAME];
+                let mut room = nix::cmsg_space!(libc::tpacket_auxdata);
                 let parts = &mut [IoSliceMut::new(&mut buffer)];
                 let message = recvmsg::<()>(
                     socket.as_raw_fd(),
@@ -153,7 +154,8 @@ impl PacketSocket {
                 });
                 // A `tpacket_auxdata` starts with its status, and ends with the tag's two halves.
                 let [a, b, c, d, .., w, x, y, z] = details.unwrap_or_default();
-                let (status, length) = (u32::from_ne_bytes([a, b, c, d]), message.bytes);
+                let status = u32::from_ne_bytes([a, b, c, d]);
+                let length = message.bytes;
                 let is_tagged =
                     status & libc::TP_STATUS_VLAN_VALID != 0 && u16::from_ne_bytes([y, z]) == TAG;
                 let mut frame = buffer[..length].to_vec();
@@ -194,7 +196,8 @@ impl PacketSocket {
 fn finish_checksum(frame: &mut [u8]) -> Option<()> {
     let mut ethernet = EthernetFrame::new_checked(frame).ok()?;
     let mut ip = Ipv4Packet::new_checked(ethernet.payload_mut()).ok()?;
-    let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
+    let from = ip.src_addr().into();
+    let to = ip.dst_addr().into();
     TcpPacket::new_checked(ip.payload_mut())
         .ok()?
         .fill_checksum(&from, &to);

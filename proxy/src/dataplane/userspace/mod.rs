@@ -1,7 +1,7 @@
 //! The unprivileged gate: it moves Ethernet frames between two of QEMU's `stream` netdevs.
 //!
 //! Each side is read all the time, and a full queue drops frames, so a stalled uplink cannot hold
-//! up heartbeats. A frame's pass is checked again at the moment that it leaves its queue.
+//! up heartbeats. A frame's lease is checked again at the moment that it leaves its queue.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ use crate::base::framing::Frames;
 use crate::base::lock;
 use crate::dataplane::endpoint::Endpoint;
 use crate::dataplane::filter::{Filter, Route};
-use crate::device::Pass;
+use crate::device::LeaseId;
 use crate::fleet::{Fleet, Member};
 use crate::log::log;
 
@@ -33,19 +33,20 @@ const QUIET_TRIES: u64 = 100;
 
 /// The sending ends of one side's queues.
 struct Outlet {
-    /// Heartbeats, address set-up and exceptions, which need no pass and go first.
+    /// Heartbeats, address set-up and exceptions, which need no lease and go first.
     exempt: Sender<Vec<u8>>,
-    gated: Sender<(Vec<u8>, Pass)>,
+    gated: Sender<(Vec<u8>, LeaseId)>,
 }
 
 /// The receiving ends.
 struct Queues {
     exempt: Receiver<Vec<u8>>,
-    gated: Receiver<(Vec<u8>, Pass)>,
+    gated: Receiver<(Vec<u8>, LeaseId)>,
 }
 
 fn queues() -> (Outlet, Queues) {
-    let (exempt, gated) = (channel(QUEUE), channel(QUEUE));
+    let exempt = channel(QUEUE);
+    let gated = channel(QUEUE);
     let outlet = Outlet {
         exempt: exempt.0,
         gated: gated.0,
@@ -58,9 +59,9 @@ fn queues() -> (Outlet, Queues) {
 }
 
 impl Outlet {
-    fn offer(&self, route: Route, frame: Vec<u8>, pass: Option<Pass>) {
-        match (route, pass) {
-            (Route::Forward, Some(pass)) => drop(self.gated.try_send((frame, pass))),
+    fn offer(&self, route: Route, frame: Vec<u8>, lease: Option<LeaseId>) {
+        match (route, lease) {
+            (Route::Forward, Some(lease)) => drop(self.gated.try_send((frame, lease))),
             (Route::Exempt, _) => drop(self.exempt.try_send(frame)),
             (Route::Replace(rebuilt), _) => drop(self.exempt.try_send(rebuilt)),
             _ => {}
@@ -77,28 +78,30 @@ pub fn start(
 ) {
     let (to_device, for_device) = queues();
     let (to_uplink, for_uplink) = queues();
-    let answers = to_device.exempt.clone();
-    let mut endpoint = Endpoint::start(fleet, member, move |frame| drop(answers.try_send(frame)));
+    let heartbeats = to_device.exempt.clone();
+    let mut endpoint =
+        Endpoint::start(fleet, member, move |frame| drop(heartbeats.try_send(frame)));
 
-    let (filter, fleet) = (Arc::new(Mutex::new(Filter::default())), fleet.clone());
+    let filter = Arc::new(Mutex::new(Filter::default()));
+    let fleet = fleet.clone();
     let route = move |frame: &[u8],
-                      pass: Option<Pass>,
+                      lease: Option<LeaseId>,
                       way: fn(&mut Filter, &[u8], bool, Instant) -> Route| {
         let mut filter = lock(&filter);
-        if pass.is_none() {
+        if lease.is_none() {
             filter.except(&fleet.roster().exceptions);
         }
-        way(&mut filter, frame, pass.is_some(), Instant::now())
+        way(&mut filter, frame, lease.is_some(), Instant::now())
     };
     let outbound = {
         let route = route.clone();
-        move |frame: Vec<u8>, pass| match route(&frame, pass, Filter::outbound) {
+        move |frame: Vec<u8>, lease| match route(&frame, lease, Filter::outbound) {
             Route::Heartbeat => _ = endpoint.receive(frame),
-            route => to_uplink.offer(route, frame, pass),
+            route => to_uplink.offer(route, frame, lease),
         }
     };
-    let inbound = move |frame: Vec<u8>, pass| {
-        to_device.offer(route(&frame, pass, Filter::inbound), frame, pass)
+    let inbound = move |frame: Vec<u8>, lease| {
+        to_device.offer(route(&frame, lease, Filter::inbound), frame, lease)
     };
     tasks.spawn(side(device.clone(), outbound, for_device, member.clone()));
     tasks.spawn(side(uplink.clone(), inbound, for_uplink, member.clone()));
@@ -107,7 +110,7 @@ pub fn start(
 /// Serves one socket, again and again: QEMU may start after the proxy, or be restarted.
 async fn side(
     path: PathBuf,
-    mut route: impl FnMut(Vec<u8>, Option<Pass>),
+    mut route: impl FnMut(Vec<u8>, Option<LeaseId>),
     mut queues: Queues,
     member: Arc<Member>,
 ) {
@@ -154,14 +157,14 @@ async fn connect(path: &Path) -> UnixStream {
 
 async fn receive(
     reader: ReadHalf<'_>,
-    mut route: impl FnMut(Vec<u8>, Option<Pass>),
+    mut route: impl FnMut(Vec<u8>, Option<LeaseId>),
     member: &Member,
 ) {
     let length =
         |prefix| Some(u32::from_be_bytes(prefix) as usize).filter(|&n| n <= QEMU_MAX_FRAME);
     let mut frames = Frames::new(reader, length);
     while let Ok(frame) = frames.next().await {
-        route(frame, member.pass());
+        route(frame, member.lease_id());
     }
 }
 
@@ -171,14 +174,14 @@ async fn transmit(
     member: &Member,
 ) -> io::Result<()> {
     loop {
-        let (frame, pass) = tokio::select! {
+        let (frame, lease) = tokio::select! {
             biased;
             Some(frame) = queues.exempt.recv() => (frame, None),
-            Some((frame, pass)) = queues.gated.recv() => (frame, Some(pass)),
+            Some((frame, lease)) = queues.gated.recv() => (frame, Some(lease)),
             else => return Ok(()),
         };
         let bytes = [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat();
-        while pass.is_none() || pass == member.pass() {
+        while lease.is_none() || lease == member.lease_id() {
             match writer.try_write(&bytes) {
                 // A frame that has begun must be finished, or the stream falls out of step.
                 Ok(written) => {

@@ -35,12 +35,12 @@ pub mod mark {
 }
 
 /// One proxy's programs, which all its ports share.
-pub struct Gate {
+pub struct Programs {
     pub maps: Maps,
     programs: [Program; 2],
 }
 
-impl Gate {
+impl Programs {
     pub fn load() -> Result<Self> {
         let maps =
             Maps::new().context("the kernel gate needs CAP_BPF, CAP_NET_ADMIN and CAP_NET_RAW")?;

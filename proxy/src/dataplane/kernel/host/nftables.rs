@@ -9,9 +9,8 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-
 use bartizan_keys::name::check_name;
+use serde_json::Value;
 
 /// Linux's `IFNAMSIZ`, less the final zero. Only an alternative name is longer.
 const MAX_INTERFACE: usize = 15;
