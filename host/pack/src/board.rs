@@ -1,4 +1,7 @@
 //! Boards, as their `board.toml` files describe them. Every folder under `boards/` is built in.
+//!
+//! A description is trusted: the tests check each one against the boot image's limits, and no code
+//! here or above checks it again.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -32,10 +35,10 @@ pub struct Board {
     #[serde(default)]
     pub crypto_extension: bool,
     /// Where its RAM is.
-    pub memory: Memory,
+    pub memory: BoardMemory,
     /// Where the base finds its emulated devices, if not where other domains do. The base's RAM
     /// is one to one, so a board with RAM at those addresses must name others.
-    pub base: Option<BaseMachine>,
+    pub base: Option<EmulatedAddresses>,
     /// The vendor's device tree, if the base's Linux should get that rather than a generated one.
     pub tree: Option<VendorTree>,
     /// Its SD card, if it boots as a Raspberry Pi does.
@@ -44,7 +47,7 @@ pub struct Board {
     pub qemu: Qemu,
     /// Its devices, in order of name.
     #[serde(rename = "device", deserialize_with = "named")]
-    pub devices: Vec<Device>,
+    pub devices: Vec<BoardDevice>,
 }
 
 /// A board's hypervisor.
@@ -90,7 +93,7 @@ fn usual_page_sizes() -> Vec<u64> {
 /// Where a board's RAM is.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Memory {
+pub struct BoardMemory {
     /// The size when the system file does not say.
     #[serde(deserialize_with = "size")]
     pub default: u64,
@@ -106,7 +109,7 @@ pub struct Memory {
 /// The addresses and INTIDs of the base's emulated devices.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct BaseMachine {
+pub struct EmulatedAddresses {
     /// The distributor.
     pub gic_distributor: u64,
     /// The GICv2 CPU interface, or the first GICv3 redistributor.
@@ -159,7 +162,7 @@ pub struct Qemu {
 /// A device that a system file can name.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Device {
+pub struct BoardDevice {
     /// What a system file calls it.
     #[serde(skip)]
     pub name: String,
@@ -195,10 +198,10 @@ pub struct Device {
     pub node: Option<String>,
     /// That node's entry in `/aliases`, by which Linux numbers it.
     pub alias: Option<String>,
-    /// That node's properties. `reg` is made from the first of [`Device::registers`], and
-    /// `interrupts` from [`Device::interrupts`] unless there is an `interrupt-map`.
+    /// That node's properties. `reg` is made from the first of [`BoardDevice::registers`], and
+    /// `interrupts` from [`BoardDevice::interrupts`] unless there is an `interrupt-map`.
     #[serde(default)]
-    pub properties: BTreeMap<String, Value>,
+    pub properties: BTreeMap<String, PropertyValue>,
 }
 
 /// Who has a device that the system file does not mention.
@@ -209,6 +212,38 @@ pub enum Owner {
     Hypervisor,
     /// The base, unless it lists its own devices or another domain asks for this one.
     Base,
+}
+
+/// A way in which a device lets its owner out of its domain.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Risk {
+    Dma,
+    BootMedium,
+    Interference,
+}
+
+impl Risk {
+    pub const ALL: [Self; 3] = [Self::Dma, Self::BootMedium, Self::Interference];
+
+    /// Its key in `accept`.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Dma => "dma",
+            Self::BootMedium => "boot_medium",
+            Self::Interference => "interference",
+        }
+    }
+
+    /// What the owner of `device` can do, if the device carries this risk.
+    pub fn of(self, device: &BoardDevice) -> Option<&str> {
+        match self {
+            Self::Dma => (device.dma.as_ref().is_some_and(|dma| !dma.smmu))
+                .then_some("read and write other domains' RAM, as no SMMU filters this bus master"),
+            Self::BootMedium => (device.boot_medium)
+                .then_some("read the device's keys and replace the boot image on the boot medium"),
+            Self::Interference => device.interference.as_deref(),
+        }
+    }
 }
 
 /// How a bus master reaches memory.
@@ -237,13 +272,13 @@ pub struct DeviceQemu {
     /// Whether QEMU lacks it.
     pub absent: bool,
     /// What its owner gets in its place under QEMU, and never on the real board.
-    pub stand_in: Option<Box<Device>>,
+    pub stand_in: Option<Box<BoardDevice>>,
 }
 
 /// A device-tree property, or a part of one.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(untagged)]
-pub enum Value {
+pub enum PropertyValue {
     /// `true`, for a property with no value.
     Present(bool),
     /// One cell.
@@ -251,7 +286,7 @@ pub enum Value {
     /// A string; or `&gic` or `&clock`, for the phandle of the interrupt controller or bus clock.
     Text(String),
     /// Several of these, end to end.
-    List(Vec<Value>),
+    List(Vec<PropertyValue>),
 }
 
 impl Board {
@@ -261,7 +296,7 @@ impl Board {
             .devices
             .iter()
             .filter(|device| device.owner == Some(Owner::Base));
-        let unfiltered = usual.filter(|device| crate::devices::Risk::Dma.of(device).is_some());
+        let unfiltered = usual.filter(|device| Risk::Dma.of(device).is_some());
         unfiltered.map(|device| device.name.as_str()).collect()
     }
 
@@ -311,7 +346,7 @@ impl Firmware {
     }
 }
 
-impl Memory {
+impl BoardMemory {
     /// The size of the largest model.
     pub fn max(&self) -> u64 {
         self.banks[self.banks.len() - 1].end() - self.banks[0].start
@@ -327,7 +362,12 @@ impl Memory {
     }
 }
 
-impl Device {
+impl BoardDevice {
+    /// Whether the hypervisor keeps it for itself.
+    pub(crate) fn is_hypervisors(&self) -> bool {
+        self.owner == Some(Owner::Hypervisor)
+    }
+
     /// The whole pages that its owner must be given.
     pub fn pages(&self) -> impl Iterator<Item = Span> {
         self.registers.iter().map(|registers| {
@@ -337,10 +377,10 @@ impl Device {
     }
 }
 
-fn named<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Device>, D::Error> {
-    let devices = BTreeMap::<String, Device>::deserialize(input)?.into_iter();
+fn named<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<BoardDevice>, D::Error> {
+    let devices = BTreeMap::<String, BoardDevice>::deserialize(input)?.into_iter();
     Ok(devices
-        .map(|(name, device)| Device { name, ..device })
+        .map(|(name, device)| BoardDevice { name, ..device })
         .collect())
 }
 

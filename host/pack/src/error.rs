@@ -1,53 +1,16 @@
 //! Errors that show the line at fault and say how to mend it.
+//!
+//! One error can hold several mistakes, so that a user learns of them all in one run.
 
 use std::fmt::{self, Display};
-use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::Mutex;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use bartizan_files::spelling;
 
+use crate::source::{Place, Source};
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// A range of bytes in a system file.
-pub(crate) type Place = Range<usize>;
-
-/// A system file's name and text.
-#[derive(Debug)]
-pub(crate) struct Source {
-    pub path: PathBuf,
-    pub text: String,
-    /// The files that it has been found to name.
-    inputs: Mutex<Vec<PathBuf>>,
-}
-
-impl Source {
-    pub fn new(path: PathBuf, text: String) -> Self {
-        Self {
-            path,
-            text,
-            inputs: Mutex::default(),
-        }
-    }
-
-    /// The path of a file that the text names. It is remembered, so that no output lands on it.
-    pub fn input(&self, name: &str) -> PathBuf {
-        let path = self.path.parent().unwrap_or(Path::new("")).join(name);
-        self.inputs.lock().expect(NO_PANIC).push(path.clone());
-        path
-    }
-
-    /// This file, and each that [`Self::input`] has given.
-    pub fn inputs(&self) -> Vec<PathBuf> {
-        let mut inputs = self.inputs.lock().expect(NO_PANIC).clone();
-        inputs.push(self.path.clone());
-        inputs
-    }
-}
-
-const NO_PANIC: &str = "nothing panics while it holds the list";
 
 /// Why a system was refused: one mistake or several, in the order of the file. Each displays as a
 /// whole report, with an excerpt.
@@ -72,16 +35,23 @@ pub(crate) struct Mistakes(Option<Error>);
 impl Mistakes {
     /// The value, unless there is a mistake to note.
     pub fn note<T>(&mut self, result: Result<T>) -> Option<T> {
-        let note = |error: Error| (self.0.get_or_insert_with(Error::consequence).0).extend(error.0);
-        result.map_err(note).ok()
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                let all = self.0.get_or_insert_with(Error::consequence);
+                all.0.extend(error.0);
+                None
+            }
+        }
     }
 
     pub fn are_none(&self) -> bool {
         self.0.is_none()
     }
 
-    pub fn finish(self) -> Result<()> {
-        self.0.map_or(Ok(()), Err)
+    /// All of them, for a caller that has noted at least one.
+    pub fn into_error(self) -> Error {
+        self.0.expect("a mistake was noted")
     }
 }
 
@@ -161,7 +131,8 @@ impl Error {
     /// The first line of the system file that is at fault, counted from 1.
     pub fn line(&self) -> Option<usize> {
         let report = self.0.first()?;
-        let (source, place) = (report.source.as_ref()?, report.place.as_ref()?);
+        let source = report.source.as_ref()?;
+        let place = report.place.as_ref()?;
         Some(source.text.get(..place.start)?.matches('\n').count() + 1)
     }
 }
@@ -245,5 +216,5 @@ pub(crate) fn every<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<V
     let mut mistakes = Mistakes::default();
     let values = results.into_iter().filter_map(|item| mistakes.note(item));
     let values = values.collect();
-    mistakes.finish().map(|()| values)
+    mistakes.0.map_or(Ok(values), Err)
 }

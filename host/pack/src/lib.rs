@@ -3,50 +3,51 @@
 //! [`System::load`] does everything that needs only the user's own files: it reads and checks
 //! them, shares out the board's devices and lays out its memory. [`System::pack`] then asks its
 //! caller for the [`Parts`] that must be built or fetched, and joins them into an [`Image`].
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `model` | What a system file says, as plain data |
+//! | `read` | Turns a system file, and the files that it names, into the model |
+//! | `plan` | Decides devices, memory, channels, command lines and policy |
+//! | `emit` | Writes device trees, the boot image, reference values and other text |
+//!
+//! [`System`] only calls those in order. A module imports only modules that are declared above it
+//! here, and no files import each other in a circle. `tests/layers.rs` checks both.
 
 #![forbid(unsafe_code)]
 
-pub mod board;
-mod boot;
-pub mod card;
-mod channel;
-mod cmdline;
-mod describe;
-mod devices;
+mod source;
+
 mod error;
-mod image;
-mod layout;
-mod measurement;
-mod monitor;
-mod page_size;
-mod paging;
-mod payload;
-mod policy;
-mod qemu;
-mod read;
-mod series;
-mod space;
-mod summary;
-mod system;
-mod tree;
+
 mod units;
-mod vendor;
 
-use bartizan_program::{elf, program};
+pub mod board;
+mod text;
 
-pub use board::{Board, Device};
-pub use boot::Contents;
-pub use channel::Channel;
-pub use error::Error;
-pub use image::{Image, InitramfsRequest, Parts};
-pub use layout::{Layout, Placement};
-pub use measurement::Measurement;
-pub use monitor::KERNEL_INTEGRITY;
-pub use paging::Paging;
-pub use payload::payload_image;
-pub use policy::{Policy, Ruling};
-pub use series::{Flavour, Origin, Series};
-pub use system::{Domain, Monitor, Rights, Role, Sandbox, System};
+mod policy;
+
+mod model;
+
+mod read;
+
+mod plan;
+
+mod emit;
+
+mod system;
+
+pub use self::board::Board;
+pub use self::emit::{Contents, Image, InitramfsRequest, Parts, card};
+pub use self::error::Error;
+pub use self::model::{
+    Channel, Domain, Flavour, KERNEL_INTEGRITY, Measurement, Monitor, Origin, Paging, Rights, Role,
+    Sandbox, Series,
+};
+pub use self::plan::{Layout, Placement};
+pub use self::policy::{Policy, Ruling};
+pub use self::read::payload_image;
+pub use self::system::System;
 
 #[cfg(test)]
 mod tests;

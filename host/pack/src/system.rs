@@ -1,196 +1,79 @@
-//! A system that has passed every check that needs no firmware.
+//! [`System`], the crate's entry point. It runs the stages in order and holds their results.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Debug};
-use std::ops::Deref;
+use std::fmt::{self, Debug, Display};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::board::{Board, Device};
-use crate::channel::Channel;
-use crate::error::{Error, Place, Result, Source, all, error};
-use crate::layout::Layout;
-use crate::measurement::Measurement;
-use crate::paging::Paging;
-use crate::payload::Payload;
-use crate::policy::AccessControl;
-use crate::program::Program;
-use crate::{boot, cmdline, devices, read, vendor};
-use bartizan_keys::trust::Trust;
+use bartizan_abi::signed::PublicKey;
+use bartizan_files::text::normalise;
+use bartizan_keys::trust::{Trust, Verified};
 
-/// A checked system file, with the files that it names and its place in the board's memory.
+use crate::board::Board;
+use crate::emit::{self, Image, Parts, card, qemu};
+use crate::error::{Result, all, error};
+use crate::model::{Channel, Domain, Initramfs, Kernel, Measurement, Model, Role, Software};
+use crate::plan::{self, Layout, Plan};
+use crate::policy::Policy;
+use crate::read::{self, Declarations, Document};
+use crate::source::Source;
+use crate::text;
+
+/// A system that has passed every check that needs no firmware. It displays as `check` prints it.
 pub struct System {
-    pub(crate) source: Arc<Source>,
+    source: Arc<Source>,
     file: Option<PathBuf>,
-    pub(crate) hardware: Hardware,
-    pub(crate) domains: Vec<Domain>,
-    pub(crate) channels: Vec<Channel>,
-    pub(crate) access: AccessControl,
-    pub(crate) trust: Trust,
-    pub(crate) measurement: Option<Measurement>,
-    pub(crate) layout: Layout,
-    pub(crate) boot_loader: BootLoader,
+    model: Model,
+    plan: Plan,
 }
 
-/// What a system file says to the board's boot loader.
-pub(crate) struct BootLoader {
-    pub trees: vendor::Choice,
-    /// Further lines for `config.txt`.
-    pub config: Vec<String>,
-}
+/// Reads and plans a system, and rehearses its packing.
+///
+/// Reading and planning take turns, for two reasons. `[policy]` gives types to devices, so those must
+/// be shared out first. And steps that do not depend on each other report their mistakes together.
+fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
+    let document = Document::parse(source)?;
+    let Declarations {
+        hardware,
+        mut domains,
+        channels,
+    } = read::declarations(&document, boards)?;
 
-/// A board, with the choices that it leaves open made.
-#[derive(Clone, Copy)]
-pub(crate) struct Hardware {
-    pub board: &'static Board,
-    pub gic: u32,
-    pub cores: u32,
-    pub memory: u64,
-}
+    let _assigned = plan::devices::assign(&hardware, &mut domains);
+    let trust = read::trust(&document, &domains);
+    let measurement = read::measurement(&document, &domains);
+    let boot_loader = read::boot_loader(&document, hardware.board);
+    all!(_assigned, trust, measurement, boot_loader);
 
-/// A value, and where the system file gives it.
-#[derive(Clone)]
-pub(crate) struct Located<T> {
-    pub value: T,
-    pub place: Place,
-}
+    let layout = plan::memory::lay_out(&hardware, &domains, &channels, measurement.as_ref());
+    let policy = read::policy(&document, &domains, &channels, &trust);
+    all!(layout, policy);
 
-impl<T> Deref for Located<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-/// What a domain is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// It sees a small `virt` machine.
-    Guest,
-    /// It has the console and the board's usual devices, and its RAM is one to one.
-    Base,
-    /// It watches another domain.
-    Monitor,
-}
-
-/// A `[domain.NAME]` or `[monitor.NAME]`.
-pub struct Domain {
-    /// Its name.
-    pub name: String,
-    /// What it is for.
-    pub role: Role,
-    /// The physical core of each of its virtual cores.
-    pub cores: Vec<u8>,
-    /// Its RAM, in bytes.
-    pub memory: u64,
-    /// The real devices that it owns.
-    pub devices: Vec<&'static Device>,
-    /// Its settings as a sandbox, if it has no cores.
-    pub sandbox: Option<Sandbox>,
-    /// Its settings, if it is paged.
-    pub paging: Option<Paging>,
-    /// Whether the base can attach to its console.
-    pub attachable: bool,
-    pub(crate) address: Option<Located<u64>>,
-    pub(crate) restart_on_fault: bool,
-    pub(crate) software: Software,
-    /// Where the file gives its name.
-    pub(crate) place: Place,
-    /// Where the file gives its memory, or else its name.
-    pub(crate) memory_place: Place,
-}
-
-/// The limits of a domain that runs only on cores that it is lent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sandbox {
-    /// How many virtual cores it has, and so the most cores that it can be lent.
-    pub max_cores: u32,
-    /// The most bytes in a program that is downloaded into it.
-    pub max_download: u64,
-}
-
-pub(crate) enum Software {
-    Guest(Guest),
-    Monitor(Monitor),
-}
-
-/// What a `[domain.NAME]` runs.
-pub(crate) struct Guest {
-    pub kernel: Located<Kernel>,
-    /// The kernel's name in the system file.
-    pub title: String,
-    pub load_address: Option<Located<u64>>,
-    pub cmdline: Located<String>,
-    pub initramfs: Initramfs,
-}
-
-pub(crate) enum Kernel {
-    /// A series, such as `6.1`.
-    Debian(String),
-    /// A program that ships with Bartizan, such as `sandbox`.
-    Sample(&'static str),
-    File(Program),
-}
-
-pub(crate) enum Initramfs {
-    None,
-    Generated,
-    File(Vec<u8>),
-}
-
-/// What a `[monitor.NAME]` runs.
-pub struct Monitor {
-    /// The payload's name, or its path as the system file gives it.
-    pub payload: String,
-    /// The index of the watched domain.
-    pub watch: usize,
-    /// The index of the domain whose agent carries its messages.
-    pub relay: usize,
-    /// How long it sleeps between its own checks: on average, if it is scheduled.
-    pub period: Duration,
-    /// If it is scheduled, the time from the end of one of the proxy's runs to the next.
-    pub every: Option<Duration>,
-    /// How long the payload may work on one job.
-    pub time_limit: Duration,
-    /// What it may see.
-    pub access: Rights,
-    /// Whether the watched kernel's code is write-protected.
-    pub enforces: bool,
-    /// The version that `pack` signs the payload as.
-    pub version: u64,
-    /// The payload, if the system file gives its path.
-    pub(crate) file: Option<Payload>,
-    /// The settings of a payload that is the user's own.
-    pub(crate) settings: Vec<u8>,
-    /// What the built-in payload is asked to do.
-    pub(crate) rules: bartizan_kernel_map::Rules,
-    /// Whether the system file leaves its amount of RAM to be worked out.
-    pub(crate) has_default_memory: bool,
-    /// The types and variables of the watched kernel, if the system file names a file of them.
-    pub(crate) debug_info: Option<bartizan_kernel_map::DebugInfo>,
-    pub(crate) payload_place: Place,
-}
-
-/// What a monitor may see of the domain that it watches.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rights {
-    /// Its RAM.
-    pub memory: bool,
-    /// Its cores' control registers.
-    pub registers: bool,
+    let model = Model {
+        hardware,
+        domains,
+        channels,
+        trust,
+        measurement,
+        boot_loader,
+        policy,
+    };
+    let access = plan::policy::access_control(&model)?;
+    plan::cmdline::check(&model.domains)?;
+    emit::rehearse(&model, &layout)?;
+    Ok((model, Plan { layout, access }))
 }
 
 impl System {
     /// Reads and checks the system file at `path`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let mut system = Self::parse(&read::text(path)?, path)?;
+        let mut system = Self::parse(&text::load(path)?, path)?;
         // A link, such as `/dev/stdin`, stands for the file that it leads to.
-        let file = match path.is_symlink() {
-            true => path.canonicalize().ok(),
-            false => Some(path.to_owned()),
+        let file = if path.is_symlink() {
+            path.canonicalize().ok()
+        } else {
+            Some(path.to_owned())
         };
         system.file = file.filter(|file| file.is_file());
         Ok(system)
@@ -209,7 +92,8 @@ impl System {
 
     /// A system that tests a board's timer, GIC, cores and memory, and reports on the console.
     pub fn self_test_for(board: &Board) -> Result<Self> {
-        let (name, last) = (board.name, board.cores.default - 1);
+        let name = board.name;
+        let last = board.cores.default - 1;
         let text = format!(
             "board = '{name}'
              domain.self-test = {{ kernel = 'sample:self-test', memory = '64MiB', cores = '0-{last}' }}"
@@ -218,34 +102,14 @@ impl System {
     }
 
     pub(crate) fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
-        let text = read::normalise(text);
-        let source = Arc::new(Source::new(path, text));
-        let check = || {
-            let (hardware, mut domains, requests, channels) = read::system(boards, &source)?;
-            let _assigned = devices::assign(&hardware, &mut domains, &requests);
-            let trust = read::trust(&source, &domains);
-            let measurement = read::measurement(&source, &domains);
-            let boot_loader = read::boot_loader(&hardware, &source);
-            all!(_assigned, trust, measurement, boot_loader);
-            let measurer = measurement.as_ref().and_then(|m| m.measurer(&domains));
-            let layout = Layout::new(&hardware, &domains, &channels, measurement.as_ref());
-            let access = read::access_control(&source, &domains, &channels, &trust, measurer);
-            all!(layout, access);
-            let system = Self {
-                source: Arc::clone(&source),
-                file: None,
-                layout,
-                boot_loader,
-                access,
-                measurement,
-                trust,
-                hardware,
-                domains,
-                channels,
-            };
-            boot::rehearse(&system).map(|()| system)
-        };
-        check().map_err(|error: Error| error.within(&source))
+        let source = Arc::new(Source::new(path, normalise(text)));
+        let (model, plan) = check(&source, boards).map_err(|error| error.within(&source))?;
+        Ok(Self {
+            source,
+            file: None,
+            model,
+            plan,
+        })
     }
 
     /// The regular file that it was loaded from, if any.
@@ -255,7 +119,7 @@ impl System {
 
     /// Whether its image has [reference values](crate::Image::reference).
     pub fn has_reference(&self) -> bool {
-        self.measurement.is_some()
+        self.model.measurement.is_some()
     }
 
     /// The system file, and every file that it names.
@@ -265,157 +129,191 @@ impl System {
 
     /// Each series of Debian kernels that it takes a kernel or the board's device tree from.
     pub fn debian_series(&self) -> BTreeSet<&str> {
-        let guests = self.domains.iter().filter_map(Domain::guest);
+        let guests = self.model.domains.iter().filter_map(Domain::guest);
         let kernels = guests.filter_map(|guest| match &*guest.kernel {
             Kernel::Debian(series) => Some(series.as_str()),
             _ => None,
         });
-        kernels.chain(self.tree_series()).collect()
+        kernels.chain(emit::tree_series(&self.model)).collect()
     }
 
     /// Whether any domain gets the generated initramfs.
     pub fn has_generated_initramfs(&self) -> bool {
-        let mut guests = self.domains.iter().filter_map(Domain::guest);
+        let mut guests = self.model.domains.iter().filter_map(Domain::guest);
         guests.any(|guest| matches!(guest.initramfs, Initramfs::Generated))
     }
 
     /// Its board.
     pub fn board(&self) -> &'static Board {
-        self.hardware.board
+        self.model.hardware.board
     }
 
     /// The board's GIC version.
     pub fn gic(&self) -> u32 {
-        self.hardware.gic
+        self.model.hardware.gic
     }
 
     /// How many cores the board has.
     pub fn cores(&self) -> u32 {
-        self.hardware.cores
+        self.model.hardware.cores
     }
 
     /// The board's RAM, in bytes.
     pub fn memory(&self) -> u64 {
-        self.hardware.memory
+        self.model.hardware.memory
     }
 
     /// Its domains in the order of the file, then its monitors. The boot image keeps this order.
     pub fn domains(&self) -> &[Domain] {
-        &self.domains
+        &self.model.domains
     }
 
     /// Its channels, in the order of the file. The boot image keeps this order.
     pub fn channels(&self) -> &[Channel] {
-        &self.channels
+        &self.model.channels
     }
 
     /// The base domain, if there is one.
     pub fn base(&self) -> Option<&Domain> {
-        self.domains.iter().find(|domain| domain.role == Role::Base)
+        self.model.base()
     }
 
     /// Its monitors.
     pub fn monitors(&self) -> impl Iterator<Item = &Domain> {
-        self.domains.iter().filter(|d| d.role == Role::Monitor)
+        self.model
+            .domains
+            .iter()
+            .filter(|d| d.role == Role::Monitor)
     }
 
     /// The keys that its image trusts.
     pub fn trust(&self) -> &Trust {
-        &self.trust
+        &self.model.trust
     }
 
     /// What it measures, if anything.
     pub fn measurement(&self) -> Option<&Measurement> {
-        self.measurement.as_ref()
+        self.model.measurement.as_ref()
     }
 
     /// Where everything is in physical memory. Packing does not change it.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.plan.layout
     }
 
     /// Adds `words` to the command line of the domain called `name`.
     pub fn append_cmdline(&mut self, name: &str, words: &str) -> Result<()> {
-        let domain = self.domains.iter_mut().find(|domain| domain.name == name);
+        let domain = self
+            .model
+            .domains
+            .iter_mut()
+            .find(|domain| domain.name == name);
         let Some(Software::Guest(guest)) = domain.map(|domain| &mut domain.software) else {
             return Err(error!("the system has no domain called `{name}`"));
         };
         guest.cmdline.value = read::cmdline(&format!("{} {words}", *guest.cmdline))?;
-        cmdline::check(self).map_err(|error| error.within(&self.source))
+        plan::cmdline::check(&self.model.domains).map_err(|error| error.within(&self.source))
     }
 
-    /// The core for the hypervisor's own interrupts: an idle one, or else the base's first.
-    pub(crate) fn service_core(&self) -> u8 {
-        let idle = |core: &u8| self.domains.iter().all(|d| !d.cores.contains(core));
-        let idle = (0..self.cores() as u8).find(idle);
-        idle.or_else(|| Some(self.base()?.cores[0])).unwrap_or(0)
+    /// Gives each monitor of one of Debian's kernels the memory that this very kernel takes, where
+    /// that is more than was set aside for it and the system file names no amount.
+    pub fn fit(&mut self, parts: &mut dyn Parts) -> Result<()> {
+        let layout = fit(&mut self.model, parts);
+        self.plan.layout = layout.map_err(|error| error.within(&self.source))?;
+        Ok(())
+    }
+
+    /// Makes the boot image. The same system and parts always give the same bytes.
+    pub fn pack(&self, parts: &mut dyn Parts) -> Result<Image> {
+        emit::assemble(&self.model, &self.plan, parts).map_err(|error| error.within(&self.source))
+    }
+
+    /// Checks that a monitor of this system, freshly booted, would run the payload in `file`.
+    /// `built_in` gives the ELF file of a payload that the system names and does not supply.
+    pub fn verify_payload(
+        &self,
+        file: &[u8],
+        built_in: impl Fn(&str) -> anyhow::Result<Vec<u8>>,
+    ) -> Result<Verified> {
+        emit::verify_payload(&self.model.domains, &self.model.trust, file, built_in)
+    }
+
+    /// The policy that it boots with.
+    pub fn policy(&self) -> &Policy {
+        &self.plan.access.policy
+    }
+
+    /// The key that a policy must be signed with to be loaded, if any can be.
+    pub fn policy_key(&self) -> Option<PublicKey> {
+        self.model.policy.key
+    }
+
+    /// The version of the policy that it boots with.
+    pub fn policy_version(&self) -> u64 {
+        self.model.policy.version
+    }
+
+    /// Checks that it could load `policy`, and returns what it needs that `policy` refuses.
+    pub fn denied_by(&self, policy: &Policy) -> Result<Vec<impl Display + use<>>> {
+        let declared = read::check_declared(&self.model.policy.types, policy);
+        declared.map_err(|error| error.within(&self.source))?;
+        Ok(plan::policy::denied(&self.plan.access.needs, policy))
+    }
+
+    /// The name of the board's device tree on a card.
+    pub fn tree_name(&self) -> Option<&'static str> {
+        card::tree_name(self.board())
+    }
+
+    /// The text of `config.txt`, if the board boots from a card.
+    pub fn config_txt(&self) -> Option<String> {
+        card::config_txt(&self.model)
+    }
+
+    /// QEMU's machine, its cores and its memory. The caller adds the image, console and network.
+    pub fn qemu_arguments(&self) -> Vec<String> {
+        qemu::arguments(&self.model.hardware)
+    }
+
+    /// The `-device` of the network card, without its `netdev`, if a domain can use one.
+    pub fn qemu_network_device(&self) -> Option<&'static str> {
+        qemu::network_device(&self.model.domains)
+    }
+
+    /// The `-device` of a disk, without its `drive`, if a domain can use one.
+    pub fn qemu_disk_device(&self) -> Option<&'static str> {
+        qemu::disk_device(&self.model.domains)
+    }
+
+    /// Defaults that go after the user's own arguments, so that those come first.
+    pub fn qemu_trailing_arguments(&self) -> Vec<String> {
+        qemu::trailing_arguments(&self.model.domains)
+    }
+}
+
+impl Display for System {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        emit::summary(f, &self.model, &self.plan)
     }
 }
 
 impl Debug for System {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        Display::fmt(self, f)
     }
 }
 
-impl Domain {
-    /// Whether it runs Linux.
-    pub fn is_linux(&self) -> bool {
-        self.guest().is_some_and(|guest| guest.kernel.is_linux())
-    }
-
-    /// What it gets under QEMU in place of devices that QEMU lacks.
-    pub(crate) fn stand_ins(&self) -> impl Iterator<Item = &'static Device> {
-        (self.devices.iter()).filter_map(|device| device.qemu.stand_in.as_deref())
-    }
-
-    /// Its devices, and their stand-ins.
-    pub(crate) fn all_devices(&self) -> impl Iterator<Item = &'static Device> {
-        self.devices.iter().copied().chain(self.stand_ins())
-    }
-
-    /// How many cores it sees.
-    pub fn virtual_cores(&self) -> u32 {
-        let own = self.cores.len().max(1) as u32;
-        self.sandbox.map_or(own, |sandbox| sandbox.max_cores)
-    }
-
-    /// Its settings as a monitor, if it is one.
-    pub fn monitor(&self) -> Option<&Monitor> {
-        match &self.software {
-            Software::Monitor(monitor) => Some(monitor),
-            Software::Guest(_) => None,
+/// Grows the monitors that need it, and lays out memory again.
+fn fit(model: &mut Model, parts: &mut dyn Parts) -> Result<Layout> {
+    let domains = &mut model.domains;
+    for index in 0..domains.len() {
+        if let Some(monitor) = domains[index].monitor()
+            && let Some(needed) =
+                emit::memory_for_fetched_kernel(monitor, &domains[monitor.watch], parts)?
+        {
+            domains[index].memory = needed.max(domains[index].memory);
         }
     }
-
-    pub(crate) fn guest(&self) -> Option<&Guest> {
-        match &self.software {
-            Software::Guest(guest) => Some(guest),
-            Software::Monitor(_) => None,
-        }
-    }
-}
-
-impl Monitor {
-    /// Its payload, unless that is `kernel-integrity`, whether built in or in a file.
-    pub(crate) fn own_payload(&self) -> Option<&Payload> {
-        (self.file.as_ref()).filter(|file| !file.is_kernel_integrity())
-    }
-}
-
-impl Kernel {
-    pub fn is_linux(&self) -> bool {
-        match self {
-            Self::Debian(_) => true,
-            Self::Sample(_) => false,
-            Self::File(program) => program.is_linux(),
-        }
-    }
-}
-
-/// The names of the monitors whose messages the domain at `index` carries.
-pub(crate) fn relayed_by(domains: &[Domain], index: usize) -> Vec<&str> {
-    let is_relayed = |domain: &&Domain| domain.monitor().is_some_and(|m| m.relay == index);
-    let monitors = domains.iter().filter(is_relayed);
-    monitors.map(|domain| domain.name.as_str()).collect()
+    let measurement = model.measurement.as_ref();
+    plan::memory::lay_out(&model.hardware, domains, &model.channels, measurement)
 }

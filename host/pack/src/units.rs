@@ -89,7 +89,8 @@ fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
 pub(crate) fn ranges(text: &str) -> Result<Vec<RangeInclusive<u64>>> {
     let range = |part: &str| {
         let (first, last) = part.split_once(['-', '–']).unwrap_or((part, part));
-        let (first, last) = (integer(first)?, integer(last)?);
+        let first = integer(first)?;
+        let last = integer(last)?;
         (first <= last).then_some(first..=last)
     };
     let ranges: Option<_> = text.split(',').map(range).collect();

@@ -1,27 +1,17 @@
-//! What goes where in a domain's RAM each time that it boots.
-//!
-//! The kernel is at the bottom, or where it is linked. The initramfs and then the device tree
-//! take the highest pages that are left.
+//! The state in which a domain starts, each time that it boots: what is in its RAM, and its first
+//! registers.
 
-use bartizan_abi::image::{Fill, Mapping, PAGE, Span};
-use dtoolkit::model::DeviceTree;
+use bartizan_abi::image::{Fill, Loads, Mapping, Span};
+use bartizan_program::elf::Elf;
 
-use crate::elf::Elf;
-use crate::error::{Error, Result, error};
-use crate::layout::Placement;
-use crate::program::Program;
-use crate::space::Space;
-use crate::system::{Domain, Guest, Initramfs, Kernel, Role, System};
-use crate::units::{Addresses, KIB, MIB, Size};
-use crate::{cmdline, monitor, page_size, tree};
+use crate::error::Result;
+use crate::model::Domain;
+use crate::plan::Placement;
+use crate::plan::descriptor::too_many;
+use crate::units::KIB;
 
-/// The largest page that a kernel may use. Linux frees its initramfs in whole pages.
-const LINUX_PAGE: u64 = 64 * KIB;
 /// Loads that are this close become one, with zeros between them.
 const LOAD_GAP: u64 = 64 * KIB;
-/// Debian's kernel and the generated initramfs take half of this before they have done anything.
-const MIN_DEBIAN_MEMORY: u64 = 96 * MIB;
-const MIN_SAMPLE_MEMORY: u64 = MIB;
 
 /// Where a packed domain's files are, in its own addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,16 +27,17 @@ pub struct Contents {
 }
 
 /// The state in which a domain starts.
-pub(crate) struct Boot {
+pub(super) struct Boot {
     pub contents: Contents,
     /// Its `x0`.
     pub argument: u64,
+    /// The values that the hypervisor writes into its RAM, such as seeds.
     pub fills: Vec<Fill>,
     pieces: Vec<Piece>,
 }
 
 /// Bytes that go into a domain's RAM.
-pub(crate) struct Piece {
+pub(super) struct Piece {
     /// Guest-physical.
     pub address: u64,
     pub bytes: Vec<u8>,
@@ -55,7 +46,8 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    const PROGRAM: &str = "kernel";
+    /// The label of a domain's own program.
+    pub const PROGRAM: &str = "kernel";
 
     /// Whether they belong to its program, which a download replaces.
     pub fn is_program(&self) -> bool {
@@ -90,11 +82,12 @@ impl Boot {
 
     /// The loads as the hypervisor takes them: few, each within one bank of `placement`, and the
     /// program's first.
-    pub fn into_loads(mut self, placement: &Placement) -> Vec<Piece> {
-        self.pieces.sort_by_key(|piece| piece.address);
+    pub fn loads(&self, domain: &Domain, placement: &Placement) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::from_iter(&self.pieces);
+        pieces.sort_by_key(|piece| piece.address);
         let mut loads: Vec<Piece> = Vec::new();
         for bank in placement.ram.iter().map(Mapping::guest_span) {
-            for piece in &self.pieces {
+            for &piece in &pieces {
                 let Piece {
                     address,
                     ref bytes,
@@ -123,131 +116,10 @@ impl Boot {
                 }
             }
         }
+        if loads.len() > Loads::CAPACITY {
+            return Err(too_many(domain, "scattered segments"));
+        }
         loads.sort_by_key(|load| !load.is_program());
-        loads
-    }
-}
-
-/// Finds every problem with the domains' contents that shows before any part is fetched or built.
-pub(crate) fn rehearse(system: &System) -> Result<()> {
-    cmdline::check(system)?;
-    let board_tree = system.own_tree()?;
-    for (index, domain) in system.domains.iter().enumerate() {
-        let Some(software) = domain.guest() else {
-            continue;
-        };
-        let pages = page_size::foreseen(&software.kernel);
-        page_size::check(system.board(), software, pages)?;
-        tree::build(system, index, software, None, board_tree.as_ref())?;
-        let Kernel::File(kernel) = &software.kernel.value else {
-            if domain.memory < MIN_SAMPLE_MEMORY && !domain.is_linux() {
-                let (title, least) = (&software.title, Size(MIN_SAMPLE_MEMORY));
-                return Err(error!("{title} needs {least} of memory").at(&domain.memory_place));
-            }
-            if domain.is_linux() && domain.memory < MIN_DEBIAN_MEMORY {
-                let error = error!(
-                    "Debian's kernel needs {} of memory",
-                    Size(MIN_DEBIAN_MEMORY)
-                );
-                return Err(error.at(&domain.memory_place));
-            }
-            continue;
-        };
-        let initramfs = match &software.initramfs {
-            Initramfs::File(bytes) => Some(bytes.as_slice()),
-            Initramfs::Generated | Initramfs::None => None,
-        };
-        let boot = guest(
-            system,
-            index,
-            software,
-            kernel,
-            initramfs,
-            board_tree.as_ref(),
-        )?;
-        crate::image::check_loads(domain, &boot.into_loads(&system.layout.domains[index]))?;
-
-        for watcher in system.monitors() {
-            if let Some(settings) = watcher.monitor().filter(|m| m.watch == index) {
-                // Only a kernel that the system file names is known yet, and it has no modules.
-                monitor::brief(system, watcher, settings, kernel, false)?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Arranges the RAM of the domain at `index`, which is not a monitor.
-pub(crate) fn guest(
-    system: &System,
-    index: usize,
-    guest: &Guest,
-    kernel: &Program,
-    initramfs: Option<&[u8]>,
-    board_tree: Option<&DeviceTree>,
-) -> Result<Boot> {
-    let (domain, placement) = (&system.domains[index], &system.layout.domains[index]);
-    page_size::check(system.board(), guest, page_size::of(kernel))?;
-    let ram = Space::new(placement.guest_ranges());
-    let load_address = guest.load_address.as_ref().map(|address| address.value);
-    let elf = kernel.locate(placement.ram[0].guest, load_address);
-
-    // Taken bank by bank, so that the tree and the values filled into it are never split.
-    let mut space = Space::new(placement.ram.iter().map(Mapping::guest_span));
-    for segment in &elf.segments {
-        if !ram.is_free(segment.memory) {
-            return Err(outside_ram(domain, guest, &ram, segment.memory));
-        }
-        space.remove(segment.memory);
-    }
-    let align = if kernel.is_linux() { LINUX_PAGE } else { PAGE };
-    let mut take = |what: &str, bytes: &[u8]| {
-        let size = bytes.len() as u64;
-        let room = space.take(size.next_multiple_of(align), align, u64::MAX);
-        room.map(|room| Span::new(room.start, size)).ok_or_else(|| {
-            let (name, size) = (&domain.name, Size(size.next_multiple_of(PAGE)));
-            error!("the memory of `{name}` has no room for its {what}, of {size}")
-                .at(&domain.memory_place)
-        })
-    };
-
-    let initramfs_span = initramfs
-        .map(|bytes| take("initramfs", bytes))
-        .transpose()?;
-    let tree = tree::build(system, index, guest, initramfs_span, board_tree)?;
-    let tree_span = take("device tree", &tree.bytes)?;
-
-    let contents = Contents {
-        entry: elf.entry,
-        kernel: elf.extent(),
-        tree: Some(tree_span),
-        initramfs: initramfs_span,
-    };
-    let mut boot = Boot::new(contents, tree_span.start, tree.fills_at(tree_span.start));
-    boot.load_elf(Piece::PROGRAM, &elf);
-    boot.load("device-tree", tree_span.start, &tree.bytes);
-    if let Some((span, bytes)) = initramfs_span.zip(initramfs) {
-        boot.load("initramfs", span.start, bytes);
-    }
-    Ok(boot)
-}
-
-fn outside_ram(domain: &Domain, guest: &Guest, ram: &Space, segment: Span) -> Error {
-    let ranges: Vec<_> = ram.ranges().map(|r| Addresses(r).to_string()).collect();
-    let (title, name, needs) = (&guest.title, &domain.name, Addresses(segment));
-    let error = error!(
-        "{title} needs {needs}, but the memory of `{name}` is {}",
-        ranges.join(", ")
-    );
-    let error = match &guest.load_address {
-        Some(address) => error.at(&address.place),
-        None => error.at(&guest.kernel.place),
-    };
-    if ram.is_free(Span::new(segment.start, 1)) {
-        error.help("give the domain more memory")
-    } else if domain.role == Role::Base {
-        error.help("the base sees physical addresses: `address` says where its memory starts")
-    } else {
-        error.help("link the program to lie within the domain's memory")
+        Ok(loads)
     }
 }

@@ -1,248 +1,298 @@
-//! What `check` prints about a system that it accepts.
+//! What `check` prints about a system that it accepts: a heading for each part, with rows under it.
 
 use std::fmt::{self, Display, Formatter};
 
-use bartizan_abi::image::Channel;
-
-use crate::devices::Risk;
-use crate::layout::Placement;
-use crate::system::{Domain, Initramfs, Role, Software, System};
-use crate::units::{Addresses, MIB, Size};
+use bartizan_abi::image::{self as abi, Span};
 use bartizan_keys::stored::Public;
+use bartizan_keys::trust::Trust;
 
-impl Display for System {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (board, cores, gic) = (self.board().name, self.cores(), self.gic());
-        let (memory, free) = (Size(self.memory()), Size(self.layout.free / MIB * MIB));
-        let plural = if cores == 1 { "" } else { "s" };
-        writeln!(
-            f,
-            "{board}: {cores} core{plural}, GICv{gic}, {memory} of memory ({free} free)"
-        )?;
-        write!(f, "\nhypervisor")?;
-        row(
-            f,
-            "memory",
-            format!("from {:#010x}", self.layout.image.start),
-        )?;
-        row(
-            f,
-            "console",
-            format!("served by core {}", self.service_core()),
-        )?;
-        let mut domains = self.domains.iter().zip(&self.layout.domains);
-        domains.try_for_each(|(domain, placement)| self.summarise(f, domain, placement))?;
-        let mut channels = self.describe_channels().zip(&self.channels);
-        channels
-            .try_for_each(|(channel, asked)| self.summarise_channel(f, &channel, asked.size))?;
-        self.summarise_keys(f)?;
-        self.summarise_measurement(f)?;
-        self.summarise_policy(f)
+use crate::board::Risk;
+use crate::model::{
+    Channel, Domain, Guest, Initramfs, Kernel, Measurement, Model, Monitor, POLICIES, PRIMITIVES,
+    Paging, Pin, PolicyChoices, Role, Software,
+};
+use crate::plan::policy::{self, AccessControl};
+use crate::plan::{self, Layout, Placement, Plan, channels};
+use crate::read::pins;
+use crate::units::{Addresses, MIB, Size};
+
+/// Writes the whole summary, with no line break at its end.
+pub(crate) fn summary(f: &mut Formatter<'_>, model: &Model, plan: &Plan) -> fmt::Result {
+    let layout = &plan.layout;
+    hardware(f, model, layout)?;
+    for (one, placement) in model.domains.iter().zip(&layout.domains) {
+        domain(f, model, one, placement)?;
+    }
+    for (one, entry) in model
+        .channels
+        .iter()
+        .zip(channels::describe_all(model, layout))
+    {
+        channel(f, &model.domains, one, &entry)?;
+    }
+    if model.has_monitor() {
+        keys(f, &model.trust)?;
+    }
+    if let Some(settings) = &model.measurement {
+        measurement(f, &model.domains, settings)?;
+    }
+    access_control(f, &model.policy, &plan.access)
+}
+
+fn hardware(f: &mut Formatter<'_>, model: &Model, layout: &Layout) -> fmt::Result {
+    let hardware = &model.hardware;
+    let plural = if hardware.cores == 1 { "" } else { "s" };
+    write!(
+        f,
+        "{}: {} core{plural}",
+        hardware.board.name, hardware.cores
+    )?;
+    let memory = Size(hardware.memory);
+    let free = Size(layout.free / MIB * MIB);
+    write!(
+        f,
+        ", GICv{}, {memory} of memory ({free} free)",
+        hardware.gic
+    )?;
+
+    heading(f, "hypervisor")?;
+    row(f, "memory", format!("from {:#010x}", layout.image.start))?;
+    let core = plan::service_core(hardware, &model.domains);
+    row(f, "console", format!("served by core {core}"))
+}
+
+fn domain(
+    f: &mut Formatter<'_>,
+    model: &Model,
+    domain: &Domain,
+    placement: &Placement,
+) -> fmt::Result {
+    let name = &domain.name;
+    let title = match domain.role {
+        Role::Guest if domain.sandbox.is_some() => format!("domain {name} (sandbox)"),
+        Role::Guest => format!("domain {name}"),
+        Role::Base => format!("domain {name} (base)"),
+        Role::Monitor => format!("monitor {name}"),
+    };
+    heading(f, title)?;
+    match &domain.software {
+        Software::Guest(software) => guest(f, software, domain.restart_on_fault)?,
+        Software::Monitor(software) => monitor(f, software, &model.domains[software.watch])?,
+    }
+
+    row(f, "cores", cores(domain, model.base()))?;
+    match domain.sandbox.map(|sandbox| sandbox.max_download) {
+        None => {}
+        Some(0) => row(f, "downloads", "none")?,
+        Some(most) => row(f, "downloads", format!("up to {}", Size(most)))?,
+    }
+    if let Some(base) = model.base().filter(|_| domain.attachable) {
+        row(f, "console", format!("{} can attach to it", base.name))?;
+    }
+    let label = match domain.paging {
+        Some(_) => "store",
+        None => "memory",
+    };
+    for bank in &placement.ram {
+        row(f, label, size_and_place(bank.host))?;
+    }
+    if let Some(settings) = &domain.paging {
+        paging(f, domain, settings, placement.local)?;
+    }
+    for device in &domain.devices {
+        let name = &device.name;
+        row(f, "device", format!("{name}: {}", device.description))?;
+        for harm in Risk::ALL.iter().filter_map(|risk| risk.of(device)) {
+            row(f, "accepted", format!("with {name} it can {harm}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn guest(f: &mut Formatter<'_>, guest: &Guest, restarts: bool) -> fmt::Result {
+    row(f, "kernel", &guest.title)?;
+    match &guest.initramfs {
+        Initramfs::None => {}
+        Initramfs::Generated => row(f, "initramfs", "generated")?,
+        Initramfs::File(bytes) => row(f, "initramfs", Size(bytes.len() as u64))?,
+    }
+    if !guest.cmdline.is_empty() {
+        row(f, "cmdline", &*guest.cmdline)?;
+    }
+    row(f, "on fault", if restarts { "restart" } else { "stop" })
+}
+
+fn monitor(f: &mut Formatter<'_>, monitor: &Monitor, watched: &Domain) -> fmt::Result {
+    row(f, "payload", &monitor.payload)?;
+    let period = monitor.period;
+    let intervals = match monitor.every {
+        Some(every) => {
+            format!("{every:?} between the proxy's runs and about {period:?} between its own")
+        }
+        None => format!("{period:?} between checks"),
+    };
+    row(f, "watches", format!("{}, with {intervals}", watched.name))?;
+    let access = match (monitor.access.memory, monitor.access.registers) {
+        (true, true) => "memory, registers",
+        (true, false) => "memory",
+        (false, true) => "registers",
+        (false, false) => "none",
+    };
+    row(f, "access", access)?;
+    if monitor.enforces {
+        row(f, "enforces", "write protection of the kernel")?;
+    }
+    Ok(())
+}
+
+fn cores(domain: &Domain, base: Option<&Domain>) -> String {
+    let lender = base.filter(|base| base.cores.len() > 1);
+    match (domain.sandbox, lender) {
+        (None, _) if domain.cores.is_empty() => "a free one, or else the base's in turn".into(),
+        (None, _) => Vec::from_iter(domain.cores.iter().map(u8::to_string)).join(", "),
+        (Some(_), None) => "none, and no base has one to lend".into(),
+        (Some(sandbox), Some(base)) => {
+            format!("up to {}, lent by {}", sandbox.max_cores, base.name)
+        }
     }
 }
 
-impl System {
-    fn summarise_measurement(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Some(measurement) = &self.measurement else {
-            return Ok(());
+fn paging(f: &mut Formatter<'_>, domain: &Domain, paging: &Paging, local: Span) -> fmt::Result {
+    let (mode, records) = if paging.primitive.seals() {
+        ("sealed", "tags and versions")
+    } else {
+        ("hashed", "digests")
+    };
+    let primitive = word(&PRIMITIVES, &paging.primitive);
+    let policy = word(&POLICIES, &paging.policy);
+    let with = if paging.crypto_extension {
+        "with"
+    } else {
+        "without"
+    };
+    let how = format!("{mode} by {primitive}, {with} the crypto extension; {policy}");
+    row(f, "paging", how)?;
+
+    let parts = paging.parts(domain.memory, local.start);
+    let pool = format!("{} at {}", Size(paging.local), Addresses(parts.pool));
+    row(f, "pool", pool)?;
+    let kept = Size(parts.records.size);
+    let other = Size(parts.stack.size + parts.entries.size);
+    let overhead = format!("{kept} of {records}, {other} of other state");
+    row(f, "beside it", overhead)?;
+
+    for span in pins::foreseen(domain, paging).expect("the pins were checked when they were read") {
+        row(f, "pinned", size_and_place(span))?;
+    }
+    // A sample's sections have no addresses until it is built.
+    if let Some(Kernel::Sample(_)) = domain.guest().map(|guest| &guest.kernel.value) {
+        for pin in &paging.pins {
+            if let Pin::Section(name) = &pin.value {
+                row(f, "pinned", name)?;
+            }
+        }
+    }
+    if paging.expose_store {
+        row(f, "exposed", "the base can read and write its store")?;
+    }
+    Ok(())
+}
+
+fn channel(
+    f: &mut Formatter<'_>,
+    domains: &[Domain],
+    channel: &Channel,
+    entry: &abi::Channel,
+) -> fmt::Result {
+    let name = &channel.name;
+    heading(f, format!("channel {name}"))?;
+    row(f, "size", format!("{} each way", Size(channel.size)))?;
+    row(f, "memory", Addresses(entry.memory))?;
+    for end in &entry.ends {
+        let domain = &domains[end.domain as usize].name;
+        let way = match end.guest {
+            0 => format!("through the port channel.{name}"),
+            address => format!("at {address:#x}, with doorbell {}", end.intid),
         };
-        write!(f, "\n\nmeasurement")?;
-        row(f, "list", Size(measurement.list))?;
-        match measurement.measurer(&self.domains) {
-            Some(domain) => row(f, "programs", format!("measured in {}", domain.name)),
-            None => row(f, "programs", "not measured"),
-        }?;
+        row(f, "end", format!("{domain}, {way}"))?;
+    }
+    Ok(())
+}
+
+fn keys(f: &mut Formatter<'_>, trust: &Trust) -> fmt::Result {
+    heading(f, "keys")?;
+    if trust.is_release() {
+        row(f, "image", "release: it refuses development keys")?;
+    } else {
+        row(f, "image", "development: not for devices in the field")?;
+        row(f, "trusts", "the development key, which everyone has")?;
+    }
+    if let Some(keyring) = trust.keyring() {
+        for key in keyring.trusted() {
+            row(f, "trusts", format!("{} ({})", key.public, key.state()))?;
+        }
+        row(f, "fleet", keyring.fleet)?;
+        row(f, "ring", keyring.folder.display())?;
+    }
+    Ok(())
+}
+
+fn measurement(
+    f: &mut Formatter<'_>,
+    domains: &[Domain],
+    measurement: &Measurement,
+) -> fmt::Result {
+    heading(f, "measurement")?;
+    row(f, "list", Size(measurement.list))?;
+    match measurement.measurer(domains) {
+        Some(domain) => row(f, "programs", format!("measured in {}", domain.name))?,
+        None => row(f, "programs", "not measured")?,
+    }
+    if let Some(allowed) = &measurement.allowed {
+        let count = allowed.digests.len();
         let how = if measurement.enforces {
             "enforced"
         } else {
             "checked by the proxy"
         };
-        let mut allowed = measurement.allowed.iter();
-        allowed.try_for_each(|list| {
-            row(
-                f,
-                "allowed",
-                format!("{} digests, {how}", list.digests.len()),
-            )
-        })
+        row(f, "allowed", format!("{count} digests, {how}"))?;
     }
+    Ok(())
+}
 
-    fn summarise(&self, f: &mut Formatter<'_>, domain: &Domain, at: &Placement) -> fmt::Result {
-        let name = &domain.name;
-        match domain.role {
-            Role::Guest if domain.sandbox.is_some() => write!(f, "\n\ndomain {name} (sandbox)"),
-            Role::Guest => write!(f, "\n\ndomain {name}"),
-            Role::Base => write!(f, "\n\ndomain {name} (base)"),
-            Role::Monitor => write!(f, "\n\nmonitor {name}"),
-        }?;
-        match &domain.software {
-            Software::Guest(guest) => {
-                row(f, "kernel", &guest.title)?;
-                match &guest.initramfs {
-                    Initramfs::None => {}
-                    Initramfs::Generated => row(f, "initramfs", "generated")?,
-                    Initramfs::File(bytes) => row(f, "initramfs", Size(bytes.len() as u64))?,
-                }
-                if !guest.cmdline.is_empty() {
-                    row(f, "cmdline", &*guest.cmdline)?;
-                }
-                row(
-                    f,
-                    "on fault",
-                    if domain.restart_on_fault {
-                        "restart"
-                    } else {
-                        "stop"
-                    },
-                )?;
-            }
-            Software::Monitor(monitor) => {
-                let (watched, period) = (&self.domains[monitor.watch].name, monitor.period);
-                row(f, "payload", &monitor.payload)?;
-                let access = [
-                    ("memory", monitor.access.memory),
-                    ("registers", monitor.access.registers),
-                ];
-                let access = access
-                    .into_iter()
-                    .filter_map(|(name, has)| has.then_some(name));
-                let pace = match monitor.every {
-                    Some(every) => format!(
-                        "{every:?} between the proxy's runs and about {period:?} between its own"
-                    ),
-                    None => format!("{period:?} between checks"),
-                };
-                row(f, "watches", format!("{watched}, with {pace}"))?;
-                let access = Vec::from_iter(access).join(", ");
-                row(
-                    f,
-                    "access",
-                    if access.is_empty() { "none" } else { &access },
-                )?;
-                if monitor.enforces {
-                    row(f, "enforces", "write protection of the kernel")?;
-                }
-            }
-        }
-
-        let cores: Vec<_> = domain.cores.iter().map(u8::to_string).collect();
-        match (
-            domain.sandbox,
-            self.base().filter(|base| base.cores.len() > 1),
-        ) {
-            (None, _) if cores.is_empty() => {
-                row(f, "cores", "a free one, or else the base's in turn")
-            }
-            (None, _) => row(f, "cores", cores.join(", ")),
-            (Some(_), None) => row(f, "cores", "none, and no base has one to lend"),
-            (Some(sandbox), Some(base)) => {
-                let (most, base) = (sandbox.max_cores, &base.name);
-                row(f, "cores", format!("up to {most}, lent by {base}"))
-            }
-        }?;
-        match domain.sandbox.map(|sandbox| sandbox.max_download) {
-            None => {}
-            Some(0) => row(f, "downloads", "none")?,
-            Some(most) => row(f, "downloads", format!("up to {}", Size(most)))?,
-        }
-        if let Some(base) = self.base().filter(|_| domain.attachable) {
-            row(f, "console", format!("{} can attach to it", base.name))?;
-        }
-        for bank in &at.ram {
-            row(
-                f,
-                if domain.paging.is_some() {
-                    "store"
-                } else {
-                    "memory"
-                },
-                format!("{} at {}", Size(bank.host.size), Addresses(bank.host)),
-            )?;
-        }
-        for (label, value) in domain
-            .paging
-            .iter()
-            .flat_map(|p| p.summary(domain, at.local))
-        {
-            row(f, label, value)?;
-        }
-        for device in &domain.devices {
-            row(
-                f,
-                "device",
-                format!("{}: {}", device.name, device.description),
-            )?;
-            for harm in Risk::ALL.iter().filter_map(|risk| risk.of(device)) {
-                row(f, "accepted", format!("with {} it can {harm}", device.name))?;
-            }
-        }
-        Ok(())
+fn access_control(
+    f: &mut Formatter<'_>,
+    choices: &PolicyChoices,
+    access: &AccessControl,
+) -> fmt::Result {
+    heading(f, "policy")?;
+    match &choices.written {
+        Some(policy) => row(f, "rules", policy.path().display())?,
+        None => row(f, "rules", "the least that this system needs")?,
     }
-
-    fn summarise_keys(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if self.monitors().next().is_none() {
-            return Ok(());
-        }
-        write!(f, "\n\nkeys")?;
-        match self.trust.is_release() {
-            true => row(f, "image", "release: it refuses development keys")?,
-            false => {
-                row(f, "image", "development: not for devices in the field")?;
-                row(f, "trusts", "the development key, which everyone has")?;
-            }
-        }
-        if let Some(ring) = self.trust.keyring() {
-            for key in ring.trusted() {
-                row(f, "trusts", format!("{} ({})", key.public, key.state()))?;
-            }
-            row(f, "fleet", ring.fleet)?;
-            row(f, "ring", ring.folder.display())?;
-        }
-        Ok(())
+    let loading = match choices.key.map(Public) {
+        Some(key) => format!("signed by {key}, above version {}", choices.version),
+        None => "none: there is no key".into(),
+    };
+    row(f, "loading", loading)?;
+    for need in policy::denied(&access.needs, &access.policy) {
+        row(f, "denies", need)?;
     }
+    Ok(())
+}
 
-    fn summarise_policy(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let access = &self.access;
-        write!(f, "\n\npolicy")?;
-        match access.is_derived {
-            true => row(f, "rules", "the least that this system needs"),
-            false => row(f, "rules", access.policy.path().display()),
-        }?;
-        match access.key {
-            None => row(f, "loading", "none: there is no key"),
-            Some(key) => row(
-                f,
-                "loading",
-                format!(
-                    "signed by {}, above version {}",
-                    Public(key),
-                    access.version
-                ),
-            ),
-        }?;
-        let denied = self.denied_by(&access.policy).unwrap_or_default();
-        denied.iter().try_for_each(|need| row(f, "denies", need))
-    }
+/// The word for `meaning` among `choices`.
+fn word<T: PartialEq>(choices: &[(&'static str, T)], meaning: &T) -> &'static str {
+    let found = choices.iter().find(|(_, other)| other == meaning);
+    found.expect("everything has a word").0
+}
 
-    fn summarise_channel(
-        &self,
-        f: &mut Formatter<'_>,
-        channel: &Channel,
-        size: u64,
-    ) -> fmt::Result {
-        let name = channel.name();
-        write!(f, "\n\nchannel {name}")?;
-        row(f, "size", format!("{} each way", Size(size)))?;
-        row(f, "memory", Addresses(channel.memory))?;
-        channel.ends.iter().try_for_each(|end| {
-            let (domain, intid) = (&self.domains[end.domain as usize].name, end.intid);
-            let way = match end.guest {
-                0 => format!("through the port channel.{name}"),
-                address => format!("at {address:#x}, with doorbell {intid}"),
-            };
-            row(f, "end", format!("{domain}, {way}"))
-        })
-    }
+fn size_and_place(span: Span) -> String {
+    format!("{} at {}", Size(span.size), Addresses(span))
+}
+
+fn heading(f: &mut Formatter<'_>, title: impl Display) -> fmt::Result {
+    write!(f, "\n\n{title}")
 }
 
 fn row(f: &mut Formatter<'_>, label: &str, value: impl Display) -> fmt::Result {

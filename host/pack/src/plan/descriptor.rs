@@ -1,22 +1,23 @@
 //! A domain as the boot image describes it to the hypervisor.
+//!
+//! The size of a domain's translation tables is worked out from this same description, so the plan
+//! and the hypervisor agree on it.
 
 use bartizan_abi::image::{self as abi, NO_DOMAIN, flag, role};
 
-use crate::board::Device;
-use crate::devices;
-use crate::error::Result;
-use crate::image::too_many;
-use crate::layout::Placement;
-use crate::system::{Domain, Hardware, Role};
+use super::layout::Placement;
+use super::{devices, emulated};
+use crate::error::{Error, Result, error};
+use crate::model::{Domain, Hardware, Role};
 
 /// What the hypervisor is told about the domain at `index`, apart from how it boots.
 pub(crate) fn describe(
     hardware: &Hardware,
     domains: &[Domain],
-    placements: &[Placement],
     index: usize,
+    placement: &Placement,
 ) -> Result<abi::Domain> {
-    let (domain, placement) = (&domains[index], &placements[index]);
+    let domain = &domains[index];
     let mut entry = abi::Domain {
         role: match domain.role {
             Role::Guest => role::GUEST,
@@ -26,31 +27,12 @@ pub(crate) fn describe(
         watch: domain.monitor().map_or(NO_DOMAIN, |m| m.watch as u32),
         relay: domain.monitor().map_or(NO_DOMAIN, |m| m.relay as u32),
         ram: placement.banks(),
-        emulated: devices::emulated(hardware, domains, index),
+        emulated: emulated::addresses(hardware, domains, index),
         tables: placement.tables,
+        flags: flags(domain),
         ..abi::Domain::empty()
     };
     entry.name[..domain.name.len()].copy_from_slice(domain.name.as_bytes());
-    if domain.restart_on_fault {
-        entry.flags |= flag::RESTART_ON_FAULT;
-    }
-    if domain.attachable {
-        entry.flags |= flag::ATTACHABLE;
-    }
-    if domain.paging.as_ref().is_some_and(|p| p.expose_store) {
-        entry.flags |= flag::EXPOSE_STORE;
-    }
-    if domain.monitor().is_some_and(|monitor| monitor.enforces) {
-        entry.flags |= flag::ENFORCES;
-    }
-    if let Some(access) = domain.monitor().map(|monitor| monitor.access) {
-        entry.flags |= if access.memory { flag::READS_MEMORY } else { 0 };
-        entry.flags |= if access.registers {
-            flag::READS_REGISTERS
-        } else {
-            0
-        };
-    }
     if let Some(sandbox) = domain.sandbox {
         entry.sandbox.vcpus = sandbox.max_cores;
         entry.sandbox.downloads = placement.downloads;
@@ -62,13 +44,10 @@ pub(crate) fn describe(
             .ok_or_else(|| too_many(domain, "cores"))?;
     }
     for mapping in devices::mappings(domain) {
-        entry
-            .devices
-            .push(mapping)
-            .ok_or_else(|| too_many(domain, "devices"))?;
-    }
-    for host in domain.stand_ins().flat_map(Device::pages) {
-        entry.stand_ins |= 1 << entry.devices.len();
+        if mapping.is_stand_in {
+            entry.stand_ins |= 1 << entry.devices.len();
+        }
+        let host = mapping.pages;
         let guest = host.start;
         let pushed = entry.devices.push(abi::Mapping { guest, host });
         pushed.ok_or_else(|| too_many(domain, "devices"))?;
@@ -79,8 +58,42 @@ pub(crate) fn describe(
         }
         if let Some(dma) = &device.dma {
             entry.bus_masters |= 1 << dma.master;
-            entry.flags |= if dma.smmu { flag::OWNS_SMMU_STREAMS } else { 0 };
         }
     }
     Ok(entry)
+}
+
+/// The flags that follow from the system file alone.
+fn flags(domain: &Domain) -> u32 {
+    let monitor = domain.monitor();
+    let exposes_store = domain.paging.as_ref().is_some_and(|it| it.expose_store);
+    let mut masters = domain
+        .all_devices()
+        .filter_map(|device| device.dma.as_ref());
+    let conditions = [
+        (flag::RESTART_ON_FAULT, domain.restart_on_fault),
+        (flag::ATTACHABLE, domain.attachable),
+        (flag::EXPOSE_STORE, exposes_store),
+        (flag::ENFORCES, monitor.is_some_and(|it| it.enforces)),
+        (
+            flag::READS_MEMORY,
+            monitor.is_some_and(|it| it.access.memory),
+        ),
+        (
+            flag::READS_REGISTERS,
+            monitor.is_some_and(|it| it.access.registers),
+        ),
+        (flag::OWNS_SMMU_STREAMS, masters.any(|dma| dma.smmu)),
+    ];
+    let set = conditions.into_iter().filter(|&(_, holds)| holds);
+    set.fold(0, |flags, (flag, _)| flags | flag)
+}
+
+/// The error for a domain that overflows one of the boot image's lists.
+pub(crate) fn too_many(domain: &Domain, what: &str) -> Error {
+    error!(
+        "`{}` has more {what} than a boot image can hold",
+        domain.name
+    )
+    .at(&domain.place)
 }

@@ -1,96 +1,47 @@
 //! Shares out a board's devices, so that no page or interrupt has two owners and no risk to the
 //! other domains goes unacknowledged.
 
-use bartizan_abi::image::{Emulated, Mapping, PAGE, Span};
+use bartizan_abi::image::{PAGE, Span};
 use bartizan_abi::machine;
 
-use crate::board::{BaseMachine, Device, Owner};
+use super::emulated::{self, gic_registers};
+use crate::board::{BoardDevice, Owner, Risk};
 use crate::error::{Error, Result, error};
-use crate::system::{Domain, Hardware, Located, Role, relayed_by};
+use crate::model::{Domain, Hardware, Role, base_index};
+use crate::source::Located;
 use crate::units::Addresses;
 
-/// Where a domain finds its mailbox, the virtio console: the first virtio-mmio slot of QEMU's `virt`.
-const MAILBOX: u64 = 0x0A00_0000;
-const MAILBOX_INTID: u32 = 48;
-
-/// What a domain's table says about devices.
-pub(crate) struct Request {
-    pub devices: Option<Vec<Located<&'static Device>>>,
-    pub accepted: Vec<(Risk, Located<&'static Device>)>,
-}
-
-/// A way in which a device lets its owner out of its domain.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Risk {
-    Dma,
-    BootMedium,
-    Interference,
-}
-
-impl Risk {
-    pub const ALL: [Self; 3] = [Self::Dma, Self::BootMedium, Self::Interference];
-
-    /// Its key in `accept`.
-    pub fn key(self) -> &'static str {
-        match self {
-            Self::Dma => "dma",
-            Self::BootMedium => "boot_medium",
-            Self::Interference => "interference",
-        }
-    }
-
-    /// What the owner of `device` can do, if the device carries this risk.
-    pub fn of(self, device: &Device) -> Option<&str> {
-        match self {
-            Self::Dma => (device.dma.as_ref().is_some_and(|dma| !dma.smmu))
-                .then_some("read and write other domains' RAM, as no SMMU filters this bus master"),
-            Self::BootMedium => (device.boot_medium)
-                .then_some("read the device's keys and replace the boot image on the boot medium"),
-            Self::Interference => device.interference.as_deref(),
-        }
-    }
-}
-
-impl Device {
-    pub(crate) fn is_hypervisors(&self) -> bool {
-        self.owner == Some(Owner::Hypervisor)
-    }
-}
-
 /// A device and the index of the domain that gets it.
-type Grant = (usize, Located<&'static Device>);
+type Grant = (usize, Located<&'static BoardDevice>);
 
-/// Fills in each domain's devices. There is a request for each domain but the monitors.
-pub(crate) fn assign(
-    hardware: &Hardware,
-    domains: &mut [Domain],
-    requests: &[Request],
-) -> Result<()> {
-    let grants = grants(hardware, domains, requests);
+/// Fills in each domain's devices, from what it asks for.
+pub(crate) fn assign(hardware: &Hardware, domains: &mut [Domain]) -> Result<()> {
+    let grants = grants(hardware, domains);
     for (number, (owner, device)) in grants.iter().enumerate() {
         check_exclusive(hardware, domains, &grants[..number], *owner, device)
             .and_then(|()| check_usable(hardware, domains, *owner, device))
             .map_err(|error| error.at(&device.place))?;
         domains[*owner].devices.push(device.value);
     }
-    for (index, request) in requests.iter().enumerate() {
+    for (index, domain) in domains.iter().enumerate() {
         let granted = grants.iter().filter(|(owner, _)| *owner == index);
         let granted: Vec<_> = granted.map(|(_, device)| device).collect();
-        check_accepted(&domains[index], &granted, request)?;
+        check_accepted(domain, &granted)?;
     }
     Ok(())
 }
 
 /// What the base gets without asking, then what each domain asks for.
-fn grants(hardware: &Hardware, domains: &[Domain], requests: &[Request]) -> Vec<Grant> {
+fn grants(hardware: &Hardware, domains: &[Domain]) -> Vec<Grant> {
     let mut asked: Vec<Grant> = Vec::new();
-    for (index, request) in requests.iter().enumerate() {
-        let devices = request.devices.iter().flatten();
+    for (index, domain) in domains.iter().enumerate() {
+        let devices = domain.device_request.devices.iter().flatten();
         asked.extend(devices.map(|device| (index, device.clone())));
     }
     let mut grants = Vec::new();
-    let base = domains.iter().position(|domain| domain.role == Role::Base);
-    if let Some(base) = base.filter(|&base| requests[base].devices.is_none()) {
+    if let Some(base) = base_index(domains)
+        && domains[base].device_request.devices.is_none()
+    {
         for value in &hardware.board.devices {
             let taken = asked.iter().any(|(_, other)| other.name == value.name);
             if value.owner == Some(Owner::Base) && !taken {
@@ -109,9 +60,10 @@ fn check_exclusive(
     domains: &[Domain],
     earlier: &[Grant],
     owner: usize,
-    device: &Device,
+    device: &BoardDevice,
 ) -> Result<()> {
-    let (name, domain) = (&device.name, &domains[owner].name);
+    let name = &device.name;
+    let domain = &domains[owner].name;
     if device.is_hypervisors() {
         return Err(error!(
             "`{name}` is {}, which the hypervisor keeps",
@@ -127,7 +79,8 @@ fn check_exclusive(
         }
     }
     for (other_owner, other) in earlier {
-        let (other_name, other_domain) = (&other.name, &domains[*other_owner].name);
+        let other_name = &other.name;
+        let other_domain = &domains[*other_owner].name;
         let error = match (other_name == name, *other_owner == owner) {
             (true, true) => error!("`{name}` is listed twice for `{domain}`"),
             (true, false) => error!("`{name}` is given to both `{other_domain}` and `{domain}`"),
@@ -146,7 +99,7 @@ fn check_exclusive(
 }
 
 /// Names something that two devices have in common and that cannot be divided.
-fn shared(a: &Device, b: &Device) -> Option<String> {
+fn shared(a: &BoardDevice, b: &BoardDevice) -> Option<String> {
     for ours in a.pages() {
         if let Some(theirs) = b.pages().find(|theirs| theirs.overlaps(ours)) {
             return Some(format!("the page at {:#x}", ours.start.max(theirs.start)));
@@ -155,7 +108,8 @@ fn shared(a: &Device, b: &Device) -> Option<String> {
     if let Some(intid) = a.interrupts.iter().find(|i| b.interrupts.contains(i)) {
         return Some(format!("interrupt {intid}"));
     }
-    let (a, b) = (a.dma.as_ref()?, b.dma.as_ref()?);
+    let a = a.dma.as_ref()?;
+    let b = b.dma.as_ref()?;
     (a.smmu && b.smmu).then(|| "the SMMU".to_owned())
 }
 
@@ -164,10 +118,11 @@ fn check_usable(
     hardware: &Hardware,
     domains: &[Domain],
     owner: usize,
-    device: &Device,
+    device: &BoardDevice,
 ) -> Result<()> {
     let domain = &domains[owner];
-    let (name, owner_name) = (&device.name, &domain.name);
+    let name = &device.name;
+    let owner_name = &domain.name;
     if domain.role != Role::Base && Risk::Dma.of(device).is_some() {
         return Err(error!("only the base domain can have `{name}`")
             .help("with no SMMU, a bus master needs its owner's RAM to be mapped one to one"));
@@ -179,7 +134,7 @@ fn check_usable(
         );
     }
 
-    let emulated = emulated(hardware, domains, owner);
+    let emulated = emulated::addresses(hardware, domains, owner);
     let [distributor, cpu] = gic_registers(hardware.gic, &emulated, domain);
     let mut ranges = vec![("GIC", distributor), ("GIC", cpu)];
     let mut intids = vec![("console", emulated.uart_intid)];
@@ -208,14 +163,12 @@ fn check_usable(
 }
 
 /// Demands that a domain accept exactly the risks of its devices.
-fn check_accepted(
-    domain: &Domain,
-    granted: &[&Located<&'static Device>],
-    request: &Request,
-) -> Result<()> {
+fn check_accepted(domain: &Domain, granted: &[&Located<&'static BoardDevice>]) -> Result<()> {
+    let request = &domain.device_request;
     let owner = &domain.name;
     for (risk, device) in &request.accepted {
-        let (name, key) = (&device.name, risk.key());
+        let name = &device.name;
+        let key = risk.key();
         let error = if !granted.iter().any(|d| d.name == *name) {
             error!("`{owner}` accepts a risk of `{name}`, but does not have that device")
         } else if risk.of(device).is_none() {
@@ -229,7 +182,8 @@ fn check_accepted(
     let mut refusal: Option<Error> = None;
     for device in granted {
         for risk in Risk::ALL {
-            let accepted = |(r, d): &(Risk, Located<&Device>)| *r == risk && d.name == device.name;
+            let accepted =
+                |(r, d): &(Risk, Located<&BoardDevice>)| *r == risk && d.name == device.name;
             if let Some(harm) = risk.of(device)
                 && !request.accepted.iter().any(accepted)
             {
@@ -258,64 +212,35 @@ fn acceptance(domain: &Domain) -> String {
     Risk::ALL.into_iter().filter_map(line).collect()
 }
 
-/// Where the domain at `index` finds its emulated devices.
-pub(crate) fn emulated(hardware: &Hardware, domains: &[Domain], index: usize) -> Emulated {
-    let small_virt = BaseMachine {
-        gic_distributor: machine::GIC_DISTRIBUTOR,
-        gic_cpu: match hardware.gic {
-            2 => machine::GIC_CPU,
-            _ => machine::GIC_REDISTRIBUTORS,
-        },
-        uart: machine::UART,
-        uart_intid: machine::UART_INTID,
-        mailbox: MAILBOX,
-        mailbox_intid: MAILBOX_INTID,
-    };
-    let machine = match (&hardware.board.base, domains[index].role) {
-        (Some(machine), Role::Base) => machine,
-        _ => &small_virt,
-    };
-    let domain = &domains[index];
-    let relays = !relayed_by(domains, index).is_empty();
-    let has_ports =
-        relays || domain.role == Role::Base || domain.is_linux() && domain.paging.is_none();
-    Emulated {
-        gic_distributor: machine.gic_distributor,
-        gic_cpu: machine.gic_cpu,
-        uart: machine.uart,
-        mailbox: if has_ports { machine.mailbox } else { 0 },
-        uart_intid: machine.uart_intid,
-        mailbox_intid: if has_ports { machine.mailbox_intid } else { 0 },
-    }
+/// Pages of registers, which a domain sees at their physical addresses.
+pub(crate) struct DeviceMapping {
+    pub pages: Span,
+    /// Whether they are mapped only under QEMU.
+    pub is_stand_in: bool,
 }
 
-/// The distributor, and the CPU interface or redistributors.
-pub(crate) fn gic_registers(gic: u32, emulated: &Emulated, domain: &Domain) -> [Span; 2] {
-    let cores = u64::from(domain.virtual_cores());
-    let (distributor, cpu) = match gic {
-        2 => (PAGE, 2 * PAGE),
-        _ => (16 * PAGE, cores * machine::GIC_REDISTRIBUTOR_STRIDE),
-    };
-    [
-        Span::new(emulated.gic_distributor, distributor),
-        Span::new(emulated.gic_cpu, cpu),
-    ]
+/// The pages of a domain's devices, joined where they touch so that blocks can map them, and then
+/// those of their stand-ins. The boot image lists the mappings and their labels in this order.
+pub(crate) fn mappings(domain: &Domain) -> Vec<DeviceMapping> {
+    let real = join(domain.devices.iter().flat_map(|device| device.pages()));
+    let real = real.into_iter().map(|pages| (pages, false));
+    let stand_ins = domain.stand_ins().flat_map(BoardDevice::pages);
+    let all = real.chain(stand_ins.map(|pages| (pages, true)));
+    all.map(|(pages, is_stand_in)| DeviceMapping { pages, is_stand_in })
+        .collect()
 }
 
-/// The pages of a domain's devices, joined where they touch so that blocks can map them.
-pub(crate) fn mappings(domain: &Domain) -> Vec<Mapping> {
-    let mut pages: Vec<_> = domain.devices.iter().flat_map(|d| d.pages()).collect();
-    pages.sort_by_key(|span| span.start);
-    let mut joined: Vec<Mapping> = Vec::new();
-    for host in pages {
+/// `spans` in rising order, with those that touch or overlap made one.
+fn join(spans: impl Iterator<Item = Span>) -> Vec<Span> {
+    let mut spans = Vec::from_iter(spans);
+    spans.sort_by_key(|span| span.start);
+    let mut joined: Vec<Span> = Vec::new();
+    for span in spans {
         match joined.last_mut() {
-            Some(last) if host.start <= last.host.end() => {
-                last.host.size = last.host.end().max(host.end()) - last.host.start;
+            Some(last) if span.start <= last.end() => {
+                last.size = last.end().max(span.end()) - last.start
             }
-            _ => joined.push(Mapping {
-                guest: host.start,
-                host,
-            }),
+            _ => joined.push(span),
         }
     }
     joined

@@ -8,179 +8,96 @@ use std::cmp::Reverse;
 use bartizan_abi::image::{self, Banks, MAX_FOOTPRINT, Mapping, PAGE, Span};
 use bartizan_abi::machine;
 use bartizan_abi::policy::Settings;
-use zerocopy::FromZeros;
 
-use crate::channel::Channel;
-use crate::describe::describe;
+use super::descriptor::describe;
+use super::layout::{Layout, Placement};
+use super::space::Space;
+use super::{channels, estimate};
 use crate::error::{Error, Result, error};
-use crate::image::estimate;
-use crate::measurement::Measurement;
-use crate::space::Space;
-use crate::system::{Domain, Hardware, Located, Role};
+use crate::model::{Channel, Domain, Hardware, Measurement, Role};
+use crate::source::{Located, Place};
 use crate::units::{Addresses, GIB, MIB, Size};
 
 /// The smaller of stage 2's two sizes of block.
 const BLOCK: u64 = 2 * MIB;
 const ANYWHERE: u64 = u64::MAX;
 
-/// Where everything is in physical memory.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Layout {
-    /// The most that the hypervisor's own code, data and stacks take.
-    pub hypervisor: Span,
-    /// The room for the boot image, which starts with the hypervisor.
-    pub image: Span,
-    /// One for each of [`System::domains`](crate::System::domains).
-    pub domains: Vec<Placement>,
-    /// The memory of each of [`System::channels`](crate::System::channels).
-    pub channels: Vec<Span>,
-    /// Where the hypervisor keeps its policies.
-    pub policy: Span,
-    /// Where it keeps the list of measurements. Empty if there is none.
-    pub measurements: Span,
-    /// How many bytes nothing is expected to need.
-    pub free: u64,
-}
+/// Places the boot image, each domain and each channel, and the hypervisor's own pools.
+pub(crate) fn lay_out(
+    hardware: &Hardware,
+    domains: &[Domain],
+    channels: &[Channel],
+    measurement: Option<&Measurement>,
+) -> Result<Layout> {
+    let banks = hardware.board.memory.banks_of(hardware.memory);
+    let start = hardware.board.firmware.address;
+    let image = Span::new(start, estimate::image_size(domains, measurement));
+    let mut planner = Planner {
+        hardware,
+        space: Space::new(banks.iter().copied()),
+        image,
+    };
+    let Some(first_bank) = banks.iter().find(|bank| bank.contains(image)) else {
+        let size = Size(image.size);
+        let error = error!("the boot image, of about {size}, does not fit in memory");
+        return Err(planner.suggest_more(error.at(&domains[0].place)));
+    };
+    planner.space.remove(Span::new(0, image.end()));
 
-/// Where one domain is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
-    /// The domain's name.
-    pub name: String,
-    /// Its RAM, in rising order.
-    pub ram: Vec<Mapping>,
-    /// The pool for its translation tables.
-    pub tables: Span,
-    /// The store for a sandbox's downloads. Empty if it takes none.
-    pub downloads: Span,
-    /// A paged domain's pool and all that protects its store, which `ram` then is. Otherwise empty.
-    pub local: Span,
-}
-
-impl Layout {
-    /// Where the domain called `name` is.
-    pub fn domain(&self, name: &str) -> Option<&Placement> {
-        self.domains.iter().find(|domain| domain.name == name)
+    let mut placements = planner.place_all(domains)?;
+    let mut shared = Vec::new();
+    for channel in channels {
+        let purpose = format!("the channel `{}`", channel.name);
+        shared.push(planner.pool(channels::memory_size(channel), &purpose, &channel.place)?);
     }
-
-    pub(crate) fn new(
-        hardware: &Hardware,
-        domains: &[Domain],
-        channels: &[Channel],
-        measurement: Option<&Measurement>,
-    ) -> Result<Self> {
-        let banks = hardware.board.memory.banks_of(hardware.memory);
-        let start = hardware.board.firmware.address;
-        let image = Span::new(start, estimate(domains, measurement));
-        let mut planner = Planner {
-            hardware,
-            space: Space::new(banks.iter().copied()),
-            image,
-        };
-        let Some(first_bank) = banks.iter().find(|bank| bank.contains(image)) else {
-            let error = error!(
-                "the boot image, of about {}, does not fit in memory",
-                Size(image.size)
-            );
-            return Err(planner.suggest_more(error.at(&domains[0].place)));
-        };
-        planner.space.remove(Span::new(0, image.end()));
-
-        let mut placements = planner.place_all(domains)?;
-        let shared = channels.iter().map(|channel| planner.channel(channel));
-        let shared = shared.collect::<Result<Vec<_>>>()?;
-        for (index, domain) in domains.iter().enumerate() {
-            placements[index].downloads = planner.downloads(domain)?;
-            placements[index].local = planner.local(domain)?;
-            let describe = |index| describe(hardware, domains, &placements, index);
-            let watched = domain.monitor().map(|m| describe(m.watch)).transpose()?;
-            let mut size = image::Domain::table_bytes(&describe(index)?, watched.as_ref());
-            size += paging_tables(domains, index);
-            for (channel, &memory) in channels.iter().zip(&shared) {
-                if channel.is_mapped_by(domains, index) {
-                    size += channel.describe(memory).table_bytes();
-                }
-            }
-            placements[index].tables =
-                planner.space.take(size, PAGE, ANYWHERE).ok_or_else(|| {
-                    let error = error!("no memory is left for the tables of `{}`", domain.name);
-                    planner.suggest_more(error.at(&domain.memory_place))
-                })?;
-        }
-
-        let policy = planner
-            .space
-            .take(Settings::MEMORY, PAGE, ANYWHERE)
-            .ok_or_else(|| {
-                let error = error!("no memory is left for the hypervisor's policy");
-                planner.suggest_more(error.at(&domains[0].memory_place))
-            })?;
-
-        let measurements = measurement.map_or(Ok(Span::new(0, 0)), |measurement| {
-            planner
-                .space
-                .take(measurement.list, PAGE, ANYWHERE)
-                .ok_or_else(|| {
-                    let error = error!("no memory is left for the list of measurements");
-                    planner.suggest_more(error.at(&domains[0].memory_place))
-                })
-        })?;
-
-        let taken = placements.iter().flat_map(|placement| {
-            let ram = placement.ram.iter().map(|bank| bank.host);
-            ram.chain([placement.tables, placement.downloads, placement.local])
-        });
-        let taken = taken
-            .chain(shared.iter().copied())
-            .chain([policy, measurements]);
-        let taken = taken.filter(|span| span.size > 0).map(|span| span.start);
-        Ok(Self {
-            hypervisor: Span::new(start, MAX_FOOTPRINT),
-            image: Span::new(start, taken.fold(first_bank.end(), u64::min) - start),
-            domains: placements,
-            channels: shared,
-            policy,
-            measurements,
-            free: planner.space.total(),
-        })
-    }
-}
-
-impl Placement {
-    /// The physical address behind a guest-physical one in the domain's RAM.
-    pub fn physical(&self, guest: u64) -> Option<u64> {
-        let bank = self.bank(guest)?;
-        Some(bank.host.start + (guest - bank.guest))
-    }
-
-    pub(crate) fn bank(&self, guest: u64) -> Option<&Mapping> {
-        let byte = Span::new(guest, 1);
-        self.ram
-            .iter()
-            .find(|bank| bank.guest_span().contains(byte))
-    }
-
-    /// The domain's RAM as it sees it: banks that follow one another are one range.
-    pub(crate) fn guest_ranges(&self) -> Vec<Span> {
-        let mut ranges: Vec<Span> = Vec::new();
-        for bank in &self.ram {
-            match ranges.last_mut() {
-                Some(last) if last.end() == bank.guest => last.size += bank.host.size,
-                _ => ranges.push(bank.guest_span()),
+    for (index, domain) in domains.iter().enumerate() {
+        placements[index].downloads = planner.downloads(domain)?;
+        placements[index].local = planner.local(domain)?;
+        let describe = |index| describe(hardware, domains, index, &placements[index]);
+        let watched = domain.monitor().map(|m| describe(m.watch)).transpose()?;
+        let mut size = image::Domain::table_bytes(&describe(index)?, watched.as_ref());
+        size += paging_tables(domains, index);
+        for (channel, &memory) in channels.iter().zip(&shared) {
+            if channels::is_mapped_by(channel, domains, index) {
+                size += channels::describe(channel, memory).table_bytes();
             }
         }
-        ranges
+        let purpose = format!("the tables of `{}`", domain.name);
+        placements[index].tables = planner.pool(size, &purpose, &domain.memory_place)?;
     }
 
-    pub(crate) fn banks(&self) -> Banks {
-        let mut banks = Banks::new_zeroed();
-        for &bank in &self.ram {
-            banks.push(bank).expect("the planner splits no further");
-        }
-        banks
+    // No line of the file asks for these two, so an error points at the first domain's memory.
+    let blamed = &domains[0].memory_place;
+    let policy = planner.pool(Settings::MEMORY, "the hypervisor's policy", blamed)?;
+    let measurements = match measurement {
+        Some(measurement) => planner.pool(measurement.list, "the list of measurements", blamed)?,
+        None => Span::new(0, 0),
+    };
+
+    // The image may grow beyond its estimate, up to the lowest thing that was placed.
+    let mut taken = vec![policy, measurements];
+    taken.extend(&shared);
+    for placement in &placements {
+        taken.extend(placement.ram.iter().map(|bank| bank.host));
+        taken.extend([placement.tables, placement.downloads, placement.local]);
     }
+    let starts = taken
+        .iter()
+        .filter(|span| span.size > 0)
+        .map(|span| span.start);
+    let image_limit = starts.fold(first_bank.end(), u64::min);
+    Ok(Layout {
+        hypervisor: Span::new(start, MAX_FOOTPRINT),
+        image: Span::new(start, image_limit - start),
+        domains: placements,
+        channels: shared,
+        policy,
+        measurements,
+        free: planner.space.total(),
+    })
 }
 
+/// The memory that is still free, and what an error needs to say about the board.
 struct Planner<'a> {
     hardware: &'a Hardware,
     space: Space,
@@ -189,7 +106,7 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Places each domain's RAM, the hardest to please first.
+    /// Places each domain's RAM, the most constrained first.
     fn place_all(&mut self, domains: &[Domain]) -> Result<Vec<Placement>> {
         let unplaced = |domain: &Domain| Placement {
             name: domain.name.clone(),
@@ -260,7 +177,8 @@ impl Planner<'_> {
 
     /// Finds RAM in one piece if it can, and in as few as it can otherwise.
     fn choose(&mut self, domain: &Domain) -> Result<Vec<Span>> {
-        let (free, mut limit) = (self.space.total(), dma_limit(domain));
+        let free = self.space.total();
+        let mut limit = dma_limit(domain);
         let mut pieces = Vec::new();
         let mut rest = domain.memory;
         while rest > 0 && pieces.len() < Banks::CAPACITY {
@@ -274,15 +192,15 @@ impl Planner<'_> {
             limit = ANYWHERE;
         }
         if rest > 0 {
-            let (name, needs) = (&domain.name, Size(domain.memory));
-            let error = match domain.memory > free {
-                true => error!(
+            let name = &domain.name;
+            let needs = Size(domain.memory);
+            let error = if domain.memory > free {
+                error!(
                     "`{name}` needs {needs} of memory, but only {} is left",
                     Size(free / MIB * MIB)
-                ),
-                false => {
-                    error!("`{name}` needs {needs} of memory, and what is left is too scattered")
-                }
+                )
+            } else {
+                error!("`{name}` needs {needs} of memory, and what is left is too scattered")
             };
             return Err(self.suggest_more(error.at(&domain.memory_place)));
         }
@@ -293,12 +211,10 @@ impl Planner<'_> {
         Ok(pieces)
     }
 
-    fn channel(&mut self, channel: &Channel) -> Result<Span> {
-        let memory = self.space.take(channel.memory(), PAGE, ANYWHERE);
-        memory.ok_or_else(|| {
-            let error = error!("no memory is left for the channel `{}`", channel.name);
-            self.suggest_more(error.at(&channel.place))
-        })
+    /// Takes `size` bytes of pages anywhere. If there is no room, the error points at `blamed`.
+    fn pool(&mut self, size: u64, purpose: &str, blamed: &Place) -> Result<Span> {
+        let pool = self.space.take(size, PAGE, ANYWHERE);
+        pool.ok_or_else(|| self.suggest_more(error!("no memory is left for {purpose}").at(blamed)))
     }
 
     /// Takes room for two downloads: the program in use, and the next.
@@ -308,22 +224,22 @@ impl Planner<'_> {
             return Ok(Span::new(0, 0));
         }
         self.space.take(size, PAGE, ANYWHERE).ok_or_else(|| {
-            let (name, size) = (&domain.name, Size(size));
+            let name = &domain.name;
+            let size = Size(size);
             let error =
                 error!("no memory is left for the downloads of `{name}`, which take {size}");
             self.suggest_more(error.at(&domain.place).help("lower its `max_download`"))
         })
     }
 
+    /// Takes the local memory of a paged domain.
     fn local(&mut self, domain: &Domain) -> Result<Span> {
         let Some(paging) = &domain.paging else {
             return Ok(Span::new(0, 0));
         };
-        let size = paging.parts(domain, 0).whole().size;
-        self.space.take(size, PAGE, ANYWHERE).ok_or_else(|| {
-            let error = error!("no memory is left for the local pool of `{}`", domain.name);
-            self.suggest_more(error.at(&paging.local_place))
-        })
+        let size = paging.parts(domain.memory, 0).whole().size;
+        let purpose = format!("the local pool of `{}`", domain.name);
+        self.pool(size, &purpose, &paging.local_place)
     }
 
     /// Takes `size` bytes, aligned for the largest blocks that they can hold.
@@ -336,17 +252,20 @@ impl Planner<'_> {
 
     fn suggest_more(&self, error: Error) -> Error {
         let Hardware { board, memory, .. } = *self.hardware;
-        let (name, image, max) = (board.name, Size(self.image.size), board.memory.max());
+        let name = board.name;
+        let image = Size(self.image.size);
+        let max = board.memory.max();
         let error = error.help(format!(
             "this {name} has {}, of which {image} is kept for the boot image",
             Size(memory)
         ));
-        match memory < max {
-            true => error.help(format!(
+        if memory < max {
+            error.help(format!(
                 "`memory` at the top of the file gives the board up to {}",
                 Size(max)
-            )),
-            false => error,
+            ))
+        } else {
+            error
         }
     }
 }
@@ -357,7 +276,7 @@ fn paging_tables(domains: &[Domain], index: usize) -> u64 {
     let needs = |(other, domain): (usize, &Domain)| {
         let paging = domain.paging.as_ref()?;
         let maps = other == index || is_base && paging.expose_store;
-        maps.then(|| paging.parts(domain, 0).table_bytes(domain.memory))
+        maps.then(|| paging.parts(domain.memory, 0).table_bytes(domain.memory))
     };
     domains.iter().enumerate().filter_map(needs).sum()
 }
@@ -373,6 +292,7 @@ fn out_of_reach(domain: &Domain) -> Error {
     let limited = domain.devices.iter();
     let limited = limited.filter(|d| d.dma.as_ref().is_some_and(|dma| dma.limit == Some(limit)));
     let names: Vec<_> = limited.map(|device| device.name.as_str()).collect();
-    let (owner, names) = (&domain.name, names.join("`, `"));
+    let owner = &domain.name;
+    let names = names.join("`, `");
     error!("`{owner}` has no memory below {limit:#x}, which is all that `{names}` can reach")
 }

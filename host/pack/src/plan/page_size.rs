@@ -3,12 +3,11 @@
 //! A kernel that finds its size missing stops before it has a console, so nothing would say why.
 
 use bartizan_abi::image::flag;
+use bartizan_program::program::Program;
 
 use crate::board::Board;
 use crate::error::{Result, error};
-use crate::program::Program;
-use crate::series::{Flavour, Series};
-use crate::system::{Guest, Kernel};
+use crate::model::{Flavour, Guest, Kernel, Series};
 use crate::units::{KIB, Size};
 
 /// The byte of an `Image`'s header whose bits 1 and 2 give the size: see Linux's `booting.rst`.
@@ -42,7 +41,9 @@ pub(crate) fn check(board: &Board, guest: &Guest, size: Option<u64>) -> Result<(
     if !board.qemu.every_page_size.is_empty() {
         return Ok(());
     }
-    let (title, size, board) = (&guest.title, Size(size), board.name);
+    let title = &guest.title;
+    let size = Size(size);
+    let board = board.name;
     Err(
         error!("{title} is built for pages of {size}, which the cores of {board} do not have")
             .at(&guest.kernel.place)

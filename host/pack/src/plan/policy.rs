@@ -1,6 +1,10 @@
-//! The least policy that a system file needs.
+//! The permissions that a system needs, and the least policy that grants them.
+//!
+//! A system that names no policy boots with that one. A written policy may grant less, and `check`
+//! then lists what it denies.
 
 use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use bartizan_havc::Permission;
 use bartizan_havc::class::{
@@ -8,18 +12,57 @@ use bartizan_havc::class::{
     security,
 };
 
-use super::{Sort, Types, names};
-use crate::channel::Channel;
-use crate::system::{Domain, Role};
+use crate::error::Result;
+use crate::model::{Domain, Model, ObjectKind, Role, Types};
+use crate::policy::Policy;
+
+/// The policy that a system boots with, and what the system needs of any policy.
+pub(crate) struct AccessControl {
+    pub policy: Arc<Policy>,
+    pub needs: Vec<Need>,
+}
+
+/// Takes the policy that the system file names, or else derives the least one.
+pub(crate) fn access_control(model: &Model) -> Result<AccessControl> {
+    let needs = needs(model);
+    let policy = match &model.policy.written {
+        Some(written) => Arc::clone(written),
+        None => {
+            let text = derive(&model.policy.types, &needs);
+            Arc::new(Policy::parse(&text, "derived policy")?)
+        }
+    };
+    Ok(AccessControl { policy, needs })
+}
+
+/// What `policy` refuses of `needs`. A permission that it does not declare is refused.
+pub(crate) fn denied(needs: &[Need], policy: &Policy) -> Vec<Need> {
+    let mut denied = needs.to_vec();
+    for need in &mut denied {
+        need.permissions.retain(|&permission| {
+            let [class, permission] = names(permission);
+            let ruling = policy.query([&need.source, &need.target, class, permission]);
+            !ruling.is_ok_and(|ruling| ruling.allowed || ruling.permissive)
+        });
+    }
+    denied.retain(|need| !need.permissions.is_empty());
+    denied
+}
+
+/// The names of a permission's class and of the permission.
+fn names(permission: Permission) -> [&'static str; 2] {
+    let (class, permissions) = BUILT_IN[usize::from(permission.class.0)];
+    [class, permissions[usize::from(permission.bit())]]
+}
 
 /// Permissions of one class that the system file implies.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Need {
     /// The heading that it goes under.
     reason: &'static str,
-    pub source: String,
-    pub target: String,
-    pub permissions: Vec<Permission>,
+    source: String,
+    target: String,
+    permissions: Vec<Permission>,
 }
 
 /// A rule, less its first word and its semicolon.
@@ -34,6 +77,7 @@ impl Display for Need {
     }
 }
 
+/// The needs that have been found so far, each once.
 struct Needs<'a> {
     types: &'a Types,
     reason: &'static str,
@@ -42,7 +86,7 @@ struct Needs<'a> {
 
 impl<'a> Needs<'a> {
     fn of(&self, domain: &Domain) -> &'a str {
-        self.types.of(Sort::Domain, &domain.name)
+        self.types.of(ObjectKind::Domain, &domain.name)
     }
 
     fn add(&mut self, source: &Domain, target: &str, permissions: &[Permission]) {
@@ -63,7 +107,8 @@ impl<'a> Needs<'a> {
             let Some(settings) = monitor.monitor() else {
                 continue;
             };
-            let (watched, relay) = (&domains[settings.watch], &domains[settings.relay]);
+            let watched = &domains[settings.watch];
+            let relay = &domains[settings.relay];
             if settings.access.memory {
                 self.add(monitor, self.of(watched), &[memory::READ]);
             }
@@ -83,7 +128,7 @@ impl<'a> Needs<'a> {
             }
             self.add(
                 monitor,
-                self.types.of(Sort::Payload, &monitor.name),
+                self.types.of(ObjectKind::Payload, &monitor.name),
                 &[payload::LOAD],
             );
             self.add(monitor, HYPERVISOR, &[security::READ_AUDIT]);
@@ -136,10 +181,8 @@ impl<'a> Needs<'a> {
                 .filter_map(|d| Some((self.of(d), d.sandbox?))),
         );
         for &(target, sandbox) in &sandboxes {
-            let (mut cores, mut life) = (
-                vec![core::LEND, core::RECLAIM],
-                vec![domain::START, domain::RESTART],
-            );
+            let mut cores = vec![core::LEND, core::RECLAIM];
+            let mut life = vec![domain::START, domain::RESTART];
             cores.extend((sandboxes.len() > 1).then_some(core::SWITCH));
             life.extend((sandbox.max_download > 0).then_some(domain::LOAD));
             self.add(base, target, &cores);
@@ -149,13 +192,9 @@ impl<'a> Needs<'a> {
 }
 
 /// Everything that the system's domains have to be allowed.
-pub(crate) fn needs(
-    types: &Types,
-    domains: &[Domain],
-    channels: &[Channel],
-    loads_policies: bool,
-    measurer: Option<&Domain>,
-) -> Vec<Need> {
+fn needs(model: &Model) -> Vec<Need> {
+    let types = &model.policy.types;
+    let domains = &model.domains;
     let mut needs = Needs {
         types,
         reason: "Devices",
@@ -163,30 +202,40 @@ pub(crate) fn needs(
     };
     for owner in domains {
         for owned in &owner.devices {
-            needs.add(owner, types.of(Sort::Device, &owned.name), &[device::MAP]);
+            needs.add(
+                owner,
+                types.of(ObjectKind::Device, &owned.name),
+                &[device::MAP],
+            );
         }
     }
-    needs.monitors(domains, loads_policies);
+    needs.monitors(domains, model.policy.key.is_some());
     needs.proxy(domains);
-    if let Some(measurer) = measurer {
+    if let Some(measurement) = &model.measurement
+        && let Some(measurer) = measurement.measurer(domains)
+    {
         needs.reason = "Measuring programs";
         needs.add(measurer, HYPERVISOR, &[measurement::EXTEND]);
     }
-    if let Some(base) = domains.iter().find(|domain| domain.role == Role::Base) {
+    if let Some(base) = model.base() {
         needs.base(base, domains);
     }
     needs.reason = "Channels";
-    for shared in channels {
+    for shared in &model.channels {
         for end in shared.between {
             let all = [channel::USE, channel::RING];
-            needs.add(&domains[end], types.of(Sort::Channel, &shared.name), &all);
+            needs.add(
+                &domains[end],
+                types.of(ObjectKind::Channel, &shared.name),
+                &all,
+            );
         }
     }
     needs.list
 }
 
 /// The text of a policy that allows just `needs`, in the order that `checkpolicy` wants.
-pub(crate) fn derive(types: &Types, needs: &[Need]) -> String {
+fn derive(types: &Types, needs: &[Need]) -> String {
     let mut text = String::from("# The least policy that the system file needs.\n\n");
     text.extend(BUILT_IN.iter().map(|(class, _)| format!("class {class}\n")));
     text += "\nsid kernel\n\n";

@@ -29,7 +29,8 @@ impl Space {
     /// Marks whatever is free of `span` as taken.
     pub fn remove(&mut self, span: Span) {
         let around = |free: &Span| {
-            let (below, above) = (span.start.min(free.end()), span.end().max(free.start));
+            let below = span.start.min(free.end());
+            let above = span.end().max(free.start);
             [between(free.start, below), between(above, free.end())]
         };
         self.0 = self.0.iter().flat_map(around).flatten().collect();

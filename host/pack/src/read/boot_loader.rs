@@ -1,19 +1,37 @@
 //! Reads the top-level keys that are for the board's boot loader.
 
-use super::document::{self, Entry, Table};
-use crate::error::{Result, Source, error};
-use crate::system::{BootLoader, Hardware};
-use crate::{card, vendor};
+use dtoolkit::fdt::Fdt;
+use dtoolkit::model::DeviceTree;
 
-pub(crate) fn boot_loader(hardware: &Hardware, source: &Source) -> Result<BootLoader> {
-    let board = hardware.board;
-    let document = document::parse(&source.text)?;
-    let top = Table::new("the system file", 0..0, document.get_ref());
+use super::document::{Document, Entry};
+use super::files::file;
+use crate::board::{Board, Card};
+use crate::error::{Result, error};
+use crate::model::BootLoader;
 
+/// The firmware drops the rest of a longer line.
+const MAX_LINE: usize = 98;
+/// Settings that choose what is loaded, and where, or that change how much RAM there is.
+const LOADING: &[&str] = &[
+    "armstub",
+    "auto_initramfs",
+    "device_tree",
+    "gpu_mem_1024",
+    "initramfs",
+    "kernel",
+    "kernel_address",
+    "kernel_old",
+    "os_prefix",
+    "ramfsaddr",
+    "ramfsfile",
+];
+
+pub(crate) fn boot_loader(document: &Document<'_>, board: &Board) -> Result<BootLoader> {
+    let top = document.top();
     let tree = |entry: &Entry<'_>| {
         let name = entry.text()?;
         let read = || match board.tree {
-            Some(_) => vendor::parse(&super::file(source, entry)?)
+            Some(_) => device_tree(&file(document.source, entry)?)
                 .map_err(|error| error.context(format!("cannot use {name}"))),
             None => Err(error!("{}'s device trees are generated", board.name)),
         };
@@ -22,16 +40,49 @@ pub(crate) fn boot_loader(hardware: &Hardware, source: &Source) -> Result<BootLo
     let line = |item: &Entry<'_>| {
         let card = board.card.as_ref();
         let card = card.ok_or_else(|| error!("{} has no config.txt", board.name))?;
-        card::line(card, item.text()?).map_err(|error| error.at(&item.place))
+        config_line(card, item.text()?).map_err(|error| error.at(&item.place))
     };
     let own = top.optional("device_tree", tree)?;
     let overlays = top.optional("overlays", |list| list.items().iter().map(tree).collect())?;
     let config = top.optional("config_txt", |list| list.items().iter().map(line).collect())?;
     Ok(BootLoader {
-        trees: vendor::Choice {
-            own,
-            overlays: overlays.unwrap_or_default(),
-        },
+        device_tree: own,
+        overlays: overlays.unwrap_or_default(),
         config: config.unwrap_or_default(),
     })
+}
+
+/// Reads a flattened tree or overlay.
+pub(crate) fn device_tree(bytes: &[u8]) -> Result<DeviceTree> {
+    let tree = Fdt::new(bytes).map_err(|cause| {
+        error!("it is not a compiled device tree: {cause}")
+            .help("`dtc -@ -o FILE.dtb FILE.dts` compiles one")
+    })?;
+    Ok(DeviceTree::from_fdt(&tree))
+}
+
+/// Checks one of the user's own lines for `config.txt`.
+fn config_line(card: &Card, text: &str) -> Result<String> {
+    let text = text.trim();
+    let name = setting(text);
+    if text.len() > MAX_LINE || text.contains(|c: char| !c.is_ascii() || c.is_control()) {
+        return Err(error!(
+            "a line of config.txt has at most {MAX_LINE} printable ASCII characters"
+        ));
+    }
+    if LOADING.contains(&name.as_str()) || card.config.iter().any(|own| setting(own) == name) {
+        return Err(error!(
+            "the hypervisor depends on `{name}`, so it cannot be changed"
+        ));
+    }
+    if ["dtoverlay", "dtparam"].contains(&name.as_str()) {
+        return Err(error!("`{name}` would change a tree that Linux never sees")
+            .help("list compiled overlays in `overlays`"));
+    }
+    Ok(text.to_owned())
+}
+
+fn setting(line: &str) -> String {
+    let name = line.split(['=', ' ']).next().unwrap_or_default();
+    name.to_ascii_lowercase()
 }

@@ -7,19 +7,37 @@ use bartizan_files::spelling::typo_distance;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::error::{Error, Place, Result, error, every};
-use crate::system::Located;
+use crate::error::{Error, Result, error, every};
+use crate::source::{Located, Place, Source};
 use crate::units;
 
+/// A system file that is valid TOML.
+pub(crate) struct Document<'a> {
+    pub(super) source: &'a Source,
+    root: Spanned<DeTable<'a>>,
+}
+
+impl<'a> Document<'a> {
+    pub fn parse(source: &'a Source) -> Result<Self> {
+        let root = parse(&source.text)?;
+        Ok(Self { source, root })
+    }
+
+    /// Its top-level table.
+    pub(super) fn top(&self) -> Table<'_> {
+        Table::new("the system file", 0..0, self.root.get_ref())
+    }
+}
+
 /// Parses `text`, and explains the mistakes that come from outside TOML.
-pub(super) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>> {
+fn parse(text: &str) -> Result<Spanned<DeTable<'_>>> {
     let (document, causes) = DeTable::parse_recoverable(text);
     let mut causes = Vec::from_iter(causes.iter().map(|cause| {
         let place = cause.span().unwrap_or_default();
         let before = &text[..text.floor_char_boundary(place.start)];
         (before.rfind('\n').map_or(0, |end| end + 1), place, cause)
     }));
-    // One slip can upset the rest of its line in several ways.
+    // One typing error can upset the rest of its line in several ways.
     causes.sort_by_key(|(line, ..)| *line);
     causes.dedup_by_key(|(line, ..)| *line);
     let errors = causes.into_iter().map(|(line, place, cause)| {

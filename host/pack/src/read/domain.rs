@@ -1,18 +1,21 @@
 //! Reads a `[domain.NAME]`.
 
 use bartizan_abi::image::PAGE;
-
-use super::document::{Entry, Table};
-use super::{Reader, memory};
 use bartizan_program::compression;
+use bartizan_program::program::Program;
 
-use crate::board::Device;
-use crate::devices::{Request, Risk};
+use super::cores::CoreOwners;
+use super::document::{Entry, Table};
+use super::files::file;
+use super::hardware::memory;
+use super::paging::paging;
+use super::sandbox::sandbox;
+use crate::board::{Board, BoardDevice, Risk};
 use crate::error::{Error, Result, all, error, every};
-use crate::program::Program;
-use crate::series::Series;
-use crate::system::{Domain, Guest, Initramfs, Kernel, Located, Role, Software};
-use crate::units;
+use crate::model::{
+    DeviceRequest, Domain, Guest, Hardware, Initramfs, Kernel, Role, Series, Software,
+};
+use crate::source::{Located, Source};
 
 const KEYS: &[&str] = &[
     "role",
@@ -38,179 +41,165 @@ const SAMPLES: &[&str] = &["rtos", "sandbox", "self-test"];
 /// Linux keeps 2048 bytes of its command line, and some of them are ours.
 const MAX_CMDLINE: usize = 1900;
 
-impl Reader<'_> {
-    pub(super) fn domain(&mut self, entry: &Entry<'_>) -> Result<(Domain, Request)> {
-        let name = entry.key;
-        let table = entry.table(format!("[domain.{name}]"))?;
-        let _known = table.allow(KEYS);
-        let role = table.optional("role", |entry| self.role(entry));
-        let memory = table.required("memory", r#""16MiB""#, memory);
-        let cores = table.optional("cores", |entry| self.cores(entry, name));
-        let address = table.optional("address", |entry| aligned(entry, PAGE));
-        let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
-        let restart = table.optional("on_fault", restart);
-        let attachable = table.optional("attachable", |entry| match role {
-            Ok(Some(Role::Base)) => Err(error!("the base cannot attach to its own console")),
-            _ => entry.boolean(),
-        });
-        let (request, guest) = (self.request(&table), self.guest(&table));
-        all!(
-            _known, role, memory, cores, address, restart, attachable, request, guest
-        );
+/// Reads the domain that follows the `earlier` ones, and claims its cores.
+pub(super) fn domain(
+    entry: &Entry<'_>,
+    source: &Source,
+    hardware: &Hardware,
+    earlier: &[Domain],
+    owners: &mut CoreOwners,
+) -> Result<Domain> {
+    let name = entry.key;
+    let table = entry.table(format!("[domain.{name}]"))?;
+    let _known = table.allow(KEYS);
+    let role = table.optional("role", |entry| role(entry, earlier));
+    let memory = table.required("memory", r#""16MiB""#, memory);
+    let cores = table.optional("cores", |entry| owners.claim_list(entry, name));
+    let address = table.optional("address", |entry| aligned(entry, PAGE));
+    let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
+    let restart = table.optional("on_fault", restart);
+    let attachable = table.optional("attachable", |entry| match role {
+        Ok(Some(Role::Base)) => Err(error!("the base cannot attach to its own console")),
+        _ => entry.boolean(),
+    });
+    let request = device_request(&table, hardware.board);
+    let guest = guest(&table, source);
+    all!(
+        _known, role, memory, cores, address, restart, attachable, request, guest
+    );
 
-        let (role, cores) = (role.unwrap_or(Role::Guest), cores.unwrap_or_default());
-        if role == Role::Base && cores.is_empty() {
-            return Err(error!("the base domain `{name}` has no core")
-                .at(&entry.key_place)
-                .help("add a line such as cores = [0]"));
-        }
-        let mut domain = Domain {
-            name: name.to_owned(),
-            role,
-            attachable: attachable.unwrap_or(cores.is_empty()),
-            cores,
-            memory: memory.value,
-            devices: Vec::new(),
-            sandbox: None,
-            paging: None,
-            address,
-            restart_on_fault: restart.unwrap_or(role == Role::Base),
-            software: Software::Guest(guest),
-            place: entry.key_place.clone(),
-            memory_place: memory.place,
-        };
-        domain.sandbox = self.sandbox(&table, &domain)?;
-        domain.paging = table.optional("paging", |entry| self.paging(entry, &domain))?;
-        Ok((domain, request))
+    let role = role.unwrap_or(Role::Guest);
+    let cores = cores.unwrap_or_default();
+    if role == Role::Base && cores.is_empty() {
+        return Err(error!("the base domain `{name}` has no core")
+            .at(&entry.key_place)
+            .help("add a line such as cores = [0]"));
     }
+    let mut domain = Domain {
+        name: name.to_owned(),
+        role,
+        attachable: attachable.unwrap_or(cores.is_empty()),
+        cores,
+        memory: memory.value,
+        devices: Vec::new(),
+        sandbox: None,
+        paging: None,
+        device_request: request,
+        address,
+        restart_on_fault: restart.unwrap_or(role == Role::Base),
+        software: Software::Guest(guest),
+        place: entry.key_place.clone(),
+        memory_place: memory.place,
+    };
+    domain.sandbox = sandbox(&table, &domain, hardware.cores)?;
+    domain.paging = table.optional("paging", |entry| paging(entry, &domain, hardware.board))?;
+    Ok(domain)
+}
 
-    fn role(&self, entry: &Entry<'_>) -> Result<Role> {
-        let role = entry.choice(&[("base", Role::Base), ("guest", Role::Guest)])?;
-        match self.domains.iter().find(|other| other.role == Role::Base) {
-            Some(base) if role == Role::Base => Err(error!("a system has at most one base domain")
-                .against(&base.place, format!("`{}` is already the base", base.name))),
-            _ => Ok(role),
+fn role(entry: &Entry<'_>, earlier: &[Domain]) -> Result<Role> {
+    let role = entry.choice(&[("base", Role::Base), ("guest", Role::Guest)])?;
+    match earlier.iter().find(|other| other.role == Role::Base) {
+        Some(base) if role == Role::Base => Err(error!("a system has at most one base domain")
+            .against(&base.place, format!("`{}` is already the base", base.name))),
+        _ => Ok(role),
+    }
+}
+
+fn guest(table: &Table<'_>, source: &Source) -> Result<Guest> {
+    let example = r#""debian:6.1" or kernel = "app.elf""#;
+    let kernel = table.required("kernel", example, |entry| kernel(entry, source));
+    let load_address = table.optional("load_address", |entry| match &kernel {
+        Ok(kernel) if !matches!(**kernel, Kernel::File(Program::Raw(_))) => {
+            Err(error!("`load_address` is only for raw binaries")
+                .against(&kernel.place, "this says itself where it goes"))
+        }
+        _ => aligned(entry, 4),
+    });
+    let initramfs = table.optional("initramfs", |entry| {
+        if entry.is_false() {
+            return Ok(Initramfs::None);
+        }
+        let bytes = file(source, entry)?;
+        if bytes.is_empty() {
+            Err(error!("{} is empty", entry.text()?).help("for none, write false"))
+        } else {
+            Ok(Initramfs::File(bytes))
+        }
+    });
+    let cmdline = table.optional("cmdline", |entry| Ok(entry.locate(cmdline(entry.text()?)?)));
+    all!(kernel, load_address, initramfs, cmdline);
+    if let Some(Initramfs::File(bytes)) = initramfs.as_ref().filter(|_| kernel.is_linux()) {
+        table.optional("initramfs", |_| {
+            let checked = compression::check_initramfs(bytes).map_err(Error::from);
+            checked.map_err(|error| error.context("Linux cannot unpack this initramfs"))
+        })?;
+    }
+    let title = table.required("kernel", example, Entry::text)?.to_string();
+    Ok(Guest {
+        initramfs: initramfs.unwrap_or(if kernel.is_linux() {
+            Initramfs::Generated
+        } else {
+            Initramfs::None
+        }),
+        cmdline: cmdline.unwrap_or_else(|| Located {
+            value: String::new(),
+            place: kernel.place.clone(),
+        }),
+        kernel,
+        title,
+        load_address,
+    })
+}
+
+fn kernel(entry: &Entry<'_>, source: &Source) -> Result<Kernel> {
+    let name = entry.text()?;
+    let lowered = name.trim().to_lowercase();
+    if let Some(sample) = lowered.strip_prefix("sample:").map(str::trim) {
+        let known = SAMPLES.iter().find(|known| **known == sample);
+        return known.map(|name| Kernel::Sample(name)).ok_or_else(|| {
+            error!("there is no sample called `{sample}`").suggest(sample, SAMPLES.iter().copied())
+        });
+    }
+    let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
+        if source.input(name).is_dir() {
+            return Err(error!("cannot run {name}: it is not a regular file").help(
+                "name its Image, or write `debian:6.12` and pass an unpacked package with --kernel",
+            ));
+        }
+        let program = Program::parse(file(source, entry)?).map_err(Error::from);
+        let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
+        return Ok(Kernel::File(program));
+    };
+    Series::parse(series)?;
+    Ok(Kernel::Debian(series.to_owned()))
+}
+
+fn device_request(table: &Table<'_>, board: &'static Board) -> Result<DeviceRequest> {
+    let mut accepted = Vec::new();
+    if let Some(accept) = table.optional("accept", |entry| entry.table("`accept`"))? {
+        accept.allow(&Risk::ALL.map(Risk::key))?;
+        for risk in Risk::ALL {
+            let devices = accept.optional(risk.key(), |entry| devices(entry, board))?;
+            accepted.extend(devices.into_iter().flatten().map(|device| (risk, device)));
         }
     }
+    let devices = table.optional("devices", |entry| devices(entry, board))?;
+    Ok(DeviceRequest { devices, accepted })
+}
 
-    fn cores(&mut self, entry: &Entry<'_>, owner: &str) -> Result<Vec<u8>> {
-        if !entry.is_array()
-            && let Ok(number) = entry.integer()
-        {
-            let last = number.saturating_sub(1);
-            let help =
-                format!(r#"write [{number}] for core {number}, or "0-{last}" for that many"#);
-            return Err(error!("{number} could be a core or a number of cores").help(help));
-        }
-        let mut cores = Vec::new();
-        for item in entry.items() {
-            let ranges = match item.text() {
-                Ok(text) => units::ranges(text).map_err(|error| error.at(&item.place))?,
-                Err(_) => item.integer().map(|core| vec![core..=core])?,
-            };
-            for core in ranges.into_iter().flatten() {
-                cores.push(self.claim_core(core, owner, &item.place)?);
-            }
-        }
-        Ok(cores)
-    }
-
-    fn guest(&self, table: &Table<'_>) -> Result<Guest> {
-        let example = r#""debian:6.1" or kernel = "app.elf""#;
-        let kernel = table.required("kernel", example, |entry| self.kernel(entry));
-        let load_address = table.optional("load_address", |entry| match &kernel {
-            Ok(kernel) if !matches!(**kernel, Kernel::File(Program::Raw(_))) => {
-                Err(error!("`load_address` is only for raw binaries")
-                    .against(&kernel.place, "this says itself where it goes"))
-            }
-            _ => aligned(entry, 4),
-        });
-        let initramfs = table.optional("initramfs", |entry| {
-            if entry.is_false() {
-                return Ok(Initramfs::None);
-            }
-            let bytes = self.file(entry)?;
-            match bytes.is_empty() {
-                true => Err(error!("{} is empty", entry.text()?).help("for none, write false")),
-                false => Ok(Initramfs::File(bytes)),
-            }
-        });
-        let cmdline = table.optional("cmdline", |entry| Ok(entry.locate(cmdline(entry.text()?)?)));
-        all!(kernel, load_address, initramfs, cmdline);
-        if let Some(Initramfs::File(bytes)) = initramfs.as_ref().filter(|_| kernel.is_linux()) {
-            table.optional("initramfs", |_| {
-                let checked = compression::check_initramfs(bytes).map_err(Error::from);
-                checked.map_err(|error| error.context("Linux cannot unpack this initramfs"))
-            })?;
-        }
-        let title = table.required("kernel", example, Entry::text)?.to_string();
-        Ok(Guest {
-            initramfs: initramfs.unwrap_or(match kernel.is_linux() {
-                true => Initramfs::Generated,
-                false => Initramfs::None,
-            }),
-            cmdline: cmdline.unwrap_or_else(|| Located {
-                value: String::new(),
-                place: kernel.place.clone(),
-            }),
-            kernel,
-            title,
-            load_address,
+fn devices(entry: &Entry<'_>, board: &'static Board) -> Result<Vec<Located<&'static BoardDevice>>> {
+    let find = |item: &Entry<'_>| {
+        let name = item.text()?.trim();
+        let mut devices = board.devices.iter();
+        let device = devices.find(|device| device.name.eq_ignore_ascii_case(name));
+        device.map(|device| item.locate(device)).ok_or_else(|| {
+            let free = board.devices.iter().filter(|d| !d.is_hypervisors());
+            error!("{} has no device called `{name}`", board.name)
+                .at(&item.place)
+                .suggest(name, free.map(|device| device.name.as_str()))
         })
-    }
-
-    fn kernel(&self, entry: &Entry<'_>) -> Result<Kernel> {
-        let name = entry.text()?;
-        let lowered = name.trim().to_lowercase();
-        if let Some(sample) = lowered.strip_prefix("sample:").map(str::trim) {
-            let known = SAMPLES.iter().find(|known| **known == sample);
-            return known.map(|name| Kernel::Sample(name)).ok_or_else(|| {
-                error!("there is no sample called `{sample}`")
-                    .suggest(sample, SAMPLES.iter().copied())
-            });
-        }
-        let Some(series) = lowered.strip_prefix("debian:").map(str::trim) else {
-            if self.source.input(name).is_dir() {
-                return Err(error!("cannot run {name}: it is not a regular file").help(
-                    "name its Image, or write `debian:6.12` and pass an unpacked package with --kernel",
-                ));
-            }
-            let program = Program::parse(self.file(entry)?).map_err(Error::from);
-            let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
-            return Ok(Kernel::File(program));
-        };
-        Series::parse(series)?;
-        Ok(Kernel::Debian(series.to_owned()))
-    }
-
-    fn request(&self, table: &Table<'_>) -> Result<Request> {
-        let mut accepted = Vec::new();
-        if let Some(accept) = table.optional("accept", |entry| entry.table("`accept`"))? {
-            accept.allow(&Risk::ALL.map(Risk::key))?;
-            for risk in Risk::ALL {
-                let devices = accept.optional(risk.key(), |entry| self.devices(entry))?;
-                accepted.extend(devices.into_iter().flatten().map(|device| (risk, device)));
-            }
-        }
-        let devices = table.optional("devices", |entry| self.devices(entry))?;
-        Ok(Request { devices, accepted })
-    }
-
-    fn devices(&self, entry: &Entry<'_>) -> Result<Vec<Located<&'static Device>>> {
-        let board = self.hardware.board;
-        let find = |item: &Entry<'_>| {
-            let name = item.text()?.trim();
-            let mut devices = board.devices.iter();
-            let device = devices.find(|device| device.name.eq_ignore_ascii_case(name));
-            device.map(|device| item.locate(device)).ok_or_else(|| {
-                let free = board.devices.iter().filter(|d| !d.is_hypervisors());
-                error!("{} has no device called `{name}`", board.name)
-                    .at(&item.place)
-                    .suggest(name, free.map(|device| device.name.as_str()))
-            })
-        };
-        every(entry.items().iter().map(find))
-    }
+    };
+    every(entry.items().iter().map(find))
 }
 
 fn aligned(entry: &Entry<'_>, align: u64) -> Result<Located<u64>> {

@@ -5,9 +5,10 @@ use bartizan_kernel_map::{DebugInfo, Rules};
 use bartizan_program::compression;
 
 use super::document::{Entry, Table};
-use super::file_within;
-use crate::error::{Error, Result, Source, error};
-use crate::monitor::KERNEL_INTEGRITY;
+use super::files::file_within;
+use crate::error::{Error, Result, error};
+use crate::model::KERNEL_INTEGRITY;
+use crate::source::Source;
 use crate::units::GIB;
 
 /// The first four are in the order of [`Feature::ALL`].
@@ -92,7 +93,8 @@ fn each<T>(list: &Entry<'_>, read: impl Fn(&Entry<'_>) -> Result<T>) -> Result<V
 
 /// Linux writes `_` where a module's file has `-`.
 fn module_name(item: &Entry<'_>) -> Result<ModuleName> {
-    let (text, mut name): (_, ModuleName) = (item.text()?.trim().replace('-', "_"), [0; _]);
+    let text = item.text()?.trim().replace('-', "_");
+    let mut name: ModuleName = [0; _];
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
     if !(1..name.len()).contains(&text.len()) || !text.bytes().all(is_plain) {
         return Err(error!("`{}` is not the name of a module", item.text()?)

@@ -1,22 +1,25 @@
 //! Reads `[keys]`.
 
-use super::document::{self, Entry, Table};
-use crate::error::{Result, Source, error};
-use crate::system::Domain;
+use super::document::{Document, Entry, Table};
+use super::payload;
+use crate::error::{Result, error};
+use crate::model::Domain;
+use crate::source::Source;
 use bartizan_keys::keyring::Keyring;
 use bartizan_keys::trust::Trust;
 
 const KEYS: &[&str] = &["ring", "release"];
 
 /// Also checks the signature of each payload that comes signed.
-pub(crate) fn trust(source: &Source, domains: &[Domain]) -> Result<Trust> {
-    let document = document::parse(&source.text)?;
-    let top = Table::new("the system file", 0..0, document.get_ref());
+pub(crate) fn trust(document: &Document<'_>, domains: &[Domain]) -> Result<Trust> {
+    let source = document.source;
+    let top = document.top();
     let trust = top.optional("keys", |entry| keys(source, &entry.table("[keys]")?))?;
     let trust = trust.unwrap_or(Trust::Development(None));
     for monitor in domains.iter().filter_map(Domain::monitor) {
         if let Some(payload) = &monitor.file {
-            (payload.check(&trust)).map_err(|error| error.at(&monitor.payload_place))?;
+            payload::check_signature(payload, &trust)
+                .map_err(|error| error.at(&monitor.payload_place))?;
         }
     }
     Ok(trust)

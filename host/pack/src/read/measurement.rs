@@ -3,19 +3,21 @@
 use bartizan_abi::image::PAGE;
 use bartizan_attestation::AllowList;
 
-use super::document::{self, Entry, Table};
-use crate::error::{Result, Source, error};
-use crate::measurement::Measurement;
-use crate::system::{Domain, Role};
+use super::document::{Document, Entry};
+use crate::error::{Result, error};
+use crate::model::{Domain, Measurement, Role, base_index};
 use crate::units::{MIB, Size};
 
 pub(super) const KEYS: &[&str] = &["list", "allow", "enforce", "programs"];
 const DEFAULT_LIST: u64 = MIB;
 const MAX_LIST: u64 = 256 * MIB;
 
-pub(crate) fn measurement(source: &Source, domains: &[Domain]) -> Result<Option<Measurement>> {
-    let document = document::parse(&source.text)?;
-    let top = Table::new("the system file", 0..0, document.get_ref());
+pub(crate) fn measurement(
+    document: &Document<'_>,
+    domains: &[Domain],
+) -> Result<Option<Measurement>> {
+    let source = document.source;
+    let top = document.top();
     let Some(table) = top.optional("measurement", |entry| entry.table("[measurement]"))? else {
         let is_watched = domains.iter().any(|domain| domain.role == Role::Monitor);
         return Ok(is_watched.then_some(Measurement {
@@ -53,7 +55,7 @@ pub(crate) fn measurement(source: &Source, domains: &[Domain]) -> Result<Option<
             .help(r#"add allow = "FILE", or allow = [] for only what the image carries"#)),
         (enforces, _) => Ok(enforces),
     })?;
-    let base = domains.iter().position(|domain| domain.role == Role::Base);
+    let base = base_index(domains);
     let programs = table.optional("programs", |entry: &Entry<'_>| {
         match (entry.boolean()?, base) {
             (true, None) => Err(error!(

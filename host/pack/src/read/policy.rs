@@ -1,39 +1,44 @@
 //! Reads `[policy]`, which comes last because it speaks of everything else.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use bartizan_abi::policy::MAX_LABELS;
 use bartizan_havc::Cache;
 use bartizan_havc::class::HYPERVISOR;
 use bartizan_havc::compile;
-
-use super::document::{self, Entry, Table};
-use crate::channel::Channel;
-use crate::error::{Place, Result, Source, error};
-use crate::policy::{self, AccessControl, Object, Policy, SANDBOX_SAMPLE, Sort, Types};
-use crate::system::{Domain, Role};
 use bartizan_keys::trust::Trust;
+
+use super::document::{Document, Entry, Table};
+use crate::error::{Result, error};
+use crate::model::{Channel, Domain, Object, ObjectKind, PolicyChoices, Role, Types};
+use crate::policy::Policy;
+use crate::source::{Place, Source};
 
 pub(super) const KEYS: &[&str] = &["file", "key", "version", "cache", "quarantine", "types"];
 
-pub(crate) fn access_control(
-    source: &Source,
+/// What `file = "sample:sandbox"` names.
+const SANDBOX_SAMPLE: &str = include_str!("../../../../havc/policies/sandbox.te");
+
+/// Each device is an object with a type, so `domains` must have been given their devices.
+pub(crate) fn policy(
+    document: &Document<'_>,
     domains: &[Domain],
     channels: &[Channel],
     trust: &Trust,
-    measurer: Option<&Domain>,
-) -> Result<AccessControl> {
-    let (document, nothing) = (document::parse(&source.text)?, Default::default());
-    let top = Table::new("the system file", 0..0, document.get_ref());
+) -> Result<PolicyChoices> {
+    let source = document.source;
+    let top = document.top();
+    let nothing = Default::default();
     let table = top.optional("policy", |entry| entry.table("[policy]"))?;
     let table = table.unwrap_or_else(|| Table::new("[policy]", 0..0, &nothing));
     table.allow(KEYS)?;
-    let needs_monitor = |entry: &Entry<'_>, job: &str| match domains
-        .iter()
-        .any(|domain| domain.role == Role::Monitor)
-    {
-        true => Ok(()),
-        false => Err(error!("`{}` needs a monitor, which {job}", entry.key)),
+    let has_monitor = domains.iter().any(|domain| domain.role == Role::Monitor);
+    let needs_monitor = |entry: &Entry<'_>, job: &str| {
+        if !has_monitor {
+            return Err(error!("`{}` needs a monitor, which {job}", entry.key));
+        }
+        Ok(())
     };
 
     let mut types = objects(domains, channels);
@@ -79,17 +84,12 @@ pub(crate) fn access_control(
             name @ "sample:sandbox" => Policy::parse(SANDBOX_SAMPLE, name),
             _ => Policy::load(&regular_file(source, entry)?),
         }?;
-        types.check(&policy).map(|()| policy)
+        check_declared(&types, &policy)?;
+        Ok(Arc::new(policy))
     })?;
-    let needs = policy::needs(&types, domains, channels, key.is_some(), measurer);
-    Ok(AccessControl {
-        is_derived: written.is_none(),
-        policy: match written {
-            Some(policy) => policy,
-            None => Policy::parse(&policy::derive(&types, &needs), "derived policy")?,
-        },
+    Ok(PolicyChoices {
+        written,
         types,
-        needs,
         key,
         version: table.optional("version", Entry::integer)?.unwrap_or(0),
         cache_entries: cache.unwrap_or(Cache::MAX_ENTRIES),
@@ -97,38 +97,51 @@ pub(crate) fn access_control(
     })
 }
 
+/// Refuses a policy that lacks one of a system's `types`.
+pub(crate) fn check_declared(types: &Types, policy: &Policy) -> Result<()> {
+    let own = policy.find_type(HYPERVISOR);
+    own.map_err(|error| error.help(format!("add `type {HYPERVISOR};` to it")))?;
+    for object in &types.0 {
+        let key = object.kind.key();
+        let help = format!("declare it, or set {key}.{} in [policy.types]", object.name);
+        let found = policy.find_type(&object.type_name);
+        found.map_err(|error| error.help(help).at(&object.place))?;
+    }
+    Ok(())
+}
+
 /// Opening a pipe could wait for ever.
 fn regular_file(source: &Source, entry: &Entry<'_>) -> Result<PathBuf> {
     let path = source.input(entry.text()?);
-    match path.exists() && !path.is_file() {
-        true => Err(error!("{} is not a regular file", path.display())),
-        false => Ok(path),
+    if path.exists() && !path.is_file() {
+        return Err(error!("{} is not a regular file", path.display()));
     }
+    Ok(path)
 }
 
 /// Every object, with the type that its name gives it.
 fn objects(domains: &[Domain], channels: &[Channel]) -> Types {
     let mut objects = Vec::new();
-    let mut add = |sort: Sort, name: &str, place: &Place| {
+    let mut add = |kind: ObjectKind, name: &str, place: &Place| {
         objects.push(Object {
-            sort,
+            kind,
             name: name.to_owned(),
-            type_name: sort.default_type(name),
+            type_name: kind.default_type(name),
             place: place.clone(),
         });
     };
     for domain in domains {
-        add(Sort::Domain, &domain.name, &domain.place);
+        add(ObjectKind::Domain, &domain.name, &domain.place);
     }
     for channel in channels {
-        add(Sort::Channel, &channel.name, &channel.place);
+        add(ObjectKind::Channel, &channel.name, &channel.place);
     }
     for domain in domains {
         for device in &domain.devices {
-            add(Sort::Device, &device.name, &domain.place);
+            add(ObjectKind::Device, &device.name, &domain.place);
         }
         if domain.role == Role::Monitor {
-            add(Sort::Payload, &domain.name, &domain.place);
+            add(ObjectKind::Payload, &domain.name, &domain.place);
         }
     }
     Types(objects)
@@ -137,17 +150,17 @@ fn objects(domains: &[Domain], channels: &[Channel]) -> Types {
 /// Applies `[policy.types]`, and returns the indices of the objects that it names.
 fn assign(entry: &Entry<'_>, Types(objects): &mut Types) -> Result<Vec<usize>> {
     let table = entry.table("[policy.types]")?;
-    table.allow(&Sort::ALL.map(Sort::key))?;
+    table.allow(&ObjectKind::ALL.map(ObjectKind::key))?;
     let mut chosen = Vec::new();
-    for sort in Sort::ALL {
-        let named = table.optional(sort.key(), |entry| Ok(entry.table(sort.key())?.entries))?;
+    for kind in ObjectKind::ALL {
+        let named = table.optional(kind.key(), |entry| Ok(entry.table(kind.key())?.entries))?;
         for entry in named.unwrap_or_default() {
             let found = objects
                 .iter()
-                .position(|o| o.sort == sort && o.name == entry.key);
+                .position(|o| o.kind == kind && o.name == entry.key);
             let Some(index) = found else {
-                let choices = objects.iter().filter(|o| o.sort == sort).map(|o| &*o.name);
-                let error = error!("the system has no {} called `{}`", sort.key(), entry.key);
+                let choices = objects.iter().filter(|o| o.kind == kind).map(|o| &*o.name);
+                let error = error!("the system has no {} called `{}`", kind.key(), entry.key);
                 return Err(error.at(&entry.key_place).suggest(entry.key, choices));
             };
             let name = entry.text()?;
@@ -157,7 +170,8 @@ fn assign(entry: &Entry<'_>, Types(objects): &mut Types) -> Result<Vec<usize>> {
                     .at(&entry.place)
                     .help("use a letter and then up to 39 letters, digits, `_` and `-`"));
             }
-            (objects[index].type_name, objects[index].place) = (name.to_owned(), entry.place);
+            objects[index].type_name = name.to_owned();
+            objects[index].place = entry.place;
             chosen.push(index);
         }
     }
@@ -172,25 +186,22 @@ fn check_types(types: &Types, chosen: &[usize]) -> Result<()> {
         .enumerate()
         .filter(|(index, _)| !chosen.contains(index));
     let mut taken = vec![HYPERVISOR];
-    for (
-        _,
-        Object {
-            sort,
+    for (_, object) in unchosen {
+        let Object {
+            kind,
             name,
             type_name,
             place,
-        },
-    ) in unchosen
-    {
+        } = object;
         if taken.contains(&&**type_name) {
             return Err(error!(
                 "{} `{name}` would have the type `{type_name}`, which is taken",
-                sort.key()
+                kind.key()
             )
             .at(place)
             .help(format!(
                 "rename it, or set {}.{name} in [policy.types]",
-                sort.key()
+                kind.key()
             )));
         }
         taken.push(type_name);

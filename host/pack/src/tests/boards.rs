@@ -16,7 +16,8 @@ fn every_boards_default_system_is_accepted_without_firmware() {
 #[test]
 fn every_board_keeps_within_the_boot_images_limits() {
     for board in Board::all().iter().chain(super::boards()) {
-        let (name, banks) = (board.name, &board.memory.banks);
+        let name = board.name;
+        let banks = &board.memory.banks;
         assert!(!board.firmware.binaries.is_empty(), "{name}");
         assert!(
             board.cores.max.unwrap_or(board.cores.default) as usize <= MAX_CORES,

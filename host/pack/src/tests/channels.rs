@@ -31,9 +31,11 @@ fn linux_gets_a_port_and_any_other_end_a_node() {
     );
     assert!(!Tree::of(&packed, "linux").has("/channel"));
 
-    let (rtos, node) = (Tree::of(&packed, "rtos"), "/channel@84000000");
+    let rtos = Tree::of(&packed, "rtos");
+    let node = "/channel@84000000";
     assert!(!rtos.has("/channel@80000000"));
-    let (own, half) = (feed.ends[1].guest as u32, 0x100_1000);
+    let own = feed.ends[1].guest as u32;
+    let half = 0x100_1000;
     assert_eq!(
         rtos.cells(node, "reg"),
         [0, own, 0, half, 0, own + half, 0, half]

@@ -65,10 +65,8 @@ fn each_domain_has_its_own_role_cores_and_devices() {
 
     let devices = |d: &bartizan_abi::image::Domain| d.devices.iter().map(|m| m.host).collect();
     let devices: [Vec<_>; 3] = [rtos, linux, guard].map(devices);
-    let (rtc, pci) = (
-        Span::new(0x0901_0000, 0x1000),
-        Span::new(0x1000_0000, 0x3000_0000),
-    );
+    let rtc = Span::new(0x0901_0000, 0x1000);
+    let pci = Span::new(0x1000_0000, 0x3000_0000);
     assert_eq!(devices, [vec![rtc], vec![pci], vec![]]);
     assert_eq!(rtos.interrupts, [1 << 34, 0, 0, 0]);
     assert_eq!(linux.interrupts, [0b1111 << 35, 0, 0, 0]);
@@ -78,7 +76,8 @@ fn each_domain_has_its_own_role_cores_and_devices() {
 #[test]
 fn a_device_that_another_domain_asks_for_leaves_the_base() {
     let packed = Folder::new().pack(&SYSTEM.replace("'rtc'", "'pci'"));
-    let (rtos, linux) = (packed.domain("rtos"), packed.domain("linux"));
+    let rtos = packed.domain("rtos");
+    let linux = packed.domain("linux");
     assert_eq!((rtos.flags, rtos.bus_masters), (flag::OWNS_SMMU_STREAMS, 1));
     assert_eq!(
         (linux.flags, linux.bus_masters),

@@ -173,7 +173,8 @@ impl Parts for TestParts {
     }
 
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> anyhow::Result<Vec<u8>> {
-        let (series, monitors) = (request.debian_series, &request.monitors);
+        let series = request.debian_series;
+        let monitors = &request.monitors;
         let request = format!("{series:?} {monitors:?} {:?}", request.modules);
         self.asked.push(request);
         Ok(self.initramfs.clone())

@@ -21,7 +21,8 @@ fn system(board: &str, kernel: &str, paging: &str) -> String {
 fn with_sections() -> Vec<u8> {
     let names = b"\0.text\0.stack\0";
     let mut file = elf(LINKED, &[(LINKED, Span::new(RAM, MIB), names)]);
-    let (names_at, table_at) = (file.len() - names.len(), file.len().next_multiple_of(8));
+    let names_at = file.len() - names.len();
+    let table_at = file.len().next_multiple_of(8);
     file.resize(table_at, 0);
     // The name and type, flags, address, offset and size of each section.
     for section in [

@@ -10,8 +10,8 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::{Folder, Packed, RAW, arm64_image, elf, seeded, simple_elf};
-use crate::program::Program;
 use crate::units::MIB;
+use bartizan_program::program::Program;
 
 const SYSTEM: &str = "board = 'qemu-virt'
     [domain.a]
@@ -160,16 +160,17 @@ fn no_damage_to_a_header_panics_or_loads_outside_the_domain() {
     let file = prop::sample::select(vec![scattered(2, MIB), arm64_image(0, MIB, b"body")]);
     let value = prop_oneof![any::<u64>(), 0..64u64, RAM..RAM + 9 * MIB, u64::MAX - 8..];
     proptest!(seeded(500), |(mut file in file, at: Index, value in value)| {
-        let at = at.index(file.len() / 8) * 8;
-        file[at..at + 8].copy_from_slice(&value.to_le_bytes());
-        folder.put("kernel", &file);
-        if let Ok(system) = folder.check(SYSTEM) {
-            let (packed, ram) = (Packed::new(&system), Span::new(RAM, 8 * MIB));
-            let domain = packed.domain("a");
-            prop_assert!(ram.contains(Span::new(domain.entry, 1)));
-            for load in domain.loads.iter() {
-                prop_assert!(ram.contains(Span::new(load.guest, load.file.size)));
+            let at = at.index(file.len() / 8) * 8;
+            file[at..at + 8].copy_from_slice(&value.to_le_bytes());
+            folder.put("kernel", &file);
+            if let Ok(system) = folder.check(SYSTEM) {
+                let packed = Packed::new(&system);
+    let ram = Span::new(RAM, 8 * MIB);
+                let domain = packed.domain("a");
+                prop_assert!(ram.contains(Span::new(domain.entry, 1)));
+                for load in domain.loads.iter() {
+                    prop_assert!(ram.contains(Span::new(load.guest, load.file.size)));
+                }
             }
-        }
-    });
+        });
 }

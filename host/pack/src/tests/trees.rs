@@ -61,7 +61,8 @@ impl Tree {
 #[test]
 fn a_domain_sees_its_own_cores_memory_and_devices_only() {
     let packed = Folder::new().pack(SYSTEM);
-    let (linux, rtos) = (Tree::of(&packed, "linux"), Tree::of(&packed, "rtos"));
+    let linux = Tree::of(&packed, "linux");
+    let rtos = Tree::of(&packed, "rtos");
     let nodes = [
         "/cpus/cpu@1",
         "/cpus/cpu@2",
@@ -156,7 +157,8 @@ fn a_board_moves_the_bases_emulated_devices_and_nobody_elses() {
     let text = SYSTEM.replace("qemu-virt", "awkward").replace("'rtc'", "");
     let packed = Folder::new().pack(&text);
     for (name, uart, spi) in [("linux", 0xFE20_1000u32, 121), ("rtos", 0x0900_0000, 1)] {
-        let (tree, path) = (Tree::of(&packed, name), format!("/serial@{uart:x}"));
+        let tree = Tree::of(&packed, name);
+        let path = format!("/serial@{uart:x}");
         assert_eq!(
             tree.bytes("/chosen", "stdout-path"),
             format!("{path}\0").as_bytes()

@@ -1,18 +1,17 @@
-//! Generates the device tree that a domain finds in `x0`.
+//! Generates the nodes that describe a domain's cores, memory, channels and devices.
 
-use bartizan_abi::image::{Channel, Emulated, Fill, PAGE, Span, fill};
+use bartizan_abi::image::{Emulated, PAGE, Span};
 use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
-use dtoolkit::fdt::Fdt;
-use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
-use dtoolkit::{Node as _, Property as _, ToPropertyValue};
+use dtoolkit::ToPropertyValue;
+use dtoolkit::model::DeviceTreeNode;
 
-use crate::board::{Device, Value};
-use crate::error::Result;
-use crate::system::{Domain, Guest, Role, System};
-use crate::{cmdline, devices, vendor};
+use super::properties::{CLOCK_PHANDLE, GIC_PHANDLE, encode, set};
+use crate::board::{BoardDevice, PropertyValue};
+use crate::model::{Domain, Role};
+use crate::plan::DomainPlan;
+use crate::plan::channels::MappedChannel;
+use crate::plan::emulated::gic_registers;
 
-const GIC_PHANDLE: u32 = 1;
-const CLOCK_PHANDLE: u32 = 2;
 const CLOCK_HZ: u32 = 24_000_000;
 
 /// The kinds and triggers of interrupts, in the GIC's binding.
@@ -26,83 +25,16 @@ const SECURE_TIMER_INTID: u32 = 29;
 const HYPERVISOR_TIMER_INTID: u32 = 26;
 
 /// The properties of `/chosen` that the hypervisor fills with entropy, and their sizes.
-const SEEDS: [(&str, usize); 2] = [("rng-seed", 32), ("kaslr-seed", 8)];
-
-/// A flattened tree.
-pub(crate) struct Tree {
-    pub bytes: Vec<u8>,
-    blanks: Vec<Blank>,
-}
-
-/// A property whose value is known only on the device.
-pub(crate) struct Blank {
-    /// One of [`fill`].
-    kind: u64,
-    path: String,
-    property: &'static str,
-}
-
-impl Blank {
-    pub fn new(kind: u64, path: &str, property: &'static str) -> Self {
-        let path = path.to_owned();
-        Self {
-            kind,
-            path,
-            property,
-        }
-    }
-}
-
-impl Tree {
-    /// The values that are filled in at boot, once the tree is loaded at `address`.
-    pub fn fills_at(&self, address: u64) -> Vec<Fill> {
-        let tree = Fdt::new(&self.bytes).expect("the tree was just written");
-        let fill = |blank: &Blank| {
-            let property = tree.find_node(&blank.path)?.property(blank.property)?;
-            let offset = property.value().as_ptr().addr() - self.bytes.as_ptr().addr();
-            Some(Fill {
-                kind: blank.kind,
-                guest: Span::new(address + offset as u64, property.value().len() as u64),
-            })
-        };
-        self.blanks.iter().filter_map(fill).collect()
-    }
-}
-
-/// The tree of the domain at `index`. The base's Linux gets one derived from `board_tree`.
-pub(crate) fn build(
-    system: &System,
-    index: usize,
-    guest: &Guest,
-    initramfs: Option<Span>,
-    board_tree: Option<&DeviceTree>,
-) -> Result<Tree> {
-    let domain = &system.domains[index];
-    let root = generate(system, index, guest, initramfs);
-    let (tree, more) = match board_tree.filter(|_| domain.role == Role::Base && domain.is_linux()) {
-        Some(board) => vendor::derive(system, index, board, root.0)?,
-        None => {
-            let real = domain.devices.iter().filter_map(|device| real(device));
-            let mut tree = DeviceTree::new();
-            tree.root = real.fold(root, Node::child).0;
-            (tree, Vec::new())
-        }
-    };
-    let seeds = SEEDS.map(|(name, _)| Blank::new(fill::SEED, "/chosen", name));
-    Ok(Tree {
-        bytes: tree.to_dtb(),
-        blanks: seeds.into_iter().chain(more).collect(),
-    })
-}
+pub(super) const SEEDS: [(&str, usize); 2] = [("rng-seed", 32), ("kaslr-seed", 8)];
 
 /// The root of a tree that holds everything but the real devices.
-fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span>) -> Node {
-    let domain = &system.domains[index];
-    let emulated = devices::emulated(&system.hardware, &system.domains, index);
+pub(super) fn virtual_hardware(plan: &DomainPlan<'_>, initramfs: Option<Span>) -> DeviceTreeNode {
+    let DomainPlan {
+        domain, emulated, ..
+    } = *plan;
     let console = format!("/serial@{:x}", emulated.uart);
-    let bootargs = cmdline::bootargs(system, index, guest, emulated.uart);
     let model = match domain.role {
-        Role::Base => format!("Bartizan on {}", system.board().name),
+        Role::Base => format!("Bartizan on {}", plan.hardware.board.name),
         _ => "Bartizan domain".to_owned(),
     };
 
@@ -112,26 +44,21 @@ fn generate(system: &System, index: usize, guest: &Guest, initramfs: Option<Span
         .with("#address-cells", 2u32)
         .with("#size-cells", 2u32)
         .with("interrupt-parent", GIC_PHANDLE)
-        .child(chosen(&bootargs, &console, initramfs))
+        .child(chosen(&plan.bootargs, &console, initramfs))
         .child(aliases(domain, &console))
         .child(cpus(domain))
         .child(psci())
-        .child(gic(system.gic(), &emulated, domain))
+        .child(gic(plan.hardware.gic, &emulated, domain))
         .child(timer())
         .child(clock())
         .child(uart(&emulated));
-    for range in system.layout.domains[index].guest_ranges() {
+    for range in plan.placement.guest_ranges() {
         root = root.child(Node::at("memory", &[range]).with("device_type", "memory"));
     }
     if emulated.mailbox != 0 {
         root = root.child(mailbox(&emulated));
     }
-    for (number, shared) in system.describe_channels().enumerate() {
-        root = channel(&shared, number, index)
-            .into_iter()
-            .fold(root, Node::child);
-    }
-    root
+    plan.channels.iter().map(channel).fold(root, Node::child).0
 }
 
 fn chosen(bootargs: &str, console: &str, initramfs: Option<Span>) -> Node {
@@ -182,7 +109,7 @@ fn gic(version: u32, emulated: &Emulated, domain: &Domain) -> Node {
         2 => "arm,cortex-a15-gic",
         _ => "arm,gic-v3",
     };
-    let registers = devices::gic_registers(version, emulated, domain);
+    let registers = gic_registers(version, emulated, domain);
     Node::at("interrupt-controller", &registers)
         .with("compatible", compatible)
         .flag("interrupt-controller")
@@ -227,44 +154,27 @@ fn mailbox(emulated: &Emulated) -> Node {
         .flag("dma-coherent")
 }
 
-/// The node of a channel that the domain at `index` maps.
-fn channel(channel: &Channel, number: usize, index: usize) -> Option<Node> {
-    let end = channel.ends[channel.end_of(index)?];
-    if end.guest == 0 {
-        return None;
-    }
-    let own = Span::new(end.guest, channel.half(0).size);
-    let node = Node::at("channel", &[own, Span::new(own.end(), own.size)])
+fn channel(channel: &MappedChannel) -> Node {
+    let peer = Span::new(channel.own.end(), channel.own.size);
+    Node::at("channel", &[channel.own, peer])
         .with("compatible", "bartizan,channel")
         .with("reg-names", vec!["own", "peer"])
-        .with("interrupts", [SPI, end.intid - 32, EDGE_RISING])
-        .with("label", channel.name())
-        .with("bartizan,index", number as u32);
-    Some(node)
+        .with("interrupts", [SPI, channel.doorbell - 32, EDGE_RISING])
+        .with("label", channel.name.as_str())
+        .with("bartizan,index", channel.number as u32)
 }
 
 /// The node that the board gives for one of its devices.
-fn real(device: &Device) -> Option<Node> {
+pub(super) fn real_device(device: &BoardDevice) -> Option<DeviceTreeNode> {
     let mut node = Node::new(device.node.as_ref()?).reg(device.registers.get(..1)?);
     if !device.interrupts.is_empty() && !device.properties.contains_key("interrupt-map") {
         node = node.interrupts(&device.interrupts);
     }
-    let property = |node: Node, (name, value): (&String, &Value)| match value {
-        Value::Present(false) => node,
+    let property = |node: Node, (name, value): (&String, &PropertyValue)| match value {
+        PropertyValue::Present(false) => node,
         value => node.with(name, encode(value)),
     };
-    Some(device.properties.iter().fold(node, property))
-}
-
-pub(crate) fn encode(value: &Value) -> Vec<u8> {
-    match value {
-        Value::Present(_) => Vec::new(),
-        Value::Cell(cell) => cell.to_be_bytes().to_vec(),
-        Value::Text(text) if text == "&gic" => encode(&Value::Cell(GIC_PHANDLE)),
-        Value::Text(text) if text == "&clock" => encode(&Value::Cell(CLOCK_PHANDLE)),
-        Value::Text(text) => text.bytes().chain([0]).collect(),
-        Value::List(values) => values.iter().flat_map(encode).collect(),
-    }
+    Some(device.properties.iter().fold(node, property).0)
 }
 
 /// A node under construction, below a root with two cells for addresses and two for sizes.
@@ -281,8 +191,7 @@ impl Node {
     }
 
     fn with(mut self, name: &str, value: impl ToPropertyValue) -> Self {
-        let property = DeviceTreeProperty::new_unchecked(name, value);
-        self.0.add_property(property);
+        set(&mut self.0, name, value);
         self
     }
 

@@ -4,151 +4,32 @@
 //! memory and emulated devices. Linux gets the first with the second grafted on, and with every
 //! device that it does not own turned off.
 
-mod prune;
-mod survey;
-
 use bartizan_abi::image::{Span, fill};
-use dtoolkit::fdt::Fdt;
-use dtoolkit::model::overlay::OverlayApplier;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
 use dtoolkit::standard::{NodeStandard, Status};
-use dtoolkit::{Node as _, Property as _, ToPropertyValue};
+use dtoolkit::{Node as _, Property as _};
 
-use self::survey::{cell, cells};
-use crate::board::VendorTree;
-use crate::error::{Error, Result, error};
-use crate::image::{Parts, missing};
-use crate::system::{Domain, Kernel, Located, System};
-use crate::tree::Blank;
+use super::blank::Blank;
+use super::board_tree::BoardTree;
+use super::properties::{cell, cells, set};
+use super::{prune, survey};
+use crate::error::{Result, error};
+use crate::plan::DomainPlan;
 
 /// The bus that holds the generated nodes, whose addresses and sizes take two cells each.
 const EMULATED: &str = "emulated";
-/// The series whose tree serves a system that names no Debian kernel.
-const DEFAULT_SERIES: &str = "6.12";
 
-/// What a system file says about the board's tree.
-pub(crate) struct Choice {
-    pub own: Option<Located<DeviceTree>>,
-    pub overlays: Vec<Located<DeviceTree>>,
-}
-
-/// Reads a flattened tree or overlay.
-pub(crate) fn parse(bytes: &[u8]) -> Result<DeviceTree> {
-    let tree = Fdt::new(bytes).map_err(|cause| {
-        error!("it is not a compiled device tree: {cause}")
-            .help("`dtc -@ -o FILE.dtb FILE.dts` compiles one")
-    })?;
-    Ok(DeviceTree::from_fdt(&tree))
-}
-
-impl Choice {
-    /// `tree`, if it is for this board, with the overlays applied.
-    pub fn complete(&self, board: &VendorTree, mut tree: DeviceTree) -> Result<DeviceTree> {
-        if !tree.root.is_compatible(&board.compatible) {
-            let error = error!("this device tree is not for a `{}`", board.compatible);
-            return Err(self.blame(error));
-        }
-        let has_labels = tree.find_node("/__symbols__").is_some();
-        for overlay in &self.overlays {
-            let applied = match overlay
-                .root
-                .children()
-                .any(|f| f.child("__overlay__").is_some())
-            {
-                true => OverlayApplier::new(&mut tree).apply_overlay_tree(overlay.value.clone()),
-                false => return Err(error!("this is not an overlay").at(&overlay.place)),
-            };
-            applied.map_err(|cause| {
-                let error = error!("this overlay does not apply: {cause}").at(&overlay.place);
-                match has_labels {
-                    true => error,
-                    false => error.help(
-                        "the board's tree has no labels: use `target-path`, or debian:6.12, \
-                         or a `device_tree` compiled with `dtc -@`",
-                    ),
-                }
-            })?;
-        }
-        Ok(tree)
-    }
-
-    /// Points at the user's own tree, if there is one.
-    fn blame(&self, error: Error) -> Error {
-        match &self.own {
-            Some(own) => error.at(&own.place),
-            None => error,
-        }
-    }
-}
-
-impl System {
-    /// The series of Debian kernels whose package supplies the board's tree, if one does.
-    pub(crate) fn tree_series(&self) -> Option<&str> {
-        if self.board().tree.is_none() || self.boot_loader.trees.own.is_some() {
-            return None;
-        }
-        match self.base().and_then(Domain::guest).map(|g| &*g.kernel) {
-            Some(Kernel::Debian(series)) => Some(series),
-            _ => Some(DEFAULT_SERIES),
-        }
-    }
-
-    /// The tree of the whole board, if it has one.
-    pub(crate) fn board_tree(&self, parts: &mut dyn Parts) -> Result<Option<DeviceTree>> {
-        let Some(board) = &self.board().tree else {
-            return Ok(None);
-        };
-        let Some(series) = self.tree_series() else {
-            return self.own_tree();
-        };
-        let bytes = parts.debian_tree(series, &board.file);
-        let bytes = bytes.map_err(missing("the board's device tree"))?;
-        let tree = parse(&bytes).map_err(|error| error.context(&board.file))?;
-        self.boot_loader.trees.complete(board, tree).map(Some)
-    }
-
-    /// The same, if the system file names it, so that nothing need be fetched.
-    pub(crate) fn own_tree(&self) -> Result<Option<DeviceTree>> {
-        let own = self
-            .board()
-            .tree
-            .as_ref()
-            .zip(self.boot_loader.trees.own.as_ref());
-        own.map(|(board, own)| self.boot_loader.trees.complete(board, own.value.clone()))
-            .transpose()
-    }
-}
-
-/// The board's tree as its boot loader gets it. A seed in it would be the same at every boot.
-pub(crate) fn for_boot_loader(mut tree: DeviceTree) -> Vec<u8> {
-    if let Some(chosen) = tree.root.child_mut("chosen") {
-        let stale = [
-            "rng-seed",
-            "kaslr-seed",
-            "linux,initrd-start",
-            "linux,initrd-end",
-        ];
-        for name in stale {
-            chosen.remove_property(name);
-        }
-    }
-    tree.to_dtb()
-}
-
-/// The tree of the base at `index`, and what the hypervisor fills into it besides seeds.
-pub(crate) fn derive(
-    system: &System,
-    index: usize,
-    board: &DeviceTree,
+/// The tree of the base, and what the hypervisor fills into it besides seeds.
+pub(super) fn derive(
+    plan: &DomainPlan<'_>,
+    board: &BoardTree,
     generated: DeviceTreeNode,
 ) -> Result<(DeviceTree, Vec<Blank>)> {
-    let (domain, mut tree) = (&system.domains[index], board.clone());
-    let ram = system.layout.domains[index].guest_ranges();
-    let derived = prune::keep_owned(&mut tree, domain).and_then(|blanks| {
-        graft(&mut tree, generated, &ram)?;
-        Ok(blanks)
-    });
-    let mut blanks = derived.map_err(|error| system.boot_loader.trees.blame(error))?;
+    let mut tree = board.tree.clone();
+    let ram = plan.placement.guest_ranges();
+    let blame = |error| board.blame(error);
+    let mut blanks = prune::keep_owned(&mut tree, plan.domain).map_err(blame)?;
+    graft(&mut tree, generated, &ram).map_err(blame)?;
 
     let ethernet = tree
         .find_node("/aliases")
@@ -296,8 +177,4 @@ fn remove_handle(parent: &mut DeviceTreeNode, phandle: u32) {
     for child in parent.children_mut() {
         remove_handle(child, phandle);
     }
-}
-
-fn set(node: &mut DeviceTreeNode, name: &str, value: impl ToPropertyValue) {
-    node.add_property(DeviceTreeProperty::new_unchecked(name, value));
 }

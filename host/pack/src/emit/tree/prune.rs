@@ -5,12 +5,12 @@ use dtoolkit::Node as _;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode};
 use dtoolkit::standard::NodeStandard;
 
-use super::set;
-use super::survey::{self, Entry, cell};
-use crate::board::Device;
+use super::blank::Blank;
+use super::properties::{cell, encode, set};
+use super::survey::{self, Entry};
+use crate::board::BoardDevice;
 use crate::error::{Result, error};
-use crate::system::Domain;
-use crate::tree::{Blank, encode};
+use crate::model::Domain;
 
 /// Returns the statuses that differ between the board and its emulator.
 pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<Blank>> {
@@ -25,7 +25,8 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
             if stands_in {
                 continue;
             }
-            let (name, start) = (&device.name, device.registers[0].start);
+            let name = &device.name;
+            let start = device.registers[0].start;
             return Err(error!("the device tree has no `{name}`, at {start:#x}"));
         };
         entry.enabled = true;
@@ -45,9 +46,10 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
     }
 
     let owner = |entry: &Entry| {
-        let holds =
-            |device: &Device, span: &Span| device.registers.iter().any(|own| own.contains(*span));
-        let all = |device: &&Device| entry.registers.iter().all(|span| holds(device, span));
+        let holds = |device: &BoardDevice, span: &Span| {
+            device.registers.iter().any(|own| own.contains(*span))
+        };
+        let all = |device: &&BoardDevice| entry.registers.iter().all(|span| holds(device, span));
         let mut devices = domain.all_devices();
         devices.find(all).filter(|_| !entry.registers.is_empty())
     };
@@ -71,7 +73,7 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
 }
 
 /// Which nodes Linux can drive: owned devices, and those without registers that lack nothing.
-fn usable(tree: &mut DeviceTree, entries: &[Entry], owners: &[Option<&Device>]) -> Vec<bool> {
+fn usable(tree: &mut DeviceTree, entries: &[Entry], owners: &[Option<&BoardDevice>]) -> Vec<bool> {
     let gic = cell(&tree.root, "interrupt-parent");
     let mut usable = Vec::new();
     for (entry, owner) in entries.iter().zip(owners) {
@@ -99,7 +101,12 @@ fn usable(tree: &mut DeviceTree, entries: &[Entry], owners: &[Option<&Device>]) 
 
 /// Cuts an owned device's tie to something that the domain lacks. Its pins, power and clock are
 /// then as the boot loader left them.
-fn do_without(tree: &mut DeviceTree, entry: &Entry, device: &Device, property: &str) -> Result<()> {
+fn do_without(
+    tree: &mut DeviceTree,
+    entry: &Entry,
+    device: &BoardDevice,
+    property: &str,
+) -> Result<()> {
     match (property, device.clock) {
         ("clocks", Some(hertz)) => {
             let phandle = survey::free_phandle(tree)?;

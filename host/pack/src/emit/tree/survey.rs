@@ -6,6 +6,7 @@ use bartizan_abi::image::Span;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode};
 use dtoolkit::{Node as _, Property as _};
 
+use super::properties::{cell, cells};
 use crate::error::{Result, error};
 
 /// One node.
@@ -73,9 +74,10 @@ fn visit<'a>(
     let shape = Shape::of(bus);
     for node in bus.children() {
         let path = format!("{path}/{}", node.name());
-        let registers = match shape.size == 0 || path.starts_with("/reserved-memory/") {
-            true => Vec::new(),
-            false => shape.spans(node, "reg"),
+        let registers = if shape.size == 0 || path.starts_with("/reserved-memory/") {
+            Vec::new()
+        } else {
+            shape.spans(node, "reg")
         };
         let status = node.property("status").and_then(|s| s.value_as().ok());
         let entry = Entry {
@@ -142,7 +144,8 @@ fn needs(
         let Some(count) = argument_count(name) else {
             continue;
         };
-        let (list, mut at) = (cells(node, name), 0);
+        let list = cells(node, name);
+        let mut at = 0;
         while let Some(handle) = list.get(at) {
             at += 1;
             // Zero leaves a gap in a list.
@@ -165,15 +168,6 @@ pub(super) fn free_phandle(tree: &DeviceTree) -> Result<u32> {
     (next != u32::MAX)
         .then_some(next)
         .ok_or_else(|| error!("the device tree has no phandle to spare"))
-}
-
-pub(super) fn cell(node: &DeviceTreeNode, name: &str) -> Option<u32> {
-    node.property(name)?.value_as().ok()
-}
-
-pub(super) fn cells(node: &DeviceTreeNode, name: &str) -> Vec<u32> {
-    let cells = node.property(name).and_then(|cells| cells.value_as().ok());
-    cells.unwrap_or_default()
 }
 
 fn number(cells: &[u32]) -> u64 {

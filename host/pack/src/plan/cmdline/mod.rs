@@ -11,12 +11,12 @@ use bartizan_kernel_map::Rules;
 
 use self::parse::{Parameter, early_words, parameters};
 use crate::error::{Error, Result, error, every};
-use crate::system::{Domain, Guest, Monitor, System};
+use crate::model::{Domain, Guest, Monitor, monitors};
 
 /// Goes before the system file's `cmdline`, which can therefore override it.
 const DEFAULTS: &str = "console=ttyAMA0 quiet panic=-1";
 
-/// Resuming writes an old kernel over the one in the reference, which no monitor can tell from
+/// Resuming writes an old kernel over the one in the baseline, which no monitor can tell from
 /// tampering. No later word turns hibernation on again, and a `--` or an open quote hides only what
 /// follows it. This does what `nohibernate` does; but a kernel that is built without hibernation would
 /// give that word to init as an argument.
@@ -33,9 +33,8 @@ const LATENCY_TRACERS: [&str; 6] = [
     "wakeup_dl",
 ];
 
-/// What goes into `/chosen/bootargs` for `guest`, which the domain at `index` runs, with its
-/// console at the address `uart`.
-pub(crate) fn bootargs(system: &System, index: usize, guest: &Guest, uart: u64) -> String {
+/// What goes into `/chosen/bootargs` for `guest`, whose console is at the address `uart`.
+pub(super) fn bootargs(guest: &Guest, uart: u64, is_watched: bool) -> String {
     let own = guest.cmdline.as_str();
     if !guest.kernel.is_linux() {
         return own.to_owned();
@@ -46,34 +45,32 @@ pub(crate) fn bootargs(system: &System, index: usize, guest: &Guest, uart: u64) 
     if !parameters(own).iter().any(|word| word.is("earlycon")) {
         words.push(format!("earlycon=pl011,{uart:#x}"));
     }
-    if watchers(system, index).next().is_some() {
+    if is_watched {
         words.push(NO_HIBERNATION.to_owned());
     }
     format!("{} {own}", words.join(" ")).trim_end().to_owned()
 }
 
 /// Refuses each command line with which `kernel-integrity` would quarantine a healthy Linux.
-pub(crate) fn check(system: &System) -> Result<()> {
-    let refusals = system.monitors().filter_map(|domain| {
-        let monitor = domain.monitor().filter(|it| it.own_payload().is_none())?;
-        let watched = &system.domains[monitor.watch];
-        let guest = watched.guest().filter(|guest| guest.kernel.is_linux())?;
-        let context = format!(
-            "monitor `{}` would quarantine `{}`",
-            domain.name, watched.name
-        );
-        let error = conflicts(&guest.cmdline, &monitor.rules).err()?;
-        Some(Err::<(), _>(
-            error.context(context).at(&guest.cmdline.place),
-        ))
-    });
-    every(refusals).map(drop)
+pub(crate) fn check(domains: &[Domain]) -> Result<()> {
+    let check_watched = |(domain, monitor): (&Domain, &Monitor)| {
+        let watched = &domains[monitor.watch];
+        match watched.guest() {
+            Some(guest) if guest.kernel.is_linux() && monitor.own_payload().is_none() => {
+                let context = format!(
+                    "monitor `{}` would quarantine `{}`",
+                    domain.name, watched.name
+                );
+                conflicts(&guest.cmdline, &monitor.rules)
+                    .map_err(|error| error.context(context).at(&guest.cmdline.place))
+            }
+            _ => Ok(()),
+        }
+    };
+    every(monitors(domains).map(check_watched)).map(drop)
 }
 
-fn watchers(system: &System, index: usize) -> impl Iterator<Item = &Monitor> {
-    (system.monitors().filter_map(Domain::monitor)).filter(move |monitor| monitor.watch == index)
-}
-
+/// Refuses the words of `line` that do what `rules` forbid.
 fn conflicts(line: &str, rules: &Rules) -> Result<()> {
     let parameters = parameters(line);
     let forbids = |feature: Feature| rules.permissions[feature as usize] == Permission::Forbid;
@@ -106,10 +103,10 @@ fn conflicts(line: &str, rules: &Rules) -> Result<()> {
                 }),
         );
     }
-    match errors.is_empty() {
-        true => Ok(()),
-        false => Err(Error::from_iter(errors)),
+    if !errors.is_empty() {
+        return Err(Error::from_iter(errors));
     }
+    Ok(())
 }
 
 /// The last parameter called `name` that has a value, which is the one that Linux keeps.

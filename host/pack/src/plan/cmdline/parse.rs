@@ -26,7 +26,8 @@ impl Parameter {
         let unquoted = word.strip_prefix('"');
         let word = unquoted.map_or(&*word, without_closing_quote);
         let Some((name, value)) = word.split_once('=') else {
-            let (name, value) = (word.to_owned(), None);
+            let name = word.to_owned();
+            let value = None;
             return Self { name, value };
         };
         let value = value.strip_prefix('"').map_or(value, without_closing_quote);

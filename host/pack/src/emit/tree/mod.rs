@@ -1,0 +1,79 @@
+//! The device tree that a domain finds in `x0`.
+//!
+//! Most domains get a generated tree. On a board whose vendor has a tree, the base's Linux gets that
+//! one, with the generated nodes grafted on and every device that it does not own turned off.
+
+mod blank;
+pub(super) mod board_tree;
+mod generate;
+mod graft;
+mod properties;
+mod prune;
+mod survey;
+
+use bartizan_abi::image::{Fill, Span, fill};
+use dtoolkit::fdt::Fdt;
+use dtoolkit::model::DeviceTree;
+use dtoolkit::{Node as _, Property as _};
+
+use self::blank::Blank;
+use self::board_tree::BoardTree;
+use crate::error::Result;
+use crate::model::Role;
+use crate::plan::DomainPlan;
+
+/// A flattened tree.
+pub(super) struct Tree {
+    pub bytes: Vec<u8>,
+    blanks: Vec<Blank>,
+}
+
+impl Tree {
+    /// The values that are filled in at boot, once the tree is loaded at `address`.
+    pub fn fills_at(&self, address: u64) -> Vec<Fill> {
+        let tree = Fdt::new(&self.bytes).expect("the tree was just written");
+        let fill = |blank: &Blank| {
+            let property = tree.find_node(&blank.path)?.property(blank.property)?;
+            let offset = property.value().as_ptr().addr() - self.bytes.as_ptr().addr();
+            Some(Fill {
+                kind: blank.kind,
+                guest: Span::new(address + offset as u64, property.value().len() as u64),
+            })
+        };
+        self.blanks.iter().filter_map(fill).collect()
+    }
+}
+
+/// The tree of the domain of `plan`, which has its initramfs at that span.
+pub(super) fn build(
+    plan: &DomainPlan<'_>,
+    initramfs: Option<Span>,
+    board_tree: Option<&BoardTree>,
+) -> Result<Tree> {
+    let domain = plan.domain;
+    let mut root = generate::virtual_hardware(plan, initramfs);
+    let seed = |(name, _)| Blank::new(fill::SEED, "/chosen", name);
+    let mut blanks = Vec::from(generate::SEEDS.map(seed));
+    let tree = match board_tree {
+        Some(board) if domain.role == Role::Base && domain.is_linux() => {
+            let (tree, more) = graft::derive(plan, board, root)?;
+            blanks.extend(more);
+            tree
+        }
+        _ => {
+            for node in domain
+                .devices
+                .iter()
+                .copied()
+                .filter_map(generate::real_device)
+            {
+                root.add_child(node);
+            }
+            let mut tree = DeviceTree::new();
+            tree.root = root;
+            tree
+        }
+    };
+    let bytes = tree.to_dtb();
+    Ok(Tree { bytes, blanks })
+}
