@@ -20,10 +20,9 @@ use bartizan_attestation::Reference;
 use bartizan_files::{Draft, SHARED, read_start};
 use bartizan_havc::table;
 use bartizan_pack::{Image, System};
+use bartizan_parts::Sources;
+use bartizan_process::progress;
 use zerocopy::FromBytes;
-
-use crate::parts::Sources;
-use crate::progress;
 
 /// Enough of a file to tell its kind.
 const START: u64 = 4096;
@@ -108,7 +107,7 @@ impl Outputs {
     /// Notes all that `system` is packed from.
     pub fn packs(&mut self, system: &System, sources: &Sources) {
         self.reads(system.inputs());
-        self.reads(system.file().map(crate::lock::path_for));
+        self.reads(system.file().map(bartizan_fetch::lock::path_for));
         self.reads(sources.inputs());
     }
 

@@ -7,11 +7,10 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::linux::Kernel;
-use bartizan::machine::Machine;
-use bartizan::network::GATEWAY;
-use bartizan::session::{Options, Session};
-use bartizan_harness::{UNUSED_CALL, kernel_symbol};
+use bartizan_emulator::network::GATEWAY;
+use bartizan_emulator::session::{Options, Session};
+use bartizan_fetch::linux::Kernel;
+use bartizan_harness::{Machine, UNUSED_CALL, kernel_symbol};
 use bartizan_pack::{Board, System};
 
 const PINGS: usize = 3;
@@ -78,7 +77,8 @@ pub fn draw(path: &Path) -> Result<()> {
         ("[proxy] admitted", "#7ee787"),
         ("[", "#8b949e"),
     ];
-    let printed = bartizan::command::output(Command::new(std::env::current_exe()?).arg("demo"))?;
+    let printed =
+        bartizan_process::command::output(Command::new(std::env::current_exe()?).arg("demo"))?;
     print!("{printed}");
     let lines = printed
         .lines()
@@ -102,7 +102,7 @@ fn step(number: u32, text: &str) {
 /// Pings from Linux. Returns how many of its frames passed the gate, and if any was answered.
 fn ping(machine: &mut Machine) -> Result<(usize, bool)> {
     let command = format!("ping -c {PINGS} -W 1 {GATEWAY}");
-    println!("{}{command}", bartizan::initramfs::PROMPT);
+    println!("{}{command}", bartizan_initramfs::PROMPT);
     let before = frames_beyond_the_gate(machine)?;
     let output = machine.shell(&command)?;
     let passed = frames_beyond_the_gate(machine)? - before;

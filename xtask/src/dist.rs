@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use bartizan::home::{FIRMWARE, PROGRAMS};
-use bartizan::{command, progress, workspace};
+use bartizan_process::{command, progress};
+use bartizan_workspace as workspace;
+use bartizan_workspace::release::{FIRMWARE, PROGRAMS};
 
 use crate::firmware;
 

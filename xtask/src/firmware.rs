@@ -4,8 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bartizan::{progress, workspace};
 use bartizan_files::Draft;
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 /// Ends the name of a hypervisor that disturbs its guests on purpose, for tests.
 const TEST_VARIANT: &str = "-stressed";

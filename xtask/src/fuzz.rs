@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use bartizan::{command, progress, workspace};
 use bartizan_fuzz::TARGETS;
+use bartizan_process::{command, progress};
+use bartizan_workspace as workspace;
 use clap::builder::PossibleValuesParser;
 
 /// Has Cargo build the fuzzer's program, short of linking libFuzzer itself.

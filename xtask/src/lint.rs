@@ -4,8 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use bartizan::toolchain::Target;
-use bartizan::{command, host, progress, workspace};
+use bartizan_fetch::host;
+use bartizan_process::{command, progress};
+use bartizan_workspace as workspace;
+use bartizan_workspace::toolchain::Target;
 
 /// Runs every check, even after one has failed, so that one run shows all that is wrong.
 pub fn run() -> Result<()> {

@@ -9,16 +9,20 @@ mod lint;
 mod peers;
 mod picture;
 mod soak;
+mod toolchain;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use bartizan::linux::{self, Kernel};
-use bartizan::machine::workload;
-use bartizan::qemu::Qemu;
-use bartizan::{card, command, init, run, workspace};
+use bartizan::commands::{image, run};
+use bartizan::defaults;
+use bartizan_emulator::qemu::Qemu;
+use bartizan_fetch::linux::{self, Kernel};
+use bartizan_harness::workload;
 use bartizan_pack::{Board, System};
+use bartizan_process::command;
+use bartizan_workspace as workspace;
 use clap::Parser;
 
 /// Builds, runs, lints and measures Bartizan.
@@ -30,7 +34,7 @@ enum Task {
         #[command(flatten)]
         choice: Choice,
         #[command(flatten)]
-        args: run::Args,
+        args: run::Options,
     },
     /// Write a system's SD card, as an image and as a folder
     ///
@@ -42,7 +46,7 @@ enum Task {
         #[arg(short, long, value_name = "DIR")]
         output: Option<PathBuf>,
         #[command(flatten)]
-        args: card::Args,
+        args: image::Options,
     },
     /// Flip a bit in a running Linux, and watch it being cut off
     Demo {
@@ -58,6 +62,8 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Check formatting, and run clippy on the code for every target
     Lint,
+    /// Get each target's standard library: with rustup, or failing that from source
+    Toolchain,
     /// Build the release archive, in target/dist
     Dist,
     /// Build the programs that `bartizan --firmware` takes, into one folder
@@ -104,7 +110,7 @@ fn main() -> ExitCode {
 
 fn perform(task: Task) -> Result<ExitCode> {
     match task {
-        Task::Run { choice, args } => return run::run(choose_system(choice)?, args),
+        Task::Run { choice, args } => return run::boot(choose_system(choice)?, args),
         Task::Image {
             choice,
             output,
@@ -113,7 +119,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             let suffix = if choice.self_test { "-self-test" } else { "" };
             let mut system = choose_system(choice)?;
             let usual = workspace::target_dir().join(format!("{}{suffix}", system.board().name));
-            card::run(&mut system, &output.unwrap_or(usual), &args)?;
+            image::write(&mut system, &output.unwrap_or(usual), &args)?;
         }
         Task::Demo { picture: None } => demo::run()?,
         Task::Demo {
@@ -124,6 +130,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Dist => drop(dist::build()?),
         Task::Fuzz(args) => fuzz::run(&args)?,
         Task::Lint => lint::run()?,
+        Task::Toolchain => toolchain::run()?,
         Task::Firmware { folder } => firmware::gather(&folder)?,
         Task::Build { package, binary } => {
             let paths = match package {
@@ -150,7 +157,7 @@ fn perform(task: Task) -> Result<ExitCode> {
 
 fn choose_system(choice: Choice) -> Result<System> {
     let (board, file) = (choice.board, choice.system);
-    let wanted = Board::find(board.as_deref().unwrap_or(init::USUAL_BOARD))?;
+    let wanted = Board::find(board.as_deref().unwrap_or(defaults::BOARD))?;
     if choice.self_test {
         return Ok(System::self_test_for(wanted)?);
     }

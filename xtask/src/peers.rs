@@ -8,9 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bartizan::debian;
-use bartizan::keeper::Group;
-use bartizan::qemu::Qemu;
+use bartizan_emulator::qemu::Qemu;
+use bartizan_fetch::debian;
+use bartizan_process::cleanup::Group;
 
 const PATIENCE: Duration = Duration::from_secs(600);
 
@@ -21,7 +21,7 @@ pub fn xen() -> Result<PathBuf> {
 
 /// `path` as part of one of QEMU's comma-separated options.
 pub fn escaped(path: &Path) -> String {
-    bartizan::network::escaped(&path.to_string_lossy())
+    bartizan_emulator::network::escaped(&path.to_string_lossy())
 }
 
 /// Runs QEMU until the guest powers off, and returns the console.

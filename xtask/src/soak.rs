@@ -12,7 +12,8 @@ mod vendor_kernel;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use bartizan::{command, progress, workspace};
+use bartizan_process::{command, progress};
+use bartizan_workspace as workspace;
 use clap::ValueEnum;
 
 #[derive(clap::Args)]

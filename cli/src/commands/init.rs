@@ -1,21 +1,32 @@
-//! The `init` command: a system file to start from.
+//! `bartizan init`: writes a commented system file to start from.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use bartizan_files::SHARED;
 use bartizan_pack::Board;
+use bartizan_process::progress;
 
+use crate::defaults;
 use crate::output::{self, Kind, Outputs, Overwrite};
-use crate::progress;
 
-/// The system file that commands use when they are given none.
-pub const USUAL_FILE: &str = "bartizan.toml";
-/// Likewise the board.
-pub const USUAL_BOARD: &str = "qemu-virt";
+/// What to write.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The system file to write
+    #[arg(default_value = defaults::SYSTEM_FILE)]
+    system: PathBuf,
+    /// The board that it is for
+    #[arg(long, default_value = defaults::BOARD)]
+    board: String,
+    #[command(flatten)]
+    overwrite: Overwrite,
+}
 
-/// Writes a commented system file for `board`.
-pub fn run(path: &Path, board: &Board, flag: Overwrite) -> Result<()> {
+/// Runs the command.
+pub fn run(args: &Args) -> Result<()> {
+    let board = Board::find(&args.board)?;
+    let path = &args.system;
     let accept = match &board.usual_bus_masters()[..] {
         [] => String::new(),
         names => format!(
@@ -34,7 +45,7 @@ pub fn run(path: &Path, board: &Board, flag: Overwrite) -> Result<()> {
         .replace("{board}", board.name)
         .replace("{accept}", &accept)
         .replace("{cmdline}", cmdline);
-    let mut outputs = Outputs::new(flag);
+    let mut outputs = Outputs::new(args.overwrite);
     let is_ours = output::holds(path, text.as_bytes());
     let target = outputs.claim(path, Kind::Judged { is_ours }, "name another file")?;
     outputs.add(&target, SHARED, text.as_bytes())?;

@@ -1,4 +1,4 @@
-//! The `install-agent` command: prepares a Debian-like root file system to run under Bartizan.
+//! `bartizan install-agent`: prepares a Debian-like root file system to run under Bartizan.
 
 use std::fs::Permissions;
 use std::io::Write;
@@ -6,12 +6,12 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use bartizan_card::sums::Sums;
 use bartizan_files::{Draft, create_folder};
+use bartizan_parts::{Sources, read};
+use bartizan_process::progress;
 
 use crate::output::{self, Kind, Outputs, Overwrite};
-use crate::parts::{Sources, read};
-use crate::progress;
-use crate::sums::Sums;
 
 /// The record of what was installed, by which the next installation knows an edited file.
 const RECORD: &str = "usr/share/bartizan/agent.sha256";
@@ -20,26 +20,26 @@ const AGENT: &str = "usr/sbin/bartizan-agent";
 const SCRIPTS: [(&str, &str); 2] = [
     (
         "etc/initramfs-tools/hooks/bartizan",
-        include_str!("../../agent/system/hook.sh"),
+        include_str!("../../../agent/system/hook.sh"),
     ),
     // Scripts that wait for no other run in the order of their names.
     (
         "etc/initramfs-tools/scripts/init-top/00-bartizan",
-        include_str!("../../agent/system/init-top.sh"),
+        include_str!("../../../agent/system/init-top.sh"),
     ),
 ];
 const UNITS: [(&str, &str); 3] = [
     (
         "bartizan-relay.service",
-        include_str!("../../agent/system/bartizan-relay.service"),
+        include_str!("../../../agent/system/bartizan-relay.service"),
     ),
     (
         "bartizan-serve.service",
-        include_str!("../../agent/system/bartizan-serve.service"),
+        include_str!("../../../agent/system/bartizan-serve.service"),
     ),
     (
         "bartizan-shutdown.service",
-        include_str!("../../agent/system/bartizan-shutdown.service"),
+        include_str!("../../../agent/system/bartizan-shutdown.service"),
     ),
 ];
 const UNIT_FOLDER: &str = "etc/systemd/system";

@@ -1,21 +1,15 @@
 //! `bartizan key`: a fleet's key ring and its devices.
 
-pub mod devices;
 mod list;
-mod pair;
-pub(crate) mod store;
 
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
+use bartizan_keys::devices::{self, Names};
 use bartizan_keys::keyring::{CURRENT, Keyring};
-use bartizan_pack::System;
-
-use crate::{progress, signing};
-use devices::Names;
-pub use pair::{Files, generate};
-use store::Store;
+use bartizan_keys::lifecycle;
+use bartizan_process::progress;
 
 /// What to do with keys.
 #[derive(clap::Subcommand)]
@@ -78,7 +72,7 @@ pub fn run(command: Command) -> Result<()> {
     const RESTART: &str = "restart each one's proxy with the proxy.key in its folder";
     match command {
         Command::New { ring } => {
-            let ring = signing::create(&ring)?;
+            let ring = lifecycle::create(&ring)?;
             let folder = ring.folder.display();
             progress(
                 "Made",
@@ -88,7 +82,7 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::List { ring, json } => list::run(&ring, json),
         Command::Rotate { ring, device } if device.is_empty() => {
-            let (old, ring) = signing::rotate(&ring)?;
+            let (old, ring) = lifecycle::rotate(&ring)?;
             progress(
                 "Retired",
                 format_args!("{old}; sign with --key {old} for images packed before now"),
@@ -104,7 +98,7 @@ pub fn run(command: Command) -> Result<()> {
             key: Some(id),
             ..
         } => {
-            let (old, ring) = signing::revoke(&ring, &id)?;
+            let (old, ring) = lifecycle::revoke(&ring, &id)?;
             progress(
                 "Revoked",
                 format_args!("{old}; a device trusts it until it has a new image"),
@@ -150,22 +144,4 @@ fn report(verb: &str, homes: &[PathBuf], advice: &str) -> Result<()> {
         writeln!(out, "{}", home.display())?;
     }
     Ok(out.flush()?)
-}
-
-/// Opens a ring, which no other command can change while the store lasts.
-pub(crate) fn lock(folder: &Path) -> Result<(Store, Keyring)> {
-    // Locking may finish the making of the ring, so it comes first.
-    let store = Store::lock(folder);
-    let ring = Keyring::open(folder)?;
-    Ok((store?, ring))
-}
-
-/// Tells the user if the image of `system` trusts the development key.
-pub fn note_development(system: &System) {
-    if system.monitors().next().is_some() && !system.trust().is_release() {
-        progress(
-            "Note",
-            "this is a development image: it trusts a key that everyone has",
-        );
-    }
 }

@@ -12,9 +12,9 @@ use bartizan_keys::stored::Public;
 use bartizan_keys::trust::Trust;
 use bartizan_loader::{Claims, is_development};
 use bartizan_pack::{KERNEL_INTEGRITY, System, payload_image};
+use bartizan_parts::{Sources, read_within};
 
 use crate::output::{Kind, Outputs, Overwrite};
-use crate::parts::{Sources, read_within};
 
 /// Far more than a payload with all its debugging information.
 const MAX_ELF: u64 = 256 << 20;

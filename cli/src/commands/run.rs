@@ -1,4 +1,4 @@
-//! The `run` command: a system in the foreground, on this process's standard streams.
+//! `bartizan run`: a system in the foreground, on this process's standard streams.
 
 mod console;
 mod crashes;
@@ -8,18 +8,20 @@ mod keyboard;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal, Stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bartizan_pack::{Domain, System};
+use bartizan_emulator::session::{self, Event, Session, Tags};
+use bartizan_initramfs::Command;
+use bartizan_pack::{Board, Domain, System};
+use bartizan_parts::Sources;
+use bartizan_process::progress;
 
-use crate::initramfs::Command;
-use crate::parts::Sources;
-use crate::session::{self, Event, Session, Tags};
+use crate::defaults;
 use console::Console;
 use crashes::Crashes;
 use exec::Exec;
@@ -31,9 +33,18 @@ const TICK: Duration = Duration::from_millis(100);
 const NO_SHELL: &str =
     "--exec needs a domain with role = \"base\" that runs Linux with the generated initramfs";
 
-/// How to run a system.
+/// What to run.
 #[derive(clap::Args)]
 pub struct Args {
+    /// The system file [default: bartizan.toml, or without that a sample system]
+    system: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// How to run a system.
+#[derive(clap::Args)]
+pub struct Options {
     /// Run one shell command in the base domain, and exit with its status
     #[arg(long, value_name = "COMMAND")]
     exec: Option<OsString>,
@@ -62,8 +73,25 @@ pub struct Args {
     qemu: Option<PathBuf>,
 }
 
+/// Runs the command.
+pub fn run(args: Args) -> Result<ExitCode> {
+    boot(choose_system(args.system.as_deref())?, args.options)
+}
+
+fn choose_system(named: Option<&Path>) -> Result<System> {
+    let usual = Path::new(defaults::SYSTEM_FILE);
+    if named.is_some() || usual.symlink_metadata().is_ok() {
+        return Ok(System::load(named.unwrap_or(usual))?);
+    }
+    progress(
+        "Using",
+        format_args!("the sample system, as there is no {}", usual.display()),
+    );
+    Ok(System::default_for(Board::find(defaults::BOARD)?)?)
+}
+
 /// Boots `system` and returns when QEMU ends.
-pub fn run(system: System, args: Args) -> Result<ExitCode> {
+pub fn boot(system: System, args: Options) -> Result<ExitCode> {
     let mut options = session::Options {
         sources: args.sources,
         disk: args.disk,

@@ -2,7 +2,7 @@
 //!
 //! Without `--disk` it is copied from the old card. `--disk` replaces it only if that loses nothing: if
 //! it is still what an earlier `--disk` put there, or is the same as the new disk. To tell, the card's
-//! second sector, which no partition has, holds a stamp: [`STAMP`] and that disk's SHA-256.
+//! second sector, which no partition has, holds a stamp: `STAMP` and that disk's SHA-256.
 
 use std::fs::File;
 use std::io;
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use bartizan_abi::measure::Digest;
 use sha2::{Digest as _, Sha256};
 
-use super::disk::{Record, SECTOR};
+use crate::disk::{Record, SECTOR};
 
 /// How a stamp of version 1 starts.
 const STAMP: [u8; 16] = *b"BARTIZAN DISK 1\0";
@@ -67,6 +67,7 @@ enum Origin {
 }
 
 impl Data {
+    /// Its size in bytes.
     pub fn length(&self) -> u64 {
         self.span.end - self.span.start
     }

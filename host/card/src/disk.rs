@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Files, slot};
+use crate::{Files, slot};
 
 /// The length of the master boot record.
 pub const SECTOR: usize = 512;
@@ -36,7 +36,7 @@ const BEYOND_CHS: [u8; 3] = [0xFE, 0xFF, 0xFF];
 pub struct Record(pub [u8; SECTOR]);
 
 impl Record {
-    /// Refuses what is not the start of a card of `length` bytes that [`write`] laid out.
+    /// Refuses what is not the start of a card of `length` bytes that [`write()`] laid out.
     pub fn parse(card: &[u8], length: u64) -> Result<Self> {
         let record = Self(*card.first_chunk().context("the card is cut short")?);
         ensure!(

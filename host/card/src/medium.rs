@@ -9,8 +9,8 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use rustix::fs::OFlags;
 
-use super::disk::{Record, SECTOR};
-use super::{Files, slot};
+use crate::disk::{Record, SECTOR};
+use crate::{Files, slot};
 
 /// A slot is compared and written in pieces of this size.
 const PIECE: usize = 1 << 20;
@@ -22,6 +22,7 @@ pub struct Card {
 }
 
 impl Card {
+    /// Locks the disk or the image at `path`, and refuses one that is not laid out as a card.
     pub fn open(path: &Path) -> Result<Self> {
         let kind = path.metadata()?.file_type();
         ensure!(
@@ -59,7 +60,7 @@ impl Card {
     }
 
     /// The files in the slot that boots, which is 0, or in the spare.
-    pub fn files(&self, slot: usize) -> Result<Files> {
+    pub(crate) fn files(&self, slot: usize) -> Result<Files> {
         ensure!(self.record.has_files(slot), "an update of it was cut short");
         slot::files(&mut self.read(self.record.span(slot))?)
     }
@@ -81,13 +82,13 @@ impl Card {
     }
 
     /// Has the slots change places.
-    pub fn swap(&mut self) -> Result<()> {
+    pub(crate) fn swap(&mut self) -> Result<()> {
         self.record = self.record.swapped();
         self.write(0, &self.record.0)
     }
 
     /// The bytes of a slot that holds `files`, to go in the place of `slot`.
-    pub fn format(&self, slot: usize, files: &Files) -> Result<Vec<u8>> {
+    pub(crate) fn format(&self, slot: usize, files: &Files) -> Result<Vec<u8>> {
         let span = self.record.span(slot);
         let is_second = span.start > self.record.span(1 - slot).start;
         let mut bytes = vec![0; (span.end - span.start) as usize];
@@ -98,7 +99,7 @@ impl Card {
 
     /// Marks the spare slot as holding nothing, and then makes it `bytes`. Only the pieces that differ
     /// are written, which spares a card's flash and keeps an image sparse.
-    pub fn fill_spare(&self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn fill_spare(&self, bytes: &[u8]) -> Result<()> {
         let span = self.record.span(1);
         let old = self.read(span.clone())?;
         let pieces = (span.start..).step_by(PIECE).zip(bytes.chunks(PIECE));

@@ -11,8 +11,8 @@ use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
 use dtoolkit::fdt::Fdt;
 use zerocopy::FromBytes;
 
-use super::{CONFIG, Files};
 use crate::sums::Sums;
+use crate::{CONFIG, Files};
 
 /// The checksums of a slot's own files.
 pub const SUMS: &str = "bartizan.sha256";
@@ -24,7 +24,9 @@ const EDITABLE: [&str; 2] = [CONFIG, IDENTITY];
 /// How far a slot is known to be whole.
 #[derive(PartialEq, Eq)]
 pub enum Checked {
+    /// Every file matches its checksum.
     Checksums,
+    /// The release has no checksums, and its files are well formed.
     FormOnly,
 }
 

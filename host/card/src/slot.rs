@@ -7,7 +7,7 @@ use fatfs::{
     Date, DateTime, FatType, FileSystem, FormatVolumeOptions, FsOptions, Time, TimeProvider,
 };
 
-use super::Files;
+use crate::Files;
 
 const LABELS: [[u8; 11]; 2] = [*b"BARTIZAN_A ", *b"BARTIZAN_B "];
 
@@ -31,7 +31,7 @@ pub fn fill(slot: &mut [u8], number: usize, files: &Files) -> Result<()> {
 pub fn files(partition: &mut [u8]) -> Result<Files> {
     let left = 2 * partition.len();
     let volume = FileSystem::new(
-        Rationed {
+        Bounded {
             bytes: Cursor::new(partition),
             left,
         },
@@ -49,12 +49,12 @@ pub fn files(partition: &mut [u8]) -> Result<Files> {
 }
 
 /// A slot that can be read only so much. A damaged file system can lead round in a circle.
-struct Rationed<'a> {
+struct Bounded<'a> {
     bytes: Cursor<&'a mut [u8]>,
     left: usize,
 }
 
-impl Read for Rationed<'_> {
+impl Read for Bounded<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         /// What a read costs at least, so that a circle of tiny ones ends soon too.
         const LEAST: usize = 64;
@@ -65,7 +65,7 @@ impl Read for Rationed<'_> {
     }
 }
 
-impl Write for Rationed<'_> {
+impl Write for Bounded<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes.write(bytes)
     }
@@ -75,7 +75,7 @@ impl Write for Rationed<'_> {
     }
 }
 
-impl Seek for Rationed<'_> {
+impl Seek for Bounded<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.bytes.seek(to)
     }

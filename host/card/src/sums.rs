@@ -21,6 +21,7 @@ const MAX_FILE: u64 = 1 << 20;
 pub struct Sums(BTreeMap<String, Digest>);
 
 impl Sums {
+    /// The record of these names and contents.
     pub fn of<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
         let entry = |(name, bytes): (&str, _)| (name.to_owned(), Sha256::digest(bytes).into());
         Self(files.into_iter().map(entry).collect())
@@ -36,6 +37,7 @@ impl Sums {
         }
     }
 
+    /// Reads a record from the bytes of its file.
     pub fn decode(file: &[u8]) -> Result<Self> {
         let text = String::from_utf8_lossy(file);
         let mut lines = text.lines();
@@ -48,11 +50,13 @@ impl Sums {
         entries.map(Self).context("it has a damaged line")
     }
 
+    /// The bytes of its file.
     pub fn encode(&self) -> Vec<u8> {
         let line = |(name, digest)| format!("{}  {name}\n", hex::encode(digest));
         format!("{HEADING}\n{}", String::from_iter(self.0.iter().map(line))).into()
     }
 
+    /// The names of the files, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::{command, debian, host};
+use bartizan_fetch::{debian, host};
+use bartizan_process::command;
 
 const PROGRAM: &str = "qemu-system-aarch64";
 

@@ -6,12 +6,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use bartizan_card::{CONFIG, disk};
 use dtoolkit::fdt::Fdt;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
 use dtoolkit::standard::NodeStandard;
 use dtoolkit::{Node, Property};
 
-use super::{CONFIG, disk};
 use crate::network::MAC;
 
 /// QEMU deletes the nodes of these devices, which it lacks, and warns about each.

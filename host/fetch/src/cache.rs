@@ -7,31 +7,21 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-
-use crate::{home, workspace};
-
-/// The cache: `$BARTIZAN_CACHE`, or else the one that [`home`] describes.
-pub fn root() -> Result<PathBuf> {
-    let root = match std::env::var_os("BARTIZAN_CACHE") {
-        Some(root) => root.into(),
-        None => home::user_cache().unwrap_or_else(|| workspace::target_dir().join("bartizan")),
-    };
-    Ok(std::path::absolute(root)?)
-}
+use bartizan_workspace::cache_dir;
 
 /// The entry called `name`, if it has been made.
 pub fn existing(name: &str) -> Result<Option<PathBuf>> {
-    Ok(Some(root()?.join(name)).filter(|entry| entry.is_dir()))
+    Ok(Some(cache_dir()?.join(name)).filter(|entry| entry.is_dir()))
 }
 
 /// The entry called `name`. If there is none yet, `fill` makes it from an empty folder.
 pub fn entry(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    entry_in(&root()?, name, fill)
+    entry_in(&cache_dir()?, name, fill)
 }
 
 /// Waits for the lock called `name`, which is held until the file is dropped.
 pub fn lock(name: &str) -> Result<File> {
-    lock_in(&root()?, name)
+    lock_in(&cache_dir()?, name)
 }
 
 fn entry_in(root: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {

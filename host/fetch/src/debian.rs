@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::cache;
-use apt::{Apt, Machine};
+use apt::{Apt, Destination};
 pub use package::{Package, unpacked};
 
 /// The release that guests' programs come from, whatever the host runs.
@@ -75,7 +75,7 @@ impl Part<'_> {
 }
 
 fn guest() -> Result<Apt> {
-    Apt::open(GUEST_RELEASE, Machine::Guest)
+    Apt::open(GUEST_RELEASE, Destination::Guest)
 }
 
 /// The folder that holds the files of the arm64 package `name`, without its dependencies.
@@ -103,7 +103,7 @@ pub fn package_with_dependencies(name: &str) -> Result<PathBuf> {
 /// depend on, as Debian has them now. No package's own scripts are run.
 pub fn system(suite: &str, names: &[&str], into: &Path) -> Result<()> {
     let names = [&["?essential"], names].concat();
-    let packages = Apt::open(suite, Machine::Guest)?.with_dependencies(&names)?;
+    let packages = Apt::open(suite, Destination::Guest)?.with_dependencies(&names)?;
     packages.iter().try_for_each(|package| package.unpack(into))
 }
 
@@ -122,10 +122,10 @@ pub fn host_package(name: &str) -> Result<PathBuf> {
     let release = host_release().with_context(|| {
         format!("this machine does not run Debian: install what Debian calls {name}")
     })?;
-    let machine = Machine::Host {
+    let destination = Destination::Host {
         backports: release == "bookworm",
     };
-    let resolve = || Apt::open(&release, machine)?.with_dependencies(&[name]);
+    let resolve = || Apt::open(&release, destination)?.with_dependencies(&[name]);
     let packages =
         recent::recent(&format!("{name}_{release}_host"), resolve).with_context(|| {
             format!("cannot fetch {name}, which `apt install {name}` also provides")

@@ -34,7 +34,7 @@ pub fn tool(program: &str, package: &str) -> Result<Command> {
 }
 
 /// Lets `command` find the libraries of the packages that are unpacked at `root`.
-pub(crate) fn use_libraries(command: &mut Command, root: &Path) {
+pub fn use_libraries(command: &mut Command, root: &Path) {
     let libraries = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
     let usual = [root.join("usr").join(&libraries), root.join(&libraries)];
     // A library may name a private folder in there by its absolute path, as PulseAudio's does.

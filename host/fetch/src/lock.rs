@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_files::text;
 use bartizan_pack::System;
+use bartizan_process::progress;
 use serde::{Deserialize, Serialize};
 
 use crate::debian::{self, Package, Part};
-use crate::{linux, progress};
+use crate::linux;
 
 const VERSION: i64 = 1;
 const HEADING: &str =
@@ -148,7 +149,7 @@ fn parts_of(system: &System) -> Vec<Part<'_>> {
 }
 
 /// The lock file of the system file `system`.
-pub(crate) fn path_for(system: &Path) -> PathBuf {
+pub fn path_for(system: &Path) -> PathBuf {
     let mut path = system.as_os_str().to_owned();
     path.push(".lock");
     path.into()

@@ -3,6 +3,8 @@
 //! The archive depends on nothing but its inputs' contents, so the same inputs give the same
 //! bytes on any machine.
 
+#![forbid(unsafe_code)]
+
 mod archive;
 mod modules;
 #[cfg(test)]
@@ -23,6 +25,8 @@ use modules::Modules;
 pub use bartizan_agent::{PROMPT, RELAY_PID_PATH};
 
 const BUSYBOX_PATH: &str = "/bin/busybox";
+/// As much as a system file may name for one domain.
+const MAX_PROGRAM: u64 = 1 << 30;
 
 /// The stock drivers of the mailbox and the other ports, which are a virtio-mmio console.
 const MAILBOX_MODULES: [&str; 2] = ["virtio_mmio", "virtio_console"];
@@ -166,7 +170,8 @@ impl Initramfs {
 /// Reads a program, and refuses one that could not start in the initramfs.
 fn static_program(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
-    let bytes = crate::parts::read(path)?;
+    let bytes =
+        bartizan_files::read(path, MAX_PROGRAM).with_context(|| format!("cannot read {name}"))?;
     let file = ElfFile64::<Endianness>::parse(&*bytes)
         .with_context(|| format!("{name} is not a 64-bit ELF program"))?;
     ensure!(

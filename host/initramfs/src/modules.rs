@@ -40,7 +40,9 @@ impl Modules {
     /// Indexes `directory`, which is a kernel's `lib/modules/RELEASE`.
     pub fn open(directory: &Path) -> Result<Self> {
         let list = directory.join("modules.builtin");
-        let built_in = String::from_utf8_lossy(&crate::parts::read(&list)?).into_owned();
+        let built_in = bartizan_files::read(&list, MAX_MODULE)
+            .with_context(|| format!("cannot read {}", list.display()))?;
+        let built_in = String::from_utf8_lossy(&built_in).into_owned();
         let release = directory
             .file_name()
             .and_then(|name| name.to_str())

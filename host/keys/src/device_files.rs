@@ -4,21 +4,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use bartizan_abi::payload::FleetKey;
-use bartizan_keys::proxy_key::Keys;
-use bartizan_keys::stored::Public;
 
-use super::store::Store;
+use crate::proxy_key::Keys;
+use crate::store::Store;
+use crate::stored::Public;
 
-/// Where they are.
+/// The paths of one device's two files.
 #[derive(Clone, Debug)]
-pub struct Files {
+pub struct DeviceFiles {
     /// The device's identity, which the boot loader passes as the initial RAM disk.
     pub identity: PathBuf,
     /// The proxy's key file.
     pub proxy: PathBuf,
 }
 
-impl Files {
+impl DeviceFiles {
     /// The files' names in `directory`.
     pub fn in_dir(directory: &Path) -> Self {
         Self {
@@ -28,7 +28,7 @@ impl Files {
     }
 
     /// Plans both with fresh keys, over whatever is there, and returns the device's public key.
-    pub(super) fn renew(&self, store: &mut Store, fleet_key: FleetKey) -> Result<Public> {
+    pub(crate) fn renew(&self, store: &mut Store, fleet_key: FleetKey) -> Result<Public> {
         let (keys, identity) = Keys::generate(fleet_key).context("cannot make keys")?;
         store.replace(&self.identity, identity.encode());
         store.replace(&self.proxy, keys.encode());
@@ -37,13 +37,16 @@ impl Files {
 }
 
 /// Writes both files for a device that no ring lists. It never replaces a file.
-pub fn generate(directory: &Path, fleet_key: FleetKey) -> Result<Files> {
-    let (mut store, files) = (Store::create(directory)?, Files::in_dir(Path::new("")));
+pub fn generate(directory: &Path, fleet_key: FleetKey) -> Result<DeviceFiles> {
+    let (mut store, files) = (
+        Store::create(directory)?,
+        DeviceFiles::in_dir(Path::new("")),
+    );
     store.require_free(&files.identity)?;
     store.require_free(&files.proxy)?;
     files.renew(&mut store, fleet_key)?;
     store.commit()?;
-    Ok(Files::in_dir(directory))
+    Ok(DeviceFiles::in_dir(directory))
 }
 
 #[cfg(test)]

@@ -1,92 +1,28 @@
-//! A ring's devices: the register that lists them, and their provisioning, rotation and revocation.
+//! Provisions, rotates and revokes the devices of a ring. No secret is ever replaced: an identity that
+//! is rotated out is kept beside the new one.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, FleetKey};
-use bartizan_keys::keyring::{INDEX, Keyring};
-use bartizan_keys::name::{MAX_NAME, check_name};
-use bartizan_keys::proxy_key::Keys;
-use bartizan_keys::stored::{self, Date, Public};
-use serde::{Deserialize, Serialize};
 
-use super::Files;
-use super::store::Store;
-use crate::parts::read;
+use crate::device_files::DeviceFiles;
+use crate::keyring::{INDEX, Keyring};
+use crate::lifecycle;
+use crate::name::{MAX_NAME, check_name};
+use crate::proxy_key::Keys;
+use crate::register::{Issued, REGISTER, Register};
+use crate::store::Store;
+use crate::stored::{Date, Public};
 
-/// The register's file.
-pub(crate) const REGISTER: &str = "devices.toml";
 /// What numbered devices are called unless the user chooses.
-pub(super) const PREFIX: &str = "device-";
+pub const PREFIX: &str = "device-";
 
 /// Far more than either of a device's files has.
 const MAX_FILE: u64 = 1 << 20;
-
-/// Every identity that a ring has issued, oldest first.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Register {
-    #[serde(default, rename = "device")]
-    pub identities: Vec<Issued>,
-}
-
-/// One identity. A device has one more for each rotation.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Issued {
-    pub name: String,
-    pub public: Public,
-    pub created: Date,
-    pub revoked: Option<Date>,
-}
-
-impl Register {
-    fn load(ring: &Keyring) -> Result<Self> {
-        let path = ring.folder.join(REGISTER);
-        let register: Self = stored::load(&path)?;
-        let mut names = register.identities.iter().map(|issued| &issued.name);
-        let checked = names.try_for_each(|name| check_name(name, MAX_NAME));
-        checked.with_context(|| format!("cannot use {}", path.display()))?;
-        Ok(register)
-    }
-
-    /// It is empty in a copy of a ring that has only the public half.
-    pub fn if_present(ring: &Keyring) -> Result<Self> {
-        match ring.folder.join(REGISTER).exists() {
-            true => Self::load(ring),
-            false => Ok(Self::default()),
-        }
-    }
-
-    pub fn file(&self) -> String {
-        let comment = "The devices of a Bartizan key ring. Change them with `bartizan key`.";
-        stored::encode(comment, self)
-    }
-
-    /// The indices of each device's identities, by its name in lower case: some file systems would
-    /// take `A` and `a` for one folder.
-    fn by_name(&self) -> HashMap<String, Vec<usize>> {
-        let mut devices = HashMap::<_, Vec<_>>::new();
-        for (index, issued) in self.identities.iter().enumerate() {
-            let name = issued.name.to_ascii_lowercase();
-            devices.entry(name).or_default().push(index);
-        }
-        devices
-    }
-
-    /// The name and the indices of each of the devices that `names` asks for.
-    fn find(&self, names: &[String]) -> Result<BTreeSet<(String, Vec<usize>)>> {
-        let devices = self.by_name();
-        let find = |name: &String| match devices.get(&name.to_ascii_lowercase()) {
-            Some(all) => Ok((self.identities[all[0]].name.clone(), all.clone())),
-            None => bail!("the ring has no device called {name:?}; see `bartizan key list`"),
-        };
-        names.iter().map(find).collect()
-    }
-}
 
 /// Which devices to provision.
 pub enum Names {
@@ -139,7 +75,7 @@ struct Change {
 
 impl Change {
     fn begin(folder: &Path) -> Result<Self> {
-        let (store, ring) = super::lock(folder)?;
+        let (store, ring) = lifecycle::lock(folder)?;
         Ok(Self {
             store,
             fleet_key: ring.fleet_key()?,
@@ -152,7 +88,7 @@ impl Change {
     /// Returns the device's folder.
     fn issue(&mut self, name: String) -> Result<PathBuf> {
         let home = home(&name);
-        let public = Files::in_dir(&home).renew(&mut self.store, self.fleet_key)?;
+        let public = DeviceFiles::in_dir(&home).renew(&mut self.store, self.fleet_key)?;
         self.register.identities.push(Issued {
             name,
             public,
@@ -163,7 +99,7 @@ impl Change {
     }
 
     /// Marks `identities` as revoked, and returns what is to become of the entry at `files`.
-    fn withdraw(&mut self, identities: &[usize], files: &Files) -> Result<Vec<u8>> {
+    fn withdraw(&mut self, identities: &[usize], files: &DeviceFiles) -> Result<Vec<u8>> {
         for &index in identities {
             (self.register.identities[index].revoked).get_or_insert(self.now);
         }
@@ -176,11 +112,8 @@ impl Change {
         let path = self.ring.folder.join(path);
         match bartizan_files::read(&path, MAX_FILE) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            read => {
-                Ok(Some(read.with_context(|| {
-                    format!("cannot read {}", path.display())
-                })?))
-            }
+            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+            Ok(bytes) => Ok(Some(bytes)),
         }
     }
 
@@ -212,7 +145,7 @@ pub fn provision_development(folder: &Path, names: Names) -> Result<Vec<PathBuf>
     let present = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
     let names = names.resolve(present.collect::<Result<Vec<_>>>()?)?;
     for name in &names {
-        Files::in_dir(name.as_ref()).renew(&mut store, DEVELOPMENT_FLEET_KEY)?;
+        DeviceFiles::in_dir(name.as_ref()).renew(&mut store, DEVELOPMENT_FLEET_KEY)?;
     }
     store.commit()?;
     Ok(names.iter().map(|name| folder.join(name)).collect())
@@ -220,16 +153,16 @@ pub fn provision_development(folder: &Path, names: Names) -> Result<Vec<PathBuf>
 
 /// Adds a numbered device to `ring`, and copies its identity into `folder`. Its proxy's entry stays
 /// in the ring alone, where revocation reaches it.
-pub(crate) fn provision_into(ring: &Keyring, folder: &Path) -> Result<Files> {
+pub fn provision_into(ring: &Keyring, folder: &Path) -> Result<DeviceFiles> {
     let homes = provision(&ring.folder, Names::Numbered(PREFIX.into(), 1))?;
-    let (made, copy) = (
-        Files::in_dir(&homes[0]),
-        Files::in_dir(Path::new("")).identity,
-    );
+    let made = DeviceFiles::in_dir(&homes[0]);
+    let copy = DeviceFiles::in_dir(Path::new("")).identity;
+    let identity = bartizan_files::read(&made.identity, MAX_FILE)
+        .with_context(|| format!("cannot read {}", made.identity.display()))?;
     let mut store = Store::create(folder)?;
-    store.add(&copy, read(&made.identity)?)?;
+    store.add(&copy, identity)?;
     store.commit()?;
-    Ok(Files {
+    Ok(DeviceFiles {
         identity: folder.join(copy),
         ..made
     })
@@ -240,8 +173,8 @@ pub fn rotate(folder: &Path, names: &[String]) -> Result<Vec<PathBuf>> {
     let mut change = Change::begin(folder)?;
     let mut homes = Vec::new();
     for (name, identities) in change.register.find(names)? {
-        let files = Files::in_dir(&home(&name));
-        let kept = Files::in_dir(&home(&name).join(format!("revoked-{}", identities.len())));
+        let files = DeviceFiles::in_dir(&home(&name));
+        let kept = DeviceFiles::in_dir(&home(&name).join(format!("revoked-{}", identities.len())));
         let entry = change.withdraw(&identities, &files)?;
         change.store.add(kept.proxy, entry)?;
         if let Some(identity) = change.read(&files.identity)? {
@@ -257,7 +190,7 @@ pub fn revoke(folder: &Path, names: &[String]) -> Result<Vec<PathBuf>> {
     let mut change = Change::begin(folder)?;
     let mut homes = Vec::new();
     for (name, identities) in change.register.find(names)? {
-        let files = Files::in_dir(&home(&name));
+        let files = DeviceFiles::in_dir(&home(&name));
         let entry = change.withdraw(&identities, &files)?;
         change.store.replace(files.proxy, entry);
         homes.push(folder.join(home(&name)));
@@ -266,7 +199,7 @@ pub fn revoke(folder: &Path, names: &[String]) -> Result<Vec<PathBuf>> {
 }
 
 /// Refuses an identity that `ring` lists as revoked.
-pub(crate) fn refuse_revoked(ring: &Keyring, identity: &Identity) -> Result<()> {
+pub fn refuse_revoked(ring: &Keyring, identity: &Identity) -> Result<()> {
     let public = Public(bartizan_link::public_key(&identity.device_secret));
     for issued in Register::if_present(ring)?.identities {
         if let Some(date) = issued.revoked.filter(|_| issued.public == public) {

@@ -5,13 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use bartizan_keys::keyring::{self, CURRENT, FLEET, INDEX, Keyring, MAX_TRUSTED, Signer, State};
-use bartizan_keys::random;
-use bartizan_keys::signing::SecretKey;
-use bartizan_keys::stored::{Date, Public};
 
-use crate::keys::devices::{REGISTER, Register};
-use crate::keys::store::Store;
+use crate::keyring::{self, CURRENT, FLEET, INDEX, Keyring, MAX_TRUSTED, Signer, State};
+use crate::random;
+use crate::register::{REGISTER, Register};
+use crate::signing::SecretKey;
+use crate::store::Store;
+use crate::stored::{Date, Public};
 
 /// Makes a ring in `folder`, which must be missing or empty.
 pub fn create(folder: &Path) -> Result<Keyring> {
@@ -29,7 +29,7 @@ pub fn create(folder: &Path) -> Result<Keyring> {
         signing: Vec::new(),
     };
     add_key(&mut store, &mut ring)?;
-    store.add(FLEET, bartizan_keys::signing::fleet_file(&fleet_key))?;
+    store.add(FLEET, crate::signing::fleet_file(&fleet_key))?;
     store.add(REGISTER, Register::default().file())?;
     store.add(".gitignore", format!("*\n!.gitignore\n!{INDEX}\n"))?;
     commit(store, ring)
@@ -59,9 +59,17 @@ pub fn revoke(folder: &Path, id: &str) -> Result<(Public, Keyring)> {
     Ok((ring.signing[old].public, commit(store, ring)?))
 }
 
+/// Opens a ring, which no other command can change while the store lasts.
+pub fn lock(folder: &Path) -> Result<(Store, Keyring)> {
+    // Locking may finish the making of the ring, so it comes first.
+    let store = Store::lock(folder);
+    let ring = Keyring::open(folder)?;
+    Ok((store?, ring))
+}
+
 /// Refuses a copy of the public half, whose changes the ring itself would never see.
 fn begin(folder: &Path) -> Result<(Store, Keyring)> {
-    let (store, ring) = crate::keys::lock(folder)?;
+    let (store, ring) = lock(folder)?;
     ring.fleet_key()?;
     Ok((store, ring))
 }

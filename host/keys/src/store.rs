@@ -1,6 +1,6 @@
 //! Changes to a folder of keys, made one at a time and wholly or not at all.
 //!
-//! A change is written under [`DRAFT`] and reaches the disk. Renaming that to [`PENDING`] commits
+//! A change is written under `DRAFT` and reaches the disk. Renaming that to `PENDING` commits
 //! it, and its files are then moved into place. Whoever next locks the folder discards a draft and
 //! finishes what is pending.
 
@@ -12,8 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use bartizan_files::{PRIVATE, sync_folder};
-
-use crate::progress;
+use bartizan_process::progress;
 
 const DRAFT: &str = ".bartizan-draft";
 const PENDING: &str = ".bartizan-pending";

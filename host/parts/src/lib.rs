@@ -1,16 +1,22 @@
-//! Supplies `pack` with everything that a system file does not name by path.
+//! Supplies a system with everything that its file does not name by path.
+//!
+//! Each part comes from a flag of [`Sources`] if one is given. Otherwise Bartizan's own programs are
+//! built or taken from the release archive, and Debian's are fetched as the system's lock file records.
 
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bartizan_fetch::debian::Part;
+use bartizan_fetch::linux::{self, Kernel};
+use bartizan_fetch::lock::Lock;
+use bartizan_initramfs::Initramfs;
 use bartizan_pack::{Board, Image, InitramfsRequest, System};
-
-use crate::debian::Part;
-use crate::initramfs::Initramfs;
-use crate::linux::{self, Kernel};
-use crate::lock::Lock;
-use crate::{home, progress, workspace};
+use bartizan_process::progress;
+use bartizan_workspace::{self as workspace, release};
 
 /// As much as a system file may name for one domain.
 const MAX_PART: u64 = 1 << 30;
@@ -72,7 +78,7 @@ impl Sources {
     }
 
     /// The files and folders that the flags name.
-    pub(crate) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+    pub fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
         [
             &self.firmware,
             &self.kernel,
@@ -86,7 +92,7 @@ impl Sources {
     /// The path of one of Bartizan's own programs.
     pub fn program(&self, package: &str, binary: &str) -> Result<PathBuf> {
         let Some(folder) = &self.firmware else {
-            return home::released(binary).map_or_else(|| workspace::build(package, binary), Ok);
+            return release::program(binary).map_or_else(|| workspace::build(package, binary), Ok);
         };
         let path = folder.join(binary);
         ensure!(
@@ -111,10 +117,49 @@ impl Sources {
 
     /// The ELF file of a built-in payload.
     pub fn payload(&self, name: &str) -> Result<Vec<u8>> {
+        self.read_program(name)
+    }
+
+    /// The names on the card of the boot loader's files.
+    pub fn boot_loader_names<'a>(&self, system: &'a System) -> Vec<&'a str> {
+        let files = system.board().card.iter().flat_map(|card| &card.files);
+        let names = files.map(|(name, _)| name.as_str());
+        names.filter(|name| self.supplies(name)).collect()
+    }
+
+    /// The boot loader's files, by their names on the card.
+    pub fn boot_loader_files(&self, system: &System) -> Result<BTreeMap<String, Vec<u8>>> {
+        let board = system.board();
+        let card = (board.card.as_ref()).with_context(|| format!("{} has no card", board.name))?;
+        let mut lock = Lock::of(system)?;
+        let mut files = BTreeMap::new();
+        for (name, in_package) in card.files.iter().filter(|(name, _)| self.supplies(name)) {
+            let path = match &self.boot_loader {
+                Some(folder) => folder.join(name),
+                None => {
+                    let package = lock.unpacked(Part::Package(&card.package));
+                    package.map_err(or_pass("--boot-loader"))?.join(in_package)
+                }
+            };
+            files.insert(name.clone(), read(&path)?);
+        }
+        lock.save()?;
+        Ok(files)
+    }
+
+    /// Whether the card gets the boot loader's file `name`. The text files are Debian's copy of its
+    /// licence, which a user's own boot loader need not have.
+    fn supplies(&self, name: &str) -> bool {
+        self.boot_loader.is_none() || !name.ends_with(".txt")
+    }
+
+    /// Reads the program `name` of the package `bartizan-NAME`.
+    fn read_program(&self, name: &str) -> Result<Vec<u8>> {
         read(&self.program(&format!("bartizan-{name}"), name)?)
     }
 }
 
+/// Answers the packer's requests during one [`Sources::pack`].
 struct Supplier<'a> {
     sources: &'a Sources,
     base: Option<String>,
@@ -154,7 +199,7 @@ impl Supplier<'_> {
 }
 
 /// Adds to a failed fetch the `flag` that makes fetching needless.
-pub(crate) fn or_pass(flag: &str) -> impl FnOnce(anyhow::Error) -> anyhow::Error {
+fn or_pass(flag: &str) -> impl FnOnce(anyhow::Error) -> anyhow::Error {
     move |error| anyhow!("{error:#}\nYou can also pass a copy of your own with {flag}")
 }
 
@@ -164,11 +209,7 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 
     fn monitor_runtime(&mut self) -> Result<Vec<u8>> {
-        read(
-            &self
-                .sources
-                .program("bartizan-monitor-runtime", "monitor-runtime")?,
-        )
+        self.sources.read_program("monitor-runtime")
     }
 
     fn payload(&mut self, name: &str) -> Result<Vec<u8>> {
@@ -195,21 +236,12 @@ impl bartizan_pack::Parts for Supplier<'_> {
     }
 
     fn sample(&mut self, name: &str) -> Result<Vec<u8>> {
-        let binary = format!("sample-{name}");
-        let package = format!("bartizan-{binary}");
-        read(&self.sources.program(&package, &binary)?)
+        self.sources.read_program(&format!("sample-{name}"))
     }
 
     fn pager_worker(&mut self, crypto_extension: bool) -> Result<Vec<u8>> {
-        let binary = match crypto_extension {
-            true => "pager-worker-crypto",
-            false => "pager-worker",
-        };
-        read(
-            &self
-                .sources
-                .program(&format!("bartizan-{binary}"), binary)?,
-        )
+        let ending = if crypto_extension { "-crypto" } else { "" };
+        self.sources.read_program(&format!("pager-worker{ending}"))
     }
 
     fn initramfs(&mut self, request: &InitramfsRequest<'_>) -> Result<Vec<u8>> {
@@ -232,11 +264,11 @@ impl bartizan_pack::Parts for Supplier<'_> {
 }
 
 /// Reads a program, a kernel or another such part.
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+pub fn read(path: &Path) -> Result<Vec<u8>> {
     read_within(path, MAX_PART)
 }
 
 /// Reads a regular file of at most `limit` bytes, and names it in an error.
-pub(crate) fn read_within(path: &Path, limit: u64) -> Result<Vec<u8>> {
+pub fn read_within(path: &Path, limit: u64) -> Result<Vec<u8>> {
     bartizan_files::read(path, limit).with_context(|| format!("cannot read {}", path.display()))
 }

@@ -1,7 +1,7 @@
 //! Cleaning up that happens even if this process is killed.
 //!
-//! A keeper is a shell that waits on a pipe from this process. The pipe closes when the keeper is
-//! dropped or when this process dies, by whatever means, and the shell then runs one command.
+//! A cleanup guard is a shell that waits on a pipe from this process. The pipe closes when the guard
+//! is dropped or when this process dies, by whatever means, and the shell then runs one command.
 
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
@@ -13,14 +13,14 @@ use anyhow::{Context, Result};
 
 /// Runs a command when dropped, or when this process dies.
 #[derive(Debug)]
-pub(crate) struct Keeper(Child);
+pub struct CleanupGuard(Child);
 
-impl Keeper {
+impl CleanupGuard {
     /// Arranges to run `script`, with `argument` as its `$1` and `file` as its standard output.
-    pub(crate) fn new(script: &str, argument: &OsStr, file: Stdio) -> Result<Self> {
+    pub fn new(script: &str, argument: &OsStr, file: Stdio) -> Result<Self> {
         let script = format!("trap '' HUP INT QUIT TERM TTOU; read -r _; {script}");
         let shell = Command::new("/bin/sh")
-            .args(["-c", &script, "bartizan-keeper"])
+            .args(["-c", &script, "bartizan-cleanup"])
             .arg(argument)
             .process_group(0)
             .stdin(Stdio::piped())
@@ -32,9 +32,9 @@ impl Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for CleanupGuard {
     fn drop(&mut self) {
-        // This closes the pipe first.
+        // Waiting closes the pipe first. It fails only if the shell has been reaped already.
         let _ = self.0.wait();
     }
 }
@@ -42,7 +42,7 @@ impl Drop for Keeper {
 /// Processes and a private folder that last no longer than this value, or this process.
 #[derive(Debug)]
 pub struct Group {
-    leader: Keeper,
+    leader: CleanupGuard,
     folder: PathBuf,
 }
 
@@ -54,8 +54,8 @@ impl Group {
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()
             .context("cannot make a temporary folder")?;
-        // The keeper leads the process group, so the group's number cannot have been reused.
-        let leader = Keeper::new(
+        // The guard leads the process group, so the group's number cannot have been reused.
+        let leader = CleanupGuard::new(
             r#"rm -rf "$1"; kill -KILL 0"#,
             folder.path().as_ref(),
             Stdio::null(),

@@ -1,48 +1,22 @@
-//! Builds the packages of the checkout that this tool was built from.
+//! The workspace's packages as Cargo describes them, and the building of their binaries.
+//!
+//! A package that does not run on the host names its [`Target`] in its manifest, under
+//! `package.metadata.bartizan.target`. A process asks Cargo for each thing only once.
 
-use std::collections::btree_map::{BTreeMap, Entry};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use bartizan_process::command;
+use cargo_metadata::{Message, Metadata, MetadataCommand};
 
+use crate::places::{cargo, root};
 use crate::toolchain::Target;
-use crate::{command, home};
 
 /// The feature that bare-metal binaries require, so that builds for the host pass them by.
 const BARE_METAL: &str = "bare-metal";
-
-/// The root of the checkout.
-pub fn root() -> &'static Path {
-    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
-    package.parent().unwrap_or(package)
-}
-
-/// Where Cargo puts what it builds.
-pub fn target_dir() -> PathBuf {
-    let chosen = std::env::var_os("CARGO_TARGET_DIR").map(PathBuf::from);
-    (chosen.or_else(|| Some(home::user_cache()?.join("target"))))
-        .unwrap_or_else(|| root().join("target"))
-}
-
-/// `cargo SUBCOMMAND`, in the checkout.
-pub fn cargo(subcommand: &str) -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(root()).arg(subcommand);
-    if home::user_cache().is_some() {
-        cargo.env("CARGO_TARGET_DIR", target_dir());
-    }
-    // What an outer Cargo told this process about itself would look like a change to an inner one.
-    for (name, _) in std::env::vars_os() {
-        let text = name.to_string_lossy();
-        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
-            cargo.env_remove(&name);
-        }
-    }
-    cargo
-}
 
 /// A member of the workspace.
 #[derive(Clone, Debug)]
@@ -51,18 +25,18 @@ pub struct Package {
     pub name: String,
     /// Its `Cargo.toml`.
     pub manifest: PathBuf,
-    /// What `package.metadata.bartizan.target` says that it runs on, if not the host.
+    /// What it runs on, if not the host.
     pub target: Option<Target>,
     /// The names of its binaries.
     pub binaries: Vec<String>,
     has_bare_metal_feature: bool,
 }
 
-/// Every member of the workspace. A process asks Cargo only once.
-pub fn packages() -> Result<Vec<Package>> {
-    static PACKAGES: OnceLock<Vec<Package>> = OnceLock::new();
-    if let Some(packages) = PACKAGES.get() {
-        return Ok(packages.clone());
+/// Cargo's description of the workspace's members.
+pub fn metadata() -> Result<&'static Metadata> {
+    static METADATA: OnceLock<Metadata> = OnceLock::new();
+    if let Some(metadata) = METADATA.get() {
+        return Ok(metadata);
     }
     ensure!(
         root().join("Cargo.toml").exists(),
@@ -70,24 +44,28 @@ pub fn packages() -> Result<Vec<Package>> {
          install it again, or pass prebuilt firmware with --firmware",
         root().display()
     );
-    let metadata = command::output(cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    let packages = items(&metadata["packages"]).map(Package::parse);
-    let packages = packages.collect::<Result<_>>()?;
-    Ok(PACKAGES.get_or_init(|| packages).clone())
+    let json = command::output(cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
+    let metadata = MetadataCommand::parse(json)?;
+    Ok(METADATA.get_or_init(|| metadata))
+}
+
+/// Every member of the workspace.
+pub fn packages() -> Result<Vec<Package>> {
+    metadata()?.packages.iter().map(Package::new).collect()
 }
 
 /// The member called `name`.
 pub fn package(name: &str) -> Result<Package> {
-    let mut packages = packages()?;
-    match packages.iter().position(|package| package.name == name) {
-        Some(index) => Ok(packages.swap_remove(index)),
-        None => {
-            packages.retain(|package| !package.binaries.is_empty());
-            let names: Vec<_> = packages.into_iter().map(|package| package.name).collect();
-            bail!("no package {name}; choose from {}", names.join(", "))
+    let mut choices = Vec::new();
+    for package in packages()? {
+        if package.name == name {
+            return Ok(package);
+        }
+        if !package.binaries.is_empty() {
+            choices.push(package.name);
         }
     }
+    bail!("no package {name}; choose from {}", choices.join(", "))
 }
 
 /// The arguments that make Cargo select every package for `target`, with its bare-metal binaries.
@@ -114,40 +92,37 @@ pub fn build_all() -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Builds one binary for the target that its package names, and returns its path. A process asks
-/// Cargo for each binary only once.
+/// Builds one binary for the target that its package names, and returns its path.
 pub fn build(package: &str, binary: &str) -> Result<PathBuf> {
     static BUILT: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
-    Ok(match built.entry(format!("{package}/{binary}")) {
-        Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => {
-            let path = self::package(package)?.build(Some(binary))?.pop();
-            entry.insert(path.context("cargo built nothing")?).clone()
-        }
-    })
+    let key = format!("{package}/{binary}");
+    if let Some(path) = built.get(&key) {
+        return Ok(path.clone());
+    }
+    let path = self::package(package)?.build(Some(binary))?.pop();
+    let path = path.context("cargo built nothing")?;
+    built.insert(key, path.clone());
+    Ok(path)
 }
 
 impl Package {
-    fn parse(package: &Value) -> Result<Self> {
-        let name = |item: &Value| item["name"].as_str().unwrap_or_default().to_owned();
-        let target = package["metadata"]["bartizan"]["target"].as_str();
+    fn new(package: &cargo_metadata::Package) -> Result<Self> {
+        let target = package.metadata["bartizan"]["target"].as_str();
+        let target = target.map(str::parse).transpose();
+        let binaries = package.targets.iter().filter(|target| target.is_bin());
         Ok(Self {
-            name: name(package),
-            manifest: package["manifest_path"].as_str().unwrap_or_default().into(),
-            target: (target.map(str::parse).transpose())
-                .with_context(|| format!("in the manifest of {}", name(package)))?,
-            binaries: items(&package["targets"])
-                .filter(|target| target["kind"][0] == "bin")
-                .map(name)
-                .collect(),
-            has_bare_metal_feature: !package["features"][BARE_METAL].is_null(),
+            name: package.name.to_string(),
+            manifest: package.manifest_path.clone().into(),
+            target: target.with_context(|| format!("in the manifest of {}", package.name))?,
+            binaries: binaries.map(|binary| binary.name.clone()).collect(),
+            has_bare_metal_feature: package.features.contains_key(BARE_METAL),
         })
     }
 
     /// Builds `binary`, or all of the package's binaries, and returns their paths.
     pub fn build(&self, binary: Option<&str>) -> Result<Vec<PathBuf>> {
-        let (name, binaries) = (&self.name, &self.binaries);
+        let Self { name, binaries, .. } = self;
         ensure!(!binaries.is_empty(), "{name} has no binaries");
         let wanted: Vec<_> = (binaries.iter())
             .filter(|&known| binary.is_none_or(|binary| binary == known))
@@ -184,13 +159,11 @@ fn build_command(target: Option<Target>) -> Result<Command> {
 fn executables(cargo: &mut Command) -> Result<Vec<PathBuf>> {
     cargo.arg("--message-format=json-render-diagnostics");
     let messages = command::output(cargo.stderr(Stdio::inherit()))?;
-    let executable = |line| {
-        let message: Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
-    };
-    Ok(messages.lines().filter_map(executable).collect())
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
+    let mut paths = Vec::new();
+    for message in Message::parse_stream(messages.as_bytes()) {
+        if let Message::CompilerArtifact(artifact) = message? {
+            paths.extend(artifact.executable.map(PathBuf::from));
+        }
+    }
+    Ok(paths)
 }

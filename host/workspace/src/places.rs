@@ -1,47 +1,65 @@
-//! Where this copy of the tool finds its own parts, and keeps what it fetches and builds.
+//! The folders of the source, of what Cargo builds, and of what is fetched.
 //!
-//! | It came from | Its firmware | Its cache |
-//! |---|---|---|
-//! | A release archive | `../lib/bartizan` | The user's |
-//! | `cargo install --git` | Built from Cargo's copy of the source | The user's |
-//! | A checkout | Built there | `target/bartizan` |
+//! An installed tool writes only in the user's cache, never in Cargo's copy of its source.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use crate::workspace;
+use anyhow::Result;
 
-/// In a release archive, the folder of programs for the host, and that of the rest.
-pub const PROGRAMS: &str = "bin";
-/// See [`PROGRAMS`].
-pub const FIRMWARE: &str = "lib/bartizan";
+use crate::release;
 
-/// The root of the release archive that this program is part of, if it is.
-fn release() -> Option<PathBuf> {
-    let program = env::current_exe().ok()?.canonicalize().ok()?;
-    let root = program.parent()?.parent()?;
-    root.join(FIRMWARE).is_dir().then(|| root.to_owned())
+/// The root of the source that this tool was built from. It may have been deleted since.
+pub fn root() -> &'static Path {
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders.nth(2).expect("this crate is in host/workspace")
 }
 
-/// The path that `binary` has in the release archive that this program is part of.
-pub fn released(binary: &str) -> Option<PathBuf> {
-    let [program, firmware] = release().map(|root| [PROGRAMS, FIRMWARE].map(|f| root.join(f)))?;
-    let program = Some(program.join(binary)).filter(|path| path.is_file());
-    Some(program.unwrap_or_else(|| firmware.join(binary)))
+/// Where Cargo puts what it builds.
+pub fn target_dir() -> PathBuf {
+    if let Some(chosen) = env::var_os("CARGO_TARGET_DIR") {
+        return chosen.into();
+    }
+    user_cache().as_deref().unwrap_or(root()).join("target")
+}
+
+/// The absolute path of the folder of fetched files, which `$BARTIZAN_CACHE` moves.
+pub fn cache_dir() -> Result<PathBuf> {
+    let folder = match env::var_os("BARTIZAN_CACHE") {
+        Some(chosen) => chosen.into(),
+        None => user_cache().unwrap_or_else(|| target_dir().join("bartizan")),
+    };
+    Ok(std::path::absolute(folder)?)
+}
+
+/// `cargo SUBCOMMAND`, in the source's folder.
+pub fn cargo(subcommand: &str) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root()).arg(subcommand);
+    if user_cache().is_some() {
+        cargo.env("CARGO_TARGET_DIR", target_dir());
+    }
+    // What an outer Cargo told this process about itself would look like a change to an inner one.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&name);
+        }
+    }
+    cargo
 }
 
 /// The user's cache, unless this program works in a checkout of theirs.
-pub fn user_cache() -> Option<PathBuf> {
-    let source = workspace::root();
+fn user_cache() -> Option<PathBuf> {
     // Cargo marks the copies that it makes for itself.
-    let is_checkout = source.join("Cargo.toml").exists() && !source.join(".cargo-ok").exists();
-    if is_checkout && release().is_none() {
+    let is_checkout = root().join("Cargo.toml").exists() && !root().join(".cargo-ok").exists();
+    if is_checkout && release::root().is_none() {
         return None;
     }
-    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let usual = || env::home_dir().unwrap_or_default().join(".cache");
-    let caches = chosen
-        .filter(|path| path.is_absolute())
-        .unwrap_or_else(usual);
+    let caches = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
+        Some(chosen) if chosen.is_absolute() => chosen,
+        _ => env::home_dir().unwrap_or_default().join(".cache"),
+    };
     Some(caches.join("bartizan"))
 }

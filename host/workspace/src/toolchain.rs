@@ -1,20 +1,34 @@
-//! Gets Cargo to build for AArch64 with whatever this machine has.
+//! Gets Cargo to build for AArch64, with the flags that the firmware needs.
 //!
-//! A target's standard library is the installed one, or else one that rustup adds. Failing both,
-//! it is compiled from the source of exactly this compiler's version. That route alone uses
-//! unstable Cargo flags, and nothing outside this module knows of it.
+//! A target's standard library is the installed one, or else one that rustup adds. On a machine that
+//! can have neither, `cargo xtask toolchain` leaves a [`Recipe`] in the cache.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use bartizan_process::{command, progress};
+use serde::{Deserialize, Serialize};
 
-use crate::debian;
-use crate::{cache, command, progress, workspace};
+use crate::places;
 
-/// Where the standard library's source lies in a sysroot.
-const LIBRARY: &str = "lib/rustlib/src/rust/library";
+/// Far more than a recipe takes.
+const MAX_RECIPE: u64 = 1 << 20;
+
+/// What a build needs besides, for a target whose standard library is not installed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recipe {
+    /// Variables for Cargo.
+    pub environment: BTreeMap<String, String>,
+    /// Arguments for Cargo.
+    pub arguments: Vec<String>,
+    /// Flags for the compiler.
+    pub flags: Vec<String>,
+}
 
 /// Something other than the host that a package runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,9 +70,9 @@ impl Target {
         }
     }
 
-    /// `cargo SUBCOMMAND` for this target, with what it needs fetched.
+    /// `cargo SUBCOMMAND` for this target, whose standard library is installed if need be.
     pub fn cargo(self, subcommand: &str) -> Result<Command> {
-        let mut cargo = workspace::cargo(subcommand);
+        let mut cargo = places::cargo(subcommand);
         cargo.args(["--target", self.triple()]);
         let mut flags = vec!["-Clinker=rust-lld".to_owned()];
         if self == Self::Crypto {
@@ -70,7 +84,7 @@ impl Target {
             // It shares its triple with other flags, and each would undo the other's build.
             cargo
                 .arg("--target-dir")
-                .arg(workspace::target_dir().join("crypto"));
+                .arg(places::target_dir().join("crypto"));
         } else if self != Self::Linux {
             // The Raspberry Pi 4 has no cryptographic instructions, so other firmware has none.
             let crates = ["aes", "polyval", "sha2"];
@@ -80,90 +94,82 @@ impl Target {
         let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
         let cargo_home = cargo_home.or_else(|| Some(std::env::home_dir()?.join(".cargo")));
         flags.extend(cargo_home.map(|home| renamed(&home, "/cargo")));
-        flags.push(renamed(workspace::root(), "."));
-        flags.push(renamed(&workspace::target_dir(), "./target"));
-        if let Some(source) = self.library_source()? {
-            flags.push(renamed(&source, "/rust-src"));
-            cargo.env("RUSTC_BOOTSTRAP", "1");
-            cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
-            if self == Self::Linux {
-                cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features="]);
-                flags.extend(musl_flags()?);
-            } else {
-                cargo.arg("-Zbuild-std=core,alloc");
-            }
-        }
+        flags.push(renamed(places::root(), "."));
+        flags.push(renamed(&places::target_dir(), "./target"));
+        let recipe = self.standard_library()?;
+        cargo.envs(recipe.environment).args(recipe.arguments);
+        flags.extend(recipe.flags);
         // This also keeps flags meant for the host, such as its CPU, out of the firmware.
         cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
         Ok(cargo)
     }
 
-    /// The source to build the standard library from, unless a built one can be had.
-    fn library_source(self) -> Result<Option<PathBuf>> {
+    /// Where its recipe is kept. A standard library suits only one version of the compiler.
+    pub fn recipe_path(self) -> Result<PathBuf> {
+        let name = format!("std_{}_{}.json", version()?, self.triple());
+        Ok(places::cache_dir()?.join(name))
+    }
+
+    /// Makes sure that a build will find a standard library, and returns what it needs for that.
+    pub fn standard_library(self) -> Result<Recipe> {
         let triple = self.triple();
-        let sysroot = PathBuf::from(rustc("--print=sysroot")?);
-        let installed = || sysroot.join("lib/rustlib").join(triple).is_dir();
-        let _lock = cache::lock("toolchain")?;
-        if installed() {
-            return Ok(None);
+        let libraries = sysroot()?.join("lib/rustlib");
+        // Another process may be half way through installing it.
+        let lock = File::open(&libraries).and_then(|folder| folder.lock().map(|()| folder));
+        let _lock = lock.with_context(|| format!("cannot lock {}", libraries.display()))?;
+        if libraries.join(triple).is_dir() {
+            return Ok(Recipe::default());
         }
-        let banner = rustc("--version")?;
-        let version = banner.split(' ').nth(1).context("rustc has no version")?;
-        let entry = format!("rust-src_{version}");
-        if let Some(prefix) = cache::existing(&entry)? {
-            return Ok(Some(prefix.join("env").join(LIBRARY)));
+        let path = self.recipe_path()?;
+        if path.exists() {
+            let read = || {
+                anyhow::Ok(serde_json::from_slice(&bartizan_files::read(
+                    &path, MAX_RECIPE,
+                )?)?)
+            };
+            return read().with_context(|| format!("cannot use {}", path.display()));
         }
 
         progress("Installing", format_args!("{triple} with rustup"));
-        let mut rustup = Command::new("rustup");
-        rustup.current_dir(workspace::root());
-        if command::output(rustup.args(["target", "add", triple])).is_ok() && installed() {
-            return Ok(None);
-        }
-        if sysroot.join(LIBRARY).is_dir() {
-            return Ok(Some(sysroot.join(LIBRARY)));
-        }
-        progress("Fetching", "rust-src from conda-forge, as rustup failed");
-        let prefix =
-            cache::entry(&entry, |into| fetch_source(version, into)).with_context(|| {
-                format!(
-                    "no standard library for {triple}: run `rustup target add {triple}`, \
-                 or install your distribution's rust-src"
-                )
-            })?;
-        Ok(Some(prefix.join("env").join(LIBRARY)))
+        let install = || {
+            let mut rustup = Command::new("rustup");
+            rustup.current_dir(places::root());
+            command::output(rustup.args(["target", "add", triple]))?;
+            ensure!(
+                libraries.join(triple).is_dir(),
+                "this compiler is not rustup's"
+            );
+            Ok(Recipe::default())
+        };
+        install().with_context(|| {
+            format!(
+                "no standard library for {triple}: run `rustup target add {triple}`, \
+                 or `cargo xtask toolchain` in {} to build one from source",
+                places::root().display()
+            )
+        })
     }
 }
 
+/// The folder of the compiler's own libraries.
+pub fn sysroot() -> Result<PathBuf> {
+    rustc("--print=sysroot").map(PathBuf::from)
+}
+
+/// The compiler's version, such as `1.95.0`.
+pub fn version() -> Result<String> {
+    let banner = rustc("--version")?;
+    let version = banner.split(' ').nth(1).context("rustc has no version")?;
+    Ok(version.to_owned())
+}
+
 /// The flag that has the compiler call `folder` by another `name`. The last that fits is used.
-fn renamed(folder: &Path, name: &str) -> String {
+pub fn renamed(folder: &Path, name: &str) -> String {
     format!("--remap-path-prefix={}={name}", folder.display())
 }
 
 fn rustc(argument: &str) -> Result<String> {
     let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into()));
-    let output = command::output(rustc.current_dir(workspace::root()).arg(argument))?;
+    let output = command::output(rustc.current_dir(places::root()).arg(argument))?;
     Ok(output.trim().to_owned())
-}
-
-fn fetch_source(version: &str, into: &Path) -> Result<()> {
-    let mut micromamba = Command::new("micromamba");
-    micromamba.args(["create", "--yes", "--no-deps", "--channel=conda-forge"]);
-    micromamba.arg("--root-prefix").arg(into.join("mamba"));
-    micromamba.arg("--prefix").arg(into.join("env"));
-    command::output(micromamba.arg(format!("rust-src=={version}"))).map(drop)
-}
-
-/// Links with Debian's musl and unwinder, in place of the copies that come with rustup's target.
-fn musl_flags() -> Result<Vec<String>> {
-    let musl = debian::library("musl-dev")?.join("usr/lib/aarch64-linux-musl");
-    let unwinder = debian::library("libunwind-14-dev")?.join("usr/lib/llvm-14/lib");
-    let mut flags = vec!["-Clink-self-contained=no".to_owned()];
-    flags.extend([&musl, &unwinder].map(|folder| format!("-Lnative={}", folder.display())));
-    // The unwinder was built for glibc, and wants one function that musl lacks, to print its own
-    // diagnostics. This one takes the same first argument and prints nothing.
-    flags.push("-Clink-arg=--defsym=__fprintf_chk=fflush".to_owned());
-    let start_up = ["crt1.o", "crti.o", "crtn.o"];
-    flags.extend(start_up.map(|file| format!("-Clink-arg={}", musl.join(file).display())));
-    Ok(flags)
 }

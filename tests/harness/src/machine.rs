@@ -1,9 +1,10 @@
 //! A running system under a program's control, for tests, benchmarks and the demo.
 
+mod framing;
 mod gdb;
+mod report;
 mod shell;
 mod transcript;
-pub mod workload;
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -11,9 +12,10 @@ use std::process::{ChildStdin, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
+use bartizan_emulator::session::{Event, PANIC, Session};
 use bartizan_pack::{Image, System};
 
-use crate::session::{Event, PANIC, Session};
+use crate::turn::Turn;
 use gdb::Stub;
 pub use gdb::{Paused, Trap};
 pub use shell::Output;
@@ -21,7 +23,7 @@ use shell::Shell;
 pub use transcript::Transcript;
 use transcript::line_with;
 
-/// A session, with a record of what it has printed.
+/// A session, with a record of what it has printed. QEMU ends when it is dropped.
 ///
 /// Every wait fails when [`patience`](Self::patience) runs out, when QEMU ends, or when the
 /// hypervisor panics.
@@ -43,6 +45,10 @@ pub struct Machine {
     shell: Shell,
     stub: Option<Stub>,
     stopped_cores: BTreeSet<u32>,
+    /// Whether it prints the end of its transcript when it is dropped.
+    pub(crate) reports: bool,
+    /// Last, so that QEMU has ended before the next machine starts.
+    pub(crate) turn: Option<Turn>,
 }
 
 impl Machine {
@@ -63,6 +69,8 @@ impl Machine {
             shell: Shell::default(),
             stub: None,
             stopped_cores: BTreeSet::new(),
+            reports: false,
+            turn: None,
         }
     }
 
@@ -303,5 +311,47 @@ impl Machine {
     pub fn resume_core(&mut self, core: u32) -> Result<()> {
         self.stopped_cores.remove(&core);
         self.pause().map(drop)
+    }
+
+    /// Waits for the sample RTOS's next report, and checks that it has yet to miss a period.
+    pub fn assert_rtos_on_time(&mut self) -> Result<()> {
+        let from = self.console().len();
+        let report = self.wait_until("a report", |transcript| {
+            let (_, rest) = transcript.console()[from..].split_once("[rtos] periods")?;
+            Some(rest.split_once('\n')?.0.to_owned())
+        })?;
+        assert!(report.contains("missed 0,"), "{report}");
+        Ok(())
+    }
+
+    /// Runs `bartizan` or `bartizan-proxy` in the session's folder, as its proxy's operator.
+    pub fn operate(&mut self, program: &str, words: &str) -> Result<(Option<i32>, String)> {
+        let log = self.proxy_log().to_owned();
+        let address = log
+            .rsplit("http://")
+            .next()
+            .and_then(|rest| rest.split('/').next());
+        let mut command = std::process::Command::new(bartizan_workspace::build(program, program)?);
+        command
+            .current_dir(self.session().folder())
+            .args(words.split(' '));
+        command
+            .env("BARTIZAN_ADMIN", address.unwrap_or_default())
+            .env("BARTIZAN_TOKEN_FILE", bartizan_emulator::session::TOKEN);
+        let output = command.output()?;
+        Ok((
+            output.status.code(),
+            String::from_utf8([output.stdout, output.stderr].concat())?,
+        ))
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if self.reports {
+            let failure = self.last_failure.take();
+            // The test runner shows this only if the test fails.
+            println!("{}", report::of(failure.as_deref(), self.transcript()));
+        }
     }
 }

@@ -6,7 +6,8 @@ use std::process::Command;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use bartizan::{command, host};
+use bartizan_fetch::host;
+use bartizan_process::command;
 
 use crate::proxy::eventually;
 

@@ -2,10 +2,11 @@
 //! before the first instruction runs.
 
 use anyhow::{Context, Result};
-use bartizan::machine::Machine;
 use bartizan_abi::image::{Domain, Domains, Header, PAGE, System, flag, role};
 use bartizan_pack::Policy;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::Machine;
 
 /// The rule that lets a [`scheduled_monitor`] onto the base's cores.
 pub const MAY_BORROW: &str = "allow scheduled_t subject_t:core borrow;";

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail};
-use bartizan::command;
-use bartizan::keeper::Group;
 use bartizan_abi::identity::Identity;
+use bartizan_process::cleanup::Group;
+use bartizan_process::command;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_fetch::debian;
+use bartizan_initramfs::{File, Initramfs};
+use bartizan_workspace as workspace;
 use object::read::elf::{Dyn, ElfFile64};
 use object::{Endianness, elf};
 
-use super::Machine;
-use crate::debian;
-use crate::initramfs::{File, Initramfs};
-use crate::workspace;
+use crate::Machine;
 
 /// Where the script mounts tracefs.
 pub const TRACING: &str = "/sys/kernel/tracing";

@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use bartizan::{command, host, workspace};
+use bartizan_fetch::host;
 use bartizan_harness::{Boot, Result};
+use bartizan_process::command;
+use bartizan_workspace as workspace;
 
 use crate::checks::all_passed;
 use crate::rig::{Rig, domain, guest};

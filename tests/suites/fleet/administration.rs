@@ -5,10 +5,11 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use anyhow::Result;
-use bartizan::{command, host};
 use bartizan_abi::detail::Detail;
+use bartizan_fetch::host;
 use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
 use bartizan_harness::simulator::{FINDING, Simulated};
+use bartizan_process::command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

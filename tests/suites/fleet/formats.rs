@@ -9,9 +9,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bartizan::workspace;
 use bartizan_harness::proxy::Proxy;
 use bartizan_keys::proxy_key::Keys;
+use bartizan_workspace as workspace;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

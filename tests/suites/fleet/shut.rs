@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use anyhow::Result;
-use bartizan::command;
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::Proxy;
 use bartizan_harness::wire::{End, arp, ethernet, ipv4, tagged};
+use bartizan_process::command;
 
 use crate::DEFAULTS;
 use crate::gates::{DEVICE, EXCEPTIONS, MARKER, PROBE, Way, between, count, marker};

@@ -8,11 +8,11 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
-use bartizan::command;
 use bartizan_abi::identity::Identity;
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::{Proxy, eventually};
 use bartizan_harness::simulator::{Running, Simulated};
+use bartizan_process::command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

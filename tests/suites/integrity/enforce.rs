@@ -1,9 +1,9 @@
 //! With `enforce`, Linux's own patches land and no other write by a core does.
 
-use bartizan::machine::Trap;
-use bartizan::machine::workload::{self, HOOKS, LSM};
 use bartizan_abi::wire::Source;
 use bartizan_harness::Result;
+use bartizan_harness::machine::Trap;
+use bartizan_harness::workload::{self, HOOKS, LSM};
 
 use crate::patient::Patient;
 

@@ -9,11 +9,11 @@ mod unfamiliar;
 
 use std::fs;
 
-use bartizan::initramfs::File;
-use bartizan::linux::Kernel;
 use bartizan_abi::wire::Source;
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::workload::{self, HOOKS, LSM, ORDINARY, TRACING};
 use bartizan_harness::{Boot, Result};
+use bartizan_initramfs::File;
 
 use crate::patient::Patient;
 

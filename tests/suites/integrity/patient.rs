@@ -3,10 +3,10 @@
 use std::ops::{Deref, DerefMut};
 
 use anyhow::{Context, ensure};
-use bartizan::linux::Kernel;
-use bartizan::machine::Paused;
 use bartizan_abi::integrity::Header;
 use bartizan_abi::wire::Source;
+use bartizan_fetch::linux::Kernel;
+use bartizan_harness::machine::Paused;
 use bartizan_harness::{Boot, Machine, Result, kernel_map, watched_address, workload};
 use bartizan_kernel_map::{KernelMap, Rules};
 
@@ -130,7 +130,7 @@ fn findings(console: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Deref for Patient {
-    type Target = bartizan::machine::Machine;
+    type Target = bartizan_harness::Machine;
 
     fn deref(&self) -> &Self::Target {
         &self.machine

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Context;
-use bartizan::command;
-use bartizan::linux::Kernel;
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::{Boot, Result, kernel_map};
 use bartizan_kernel_map::{DebugInfo, Error, KernelMap, Rules};
+use bartizan_process::command;
 use tempfile::TempDir;
 
 const BTF_HEADER: &[u8] = b"\x9F\xEB\x01\0\x18\0\0\0";

@@ -6,13 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bartizan::host;
-use bartizan::initramfs::File;
-use bartizan::linux::Kernel;
 use bartizan_abi::machine::RAM;
 use bartizan_abi::measure::Digest;
 use bartizan_attestation::ima;
+use bartizan_fetch::host;
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::{Result, elf, workload};
+use bartizan_initramfs::File;
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
 

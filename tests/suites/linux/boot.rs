@@ -3,10 +3,10 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener};
 
-use bartizan::initramfs::{File, Initramfs};
-use bartizan::network::{GATEWAY, HOST};
 use bartizan_abi::wire::Source;
+use bartizan_emulator::network::{GATEWAY, HOST};
 use bartizan_harness::{Boot, Result, binary};
+use bartizan_initramfs::{File, Initramfs};
 
 use crate::device::{Device, GICV3, PATIENT, Setup};
 

@@ -5,10 +5,10 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::ops::{Deref, DerefMut};
 
 use anyhow::Context;
-use bartizan::initramfs::RELAY_PID_PATH;
-use bartizan::linux::Kernel;
-use bartizan::network::{GATEWAY, HOST, Packet};
+use bartizan_emulator::network::{GATEWAY, HOST, Packet};
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::{Boot, Machine, Result, UNUSED_CALL, kernel_symbol};
+use bartizan_initramfs::RELAY_PID_PATH;
 
 /// The monitor's physical core.
 pub const MONITOR_CORE: u32 = 3;

@@ -3,9 +3,9 @@
 use std::fs;
 
 use anyhow::ensure;
-use bartizan::initramfs::RELAY_PID_PATH;
 use bartizan_abi::wire::Source;
 use bartizan_harness::Result;
+use bartizan_initramfs::RELAY_PID_PATH;
 
 use crate::device::{BRISK, Device, PATIENT, Setup};
 

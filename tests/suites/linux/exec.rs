@@ -7,12 +7,12 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use bartizan::initramfs::RELAY_PID_PATH;
-use bartizan::keeper::Group;
-use bartizan::network::GATEWAY;
+use bartizan_emulator::network::GATEWAY;
 use bartizan_harness::{
     INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary, processes_using,
 };
+use bartizan_initramfs::RELAY_PID_PATH;
+use bartizan_process::cleanup::Group;
 
 use crate::device::{PATIENT, Setup};
 

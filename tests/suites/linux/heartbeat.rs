@@ -1,9 +1,9 @@
 //! Without good replies the gate is shut, whichever link in the chain is missing.
 
 use anyhow::Context;
-use bartizan::machine::Trap;
 use bartizan_abi::wire;
 use bartizan_harness::Result;
+use bartizan_harness::machine::Trap;
 
 use crate::device::{BRISK, Device, MONITOR_CORE, PATIENT};
 

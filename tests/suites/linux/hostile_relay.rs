@@ -5,9 +5,9 @@
 
 use std::fs;
 
-use bartizan::initramfs::File;
 use bartizan_abi::wire::Source;
 use bartizan_harness::{Boot, Result, binary};
+use bartizan_initramfs::File;
 
 use crate::device::{BRISK, Device, PATIENT, Setup};
 

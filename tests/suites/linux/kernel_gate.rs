@@ -1,9 +1,9 @@
 //! A device's life behind the kernel gate: its card and the uplink are two ports of a Linux bridge.
 
-use bartizan::parts::Sources;
-use bartizan::qemu::Qemu;
 use bartizan_abi::wire::Source;
+use bartizan_emulator::qemu::Qemu;
 use bartizan_harness::{Boot, Result, Turn, binary, namespace};
+use bartizan_parts::Sources;
 use serde_json::{Value, json};
 
 use crate::device::{Device, PATIENT, Setup};

@@ -5,8 +5,6 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use bartizan::toolchain::Target;
-use bartizan::{command, workspace};
 use bartizan_abi::monitor::SETTINGS;
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::wire::Source;
@@ -14,6 +12,9 @@ use bartizan_files::{SHARED, replace};
 use bartizan_harness::{Result, binary};
 use bartizan_loader::{development_key, seal};
 use bartizan_pack::payload_image;
+use bartizan_process::command;
+use bartizan_workspace as workspace;
+use bartizan_workspace::toolchain::Target;
 use ed25519_dalek::SigningKey;
 use tempfile::TempDir;
 

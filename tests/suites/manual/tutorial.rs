@@ -14,8 +14,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bartizan::keeper::Group;
 use bartizan_harness::{INTERLEAVED, PATIENT_PROXY, Turn, binary};
+use bartizan_process::cleanup::Group;
 
 use crate::page::{Page, root};
 

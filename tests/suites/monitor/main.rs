@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use bartizan::linux::Kernel;
 use bartizan_abi::image::PAGE;
 use bartizan_abi::machine::{RAM, UART, WATCH_WINDOW};
 use bartizan_abi::monitor::{CONFIG, PAYLOAD, RUNTIME, SETTINGS};
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::{Boot, Machine, Result, binary, kernel_map};
 use bartizan_probe as order;
 use tempfile::TempDir;

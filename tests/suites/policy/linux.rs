@@ -1,9 +1,9 @@
 //! Signed policies, from the host's tools through Linux and the real monitor to the proxy's log.
 
-use bartizan::initramfs::{File, RELAY_PID_PATH};
-use bartizan::signing;
 use bartizan_abi::signed::purpose;
 use bartizan_harness::{Boot, Machine, Result};
+use bartizan_initramfs::{File, RELAY_PID_PATH};
+use bartizan_keys::lifecycle;
 use bartizan_keys::signing::SecretKey;
 use bartizan_pack::Policy;
 
@@ -111,7 +111,7 @@ fn load(machine: &mut Machine, name: &str, version: u64) -> Result<()> {
 #[test]
 fn signed_policies_govern_a_running_system_and_denials_reach_the_proxy() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let ring = signing::create(folder.path())?;
+    let ring = lifecycle::create(folder.path())?;
     let files = files(&ring.secret_key("current")?)?;
     let machine = &mut Boot::new(&system(&ring.folder))
         .patient()

@@ -6,12 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-use bartizan::{command, debian, workspace};
+use bartizan_fetch::debian;
 use bartizan_harness::Result;
 use bartizan_havc::audit::Record;
 use bartizan_havc::compile::Policy;
 use bartizan_havc::{Masks, Name, Table};
 use bartizan_pack::{Board, System};
+use bartizan_process::command;
+use bartizan_workspace as workspace;
 use fastrand::Rng;
 
 const TYPES: usize = 9;

@@ -5,11 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use bartizan::card::{Files, disk};
-use bartizan::session::{Options, Session};
-use bartizan::workspace;
+use bartizan_card::{Files, disk};
+use bartizan_emulator::session::{Options, Session};
 use bartizan_harness::{Result, Turn, binary};
 use bartizan_pack::{Board, System};
+use bartizan_workspace as workspace;
 use dtoolkit::fdt::Fdt;
 use dtoolkit::{Node, Property};
 
@@ -96,9 +96,10 @@ fn qemu_gets_a_fresh_seed_at_each_boot_and_the_card_has_none() -> Result<()> {
     let stale = with(change([]), "rng-seed", [7u8; 64]);
     folder.put("seed.dtbo", &overlay([("/chosen", stale)]))?;
     let mut system = folder.check("overlays = ['seed.dtbo']", "devices = []")?;
-    let sources = bartizan::parts::Sources::default();
+    let sources = bartizan_parts::Sources::default();
     let image = sources.pack(&mut system)?;
-    let files = bartizan::card::files(&system, &image, None, &sources)?;
+    let files =
+        bartizan_card::contents::files(&system, &image, sources.boot_loader_files(&system)?, None)?;
     assert_eq!(
         value(&files["bcm2711-rpi-4-b.dtb"], "/chosen", "rng-seed"),
         None
@@ -106,7 +107,7 @@ fn qemu_gets_a_fresh_seed_at_each_boot_and_the_card_has_none() -> Result<()> {
 
     let mut card = disk::write(&files)?;
     let mut boot = || -> Result<Vec<u8>> {
-        bartizan::card::emulate::load(&mut card, folder.0.path())?;
+        bartizan_emulator::raspi_firmware::load(&mut card, folder.0.path())?;
         Ok(fs::read(folder.0.path().join("dtb"))?)
     };
     let trees = [boot()?, boot()?];
@@ -190,7 +191,7 @@ fn config_txt_sets_the_pins_of_assigned_devices_and_ends_with_the_users_lines() 
 fn a_release_card_gets_one_device_of_its_ring() -> Result<()> {
     let folder = Folder::new()?;
     let [ring, output] = ["ring", "out"].map(|name| folder.0.path().join(name));
-    bartizan::signing::create(&ring)?;
+    bartizan_keys::lifecycle::create(&ring)?;
     let (guest, payload) = (guest(0, "")?, binary("bartizan-probe", "probe")?);
     let text = format!(
         "board = 'raspi4'

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use bartizan::linux::Kernel;
-use bartizan::machine::Machine;
-use bartizan::network::{GATEWAY, MAC};
-use bartizan::session::{Options, Session};
-use bartizan_harness::{NO_CIPHER_TESTS, Result, Turn, UNUSED_CALL, kernel_symbol};
+use bartizan_emulator::network::{GATEWAY, MAC};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_fetch::linux::Kernel;
+use bartizan_harness::{Machine, NO_CIPHER_TESTS, Result, Turn, UNUSED_CALL, kernel_symbol};
 use bartizan_pack::{Board, System};
 
 use crate::rig::{ETHERNET, Folder, USB, boot, guest, register};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bartizan::toolchain::Target;
-use bartizan::workspace;
 use bartizan_harness::Result;
+use bartizan_workspace as workspace;
+use bartizan_workspace::toolchain::Target;
 use disarm64::{InsnOpcode, decoder};
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bartizan::linux::Kernel;
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::{Boot, Machine, Result, binary};
 use bartizan_pack::System;
 use dtoolkit::ToPropertyValue;

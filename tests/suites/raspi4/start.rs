@@ -4,10 +4,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use bartizan::parts::Sources;
-use bartizan::session::{Event, Options, Session};
+use bartizan_emulator::session::{Event, Options, Session};
 use bartizan_harness::{Result, Turn, binary};
 use bartizan_pack::{Board, System};
+use bartizan_parts::Sources;
 use object::{Object, ObjectSymbol};
 
 use crate::rig::{Folder, boot, guest, register, vendor_tree};

@@ -3,12 +3,12 @@
 use std::fs;
 
 use anyhow::Context;
-use bartizan::parts::Sources;
 use bartizan_abi::image::{self, Header, Span};
 use bartizan_harness::Result;
 use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::config::validate::{InvalidSystem, validate};
 use bartizan_pack::{Image, System};
+use bartizan_parts::Sources;
 use dtoolkit::fdt::Fdt;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode};
 use dtoolkit::{Node, Property};

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use bartizan::card::disk;
+use bartizan_card::disk;
 use bartizan_harness::{Result, binary};
 
 use crate::rig::{Folder, boot, guest};
@@ -32,7 +32,7 @@ impl Bench {
         let card = folder.0.path().join("a.card/card.img");
         let bench = Self { folder, card };
         for ring in ["ring", "other"] {
-            bartizan::signing::create(&bench.path(ring))?;
+            bartizan_keys::lifecycle::create(&bench.path(ring))?;
         }
         for (name, version, ring) in [("a", 1, "ring"), ("b", 2, "ring"), ("foreign", 3, "other")] {
             let text = format!("board = 'raspi4'\n{}", bench.release(version, ring)?);
@@ -145,7 +145,7 @@ fn a_proxy_admits_an_updated_linux_by_its_old_key_once_it_has_both_references() 
         let files = (references.iter()).map(|name| bench.path(format!("{name}.reference")));
         let boot = boot(&release("unused")).patient().options(|options| {
             (options.card, options.unattested) = (Some(bench.card.clone()), true);
-            options.device = Some(bartizan::keys::Files {
+            options.device = Some(bartizan_keys::device_files::DeviceFiles {
                 identity: bench.path("ring/devices/pump/device.id"),
                 proxy: bench.path("ring/devices/pump/proxy.key"),
             });

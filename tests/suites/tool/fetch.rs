@@ -8,8 +8,10 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use bartizan::{command, debian};
+use bartizan_fetch::debian;
 use bartizan_harness::{Result, binary};
+use bartizan_process::command;
+
 use mirror::Mirror;
 
 /// A mirror of two releases, and a user's folder with a system file.

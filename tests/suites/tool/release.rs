@@ -3,21 +3,21 @@
 use std::fs;
 use std::path::Path;
 
-use bartizan::keys::devices::{self, Names};
-use bartizan::keys::{self, Files};
-use bartizan::parts::Sources;
-use bartizan::signing;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
 use bartizan_harness::{Boot, Result, binary};
+use bartizan_keys::device_files::{self, DeviceFiles};
+use bartizan_keys::devices::{self, Names};
 use bartizan_keys::keyring::{CURRENT, INDEX};
+use bartizan_keys::lifecycle;
 use bartizan_pack::{KERNEL_INTEGRITY, payload_image};
+use bartizan_parts::Sources;
 
 /// `wfi`, for ever.
 const IDLE: [u32; 2] = [0xD503_207F, 0x17FF_FFFF];
 
-fn provision(ring: &Path) -> Result<Files> {
+fn provision(ring: &Path) -> Result<DeviceFiles> {
     let homes = devices::provision(ring, Names::Given(vec!["a".into()]))?;
-    Ok(Files::in_dir(&homes[0]))
+    Ok(DeviceFiles::in_dir(&homes[0]))
 }
 
 #[test]
@@ -25,8 +25,8 @@ fn a_release_starts_its_monitor_only_with_an_identity_of_its_fleet() -> Result<(
     let folder = tempfile::tempdir()?;
     let [ring, other, bench, idle] =
         ["ring", "other", "bench", "idle"].map(|name| folder.path().join(name));
-    signing::create(&ring)?;
-    signing::create(&other)?;
+    lifecycle::create(&ring)?;
+    lifecycle::create(&other)?;
     fs::write(&idle, IDLE.map(u32::to_le_bytes).concat())?;
     let probe = binary("bartizan-probe", "probe")?;
     let boot = Boot::new(&format!(
@@ -34,7 +34,7 @@ fn a_release_starts_its_monitor_only_with_an_identity_of_its_fleet() -> Result<(
          monitor.m = {{ payload = {probe:?}, watch = 'idle', core = 1 }}
          keys = {{ ring = {ring:?}, release = true }}"
     ));
-    let development = keys::generate(&bench, DEVELOPMENT_FLEET_KEY)?;
+    let development = device_files::generate(&bench, DEVELOPMENT_FLEET_KEY)?;
     for (device, outcome) in [
         (Some(provision(&ring)?), "running probe, version 1"),
         (None, "running probe, version 1"),
@@ -59,7 +59,7 @@ fn the_public_half_and_a_signed_payload_pack_the_same_image_as_the_ring() -> Res
     let folder = tempfile::tempdir()?;
     let [public, signed] = ["public", "signed"].map(|name| folder.path().join(name));
     let (ring, sources) = (
-        signing::create(&folder.path().join("ring"))?,
+        lifecycle::create(&folder.path().join("ring"))?,
         Sources::default(),
     );
     let image = payload_image(&sources.payload(KERNEL_INTEGRITY)?)?;

@@ -7,9 +7,9 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use bartizan::keeper::Group;
-use bartizan::workspace;
 use bartizan_harness::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
+use bartizan_process::cleanup::Group;
+use bartizan_workspace as workspace;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::pty::{self, OpenptFlags};
@@ -229,7 +229,9 @@ fn a_proxy_that_cannot_start_or_dies_fails_the_run() -> Result<()> {
         "-f",
         "bartizan-proxy serve",
     ]);
-    let proxy = bartizan::command::output(&mut children)?.trim().parse()?;
+    let proxy = bartizan_process::command::output(&mut children)?
+        .trim()
+        .parse()?;
     kill(Pid::from_raw(proxy), Signal::SIGKILL)?;
     assert_eq!(run.error()?, "the proxy has died (signal: 9 (SIGKILL))\n");
     Ok(())

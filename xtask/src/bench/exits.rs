@@ -4,7 +4,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bartizan::{progress, workspace};
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::guest::{COUNTING, check_counter, count_instructions, numbers};

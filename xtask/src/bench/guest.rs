@@ -1,8 +1,8 @@
 //! Running a guest with a count for each instruction, and reading the numbers that it prints.
 
 use anyhow::{Context, Result, ensure};
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_harness::Machine;
 use bartizan_pack::System;
 
 /// Each instruction takes 16 ns, which is one count of QEMU's 62.5 MHz counter.

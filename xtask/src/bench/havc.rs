@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
-use bartizan::{progress, workspace};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_harness::Machine;
 use bartizan_pack::{Board, System};
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 use object::{Object, ObjectSymbol};
 
 use super::Figure;

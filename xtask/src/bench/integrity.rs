@@ -5,12 +5,11 @@ mod stopwatch;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::linux::Kernel;
-use bartizan::machine::Machine;
-use bartizan::progress;
-use bartizan::session::{Options, Session};
-use bartizan_harness::{UNUSED_CALL, kernel_map, kernel_symbol};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_fetch::linux::Kernel;
+use bartizan_harness::{Machine, UNUSED_CALL, kernel_map, kernel_symbol};
 use bartizan_pack::System;
+use bartizan_process::progress;
 
 use self::stopwatch::Stopwatch;
 use super::Figure;

@@ -5,11 +5,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use bartizan::initramfs::{Command, File, Initramfs};
-use bartizan::linux::{self, Kernel};
-use bartizan::machine::workload::debian_program;
-use bartizan::{progress, workspace};
+use bartizan_fetch::linux::{self, Kernel};
+use bartizan_harness::workload::debian_program;
 use bartizan_harness::{Boot, NO_CIPHER_TESTS};
+use bartizan_initramfs::{Command, File, Initramfs};
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::guest::{COUNTING_NO_SLEEP, number};

@@ -8,11 +8,12 @@ use std::io::{BufReader, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::Result;
-use bartizan::keeper::Group;
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
-use bartizan::{progress, workspace};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_harness::Machine;
 use bartizan_pack::System;
+use bartizan_process::cleanup::Group;
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::exceptions::{self, Log, Tally};

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use bartizan::initramfs::File;
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
-use bartizan::{command, host, progress, workspace};
 use bartizan_abi::measure::{Entry, MAX_NAME};
 use bartizan_attestation::{extended, ima, template_hash};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_fetch::host;
+use bartizan_harness::Machine;
+use bartizan_initramfs::File;
 use bartizan_pack::System;
+use bartizan_process::{command, progress};
+use bartizan_workspace as workspace;
 
 use super::guest::{COUNTING_NO_SLEEP, count_instructions, numbers};
 use super::{Figure, median};

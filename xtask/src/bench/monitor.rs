@@ -6,12 +6,12 @@ use std::fs::File;
 use std::io::BufReader;
 
 use anyhow::{Result, ensure};
-use bartizan::keeper::Group;
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
-use bartizan::{progress, workspace};
-use bartizan_harness::promotion;
+use bartizan_emulator::session::{Options, Session};
+use bartizan_harness::{Machine, promotion};
 use bartizan_pack::System;
+use bartizan_process::cleanup::Group;
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::exceptions::{self, Log, Tally};

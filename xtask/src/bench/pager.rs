@@ -1,7 +1,8 @@
 //! What paging costs a guest, with and without the crypto extension.
 
 use anyhow::Result;
-use bartizan::{progress, workspace};
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::guest::{count_instructions, number};

@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
-use bartizan::{command, host, progress};
 use bartizan_abi::identity::Identity;
+use bartizan_fetch::host;
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::{Proxy, eventually};
 use bartizan_harness::simulator::Simulated;
 use bartizan_harness::wire::{End, ethernet};
+use bartizan_process::{command, progress};
 
 use self::crowd::{Crowd, PER_TRUNK};
 use super::{Figure, median};

@@ -4,7 +4,8 @@ mod command;
 mod size;
 
 use anyhow::{Context, Result};
-use bartizan::{progress, workspace};
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::guest::{count_instructions, numbers};

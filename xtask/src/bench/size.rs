@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::Result;
-use bartizan::workspace;
+use bartizan_workspace as workspace;
 
 use super::Figure;
 use super::sources::{self, INSTRUCTION};

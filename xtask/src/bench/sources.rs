@@ -5,7 +5,7 @@ use std::fs;
 
 use addr2line::gimli::{self, Dwarf, EndianSlice, LittleEndian};
 use anyhow::{Context, Result, ensure};
-use bartizan::workspace;
+use bartizan_workspace as workspace;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection};
 

@@ -4,13 +4,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bartizan::initramfs::File;
-use bartizan::network::GATEWAY;
-use bartizan::session::REFERENCE;
-use bartizan::{progress, signing};
 use bartizan_abi::signed::purpose;
+use bartizan_emulator::network::GATEWAY;
+use bartizan_emulator::session::REFERENCE;
 use bartizan_harness::{Boot, Machine};
+use bartizan_initramfs::File;
 use bartizan_keys::keyring::CURRENT;
+use bartizan_keys::lifecycle;
+use bartizan_process::progress;
 
 use super::scaling::{SETUP, check_health};
 
@@ -48,7 +49,7 @@ key = 'current'
 pub fn run(minutes: u32) -> Result<()> {
     let length = Duration::from_secs(60) * minutes;
     let folder = tempfile::tempdir()?;
-    let ring = signing::create(folder.path())?;
+    let ring = lifecycle::create(folder.path())?;
     let boot =
         Boot::new(SYSTEM).tables(&format!("[keys]\nring = {:?}\nrelease = true", ring.folder));
     let (system, key) = (boot.system()?, ring.secret_key(CURRENT)?);

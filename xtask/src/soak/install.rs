@@ -7,8 +7,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::{command, progress, workspace};
 use bartizan_harness::PATIENT_PROXY;
+use bartizan_process::{command, progress};
+use bartizan_workspace as workspace;
 
 use crate::dist;
 

@@ -6,11 +6,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::linux::Kernel;
-use bartizan::machine::Machine;
-use bartizan::machine::workload::{self, HOOKS, ORDINARY};
-use bartizan::progress;
-use bartizan_harness::{Boot, kernel_map, watched_address};
+use bartizan_fetch::linux::Kernel;
+use bartizan_harness::workload::{self, HOOKS, ORDINARY};
+use bartizan_harness::{Boot, Machine, kernel_map, watched_address};
+use bartizan_process::progress;
 
 pub const ROUNDS: u32 = 20;
 /// Of work in each round: three times as long as the most patient check waits.

@@ -4,14 +4,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bartizan::linux::Kernel;
-use bartizan::machine::Machine;
-use bartizan::machine::workload::{self, LSM, ORDINARY, TRACING};
-use bartizan::network::GATEWAY;
-use bartizan::progress;
 use bartizan_abi::integrity::Site;
-use bartizan_harness::{Boot, UNUSED_CALL, kernel_map};
+use bartizan_emulator::network::GATEWAY;
+use bartizan_fetch::linux::Kernel;
+use bartizan_harness::workload::{self, LSM, ORDINARY, TRACING};
+use bartizan_harness::{Boot, Machine, UNUSED_CALL, kernel_map};
 use bartizan_kernel_map::KernelMap;
+use bartizan_process::progress;
 
 use super::{integrity, vendor_kernel};
 

@@ -9,12 +9,14 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::initramfs::PROMPT;
-use bartizan::linux::Kernel;
-use bartizan::network::GATEWAY;
-use bartizan::session::REFERENCE;
-use bartizan::{command, debian, host, install, progress};
+use bartizan::commands::install_agent;
+use bartizan_emulator::network::GATEWAY;
+use bartizan_emulator::session::REFERENCE;
+use bartizan_fetch::linux::Kernel;
+use bartizan_fetch::{debian, host};
 use bartizan_harness::{Boot, Machine, NO_CIPHER_TESTS, UNUSED_CALL, kernel_symbol};
+use bartizan_initramfs::PROMPT;
+use bartizan_process::{command, progress};
 
 const RELEASE: &str = "trixie";
 const PACKAGES: [&str; 9] = [
@@ -116,7 +118,7 @@ fn make_root(root: &Path) -> Result<Kernel> {
     )?;
     fs::create_dir(root.join("etc/bartizan"))?;
     symlink("mawk", root.join("usr/bin/awk"))?;
-    install::run(&install::Args {
+    install_agent::run(&install_agent::Args {
         root: root.to_owned(),
         overwrite: Default::default(),
         sources: Default::default(),

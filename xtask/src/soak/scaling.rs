@@ -3,9 +3,8 @@
 //! In each round the sandbox must work on from where it was, and Linux must then run on the core.
 
 use anyhow::{Context, Result, ensure};
-use bartizan::machine::Machine;
-use bartizan::progress;
-use bartizan_harness::Boot;
+use bartizan_harness::{Boot, Machine};
+use bartizan_process::progress;
 
 pub const ROUNDS: u32 = 1000;
 /// How many rounds one shell command makes.

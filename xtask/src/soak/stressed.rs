@@ -5,10 +5,9 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bartizan::machine::Machine;
-use bartizan::network::GATEWAY;
-use bartizan::workspace;
-use bartizan_harness::Boot;
+use bartizan_emulator::network::GATEWAY;
+use bartizan_harness::{Boot, Machine};
+use bartizan_workspace as workspace;
 
 use crate::firmware;
 

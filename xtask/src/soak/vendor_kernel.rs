@@ -10,7 +10,8 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use bartizan::{cache, command, debian, host, progress};
+use bartizan_fetch::{cache, debian, host};
+use bartizan_process::{command, progress};
 use sha2::{Digest, Sha256};
 
 const SUITE: &str = "trixie";
@@ -55,7 +56,9 @@ impl Vendor {
 pub fn build() -> Result<Vendor> {
     let archive = debian::linux_source(SUITE)?;
     // The archive's place in the cache names its version.
-    let version = archive.strip_prefix(cache::root()?)?.to_string_lossy();
+    let version = archive
+        .strip_prefix(bartizan_workspace::cache_dir()?)?
+        .to_string_lossy();
     let digest = Sha256::digest([&version, CONFIG].join("\n"));
     let name = format!("vendor-kernel_{}", hex::encode(&digest[..8]));
     let folder = cache::entry(&name, |into| {

@@ -6,16 +6,16 @@ use anyhow::{Context, Result, ensure};
 use bartizan_abi::measure::Entry;
 use bartizan_abi::wire::Nonce;
 use bartizan_attestation::ima;
-use bartizan_files::SHARED;
-use bartizan_files::text;
+use bartizan_files::{SHARED, text};
 use bartizan_keys::proxy_key::Keys;
+use bartizan_parts as parts;
+use bartizan_process::progress;
 use bartizan_proxy_api::Evidence;
 use bartizan_quote::PublicKey;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use crate::output::{Kind, Outputs, Target};
-use crate::{parts, progress};
 
 /// The DER of a P-256 public key, up to its point.
 const KEY_START: &[u8] = b"\x30\x59\x30\x13\x06\x07\x2A\x86\x48\xCE\x3D\x02\x01\x06\x08\x2A\x86\x48\xCE\x3D\x03\x01\x07\x03\x42\0";

@@ -8,17 +8,16 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bartizan_card::data::{self, Data, OldCard};
+use bartizan_card::sums::Sums;
+use bartizan_card::{CONFIG, Files, SUMS, disk};
 use bartizan_files::{PRIVATE, create_folder, read_start};
 use bartizan_pack::card::{BOOT_IMAGE, CONFIG_HEADING, IDENTITY};
 use bartizan_pack::{Image, System};
+use bartizan_parts::Sources;
+use bartizan_process::progress;
 
-use super::data::{self, Data, OldCard};
-use super::release::SUMS;
-use super::{CONFIG, Files, boot_loader_files, disk};
 use crate::output::{Kind, Outputs, Target};
-use crate::parts::Sources;
-use crate::progress;
-use crate::sums::Sums;
 
 const REMEDY: &str = "choose another folder with --output";
 const BOOT: &str = "boot";
@@ -53,8 +52,7 @@ impl Folder {
         let mut names = vec![CONFIG, BOOT_IMAGE, SUMS];
         names.extend(system.tree_name());
         names.extend(system.monitors().next().map(|_| IDENTITY));
-        let boot_loader = boot_loader_files(system, sources);
-        names.extend(boot_loader.iter().map(|(name, _)| name.as_str()));
+        names.extend(sources.boot_loader_names(system));
         let boot = claim_boot(&path.join(BOOT), &names, &outputs)?;
 
         let data = data::choose(old, disk, outputs.may_overwrite())

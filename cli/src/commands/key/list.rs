@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use bartizan_keys::keyring::Keyring;
+use bartizan_keys::lifecycle;
+use bartizan_keys::register::Register;
 use bartizan_keys::stored::{Date, Public};
 use serde::Serialize;
-
-use super::devices::Register;
 
 #[derive(Serialize)]
 struct Row<'a> {
@@ -24,7 +24,7 @@ struct Row<'a> {
 
 pub fn run(folder: &Path, json: bool) -> Result<()> {
     let (ring, register) = {
-        let (_lock, ring) = super::lock(folder)?;
+        let (_lock, ring) = lifecycle::lock(folder)?;
         let register = Register::if_present(&ring)?;
         (ring, register)
     };

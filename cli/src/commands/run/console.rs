@@ -2,8 +2,8 @@
 
 use std::io::{Result, Write};
 
-use crate::initramfs::PROMPT;
-use crate::session::{PANIC, REFUSAL};
+use bartizan_emulator::session::{PANIC, REFUSAL};
+use bartizan_initramfs::PROMPT;
 
 /// The most of an unfinished line that is kept, to be shown again after an interruption.
 const LONGEST_LINE: usize = 4096;

@@ -5,12 +5,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_fetch::host;
 use bartizan_pack::System;
 
 use super::console::Console;
 use super::{TICK, show};
-use crate::host;
-use crate::session::{Options, Session};
 
 /// Boots `system`, stopped, and returns when gdb ends.
 pub fn run(system: System, mut options: Options) -> Result<ExitCode> {
@@ -30,7 +30,7 @@ pub fn run(system: System, mut options: Options) -> Result<ExitCode> {
     // Ctrl-C is for gdb, but the terminal sends it to both.
     signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::default())?;
     gdb.arg("-quiet").arg(symbols);
-    gdb.arg("-directory").arg(crate::workspace::root());
+    gdb.arg("-directory").arg(bartizan_workspace::root());
     gdb.arg("-ex")
         .arg(format!("target remote {}", socket.display()));
     let mut gdb = gdb.spawn().context("cannot run gdb")?;

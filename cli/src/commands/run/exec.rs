@@ -3,8 +3,8 @@
 use std::ffi::OsStr;
 use std::io::{Result, Write};
 
-use crate::initramfs::Command;
-use crate::session::Tags;
+use bartizan_emulator::session::Tags;
+use bartizan_initramfs::Command;
 
 /// Printed just before the command starts. It is one byte, so no other line can cut it.
 const START: u8 = 2;

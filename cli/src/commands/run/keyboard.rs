@@ -11,9 +11,8 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::keeper::Keeper;
-use crate::progress;
+use bartizan_process::cleanup::CleanupGuard;
+use bartizan_process::progress;
 
 const CTRL_A: u8 = 1;
 
@@ -22,7 +21,7 @@ pub struct Keyboard {
     released: Arc<OnceLock<()>>,
     quit: Arc<AtomicBool>,
     typing: Arc<AtomicBool>,
-    _restorer: Option<Keeper>,
+    _restorer: Option<CleanupGuard>,
 }
 
 /// The console's input, which notes that it is used.
@@ -100,7 +99,7 @@ fn relay_keys(mut console: Input) -> bool {
 }
 
 /// Makes the terminal's input raw, and returns what puts it back.
-fn make_raw() -> Result<Keeper> {
+fn make_raw() -> Result<CleanupGuard> {
     let stty = |arguments: &str| -> Result<String> {
         let mut stty = Command::new("stty");
         let stty = stty.args(arguments.split(' ')).stdin(Stdio::inherit());
@@ -110,7 +109,7 @@ fn make_raw() -> Result<Keeper> {
     };
     let terminal = io::stdin().as_fd().try_clone_to_owned()?;
     let saved = stty("-g")?;
-    let restorer = Keeper::new(r#"stty "$1" <&1"#, saved.trim().as_ref(), terminal.into())?;
+    let restorer = CleanupGuard::new(r#"stty "$1" <&1"#, saved.trim().as_ref(), terminal.into())?;
     stty("-icanon -echo -isig -iexten -ixon -icrnl min 1 time 0")?;
     Ok(restorer)
 }

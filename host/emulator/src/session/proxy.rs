@@ -1,29 +1,28 @@
 //! A session's proxy as a process: its log, and what to say if it ends unasked.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use anyhow::{Result, bail};
+use bartizan_process::cleanup::Group;
 
-use super::{Event, Message};
-use crate::keeper::Group;
+use super::events::{self, Event, Message};
 
 /// How many of its last lines may hold its error.
 const LAST_LINES: usize = 10;
 
 /// A running `bartizan-proxy serve`. Dropping it kills it.
-pub(super) struct Proxy {
+pub(super) struct ProxyProcess {
     process: Child,
     arguments: String,
     /// Set once its log has closed, which it does only by ending.
     last_lines: Arc<OnceLock<VecDeque<String>>>,
 }
 
-impl Proxy {
+impl ProxyProcess {
     /// Starts `command`, and sends on each line of its log and then [`Message::ProxyEnded`].
     pub fn start(group: &Group, mut command: Command, sender: Sender<Message>) -> Result<Self> {
         let (log, writer) = std::io::pipe()?;
@@ -38,8 +37,7 @@ impl Proxy {
         let last_lines = proxy.last_lines.clone();
         thread::spawn(move || {
             let mut last = VecDeque::new();
-            for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
-                let line = String::from_utf8_lossy(&line).into_owned();
+            for line in events::lines(log) {
                 if last.len() == LAST_LINES {
                     last.pop_front();
                 }
@@ -73,7 +71,7 @@ impl Proxy {
     }
 }
 
-impl Drop for Proxy {
+impl Drop for ProxyProcess {
     fn drop(&mut self) {
         // These fail only if it has ended already.
         let _ = self.process.kill();

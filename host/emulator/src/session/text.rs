@@ -14,7 +14,8 @@ impl Tags {
         Self::new(names.filter(|&name| Some(name) != base).map(String::as_str))
     }
 
-    pub(crate) fn new<'a>(domains: impl IntoIterator<Item = &'a str>) -> Self {
+    /// The tags of the hypervisor and of `domains`.
+    pub fn new<'a>(domains: impl IntoIterator<Item = &'a str>) -> Self {
         let names = domains.into_iter().chain(["hv"]);
         Self(names.map(|name| format!("[{name}] ")).collect())
     }

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_process::{command, progress};
 
 use super::Package;
 use super::mirror::{self, Mirror};
-use crate::{cache, command, progress};
+use crate::cache;
 
 /// What packages are fetched for.
 #[derive(Clone, Copy)]
-pub enum Machine {
+pub enum Destination {
     /// An arm64 system with nothing installed.
     Guest,
     /// This system, with what it has installed.
@@ -37,7 +38,7 @@ pub struct Apt {
 
 impl Apt {
     /// Brings the lists of `suite` up to date, with those of its updates and security fixes.
-    pub fn open(suite: &str, machine: Machine) -> Result<Self> {
+    pub fn open(suite: &str, destination: Destination) -> Result<Self> {
         let (mirror, keyring) = (Mirror::find()?, mirror::keyring()?);
         let mut sources = vec![(&mirror.main, suite.to_owned())];
         // Backports and unstable take their fixes directly.
@@ -47,23 +48,23 @@ impl Apt {
         }
         // No default release is named otherwise, since it would outrank its own security fixes.
         let mut preferred = String::new();
-        if let Machine::Host { backports: true } = machine {
+        if let Destination::Host { backports: true } = destination {
             preferred = format!("{suite}-backports");
             sources.push((&mirror.main, preferred.clone()));
         }
-        let (name, machine) = match machine {
-            Machine::Guest => (
+        let (name, architecture) = match destination {
+            Destination::Guest => (
                 format!("apt-{suite}-arm64"),
                 r#"APT::Architecture "arm64";
                    #clear APT::Architectures;
                    APT::Architectures { "arm64"; }; Dir::State::status "/dev/null";"#,
             ),
-            Machine::Host { .. } => (format!("apt-{suite}-host"), ""),
+            Destination::Host { .. } => (format!("apt-{suite}-host"), ""),
         };
         let apt = Self {
             suite: suite.to_owned(),
             _lock: cache::lock(&name)?,
-            folder: cache::root()?.join(name),
+            folder: bartizan_workspace::cache_dir()?.join(name),
         };
         for part in ["lists/partial", "archives/partial", "empty"] {
             fs::create_dir_all(apt.folder.join(part))?;
@@ -76,7 +77,7 @@ impl Apt {
         let folder = apt.folder.display();
         // This is read after the system's configuration, so it keeps proxies and drops hooks.
         let configuration = format!(
-            r#"{machine}
+            r#"{architecture}
             Dir::Etc::SourceList "{folder}/sources.list"; Dir::Etc::SourceParts "{folder}/empty";
             Dir::Etc::Preferences "/dev/null"; Dir::Etc::PreferencesParts "{folder}/empty";
             Dir::State::Lists "{folder}/lists"; Dir::State::extended_states "{folder}/states";

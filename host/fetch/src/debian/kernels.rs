@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bartizan_pack::{Flavour, Origin, Series};
+use bartizan_process::progress;
 
 use super::Package;
-use super::apt::{Apt, Listed, Machine};
+use super::apt::{Apt, Destination, Listed};
 use super::mirror::Mirror;
-use crate::progress;
 
 /// Where a version is looked for, in this order. The first group that has it gives its newest
 /// package. So a release's own kernel wins over a rebuild for the release before, and the usual
@@ -70,7 +70,7 @@ pub fn resolve(series: &str) -> Result<Vec<Package>> {
 pub fn source(suite: &str) -> Result<Package> {
     let code_name = Mirror::find()?.code_name(suite)?;
     let code_name = code_name.with_context(|| format!("Debian has no suite {suite}"))?;
-    let listed = Apt::open(&code_name, Machine::Guest)?.starting_with("linux-source")?;
+    let listed = Apt::open(&code_name, Destination::Guest)?.starting_with("linux-source")?;
     let source = stood_for(&listed, "linux-source", "linux-source-");
     Ok(source.context("the suite has none")?.package.clone())
 }
@@ -86,7 +86,7 @@ impl Suites {
     fn kernels(&mut self, suite: &str) -> Result<Vec<Listed>> {
         if !self.read.contains_key(suite) {
             let read = |code_name: String| {
-                let apt = Apt::open(&code_name, Machine::Guest)?;
+                let apt = Apt::open(&code_name, Destination::Guest)?;
                 let mut listed = Vec::new();
                 for prefix in [IMAGE, "linux-binary-", "linux-modules-", "linux-base-"] {
                     listed.extend(apt.starting_with(prefix)?);

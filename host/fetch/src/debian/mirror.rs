@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::command;
+use bartizan_process::command;
 
 const MAIN: &str = "BARTIZAN_DEBIAN_MIRROR";
 const SECURITY: &str = "BARTIZAN_DEBIAN_SECURITY_MIRROR";

@@ -8,11 +8,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_attestation::files;
+use bartizan_process::{command, progress};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::mirror::{self, Mirror};
-use crate::{cache, command, progress};
+use crate::cache;
 
 /// Where the security archive keeps what the main one keeps in `pool/`.
 const SECURITY_POOL: &str = "pool/updates/";
@@ -67,7 +68,7 @@ impl Package {
 
     /// Its file in the cache, which has just been checked against the digest.
     fn archive(&self) -> Result<PathBuf> {
-        let folder = cache::root()?.join("packages");
+        let folder = bartizan_workspace::cache_dir()?.join("packages");
         self.fetch()?.with_context(|| {
             format!(
                 "the mirror no longer has {}; get it from Debian's snapshot archive, \
@@ -84,7 +85,10 @@ impl Package {
 
     /// Likewise, or `None` if neither the cache nor the mirror has it.
     pub(super) fn fetch(&self) -> Result<Option<PathBuf>> {
-        let (folder, name) = (cache::root()?.join("packages"), self.file_name());
+        let (folder, name) = (
+            bartizan_workspace::cache_dir()?.join("packages"),
+            self.file_name(),
+        );
         let kept = folder.join(name);
         let _lock = (!kept.exists()).then(|| cache::lock(name)).transpose()?;
         if kept.exists() {

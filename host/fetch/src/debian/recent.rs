@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bartizan_files::SHARED;
+use bartizan_process::progress;
 
 use super::package::{Package, is_unpacked, unpacked};
-use crate::{cache, progress};
+use crate::cache;
 
 /// How long an answer is used before Debian is asked again.
 const LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
@@ -61,7 +62,7 @@ struct Answer {
 
 impl Answer {
     fn at(key: &str) -> Result<Self> {
-        let folder = cache::root()?.join("recent");
+        let folder = bartizan_workspace::cache_dir()?.join("recent");
         Ok(Self {
             list: folder.join(format!("{key}.json")),
             failure: folder.join(format!("{key}.failed")),

@@ -3,11 +3,11 @@
 use std::io::{Seek, Write};
 
 use bartizan_attestation::files;
+use bartizan_fetch::host;
 use bartizan_program::compression;
 use bartizan_program::program::Program;
 
 use super::*;
-use crate::host;
 
 /// A module's ending, and the command. Those with options are as Linux's build runs them.
 const COMPRESSORS: [(&str, &[&str]); 8] = [

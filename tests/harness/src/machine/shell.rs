@@ -1,19 +1,11 @@
 //! Runs commands in the base domain's shell by typing them on the console.
-//!
-//! Another domain's line can cut the base's output anywhere, so a command's output and status are
-//! set off by single control characters, which nothing can cut.
 
 use anyhow::{Context, Result, bail};
+use bartizan_emulator::session::Tags;
+use bartizan_initramfs::PROMPT;
 
 use super::Machine;
-use crate::initramfs::PROMPT;
-use crate::session::Tags;
-
-/// What is typed first for each command whose output is wanted.
-const OPENING: &str = "true; (printf";
-const OUTPUT: char = '\x02';
-const STATUS: char = '\x03';
-const END: char = '\x04';
+use super::framing::{framed, outcome, typed};
 
 /// What the shell is doing.
 #[derive(Clone, Copy)]
@@ -73,10 +65,7 @@ impl Machine {
 
     /// Runs `command` and returns what it did. It fails at once if the base restarts meanwhile.
     pub fn shell(&mut self, command: &str) -> Result<Output> {
-        // The end of a background job can interrupt the shell's own write to the terminal, which
-        // is then lost, and fails its next built-in command. A subshell has no jobs, and `true` is
-        // that next command.
-        let line = format!(r"{OPENING} '\2'); {}; (printf '\3%d\4' $?)", typed(command));
+        let line = framed(command);
         let base = self.system().base().context("no domain has a shell")?;
         let name = base.name.clone();
         let restart = format!("[hv] {name} restarting");
@@ -117,78 +106,7 @@ impl Machine {
     }
 }
 
-/// The output and the status of the first command that has ended in `console`, and what follows.
-fn outcome(console: &str) -> Option<(&str, &str, &str)> {
-    let (_, rest) = console.split_once(OUTPUT)?;
-    let (output, rest) = rest.split_once(STATUS)?;
-    let (status, rest) = rest.split_once(END)?;
-    Some((output, status, rest))
-}
-
-/// `text`, with `command` on one line in place of the first echo, which is escaped and wrapped.
-/// Of what came during the echo, the lines with a tag or a time stay.
-pub(super) fn condensed(command: &str, text: &str) -> String {
-    let Some((before, rest)) = text.split_once(OPENING) else {
-        return text.to_owned();
-    };
-    let Some((echo, rest)) = rest.split_once(OUTPUT) else {
-        return text.to_owned();
-    };
-    let command = Vec::from_iter(command.split_whitespace()).join(" ");
-    let lines = echo.split_inclusive('\n');
-    let others = String::from_iter(lines.filter(|line| line.starts_with('[')));
-    let rest = rest.replace(&format!("{STATUS}0{END}"), "");
-    let rest = rest.replace(STATUS, "(status ").replace(END, ")\n");
-    format!("{before}{command}\n{others}{rest}")
-}
-
 fn untagged(console: &str, tags: &Tags) -> String {
     let lines = console.split_inclusive('\n');
     lines.filter(|line| !tags.open(line.as_bytes())).collect()
-}
-
-/// What to type so that `command` gets through the line editor unchanged, however long it is.
-fn typed(command: &str) -> String {
-    const PIECE: usize = 160;
-    let is_plain = |byte: u8| matches!(byte, b' '..=b'~') && !b"'\\".contains(&byte);
-    let piece = |bytes: &[u8]| -> String {
-        let escaped = bytes.iter().map(|&byte| match is_plain(byte) {
-            true => char::from(byte).to_string(),
-            false => format!("\\0{byte:03o}"),
-        });
-        escaped.collect()
-    };
-    // Decoding takes a process, which is dear in QEMU.
-    let word = if command.len() <= PIECE && command.bytes().all(is_plain) {
-        format!("'{command}'")
-    } else {
-        let pieces: Vec<_> = command.as_bytes().chunks(PIECE).map(piece).collect();
-        format!(r#""$(printf %b '{}')""#, pieces.join("'\\\n'"))
-    };
-    // `command` keeps a syntax error from abandoning the rest of the line.
-    format!("command eval {word}")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_command_reaches_the_shell_unchanged() {
-        let text = "it's\t\\n \"$HOME\" 100% µ1\n".repeat(40);
-        let keys = typed(&format!("cat <<'END'\n{text}END"));
-        assert!(keys.lines().all(|line| line.len() < 1000));
-        assert!(keys.bytes().all(|key| matches!(key, b' '..=b'~' | b'\n')));
-        let mut shell = std::process::Command::new("sh");
-        let output = crate::command::output(shell.args(["-c", &keys])).unwrap();
-        assert_eq!(output, text);
-    }
-
-    #[test]
-    fn a_short_command_is_expanded_only_once() {
-        let keys = typed(r#"x=1; echo "$x  *" $(echo 2) # 3"#) + "; echo 4";
-        let mut shell = std::process::Command::new("sh");
-        let output = crate::command::output(shell.args(["-c", &keys])).unwrap();
-        assert_eq!(output, "1  * 2\n4\n");
-    }
 }

@@ -1,6 +1,6 @@
 //! The record of what a session has printed, as text without carriage returns.
 
-use super::shell;
+use super::framing;
 
 /// Everything that a session has printed.
 #[derive(Debug, Default)]
@@ -44,7 +44,7 @@ impl Transcript {
         // Backwards, so that the offsets of earlier ones hold.
         for (from, command) in self.commands.iter().rev().take(count) {
             let rest = text.split_off(*from);
-            text += &shell::condensed(command, &rest);
+            text += &framing::condensed(command, &rest);
         }
         let start = text.rmatch_indices('\n').nth(count);
         text.split_off(start.map_or(0, |(newline, _)| newline + 1))

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use bartizan::initramfs::File;
 use bartizan_abi::machine::RAM;
 use bartizan_harness::{Boot, Machine, Result, binary, elf};
+use bartizan_initramfs::File;
 use serde_json::json;
 use zerocopy::IntoBytes;
 

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::ensure;
-use bartizan::{command, host};
+use bartizan_fetch::host;
 use bartizan_harness::Result;
+use bartizan_process::command;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 

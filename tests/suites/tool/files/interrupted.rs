@@ -8,11 +8,12 @@ use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 
-use bartizan::{command, host};
 use bartizan_abi::identity::Identity;
+use bartizan_fetch::host;
 use bartizan_harness::{Result, namespace};
 use bartizan_keys::keyring::{CURRENT, Keyring};
 use bartizan_keys::proxy_key::Keys;
+use bartizan_process::command;
 
 use super::rig::{CARD, Folder};
 use super::snapshot::{Entry, Snapshot};

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use bartizan::linux::Kernel;
+use bartizan_fetch::linux::Kernel;
 use bartizan_harness::Result;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
@@ -119,7 +119,7 @@ fn a_bare_image_without_its_mailbox_drivers_cannot_stand_for_a_watched_debian_ke
     let monitor = "monitor.m = { payload = 'kernel-integrity', watch = 'linux', core = 1 }";
     folder.write("linux.toml", format!("{LINUX}{monitor}"))?;
     let mut system = bartizan_pack::System::load(folder.path("linux.toml"))?;
-    let sources = bartizan::parts::Sources {
+    let sources = bartizan_parts::Sources {
         kernel: Some(Kernel::debian("6.12")?.image),
         ..Default::default()
     };

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::LazyLock;
 
-use bartizan::card::{Files, disk};
+use bartizan_card::{Files, disk};
 use bartizan_harness::{Result, binary};
 use bartizan_program::compression;
 use tempfile::TempDir;

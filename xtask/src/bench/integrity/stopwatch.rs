@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use bartizan::machine::{Machine, Paused, Trap};
-use bartizan::workspace;
 use bartizan_abi::call::MAILBOX_RECEIVE;
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_abi::monitor::call;
+use bartizan_harness::Machine;
+use bartizan_harness::machine::{Paused, Trap};
+use bartizan_workspace as workspace;
 use object::{Object, ObjectSection, SectionKind};
 
 /// For QEMU. Idle time is skipped, so the host's speed does not reach the guest's clock. But a

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bartizan::initramfs::{File, Initramfs};
-use bartizan::machine::Machine;
-use bartizan::session::{Options, Session};
-use bartizan::{progress, workspace};
+use bartizan_emulator::session::{Options, Session};
+use bartizan_harness::Machine;
+use bartizan_initramfs::{File, Initramfs};
 use bartizan_pack::System;
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 
 use crate::bench::guest::numbers;
 use crate::bench::{Figure, integrity};

@@ -3,10 +3,11 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use bartizan::keeper::Group;
-use bartizan::{command, host, progress};
+use bartizan_fetch::host;
 use bartizan_harness::namespace::{self, ip, nft, tc};
 use bartizan_harness::proxy::eventually;
+use bartizan_process::cleanup::Group;
+use bartizan_process::{command, progress};
 use serde_json::Value;
 
 /// One run differs from the next by a tenth on a shared host, so there are many short pairs.

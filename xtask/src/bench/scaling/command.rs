@@ -12,13 +12,14 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
-use bartizan::initramfs::{self, Initramfs};
-use bartizan::keeper::Group;
-use bartizan::linux::{self, Kernel};
-use bartizan::parts::Sources;
-use bartizan::qemu::Qemu;
-use bartizan::{progress, workspace};
+use bartizan_emulator::qemu::Qemu;
+use bartizan_fetch::linux::{self, Kernel};
+use bartizan_initramfs::{self as initramfs, Initramfs};
 use bartizan_pack::System;
+use bartizan_parts::Sources;
+use bartizan_process::cleanup::Group;
+use bartizan_process::progress;
+use bartizan_workspace as workspace;
 use serde_json::Value;
 
 use crate::bench::Figure;

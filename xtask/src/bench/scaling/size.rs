@@ -1,7 +1,7 @@
 //! How much of the hypervisor's machine code comes from the source that moves cores.
 
 use anyhow::{Result, ensure};
-use bartizan::workspace;
+use bartizan_workspace as workspace;
 
 use crate::bench::Figure;
 use crate::bench::sources::{self, INSTRUCTION};

@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use std::{fs, thread};
 
 use anyhow::Result;
-use bartizan::machine::Machine;
-use bartizan::workspace;
+use bartizan_workspace as workspace;
+
+use super::transcript::Transcript;
 
 /// How many of its last lines are shown for a machine that is known to have failed.
 const LINES: usize = 60;
@@ -21,14 +22,14 @@ thread_local! {
     static MACHINES: Cell<u32> = const { Cell::new(0) };
 }
 
-pub fn of(machine: &mut Machine) -> String {
-    let (heading, lines) = match machine.last_failure() {
+/// The report on a machine that printed `transcript`, and whose last wait failed for this reason.
+pub(super) fn of(failure: Option<&str>, transcript: &Transcript) -> String {
+    let (heading, lines) = match failure {
         Some(cause) => (format!("The machine's last failure: {cause}\n"), LINES),
         // The panic's message has been printed.
         None if thread::panicking() => (String::new(), LINES),
         None => (String::new(), FEWER_LINES),
     };
-    let transcript = machine.transcript();
     let whole = match save(&transcript.whole()) {
         Ok(path) => format!("is in {}", path.display()),
         Err(error) => format!("cannot be saved ({error:#})"),

@@ -1,0 +1,16 @@
+//! One module for each subcommand. Each has the type that its flags are parsed into, and a `run`.
+
+pub mod attest;
+pub mod check;
+pub mod completions;
+pub mod image;
+pub mod init;
+pub mod install_agent;
+pub mod key;
+pub mod lock;
+pub mod pack;
+pub mod payload;
+pub mod policy;
+pub mod roll_back;
+pub mod run;
+pub mod update;

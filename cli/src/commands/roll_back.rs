@@ -1,0 +1,28 @@
+//! `bartizan roll-back`: makes a card boot the release in its spare slot.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bartizan_card::{Card, Checked, update};
+use bartizan_process::progress;
+
+/// What to roll back.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The card's device or image
+    card: PathBuf,
+}
+
+/// Runs the command.
+pub fn run(args: &Args) -> Result<()> {
+    let name = args.card.display();
+    let checked = Card::open(&args.card)
+        .and_then(update::roll_back)
+        .with_context(|| format!("cannot roll {name} back"))?;
+    progress("Rolled back", name);
+    if checked == Checked::FormOnly {
+        let why = "that release has no checksums, so only the form of its files was checked";
+        progress("Note", why);
+    }
+    Ok(())
+}

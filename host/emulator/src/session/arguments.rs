@@ -1,0 +1,116 @@
+//! The command lines of a session's QEMU and proxy. Nothing here writes a file or starts a process.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bartizan_pack::{Domain, Image, System};
+
+use super::files::{DEBUG_SOCKET, TOKEN};
+use super::options::Options;
+use crate::network::{self, Network};
+
+const MAX_CHECK_AGE: &str = "--max-check-age";
+
+/// QEMU's arguments, among which are those that `load` the system. The console is on its standard streams.
+pub(super) fn qemu(
+    system: &System,
+    image: &Image,
+    load: Vec<OsString>,
+    network: Option<&Network>,
+    folder: &Path,
+    options: &Options,
+) -> Result<Vec<OsString>> {
+    let mut arguments = words(["-nodefaults", "-no-user-config", "-display", "none"]);
+    arguments.extend(words(system.qemu_arguments()));
+    arguments.extend(words(image.qemu_arguments()));
+    arguments.extend(load);
+    arguments.extend(words(["-chardev", "stdio,id=console,signal=off"]));
+    arguments.extend(words(["-serial", "chardev:console"]));
+
+    let socket = network::escaped(&folder.join(DEBUG_SOCKET).display().to_string());
+    let socket = format!("socket,id=debug,path={socket},server=on,wait=off");
+    arguments.extend(words(["-chardev", &socket, "-gdb", "chardev:debug"]));
+
+    if let Some(network) = network {
+        arguments.extend(words(network.qemu_args()));
+    }
+    if let Some(path) = &options.disk {
+        arguments.extend(words(disk(system, path)?));
+    }
+    arguments.extend(words(&options.qemu_arguments));
+    arguments.extend(words(system.qemu_trailing_arguments()));
+    Ok(arguments)
+}
+
+fn disk(system: &System, path: &Path) -> Result<[String; 4]> {
+    let device = (system.qemu_disk_device())
+        .context("a disk needs a domain that owns `pci`, which only qemu-virt has")?;
+    let file = (path.canonicalize()).with_context(|| format!("cannot use {}", path.display()))?;
+    let file = file.to_str().context("QEMU needs a UTF-8 path")?;
+    let drive = format!("if=none,id=disk,format=raw,file={}", network::escaped(file));
+    Ok([
+        "-drive".into(),
+        drive,
+        "-device".into(),
+        format!("{device},drive=disk"),
+    ])
+}
+
+/// The proxy's arguments, other than its keys and its ends of the network.
+pub(super) fn proxy(
+    system: &System,
+    reference: Option<&Path>,
+    folder: &Path,
+    options: &Options,
+) -> Vec<OsString> {
+    let mut arguments = options.proxy_arguments.clone();
+    // The proxy's default would take a monitor that sleeps long between its checks for a stuck one.
+    let monitors = system.monitors().filter_map(Domain::monitor);
+    let period = monitors.map(|monitor| monitor.period.as_secs()).max();
+    let sets_age = |argument: &OsString| argument.to_string_lossy().starts_with(MAX_CHECK_AGE);
+    if let Some(seconds @ 2..) = period
+        && !arguments.iter().any(sets_age)
+    {
+        arguments.push(format!("{MAX_CHECK_AGE}={}s", 2 * seconds + 10).into());
+    }
+    if let Some(path) = reference {
+        arguments.extend(["--reference".into(), path.into()]);
+    }
+    if options.admin {
+        arguments.extend(words(["--admin=127.0.0.1:0", "--token-file"]));
+        arguments.push(folder.join(TOKEN).into());
+    }
+    arguments
+}
+
+fn words(words: impl IntoIterator<Item: Into<OsString>>) -> Vec<OsString> {
+    words.into_iter().map(Into::into).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proxy_for(period: &str, given: &[&str]) -> Vec<OsString> {
+        let text = format!(
+            "board = 'qemu-virt'
+            domain.linux = {{ role = 'base', kernel = 'debian:6.1', memory = '256MiB', cores = [0] }}
+            monitor.kernel = {{ payload = 'kernel-integrity', watch = 'linux', core = 3, period = '{period}' }}"
+        );
+        let options = Options {
+            proxy_arguments: words(given),
+            ..Options::default()
+        };
+        let system = System::parse(&text, "system.toml").unwrap();
+        proxy(&system, None, Path::new("/run"), &options)
+    }
+
+    #[test]
+    fn a_slow_monitor_gets_an_allowance_unless_the_user_sets_one() {
+        assert!(proxy_for("1s", &[]).is_empty());
+        assert_eq!(proxy_for("30s", &[]), ["--max-check-age=70s"]);
+        let own = ["--max-check-age=5s"];
+        assert_eq!(proxy_for("30s", &own), own);
+    }
+}

@@ -1,0 +1,91 @@
+//! Everything that a session does before it starts a process.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bartizan_initramfs::Initramfs;
+use bartizan_keys::device_files::DeviceFiles;
+use bartizan_pack::{Image, System};
+
+use super::options::Options;
+use super::{arguments, files};
+use crate::network::{Network, Nic};
+use crate::qemu::Qemu;
+
+/// What the generated initramfs loads for a disk.
+const DISK_MODULES: [&str; 2] = ["virtio_blk", "ext4"];
+
+/// How to start QEMU and the proxy, whose files are ready.
+pub(super) struct Plan {
+    pub qemu: Command,
+    pub network: Option<Network>,
+    pub keys: Option<DeviceFiles>,
+    pub proxy_arguments: Vec<OsString>,
+}
+
+/// Packs `system`, with the drivers that `options` call for.
+pub(super) fn pack(system: &mut System, options: &Options) -> Result<Image> {
+    let mut sources = options.sources.clone();
+    if options.disk.is_some() {
+        let drivers =
+            |initramfs: &mut Initramfs| initramfs.load.extend(DISK_MODULES.map(String::from));
+        sources.edits.push(Arc::new(drivers));
+    }
+    sources.pack(system)
+}
+
+impl Plan {
+    /// Plans a boot of `image`, and writes its files in the empty `folder`.
+    pub fn new(
+        qemu: &Qemu,
+        system: &System,
+        image: &Image,
+        folder: &Path,
+        options: &Options,
+    ) -> Result<Self> {
+        let keys = files::keys(system, folder, options)?;
+        let identity = keys.as_ref().map(|keys| keys.identity.as_path());
+        let load = files::boot(system, image, identity, folder, options)?;
+        let reference = files::reference(image, folder, options)?;
+        let network = network(system, folder, options)?;
+
+        let mut qemu = qemu.command();
+        qemu.args(arguments::qemu(
+            system,
+            image,
+            load,
+            network.as_ref(),
+            folder,
+            options,
+        )?);
+        Ok(Self {
+            qemu,
+            network,
+            keys,
+            proxy_arguments: arguments::proxy(system, reference.as_deref(), folder, options),
+        })
+    }
+}
+
+/// The network, if a domain has a network device. It is gated if there is a monitor to open the gate.
+fn network(system: &System, folder: &Path, options: &Options) -> Result<Option<Network>> {
+    let Some(card) = system.qemu_network_device() else {
+        return Ok(None);
+    };
+    let mut uplink = options.network.clone();
+    if card.starts_with("usb-") {
+        uplink.nic = Nic::Usb;
+    }
+    uplink.gated = system.monitors().next().is_some();
+    let proxy = if uplink.gated || !uplink.host_ports.is_empty() {
+        options
+            .sources
+            .program("bartizan-proxy", "bartizan-proxy")?
+    } else {
+        PathBuf::new()
+    };
+    Network::new(folder, &proxy, uplink).map(Some)
+}
