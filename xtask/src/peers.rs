@@ -12,7 +12,7 @@ use bartizan_emulator::qemu::Qemu;
 use bartizan_fetch::debian;
 use bartizan_process::cleanup::Group;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Debian's Xen.
 pub fn xen() -> Result<PathBuf> {
@@ -52,7 +52,7 @@ pub fn boot(machine: &str, kernel: &Path, command_line: &str, more: &[&str]) -> 
         let _ = output.read_to_end(&mut bytes);
         sender.send(String::from_utf8_lossy(&bytes).into_owned())
     });
-    let console = receiver.recv_timeout(PATIENCE);
+    let console = receiver.recv_timeout(TIMEOUT);
     qemu.kill()?;
     qemu.wait()?;
     Ok(console.or_else(|_| receiver.recv())?)

@@ -126,8 +126,8 @@ fn execute(system: System, options: session::Options, script: &OsStr) -> Result<
     let (mut session, has_shell) = start(system, options, Some(exec.command().clone()))?;
     ensure!(has_shell, NO_SHELL);
     let mut follow = || loop {
-        for remark in crashes.judge(Instant::now())? {
-            exec.aside("run", &remark)?;
+        for notice in crashes.judge(Instant::now())? {
+            exec.aside("run", &notice)?;
         }
         match session.next_event(TICK)? {
             Event::Console(bytes) => {
@@ -160,8 +160,8 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
         if keyboard.wants_to_quit() {
             return Ok(());
         }
-        for remark in crashes.judge(Instant::now())? {
-            console.aside("run", &remark)?;
+        for notice in crashes.judge(Instant::now())? {
+            console.aside("run", &notice)?;
         }
         let event = session.next_event(TICK)?;
         if keyboard.take_typing() {

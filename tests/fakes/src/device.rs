@@ -56,11 +56,11 @@ pub fn provision(path: &Path) -> Result<Identity> {
 pub struct Simulated {
     link: Device,
     /// What it knows.
-    pub state: Inner,
+    pub state: DeviceState,
 }
 
 /// All that a [`Simulated`] answers from.
-pub struct Inner {
+pub struct DeviceState {
     /// What its replies say.
     pub status: Status,
     /// What it signs quotes with.
@@ -77,7 +77,7 @@ pub struct Inner {
     pub errands: Vec<Errand>,
 }
 
-impl Inner {
+impl DeviceState {
     /// Lists a file whose digest is all this byte.
     pub fn measure(&mut self, name: &str, byte: u8) {
         let entry = Entry {
@@ -140,7 +140,7 @@ fn relayed(datagram: Option<&[u8]>) -> Option<Vec<u8>> {
 impl Simulated {
     /// A healthy device that has booted the release of [`reference`]`(kernel)`.
     pub fn boot(identity: &Identity, kernel: u8) -> Result<Self> {
-        let mut state = Inner {
+        let mut state = DeviceState {
             status: Status {
                 reference: true,
                 check_age_ms: Some(0),
@@ -260,6 +260,7 @@ impl Running {
 
     /// Ends the connection.
     pub fn hang_up(&mut self) {
+        // This fails only if the proxy has hung up first.
         let _ = self.stream.shutdown(Shutdown::Both);
         self.thread.take().map(thread::JoinHandle::join);
     }

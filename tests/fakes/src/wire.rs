@@ -12,7 +12,8 @@ use nix::sys::socket::{
 };
 use nix::sys::time::TimeVal;
 
-use crate::proxy::PATIENCE;
+/// The longest that an interface waits for a frame.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One end of a link.
 pub enum End {
@@ -40,7 +41,7 @@ impl End {
         setsockopt(
             &socket,
             sockopt::ReceiveTimeout,
-            &TimeVal::new(PATIENCE.as_secs() as _, 0),
+            &TimeVal::new(TIMEOUT.as_secs() as _, 0),
         )?;
         Ok(Self::Interface(socket.into()))
     }

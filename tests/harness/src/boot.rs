@@ -96,7 +96,7 @@ impl Boot {
     }
 
     /// Has the proxy wait ten minutes for anything, so that a busy host cannot shut the gate.
-    pub fn patient(self) -> Self {
+    pub fn long_timeouts(self) -> Self {
         self.proxy(["timeout", "max-check-age", "run-timeout"].map(|it| format!("--{it}=10min")))
     }
 

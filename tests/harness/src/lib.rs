@@ -9,9 +9,7 @@ pub mod machine;
 pub mod namespace;
 pub mod promotion;
 pub mod proxy;
-pub mod simulator;
 mod turn;
-pub mod wire;
 pub mod workload;
 
 use std::path::{Path, PathBuf};
@@ -25,7 +23,8 @@ pub use machine::Machine;
 pub use turn::Turn;
 
 /// Arguments for `bartizan run` with which a slow host cannot shut the gate.
-pub const PATIENT_PROXY: [&str; 2] = ["--proxy=--timeout=120s", "--proxy=--max-check-age=120s"];
+pub const LONG_PROXY_TIMEOUTS: [&str; 2] =
+    ["--proxy=--timeout=120s", "--proxy=--max-check-age=120s"];
 
 /// The path of a workspace binary, built for the target that its package names.
 pub fn binary(package: &str, name: &str) -> Result<PathBuf> {

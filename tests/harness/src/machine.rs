@@ -25,11 +25,11 @@ use transcript::line_with;
 
 /// A session, with a record of what it has printed. QEMU ends when it is dropped.
 ///
-/// Every wait fails when [`patience`](Self::patience) runs out, when QEMU ends, or when the
+/// Every wait fails when [`timeout`](Self::timeout) runs out, when QEMU ends, or when the
 /// hypervisor panics.
 pub struct Machine {
     /// How long one wait may take.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether lines are printed as waits come across them.
     pub echo: bool,
     session: Session,
@@ -55,7 +55,7 @@ impl Machine {
     /// Takes control of `session`.
     pub fn new(mut session: Session) -> Self {
         Self {
-            patience: Duration::from_secs(120),
+            timeout: Duration::from_secs(120),
             deadline: None,
             echo: false,
             keyboard: session.take_keyboard().ok(),
@@ -112,9 +112,9 @@ impl Machine {
     }
 
     /// Records one event, and returns whether there was any output.
-    fn receive(&mut self, patience: Duration) -> Result<bool> {
+    fn receive(&mut self, timeout: Duration) -> Result<bool> {
         let before = self.transcript.merged().len();
-        match self.session.next_event(patience)? {
+        match self.session.next_event(timeout)? {
             Event::Console(bytes) => self.transcript.add_console(&bytes),
             Event::Proxy(line) => self.transcript.add_proxy(&line),
             Event::Qemu(line) => self.transcript.add_qemu(&line),
@@ -149,13 +149,13 @@ impl Machine {
                     _ => format!("QEMU ended ({status})"),
                 };
             }
-            if start.elapsed() > self.patience {
-                break format!("{:?} passed", self.patience);
+            if start.elapsed() > self.timeout {
+                break format!("{:?} passed", self.timeout);
             }
             // Output comes a few bytes at a time, so take a batch of it between looks.
-            let mut patience = POLL;
+            let mut timeout = POLL;
             for _ in 0..1000 {
-                if !self.receive(std::mem::take(&mut patience))? {
+                if !self.receive(std::mem::take(&mut timeout))? {
                     break;
                 }
             }
@@ -261,7 +261,7 @@ impl Machine {
                 let stream = self.wait("QEMU's gdb stub", |_| {
                     std::os::unix::net::UnixStream::connect(&socket).ok()
                 })?;
-                Stub::attach(stream, self.patience)?
+                Stub::attach(stream, self.timeout)?
             }
         };
         let cores = 0..self.session.system().cores();

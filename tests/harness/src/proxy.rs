@@ -10,27 +10,26 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, bail};
 use bartizan_abi::identity::Identity;
+use bartizan_fakes::device::{self, Running, Simulated};
 use bartizan_process::cleanup::Group;
 use bartizan_process::command;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::simulator::{self, Running, Simulated};
-
 /// The longest wait for anything.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Tries until `attempt` gives a value.
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         if let Some(value) = attempt()? {
             return Ok(value);
         }
         thread::sleep(Duration::from_millis(10));
     }
-    bail!("{PATIENCE:?} passed while waiting for {what}")
+    bail!("{TIMEOUT:?} passed while waiting for {what}")
 }
 
 /// The proxy. It ends when this is dropped, and a failing test shows its log.
@@ -60,7 +59,7 @@ impl Proxy {
         for (name, kernel) in [("a.reference", 1), ("b.reference", 2)] {
             fs::write(
                 group.folder().join(name),
-                simulator::reference(kernel).encode(),
+                device::reference(kernel).encode(),
             )?;
         }
         Ok(Self {
@@ -81,7 +80,7 @@ impl Proxy {
 
     /// Makes `NAME.key`.
     pub fn provision(&self, name: &str) -> Result<Identity> {
-        simulator::provision(&self.folder().join(format!("{name}.key")))
+        device::provision(&self.folder().join(format!("{name}.key")))
     }
 
     /// Writes its file: `text`, after the lines that every test needs.
@@ -226,7 +225,7 @@ impl Proxy {
     /// Sends a request, given by its first words and any headers, and returns the status and the body.
     pub fn http(&self, request: &str, headers: &str) -> Result<(u16, String)> {
         let (mut stream, mut answer) = (TcpStream::connect(self.admin)?, String::new());
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n").as_bytes())?;
         stream.read_to_string(&mut answer)?;
         let (head, body) = answer.split_once("\r\n\r\n").context("that is not HTTP")?;

@@ -6,9 +6,9 @@ use std::net::{TcpListener, TcpStream};
 
 use anyhow::Result;
 use bartizan_abi::detail::Detail;
+use bartizan_fakes::device::{FINDING, Simulated};
 use bartizan_fetch::host;
-use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
-use bartizan_harness::simulator::{FINDING, Simulated};
+use bartizan_harness::proxy::{Proxy, TIMEOUT, eventually};
 use bartizan_process::command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -102,7 +102,7 @@ fn no_crowd_of_strangers_or_readers_displaces_an_order() -> Result<()> {
     // The proxy asks for the body once it has accepted the head, and then waits for it.
     let stall = |request: &str| -> Result<TcpStream> {
         let mut stream = TcpStream::connect(proxy.admin)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         let headers = format!("{bearer}Content-Length: 2\r\nExpect: 100-continue\r\n");
         stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n").as_bytes())?;
         stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()])?;
@@ -149,7 +149,7 @@ fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Res
         .chain(["POST /api/v1/backup"])
     {
         let mut reader = TcpStream::connect(proxy.admin)?;
-        reader.set_read_timeout(Some(PATIENCE))?;
+        reader.set_read_timeout(Some(TIMEOUT))?;
         reader.write_all(format!("{request} HTTP/1.0\r\n{}\r\n", proxy.bearer()?).as_bytes())?;
         reader.read_exact(&mut [0; 1000])?;
         readers.push(reader);

@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::Result;
 use bartizan_abi::errand::{Answer, Errand};
+use bartizan_fakes::device::{DeviceState, Running, Simulated};
 use bartizan_harness::proxy::{Proxy, eventually};
-use bartizan_harness::simulator::{Inner, Running, Simulated};
 use bartizan_quote::Signer;
 
 use crate::{DEFAULTS, admitted, assert_stands, entry};
@@ -22,7 +22,7 @@ fn wait_for_entries(proxy: &Proxy, entries: u64) -> Result<()> {
 #[test]
 fn a_device_that_fails_is_never_admitted_and_the_cause_is_named() -> Result<()> {
     const ALTERED: &str = "the list does not give the quoted register";
-    type Lie = fn(&mut Inner);
+    type Lie = fn(&mut DeviceState);
     let lies: [(u8, Lie, &str); _] = [
         (3, |_| (), "entry 1, linux/kernel (sha256 0303"),
         (

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bartizan_abi::wire::PROXY;
+use bartizan_fakes::device::{FINDING, Running, Simulated};
+use bartizan_fakes::wire::{End, arp, ethernet, ipv4, tagged};
 use bartizan_harness::namespace;
-use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
-use bartizan_harness::simulator::{FINDING, Running, Simulated};
-use bartizan_harness::wire::{End, arp, ethernet, ipv4, tagged};
+use bartizan_harness::proxy::{Proxy, TIMEOUT, eventually};
 use bartizan_proxy::dataplane::filter::PROXY_MAC;
 use nix::sys::signal::Signal;
 
@@ -123,7 +123,7 @@ impl Rig {
             let listener = UnixListener::bind(&path)?;
             listener.set_nonblocking(true)?;
             let (stream, _) = eventually("the proxy to connect", || Ok(listener.accept().ok()))?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
             std::fs::remove_file(path)?;
             Ok(End::Socket(stream))
         };
@@ -175,7 +175,7 @@ fn suite(is_kernel: bool) -> Result<()> {
             "{DEFAULTS}{EXCEPTIONS}[device.pump]\nkeys = 'pump.key'\n{port}\ntimeout = '{timeout:?}'"
         )
     };
-    rig.proxy.configure(&file(PATIENCE))?;
+    rig.proxy.configure(&file(TIMEOUT))?;
     rig.start()?;
     rig.assert_open(false);
     an_exception_is_rate_limited(rig)?;

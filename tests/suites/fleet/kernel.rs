@@ -4,10 +4,10 @@ use std::process::Command;
 
 use anyhow::Result;
 use bartizan_abi::wire::PROXY;
+use bartizan_fakes::device::Simulated;
+use bartizan_fakes::wire::{End, arp, ethernet, tagged};
 use bartizan_harness::namespace::{self, nft};
 use bartizan_harness::proxy::{Proxy, eventually};
-use bartizan_harness::simulator::Simulated;
-use bartizan_harness::wire::{End, arp, ethernet, tagged};
 use bartizan_process::command;
 use nix::sys::signal::Signal;
 

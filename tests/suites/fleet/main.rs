@@ -13,8 +13,8 @@ mod storage;
 
 use anyhow::Result;
 use bartizan_abi::identity::Identity;
+use bartizan_fakes::device::Running;
 use bartizan_harness::proxy::Proxy;
-use bartizan_harness::simulator::Running;
 
 /// Timing under which a slow host shuts no gate.
 const DEFAULTS: &str = "

@@ -9,9 +9,9 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_fakes::wire::{End, ethernet, ipv4};
 use bartizan_harness::namespace::{self, ip, nft, tc};
-use bartizan_harness::proxy::{PATIENCE, Proxy, eventually};
-use bartizan_harness::wire::{End, ethernet, ipv4};
+use bartizan_harness::proxy::{Proxy, TIMEOUT, eventually};
 use nix::sys::signal::Signal;
 
 use self::Step::*;
@@ -75,7 +75,7 @@ fn crossing(port: &str) -> Result<[usize; 3]> {
     let [mut device, mut uplink, mut witness] =
         [port, "uplink", "witness"].map(|name| End::interface(&format!("{name}-end")).unwrap());
     let host = UdpSocket::bind(("0.0.0.0", HOST_PORT))?;
-    host.set_read_timeout(Some(PATIENCE))?;
+    host.set_read_timeout(Some(TIMEOUT))?;
     let to_host = |payload| {
         ethernet(
             5,

@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use anyhow::Result;
+use bartizan_fakes::wire::{End, arp, ethernet, ipv4, tagged};
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::Proxy;
-use bartizan_harness::wire::{End, arp, ethernet, ipv4, tagged};
 use bartizan_process::command;
 
 use crate::DEFAULTS;

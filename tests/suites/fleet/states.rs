@@ -6,8 +6,8 @@ use std::net::TcpStream;
 
 use anyhow::Result;
 use bartizan_abi::errand::{Answer, Errand};
+use bartizan_fakes::device::{FINDING, Running, Simulated};
 use bartizan_harness::proxy::{Proxy, eventually};
-use bartizan_harness::simulator::{FINDING, Running, Simulated};
 use nix::sys::signal::Signal;
 
 use crate::{DEFAULTS, admitted, assert_stands, entry};

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bartizan_abi::identity::Identity;
+use bartizan_fakes::device::{Running, Simulated};
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::{Proxy, eventually};
-use bartizan_harness::simulator::{Running, Simulated};
 use bartizan_process::command;
 use nix::sys::signal::Signal;
 use serde_json::Value;

@@ -7,74 +7,71 @@ use bartizan_abi::wire::Source;
 use bartizan_harness::Result;
 use zerocopy::IntoBytes;
 
-use crate::patient::{ADDRESS, Patient};
+use crate::guest::{ADDRESS, Guest};
 
 /// Bits of a page table's entry.
 const READ_ONLY: u64 = 1 << 7;
 const KERNEL_NEVER_EXECUTES: u64 = 1 << 53;
 
 /// Checks that there has been no finding, and then that each fault makes its own and no other.
-pub fn inject_all(patient: &mut Patient, has_kpti: bool) -> Result<()> {
-    inject_all_but_registers(patient, has_kpti)?;
-    in_registers(patient)
+pub fn inject_all(guest: &mut Guest, has_kpti: bool) -> Result<()> {
+    inject_all_but_registers(guest, has_kpti)?;
+    in_registers(guest)
 }
 
 /// Likewise, without the one fault after which Linux cannot go on.
-pub fn inject_all_but_registers(patient: &mut Patient, has_kpti: bool) -> Result<()> {
+pub fn inject_all_but_registers(guest: &mut Guest, has_kpti: bool) -> Result<()> {
     assert_eq!(
-        patient
-            .run("cat /proc/sys/kernel/tainted")?
-            .parse::<u32>()?
-            & 0x280,
+        guest.run("cat /proc/sys/kernel/tainted")?.parse::<u32>()? & 0x280,
         0
     );
-    patient.run("modprobe dummy && modprobe veth && (load 999999 static_keys &)")?;
-    patient.assert_no_other_finding(&[]);
-    in_the_image(patient)?;
-    patient.run("killall load")?;
-    in_mappings(patient)?;
+    guest.run("modprobe dummy && modprobe veth && (load 999999 static_keys &)")?;
+    guest.assert_no_other_finding(&[]);
+    in_the_image(guest)?;
+    guest.run("killall load")?;
+    in_mappings(guest)?;
     if has_kpti {
-        in_user_tables(patient)?;
+        in_user_tables(guest)?;
     }
-    in_records(patient)?;
-    in_module_code(patient)?;
-    patient.assert_no_other_finding(&[]);
+    in_records(guest)?;
+    in_module_code(guest)?;
+    guest.assert_no_other_finding(&[]);
     Ok(())
 }
 
 /// Aims the LSM hook `stub`, which has a program and which nothing here calls, at memory that is
 /// not BPF's. The word is one that an attached program could have put there.
-pub fn in_lsm_hook(patient: &mut Patient, stub: &str) -> Result<()> {
+pub fn in_lsm_hook(guest: &mut Guest, stub: &str) -> Result<()> {
     const LINK: u32 = 1 << 31;
-    let (call, target) = (patient.symbol(stub)? + 4, patient.symbol("init_task")?);
+    let (call, target) = (guest.symbol(stub)? + 4, guest.symbol("init_task")?);
     let word = branch(call as i64, target as i64).context("out of reach")? | LINK;
-    let mut debugger = patient.debugger()?;
+    let mut debugger = guest.debugger()?;
     let at = debugger.physical(call)?;
     debugger.paused.write_memory(at, word.as_bytes())?;
     drop(debugger);
     let text = format!("({stub}+0x4: it calls {target:#x}, which is not BPF's)");
-    patient
+    guest
         .expect_finding(Source::FUNCTION_TRACING, &text)
         .map(drop)
 }
 
 /// A table entry, a handler's code, a reference to a table and a vector, while a static key flips.
-fn in_the_image(patient: &mut Patient) -> Result<()> {
+fn in_the_image(guest: &mut Guest) -> Result<()> {
     const ACCT: u64 = 89;
     let (entry, handler) = (
-        patient.symbol("sys_call_table")? + 8 * ACCT,
-        patient.symbol("__arm64_sys_acct")?,
+        guest.symbol("sys_call_table")? + 8 * ACCT,
+        guest.symbol("__arm64_sys_acct")?,
     );
-    let other = patient.symbol("__arm64_sys_swapon")?;
-    patient.debugger()?.write(entry, other)?;
+    let other = guest.symbol("__arm64_sys_swapon")?;
+    guest.debugger()?.write(entry, other)?;
     // Linux's own idea of its addresses confirms the monitor's, whatever KASLR has done.
     let detail = format!("(sys_call_table+0x2c8: expected {handler:#x}, found {other:#x})");
-    let line = patient.expect_finding(Source::KERNEL_DATA, &detail)?;
-    patient.wait_for_proxy(&format!("quarantined: {line}"))?;
+    let line = guest.expect_finding(Source::KERNEL_DATA, &detail)?;
+    guest.wait_for_proxy(&format!("quarantined: {line}"))?;
 
     // Nothing here makes a 32-bit system call. ADRP gives the page of their table.
-    let dispatch = patient.symbol("do_el0_svc_compat")?;
-    let mut debugger = patient.debugger()?;
+    let dispatch = guest.symbol("do_el0_svc_compat")?;
+    let mut debugger = guest.debugger()?;
     let is_adrp = |word: u64| word & 0x9F00_0000 == 0x9000_0000;
     let adrp = (0..128)
         .step_by(4)
@@ -90,8 +87,8 @@ fn in_the_image(patient: &mut Patient) -> Result<()> {
     ];
     let mut details = Vec::new();
     for (symbol, distance) in places {
-        let address = patient.symbol(symbol)? + distance;
-        let mut debugger = patient.debugger()?;
+        let address = guest.symbol(symbol)? + distance;
+        let mut debugger = guest.debugger()?;
         let (unit, byte) = (debugger.read(address)?, debugger.physical(address)? + 1);
         debugger.write(address, unit ^ 0x100)?;
         let (old, new) = (unit as u32, unit as u32 ^ 0x100);
@@ -100,15 +97,15 @@ fn in_the_image(patient: &mut Patient) -> Result<()> {
         ));
     }
     for detail in details {
-        patient.expect_finding(Source::KERNEL_CODE, &detail)?;
+        guest.expect_finding(Source::KERNEL_CODE, &detail)?;
     }
     Ok(())
 }
 
 /// The last two pages of the range are page tables, which Linux uses by their physical addresses.
-fn in_mappings(patient: &mut Patient) -> Result<()> {
-    let watched = patient.header.watched;
-    let (last, page) = (patient.text + watched.size - PAGE, watched.end() - PAGE);
+fn in_mappings(guest: &mut Guest) -> Result<()> {
+    let watched = guest.header.watched;
+    let (last, page) = (guest.text + watched.size - PAGE, watched.end() - PAGE);
     let redirected = format!("expected page {page:#x}, found {:#x})", page ^ PAGE);
     for (address, bits, detail) in [
         (last, PAGE, redirected.as_str()),
@@ -118,21 +115,21 @@ fn in_mappings(patient: &mut Patient) -> Result<()> {
             "expected read-only, found writable)",
         ),
     ] {
-        patient.debugger()?.flip_in_entry(address, bits)?;
-        let line = patient.expect_finding(Source::KERNEL_MAPPING, detail)?;
+        guest.debugger()?.flip_in_entry(address, bits)?;
+        let line = guest.expect_finding(Source::KERNEL_MAPPING, detail)?;
         assert!(line.contains(&format!("address {address:#x} ")), "{line}");
-        patient.debugger()?.flip_in_entry(address, bits)?;
+        guest.debugger()?.flip_in_entry(address, bits)?;
     }
     Ok(())
 }
 
 /// Under KPTI, which KASLR turns on unless the CPU has no need of it, user space has its own tables.
-fn in_user_tables(patient: &mut Patient) -> Result<()> {
-    let mut at = patient.header.watched.end() - 2 * PAGE;
+fn in_user_tables(guest: &mut Guest) -> Result<()> {
+    let mut at = guest.header.watched.end() - 2 * PAGE;
     let mut entry = at;
     for _ in 0..4 {
         let table = entry & ADDRESS;
-        let bytes = patient.read_memory(table, PAGE as usize)?;
+        let bytes = guest.read_memory(table, PAGE as usize)?;
         let entries = bytes
             .as_chunks()
             .0
@@ -161,30 +158,30 @@ fn in_user_tables(patient: &mut Patient) -> Result<()> {
             "map more than the trampoline)",
         ),
     ] {
-        patient.write_memory(at, value.as_bytes())?;
-        patient.expect_finding(source, text)?;
-        patient.write_memory(at, old.as_bytes())?;
+        guest.write_memory(at, value.as_bytes())?;
+        guest.expect_finding(source, text)?;
+        guest.write_memory(at, old.as_bytes())?;
     }
     Ok(())
 }
 
 /// These are only reported once they have lasted, so they are made together.
-fn in_records(patient: &mut Patient) -> Result<()> {
-    let (modules, processes) = (patient.header.modules, patient.header.processes);
-    let module = patient.address_in("/sys/module/veth/sections/.gnu.linkonce.this_module")?;
+fn in_records(guest: &mut Guest) -> Result<()> {
+    let (modules, processes) = (guest.header.modules, guest.header.processes);
+    let module = guest.address_in("/sys/module/veth/sections/.gnu.linkonce.this_module")?;
     let data =
-        patient.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")? & !(PAGE - 1);
-    let constants = patient.text + patient.header.watched.size - PAGE;
+        guest.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")? & !(PAGE - 1);
+    let constants = guest.text + guest.header.watched.size - PAGE;
     // The outer two keep Linux from touching the links of the others.
-    let ids = patient.run("(for i in 1 2 3 4; do sleep 999 >/dev/null & echo $!; done)")?;
+    let ids = guest.run("(for i in 1 2 3 4; do sleep 999 >/dev/null & echo $!; done)")?;
     let ids = Vec::from_iter(ids.lines().map(str::parse::<u32>));
     let (unlisted, unnumbered) = (ids[1].clone()?, ids[2].clone()?);
-    patient.run(&format!(
+    guest.run(&format!(
         "for p in {unlisted} {unnumbered}; do until grep -qx sleep /proc/$p/comm; do :; done; done"
     ))?;
-    let head = patient.text + processes.init_task + processes.list;
+    let head = guest.text + processes.init_task + processes.list;
 
-    let mut debugger = patient.debugger()?;
+    let mut debugger = guest.debugger()?;
     let mut task = |id: u32| {
         let mut link = debugger.read(head)?;
         while link != head {
@@ -228,10 +225,10 @@ fn in_records(patient: &mut Patient) -> Result<()> {
             format!("{constants:#x} (page {constants_page:#x} was allocated by "),
         ),
     ] {
-        patient.expect_finding(source, &text)?;
+        guest.expect_finding(source, &text)?;
     }
     // Left out of the list, the module's code would in time be unknown too.
-    let mut debugger = patient.debugger()?;
+    let mut debugger = guest.debugger()?;
     let link = module + modules.list;
     let (next, previous) = (debugger.read(link)?, debugger.read(link + 8)?);
     debugger.write(previous, link)?;
@@ -239,21 +236,21 @@ fn in_records(patient: &mut Patient) -> Result<()> {
 }
 
 /// The findings before this show that a sweep has seen the module.
-fn in_module_code(patient: &mut Patient) -> Result<()> {
-    let module = patient.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")?;
-    let exit = patient.address_in("/sys/module/dummy/sections/.exit.text")?;
-    let field = module + patient.header.modules.text.base;
-    let mut debugger = patient.debugger()?;
+fn in_module_code(guest: &mut Guest) -> Result<()> {
+    let module = guest.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")?;
+    let exit = guest.address_in("/sys/module/dummy/sections/.exit.text")?;
+    let field = module + guest.header.modules.text.base;
+    let mut debugger = guest.debugger()?;
     let (unit, offset) = (debugger.read(exit)?, exit - debugger.read(field)?);
     debugger.write(exit, unit ^ 1)?;
     drop(debugger);
     let (old, new) = (unit as u32, unit as u32 ^ 1);
     let text = format!("{exit:#x} (dummy+{offset:#x}: expected {old:#x}, found {new:#x})");
-    patient.expect_finding(Source::MODULE_CODE, &text).map(drop)
+    guest.expect_finding(Source::MODULE_CODE, &text).map(drop)
 }
 
 /// A debugger cannot write these, so one core is sent to a few instructions that do, and stays.
-pub fn in_registers(patient: &mut Patient) -> Result<()> {
+pub fn in_registers(guest: &mut Guest) -> Result<()> {
     const CORE: u32 = 1;
     const MRS_X0: u32 = 0xD538_0000;
     const MSR_X0: u32 = 0xD518_0000;
@@ -263,7 +260,7 @@ pub fn in_registers(patient: &mut Patient) -> Result<()> {
     const EL1_MASKED: u64 = 0x3C5;
 
     // A copy of the top-level table goes over the names of symbols, which Linux is done with.
-    let Patient { header, text, .. } = *patient;
+    let Guest { header, text, .. } = *guest;
     let root = header.watched.end();
     let copy = (header.watched.start + header.symbols.names).next_multiple_of(PAGE);
     let changes = [
@@ -283,11 +280,11 @@ pub fn in_registers(patient: &mut Patient) -> Result<()> {
             .flat_map(invert)
             .chain(WAIT_FOR_EVER),
     );
-    let fixture = patient.symbol("__arm64_sys_acct")?;
+    let fixture = guest.symbol("__arm64_sys_acct")?;
 
     let in_kernel = text + PAGE * 4..text + u64::from(header.code_size);
     let mut debugger = loop {
-        let mut debugger = patient.debugger()?;
+        let mut debugger = guest.debugger()?;
         if in_kernel.contains(&debugger.paused.register(CORE, "pc")?) {
             break debugger;
         }
@@ -304,7 +301,7 @@ pub fn in_registers(patient: &mut Patient) -> Result<()> {
     drop(debugger);
 
     for (name, ..) in changes {
-        patient.expect_finding(
+        guest.expect_finding(
             Source::CORE_REGISTER,
             &format!("({name} of core {CORE}: expected"),
         )?;

@@ -14,7 +14,7 @@ const FINDING: &str = "[kernel] finding: ";
 /// The bits of a table's entry that hold an address.
 pub const ADDRESS: u64 = (1 << 48) - 4096;
 
-pub struct Patient {
+pub struct Guest {
     machine: Machine,
     map: KernelMap,
     /// What the payload was told.
@@ -25,7 +25,7 @@ pub struct Patient {
     expected: Vec<String>,
 }
 
-impl Patient {
+impl Guest {
     /// Boots `debian:SERIES` under a monitor with these further `rules`, and waits for admission.
     pub fn boot(series: &str, rules: &str, change: impl FnOnce(Boot) -> Boot) -> Result<Self> {
         let system = format!(
@@ -44,7 +44,7 @@ impl Patient {
             {rules}
             "#
         );
-        let boot = Boot::new(&system).patient();
+        let boot = Boot::new(&system).long_timeouts();
         let mut machine = change(boot.initramfs(workload::equipment()?)).start()?;
         let map = kernel_map(&Kernel::debian(series)?)?;
         let linux = machine.image().contents("linux").context("no Linux")?;
@@ -129,7 +129,7 @@ fn findings(console: &str) -> impl Iterator<Item = &str> {
     whole.filter_map(|line| Some(line.split_once(FINDING)?.1.trim_end()))
 }
 
-impl Deref for Patient {
+impl Deref for Guest {
     type Target = bartizan_harness::Machine;
 
     fn deref(&self) -> &Self::Target {
@@ -137,7 +137,7 @@ impl Deref for Patient {
     }
 }
 
-impl DerefMut for Patient {
+impl DerefMut for Guest {
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.machine
     }

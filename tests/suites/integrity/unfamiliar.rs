@@ -121,7 +121,7 @@ fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up()
     symlink(kernel.root.join("lib"), folder.path().join("lib"))?;
     let boot = system(Path::new("debian:6.1"), SKIP);
     let boot = boot.options(|options| options.sources.kernel = Some(folder.path().into()));
-    let mut machine = boot.interleaved().patient().start()?;
+    let mut machine = boot.interleaved().long_timeouts().start()?;
     machine.wait_for_proxy("admitted")?;
 
     let map = KernelMap::parse(&image)?;

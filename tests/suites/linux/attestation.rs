@@ -16,7 +16,7 @@ use bartizan_initramfs::File;
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
 
-use crate::device::{Device, PATIENT};
+use crate::device::{Device, LONG_TIMEOUTS};
 use crate::scaling::programs::code_that_prints;
 
 const ATTEST: &str = "attest --reference image.reference --key proxy.key";
@@ -105,7 +105,7 @@ fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_a
     );
     let mut files = workload::kexec()?;
     files.push(File::data("/root/program", program));
-    let device = &mut PATIENT.admitted_with(|boot| {
+    let device = &mut LONG_TIMEOUTS.admitted_with(|boot| {
         let boot = boot
             .tables(&tables)
             .interleaved()
@@ -153,7 +153,7 @@ fn each_kind_of_file_is_measured_once_for_each_content(device: &mut Device) -> R
     for (number, (_, name)) in ODD_NAMES.iter().enumerate() {
         assert!(list.contains(&([b"/tmp/", *name].concat(), sha256(script(number)))));
     }
-    let kernel = sha256(fs::read(Kernel::debian(PATIENT.kernel)?.image)?);
+    let kernel = sha256(fs::read(Kernel::debian(LONG_TIMEOUTS.kernel)?.image)?);
     assert!(
         list.contains(&(b"linux/kernel".into(), kernel))
             && list.contains(&(b"/mnt/x".into(), sha256(script(7))))
@@ -304,7 +304,7 @@ fn the_standard_tools_accept_the_evidence_and_refuse_it_altered(device: &mut Dev
         "answers another challenge",
     )?;
     assert!(!checkquote(&stale)?.0);
-    bartizan_harness::simulator::provision(&folder.join("other.key"))?;
+    bartizan_fakes::device::provision(&folder.join("other.key"))?;
     verify(
         " --key evidence/other.key",
         "not signed by this device's key",

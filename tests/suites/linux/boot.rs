@@ -8,11 +8,11 @@ use bartizan_emulator::network::{GATEWAY, HOST};
 use bartizan_harness::{Boot, Result, binary};
 use bartizan_initramfs::{File, Initramfs};
 
-use crate::device::{Device, GICV3, PATIENT, Setup};
+use crate::device::{Device, GICV3, LONG_TIMEOUTS, Setup};
 
 #[test]
 fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
-    let mut device = PATIENT.admitted()?;
+    let mut device = LONG_TIMEOUTS.admitted()?;
     // Field 39 of `stat` is the core that a process last ran on.
     let cores = "for mask in 1 2 4; do taskset $mask cut -d ' ' -f 39 /proc/self/stat; done";
     assert_eq!(device.run(cores)?, "0\n1\n2");
@@ -82,7 +82,7 @@ fn linux_boots_without_a_device_that_a_neighbour_owns_and_cannot_touch_it() -> R
         cmdline = "touch read {GPIO_ID}; sleep"
         "#
     );
-    let mut machine = Boot::new(&(PATIENT.linux() + &neighbour))
+    let mut machine = Boot::new(&(LONG_TIMEOUTS.linux() + &neighbour))
         .interleaved()
         .start()?;
     assert!(machine.wait_for("[neighbour] survived")?.ends_with("61"));
@@ -109,7 +109,7 @@ fn spoil(initramfs: &mut Initramfs, name: &str) {
 
 #[test]
 fn init_goes_no_further_if_it_cannot_ask_for_the_reference() -> Result<()> {
-    let mut device = PATIENT.start(|boot| {
+    let mut device = LONG_TIMEOUTS.start(|boot| {
         boot.interleaved()
             .initramfs(|ramfs| spoil(ramfs, "virtio_mmio"))
     })?;
@@ -121,7 +121,7 @@ fn init_goes_no_further_if_it_cannot_ask_for_the_reference() -> Result<()> {
 
 #[test]
 fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> {
-    let mut device = PATIENT.admitted_with(|boot| {
+    let mut device = LONG_TIMEOUTS.admitted_with(|boot| {
         boot.interleaved().initramfs(|initramfs| {
             initramfs.load.insert(0, "dummy".into());
             spoil(initramfs, "dummy");
@@ -134,7 +134,7 @@ fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> 
 
 #[test]
 fn a_busy_linux_6_1_raises_no_alarm() -> Result<()> {
-    raises_no_alarm_under_load(PATIENT)
+    raises_no_alarm_under_load(LONG_TIMEOUTS)
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub struct Setup {
 }
 
 /// For tests in which silence plays no part, however busy the host is.
-pub const PATIENT: Setup = Setup {
+pub const LONG_TIMEOUTS: Setup = Setup {
     board: "qemu-virt",
     gic: 2,
     kernel: "6.1",
@@ -44,13 +44,16 @@ pub const PATIENT: Setup = Setup {
 };
 
 /// For tests that wait for silence to be noticed.
-pub const BRISK: Setup = Setup {
+pub const SHORT_TIMEOUTS: Setup = Setup {
     timeout: 8,
-    ..PATIENT
+    ..LONG_TIMEOUTS
 };
 
-/// As [`PATIENT`], with the other interrupt controller.
-pub const GICV3: Setup = Setup { gic: 3, ..PATIENT };
+/// As [`LONG_TIMEOUTS`], with the other interrupt controller.
+pub const GICV3: Setup = Setup {
+    gic: 3,
+    ..LONG_TIMEOUTS
+};
 
 impl Setup {
     /// Linux on three cores, as a system file's table.
@@ -239,7 +242,7 @@ impl Device {
             (!waiting).then_some(accepted)
         })??;
         stream.set_nonblocking(false)?;
-        stream.set_read_timeout(Some(self.patience))?;
+        stream.set_read_timeout(Some(self.timeout))?;
         Ok(stream)
     }
 

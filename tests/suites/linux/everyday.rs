@@ -7,7 +7,7 @@ use bartizan_abi::wire::Source;
 use bartizan_harness::Result;
 use bartizan_initramfs::RELAY_PID_PATH;
 
-use crate::device::{BRISK, Device, PATIENT, Setup};
+use crate::device::{Device, LONG_TIMEOUTS, SHORT_TIMEOUTS, Setup};
 
 /// What `sha256sum` gives for ELF's four magic bytes, filled up with zeros to 1,100 MiB.
 const LARGE: &str = "8b2717dcad86b16b17869e1e7d07809eef06af6631bf70e3738cb2e0f8bbafcf";
@@ -50,7 +50,7 @@ fn everyday_life_leaves_the_device_admitted_and_its_programs_measured() -> Resul
     );
     let setup = Setup {
         base: "devices = ['pci', 'rtc']",
-        ..PATIENT
+        ..LONG_TIMEOUTS
     };
     let device = &mut setup.admitted_with(|boot| {
         let boot = boot.tables(&tables).deadline(900);
@@ -58,7 +58,7 @@ fn everyday_life_leaves_the_device_admitted_and_its_programs_measured() -> Resul
         boot.initramfs(|initramfs| initramfs.carry.push("overlay".into()))
     })?;
     // The large file takes QEMU a while.
-    device.patience *= 4;
+    device.timeout *= 4;
     device.run(FUNCTIONS)?;
     device.run("mkdir /tmp/scratch && bartizan-agent domain start app")?;
 
@@ -91,7 +91,7 @@ fn attest(device: &mut Device) -> Result<String> {
         && status != Some(0)
     {
         ensure!(
-            status == Some(1) && started.elapsed() < device.patience,
+            status == Some(1) && started.elapsed() < device.timeout,
             "{said}"
         );
     }
@@ -221,7 +221,7 @@ fn linux_suspends(device: &mut Device) -> Result<()> {
 
 #[test]
 fn a_long_suspend_is_silence_and_a_shutdown_right_after_one_is_heard() -> Result<()> {
-    let device = &mut BRISK.admitted_with(|boot| boot.tables("[measurement]"))?;
+    let device = &mut SHORT_TIMEOUTS.admitted_with(|boot| boot.tables("[measurement]"))?;
     device.run("echo enabled >/sys/class/tty/ttyAMA0/power/wakeup")?;
     let sleep = |device: &mut Device, then: &str| -> Result<()> {
         device.launch(&format!("echo freeze >/sys/power/state && {then}"))?;

@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use bartizan_emulator::network::GATEWAY;
 use bartizan_harness::{
-    INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary, processes_using,
+    INTERLEAVED, LONG_PROXY_TIMEOUTS, NO_CIPHER_TESTS, Result, Turn, binary, processes_using,
 };
 use bartizan_initramfs::RELAY_PID_PATH;
 use bartizan_process::cleanup::Group;
 
-use crate::device::{PATIENT, Setup};
+use crate::device::{LONG_TIMEOUTS, Setup};
 
 /// Covers building the firmware as well as running it.
 const DEADLINE: Duration = Duration::from_secs(600);
 
 fn linux() -> String {
-    format!("{}cmdline = {NO_CIPHER_TESTS:?}\n", PATIENT.linux())
+    format!("{}cmdline = {NO_CIPHER_TESTS:?}\n", LONG_TIMEOUTS.linux())
 }
 
 /// Runs `script` in a system of `tables`, checks that nothing is left behind, and returns the
 /// standard output and the exit status.
 fn exec(tables: &str, script: &[u8]) -> Result<(Vec<u8>, Option<i32>)> {
-    let Setup { board, gic, .. } = PATIENT;
+    let Setup { board, gic, .. } = LONG_TIMEOUTS;
     let program = binary("bartizan", "bartizan")?;
     let _turn = Turn::wait_interleaved();
     let group = Group::new()?;
@@ -36,7 +36,7 @@ fn exec(tables: &str, script: &[u8]) -> Result<(Vec<u8>, Option<i32>)> {
     fs::create_dir(&scratch)?;
 
     let mut command = Command::new(program);
-    command.arg("run").arg(&system).args(PATIENT_PROXY);
+    command.arg("run").arg(&system).args(LONG_PROXY_TIMEOUTS);
     command.arg("--exec").arg(OsStr::from_bytes(script));
     command.arg("--").args(INTERLEAVED);
     command.env("TMPDIR", &scratch).stdin(Stdio::null());

@@ -5,12 +5,12 @@ use bartizan_abi::wire;
 use bartizan_harness::Result;
 use bartizan_harness::machine::Trap;
 
-use crate::device::{BRISK, Device, MONITOR_CORE, PATIENT};
+use crate::device::{Device, LONG_TIMEOUTS, MONITOR_CORE, SHORT_TIMEOUTS};
 
 /// Init is told of no monitor, so the steps are those of a user's own root file system.
 #[test]
 fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
-    let mut device = PATIENT.start(|boot| {
+    let mut device = LONG_TIMEOUTS.start(|boot| {
         boot.interleaved().initramfs(|initramfs| {
             initramfs.monitors.clear();
             initramfs.carry = vec!["virtio_mmio".into(), "virtio_console".into()];
@@ -36,7 +36,8 @@ fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
 /// A boot is dear, and each of these but the last ends with the device admitted.
 #[test]
 fn the_gate_is_shut_for_as_long_as_any_link_is_missing() -> Result<()> {
-    let mut device = BRISK.admitted_with(|boot| boot.interleaved().qemu(["-no-shutdown"]))?;
+    let mut device =
+        SHORT_TIMEOUTS.admitted_with(|boot| boot.interleaved().qemu(["-no-shutdown"]))?;
     a_killed_proxy_passes_nothing_and_the_relay_finds_its_successor(&mut device)?;
     a_stopped_monitor_core_shuts_the_gate_until_it_runs_again(&mut device)?;
     a_killed_relay_shuts_the_gate_until_it_is_restarted_even_with_no_lease(&mut device)?;

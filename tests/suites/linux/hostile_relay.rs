@@ -9,7 +9,7 @@ use bartizan_abi::wire::Source;
 use bartizan_harness::{Boot, Result, binary};
 use bartizan_initramfs::File;
 
-use crate::device::{BRISK, Device, PATIENT, Setup};
+use crate::device::{Device, LONG_TIMEOUTS, SHORT_TIMEOUTS, Setup};
 
 /// Boots a device that a fresh proxy has admitted through the hostile relay, honest so far.
 pub fn infiltrated(setup: Setup, change: impl FnOnce(Boot) -> Boot) -> Result<Device> {
@@ -31,7 +31,7 @@ pub fn infiltrated(setup: Setup, change: impl FnOnce(Boot) -> Boot) -> Result<De
 
 #[test]
 fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
-    let mut device = infiltrated(PATIENT, Boot::interleaved)?;
+    let mut device = infiltrated(LONG_TIMEOUTS, Boot::interleaved)?;
     for (trick, cause) in [
         ("alter-reply", "a frame was altered, replayed or dropped"),
         ("replay-reply", "a frame was altered, replayed or dropped"),
@@ -53,7 +53,7 @@ fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
 
 #[test]
 fn a_relay_that_drops_only_the_bad_news_is_cut_off() -> Result<()> {
-    let mut device = infiltrated(BRISK, Boot::interleaved)?;
+    let mut device = infiltrated(SHORT_TIMEOUTS, Boot::interleaved)?;
     // Hanging up at each alert leaves no gap to notice, and no reply that would renew the gate.
     device.run("touch /tmp/redial-at-alerts")?;
     let address = device.unused_code()?;

@@ -6,13 +6,14 @@ use bartizan_harness::{Boot, Result, Turn, binary, namespace};
 use bartizan_parts::Sources;
 use serde_json::{Value, json};
 
-use crate::device::{Device, PATIENT, Setup};
+use crate::device::{Device, LONG_TIMEOUTS, Setup};
 
 /// The proxy judges programs, and the list has room for few.
 const MEASUREMENT: &str = "[measurement]\nallow = []\nlist = '4KiB'\n";
 
 fn prepare() -> Result<Turn> {
-    Sources::default().pack(&mut Boot::new(&(PATIENT.linux() + &Setup::monitor())).system()?)?;
+    Sources::default()
+        .pack(&mut Boot::new(&(LONG_TIMEOUTS.linux() + &Setup::monitor())).system()?)?;
     Qemu::find(None)?;
     binary("bartizan-proxy", "bartizan-proxy")?;
     Ok(Turn::wait_interleaved())
@@ -39,7 +40,7 @@ fn life() -> Result<()> {
             "tuntap add {port} mode tap; link set {port} master br0 up"
         ))?;
     }
-    let device = &mut PATIENT.start(|boot| {
+    let device = &mut LONG_TIMEOUTS.start(|boot| {
         let boot = boot.tables(MEASUREMENT).interleaved().options(|options| {
             options.admin = true;
             options.network.bridge_ports = Some(["card", "uplink"].map(String::from));

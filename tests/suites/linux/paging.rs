@@ -5,7 +5,7 @@ use bartizan_abi::wire::Source;
 use bartizan_harness::{Boot, Result};
 use bartizan_pack::Board;
 
-use crate::device::{PATIENT, Setup};
+use crate::device::{LONG_TIMEOUTS, Setup};
 
 /// The default system, with its RTOS made to report, and with `paging` added to its settings.
 fn default_system(paging: &str) -> Result<Boot> {
@@ -17,7 +17,7 @@ fn default_system(paging: &str) -> Result<Boot> {
             "[domain.rtos.paging]",
             &format!("[domain.rtos.paging]\n{paging}"),
         );
-    Ok(Boot::new(&text).patient())
+    Ok(Boot::new(&text).long_timeouts())
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Res
     // The default system's, so that symbols are looked up in the kernel that runs.
     let setup = Setup {
         kernel: "6.12",
-        ..PATIENT
+        ..LONG_TIMEOUTS
     };
     let mut machine = setup.start(|_| boot.interleaved())?;
     machine.wait_for_shell()?;

@@ -3,11 +3,11 @@
 use bartizan_abi::wire::Source;
 use bartizan_harness::Result;
 
-use crate::device::{PATIENT, Setup};
+use crate::device::{LONG_TIMEOUTS, Setup};
 
 const RASPI4: Setup = Setup {
     board: "raspi4",
-    ..PATIENT
+    ..LONG_TIMEOUTS
 };
 
 #[test]

@@ -3,7 +3,7 @@
 use bartizan_abi::wire::Source;
 use bartizan_harness::{Boot, Result};
 
-use crate::device::{BRISK, Device, PATIENT};
+use crate::device::{Device, LONG_TIMEOUTS, SHORT_TIMEOUTS};
 
 /// Reboots, and returns at the new Linux's prompt.
 fn reboot(device: &mut Device) -> Result<()> {
@@ -22,7 +22,7 @@ fn kernel_address(device: &mut Device) -> Result<u64> {
 
 #[test]
 fn a_rebooted_linux_moves_gets_a_new_reference_and_is_admitted_again() -> Result<()> {
-    let mut device = BRISK.admitted()?;
+    let mut device = SHORT_TIMEOUTS.admitted()?;
     let first = kernel_address(&mut device)?;
     // With the gate shut first, only a reply about the new boot can open it.
     device.kill_relay()?;
@@ -41,7 +41,7 @@ fn a_rebooted_linux_moves_gets_a_new_reference_and_is_admitted_again() -> Result
 
 #[test]
 fn a_quarantine_survives_a_reboot_and_a_new_proxy() -> Result<()> {
-    let mut device = PATIENT
+    let mut device = LONG_TIMEOUTS
         .admitted_with(|boot: Boot| boot.interleaved().options(|options| options.admin = true))?;
     let address = device.unused_code()?;
     let sound = device.read_memory(address, 1)?;

@@ -13,7 +13,7 @@ use anyhow::Context;
 use bartizan_harness::{Boot, Machine, Result};
 use serde_json::{Value, json};
 
-use crate::device::{Device, MONITOR_CORE, PATIENT};
+use crate::device::{Device, LONG_TIMEOUTS, MONITOR_CORE};
 
 /// The seconds that a shared boot may take, on a host that is very busy.
 const DEADLINE: u64 = 900;
@@ -107,7 +107,8 @@ fn assert_kernel_is_content(machine: &mut Machine) -> Result<()> {
 
 #[test]
 fn a_watched_linux_lends_its_cores_and_no_others() -> Result<()> {
-    let mut device = PATIENT.admitted_with(|boot| boot.tables(SANDBOXES).deadline(DEADLINE))?;
+    let mut device =
+        LONG_TIMEOUTS.admitted_with(|boot| boot.tables(SANDBOXES).deadline(DEADLINE))?;
     cores_move_under_load(&mut device)?;
     failures::an_impossible_request_changes_nothing(&mut device)?;
     failures::concurrent_commands_queue(&mut device)?;
@@ -121,7 +122,7 @@ fn a_watched_linux_lends_its_cores_and_no_others() -> Result<()> {
 fn cores_move_under_load_on_the_raspberry_pi() -> Result<()> {
     let setup = crate::device::Setup {
         board: "raspi4",
-        ..PATIENT
+        ..LONG_TIMEOUTS
     };
     let mut device = setup.admitted_with(|boot| boot.tables(SANDBOXES).deadline(DEADLINE))?;
     cores_move_under_load(&mut device)?;
@@ -130,7 +131,7 @@ fn cores_move_under_load_on_the_raspberry_pi() -> Result<()> {
 
 #[test]
 fn an_unwatched_linux_manages_programs_and_a_second_linux() -> Result<()> {
-    let boot = Boot::new(&PATIENT.linux()).gic(3).tables(SANDBOXES);
+    let boot = Boot::new(&LONG_TIMEOUTS.linux()).gic(3).tables(SANDBOXES);
     let boot = programs::add_files(boot.tables(second_linux::TABLES))?;
     let mut machine = boot.deadline(DEADLINE).start()?;
     programs::a_console_shows_output_and_takes_keys(&mut machine)?;

@@ -3,7 +3,7 @@
 use bartizan_abi::wire::Source;
 use bartizan_harness::{Boot, Result};
 
-use crate::device::{Device, PATIENT, Setup};
+use crate::device::{Device, LONG_TIMEOUTS, Setup};
 use crate::hostile_relay::infiltrated;
 
 /// Takes the core that Linux leaves free, so that the monitor has to borrow.
@@ -15,7 +15,7 @@ fn only_the_proxys_runs_are_needed_to_catch_tampering_on_the_raspberry_pi() -> R
     let setup = Setup {
         board: "raspi4",
         schedule: Some("every = '200ms'\nperiod = '60min'\nenforce = true"),
-        ..PATIENT
+        ..LONG_TIMEOUTS
     };
     let mut device = setup.admitted_with(|boot| boot.tables(RTOS).proxy(["--run-timeout=120s"]))?;
     let address = device.unused_table_entry()?;
@@ -28,7 +28,7 @@ fn a_relay_can_neither_drop_nor_replay_nor_clean_up_before_a_run() -> Result<()>
     let setup = Setup {
         schedule: Some("every = '300ms'\nperiod = '1s'"),
         timeout: 7200,
-        ..PATIENT
+        ..LONG_TIMEOUTS
     };
     let flags = ["--interval=1h", "--run-timeout=6s"];
     let mut device = infiltrated(setup, |boot: Boot| {

@@ -6,11 +6,11 @@ use anyhow::Context;
 use bartizan_abi::wire::Source;
 use bartizan_harness::{Boot, Result};
 
-use crate::device::{GICV3, PATIENT, Setup};
+use crate::device::{GICV3, LONG_TIMEOUTS, Setup};
 
 #[test]
 fn a_bit_flipped_in_code_cuts_even_an_open_connection_on_gicv2() -> Result<()> {
-    a_flip_in_code_cuts_both_ways(PATIENT, "cortex-a72")
+    a_flip_in_code_cuts_both_ways(LONG_TIMEOUTS, "cortex-a72")
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_flip_in_code_cuts_both_ways(setup: Setup, cpu: &str) -> Result<()> {
 
 #[test]
 fn a_bit_flipped_in_the_system_call_table_is_not_forgiven_when_it_is_put_back() -> Result<()> {
-    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
+    let mut device = LONG_TIMEOUTS.admitted_with(Boot::interleaved)?;
     let address = device.unused_table_entry()?;
     device.flip_bit(address, 7)?;
     device.expect_finding(Source::KERNEL_DATA, address)?;
@@ -62,7 +62,7 @@ fn a_bit_flipped_in_the_system_call_table_is_not_forgiven_when_it_is_put_back() 
 
 #[test]
 fn a_second_request_for_a_reference_is_refused_and_quarantines() -> Result<()> {
-    let mut device = PATIENT.admitted_with(Boot::interleaved)?;
+    let mut device = LONG_TIMEOUTS.admitted_with(Boot::interleaved)?;
     device.kill_relay()?;
     let request = device.shell("bartizan-agent reference")?;
     assert_eq!(request.status, 1);
@@ -81,7 +81,7 @@ fn dma_aimed_at_the_monitor_is_blocked_and_quarantines() -> Result<()> {
     const LENGTH: usize = 4;
 
     let edu = ["-device", "edu,addr=5,dma_mask=0xffffffffff"];
-    let mut device = PATIENT.admitted_with(|boot| boot.interleaved().qemu(edu))?;
+    let mut device = LONG_TIMEOUTS.admitted_with(|boot| boot.interleaved().qemu(edu))?;
     let entry = device
         .image()
         .contents("kernel")

@@ -14,7 +14,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bartizan_harness::{INTERLEAVED, PATIENT_PROXY, Turn, binary};
+use bartizan_harness::{INTERLEAVED, LONG_PROXY_TIMEOUTS, Turn, binary};
 use bartizan_process::cleanup::Group;
 
 use crate::page::{Page, root};
@@ -68,7 +68,7 @@ impl Terminal {
         command.args(arguments.split(' '));
         if line == RUN {
             command
-                .args(PATIENT_PROXY)
+                .args(LONG_PROXY_TIMEOUTS)
                 .arg("--proxy=--run-timeout=120s");
             command.arg("--").args(INTERLEAVED);
         }

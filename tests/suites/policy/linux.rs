@@ -114,7 +114,7 @@ fn signed_policies_govern_a_running_system_and_denials_reach_the_proxy() -> Resu
     let ring = lifecycle::create(folder.path())?;
     let files = files(&ring.secret_key("current")?)?;
     let machine = &mut Boot::new(&system(&ring.folder))
-        .patient()
+        .long_timeouts()
         .initramfs(move |initramfs| initramfs.files.extend(files.clone()))
         .start()?;
     machine.wait_for_proxy("admitted")?;

@@ -143,7 +143,7 @@ fn a_proxy_admits_an_updated_linux_by_its_old_key_once_it_has_both_references() 
     )?;
     let start = |references: &[&str]| {
         let files = (references.iter()).map(|name| bench.path(format!("{name}.reference")));
-        let boot = boot(&release("unused")).patient().options(|options| {
+        let boot = boot(&release("unused")).long_timeouts().options(|options| {
             (options.card, options.unattested) = (Some(bench.card.clone()), true);
             options.device = Some(bartizan_keys::device_files::DeviceFiles {
                 identity: bench.path("ring/devices/pump/device.id"),

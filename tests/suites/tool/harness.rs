@@ -38,7 +38,7 @@ fn idle_loop(machine: &Machine, core: u32) -> u64 {
 fn print(machine: &mut Machine, core: u32, text: &[u8; 8]) -> Result<()> {
     let idle = idle_loop(machine, core);
     let start = Instant::now();
-    while start.elapsed() < machine.patience {
+    while start.elapsed() < machine.timeout {
         let mut paused = machine.pause()?;
         if paused.register(core, "pc")? == idle && paused.register(core, "x5")? == 0 {
             return paused.set_register(core, "x5", u64::from_le_bytes(*text));

@@ -7,7 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use bartizan_harness::{INTERLEAVED, NO_CIPHER_TESTS, PATIENT_PROXY, Result, Turn, binary};
+use bartizan_harness::{INTERLEAVED, LONG_PROXY_TIMEOUTS, NO_CIPHER_TESTS, Result, Turn, binary};
 use bartizan_process::cleanup::Group;
 use bartizan_workspace as workspace;
 use nix::sys::signal::{Signal, kill};
@@ -37,7 +37,7 @@ impl Run {
         fs::copy(system, path("system.toml"))?;
         tool.current_dir(group.folder());
         tool.args(["run", "system.toml"]);
-        tool.args(PATIENT_PROXY);
+        tool.args(LONG_PROXY_TIMEOUTS);
         tool.args(arguments);
         if !arguments.contains(&"--") {
             tool.arg("--");

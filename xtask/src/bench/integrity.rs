@@ -122,8 +122,8 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
         System::parse(&text, "bench.toml")?,
         &options,
     )?);
-    machine.patience = Duration::from_secs(600);
-    machine.set_deadline(2 * machine.patience);
+    machine.timeout = Duration::from_secs(600);
+    machine.set_deadline(2 * machine.timeout);
     machine.wait_for_proxy("admitted")?;
     machine.run("until ip route | grep -q 10.0.2; do sleep 1; done")?;
     // Linux's instructions count too, and it tests its ciphers for some time after it has booted.

@@ -155,7 +155,7 @@ fn under_bartizan(
         .deadline(600)
         .quiet()
         .start()?;
-    machine.patience *= 5;
+    machine.timeout *= 5;
     machine.wait_for_exit()?;
     Ok(machine.console().to_owned())
 }

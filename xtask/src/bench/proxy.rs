@@ -12,11 +12,11 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
 use bartizan_abi::identity::Identity;
+use bartizan_fakes::device::Simulated;
+use bartizan_fakes::wire::{End, ethernet};
 use bartizan_fetch::host;
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::{Proxy, eventually};
-use bartizan_harness::simulator::Simulated;
-use bartizan_harness::wire::{End, ethernet};
 use bartizan_process::{command, progress};
 
 use self::crowd::{Crowd, PER_TRUNK};

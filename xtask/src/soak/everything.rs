@@ -58,7 +58,7 @@ pub fn run(minutes: u32) -> Result<()> {
         File::data(format!("/policies/{version}"), signed)
     }));
     let mut machine = boot
-        .patient()
+        .long_timeouts()
         .proxy(["--attest-every=2s"])
         .options(|options| options.admin = true)
         .initramfs(move |initramfs| initramfs.files.extend(policies.clone()))

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use bartizan_harness::PATIENT_PROXY;
+use bartizan_harness::LONG_PROXY_TIMEOUTS;
 use bartizan_process::{command, progress};
 use bartizan_workspace as workspace;
 
@@ -60,7 +60,11 @@ fn try_out(prefix: &Path, home: &Path, may_build: bool) -> Result<Vec<u8>> {
         tool
     };
     let script = "ping -c 1 -w 60 10.0.2.2 >/dev/null && nproc";
-    let said = command::output(tool().args(["run", "--exec", script]).args(PATIENT_PROXY))?;
+    let said = command::output(
+        tool()
+            .args(["run", "--exec", script])
+            .args(LONG_PROXY_TIMEOUTS),
+    )?;
     ensure!(said == "2\n", "Linux said {said:?}");
     ensure!(fs::read_dir(&folder)?.count() == 0, "it left files behind");
 

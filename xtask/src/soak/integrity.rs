@@ -12,9 +12,9 @@ use bartizan_harness::{Boot, Machine, kernel_map, watched_address};
 use bartizan_process::progress;
 
 pub const ROUNDS: u32 = 20;
-/// Of work in each round: three times as long as the most patient check waits.
+/// Of work in each round: three times as long as the slowest check waits.
 const SECONDS: u32 = 90;
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 const KERNELS: [&str; 4] = ["6.1", "6.12-rt", "6.12", "6.1-rt"];
 /// The CPU, the GIC, the monitor's keys and the further jobs that those allow. Twenty rounds try
@@ -39,10 +39,10 @@ pub fn run(rounds: u32) -> Result<()> {
              [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\n{place}\n\
              period = '100ms'\nfunction_tracing = '{permission}'\nkprobes = '{permission}'"
         );
-        let boot = Boot::new(&system).gic(gic).cpu(cpu).patient().quiet();
+        let boot = Boot::new(&system).gic(gic).cpu(cpu).long_timeouts().quiet();
         let boot = boot.initramfs(workload::equipment()?);
-        let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
-        machine.patience = PATIENCE;
+        let mut machine = boot.deadline(2 * TIMEOUT.as_secs()).start()?;
+        machine.timeout = TIMEOUT;
         (work(&mut machine, SECONDS, &jobs).and_then(|()| confirm(&mut machine, series)))
             .with_context(|| format!("in round {round}:\n{}", machine.transcript().tail(60)))?;
     }

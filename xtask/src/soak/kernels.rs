@@ -25,9 +25,9 @@ const SUITES: [&str; 6] = [
 const FLAVOURS: [&str; 3] = ["", "-rt", "-cloud"];
 /// Debian's stable kernel on the Pi, and a vendor's with each kind of `debug_info`.
 const OTHERS: [&str; 3] = ["raspi4", "vendor", "vendor-btf"];
-/// Of work: longer than the most patient check waits.
+/// Of work: longer than the slowest check waits.
 const SECONDS: u32 = 35;
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Tries the kernels `named`, or else all. One failure does not hide the next, since a new release
 /// of Linux tends to break several.
@@ -96,14 +96,17 @@ fn watch(boot: Boot, kernel: &Kernel) -> Result<()> {
     if map.sites().iter().any(|site| site.rule == Site::LSM_CALL) {
         jobs.push(LSM);
     }
-    let mut boot = boot.patient().quiet().initramfs(workload::equipment()?);
+    let mut boot = boot
+        .long_timeouts()
+        .quiet()
+        .initramfs(workload::equipment()?);
     // This flavour has no module that tests BPF. The seccomp filters of `stress` are compiled too.
     if kernel.release.contains("-cloud-") {
         jobs.retain(|&job| job != "bpf");
         boot = boot.initramfs(|initramfs| initramfs.carry.retain(|name| name != "test_bpf"));
     }
-    let mut machine = boot.deadline(2 * PATIENCE.as_secs()).start()?;
-    machine.patience = PATIENCE;
+    let mut machine = boot.deadline(2 * TIMEOUT.as_secs()).start()?;
+    machine.timeout = TIMEOUT;
     integrity::work(&mut machine, SECONDS, &jobs.join(" "))
         .and_then(|()| tamper(&mut machine, kernel, &map))
         .with_context(|| format!("{}\n{}", kernel.release, machine.transcript().tail(40)))

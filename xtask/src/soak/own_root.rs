@@ -56,7 +56,7 @@ const SETTINGS: [(&str, &str); 7] = [
 ];
 /// While this file exists, the boot stops at a shell before `sysinit.target`.
 const STOP_EARLY: &str = "/stop-early";
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn run(rounds: u32) -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -92,7 +92,7 @@ pub fn run(rounds: u32) -> Result<()> {
     (0..rounds).try_for_each(|_| {
         progress("Booting", "Debian");
         let boot = Boot::new(&system)
-            .patient()
+            .long_timeouts()
             .options(|options| options.admin = true);
         use_it(&mut start(boot, &disk)?, &kernel)
     })
@@ -100,8 +100,8 @@ pub fn run(rounds: u32) -> Result<()> {
 
 fn start(boot: Boot, disk: &Path) -> Result<Machine> {
     let boot = boot.options(|options| options.disk = Some(disk.to_owned()));
-    let mut machine = boot.deadline(4 * PATIENCE.as_secs()).quiet().start()?;
-    machine.patience = PATIENCE;
+    let mut machine = boot.deadline(4 * TIMEOUT.as_secs()).quiet().start()?;
+    machine.timeout = TIMEOUT;
     Ok(machine)
 }
 

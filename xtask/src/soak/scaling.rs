@@ -42,7 +42,7 @@ round() {
 }"#;
 
 pub fn run(rounds: u32) -> Result<()> {
-    let boot = Boot::new(SYSTEM).patient().quiet();
+    let boot = Boot::new(SYSTEM).long_timeouts().quiet();
     let mut machine = boot.deadline(600 + 10 * u64::from(rounds)).start()?;
     machine.wait_for_proxy("admitted")?;
     machine.run(SETUP)?;

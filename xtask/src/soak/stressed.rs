@@ -13,7 +13,7 @@ use crate::firmware;
 
 pub const ROUNDS: u32 = 5;
 /// For a boot or a round. Every move stops all of the emulator's cores.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 const SYSTEM: &str = "
 [domain.linux]
@@ -32,12 +32,12 @@ pub fn run(rounds: u32) -> Result<()> {
     let stressed = workspace::build("bartizan-qemu-virt", "qemu-virt-gicv2-stressed")?;
     fs::copy(stressed, folder.path().join("qemu-virt-gicv2"))?;
 
-    let boot = Boot::new(SYSTEM).gic(2).patient().quiet();
+    let boot = Boot::new(SYSTEM).gic(2).long_timeouts().quiet();
     let mut machine = boot
         .options(|options| options.sources.firmware = Some(folder.path().to_owned()))
-        .deadline(PATIENCE.as_secs() * (2 + u64::from(rounds)))
+        .deadline(TIMEOUT.as_secs() * (2 + u64::from(rounds)))
         .start()?;
-    machine.patience = PATIENCE;
+    machine.timeout = TIMEOUT;
     machine.wait_for_proxy("admitted")?;
     machine.run(&format!("until ping -c 1 {GATEWAY}; do sleep 1; done"))?;
     (1..=rounds)

@@ -25,7 +25,7 @@ pub struct Crashes {
     limit: u32,
     line: Vec<u8>,
     verdict: Option<String>,
-    remarks: Vec<String>,
+    notices: Vec<String>,
 }
 
 /// What one domain has been doing.
@@ -65,7 +65,7 @@ impl Crashes {
             limit,
             line: Vec::new(),
             verdict: None,
-            remarks: Vec::new(),
+            notices: Vec::new(),
         }
     }
 
@@ -100,12 +100,12 @@ impl Crashes {
                 bail!("`{}` has crashed and halted: {cause}", domain.name);
             }
         }
-        Ok(std::mem::take(&mut self.remarks))
+        Ok(std::mem::take(&mut self.notices))
     }
 
     fn read(&mut self, line: &[u8]) {
-        if let Some(remark) = line.strip_prefix(b"[hv] ") {
-            return self.read_remark(&String::from_utf8_lossy(remark));
+        if let Some(message) = line.strip_prefix(b"[hv] ") {
+            return self.read_log(&String::from_utf8_lossy(message));
         }
         let tagged = self.domains.iter_mut().find_map(|domain| {
             let text = line.strip_prefix(format!("[{}] ", domain.name).as_bytes())?;
@@ -118,14 +118,14 @@ impl Crashes {
         }
     }
 
-    fn read_remark(&mut self, remark: &str) {
+    fn read_log(&mut self, message: &str) {
         for domain in &mut self.domains {
-            if remark.starts_with(&format!("fault in {} on ", domain.name)) {
-                domain.this.cause = Some(Detail::new(remark));
-            } else if remark.strip_suffix(" restarting") == Some(&domain.name) {
+            if message.starts_with(&format!("fault in {} on ", domain.name)) {
+                domain.this.cause = Some(Detail::new(message));
+            } else if message.strip_suffix(" restarting") == Some(&domain.name) {
                 match (domain.restart(self.limit), domain.is_vital) {
                     (Some(news), true) => _ = self.verdict.get_or_insert(news),
-                    (news, _) => self.remarks.extend(news),
+                    (news, _) => self.notices.extend(news),
                 }
             }
         }
@@ -208,8 +208,8 @@ mod tests {
     #[test]
     fn another_domains_loop_is_told_of_once_and_the_run_goes_on() {
         let boot = format!("[other] {PANIC}[hv] other restarting\r\n");
-        let remarks = play(&mut crashes(), &boot.repeat(5)).unwrap();
-        assert!(matches!(&remarks[..], [only] if only.starts_with("`other` has crashed in 3")));
+        let notices = play(&mut crashes(), &boot.repeat(5)).unwrap();
+        assert!(matches!(&notices[..], [only] if only.starts_with("`other` has crashed in 3")));
     }
 
     #[test]

@@ -17,8 +17,8 @@ pub(super) struct Stub {
 
 impl Stub {
     /// Takes over a new connection, which has itself stopped the machine.
-    pub(super) fn attach(stream: UnixStream, patience: Duration) -> Result<Self> {
-        stream.set_read_timeout(Some(patience))?;
+    pub(super) fn attach(stream: UnixStream, timeout: Duration) -> Result<Self> {
+        stream.set_read_timeout(Some(timeout))?;
         let mut stub = Self {
             stream: BufReader::new(stream),
             running: false,

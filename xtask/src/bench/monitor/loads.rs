@@ -162,7 +162,7 @@ fn boot(monitor: Monitor) -> Result<Machine> {
     options.sources.edits.push(Arc::new(edit));
     let system = System::parse(&text, "bench.toml")?;
     let mut machine = Machine::new(Session::start(system, &options)?);
-    machine.patience = Duration::from_secs(600);
+    machine.timeout = Duration::from_secs(600);
     machine.wait_for_shell()?;
     if !table.is_empty() {
         machine.wait_for_proxy("admitted")?;

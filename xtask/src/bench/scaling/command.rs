@@ -27,7 +27,7 @@ use crate::bench::guest::COUNTING_NO_SLEEP;
 use crate::peers::escaped;
 
 const CYCLES: u64 = 40;
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 
 /// One cycle each way. The shell writes to the file itself, and so starts no process.
 const PLAIN: &str = "echo 0 >$switch; echo 1 >$switch";
@@ -133,7 +133,7 @@ fn batches<const N: usize>(group: &Group, qemu: &mut Command) -> Result<[Cost; N
 
     let mut seen = String::new();
     let mut mark = || loop {
-        let line = lines.recv_timeout(PATIENCE);
+        let line = lines.recv_timeout(TIMEOUT);
         let line = line.with_context(|| format!("Linux reached no mark:\n{seen}"))?;
         if let ["mark", began, ended] = Vec::from_iter(line.split_whitespace())[..] {
             let count = instructions(&socket)?;
@@ -156,7 +156,7 @@ fn batches<const N: usize>(group: &Group, qemu: &mut Command) -> Result<[Cost; N
 /// How many instructions QEMU has executed.
 fn instructions(socket: &Path) -> Result<u64> {
     let mut monitor = UnixStream::connect(socket)?;
-    monitor.set_read_timeout(Some(PATIENCE))?;
+    monitor.set_read_timeout(Some(TIMEOUT))?;
     monitor.write_all(br#"{"execute":"qmp_capabilities"}{"execute":"query-replay"}"#)?;
     let mut replies = serde_json::Deserializer::from_reader(monitor).into_iter::<Value>();
     let count = replies.find_map(|reply| {
