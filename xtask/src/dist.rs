@@ -32,7 +32,8 @@ const MANUAL: [&str; 8] = [
 
 /// Builds the archive, and returns its path.
 pub fn build() -> Result<PathBuf> {
-    let (arch, os) = (std::env::consts::ARCH, std::env::consts::OS);
+    let arch = std::env::consts::ARCH;
+    let os = std::env::consts::OS;
     let name = format!("bartizan-{}-{arch}-{os}", env!("CARGO_PKG_VERSION"));
     let stage = tempfile::tempdir()?;
     let root = stage.path().join(&name);

@@ -32,7 +32,8 @@ pub fn gather_for_devices(folder: &Path) -> Result<()> {
 }
 
 fn copy(package: &str, name: &str, folder: &Path) -> Result<()> {
-    let (program, copy) = (workspace::build(package, name)?, folder.join(name));
+    let program = workspace::build(package, name)?;
+    let copy = folder.join(name);
     let write = || {
         let draft = Draft::following_links(&copy, 0o777)?;
         std::io::copy(&mut bartizan_files::open(&program)?, &mut draft.file())?;

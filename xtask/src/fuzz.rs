@@ -63,7 +63,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn build() -> Result<PathBuf> {
     let host = command::output(Command::new("rustc").arg("--print=host-tuple"))?;
-    let (host, folder) = (host.trim(), workspace::target_dir().join("fuzz"));
+    let host = host.trim();
+    let folder = workspace::target_dir().join("fuzz");
     let mut cargo = workspace::cargo("build");
     // With a target named, the flags stay out of build scripts and macros.
     cargo.args(["--release", "--package=bartizan-fuzz", "--target", host]);

@@ -156,7 +156,8 @@ fn perform(task: Task) -> Result<ExitCode> {
 }
 
 fn choose_system(choice: Choice) -> Result<System> {
-    let (board, file) = (choice.board, choice.system);
+    let board = choice.board;
+    let file = choice.system;
     let wanted = Board::find(board.as_deref().unwrap_or(defaults::BOARD))?;
     if choice.self_test {
         return Ok(System::self_test_for(wanted)?);

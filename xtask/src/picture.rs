@@ -17,10 +17,8 @@ fn picture(width: usize, lines: usize, background: &str, body: &str) -> String {
 }
 
 fn text(body: &mut String, x: usize, line: usize, colour: &str, words: &str) {
-    let (y, words) = (
-        LINE * (line + 1) + 4,
-        words.replace('&', "&amp;").replace('<', "&lt;"),
-    );
+    let y = LINE * (line + 1) + 4;
+    let words = words.replace('&', "&amp;").replace('<', "&lt;");
     let _ = writeln!(
         body,
         r#"<text x="{x}" y="{y}" fill="{colour}" xml:space="preserve">{words}</text>"#
@@ -30,7 +28,8 @@ fn text(body: &mut String, x: usize, line: usize, colour: &str, words: &str) {
 /// A terminal that shows `lines`, each in its colour.
 pub fn terminal<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     const COLUMNS: usize = 104;
-    let (mut body, mut count) = (String::new(), 0);
+    let mut body = String::new();
+    let mut count = 0;
     for (line, colour) in lines {
         let characters = Vec::from_iter(line.chars().filter(|c| !c.is_control()));
         for (row, piece) in characters.chunks(COLUMNS).enumerate() {
@@ -59,7 +58,8 @@ pub type Group<'a> = (&'a str, Vec<(&'a str, u64)>);
 pub fn bars(title: &str, groups: &[Group<'_>]) -> String {
     const START: usize = 400;
     const LONGEST: u64 = 300;
-    let (mut body, mut line) = (String::new(), 2);
+    let mut body = String::new();
+    let mut line = 2;
     text(&mut body, 12, 0, "#222", title);
     for (name, values) in groups {
         text(&mut body, 12, line, "#222", name);
@@ -70,7 +70,8 @@ pub fn bars(title: &str, groups: &[Group<'_>]) -> String {
             } else {
                 "#a8b0ba"
             };
-            let (width, y) = ((value * LONGEST / most) as usize, LINE * line + 10);
+            let width = (value * LONGEST / most) as usize;
+            let y = LINE * line + 10;
             let _ = writeln!(
                 body,
                 r#"<rect x="{START}" y="{y}" width="{width}" height="12" fill="{colour}"/>"#

@@ -75,7 +75,8 @@ pub fn run(args: &Args) -> Result<()> {
         };
         let name = soak.to_possible_value().context("it has no name")?;
         let name = name.get_name();
-        let (rounds, started) = (args.rounds.unwrap_or(usual), Instant::now());
+        let rounds = args.rounds.unwrap_or(usual);
+        let started = Instant::now();
         progress("Soaking", format!("{name}, {rounds} rounds"));
         run(rounds).with_context(|| format!("the soak `{name}` failed"))?;
         println!(

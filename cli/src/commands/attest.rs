@@ -92,7 +92,8 @@ fn nonce(digits: &str) -> Result<Nonce> {
 pub fn run(args: Args) -> Result<ExitCode> {
     match args.command {
         None => {
-            let (trust, nonce) = (args.trust.load()?, bartizan_keys::random()?);
+            let trust = args.trust.load()?;
+            let nonce = bartizan_keys::random()?;
             let mut outputs = Outputs::new(args.overwrite);
             outputs.reads(args.trust.inputs());
             let claim = |folder| export::Folder::claim(folder, outputs);
@@ -168,7 +169,8 @@ fn judge(
         },
         Ok,
     )?;
-    let (mut verifier, mut out) = (Verifier::new(Arc::new(expected), 0), io::stdout().lock());
+    let mut verifier = Verifier::new(Arc::new(expected), 0);
+    let mut out = io::stdout().lock();
     verifier.feed(&evidence.list);
     let verdict = (evidence.answering(nonce).map_err(Into::into))
         .and_then(|signed| verifier.conclude(&key, &signed).map(str::to_owned));
@@ -208,10 +210,11 @@ fn replay(path: &Path) -> Result<()> {
 }
 
 fn allow_list(root: &Path) -> Result<()> {
-    let found = match fs::metadata(root).with_context(unusable(root))?.is_dir() {
-        true => files::in_folder(root),
-        false => bartizan_files::read_stream(root, MAX_ARCHIVE)
-            .and_then(|archive| files::in_initramfs(&archive)),
+    let found = if fs::metadata(root).with_context(unusable(root))?.is_dir() {
+        files::in_folder(root)
+    } else {
+        bartizan_files::read_stream(root, MAX_ARCHIVE)
+            .and_then(|archive| files::in_initramfs(&archive))
     };
     let lines = found
         .with_context(unusable(root))?

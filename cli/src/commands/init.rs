@@ -34,12 +34,11 @@ pub fn run(args: &Args) -> Result<()> {
              accept.dma = {names:?}\n"
         ),
     };
-    let cmdline = match accept.is_empty() {
-        true => "#: cmdline = \"root=/dev/vda\"",
-        false => {
-            "# This keeps root away from those devices' registers. Add your `root=` to it.\n\
+    let cmdline = if accept.is_empty() {
+        "#: cmdline = \"root=/dev/vda\""
+    } else {
+        "# This keeps root away from those devices' registers. Add your `root=` to it.\n\
              cmdline = \"lockdown=integrity\""
-        }
     };
     let text = include_str!("init.toml")
         .replace("{board}", board.name)

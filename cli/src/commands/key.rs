@@ -118,9 +118,10 @@ pub fn run(command: Command) -> Result<()> {
             development,
         } => {
             let names = count.map_or(Names::Given(names), |count| Names::Numbered(prefix, count));
-            let homes = match development {
-                true => devices::provision_development(&ring, names)?,
-                false => devices::provision(&ring, names)?,
+            let homes = if development {
+                devices::provision_development(&ring, names)?
+            } else {
+                devices::provision(&ring, names)?
             };
             report(
                 "Provisioned",
@@ -137,7 +138,8 @@ fn print_current(ring: &Keyring) -> Result<()> {
 }
 
 fn report(verb: &str, homes: &[PathBuf], advice: &str) -> Result<()> {
-    let (count, plural) = (homes.len(), if homes.len() == 1 { "" } else { "s" });
+    let count = homes.len();
+    let plural = if homes.len() == 1 { "" } else { "s" };
     progress(verb, format_args!("{count} device{plural}; {advice}"));
     let mut out = BufWriter::new(io::stdout().lock());
     for home in homes {

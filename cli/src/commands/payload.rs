@@ -141,8 +141,10 @@ pub fn run(command: Command) -> Result<()> {
                 (None, None) => Trust::Development(None).verify(&bytes).map_err(Into::into),
             };
             let verified = verified.with_context(|| format!("{} is refused", file.display()))?;
-            let (claims, mut out) = (verified.claims, io::stdout().lock());
-            let (name, version) = (printable(&claims.name), claims.version);
+            let claims = verified.claims;
+            let mut out = io::stdout().lock();
+            let name = printable(&claims.name);
+            let version = claims.version;
             writeln!(
                 out,
                 "{name} version {version} is signed by {}",
@@ -159,9 +161,10 @@ pub fn run(command: Command) -> Result<()> {
 
 /// The start of the payload's memory.
 fn image(payload: &Path, firmware: &Firmware) -> Result<Vec<u8>> {
-    let elf = match payload.as_os_str().eq_ignore_ascii_case(KERNEL_INTEGRITY) {
-        true => firmware.payload(KERNEL_INTEGRITY)?,
-        false => read_within(payload, MAX_ELF)?,
+    let elf = if payload.as_os_str().eq_ignore_ascii_case(KERNEL_INTEGRITY) {
+        firmware.payload(KERNEL_INTEGRITY)?
+    } else {
+        read_within(payload, MAX_ELF)?
     };
     let name = payload.display();
     ensure!(
@@ -175,7 +178,8 @@ fn inspect(path: &Path, json: bool) -> Result<()> {
     let file = read_within(path, MAX_FILE as u64)?;
     let claims = Claims::of(&file).with_context(|| format!("cannot inspect {}", path.display()))?;
     let damage = bartizan_loader::verify(&file, &[claims.signer]).err();
-    let (name, mut out) = (printable(&claims.name), io::stdout().lock());
+    let name = printable(&claims.name);
+    let mut out = io::stdout().lock();
     if json {
         let object = serde_json::json!({
             "name": name,
@@ -207,9 +211,10 @@ fn inspect(path: &Path, json: bool) -> Result<()> {
 }
 
 fn signer(claims: &Claims) -> String {
-    match is_development(&claims.signer) {
-        true => "the development key".into(),
-        false => Public(claims.signer).to_string(),
+    if is_development(&claims.signer) {
+        "the development key".into()
+    } else {
+        Public(claims.signer).to_string()
     }
 }
 

@@ -93,12 +93,13 @@ pub fn run(command: Command) -> Result<ExitCode> {
             permission,
         } => {
             let action = [&*source, &target, &class, &permission];
-            return match policy
+            return if policy
                 .extension()
                 .is_some_and(|e| e.eq_ignore_ascii_case("toml"))
             {
-                true => query(System::load(policy)?.policy(), action),
-                false => query(&Policy::load(&policy)?, action),
+                query(System::load(policy)?.policy(), action)
+            } else {
+                query(&Policy::load(&policy)?, action)
             };
         }
         Command::Compile {
@@ -175,9 +176,10 @@ fn query(policy: &Policy, action: [&str; 4]) -> Result<ExitCode> {
         .rules
         .iter()
         .try_for_each(|rule| writeln!(out, "  {rule}"))?;
-    Ok(match ruling.allowed || ruling.permissive {
-        true => ExitCode::SUCCESS,
-        false => DENIED.into(),
+    Ok(if ruling.allowed || ruling.permissive {
+        ExitCode::SUCCESS
+    } else {
+        DENIED.into()
     })
 }
 

@@ -92,7 +92,8 @@ fn the_proxy_refuses_a_revoked_or_replaced_entry_and_no_key_is_lost() {
     folder.run("key provision keys a b c moved");
     let files =
         |home| ["device.id", "proxy.key"].map(|file| folder.read(&format!("{home}/{file}")));
-    let (a, b) = (files("keys/devices/a"), files("keys/devices/b"));
+    let a = files("keys/devices/a");
+    let b = files("keys/devices/b");
     fs::remove_dir_all(folder.path("keys/devices/moved")).unwrap();
     folder.run("key revoke keys --device a moved");
     folder.run("key revoke keys --device a");

@@ -110,7 +110,8 @@ fn inspect_needs_no_key_and_prints_no_control_character() {
     let inspect = || -> Value {
         serde_json::from_str(&folder.run("payload inspect odd.payload --json")).unwrap()
     };
-    let (name, object) = (r"\x1b[2J\n\x00\xff", inspect());
+    let name = r"\x1b[2J\n\x00\xff";
+    let object = inspect();
     assert!(object["name"] == name && object["version"] == 7 && object["reference_format"] == 3);
     assert!(object["development"] == true && object["damage"].is_null());
     for command in ["inspect odd.payload", "verify odd.payload --development"] {

@@ -28,7 +28,8 @@ pub fn elf(name: &[u8], reference_format: u64) -> Vec<u8> {
         reference_format,
     };
     header.name[..name.len()].copy_from_slice(name);
-    let (start, size) = (PAYLOAD.start, size_of_val(&header) as u64);
+    let start = PAYLOAD.start;
+    let size = size_of_val(&header) as u64;
     let parts: [&[u8]; _] = [
         b"\x7FELF\x02\x01\x01\0\0\0\0\0\0\0\0\0",
         [2u16, 183, 1, 0].as_bytes(), // an AArch64 executable, version 1
@@ -83,7 +84,8 @@ impl Folder {
 
     /// The mode and the contents of `name` and of everything in it.
     pub fn tree(&self, name: &str) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
-        let (mut tree, mut paths) = (BTreeMap::new(), vec![self.path(name)]);
+        let mut tree = BTreeMap::new();
+        let mut paths = vec![self.path(name)];
         while let Some(path) = paths.pop() {
             let entries = fs::read_dir(&path).into_iter().flatten();
             paths.extend(entries.map(|entry| entry.unwrap().path()));

@@ -133,17 +133,16 @@ fn a_secret_that_is_exposed_or_from_another_ring_is_refused() {
 fn an_index_is_read_however_it_was_saved_and_refused_if_it_is_unsound() {
     let folder = Folder::new();
     folder.run("key rotate keys");
-    let (index, listed) = (folder.text("keys/ring.toml"), folder.run("key list keys"));
+    let index = folder.text("keys/ring.toml");
+    let listed = folder.run("key list keys");
     folder.write(
         "keys/ring.toml",
         format!("\u{FEFF}{}", index.replace('\n', "\r\n")),
     );
     assert_eq!(folder.run("key list keys"), listed);
 
-    let (keys, fleet) = (
-        folder.listed("signing", "public"),
-        &folder.listed("fleet", "public")[0],
-    );
+    let keys = folder.listed("signing", "public");
+    let fleet = &folder.listed("fleet", "public")[0];
     let development = String::from(Public(SecretKey::development().public()));
     let no_fleet = String::from(fingerprint(&DEVELOPMENT_FLEET_KEY));
     for (from, to, cause) in [

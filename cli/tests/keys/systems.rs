@@ -10,10 +10,8 @@ fn check_says_which_keys_are_trusted() {
     folder.run("key rotate keys");
     folder.run("key revoke keys --key current");
     let ids = folder.listed("signing", "id");
-    let (retired, current) = (
-        format!("{} (retired)", ids[0]),
-        format!("{} (current)", ids[2]),
-    );
+    let retired = format!("{} (retired)", ids[0]);
+    let current = format!("{} (current)", ids[2]);
     let words = [
         "development: not for",
         "the development key",

@@ -69,7 +69,8 @@ impl Record {
     fn set(&mut self, number: usize, kind: u8, span: Range<u64>) {
         let sectors = |bytes: u64| ((bytes / SECTOR as u64) as u32).to_le_bytes();
         let flags = if number == 0 { BOOTABLE } else { 0 };
-        let (first, count) = (sectors(span.start), sectors(span.end - span.start));
+        let first = sectors(span.start);
+        let count = sectors(span.end - span.start);
         let entry = [
             &[flags][..],
             &BEYOND_CHS,
@@ -178,10 +179,8 @@ mod tests {
         let slot = &mut card[ALIGNMENT..];
         let sectors =
             |at: usize| usize::from(u16::from_le_bytes([slot[at], slot[at + 1]])) * SECTOR;
-        let (table, clusters) = (
-            sectors(14),
-            sectors(14) + usize::from(slot[16]) * sectors(36),
-        );
+        let table = sectors(14);
+        let clusters = sectors(14) + usize::from(slot[16]) * sectors(36);
         slot[table + 4 * TOP_FOLDER..][..4].copy_from_slice(&[TOP_FOLDER as u8, 0, 0, 0]);
         slot[clusters..][..1024].fill(DELETED);
         assert!(

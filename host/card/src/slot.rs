@@ -39,7 +39,8 @@ pub fn files(partition: &mut [u8]) -> Result<Files> {
     )?;
     let mut files = Files::new();
     for entry in volume.root_dir().iter() {
-        let (entry, mut bytes) = (entry?, Vec::new());
+        let entry = entry?;
+        let mut bytes = Vec::new();
         if entry.is_file() {
             entry.to_file().read_to_end(&mut bytes)?;
             files.insert(entry.file_name(), bytes);

@@ -206,9 +206,10 @@ impl Network {
 
     fn user_network(&self) -> String {
         // `restrict` also stops name look-ups, which QEMU would pass to the host's resolver.
-        let mut netdev = String::from(match self.options.open {
-            true => "user,id=user",
-            false => "user,id=user,restrict=on,ipv6=off",
+        let mut netdev = String::from(if self.options.open {
+            "user,id=user"
+        } else {
+            "user,id=user,restrict=on,ipv6=off"
         });
         // QEMU splits the command into words as a shell would, and runs it for each connection.
         let program = escaped(&format!("'{}'", self.proxy.replace('\'', r"'\''")));

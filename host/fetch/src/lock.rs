@@ -132,9 +132,10 @@ pub fn renew(system: &System) -> Result<()> {
         lock.parts.insert(part.to_string(), part.today()?);
     }
     if lock.parts == lock.recorded {
-        match lock.parts.is_empty() {
-            true => progress("Unchanged", "as this system takes nothing from Debian"),
-            false => progress("Unchanged", path_for(file).display()),
+        if lock.parts.is_empty() {
+            progress("Unchanged", "as this system takes nothing from Debian")
+        } else {
+            progress("Unchanged", path_for(file).display())
         }
     }
     lock.write()

@@ -64,13 +64,15 @@ pub struct File {
 impl File {
     /// An executable file at the absolute `path`.
     pub fn program(path: impl Into<String>, contents: impl Into<Vec<u8>>) -> Self {
-        let (path, node) = (path.into(), Node::Program(contents.into()));
+        let path = path.into();
+        let node = Node::Program(contents.into());
         Self { path, node }
     }
 
     /// A plain file at the absolute `path`.
     pub fn data(path: impl Into<String>, contents: impl Into<Vec<u8>>) -> Self {
-        let (path, node) = (path.into(), Node::Data(contents.into()));
+        let path = path.into();
+        let node = Node::Data(contents.into());
         Self { path, node }
     }
 }

@@ -124,7 +124,8 @@ fn a_module_that_asks_for_an_algorithm_gets_its_plain_implementation_if_there_is
 
 #[test]
 fn the_same_inputs_in_another_place_give_the_same_bytes() {
-    let ((_first_root, first), (_second_root, second)) = (fixture(), fixture());
+    let (_first_root, first) = fixture();
+    let (_second_root, second) = fixture();
     assert_eq!(first.build().unwrap(), second.build().unwrap());
 }
 

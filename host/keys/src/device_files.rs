@@ -38,10 +38,8 @@ impl DeviceFiles {
 
 /// Writes both files for a device that no ring lists. It never replaces a file.
 pub fn generate(directory: &Path, fleet_key: FleetKey) -> Result<DeviceFiles> {
-    let (mut store, files) = (
-        Store::create(directory)?,
-        DeviceFiles::in_dir(Path::new("")),
-    );
+    let mut store = Store::create(directory)?;
+    let files = DeviceFiles::in_dir(Path::new(""));
     store.require_free(&files.identity)?;
     store.require_free(&files.proxy)?;
     files.renew(&mut store, fleet_key)?;

@@ -15,7 +15,8 @@ use crate::stored::{Date, Public};
 
 /// Makes a ring in `folder`, which must be missing or empty.
 pub fn create(folder: &Path) -> Result<Keyring> {
-    let (mut store, name) = (Store::create(folder)?, folder.display());
+    let mut store = Store::create(folder)?;
+    let name = folder.display();
     ensure!(
         fs::read_dir(folder)?.next().is_none(),
         "{name} exists and is not empty; keys are never replaced, so choose another folder"

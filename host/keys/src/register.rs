@@ -47,9 +47,10 @@ impl Register {
 
     /// The register of `ring`. It is empty in a copy of a ring that has only the public half.
     pub fn if_present(ring: &Keyring) -> Result<Self> {
-        match ring.folder.join(REGISTER).exists() {
-            true => Self::load(ring),
-            false => Ok(Self::default()),
+        if ring.folder.join(REGISTER).exists() {
+            Self::load(ring)
+        } else {
+            Ok(Self::default())
         }
     }
 

@@ -97,7 +97,8 @@ impl Store {
 
     /// Ends with the change pending.
     fn draft(&self) -> io::Result<()> {
-        let (draft, is_small) = (self.folder.join(DRAFT), self.files.len() <= FEW);
+        let draft = self.folder.join(DRAFT);
+        let is_small = self.files.len() <= FEW;
         private_folder(&draft)?;
         for (path, contents) in &self.files {
             let path = draft.join(path);
@@ -146,10 +147,12 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
     let mut entries = fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()?;
     entries.sort_by_cached_key(|entry| entry.path().is_file());
     for entry in entries {
-        let (source, target) = (entry.path(), to.join(entry.file_name()));
-        match target.is_dir() && source.is_dir() {
-            true => merge(&source, &target)?,
-            false => fs::rename(source, target)?,
+        let source = entry.path();
+        let target = to.join(entry.file_name());
+        if target.is_dir() && source.is_dir() {
+            merge(&source, &target)?
+        } else {
+            fs::rename(source, target)?
         }
     }
     sync_folder(to)?;

@@ -120,7 +120,8 @@ impl Boot {
     /// The system, and so its layout, without booting it.
     pub fn system(&self) -> Result<System> {
         let gic = self.gic.map(|version| format!("gic = {version}\n"));
-        let (board, gic) = (&self.board, gic.unwrap_or_default());
+        let board = &self.board;
+        let gic = gic.unwrap_or_default();
         let text = format!("board = {board:?}\n{gic}{}", self.accepting_text()?);
         let path = workspace::root().join("tests/system.toml");
         Ok(System::parse(&text, &path)?)

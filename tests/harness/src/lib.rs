@@ -34,7 +34,10 @@ pub fn binary(package: &str, name: &str) -> Result<PathBuf> {
 /// An ELF file whose one segment holds `image` at `address`.
 pub fn elf(image: &[u8], address: u64) -> Vec<u8> {
     const HEADERS: u64 = 64 + 56;
-    let (executable, aarch64, load, everything) = (2, 183, 1, 7);
+    let executable = 2;
+    let aarch64 = 183;
+    let load = 1;
+    let everything = 7;
     let size = image.len() as u64;
     let words: [u64; 15] = [
         u64::from_le_bytes(*b"\x7fELF\x02\x01\x01\0"),

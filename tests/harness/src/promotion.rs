@@ -19,7 +19,8 @@ pub fn rewrite(
     policy: &str,
     edit: impl FnOnce(&mut [Domain]),
 ) -> Result<()> {
-    let (bytes, span) = (machine.image().bytes(), machine.image().span());
+    let bytes = machine.image().bytes();
+    let span = machine.image().span();
     let (header, _) = Header::read_from_prefix(bytes).ok().context("no header")?;
     let system = System::read_from_prefix(&bytes[header.footprint as usize..]);
     let (mut system, _) = system.ok().context("no system")?;
@@ -30,7 +31,8 @@ pub fn rewrite(
     for domain in domains {
         system.domains.push(domain).context("too many domains")?;
     }
-    let (policy, table) = (Policy::parse(policy, "boot")?, &mut system.policy.table);
+    let policy = Policy::parse(policy, "boot")?;
+    let table = &mut system.policy.table;
     table.size = policy.bytes().len() as u64;
     assert!(table.end() <= span.size.next_multiple_of(PAGE));
     machine.write_memory(span.start + table.start, policy.bytes())?;

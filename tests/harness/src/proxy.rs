@@ -55,7 +55,8 @@ impl Proxy {
 
     /// Likewise, with another build of the `program`.
     pub fn of(program: PathBuf) -> Result<Self> {
-        let (group, nowhere) = (Group::new()?, SocketAddr::from(([127, 0, 0, 1], 0)));
+        let group = Group::new()?;
+        let nowhere = SocketAddr::from(([127, 0, 0, 1], 0));
         for (name, kernel) in [("a.reference", 1), ("b.reference", 2)] {
             fs::write(
                 group.folder().join(name),
@@ -184,9 +185,10 @@ impl Proxy {
             let found = (self.read..)
                 .zip(&log[self.read..])
                 .find(|(_, line)| line.contains(text));
-            match found.is_none() && has_ended {
-                true => bail!("the proxy has ended: {:?}", log.last()),
-                false => Ok(found.map(|(place, line)| (place, line.clone()))),
+            if found.is_none() && has_ended {
+                bail!("the proxy has ended: {:?}", log.last())
+            } else {
+                Ok(found.map(|(place, line)| (place, line.clone())))
             }
         })?;
         self.read = place + 1;
@@ -224,7 +226,8 @@ impl Proxy {
 
     /// Sends a request, given by its first words and any headers, and returns the status and the body.
     pub fn http(&self, request: &str, headers: &str) -> Result<(u16, String)> {
-        let (mut stream, mut answer) = (TcpStream::connect(self.admin)?, String::new());
+        let mut stream = TcpStream::connect(self.admin)?;
+        let mut answer = String::new();
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n").as_bytes())?;
         stream.read_to_string(&mut answer)?;

@@ -103,7 +103,8 @@ pub fn run_for(machine: &mut Machine, seconds: u32, jobs: &str) -> Result<()> {
 pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
     let root = debian::package_with_dependencies(package)?;
     let program = fs::read(root.join(path))?;
-    let (mut wanted, mut seen) = (libraries(&program)?, BTreeSet::new());
+    let mut wanted = libraries(&program)?;
+    let mut seen = BTreeSet::new();
     let name = path.rsplit('/').next().unwrap_or(path);
     let mut files = vec![File::program(format!("/bin/{name}"), program)];
     while let Some(name) = wanted.pop() {
@@ -121,7 +122,8 @@ pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
 
 fn libraries(file: &[u8]) -> Result<Vec<String>> {
     let elf = ElfFile64::<Endianness>::parse(file)?;
-    let (sections, endian) = (elf.elf_section_table(), elf.endian());
+    let sections = elf.elf_section_table();
+    let endian = elf.endian();
     let (entries, link) = sections
         .dynamic(endian, file)?
         .context("it is not dynamically linked")?;

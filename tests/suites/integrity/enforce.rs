@@ -64,10 +64,8 @@ fn see_a_patch_land(guest: &mut Guest) -> Result<()> {
 /// Has an idle core call the kernel's own routine for patching, and then puts it back.
 fn write_from_a_core(guest: &mut Guest, address: u64, word: u32) -> Result<()> {
     const CORE: u32 = 1;
-    let (idle, unused) = (
-        guest.symbol("cpu_do_idle")?,
-        guest.symbol("__arm64_sys_swapoff")?,
-    );
+    let idle = guest.symbol("cpu_do_idle")?;
+    let unused = guest.symbol("__arm64_sys_swapoff")?;
     let call = [
         ("x0", address),
         ("x1", word.into()),

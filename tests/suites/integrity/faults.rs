@@ -43,7 +43,8 @@ pub fn inject_all_but_registers(guest: &mut Guest, has_kpti: bool) -> Result<()>
 /// not BPF's. The word is one that an attached program could have put there.
 pub fn in_lsm_hook(guest: &mut Guest, stub: &str) -> Result<()> {
     const LINK: u32 = 1 << 31;
-    let (call, target) = (guest.symbol(stub)? + 4, guest.symbol("init_task")?);
+    let call = guest.symbol(stub)? + 4;
+    let target = guest.symbol("init_task")?;
     let word = branch(call as i64, target as i64).context("out of reach")? | LINK;
     let mut debugger = guest.debugger()?;
     let at = debugger.physical(call)?;
@@ -58,10 +59,8 @@ pub fn in_lsm_hook(guest: &mut Guest, stub: &str) -> Result<()> {
 /// A table entry, a handler's code, a reference to a table and a vector, while a static key flips.
 fn in_the_image(guest: &mut Guest) -> Result<()> {
     const ACCT: u64 = 89;
-    let (entry, handler) = (
-        guest.symbol("sys_call_table")? + 8 * ACCT,
-        guest.symbol("__arm64_sys_acct")?,
-    );
+    let entry = guest.symbol("sys_call_table")? + 8 * ACCT;
+    let handler = guest.symbol("__arm64_sys_acct")?;
     let other = guest.symbol("__arm64_sys_swapon")?;
     guest.debugger()?.write(entry, other)?;
     // Linux's own idea of its addresses confirms the monitor's, whatever KASLR has done.
@@ -89,9 +88,11 @@ fn in_the_image(guest: &mut Guest) -> Result<()> {
     for (symbol, distance) in places {
         let address = guest.symbol(symbol)? + distance;
         let mut debugger = guest.debugger()?;
-        let (unit, byte) = (debugger.read(address)?, debugger.physical(address)? + 1);
+        let unit = debugger.read(address)?;
+        let byte = debugger.physical(address)? + 1;
         debugger.write(address, unit ^ 0x100)?;
-        let (old, new) = (unit as u32, unit as u32 ^ 0x100);
+        let old = unit as u32;
+        let new = unit as u32 ^ 0x100;
         details.push(format!(
             "{byte:#x} ({symbol}+{distance:#x}: expected {old:#x}, found {new:#x})"
         ));
@@ -105,7 +106,8 @@ fn in_the_image(guest: &mut Guest) -> Result<()> {
 /// The last two pages of the range are page tables, which Linux uses by their physical addresses.
 fn in_mappings(guest: &mut Guest) -> Result<()> {
     let watched = guest.header.watched;
-    let (last, page) = (guest.text + watched.size - PAGE, watched.end() - PAGE);
+    let last = guest.text + watched.size - PAGE;
+    let page = watched.end() - PAGE;
     let redirected = format!("expected page {page:#x}, found {:#x})", page ^ PAGE);
     for (address, bits, detail) in [
         (last, PAGE, redirected.as_str()),
@@ -167,7 +169,8 @@ fn in_user_tables(guest: &mut Guest) -> Result<()> {
 
 /// These are only reported once they have lasted, so they are made together.
 fn in_records(guest: &mut Guest) -> Result<()> {
-    let (modules, processes) = (guest.header.modules, guest.header.processes);
+    let modules = guest.header.modules;
+    let processes = guest.header.processes;
     let module = guest.address_in("/sys/module/veth/sections/.gnu.linkonce.this_module")?;
     let data =
         guest.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")? & !(PAGE - 1);
@@ -175,7 +178,8 @@ fn in_records(guest: &mut Guest) -> Result<()> {
     // The outer two keep Linux from touching the links of the others.
     let ids = guest.run("(for i in 1 2 3 4; do sleep 999 >/dev/null & echo $!; done)")?;
     let ids = Vec::from_iter(ids.lines().map(str::parse::<u32>));
-    let (unlisted, unnumbered) = (ids[1].clone()?, ids[2].clone()?);
+    let unlisted = ids[1].clone()?;
+    let unnumbered = ids[2].clone()?;
     guest.run(&format!(
         "for p in {unlisted} {unnumbered}; do until grep -qx sleep /proc/$p/comm; do :; done; done"
     ))?;
@@ -199,7 +203,8 @@ fn in_records(guest: &mut Guest) -> Result<()> {
     debugger.unlink(module + modules.list)?;
     debugger.flip_in_entry(data, KERNEL_NEVER_EXECUTES)?;
     debugger.flip_in_entry(constants, KERNEL_NEVER_EXECUTES)?;
-    let (data_page, constants_page) = (debugger.physical(data)?, debugger.physical(constants)?);
+    let data_page = debugger.physical(data)?;
+    let constants_page = debugger.physical(constants)?;
     drop(debugger);
 
     let [first, second] = tasks;
@@ -230,7 +235,8 @@ fn in_records(guest: &mut Guest) -> Result<()> {
     // Left out of the list, the module's code would in time be unknown too.
     let mut debugger = guest.debugger()?;
     let link = module + modules.list;
-    let (next, previous) = (debugger.read(link)?, debugger.read(link + 8)?);
+    let next = debugger.read(link)?;
+    let previous = debugger.read(link + 8)?;
     debugger.write(previous, link)?;
     debugger.write(next + 8, link)
 }
@@ -241,10 +247,12 @@ fn in_module_code(guest: &mut Guest) -> Result<()> {
     let exit = guest.address_in("/sys/module/dummy/sections/.exit.text")?;
     let field = module + guest.header.modules.text.base;
     let mut debugger = guest.debugger()?;
-    let (unit, offset) = (debugger.read(exit)?, exit - debugger.read(field)?);
+    let unit = debugger.read(exit)?;
+    let offset = exit - debugger.read(field)?;
     debugger.write(exit, unit ^ 1)?;
     drop(debugger);
-    let (old, new) = (unit as u32, unit as u32 ^ 1);
+    let old = unit as u32;
+    let new = unit as u32 ^ 1;
     let text = format!("{exit:#x} (dummy+{offset:#x}: expected {old:#x}, found {new:#x})");
     guest.expect_finding(Source::MODULE_CODE, &text).map(drop)
 }
@@ -289,7 +297,8 @@ pub fn in_registers(guest: &mut Guest) -> Result<()> {
             break debugger;
         }
     };
-    let (at, paused) = (debugger.physical(fixture)?, &mut debugger.paused);
+    let at = debugger.physical(fixture)?;
+    let paused = &mut debugger.paused;
     let table = paused.read_memory(root, PAGE as usize)?;
     paused.write_memory(copy, &table)?;
     paused.write_memory(at, code.as_bytes())?;

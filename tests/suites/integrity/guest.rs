@@ -83,7 +83,8 @@ impl Guest {
 
     /// Stops every core until the result is dropped.
     pub fn debugger(&mut self) -> Result<Debugger<'_>> {
-        let (root, mut paused) = (self.header.watched.end(), self.machine.pause()?);
+        let root = self.header.watched.end();
+        let mut paused = self.machine.pause()?;
         let width = 64 - (paused.register(0, "TCR_EL1")? >> 16 & 63);
         Ok(Debugger {
             paused,
@@ -159,7 +160,8 @@ impl Debugger<'_> {
 
     /// The physical addresses of the entry that maps `address`, and of the byte itself.
     fn walk(&mut self, address: u64) -> Result<(u64, u64)> {
-        let (mut table, mut shift) = (self.root, 12 + (self.width - 13) / 9 * 9);
+        let mut table = self.root;
+        let mut shift = 12 + (self.width - 13) / 9 * 9;
         loop {
             let at = table + 8 * ((address % (1 << self.width)) >> shift & 511);
             let entry = self.physical_word(at)?;
@@ -195,7 +197,8 @@ impl Debugger<'_> {
 
     /// Makes the neighbours of a list's `link` point past it.
     pub fn unlink(&mut self, link: u64) -> Result<()> {
-        let (next, previous) = (self.read(link)?, self.read(link + 8)?);
+        let next = self.read(link)?;
+        let previous = self.read(link + 8)?;
         self.write(previous, next)?;
         self.write(next + 8, previous)
     }

@@ -77,9 +77,11 @@ fn btf_of(kernel: &Kernel) -> Result<Vec<u8>> {
 
 #[test]
 fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other() -> Result<()> {
-    let (folder, kernel) = (TempDir::new()?, Kernel::debian("6.1")?);
+    let folder = TempDir::new()?;
+    let kernel = Kernel::debian("6.1")?;
     let [path, btf] = ["Image", "btf"].map(|name| folder.path().join(name));
-    let (image, own) = (defaced(&kernel, BTF_HEADER)?, btf_of(&kernel)?);
+    let image = defaced(&kernel, BTF_HEADER)?;
+    let own = btf_of(&kernel)?;
     let named = KernelMap::parse_with(&image, Some(&DebugInfo::parse(&own)?))?;
     let embedded = kernel_map(&kernel)?;
     assert!(named.settings(0, &Rules::default()) == embedded.settings(0, &Rules::default()));
@@ -96,8 +98,10 @@ fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other
 
 #[test]
 fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up() -> Result<()> {
-    let (folder, kernel) = (TempDir::new()?, Kernel::debian("6.1")?);
-    let (path, image) = (folder.path().join("Image"), defaced(&kernel, BTF_HEADER)?);
+    let folder = TempDir::new()?;
+    let kernel = Kernel::debian("6.1")?;
+    let path = folder.path().join("Image");
+    let image = defaced(&kernel, BTF_HEADER)?;
     fs::write(&path, &image)?;
     for (keys, checks) in [
         ("", "`modules`, `executable-memory`, `processes` are"),

@@ -81,10 +81,8 @@ fn count(list: &[(Vec<u8>, Digest)], name: impl AsRef<[u8]>) -> usize {
 fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_accept() -> Result<()>
 {
     let folder = tempfile::tempdir()?;
-    let (root, program) = (
-        folder.path().join("root"),
-        elf(&code_that_prints("allowed"), RAM),
-    );
+    let root = folder.path().join("root");
+    let program = elf(&code_that_prints("allowed"), RAM);
     fs::create_dir(&root)?;
     fs::write(root.join("program"), &program)?;
     for (number, (_, name)) in ODD_NAMES.iter().enumerate() {
@@ -235,7 +233,8 @@ fn a_download_is_judged_by_its_file_and_its_place(device: &mut Device) -> Result
 }
 
 fn the_standard_tools_accept_the_evidence_and_refuse_it_altered(device: &mut Device) -> Result<()> {
-    let (list, folder) = (attest(device)?, evidence(device, ""));
+    let list = attest(device)?;
+    let folder = evidence(device, "");
     let nonce = fs::read_to_string(folder.join("nonce.txt"))?;
     let run = |program, package, words: &str| -> Result<(bool, String)> {
         let output = host::tool(program, package)?
@@ -264,7 +263,8 @@ fn the_standard_tools_accept_the_evidence_and_refuse_it_altered(device: &mut Dev
         )
     };
     // It is content with any prefix that matches.
-    let (replayed, quoted) = (evmctl()?, checkquote(&nonce)?);
+    let replayed = evmctl()?;
+    let quoted = checkquote(&nonce)?;
     assert!(
         replayed.0
             && replayed

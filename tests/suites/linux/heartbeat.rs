@@ -18,7 +18,8 @@ fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
     })?;
     device.expect_cut_off("waiting")?;
 
-    let (address, prefix) = (wire::DEVICE, wire::PREFIX);
+    let address = wire::DEVICE;
+    let prefix = wire::PREFIX;
     device.run("modprobe -a virtio_mmio virtio_console")?;
     device.run(&format!(
         "ip address add {address}/{prefix} dev eth0 scope link"

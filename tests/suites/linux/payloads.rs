@@ -47,7 +47,8 @@ fn build_from_the_manual(folder: &Path) -> Result<PathBuf> {
     fs::write(project.join("Cargo.toml"), own? + profiles)?;
     fs::copy(root.join("Cargo.lock"), project.join("Cargo.lock"))?;
 
-    let (target, into) = (Target::SoftFloat, workspace::target_dir());
+    let target = Target::SoftFloat;
+    let into = workspace::target_dir();
     let mut cargo = target.cargo("build")?;
     command::output(
         cargo
@@ -78,7 +79,8 @@ fn workspace_of(device: &Device, monitor: &str) -> Result<u64> {
 
 #[test]
 fn monitors_are_updated_in_place_and_keep_their_reference_and_findings() -> Result<()> {
-    let (folder, key) = (TempDir::new()?, development_key());
+    let folder = TempDir::new()?;
+    let key = development_key();
     let vectors = build_from_the_manual(folder.path())?;
     let probe = binary("bartizan-probe", "probe")?;
     let integrity = binary("bartizan-kernel-integrity", "kernel-integrity")?;

@@ -186,7 +186,8 @@ fn cores_move_under_load(device: &mut Device) -> Result<()> {
         assert!(count > counts[index], "{command}: {count} after {counts:?}");
         counts[index] = count;
     }
-    let (a, b) = (device.entry("a")?, device.entry("b")?);
+    let a = device.entry("a")?;
+    let b = device.entry("b")?;
     assert_eq!((&a["cores"], &a["boots"]), (&json!([1]), &json!(1)));
     assert_eq!((&b["state"], &b["boots"]), (&json!("suspended"), &json!(1)));
     device.domain("stop a")?;

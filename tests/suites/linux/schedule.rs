@@ -34,10 +34,8 @@ fn a_relay_can_neither_drop_nor_replay_nor_clean_up_before_a_run() -> Result<()>
     let mut device = infiltrated(setup, |boot: Boot| {
         boot.interleaved().tables(RTOS).proxy(flags)
     })?;
-    let (late, gap) = (
-        "unreachable: a scheduled run did not end",
-        "altered, replayed or dropped",
-    );
+    let late = "unreachable: a scheduled run did not end";
+    let gap = "altered, replayed or dropped";
     for (trick, cause) in [
         ("drop-start", late),
         ("drop-started", gap),

@@ -97,7 +97,10 @@ fn dma_aimed_at_the_monitor_is_blocked_and_quarantines() -> Result<()> {
         r"cd {FUNCTION} && echo 1 >enable && printf '\6' | dd of=config bs=1 seek=4 conv=notrunc"
     ))?;
     let registers = device.run("head -c 18 resource")?;
-    let (source, destination, count, command) = (0x80, 0x88, 0x90, 0x98);
+    let source = 0x80;
+    let destination = 0x88;
+    let count = 0x90;
+    let command = 0x98;
     for (offset, value) in [
         (source, BUFFER),
         (destination, victim),

@@ -30,7 +30,8 @@ fn call(function: u32, x1: u64, x2: u64) -> String {
 fn each_action_needs_its_own_permission() -> Result<()> {
     let rig = &mut Rig::start(2, &[])?;
     notifying(rig)?;
-    let (denied, again) = ("returned -3", "returned -4");
+    let denied = "returned -3";
+    let again = "returned -4";
     // Each is allowed in turn, so the core goes to `a`, to `b`, back to `a`, and home.
     let requests = [
         ("base_t a_t:domain status", request(STATUS, A)),
@@ -198,11 +199,10 @@ fn a_bad_policy_leaves_the_old_one_in_force(rig: &mut Rig) -> Result<()> {
         &rig.without(&["peer_t link_channel_t:channel ring"]),
         "strict",
     )?;
-    let (strict, partial) = (
-        strict.bytes(),
-        Policy::parse("type hypervisor_t;", "partial")?,
-    );
-    let (now, next) = (rig.version, rig.version + 1);
+    let strict = strict.bytes();
+    let partial = Policy::parse("type hypervisor_t;", "partial")?;
+    let now = rig.version;
+    let next = rig.version + 1;
     for (table, version, outcome) in [
         (strict, now, Outcome::NOT_NEWER),
         (strict, now - 1, Outcome::NOT_NEWER),
@@ -265,7 +265,8 @@ fn guests_get_decisions_on_their_own_classes_only(rig: &mut Rig) -> Result<()> {
 
 fn rules_about_logging_are_obeyed(rig: &mut Rig) -> Result<()> {
     let rule = "peer_t link_channel_t:channel ring";
-    let (strict, denied) = (rig.without(&[rule]), denial(rule));
+    let strict = rig.without(&[rule]);
+    let denied = denial(rule);
     let granted = denied
         .replace("denied", "granted")
         .replace(" permissive=0", "");
@@ -331,10 +332,8 @@ fn a_channel_is_revoked_while_in_use(rig: &mut Rig) -> Result<()> {
     let counter = memory.start + memory.size / 2 + RING as u64;
     rig.withhold(&[])?;
     rig.run("peer", "policy stream")?;
-    let (from, first) = (
-        rig.machine.console().len(),
-        rig.machine.read_memory(counter, 8)?,
-    );
+    let from = rig.machine.console().len();
+    let first = rig.machine.read_memory(counter, 8)?;
     while rig.machine.read_memory(counter, 8)? == first {}
 
     rig.withhold(&["peer_t link_channel_t:channel use"])?;

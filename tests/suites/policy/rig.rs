@@ -108,7 +108,8 @@ impl Rig {
 
     /// Has `domain` run a command, and returns what the console showed until it was done or faulted.
     pub fn run(&mut self, domain: &str, command: &str) -> Result<String> {
-        let (tag, fault) = (format!("[{domain}] "), format!("[hv] fault in {domain} "));
+        let tag = format!("[{domain}] ");
+        let fault = format!("[hv] fault in {domain} ");
         let own = |line: &str| match domain {
             "base" => (!line.starts_with('[')).then(|| line.to_owned()),
             _ => line.strip_prefix(&tag).map(str::to_owned),
@@ -174,7 +175,8 @@ impl Rig {
 
     /// Empties the log that waits for the proxy.
     pub fn take_audit(&mut self) -> Result<Vec<String>> {
-        let (mut lines, buffer) = (Vec::new(), self.physical("monitor", TABLE)?);
+        let mut lines = Vec::new();
+        let buffer = self.physical("monitor", TABLE)?;
         while let length @ 0.. = self.call("monitor", policy::TAKE_AUDIT, [TABLE, 0, 0])? {
             lines.push(String::from_utf8(
                 self.machine.read_memory(buffer, length as usize)?,

@@ -219,7 +219,9 @@ fn ours(
 #[test]
 fn every_decision_and_every_refusal_is_checkpolicys() -> Result<()> {
     let tools = Tools::fetch()?;
-    let (mut refused, mut asserted, mut allowed) = (0, 0, 0);
+    let mut refused = 0;
+    let mut asserted = 0;
+    let mut allowed = 0;
     for seed in 0..200 {
         let Random { text, .. } = random(seed);
         let policy = match (Policy::compile(&text), tools.compile(&text)) {

@@ -24,7 +24,8 @@ fn image(system: &Path, output: &Path, more: &[&str]) -> Result<Output> {
 #[test]
 fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Result<()> {
     let folder = Folder::new()?;
-    let (output, file) = (folder.0.path(), folder.0.path().join("system.toml"));
+    let output = folder.0.path();
+    let file = folder.0.path().join("system.toml");
     fs::copy(workspace::root().join("boards/raspi4/system.toml"), &file)?;
     let write = || -> Result<Vec<u8>> {
         let outcome = image(&file, output, &[])?;
@@ -192,7 +193,8 @@ fn a_release_card_gets_one_device_of_its_ring() -> Result<()> {
     let folder = Folder::new()?;
     let [ring, output] = ["ring", "out"].map(|name| folder.0.path().join(name));
     bartizan_keys::lifecycle::create(&ring)?;
-    let (guest, payload) = (guest(0, "")?, binary("bartizan-probe", "probe")?);
+    let guest = guest(0, "")?;
+    let payload = binary("bartizan-probe", "probe")?;
     let text = format!(
         "board = 'raspi4'
          keys = {{ ring = 'ring', release = true }}

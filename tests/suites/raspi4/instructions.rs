@@ -92,7 +92,8 @@ fn the_scan_knows_what_the_pi_lacks() {
             "{word:#x}"
         );
     }
-    let (ldxr, crc32x) = (0xC85F_7C20, 0x9AC2_4C20);
+    let ldxr = 0xC85F_7C20;
+    let crc32x = 0x9AC2_4C20;
     assert_eq!([ldxr, crc32x].map(objection), [None, None]);
 }
 

@@ -72,7 +72,8 @@ fn a_board_that_cannot_start_says_why_and_halts() -> Result<()> {
     let image = Sources::default().pack(&mut sleeper("")?)?;
     let cut = folder.put("cut", &image.bytes()[..image.bytes().len() - 1])?;
     let unseeded = vendor_tree("6.1", "4-b")?;
-    let (cut, unseeded) = (cut.display().to_string(), unseeded.display().to_string());
+    let cut = cut.display().to_string();
+    let unseeded = unseeded.display().to_string();
     for (qemu, reason) in [
         (["-kernel", &cut], "the boot image is incomplete"),
         (["-dtb", &unseeded], "gave a random seed"),
@@ -150,9 +151,10 @@ fn the_watchdog_is_fed_only_while_every_core_answers() -> Result<()> {
     let mut machine = boot.start()?;
     machine.wait_for("ready")?;
     let mut feeds = |stopped: bool| -> Result<usize> {
-        match stopped {
-            true => machine.stop_core(3)?,
-            false => machine.resume_core(3)?,
+        if stopped {
+            machine.stop_core(3)?
+        } else {
+            machine.resume_core(3)?
         }
         let mut feeds = 0;
         for _ in 0..4 {

@@ -30,10 +30,8 @@ fn described(image: &Image) -> Result<image::System> {
 fn linux_tree(system: &mut System) -> Result<DeviceTree> {
     let image = Sources::default().pack(system)?;
     let tree = image.contents("linux").and_then(|linux| linux.tree);
-    let (tree, loads) = (
-        tree.context("no tree")?,
-        described(&image)?.domains[0].loads,
-    );
+    let tree = tree.context("no tree")?;
+    let loads = described(&image)?.domains[0].loads;
     let load = (loads.iter()).find(|load| Span::new(load.guest, load.file.size).contains(tree));
     let load = load.context("the tree is not loaded")?;
     let bytes = &image.bytes()[(load.file.start + tree.start - load.guest) as usize..];

@@ -18,7 +18,8 @@ struct Bench {
 impl Bench {
     /// The releases differ in their payload's version.
     fn release(&self, version: u32, ring: &str) -> Result<String> {
-        let (ring, payload) = (self.path(ring), binary("bartizan-probe", "probe")?);
+        let ring = self.path(ring);
+        let payload = binary("bartizan-probe", "probe")?;
         Ok(format!(
             "keys = {{ ring = {ring:?}, release = true }}
              monitor.m = {{ payload = {payload:?}, watch = 'guest', core = 1, version = {version} }}

@@ -38,10 +38,8 @@ impl Rig {
 
     /// Adds a kernel as one package, with its metapackage. Returns the path of the first.
     fn add_kernel(&mut self, suite: &str, version: &str) -> Result<PathBuf> {
-        let (release, name) = (
-            format!("{version}-arm64"),
-            format!("linux-image-{version}-arm64"),
-        );
+        let release = format!("{version}-arm64");
+        let name = format!("linux-image-{version}-arm64");
         let files = [
             (format!("boot/vmlinuz-{release}"), image(&release)),
             (format!("lib/modules/{release}/modules.builtin"), vec![]),
@@ -96,9 +94,10 @@ impl Rig {
 
     fn remove(&self, name: &str) -> Result<()> {
         let path = self.mirror.path(name);
-        match path.is_dir() {
-            true => Ok(fs::remove_dir_all(path)?),
-            false => Ok(fs::remove_file(path)?),
+        if path.is_dir() {
+            Ok(fs::remove_dir_all(path)?)
+        } else {
+            Ok(fs::remove_file(path)?)
         }
     }
 
@@ -125,7 +124,8 @@ fn a_series_is_the_newest_kernel_of_its_version_or_suite_with_security_fixes() -
     rig.add_kernel("old", "6.1.5")?;
     rig.add_kernel("old-updates", "6.1.6")?;
     rig.add_kernel("old-backports", "6.12.11")?;
-    let (release, suite) = ("7.3.1-rt-arm64", "young-backports");
+    let release = "7.3.1-rt-arm64";
+    let suite = "young-backports";
     let mut parts = Vec::new();
     for (part, file) in [
         ("binary", "vmlinuz"),
@@ -137,7 +137,8 @@ fn a_series_is_the_newest_kernel_of_its_version_or_suite_with_security_fixes() -
         rig.mirror.add(suite, [&name, "7.3.1", ""], &files)?;
         parts.push(format!("{name} (= 7.3.1)"));
     }
-    let (name, depends) = (format!("linux-image-{release}"), parts.join(", "));
+    let name = format!("linux-image-{release}");
+    let depends = parts.join(", ");
     (rig.mirror).add(suite, [&name, "7.3.1", &format!("kmod, {depends}")], &[])?;
     // A later one whose parts have gone, and a whole one whose small `linux-base-` has.
     let gone = "linux-binary-7.3.2-rt-arm64";
@@ -186,17 +187,20 @@ fn a_series_is_the_newest_kernel_of_its_version_or_suite_with_security_fixes() -
 #[test]
 fn a_lock_gives_the_same_image_until_it_is_renewed() -> Result<()> {
     let mut rig = Rig::new()?;
-    let (first, lock) = (rig.packs("6.12.9-arm64")?, rig.lock()?);
+    let first = rig.packs("6.12.9-arm64")?;
+    let lock = rig.lock()?;
     let fix = rig.add_kernel("young-security", "6.12.10")?;
     rig.mirror.publish()?;
     rig.remove("cache")?;
     assert!(rig.packs("6.12.9-arm64")? == first && rig.lock()? == lock);
 
     rig.expect("lock", true, &["debian:6.12 at 6.12.10, from 6.12.9"])?;
-    let (second, lock) = (rig.packs("6.12.10-arm64")?, rig.lock()?);
+    let second = rig.packs("6.12.10-arm64")?;
+    let lock = rig.lock()?;
 
     // Debian drops the fix. The cache still has it.
-    let (name, bytes) = (fix.file_name().context("no name")?, fs::read(&fix)?);
+    let name = fix.file_name().context("no name")?;
+    let bytes = fs::read(&fix)?;
     fs::remove_file(&fix)?;
     assert!(rig.packs("6.12.10-arm64")? == second);
     rig.remove("cache")?;

@@ -58,10 +58,8 @@ fn a_release_starts_its_monitor_only_with_an_identity_of_its_fleet() -> Result<(
 fn the_public_half_and_a_signed_payload_pack_the_same_image_as_the_ring() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let [public, signed] = ["public", "signed"].map(|name| folder.path().join(name));
-    let (ring, sources) = (
-        lifecycle::create(&folder.path().join("ring"))?,
-        Sources::default(),
-    );
+    let ring = lifecycle::create(&folder.path().join("ring"))?;
+    let sources = Sources::default();
     let image = payload_image(&sources.payload(KERNEL_INTEGRITY)?)?;
     fs::write(
         &signed,

@@ -141,7 +141,8 @@ fn trace(folder: &Path) -> Result<[u64; 3]> {
     let ranges = functions
         .each_ref()
         .map(|range| format!("{:#x}..{:#x}", range.start, range.end - 1));
-    let (log, ranges) = (folder.join("trace"), ranges.join(","));
+    let log = folder.join("trace");
+    let ranges = ranges.join(",");
     let log_name = log.to_string_lossy();
     let qemu = [
         "-accel",

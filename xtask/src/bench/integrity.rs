@@ -54,7 +54,8 @@ impl Run {
     }
 
     fn latency(&self, name: &str, sweeps: u64) -> Figure {
-        let (name, sweep) = (format!("integrity/{name}/finding"), self.longest_sweep());
+        let name = format!("integrity/{name}/finding");
+        let sweep = self.longest_sweep();
         let target = SLEEP_US + sweeps * sweep;
         Figure::new(name, self.slowest_finding, "microseconds", Some(target))
             .beside("sweep", sweep)
@@ -68,10 +69,8 @@ impl Run {
     }
 
     fn memory(&self, name: &str) -> Figure {
-        let (name, target) = (
-            format!("integrity/{name}/memory"),
-            self.checked_kib + SPARE_KIB,
-        );
+        let name = format!("integrity/{name}/memory");
+        let target = self.checked_kib + SPARE_KIB;
         Figure::new(name, self.memory_kib, "KiB", Some(target)).beside("checked", self.checked_kib)
     }
 }
@@ -137,10 +136,13 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
     let map = kernel_map(&kernel)?;
     let victim = kernel_symbol(machine.image(), &kernel, UNUSED_CALL)?;
     let monitor = machine.system().monitors().next().context("no monitor")?;
-    let (checked_kib, memory_kib) = (map.watched().size >> 10, monitor.memory >> 10);
+    let checked_kib = map.watched().size >> 10;
+    let memory_kib = monitor.memory >> 10;
 
     let mut watch = Stopwatch::new(&mut machine, CORE)?;
-    let (mut sweeps, mut slowest_finding, mut longest_pause) = (Vec::new(), 0, 0);
+    let mut sweeps = Vec::new();
+    let mut slowest_finding = 0;
+    let mut longest_pause = 0;
     watch.end_of_sweep()?;
     // The first round stops at every call, to learn where each is made.
     for round in 0..=rounds {

@@ -56,7 +56,8 @@ fn with_gic(gic: u32) -> Result<Vec<Figure>> {
             initramfs.command = Some(Command::new(script));
         }
     };
-    let (kernel, archive) = (Kernel::debian("6.1")?, tempfile::NamedTempFile::new()?);
+    let kernel = Kernel::debian("6.1")?;
+    let archive = tempfile::NamedTempFile::new()?;
     let agent = workspace::build("bartizan-agent", "bartizan-agent")?;
     let mut initramfs = Initramfs::new(agent, linux::busybox()?);
     initramfs.module_dir = Some(kernel.modules);
@@ -73,7 +74,8 @@ fn with_gic(gic: u32) -> Result<Vec<Figure>> {
 
     let mut figures = Vec::new();
     for (name, allowance) in TESTS {
-        let (alone, xen) = (instructions(&alone, name)?, instructions(&xen, name)?);
+        let alone = instructions(&alone, name)?;
+        let xen = instructions(&xen, name)?;
         let target = xen.min(alone + alone * allowance / 100);
         let figure = Figure::new(
             format!("linux/gicv{gic}/{name}"),

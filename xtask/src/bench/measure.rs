@@ -90,7 +90,8 @@ fn linux() -> Result<Vec<Figure>> {
         "Measuring",
         "opens and execs, with and without the measurer",
     );
-    let (plain, measured) = (opens("")?, opens("[measurement]")?);
+    let plain = opens("")?;
+    let measured = opens("[measurement]")?;
     let mut figures = Vec::new();
     let rows = SIZES
         .into_iter()
@@ -99,7 +100,8 @@ fn linux() -> Result<Vec<Figure>> {
         let cost = |console| {
             numbers(console, &format!("{row} ")).map(|[time]| time / NANOSECONDS_AN_INSTRUCTION)
         };
-        let (without, with) = (cost(&plain)?, cost(&measured)?);
+        let without = cost(&plain)?;
+        let with = cost(&measured)?;
         figures.push(
             Figure::new(
                 format!("measure/{row}"),
@@ -132,11 +134,14 @@ fn time(command: &mut Command) -> Result<u64> {
 }
 
 fn replay() -> Result<Vec<Figure>> {
-    let (folder, tool) = (tempfile::tempdir()?, optimised("bartizan")?);
-    let (mut figures, mut each) = (Vec::new(), Vec::new());
+    let folder = tempfile::tempdir()?;
+    let tool = optimised("bartizan")?;
+    let mut figures = Vec::new();
+    let mut each = Vec::new();
     for count in ENTRIES {
         progress("Measuring", format_args!("a replay of {count} entries"));
-        let (mut list, mut register) = (Vec::new(), [0; _]);
+        let mut list = Vec::new();
+        let mut register = [0; _];
         for number in 0..count {
             let name = format!("/usr/lib/aarch64-linux-gnu/library-{number}.so");
             let entry = Entry {
@@ -162,7 +167,8 @@ fn replay() -> Result<Vec<Figure>> {
         )?;
         fs::write(folder.path().join("list"), list)?;
 
-        let (mut ours, mut evmctl) = (Command::new(&tool), host::tool("evmctl", "ima-evm-utils")?);
+        let mut ours = Command::new(&tool);
+        let mut evmctl = host::tool("evmctl", "ima-evm-utils")?;
         ours.current_dir(&folder).args(["attest", "replay", "list"]);
         evmctl
             .current_dir(&folder)
@@ -171,7 +177,8 @@ fn replay() -> Result<Vec<Figure>> {
             command::output(&mut ours)?.contains(&hex::encode(register)),
             "the replay is wrong"
         );
-        let (ours, theirs) = (time(&mut ours)?, time(&mut evmctl)?);
+        let ours = time(&mut ours)?;
+        let theirs = time(&mut evmctl)?;
         figures.push(
             Figure::new(
                 format!("measure/replay/{count}"),

@@ -18,17 +18,17 @@ const SLOWDOWN_TARGET: u64 = 15;
 const CPUS: [(&str, bool, u64); 2] = [("crypto", true, 55_000), ("plain", false, 180_000)];
 
 pub fn measure() -> Result<Vec<Figure>> {
-    let (mut faults, mut latencies, mut table) = (Vec::new(), Vec::new(), Vec::new());
+    let mut faults = Vec::new();
+    let mut latencies = Vec::new();
+    let mut table = Vec::new();
     for (cpu, extension, target) in CPUS {
         for mode in ["hashed", "sealed"] {
             progress("Measuring", format!("{mode} pages, {cpu}"));
             let keys = format!("mode = '{mode}', crypto_extension = {extension}");
             let console = run(FEWEST, &keys, "time-faults; paging time-interrupts")?;
             let figure = |what: &str, label, target| -> Result<Figure> {
-                let (name, value) = (
-                    format!("pager/{cpu}/{mode}/{what}"),
-                    number(&console, label)?,
-                );
+                let name = format!("pager/{cpu}/{mode}/{what}");
+                let value = number(&console, label)?;
                 Ok(Figure::new(name, value, "instructions", Some(target)))
             };
             faults.push(figure("fault", "worst fault ", target)?);
@@ -44,10 +44,8 @@ pub fn measure() -> Result<Vec<Figure>> {
     let resident = number(&run(PAGES, "mode = 'hashed'", "hackbench")?, "hackbench ")?;
     let mut row = |name: &str, frames, keys: &str, has_target: bool| -> Result<()> {
         let console = run(frames, keys, "hackbench")?;
-        let (name, cost) = (
-            format!("pager/{name}/{frames}"),
-            number(&console, "hackbench ")?,
-        );
+        let name = format!("pager/{name}/{frames}");
+        let cost = number(&console, "hackbench ")?;
         let target = has_target.then_some(100 * SLOWDOWN_TARGET);
         let percent = (100 * cost).div_ceil(resident);
         let figure = Figure::new(name, percent, "percent of all resident", target);

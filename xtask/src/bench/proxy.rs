@@ -210,9 +210,11 @@ fn watch(proxy: &mut Proxy, probe: &Identity, seconds: u64) -> Result<Run> {
         thread::sleep(Duration::from_secs(1));
         Ok((usage(proxy)?[2] == 0).then_some(()))
     })?;
-    let (before, start) = (usage(proxy)?, Instant::now());
+    let before = usage(proxy)?;
+    let start = Instant::now();
     thread::sleep(Duration::from_secs(seconds));
-    let (after, elapsed) = (usage(proxy)?, start.elapsed());
+    let after = usage(proxy)?;
+    let elapsed = start.elapsed();
     let cut = cuts(proxy, probe)?;
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.id()?))?;
     let peak = status
@@ -229,10 +231,12 @@ fn watch(proxy: &mut Proxy, probe: &Identity, seconds: u64) -> Result<Run> {
 
 /// Times each cut from just before the alert is sent to the first frame that does not cross.
 fn cuts(proxy: &mut Proxy, identity: &Identity) -> Result<[u64; 2]> {
-    let (device, mut times) = (proxy.boot(identity)?, Vec::new());
+    let device = proxy.boot(identity)?;
+    let mut times = Vec::new();
     for round in 0..CUTS {
         proxy.expect("probe: admitted")?;
-        let (mut near, mut far) = (End::interface("probe-end")?, End::interface("uplink-end")?);
+        let mut near = End::interface("probe-end")?;
+        let mut far = End::interface("uplink-end")?;
         far.hurry(Duration::from_millis(20))?;
         // The far end speaks first, so that the bridge floods no trunk with what follows.
         far.send(&ethernet(1, 0x88B5, &[0; 46]))?;
@@ -253,9 +257,10 @@ fn cuts(proxy: &mut Proxy, identity: &Identity) -> Result<[u64; 2]> {
         device.send(Simulated::tamper)?;
         let shut = loop {
             let sent = Instant::now();
-            match crosses()? {
-                true => thread::sleep(Duration::from_micros(20)),
-                false => break sent,
+            if crosses()? {
+                thread::sleep(Duration::from_micros(20))
+            } else {
+                break sent;
             }
         };
         times.push((shut - start).as_micros() as u64);

@@ -15,7 +15,8 @@ const TARGETS: [(&str, u64); 3] = [("separate", 3600), ("switch", 1200), ("merge
 const PHASES: [&str; 3] = ["before", "lent", "returned"];
 
 pub fn measure() -> Result<Vec<Figure>> {
-    let (mut costs, mut shares) = (Vec::new(), Vec::new());
+    let mut costs = Vec::new();
+    let mut shares = Vec::new();
     for gic in [2, 3] {
         progress("Measuring", format!("transitions with GICv{gic}"));
         let console = count_instructions(&system(gic)?)?;

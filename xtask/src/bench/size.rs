@@ -22,14 +22,17 @@ pub fn measure() -> Result<Vec<Figure>> {
     for entry in fs::read_dir(workspace::root().join(ASSEMBLY))? {
         files.insert(entry?.path());
     }
-    let (mut lines, mut rust, mut assembly) = (0, 0, 0);
+    let mut lines = 0;
+    let mut rust = 0;
+    let mut assembly = 0;
     for file in files.iter().filter(|file| file.is_file()) {
         let text = fs::read_to_string(file)?;
         let code = code(&text);
         lines += code.len() as u64;
-        match file.extension().is_some_and(|end| end == "S") {
-            true => assembly += code.len() as u64,
-            false => rust += unsafe_lines(&code),
+        if file.extension().is_some_and(|end| end == "S") {
+            assembly += code.len() as u64
+        } else {
+            rust += unsafe_lines(&code)
         }
     }
     let limit = Some(lines / 20);
@@ -60,7 +63,8 @@ fn code(text: &str) -> Vec<&str> {
 
 /// How many of them say `unsafe`, or lie within the braces that follow it.
 fn unsafe_lines(code: &[&str]) -> u64 {
-    let (mut depth, mut count) = (0, 0);
+    let mut depth = 0;
+    let mut count = 0;
     for line in code {
         let rest = if depth > 0 {
             Some(*line)

@@ -30,10 +30,8 @@ pub fn of_each_instruction() -> Result<Vec<BTreeSet<String>>> {
     let text = file.section_by_name(".text").context("there is no code")?;
     let mut all = Vec::new();
     for address in (text.address()..text.address() + text.size()).step_by(INSTRUCTION as usize) {
-        let (mut frames, mut files) = (
-            sources.find_frames(address).skip_all_loads()?,
-            BTreeSet::new(),
-        );
+        let mut frames = sources.find_frames(address).skip_all_loads()?;
+        let mut files = BTreeSet::new();
         while let Some(frame) = frames.next()? {
             files.extend(frame.location.and_then(|at| at.file).map(str::to_owned));
         }

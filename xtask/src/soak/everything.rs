@@ -52,7 +52,8 @@ pub fn run(minutes: u32) -> Result<()> {
     let ring = lifecycle::create(folder.path())?;
     let boot =
         Boot::new(SYSTEM).tables(&format!("[keys]\nring = {:?}\nrelease = true", ring.folder));
-    let (system, key) = (boot.system()?, ring.secret_key(CURRENT)?);
+    let system = boot.system()?;
+    let key = ring.secret_key(CURRENT)?;
     let policies = Vec::from_iter((1..=length.as_secs() / TURN.as_secs() + 1).map(|version| {
         let signed = key.sign(purpose::POLICY, version, system.policy().bytes());
         File::data(format!("/policies/{version}"), signed)
@@ -72,7 +73,9 @@ pub fn run(minutes: u32) -> Result<()> {
     ))?;
     machine.run(&format!("(ping -q -i 0.01 -s 1400 {GATEWAY} >/dev/null &)"))?;
 
-    let (start, mut turns, mut counts) = (Instant::now(), 0, [0; 3]);
+    let start = Instant::now();
+    let mut turns = 0;
+    let mut counts = [0; 3];
     while start.elapsed() < length {
         turns += 1;
         turn(&mut machine, turns, &mut counts).with_context(|| format!("in turn {turns}"))?;

@@ -148,7 +148,8 @@ fn add_shell(root: &Path, name: &str, target: &str, settings: &str) -> Result<()
         "[Unit]\n{settings}\nEnvironment=\"PS1={PROMPT}\" TERM=dumb\nExecStart=bash --norc -i\n\
          StandardInput=tty\nTTYPath=/dev/ttyAMA0\nKillSignal=SIGHUP\nTimeoutStartSec=infinity\n"
     );
-    let (units, unit) = (root.join("etc/systemd/system"), format!("{name}.service"));
+    let units = root.join("etc/systemd/system");
+    let unit = format!("{name}.service");
     let wants = units.join(format!("{target}.wants"));
     fs::create_dir_all(&wants)?;
     fs::write(units.join(&unit), text)?;

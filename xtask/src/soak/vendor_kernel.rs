@@ -85,7 +85,9 @@ struct Tree {
 
 impl Tree {
     fn new(root: PathBuf) -> Result<Self> {
-        let (mut folders, mut libraries, mut environment) = (Vec::new(), Vec::new(), Vec::new());
+        let mut folders = Vec::new();
+        let mut libraries = Vec::new();
+        let mut environment = Vec::new();
         for (program, package) in TOOLS {
             let tool = host::tool(program, package)?;
             let path = Path::new(tool.get_program());
@@ -163,7 +165,8 @@ impl Tree {
         command::shown(install.args(["INSTALL_MOD_STRIP=1", "DEPMOD=true", "modules_install"]))?;
 
         let release = fs::read_to_string(self.root.join("include/config/kernel.release"))?;
-        let (release, package) = (release.trim(), &results.package);
+        let release = release.trim();
+        let package = &results.package;
         fs::remove_file(package.join(format!("lib/modules/{release}/build")))?;
         for (from, to) in [
             ("vmlinux", results.vmlinux.clone()),

@@ -117,7 +117,8 @@ fn contents(evidence: &Evidence, nonce: &Nonce) -> [Vec<u8>; NAMES.len()] {
 pub fn read(folder: &Path) -> Result<(Evidence, Nonce)> {
     let file = |name| parts::read_within(&folder.join(name), MAX_SMALL_FILE);
     let damaged = |name| move || format!("{} is damaged", folder.join(name).display());
-    let (mut list, mut is_ours) = (Vec::new(), true);
+    let mut list = Vec::new();
+    let mut is_ours = true;
     let each = |record: &ima::Record| match record.entry() {
         Some(entry) => entry.record(|bytes| list.extend(bytes)),
         None => is_ours = false,

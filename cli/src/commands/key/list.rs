@@ -30,9 +30,10 @@ pub fn run(folder: &Path, json: bool) -> Result<()> {
     };
     let rows = rows(&ring, &register);
     let mut out = BufWriter::new(io::stdout().lock());
-    match json {
-        true => writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?,
-        false => table(&mut out, &rows)?,
+    if json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?
+    } else {
+        table(&mut out, &rows)?
     }
     Ok(out.flush()?)
 }
@@ -70,7 +71,8 @@ fn table(out: &mut impl Write, rows: &[Row<'_>]) -> io::Result<()> {
     line(["KIND", "ID", "STATE", "CREATED", "CHANGED", "NAME"])?;
     rows.iter().try_for_each(|row| {
         let changed = row.revoked.or(row.retired).map_or("-".into(), String::from);
-        let (created, name) = (row.created.to_string(), row.name.unwrap_or(""));
+        let created = row.created.to_string();
+        let name = row.name.unwrap_or("");
         line([row.kind, &row.id, &row.state, &created, &changed, name])
     })
 }

@@ -94,9 +94,10 @@ impl<W: Write> Console<W> {
 
     /// Ends the last line, and shows whatever is held.
     pub fn finish(&mut self) -> Result<()> {
-        match self.line.is_empty() {
-            true => Ok(()),
-            false => self.write(b"\n"),
+        if self.line.is_empty() {
+            Ok(())
+        } else {
+            self.write(b"\n")
         }
     }
 }

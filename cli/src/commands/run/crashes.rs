@@ -156,7 +156,8 @@ impl Boots {
             }
         };
         self.failures = self.failures.saturating_add(1);
-        let (name, count) = (&self.name, self.failures);
+        let name = &self.name;
+        let count = self.failures;
         (count == limit || count > limit && self.is_vital).then(|| match count {
             1 => format!("`{name}` has crashed: {cause}"),
             _ => format!("`{name}` has crashed in {count} boots in a row: {cause}"),
@@ -186,7 +187,8 @@ mod tests {
 
     #[test]
     fn only_crashes_in_a_row_that_nobody_asked_for_end_a_run() {
-        let (mut crashes, boot) = (crashes(), format!("{PANIC}{RESTART}"));
+        let mut crashes = crashes();
+        let boot = format!("{PANIC}{RESTART}");
         let twice = boot.repeat(2);
         let broken = format!("{twice}reboot: Restarting system\r\n{RESTART}{twice}");
         assert_eq!(play(&mut crashes, &broken), Ok(vec![]));

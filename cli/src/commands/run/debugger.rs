@@ -19,7 +19,8 @@ pub fn run(system: System, mut options: Options) -> Result<ExitCode> {
     let symbols = options.sources.hypervisor(system.board(), system.gic())?;
     options.qemu_arguments.push("-S".into());
     let mut session = Session::start(system, &options)?;
-    let (socket, mut console) = (session.debug_socket(), Console::new(io::stdout(), false));
+    let socket = session.debug_socket();
+    let mut console = Console::new(io::stdout(), false);
     let mut show_next = || show(session.next_event(TICK)?, &session, &mut console);
     while !socket.exists() {
         if let Some(status) = show_next()? {

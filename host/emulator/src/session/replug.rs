@@ -28,9 +28,10 @@ impl Replug {
 
     pub fn watch(&mut self, console: &[u8]) {
         for &byte in console {
-            self.matched = match byte == self.line[self.matched] {
-                true => self.matched + 1,
-                false => usize::from(byte == self.line[0]),
+            self.matched = if byte == self.line[self.matched] {
+                self.matched + 1
+            } else {
+                usize::from(byte == self.line[0])
             };
             if self.matched == self.line.len() {
                 self.matched = 0;

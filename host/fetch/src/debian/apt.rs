@@ -39,7 +39,8 @@ pub struct Apt {
 impl Apt {
     /// Brings the lists of `suite` up to date, with those of its updates and security fixes.
     pub fn open(suite: &str, destination: Destination) -> Result<Self> {
-        let (mirror, keyring) = (Mirror::find()?, mirror::keyring()?);
+        let mirror = Mirror::find()?;
+        let keyring = mirror::keyring()?;
         let mut sources = vec![(&mirror.main, suite.to_owned())];
         // Backports and unstable take their fixes directly.
         if suite != "sid" && !suite.ends_with("-backports") {

@@ -116,7 +116,8 @@ impl Suites {
 
     /// Says which names would have worked.
     fn offer(&mut self) -> Result<String> {
-        let (mut versions, mut suites) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
+        let mut versions = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut suites = Vec::new();
         for suite in PLACES.concat() {
             let listed = self.kernels(suite)?;
             for (version, flavour) in listed.iter().filter_map(series_of) {

@@ -126,9 +126,10 @@ pub fn download(archive: &str, file: &str, to: &Path) -> Result<bool> {
     };
     // Every failure has the same exit status.
     let said = error.to_string();
-    match said.contains(" 404 ") || said.contains("File not found") {
-        true => Ok(false),
-        false => Err(error.context(format!("cannot download {file}: {}", Mirror::remedy()))),
+    if said.contains(" 404 ") || said.contains("File not found") {
+        Ok(false)
+    } else {
+        Err(error.context(format!("cannot download {file}: {}", Mirror::remedy())))
     }
 }
 

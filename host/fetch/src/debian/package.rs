@@ -85,10 +85,8 @@ impl Package {
 
     /// Likewise, or `None` if neither the cache nor the mirror has it.
     pub(super) fn fetch(&self) -> Result<Option<PathBuf>> {
-        let (folder, name) = (
-            bartizan_workspace::cache_dir()?.join("packages"),
-            self.file_name(),
-        );
+        let folder = bartizan_workspace::cache_dir()?.join("packages");
+        let name = self.file_name();
         let kept = folder.join(name);
         let _lock = (!kept.exists()).then(|| cache::lock(name)).transpose()?;
         if kept.exists() {

@@ -46,9 +46,12 @@ pub(super) fn typed(command: &str) -> String {
     const PIECE: usize = 160;
     let is_plain = |byte: u8| matches!(byte, b' '..=b'~') && !b"'\\".contains(&byte);
     let piece = |bytes: &[u8]| -> String {
-        let escaped = bytes.iter().map(|&byte| match is_plain(byte) {
-            true => char::from(byte).to_string(),
-            false => format!("\\0{byte:03o}"),
+        let escaped = bytes.iter().map(|&byte| {
+            if is_plain(byte) {
+                char::from(byte).to_string()
+            } else {
+                format!("\\0{byte:03o}")
+            }
         });
         escaped.collect()
     };

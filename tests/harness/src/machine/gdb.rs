@@ -86,7 +86,8 @@ impl Paused<'_> {
     pub fn read_memory(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(length);
         while bytes.len() < length {
-            let (at, count) = (address + bytes.len() as u64, length - bytes.len());
+            let at = address + bytes.len() as u64;
+            let count = length - bytes.len();
             let packet = format!("m{at:x},{:x}", count.min(CHUNK));
             bytes.extend(hex::decode(&self.stub.request(&packet)?)?);
         }
@@ -164,7 +165,8 @@ impl Paused<'_> {
         }
         let mut list = String::new();
         loop {
-            let (file, at) = ("system-registers.xml", list.len());
+            let file = "system-registers.xml";
+            let at = list.len();
             let packet = format!("qXfer:features:read:{file}:{at:x},{CHUNK:x}");
             let reply = self.stub.request(&packet)?;
             list += &reply[1..];

@@ -20,7 +20,8 @@ fn in_guest(machine: &mut Machine, script: &str) -> Result<String> {
 
 /// Waits until the guest has exactly `cpus` online, and runs a process on the last of them.
 fn expect_cpus(machine: &mut Machine, cpus: &str, last: u32) -> Result<()> {
-    let (condition, mask) = (online_is(cpus), 1 << last);
+    let condition = online_is(cpus);
+    let mask = 1 << last;
     let script = format!(
         r#"until {condition}; do usleep 20000; done; taskset {mask} cut -d " " -f 39 /proc/self/stat"#
     );

@@ -73,9 +73,10 @@ impl Mirror {
         for (path, contents) in files {
             write(&tree.path().join(path), contents)?;
         }
-        let pool = match suite.ends_with("-security") {
-            true => "pool/updates/main",
-            false => "pool/main",
+        let pool = if suite.ends_with("-security") {
+            "pool/updates/main"
+        } else {
+            "pool/main"
         };
         let file = format!("{pool}/{name}_{version}_all.deb");
         let path = self.path(archive_of(suite)).join(&file);
@@ -84,7 +85,8 @@ impl Mirror {
         build.args(["--nocheck", "-Znone", "--build"]);
         command::output(build.arg(tree.path()).arg(&path))?;
         let bytes = fs::read(&path)?;
-        let (size, digest) = (bytes.len(), hex::encode(Sha256::digest(&bytes)));
+        let size = bytes.len();
+        let digest = hex::encode(Sha256::digest(&bytes));
         *self.suites.entry(suite.to_owned()).or_default() +=
             &format!("{control}Filename: {file}\nSize: {size}\nSHA256: {digest}\n\n");
         Ok(path)
@@ -133,9 +135,10 @@ impl Mirror {
 }
 
 fn archive_of(suite: &str) -> &'static str {
-    match suite.ends_with("-security") {
-        true => "debian-security",
-        false => "debian",
+    if suite.ends_with("-security") {
+        "debian-security"
+    } else {
+        "debian"
     }
 }
 

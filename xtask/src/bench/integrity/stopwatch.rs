@@ -63,7 +63,8 @@ impl<'a> Stopwatch<'a> {
                 self.paused.run_until(&[Trap::Execute(pc + 4)])?;
             }
             self.paused.run_until(&traps)?;
-            let (pc, number) = (self.register("pc")?, self.register("x0")?);
+            let pc = self.register("pc")?;
+            let number = self.register("x0")?;
             ensure!(places.contains(&pc), "the monitor is not on its core");
             self.seen.insert(number, pc);
             if wanted.contains(&number) {
@@ -74,11 +75,9 @@ impl<'a> Stopwatch<'a> {
 
     /// The payload must be running.
     fn now(&mut self) -> Result<u64> {
-        let (pc, x0, place) = (
-            self.register("pc")?,
-            self.register("x0")?,
-            self.payload_calls[0],
-        );
+        let pc = self.register("pc")?;
+        let x0 = self.register("x0")?;
+        let place = self.payload_calls[0];
         self.paused.set_register(self.core, "pc", place)?;
         self.paused.set_register(self.core, "x0", call::TIME)?;
         self.paused.run_until(&[Trap::Execute(place + 4)])?;
@@ -137,7 +136,8 @@ impl<'a> Stopwatch<'a> {
 /// The addresses at which one of the monitor's programs has `instruction`.
 fn places(program: &str, instruction: u32) -> Result<Vec<u64>> {
     let bytes = std::fs::read(workspace::build(&format!("bartizan-{program}"), program)?)?;
-    let (file, mut places) = (object::File::parse(&*bytes)?, Vec::new());
+    let file = object::File::parse(&*bytes)?;
+    let mut places = Vec::new();
     for section in file.sections().filter(|it| it.kind() == SectionKind::Text) {
         let words = (section.address()..)
             .step_by(4)

@@ -84,7 +84,9 @@ pub fn measure() -> Result<Vec<Figure>> {
     let alone = under_each_load(&mut boot(Monitor::Absent)?, false)?;
     let dedicated = under_each_load(&mut boot(Monitor::Dedicated)?, false)?;
     let lost = |name, value, target| Figure::new(name, value, "thousandths", target);
-    let (mut totals, mut excesses, mut times) = (Vec::new(), Vec::new(), Vec::new());
+    let mut totals = Vec::new();
+    let mut excesses = Vec::new();
+    let mut times = Vec::new();
     for (load, best) in LOADS.iter().zip(&alone) {
         let own = best.steps * best.step * NANOSECONDS_AN_INSTRUCTION / best.microseconds;
         totals.push(lost(format!("monitor/unwatched/{load}/share"), own, None));
@@ -104,7 +106,8 @@ pub fn measure() -> Result<Vec<Figure>> {
             .zip(&alone)
         {
             let name = |figure| format!("monitor/{figure}/{load}/{every}ms");
-            let (loss, own) = (window.loss(best), window.share(window.runs * check, best));
+            let loss = window.loss(best);
+            let own = window.share(window.runs * check, best);
             ensure!(
                 own <= loss + 10,
                 "a check cannot cost {own} thousandths if {loss} are lost"
@@ -184,9 +187,10 @@ fn under_each_load(machine: &mut Machine, has_runs: bool) -> Result<Vec<Window>>
 
 /// The first window in which the guest's clock kept to the host's. It runs fast after it has lagged.
 fn steady_window(machine: &mut Machine, step: u64, has_runs: bool) -> Result<Window> {
-    let pass_time = |machine: &mut Machine| match has_runs {
-        true => watch_runs(machine),
-        false => {
+    let pass_time = |machine: &mut Machine| {
+        if has_runs {
+            watch_runs(machine)
+        } else {
             let end = Instant::now() + WINDOW;
             machine.wait_until("time to pass", |_| {
                 (Instant::now() > end).then(Window::default)
@@ -218,7 +222,8 @@ fn watch_runs(machine: &mut Machine) -> Result<Window> {
         let time = |line: &str| line.split_once(RUN)?.1.strip_suffix(" ms")?.parse().ok();
         log.lines().filter_map(time).collect()
     };
-    let (end, earlier) = (Instant::now() + WINDOW, times(machine.proxy_log()).len());
+    let end = Instant::now() + WINDOW;
+    let earlier = times(machine.proxy_log()).len();
     let mut window = Window::default();
     while window.runs < RUNS || Instant::now() < end {
         let next = earlier + window.runs as usize;

@@ -45,9 +45,8 @@ impl Crowd {
             interface.update_ip_addrs(|addresses| {
                 addresses.extend([IpCidr::new(DEVICE.into(), PREFIX)])
             });
-            let (mut sockets, buffer) = (SocketSet::new(Vec::new()), || {
-                SocketBuffer::new(vec![0; 4096])
-            });
+            let mut sockets = SocketSet::new(Vec::new());
+            let buffer = || SocketBuffer::new(vec![0; 4096]);
             let socket = sockets.add(Socket::new(buffer(), buffer()));
             Ok(Member {
                 device: Simulated::boot(identity, 1)?,
@@ -69,7 +68,8 @@ impl Crowd {
 
     /// Connects each device once, and answers for all until `stop`.
     pub fn run(mut self, stop: &AtomicBool) -> Result<()> {
-        let (start, mut steps) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut steps = 0;
         while !stop.load(Ordering::Relaxed) {
             if let Ok(frame) = self.trunk.receive()
                 && let [2, 1, 0, 0, high, low, ..] = frame[..]
@@ -101,13 +101,11 @@ impl Crowd {
             socket,
             unread,
         } = &mut self.devices[index];
-        let (link, now) = (
-            &mut Link {
-                received,
-                sent: Vec::new(),
-            },
-            Timestamp::ZERO + start.elapsed().into(),
-        );
+        let link = &mut Link {
+            received,
+            sent: Vec::new(),
+        };
+        let now = Timestamp::ZERO + start.elapsed().into();
         let was_connected = sockets.get::<Socket>(*socket).may_send();
         interface.poll(now, link, sockets);
         let socket = sockets.get_mut::<Socket>(*socket);

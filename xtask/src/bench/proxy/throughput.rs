@@ -16,7 +16,8 @@ const SECONDS: &str = "1";
 
 /// `iperf3` in the namespace of that `end`, on a core of its own.
 fn iperf(end: &str, core: &str) -> Result<Command> {
-    let (tool, mut command) = (host::tool("iperf3", "iperf3")?, Command::new("ip"));
+    let tool = host::tool("iperf3", "iperf3")?;
+    let mut command = Command::new("ip");
     command
         .args(["netns", "exec", end, "taskset", "-c", core])
         .arg(tool.get_program());

@@ -55,7 +55,8 @@ pub fn measure() -> Result<Vec<Figure>> {
     let [plain, agent] = under_bartizan(&mut system)?;
 
     let figure = |name: &str, unit, part: fn(Cost) -> u64| {
-        let (name, target) = (format!("scaling/command/{name}"), part(alone) * 5 / 4);
+        let name = format!("scaling/command/{name}");
+        let target = part(alone) * 5 / 4;
         Figure::new(name, part(agent), unit, Some(target))
             .beside("no-hypervisor", part(alone))
             .beside("hotplug-only", part(plain))
@@ -83,7 +84,8 @@ fn script(cycles: &[&str]) -> initramfs::Command {
 }
 
 fn with_no_hypervisor(system: &System) -> Result<Cost> {
-    let (group, kernel) = (Group::new()?, Kernel::debian("6.1")?);
+    let group = Group::new()?;
+    let kernel = Kernel::debian("6.1")?;
     let agent = workspace::build("bartizan-agent", "bartizan-agent")?;
     let mut initramfs = Initramfs::new(agent, linux::busybox()?);
     (initramfs.module_dir, initramfs.command) = (Some(kernel.modules), Some(script(&[PLAIN])));
@@ -125,7 +127,8 @@ fn batches<const N: usize>(group: &Group, qemu: &mut Command) -> Result<[Cost; N
     let address = escaped(&socket);
     qemu.args(["-qmp", &format!("unix:{address},server=on,wait=off")]);
     let mut qemu = group.spawn(qemu.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
-    let (keys, console) = (qemu.stdin.take(), qemu.stdout.take());
+    let keys = qemu.stdin.take();
+    let console = qemu.stdout.take();
     let (mut keys, console) = keys.zip(console).context("QEMU has no console")?;
     let (sender, lines) = mpsc::channel();
     let mut console = BufReader::new(console).lines().map_while(Result::ok);
@@ -144,7 +147,8 @@ fn batches<const N: usize>(group: &Group, qemu: &mut Command) -> Result<[Cost; N
     };
     let mut costs = [Cost::default(); N];
     for cost in &mut costs {
-        let ((before, _), (after, seconds)) = (mark()?, mark()?);
+        let (before, _) = mark()?;
+        let (after, seconds) = mark()?;
         cost.instructions = (after - before) / CYCLES;
         cost.microseconds = (seconds * 1e6) as u64 / CYCLES;
     }
