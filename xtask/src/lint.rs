@@ -1,4 +1,7 @@
-//! rustfmt and clippy, over everything and for every target, cppcheck and ShellCheck.
+//! `cargo xtask lint`: the direction between crates, rustfmt, clippy for every target, cppcheck and
+//! ShellCheck.
+
+mod layers;
 
 use std::path::Path;
 use std::process::Command;
@@ -28,6 +31,10 @@ pub fn run() -> Result<()> {
     }
 
     let mut failed = Vec::new();
+    progress("Linting", "the direction between crates");
+    if let Err(error) = layers::check() {
+        failed.push(format!("layers: {error:#}"));
+    }
     for (name, mut check) in [
         ("formatting", format),
         ("C", cppcheck()?),

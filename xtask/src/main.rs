@@ -60,7 +60,7 @@ enum Task {
     Soak(soak::Args),
     /// Fuzz the parsers, and the interfaces that guests reach
     Fuzz(fuzz::Args),
-    /// Check formatting, and run clippy on the code for every target
+    /// Check formatting and the direction between crates, and run clippy on the code for every target
     Lint,
     /// Get each target's standard library: with rustup, or failing that from source
     Toolchain,
