@@ -8,6 +8,7 @@ mod fuzz;
 mod lint;
 mod peers;
 mod picture;
+mod quick;
 mod soak;
 mod toolchain;
 
@@ -60,6 +61,8 @@ enum Task {
     Soak(soak::Args),
     /// Fuzz the parsers, and the interfaces that guests reach
     Fuzz(fuzz::Args),
+    /// Run the tests that need no QEMU, no root and no network
+    Quick(quick::Args),
     /// Check formatting and the direction between crates, and run clippy on the code for every target
     Lint,
     /// Get each target's standard library: with rustup, or failing that from source
@@ -129,6 +132,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Soak(args) => soak::run(&args)?,
         Task::Dist => drop(dist::build()?),
         Task::Fuzz(args) => fuzz::run(&args)?,
+        Task::Quick(args) => quick::run(&args)?,
         Task::Lint => lint::run()?,
         Task::Toolchain => toolchain::run()?,
         Task::Firmware { folder } => firmware::gather(&folder)?,
