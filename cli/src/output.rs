@@ -15,7 +15,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use bartizan_abi::{identity, image, signed};
+use bartizan_abi::{image, signed};
 use bartizan_attestation::Reference;
 use bartizan_files::{Draft, SHARED, read_start};
 use bartizan_havc::table;
@@ -149,7 +149,10 @@ impl Outputs {
         if start.is_empty() || kind.is_at(path, &start) {
             return Ok(());
         }
-        ensure!(!holds_keys(&start), "{name} holds keys; {remedy}");
+        ensure!(
+            !bartizan_keys::is_key_file(&start),
+            "{name} holds keys; {remedy}"
+        );
         let real = path.canonicalize()?;
         let is_around =
             |input: &&PathBuf| input.canonicalize().is_ok_and(|at| real.starts_with(at));
@@ -259,11 +262,4 @@ fn unwritable(path: &Path) -> impl FnOnce() -> String {
 
 fn is_same(path: &Path, other: &Metadata) -> bool {
     fs::metadata(path).is_ok_and(|one| one.dev() == other.dev() && one.ino() == other.ino())
-}
-
-/// Whether a file that has this `start` is an identity, a proxy's key file or any file of a ring.
-fn holds_keys(start: &[u8]) -> bool {
-    const KEYS: [&str; 5] = ["secret", "proxy_secret", "fleet", "device", "[[device]]"];
-    let has_key = |line: &str| KEYS.contains(&line.split('=').next().unwrap_or(line).trim());
-    start.starts_with(&identity::MAGIC) || String::from_utf8_lossy(start).lines().any(has_key)
 }

@@ -13,6 +13,7 @@ pub mod keyring;
 pub mod lifecycle;
 pub mod name;
 pub mod proxy_key;
+mod recognise;
 pub mod register;
 pub mod signing;
 pub mod store;
@@ -21,3 +22,4 @@ pub mod trust;
 
 pub use self::entropy::random;
 pub use self::error::Error;
+pub use self::recognise::is_key_file;

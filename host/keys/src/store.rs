@@ -16,7 +16,9 @@ use bartizan_process::progress;
 
 const DRAFT: &str = ".bartizan-draft";
 const PENDING: &str = ".bartizan-pending";
-/// With more files than this, flushing the whole file system is quicker than flushing each.
+/// With more files than this, as when a fleet is provisioned, one flush of the whole file system is
+/// far quicker than one for each. With fewer it is slower, since it waits for others' writes too.
+#[cfg(target_os = "linux")]
 const FEW: usize = 256;
 
 /// A locked folder, and a change to it that is yet to be made. Paths are relative to the folder.
@@ -87,48 +89,44 @@ impl Store {
 
     /// Writes the planned files, for their owner's eyes only.
     pub fn commit(self) -> Result<()> {
-        self.draft()
-            .inspect_err(|_| {
-                let _ = fs::remove_dir_all(self.folder.join(DRAFT));
-            })
-            .with_context(|| format!("cannot write in {}", self.folder.display()))?;
+        if let Err(error) = self.draft() {
+            // The draft holds secrets, so it goes at once. Failing that, the next lock discards it.
+            let _ = fs::remove_dir_all(self.folder.join(DRAFT));
+            return Err(error)
+                .with_context(|| format!("cannot write in {}", self.folder.display()));
+        }
         self.finish()
     }
 
     /// Ends with the change pending.
     fn draft(&self) -> io::Result<()> {
         let draft = self.folder.join(DRAFT);
-        let is_small = self.files.len() <= FEW;
         private_folder(&draft)?;
         for (path, contents) in &self.files {
             let path = draft.join(path);
             private_folder(path.parent().unwrap_or(&draft))?;
             let mut options = OpenOptions::new();
-            let mut file = options
-                .write(true)
-                .create_new(true)
-                .mode(PRIVATE)
-                .open(path)?;
-            file.write_all(contents)?;
-            if is_small {
-                file.sync_all()?;
-            }
+            options.write(true).create_new(true).mode(PRIVATE);
+            options.open(path)?.write_all(contents)?;
         }
-        if is_small {
-            let folders = self
-                .files
-                .iter()
-                .flat_map(|(path, _)| path.ancestors().skip(1));
-            for folder in BTreeSet::from_iter(folders) {
-                sync_folder(draft.join(folder))?;
-            }
-        } else {
-            #[cfg(target_os = "linux")]
-            rustix::fs::syncfs(&self.lock)?;
-            #[cfg(not(target_os = "linux"))]
-            rustix::fs::sync();
-        }
+        self.flush(&draft)?;
         fs::rename(draft, self.folder.join(PENDING))
+    }
+
+    /// Returns once every file and folder of the `draft` is on the disk.
+    fn flush(&self, draft: &Path) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        if self.files.len() > FEW {
+            return Ok(rustix::fs::syncfs(&self.lock)?);
+        }
+        let mut folders = BTreeSet::new();
+        for (path, _) in &self.files {
+            File::open(draft.join(path))?.sync_all()?;
+            folders.extend(path.ancestors().skip(1));
+        }
+        folders
+            .into_iter()
+            .try_for_each(|folder| sync_folder(draft.join(folder)))
     }
 
     fn finish(&self) -> Result<()> {

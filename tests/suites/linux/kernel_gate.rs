@@ -67,7 +67,8 @@ fn life() -> Result<()> {
     device.expect_proxy("quarantined: kernel code changed")?;
     device.run("echo last words")?;
     let report = operate(device, "report device")?;
-    let (overview, linux) = (&report["overview"], &report["overview"]["domains"][0]);
+    let overview = &report["overview"];
+    let linux = &overview["domains"][0];
     assert!(
         overview["console"].to_string().contains("last words")
             && overview["firmware"] == env!("CARGO_PKG_VERSION"),
