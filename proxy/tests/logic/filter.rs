@@ -177,7 +177,7 @@ fn only_a_few_replies_cross_and_only_to_the_latest_request() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig::with_cases(1000))]
 
     #[test]
     fn data_hidden_in_dhcp_does_not_cross(hidden: [u8; 32], option in prop::sample::select(&[12, 43, 55, 60, 61, 224][..])) {

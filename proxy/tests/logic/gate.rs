@@ -81,7 +81,7 @@ fn take(step: &Step, gate: &mut Gate, now: &mut Instant) -> Vec<State> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig::with_cases(1000))]
 
     #[test]
     fn it_is_open_exactly_while_the_last_reply_is_good_and_recent(steps in steps()) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::{Folder, TestParts, seeded};
+use super::{Folder, TestParts};
 use crate::System;
 
 const PLAIN: &str = r#"board = "qemu-virt"
@@ -202,7 +202,7 @@ fn no_edit_of_a_system_file_panics() {
     folder.check(&text).unwrap();
     let insert = "[0-9]{0,20}|[\\[\\]\"'=.,#\n\t\\\\{}-]|é|\u{202E}|\0|GiB";
     let edits = prop::collection::vec((any::<Index>(), 0..3usize, insert), 1..3);
-    proptest!(seeded(1000), |(edits in edits)| {
+    proptest!(ProptestConfig::with_cases(1000), |(edits in edits)| {
         let mut text = text.clone();
         for (at, removed, inserted) in edits {
             let start = text.floor_char_boundary(at.index(text.len()));

@@ -4,7 +4,7 @@ use bartizan_abi::image::{PAGE, Span, role};
 use bartizan_abi::machine::RAM;
 use proptest::prelude::*;
 
-use super::{Folder, Packed, seeded};
+use super::{Folder, Packed};
 use crate::System;
 use crate::units::{GIB, MIB};
 
@@ -66,7 +66,7 @@ fn no_page_ever_has_two_owners_or_lies_outside_ram() {
     ];
     let address = prop::option::weighted(0.1, 0..0x8_0000u64);
     let domains = prop::collection::vec((pages, address), 1..6);
-    proptest!(seeded(500), |((board, gib) in hardware, domains in domains, base: bool)| {
+    proptest!(ProptestConfig::with_cases(500), |((board, gib) in hardware, domains in domains, base: bool)| {
         let mut text = format!("board = '{board}'\nmemory = '{gib}GiB'\n");
         for (index, (pages, address)) in domains.iter().enumerate() {
             text += &domain(&format!("d{index}"), pages * PAGE, match index {

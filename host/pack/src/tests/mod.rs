@@ -15,7 +15,6 @@ use std::sync::LazyLock;
 
 use bartizan_abi::image::{self as abi, Header, MAGIC, Span, VERSION};
 use bartizan_abi::monitor::{PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, PayloadHeader, RUNTIME};
-use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -216,15 +215,5 @@ impl Packed {
             loaded.map_or(0, |offset| self.image.bytes()[offset as usize])
         };
         (address..).take(size).map(byte).collect()
-    }
-}
-
-/// The same `cases` on every run.
-fn seeded(cases: u32) -> Config {
-    Config {
-        cases,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
     }
 }

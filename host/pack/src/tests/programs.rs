@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::{Folder, Packed, RAW, arm64_image, elf, seeded, simple_elf};
+use super::{Folder, Packed, RAW, arm64_image, elf, simple_elf};
 use crate::units::MIB;
 use bartizan_program::program::Program;
 
@@ -159,7 +159,7 @@ fn no_damage_to_a_header_panics_or_loads_outside_the_domain() {
     let folder = Folder::new();
     let file = prop::sample::select(vec![scattered(2, MIB), arm64_image(0, MIB, b"body")]);
     let value = prop_oneof![any::<u64>(), 0..64u64, RAM..RAM + 9 * MIB, u64::MAX - 8..];
-    proptest!(seeded(500), |(mut file in file, at: Index, value in value)| {
+    proptest!(ProptestConfig::with_cases(500), |(mut file in file, at: Index, value in value)| {
             let at = at.index(file.len() / 8) * 8;
             file[at..at + 8].copy_from_slice(&value.to_le_bytes());
             folder.put("kernel", &file);
