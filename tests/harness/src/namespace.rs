@@ -111,8 +111,12 @@ pub fn nft(script: &str) -> Result<String> {
 /// Makes the bridge `br0`, with a port of each name. A port's far end, `NAME-end`, stands for
 /// whatever is plugged into it.
 pub fn bridge(ports: &[&str]) -> Result<()> {
-    // Otherwise each end would send solicitations of its own.
-    let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    ensure!(is_inside(), "this would change the host's own network");
+    // Otherwise each end would send solicitations of its own. A kernel without IPv6 has no such file.
+    let setting = Path::new("/proc/sys/net/ipv6/conf/default/disable_ipv6");
+    if setting.exists() {
+        std::fs::write(setting, "1").context("cannot turn IPv6 off")?;
+    }
     ip("link add br0 type bridge mcast_snooping 0; link set br0 up")?;
     ports.iter().try_for_each(|port| {
         ip(&format!("link add {port} type veth peer name {port}-end; link set {port} master br0 up; link set {port}-end up"))
