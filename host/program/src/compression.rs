@@ -9,7 +9,7 @@ use flate2::bufread::GzDecoder;
 use lzma_rust2::XzReader;
 use ruzstd::decoding::StreamingDecoder;
 
-use crate::{Result, error};
+use crate::error::{Result, error};
 
 const MIB: usize = 1 << 20;
 /// The most memory that an xz stream may ask for. `xz -9` asks for 65 MiB.
@@ -130,9 +130,12 @@ pub fn expand_prefix(mut input: &[u8], limit: u64) -> Result<(Vec<u8>, &[u8])> {
         if output.len() as u64 > limit {
             return Err(error!("it expands to more than {}MiB", limit / MIB as u64));
         }
-        decoded.map_err(|cause| match input.is_empty() {
-            true => error!("it is a damaged {} file, or is cut short", format.name()),
-            false => error!("it is a damaged {} file ({cause})", format.name()),
+        decoded.map_err(|cause| {
+            if input.is_empty() {
+                error!("it is a damaged {} file, or is cut short", format.name())
+            } else {
+                error!("it is a damaged {} file ({cause})", format.name())
+            }
         })?;
         // Linux's build ends a compressed kernel with its expanded size.
         if input == (output.len() as u32).to_le_bytes() {

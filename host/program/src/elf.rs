@@ -5,7 +5,7 @@ use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
-use crate::{Result, error};
+use crate::error::{Result, error};
 
 /// Far more than any linker makes, and few enough to check each against the rest.
 const MAX_SEGMENTS: usize = 256;

@@ -1,45 +1,14 @@
 //! Reads the programs that domains run. A file means the same whether it is packed into a boot
 //! image or downloaded into a sandbox, because both go through here.
+//!
+//! Any file may be hostile. Each number in one is checked before it is used, and a compressed file
+//! expands to no more than its caller's limit.
 
 #![forbid(unsafe_code)]
 
 pub mod compression;
 pub mod elf;
+mod error;
 pub mod program;
 
-use std::fmt::{self, Display};
-
-type Result<T> = std::result::Result<T, Error>;
-
-/// Why a file is not a program.
-#[derive(Clone, Debug)]
-pub struct Error {
-    /// A clause that calls the file "it".
-    pub message: String,
-    /// How to mend it.
-    pub help: Option<&'static str>,
-}
-
-impl Error {
-    fn help(self, help: &'static str) -> Self {
-        let help = Some(help);
-        Self { help, ..self }
-    }
-}
-
-impl Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
-        self.help.map_or(Ok(()), |help| write!(f, "; {help}"))
-    }
-}
-
-impl std::error::Error for Error {}
-
-/// Makes an [`Error`] from a format string.
-macro_rules! error {
-    ($($format:tt)*) => {
-        $crate::Error { message: format!($($format)*), help: None }
-    };
-}
-use error;
+pub use self::error::Error;

@@ -6,8 +6,9 @@ use bartizan_abi::image::{ADDRESS_LIMIT, Span};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
+use crate::compression;
 use crate::elf::{Elf, Segment};
-use crate::{Result, compression, error};
+use crate::error::{Result, error};
 
 const MIB: u64 = 1 << 20;
 /// The most that a compressed kernel may expand to.
@@ -190,7 +191,8 @@ fn declared_length(image: &[u8], pe_offset: usize) -> Option<u64> {
             *pe.get(at..)?.first_chunk()?,
         )))
     };
-    let (count, optional_header) = (half(2)?, half(16)?);
+    let count = half(2)?;
+    let optional_header = half(16)?;
     let (sections, _) = pe.get(20 + optional_header..)?.as_chunks::<SECTION>();
     let end = |section: &[u8; SECTION]| {
         let word = |index: usize| u64::from(u32::from_le_bytes(section.as_chunks().0[index]));
