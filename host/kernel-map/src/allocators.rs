@@ -6,8 +6,9 @@
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::Feature;
 
-use crate::code::{References, call_target};
-use crate::{Error, Kernel};
+use crate::code::{Xrefs, call_target};
+use crate::error::Error;
+use crate::kernel::Kernel;
 
 const UNRECOGNISED: Error = Error::Unrecognised("allocators of code");
 
@@ -38,9 +39,10 @@ const MAX_CALLERS: usize = 16;
 pub fn find<const N: usize>(kernel: &Kernel) -> Result<[[Span; N]; 4], Error> {
     let symbols = &kernel.symbols;
     let calling = |names: &[&str], callees: &[&str]| {
-        let (mut functions, callees) = (symbols.functions(names), symbols.functions(callees));
+        let mut functions = symbols.functions(names);
+        let callees = symbols.functions(callees);
         functions.retain(|&function| {
-            let calls = References::of(kernel.image, &[function]).calls;
+            let calls = Xrefs::of(kernel.image, &[function]).calls;
             callees.iter().any(|callee| calls.contains(&callee.start))
         });
         functions
@@ -67,10 +69,10 @@ pub fn find<const N: usize>(kernel: &Kernel) -> Result<[[Span; N]; 4], Error> {
     let is_missing = |(feature, sign): (Feature, &str)| {
         found[feature as usize][0].size == 0 && symbols.has_function(sign)
     };
-    match SIGNS.into_iter().any(is_missing) {
-        true => Err(UNRECOGNISED),
-        false => Ok(found),
+    if SIGNS.into_iter().any(is_missing) {
+        return Err(UNRECOGNISED);
     }
+    Ok(found)
 }
 
 /// The feature that `function` works for, by its name or those of its nearest callers.
@@ -107,8 +109,8 @@ fn callers(kernel: &Kernel, callees: &[Span]) -> Result<Vec<Span>, Error> {
         }
     }
     found.dedup();
-    match found.len() > MAX_CALLERS {
-        true => Err(UNRECOGNISED),
-        false => Ok(found),
+    if found.len() > MAX_CALLERS {
+        return Err(UNRECOGNISED);
     }
+    Ok(found)
 }

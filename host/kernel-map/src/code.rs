@@ -36,9 +36,16 @@ pub fn call_target(at: u64, word: u32) -> Option<u64> {
     integrity::call_target(at as i64, word)?.try_into().ok()
 }
 
-/// The addresses that a function forms, in the order of its instructions.
+/// Where the branch in the Image's header leads. An EFI kernel has it second, after "MZ".
+pub fn entry(image: Image) -> Option<u64> {
+    [0, 4]
+        .into_iter()
+        .find_map(|at| branch_target(at, image.u32(at)?))
+}
+
+/// A function's cross-references: the addresses that it forms, in the order of its instructions.
 #[derive(Default)]
-pub struct References {
+pub struct Xrefs {
     /// By ADRP.
     pub pages: Vec<u64>,
     /// By adding a constant to one of those pages, or to such a sum.
@@ -49,7 +56,7 @@ pub struct References {
     pub calls: Vec<u64>,
 }
 
-impl References {
+impl Xrefs {
     /// The functions of interest are shorter than this, and the limit bounds later searches.
     const LONGEST_FUNCTION: u64 = 32 << 10;
     /// Bounds the copies and parts of a function, of which a hostile file can list any number.
@@ -84,7 +91,8 @@ impl References {
                 registers[destination] = source.map(|base| base + u64::from(field(word, 10, 12)));
                 self.addresses.extend(registers[destination]);
             } else if word & LOAD_PAIR_MASK == LOAD_PAIR {
-                let (index, size) = (sign_extend(field(word, 15, 7), 7), 4 << field(word, 31, 1));
+                let index = sign_extend(field(word, 15, 7), 7);
+                let size = 4 << field(word, 31, 1);
                 loads(index * size, size as u64);
                 loads((index + 1) * size, size as u64);
             } else if let Some((distance, size)) = load(word) {

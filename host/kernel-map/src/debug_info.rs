@@ -11,9 +11,10 @@ use gimli::{DwarfSections, LittleEndian, SectionId};
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 
+use crate::dwarf;
+use crate::error::Error;
 use crate::image::Image;
 use crate::types::{self, Types};
-use crate::{Error, dwarf};
 
 type Elf<'a> = ElfFile64<'a, object::LittleEndian>;
 
@@ -53,7 +54,8 @@ impl DebugInfo {
 
     fn from_elf(elf: &Elf<'_>) -> Result<Self, Error> {
         let build_id = elf.build_id().map_err(|_| DAMAGED)?;
-        let (build_id, symbols) = (build_id.filter(|id| id.len() >= 8), symbols(elf)?);
+        let build_id = build_id.filter(|id| id.len() >= 8);
+        let symbols = symbols(elf)?;
         if build_id.is_none() && !symbols.is_empty() {
             return Err(Error::DebugInfo(
                 "it has no build ID by which to match it with the Image",
@@ -61,9 +63,10 @@ impl DebugInfo {
         }
         let btf = section(elf, ".BTF")?;
         Ok(Self {
-            btf: match btf.is_empty() {
-                true => btf_from_dwarf(elf)?,
-                false => btf.into_owned(),
+            btf: if btf.is_empty() {
+                btf_from_dwarf(elf)?
+            } else {
+                btf.into_owned()
             },
             build_id: build_id.map(Vec::from),
             symbols,
@@ -139,12 +142,13 @@ fn btf_from_dwarf(elf: &Elf<'_>) -> Result<Vec<u8>, Error> {
     let btf = dwarf::to_btf(&dwarf).map_err(|cause| Error::DebugInfo(cause.0))?;
     // Reduced DWARF has a structure only where a source file is named like its header. That may hold
     // for `sched.h`, and never holds for `mm_types.h`.
-    match Types::parse(&btf).is_some_and(|types| types.size("mm_struct").is_ok()) {
-        true => Ok(btf),
-        false => Err(Error::DebugInfo(
+    if Types::parse(&btf).is_some_and(|types| types.size("mm_struct").is_ok()) {
+        Ok(btf)
+    } else {
+        Err(Error::DebugInfo(
             "its DWARF lacks the kernel's structures: build the kernel without \
              CONFIG_DEBUG_INFO_REDUCED and CONFIG_DEBUG_INFO_SPLIT",
-        )),
+        ))
     }
 }
 

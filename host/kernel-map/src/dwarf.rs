@@ -68,7 +68,8 @@ struct Translator<'a> {
 
 impl<'a> Translator<'a> {
     fn unit(&mut self, unit: &'a Unit<'a>) -> Result<(), Unreadable> {
-        let (mut entries, mut entry) = (unit.entries_raw(None)?, Entry::null());
+        let mut entries = unit.entries_raw(None)?;
+        let mut entry = Entry::null();
         while !entries.is_empty() {
             // Nearly all entries are about code, and skipping one is much quicker than reading it.
             let mut skipper = entries.clone();
@@ -93,7 +94,8 @@ impl<'a> Translator<'a> {
 
     fn named_structure(&mut self, unit: &'a Unit<'a>, entry: &Entry<'a>) -> Result<(), Unreadable> {
         // A declaration has no size.
-        let (name, size) = (self.name(unit, entry)?, number(entry, dw::DW_AT_byte_size));
+        let name = self.name(unit, entry)?;
+        let size = number(entry, dw::DW_AT_byte_size);
         if let Some(size) = size.filter(|_| !name.is_empty() && entry.depth() == 1)
             && (self.structures).insert((name, size, number(entry, dw::DW_AT_decl_line)))
         {
@@ -136,7 +138,8 @@ impl<'a> Translator<'a> {
             return Err(DAMAGED);
         }
         self.step()?;
-        let (entry, depth) = (unit.entry(offset)?, depth + 1);
+        let entry = unit.entry(offset)?;
+        let depth = depth + 1;
         let id = match (entry.tag(), number(&entry, dw::DW_AT_byte_size)) {
             (dw::DW_TAG_pointer_type, _) => self.btf.add(0, kind::POINTER, 0, VOID, &[]),
             (dw::DW_TAG_base_type | dw::DW_TAG_enumeration_type, Some(size)) => {
@@ -170,9 +173,10 @@ impl<'a> Translator<'a> {
     ) -> Result<u32, Unreadable> {
         let mut members = Vec::new();
         for member in self.children(unit, entry, dw::DW_TAG_member)? {
-            let offset = match member.has_attr(dw::DW_AT_data_member_location) {
-                true => number(&member, dw::DW_AT_data_member_location),
-                false => Some(0),
+            let offset = if member.has_attr(dw::DW_AT_data_member_location) {
+                number(&member, dw::DW_AT_data_member_location)
+            } else {
+                Some(0)
             };
             let bits = offset.and_then(|offset| offset.checked_mul(8));
             if let Some(bits) = bits.filter(|_| !member.has_attr(dw::DW_AT_bit_size)) {
@@ -185,7 +189,8 @@ impl<'a> Translator<'a> {
             }
         }
         let count = u16::try_from(members.len() / 3).map_err(|_| DAMAGED)?;
-        let (name, size) = (self.btf.string(name), number(entry, dw::DW_AT_byte_size));
+        let name = self.btf.string(name);
+        let size = number(entry, dw::DW_AT_byte_size);
         Ok((self.btf).add(name, kind::STRUCT, count, size.ok_or(DAMAGED)?, &members))
     }
 
@@ -218,7 +223,8 @@ impl<'a> Translator<'a> {
         tag: dw::DwTag,
     ) -> Result<Vec<Entry<'a>>, Unreadable> {
         let mut tree = unit.entries_tree(Some(parent.offset()))?;
-        let (mut children, mut found) = (tree.root()?.children(), Vec::new());
+        let mut children = tree.root()?.children();
+        let mut found = Vec::new();
         while let Some(child) = children.next()? {
             self.step()?;
             if found.len() > u16::MAX.into() {
@@ -248,9 +254,10 @@ impl<'a> Translator<'a> {
 
     fn step(&mut self) -> Result<(), Unreadable> {
         self.steps += 1;
-        match self.steps < MAX_STEPS && self.btf.strings.len() < 1 << 30 {
-            true => Ok(()),
-            false => Err(Unreadable("it has more types than any kernel")),
+        if self.steps < MAX_STEPS && self.btf.strings.len() < 1 << 30 {
+            Ok(())
+        } else {
+            Err(Unreadable("it has more types than any kernel"))
         }
     }
 }
@@ -294,7 +301,8 @@ impl<'a> Writer<'a> {
     }
 
     fn finish(self) -> Vec<u8> {
-        let (types, strings) = (4 * self.words.len() as u32, self.strings.len() as u32 + 1);
+        let types = 4 * self.words.len() as u32;
+        let strings = self.strings.len() as u32 + 1;
         let header = [24, 0, types, types, strings];
         let words = Vec::from_iter(header.iter().chain(&self.words).map(|word| word.to_le()));
         [&crate::types::MAGIC, words.as_bytes(), &[0], &self.strings].concat()

@@ -1,6 +1,6 @@
 //! Bounds-checked reads from an arm64 `Image`.
 
-use crate::{Error, code};
+use crate::error::Error;
 
 /// A file with an arm64 Linux header, small enough that every offset fits 31 bits.
 #[derive(Clone, Copy)]
@@ -18,13 +18,6 @@ impl<'a> Image<'a> {
             && image.u32(Self::FLAGS).map(|flags| flags & Self::BIG_ENDIAN) == Some(0)
             && i32::try_from(file.len()).is_ok();
         recognised.then_some(image).ok_or(Error::NotAnImage)
-    }
-
-    /// Where the branch in the header leads. An EFI kernel has it second, after "MZ".
-    pub fn entry(self) -> Option<u64> {
-        [0, 4]
-            .into_iter()
-            .find_map(|at| code::branch_target(at, self.u32(at)?))
     }
 
     /// Whether the kernel's pages are 4 KiB.

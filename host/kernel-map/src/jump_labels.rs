@@ -4,8 +4,9 @@
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::{self, NOP, Site};
 
+use crate::error::Error;
+use crate::kernel::Kernel;
 use crate::tables::Table;
-use crate::{Error, Kernel};
 
 pub const TABLE: Table = Table {
     title: "jump table",
@@ -40,6 +41,7 @@ fn entry(kernel: &Kernel, at: u64) -> Option<(u64, u32)> {
         let target = kernel.image.relative(at + field);
         target.filter(|&target| kernel.is_instruction(target))
     };
-    let (site, target) = (instruction(0)?, instruction(4)?);
+    let site = instruction(0)?;
+    let target = instruction(4)?;
     Some((site, integrity::branch(site as i64, target as i64)?))
 }

@@ -16,8 +16,8 @@ use std::collections::HashMap;
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::SymbolTable;
 
-use crate::Error;
-use crate::code::References;
+use crate::code::{self, Xrefs};
+use crate::error::Error;
 use crate::image::Image;
 
 /// Debian's 6.12, which lists data too, has a tenth of this.
@@ -55,11 +55,11 @@ impl Symbols {
             symbols.get("record_mmu_state"),
         ) {
             (Err(_), Some(callee)) => {
-                let code = image.entry().map(|at| Span::new(at, 4));
-                let calls = References::of(image, code.as_slice()).calls;
+                let code = code::entry(image).map(|at| Span::new(at, 4));
+                let calls = Xrefs::of(image, code.as_slice()).calls;
                 (callee, calls.into_iter().next())
             }
-            (entry, _) => (entry?, image.entry()),
+            (entry, _) => (entry?, code::entry(image)),
         };
         let first = real.and_then(|at| at.checked_sub(listed));
         symbols.table.bias = first.ok_or(Error::Unrecognised("entry point"))?;

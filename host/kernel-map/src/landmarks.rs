@@ -2,10 +2,11 @@
 
 use bartizan_abi::image::{PAGE, Span};
 
-use crate::code::References;
+use crate::code::{self, Xrefs};
+use crate::error::Error;
 use crate::image::Image;
 use crate::kallsyms::Symbols;
-use crate::{Error, Kernel};
+use crate::kernel::Kernel;
 
 /// The alignment of the kernel's segments, which is also its largest page.
 const SEGMENT: u64 = 64 << 10;
@@ -15,9 +16,10 @@ const SEGMENT: u64 = 64 << 10;
 /// That is the kernel's top-level page table. It changes at run time, and is the last thing in the
 /// read-only segment.
 pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
-    let start = match header_is_code(image, symbols) {
-        true => 0,
-        false => symbols.require("_stext")?,
+    let start = if header_is_code(image, symbols) {
+        0
+    } else {
+        symbols.require("_stext")?
     };
     let code_end = symbols.require("_etext")?;
     let init = symbols.require("_sinittext")?;
@@ -29,14 +31,14 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
     // order. Both are empty in the file.
     // Where that code is unlisted, it is in the identity map's one page, with the entry.
     let identity_map = || {
-        let entry = image.entry().filter(|at| (code_end..init).contains(at))?;
+        let entry = code::entry(image).filter(|at| (code_end..init).contains(at))?;
         Some(Span::new(entry - entry % PAGE, PAGE))
     };
     let startup = symbols.extent("secondary_startup").or_else(identity_map);
     let startup = startup.ok_or(Error::MissingSymbol("secondary_startup"))?;
     let ends_the_segment = |page: u64| page >= code_end && page < init && init - page <= SEGMENT;
     let is_empty = |page: u64| image.bytes(page, PAGE) == Some(&[0; PAGE as usize]);
-    let swapper = References::of(image, &[startup])
+    let swapper = Xrefs::of(image, &[startup])
         .pages
         .into_iter()
         .filter(|&page| ends_the_segment(page) && is_empty(page))
@@ -45,7 +47,7 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
         .ok_or(Error::Unrecognised("top-level page table"))?;
 
     // The payload expects KPTI's table for user space, which this fills, two pages before.
-    let isolation = References::of(image, &symbols.functions(&["map_entry_trampoline"])).pages;
+    let isolation = Xrefs::of(image, &symbols.functions(&["map_entry_trampoline"])).pages;
     let has_user_table = isolation.iter().any(|page| page + 2 * PAGE == swapper);
     if image.has_small_pages() && !isolation.is_empty() && !has_user_table {
         return Err(Error::Unrecognised("page table for user space"));
@@ -59,8 +61,8 @@ pub fn sealed_range(image: Image, symbols: &Symbols) -> Result<Span, Error> {
 /// it as data, and so seal it a second time with the constants.
 fn header_is_code(image: Image, symbols: &Symbols) -> bool {
     let seals_it = |name| {
-        let references = References::of(image, &symbols.functions(&[name]));
-        references.pages.contains(&0)
+        let xrefs = Xrefs::of(image, &symbols.functions(&[name]));
+        xrefs.pages.contains(&0)
     };
     seals_it("mark_linear_text_alias_ro") && !seals_it("mark_rodata_ro")
 }
@@ -73,7 +75,7 @@ pub fn system_call_table(kernel: &Kernel) -> Option<Span> {
         symbols, pointers, ..
     } = kernel;
     let handlers = [Some(symbols.get(CALLS[0])?), Some(symbols.get(CALLS[1])?)];
-    let start = (kernel.references(&["do_el0_svc"]).addresses)
+    let start = (kernel.xrefs(&["do_el0_svc"]).addresses)
         .into_iter()
         .chain(symbols.get("sys_call_table"))
         .filter(|&table| kernel.watched.contains(Span::new(table, 16)))

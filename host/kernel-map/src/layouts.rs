@@ -1,11 +1,15 @@
 //! Where the kernel keeps its processes, modules and allocations, and how they are laid out.
+//!
+//! Each field is looked up with the size that the payload reads, so a field that has changed its size
+//! makes the check unavailable, and is never misread.
 
 use bartizan_abi::integrity::{Areas, ModuleName, ModuleText, Modules, Processes};
-
 use zerocopy::FromZeros;
 
+use crate::error::Error;
+use crate::kernel::Kernel;
 use crate::types::Types;
-use crate::{Error, Kernel, allocators};
+use crate::{allocators, variables};
 
 const POINTER: u64 = 8;
 const LIST: u64 = 16;
@@ -14,9 +18,10 @@ const TREE_NODE: u64 = 24;
 /// The first task, which the Image holds, is not laid out as the types say.
 pub const NO_TASK_LIST: Error = Error::Unrecognised("task list");
 
+/// What the check of processes needs to walk the task list and the table of process IDs.
 pub fn processes(kernel: &Kernel, btf: &Types) -> Result<Processes, Error> {
-    let init_task = kernel.exported("init_task")?;
-    let namespace = kernel.exported("init_pid_ns")?;
+    let init_task = variables::exported(kernel, "init_task")?;
+    let namespace = variables::exported(kernel, "init_pid_ns")?;
     let list = btf.field("task_struct.tasks", LIST)?;
     let reaper = btf.field("pid_namespace.child_reaper", POINTER)?;
     let leader = btf.field("task_struct.group_leader", POINTER)?;
@@ -49,10 +54,12 @@ pub fn processes(kernel: &Kernel, btf: &Types) -> Result<Processes, Error> {
     })
 }
 
+/// Whether the kernel can load modules at all.
 pub fn loads_modules(kernel: &Kernel) -> bool {
     kernel.symbols.has_function("load_module")
 }
 
+/// What the check of modules needs to walk their list and their tree.
 pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
     let states = ["LIVE", "COMING", "GOING", "UNFORMED"];
     let states = states.map(|state| btf.constant(&format!("MODULE_STATE_{state}")));
@@ -63,14 +70,21 @@ pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
     if !has("__mod_tree_insert") {
         return Err(Error::Needs("CONFIG_MODULES_TREE_LOOKUP"));
     }
-    let loads = kernel.loaded_by(&["print_modules"], POINTER);
-    let head = kernel.variable("modules", loads, |at| kernel.pointers.is_empty_list(at))?;
+    let loads = variables::loaded_by(kernel, &["print_modules"], POINTER);
+    let head = variables::variable(kernel, "modules", loads, |at| {
+        kernel.pointers.is_empty_list(at)
+    })?;
     // An empty tree's range of addresses starts at the highest.
     let lowest = btf.field("mod_tree_root.addr_min", 8)?;
     let is_empty_tree = |at| kernel.image.u64(at + lowest) == Some(u64::MAX);
-    let users = kernel.references(&["__mod_tree_insert", "mod_tree_insert", "mod_tree_remove"]);
+    let users = kernel.xrefs(&["__mod_tree_insert", "mod_tree_insert", "mod_tree_remove"]);
     let loads = users.loads.iter().map(|load| load.start);
-    let tree = kernel.variable("mod_tree", loads.chain(users.addresses), is_empty_tree)?;
+    let tree = variables::variable(
+        kernel,
+        "mod_tree",
+        loads.chain(users.addresses),
+        is_empty_tree,
+    )?;
 
     let in_tree = |path, size| Ok(kernel.offset(tree + btf.field(path, size)?));
     let array = |items, length| Ok([btf.field(items, POINTER)?, btf.field(length, 4)?]);
@@ -123,6 +137,7 @@ pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
     Ok(layout)
 }
 
+/// What the check of executable memory needs to find who allocated an address.
 pub fn areas(kernel: &Kernel, btf: &Types) -> Result<Areas, Error> {
     let mut layout = Areas {
         node: btf.field("vmap_area.rb_node", TREE_NODE)?,
@@ -136,11 +151,22 @@ pub fn areas(kernel: &Kernel, btf: &Types) -> Result<Areas, Error> {
     // Linux 6.9 replaced the one tree with an array, which at first has a single element.
     if let Ok(stride) = btf.size("vmap_node") {
         let readers: [&[_]; 2] = [&["find_vmap_area"], &["vmap_node_shrink_count"]];
-        let loads = |size| kernel.loaded_by_both(readers, size);
-        let is_array = |at| (kernel.pointers.get(at)).is_some_and(|to| kernel.is_variable(to));
+        let loads = |size| variables::loaded_by_both(kernel, readers, size);
+        let is_array =
+            |at| (kernel.pointers.get(at)).is_some_and(|to| variables::is_variable(kernel, to));
         let is_one = |at| kernel.image.u32(at) == Some(1);
-        layout.trees = kernel.offset(kernel.variable("vmap_nodes", loads(POINTER), is_array)?);
-        layout.count = kernel.offset(kernel.variable("nr_vmap_nodes", loads(4), is_one)?);
+        layout.trees = kernel.offset(variables::variable(
+            kernel,
+            "vmap_nodes",
+            loads(POINTER),
+            is_array,
+        )?);
+        layout.count = kernel.offset(variables::variable(
+            kernel,
+            "nr_vmap_nodes",
+            loads(4),
+            is_one,
+        )?);
         layout.root = btf.field("vmap_node.busy.root", POINTER)?;
         layout.stride = stride;
     } else {
@@ -150,11 +176,16 @@ pub fn areas(kernel: &Kernel, btf: &Types) -> Result<Areas, Error> {
             "find_unlink_vmap_area",
             "__find_vmap_area",
         ];
-        let mut loads = kernel.loaded_by_both([&finders, &removers], POINTER);
+        let mut loads = variables::loaded_by_both(kernel, [&finders, &removers], POINTER);
         // A search starts at the root. What seems to be loaded later is some node's field.
         loads.truncate(1);
         let starts_empty = |at| kernel.image.u64(at).unwrap_or(0) == 0;
-        layout.trees = kernel.offset(kernel.variable("vmap_area_root", loads, starts_empty)?);
+        layout.trees = kernel.offset(variables::variable(
+            kernel,
+            "vmap_area_root",
+            loads,
+            starts_empty,
+        )?);
     }
     Ok(layout)
 }

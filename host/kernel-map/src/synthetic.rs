@@ -154,7 +154,9 @@ pub fn with_tracer(pointers: bool, more: &[(&str, usize)]) -> Vec<u8> {
 }
 
 fn kallsyms(layout: Layout, symbols: &[(String, usize)]) -> Vec<u8> {
-    let (mut offsets, mut names, mut markers) = (vec![], vec![], vec![]);
+    let mut offsets = vec![];
+    let mut names = vec![];
+    let mut markers = vec![];
     for (number, (name, at)) in symbols.iter().enumerate() {
         offsets.extend(((at - STEXT) as u32).to_le_bytes());
         if number % 256 == 0 {
@@ -167,7 +169,8 @@ fn kallsyms(layout: Layout, symbols: &[(String, usize)]) -> Vec<u8> {
         }
         names.extend(compressed.bytes());
     }
-    let (mut tokens, mut index) = (vec![], vec![]);
+    let mut tokens = vec![];
+    let mut index = vec![];
     for token in 0..=u8::MAX {
         index.extend((tokens.len() as u16).to_le_bytes());
         match token {
@@ -176,7 +179,8 @@ fn kallsyms(layout: Layout, symbols: &[(String, usize)]) -> Vec<u8> {
         }
     }
     let decoy = (b'0'..=b'9').flat_map(|digit| [digit, 0]).collect();
-    let (base, count) = (vec![0; 8], (symbols.len() as u64).to_le_bytes().to_vec());
+    let base = vec![0; 8];
+    let count = (symbols.len() as u64).to_le_bytes().to_vec();
     let mut parts = match layout {
         Layout::Old => [decoy, offsets, base, count, names, markers, tokens, index],
         Layout::New => [decoy, count, names, markers, tokens, index, offsets, base],

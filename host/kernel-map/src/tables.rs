@@ -2,7 +2,8 @@
 
 use bartizan_abi::image::Span;
 
-use crate::{Error, Kernel};
+use crate::error::Error;
+use crate::kernel::Kernel;
 
 /// Bounds the time spent on addresses that only look like the start of a table.
 const MAX_CANDIDATES: usize = 64;
@@ -31,7 +32,7 @@ impl Table {
         if !kernel.symbols.has_function(self.reader) {
             return Ok(None);
         }
-        let mut bounds = kernel.references(&[self.reader]).addresses;
+        let mut bounds = kernel.xrefs(&[self.reader]).addresses;
         bounds.sort_unstable();
         bounds.dedup();
         let [first, last] = self.bounds;

@@ -3,9 +3,10 @@
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::{self, NOP, Site};
 
-use crate::code::{References, call_target};
+use crate::code::{Xrefs, call_target};
+use crate::error::Error;
+use crate::kernel::Kernel;
 use crate::tables::Table;
-use crate::{Error, Kernel};
 
 const TABLE: Table = Table {
     title: "table of traceable functions",
@@ -72,10 +73,8 @@ impl Tracing {
         const LONGEST_STUB: u64 = 64;
         let mut stubs = (kernel.symbols).functions_where(|name| name.starts_with("bpf_lsm_"));
         stubs.retain(|&stub| {
-            let references = || References::of(kernel.image, &[stub]);
-            stub.size <= LONGEST_STUB
-                && references().pages.is_empty()
-                && references().calls.is_empty()
+            let xrefs = || Xrefs::of(kernel.image, &[stub]);
+            stub.size <= LONGEST_STUB && xrefs().pages.is_empty() && xrefs().calls.is_empty()
         });
         let sites = &mut self.sites;
         sites.sort_unstable_by_key(|site| site.offset);
@@ -107,9 +106,10 @@ impl Tracing {
 fn has_pointers(kernel: &Kernel, entries: &[u64]) -> Result<bool, Error> {
     let before_a_function = |&&entry: &&u64| kernel.symbols.starts_at(entry + 8);
     let pointers = 2 * entries.iter().filter(before_a_function).count() > entries.len();
-    match pointers == kernel.symbols.get("ftrace_call").is_none() {
-        true => Ok(pointers),
-        false => Err(Error::Unrecognised("layout of traceable functions")),
+    if pointers == kernel.symbols.get("ftrace_call").is_none() {
+        Ok(pointers)
+    } else {
+        Err(Error::Unrecognised("layout of traceable functions"))
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use crate::Error;
+use crate::error::Error;
 use crate::image::Image;
 
 /// The magic number, version 1 and no flags. The length of the header follows.
@@ -88,7 +88,8 @@ impl<'a> Types<'a> {
         let mut words = section(types_at, types_size)?.as_chunks().0;
         while let Some((common, rest)) = words.split_first_chunk() {
             let [name, info, size_or_type] = common.map(u32::from_le_bytes);
-            let (kind, count) = (info >> 24 & 0x1F, info as usize & 0xFFFF);
+            let kind = info >> 24 & 0x1F;
+            let count = info as usize & 0xFFFF;
             let length = match kind {
                 kind::POINTER | kind::FORWARD..=kind::FUNCTION | kind::FLOAT | kind::TYPE_TAG => 0,
                 kind::INT | kind::VARIABLE | kind::DECLARATION_TAG => 1,
@@ -168,7 +169,8 @@ impl<'a> Types<'a> {
                 if bits % 8 != 0 || parent.has_bit_fields && bits >> 24 != 0 {
                     continue;
                 }
-                let (offset, of_type) = (base + u64::from(bits / 8), self.resolve(id));
+                let offset = base + u64::from(bits / 8);
+                let of_type = self.resolve(id);
                 match self.string(own_name)? {
                     b"" => pending.push((offset, of_type?)),
                     own if own == name.as_bytes() => {

@@ -118,7 +118,8 @@ fn a_tracer_that_is_not_understood_is_refused_and_no_other_layout_is_tried() {
 
 #[test]
 fn the_header_is_watched_only_where_linux_maps_it_as_code() {
-    let (alias, constants) = (STEXT + 0x500, STEXT + 0x600);
+    let alias = STEXT + 0x500;
+    let constants = STEXT + 0x600;
     let functions = [
         ("mark_linear_text_alias_ro", alias),
         ("mark_rodata_ro", constants),
@@ -192,7 +193,9 @@ fn a_jump_table_that_disagrees_with_the_code_is_refused() {
     for (label, place) in LABELS.into_iter().zip(places) {
         let mut image = sound();
         put(&mut image, label, &[BRANCH + 1]);
-        let (kind, place, word) = ("jump label", place.to_owned(), BRANCH + 1);
+        let kind = "jump label";
+        let place = place.to_owned();
+        let word = BRANCH + 1;
         assert_eq!(refusal(&image), Error::Site { kind, place, word });
     }
 }

@@ -97,7 +97,8 @@ fn btf_is_read_alone_or_from_a_section() {
 #[test]
 fn a_vmlinux_gives_its_variables_to_its_own_image_and_to_no_other() {
     let info = DebugInfo::parse(&vmlinux(&["-g"])).unwrap();
-    let (own, other) = (image(b"GNU\0build-id"), image(b"GNU\0build-ie"));
+    let own = image(b"GNU\0build-id");
+    let other = image(b"GNU\0build-ie");
     let symbols = HashMap::<_, _>::from_iter(info.symbols_of(Image::new(&own).unwrap()).unwrap());
     assert_eq!(symbols.get("init_task"), Some(&0x100));
     assert!(!symbols.contains_key("twice") && !symbols.contains_key("function"));
