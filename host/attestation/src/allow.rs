@@ -11,7 +11,7 @@ use hex::FromHex;
 use regex_lite::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_EXCLUDES: usize = 1024;
@@ -52,14 +52,15 @@ impl AllowList {
         // `sha256sum` prints a name's bytes as they are.
         let file = text::decode_lossy(file);
         let file = file.as_bytes();
-        let list = match file.trim_ascii_start().starts_with(b"{") {
-            true => Self::keylime(file)?,
-            false => Self::sums(file)?,
+        let list = if file.trim_ascii_start().starts_with(b"{") {
+            Self::keylime(file)?
+        } else {
+            Self::sums(file)?
         };
-        match list.digests.is_empty() && list.excludes.is_empty() {
-            true => Err(Error("it has no SHA-256 digest".into())),
-            false => Ok(list),
+        if list.digests.is_empty() && list.excludes.is_empty() {
+            return Err(Error("it has no SHA-256 digest".into()));
         }
+        Ok(list)
     }
 
     fn keylime(file: &[u8]) -> Result<Self, Error> {
@@ -238,7 +239,8 @@ mod tests {
 
     #[test]
     fn a_keylime_policy_gives_digests_and_excludes_that_are_anchored() {
-        let (a, sha1) = ("Ab".repeat(32), "12".repeat(20));
+        let a = "Ab".repeat(32);
+        let sha1 = "12".repeat(20);
         let file = format!(
             r#"\u{{FEFF}} {{"meta": {{"version": 1}}, "release": 0, "keyrings": {{}}, "ima-buf": {{}},
                 "digests": {{"/a": ["{a}", "{sha1}"], "/none": []}}, "excludes": ["/tmp/.*", "/a|/b"]}}"#

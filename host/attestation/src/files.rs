@@ -1,4 +1,6 @@
 //! The digests of the files in a root file system or an initramfs.
+//!
+//! Each file gets the path and the digest that the measurer on the device will report for it.
 
 use std::collections::HashMap;
 use std::fs;
@@ -33,8 +35,9 @@ pub fn in_folder(root: &Path) -> io::Result<Vec<Found>> {
     let named = |path: &Path, error: io::Error| {
         io::Error::new(error.kind(), format!("{}: {error}", path.display()))
     };
-    let (device, mut folders, mut found) =
-        (fs::metadata(root)?.dev(), vec![root.to_owned()], Vec::new());
+    let device = fs::metadata(root)?.dev();
+    let mut folders = vec![root.to_owned()];
+    let mut found = Vec::new();
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(&folder).map_err(|error| named(&folder, error))? {
             let (path, metadata) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
@@ -44,7 +47,10 @@ pub fn in_folder(root: &Path) -> io::Result<Vec<Found>> {
                 let digest = bartizan_files::open(&path)
                     .and_then(digest)
                     .map_err(|error| named(&path, error))?;
-                let name = path.strip_prefix(root).unwrap_or(&path).as_os_str();
+                let name = path
+                    .strip_prefix(root)
+                    .map_err(io::Error::other)?
+                    .as_os_str();
                 found.push(([b"/", name.as_bytes()].concat(), digest));
             }
         }
@@ -58,7 +64,8 @@ pub fn in_folder(root: &Path) -> io::Result<Vec<Found>> {
 /// A compressed file in an archive, such as a module, has the digest of its stored bytes. Those are
 /// what the measurer reads when the file is opened.
 pub fn in_initramfs(bytes: &[u8]) -> io::Result<Vec<Found>> {
-    let (mut rest, mut room) = (without_padding(without_bootconfig(bytes)), MAX_EXPANDED);
+    let mut rest = without_padding(without_bootconfig(bytes));
+    let mut room = MAX_EXPANDED;
     let mut found = Vec::new();
     while !rest.is_empty() {
         if compression::is_compressed(rest) {
@@ -73,10 +80,10 @@ pub fn in_initramfs(bytes: &[u8]) -> io::Result<Vec<Found>> {
             rest = archive(rest, &mut found)?;
         }
     }
-    match found.is_empty() {
-        true => Err(io::Error::other("it holds no files")),
-        false => Ok(found),
+    if found.is_empty() {
+        return Err(io::Error::other("it holds no files"));
     }
+    Ok(found)
 }
 
 /// Drops the settings that `bootconfig` appends for Linux. Their size, a checksum and a mark follow them.
@@ -110,7 +117,8 @@ fn archive<'a>(mut input: &'a [u8], found: &mut Vec<Found>) -> io::Result<&'a [u
 fn entries(input: &mut &[u8]) -> io::Result<Vec<Found>> {
     const KIND: u32 = 0o170_000;
     const REGULAR: u32 = 0o100_000;
-    let (mut files, mut linked) = (Vec::new(), HashMap::new());
+    let mut files = Vec::new();
+    let mut linked = HashMap::new();
     loop {
         let mut file = NewcReader::new(&mut *input)?;
         let entry = file.entry().clone();

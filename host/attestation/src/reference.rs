@@ -6,7 +6,8 @@ use bartizan_abi::measure::Digest;
 use bartizan_files::text;
 use serde::{Deserialize, Serialize};
 
-use crate::{AllowList, Error};
+use crate::allow::AllowList;
+use crate::error::Error;
 
 const MAX_FILE: u64 = 256 << 20;
 
@@ -61,10 +62,10 @@ impl Reference {
                 )));
             }
         };
-        match reference.boot.is_empty() {
-            true => Err(Error("it lists nothing under `boot`".into())),
-            false => Ok(reference),
+        if reference.boot.is_empty() {
+            return Err(Error("it lists nothing under `boot`".into()));
         }
+        Ok(reference)
     }
 
     /// The file's contents.

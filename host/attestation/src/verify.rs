@@ -10,9 +10,12 @@ use bartizan_abi::measure::{Digest, Entry, State, name};
 use bartizan_abi::wire::Nonce;
 use bartizan_quote::{PublicKey, Quote};
 
-use crate::{AllowList, Reference, extended, printable, template_hash};
+use crate::allow::AllowList;
+use crate::printable::printable;
+use crate::reference::Reference;
+use crate::register::{extended, template_hash};
 
-/// The most refusals that wait to be reported.
+/// The most programs that the device refused to start, and that wait to be reported.
 const MAX_REFUSALS: usize = 16;
 
 /// What a device may have run.
@@ -77,7 +80,9 @@ pub enum Failure {
 
 impl Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (index, name, digest) = (self.index, printable(&self.name), hex::encode(self.digest));
+        let index = self.index;
+        let name = printable(&self.name);
+        let digest = hex::encode(self.digest);
         write!(f, "entry {index}, {name} (sha256 {digest}),")
     }
 }
@@ -148,7 +153,8 @@ impl Verifier {
     }
 
     fn judge(&mut self, entry: &Entry<'_>) -> Option<Failure> {
-        let (index, releases) = (self.replayed.entries, &self.expected.releases);
+        let index = self.replayed.entries;
+        let releases = &self.expected.releases;
         let fault = || Fault {
             index,
             name: entry.name.to_vec(),

@@ -1,6 +1,10 @@
+use bartizan_abi::measure::Entry;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use sha1::Sha1;
+use sha2::{Digest as _, Sha256};
 
+use super::record::template;
 use super::*;
 use crate::template_hash;
 
@@ -58,9 +62,10 @@ fn signatures_violations_and_other_registers_replay_alike_in_either_form() {
             name: b"/a 00",
         });
         data.extend([&(signature.len() as u32).to_le_bytes(), signature].concat());
-        let (hash, extend) = match is_violation {
-            true => ([0; 20], [0xFF; 32]),
-            false => (Sha1::digest(&data).into(), Sha256::digest(&data).into()),
+        let (hash, extend) = if is_violation {
+            ([0; 20], [0xFF; 32])
+        } else {
+            (Sha1::digest(&data).into(), Sha256::digest(&data).into())
         };
         let length = (data.len() as u32).to_le_bytes();
         binary.extend(
@@ -90,13 +95,11 @@ fn signatures_violations_and_other_registers_replay_alike_in_either_form() {
 #[test]
 fn damage_is_placed_by_record_and_offset() {
     for form in [binary_record, text_record] {
-        let (whole, start) = (
-            list(form),
-            entries()
-                .take(2)
-                .map(|entry| form(&entry).len())
-                .sum::<usize>(),
-        );
+        let whole = list(form);
+        let start = entries()
+            .take(2)
+            .map(|entry| form(&entry).len())
+            .sum::<usize>();
         let mut flipped = whole.clone();
         flipped[start + 70] ^= 1;
         for damaged in [&flipped, &whole[..start + 60]] {
@@ -116,6 +119,19 @@ fn damage_is_placed_by_record_and_offset() {
             .cause
             .contains("cannot have")
     );
+}
+
+#[test]
+fn a_byte_order_mark_is_passed_over_only_at_the_start_of_a_text_list() {
+    let mark = "\u{FEFF}".as_bytes();
+    let text = list(text_record);
+    let marked = [mark, &text].concat();
+    assert_eq!(replay(&marked[..], |_| ()).unwrap().entries, 7);
+
+    let damage = replay(&marked.repeat(2)[..], |_| ()).unwrap_err();
+    assert_eq!((damage.record, damage.offset), (7, marked.len() as u64));
+    let binary = [mark, &list(binary_record)].concat();
+    assert!(replay(&binary[..], |_| ()).is_err());
 }
 
 proptest! {

@@ -42,7 +42,8 @@ fn expectations(allowed: Option<AllowList>) -> Arc<Expectations> {
 }
 
 fn encode(list: List) -> (Vec<u8>, State) {
-    let (mut bytes, mut state) = (Vec::new(), State::default());
+    let mut bytes = Vec::new();
+    let mut state = State::default();
     for &(name, byte) in list {
         let entry = Entry {
             digest: [byte; _],
@@ -135,9 +136,11 @@ fn an_entry_that_is_edited_removed_or_moved_is_an_altered_list() {
 
 #[test]
 fn a_replayed_or_foreign_quote_and_an_overflow_fail_as_such() {
-    let (mut verifier, (list, state)) = (Verifier::new(expectations(None), 0), encode(A));
+    let mut verifier = Verifier::new(expectations(None), 0);
+    let (list, state) = encode(A);
     verifier.feed(&list);
-    let (key, other) = (Signer::new(&[1; _]).public(), Signer::new(&[2; _]).public());
+    let key = Signer::new(&[1; _]).public();
+    let other = Signer::new(&[2; _]).public();
     let replayed = Evidence {
         nonce: [8; _],
         ..quoted(state)
@@ -192,10 +195,8 @@ fn releases_that_differ_only_in_their_lists_are_told_apart_by_what_runs() {
         releases: [20, 21].map(same_image).into(),
         allowed: Vec::new(),
     });
-    let (verifier, mut ran) = (
-        &mut Verifier::new(expected, 0),
-        [A, &[("/new", 21)]].concat(),
-    );
+    let verifier = &mut Verifier::new(expected, 0);
+    let mut ran = [A, &[("/new", 21)]].concat();
     assert_eq!(verdict(verifier, &ran, &ran).unwrap(), "21");
     ran.push(("/old", 20));
     assert!(matches!(
