@@ -111,12 +111,16 @@ impl AllowList {
                 _ => words.next(),
             };
             let digits = digits.unwrap_or_default();
-            let digest = Digest::from_hex(digits).map_err(|_| {
-                Error(match (hex::decode(digits).is_ok(), digits.len()) {
-                    (true, 32 | 40 | 96 | 128) => format!("line {number} has another hash than SHA-256; use `sha256sum`"),
-                    _ => format!("line {number} does not start with a SHA-256 digest, as `sha256sum` prints it"),
-                })
-            })?;
+            let Ok(digest) = Digest::from_hex(digits) else {
+                let why = match digits.len() {
+                    // The lengths of MD5, SHA-1, SHA-384 and SHA-512.
+                    32 | 40 | 96 | 128 if hex::decode(digits).is_ok() => {
+                        "has another hash than SHA-256; use `sha256sum`"
+                    }
+                    _ => "does not start with a SHA-256 digest, as `sha256sum` prints it",
+                };
+                return Err(Error(format!("line {number} {why}")));
+            };
             list.digests.insert(digest);
         }
         Ok(list)

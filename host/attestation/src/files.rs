@@ -86,7 +86,8 @@ pub fn in_initramfs(bytes: &[u8]) -> io::Result<Vec<Found>> {
     Ok(found)
 }
 
-/// Drops the settings that `bootconfig` appends for Linux. Their size, a checksum and a mark follow them.
+/// Drops the settings that `bootconfig` appends for Linux. Their size, a checksum and a mark follow
+/// them.
 fn without_bootconfig(initramfs: &[u8]) -> &[u8] {
     let archives = || {
         let marked = initramfs.strip_suffix(b"#BOOTCONFIG\n")?;

@@ -102,7 +102,8 @@ fn recognise(list: &mut impl BufRead) -> io::Result<(Form, u64)> {
     const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
 
     let start = list.fill_buf()?;
-    // A binary list starts with a register's number, in 32 little-endian bits. Text has no zero byte.
+    // A binary list starts with a register's number, in 32 little-endian bits. Text has no zero
+    // byte.
     if start.get(1) == Some(&0) {
         let hash_length = binary::hash_length(start);
         return Ok((Form::Binary { hash_length }, 0));

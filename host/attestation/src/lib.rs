@@ -1,7 +1,8 @@
 //! What attestation needs on the host.
 //!
 //! `pack` writes a [`Reference`]. A [`Verifier`] checks a device's quote and list against some of
-//! those, and an [`AllowList`]. [`ima`] reads and writes lists as Linux does, for the standard tools.
+//! those, and an [`AllowList`]. [`ima`] reads and writes lists as Linux does, for the standard
+//! tools.
 //!
 //! A list comes from a device that may be compromised, so nothing here trusts its lengths or names.
 

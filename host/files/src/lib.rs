@@ -1,8 +1,8 @@
 //! How the host's programs read and write files.
 //!
-//! [`read`] takes a limit, and refuses a longer file by its length. [`replace`] and [`create`] make a
-//! file appear whole or not at all, and return once it is on the disk. A [`Draft`] does the same for
-//! a file that is written in pieces, or that must change together with others.
+//! [`read`] takes a limit, and refuses a longer file by its length. [`replace`] and [`create`] make
+//! a file appear whole or not at all, and return once it is on the disk. A [`Draft`] does the same
+//! for a file that is written in pieces, or that must change together with others.
 //!
 //! [`text`] decodes what was read, and [`spelling`] suggests what a mistyped name in it meant.
 //!

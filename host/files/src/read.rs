@@ -7,7 +7,8 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
-/// Opens a regular file for reading. Anything else is refused at once, with [`ErrorKind::InvalidInput`].
+/// Opens a regular file for reading. Anything else is refused at once, with
+/// [`ErrorKind::InvalidInput`].
 pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
     // Merely opening a device can set it going, so look first.
     require_regular(&fs::metadata(&path)?)?;

@@ -1,10 +1,11 @@
-//! Atomic writes. Whatever stops the program or the machine, a path holds what it held before or the
-//! whole of the new file.
+//! Atomic writes. Whatever stops the program or the machine, a path holds what it held before or
+//! the whole of the new file.
 //!
-//! A draft is written in its destination's folder, and synced. It is then renamed into place, and the
-//! folder is synced. Where Linux has `O_TMPFILE`, a draft has no name until it is whole, so a kill
-//! leaves nothing of it. It does have one just before its rename, and all along on FAT, NFS and macOS.
-//! Its writer holds a lock on it, so the next draft in that folder can tell an orphan, and removes it.
+//! A draft is written in its destination's folder, and synced. It is then renamed into place, and
+//! the folder is synced. Where Linux has `O_TMPFILE`, a draft has no name until it is whole, so a
+//! kill leaves nothing of it. It does have one just before its rename, and all along on FAT, NFS
+//! and macOS. Its writer holds a lock on it, so the next draft in that folder can tell an orphan,
+//! and removes it.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -114,7 +115,8 @@ impl Draft {
             let file = options.write(true).create_new(true).mode(mode).open(path)?;
             file.lock()?;
             if file.metadata()?.nlink() == 0 {
-                // It was taken for an orphan before it was locked. This error asks for another name.
+                // It was taken for an orphan before it was locked. This error asks for another
+                // name.
                 return Err(ErrorKind::AlreadyExists.into());
             }
             Ok(file)
@@ -137,8 +139,9 @@ impl Draft {
         &self.file
     }
 
-    /// Returns once what has been written is on the disk. [`Self::stage`] does that too, but whoever
-    /// has several drafts syncs them all first, so that none has a name while another is flushed.
+    /// Returns once what has been written is on the disk. [`Self::stage`] does that too, but
+    /// whoever has several drafts syncs them all first, so that none has a name while another is
+    /// flushed.
     pub fn sync(&self) -> io::Result<()> {
         self.file.sync_all()
     }
@@ -166,7 +169,8 @@ pub struct Staged {
 }
 
 impl Staged {
-    /// Its name until then, for a library that writes only to a path. That must sync what it writes.
+    /// Its name until then, for a library that writes only to a path. That must sync what it
+    /// writes.
     pub fn path(&self) -> &Path {
         &self.name
     }

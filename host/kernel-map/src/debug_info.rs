@@ -84,8 +84,8 @@ impl DebugInfo {
 
     /// The symbols, once it is proved that they are those of `image`.
     ///
-    /// BTF alone has no symbols. It can be compared only with BTF that the Image has too, and otherwise
-    /// must fit the Image's first task.
+    /// BTF alone has no symbols. It can be compared only with BTF that the Image has too, and
+    /// otherwise must fit the Image's first task.
     pub(crate) fn symbols_of(
         &self,
         image: Image,
@@ -140,8 +140,8 @@ fn btf_from_dwarf(elf: &Elf<'_>) -> Result<Vec<u8>, Error> {
         ));
     }
     let btf = dwarf::to_btf(&dwarf).map_err(|cause| Error::DebugInfo(cause.0))?;
-    // Reduced DWARF has a structure only where a source file is named like its header. That may hold
-    // for `sched.h`, and never holds for `mm_types.h`.
+    // Reduced DWARF has a structure only where a source file is named like its header. That may
+    // hold for `sched.h`, and never holds for `mm_types.h`.
     if Types::parse(&btf).is_some_and(|types| types.size("mm_struct").is_ok()) {
         Ok(btf)
     } else {

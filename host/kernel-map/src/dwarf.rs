@@ -1,8 +1,9 @@
-//! Translates the structures and constants in a kernel's DWARF to BTF, so that one reader serves both.
+//! Translates the structures and constants in a kernel's DWARF to BTF, so that one reader serves
+//! both.
 //!
-//! DWARF describes each type again for every source file that uses it, in hundreds of megabytes. This
-//! reads them once and keeps the first description of each structure. It keeps only what a layout
-//! depends on, so a pointer points to nothing and bit fields are left out.
+//! DWARF describes each type again for every source file that uses it, in hundreds of megabytes.
+//! This reads them once and keeps the first description of each structure. It keeps only what a
+//! layout depends on, so a pointer points to nothing and bit fields are left out.
 
 use std::collections::{HashMap, HashSet};
 
@@ -59,8 +60,8 @@ struct Translator<'a> {
     btf: Writer<'a>,
     /// What each entry became, by the offsets of its unit and of the entry.
     ids: HashMap<(usize, usize), u32>,
-    /// The name, size and source line of each structure so far. Those that differ only in the last two
-    /// are both kept, so that the reader finds the name ambiguous.
+    /// The name, size and source line of each structure so far. Those that differ only in the last
+    /// two are both kept, so that the reader finds the name ambiguous.
     structures: HashSet<(&'a [u8], u32, Option<u32>)>,
     constants: HashSet<&'a [u8]>,
     steps: u32,

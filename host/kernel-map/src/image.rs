@@ -1,4 +1,6 @@
 //! Bounds-checked reads from an arm64 `Image`.
+//!
+//! Offsets come from the file itself, so a read beyond its end is `None` and never a panic.
 
 use crate::error::Error;
 

@@ -48,8 +48,9 @@ impl Symbols {
         let found = alignments.find_map(|align| Self::read_aligned(image, align));
         let mut symbols = found.ok_or(Error::NoSymbols)?;
 
-        // So far, offsets count from the first symbol. The header says where one really is.
-        // From Linux 6.3 the entry is among the constants, which may be unlisted. Its first call is listed.
+        // So far, offsets count from the first symbol. The header says where one really is. From
+        // Linux 6.3 the entry is among the constants, which may be unlisted. Its first call is
+        // listed.
         let (listed, real) = match (
             symbols.require("primary_entry"),
             symbols.get("record_mmu_state"),
@@ -309,8 +310,8 @@ fn split_names<'a>(
         .then_some((stored, names))
 }
 
-/// Reads `count` offsets, if they rise as a real table's do. Returns [`SymbolTable::step`], and each
-/// symbol's distance from the first.
+/// Reads `count` offsets, if they rise as a real table's do. Returns [`SymbolTable::step`], and
+/// each symbol's distance from the first.
 fn read_offsets(image: Image, at: u64, count: usize) -> Option<(u32, Vec<u64>)> {
     let (words, _) = image.bytes(at, 4 * count as u64)?.as_chunks();
     // The base is the first symbol, and the table itself lies far beyond that.

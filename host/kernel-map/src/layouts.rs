@@ -1,7 +1,7 @@
 //! Where the kernel keeps its processes, modules and allocations, and how they are laid out.
 //!
-//! Each field is looked up with the size that the payload reads, so a field that has changed its size
-//! makes the check unavailable, and is never misread.
+//! Each field is looked up with the size that the payload reads, so a field that has changed its
+//! size makes the check unavailable, and is never misread.
 
 use bartizan_abi::integrity::{Areas, ModuleName, ModuleText, Modules, Processes};
 use zerocopy::FromZeros;

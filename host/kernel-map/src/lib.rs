@@ -6,8 +6,9 @@
 //! Every position here is an offset from the Image's first byte, which holds whatever the load
 //! address and KASLR turn out to be.
 //!
-//! Start at `map`, which runs the analysis. `image`, `code`, `kallsyms`, `pointers` and `types` read
-//! the file. `kernel` holds what they found, and each other module finds one kind of thing from it.
+//! Start at `map`, which runs the analysis. `image`, `code`, `kallsyms`, `pointers` and `types`
+//! read the file. `kernel` holds what they found, and each other module finds one kind of thing
+//! from it.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,6 @@
 //! What the pointers in an Image will lead to once the kernel has relocated itself.
+//!
+//! A pointer's value is either in a relocation or, where relocations are packed, in the pointer.
 
 use crate::image::Image;
 
@@ -6,6 +8,7 @@ const R_AARCH64_RELATIVE: u64 = 1027;
 /// The kernel is linked at a multiple of this, in the upper half of the address space.
 const LINK_ALIGNMENT: u64 = 128 << 20;
 
+/// An Image's pointers, each as an offset in that Image.
 pub struct Pointers<'a> {
     image: Image<'a>,
     /// Places and their targets, in rising order.

@@ -8,6 +8,7 @@ use crate::kernel::Kernel;
 /// Bounds the time spent on addresses that only look like the start of a table.
 const MAX_CANDIDATES: usize = 64;
 
+/// How to find one such table.
 pub struct Table {
     /// What an error calls it.
     pub title: &'static str,

@@ -1,4 +1,6 @@
 //! The words that the function tracer rewrites.
+//!
+//! The monitor lets these words change, so each must first be seen to hold what such a site holds.
 
 use bartizan_abi::image::Span;
 use bartizan_abi::integrity::{self, NOP, Site};
@@ -15,9 +17,11 @@ const TABLE: Table = Table {
     entry_size: 8,
 };
 
+/// What the function tracer may rewrite in a kernel.
 #[derive(Debug, Default)]
 pub struct Tracing {
     pub sites: Vec<Site>,
+    /// The offsets of `ftrace_caller` and `ftrace_regs_caller`, which a traced function calls.
     pub tracers: [u32; 2],
     /// Whether each function has a pointer to its tracer.
     pub pointers: bool,

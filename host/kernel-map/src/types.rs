@@ -1,4 +1,5 @@
-//! Reads structures' layouts from BTF: a kernel's own, a separate file's, or what its DWARF came to.
+//! Reads structures' layouts from BTF: a kernel's own, a separate file's, or what its DWARF came
+//! to.
 //!
 //! A few dozen fields are wanted out of some 150,000 types at every packing, so this indexes the
 //! types in place where a general parser would build them all.
@@ -65,7 +66,8 @@ pub struct Types<'a> {
 }
 
 impl<'a> Types<'a> {
-    /// Finds the BTF that a kernel embeds: the one run of types that holds together and describes a task.
+    /// Finds the BTF that a kernel embeds: the one run of types that holds together and describes a
+    /// task.
     pub fn find(image: Image<'a>) -> Result<Self, Error> {
         let bytes = image.tail(0).unwrap_or_default();
         memchr::memmem::find_iter(bytes, &MAGIC)

@@ -1,4 +1,6 @@
 //! Finds variables in a kernel that lists only its code.
+//!
+//! A variable that is not listed is accepted only if exactly one candidate fits.
 
 use crate::error::Error;
 use crate::kernel::Kernel;

@@ -29,8 +29,9 @@ pub struct System {
 
 /// Reads and plans a system, and rehearses its packing.
 ///
-/// Reading and planning take turns, for two reasons. `[policy]` gives types to devices, so those must
-/// be shared out first. And steps that do not depend on each other report their mistakes together.
+/// Reading and planning take turns, for two reasons. `[policy]` gives types to devices, so those
+/// must be shared out first. And steps that do not depend on each other report their mistakes
+/// together.
 fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
     let document = Document::parse(source)?;
     let Declarations {

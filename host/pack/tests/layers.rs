@@ -1,5 +1,5 @@
-//! The crate's modules import one way: `model`, `read`, `plan`, `emit`, in the order in which `lib.rs`
-//! declares them, and with no circle among the files of a folder.
+//! The crate's modules import one way: `model`, `read`, `plan`, `emit`, in the order in which
+//! `lib.rs` declares them, and with no circle among the files of a folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

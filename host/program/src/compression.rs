@@ -1,7 +1,7 @@
 //! Decompresses kernels, modules and initramfs files, in the formats that Linux's build makes.
 //!
-//! The format is told from the content. Every decoder is in Rust, since the agent is built with no C
-//! compiler, and each checks the checksums that its stream carries.
+//! The format is told from the content. Every decoder is in Rust, since the agent is built with no
+//! C compiler, and each checks the checksums that its stream carries.
 
 use std::io::{self, Read};
 
@@ -49,7 +49,8 @@ impl Format {
         }
     }
 
-    /// Moves one stream from `input` to `output`. It stops early once it has added over `room` bytes.
+    /// Moves one stream from `input` to `output`. It stops early once it has added over `room`
+    /// bytes.
     fn decode(self, input: &mut &[u8], output: &mut Vec<u8>, room: u64) -> io::Result<()> {
         let mut drain = |decoder: &mut dyn Read| {
             let mut bounded = decoder.take(room.saturating_add(1));
@@ -89,8 +90,8 @@ pub fn is_compressed(bytes: &[u8]) -> bool {
     Format::of(bytes).is_some()
 }
 
-/// Refuses an initramfs that starts with a stream that [`expand`] reads, but Linux does not. Each is
-/// what its tool writes by default.
+/// Refuses an initramfs that starts with a stream that [`expand`] reads, but Linux does not. Each
+/// is what its tool writes by default.
 pub fn check_initramfs(bytes: &[u8]) -> Result<()> {
     /// In an xz stream's header: the kind of its checksum, of which 0 is none and 1 is CRC32.
     const XZ_CHECK: usize = 7;
@@ -151,8 +152,8 @@ pub fn without_padding(bytes: &[u8]) -> &[u8] {
     &bytes[bytes.iter().take_while(|&&byte| byte == 0).count()..]
 }
 
-/// This framing has no end mark, so a frame decoder would take what follows for a block. It ends with
-/// the first block that is not full, or where no block can be.
+/// This framing has no end mark, so a frame decoder would take what follows for a block. It ends
+/// with the first block that is not full, or where no block can be.
 fn legacy_lz4(input: &mut &[u8], output: &mut Vec<u8>, room: u64) -> io::Result<()> {
     const FULL: usize = 8 * MIB;
     const MAX_STORED: usize = FULL + FULL / 255 + 16;

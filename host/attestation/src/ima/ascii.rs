@@ -1,9 +1,9 @@
 //! The text form. A record is a line: a register, a hash, a template, a digest, a name and, in some
 //! templates, a signature.
 //!
-//! Linux escapes nothing, and a name may hold spaces and line breaks, so the text does not show where
-//! a name ends. The record's hash does: a reading is accepted only if it gives that hash. A violation
-//! has no hash, and takes the shortest reading.
+//! Linux escapes nothing, and a name may hold spaces and line breaks, so the text does not show
+//! where a name ends. The record's hash does: a reading is accepted only if it gives that hash. A
+//! violation has no hash, and takes the shortest reading.
 
 use std::io::{self, BufRead, Read};
 

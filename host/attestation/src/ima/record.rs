@@ -28,7 +28,8 @@ impl Record {
         self.hash.iter().all(|&byte| byte == 0)
     }
 
-    /// What it extends its register with. For a violation that is all ones, which no data hashes to.
+    /// What it extends its register with. For a violation that is all ones, which no data hashes
+    /// to.
     pub(super) fn extension(&self) -> Digest {
         if self.is_violation() {
             return [0xFF; _];

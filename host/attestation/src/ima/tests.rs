@@ -1,3 +1,5 @@
+//! Both forms of a list replay alike, and damage is found where it is.
+
 use bartizan_abi::measure::Entry;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -50,8 +52,9 @@ fn both_forms_keep_every_name_and_give_the_same_register() {
 
 #[test]
 fn signatures_violations_and_other_registers_replay_alike_in_either_form() {
-    let (mut binary, mut text, mut registers) =
-        (Vec::new(), String::new(), BTreeMap::<u32, Digest>::new());
+    let mut binary = Vec::new();
+    let mut text = String::new();
+    let mut registers = BTreeMap::<u32, Digest>::new();
     for (register, signature, is_violation) in [
         (10_u32, &[3_u8, 2][..], false),
         (11, &[], false),

@@ -1,3 +1,5 @@
+//! What the verifier accepts, and which entry it blames when it does not.
+
 use bartizan_quote::{Error, Signer};
 
 use super::*;

@@ -1,7 +1,7 @@
 //! Joins the hypervisor, the system's description and the domains' files into a boot image.
 //!
-//! The file holds, in this order: the hypervisor, the description, each domain's pager and loads, the
-//! policy, and then the allow-list and the list of parts if the system is measured.
+//! The file holds, in this order: the hypervisor, the description, each domain's pager and loads,
+//! the policy, and then the allow-list and the list of parts if the system is measured.
 
 use bartizan_abi::image::{self as abi, Load, MAGIC, NO_DOMAIN, VERSION, flag};
 use bartizan_abi::measure;
@@ -143,7 +143,8 @@ fn kernel_page_size(prepared: &Prepared<'_>) -> Option<u64> {
     page_size::of(prepared.kernel.as_deref()?)
 }
 
-/// QEMU's arguments for another CPU, if a kernel needs a page size that the board's usual one lacks.
+/// QEMU's arguments for another CPU, if a kernel needs a page size that the board's usual one
+/// lacks.
 fn qemu_cpu(board: &'static Board, domains: &[Prepared<'_>]) -> &'static [String] {
     let mut sizes = domains.iter().filter_map(kernel_page_size);
     if sizes.all(|size| board.cores.page_sizes.contains(&size)) {

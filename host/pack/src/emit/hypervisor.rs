@@ -1,7 +1,7 @@
 //! Turns the hypervisor's ELF file into the start of a boot image.
 //!
-//! A hypervisor for another board, GIC or version of the image is refused here, because on a device
-//! it would stop without a message.
+//! A hypervisor for another board, GIC or version of the image is refused here, where the user
+//! can be told why, and not on the device.
 
 use bartizan_abi::image::{Header, MAGIC, MAX_FOOTPRINT, PAGE, Span, VERSION};
 use bartizan_program::elf::Elf;

@@ -41,13 +41,13 @@ impl Image {
         self.board_tree.as_deref()
     }
 
-    /// The reference values for attestation, which a device that boots it will list, if
-    /// it measures anything.
+    /// Its reference values: what a device that boots it will list, if it measures anything.
     pub fn reference(&self) -> Option<&Reference> {
         self.reference.as_ref()
     }
 
-    /// What its kernels need of QEMU, after [the system's arguments](crate::System::qemu_arguments).
+    /// What its kernels need of QEMU, after [the system's
+    /// arguments](crate::System::qemu_arguments).
     pub fn qemu_arguments(&self) -> &[String] {
         self.qemu_arguments
     }

@@ -1,8 +1,8 @@
 //! Writes what a planned system comes to: device trees, the boot image, reference values,
 //! `config.txt`, QEMU's arguments and the summary that `check` prints.
 //!
-//! Everything here is a function of the model, the plan and the [`Parts`]. Nothing reads the clock or
-//! draws random bytes, so the same inputs always give the same output.
+//! Everything here is a function of the model, the plan and the [`Parts`]. Nothing reads the clock
+//! or draws random bytes, so the same inputs always give the same output.
 
 mod assemble;
 mod boot;

@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::model::{Domain, Paging};
 use crate::read::pins::{pinned, total};
 
-/// What the hypervisor is told, given the domain's `local` memory, its `kernel` and where its `worker`
-/// is in the image. The pool holds the frames first, and then the pinned pages.
+/// What the hypervisor is told, given the domain's `local` memory, its `kernel` and where its
+/// `worker` is in the image. The pool holds the frames first, and then the pinned pages.
 pub(super) fn describe(
     domain: &Domain,
     paging: &Paging,

@@ -1,7 +1,7 @@
 //! Access control as the boot image describes it to the hypervisor: the label of each object.
 //!
-//! A label is an index into a list of type names. The hypervisor looks those names up in each policy
-//! that it loads, so a later policy may number its types differently.
+//! A label is an index into a list of type names. The hypervisor looks those names up in each
+//! policy that it loads, so a later policy may number its types differently.
 
 use bartizan_abi::image::Span;
 use bartizan_abi::policy::Settings;
@@ -11,7 +11,8 @@ use crate::board::BoardDevice;
 use crate::model::{Model, ObjectKind};
 use crate::plan::devices;
 
-/// What the hypervisor is told, given where the `table` is in the image and the `memory` for policies.
+/// What the hypervisor is told, given where the `table` is in the image and the `memory` for
+/// policies.
 pub(super) fn describe(model: &Model, table: Span, memory: Span) -> Settings {
     let choices = &model.policy;
     let mut settings = Settings {

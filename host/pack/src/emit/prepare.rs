@@ -40,7 +40,8 @@ pub(super) fn all<'a>(
             );
         }
     }
-    // A monitor's settings are made from the kernel that it watches, so monitors take a second pass.
+    // A monitor's settings are made from the kernel that it watches, so monitors take a second
+    // pass.
     for plan in plans {
         if let Some(monitor) = plan.domain.monitor() {
             let watched = &prepared[&monitor.watch];

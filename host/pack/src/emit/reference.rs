@@ -9,7 +9,8 @@ use sha2::{Digest, Sha256};
 use crate::error::{Result, error};
 use crate::model::{Domain, Measurement};
 
-/// The files in the `initramfs` of `domain`. They come with the image, so any allow-list takes them in.
+/// The files in the `initramfs` of `domain`. They come with the image, so any allow-list takes them
+/// in.
 pub(super) fn carried(domain: &Domain, initramfs: &[u8]) -> Result<AllowList> {
     const FORMATS: &str = "make it again, as `newc` cpio, plain or compressed by gzip, zstd, \
                            `xz --check=crc32` or `lz4 -l`";

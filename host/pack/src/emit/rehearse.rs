@@ -47,7 +47,8 @@ fn check_memory(domain: &Domain, kernel: &str, least: u64) -> Result<()> {
     Ok(())
 }
 
-/// Arranges a domain whose `kernel` the system file names, and sets up each monitor that watches it.
+/// Arranges a domain whose `kernel` the system file names, and sets up each monitor that watches
+/// it.
 fn rehearse_kernel(
     model: &Model,
     plan: &DomainPlan<'_>,

@@ -1,7 +1,7 @@
 //! Appends the parts of a boot image, each on pages of its own.
 //!
-//! One call both adds a part and lists it for measurement, so the list cannot disagree with the file.
-//! The hypervisor measures the parts in the order of that list.
+//! One call both adds a part and lists it for measurement, so the list cannot disagree with the
+//! file. The hypervisor measures the parts in the order of that list.
 
 use std::mem::offset_of;
 

@@ -7,7 +7,8 @@ use bartizan_abi::machine;
 use crate::board::EmulatedAddresses;
 use crate::model::{Domain, Hardware, Role, relayed_by};
 
-/// Where a domain finds its mailbox, the virtio console: the first virtio-mmio slot of QEMU's `virt`.
+/// Where a domain finds its mailbox, the virtio console: the first virtio-mmio slot of QEMU's
+/// `virt`.
 const MAILBOX: u64 = 0x0A00_0000;
 const MAILBOX_INTID: u32 = 48;
 

@@ -1,8 +1,9 @@
 //! Decides what a system file leaves open: who has each device, where everything is in memory, what
 //! Linux's command line holds, and the policy.
 //!
-//! A plan depends on the model alone. No part is fetched or built for it, so `check` needs no network
-//! and no compiler, and packing moves nothing.
+//! A plan depends on the model alone. No part is fetched or built for it, so `check` needs no
+//! network and no compiler. Only `System::fit` lays memory out again, once a fetched kernel's size
+//! is known.
 
 pub(crate) mod channels;
 pub(crate) mod cmdline;

@@ -26,6 +26,7 @@ const LOADING: &[&str] = &[
     "ramfsfile",
 ];
 
+/// Reads `device_tree`, `overlays` and `config_txt`, which only some boards take.
 pub(crate) fn boot_loader(document: &Document<'_>, board: &Board) -> Result<BootLoader> {
     let top = document.top();
     let tree = |entry: &Entry<'_>| {
@@ -82,6 +83,7 @@ fn config_line(card: &Card, text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
+/// The name of the setting on a `line` of `config.txt`.
 fn setting(line: &str) -> String {
     let name = line.split(['=', ' ']).next().unwrap_or_default();
     name.to_ascii_lowercase()

@@ -1,5 +1,5 @@
-//! Reads the part of a system file that the rest refers to: the board, the domains, the monitors and
-//! the channels.
+//! Reads the part of a system file that the rest refers to: the board, the domains, the monitors
+//! and the channels.
 
 use super::cores::CoreOwners;
 use super::document::{Document, Entry, Table};

@@ -21,7 +21,8 @@ pub(super) const KEYS: [&str; 7] = [
     "skip",
     "debug_info",
 ];
-/// A distribution's `vmlinux` can be over the limit for other files. None of it goes into the image.
+/// A distribution's `vmlinux` can be over the limit for other files. None of it goes into the
+/// image.
 const MAX_DEBUG_INFO: u64 = 4 * GIB;
 const PERMISSIONS: [(&str, Permission); 3] = [
     ("allow", Permission::Allow),

@@ -1,16 +1,18 @@
 //! Reads `[keys]`.
 
+use bartizan_keys::keyring::Keyring;
+use bartizan_keys::trust::Trust;
+
 use super::document::{Document, Entry, Table};
 use super::payload;
 use crate::error::{Result, error};
 use crate::model::Domain;
 use crate::source::Source;
-use bartizan_keys::keyring::Keyring;
-use bartizan_keys::trust::Trust;
 
 const KEYS: &[&str] = &["ring", "release"];
 
-/// Also checks the signature of each payload that comes signed.
+/// The keys that the image trusts. Each payload of `domains` that comes signed must be signed by
+/// one.
 pub(crate) fn trust(document: &Document<'_>, domains: &[Domain]) -> Result<Trust> {
     let source = document.source;
     let top = document.top();

@@ -5,13 +5,15 @@ use bartizan_attestation::AllowList;
 
 use super::document::{Document, Entry};
 use crate::error::{Result, error};
-use crate::model::{Domain, Measurement, Role, base_index};
+use crate::model::{Domain, Measurement, Role, base_index, monitors};
+use crate::source::Source;
 use crate::units::{MIB, Size};
 
 pub(super) const KEYS: &[&str] = &["list", "allow", "enforce", "programs"];
 const DEFAULT_LIST: u64 = MIB;
 const MAX_LIST: u64 = 256 * MIB;
 
+/// What the system measures. That is nothing only if it has neither the table nor a monitor.
 pub(crate) fn measurement(
     document: &Document<'_>,
     domains: &[Domain],
@@ -37,19 +39,7 @@ pub(crate) fn measurement(
             Size(MAX_LIST)
         ))),
     })?;
-    let allowed = table.optional("allow", |entry| {
-        entry
-            .items()
-            .iter()
-            .try_fold(AllowList::default(), |mut all, item| {
-                let path = source.input(item.text()?);
-                let list = AllowList::load(&path);
-                all.merge(list.map_err(|cause| {
-                    error!("cannot use {}: {cause}", path.display()).at(&item.place)
-                })?);
-                Ok(all)
-            })
-    })?;
+    let allowed = table.optional("allow", |entry| allow_lists(entry, source))?;
     let enforces = table.optional("enforce", |entry| match (entry.boolean()?, &allowed) {
         (true, None) => Err(error!("there is no allow-list to enforce")
             .help(r#"add allow = "FILE", or allow = [] for only what the image carries"#)),
@@ -65,11 +55,7 @@ pub(crate) fn measurement(
         }
     })?;
     let programs = base.filter(|_| programs.unwrap_or(true));
-    let watched = Vec::from_iter(
-        domains
-            .iter()
-            .filter_map(|domain| Some(domain.monitor()?.watch)),
-    );
+    let watched = Vec::from_iter(monitors(domains).map(|(_, monitor)| monitor.watch));
     if programs.is_some_and(|base| !watched.is_empty() && !watched.contains(&base)) {
         let place = top
             .get("measurement")
@@ -86,4 +72,15 @@ pub(crate) fn measurement(
         enforces: enforces.unwrap_or(false),
         programs,
     }))
+}
+
+/// The union of the allow-lists that `entry` names.
+fn allow_lists(entry: &Entry<'_>, source: &Source) -> Result<AllowList> {
+    let mut all = AllowList::default();
+    for item in entry.items() {
+        let path = source.input(item.text()?);
+        let unusable = |cause| error!("cannot use {}: {cause}", path.display()).at(&item.place);
+        all.merge(AllowList::load(&path).map_err(unusable)?);
+    }
+    Ok(all)
 }

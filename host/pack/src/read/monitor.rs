@@ -214,18 +214,17 @@ fn access(table: &Table<'_>, is_built_in: bool) -> Result<Rights> {
         for item in list.items() {
             let is_memory = item.choice(&[("memory", true), ("registers", false)]);
             if is_memory.map_err(|error| error.at(&item.place))? {
-                rights.memory = true
+                rights.memory = true;
             } else {
-                rights.registers = true
+                rights.registers = true;
             }
         }
         if is_built_in && rights != usual {
-            Err(error!(
+            return Err(error!(
                 "{KERNEL_INTEGRITY} needs both `memory` and `registers`"
-            ))
-        } else {
-            Ok(rights)
+            ));
         }
+        Ok(rights)
     });
     Ok(access?.unwrap_or(usual))
 }
@@ -240,6 +239,7 @@ fn version(table: &Table<'_>, payload: Option<&Payload>) -> Result<u64> {
     Ok(version?.unwrap_or(1))
 }
 
+/// A length of time from `least` milliseconds to an hour.
 fn milliseconds(entry: &Entry<'_>, least: u64) -> Result<Duration> {
     let time = entry.duration()?;
     let key = entry.key;

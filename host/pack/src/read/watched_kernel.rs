@@ -1,6 +1,7 @@
 //! Reads the kernel that `kernel-integrity` is to watch, and works out how much RAM that takes.
 //!
-//! A check that the kernel cannot support is never dropped in silence: the system file must skip it.
+//! A check that the kernel cannot support is never dropped in silence: the system file must skip
+//! it.
 
 use bartizan_abi::integrity::Check;
 use bartizan_abi::machine::RAM;

@@ -99,7 +99,9 @@ fn a_file_that_could_not_run_is_refused_with_the_reason() {
     let compressed = gzip(&[0; 4096]);
     // EFI's headers, with one section of 100 bytes at offset 200.
     let mut headers = [&b"PE\0\0"[..], &[0; 60]].concat();
-    (headers[6], headers[40], headers[44]) = (1, 100, 200);
+    headers[6] = 1;
+    headers[40] = 100;
+    headers[44] = 200;
     let with_efi_stub = patched(arm64_image(0, 4096, &headers), 60, 64);
     let folder = Folder::new();
     for (file, reason) in [

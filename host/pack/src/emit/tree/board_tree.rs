@@ -1,4 +1,5 @@
-//! The device tree of the whole board: the vendor's or the user's, with the user's overlays applied.
+//! The device tree of the whole board: the vendor's or the user's, with the user's overlays
+//! applied.
 
 use dtoolkit::Node as _;
 use dtoolkit::model::DeviceTree;

@@ -1,7 +1,7 @@
 //! The device tree that a domain finds in `x0`.
 //!
-//! Most domains get a generated tree. On a board whose vendor has a tree, the base's Linux gets that
-//! one, with the generated nodes grafted on and every device that it does not own turned off.
+//! Most domains get a generated tree. On a board whose vendor has a tree, the base's Linux gets
+//! that one, with the generated nodes grafted on and every device that it does not own turned off.
 
 mod blank;
 pub(super) mod board_tree;

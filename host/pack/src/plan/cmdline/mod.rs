@@ -1,8 +1,9 @@
 //! Linux's command line: the words that Bartizan puts first, and those that a monitor would take
 //! for tampering.
 //!
-//! The rules hold for every Linux from 5.10 on. A line is refused if any of them would act on it, so
-//! `check` needs no kernel, and a system file that passes still does after its kernel is renewed.
+//! The rules hold for every Linux from 5.10 on. A line is refused if any of them would act on it,
+//! so `check` needs no kernel, and a system file that passes still does after its kernel is
+//! renewed.
 
 mod parse;
 
@@ -18,8 +19,8 @@ const DEFAULTS: &str = "console=ttyAMA0 quiet panic=-1";
 
 /// Resuming writes an old kernel over the one in the baseline, which no monitor can tell from
 /// tampering. No later word turns hibernation on again, and a `--` or an open quote hides only what
-/// follows it. This does what `nohibernate` does; but a kernel that is built without hibernation would
-/// give that word to init as an argument.
+/// follows it. This does what `nohibernate` does; but a kernel that is built without hibernation
+/// would give that word to init as an argument.
 const NO_HIBERNATION: &str = "hibernate=no";
 
 /// The tracers that hook every function. The latency tracers do so too, unless told otherwise.

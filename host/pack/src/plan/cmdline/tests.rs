@@ -1,3 +1,5 @@
+//! Which command lines are refused, in each spelling that Linux takes.
+
 use super::*;
 
 /// Checks that each line is refused for the word beside it, or accepted if that is empty.
