@@ -1,6 +1,6 @@
 //! How the host's programs read and write files.
 //!
-//! [`read`] takes a limit, and refuses a longer file by its length. [`replace`] and [`create`] make
+//! [`read()`] takes a limit, and refuses a longer file by its length. [`replace`] and [`create`] make
 //! a file appear whole or not at all, and return once it is on the disk. A [`Draft`] does the same
 //! for a file that is written in pieces, or that must change together with others.
 //!
