@@ -207,6 +207,20 @@ impl Summary {
     }
 }
 
+/// The sentence that tells an operator of a `storage_error`.
+pub fn storage_alarm(error: &str) -> String {
+    format!("The database cannot be written, so no gate will open: {error}")
+}
+
+/// One device by itself, with the fault of the whole proxy that can keep its gate shut.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeviceStatus {
+    #[serde(flatten)]
+    pub summary: Summary,
+    /// Why the database cannot be written, if it cannot.
+    pub storage_error: Option<String>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FleetStatus {
     /// Why the database cannot be written, if it cannot.
@@ -265,6 +279,8 @@ pub struct Monitor {
 pub struct Report {
     #[serde(flatten)]
     pub summary: Summary,
+    /// Why the database cannot be written, if it cannot.
+    pub storage_error: Option<String>,
     pub findings: Vec<Finding>,
     pub monitors: Vec<Monitor>,
     pub crashes: Option<Crashes>,
@@ -278,6 +294,7 @@ impl Report {
     pub fn bare(summary: Summary) -> Self {
         Self {
             summary,
+            storage_error: None,
             findings: Vec::new(),
             monitors: Vec::new(),
             crashes: None,

@@ -121,7 +121,7 @@ pub async fn route(
                 ..Query::default()
             };
             let events = fleet.journal.read(move |store| store.events(&query)).await;
-            let page = page::device(&report, &events, fleet.storage.borrow().error.as_deref());
+            let page = page::device(&report, &events);
             typed(HTML, Either::Left(page.0.into()))
         }
         (&Method::GET, ["metrics"]) => {
@@ -132,10 +132,7 @@ pub async fn route(
             })
         }
         (&Method::GET, ["api", "v1", "devices"]) => devices(service),
-        (&Method::GET, ["api", "v1", "devices", name]) => match disabled(fleet, name) {
-            Some(summary) => json(&summary),
-            None => json(&fleet.summary(&*member(name)?)),
-        },
+        (&Method::GET, ["api", "v1", "devices", name]) => json(&status(fleet, name)?),
         (&Method::GET, ["api", "v1", "devices", name, "report"]) => {
             json(&report(fleet, name).await?)
         }
@@ -212,9 +209,23 @@ fn member(fleet: &Fleet, name: &str) -> Result<Arc<Member>, ApiError> {
     })
 }
 
+fn status(fleet: &Fleet, name: &str) -> Result<api::DeviceStatus, ApiError> {
+    let summary = match disabled(fleet, name) {
+        Some(summary) => summary,
+        None => fleet.summary(&*member(fleet, name)?),
+    };
+    Ok(api::DeviceStatus {
+        summary,
+        storage_error: fleet.storage_error(),
+    })
+}
+
 async fn report(fleet: &Fleet, name: &str) -> Result<Report, ApiError> {
     if let Some(summary) = disabled(fleet, name) {
-        return Ok(Report::bare(summary));
+        return Ok(Report {
+            storage_error: fleet.storage_error(),
+            ..Report::bare(summary)
+        });
     }
     let member = &*member(fleet, name)?;
     let asked = Moment::now();
@@ -370,7 +381,7 @@ fn unstored(what: &str, error: String) -> ApiError {
 
 /// Refuses a change that could open a gate with no record of it.
 fn require_storage(fleet: &Fleet) -> Result<(), ApiError> {
-    match fleet.storage.borrow().error.clone() {
+    match fleet.storage_error() {
         Some(error) => Err(unstored(
             "nothing was done, since the database cannot be written",
             error,

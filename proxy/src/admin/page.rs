@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bartizan_proxy_api::{Event, Moment, Overview, Report, State, Summary};
+use bartizan_proxy_api::{Event, Moment, Overview, Report, State, Summary, storage_alarm};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::survey::Survey;
@@ -48,7 +48,7 @@ fn age(milliseconds: Option<u64>) -> String {
 fn alarm(storage_error: Option<&str>) -> Markup {
     html! {
         @if let Some(error) = storage_error {
-            p.alarm { "The database cannot be written, so no gate will open: " (error) }
+            p.alarm { (storage_alarm(error)) }
         }
     }
 }
@@ -105,16 +105,12 @@ pub fn fleet(survey: &Survey) -> Markup {
     )
 }
 
-pub fn device(
-    report: &Report,
-    events: &anyhow::Result<Vec<Event>>,
-    storage_error: Option<&str>,
-) -> Markup {
+pub fn device(report: &Report, events: &anyhow::Result<Vec<Event>>) -> Markup {
     let device = &report.summary;
     frame(
         &device.name,
         html! {
-            (alarm(storage_error))
+            (alarm(report.storage_error.as_deref()))
             h1 { (device.name) " " (badge(device.state)) }
             p { (device.causes()) " " span.dim { "since " (time(device.since)) } }
             div.tiles {

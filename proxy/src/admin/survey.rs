@@ -26,7 +26,7 @@ impl Survey {
         let whole = api::FleetStatus {
             gate_error: service.kernel.error(),
             vacant_ports: service.kernel.vacant(),
-            storage_error: fleet.storage.borrow().error.clone(),
+            storage_error: fleet.storage_error(),
             devices: Vec::new(),
         };
         Self {

@@ -7,7 +7,8 @@ use anyhow::Result;
 use bartizan_proxy::config::Time;
 use bartizan_proxy::{Contents, download_backup};
 use bartizan_proxy_api::{
-    Client, Event, FleetStatus, Report, RequestBody, Summary, encoded, one_line,
+    Client, DeviceStatus, Event, FleetStatus, Report, RequestBody, Summary, encoded, one_line,
+    storage_alarm,
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -250,15 +251,15 @@ fn summaries(devices: Vec<Summary>) -> Vec<String> {
     )
 }
 
-fn one(device: Summary) -> Vec<String> {
-    summaries(vec![device])
+fn one(device: DeviceStatus) -> Vec<String> {
+    let mut lines = summaries(vec![device.summary]);
+    lines.extend(device.storage_error.as_deref().map(storage_alarm));
+    lines
 }
 
 fn fleet(fleet: FleetStatus) -> Vec<String> {
     let warnings = Vec::from_iter(fleet.warnings());
-    let alarm = fleet
-        .storage_error
-        .map(|error| format!("The database cannot be written, so no gate will open: {error}"));
+    let alarm = fleet.storage_error.as_deref().map(storage_alarm);
     summaries(fleet.devices)
         .into_iter()
         .chain(alarm)
@@ -312,7 +313,11 @@ fn report(report: Report) -> Vec<String> {
             connection.into(),
         ]
     });
-    let mut parts = vec![one(report.summary)];
+    let status = DeviceStatus {
+        summary: report.summary,
+        storage_error: report.storage_error,
+    };
+    let mut parts = vec![one(status)];
     parts.extend(attestation);
     if !report.checklist.is_empty() {
         let items = report.checklist.into_iter().map(|item| [item]);

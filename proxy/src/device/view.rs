@@ -56,6 +56,7 @@ impl Device {
         let latest = self.protocols.overviews.latest.as_deref();
         api::Report {
             summary: self.summary(now),
+            storage_error: None,
             findings: self.persistent.findings.clone(),
             monitors: monitors.collect(),
             crashes: self.crashes.as_deref().cloned(),

@@ -52,17 +52,17 @@ pub struct GateStatus {
 
 /// How far the journal has got.
 #[derive(Clone, Default)]
-pub struct Storage {
+struct Storage {
     /// The last write that is stored.
-    pub stored: u64,
+    stored: u64,
     /// Why later ones are not, if the disk has failed.
-    pub error: Option<String>,
+    error: Option<String>,
 }
 
 pub struct Fleet {
     roster: Mutex<Roster>,
     pub journal: Journal,
-    pub storage: watch::Sender<Storage>,
+    storage: watch::Sender<Storage>,
     dataplane: Box<dyn Dataplane>,
     pub webhook: Webhook,
 }
@@ -120,6 +120,11 @@ impl Fleet {
             member.timer.notify_one();
         }
         result
+    }
+
+    /// Why the database cannot be written, if it cannot.
+    pub fn storage_error(&self) -> Option<String> {
+        self.storage.borrow().error.clone()
     }
 
     /// Waits until everything that has been written is stored, or cannot be.

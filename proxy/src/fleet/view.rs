@@ -15,6 +15,7 @@ impl Fleet {
     pub fn report(&self, member: &Member) -> Report {
         Report {
             summary: self.summary(member),
+            storage_error: self.storage_error(),
             ..member.look(Device::report)
         }
     }

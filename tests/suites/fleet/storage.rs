@@ -140,7 +140,13 @@ fn a_database_lost_under_a_running_proxy_opens_no_gate_and_loses_no_quarantine()
             "{line}"
         );
         while !take_post(&hook, 204)?.to_string().contains(fate) {}
-        assert!(proxy.run("status")?.contains(fate));
+        for command in ["status", "status fan", "report fan"] {
+            let text = proxy.run(command)?;
+            assert!(
+                text.contains("no gate will open") && text.contains(fate),
+                "{text}"
+            );
+        }
         for (path, text) in [
             ("", fate),
             ("devices/fan", fate),
