@@ -43,7 +43,8 @@ pub async fn serve(config: Config) -> Result<()> {
         format!("cannot use the database {}", path.display())
     };
     let store = Store::open(fixed.state.as_deref()).with_context(unusable)?;
-    let stored = store.devices().with_context(unusable)?;
+    let mut stored = store.devices().with_context(unusable)?;
+    let restored = store.restore_quarantines(&stored).with_context(unusable)?;
     let ports = store.ports().with_context(unusable)?;
     let heartbeats = fixed.listen.map(listen).transpose()?;
     let admin = match &fixed.admin {
@@ -51,7 +52,9 @@ pub async fn serve(config: Config) -> Result<()> {
         None => None,
     };
 
-    let (journal, progress) = Journal::start(store);
+    let (journal, progress) = Journal::start(store, &restored);
+    stored.retain(|old| restored.iter().all(|new| new.key != old.key));
+    stored.extend(restored);
     let kernel = Arc::new(Kernel::new(&config.outline(), ports, &journal));
     let dataplanes = Dataplanes::new(kernel.clone());
     let fleet = Arc::new(Fleet::new(journal, stored, Box::new(dataplanes)));

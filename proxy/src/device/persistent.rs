@@ -25,6 +25,32 @@ pub struct PersistentState {
     pub overview: Option<Box<Overview>>,
 }
 
+impl PersistentState {
+    /// Adds a quarantine that an earlier proxy could not store, and returns whether that is a
+    /// change. If it is in quarantine already, the first cause stands.
+    pub fn restore_quarantine(&mut self, restored: Quarantine) -> bool {
+        if let Some(current) = &mut self.quarantine {
+            let is_stricter = restored.is_ordered && !current.is_ordered;
+            if is_stricter {
+                current.is_ordered = true;
+                self.maintenance = None;
+            }
+            return is_stricter;
+        }
+        self.findings.push(Finding {
+            time: restored.since,
+            cause: restored.cause.clone(),
+        });
+        self.release = None;
+        // An operator's order ends a maintenance window.
+        if restored.is_ordered {
+            self.maintenance = None;
+        }
+        self.quarantine = Some(restored);
+        true
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quarantine {
     pub since: Moment,

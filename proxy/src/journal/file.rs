@@ -14,6 +14,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_files::{Draft, PRIVATE};
 
+use super::notes::Notes;
 use super::schema::{self, HEADER, Lost};
 
 const MARKER: &str = "\
@@ -138,7 +139,12 @@ pub fn rescue(path: &Path) -> PathBuf {
 pub fn remedy(path: &Path) -> String {
     let exists = |path: &PathBuf| path.symlink_metadata().is_ok();
     let files = [path.to_owned()].into_iter().chain(traces(path));
-    let files = Vec::from_iter(files.filter(exists).map(|file| file.display().to_string()));
+    let notes = Notes::beside(path);
+    let has_notes = notes.list().is_ok_and(|all| !all.is_empty());
+    let files = files
+        .filter(exists)
+        .chain(has_notes.then(|| notes.path("*")));
+    let files = Vec::from_iter(files.map(|file| file.display().to_string()));
     let rescued = Some(rescue(path)).filter(exists);
     let rescued = rescued.map(|file| format!(", such as {}", file.display()));
     format!(

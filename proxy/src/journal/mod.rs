@@ -2,12 +2,13 @@
 //!
 //! An event is logged and posted only once it is stored, and a gate opens only then. So whatever
 //! anyone has seen survives a crash. While the disk fails or the database is lost, changes wait in
-//! memory.
+//! memory, and each quarantine has a [note](notes) that outlasts the proxy.
 
 mod backup;
 mod download;
 mod file;
 mod mirror;
+mod notes;
 mod rows;
 mod schema;
 mod store;
@@ -99,7 +100,8 @@ impl Batch {
 }
 
 impl Journal {
-    pub fn start(store: Store) -> (Self, UnboundedReceiver<Progress>) {
+    /// The `restored` rows, from [`Store::restore_quarantines`], are in the first commit.
+    pub fn start(store: Store, restored: &[Stored]) -> (Self, UnboundedReceiver<Progress>) {
         let shared = Arc::new(Shared {
             batch: Mutex::default(),
             retention: AtomicU64::new(u64::MAX),
@@ -107,8 +109,14 @@ impl Journal {
         let (requests, waiting) = mpsc::channel();
         let (progress, reports) = unbounded_channel();
         let writer = Writer::new(store, shared.clone(), progress);
+        let journal = Self { shared, requests };
+        for device in restored {
+            let message = "restored a quarantine that the database lacked";
+            let event = Event::new(Some(&device.name), Kind::Service, message);
+            journal.write(Some(device.clone()), vec![event]);
+        }
         thread::spawn(move || writer.run(&waiting));
-        (Self { shared, requests }, reports)
+        (journal, reports)
     }
 
     pub fn set_retention(&self, events: u64) {

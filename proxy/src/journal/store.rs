@@ -13,6 +13,7 @@ use rusqlite::Connection;
 use super::backup::Snapshot;
 use super::file::{self, Fingerprint, StateFile};
 use super::mirror::Mirror;
+use super::notes::Notes;
 use super::rows::{self, Cursor, Query, Stored};
 use super::schema::{self, Lost};
 
@@ -78,6 +79,14 @@ impl Store {
 
     pub fn devices(&self) -> Result<Vec<Stored>> {
         self.attempt(rows::devices)
+    }
+
+    /// Rows for the quarantines that an earlier proxy has noted, and that the `stored` ones lack.
+    pub fn restore_quarantines(&self, stored: &[Stored]) -> Result<Vec<Stored>> {
+        match self.path() {
+            Some(path) => Notes::beside(path).restore(stored),
+            None => Ok(Vec::new()),
+        }
     }
 
     /// The names of the interfaces that the proxy guards.

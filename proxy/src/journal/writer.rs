@@ -11,12 +11,14 @@ use anyhow::{Result, bail};
 use bartizan_proxy_api::{Event, Kind};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::notes::Notes;
 use super::schema::Lost;
 use super::{
     Backup, BackupChannel, Batch, Cursor, Line, Progress, Replace, Request, Shared, Snapshot,
-    Store, file,
+    Store, Stored, file,
 };
 use crate::base::lock;
+use crate::log::log;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How often the file is looked at while nothing is written.
@@ -31,6 +33,8 @@ pub struct Writer {
     shown: usize,
     /// When to try again, after a failure.
     retry: Option<(Instant, anyhow::Error)>,
+    /// There may be [`Notes`] to remove after the next commit.
+    has_notes: bool,
 }
 
 impl Writer {
@@ -46,6 +50,7 @@ impl Writer {
             batch: Batch::default(),
             shown: 0,
             retry: None,
+            has_notes: true,
         }
     }
 
@@ -77,10 +82,18 @@ impl Writer {
         }
         let progress = match &self.retry {
             Some((_, error)) => {
+                // This comes first, so that a quarantine that is in the log is on the disk too.
+                self.has_notes = true;
+                let mut alarm = self.explain(error);
+                if let Err(failure) = self.write_notes(error) {
+                    alarm += &format!(". A restart may forget quarantines: {failure:#}");
+                }
                 let fresh = mem::replace(&mut self.shown, self.batch.events.len());
-                Progress::Failed(self.explain(error), self.batch.events[fresh..].to_vec())
+                Progress::Failed(alarm, self.batch.events[fresh..].to_vec())
             }
             None => {
+                // This comes before any release is taken, which a note would undo.
+                self.clear_notes();
                 self.shown = 0;
                 let batch = mem::take(&mut self.batch);
                 Progress::Stored(
@@ -91,6 +104,32 @@ impl Writer {
             }
         };
         let _ = self.progress.send(progress);
+    }
+
+    /// Notes each quarantine that the next start might not find, given that the database has `error`.
+    fn write_notes(&self, error: &anyhow::Error) -> Result<()> {
+        let Some(notes) = self.store.path().map(Notes::beside) else {
+            return Ok(());
+        };
+        if error.is::<Lost>() {
+            // Whatever takes its place may be older, and lack those that were stored too.
+            let stored = self.store.snapshot().devices;
+            let is_current = |device: &&Stored| !self.batch.devices.contains_key(&device.name);
+            notes.write(stored.iter().map(Arc::as_ref).filter(is_current))?;
+        }
+        notes.write(self.batch.devices())
+    }
+
+    fn clear_notes(&mut self) {
+        if mem::take(&mut self.has_notes)
+            && let Some(notes) = self.store.path().map(Notes::beside)
+            && let Err(error) = notes.clear()
+        {
+            log(format_args!(
+                "cannot remove {}, so the next start quarantines those devices again: {error:#}",
+                notes.path("*").display()
+            ));
+        }
     }
 
     fn take_new_writes(&mut self) {
@@ -166,6 +205,11 @@ impl Writer {
         let Some(error) = failure.or_else(|| self.store.check_in_full().err()) else {
             return self.store.close();
         };
+        if let Err(failure) = self.write_notes(&error) {
+            log(format_args!(
+                "the next start may forget quarantines: {failure:#}"
+            ));
+        }
         let Some(path) = self.store.path().map(file::rescue) else {
             bail!("{error}");
         };
@@ -175,7 +219,7 @@ impl Writer {
                 path.display()
             ),
             Err(failure) => bail!(
-                "{error}. The changes since are lost, because {} cannot be written either: {failure}",
+                "{error}. The changes since are lost, but for quarantines, because {} cannot be written either: {failure}",
                 path.display()
             ),
         }

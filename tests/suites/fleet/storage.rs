@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bartizan_abi::identity::Identity;
-use bartizan_fakes::device::{Running, Simulated};
+use bartizan_fakes::device::{FINDING, Running, Simulated};
 use bartizan_harness::namespace;
 use bartizan_harness::proxy::{Proxy, eventually};
 use bartizan_process::command;
@@ -209,6 +209,41 @@ fn a_database_that_is_touched_or_comes_back_is_used_and_an_older_copy_is_not() -
         error.contains("has events that this one would lack"),
         "{error}"
     );
+    Ok(())
+}
+
+#[test]
+fn no_restart_forgets_a_quarantine_that_the_database_lacks() -> Result<()> {
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        let (mut proxy, pump, _) = small_fleet("")?;
+        let path = database(&proxy);
+        // An older copy takes the database's place. It is sound, so the next start opens it.
+        proxy.run("backup older")?;
+        proxy.run("quarantine valve --reason=stored")?;
+        fs::rename(proxy.folder().join("older"), &path)?;
+        proxy.expect("has been replaced")?;
+        pump.send(Simulated::tamper)?;
+        proxy.expect("pump: not stored yet: quarantined")?;
+        assert_stands(&proxy, "pump", "quarantined", false);
+        assert!(!proxy.stop(signal)?.success());
+
+        proxy.start()?;
+        for (name, cause) in [
+            ("pump", FINDING),
+            ("valve", "by an operator: stored"),
+            ("fan", "by an operator: stolen"),
+        ] {
+            assert_stands(&proxy, name, "quarantined", false);
+            assert_eq!(proxy.json(&format!("status {name}"))?["cause"], cause);
+        }
+        assert!(proxy.run("events pump")?.contains("restored a quarantine"));
+
+        // From here on the database has them, and nothing undoes a release.
+        proxy.run("release valve")?;
+        proxy.start()?;
+        assert_stands(&proxy, "valve", "waiting", false);
+        assert_stands(&proxy, "pump", "quarantined", false);
+    }
     Ok(())
 }
 
@@ -417,6 +452,18 @@ fn on_a_full_disk() -> Result<()> {
     assert!(proxy.run("quarantine valve").is_err());
     assert_eq!(proxy.stop(Signal::SIGTERM)?.code(), Some(1));
     proxy.expect("The changes since are lost")?;
+
+    // The quarantine is not among them, though there was no room even for its cause.
+    proxy.start()?;
+    assert_stands(&proxy, "valve", "quarantined", false);
+    proxy.expect("the database cannot be written")?;
+    fs::remove_file(disk.join("filler"))?;
+    proxy.expect("the database can be written again")?;
+    assert!(proxy.stop(Signal::SIGTERM)?.success());
+    assert_eq!(listing(&disk)?, [".db.used", "db"]);
+    proxy.start()?;
+    assert_stands(&proxy, "valve", "quarantined", false);
+    proxy.kill();
     command::output(Command::new("umount").arg(disk)).map(drop)
 }
 
