@@ -349,6 +349,31 @@ fn a_bad_entry_takes_no_other_device_down() -> Result<()> {
 }
 
 #[test]
+fn a_table_of_the_hosts_own_firewall_is_not_taken_over() -> Result<()> {
+    const FIREWALL: &str = "table inet filter { chain input { type filter hook input priority 0; tcp dport 23 drop; }; }";
+    namespace::test(Proxy::new, || {
+        let mut host = Host::new()?;
+        host.follow(&[RebootBare])?;
+        nft(FIREWALL)?;
+        let before = nft("list ruleset")?;
+        host.proxy
+            .configure(&format!("table = 'filter'\n{TOP}{SOUND}{CUT}"))?;
+        host.follow(&[Fail("`inet filter` is not a proxy's")])?;
+        assert_eq!(nft("list ruleset")?, before);
+
+        // Its own table is still known for its own when little is left of it.
+        host.follow(&[
+            Entry(CUT),
+            Start,
+            Stop,
+            Nft("flush table inet bartizan; delete set inet bartizan guarded"),
+            Start,
+            Sound,
+        ])
+    })
+}
+
+#[test]
 fn a_port_is_found_by_any_name_and_one_that_cannot_be_guarded_is_named() -> Result<()> {
     const LONG: &str = "the-port-in-the-pump-house";
     namespace::test(Proxy::new, || {

@@ -329,7 +329,7 @@ impl Guard {
         {
             return Ok(());
         }
-        let listing = nftables::install(&self.table, &contents)?;
+        let listing = nftables::install(&self.table, &contents, found)?;
         self.tables = Some((contents, listing));
         if is_intact == Some(false) {
             survey

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bartizan_keys::name::check_name;
 use serde_json::Value;
 
@@ -18,6 +18,8 @@ const MAX_INTERFACE: usize = 15;
 const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
 /// Bridged frames, and the host's own.
 const FAMILIES: [&str; 2] = ["bridge", "inet"];
+/// The priority of every chain: before any other table's, which could not undo a drop anyway.
+const PRIORITY: i32 = -400;
 /// How many rules the script has.
 const RULES: usize = 6;
 
@@ -50,6 +52,25 @@ impl Listing {
     pub fn guarded(&self) -> impl Iterator<Item = &str> {
         let elements = self.sets("guarded").filter_map(Value::as_array);
         elements.flatten().filter_map(Value::as_str)
+    }
+
+    /// The family of a table that has the proxy's name, and that no proxy made.
+    ///
+    /// Every proxy's table has the set `guarded`. One that has been stripped of it still has nothing
+    /// but what a proxy put there.
+    fn foreign_family(&self) -> Option<&'static str> {
+        FAMILIES.into_iter().find(|&family| {
+            let all = |kind: &'static str| {
+                let objects = self.0.iter().map(move |object| &object[kind]);
+                objects.filter(move |object| object["family"] == family)
+            };
+            let is_marked = all("set").any(|set| set["name"] == "guarded");
+            let has_others = all("chain").any(|chain| chain["prio"] != PRIORITY)
+                || all("set")
+                    .chain(all("map"))
+                    .any(|set| set["name"] != "filtered");
+            has_others && !is_marked
+        })
     }
 
     /// Whether it has as many rules and elements as `contents` asks for.
@@ -85,16 +106,16 @@ fn script(table: &str, contents: &Contents) -> String {
          delete table bridge {table}
          table bridge {table} {{
              {sets}
-             chain prerouting {{ type filter hook prerouting priority -400; {from}; }}
-             chain postrouting {{ type filter hook postrouting priority -400; {to}; }}
+             chain prerouting {{ type filter hook prerouting priority {PRIORITY}; {from}; }}
+             chain postrouting {{ type filter hook postrouting priority {PRIORITY}; {to}; }}
          }}
          add table inet {table}
          delete table inet {table}
          table inet {table} {{
              {sets}
-             chain input {{ type filter hook input priority -400; {from}; }}
-             chain forward {{ type filter hook forward priority -400; {from}; {to}; }}
-             chain output {{ type filter hook output priority -400; {to}; }}
+             chain input {{ type filter hook input priority {PRIORITY}; {from}; }}
+             chain forward {{ type filter hook forward priority {PRIORITY}; {from}; {to}; }}
+             chain output {{ type filter hook output priority {PRIORITY}; {to}; }}
          }}\n"
     )
 }
@@ -107,8 +128,11 @@ fn elements(all: impl Iterator<Item = String>) -> String {
     }
 }
 
-/// Replaces the tables in one step, and returns what to compare them with later.
-pub fn install(table: &str, contents: &Contents) -> Result<Listing> {
+/// Replaces the tables that were `found` in one step, and returns what to compare them with later.
+pub fn install(table: &str, contents: &Contents, found: &Listing) -> Result<Listing> {
+    if let Some(family) = found.foreign_family() {
+        bail!("the nftables table `{family} {table}` is not a proxy's; give `table` another name");
+    }
     nft(&["-f", "-"], &script(table, contents))?;
     let listing = list(table)?;
     ensure!(
