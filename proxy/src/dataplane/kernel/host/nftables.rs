@@ -5,6 +5,8 @@
 //! nothing through that the filters drop, so flushing them opens no port that exists.
 
 use std::collections::BTreeSet;
+use std::env;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -15,7 +17,7 @@ use serde_json::Value;
 /// Linux's `IFNAMSIZ`, less the final zero. Only an alternative name is longer.
 const MAX_INTERFACE: usize = 15;
 /// Where `nft` is, if it is not on the path.
-const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
+const SYSTEM_FOLDERS: [&str; 2] = ["/usr/sbin", "/sbin"];
 /// Bridged frames, and the host's own.
 const FAMILIES: [&str; 2] = ["bridge", "inet"];
 /// The priority of every chain: before any other table's, which could not undo a drop anyway.
@@ -172,9 +174,16 @@ pub fn list(table: &str) -> Result<Listing> {
     Ok(Listing(all))
 }
 
+/// Where to look for `nft`. An empty entry would stand for the working folder, and this runs as root.
+fn search_path(inherited: &OsStr) -> Result<OsString> {
+    let folders = env::split_paths(inherited).filter(|folder| folder.is_absolute());
+    Ok(env::join_paths(
+        folders.chain(SYSTEM_FOLDERS.map(Into::into)),
+    )?)
+}
+
 fn nft(arguments: &[&str], input: &str) -> Result<Vec<u8>> {
-    let mut path = std::env::var_os("PATH").unwrap_or_default();
-    path.push(format!(":{SYSTEM_PATH}"));
+    let path = search_path(&env::var_os("PATH").unwrap_or_default())?;
     let mut nft = Command::new("nft");
     nft.env("PATH", path).args(arguments);
     nft.stdin(Stdio::piped())
@@ -192,4 +201,19 @@ fn nft(arguments: &[&str], input: &str) -> Result<Vec<u8>> {
     let complaint = complaint.lines().next().unwrap_or_default();
     ensure!(output.status.success(), "`nft` failed: {complaint}");
     Ok(output.stdout)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nft_is_never_looked_for_in_the_working_folder() -> Result<()> {
+        assert_eq!(search_path("".as_ref())?, "/usr/sbin:/sbin");
+        assert_eq!(
+            search_path("/opt/bin::.".as_ref())?,
+            "/opt/bin:/usr/sbin:/sbin"
+        );
+        Ok(())
+    }
 }
