@@ -11,7 +11,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use super::Kernel;
 use super::guard::{Binding, PortStatus};
 use super::packet::PacketSocket;
-use crate::base::lock;
+use crate::base::{RateLimiter, lock};
 use crate::config::{BridgePort, Port};
 use crate::dataplane::endpoint::Endpoint;
 use crate::dataplane::filter::{self, Filter, Route};
@@ -29,6 +29,7 @@ struct Listener {
     /// The endpoints send through this, and so outlive an interface that is made anew.
     socket: Arc<Mutex<Option<Arc<PacketSocket>>>>,
     devices: HashMap<Option<u16>, VlanDevice>,
+    complaints: RateLimiter,
 }
 
 /// The device of one VLAN, or of the whole port.
@@ -51,6 +52,7 @@ pub async fn listen(
         interface,
         socket: Arc::default(),
         devices: HashMap::new(),
+        complaints: RateLimiter::new(1, Duration::from_secs(600)),
     };
     loop {
         let binding = status.borrow().binding;
@@ -91,14 +93,30 @@ impl Listener {
                         ticks.reset();
                     }
                     muted.push(vlan.unwrap_or(0));
-                    socket.mute(&muted);
+                    self.mute(&socket, &muted);
                 },
                 _ = ticks.tick(), if !muted.is_empty() => {
-                    muted.clear();
-                    socket.mute(&[]);
+                    // Until this works it is tried at each tick, or those VLANs would stay unheard.
+                    if self.mute(&socket, &[]) {
+                        muted.clear();
+                    }
                 }
             }
         }
+    }
+
+    /// Returns whether that has worked.
+    fn mute(&mut self, socket: &PacketSocket, vlans: &[u16]) -> bool {
+        let outcome = socket.mute(vlans);
+        if let Err(error) = &outcome
+            && self.complaints.try_acquire(Instant::now())
+        {
+            let name = &self.interface;
+            self.fleet.journal.record(format_args!(
+                "cannot change which VLANs of {name} are muted: {error}"
+            ));
+        }
+        outcome.is_ok()
     }
 
     async fn open(&self, binding: Binding) -> PacketSocket {

@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use bartizan_abi::wire::PROXY;
 use nix::libc::{self, c_int};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
-use smoltcp::wire::{EthernetFrame, Ipv4Packet, TcpPacket};
+use smoltcp::wire::{EthernetFrame, IpProtocol, Ipv4Packet, TcpPacket};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -128,9 +128,9 @@ impl PacketSocket {
     }
 
     /// Has the kernel drop the frames of just these VLANs. 0 stands for none.
-    pub fn mute(&self, vlans: &[u16]) {
-        // If it fails, the last filter stays.
-        let _ = self.0.get_ref().attach_filter(&filter(vlans));
+    /// If that fails, the last filter stays.
+    pub fn mute(&self, vlans: &[u16]) -> io::Result<()> {
+        self.0.get_ref().attach_filter(&filter(vlans))
     }
 
     /// The next frame, without its tag, and the VLAN that it came in.
@@ -196,10 +196,39 @@ impl PacketSocket {
 fn finish_checksum(frame: &mut [u8]) -> Option<()> {
     let mut ethernet = EthernetFrame::new_checked(frame).ok()?;
     let mut ip = Ipv4Packet::new_checked(ethernet.payload_mut()).ok()?;
+    // DHCP comes here too, and is written afresh whatever its checksum is.
+    if ip.next_header() != IpProtocol::Tcp {
+        return None;
+    }
     let from = ip.src_addr().into();
     let to = ip.dst_addr().into();
     TcpPacket::new_checked(ip.payload_mut())
         .ok()?
         .fill_checksum(&from, &to);
     Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An IPv4 packet of that protocol, whose 20 bytes of payload can pass for a TCP header.
+    fn frame(protocol: IpProtocol) -> Vec<u8> {
+        let mut frame = vec![0; 14 + 20 + 20];
+        let mut ip = Ipv4Packet::new_unchecked(&mut frame[14..]);
+        ip.set_header_len(20);
+        ip.set_total_len(40);
+        ip.set_next_header(protocol);
+        TcpPacket::new_unchecked(ip.payload_mut()).set_header_len(20);
+        frame
+    }
+
+    #[test]
+    fn only_tcp_is_given_a_tcp_checksum() {
+        for (protocol, is_changed) in [(IpProtocol::Tcp, true), (IpProtocol::Udp, false)] {
+            let mut finished = frame(protocol);
+            finish_checksum(&mut finished);
+            assert_eq!(finished != frame(protocol), is_changed);
+        }
+    }
 }
