@@ -1,5 +1,5 @@
-//! The log on standard output, a line to an event. A thread writes it, so a reader that stalls holds
-//! up no heartbeat.
+//! The log on standard output, a line to an event. A thread writes it, so a reader that stalls
+//! holds up no heartbeat.
 
 use std::fmt::Display;
 use std::io::{self, Write};

@@ -1,4 +1,5 @@
-//! The proxy's process: it opens the database and the sockets, starts the tasks, and follows signals.
+//! The proxy's process: it opens the database and the sockets, starts the tasks, and follows
+//! signals.
 //!
 //! It may assume that the guarded ports are shut already, so a failure here opens nothing.
 

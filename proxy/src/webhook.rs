@@ -1,4 +1,5 @@
-//! Posts each change of state as JSON, in order. A receiver that is slow or gone holds up nothing else.
+//! Posts each change of state as JSON, in order. A receiver that is slow or gone holds up nothing
+//! else.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;

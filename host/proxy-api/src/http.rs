@@ -9,7 +9,8 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpStream, ToSocketAddrs};
 
-/// One request on a connection of its own, within a `time` and with a response of at most `limit` bytes.
+/// One request on a connection of its own, within a `time` and with a response of at most `limit`
+/// bytes.
 pub async fn exchange(
     server: impl ToSocketAddrs,
     request: Request<Full<Bytes>>,

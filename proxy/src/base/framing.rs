@@ -1,4 +1,6 @@
 //! Splits a byte stream into frames, each of which follows its length.
+//!
+//! The peer is not trusted: a length is checked before any memory is set aside for its frame.
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -21,7 +23,8 @@ pub struct Frames<R, const N: usize> {
 }
 
 impl<R: AsyncRead + Unpin, const N: usize> Frames<R, N> {
-    /// `length` decodes a prefix. By refusing large ones it bounds the memory that a peer can claim.
+    /// `length` decodes a prefix. By refusing large ones it bounds the memory that a peer can
+    /// claim.
     pub fn new(stream: R, length: fn([u8; N]) -> Option<usize>) -> Self {
         Self {
             stream,

@@ -1,4 +1,5 @@
-//! A limit on how often something may happen: the generic cell rate algorithm, which needs no timer.
+//! A limit on how often something may happen: the generic cell rate algorithm, which needs no
+//! timer.
 
 use std::time::{Duration, Instant};
 

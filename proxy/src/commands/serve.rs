@@ -79,7 +79,8 @@ struct One {
     /// Serve administration and the status page here
     #[arg(long, value_name = "IP:PORT")]
     admin: Option<SocketAddr>,
-    /// The file of its token, which is made if it is missing [default: `token`, beside the database]
+    /// The file of its token, which is made if it is missing [default: `token`, beside the
+    /// database]
     #[arg(long, value_name = "FILE", requires = "admin")]
     token_file: Option<PathBuf>,
     /// Ask for the token even to read, which is the default

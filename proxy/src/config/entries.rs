@@ -100,9 +100,10 @@ impl Config {
             .map(|device| (&device.name, device))
             .collect();
         let mut claims = Claims::default();
-        self.devices
-            .iter()
-            .for_each(|device| drop(claims.add(device)));
+        // These have been checked against each other already.
+        for device in &self.devices {
+            claims.add(device);
+        }
         let mut kept: Vec<Arc<Settings>> = Vec::new();
         for entry in self.rejected.iter_mut().filter(|entry| !entry.is_revoked) {
             let Some(&settings) = running.get(&entry.name) else {

@@ -1,4 +1,7 @@
 //! The proxy's TOML file, as it is written.
+//!
+//! An unknown key is an error, so that a typing mistake never leaves a default in force. Only the
+//! form is checked here; `load` checks the meaning.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};

@@ -1,4 +1,7 @@
 //! One device's settings, with the files that they name.
+//!
+//! Everything is read here, once, so that serving a heartbeat needs no key or reference from the
+//! disk.
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;

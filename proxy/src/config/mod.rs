@@ -1,4 +1,7 @@
 //! What a proxy is told: a [`File`], checked, with every file that it names read.
+//!
+//! A [`Config`] that exists is sound: no two devices share a key or a port, and every time and
+//! limit is in range. A mistake in one device's entry rejects that entry alone.
 
 mod entries;
 mod file;
@@ -82,7 +85,7 @@ pub struct Exceptions {
 /// Where a device's traffic passes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Port {
-    /// The unprivileged gate: between the two sockets that QEMU listens on.
+    /// The userspace gate: between the two sockets that QEMU listens on.
     Sockets {
         /// The netdev of the device's network card.
         device: PathBuf,
@@ -155,8 +158,8 @@ impl Config {
         })
     }
 
-    /// Checks `file`, whose paths start from `folder`. A device's entry that is wrong is no error, but
-    /// one of [`Self::rejected`].
+    /// Checks `file`, whose paths start from `folder`. A device's entry that is wrong is no error,
+    /// but one of [`Self::rejected`].
     pub fn new(file: File, folder: &Path) -> Result<Self> {
         ensure!(
             file.device.len() <= MAX_DEVICES,

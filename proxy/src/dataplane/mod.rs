@@ -1,7 +1,7 @@
 //! What carries a device's frames, and drops them unless it has a live lease.
 //!
-//! There are two gates. `kernel` guards a port of a Linux bridge with tc filters. `userspace`, the
-//! unprivileged gate, copies frames between two of QEMU's sockets. Both hand heartbeats to an
+//! There are two gates. `kernel` guards a port of a Linux bridge with tc filters. `userspace` needs
+//! no privilege, and copies frames between two of QEMU's sockets. Both hand heartbeats to an
 //! [`endpoint`], and both have the [`filter`] rewrite DHCP. Neither decides who gets a lease.
 
 pub mod endpoint;

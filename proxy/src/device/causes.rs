@@ -1,4 +1,7 @@
 //! What the proxy can tell an operator about a device that is not answering.
+//!
+//! These are hints. None changes a state or a gate, so it does no harm that strangers can cause
+//! some.
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
@@ -36,7 +39,8 @@ impl Device {
         }));
     }
 
-    /// Notes why a handshake on its own link failed. Anybody there can cause that, so it is only a hint.
+    /// Notes why a handshake on its own link failed. Anybody there can cause that, so it is only a
+    /// hint.
     pub fn handshake_failed(&mut self, reason: impl Display) {
         self.handshake_error = Some(reason.to_string().into());
     }

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-/// Names one unbroken opening of a gate. A renewal keeps it, and a cut or a lapse voids it for good,
-/// so a frame that was queued before a cut cannot leave after the next opening.
+/// Names one unbroken opening of a gate. A renewal keeps it, and a cut or a lapse voids it for
+/// good, so a frame that was queued before a cut cannot leave after the next opening.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LeaseId(u64);
 

@@ -68,10 +68,11 @@ impl Device {
             rivals.retain(|rival| rival.role != LinkRole::Queued);
             rivals.sort_by_key(|rival| rival.greeted);
             rivals.drain(..rivals.len().saturating_sub(1));
-            rivals
-                .iter_mut()
-                .filter(|rival| rival.role == LinkRole::Current)
-                .for_each(|rival| rival.role = suspect);
+            for rival in &mut rivals {
+                if rival.role == LinkRole::Current {
+                    rival.role = suspect;
+                }
+            }
         }
         let must_wait = rivals.iter().any(|rival| rival.from.boot != from.boot);
         self.links.extend(rivals);
@@ -120,7 +121,9 @@ impl Device {
     }
 
     pub fn wake_links(&self) {
-        self.links.iter().for_each(|link| link.wake.notify_one());
+        for link in &self.links {
+            link.wake.notify_one();
+        }
     }
 
     pub(super) fn is_connected(&self, monitor: u8) -> bool {

@@ -1,7 +1,7 @@
 //! All that the proxy knows of one device, and what follows from it.
 //!
-//! The [`Gate`] says whether the monitors vouch for the device, and the [`PersistentState`] whether it
-//! is in quarantine. The [`Lease`] is where that leaves its traffic.
+//! The [`Gate`] says whether the monitors vouch for the device, and the [`PersistentState`] whether
+//! it is in quarantine. The [`Lease`] is where that leaves its traffic.
 //!
 //! Nothing here does I/O. After each call, the owner takes the [`Changes`] to the journal and the
 //! lease to the port. Whatever a monitor says has been authenticated before it gets here.
@@ -307,8 +307,8 @@ impl Device {
         self.gate.lease(now).max(mode).max(window)
     }
 
-    /// Brings the lease into line with all else, and returns whether it has changed. A live lease is
-    /// renewed whatever the journal does, but a new one begins only on what that has stored.
+    /// Brings the lease into line with all else, and returns whether it has changed. A live lease
+    /// is renewed whatever the journal does, but a new one begins only on what that has stored.
     pub fn update_lease(&mut self, now: Instant) -> bool {
         let may_pass = self.is_recorded || self.lease.id(now).is_some();
         self.lease

@@ -1,4 +1,7 @@
 //! What an operator can do to a device. Each is recorded with its reason.
+//!
+//! The caller has checked the operator's token. Nothing here opens a gate by itself: the change has
+//! to be stored first.
 
 use std::time::{Duration, Instant};
 
@@ -11,8 +14,8 @@ use super::{Device, QuarantineReason};
 pub const MAX_WINDOW: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Device {
-    /// Ends a quarantine. The gate stays shut until each monitor has cleared its verdict and checked
-    /// afresh, and the device has been attested.
+    /// Ends a quarantine. The gate stays shut until each monitor has cleared its verdict and
+    /// checked afresh, and the device has been attested.
     pub fn release(&mut self, restart: bool, reason: &str) -> Result<(), &'static str> {
         if self.persistent.quarantine.is_none() && self.persistent.release.is_none() && !restart {
             return Err("the device is not in quarantine");

@@ -1,4 +1,7 @@
-//! What is kept of a device when the proxy stops. It is stored as JSON, under the database's version.
+//! What is kept of a device when the proxy stops. It is stored as JSON, under the database's
+//! version.
+//!
+//! The names of the fields in that JSON are a stored format, and never change within a version.
 
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_proxy_api::{Finding, Moment, Overview};

@@ -1,4 +1,7 @@
 //! A device as administration shows it.
+//!
+//! It shows the lease that the proxy has granted. The fleet replaces that with what the dataplane
+//! holds.
 
 use std::time::Instant;
 

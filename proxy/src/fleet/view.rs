@@ -1,4 +1,5 @@
-//! A member as administration shows it: what its device says, with its gate as the dataplane has it.
+//! A member as administration shows it: what its device says, with its gate as the dataplane has
+//! it.
 
 use bartizan_proxy_api::{Moment, Report, State, Summary, one_line};
 
@@ -43,7 +44,8 @@ impl Fleet {
     }
 }
 
-/// The summary of a device whose entry cannot be used. If the entry names no port, nothing guards it.
+/// The summary of a device whose entry cannot be used. If the entry names no port, nothing guards
+/// it.
 fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
     Summary {
         name: entry.name.clone(),

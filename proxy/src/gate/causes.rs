@@ -8,8 +8,8 @@ use std::time::Duration;
 pub enum Lapse {
     /// No challenge was answered within that time.
     Silence(Duration),
-    /// The monitor has no reference for this boot.
-    NoReference,
+    /// The monitor has no baseline for this boot.
+    NoBaseline,
     /// The monitor has finished no check within that time.
     StaleCheck(Duration),
     /// A scheduled run did not end within that time.
@@ -50,7 +50,7 @@ impl fmt::Display for Lapse {
                 "the monitor gives no quote; does its policy allow `measurement quote`?",
             ),
             Self::Left => f.write_str("the device has shut down"),
-            Self::NoReference => f.write_str("the monitor has no reference"),
+            Self::NoBaseline => f.write_str("the monitor has no reference"),
             Self::StaleCheck(limit) => write!(f, "the last full check is older than {limit:?}"),
         }
     }

@@ -42,7 +42,8 @@ pub enum State {
     Unreachable(Lapse),
 }
 
-/// What an authenticated connection brings, short of a reason for quarantine. Strangers cause no events.
+/// What an authenticated connection brings, short of a reason for quarantine. Strangers cause no
+/// events.
 #[derive(Clone, Copy, Debug)]
 #[expect(clippy::large_enum_variant, reason = "most events are replies")]
 pub enum Event {
@@ -80,7 +81,7 @@ struct MonitorState {
     replies: Validity,
     /// Set for as long as its last reply counts.
     answered: Option<Answered>,
-    /// Since when it has had a reference but no check.
+    /// Since when it has had a baseline but no check.
     unchecked_since: Option<Instant>,
     runs: PeriodicTask,
 }
@@ -119,8 +120,8 @@ impl Gate {
         }
     }
 
-    /// Applies to the replies from now on. It keeps the gate shut while a payload that has a name in
-    /// `floors` is older than the version beside it.
+    /// Applies to the replies from now on. It keeps the gate shut while a payload that has a name
+    /// in `floors` is older than the version beside it.
     pub fn configure(&mut self, timing: Timing, floors: &[(Name, u64)]) {
         // An admitted device has as long to meet a new demand as it would have for a late one.
         if let (State::Admitted(until), None) = (self.state, self.timing.attest_every) {
@@ -309,7 +310,7 @@ impl Gate {
         Some(if now >= until {
             Err(Lapse::Silence(self.timing.timeout))
         } else if !status.reference {
-            Err(Lapse::NoReference)
+            Err(Lapse::NoBaseline)
         } else if unchecked_since.is_some_and(|since| now <= since + limit) {
             // A release voids the checks before it, and the next one has as long as any.
             return None;

@@ -1,8 +1,8 @@
 //! Backups: the whole state at one instant, as a database that a proxy opens.
 //!
-//! A proxy sends a [`Snapshot`] as [`Line`]s, and a [`Backup`] makes the file from them. Devices and
-//! ports come from the proxy's memory and events never change, so a backup takes no space on the
-//! proxy's disk, holds up no commit, and has every quarantine even if the database is lost.
+//! A proxy sends a [`Snapshot`] as [`Line`]s, and a [`Backup`] makes the file from them. Devices
+//! and ports come from the proxy's memory and events never change, so a backup takes no space on
+//! the proxy's disk, holds up no commit, and has every quarantine even if the database is lost.
 
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};

@@ -1,8 +1,8 @@
 //! The database as a file: how it comes to be, and whether it is still the one that was opened.
 //!
 //! A database is made only where there is no trace of an earlier one. The trace is a marker beside
-//! it, which is written once the database is whole and is never removed. Nothing needs the marker in
-//! order to open a database, so the one file can be moved to another host.
+//! it, which is written once the database is whole and is never removed. Nothing needs the marker
+//! in order to open a database, so the one file can be moved to another host.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};

@@ -1,4 +1,7 @@
 //! The database's rows, and the statements that read and write them.
+//!
+//! The caller owns the transaction. A row that cannot be decoded counts as damage, and is never
+//! skipped.
 
 use std::collections::BTreeSet;
 

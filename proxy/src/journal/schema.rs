@@ -1,8 +1,8 @@
 //! The database's format: its tables, its versions, and how to tell that a file is not whole.
 //!
 //! It has a rollback journal, not a write-ahead log. So between commits the one file is the whole
-//! state, however the proxy ends. That costs a few more syncs for each commit, and a commit takes in
-//! every change that has come since the last.
+//! state, however the proxy ends. That costs a few more syncs for each commit, and a commit takes
+//! in every change that has come since the last.
 
 use std::path::Path;
 
@@ -139,7 +139,8 @@ pub fn open(path: &Path) -> Result<Connection> {
     connection.pragma_update(None, "synchronous", "EXTRA")?;
     check_length(&connection, path.metadata()?.len())?;
     if application == BACKUP {
-        // A commit of its own, of one page: a file that is marked as a backup never needs a journal.
+        // A commit of its own, of one page: a file that is marked as a backup never needs a
+        // journal.
         connection.pragma_update(None, "application_id", APPLICATION)?;
     }
     if version < VERSION {

@@ -114,8 +114,8 @@ impl Store {
         self.mirror.snapshot()
     }
 
-    /// Fails if the file is not where and as this proxy left it. Unless something has written to the
-    /// file, this takes three system calls or so.
+    /// Fails if the file is not where and as this proxy left it. Unless something has written to
+    /// the file, this takes three system calls or so.
     pub(super) fn check(&mut self) -> Result<()> {
         let Some((file, known)) = &self.file else {
             return Ok(());
@@ -217,7 +217,8 @@ impl Store {
         let found = file.fingerprint()?;
         self.audit_due
             .get_or_insert(Instant::now() + self.audit_delay);
-        // A commit never shortens the file, and counts once. The check is left to find anything else.
+        // A commit never shortens the file, and counts once. The check is left to find anything
+        // else.
         let commits = schema::commits(&found.header).wrapping_sub(schema::commits(&known.header));
         if is_committed && found.length >= known.length && commits <= 1 {
             *known = found;

@@ -1,4 +1,7 @@
 //! The journal's thread: it commits batches, tries again when that fails, and watches the file.
+//!
+//! Only this thread touches the database. It reports a write as stored only after its commit, and
+//! never drops a device's state, however long the disk fails.
 
 use std::mem;
 use std::path::Path;
@@ -106,7 +109,8 @@ impl Writer {
         let _ = self.progress.send(progress);
     }
 
-    /// Notes each quarantine that the next start might not find, given that the database has `error`.
+    /// Notes each quarantine that the next start might not find, given that the database has
+    /// `error`.
     fn write_notes(&self, error: &anyhow::Error) -> Result<()> {
         let Some(notes) = self.store.path().map(Notes::beside) else {
             return Ok(());

@@ -1,4 +1,5 @@
-//! One monitor's authenticated connection: its heartbeats, scheduled runs, updates and other requests.
+//! One monitor's authenticated connection: its heartbeats, scheduled runs, updates and other
+//! requests.
 //!
 //! Each of the four has at most one request open, and they go on side by side.
 

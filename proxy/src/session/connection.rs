@@ -1,4 +1,5 @@
-//! The frames of a connection from an agent, whether it came over TCP or over the device's own link.
+//! The frames of a connection from an agent, whether it came over TCP or over the device's own
+//! link.
 
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
 //! Connections from agents, until their handshake ends.
 //!
 //! A peer is a stranger until it has proved a device's key. Nothing that a stranger does reaches a
-//! gate or a session. Each listener has its own room for strangers and its own rate limit, so a flood on
-//! one cannot crowd out another.
+//! gate or a session. Each listener has its own room for strangers and its own rate limit, so a
+//! flood on one cannot crowd out another.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;

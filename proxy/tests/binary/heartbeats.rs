@@ -168,11 +168,15 @@ fn each_challenge_is_fresh_and_needs_its_own_answer() {
     rig.expect("admitted");
     assert_ne!(speaker.challenge(), first);
     speaker.say(Report::Reply(first, HEALTHY));
+    assert_eq!(
+        rig.next_line(),
+        "ignored a message from device, and hung up: a reply does not have the nonce of the open challenge"
+    );
     rig.expect("quarantined: bad reply: it does not answer what was asked");
 }
 
 #[test]
-fn reports_that_answer_no_challenge_neither_open_nor_offend_unless_cut_short() {
+fn reports_that_answer_no_challenge_neither_open_nor_quarantine_unless_cut_short() {
     let rig = Rig::start(RELAXED);
     let mut speaker = Speaker::new(&rig);
     speaker.say(Report::Alert(HEALTHY));

@@ -10,7 +10,8 @@ use bartizan_quote::Signer;
 
 use crate::{DEFAULTS, admitted, assert_stands, entry};
 
-/// The length of each record that [`a_device_that_fails_is_never_admitted_and_the_cause_is_named`] adds.
+/// The length of each record that [`a_device_that_fails_is_never_admitted_and_the_cause_is_named`]
+/// adds.
 const RECORD: usize = 34 + 6;
 
 fn wait_for_entries(proxy: &Proxy, entries: u64) -> Result<()> {

@@ -1,8 +1,9 @@
 //! The proxy's stored formats, as released proxies wrote them. A file in `samples` never changes.
 //!
-//! The keys, `proxy.toml` and `version-1` are of commit 9a1861d, whose proxy left most of its state in
-//! a write-ahead log. In each database `pump` is quarantined for a finding, `fan` was running and
-//! owes a shutdown notice, and `valve` has a release on its way. `events.json` is what that proxy listed.
+//! The keys, `proxy.toml` and `version-1` are of commit 9a1861d, whose proxy left most of its state
+//! in a write-ahead log. In each database `pump` is quarantined for a finding, `fan` was running
+//! and owes a shutdown notice, and `valve` has a release on its way. `events.json` is what that
+//! proxy listed.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;

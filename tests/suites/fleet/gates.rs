@@ -295,7 +295,7 @@ fn a_frozen_or_killed_proxy_passes_nothing(rig: &mut Rig, device: &mut Running) 
 }
 
 #[test]
-fn the_unprivileged_gate_passes_only_what_it_should() -> Result<()> {
+fn the_userspace_gate_passes_only_what_it_should() -> Result<()> {
     suite(false)
 }
 

@@ -48,8 +48,8 @@ fn crosses(vlan: u16) -> Result<[bool; 2]> {
     ])
 }
 
-/// How many frames from the port `from` reach the port `to`. Among them is one that an exception lets
-/// out, and one that an exception lets in.
+/// How many frames from the port `from` reach the port `to`. Among them is one that an exception
+/// lets out, and one that an exception lets in.
 fn reaching(from: &str, to: &str) -> Result<usize> {
     let [mut from, mut to, mut uplink] =
         [from, to, "uplink"].map(|port| End::interface(&format!("{port}-end")).unwrap());

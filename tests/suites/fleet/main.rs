@@ -26,7 +26,7 @@ const DEFAULTS: &str = "
     run_timeout = '1h'
 ";
 
-/// The table of a device behind the unprivileged gate, whose keys are `NAME.key`.
+/// The table of a device behind the userspace gate, whose keys are `NAME.key`.
 fn entry(name: &str) -> String {
     format!("[device.{name}]\nkeys = '{name}.key'\nsockets = ['{name}.device', '{name}.uplink']\n")
 }

@@ -70,7 +70,8 @@ fn marker(round: u8) -> Vec<u8> {
     ethernet(77, 0x88B5, &[round; 46])
 }
 
-/// How many kinds of frame cross from `port` to the uplink, from the uplink, and to the host itself.
+/// How many kinds of frame cross from `port` to the uplink, from the uplink, and to the host
+/// itself.
 fn crossing(port: &str) -> Result<[usize; 3]> {
     let [mut device, mut uplink, mut witness] =
         [port, "uplink", "witness"].map(|name| End::interface(&format!("{name}-end")).unwrap());

@@ -27,7 +27,8 @@ pub fn database(proxy: &Proxy) -> PathBuf {
     proxy.folder().join("state/db")
 }
 
-/// Leaves `proxy` a state folder with nothing but a copy of `file` as its database, as on a new host.
+/// Leaves `proxy` a state folder with nothing but a copy of `file` as its database, as on a new
+/// host.
 pub fn move_to_new_host(proxy: &Proxy, file: &Path) -> Result<()> {
     let bytes = fs::read(file)?;
     let folder = proxy.folder().join("state");
@@ -56,8 +57,8 @@ pub fn assert_has_no_journal(proxy: &Proxy) -> Result<()> {
     Ok(())
 }
 
-/// A proxy with `pump` admitted, `fan` quarantined, and `valve`, whose identity this is, yet to boot.
-/// Its file has these further lines at the `top`.
+/// A proxy with `pump` admitted, `fan` quarantined, and `valve`, whose identity this is, yet to
+/// boot. Its file has these further lines at the `top`.
 pub fn small_fleet(top: &str) -> Result<(Proxy, Running, Identity)> {
     let mut proxy = Proxy::new()?;
     let names = ["pump", "fan", "valve"];

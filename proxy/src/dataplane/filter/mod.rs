@@ -1,8 +1,8 @@
 //! What becomes of each Ethernet frame between a device and its uplink.
 //!
 //! Heartbeats end at the proxy's own address, and behind a shut gate DHCP is read and written
-//! afresh, so there is no header, tag or fragment to hide anything in. Only an operator's exceptions
-//! cross as they came.
+//! afresh, so there is no header, tag or fragment to hide anything in. Only an operator's
+//! exceptions cross as they came.
 
 mod dhcp;
 mod servers;

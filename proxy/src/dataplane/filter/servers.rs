@@ -1,4 +1,7 @@
 //! The operator's exceptions: traffic with one port of one server, and the ARP that it needs.
+//!
+//! This is the userspace gate's check. The kernel gate's programs make the same one, and
+//! `tests/suites/fleet/gates.rs` holds both to it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

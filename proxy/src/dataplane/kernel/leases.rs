@@ -1,6 +1,7 @@
 //! Keeps the kernel's maps in step with the devices' leases, while their interfaces come and go.
 //!
-//! The maps are keyed by an interface's index, and a device by its port's name. Nothing here blocks.
+//! The maps are keyed by an interface's index, and a device by its port's name. Nothing here
+//! blocks.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};

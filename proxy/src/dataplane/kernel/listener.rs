@@ -1,4 +1,8 @@
 //! What the proxy receives on one port: heartbeats, and the DHCP of devices whose gates are shut.
+//!
+//! A frame belongs to the device of its interface and VLAN, whatever addresses it has. A VLAN that
+//! sends too much is muted in the kernel for a moment, so that it cannot crowd out the rest of its
+//! trunk.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

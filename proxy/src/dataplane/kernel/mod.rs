@@ -1,8 +1,9 @@
 //! The kernel gate: a guarded port drops every frame, both ways, unless it has a live lease.
 //!
 //! The dropping is done by tc filters on the port ([`ebpf`]), which stay when the proxy ends. The
-//! proxy only gives out leases ([`leases`]), each of which the kernel ends by its own clock, and keeps
-//! the filters on the right interfaces ([`guard`]). It hears the devices through [`listener`].
+//! proxy only gives out leases ([`leases`]), each of which the kernel ends by its own clock, and
+//! keeps the filters on the right interfaces ([`guard`]). It hears the devices through
+//! [`listener`].
 
 mod ebpf;
 mod guard;
@@ -174,8 +175,8 @@ impl Kernel {
         lock(&self.state).error.clone()
     }
 
-    /// Takes up `config`'s ports. Those that have left it are shut when this returns, and new ones are
-    /// guarded by the next [`Self::enforce`].
+    /// Takes up `config`'s ports. Those that have left it are shut when this returns, and new ones
+    /// are guarded by the next [`Self::enforce`].
     pub fn configure(self: &Arc<Self>, fleet: &Arc<Fleet>, config: &Config) -> Result<()> {
         let names = config.interfaces();
         let mut state = lock(&self.state);
@@ -311,10 +312,9 @@ impl Kernel {
                 .journal
                 .write(None, vec![Event::new(device, Kind::Port, message)]);
         }
-        survey
-            .repairs
-            .iter()
-            .for_each(|repair| fleet.journal.record(repair));
+        for repair in survey.repairs {
+            fleet.journal.record(repair);
+        }
         survey.errors
     }
 

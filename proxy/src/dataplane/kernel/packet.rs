@@ -28,9 +28,9 @@ const TAG: u16 = 0x8100;
 
 pub struct PacketSocket(AsyncFd<Socket>);
 
-/// Classic BPF for frames to the proxy's Ethernet address, ARP for its IP address, DHCP requests and
-/// the replies that the gate hands over. The kernel has taken any VLAN tag off by then, and shows it
-/// at an offset of its own, as it does the mark.
+/// Classic BPF for frames to the proxy's Ethernet address, ARP for its IP address, DHCP requests
+/// and the replies that the gate hands over. The kernel has taken any VLAN tag off by then, and
+/// shows it at an offset of its own, as it does the mark.
 fn filter(muted: &[u16]) -> Vec<SockFilter> {
     const WORD: u16 = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16;
     const HALF: u16 = (libc::BPF_LD | libc::BPF_H | libc::BPF_ABS) as u16;

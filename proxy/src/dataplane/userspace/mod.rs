@@ -1,4 +1,4 @@
-//! The unprivileged gate: it moves Ethernet frames between two of QEMU's `stream` netdevs.
+//! The userspace gate: it moves Ethernet frames between two of QEMU's `stream` netdevs.
 //!
 //! Each side is read all the time, and a full queue drops frames, so a stalled uplink cannot hold
 //! up heartbeats. A frame's lease is checked again at the moment that it leaves its queue.

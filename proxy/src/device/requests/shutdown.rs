@@ -1,4 +1,5 @@
-//! A clean shutdown: a monitor sends a notice, and keeps the power on until the proxy acknowledges it.
+//! A clean shutdown: a monitor sends a notice, and keeps the power on until the proxy acknowledges
+//! it.
 //!
 //! The proxy does so only once the notice is stored, so the next boot is never taken for one that
 //! followed a power cut. The measurement list goes with the power too, so an attested device's

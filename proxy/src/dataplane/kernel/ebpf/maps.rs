@@ -93,7 +93,7 @@ impl Maps {
                 self.servers.remove(&key)?;
             }
         }
-        // Of two for one server the first counts, as it does in the unprivileged gate.
+        // Of two for one server the first counts, as it does in the userspace gate.
         let mut wanted = wanted.iter().rev();
         wanted.try_for_each(|(key, rate)| self.servers.insert(key, rate))
     }

@@ -24,7 +24,8 @@ use super::{Direction, mark};
 use crate::config::MAX_EXCEPTIONS;
 use crate::dataplane::filter::{ARP_RATE, PROXY_MAC};
 
-/// Registers that last across calls: the packet, the time, its VLAN, and its device's [`ShutState`].
+/// Registers that last across calls: the packet, the time, its VLAN, and its device's
+/// [`ShutState`].
 const SKB: Register = Register::R6;
 const NOW: Register = Register::R7;
 const VLAN: Register = Register::R8;
@@ -33,9 +34,9 @@ const DEVICE: Register = Register::R9;
 /// Once the device has been found, several fields are joined in this.
 const JOINED: Register = VLAN;
 
-/// Places on the stack. Without `CAP_PERFMON`, the verifiers of many kernels refuse a narrow write to
-/// a slot whose start was stored from a register. So a key is only written whole, and the four bytes
-/// that fields are copied to are the second half of their slot.
+/// Places on the stack. Without `CAP_PERFMON`, the verifiers of many kernels refuse a narrow write
+/// to a slot whose start was stored from a register. So a key is only written whole, and the four
+/// bytes that fields are copied to are the second half of their slot.
 const PORT_KEY: i16 = -8;
 const SERVER_KEY: i16 = -16;
 const SCRATCH: i16 = -20;
@@ -186,7 +187,8 @@ impl Writer<'_> {
         self.jump_if_leased(self.pass);
         self.drop_if_field(skb::TC_INDEX, FROM_OPEN_GATE);
 
-        // The bridge floods what is meant for any shut device. That must not use up this one's rate.
+        // The bridge floods what is meant for any shut device. That must not use up this one's
+        // rate.
         self.find_device();
         self.read(at::DESTINATION, U8);
         self.code.jump_if_word(R0, Is::Overlapping, 1, addressed);
@@ -332,8 +334,8 @@ impl Writer<'_> {
         self.limit(limiters);
     }
 
-    /// The generic cell rate algorithm, for the [`Limiters`] at `R1 + limiters`, with the spacing in
-    /// R2. Two processors at the same instant may count as one.
+    /// The generic cell rate algorithm, for the [`Limiters`] at `R1 + limiters`, with the spacing
+    /// in R2. Two processors at the same instant may count as one.
     fn limit(&mut self, limiters: usize) {
         let limiter = (limiters + self.direction as usize * size_of::<u64>()) as i16;
         let is_busy = self.code.label();

@@ -156,7 +156,8 @@ impl Program {
             log_size: LOG_SIZE as u32,
             log_buf: address(log.as_mut_ptr()),
         };
-        // SAFETY: the instructions and the log have the lengths given, and the licence ends in a zero.
+        // SAFETY: the instructions and the log have the lengths given, and the licence ends in a
+        // zero.
         let loaded = unsafe { bpf(BPF_PROG_LOAD, &mut attributes) };
         let fd = loaded.with_context(|| {
             let log = String::from_utf8_lossy(&log);
@@ -177,7 +178,8 @@ impl Program {
             info_len: size_of_val(&info) as u32,
             info: address(&raw mut info),
         };
-        // SAFETY: the kernel writes no more than the length given, and these fields hold no address.
+        // SAFETY: the kernel writes no more than the length given, and these fields hold no
+        // address.
         unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }?;
         Ok(Self { fd, id: info[1] })
     }

@@ -58,8 +58,8 @@ impl Listing {
 
     /// The family of a table that has the proxy's name, and that no proxy made.
     ///
-    /// Every proxy's table has the set `guarded`. One that has been stripped of it still has nothing
-    /// but what a proxy put there.
+    /// Every proxy's table has the set `guarded`. One that has been stripped of it still has
+    /// nothing but what a proxy put there.
     fn foreign_family(&self) -> Option<&'static str> {
         FAMILIES.into_iter().find(|&family| {
             let all = |kind: &'static str| {
@@ -174,7 +174,8 @@ pub fn list(table: &str) -> Result<Listing> {
     Ok(Listing(all))
 }
 
-/// Where to look for `nft`. An empty entry would stand for the working folder, and this runs as root.
+/// Where to look for `nft`. An empty entry would stand for the working folder, and this runs as
+/// root.
 fn search_path(inherited: &OsStr) -> Result<OsString> {
     let folders = env::split_paths(inherited).filter(|folder| folder.is_absolute());
     Ok(env::join_paths(
