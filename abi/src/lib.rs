@@ -30,8 +30,7 @@ pub use boot::{image, machine, pager};
 pub use files::{identity, payload, signed};
 pub use hypercall::{call, channel, control};
 pub use monitor::integrity;
-pub use wire::management as errand;
-pub use wire::{crash, mailbox};
+pub use wire::{crash, mailbox, management};
 
 /// Access control: its part of the boot image, its calls, and the messages that load a policy.
 pub mod policy {

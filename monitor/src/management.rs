@@ -5,9 +5,9 @@
 //! which is `Denied` if the hypervisor's policy withholds what the request needs.
 
 use bartizan_abi::control::{self, Refusal, Reply, Request, operation};
-use bartizan_abi::errand::{Answer, Domain, Errand, Overview};
 use bartizan_abi::identity::Key;
 use bartizan_abi::image::MAX_DOMAINS;
+use bartizan_abi::management::{Domain, ManagementRequest, ManagementResponse, Overview};
 use bartizan_abi::policy;
 use bartizan_abi::wire::{MAX_MESSAGE, Nonce};
 use bartizan_quote::Signer;
@@ -39,27 +39,32 @@ impl Management {
     /// Encodes the response to `request`, and returns its length.
     pub fn respond(
         &mut self,
-        request: Errand,
+        request: ManagementRequest,
         watch: &mut Watch,
         platform: &mut impl Platform,
         out: &mut Message,
     ) -> usize {
         let length = match request {
-            Errand::Quote(nonce) => self.quote(&nonce, platform, out),
-            Errand::Fetch(offset) => {
-                let list = &mut [0; Answer::MAX_ENTRIES];
+            ManagementRequest::Quote(nonce) => self.quote(&nonce, platform, out),
+            ManagementRequest::Fetch(offset) => {
+                let list = &mut [0; ManagementResponse::MAX_ENTRIES];
                 let length = platform.read_list(offset, list);
-                length.map(|length| Answer::Entries(&list[..length]).encode(out).len())
+                length.map(|length| {
+                    ManagementResponse::Entries(&list[..length])
+                        .encode(out)
+                        .len()
+                })
             }
-            Errand::Describe => Some(describe(platform, out)),
-            Errand::Release { id, restart } => (self.release(id, restart, watch, platform))
-                .map(|entries| Answer::Released(entries).encode(out).len()),
-            Errand::Dismiss => {
+            ManagementRequest::Describe => Some(describe(platform, out)),
+            ManagementRequest::Release { id, restart } => (self
+                .release(id, restart, watch, platform))
+            .map(|entries| ManagementResponse::Released(entries).encode(out).len()),
+            ManagementRequest::ShutdownStored => {
                 watch.shutdown.stored_by_proxy();
-                Some(Answer::Dismissed.encode(out).len())
+                Some(ManagementResponse::ShutdownStored.encode(out).len())
             }
         };
-        length.unwrap_or_else(|| Answer::Denied(request.kind()).encode(out).len())
+        length.unwrap_or_else(|| ManagementResponse::Denied(request.kind()).encode(out).len())
     }
 
     fn quote(
@@ -74,7 +79,7 @@ impl Management {
             .signer
             .quote(&state, nonce, platform.now().as_millis() as u64);
         Some(
-            Answer::Quote(state, &quote.message, quote.signature)
+            ManagementResponse::Quote(state, &quote.message, quote.signature)
                 .encode(out)
                 .len(),
         )
@@ -136,7 +141,7 @@ fn describe(platform: &mut impl Platform, out: &mut Message) -> usize {
         domains: domains.as_bytes(),
         console: &console[..length],
     };
-    Answer::Overview(overview).encode(out).len()
+    ManagementResponse::Overview(overview).encode(out).len()
 }
 
 /// Makes a control request that has no data.

@@ -7,14 +7,14 @@ use core::time::Duration;
 use core::{fmt, mem};
 
 use bartizan_abi::call::Error;
-use bartizan_abi::errand::Answer;
 use bartizan_abi::identity::{self, Identity};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
+use bartizan_abi::management::ManagementResponse;
 use bartizan_abi::monitor::{Config, flag};
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::policy::Piece;
 use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request};
-use bartizan_link::{Device, Respond};
+use bartizan_link::{DeviceLink, Respond};
 use zeroize::Zeroize;
 
 use crate::loader::{PayloadLoader, Staging};
@@ -59,7 +59,7 @@ impl fmt::Display for StartError {
 /// A running monitor.
 pub struct Monitor {
     watch: Watch,
-    link: Device,
+    link: DeviceLink,
     loader: PayloadLoader,
     policies: PolicyLoader,
     management: Management,
@@ -94,7 +94,7 @@ impl Monitor {
         if config.flags & flag::RELEASE != 0 && identity.fleet_key == DEVELOPMENT_FLEET_KEY {
             return Err(StartError::DevelopmentIdentity);
         }
-        let mut link = Device::new(&identity, &seed).map_err(StartError::Link)?;
+        let mut link = DeviceLink::new(&identity, &seed).map_err(StartError::Link)?;
         link.introduction = Introduction {
             boot: link.introduction.boot,
             ..config.introduction
@@ -238,9 +238,9 @@ impl Monitor {
         } else if let Some(notice) = self.watch.take_notice() {
             Report::Notice(notice).encode(out)
         } else if !cannot_notify && self.watch.shutdown.take_notice_due() {
-            Answer::Leaving.encode(out)
+            ManagementResponse::ShutdownNotice.encode(out)
         } else if mem::take(&mut self.growth_due) && self.management.take_growth(platform) {
-            Answer::Grown.encode(out)
+            ManagementResponse::ListGrew.encode(out)
         } else if mem::take(&mut self.audit_due) {
             audit_report(platform, out)?
         } else {
@@ -276,7 +276,7 @@ impl Monitor {
                     self.audit_due |= is_challenge;
                     self.growth_due |= is_challenge;
                     match request {
-                        Some(Request::Errand(request)) => {
+                        Some(Request::Management(request)) => {
                             self.management.respond(request, watch, platform, out)
                         }
                         other => respond(other, watch, &mut self.loader, platform, out),

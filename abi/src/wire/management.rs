@@ -1,9 +1,8 @@
 //! The [`wire`](crate::wire) messages of attestation and administration.
 //!
-//! Each [`Errand`] gets the [`Answer`] of the same kind, and the proxy
-//! sends one at a time. A device that lacks a kind says
-//! [`Unsupported`](crate::wire::Report::Unsupported). In the table, *counted* bytes follow a 2-byte
-//! length.
+//! Each [`ManagementRequest`] gets the [`ManagementResponse`] of the same kind, and the proxy sends one
+//! at a time. A device that lacks a kind says [`Unsupported`](crate::wire::Report::Unsupported). In
+//! the table, *counted* bytes follow a 2-byte length.
 //!
 //! | Kind | The request's body | The response's body |
 //! |---|---|---|
@@ -28,13 +27,13 @@ const QUOTE: u8 = 17;
 const FETCH: u8 = 18;
 const DESCRIBE: u8 = 19;
 const RELEASE: u8 = 20;
-const DISMISS: u8 = 21;
-const LEAVING: u8 = 22;
-const GROWN: u8 = 23;
+const SHUTDOWN_STORED: u8 = 21;
+const SHUTDOWN_NOTICE: u8 = 22;
+const LIST_GREW: u8 = 23;
 
 /// From the proxy to the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Errand {
+pub enum ManagementRequest {
     /// Sign the register and this nonce.
     Quote(Nonce),
     /// Send some of the list, from this byte on.
@@ -48,11 +47,11 @@ pub enum Errand {
         /// Whether to boot the relaying domain afresh first.
         restart: bool,
     },
-    /// The proxy has stored an [`Answer::Leaving`], so the power may go.
-    Dismiss,
+    /// The proxy has stored a [`ManagementResponse::ShutdownNotice`], so the power may go.
+    ShutdownStored,
 }
 
-impl Errand {
+impl ManagementRequest {
     /// The message's first byte.
     pub fn kind(&self) -> u8 {
         match self {
@@ -60,7 +59,7 @@ impl Errand {
             Self::Fetch(_) => FETCH,
             Self::Describe => DESCRIBE,
             Self::Release { .. } => RELEASE,
-            Self::Dismiss => DISMISS,
+            Self::ShutdownStored => SHUTDOWN_STORED,
         }
     }
 
@@ -74,7 +73,7 @@ impl Errand {
                 id: take(body)?,
                 restart: take::<u8>(body)? == 1,
             },
-            DISMISS => Self::Dismiss,
+            SHUTDOWN_STORED => Self::ShutdownStored,
             _ => return Some(None),
         }))
     }
@@ -85,7 +84,7 @@ impl Errand {
             Self::Quote(nonce) => join(out, &[kind, nonce]),
             Self::Fetch(offset) => join(out, &[kind, offset.as_bytes()]),
             Self::Release { id, restart } => join(out, &[kind, id.as_bytes(), restart.as_bytes()]),
-            Self::Describe | Self::Dismiss => join(out, &[kind]),
+            Self::Describe | Self::ShutdownStored => join(out, &[kind]),
         }
     }
 }
@@ -123,26 +122,26 @@ pub struct Overview<'a> {
 
 /// From the device to the proxy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer<'a> {
+pub enum ManagementResponse<'a> {
     /// The state that was signed, a `TPMS_ATTEST`, and its signature's `r` and `s`.
     Quote(State, &'a [u8], [u8; 64]),
     /// Up to [`Self::MAX_ENTRIES`] bytes of the list, which may end within a record.
     Entries(&'a [u8]),
-    /// Answers [`Errand::Describe`].
+    /// The response to [`ManagementRequest::Describe`].
     Overview(Overview<'a>),
     /// The verdict is cleared, and the list had so many entries then.
     Released(u64),
-    /// Answers [`Errand::Dismiss`].
-    Dismissed,
+    /// The response to [`ManagementRequest::ShutdownStored`].
+    ShutdownStored,
     /// Unasked: the relaying domain is shutting down, and a last check has found nothing.
-    Leaving,
+    ShutdownNotice,
     /// Unasked: there are entries that the last quote did not cover.
-    Grown,
+    ListGrew,
     /// The policy denies the monitor what the request of this kind needs.
     Denied(u8),
 }
 
-impl<'a> Answer<'a> {
+impl<'a> ManagementResponse<'a> {
     /// The most bytes of the list in one response.
     pub const MAX_ENTRIES: usize = 4000;
     const DENIED: u8 = 24;
@@ -170,9 +169,9 @@ impl<'a> Answer<'a> {
                 console: counted(body)?,
             }),
             RELEASE => Self::Released(take(body)?),
-            DISMISS => Self::Dismissed,
-            LEAVING => Self::Leaving,
-            GROWN => Self::Grown,
+            SHUTDOWN_STORED => Self::ShutdownStored,
+            SHUTDOWN_NOTICE => Self::ShutdownNotice,
+            LIST_GREW => Self::ListGrew,
             Self::DENIED => Self::Denied(take(body)?),
             _ => return None,
         })
@@ -216,9 +215,9 @@ impl<'a> Answer<'a> {
                 )
             }
             Self::Released(entries) => join(out, &[&[RELEASE], entries.as_bytes()]),
-            Self::Dismissed => join(out, &[&[DISMISS]]),
-            Self::Leaving => join(out, &[&[LEAVING]]),
-            Self::Grown => join(out, &[&[GROWN]]),
+            Self::ShutdownStored => join(out, &[&[SHUTDOWN_STORED]]),
+            Self::ShutdownNotice => join(out, &[&[SHUTDOWN_NOTICE]]),
+            Self::ListGrew => join(out, &[&[LIST_GREW]]),
             Self::Denied(kind) => join(out, &[&[Self::DENIED, kind]]),
         }
     }
@@ -237,38 +236,38 @@ mod tests {
             domains: &[4; 36],
             console: b"login:",
         };
-        for answer in [
-            Answer::Quote(State::default(), b"message", [5; 64]),
-            Answer::Entries(&[6; Answer::MAX_ENTRIES]),
-            Answer::Overview(overview),
-            Answer::Released(7),
-            Answer::Dismissed,
-            Answer::Leaving,
-            Answer::Grown,
-            Answer::Denied(QUOTE),
+        for response in [
+            ManagementResponse::Quote(State::default(), b"message", [5; 64]),
+            ManagementResponse::Entries(&[6; ManagementResponse::MAX_ENTRIES]),
+            ManagementResponse::Overview(overview),
+            ManagementResponse::Released(7),
+            ManagementResponse::ShutdownStored,
+            ManagementResponse::ShutdownNotice,
+            ManagementResponse::ListGrew,
+            ManagementResponse::Denied(QUOTE),
         ] {
             let mut out = [0xAA; _];
-            let length = answer.encode(&mut out).len();
-            assert!(Answer::has_kind(out[0]));
+            let length = response.encode(&mut out).len();
+            assert!(ManagementResponse::has_kind(out[0]));
             for cut in 0..length + 8 {
                 assert_eq!(
-                    Answer::decode(&out[..cut]),
-                    (cut >= length).then_some(answer)
+                    ManagementResponse::decode(&out[..cut]),
+                    (cut >= length).then_some(response)
                 );
             }
         }
-        let release = Errand::Release {
+        let release = ManagementRequest::Release {
             id: 9,
             restart: true,
         };
-        for errand in [
-            Errand::Quote([1; _]),
-            Errand::Fetch(2),
-            Errand::Describe,
+        for request in [
+            ManagementRequest::Quote([1; _]),
+            ManagementRequest::Fetch(2),
+            ManagementRequest::Describe,
             release,
-            Errand::Dismiss,
+            ManagementRequest::ShutdownStored,
         ] {
-            let request = Request::Errand(errand);
+            let request = Request::Management(request);
             let mut out = [0xAA; _];
             let length = request.encode(&mut out).len();
             for cut in 0..length + 8 {

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use super::crash::Crashes;
-use super::management::Errand;
+use super::management::ManagementRequest;
 use super::session::{MAX_MESSAGE, Nonce};
 use super::status::{RawStatus, Status};
 use crate::base::codec::{join, take};
@@ -38,8 +38,8 @@ pub enum Request<'a> {
     Start(Nonce),
     /// Asks for a [`Report::Payload`].
     Payload(Piece<'a>),
-    /// Asks for an [`Answer`](super::management::Answer).
-    Errand(Errand),
+    /// Asks for a [`ManagementResponse`](super::management::ManagementResponse).
+    Management(ManagementRequest),
     /// A kind from a later release.
     Unknown(u8),
 }
@@ -64,7 +64,8 @@ impl<'a> Request<'a> {
                     bytes,
                 })
             }
-            _ => Errand::decode(kind, &mut body)?.map_or(Self::Unknown(kind), Self::Errand),
+            _ => ManagementRequest::decode(kind, &mut body)?
+                .map_or(Self::Unknown(kind), Self::Management),
         })
     }
 
@@ -74,7 +75,7 @@ impl<'a> Request<'a> {
             Self::Challenge(_) => Self::CHALLENGE,
             Self::Start(_) => Self::START,
             Self::Payload(_) => Self::PAYLOAD,
-            Self::Errand(errand) => errand.kind(),
+            Self::Management(request) => request.kind(),
             Self::Unknown(kind) => *kind,
         }
     }
@@ -88,7 +89,7 @@ impl<'a> Request<'a> {
                 let fields = [piece.offset, piece.total, piece.bytes.len() as u32].map(U32::new);
                 join(out, &[kind, fields.as_bytes(), piece.bytes])
             }
-            Self::Errand(errand) => errand.encode(out),
+            Self::Management(request) => request.encode(out),
             Self::Unknown(_) => join(out, &[kind]),
         }
     }

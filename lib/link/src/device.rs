@@ -49,7 +49,7 @@ impl Respond for &Status {
 ///
 /// Every datagram that it returns must reach the agent, in order. The proxy takes a gap for
 /// tampering, so a caller whose mailbox is full keeps the datagram and makes no other until then.
-pub struct Device {
+pub struct DeviceLink {
     identity: Identity,
     /// What each new session is told.
     pub introduction: Introduction,
@@ -60,7 +60,7 @@ pub struct Device {
     session: Session,
 }
 
-impl Device {
+impl DeviceLink {
     /// `seed` is 32 random bytes that no other boot shares. An unfilled one is refused.
     pub fn new(identity: &Identity, seed: &[u8; 32]) -> Result<Self, Error> {
         if seed.iter().all(|&byte| byte == seed[0]) {

@@ -1,6 +1,6 @@
 //! The authenticated, encrypted link between a monitor's runtime and the proxy.
 //!
-//! It does no I/O and needs no heap. [`Device`] is the runtime's end, and speaks the agent's
+//! It does no I/O and needs no heap. [`DeviceLink`] is the runtime's end, and speaks the agent's
 //! datagrams; [`Responder`] and [`Channel`] are the proxy's end, and speak frames. The formats are
 //! in [`bartizan_abi::wire`].
 
@@ -15,7 +15,7 @@ mod suite;
 use core::fmt;
 
 pub use channel::Channel;
-pub use device::{Device, Respond};
+pub use device::{DeviceLink, Respond};
 pub use handshake::{Initiator, Peer, Responder};
 pub use suite::public_key;
 

@@ -4,7 +4,7 @@ use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::{Identity, Key};
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{self, Finding, Report, Request, Source, Status};
-use bartizan_link::{Device, Error, Initiator, Responder, public_key};
+use bartizan_link::{DeviceLink, Error, Initiator, Responder, public_key};
 
 const DEVICE_SECRET: Key = [1; 32];
 const PROXY_SECRET: Key = [2; 32];
@@ -46,7 +46,7 @@ fn written(write: impl FnOnce(&mut [u8]) -> Result<usize, snow::Error>) -> Vec<u
 }
 
 /// The frame that the device answers with, or `None` if it asks for the connection to be closed.
-fn deliver(device: &mut Device, datagram: ToMonitor<'_>) -> Option<Vec<u8>> {
+fn deliver(device: &mut DeviceLink, datagram: ToMonitor<'_>) -> Option<Vec<u8>> {
     match ToAgent::decode(device.handle(datagram, &TAMPERED, &mut [0; _]).unwrap()).unwrap() {
         ToAgent::Frame(_, frame) => Some(frame.bytes().to_vec()),
         ToAgent::Close(_) => None,
@@ -56,7 +56,7 @@ fn deliver(device: &mut Device, datagram: ToMonitor<'_>) -> Option<Vec<u8>> {
 
 /// A device in session with a proxy made of `snow`.
 struct Pair {
-    device: Device,
+    device: DeviceLink,
     proxy: snow::TransportState,
     /// The proxy's part of the handshake.
     answer: Vec<u8>,
@@ -64,7 +64,7 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
-        let mut device = Device::new(&identity(), SEED).unwrap();
+        let mut device = DeviceLink::new(&identity(), SEED).unwrap();
         let hello = hello();
         let builder = snow::Builder::new(wire::NOISE.parse().unwrap())
             .prologue(&hello)
@@ -237,14 +237,14 @@ fn a_recorded_proxy_gets_no_second_session() {
 fn session_keys_depend_on_the_seed_and_need_one() {
     let first = |seed| {
         deliver(
-            &mut Device::new(&identity(), seed).unwrap(),
+            &mut DeviceLink::new(&identity(), seed).unwrap(),
             ToMonitor::Opened(0),
         )
     };
     assert_ne!(first(SEED), first(b"thirty-two bytes of another boot"));
     for unfilled in [[0; 32], [0xFF; 32]] {
         assert_eq!(
-            Device::new(&identity(), &unfilled).err(),
+            DeviceLink::new(&identity(), &unfilled).err(),
             Some(Error::NoEntropy)
         );
     }

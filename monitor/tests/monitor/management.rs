@@ -1,7 +1,7 @@
 //! Quotes, releases and shutdown notices.
 
-use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::mailbox::{ToAgent, ToMonitor};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::monitor::flag;
 use bartizan_abi::wire::{Finding, Report, Request, Source};
 use bartizan_monitor_runtime::Exit;
@@ -11,8 +11,11 @@ use crate::rig::{JOB, Rig, config};
 const TAMPERED: Finding = Finding::new(Source::KERNEL_CODE, 0x1000);
 
 #[track_caller]
-fn expect(rig: &mut Rig, answer: Answer) {
-    assert_eq!(Answer::decode(&rig.next_message()), Some(answer));
+fn expect(rig: &mut Rig, answer: ManagementResponse) {
+    assert_eq!(
+        ManagementResponse::decode(&rig.next_message()),
+        Some(answer)
+    );
 }
 
 fn alarm(rig: &mut Rig, finding: Finding) {
@@ -23,13 +26,13 @@ fn alarm(rig: &mut Rig, finding: Finding) {
 #[test]
 fn a_release_clears_the_verdict_once_and_vouches_only_after_a_fresh_check() {
     let mut rig = Rig::watching();
-    let release = Request::Errand(Errand::Release {
+    let release = Request::Management(ManagementRequest::Release {
         id: 1,
         restart: false,
     });
     alarm(&mut rig, TAMPERED);
     rig.ask(release);
-    expect(&mut rig, Answer::Released(0));
+    expect(&mut rig, ManagementResponse::Released(0));
     let status = rig.heartbeat();
     assert_eq!((status.finding, status.check_age_ms), (None, None));
     rig.run_for(2 * JOB);
@@ -37,7 +40,7 @@ fn a_release_clears_the_verdict_once_and_vouches_only_after_a_fresh_check() {
 
     alarm(&mut rig, TAMPERED);
     rig.ask(release);
-    expect(&mut rig, Answer::Released(0));
+    expect(&mut rig, ManagementResponse::Released(0));
     assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
     assert_eq!(rig.platform.releases, [false]);
 }
@@ -47,7 +50,7 @@ fn a_shutdown_notice_is_answered_after_a_last_check_and_the_proxys_word() {
     let mut rig = Rig::watching();
     let jobs = rig.platform.jobs.len();
     rig.post(ToMonitor::ShuttingDown(5));
-    expect(&mut rig, Answer::Leaving);
+    expect(&mut rig, ManagementResponse::ShutdownNotice);
     assert_eq!(
         (rig.platform.jobs.len(), rig.platform.work.is_zero()),
         (jobs + 1, true)
@@ -58,8 +61,8 @@ fn a_shutdown_notice_is_answered_after_a_last_check_and_the_proxys_word() {
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (false, None));
 
-    rig.ask(Request::Errand(Errand::Dismiss));
-    expect(&mut rig, Answer::Dismissed);
+    rig.ask(Request::Management(ManagementRequest::ShutdownStored));
+    expect(&mut rig, ManagementResponse::ShutdownStored);
     assert_eq!(
         ToAgent::decode(&rig.next_datagram()),
         Some(ToAgent::ShutdownStored(5, true))
@@ -87,17 +90,17 @@ fn a_shutdown_notice_cannot_hide_what_the_last_check_finds() {
 #[test]
 fn the_proxy_is_told_once_of_entries_that_its_quote_lacks() {
     let mut rig = Rig::watching();
-    rig.ask(Request::Errand(Errand::Quote([1; _])));
+    rig.ask(Request::Management(ManagementRequest::Quote([1; _])));
     assert!(matches!(
-        Answer::decode(&rig.next_message()),
-        Some(Answer::Quote(..))
+        ManagementResponse::decode(&rig.next_message()),
+        Some(ManagementResponse::Quote(..))
     ));
     rig.heartbeat();
     rig.run_for(JOB);
     assert!(rig.platform.sent.is_empty());
     rig.platform.measured.push([2; _]);
     rig.heartbeat();
-    expect(&mut rig, Answer::Grown);
+    expect(&mut rig, ManagementResponse::ListGrew);
     rig.heartbeat();
     rig.run_for(JOB);
     assert!(rig.platform.sent.is_empty());
@@ -108,11 +111,11 @@ fn a_release_does_not_revive_a_dead_payload() {
     let mut rig = Rig::watching();
     rig.platform.exits.push_back(Exit::Failed);
     assert!(matches!(rig.next_report(), Report::Alert(_)));
-    rig.ask(Request::Errand(Errand::Release {
+    rig.ask(Request::Management(ManagementRequest::Release {
         id: 1,
         restart: false,
     }));
-    expect(&mut rig, Answer::Released(0));
+    expect(&mut rig, ManagementResponse::Released(0));
     assert_eq!(
         rig.heartbeat().finding,
         Some(Finding::new(Source::PAYLOAD, 0))
@@ -125,7 +128,7 @@ fn a_monitor_of_another_domain_vouches_again_once_its_relay_has_rebooted() {
     config.flags |= flag::REFERENCE_UNASKED;
     let mut rig = Rig::configured(config);
     rig.post(ToMonitor::ShuttingDown(5));
-    expect(&mut rig, Answer::Leaving);
+    expect(&mut rig, ManagementResponse::ShutdownNotice);
     assert!(!rig.heartbeat().reference);
     rig.request_baseline();
     assert!(rig.heartbeat().reference);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bartizan_abi::errand::Answer;
 use bartizan_abi::mailbox::{ToAgent, ToMonitor};
+use bartizan_abi::management::ManagementResponse;
 
 use crate::rig::{CONNECTION, JOB, Rig};
 
@@ -52,7 +52,10 @@ fn a_shutdown_notice_waits_for_a_new_connection_but_not_for_ever() {
         assert!(rig.platform.sent.is_empty());
         if reconnects {
             rig.connect();
-            assert_eq!(Answer::decode(&rig.next_message()), Some(Answer::Leaving));
+            assert_eq!(
+                ManagementResponse::decode(&rig.next_message()),
+                Some(ManagementResponse::ShutdownNotice)
+            );
         } else {
             expect(&mut rig, ToAgent::ShutdownStored(5, false));
         }

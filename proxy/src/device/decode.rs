@@ -1,8 +1,8 @@
 //! Turns what a device says of itself into the API's types. All of its text is made printable.
 
 use bartizan_abi::control::{reset, state};
-use bartizan_abi::errand;
 use bartizan_abi::image::role;
+use bartizan_abi::management;
 use bartizan_attestation::printable;
 use bartizan_proxy_api::{Domain, Moment, Overview};
 use zerocopy::FromBytes;
@@ -15,9 +15,11 @@ pub fn padded(name: &[u8]) -> String {
     printable(name.split(|&byte| byte == 0).next().unwrap_or_default()).to_string()
 }
 
-pub fn overview(overview: errand::Overview<'_>) -> Overview {
-    let domains = overview.domains.chunks_exact(size_of::<errand::Domain>());
-    let domains = domains.filter_map(|bytes| errand::Domain::read_from_bytes(bytes).ok());
+pub fn overview(overview: management::Overview<'_>) -> Overview {
+    let domains = overview
+        .domains
+        .chunks_exact(size_of::<management::Domain>());
+    let domains = domains.filter_map(|bytes| management::Domain::read_from_bytes(bytes).ok());
     let lines = overview
         .console
         .trim_ascii_end()
@@ -35,7 +37,7 @@ pub fn overview(overview: errand::Overview<'_>) -> Overview {
     }
 }
 
-fn domain(domain: errand::Domain) -> Domain {
+fn domain(domain: management::Domain) -> Domain {
     let role = match domain.role.into() {
         role::BASE => "base",
         role::MONITOR => "monitor",

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bartizan_abi::errand::Answer;
+use bartizan_abi::management::ManagementResponse;
 use bartizan_abi::policy::AUDIT_REPORT;
 use bartizan_abi::wire::{Introduction, Nonce, Report, Request};
 use bartizan_attestation::printable;
@@ -238,7 +238,7 @@ impl Dialogue {
                 && let Some(request) = device.next_request(self.from.index, now) =>
             {
                 self.request = Some(request);
-                Request::Errand(request.message)
+                Request::Management(request.message)
             }
             _ if self.upload.is_ready() => Request::Payload(self.upload.next_piece()),
             _ => {
@@ -279,8 +279,9 @@ impl Dialogue {
                 }
                 Ok(())
             }
-            [kind, ..] if Answer::has_kind(kind) => {
-                let response = Answer::decode(message).ok_or(QuarantineReason::Malformed)?;
+            [kind, ..] if ManagementResponse::has_kind(kind) => {
+                let response =
+                    ManagementResponse::decode(message).ok_or(QuarantineReason::Malformed)?;
                 self.take_response(response, device, role, now)
             }
             _ => self.take_report(
@@ -294,15 +295,15 @@ impl Dialogue {
 
     fn take_response(
         &mut self,
-        response: Answer<'_>,
+        response: ManagementResponse<'_>,
         device: &mut Device,
         role: LinkRole,
         now: Instant,
     ) -> Result<(), QuarantineReason> {
         match response {
             _ if role != LinkRole::Current => {}
-            Answer::Leaving => device.take_shutdown_notice(self.from, now),
-            Answer::Grown => device.take_growth_notice(),
+            ManagementResponse::ShutdownNotice => device.take_shutdown_notice(self.from, now),
+            ManagementResponse::ListGrew => device.take_growth_notice(),
             _ => {
                 let request = self.request.take().ok_or(Unexpected::Response)?;
                 device.take_response(self.from, request, response, now)?;
@@ -370,7 +371,7 @@ impl Dialogue {
                     .request
                     .is_some_and(|request| request.message.kind() == kind) =>
             {
-                self.take_response(Answer::Denied(kind), device, role, now)?;
+                self.take_response(ManagementResponse::Denied(kind), device, role, now)?;
             }
             Report::Rejected(_) => return Err(QuarantineReason::Rejected),
             Report::Notice(detail) => {

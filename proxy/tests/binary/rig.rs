@@ -16,7 +16,7 @@ use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{Finding, Source, Status};
 use bartizan_keys::proxy_key::Keys;
-use bartizan_link::Device;
+use bartizan_link::DeviceLink;
 use tempfile::TempDir;
 
 use crate::frames::{discover, offer, traffic, transaction};
@@ -252,13 +252,13 @@ pub struct Monitor<S> {
     pub stream: S,
     /// Every byte sent so far.
     pub recording: Vec<u8>,
-    link: Device,
+    link: DeviceLink,
 }
 
 impl<S: Read + Write> Monitor<S> {
     pub fn greet(identity: &Identity, stream: S) -> Self {
         let seed = bartizan_keys::random().unwrap();
-        let mut link = Device::new(identity, &seed).unwrap();
+        let mut link = DeviceLink::new(identity, &seed).unwrap();
         // Every connection of a test leads to the same boot.
         link.introduction = bartizan_abi::wire::Introduction::SOLE;
         let mut monitor = Self {

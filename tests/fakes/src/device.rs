@@ -10,14 +10,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use anyhow::{Context, Result};
-use bartizan_abi::errand::{Answer, Errand, Overview};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse, Overview};
 use bartizan_abi::measure::{Entry, State};
 use bartizan_abi::wire::{Finding, MAX_MESSAGE, Request, Source, Status};
 use bartizan_attestation::{AllowList, Measured, Reference, extended, template_hash};
 use bartizan_keys::proxy_key::Keys;
-use bartizan_link::{Device, Respond};
+use bartizan_link::{DeviceLink, Respond};
 use bartizan_quote::Signer;
 
 /// The finding that [`Simulated::tamper`] latches, as the proxy words it.
@@ -54,7 +54,7 @@ pub fn provision(path: &Path) -> Result<Identity> {
 
 /// One boot of one device.
 pub struct Simulated {
-    link: Device,
+    link: DeviceLink,
     /// What it knows.
     pub state: DeviceState,
 }
@@ -73,8 +73,8 @@ pub struct DeviceState {
     pub console: Vec<u8>,
     /// An entry to add just after the next quote.
     pub late_entry: Option<&'static str>,
-    /// Every errand so far.
-    pub errands: Vec<Errand>,
+    /// Every management request so far.
+    pub requests: Vec<ManagementRequest>,
 }
 
 impl DeviceState {
@@ -95,37 +95,39 @@ impl DeviceState {
     }
 
     fn respond(&mut self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize {
-        let Some(Request::Errand(errand)) = request else {
+        let Some(Request::Management(request)) = request else {
             return self.status.respond(request, out);
         };
-        self.errands.push(errand);
+        self.requests.push(request);
         let quote;
-        let answer = match errand {
-            Errand::Quote(nonce) => {
+        let response = match request {
+            ManagementRequest::Quote(nonce) => {
                 let state = self.measured;
                 quote = self.signer.quote(&state, &nonce, 0);
                 self.late_entry
                     .take()
                     .into_iter()
                     .for_each(|name| self.measure(name, 1));
-                Answer::Quote(state, &quote.message, quote.signature)
+                ManagementResponse::Quote(state, &quote.message, quote.signature)
             }
-            Errand::Fetch(offset) => {
+            ManagementRequest::Fetch(offset) => {
                 let rest = self.list.get(offset as usize..).unwrap_or_default();
-                Answer::Entries(&rest[..rest.len().min(Answer::MAX_ENTRIES)])
+                ManagementResponse::Entries(
+                    &rest[..rest.len().min(ManagementResponse::MAX_ENTRIES)],
+                )
             }
-            Errand::Describe => Answer::Overview(Overview {
+            ManagementRequest::Describe => ManagementResponse::Overview(Overview {
                 firmware: b"simulated",
                 console: &self.console,
                 ..Overview::default()
             }),
-            Errand::Release { .. } => {
+            ManagementRequest::Release { .. } => {
                 self.status.finding = None;
-                Answer::Released(self.measured.entries)
+                ManagementResponse::Released(self.measured.entries)
             }
-            Errand::Dismiss => Answer::Dismissed,
+            ManagementRequest::ShutdownStored => ManagementResponse::ShutdownStored,
         };
-        answer.encode(out).len()
+        response.encode(out).len()
     }
 }
 
@@ -153,14 +155,14 @@ impl Simulated {
             measured: State::default(),
             console: Vec::new(),
             late_entry: None,
-            errands: Vec::new(),
+            requests: Vec::new(),
         };
         reference(kernel)
             .boot
             .iter()
             .for_each(|entry| state.measure(&entry.name, entry.sha256[0]));
         Ok(Self {
-            link: Device::new(identity, &bartizan_keys::random()?)?,
+            link: DeviceLink::new(identity, &bartizan_keys::random()?)?,
             state,
         })
     }
@@ -186,7 +188,7 @@ impl Simulated {
     }
 
     /// The bytes that say something unasked.
-    pub fn tell(&mut self, news: Answer<'_>) -> Option<Vec<u8>> {
+    pub fn tell(&mut self, news: ManagementResponse<'_>) -> Option<Vec<u8>> {
         relayed(self.link.tell(news.encode(&mut [0; _]), &mut [0; _]))
     }
 

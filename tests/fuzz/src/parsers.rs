@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use bartizan_abi::errand::Answer;
 use bartizan_abi::identity::Identity;
 use bartizan_abi::image::{Span, System};
 use bartizan_abi::mailbox::{ToAgent, ToMonitor};
+use bartizan_abi::management::ManagementResponse;
 use bartizan_abi::measure::Entry;
 use bartizan_abi::policy::Piece;
 use bartizan_abi::wire::{Report, Request};
@@ -74,7 +74,14 @@ pub fn wire(input: &[u8]) {
     }
     // The transport carries nothing longer.
     if input.len() <= bartizan_abi::wire::MAX_MESSAGE {
-        round_trip!(Request, Report, Answer, ToMonitor, ToAgent, Piece);
+        round_trip!(
+            Request,
+            Report,
+            ManagementResponse,
+            ToMonitor,
+            ToAgent,
+            Piece
+        );
     }
     let _ = Identity::decode(input);
 }

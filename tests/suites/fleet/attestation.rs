@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_fakes::device::{DeviceState, Running, Simulated};
 use bartizan_harness::proxy::{Proxy, eventually};
 use bartizan_quote::Signer;
@@ -93,19 +93,25 @@ fn only_new_entries_are_fetched_even_if_the_list_grows_during_a_quote() -> Resul
     {
         let state = &mut device.lock().state;
         (0..300).for_each(|number| state.measure(&format!("/bin/{number}"), 1));
-        state.errands = Vec::new();
+        state.requests = Vec::new();
         state.late_entry = Some("/late");
     }
     wait_for_entries(&proxy, 303)?;
     device.reconnect(proxy.address)?;
     device.lock().state.measure("/after", 1);
     wait_for_entries(&proxy, 304)?;
-    let offsets = Vec::from_iter(device.lock().state.errands.iter().filter_map(
-        |errand| match errand {
-            Errand::Fetch(offset) => Some(*offset),
-            _ => None,
-        },
-    ));
+    let offsets =
+        Vec::from_iter(
+            device
+                .lock()
+                .state
+                .requests
+                .iter()
+                .filter_map(|request| match request {
+                    ManagementRequest::Fetch(offset) => Some(*offset),
+                    _ => None,
+                }),
+        );
     assert!(
         offsets[0] == start && offsets.is_sorted_by(|a, b| a < b),
         "{offsets:?}"
@@ -127,7 +133,7 @@ fn both_releases_are_valid_during_an_update_and_a_withdrawn_one_is_cut() -> Resu
     proxy.expect("fan: attested: release b")?;
     pump.send(|device| {
         device.state.measure("refused /tmp/odd", 8);
-        device.tell(Answer::Grown)
+        device.tell(ManagementResponse::ListGrew)
     })?;
     proxy.expect("pump: the device did not start a program: entry 2, refused /tmp/odd")?;
     assert_stands(&proxy, "pump", "admitted", true);

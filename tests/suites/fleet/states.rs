@@ -5,20 +5,20 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use anyhow::Result;
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_fakes::device::{FINDING, Running, Simulated};
 use bartizan_harness::proxy::{Proxy, eventually};
 use nix::sys::signal::Signal;
 
 use crate::{DEFAULTS, admitted, assert_stands, entry};
 
-fn errands(device: &Running, is_wanted: fn(&Errand) -> bool) -> usize {
+fn requests(device: &Running, is_wanted: fn(&ManagementRequest) -> bool) -> usize {
     device
         .lock()
         .state
-        .errands
+        .requests
         .iter()
-        .filter(|errand| is_wanted(errand))
+        .filter(|request| is_wanted(request))
         .count()
 }
 
@@ -34,7 +34,9 @@ fn a_release_clears_the_latch_takes_a_fresh_attestation_and_is_recorded() -> Res
     );
     device.send(Simulated::tamper)?;
     proxy.expect("quarantined")?;
-    let quotes = errands(&device, |errand| matches!(errand, Errand::Quote(_)));
+    let quotes = requests(&device, |request| {
+        matches!(request, ManagementRequest::Quote(_))
+    });
     proxy.run("release pump --restart --reason=inspected")?;
     for line in [
         "released by an operator, with a restart: inspected",
@@ -45,13 +47,18 @@ fn a_release_clears_the_latch_takes_a_fresh_attestation_and_is_recorded() -> Res
         proxy.expect(line)?;
     }
     assert_eq!(
-        errands(&device, |errand| matches!(
-            errand,
-            Errand::Release { restart: true, .. }
+        requests(&device, |request| matches!(
+            request,
+            ManagementRequest::Release { restart: true, .. }
         )),
         1
     );
-    assert!(errands(&device, |errand| matches!(errand, Errand::Quote(_))) > quotes);
+    assert!(
+        requests(&device, |request| matches!(
+            request,
+            ManagementRequest::Quote(_)
+        )) > quotes
+    );
     assert_eq!(proxy.json("report pump")?["findings"][0]["cause"], FINDING);
     assert!(proxy.run("events pump")?.contains("inspected"));
 
@@ -84,10 +91,13 @@ fn a_new_boot_is_admitted_unattended_only_after_a_clean_shutdown() -> Result<()>
     let (mut proxy, identity, device) = admitted("", "")?;
     device.send(|device| {
         device.state.status.reference = false;
-        device.tell(Answer::Leaving)
+        device.tell(ManagementResponse::ShutdownNotice)
     })?;
     eventually("a dismissal", || {
-        Ok((errands(&device, |errand| *errand == Errand::Dismiss) == 1).then_some(()))
+        Ok((requests(&device, |request| {
+            *request == ManagementRequest::ShutdownStored
+        }) == 1)
+            .then_some(()))
     })?;
     proxy.expect("unreachable: the device has shut down")?;
     drop(device);
@@ -124,7 +134,7 @@ fn a_clean_shutdown_does_not_take_an_unknown_program_with_it() -> Result<()> {
     device.send(|device| {
         device.state.measure("unknown", 9);
         device.state.status.reference = false;
-        device.tell(Answer::Leaving)
+        device.tell(ManagementResponse::ShutdownNotice)
     })?;
     proxy
         .expect("quarantined: attestation failed: entry 2, unknown")
@@ -157,10 +167,15 @@ fn two_live_connections_with_one_key_are_a_clone_and_a_reconnection_is_not() -> 
         device.reconnect(proxy.address)?;
     }
     device.hang_up();
-    let quotes = errands(&device, |errand| matches!(errand, Errand::Quote(_)));
+    let quotes = requests(&device, |request| {
+        matches!(request, ManagementRequest::Quote(_))
+    });
     device.reconnect(proxy.address)?;
     eventually("a session", || {
-        Ok((errands(&device, |errand| matches!(errand, Errand::Quote(_))) > quotes).then_some(()))
+        Ok((requests(&device, |request| {
+            matches!(request, ManagementRequest::Quote(_))
+        }) > quotes)
+            .then_some(()))
     })?;
     assert_stands(&proxy, "pump", "admitted", true);
     let _twin = proxy.boot(&identity)?;
@@ -283,7 +298,11 @@ fn a_flood_or_a_stall_costs_only_its_sender() -> Result<()> {
         let _ = stalled.last().unwrap().write_all(&[70]);
     }
     let start = std::time::Instant::now();
-    while fan.send(|device| device.tell(Answer::Grown)).is_ok() && !fan.is_cut_off() {
+    while fan
+        .send(|device| device.tell(ManagementResponse::ListGrew))
+        .is_ok()
+        && !fan.is_cut_off()
+    {
         assert!(start.elapsed().as_secs() < 60, "the flood is never stopped");
     }
     proxy.expect("fan: dropped a connection that sent too much")?;

@@ -6,7 +6,7 @@
 use std::mem;
 use std::time::Instant;
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_attestation::{Evidence, Verifier};
 use bartizan_proxy_api::{self as api, Kind, Moment};
 
@@ -70,7 +70,7 @@ impl Device {
         self.protocols.attestations.due = None;
     }
 
-    pub(super) fn next_in_attestation(&mut self, now: Instant) -> Option<Errand> {
+    pub(super) fn next_in_attestation(&mut self, now: Instant) -> Option<ManagementRequest> {
         let expected = self.settings.expected.as_ref()?;
         let state = &mut self.protocols.attestations;
         if state.round.is_none() {
@@ -96,11 +96,11 @@ impl Device {
 
     pub(super) fn continue_attestation(
         &mut self,
-        response: Answer<'_>,
+        response: ManagementResponse<'_>,
         now: Instant,
     ) -> Result<(), Error> {
         let state = &mut self.protocols.attestations;
-        if let Answer::Denied(_) = response {
+        if let ManagementResponse::Denied(_) = response {
             state.abandon_round();
             if self.protocols.shutdowns.awaits_attestation() {
                 self.protocols.shutdowns.forget(0);
@@ -112,7 +112,7 @@ impl Device {
             // The round has been abandoned since this request was sent.
             return Ok(());
         };
-        if let Answer::Quote(..) = response {
+        if let ManagementResponse::Quote(..) = response {
             state.due = self.settings.timing.attest_every.map(|every| now + every);
         }
         let piece = round.fetch.take_response(response, verifier.offset())?;

@@ -3,7 +3,7 @@
 //! Attestations and exports both use this. It checks only the form of what comes, bounds its
 //! length, and never asks twice for the same bytes.
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::wire::Nonce;
 use bartizan_attestation::{Evidence, Failure};
 use bartizan_quote::Quote;
@@ -46,24 +46,26 @@ impl Fetch {
     }
 
     /// The request to send when the caller has `fetched` so many bytes of the list.
-    pub fn next_request(&self, fetched: u64) -> Errand {
+    pub fn next_request(&self, fetched: u64) -> ManagementRequest {
         match self.quoted {
-            None => Errand::Quote(self.nonce),
-            Some(_) => Errand::Fetch(fetched),
+            None => ManagementRequest::Quote(self.nonce),
+            Some(_) => ManagementRequest::Fetch(fetched),
         }
     }
 
     /// Takes the response to that request.
     pub fn take_response<'a>(
         &mut self,
-        response: Answer<'a>,
+        response: ManagementResponse<'a>,
         fetched: u64,
     ) -> Result<Piece<'a>, Error> {
         let (evidence, bytes) = match (self.quoted, response) {
             (None, _) => (self.take_quote(response)?, &[][..]),
             // The device has signed for more than it has.
-            (Some(_), Answer::Entries([])) => return Err(Error::Invalid(Failure::Altered.into())),
-            (Some(evidence), Answer::Entries(bytes)) => (evidence, bytes),
+            (Some(_), ManagementResponse::Entries([])) => {
+                return Err(Error::Invalid(Failure::Altered.into()));
+            }
+            (Some(evidence), ManagementResponse::Entries(bytes)) => (evidence, bytes),
             (Some(_), _) => return Err(Error::NotEntries),
         };
         // The list may have grown since the quote.
@@ -74,8 +76,8 @@ impl Fetch {
         })
     }
 
-    fn take_quote(&mut self, response: Answer<'_>) -> Result<Evidence, Error> {
-        let Answer::Quote(state, message, signature) = response else {
+    fn take_quote(&mut self, response: ManagementResponse<'_>) -> Result<Evidence, Error> {
+        let ManagementResponse::Quote(state, message, signature) = response else {
             return Err(Error::NotAQuote);
         };
         if state.bytes > MAX_LIST {
@@ -107,17 +109,20 @@ mod tests {
         };
         let quote = Signer::new(&[1; _]).quote(&state, &[2; _], 0);
         let mut fetch = Fetch::new([2; _]);
-        fetch.take_response(Answer::Quote(state, &quote.message, quote.signature), 0)?;
+        fetch.take_response(
+            ManagementResponse::Quote(state, &quote.message, quote.signature),
+            0,
+        )?;
         Ok(fetch)
     }
 
     #[test]
     fn a_fetch_ends_where_its_quote_does() -> Result<(), Error> {
         let mut fetch = quoted(5)?;
-        let first = fetch.take_response(Answer::Entries(b"abc"), 0)?;
+        let first = fetch.take_response(ManagementResponse::Entries(b"abc"), 0)?;
         assert!(first.bytes == b"abc" && first.complete.is_none());
-        assert_eq!(fetch.next_request(3), Errand::Fetch(3));
-        let last = fetch.take_response(Answer::Entries(b"defg"), 3)?;
+        assert_eq!(fetch.next_request(3), ManagementRequest::Fetch(3));
+        let last = fetch.take_response(ManagementResponse::Entries(b"defg"), 3)?;
         assert!(last.bytes == b"de" && last.complete.is_some());
         Ok(())
     }
@@ -125,11 +130,11 @@ mod tests {
     #[test]
     fn each_wrong_response_has_an_error_of_its_own() -> Result<(), Error> {
         let error = |mut fetch: Fetch, response| fetch.take_response(response, 0).err();
-        let early = error(Fetch::new([2; _]), Answer::Entries(b"abc"));
+        let early = error(Fetch::new([2; _]), ManagementResponse::Entries(b"abc"));
         assert!(matches!(early, Some(Error::NotAQuote)));
-        let other = error(quoted(5)?, Answer::Released(0));
+        let other = error(quoted(5)?, ManagementResponse::Released(0));
         assert!(matches!(other, Some(Error::NotEntries)));
-        let empty = error(quoted(5)?, Answer::Entries(&[]));
+        let empty = error(quoted(5)?, ManagementResponse::Entries(&[]));
         assert!(matches!(empty, Some(Error::Invalid(_))));
         assert!(quoted(MAX_LIST).is_ok());
         assert!(matches!(quoted(MAX_LIST + 1), Err(Error::ListTooLong(_))));

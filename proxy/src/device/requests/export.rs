@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::wire::Nonce;
 use bartizan_proxy_api as api;
 use bartizan_quote::PublicKey;
@@ -37,17 +37,21 @@ struct Export {
 pub struct Exports(VecDeque<Export>);
 
 impl Exports {
-    pub fn next_request(&self) -> Option<Errand> {
+    pub fn next_request(&self) -> Option<ManagementRequest> {
         let export = self.0.front()?;
         Some(export.fetch.next_request(export.list.len() as u64))
     }
 
     /// `key` is the device's, and goes to the operator with the evidence.
-    pub fn take_response(&mut self, response: Answer<'_>, key: &PublicKey) -> Result<(), Error> {
+    pub fn take_response(
+        &mut self,
+        response: ManagementResponse<'_>,
+        key: &PublicKey,
+    ) -> Result<(), Error> {
         let Some(mut export) = self.0.pop_front() else {
             return Ok(());
         };
-        if let Answer::Denied(_) = response {
+        if let ManagementResponse::Denied(_) = response {
             return Ok(());
         }
         let piece = export

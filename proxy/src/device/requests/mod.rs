@@ -13,7 +13,7 @@ mod shutdown;
 
 use std::time::Instant;
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::wire::Introduction;
 use bartizan_attestation::Failure;
 
@@ -47,7 +47,7 @@ impl Protocols {
 /// A request that has been sent, and the protocol that waits for its response.
 #[derive(Clone, Copy)]
 pub struct OpenRequest {
-    pub message: Errand,
+    pub message: ManagementRequest,
     protocol: Protocol,
 }
 
@@ -61,7 +61,7 @@ enum Protocol {
 }
 
 impl OpenRequest {
-    fn new(protocol: Protocol, message: Errand) -> Self {
+    fn new(protocol: Protocol, message: ManagementRequest) -> Self {
         Self { message, protocol }
     }
 }
@@ -126,7 +126,7 @@ impl Device {
         &mut self,
         from: Introduction,
         request: OpenRequest,
-        response: Answer<'_>,
+        response: ManagementResponse<'_>,
         now: Instant,
     ) -> Result<(), ResponseError> {
         match request.protocol {

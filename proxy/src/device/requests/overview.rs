@@ -5,7 +5,7 @@
 
 use std::mem;
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_proxy_api::Overview;
 
 use crate::device::{Device, decode};
@@ -21,8 +21,8 @@ pub struct Overviews {
 }
 
 impl Overviews {
-    pub fn next_request(&mut self) -> Option<Errand> {
-        mem::take(&mut self.is_wanted).then_some(Errand::Describe)
+    pub fn next_request(&mut self) -> Option<ManagementRequest> {
+        mem::take(&mut self.is_wanted).then_some(ManagementRequest::Describe)
     }
 }
 
@@ -33,10 +33,13 @@ impl Device {
         self.wake_links();
     }
 
-    pub(super) fn take_overview(&mut self, response: Answer<'_>) -> Result<(), NotAnOverview> {
+    pub(super) fn take_overview(
+        &mut self,
+        response: ManagementResponse<'_>,
+    ) -> Result<(), NotAnOverview> {
         let overview = match response {
-            Answer::Overview(overview) => Box::new(decode::overview(overview)),
-            Answer::Denied(_) => return Ok(()),
+            ManagementResponse::Overview(overview) => Box::new(decode::overview(overview)),
+            ManagementResponse::Denied(_) => return Ok(()),
             _ => return Err(NotAnOverview),
         };
         let stored = self.persistent.overview.as_ref().map(|stored| stored.time);

@@ -3,7 +3,7 @@
 //! No monitor hears of a release until it is stored, and it stays stored until all have confirmed
 //! it. A monitor acts on each release's ID once, so it is safe to send one again.
 
-use bartizan_abi::errand::{Answer, Errand};
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::wire::Introduction;
 use bartizan_proxy_api::Kind;
 
@@ -21,9 +21,9 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn message(self) -> Errand {
+    pub fn message(self) -> ManagementRequest {
         let Self { id, restart } = self;
-        Errand::Release { id, restart }
+        ManagementRequest::Release { id, restart }
     }
 }
 
@@ -61,7 +61,7 @@ impl Device {
         &mut self,
         from: Introduction,
         request: Request,
-        response: Answer<'_>,
+        response: ManagementResponse<'_>,
     ) -> Result<(), NotReleased> {
         // A quarantine or a later release may have taken its place.
         let current = self.persistent.release;
@@ -69,8 +69,8 @@ impl Device {
             return Ok(());
         };
         let entries = match response {
-            Answer::Released(entries) => entries,
-            Answer::Denied(_) => {
+            ManagementResponse::Released(entries) => entries,
+            ManagementResponse::Denied(_) => {
                 self.quarantine_for(&QuarantineReason::ReleaseRefused);
                 return Ok(());
             }

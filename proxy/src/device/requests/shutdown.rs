@@ -7,8 +7,8 @@
 
 use std::time::Instant;
 
-use bartizan_abi::errand::{Answer, Errand};
 use bartizan_abi::image::MAX_MONITORS;
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::wire::Introduction;
 
 use crate::device::Device;
@@ -41,9 +41,9 @@ impl Shutdowns {
     }
 }
 
-pub fn check_response(response: Answer<'_>) -> Result<(), NotAcknowledged> {
+pub fn check_response(response: ManagementResponse<'_>) -> Result<(), NotAcknowledged> {
     match response {
-        Answer::Dismissed | Answer::Denied(_) => Ok(()),
+        ManagementResponse::ShutdownStored | ManagementResponse::Denied(_) => Ok(()),
         _ => Err(NotAcknowledged),
     }
 }
@@ -67,12 +67,12 @@ impl Device {
         self.protocols.shutdowns.0[index] = Notice::Accepted;
     }
 
-    pub(super) fn next_in_shutdown(&mut self, monitor: u8) -> Option<Errand> {
+    pub(super) fn next_in_shutdown(&mut self, monitor: u8) -> Option<ManagementRequest> {
         let shutdowns = &mut self.protocols.shutdowns;
         if !self.is_recorded || shutdowns.0[usize::from(monitor)] != Notice::Accepted {
             return None;
         }
         shutdowns.forget(monitor);
-        Some(Errand::Dismiss)
+        Some(ManagementRequest::ShutdownStored)
     }
 }
