@@ -21,7 +21,7 @@ fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
     let policy = Policy::compile(text).unwrap();
     let label = Name::new("t").unwrap();
     let bytes = policy.bytes();
-    let mut banks = vec![Bank::new_zeroed(), Bank::new_zeroed()];
+    let mut banks = Vec::from_iter((0..2).map(|_| Bank::new_zeroed()));
     let server = Server::new(banks.first_chunk_mut().unwrap());
     let cache = Cache::new(32).unwrap();
     let copy = |at, into: &mut [u8]| into.copy_from_slice(&bytes[at..][..into.len()]);

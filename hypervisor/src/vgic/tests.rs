@@ -176,10 +176,10 @@ proptest! {
         steps in prop::collection::vec((0..2usize, step()), 0..150),
     ) {
         let domain = &mut domain();
-let mut enabled = u32::MAX;
-let mut pending = 0;
-let mut active = 0;
-let mut targets = [0; 64];
+        let mut enabled = u32::MAX;
+        let mut pending = 0;
+        let mut active = 0;
+        let mut targets = [0; 64];
         for (on, step) in steps {
             match step {
                 Step::Change(kind, intid) => {
@@ -206,8 +206,8 @@ let mut targets = [0; 64];
                         .last();
                     prop_assert_eq!(domain.acknowledge(on).map(|entry| entry.intid), expected);
                     let bit = expected.map_or(0, Intid::bit);
-pending = pending & !bit;
-active = active | bit;
+                    pending &= !bit;
+                    active |= bit;
                 }
                 Step::End => active &= !domain.end(on).map_or(0, Intid::bit),
             }
@@ -223,8 +223,8 @@ active = active | bit;
             0..300,
         ),
     ) {
-let domain = &mut domain();
-let own = Intid(DEVICE).bit();
+        let domain = &mut domain();
+        let own = Intid(DEVICE).bit();
         let mixed = Physical { enabled: 0x0F0F_0E0F, pending: 0x3333_3233, active: 0x5555_5455 };
         domain.gic.shared.borrow_mut()[1..].fill(mixed);
         prop_assert_eq!(domain.access(0, Pend as usize + 4, 4, None), 0);
