@@ -19,13 +19,14 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d/{}.fish"),
 ];
 /// The manual keeps its paths, and so its links.
-const MANUAL: [&str; 8] = [
+const MANUAL: [&str; 9] = [
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
     "SECURITY.md",
     "LICENSE-*",
     "docs",
+    "proxy/90-bartizan.rules",
     "proxy/bartizan-proxy.service",
     "proxy/bartizan-shut.service",
 ];

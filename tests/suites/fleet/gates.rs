@@ -229,13 +229,20 @@ fn nobody_speaks_for_the_proxy(rig: &mut Rig) -> Result<()> {
         0
     );
     let reset = between(6, (address, PROXY.port()), Way::In, PROBE);
+    let behind = |tags, frame: &[u8]| (0..tags).fold(frame.to_vec(), |it, _| tagged(&it, 0));
     let forged = [
         with_mac(6),
         who_has(address, DEVICE),
-        tagged(&reset, 0),
+        behind(1, &reset),
+        behind(2, &reset),
+        behind(3, &reset),
+        behind(9, &reset),
+        behind(2, &who_has(address, DEVICE)),
         reset,
     ];
     assert_eq!(rig.crossing(Way::In, &forged)?, 0);
+    let honest = [2, 3].map(|tags| behind(tags, &between(6, (FAR, 80), Way::In, PROBE)));
+    assert_eq!(rig.crossing(Way::In, &honest)?, 2);
     Ok(())
 }
 

@@ -10,6 +10,7 @@ mod mistakes;
 mod shut;
 mod states;
 mod storage;
+mod tcx;
 
 use anyhow::Result;
 use bartizan_abi::identity::Identity;

@@ -16,6 +16,7 @@ use nix::sys::signal::Signal;
 
 use self::Step::*;
 use crate::gates::{DEVICE, PROBE, Way, count, probes};
+use crate::tcx;
 
 const PORTS: [&str; 4] = ["cut", "sound", "witness", "uplink"];
 const TOP: &str = "[defaults]\nattest = false\nreport_only = true\ntimeout = '1h'\n";
@@ -437,5 +438,44 @@ fn a_port_is_found_by_any_name_and_one_that_cannot_be_guarded_is_named() -> Resu
         eventually("the new interface to open", || {
             Ok((crossing("cut")? == all_frames()).then_some(()))
         })
+    })
+}
+
+#[test]
+fn a_tcx_program_is_named_and_its_port_is_dropped_by_name() -> Result<()> {
+    namespace::test(Proxy::new, || {
+        let host = &mut Host::new()?;
+        for side in [tcx::INGRESS, tcx::EGRESS] {
+            let program = tcx::pass_everything("cut", side)?;
+            host.take(Log("unguarded: cannot guard cut: a tcx program"))?;
+            assert_eq!(crossing("cut")?[..2], [0, 0]);
+            drop(program);
+            host.follow(&[Log("cut is guarded"), Sound])?;
+        }
+        Ok(())
+    })
+}
+
+/// nftables cannot match an alternative name, so only the udev rule's `shut` guards this port.
+#[test]
+fn a_port_with_an_alternative_name_is_shut_as_it_is_plugged_in() -> Result<()> {
+    namespace::test(Proxy::new, || {
+        let host = &mut Host::new()?;
+        host.follow(&[
+            Ip("link property add dev cut altname usb-1"),
+            Entry("[device.cut]\nkeys = 'cut.key'\nport = 'usb-1'\n"),
+            Reload,
+            Open(true),
+            Reboot,
+            Ip("link property add dev cut altname usb-1"),
+            Open(false),
+            Run("shut proxy.toml"),
+            Start,
+            Run("shut proxy.toml"),
+            Sound,
+        ])?;
+        let log = host.proxy.log().concat();
+        assert!(!log.contains("are back"), "{log}");
+        Ok(())
     })
 }

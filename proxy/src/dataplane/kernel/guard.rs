@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::ebpf::{Direction, Programs};
+use super::ebpf::{Direction, Programs, has_tcx_program};
 use super::host::links::{self, Link};
 use super::host::netlink::Netlink;
 use super::host::nftables::{self, Contents, Listing};
@@ -313,6 +313,10 @@ impl Guard {
                 "another tc filter comes before the gate; give it a priority above 1"
             );
         }
+        ensure!(
+            !has_tcx_program(link.index).context("cannot look for tcx programs")?,
+            "a tcx program comes before the gate; attach it as a tc filter with a priority above 1"
+        );
         Ok(())
     }
 

@@ -37,6 +37,8 @@ use crate::journal::Journal;
 const PAUSE: Duration = Duration::from_millis(100);
 /// How soon a round that failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
+/// The longest time between two rounds. The kernel announces every change but a tcx program.
+const RECHECK: Duration = Duration::from_secs(5);
 
 /// Has every port of `outline`, and each that was guarded before, drop whatever has no lease. It
 /// needs no key and no database, and writes no file.
@@ -341,6 +343,7 @@ impl Kernel {
             tokio::select! {
                 () = changed => {}
                 () = self.wanted.notified() => {}
+                () = tokio::time::sleep(RECHECK) => {}
                 () = tokio::time::sleep(RETRY), if self.error().is_some() => {}
             }
         }

@@ -8,7 +8,7 @@ mod syscall;
 use anyhow::{Context, Result};
 
 pub use self::maps::{Maps, PortKey, ShutState};
-pub use self::syscall::Program;
+pub use self::syscall::{Program, has_tcx_program};
 
 /// The side of a port that a filter is on.
 #[derive(Clone, Copy, Debug, PartialEq)]

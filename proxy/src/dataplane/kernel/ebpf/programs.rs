@@ -56,6 +56,7 @@ mod skb {
 mod at {
     pub const DESTINATION: i32 = 0;
     pub const SOURCE: i32 = 6;
+    pub const ETHERTYPE: i32 = 12;
     pub const ARP_LENGTHS: i32 = 18;
     pub const ARP_SENDER_IP: i32 = 28;
     pub const ARP_TARGET_IP: i32 = 38;
@@ -75,6 +76,10 @@ const FROM_OPEN_GATE: u32 = 0xB2A0;
 const FROM_SHUT_GATE: u32 = 0xB2A1;
 /// The VLAN of a frame whose tag no device can have.
 const NO_DEVICE: i32 = 0xFFFF;
+
+/// How many VLAN tags a frame may have beside the outer one, which the kernel takes off.
+const MAX_INNER_TAGS: i32 = 2;
+const TAG_SIZE: i32 = 4;
 
 /// Passing leaves the frame to the port's other filters.
 const TC_ACT_UNSPEC: i32 = -1;
@@ -136,7 +141,7 @@ impl Writer<'_> {
 
         // Heartbeats end here, even through an open gate.
         self.drop_proxy_mac(at::DESTINATION);
-        self.drop_proxy_ip(libc::ETH_P_ARP, at::ARP_TARGET_IP);
+        self.drop_proxy_ip(&[(libc::ETH_P_ARP, at::ARP_TARGET_IP)]);
         self.jump_if_leased(open);
 
         self.find_device();
@@ -179,8 +184,10 @@ impl Writer<'_> {
 
         // A stranger who could speak as the proxy could break the device's connection to it.
         self.drop_proxy_mac(at::SOURCE);
-        self.drop_proxy_ip(libc::ETH_P_ARP, at::ARP_SENDER_IP);
-        self.drop_proxy_ip(libc::ETH_P_IP, at::IP_SOURCE);
+        self.drop_proxy_ip(&[
+            (libc::ETH_P_IP, at::IP_SOURCE),
+            (libc::ETH_P_ARP, at::ARP_SENDER_IP),
+        ]);
 
         // No exception leads from one device to another: both gates must be open.
         self.drop_if_field(skb::TC_INDEX, FROM_SHUT_GATE);
@@ -362,19 +369,38 @@ impl Writer<'_> {
         self.code.place(other);
     }
 
-    fn drop_proxy_ip(&mut self, ethertype: libc::c_int, offset: i32) {
-        let other = self.code.label();
-        self.code.load(U32, R0, SKB, skb::PROTOCOL);
-        self.code
-            .jump_if_word(R0, Is::Unequal, wire(ethertype), other);
-        self.read(offset, U32);
-        self.code.jump_if_word(
-            R0,
-            Is::Equal,
-            u32::from_ne_bytes(PROXY.ip().octets()),
-            self.drop,
-        );
-        self.code.place(other);
+    /// Drops a frame that has one of these EtherTypes, and the proxy's address at that one's offset.
+    ///
+    /// It looks behind VLAN tags, since Linux strips any number of tags for VLAN 0 and takes the
+    /// frame as its own. A frame with more than [`MAX_INNER_TAGS`] is dropped unread.
+    fn drop_proxy_ip(&mut self, fields: &[(libc::c_int, i32)]) {
+        let proxy = u32::from_ne_bytes(PROXY.ip().octets());
+        let innocent = self.code.label();
+        for tags in 0..=MAX_INNER_TAGS {
+            let shift = tags * TAG_SIZE;
+            if tags == 0 {
+                self.code.load(U32, R0, SKB, skb::PROTOCOL);
+            } else {
+                self.read(at::ETHERTYPE + shift, U16);
+            }
+            for &(ethertype, offset) in fields {
+                let other = self.code.label();
+                self.code
+                    .jump_if_word(R0, Is::Unequal, wire(ethertype), other);
+                self.read(offset + shift, U32);
+                self.code.jump_if_word(R0, Is::Equal, proxy, self.drop);
+                self.code.jump(innocent);
+                self.code.place(other);
+            }
+            let is_tag = self.code.label();
+            self.code
+                .jump_if_word(R0, Is::Equal, wire(libc::ETH_P_8021Q), is_tag);
+            self.code
+                .jump_if_word(R0, Is::Unequal, wire(libc::ETH_P_8021AD), innocent);
+            self.code.place(is_tag);
+        }
+        self.code.jump(self.drop);
+        self.code.place(innocent);
     }
 
     fn drop_if_field(&mut self, field: i16, value: u32) {

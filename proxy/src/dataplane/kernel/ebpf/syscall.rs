@@ -22,6 +22,9 @@ const BPF_MAP_UPDATE_ELEM: u32 = 2;
 const BPF_MAP_DELETE_ELEM: u32 = 3;
 const BPF_PROG_LOAD: u32 = 5;
 const BPF_OBJ_GET_INFO_BY_FD: u32 = 15;
+const BPF_PROG_QUERY: u32 = 16;
+const BPF_TCX_INGRESS: u32 = 46;
+const BPF_TCX_EGRESS: u32 = 47;
 const BPF_MAP_TYPE_HASH: u32 = 1;
 const BPF_PROG_TYPE_SCHED_CLS: u32 = 3;
 const BPF_F_NO_PREALLOC: u32 = 1;
@@ -63,6 +66,20 @@ struct GetInfo {
     info: u64,
 }
 
+#[repr(C)]
+#[derive(Default)]
+struct Query {
+    target_ifindex: u32,
+    attach_type: u32,
+    query_flags: u32,
+    attach_flags: u32,
+    prog_ids: u64,
+    count: u32,
+    padding: u32,
+    /// Three more addresses and the revision, which the kernel writes whatever the length given.
+    rest: [u64; 4],
+}
+
 /// # Safety
 ///
 /// `attributes` must be what `command` takes, and each address in it must be valid for all that the
@@ -76,6 +93,27 @@ unsafe fn bpf<T>(command: u32, attributes: &mut T) -> nix::Result<i32> {
 
 fn address<T: ?Sized>(pointer: *const T) -> u64 {
     pointer.cast::<u8>().expose_provenance() as u64
+}
+
+/// Whether an interface has a tcx program on either side. From Linux 6.6 those run before any tc
+/// filter, and may pass a frame without showing it to the filters.
+pub fn has_tcx_program(index: u32) -> io::Result<bool> {
+    for attach_type in [BPF_TCX_INGRESS, BPF_TCX_EGRESS] {
+        let mut query = Query {
+            target_ifindex: index,
+            attach_type,
+            ..Query::default()
+        };
+        // SAFETY: every address is null, so the kernel writes only to the query itself.
+        match unsafe { bpf(BPF_PROG_QUERY, &mut query) } {
+            Ok(_) if query.count > 0 => return Ok(true),
+            // A kernel without tcx does not know the type, and early ones with it say `ENOENT` of
+            // an interface that never had a program.
+            Ok(_) | Err(Errno::EINVAL | Errno::ENOENT) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(false)
 }
 
 /// A hash map that the proxy shares with its programs.
