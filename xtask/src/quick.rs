@@ -1,8 +1,9 @@
 //! `cargo xtask quick`: the tests that need no QEMU, no root and no network.
 //!
-//! Those are the tests of every crate but `tests/suites`. Leaving that package out with Cargo's own
-//! flags would change the features of shared dependencies, and so compile them again. This therefore
-//! makes the same build as `cargo test`, and runs the chosen programs itself, one for each core.
+//! Those are the tests of every crate but `tests/suites`, other than any in a module called `in_qemu`.
+//! Leaving that package out with Cargo's own flags would change the features of shared dependencies,
+//! and so compile them again. This therefore makes the same build as `cargo test`, and runs the chosen
+//! programs itself, one for each core.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -37,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut jobs = vec![examples()];
     jobs.extend(programs()?);
     for job in &mut jobs {
-        job.command.args(&args.filter);
+        job.command.args(["--skip", "in_qemu::"]).args(&args.filter);
     }
     let start = Instant::now();
     let jobs = Mutex::new(jobs.into_iter());

@@ -82,8 +82,9 @@ fn measure_with(gic: u32) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
+/// `cargo xtask quick` leaves out a module of this name.
 #[cfg(test)]
-mod tests {
+mod in_qemu {
     use super::*;
 
     #[test]
