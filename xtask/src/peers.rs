@@ -49,11 +49,11 @@ pub fn boot(machine: &str, kernel: &Path, command_line: &str, more: &[&str]) -> 
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {
         let mut bytes = Vec::new();
-        let _ = output.read_to_end(&mut bytes);
-        sender.send(String::from_utf8_lossy(&bytes).into_owned())
+        let read = output.read_to_end(&mut bytes);
+        sender.send(read.map(|_| String::from_utf8_lossy(&bytes).into_owned()))
     });
     let console = receiver.recv_timeout(TIMEOUT);
     qemu.kill()?;
     qemu.wait()?;
-    Ok(console.or_else(|_| receiver.recv())?)
+    Ok(console.or_else(|_| receiver.recv())??)
 }

@@ -93,14 +93,11 @@ pub fn run(command: Command) -> Result<ExitCode> {
             permission,
         } => {
             let action = [&*source, &target, &class, &permission];
-            return if policy
-                .extension()
-                .is_some_and(|e| e.eq_ignore_ascii_case("toml"))
-            {
-                query(System::load(policy)?.policy(), action)
-            } else {
-                query(&Policy::load(&policy)?, action)
-            };
+            let ending = policy.extension().unwrap_or_default();
+            if ending.eq_ignore_ascii_case("toml") {
+                return query(System::load(policy)?.policy(), action);
+            }
+            return query(&Policy::load(&policy)?, action);
         }
         Command::Compile {
             policy,

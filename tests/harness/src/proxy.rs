@@ -140,7 +140,11 @@ impl Proxy {
     /// Kills it, giving it no chance to tidy up.
     pub fn kill(&mut self) {
         if let Some((mut child, reader)) = self.process.take() {
-            let _ = (child.kill(), child.wait(), reader.join());
+            // These fail only if it has ended already.
+            let _ = child.kill();
+            let _ = child.wait();
+            // A panic here, while a failing test drops its proxy, would abort every other test.
+            let _ = reader.join();
         }
         self.read = self.log().len();
     }

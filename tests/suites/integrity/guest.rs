@@ -14,6 +14,7 @@ const FINDING: &str = "[kernel] finding: ";
 /// The bits of a table's entry that hold an address.
 pub const ADDRESS: u64 = (1 << 48) - 4096;
 
+/// A booted Linux, with what its monitor knows of its kernel.
 pub struct Guest {
     machine: Machine,
     map: KernelMap,

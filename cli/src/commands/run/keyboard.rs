@@ -93,6 +93,7 @@ fn relay_keys(mut console: Input) -> bool {
         if let Some(b'x' | b'X') = escaped {
             return true;
         }
+        // This fails once QEMU has ended, which the run notices by itself.
         let _ = sender.send(escaped.unwrap_or(key));
     }
     false
