@@ -3,17 +3,20 @@
 //! The format is told from the content. Every decoder is in Rust, since the agent is built with no
 //! C compiler, and each checks the checksums that its stream carries.
 
+mod stream;
+
 use std::io::{self, Read};
 
 use flate2::bufread::GzDecoder;
 use lzma_rust2::XzReader;
-use ruzstd::decoding::StreamingDecoder;
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
+pub use self::stream::Stream;
 use crate::error::{Result, error};
 
 const MIB: usize = 1 << 20;
 /// The most memory that an xz stream may ask for. `xz -9` asks for 65 MiB.
-const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
+pub const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
 
 #[derive(Clone, Copy)]
 enum Format {
@@ -66,14 +69,7 @@ impl Format {
             Self::Zstd => {
                 let mut stream = StreamingDecoder::new(input).map_err(io::Error::other)?;
                 drain(&mut stream)?;
-                // This decoder leaves the comparison to its caller.
-                let frame = stream.decoder;
-                match frame.get_checksum_from_data() {
-                    stated @ Some(_) if stated != frame.get_calculated_checksum() => {
-                        Err(io::Error::other("wrong checksum"))
-                    }
-                    _ => Ok(()),
-                }
+                check_zstd(&stream.decoder)
             }
             Self::SkippableFrame => {
                 take(input, 4)?;
@@ -82,6 +78,16 @@ impl Format {
             Self::Lz4 => drain(&mut lz4_flex::frame::FrameDecoder::new(input)),
             Self::LegacyLz4 => legacy_lz4(input, output, room),
         }
+    }
+}
+
+/// Compares the checksums of a frame that has ended, which the decoder leaves to its caller.
+fn check_zstd(frame: &FrameDecoder) -> io::Result<()> {
+    match frame.get_checksum_from_data() {
+        stated @ Some(_) if stated != frame.get_calculated_checksum() => {
+            Err(io::Error::other("wrong checksum"))
+        }
+        _ => Ok(()),
     }
 }
 
