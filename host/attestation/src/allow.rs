@@ -1,8 +1,11 @@
-//! Allow-lists: the output of `sha256sum`, or a Keylime runtime policy.
+//! Allow-lists: the output of `sha256sum`, or one of Keylime's lists.
 //!
 //! Only digests count. A name tells nothing, since whoever runs a file can choose its name.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod keylime;
+mod sums;
+
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use bartizan_abi::measure::Digest;
@@ -12,8 +15,8 @@ use regex_lite::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::files::Found;
 
-const MAX_FILE: u64 = 256 << 20;
 const MAX_EXCLUDES: usize = 1024;
 /// The most bytes that one compiled expression takes.
 const MAX_EXPRESSION: usize = 256 << 10;
@@ -33,95 +36,136 @@ struct Stored {
     excludes: Vec<String>,
 }
 
-#[derive(Deserialize)]
-struct Keylime {
-    #[serde(alias = "hashes")]
-    digests: BTreeMap<String, Vec<String>>,
-    #[serde(default)]
-    excludes: Option<Vec<String>>,
+/// All that a saved allow-list says, of which an [`AllowList`] keeps only what it judges by.
+#[derive(Debug, Default)]
+pub struct SavedList {
+    /// The files that have a SHA-256 digest.
+    pub files: Vec<Found>,
+    /// The expressions of the exempt paths.
+    pub excludes: Vec<String>,
+    /// How many digests are of other hashes. A policy may serve machines that use those.
+    pub other_hashes: usize,
+    /// Whether it came in a DSSE envelope. The signature has not been checked.
+    pub is_signed: bool,
+}
+
+impl SavedList {
+    /// The most bytes that a list has.
+    pub const MAX_FILE: u64 = 256 << 20;
+
+    /// Reads a file's contents. Refuses a list that allows nothing, or whose digests are all of
+    /// other hashes.
+    pub fn parse(file: &[u8]) -> Result<Self, Error> {
+        // `sha256sum` prints a name's bytes as they are.
+        let file = text::decode_lossy(file);
+        let mut list = Self::default();
+        let mut add = |name: &[u8], digits: &[u8]| list.add(name, digits);
+        if file.trim_ascii_start().starts_with('{') {
+            let policy = keylime::parse(file.as_bytes())?;
+            // A path is kept once for each of its digests, so a small file could fill memory.
+            let sizes = policy
+                .digests
+                .iter()
+                .map(|(path, digests)| path.len() * digests.len());
+            if sizes.sum::<usize>() as u64 > Self::MAX_FILE {
+                let limit = Self::MAX_FILE >> 20;
+                return Err(Error(format!("its paths take more than {limit}MiB")));
+            }
+            for (path, digests) in &policy.digests {
+                for digits in digests {
+                    if add(path.as_bytes(), digits.as_bytes()) == Added::Malformed {
+                        let why = format!("the digest of {path:?} is not SHA-256 in hexadecimal");
+                        return Err(Error(why));
+                    }
+                }
+            }
+            list.excludes = policy.excludes;
+            list.is_signed = policy.is_signed;
+        } else {
+            for line in sums::lines(file.as_bytes()) {
+                let why = match add(&line.name, line.digits) {
+                    Added::File | Added::NoFile => continue,
+                    Added::OtherHash => "has another hash than SHA-256; use `sha256sum`",
+                    Added::Malformed => {
+                        "does not start with a SHA-256 digest, as `sha256sum` prints it"
+                    }
+                };
+                return Err(Error(format!("line {} {why}", line.number)));
+            }
+        }
+        if list.files.is_empty() && list.other_hashes > 0 {
+            let why = "it has no SHA-256 digest, only those of other hashes; make it with SHA-256";
+            return Err(Error(why.into()));
+        }
+        if list.files.is_empty() && list.excludes.is_empty() {
+            return Err(Error("it has no SHA-256 digest of a file".into()));
+        }
+        Ok(list)
+    }
+
+    fn add(&mut self, name: &[u8], digits: &[u8]) -> Added {
+        // Keylime lists these among the files, but they are a TPM's registers and a key.
+        let word = name.trim_ascii();
+        if word == b"boot_aggregate" || word.starts_with(b"%keyring:") {
+            return Added::NoFile;
+        }
+        // Some of Keylime's scripts copy the mark that `sha256sum` puts before an escaped name.
+        let digits = digits.trim_ascii();
+        let digits = digits.strip_prefix(b"\\").unwrap_or(digits);
+        let (hash, digits) = match digits.iter().position(|&byte| byte == b':') {
+            Some(colon) => (Some(&digits[..colon]), &digits[colon + 1..]),
+            None => (None, digits),
+        };
+        let is_sha256 = hash.map(|hash| hash.eq_ignore_ascii_case(b"sha256"));
+        match (is_sha256, Digest::from_hex(digits), digits.len()) {
+            (None | Some(true), Ok(digest), _) => {
+                self.files.push((name.into(), digest));
+                Added::File
+            }
+            // The lengths of MD5, SHA-1, SHA-224, SM3, SHA-384 and SHA-512.
+            (None | Some(false), _, 32 | 40 | 56 | 64 | 96 | 128)
+                if digits.iter().all(u8::is_ascii_hexdigit) =>
+            {
+                self.other_hashes += 1;
+                Added::OtherHash
+            }
+            _ => Added::Malformed,
+        }
+    }
+}
+
+/// What an entry of a saved list turned out to be.
+#[derive(PartialEq)]
+enum Added {
+    File,
+    NoFile,
+    OtherHash,
+    Malformed,
 }
 
 impl AllowList {
-    /// Reads a file of either kind.
+    /// Reads a file of any kind.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Self::parse(&bartizan_files::read(path, MAX_FILE)?)
+        Self::parse(&bartizan_files::read(path, SavedList::MAX_FILE)?)
     }
 
     /// Reads such a file's contents.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
-        // `sha256sum` prints a name's bytes as they are.
-        let file = text::decode_lossy(file);
-        let file = file.as_bytes();
-        let list = if file.trim_ascii_start().starts_with(b"{") {
-            Self::keylime(file)?
-        } else {
-            Self::sums(file)?
-        };
-        if list.digests.is_empty() && list.excludes.is_empty() {
-            return Err(Error("it has no SHA-256 digest".into()));
+        let saved = SavedList::parse(file)?;
+        // Whoever signed it would take it that the signature protects it here too.
+        if saved.is_signed {
+            return Err(Error(
+                "it is a Keylime policy in a DSSE envelope, whose signature Bartizan does not \
+                 check; take the policy out with `jq -r .payload FILE | base64 -d`"
+                    .into(),
+            ));
         }
-        Ok(list)
-    }
-
-    fn keylime(file: &[u8]) -> Result<Self, Error> {
-        let policy: Keylime = serde_json::from_slice(file)
-            .map_err(|cause| Error(format!("it is not a Keylime runtime policy: {cause}")))?;
-        let mut list = Self::default();
-        for (path, digests) in &policy.digests {
-            for digits in digests.iter().map(|digits| digits.trim()) {
-                let digits = digits.strip_prefix("sha256:").unwrap_or(digits);
-                match (Digest::from_hex(digits), digits.len()) {
-                    (Ok(digest), _) => _ = list.digests.insert(digest),
-                    // A policy may serve machines that use other hashes too.
-                    (_, 40 | 96 | 128) if hex::decode(digits).is_ok() => {}
-                    _ => {
-                        return Err(Error(format!(
-                            "the digest of {path:?} is not in hexadecimal"
-                        )));
-                    }
-                }
-            }
-        }
-        let mut excludes = policy
-            .excludes
-            .iter()
-            .flatten()
-            .filter(|pattern| !pattern.is_empty());
-        excludes.try_for_each(|pattern| list.exclude(pattern))?;
-        Ok(list)
-    }
-
-    fn sums(file: &[u8]) -> Result<Self, Error> {
-        // `sha256sum -z` ends its lines with zeros, and leaves line breaks in names as they are.
-        let ends: &[u8] = match (file.contains(&0), file.contains(&b'\n')) {
-            (true, _) => b"\0",
-            (_, true) => b"\n",
-            _ => b"\r",
+        let mut list = Self {
+            digests: saved.files.iter().map(|(_, digest)| *digest).collect(),
+            ..Self::default()
         };
-        let mut list = Self::default();
-        for (line, number) in file.split(|byte| ends.contains(byte)).zip(1..) {
-            let line = line.trim_ascii();
-            let line = line.strip_prefix(b"\\").unwrap_or(line);
-            let mut words = line.split(u8::is_ascii_whitespace);
-            let digits = match line {
-                [] | [b'#', ..] => continue,
-                _ if line.starts_with(b"SHA256") || line.starts_with(b"SHA2-256") => {
-                    words.next_back()
-                }
-                _ => words.next(),
-            };
-            let digits = digits.unwrap_or_default();
-            let Ok(digest) = Digest::from_hex(digits) else {
-                let why = match digits.len() {
-                    // The lengths of MD5, SHA-1, SHA-384 and SHA-512.
-                    32 | 40 | 96 | 128 if hex::decode(digits).is_ok() => {
-                        "has another hash than SHA-256; use `sha256sum`"
-                    }
-                    _ => "does not start with a SHA-256 digest, as `sha256sum` prints it",
-                };
-                return Err(Error(format!("line {number} {why}")));
-            };
-            list.digests.insert(digest);
+        for pattern in &saved.excludes {
+            list.exclude(pattern)?;
         }
         Ok(list)
     }
@@ -259,6 +303,50 @@ mod tests {
     }
 
     #[test]
+    fn keylimes_lists_are_read_as_its_tools_and_users_save_them() {
+        let [a, b, key] = [0xAB, 0xCD, 0xEE].map(|byte| hex::encode([byte; 32]));
+        let zeros = "0".repeat(64);
+        let sha1 = &zeros[..40];
+        for file in [
+            format!("{zeros}  boot_aggregate\n{a} /a\n{key} %keyring:.ima\n{b} /b"),
+            format!("{sha1} boot_aggregate \nsha256:{a} /a\nSHA256:{b}  /b c"),
+            format!(r#"{{"hashes": {{"/a": ["{a}", "{b}"], "boot_aggregate": ["{zeros}"]}}}}"#),
+            format!(
+                r#"{{"digests": {{"/a": ["sha256:{a}", "sha1:{sha1}", "sm3:{key}"], "/b": ["\\{b}"]}},
+                    "keyrings": {{".ima": ["{key}"]}}, "excludes": null}}"#
+            ),
+        ] {
+            assert_eq!(digests(&file), [0xAB, 0xCD], "{file}");
+        }
+    }
+
+    #[test]
+    fn a_signed_policy_is_never_taken_as_if_its_signature_were_checked() {
+        use base64::prelude::*;
+        let policy = format!(r#"{{"digests": {{"/???>>>": ["{}"]}}}}"#, "ab".repeat(32));
+        for engine in [BASE64_STANDARD, BASE64_URL_SAFE] {
+            let payload = engine.encode(&policy);
+            let file = format!(
+                r#"{{"payload": "{payload}", "payloadType": "application/vnd.keylime+json",
+                    "signatures": [{{"sig": "AA=="}}]}}"#
+            );
+            let saved = SavedList::parse(file.as_bytes()).unwrap();
+            assert!(saved.is_signed);
+            assert_eq!(saved.files, [(b"/???>>>".into(), [0xAB; 32])]);
+            let error = AllowList::parse(file.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains("DSSE"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_name_survives_its_line() {
+        for name in ["/a b", "/a\\n\n\r", "*star", " /a "] {
+            let saved = SavedList::parse(&AllowList::line(&[1; _], name.as_bytes())).unwrap();
+            assert_eq!(saved.files, [(name.into(), [1; 32])]);
+        }
+    }
+
+    #[test]
     fn a_bad_list_is_refused_with_its_place() {
         let good = "ab".repeat(32);
         for (file, cause) in [
@@ -270,6 +358,28 @@ mod tests {
             (format!("{}  a", &good[..40]), "line 1 has another hash"),
             (r#"{"digests": {"/a": ["zz"]}}"#.into(), r#"of "/a""#),
             (r#"{"digests": {}, "excludes": ["(?!a)"]}"#.into(), "(?!a)"),
+            (format!("sha256:{} a", &good[..40]), "line 1 does not start"),
+            (format!("{good} boot_aggregate"), "no SHA-256 digest"),
+            (
+                format!(
+                    r#"{{"digests": {{"/a": ["{}"], "boot_aggregate": ["{good}"]}}, "excludes": ["/tmp"]}}"#,
+                    &good[..40]
+                ),
+                "only those of other hashes",
+            ),
+            (
+                r#"{"payload": "e30=", "payloadType": "x"}"#.into(),
+                r#"type "x""#,
+            ),
+            (
+                format!(
+                    r#"{{"digests": {{"{}": {:?}}}}}"#,
+                    "a".repeat(1 << 20),
+                    [&good; 257]
+                ),
+                "paths take more than",
+            ),
+            (r#"{"mb": 1}"#.into(), "no `digests`"),
             ("{\n\"digests\": [".into(), "line 2"),
         ] {
             let error = AllowList::parse(file.as_bytes()).unwrap_err().to_string();

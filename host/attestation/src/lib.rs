@@ -17,7 +17,7 @@ mod reference;
 mod register;
 mod verify;
 
-pub use self::allow::AllowList;
+pub use self::allow::{AllowList, SavedList};
 pub use self::error::Error;
 pub use self::printable::printable;
 pub use self::reference::{Measured, Reference};
