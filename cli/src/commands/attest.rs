@@ -1,8 +1,8 @@
 //! `bartizan attest`: fetches, verifies and exports a device's evidence, and works on lists.
 
+mod allow_list;
 mod export;
 
-use std::fs;
 use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire::Nonce;
-use bartizan_attestation::{AllowList, Expectations, Reference, Verifier, files, ima};
+use bartizan_attestation::{AllowList, Expectations, Reference, Verifier, ima};
 use bartizan_proxy_api::{Client, Evidence, RequestBody, encoded};
 use bartizan_quote::PublicKey;
 use hex::FromHex;
@@ -21,8 +21,6 @@ use crate::output::{Outputs, Overwrite};
 const FAILED: u8 = 3;
 /// Room for tens of millions of records, far more than Linux could keep in RAM.
 const MAX_LIST: u64 = 4 << 30;
-/// As much as an initramfs may expand to.
-const MAX_ARCHIVE: u64 = 2 << 30;
 
 /// With no command, asks a device for a quote and its list, through its proxy.
 #[derive(clap::Args)]
@@ -61,11 +59,7 @@ enum Command {
         /// The list
         list: PathBuf,
     },
-    /// Print an allow-list of every file in a root file system or an initramfs
-    AllowList {
-        /// A folder, or a cpio archive
-        root: PathBuf,
-    },
+    AllowList(allow_list::Args),
 }
 
 /// What evidence is judged by.
@@ -122,7 +116,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             judge(trust.load()?, &evidence, nonce.unwrap_or(own))
         }
         Some(Command::Replay { list }) => replay(&list).map(|()| ExitCode::SUCCESS),
-        Some(Command::AllowList { root }) => allow_list(&root).map(|()| ExitCode::SUCCESS),
+        Some(Command::AllowList(args)) => allow_list::run(&args).map(|()| ExitCode::SUCCESS),
     }
 }
 
@@ -207,18 +201,4 @@ fn replay(path: &Path) -> Result<()> {
         writeln!(out, "register {index}: {}", hex::encode(value))?;
     }
     Ok(())
-}
-
-fn allow_list(root: &Path) -> Result<()> {
-    let found = if fs::metadata(root).with_context(unusable(root))?.is_dir() {
-        files::in_folder(root)
-    } else {
-        bartizan_files::read_stream(root, MAX_ARCHIVE)
-            .and_then(|archive| files::in_initramfs(&archive))
-    };
-    let lines = found
-        .with_context(unusable(root))?
-        .into_iter()
-        .flat_map(|(path, digest)| AllowList::line(&digest, &path));
-    Ok(io::stdout().write_all(&Vec::from_iter(lines))?)
 }

@@ -39,6 +39,7 @@ const HOST_ORDER: &[&str] = &[
     "host/parts",
     "host/card",
     "host/emulator",
+    "host/sources",
 ];
 
 /// Refuses the workspace if any of its dependencies points the wrong way.
