@@ -85,7 +85,8 @@ impl Scaler {
         self.domain(domain).generation
     }
 
-    /// Turns on a virtual core, at the request of another.
+    /// Turns on a virtual core, at the request of another. That takes a physical core which the
+    /// domain owns, so it fails for one that has been lent.
     pub fn turn_on(
         &mut self,
         id: DomainId,

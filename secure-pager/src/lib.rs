@@ -2,8 +2,8 @@
 //! a store that anyone may read and change.
 //!
 //! It has two halves, which run at different privilege. [`Residency`], in the hypervisor, decides
-//! which page has which frame, and hands out [`Job`]s. The `PageSealer`, in the worker, carries them out:
-//! it alone touches the store.
+//! which page has which frame, and hands out [`Job`]s. The `PageSealer` carries them out, and
+//! alone touches the store. It runs in the worker, a small program in `secure-pager/worker`.
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -111,6 +111,7 @@ pub fn call(
                 },
             ) {
                 Ok(wake) => return Effect::Started(wake),
+                // The domain has no core to run it on, as when it has lent that one.
                 Err(_) => DENIED,
             },
         },

@@ -132,17 +132,22 @@ impl Device {
             .any(|link| link.from.index == monitor && link.role == LinkRole::Current)
     }
 
+    /// Makes a link the one that speaks for its monitor.
     fn promote(&mut self, place: usize) {
         self.links[place].role = LinkRole::Current;
         let from = self.links[place].from;
-        let index = usize::from(from.index);
         self.protocols.reconnected(from.index);
         self.gate.excuse(&from);
-        let last = self.persistent.boots[index];
-        if last.id == from.boot {
-            return;
+        if self.persistent.boots[usize::from(from.index)].id != from.boot {
+            self.notice_new_boot(from);
         }
+    }
 
+    /// Records a monitor's new boot ID, and quarantines the device if the last boot ended without a
+    /// shutdown notice. Cutting the power would otherwise erase a finding.
+    fn notice_new_boot(&mut self, from: Introduction) {
+        let index = usize::from(from.index);
+        let last = self.persistent.boots[index];
         self.persistent_mut().boots[index] = Boot {
             id: from.boot,
             owes_shutdown_notice: false,

@@ -12,7 +12,7 @@ mod lease;
 mod links;
 mod operator;
 mod persistent;
-mod quarantine;
+mod reasons;
 mod requests;
 mod view;
 
@@ -30,7 +30,7 @@ pub use self::lease::{Lease, LeaseId};
 use self::links::Link;
 pub use self::links::{LinkId, LinkRole};
 pub use self::persistent::{PersistentState, Quarantine};
-pub use self::quarantine::{QuarantineReason, Unexpected};
+pub use self::reasons::{QuarantineReason, Unexpected};
 pub use self::requests::OpenRequest;
 use self::requests::Protocols;
 use crate::base::RateLimiter;
