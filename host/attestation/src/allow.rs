@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 use crate::files::Found;
 
+const UNMEASURED: Digest = [0xFF; _];
 const MAX_EXCLUDES: usize = 1024;
 /// The most bytes that one compiled expression takes.
 const MAX_EXPRESSION: usize = 256 << 10;
@@ -118,6 +119,9 @@ impl SavedList {
         };
         let is_sha256 = hash.map(|hash| hash.eq_ignore_ascii_case(b"sha256"));
         match (is_sha256, Digest::from_hex(digits), digits.len()) {
+            // A list that was made from a device's own measurements can hold this. It stands for
+            // whatever could not be measured, so allowing it would allow anything.
+            (None | Some(true), Ok(UNMEASURED), _) => Added::NoFile,
             (None | Some(true), Ok(digest), _) => {
                 self.files.push((name.into(), digest));
                 Added::File
@@ -385,5 +389,12 @@ mod tests {
             let error = AllowList::parse(file.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
+    }
+
+    #[test]
+    fn the_mark_of_an_unwatched_mount_is_never_allowed() {
+        let text = format!("{}  /a\n{}  /b\n", "ab".repeat(32), "ff".repeat(32));
+        let list = AllowList::parse(text.as_bytes()).unwrap();
+        assert_eq!(Vec::from_iter(list.digests), [[0xAB; 32]]);
     }
 }
