@@ -19,7 +19,7 @@ use toml::de::{DeTable, DeValue};
 pub const VERSION: u32 = 1;
 /// Where the database is by default. The client looks for the token beside it.
 const DEFAULT_STATE: &str = "/var/lib/bartizan-proxy/state.db";
-const MAX_FILE: u64 = 64 << 20;
+pub(super) const MAX_FILE: u64 = 64 << 20;
 
 /// The top level. `docs/reference/proxy.md` describes each key.
 #[derive(Deserialize)]
@@ -106,7 +106,7 @@ impl File {
     }
 }
 
-pub(super) fn read_text(path: &Path) -> Result<String> {
+fn read_text(path: &Path) -> Result<String> {
     let bytes = bartizan_files::read(path, MAX_FILE)?;
     let text = text::normalise(&text::decode(&bytes)?);
     // The parser's message would quote the secret.
