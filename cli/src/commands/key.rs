@@ -69,7 +69,7 @@ pub enum Command {
 
 /// Runs the command.
 pub fn run(command: Command) -> Result<()> {
-    const RESTART: &str = "restart each one's proxy with the proxy.key in its folder";
+    const RELOAD: &str = "give each one's proxy the proxy.key in its folder, and reload it";
     match command {
         Command::New { ring } => {
             let ring = lifecycle::create(&ring)?;
@@ -90,7 +90,7 @@ pub fn run(command: Command) -> Result<()> {
             print_current(&ring)
         }
         Command::Rotate { ring, device } => {
-            let advice = format!("give each its new device.id, and {RESTART}");
+            let advice = format!("give each its new device.id, and {RELOAD}");
             report("Rotated", &devices::rotate(&ring, &device)?, &advice)
         }
         Command::Revoke {

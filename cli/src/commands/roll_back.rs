@@ -19,7 +19,8 @@ pub fn run(args: &Args) -> Result<()> {
     let checked = Card::open(&args.card)
         .and_then(update::roll_back)
         .with_context(|| format!("cannot roll {name} back"))?;
-    progress("Rolled back", name);
+    let again = "the slots have changed places, so another roll-back undoes this";
+    progress("Rolled back", format_args!("{name}; {again}"));
     if checked == Checked::FormOnly {
         let why = "that release has no checksums, so only the form of its files was checked";
         progress("Note", why);

@@ -71,6 +71,9 @@ fn update(system: &mut System, args: &Args) -> Result<()> {
             format_args!("{name}, which boots this release already"),
         );
     } else {
+        if !outputs.may_overwrite() {
+            update.check_edits()?;
+        }
         let staged = update.stage(files)?;
         // A release never boots before its reference values exist.
         outputs.commit()?;

@@ -4,7 +4,7 @@
 //! records the checksums of the release that it makes the spare. Failing both, only the form of the
 //! files can be checked.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::image::{Header, MAGIC, TRAILER};
 use bartizan_pack::card::{BOOT_IMAGE, IDENTITY};
@@ -75,6 +75,35 @@ pub fn verify(files: &Files, other: Option<&Files>) -> Result<Checked> {
         );
     }
     Ok(Checked::Checksums)
+}
+
+/// The files that a user has edited in a whole `slot`, or added to it. Those with a leading dot are
+/// a desktop's litter. Without checksums there is no telling.
+pub fn edits(slot: &Files) -> Vec<&str> {
+    let sums = slot.get(SUMS).filter(|_| verify(slot, None).is_ok());
+    let Some(Ok(sums)) = sums.map(|sums| Sums::decode(sums)) else {
+        return Vec::new();
+    };
+    let changed = slot.iter().filter(|(name, bytes)| !sums.lists(name, bytes));
+    changed
+        .map(|(name, _)| name.as_str())
+        .filter(|name| ![SUMS, PREVIOUS_SUMS].contains(name) && !name.starts_with('.'))
+        .collect()
+}
+
+/// Refuses to do without a file that [`edits`] has named.
+pub fn refuse_edit(name: Option<&str>) -> Result<()> {
+    let Some(name) = name else {
+        return Ok(());
+    };
+    let advice = match name {
+        CONFIG => "put the change in the system file's `config_txt`",
+        _ => "copy it elsewhere",
+    };
+    bail!(
+        "its {} was edited or added on the card, and would be lost; {advice}, and pass --overwrite",
+        name.escape_debug()
+    )
 }
 
 fn file<'a>(files: &'a Files, name: &str) -> Result<&'a [u8]> {

@@ -50,6 +50,17 @@ impl Update {
         self.kept.slot == BOOTING && self.kept.is_whole && release::is_in(files, &self.kept.files)
     }
 
+    /// Refuses a card on which a user has changed what the new release would not have. The identity
+    /// is carried over.
+    pub fn check_edits(&self) -> Result<()> {
+        // A slot that cannot be read has nothing to lose.
+        let other = self.card.files(1 - self.kept.slot).unwrap_or_default();
+        let mut edits = [&self.kept.files, &other]
+            .into_iter()
+            .flat_map(release::edits);
+        release::refuse_edit(edits.find(|&name| name != IDENTITY))
+    }
+
     /// Writes `files` into the slot that does not hold the kept release.
     pub fn stage(self, mut files: Files) -> Result<Staged> {
         let Self { mut card, kept } = self;

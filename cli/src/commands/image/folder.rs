@@ -55,8 +55,11 @@ impl Folder {
         names.extend(sources.boot_loader_names(system));
         let boot = claim_boot(&path.join(BOOT), &names, &outputs)?;
 
-        let data = data::choose(old, disk, outputs.may_overwrite())
-            .with_context(|| format!("cannot replace {}", card_path.display()))?;
+        let context = || format!("cannot replace {}", card_path.display());
+        if let Some(old) = old.as_ref().filter(|_| !outputs.may_overwrite()) {
+            old.check_edits().with_context(context)?;
+        }
+        let data = data::choose(old, disk, outputs.may_overwrite()).with_context(context)?;
         Ok(Self {
             path: path.to_owned(),
             outputs,

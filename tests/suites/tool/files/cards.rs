@@ -105,3 +105,22 @@ fn a_new_image_keeps_the_data_partition() -> Result<()> {
     folder.assert_refuses(IMAGE, &["a partition that `image` did not make"])?;
     Ok(())
 }
+
+#[test]
+fn an_edit_on_the_card_is_not_lost_unasked() -> Result<()> {
+    let folder = updated()?;
+    let card = folder.read(CARD)?;
+    let start = folder.partition(0)? as usize;
+    let at = memchr::memmem::find(&card[start..], b"enable_uart=1").expect("config.txt has it");
+    folder.patch_card((start + at) as u64, b"enable_uart=0")?;
+
+    assert!(folder.run(UPDATE_B)?.contains("Unchanged"));
+    for command in [IMAGE, UPDATE_C] {
+        folder.assert_refuses(command, &["config.txt", "config_txt", "--overwrite"])?;
+    }
+    // The edit is then in the spare slot, which the next update would erase.
+    folder.run(&format!("{UPDATE_C} --overwrite"))?;
+    folder.assert_refuses(UPDATE_B, &["config.txt"])?;
+    folder.run(&format!("{IMAGE} --overwrite"))?;
+    Ok(())
+}
