@@ -217,6 +217,11 @@ impl<'a> Table<'a> {
         self.keys.len()
     }
 
+    /// Whether any type's denials are not enforced.
+    pub fn has_permissive_type(&self) -> bool {
+        self.types.iter().any(|entry| entry.permissive == 1)
+    }
+
     /// What the policy says. What it does not mention is denied, and logged.
     #[inline]
     pub fn decide(&self, source: Type, target: Type, class: Class) -> Decision {

@@ -12,6 +12,7 @@ mod allow;
 mod error;
 pub mod files;
 pub mod ima;
+mod omissions;
 mod printable;
 mod reference;
 mod register;
@@ -19,6 +20,7 @@ mod verify;
 
 pub use self::allow::{AllowList, SavedList};
 pub use self::error::Error;
+pub use self::omissions::{Omission, Omissions};
 pub use self::printable::printable;
 pub use self::reference::{Measured, Reference};
 pub use self::register::{extended, template_hash};

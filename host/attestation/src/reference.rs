@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::allow::AllowList;
 use crate::error::Error;
+use crate::omissions::Omissions;
 
 const MAX_FILE: u64 = 256 << 20;
 
@@ -24,7 +25,7 @@ pub struct Measured {
 /// The reference values of one release.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reference {
-    /// [`Self::VERSION`].
+    /// [`Self::VERSION`], or an earlier one.
     pub version: u32,
     /// How the list starts.
     pub boot: Vec<Measured>,
@@ -32,11 +33,14 @@ pub struct Reference {
     pub carried: AllowList,
     /// The system file's allow-list, if it has one.
     pub allowed: Option<AllowList>,
+    /// The checks that the image does without, whatever the allow-lists are. Version 1 does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub omitted: Option<Omissions>,
 }
 
 impl Reference {
-    /// The version of the file.
-    pub const VERSION: u32 = 1;
+    /// The version that `pack` writes.
+    pub const VERSION: u32 = 2;
 
     /// Reads a file that `pack` wrote.
     pub fn load(path: &Path) -> Result<Self, Error> {
@@ -53,11 +57,11 @@ impl Reference {
         let file = text::decode_lossy(&file);
         let reference: Self = match serde_json::from_str(&file).map_err(foreign)? {
             Versioned {
-                version: Self::VERSION,
+                version: 1..=Self::VERSION,
             } => serde_json::from_str(&file).map_err(foreign)?,
             Versioned { version } => {
                 return Err(Error(format!(
-                    "it has version {version}, not {}",
+                    "it has version {version}, and this release reads 1 to {}",
                     Self::VERSION
                 )));
             }
@@ -65,11 +69,50 @@ impl Reference {
         if reference.boot.is_empty() {
             return Err(Error("it lists nothing under `boot`".into()));
         }
+        if reference.version > 1 && reference.omitted.is_none() {
+            return Err(Error("it lacks `omitted`".into()));
+        }
         Ok(reference)
     }
 
     /// The file's contents.
     pub fn encode(&self) -> String {
         serde_json::to_string_pretty(self).expect("it has only strings and lists") + "\n"
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stored files. Neither ever changes.
+    const VERSION_1: &str = include_str!("../samples/version-1.reference");
+    const VERSION_2: &str = include_str!("../samples/version-2.reference");
+
+    fn load(text: &str) -> Result<Reference, Error> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        Reference::load(file.path())
+    }
+
+    #[test]
+    fn a_file_of_each_version_is_read_whole() {
+        for (sample, omitted) in [(VERSION_1, None), (VERSION_2, Some(18))] {
+            let reference = load(sample).unwrap();
+            assert_eq!(reference.encode(), sample);
+            assert_eq!(reference.omitted.map(|set| set.iter().count()), omitted);
+        }
+    }
+
+    #[test]
+    fn a_file_that_could_pass_for_omitting_less_than_it_does_is_refused() {
+        for (from, to, cause) in [
+            (r#""omitted""#, r#""other""#, "lacks `omitted`"),
+            (r#""kprobes""#, r#""novel""#, "unknown variant `novel`"),
+            (r#""version": 2"#, r#""version": 3"#, "it has version 3"),
+        ] {
+            let error = load(&VERSION_2.replace(from, to)).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 }

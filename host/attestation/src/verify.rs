@@ -11,6 +11,7 @@ use bartizan_abi::wire::Nonce;
 use bartizan_quote::{PublicKey, Quote};
 
 use crate::allow::AllowList;
+use crate::omissions::{Omission, Omissions};
 use crate::printable::printable;
 use crate::reference::Reference;
 use crate::register::{extended, template_hash};
@@ -28,14 +29,21 @@ pub struct Expectations {
 }
 
 impl Expectations {
+    /// The checks that a device does without if it runs `release`.
+    pub fn omitted(&self, release: &Reference) -> Omissions {
+        let of_image = release.omitted.unwrap_or(Omission::OthersUnknown.into());
+        of_image | Omissions::of_allow_lists(self.lists(release))
+    }
+
+    /// The allow-lists that judge a device that runs `release`.
+    fn lists<'a>(&'a self, release: &'a Reference) -> impl Iterator<Item = &'a AllowList> {
+        let own = self.allowed.iter().map(|list| &**list);
+        release.allowed.iter().chain(own)
+    }
+
     /// With no allow-list at all, every program is allowed.
     fn allows(&self, release: &Reference, entry: &Entry<'_>) -> bool {
-        let lists = || {
-            release
-                .allowed
-                .iter()
-                .chain(self.allowed.iter().map(|list| &**list))
-        };
+        let lists = || self.lists(release);
         let knows =
             |list: &AllowList| list.digests.contains(&entry.digest) || list.is_excluded(entry.name);
         lists().next().is_none() || lists().chain([&release.carried]).any(knows)
@@ -210,12 +218,26 @@ impl Verifier {
             return Err(Failure::Altered);
         }
         self.failure.clone().map_or(Ok(()), Err)?;
-        let mut releases = self
-            .candidates
-            .iter()
-            .map(|&release| &self.expected.releases[release]);
-        let booted = releases.find(|(_, reference)| reference.boot.len() as u64 <= self.entries());
+        let booted = self.booted().next();
         Ok(&booted.ok_or(Failure::Short(self.entries()))?.0)
+    }
+
+    /// The checks that the device does without, once [`Self::conclude`] has passed it.
+    ///
+    /// Releases that differ only in their lists all stay in the running, and a program passes if any
+    /// of them allows it. So what one of them omits is omitted.
+    pub fn omitted(&self) -> Omissions {
+        self.booted()
+            .fold(Omissions::default(), |all, (_, release)| {
+                all | self.expected.omitted(release)
+            })
+    }
+
+    /// The releases whose boot entries are all in the list, and that allow the rest of it.
+    fn booted(&self) -> impl Iterator<Item = &(String, Arc<Reference>)> {
+        let candidates = self.candidates.iter();
+        let releases = candidates.map(|&release| &self.expected.releases[release]);
+        releases.filter(|(_, reference)| reference.boot.len() as u64 <= self.entries())
     }
 
     /// The programs that the device refused to start, since this was last called.

@@ -74,6 +74,11 @@ impl Policy {
         self.compiled.bytes()
     }
 
+    /// Whether any type's denials are not enforced.
+    pub(crate) fn has_permissive_type(&self) -> bool {
+        self.compiled.table().has_permissive_type()
+    }
+
     /// Whether `source` may do `permission` of `class` to `target`, and by which rules.
     pub fn query(&self, [source, target, class, permission]: [&str; 4]) -> Result<Ruling> {
         let table = self.compiled.table();

@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use bartizan_abi::measure::{self, Digest};
 use bartizan_abi::wire::Nonce;
+use bartizan_attestation::{Omission, Omissions};
 use bartizan_quote::{PublicKey, Quote};
 use serde::{Deserialize, Serialize};
 
@@ -184,9 +185,37 @@ pub struct Summary {
     pub heartbeat_age_ms: Option<u64>,
     pub openings: u64,
     pub attestation: Option<Attestation>,
+    /// The names of the checks that the device does without. An earlier proxy does not say.
+    #[serde(default = "Summary::unknown_omissions")]
+    pub omitted: Vec<String>,
 }
 
 impl Summary {
+    /// The `omitted` of a device of which nothing is known.
+    pub fn unknown_omissions() -> Vec<String> {
+        Omissions::from(Omission::OthersUnknown).names()
+    }
+
+    /// The checks that it does without, as one line.
+    pub fn omitted_list(&self) -> String {
+        if self.omitted.is_empty() {
+            "none".into()
+        } else {
+            self.omitted.join(", ")
+        }
+    }
+
+    /// Each check that it does without, and what that means.
+    pub fn omitted_meanings(&self) -> impl Iterator<Item = (&str, &'static str)> {
+        self.omitted.iter().map(|name| {
+            let meaning = Omission::named(name).map(Omission::meaning);
+            (
+                &**name,
+                meaning.unwrap_or("see the manual of the proxy's release"),
+            )
+        })
+    }
+
     /// What is wrong with its port, and why it is in its state.
     pub fn causes(&self) -> String {
         let causes = [&self.port_problem, &self.cause].into_iter().flatten();

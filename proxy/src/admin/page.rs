@@ -86,7 +86,7 @@ pub fn fleet(survey: &Survey) -> Markup {
                 }
             }
             table {
-                tr { th { "Device" } th { "State" } th { "Gate" } th { "Heartbeat" } th { "Attested release" } th { "Cause" } }
+                tr { th { "Device" } th { "State" } th { "Gate" } th { "Heartbeat" } th { "Attested release" } th { "Cause" } th { "Checks omitted" } }
                 @for device in worst.values() {
                     tr {
                         td { a href={ "/devices/" (device.name) } { (device.name) } }
@@ -95,6 +95,7 @@ pub fn fleet(survey: &Survey) -> Markup {
                         td.short { (age(device.heartbeat_age_ms)) }
                         td.short { (release(device)) }
                         td { (device.causes()) }
+                        td { (device.omitted_list()) }
                     }
                 }
             }
@@ -132,6 +133,10 @@ pub fn device(report: &Report, events: &anyhow::Result<Vec<Event>>) -> Markup {
             h2 { "Findings" }
             @if report.findings.is_empty() { p.dim { "None." } }
             table { @for finding in report.findings.iter().rev() { tr { td { (time(finding.time)) } td { (finding.cause) } } } }
+
+            h2 { "Checks omitted" }
+            @if device.omitted.is_empty() { p.dim { "None." } }
+            table { @for (name, meaning) in device.omitted_meanings() { tr { td { (name) } td { (meaning) } } } }
 
             h2 { "Attestation" }
             @match &device.attestation {

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bartizan_proxy::config::Config;
+use bartizan_attestation::{Omission, Omissions};
+use bartizan_proxy::config::{Config, Settings};
 
 pub fn run(path: &Path) -> Result<()> {
     let config = Config::load(path)?;
@@ -20,7 +21,12 @@ pub fn run(path: &Path) -> Result<()> {
         } else {
             format!("attested against {releases}")
         };
-        writeln!(out, "{}: {}; {attested}", device.name, device.port)?;
+        let omitted = omitted_by_any_release(device);
+        writeln!(
+            out,
+            "{}: {}; {attested}; checks omitted: {omitted}",
+            device.name, device.port
+        )?;
     }
     for entry in config.rejected.iter().filter(|entry| entry.is_revoked) {
         writeln!(out, "{}: disabled, since its key is revoked", entry.name)?;
@@ -38,4 +44,15 @@ pub fn run(path: &Path) -> Result<()> {
     }
     let entries = config.require_sound_entries();
     entries.with_context(|| format!("cannot use all of {}", path.display()))
+}
+
+/// The checks that `device` may do without and still be admitted.
+fn omitted_by_any_release(device: &Settings) -> Omissions {
+    let Some(expected) = &device.expected else {
+        return device.omitted() | Omission::OthersUnknown.into();
+    };
+    let releases = expected.releases.iter();
+    releases.fold(device.omitted(), |all, (_, release)| {
+        all | expected.omitted(release)
+    })
 }

@@ -229,13 +229,22 @@ fn table<const N: usize>(
 
 fn summaries(devices: Vec<Summary>) -> Vec<String> {
     table(
-        ["DEVICE", "STATE", "GATE", "HEARTBEAT", "RELEASE", "CAUSE"],
+        [
+            "DEVICE",
+            "STATE",
+            "GATE",
+            "HEARTBEAT",
+            "RELEASE",
+            "CAUSE",
+            "CHECKS OMITTED",
+        ],
         devices.into_iter().map(|device| {
             let gate = device.gate().to_owned();
             let age = device
                 .heartbeat_age_ms
                 .map_or("never".into(), |age| format!("{age} ms ago"));
             let causes = device.causes();
+            let omitted = device.omitted_list();
             let release = device
                 .attestation
                 .map_or("-".into(), |attestation| attestation.release);
@@ -246,14 +255,21 @@ fn summaries(devices: Vec<Summary>) -> Vec<String> {
                 age,
                 release,
                 causes,
+                omitted,
             ]
         }),
     )
 }
 
 fn one(device: DeviceStatus) -> Vec<String> {
+    let meanings = device.summary.omitted_meanings();
+    let omitted = Vec::from_iter(meanings.map(|(name, meaning)| [name.into(), meaning.into()]));
     let mut lines = summaries(vec![device.summary]);
     lines.extend(device.storage_error.as_deref().map(storage_alarm));
+    if !omitted.is_empty() {
+        lines.push(String::new());
+        lines.extend(table(["CHECK OMITTED", "MEANING"], omitted));
+    }
     lines
 }
 

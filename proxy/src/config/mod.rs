@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
-use bartizan_attestation::Expectations;
+use bartizan_attestation::{Expectations, Omission, Omissions};
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::Keys;
 use hyper::Uri;
@@ -144,6 +144,18 @@ pub struct Settings {
     pub report_only: bool,
     /// Whether each scheduled run gets a line in the log.
     pub log_runs: bool,
+}
+
+impl Settings {
+    /// The checks that its entry switches off, whatever release it runs.
+    pub fn omitted(&self) -> Omissions {
+        let mut omitted = Omissions::default();
+        omitted.add_if(self.report_only, Omission::Gate);
+        omitted.add_if(self.expected.is_none(), Omission::Attestation);
+        let admits_any_boot = matches!(self.new_boot, NewBoot::Admit);
+        omitted.add_if(admits_any_boot, Omission::CleanShutdown);
+        omitted
+    }
 }
 
 impl Config {

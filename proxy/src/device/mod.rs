@@ -10,6 +10,7 @@ mod causes;
 mod decode;
 mod lease;
 mod links;
+mod omissions;
 mod operator;
 mod persistent;
 mod reasons;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 
 use bartizan_abi::image::MAX_MONITORS;
 use bartizan_abi::wire::{Introduction, Status};
+use bartizan_attestation::Omissions;
 use bartizan_proxy_api::{self as api, Kind, Moment};
 
 pub use self::decode::padded;
@@ -67,6 +69,8 @@ pub struct Device {
     crashes: Option<Box<api::Crashes>>,
     /// Why the last handshake on its own link failed.
     handshake_error: Option<Box<str>>,
+    /// What the log has said that it does without, since its last boot or release.
+    announced_omissions: Option<Omissions>,
     log_limiter: RateLimiter,
     unlogged: u64,
     /// What the journal has yet to be given.
@@ -102,6 +106,7 @@ impl Device {
             heartbeats: 0,
             crashes: None,
             handshake_error: None,
+            announced_omissions: None,
             log_limiter: LOG_RATE,
             unlogged: 0,
             events: Vec::new(),
@@ -126,6 +131,7 @@ impl Device {
         if old.report_only != self.settings.report_only {
             self.announce_mode();
         }
+        self.announce_omissions();
     }
 
     pub fn persistent(&self) -> &PersistentState {
@@ -162,6 +168,7 @@ impl Device {
     fn announce(&mut self) {
         self.since = Moment::now();
         self.has_changed = true;
+        self.announce_omissions();
         let (state, cause) = self.state();
         match cause {
             Some(cause) => self.record(state.into(), format_args!("{state}: {cause}")),

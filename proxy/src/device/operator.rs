@@ -36,6 +36,7 @@ impl Device {
             format_args!("released by an operator{how}: {reason}"),
         );
         self.gate.reset();
+        self.announced_omissions = None;
         self.protocols.attestations.start_afresh();
         self.announce();
         Ok(())

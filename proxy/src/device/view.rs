@@ -39,6 +39,7 @@ impl Device {
             heartbeat_age_ms: oldest.map(|age| age.as_millis() as u64),
             openings: self.lease.openings,
             attestation: self.protocols.attestations.passed.clone(),
+            omitted: self.omitted().names(),
         }
     }
 

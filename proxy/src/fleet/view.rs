@@ -62,5 +62,6 @@ fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
         heartbeat_age_ms: None,
         openings: 0,
         attestation: None,
+        omitted: Summary::unknown_omissions(),
     }
 }

@@ -99,7 +99,9 @@ impl Rig {
             .lines()
             .map_while(Result::ok)
             // A slow host may take that long to open the sockets.
-            .filter(|line| !line.starts_with("nothing listens"));
+            .filter(|line| !line.starts_with("nothing listens"))
+            // No device here is attested. The `fleet` suite tests when this line comes.
+            .filter(|line| !line.starts_with("checks omitted: attestation, "));
         let (sender, log) = channel();
         thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
 

@@ -15,7 +15,7 @@ use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::management::{ManagementRequest, ManagementResponse, Overview};
 use bartizan_abi::measure::{Entry, State};
 use bartizan_abi::wire::{Finding, MAX_MESSAGE, Request, Source, Status};
-use bartizan_attestation::{AllowList, Measured, Reference, extended, template_hash};
+use bartizan_attestation::{AllowList, Measured, Omissions, Reference, extended, template_hash};
 use bartizan_keys::proxy_key::Keys;
 use bartizan_link::{DeviceLink, Respond};
 use bartizan_quote::Signer;
@@ -37,6 +37,7 @@ pub fn reference(kernel: u8) -> Reference {
         boot,
         carried: AllowList::default(),
         allowed: None,
+        omitted: Some(Omissions::default()),
     }
 }
 

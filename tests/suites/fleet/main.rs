@@ -7,6 +7,7 @@ mod formats;
 mod gates;
 mod kernel;
 mod mistakes;
+mod omissions;
 mod shut;
 mod states;
 mod storage;

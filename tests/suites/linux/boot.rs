@@ -148,6 +148,11 @@ fn raises_no_alarm_under_load(setup: Setup) -> Result<()> {
     const MEBIBYTES: u64 = 4;
     let mut device = setup
         .admitted_with(|boot| boot.initramfs(|initramfs| initramfs.carry.push("dummy".into())))?;
+    assert_eq!(
+        device.wait_for_proxy("checks omitted")?,
+        "checks omitted: program-measurement, allow-list, allow-list-enforcement, \
+         write-protection, release-keys"
+    );
     let repeat = |commands: &str| format!("for i in 1 2 3 4 5; do {commands}; done");
     let online = "/sys/devices/system/cpu/cpu2/online";
     let static_key = "/proc/sys/kernel/sched_schedstats";

@@ -30,10 +30,11 @@ fn expectations(allowed: Option<AllowList>) -> Arc<Expectations> {
         };
         let boot = boot.iter().map(measured).collect();
         let reference = Reference {
-            version: 1,
+            version: Reference::VERSION,
             boot,
             carried: allowing(10),
             allowed: None,
+            omitted: Some(Omissions::default()),
         };
         (title.to_owned(), Arc::new(reference))
     };
@@ -205,4 +206,40 @@ fn releases_that_differ_only_in_their_lists_are_told_apart_by_what_runs() {
         verdict(verifier, &ran, &ran),
         Err(Failure::Program(_))
     ));
+}
+
+#[test]
+fn a_device_omits_what_any_release_that_it_could_pass_under_omits() {
+    let mut excluding = allowing(20);
+    excluding.exclude("/tmp/").unwrap();
+    let release = |image: usize, allowed, omitted: Option<Omissions>| {
+        let reference = Reference {
+            allowed,
+            omitted,
+            ..(*expectations(None).releases[image].1).clone()
+        };
+        (String::new(), Arc::new(reference))
+    };
+    let none = Some(Omissions::default());
+    let strict = release(0, Some(allowing(20)), none);
+    let unjudged = release(0, None, none);
+    let lenient = release(0, Some(excluding.clone()), none);
+    let old = release(0, Some(allowing(20)), None);
+    let other_image = release(1, None, Some(Omission::Kprobes.into()));
+    for (releases, own, omitted) in [
+        (vec![&other_image, &strict], None, "none"),
+        (vec![&strict, &unjudged], None, "allow-list"),
+        (vec![&unjudged], Some(allowing(21)), "none"),
+        (vec![&strict, &lenient], None, "excluded-paths"),
+        (vec![&strict], Some(excluding), "excluded-paths"),
+        (vec![&old], None, "others-unknown"),
+    ] {
+        let expected = Expectations {
+            releases: releases.into_iter().cloned().collect(),
+            allowed: own.into_iter().map(Arc::new).collect(),
+        };
+        let verifier = &mut Verifier::new(Arc::new(expected), 0);
+        verdict(verifier, A, A).unwrap();
+        assert_eq!(verifier.omitted().to_string(), omitted);
+    }
 }

@@ -14,7 +14,7 @@ use super::parts::{self, Parts, missing};
 use super::prepare::{self, Prepared};
 use super::tree::board_tree::{self, BoardTree};
 use super::writer::Writer;
-use super::{paging, policy, reference};
+use super::{omissions, paging, policy, reference};
 use crate::board::Board;
 use crate::error::{Result, error};
 use crate::model::{Domain, Hardware, Model, base_index};
@@ -68,11 +68,12 @@ pub(crate) fn assemble(model: &Model, plan: &Plan, parts: &mut dyn Parts) -> Res
     let contents =
         |prepared: &Prepared<'_>| (prepared.plan.domain.name.clone(), prepared.boot.contents);
     let measurement = model.measurement.as_ref();
+    let omitted = omissions::of_image(model);
     Ok(Image {
         address: layout.image.start,
         contents: domains.iter().map(contents).collect(),
         board_tree: board_tree.map(BoardTree::for_boot_loader),
-        reference: measurement.map(|it| reference::values(it, carried, &items, &bytes)),
+        reference: measurement.map(|it| reference::values(it, omitted, carried, &items, &bytes)),
         qemu_arguments: qemu_cpu(model.hardware.board, &domains),
         bytes,
     })

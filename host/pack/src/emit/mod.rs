@@ -11,6 +11,7 @@ mod guest;
 mod hypervisor;
 mod image;
 mod monitor;
+mod omissions;
 mod paging;
 mod parts;
 mod payload;

@@ -3,7 +3,7 @@
 
 use bartizan_abi::image::unpadded;
 use bartizan_abi::measure::{Item, name};
-use bartizan_attestation::{AllowList, Measured, Reference, files};
+use bartizan_attestation::{AllowList, Measured, Omissions, Reference, files};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Result, error};
@@ -37,6 +37,7 @@ pub(super) fn enforced(measurement: &Measurement, carried: &AllowList) -> Vec<u8
 /// The reference values of the finished `image`, whose measured parts are `items`.
 pub(super) fn values(
     measurement: &Measurement,
+    omitted: Omissions,
     carried: AllowList,
     items: &[Item],
     image: &[u8],
@@ -57,5 +58,6 @@ pub(super) fn values(
         boot,
         carried,
         allowed: measurement.allowed.clone(),
+        omitted: Some(omitted),
     }
 }

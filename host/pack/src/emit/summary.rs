@@ -3,9 +3,11 @@
 use std::fmt::{self, Display, Formatter};
 
 use bartizan_abi::image::{self as abi, Span};
+use bartizan_attestation::Omissions;
 use bartizan_keys::stored::Public;
 use bartizan_keys::trust::Trust;
 
+use super::omissions;
 use crate::board::Risk;
 use crate::model::{
     Channel, Domain, Guest, Initramfs, Kernel, Measurement, Model, Monitor, POLICIES, PRIMITIVES,
@@ -36,7 +38,8 @@ pub(crate) fn summary(f: &mut Formatter<'_>, model: &Model, plan: &Plan) -> fmt:
     if let Some(settings) = &model.measurement {
         measurement(f, &model.domains, settings)?;
     }
-    access_control(f, &model.policy, &plan.access)
+    access_control(f, &model.policy, &plan.access)?;
+    omitted(f, omissions::of_system(model))
 }
 
 fn hardware(f: &mut Formatter<'_>, model: &Model, layout: &Layout) -> fmt::Result {
@@ -277,6 +280,17 @@ fn access_control(
     row(f, "loading", loading)?;
     for need in policy::denied(&access.needs, &access.policy) {
         row(f, "denies", need)?;
+    }
+    Ok(())
+}
+
+fn omitted(f: &mut Formatter<'_>, omitted: Omissions) -> fmt::Result {
+    heading(f, "checks omitted")?;
+    let Some(width) = omitted.iter().map(|it| it.name().len()).max() else {
+        return write!(f, "\n  none");
+    };
+    for omission in omitted.iter() {
+        write!(f, "\n  {:width$}  {}", omission.name(), omission.meaning())?;
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ mod channels;
 mod files;
 mod image;
 mod layout;
+mod omissions;
 mod paging;
 mod programs;
 mod sandboxes;

@@ -7,7 +7,7 @@ use std::mem;
 use std::time::Instant;
 
 use bartizan_abi::management::{ManagementRequest, ManagementResponse};
-use bartizan_attestation::{Evidence, Verifier};
+use bartizan_attestation::{Evidence, Omissions, Verifier};
 use bartizan_proxy_api::{self as api, Kind, Moment};
 
 use super::evidence::{Error, Fetch};
@@ -30,6 +30,8 @@ pub struct Attestations {
     may_begin: bool,
     /// The last round, if it passed and still counts.
     pub passed: Option<api::Attestation>,
+    /// What that round showed the device to do without.
+    omitted: Omissions,
 }
 
 impl Attestations {
@@ -39,6 +41,11 @@ impl Attestations {
             may_begin: self.may_begin,
             ..Self::default()
         };
+    }
+
+    /// The checks that the attested release does without, while an attestation counts.
+    pub fn omitted(&self) -> Option<Omissions> {
+        self.passed.is_some().then_some(self.omitted)
     }
 
     /// Notes a heartbeat from the first monitor.
@@ -131,6 +138,7 @@ impl Device {
         let key = &self.settings.keys.quote_public;
         let verdict = verifier.conclude(key, evidence).map(str::to_owned);
         let entries = verifier.entries();
+        let omitted = verifier.omitted();
         let refusals = verifier.take_refusals();
         // Whatever the verdict is, it is stored together with this.
         if self.protocols.shutdowns.awaits_attestation() {
@@ -148,6 +156,7 @@ impl Device {
             let message = format_args!("attested: release {release}, {entries} entries");
             self.note(Kind::Attestation, message, now);
         }
+        self.protocols.attestations.omitted = omitted;
         self.protocols.attestations.passed = Some(api::Attestation {
             time: Moment::now(),
             release,
@@ -164,5 +173,6 @@ impl Device {
             }
         }
         self.apply(Event::Attested(began), now);
+        self.announce_omissions();
     }
 }
