@@ -36,13 +36,13 @@ impl Ext4Read for Region {
 pub fn list(region: &Region, budget: &mut Budget) -> Result<Vec<Found>> {
     let superblock = Superblock::read(region)?;
     budget.bytes(superblock.descriptors_size())?;
-    let library = Ext4::load(Box::new(region.clone()))
+    let volume = Ext4::load(Box::new(region.clone()))
         .with_context(|| format!("its ext file system cannot be read; {MOUNT}"))?;
     let mut walk = Walk {
         pending: vec![(Vec::new(), ROOT)],
         region,
         superblock,
-        library,
+        volume,
         budget,
         folders: HashSet::new(),
         digests: HashMap::new(),
@@ -58,7 +58,7 @@ pub fn list(region: &Region, budget: &mut Budget) -> Result<Vec<Found>> {
 struct Walk<'a> {
     region: &'a Region,
     superblock: Superblock,
-    library: Ext4,
+    volume: Ext4,
     budget: &'a mut Budget,
     pending: Vec<(Vec<u8>, InodeNumber)>,
     /// Those that have been read.
@@ -75,7 +75,7 @@ impl Walk<'_> {
             return Ok(());
         }
         let raw = self.superblock.inode(self.region, number.get())?;
-        let inode = Inode::read(&self.library, number)?;
+        let inode = Inode::read(&self.volume, number)?;
         let kind = inode.file_type();
         if !kind.is_dir() && !kind.is_regular_file() {
             return Ok(());
@@ -93,7 +93,7 @@ impl Walk<'_> {
             return self.read_folder(path, &inode);
         }
 
-        let mut file = File::open_inode(&self.library, inode)?;
+        let mut file = File::open_inode(&self.volume, inode)?;
         let mut hash = Sha256::new();
         let mut block = vec![0; block_size as usize];
         while let count @ 1.. = file.read_bytes(&mut block)? {
@@ -110,7 +110,7 @@ impl Walk<'_> {
             self.folders.insert(inode.index),
             "this folder is in two places; repair a copy with `e2fsck -f`"
         );
-        for entry in ReadDir::new(self.library.clone(), inode, PathBuf::empty())? {
+        for entry in ReadDir::new(self.volume.clone(), inode, PathBuf::empty())? {
             let entry = entry?;
             let name = entry.file_name();
             if name != "." && name != ".." {
