@@ -76,6 +76,8 @@ pub struct Guard {
     indexes: HashMap<String, u32>,
     /// The interfaces that have been given this proxy's programs.
     attached: BTreeSet<u32>,
+    /// Whether each guarded interface had a tcx program in the last round.
+    tcx: BTreeMap<u32, bool>,
     tables: Option<(Contents, Listing)>,
 }
 
@@ -90,6 +92,7 @@ impl Guard {
             first_names: BTreeSet::new(),
             indexes: HashMap::new(),
             attached: BTreeSet::new(),
+            tcx: BTreeMap::new(),
             tables: None,
         }
     }
@@ -144,6 +147,7 @@ impl Guard {
             .flat_map(|link| link.names().map(move |name| (name, link)))
             .collect();
         let mut owners = self.resolve(&links, &by_name, &mut survey);
+        self.tcx.clear();
         let mut in_use = BTreeSet::new();
         let mut filtered = BTreeSet::new();
         self.attached
@@ -198,6 +202,13 @@ impl Guard {
                 .push(format!("cannot guard the ports by name: {error:#}"));
         }
         Ok(survey)
+    }
+
+    /// Whether a tcx program has come or gone since the last round. Unlike a round, this takes only
+    /// two system calls for each port. A failure counts, so that a round reports it.
+    pub fn has_tcx_changed(&self) -> bool {
+        let mut ports = self.tcx.iter();
+        ports.any(|(&index, &had)| has_tcx_program(index).ok() != Some(had))
     }
 
     /// Returns the configured name of each interface, and tells `survey` of those that have none.
@@ -313,8 +324,10 @@ impl Guard {
                 "another tc filter comes before the gate; give it a priority above 1"
             );
         }
+        let has_tcx = has_tcx_program(link.index).context("cannot look for tcx programs")?;
+        self.tcx.insert(link.index, has_tcx);
         ensure!(
-            !has_tcx_program(link.index).context("cannot look for tcx programs")?,
+            !has_tcx,
             "a tcx program comes before the gate; attach it as a tc filter with a priority above 1"
         );
         Ok(())

@@ -37,8 +37,8 @@ use crate::journal::Journal;
 const PAUSE: Duration = Duration::from_millis(100);
 /// How soon a round that failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
-/// The longest time between two rounds. The kernel announces every change but a tcx program.
-const RECHECK: Duration = Duration::from_secs(5);
+/// How often the ports are asked for tcx programs, the one change that the kernel does not announce.
+const TCX_PERIOD: Duration = Duration::from_secs(5);
 
 /// Has every port of `outline`, and each that was guarded before, drop whatever has no lease. It
 /// needs no key and no database, and writes no file.
@@ -320,6 +320,18 @@ impl Kernel {
         survey.errors
     }
 
+    async fn tcx_change(&self) {
+        loop {
+            tokio::time::sleep(TCX_PERIOD).await;
+            let guard = self.guard.clone().lock_owned().await;
+            // The query waits for the kernel's lock on all interfaces.
+            let has_changed = spawn_blocking(move || guard.has_tcx_changed());
+            if has_changed.await.expect("a panic ends the proxy") {
+                return;
+            }
+        }
+    }
+
     /// Follows the host, from the time that there is anything to guard.
     pub async fn follow_host(self: Arc<Self>, fleet: Arc<Fleet>) {
         while lock(&self.state).leases.is_none() {
@@ -343,7 +355,7 @@ impl Kernel {
             tokio::select! {
                 () = changed => {}
                 () = self.wanted.notified() => {}
-                () = tokio::time::sleep(RECHECK) => {}
+                () = self.tcx_change() => {}
                 () = tokio::time::sleep(RETRY), if self.error().is_some() => {}
             }
         }
