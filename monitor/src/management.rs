@@ -25,6 +25,8 @@ pub struct Management {
     quoted: Option<u64>,
     /// The last release, and how many entries there were then.
     released: Option<(u64, u64)>,
+    /// The hypervisor has been told to. Telling it again would list everything again.
+    lists_each_path: bool,
 }
 
 impl Management {
@@ -33,6 +35,7 @@ impl Management {
             signer: Signer::new(device_secret),
             quoted: None,
             released: None,
+            lists_each_path: false,
         }
     }
 
@@ -62,6 +65,14 @@ impl Management {
             ManagementRequest::ShutdownStored => {
                 watch.shutdown.stored_by_proxy();
                 Some(ManagementResponse::ShutdownStored.encode(out).len())
+            }
+            ManagementRequest::Retire(digest) => platform
+                .retire(&digest)
+                .map(|()| ManagementResponse::Retired.encode(out).len()),
+            ManagementRequest::ListEachPath => {
+                self.lists_each_path = self.lists_each_path || platform.list_anew(true).is_some();
+                self.lists_each_path
+                    .then(|| ManagementResponse::ListsEachPath.encode(out).len())
             }
         };
         length.unwrap_or_else(|| ManagementResponse::Denied(request.kind()).encode(out).len())
@@ -99,7 +110,14 @@ impl Management {
             }
             platform.release(restart).ok()?;
             watch.release(platform);
-            self.released = Some((id, platform.read_state().map_or(0, |state| state.entries)));
+            // After a restart the proxy passes over the entries so far, so none of them may stand
+            // for a program that runs again.
+            let entries = if restart {
+                platform.list_anew(false)
+            } else {
+                platform.read_state().map(|state| state.entries)
+            };
+            self.released = Some((id, entries.unwrap_or(0)));
         }
         self.released.map(|(_, entries)| entries)
     }

@@ -72,6 +72,10 @@ pub trait Platform {
     fn read_state(&mut self) -> Option<State>;
     /// [`READ_LIST`](bartizan_abi::measure::READ_LIST).
     fn read_list(&mut self, offset: u64, into: &mut [u8]) -> Option<usize>;
+    /// [`RETIRE`](bartizan_abi::measure::RETIRE).
+    fn retire(&mut self, digest: &Digest) -> Option<()>;
+    /// [`LIST_ANEW`](bartizan_abi::measure::LIST_ANEW).
+    fn list_anew(&mut self, each_path: bool) -> Option<u64>;
     /// [`call::CONTROL`], with a request of `length` bytes at the start of `buffer`.
     fn control(&mut self, buffer: &mut [u8], length: usize) -> Option<usize>;
     /// [`call::WATCH_CONSOLE`].

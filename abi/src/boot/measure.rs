@@ -8,7 +8,7 @@ use crate::base::Span;
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Settings {
-    /// Physical memory for the list.
+    /// Physical memory: whole pages for the list, and then as many for its index.
     pub memory: Span,
     /// The [`Item`]s, as offsets from the start of the image.
     pub items: Span,

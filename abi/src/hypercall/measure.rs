@@ -1,7 +1,8 @@
 //! Integrity measurement: the measurement list and the register that the hypervisor keeps.
 //!
-//! The list only grows until the board resets. It is kept and sent as records, with no padding
-//! between them:
+//! The list only grows until the board resets. A file is listed once for each content, as judged or
+//! not, and a download or a refusal once for each content and name. Only [`RETIRE`] and
+//! [`LIST_ANEW`] undo that. The list is kept and sent as records, with no padding between them:
 //!
 //! | Offset | Bytes | Field |
 //! |---|---|---|
@@ -44,6 +45,12 @@ pub const READ_LIST: u32 = 0xC600_0031;
 /// Monitors only. If the policy lets the caller run a new payload, adds an entry for the one whose
 /// file has the digest at `x1`.
 pub const ADMIT_PAYLOAD: u32 = 0xC600_0032;
+/// Monitors only. Adds a [`name::RETIRED`] entry for the digest at `x1`, whose next use is then
+/// listed again.
+pub const RETIRE: u32 = 0xC600_0033;
+/// Monitors only. Has the next use of everything listed again, and returns the count of entries. If
+/// `x1` is 1, a file is also listed under each of its paths, until the board resets.
+pub const LIST_ANEW: u32 = 0xC600_0034;
 
 /// The [`control`](crate::control) operation that adds an entry. Its data is a digest and then an
 /// absolute path, and its argument is zero or [`JUDGE`].
@@ -63,6 +70,8 @@ pub mod name {
     pub const DOWNLOAD: &str = "/download";
     /// Before any other name: the allow-list kept that program from starting.
     pub const REFUSED: &str = "refused ";
+    /// The proxy allowed the earlier entries with this digest, and has stopped allowing it.
+    pub const RETIRED: &str = "retired";
 }
 
 /// The register and the list, at one moment.

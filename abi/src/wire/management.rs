@@ -14,6 +14,8 @@
 //! | 22, shutdown notice | Never requested | Empty |
 //! | 23, list grew | Never requested | Empty |
 //! | 24, denied | Never requested | The kind of the request that the policy denies |
+//! | 25, retire | A digest of 32 bytes | Empty |
+//! | 26, list each path | Empty | Empty |
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -21,7 +23,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::session::{MAX_MESSAGE, Nonce};
 use crate::base::MAX_NAME;
 use crate::base::codec::{join, take};
-use crate::hypercall::measure::State;
+use crate::hypercall::measure::{Digest, State};
 
 const QUOTE: u8 = 17;
 const FETCH: u8 = 18;
@@ -30,6 +32,9 @@ const RELEASE: u8 = 20;
 const SHUTDOWN_STORED: u8 = 21;
 const SHUTDOWN_NOTICE: u8 = 22;
 const LIST_GREW: u8 = 23;
+const DENIED: u8 = 24;
+const RETIRE: u8 = 25;
+const LIST_EACH_PATH: u8 = 26;
 
 /// From the proxy to the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +54,10 @@ pub enum ManagementRequest {
     },
     /// The proxy has stored a [`ManagementResponse::ShutdownNotice`], so the power may go.
     ShutdownStored,
+    /// [`RETIRE`](crate::measure::RETIRE) this digest.
+    Retire(Digest),
+    /// List a file under each of its paths, until the board resets. A repeat does nothing.
+    ListEachPath,
 }
 
 impl ManagementRequest {
@@ -60,6 +69,8 @@ impl ManagementRequest {
             Self::Describe => DESCRIBE,
             Self::Release { .. } => RELEASE,
             Self::ShutdownStored => SHUTDOWN_STORED,
+            Self::Retire(_) => RETIRE,
+            Self::ListEachPath => LIST_EACH_PATH,
         }
     }
 
@@ -74,6 +85,8 @@ impl ManagementRequest {
                 restart: take::<u8>(body)? == 1,
             },
             SHUTDOWN_STORED => Self::ShutdownStored,
+            RETIRE => Self::Retire(take(body)?),
+            LIST_EACH_PATH => Self::ListEachPath,
             _ => return Some(None),
         }))
     }
@@ -84,7 +97,8 @@ impl ManagementRequest {
             Self::Quote(nonce) => join(out, &[kind, nonce]),
             Self::Fetch(offset) => join(out, &[kind, offset.as_bytes()]),
             Self::Release { id, restart } => join(out, &[kind, id.as_bytes(), restart.as_bytes()]),
-            Self::Describe | Self::ShutdownStored => join(out, &[kind]),
+            Self::Retire(digest) => join(out, &[kind, digest]),
+            Self::Describe | Self::ShutdownStored | Self::ListEachPath => join(out, &[kind]),
         }
     }
 }
@@ -139,16 +153,19 @@ pub enum ManagementResponse<'a> {
     ListGrew,
     /// The policy denies the monitor what the request of this kind needs.
     Denied(u8),
+    /// The response to [`ManagementRequest::Retire`].
+    Retired,
+    /// The response to [`ManagementRequest::ListEachPath`].
+    ListsEachPath,
 }
 
 impl<'a> ManagementResponse<'a> {
     /// The most bytes of the list in one response.
     pub const MAX_ENTRIES: usize = 4000;
-    const DENIED: u8 = 24;
 
     /// Whether a report that starts with `kind` is one of these.
     pub fn has_kind(kind: u8) -> bool {
-        (QUOTE..=Self::DENIED).contains(&kind)
+        (QUOTE..=LIST_EACH_PATH).contains(&kind)
     }
 
     /// Reads a decrypted message, or returns `None` if it is cut short or of another kind.
@@ -172,7 +189,9 @@ impl<'a> ManagementResponse<'a> {
             SHUTDOWN_STORED => Self::ShutdownStored,
             SHUTDOWN_NOTICE => Self::ShutdownNotice,
             LIST_GREW => Self::ListGrew,
-            Self::DENIED => Self::Denied(take(body)?),
+            DENIED => Self::Denied(take(body)?),
+            RETIRE => Self::Retired,
+            LIST_EACH_PATH => Self::ListsEachPath,
             _ => return None,
         })
     }
@@ -218,7 +237,9 @@ impl<'a> ManagementResponse<'a> {
             Self::ShutdownStored => join(out, &[&[SHUTDOWN_STORED]]),
             Self::ShutdownNotice => join(out, &[&[SHUTDOWN_NOTICE]]),
             Self::ListGrew => join(out, &[&[LIST_GREW]]),
-            Self::Denied(kind) => join(out, &[&[Self::DENIED, kind]]),
+            Self::Denied(kind) => join(out, &[&[DENIED, kind]]),
+            Self::Retired => join(out, &[&[RETIRE]]),
+            Self::ListsEachPath => join(out, &[&[LIST_EACH_PATH]]),
         }
     }
 }
@@ -245,6 +266,8 @@ mod tests {
             ManagementResponse::ShutdownNotice,
             ManagementResponse::ListGrew,
             ManagementResponse::Denied(QUOTE),
+            ManagementResponse::Retired,
+            ManagementResponse::ListsEachPath,
         ] {
             let mut out = [0xAA; _];
             let length = response.encode(&mut out).len();
@@ -266,6 +289,8 @@ mod tests {
             ManagementRequest::Describe,
             release,
             ManagementRequest::ShutdownStored,
+            ManagementRequest::Retire([3; _]),
+            ManagementRequest::ListEachPath,
         ] {
             let request = Request::Management(request);
             let mut out = [0xAA; _];

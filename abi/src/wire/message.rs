@@ -130,7 +130,7 @@ impl Report {
     const PAYLOAD: u8 = 7;
     const NOTICE: u8 = 8;
     const CRASHES: u8 = 9;
-    // `policy` has 16, and `management` 17 to 24.
+    // `policy` has 16, and `management` 17 to 26.
 
     /// The monitor's state, if it carries that.
     pub fn status(&self) -> Option<&Status> {

@@ -23,7 +23,7 @@
 //! | 1 | Challenge | A nonce of 32 random bytes |
 //! | 2 | Start | A nonce of 32 random bytes |
 //! | 3 | Payload | The offset, the file's length and the piece's length, 4 bytes each; the piece |
-//! | 17 to 21 | | See [`management`] |
+//! | 17 to 21, 25, 26 | | See [`management`] |
 //!
 //! From the device, each a [`Report`] but for the last two rows:
 //!
@@ -39,7 +39,7 @@
 //! | 8 | Notice | A length in one byte, and that much text |
 //! | 9 | Crashes | A count in 4 bytes, a length in one byte, and that much text |
 //! | 16 | [Audit](policy::AUDIT_REPORT) | Lines of text |
-//! | 17 to 24 | | See [`management`] |
+//! | 17 to 26 | | See [`management`] |
 //!
 //! The protocol grows without a new version in two ways: a reader skips bytes after the body that it
 //! knows, and a message of an unknown kind is harmless.

@@ -74,7 +74,7 @@ actions! {
     ReadCounters,
     /// Add to the list of measurements.
     Extend,
-    /// Read that list and its register.
+    /// Read that list and its register, and have what is in it listed again.
     Quote,
     /// Ask for decisions in a class that the policy defines for guests.
     Decide(class: Class),

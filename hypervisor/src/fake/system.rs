@@ -209,7 +209,7 @@ pub fn boot_image(denied: &[&str], change: impl FnOnce(&mut Vec<Domain>)) -> Boo
     system.cores = CORES as u32;
     system.service_core = 2;
     system.channels.push(channel()).unwrap();
-    system.measure.memory = Span::new(3 * MIB, PAGE);
+    system.measure.memory = Span::new(3 * MIB, 2 * PAGE);
     let settings = &mut system.policy;
     settings.table = add(&policy(denied));
     settings.memory = Span::new(2 * MIB, MIB);

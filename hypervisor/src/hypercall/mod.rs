@@ -99,6 +99,8 @@ pub fn handle<P: Platform>(
         measure::READ_STATE => hv.measurements.read_state(caller, GuestAddr(x1)),
         measure::READ_LIST => hv.measurements.read_list(caller, GuestAddr(x1), x2, x3),
         measure::ADMIT_PAYLOAD => hv.measurements.admit_payload(caller, GuestAddr(x1)),
+        measure::RETIRE => hv.measurements.retire(caller, GuestAddr(x1)),
+        measure::LIST_ANEW => hv.measurements.list_anew(caller, x1),
 
         policy::TAKE_AUDIT => audit::take(caller, GuestAddr(x1)),
         policy::LOAD => {

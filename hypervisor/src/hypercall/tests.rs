@@ -80,6 +80,8 @@ fn a_monitors_calls_are_denied_to_any_other_domain() {
         measure::READ_STATE,
         measure::READ_LIST,
         measure::ADMIT_PAYLOAD,
+        measure::RETIRE,
+        measure::LIST_ANEW,
         policy::TAKE_AUDIT,
     ] {
         for domain in [BASE, SANDBOX, PAGED] {

@@ -1,4 +1,7 @@
 //! The list of measurements and its register. Nothing here shortens the one or resets the other.
+//!
+//! What a domain asks for is listed once, however often that domain boots, until a monitor has it
+//! forgotten.
 
 use bartizan_abi::control::Refusal;
 use bartizan_abi::image::Span;
@@ -6,6 +9,7 @@ use bartizan_abi::measure::{Digest, Entry, JUDGE, MAX_NAME, State, name};
 use heapless::Vec;
 use sha2::{Digest as _, Sha256};
 
+use super::index::{Index, Kind};
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
 use crate::memory::PhysicalMemory;
@@ -17,30 +21,40 @@ const MAX_REFUSALS: u32 = 64;
 pub struct MeasurementLog<'a, M> {
     memory: M,
     list: Span,
+    index: Index,
     /// In rising order, if no other digest may start.
     allowed: Option<&'a [Digest]>,
     state: State,
     refusals: u32,
+    /// Whether a file is listed under each of its paths, and not only under the first.
+    lists_each_path: bool,
 }
 
 impl<'a, M: PhysicalMemory> MeasurementLog<'a, M> {
-    /// A list with only its first entry.
-    pub fn new(memory: M, list: Span, allowed: Option<&'a [Digest]>) -> Self {
-        let state = State::default();
+    /// A list with only its first entry. It takes one half of `pages`, and its index the other.
+    pub fn new(memory: M, pages: Span, allowed: Option<&'a [Digest]>) -> Self {
+        let list = Span::new(pages.start, pages.size / 2);
         let mut log = Self {
+            index: Index::new(&memory, Span::new(list.end(), list.size)),
             memory,
             list,
             allowed,
-            state,
+            state: State::default(),
             refusals: 0,
+            lists_each_path: false,
         };
         log.record([0; _], &[name::FIRST.as_bytes()]);
         log
     }
 
     /// Adds something that the hypervisor has measured, under a name that is given in parts.
-    #[inline(never)]
     pub fn record(&mut self, digest: Digest, parts: &[&[u8]]) {
+        self.add(digest, parts, None);
+    }
+
+    /// Adds an entry, unless the index has it as that `kind`. Returns whether it was new.
+    #[inline(never)]
+    fn add(&mut self, digest: Digest, parts: &[&[u8]], kind: Option<Kind>) -> bool {
         let mut name = Vec::<u8, MAX_NAME>::new();
         for part in parts {
             let fits = &part[..part.len().min(MAX_NAME - name.len())];
@@ -50,17 +64,28 @@ impl<'a, M: PhysicalMemory> MeasurementLog<'a, M> {
             digest,
             name: &name,
         };
-        let state = &mut self.state;
         let mut template = Sha256::new();
         entry.template(|bytes| template.update(bytes));
-        let register = Sha256::new_with_prefix(state.register).chain_update(template.finalize());
+        let hash: Digest = template.finalize().into();
+        if let Some(kind) = kind {
+            let by_name = kind == Kind::Entry || self.lists_each_path;
+            let kind = if by_name { Kind::Entry } else { kind };
+            let key = if by_name { hash } else { digest };
+            match self.index.find(&self.memory, kind, &key) {
+                Ok(_) => return false,
+                Err(Some(free)) => self.index.add(&self.memory, free, kind, key),
+                Err(None) => {}
+            }
+        }
+        let state = &mut self.state;
+        let register = Sha256::new_with_prefix(state.register).chain_update(hash);
         state.register = register.finalize().into();
 
         // After one loss nothing more is listed, so the list stays the start of what happened.
         let end = state.bytes + (Entry::HEADER + name.len()) as u64;
         if state.lost != 0 || end > self.list.size {
             state.lost = state.lost.saturating_add(1);
-            return;
+            return true;
         }
         entry.record(|bytes| {
             self.memory
@@ -68,23 +93,51 @@ impl<'a, M: PhysicalMemory> MeasurementLog<'a, M> {
             state.bytes += bytes.len() as u64;
         });
         state.entries += 1;
+        true
     }
 
-    /// Whether a program with this digest may start.
-    pub fn allows(&self, digest: &Digest) -> bool {
-        self.allowed
-            .is_none_or(|allowed| allowed.binary_search(digest).is_ok())
+    /// Whether Linux may start a program with this digest, at any path, with no further entry.
+    ///
+    /// If not, the answer may stay so: a caller has to [`admit`](Self::admit) the program by its
+    /// path each time, which lists it only if that is news.
+    pub fn has_admitted(&self, digest: &Digest) -> bool {
+        let found = self.index.find(&self.memory, Kind::Admitted, digest);
+        found.is_ok()
     }
 
     /// Adds a program that is about to start, or the fact that it may not.
     pub fn admit(&mut self, digest: Digest, [first, second]: [&[u8]; 2]) -> Result<(), Refusal> {
-        let allowed = self.allows(&digest);
-        let prefix = if allowed { "" } else { name::REFUSED };
-        self.refusals = self.refusals.saturating_add(u32::from(!allowed));
-        if allowed || self.refusals <= MAX_REFUSALS {
-            self.record(digest, &[prefix.as_bytes(), first, second]);
+        let has_it = |allowed: &[Digest]| allowed.binary_search(&digest).is_ok();
+        if self.allowed.is_none_or(has_it) {
+            // A download's name says which sandbox has it.
+            let is_path = first.starts_with(b"/");
+            let kind = if is_path { Kind::Admitted } else { Kind::Entry };
+            self.add(digest, &[first, second], Some(kind));
+            return Ok(());
         }
-        allowed.then_some(()).ok_or(Refusal::NotAllowed)
+        if self.refusals < MAX_REFUSALS {
+            let name = [name::REFUSED.as_bytes(), first, second];
+            self.refusals += u32::from(self.add(digest, &name, Some(Kind::Entry)));
+        }
+        Err(Refusal::NotAllowed)
+    }
+
+    /// [`RETIRE`](bartizan_abi::measure::RETIRE).
+    pub fn retire(&mut self, _: Permit<may::Quote>, digest: Digest) {
+        self.record(digest, &[name::RETIRED.as_bytes()]);
+        self.index.remove(&self.memory, Kind::Admitted, digest);
+        self.index.remove(&self.memory, Kind::Unjudged, digest);
+        // These keys do not show their digests.
+        self.index.clear(Kind::Entry);
+    }
+
+    /// [`LIST_ANEW`](bartizan_abi::measure::LIST_ANEW).
+    pub fn list_anew(&mut self, _: Permit<may::Quote>, each_path: bool) -> u64 {
+        for kind in [Kind::Admitted, Kind::Unjudged, Kind::Entry] {
+            self.index.clear(kind);
+        }
+        self.lists_each_path |= each_path;
+        self.state.entries
     }
 
     /// [`EXTEND`](bartizan_abi::measure::EXTEND).
@@ -100,7 +153,7 @@ impl<'a, M: PhysicalMemory> MeasurementLog<'a, M> {
             return Err(Refusal::Malformed);
         }
         match argument {
-            0 => self.record(digest, &[path]),
+            0 => _ = self.add(digest, &[path], Some(Kind::Unjudged)),
             JUDGE => self.admit(digest, [path, &[]])?,
             _ => return Err(Refusal::Malformed),
         }
@@ -123,76 +176,4 @@ impl<'a, M: PhysicalMemory> MeasurementLog<'a, M> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::FakeMemory;
-
-    fn extend(
-        log: &mut MeasurementLog<FakeMemory>,
-        argument: u64,
-        digest: u8,
-        path: &[u8],
-    ) -> Result<(), Refusal> {
-        log.extend(
-            Permit::forged(may::Extend),
-            argument,
-            &[&[digest; 32], path].concat(),
-        )
-    }
-
-    fn names(log: &MeasurementLog<FakeMemory>) -> std::vec::Vec<String> {
-        let buffer = &mut [0; 0x2000];
-        let mut list = log.read(&Permit::forged(may::Quote), 0, buffer);
-        let entries = core::iter::from_fn(|| Entry::take(&mut list));
-        entries
-            .map(|entry| entry.name.escape_ascii().to_string())
-            .collect()
-    }
-
-    #[test]
-    fn a_full_list_still_extends_and_writes_nothing_more() {
-        let memory = FakeMemory::new(0x3000, 0);
-        let mut log = MeasurementLog::new(memory, Span::new(0x1000, 130), None);
-        for path in [&b"/fits"[..], b"/this does not fit", b"/a"] {
-            let before = log.state.register;
-            extend(&mut log, 0, 1, path).unwrap();
-            assert_ne!(log.state.register, before);
-        }
-        assert_eq!(names(&log), [name::FIRST, "/fits"]);
-        assert_eq!((log.state.entries, log.state.lost), (2, 2));
-        let end = 0x1000 + log.state.bytes as usize;
-        assert!(
-            log.memory.cached.borrow()[end..]
-                .iter()
-                .all(|&byte| byte == 0)
-        );
-        assert_eq!(
-            log.read(&Permit::forged(may::Quote), u64::MAX, &mut [0; 8]),
-            []
-        );
-    }
-
-    #[test]
-    fn a_domain_names_only_paths_and_a_refusal_is_listed() {
-        let memory = FakeMemory::new(0x2000, 0);
-        let mut log = MeasurementLog::new(memory, Span::new(0, 0x2000), Some(&[[1; 32], [3; 32]]));
-        for path in [&b""[..], b"policy-update", b"/a\0b", &[b'/'; MAX_NAME + 1]] {
-            assert_eq!(extend(&mut log, 0, 1, path), Err(Refusal::Malformed));
-        }
-        assert_eq!(extend(&mut log, 2, 1, b"/a"), Err(Refusal::Malformed));
-        assert_eq!(extend(&mut log, JUDGE, 3, b"/known"), Ok(()));
-        assert_eq!(
-            extend(&mut log, JUDGE, 2, b"/odd"),
-            Err(Refusal::NotAllowed)
-        );
-        assert_eq!(extend(&mut log, 0, 2, b"/data"), Ok(()));
-        assert_eq!(names(&log)[1..], ["/known", "refused /odd", "/data"]);
-        assert!(extend(&mut log, JUDGE, 2, &[b'/'; MAX_NAME]).is_err());
-        assert_eq!(names(&log)[4].len(), MAX_NAME);
-        (0..1000).for_each(|_| assert!(extend(&mut log, JUDGE, 2, b"/again").is_err()));
-        assert_eq!(
-            (log.state.entries, log.state.lost),
-            (3 + u64::from(MAX_REFUSALS), 0)
-        );
-    }
-}
+mod tests;

@@ -3,6 +3,7 @@
 //! Whatever is measured is listed before it takes effect. A system may keep no log, and then nothing
 //! is listed or refused. No other lock is taken while the log's is held.
 
+mod index;
 pub mod log;
 pub mod measurer;
 #[cfg(test)]
@@ -111,6 +112,24 @@ impl<P: Platform> Measurements<P> {
         let bytes = log.lock().read(&permit, offset, &mut buffer[..room]);
         caller.domain.ram().write(to, bytes)?;
         Ok(bytes.len() as u64)
+    }
+
+    /// [`RETIRE`](bartizan_abi::measure::RETIRE).
+    #[inline(never)]
+    pub fn retire(&self, caller: Caller<P>, digest: GuestAddr) -> Result<u64, Error> {
+        let permit = caller.may(may::Quote).ok_or(Error::Denied)?;
+        let log = self.0.as_ref().ok_or(Error::NotSupported)?;
+        let digest = caller.domain.ram().get(digest)?;
+        log.lock().retire(permit, digest);
+        Ok(0)
+    }
+
+    /// [`LIST_ANEW`](bartizan_abi::measure::LIST_ANEW).
+    #[inline(never)]
+    pub fn list_anew(&self, caller: Caller<P>, each_path: u64) -> Result<u64, Error> {
+        let permit = caller.may(may::Quote).ok_or(Error::Denied)?;
+        let log = self.0.as_ref().ok_or(Error::NotSupported)?;
+        Ok(log.lock().list_anew(permit, each_path != 0))
     }
 
     /// [`ADMIT_PAYLOAD`](bartizan_abi::measure::ADMIT_PAYLOAD).

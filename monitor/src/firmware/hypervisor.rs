@@ -123,6 +123,18 @@ pub fn read_list(offset: u64, into: &mut [u8]) -> Option<usize> {
     Some(unsafe { hvc(measure::READ_LIST, arguments) }.ok()?.0 as usize)
 }
 
+pub fn retire(digest: &Digest) -> Option<()> {
+    // SAFETY: the call only reads the digest.
+    let result = unsafe { hvc(measure::RETIRE, [digest.as_ptr() as u64, 0, 0]) };
+    result.ok().map(drop)
+}
+
+pub fn list_anew(each_path: bool) -> Option<u64> {
+    // SAFETY: the call takes no buffer.
+    let (entries, _) = unsafe { hvc(measure::LIST_ANEW, [each_path.into(), 0, 0]) }.ok()?;
+    Some(entries)
+}
+
 pub fn control(buffer: &mut [u8], length: usize) -> Option<usize> {
     let arguments = [
         buffer.as_mut_ptr() as u64,

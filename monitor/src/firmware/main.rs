@@ -141,6 +141,14 @@ impl Platform for Hardware {
         hypervisor::read_list(offset, into)
     }
 
+    fn retire(&mut self, digest: &Digest) -> Option<()> {
+        hypervisor::retire(digest)
+    }
+
+    fn list_anew(&mut self, each_path: bool) -> Option<u64> {
+        hypervisor::list_anew(each_path)
+    }
+
     fn control(&mut self, buffer: &mut [u8], length: usize) -> Option<usize> {
         hypervisor::control(buffer, length)
     }

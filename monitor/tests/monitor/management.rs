@@ -43,6 +43,25 @@ fn a_release_clears_the_verdict_once_and_vouches_only_after_a_fresh_check() {
     expect(&mut rig, ManagementResponse::Released(0));
     assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
     assert_eq!(rig.platform.releases, [false]);
+    assert_eq!(rig.platform.relistings, []);
+}
+
+#[test]
+fn a_restart_and_the_first_request_for_each_path_have_everything_listed_anew() {
+    let mut rig = Rig::watching();
+    rig.ask(Request::Management(ManagementRequest::Retire([7; _])));
+    expect(&mut rig, ManagementResponse::Retired);
+    assert_eq!(rig.platform.measured, [[7; 32]]);
+    for _ in 0..2 {
+        rig.ask(Request::Management(ManagementRequest::ListEachPath));
+        expect(&mut rig, ManagementResponse::ListsEachPath);
+        rig.ask(Request::Management(ManagementRequest::Release {
+            id: 1,
+            restart: true,
+        }));
+        expect(&mut rig, ManagementResponse::Released(1));
+    }
+    assert_eq!(rig.platform.relistings, [true, false]);
 }
 
 #[test]

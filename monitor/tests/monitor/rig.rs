@@ -116,6 +116,8 @@ pub struct FakePlatform {
     pub enforced: Vec<u64>,
     /// The digest of each payload that was admitted.
     pub measured: Vec<Digest>,
+    /// The argument of each request to list everything anew.
+    pub relistings: Vec<bool>,
     /// For each release, whether it was to restart the relay.
     pub releases: Vec<bool>,
     /// All that the watched domain has printed.
@@ -191,6 +193,16 @@ impl Platform for FakePlatform {
             entries,
             ..State::default()
         })
+    }
+
+    fn retire(&mut self, digest: &Digest) -> Option<()> {
+        self.measured.push(*digest);
+        Some(())
+    }
+
+    fn list_anew(&mut self, each_path: bool) -> Option<u64> {
+        self.relistings.push(each_path);
+        Some(self.measured.len() as u64)
     }
 
     fn read_list(&mut self, _: u64, _: &mut [u8]) -> Option<usize> {

@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::management::{ManagementRequest, ManagementResponse, Overview};
-use bartizan_abi::measure::{Entry, State};
-use bartizan_abi::wire::{Finding, MAX_MESSAGE, Request, Source, Status};
+use bartizan_abi::measure::{Entry, State, name};
+use bartizan_abi::wire::{Finding, MAX_MESSAGE, Report, Request, Source, Status};
 use bartizan_attestation::{AllowList, Measured, Omissions, Reference, extended, template_hash};
 use bartizan_keys::proxy_key::Keys;
 use bartizan_link::{DeviceLink, Respond};
@@ -76,6 +76,8 @@ pub struct DeviceState {
     pub late_entry: Option<&'static str>,
     /// Every management request so far.
     pub requests: Vec<ManagementRequest>,
+    /// Whether it is of a release that knows neither of the requests about what it lists again.
+    pub is_old: bool,
 }
 
 impl DeviceState {
@@ -127,6 +129,15 @@ impl DeviceState {
                 ManagementResponse::Released(self.measured.entries)
             }
             ManagementRequest::ShutdownStored => ManagementResponse::ShutdownStored,
+            ManagementRequest::Retire(_) | ManagementRequest::ListEachPath if self.is_old => {
+                let report = Report::Unsupported(request.kind(), self.status);
+                return report.encode(out).len();
+            }
+            ManagementRequest::Retire(digest) => {
+                self.measure(name::RETIRED, digest[0]);
+                ManagementResponse::Retired
+            }
+            ManagementRequest::ListEachPath => ManagementResponse::ListsEachPath,
         };
         response.encode(out).len()
     }
@@ -157,6 +168,7 @@ impl Simulated {
             console: Vec::new(),
             late_entry: None,
             requests: Vec::new(),
+            is_old: false,
         };
         reference(kernel)
             .boot
@@ -196,7 +208,7 @@ impl Simulated {
     /// Latches [`FINDING`], and returns the alert.
     pub fn tamper(&mut self) -> Option<Vec<u8>> {
         self.state.status.finding = Some(Finding::new(Source::KERNEL_CODE, 0x4123_4567));
-        let alert = bartizan_abi::wire::Report::Alert(self.state.status);
+        let alert = Report::Alert(self.state.status);
         relayed(self.link.tell(alert.encode(&mut [0; _]), &mut [0; _]))
     }
 }

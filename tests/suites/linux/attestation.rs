@@ -124,7 +124,7 @@ fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_a
     device.wait_for_shell()?;
     device.expect_admitted()?;
     let after = attest(device)?;
-    assert!(after.starts_with(&before) && count(&after, "/bin/busybox") == 2);
+    assert!(after.starts_with(&before) && count(&after, "/bin/busybox") == 1);
 
     device.run("kill -9 $(ps | awk '/[a]gent measurer/ { print $1 }')")?;
     device.expect_finding(bartizan_abi::wire::Source::MEASURER, 0)?;

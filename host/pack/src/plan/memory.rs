@@ -70,7 +70,8 @@ pub(crate) fn lay_out(
     let blamed = &domains[0].memory_place;
     let policy = planner.pool(Settings::MEMORY, "the hypervisor's policy", blamed)?;
     let measurements = match measurement {
-        Some(measurement) => planner.pool(measurement.list, "the list of measurements", blamed)?,
+        // The list's index is as large as the list.
+        Some(it) => planner.pool(2 * it.list, "the list of measurements", blamed)?,
         None => Span::new(0, 0),
     };
 

@@ -130,7 +130,8 @@ fn time_ring() {
 fn time_extend() {
     println!("counter frequency {}", CNTFRQ_EL0.get());
     let mut control = control();
-    let data = [b'/'; size_of::<Digest>() + MAX_NAME];
+    let mut data = [b'/'; size_of::<Digest>() + MAX_NAME];
+    let mut random = Random::new(1);
     let request = Request {
         version: VERSION,
         operation: EXTEND,
@@ -138,8 +139,10 @@ fn time_extend() {
         ..Request::default()
     };
     for length in [64, MAX_NAME] {
-        let data = &data[..size_of::<Digest>() + length];
+        let data = &mut data[..size_of::<Digest>() + length];
         let mut times = [0; RINGS].map(|_| {
+            // A digest that has been listed already would extend nothing.
+            data[..size_of::<Digest>()].fill_with(|| random.next() as u8);
             time(|| {
                 control
                     .request(&request, data)
