@@ -27,7 +27,7 @@ pub type Instant = Duration;
 pub enum Job {
     /// Record what the watched domain holds.
     TakeBaseline,
-    /// Check it against that record, in the order that this number shuffles, or rising if it is 0.
+    /// Check it against that record, in the order that this number shuffles. It is never 0.
     Check(u64),
 }
 

@@ -1,10 +1,11 @@
 //! What is known about the watched domain, and what the payload should do about it next.
 //!
-//! This state machine makes three promises:
+//! This state machine makes four promises:
 //!
 //! - The first finding is latched as the verdict, and only an operator's release clears it.
 //! - Each boot of the watched domain gets one baseline. A request for a second is a finding.
 //! - A job counts only if the domain's generation was the same at its start and its end.
+//! - Earlier checks tell the watched domain neither when the next begins nor in what order it reads.
 //!
 //! It assumes that the caller reports each new generation before the payload's exit.
 
@@ -60,8 +61,7 @@ enum Run {
 
 pub struct Watch {
     period: Duration,
-    /// Whether the watched domain can tell when the proxy's checks begin. If so, the monitor's own
-    /// come at random times, and all go in random order.
+    /// Whether the proxy's runs bound the time to a finding, so that `period` need not.
     is_scheduled: bool,
     takes_baseline_unasked: bool,
     /// The settings for the hypervisor to enforce.
@@ -310,11 +310,9 @@ impl Watch {
                     || matches!(self.run, Some((_, Run::Asked))) =>
             {
                 self.advance_run(Run::Asked, Run::Checking);
-                Job::Check(if self.is_scheduled {
-                    self.drbg.next_u64() | 1
-                } else {
-                    0
-                })
+                // The watched domain can tell that a check has begun, since its mailbox is served
+                // more slowly. In a known order it would have until a page's turn to restore it.
+                Job::Check(self.drbg.next_u64() | 1)
             }
             _ => return false,
         };
@@ -412,12 +410,17 @@ impl Watch {
         if let Baseline::Taken { next_check, .. } = &mut self.baseline
             && *next_check <= began
         {
-            let longest = 2 * self.period.as_micros() as u64;
-            *next_check = now.saturating_add(if self.is_scheduled {
-                Duration::from_micros(self.drbg.next_u64() % (longest + 1))
+            // A page can be the first of one check and the last of the next. A dedicated monitor
+            // takes that further check out of its pause, though never more than half of it.
+            let longest = if self.is_scheduled {
+                2 * self.period
             } else {
-                self.period
-            });
+                self.period - now.saturating_sub(began).min(self.period / 2)
+            };
+            // There is no least pause. The watched domain can see a check end, and would know that
+            // it was safe for so long.
+            let pause = self.drbg.next_u64() % (longest.as_micros() as u64 + 1);
+            *next_check = now.saturating_add(Duration::from_micros(pause));
         }
     }
 

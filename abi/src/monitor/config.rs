@@ -56,8 +56,8 @@ pub struct Config {
     pub gic_version: u32,
     /// Any of [`flag`].
     pub flags: u64,
-    /// Milliseconds from the end of one check to the start of the next. For a scheduled monitor,
-    /// their mean between the runs that it starts by itself.
+    /// The most milliseconds from the end of one check to the start of the next. For a scheduled
+    /// monitor, their mean between the runs that it starts by itself.
     pub period_ms: u64,
     /// Milliseconds of work after which a payload that has not ended its job has hung.
     pub time_limit_ms: u64,

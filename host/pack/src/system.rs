@@ -50,7 +50,7 @@ fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
     let policy = read::policy(&document, &domains, &channels, &trust);
     all!(layout, policy);
 
-    let model = Model {
+    let mut model = Model {
         hardware,
         domains,
         channels,
@@ -59,6 +59,7 @@ fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
         boot_loader,
         policy,
     };
+    plan::policy::enforce_by_default(&mut model);
     let access = plan::policy::access_control(&model)?;
     plan::cmdline::check(&model.domains)?;
     emit::rehearse(&model, &layout)?;

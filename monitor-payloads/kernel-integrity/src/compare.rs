@@ -4,6 +4,7 @@
 
 use core::fmt;
 use core::iter::zip;
+use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bartizan_abi::integrity::{Judgement, KPROBE, PatchTable};
@@ -14,6 +15,14 @@ use zerocopy::{FromBytes, IntoBytes};
 pub type Page = [u64; PAGE as usize / 8];
 /// The number of units that are compared in one turn of the loop.
 const RUN: usize = 16;
+/// The number of pages that keep together in a sweep's secret order. To shuffle single pages would
+/// add 6% to a sweep.
+pub const BATCH: usize = 32;
+
+/// The numbers of the pages in one batch, out of `count` pages.
+pub fn batch(number: usize, count: usize) -> Range<usize> {
+    number * BATCH..count.min((number + 1) * BATCH)
+}
 
 /// A word of code, or a unit of data, that does not hold what it did.
 #[derive(Clone, Copy)]

@@ -99,8 +99,25 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
     }
 
     fn check(&mut self, watched: &impl Watched) -> Result<(), Finding> {
-        let mut verdicts = Verdicts::begin(watched, self.settings.header, &mut self.state.history);
-        for number in watched.order(self.baseline.len()) {
+        Verdicts::begin(watched, self.settings.header, &mut self.state.history);
+        // The checks that follow pointers take a secret turn among the batches of pages.
+        let batches = self.baseline.len().div_ceil(compare::BATCH);
+        for turn in watched.order(batches + 1) {
+            if turn == batches {
+                self.check_running_kernel(watched, false);
+            } else {
+                self.check_image(watched, turn)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl KernelIntegrity<'_> {
+    /// Compares one batch of the Image's pages with the baseline.
+    fn check_image(&mut self, watched: &impl Watched, batch: usize) -> Result<(), Finding> {
+        let mut verdicts = Verdicts::resume(watched, self.settings.header, &mut self.state.history);
+        for number in compare::batch(batch, self.baseline.len()) {
             let live = page(&self.settings, watched, number)?;
             let mut changes = Changes::default();
             let copy = &mut self.baseline[number];
@@ -108,12 +125,9 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
                 report(&self.settings, self.baseline, &changes, &mut verdicts);
             }
         }
-        self.check_running_kernel(watched, false);
         Ok(())
     }
-}
 
-impl KernelIntegrity<'_> {
     /// Makes the checks that follow the kernel's pointers. While it `is_trusted`, whatever code it
     /// has loaded or compiled is accepted.
     fn check_running_kernel(&mut self, watched: &impl Watched, is_trusted: bool) {

@@ -51,8 +51,8 @@ pub trait Watched: Memory {
     /// first asked for. The monitor's `access` must include `registers`, or asking is a finding.
     fn registers(&self, core: usize) -> Option<ControlRegisters>;
 
-    /// The numbers below `count`, for the order in which to check things. It is a secret one if
-    /// the watched domain can tell when the job begins, as it can under a scheduled monitor.
+    /// The numbers below `count`, for the order in which to check things. Each check gets a secret
+    /// order of its own, because the watched domain can tell when a check begins.
     fn order(&self, count: usize) -> Order;
 
     /// The time since some fixed moment.

@@ -8,8 +8,10 @@ use bartizan_loader::{development_key, open, seal};
 use bartizan_monitor_runtime::{Exit, Job};
 use ed25519_dalek::SigningKey;
 
-use crate::rig::{FLEET_KEY, FakePlatform, PERIOD, Rig, config, image, monitor, sealed, signer};
-use crate::{TAMPERED, count};
+use crate::rig::{
+    FLEET_KEY, FakePlatform, JOB, PERIOD, Rig, config, image, monitor, sealed, signer,
+};
+use crate::{TAMPERED, checks, count};
 
 fn send(rig: &mut Rig, offset: usize, total: usize, bytes: &[u8]) -> Outcome {
     let offset = offset as u32;
@@ -40,12 +42,12 @@ fn an_update_inherits_the_baseline_and_the_verdict_and_redoes_the_job_in_hand() 
     rig.run_for(PERIOD / 2);
     rig.run_into_job();
     rig.platform.work = PERIOD;
-    let checks = count(&rig, Job::Check(0));
+    let before = checks(&rig);
 
     assert_eq!(upload(&mut rig, &sealed(6)), Outcome::LOADED);
     assert_eq!(rig.platform.installed, [image(|_| ()), image(|_| ())]);
-    rig.run_for(PERIOD / 2);
-    assert_eq!(count(&rig, Job::Check(0)), checks + 1);
+    rig.run_for(2 * JOB);
+    assert_eq!(checks(&rig), before + 1);
     assert_eq!(count(&rig, Job::TakeBaseline), 1);
     let status = rig.heartbeat();
     assert_eq!(
@@ -66,10 +68,7 @@ fn an_update_checks_at_once_and_its_version_counts_only_then() {
     rig.platform.work = PERIOD;
     assert_eq!(rig.heartbeat().payload_version, 5);
     rig.run_for(2 * PERIOD);
-    assert_eq!(
-        (count(&rig, Job::Check(0)), rig.heartbeat().payload_version),
-        (1, 6)
-    );
+    assert_eq!((checks(&rig), rig.heartbeat().payload_version), (1, 6));
 }
 
 #[test]

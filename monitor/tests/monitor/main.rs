@@ -9,6 +9,7 @@ mod rig;
 mod runs;
 mod suspend;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use bartizan_abi::mailbox::{BaselineOutcome, ToMonitor};
@@ -36,6 +37,10 @@ fn source(rig: &mut Rig) -> Option<Source> {
 fn count(rig: &Rig, wanted: Job) -> usize {
     let jobs = rig.platform.jobs.iter();
     jobs.filter(|(_, job)| *job == wanted).count()
+}
+
+fn checks(rig: &Rig) -> usize {
+    rig.platform.jobs.len() - count(rig, Job::TakeBaseline)
 }
 
 #[test]
@@ -71,19 +76,43 @@ fn nothing_is_vouched_for_until_the_baseline_is_whole() {
     assert_eq!((status.reference, status.check_age_ms), (false, None));
 }
 
-#[test]
-fn checks_are_a_period_apart_with_sleep_between() {
-    let mut rig = Rig::watching();
-    rig.run_until(|platform| platform.jobs.len() == 5);
-    for pair in rig.platform.jobs.windows(2) {
-        assert_eq!(
-            (pair[1].0 - pair[0].0, pair[1].1),
-            (JOB + PERIOD, Job::Check(0))
-        );
-    }
-    assert!(rig.platform.asleep >= 4 * PERIOD);
+/// The pause before each of the first 100 checks of a dedicated monitor, and each one's shuffle.
+fn pauses_and_shuffles(seed: u8) -> (Vec<Duration>, Vec<u64>) {
+    let mut config = config();
+    config.seed[0] = seed;
+    let mut rig = Rig::configured(config);
+    assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
+    rig.run_until(|platform| platform.jobs.len() == 101);
+    let pairs = rig.platform.jobs.windows(2);
+    let (pauses, shuffles): (Vec<_>, _) = pairs
+        .map(|pair| match pair[1] {
+            (began, Job::Check(shuffle)) => (began - pair[0].0 - JOB, shuffle),
+            (_, Job::TakeBaseline) => panic!("a second baseline"),
+        })
+        .unzip();
+    assert!(rig.platform.asleep >= pauses.iter().sum());
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (true, None));
+    (pauses, shuffles)
+}
+
+#[test]
+fn a_check_and_its_pause_fit_in_the_period_and_no_part_of_the_pause_is_safe() {
+    let longest = PERIOD - JOB.min(PERIOD / 2);
+    let (pauses, _) = pauses_and_shuffles(0);
+    assert!(pauses.iter().all(|&pause| pause <= longest), "{pauses:?}");
+    for tenth in 0..10 {
+        let part = longest * tenth / 10..longest * (tenth + 1) / 10;
+        assert!(pauses.iter().any(|pause| part.contains(pause)), "{part:?}");
+    }
+    assert_ne!(pauses, pauses_and_shuffles(1).0);
+}
+
+#[test]
+fn no_order_is_rising_or_comes_again_in_this_boot_or_another() {
+    let shuffles = [0, 1].map(|seed| pauses_and_shuffles(seed).1).concat();
+    assert!(!shuffles.contains(&0));
+    assert_eq!(HashSet::<u64>::from_iter(shuffles).len(), 200);
 }
 
 #[test]
@@ -166,7 +195,7 @@ fn a_reset_withdraws_the_baseline_and_allows_a_new_one() {
     rig.reboot();
     rig.run_for(2 * PERIOD);
     assert!(!rig.heartbeat().reference);
-    assert_eq!(count(&rig, Job::Check(0)), 0);
+    assert_eq!(checks(&rig), 0);
     assert_eq!(rig.request_baseline(), BaselineOutcome::Taken);
     let status = rig.heartbeat();
     assert_eq!((status.reference, status.finding), (true, None));
@@ -258,7 +287,7 @@ fn a_flood_neither_stops_checks_nor_fills_the_console() {
         let mut rig = Rig::watching();
         rig.platform.flood = Some(flood);
         rig.run_for(4 * (PERIOD + 2 * JOB));
-        assert_eq!(count(&rig, Job::Check(0)), 4);
+        assert!(checks(&rig) >= 4);
         assert!(rig.platform.log.len() <= 2, "{:?}", rig.platform.log);
     }
 }

@@ -1,4 +1,4 @@
-//! With `enforce`, Linux's own patches land and no other write by a core does.
+//! Under `enforce`, which is the default, Linux's own patches land and no other write by a core does.
 
 use bartizan_abi::wire::Source;
 use bartizan_harness::Result;
@@ -9,7 +9,7 @@ use crate::guest::Guest;
 
 #[test]
 fn only_legitimate_patches_reach_enforced_code() -> Result<()> {
-    let rules = "enforce = true\nfunction_tracing = 'allow'\nkprobes = 'allow'";
+    let rules = "function_tracing = 'allow'\nkprobes = 'allow'";
     let mut guest = Guest::boot("6.12", rules, |boot| boot)?;
     workload::run(
         &mut guest,
@@ -43,20 +43,8 @@ fn only_legitimate_patches_reach_enforced_code() -> Result<()> {
         .map(drop)
 }
 
-/// Its patches are stores that the syndrome does not describe.
-#[test]
-fn the_oldest_linux_patches_enforced_code_too() -> Result<()> {
-    let rules = "enforce = true\nfunction_tracing = 'allow'\nkprobes = 'allow'";
-    let mut guest = Guest::boot("5.10", rules, |boot| boot.interleaved())?;
-    workload::run(&mut guest, 1, &format!("static_keys {HOOKS}"))?;
-    see_a_patch_land(&mut guest)?;
-    assert!(!guest.console().contains("blocked a write"));
-    guest.assert_no_other_finding(&[]);
-    Ok(())
-}
-
 /// An event shows that a patch has landed, and was not merely passed over in silence.
-fn see_a_patch_land(guest: &mut Guest) -> Result<()> {
+pub fn see_a_patch_land(guest: &mut Guest) -> Result<()> {
     let tracing = workload::TRACING;
     guest.run(&format!("cd {tracing}; echo >trace; echo 1 >events/sched/sched_process_fork/enable; (:); grep -q child_pid trace")).map(drop)
 }

@@ -41,7 +41,7 @@ impl Guest {
             payload = "kernel-integrity"
             watch = "linux"
             core = 3
-            period = "150ms"
+            period = "300ms"
             {rules}
             "#
         );

@@ -64,11 +64,13 @@ fn linux_6_1_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     faults::inject_all(&mut guest, true)
 }
 
-/// Its header is mapped as code, it lists no data, and its graph tracer has a patch of its own.
+/// Its header is mapped as code, it lists no data, and its graph tracer has a patch of its own. It
+/// patches its protected code with stores that the syndrome does not describe.
 #[test]
 fn the_oldest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut guest = Guest::boot("5.10", ALLOW_ALL, |boot| boot)?;
     workload::run(&mut guest, 1, &format!("{ORDINARY} {HOOKS}"))?;
+    enforce::see_a_patch_land(&mut guest)?;
     faults::inject_all_but_registers(&mut guest, true)?;
 
     let in_header = guest.header.watched.start + 0x800;
@@ -95,7 +97,7 @@ fn the_newest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()>
 
 #[test]
 fn an_lsm_program_counts_as_bpf_and_a_program_on_any_other_function_as_tracing() -> Result<()> {
-    let rules = "bpf = 'report'";
+    let rules = "bpf = 'report'\nenforce = false";
     let mut guest = Guest::boot("6.12", rules, |boot| boot.interleaved())?;
     hold(&mut guest, "lsm bpf_lsm_file_open")?;
     guest.wait_for("[kernel] notice: BPF is in use")?;
@@ -134,6 +136,7 @@ fn a_real_time_linux_works_without_alarm_and_every_fault_is_found() -> Result<()
 #[test]
 fn what_the_system_file_forbids_is_a_finding_and_so_is_kexec() -> Result<()> {
     let rules = r#"
+        enforce = false
         bpf = "forbid"
         modules = "forbid"
         expected_modules = ["virtio_pci", "virtio_pci_legacy_dev", "virtio_pci_modern_dev",

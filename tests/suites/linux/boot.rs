@@ -150,8 +150,7 @@ fn raises_no_alarm_under_load(setup: Setup) -> Result<()> {
         .admitted_with(|boot| boot.initramfs(|initramfs| initramfs.carry.push("dummy".into())))?;
     assert_eq!(
         device.wait_for_proxy("checks omitted")?,
-        "checks omitted: program-measurement, allow-list, allow-list-enforcement, \
-         write-protection, release-keys"
+        "checks omitted: program-measurement, allow-list, allow-list-enforcement, release-keys"
     );
     let repeat = |commands: &str| format!("for i in 1 2 3 4 5; do {commands}; done");
     let online = "/sys/devices/system/cpu/cpu2/online";
@@ -188,11 +187,22 @@ fn raises_no_alarm_under_load(setup: Setup) -> Result<()> {
     device.assert_traffic_passes()?;
     assert!(!device.proxy_log().contains("unreachable"));
 
-    // The first finding is the one that latches, and the table lies above all code. So if this is
-    // what gets reported, a sweep has passed over everything that the load patched.
     let address = device.unused_table_entry()?;
     device.flip_bit(address, 0)?;
-    device.expect_finding(Source::KERNEL_DATA, address)
+    device.expect_finding(Source::KERNEL_DATA, address)?;
+
+    // A sweep reads this page once, and reports only its first changed byte. So each of these takes
+    // a further sweep, and by the last a whole one has passed over all that the load patched.
+    for byte in address + 1..=address + 2 {
+        device.flip_bit(byte, 0)?;
+        device.flip_bit(byte - 1, 0)?;
+        device.wait_for(&format!("address {byte:#x} ("))?;
+    }
+    let console = device.console();
+    let mut findings = console.lines().filter(|line| line.contains("finding: "));
+    let expected = Source::KERNEL_DATA.to_string();
+    assert_eq!(findings.find(|line| !line.contains(&expected)), None);
+    Ok(())
 }
 
 /// Linux taints itself at any warning or oops.

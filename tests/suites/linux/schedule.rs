@@ -14,7 +14,7 @@ const RTOS: &str = "[domain.rtos]\nkernel = 'sample:rtos'\nmemory = '4MiB'\ncore
 fn only_the_proxys_runs_are_needed_to_catch_tampering_on_the_raspberry_pi() -> Result<()> {
     let setup = Setup {
         board: "raspi4",
-        schedule: Some("every = '200ms'\nperiod = '60min'\nenforce = true"),
+        schedule: Some("every = '200ms'\nperiod = '60min'"),
         ..LONG_TIMEOUTS
     };
     let mut device = setup.admitted_with(|boot| boot.tables(RTOS).proxy(["--run-timeout=120s"]))?;

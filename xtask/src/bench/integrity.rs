@@ -22,6 +22,7 @@ const DEDICATED: &str = "core = 3\nperiod = '500ms'";
 const SCHEDULED: &str = "every = '60min'\nperiod = '250ms'";
 /// A reply that takes longer is late: the proxy's default time-out, less its interval.
 const SLACK_US: u64 = 3_000_000 - 1_000_000;
+const ROUNDS: u32 = 20;
 const SPARE_KIB: u64 = 16 << 10;
 
 /// What one boot shows. Times are microseconds, at 16 ns an instruction.
@@ -53,10 +54,14 @@ impl Run {
         .beside("median", median)
     }
 
-    fn latency(&self, name: &str, sweeps: u64) -> Figure {
+    /// The pauses and orders are secret, so this is the worst of a sample. The target is the worst
+    /// that can happen: the longest pause, and a page that is the first of one sweep and the last
+    /// of the next.
+    fn latency(&self, name: &str, is_scheduled: bool) -> Figure {
         let name = format!("integrity/{name}/finding");
         let sweep = self.longest_sweep();
-        let target = SLEEP_US + sweeps * sweep;
+        let saved = self.sweeps[0].min(SLEEP_US / 2);
+        let target = SLEEP_US - if is_scheduled { 0 } else { saved } + 2 * sweep;
         Figure::new(name, self.slowest_finding, "microseconds", Some(target))
             .beside("sweep", sweep)
             .beside("pause", self.longest_pause)
@@ -78,17 +83,17 @@ impl Run {
 pub fn measure() -> Result<Vec<Figure>> {
     let mut runs = Vec::new();
     for series in KERNELS {
-        runs.push((series, run(series, DEDICATED, 5)?));
+        runs.push((series, run(series, DEDICATED, ROUNDS)?));
     }
-    let shuffled = run("6.1", SCHEDULED, 20)?;
+    let scheduled = run("6.1", SCHEDULED, ROUNDS)?;
     let each =
         |figure: fn(&Run, &str) -> Figure| runs.iter().map(move |(name, run)| figure(run, name));
-    let figures = (each(Run::cost).chain([shuffled.cost("shuffled")]))
-        .chain(each(|run, name| run.latency(name, 1)))
-        .chain([shuffled.latency("shuffled", 2)])
+    let figures = (each(Run::cost).chain([scheduled.cost("scheduled")]))
+        .chain(each(|run, name| run.latency(name, false)))
+        .chain([scheduled.latency("scheduled", true)])
         .chain(each(Run::memory))
         .chain(each(Run::heartbeat))
-        .chain([shuffled.heartbeat("shuffled")]);
+        .chain([scheduled.heartbeat("scheduled")]);
     Ok(figures.collect())
 }
 
@@ -149,7 +154,7 @@ fn run(series: &str, keys: &str, rounds: u32) -> Result<Run> {
         if round == 1 {
             (sweeps, slowest_finding, longest_pause) = (Vec::new(), 0, 0);
         }
-        // The worst moment for a write is just after the sweep has passed.
+        // In any order, the worst moment for a write is just after the sweep has read that word.
         let began = watch.start_of_sweep()?;
         let written = watch.just_after_reading(victim)?;
         watch.flip_bit(victim)?;

@@ -81,12 +81,13 @@ fn try_kernel(name: &str) -> Result<String> {
     Ok(kernel.release)
 }
 
+/// It does not enforce, so that the tracer's patches land at the end and are judged by a sweep.
 fn system(series: &str, keys: &str) -> Boot {
     Boot::new(&format!(
         "[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '512MiB'\n\
          cores = [0, 1, 2]\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
-         period = '250ms'\n{keys}"
+         period = '500ms'\nenforce = false\n{keys}"
     ))
 }
 

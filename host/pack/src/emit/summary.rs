@@ -132,7 +132,7 @@ fn monitor(f: &mut Formatter<'_>, monitor: &Monitor, watched: &Domain) -> fmt::R
         Some(every) => {
             format!("{every:?} between the proxy's runs and about {period:?} between its own")
         }
-        None => format!("{period:?} between checks"),
+        None => format!("up to {period:?} between checks"),
     };
     row(f, "watches", format!("{}, with {intervals}", watched.name))?;
     let access = match (monitor.access.memory, monitor.access.registers) {

@@ -15,7 +15,7 @@ pub struct Monitor {
     pub watch: usize,
     /// The index of the domain whose agent carries its messages.
     pub relay: usize,
-    /// How long it sleeps between its own checks: on average, if it is scheduled.
+    /// How long it sleeps between its own checks: at most, or on average if it is scheduled.
     pub period: Duration,
     /// If it is scheduled, the time from the end of one of the proxy's runs to the next.
     pub every: Option<Duration>,
@@ -33,6 +33,8 @@ pub struct Monitor {
     pub(crate) settings: Vec<u8>,
     /// What the built-in payload is asked to do.
     pub(crate) rules: Rules,
+    /// Whether the system file leaves it to the default whether it enforces.
+    pub(crate) has_default_enforcement: bool,
     /// Whether the system file leaves its amount of RAM to be worked out.
     pub(crate) has_default_memory: bool,
     /// The types and variables of the watched kernel, if the system file names a file of them.

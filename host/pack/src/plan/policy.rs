@@ -13,13 +13,38 @@ use bartizan_havc::class::{
 };
 
 use crate::error::Result;
-use crate::model::{Domain, Model, ObjectKind, Role, Types};
+use crate::model::{Domain, Model, ObjectKind, Role, Software, Types, monitors};
 use crate::policy::Policy;
 
 /// The policy that a system boots with, and what the system needs of any policy.
 pub(crate) struct AccessControl {
     pub policy: Arc<Policy>,
     pub needs: Vec<Need>,
+}
+
+/// Has the first monitor that can enforce do so, unless the system file has decided.
+///
+/// A policy of the user's own may lack the permission, and the gate would then never open. Its
+/// monitor goes without, which the omitted checks name.
+pub(crate) fn enforce_by_default(model: &mut Model) {
+    let choices = &model.policy;
+    let domains = &model.domains;
+    let type_of = |domain: &Domain| choices.types.of(ObjectKind::Domain, &domain.name);
+    let can_enforce = |domain: &Domain| {
+        domain.monitor().is_some_and(|monitor| {
+            let [source, target] = [domain, &domains[monitor.watch]].map(type_of);
+            let may_protect = |policy: &Arc<_>| lets(policy, source, target, memory::PROTECT);
+            monitor.has_default_enforcement
+                && monitor.own_payload().is_none()
+                && choices.written.as_ref().is_none_or(may_protect)
+        })
+    };
+    if !monitors(domains).any(|(_, monitor)| monitor.enforces)
+        && let Some(index) = domains.iter().position(can_enforce)
+        && let Software::Monitor(monitor) = &mut model.domains[index].software
+    {
+        monitor.enforces = true;
+    }
 }
 
 /// Takes the policy that the system file names, or else derives the least one.
@@ -39,14 +64,17 @@ pub(crate) fn access_control(model: &Model) -> Result<AccessControl> {
 pub(crate) fn denied(needs: &[Need], policy: &Policy) -> Vec<Need> {
     let mut denied = needs.to_vec();
     for need in &mut denied {
-        need.permissions.retain(|&permission| {
-            let [class, permission] = names(permission);
-            let ruling = policy.query([&need.source, &need.target, class, permission]);
-            !ruling.is_ok_and(|ruling| ruling.allowed || ruling.permissive)
-        });
+        (need.permissions).retain(|&it| !lets(policy, &need.source, &need.target, it));
     }
     denied.retain(|need| !need.permissions.is_empty());
     denied
+}
+
+/// Whether an action goes ahead under `policy`.
+fn lets(policy: &Policy, source: &str, target: &str, permission: Permission) -> bool {
+    let [class, permission] = names(permission);
+    let ruling = policy.query([source, target, class, permission]);
+    ruling.is_ok_and(|ruling| ruling.allowed || ruling.permissive)
 }
 
 /// The names of a permission's class and of the permission.

@@ -95,7 +95,8 @@ pub(super) fn monitor(
         every,
         time_limit: time_limit.unwrap_or(TIME_LIMIT),
         access,
-        enforces,
+        enforces: enforces == Some(true),
+        has_default_enforcement: enforces.is_none(),
         version,
         settings,
         rules,
@@ -182,14 +183,13 @@ fn named_payload(entry: &Entry<'_>, source: &Source) -> Result<(String, Option<P
     ))
 }
 
-fn enforces(table: &Table<'_>, is_built_in: bool, earlier: &[Domain]) -> Result<bool> {
+fn enforces(table: &Table<'_>, is_built_in: bool, earlier: &[Domain]) -> Result<Option<bool>> {
     let mut others = earlier.iter().filter_map(Domain::monitor);
-    let enforces = table.optional("enforce", |entry| match entry.boolean()? {
+    table.optional("enforce", |entry| match entry.boolean()? {
         true if !is_built_in => Err(error!("`enforce` is only for {KERNEL_INTEGRITY}")),
         true if others.any(|other| other.enforces) => Err(error!("only one monitor can enforce")),
         enforces => Ok(enforces),
-    });
-    Ok(enforces?.unwrap_or(false))
+    })
 }
 
 fn settings(table: &Table<'_>, is_built_in: bool, source: &Source) -> Result<Vec<u8>> {

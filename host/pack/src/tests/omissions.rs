@@ -21,7 +21,7 @@ fn omitted(folder: &Folder, text: &str) -> String {
 fn each_key_that_switches_a_check_off_is_named() {
     let folder = Folder::new();
     folder.put("list.json", br#"{"digests": {}, "excludes": ["/tmp/"]}"#);
-    let strict = format!("{LINUX}{MONITOR}enforce = true\n{ENFORCED}");
+    let strict = format!("{LINUX}{MONITOR}{ENFORCED}");
     assert_eq!(omitted(&folder, &strict), "release-keys");
     let guest = "domain.b = { kernel = 'linux', memory = '128MiB', cores = [1] }\n[monitor";
     let all_checks =
@@ -39,7 +39,7 @@ fn each_key_that_switches_a_check_off_is_named() {
         ),
         ("[]\nenforce = true", "[]", "allow-list-enforcement"),
         ("[]", "'list.json'", "excluded-paths"),
-        ("3\nenforce = true", "3", "write-protection"),
+        ("= 3", "= 3\nenforce = false", "write-protection"),
         ("= 3", "= 3\nskip = ['registers']", "registers"),
         (
             "= 3",
@@ -62,6 +62,34 @@ fn a_check_that_any_monitor_makes_is_not_omitted() {
     let text =
         format!("{LINUX}{ENFORCED}{MONITOR}{first}{second}skip = 'mappings'\nenforce = true");
     assert_eq!(omitted(&Folder::new(), &text), "mappings release-keys");
+}
+
+#[test]
+fn one_monitor_enforces_unless_the_file_or_its_policy_rules_that_out() {
+    let folder = Folder::new();
+    let enforcing = |text: &str| {
+        let system = folder.check(text).unwrap();
+        Vec::from_iter(system.monitors().map(|it| it.monitor().unwrap().enforces))
+    };
+    let second = MONITOR.replace(".a", ".b").replace('3', "2");
+    for (first_key, second_key, expected) in [
+        ("", "", [true, false]),
+        ("", "enforce = true", [false, true]),
+        ("enforce = false", "", [false, true]),
+        ("enforce = false", "enforce = false", [false, false]),
+    ] {
+        let text = format!("{LINUX}{MONITOR}{first_key}\n{second}{second_key}");
+        assert_eq!(enforcing(&text), expected, "{text}");
+    }
+
+    let text = format!("{LINUX}{MONITOR}[policy]\nfile = 'my.te'");
+    for (key, is_named) in [("", false), ("enforce = false", true)] {
+        let system = folder.check(&format!("{LINUX}{MONITOR}{key}")).unwrap();
+        folder.put("my.te", system.policy().text().as_bytes());
+        assert_eq!(enforcing(&text), [!is_named]);
+        let names = omitted(&folder, &text);
+        assert_eq!(names.contains("write-protection"), is_named, "{names}");
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Module, Sweep};
 use crate::arena::{Arena, Item, ItemHeader};
-use crate::compare::Changes;
+use crate::compare::{self, Changes};
 use crate::symbols::padded;
 use crate::verdicts::Verdicts;
 
@@ -145,7 +145,9 @@ impl<W: Watched> Sweep<'_, W> {
         let patches = self.patches(item.header, item.sites);
         let mut changes = Changes::default();
         let mut hole = None;
-        for number in self.linux.watched.order(item.pages.len()) {
+        let count = item.pages.len();
+        let batches = self.linux.watched.order(count.div_ceil(compare::BATCH));
+        for number in batches.flat_map(|batch| compare::batch(batch, count)) {
             match self.linux.page(header.text, number) {
                 Some(live) => _ = changes.compare(number, live, &mut item.pages[number], patches),
                 None => hole = Some(number as u64 * PAGE),
