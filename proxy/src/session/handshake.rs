@@ -19,6 +19,7 @@ use zerocopy::FromBytes;
 
 use super::authenticated::Session;
 use super::connection::{Stream, framed, prefixed, send};
+use super::pacing::Queue;
 use crate::base::RateLimiter;
 use crate::base::framing::{End, Frames};
 use crate::base::lock;
@@ -74,6 +75,7 @@ pub struct Acceptor {
     /// No fewer than there are.
     count: usize,
     limiter: SharedLimiter,
+    waiting: Arc<Queue>,
 }
 
 impl Acceptor {
@@ -89,6 +91,7 @@ impl Acceptor {
             strangers: HashMap::new(),
             count: 0,
             limiter,
+            waiting: Arc::default(),
         }
     }
 
@@ -122,9 +125,10 @@ impl Acceptor {
         }
         let fleet = self.fleet.clone();
         let owner = self.owner.clone();
+        let waiting = self.waiting.clone();
         let task = tokio::spawn(async move {
             // The task's own memory lasts as long as its handle in the queue, and this does not.
-            let handshake = Box::pin(handshake(stream, fleet.clone(), owner.clone(), limiters));
+            let handshake = Box::pin(handshake(stream, fleet.clone(), owner.clone(), limiters, &waiting));
             match timeout(HANDSHAKE_TIMEOUT, handshake).await {
                 Ok(Ok(session)) => drop(tokio::spawn(session.run())),
                 Ok(Err(HandshakeError::Left)) | Err(_) => {}
@@ -163,6 +167,7 @@ async fn handshake(
     fleet: Arc<Fleet>,
     owner: Option<Arc<Member>>,
     limiters: [SharedLimiter; 2],
+    waiting: &Queue,
 ) -> Result<Box<Session>, HandshakeError> {
     /// How often a handshake that is held back asks again.
     const RETRY: Duration = Duration::from_millis(50);
@@ -181,6 +186,7 @@ async fn handshake(
             tokio::time::sleep(RETRY).await;
         }
     }
+    waiting.turn().await;
     let greeted = Instant::now();
     let (responder, response) =
         Responder::start(&secret, crate::base::random(), framed(&first), &mut [0; _])

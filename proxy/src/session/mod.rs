@@ -6,6 +6,7 @@
 mod authenticated;
 mod connection;
 mod handshake;
+mod pacing;
 mod upload;
 
 pub use self::handshake::{Acceptor, listen};

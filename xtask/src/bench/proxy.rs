@@ -162,6 +162,23 @@ fn usage(proxy: &Proxy) -> Result<[u64; 3]> {
     Ok([ticks * TICK, heartbeats, cuts])
 }
 
+/// What the proxy says of the first few devices that have not been admitted exactly once.
+fn stragglers(proxy: &Proxy) -> String {
+    let describe = || {
+        let status = proxy.json("status")?;
+        let devices = status["devices"].as_array().into_iter().flatten();
+        let stragglers = Vec::from_iter(devices.filter(|device| {
+            device["name"] != "probe" && (device["openings"] != 1 || device["open"] != true)
+        }));
+        let mut text = format!("{} devices were not admitted just once", stragglers.len());
+        for name in stragglers.iter().take(3).filter_map(|it| it["name"].as_str()) {
+            text += &format!("\n{}", proxy.json(&format!("report {name}"))?);
+        }
+        anyhow::Ok(text)
+    };
+    describe().unwrap_or_else(|error| format!("{error:#}"))
+}
+
 fn run(devices: usize, seconds: u64) -> Result<Run> {
     progress(
         "Measuring",
@@ -209,7 +226,8 @@ fn watch(proxy: &mut Proxy, probe: &Identity, seconds: u64) -> Result<Run> {
     eventually("every device to be admitted", || {
         thread::sleep(Duration::from_secs(1));
         Ok((usage(proxy)?[2] == 0).then_some(()))
-    })?;
+    })
+    .with_context(|| stragglers(proxy))?;
     let before = usage(proxy)?;
     let start = Instant::now();
     thread::sleep(Duration::from_secs(seconds));

@@ -11,7 +11,7 @@ use bartizan_fakes::device::Simulated;
 use bartizan_fakes::wire::{End, tagged};
 use bartizan_proxy::dataplane::endpoint::Link;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
-use smoltcp::socket::tcp::{Socket, SocketBuffer};
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant as Timestamp;
 use smoltcp::wire::{EthernetAddress, IpCidr};
 
@@ -20,6 +20,7 @@ pub const PER_TRUNK: usize = 4000;
 const STEP: Duration = Duration::from_millis(4);
 /// How many devices' timers get a look in each step.
 const SWEEP: usize = 40;
+const FIRST_PORT: u16 = 49152;
 
 pub struct Crowd {
     trunk: End,
@@ -32,6 +33,19 @@ struct Member {
     sockets: SocketSet<'static>,
     socket: SocketHandle,
     unread: Vec<u8>,
+    /// Its own TCP port, which is new for each connection.
+    port: u16,
+}
+
+impl Member {
+    fn connect(&mut self) -> Result<()> {
+        let socket = self.sockets.get_mut::<Socket>(self.socket);
+        socket.abort();
+        socket.set_nagle_enabled(false);
+        self.unread.clear();
+        self.port += 1;
+        Ok(socket.connect(self.interface.context(), PROXY, self.port)?)
+    }
 }
 
 impl Crowd {
@@ -54,6 +68,7 @@ impl Crowd {
                 sockets,
                 socket,
                 unread: Vec::new(),
+                port: FIRST_PORT,
             })
         };
         Ok(Self {
@@ -66,7 +81,7 @@ impl Crowd {
         })
     }
 
-    /// Connects each device once, and answers for all until `stop`.
+    /// Connects each device, again if the proxy hangs up, and answers for all until `stop`.
     pub fn run(mut self, stop: &AtomicBool) -> Result<()> {
         let start = Instant::now();
         let mut steps = 0;
@@ -80,9 +95,7 @@ impl Crowd {
                 continue;
             }
             if let Some(member) = self.devices.get_mut(steps) {
-                let socket = member.sockets.get_mut::<Socket>(member.socket);
-                socket.set_nagle_enabled(false);
-                socket.connect(member.interface.context(), PROXY, 49152)?;
+                member.connect()?;
                 self.turn(steps, None, start)?;
             }
             let count = self.devices.len();
@@ -94,12 +107,18 @@ impl Crowd {
     }
 
     fn turn(&mut self, index: usize, received: Option<Vec<u8>>, start: Instant) -> Result<()> {
+        let member = &mut self.devices[index];
+        let state = member.sockets.get::<Socket>(member.socket).state();
+        if member.port != FIRST_PORT && matches!(state, State::CloseWait | State::Closed) {
+            member.connect()?;
+        }
         let Member {
             device,
             interface,
             sockets,
             socket,
             unread,
+            ..
         } = &mut self.devices[index];
         let link = &mut Link {
             received,
