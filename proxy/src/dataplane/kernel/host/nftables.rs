@@ -91,12 +91,19 @@ impl Listing {
 fn script(table: &str, contents: &Contents) -> String {
     let guarded = elements(contents.names().map(|name| format!("\"{name}\"")));
     let filtered = elements(contents.filtered.iter().map(u32::to_string));
+    // Every bridged frame meets these sets. With a size, the kernel picks a faster kind of hash table.
+    let names = contents.guarded.len().max(1);
+    let indices = contents.filtered.len().max(1);
     let sets = format!(
-        "set guarded {{ type ifname; {guarded} }}
-         set filtered {{ type iface_index; {filtered} }}"
+        "set guarded {{ type ifname; size {names}; {guarded} }}
+         set filtered {{ type iface_index; size {indices}; {filtered} }}"
     );
-    let from = "iif != @filtered iifname @guarded drop";
-    let to = "oif != @filtered oifname @guarded drop";
+    // Each rule starts with the test that more often ends it. The bridge's hooks mostly see filtered
+    // ports, and the host's see other interfaces: the bridge itself, under `br_netfilter`.
+    let from_port = "iif != @filtered iifname @guarded drop";
+    let to_port = "oif != @filtered oifname @guarded drop";
+    let from = "iifname @guarded iif != @filtered drop";
+    let to = "oifname @guarded oif != @filtered drop";
     if guarded.is_empty() {
         let removal =
             |family| format!("add table {family} {table}\ndelete table {family} {table}\n");
@@ -108,8 +115,8 @@ fn script(table: &str, contents: &Contents) -> String {
          delete table bridge {table}
          table bridge {table} {{
              {sets}
-             chain prerouting {{ type filter hook prerouting priority {PRIORITY}; {from}; }}
-             chain postrouting {{ type filter hook postrouting priority {PRIORITY}; {to}; }}
+             chain prerouting {{ type filter hook prerouting priority {PRIORITY}; {from_port}; }}
+             chain postrouting {{ type filter hook postrouting priority {PRIORITY}; {to_port}; }}
          }}
          add table inet {table}
          delete table inet {table}
