@@ -128,7 +128,13 @@ impl Acceptor {
         let waiting = self.waiting.clone();
         let task = tokio::spawn(async move {
             // The task's own memory lasts as long as its handle in the queue, and this does not.
-            let handshake = Box::pin(handshake(stream, fleet.clone(), owner.clone(), limiters, &waiting));
+            let handshake = Box::pin(handshake(
+                stream,
+                fleet.clone(),
+                owner.clone(),
+                limiters,
+                &waiting,
+            ));
             match timeout(HANDSHAKE_TIMEOUT, handshake).await {
                 Ok(Ok(session)) => drop(tokio::spawn(session.run())),
                 Ok(Err(HandshakeError::Left)) | Err(_) => {}

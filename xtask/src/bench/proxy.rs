@@ -171,7 +171,11 @@ fn stragglers(proxy: &Proxy) -> String {
             device["name"] != "probe" && (device["openings"] != 1 || device["open"] != true)
         }));
         let mut text = format!("{} devices were not admitted just once", stragglers.len());
-        for name in stragglers.iter().take(3).filter_map(|it| it["name"].as_str()) {
+        for name in stragglers
+            .iter()
+            .take(3)
+            .filter_map(|it| it["name"].as_str())
+        {
             text += &format!("\n{}", proxy.json(&format!("report {name}"))?);
         }
         anyhow::Ok(text)

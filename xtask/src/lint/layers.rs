@@ -17,7 +17,7 @@ const MAY_USE: &[(&str, &str)] = &[
     ("boards/*",                              "hypervisor"),
     ("monitor guests/*",                      "abi lib/* guests/client guests/support"),
     ("monitor-payloads/*",                    "abi lib/* guests/client guests/support monitor-payloads/payload"),
-    ("agent",                                 "abi lib/* host/program"),
+    ("agent",                                 "abi lib/* host/btf host/ebpf host/program"),
     ("host/*",                                "abi lib/* havc agent host/*"),
     ("cli proxy",                             "abi lib/* havc agent host/*"),
     ("tests/* xtask",                         "*"),
@@ -27,6 +27,8 @@ const MAY_USE: &[(&str, &str)] = &[
 const HOST_ORDER: &[&str] = &[
     "host/files",
     "host/process",
+    "host/btf",
+    "host/ebpf",
     "host/program",
     "host/kernel-map",
     "host/attestation",

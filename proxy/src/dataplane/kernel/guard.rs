@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use bartizan_ebpf::has_tcx_program;
 
-use super::ebpf::{Direction, Programs, has_tcx_program};
+use super::ebpf::{Direction, Programs};
 use super::host::links::{self, Link};
 use super::host::netlink::Netlink;
 use super::host::nftables::{self, Contents, Listing};

@@ -4,10 +4,10 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use bartizan_ebpf::Map;
 use nix::libc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::syscall::Map;
 use crate::config::{Exceptions, MAX_DEVICES, MAX_EXCEPTIONS, Protocol};
 
 /// One device's place. Each key is one word, which a program puts together in a register.

@@ -1,14 +1,14 @@
 //! The part of the gate that runs in the kernel: two eBPF programs, and the maps that steer them.
+//!
+//! The kernel keeps both for as long as a filter uses them, so they outlive the proxy.
 
-mod assembler;
 mod maps;
 mod programs;
-mod syscall;
 
 use anyhow::{Context, Result};
+use bartizan_ebpf::{Kind, Program};
 
 pub use self::maps::{Maps, PortKey, ShutState};
-pub use self::syscall::{Program, has_tcx_program};
 
 /// The side of a port that a filter is on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,8 +44,8 @@ impl Programs {
     pub fn load() -> Result<Self> {
         let maps =
             Maps::new().context("the kernel gate needs CAP_BPF, CAP_NET_ADMIN and CAP_NET_RAW")?;
-        let [ingress, egress] =
-            Direction::BOTH.map(|it| Program::load(&programs::assemble(&maps, it)));
+        let [ingress, egress] = Direction::BOTH
+            .map(|it| Program::load(Kind::Classifier, &programs::assemble(&maps, it)));
         Ok(Self {
             programs: [ingress?, egress?],
             maps,

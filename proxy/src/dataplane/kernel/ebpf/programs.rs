@@ -12,13 +12,13 @@
 use std::mem::offset_of;
 
 use bartizan_abi::wire::PROXY;
-use nix::libc;
-
-use super::assembler::Register::{Frame, R0, R1, R2, R3, R4, R5};
-use super::assembler::Size::{U8, U16, U32, U64};
-use super::assembler::{
+use bartizan_ebpf::assembler::Register::{Frame, R0, R1, R2, R3, R4, R5};
+use bartizan_ebpf::assembler::Size::{U8, U16, U32, U64};
+use bartizan_ebpf::assembler::{
     Assembler, Helper, Instruction, Is, Label, Operand, Operation, Register, Size,
 };
+use nix::libc;
+
 use super::maps::{Limiters, Maps, Rate, ShutState};
 use super::{Direction, mark};
 use crate::config::MAX_EXCEPTIONS;

@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::io;
 
 use anyhow::{Context, Result};
+use bartizan_ebpf::Program;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use nix::libc::{self, TCA_KIND, TCA_OPTIONS};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, attribute, encode, number, text};
-use crate::dataplane::kernel::ebpf::{Direction, Program};
+use crate::dataplane::kernel::ebpf::Direction;
 
 const TC_H_CLSACT: u32 = 0xFFFF_FFF1;
 const TCA_CHAIN: u16 = 11;

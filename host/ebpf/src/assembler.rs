@@ -1,7 +1,9 @@
 //! Writes eBPF instructions, as RFC 9669 encodes them.
 //!
-//! The gate's two programs are short, so this spares every build a compiler for another target.
 //! Nothing here is trusted to be right: the kernel verifies what it produces.
+
+// The names are the standard's own.
+#![expect(missing_docs)]
 
 use zerocopy::{Immutable, IntoBytes};
 
@@ -43,9 +45,12 @@ pub enum Size {
 #[derive(Clone, Copy)]
 pub enum Operation {
     Add = 0x00,
+    Subtract = 0x10,
+    Multiply = 0x20,
     Or = 0x40,
     And = 0x50,
     ShiftLeft = 0x60,
+    Remainder = 0x90,
     Move = 0xB0,
 }
 
@@ -65,8 +70,18 @@ pub enum Helper {
     MapLookupElem = 1,
     KtimeGetNs = 5,
     SkbStoreBytes = 9,
+    GetCurrentPidTgid = 14,
     Redirect = 23,
     SkbLoadBytes = 26,
+    ProbeReadKernel = 113,
+    ProbeReadKernelStr = 115,
+    InodeStorageGet = 145,
+    InodeStorageDelete = 146,
+    DPath = 147,
+    GetCurrentTaskBtf = 158,
+    TaskPtRegs = 175,
+    ImaFileHash = 193,
+    KtimeGetTaiNs = 208,
 }
 
 /// An instruction's second operand.
@@ -94,6 +109,7 @@ pub struct Label(usize);
 const LOAD_WIDE: u8 = 0x18;
 const LOAD: u8 = 0x61;
 const STORE: u8 = 0x63;
+const ATOMIC: u8 = 0xC3;
 const ALU64: u8 = 0x07;
 const JUMP: u8 = 0x05;
 const JUMP32: u8 = 0x06;
@@ -102,6 +118,10 @@ const EXIT: u8 = 0x95;
 const FROM_REGISTER: u8 = 0x08;
 /// In the source field of a wide load: the constant is a map's descriptor.
 const BPF_PSEUDO_MAP_FD: u8 = 1;
+/// Likewise, and the result is the address of the map's one value.
+const BPF_PSEUDO_MAP_VALUE: u8 = 2;
+/// In the source field of a call: the constant is a function's ID in the kernel's BTF.
+const BPF_PSEUDO_KFUNC_CALL: u8 = 2;
 
 #[derive(Default)]
 pub struct Assembler {
@@ -171,6 +191,12 @@ impl Assembler {
         self.emit(0, 0, 0, 0, 0);
     }
 
+    /// Has `to` point at the contents of the [`Block`](crate::Block) with this descriptor.
+    pub fn set_block(&mut self, to: Register, fd: i32) {
+        self.emit(LOAD_WIDE, to as u8, BPF_PSEUDO_MAP_VALUE, 0, fd);
+        self.emit(0, 0, 0, 0, 0);
+    }
+
     /// `to = *(base + offset)`.
     pub fn load(&mut self, size: Size, to: Register, base: Register, offset: i16) {
         self.emit(LOAD | size as u8, to as u8, base as u8, offset, 0);
@@ -181,8 +207,25 @@ impl Assembler {
         self.emit(STORE | size as u8, base as u8, from as u8, offset, 0);
     }
 
+    /// `*(base + offset) += from`, on 64 bits and in one step.
+    pub fn add_atomically(&mut self, base: Register, offset: i16, from: Register) {
+        let add = Operation::Add as i32;
+        self.emit(
+            ATOMIC | Size::U64 as u8,
+            base as u8,
+            from as u8,
+            offset,
+            add,
+        );
+    }
+
     pub fn call(&mut self, helper: Helper) {
         self.emit(CALL, 0, 0, 0, helper as i32);
+    }
+
+    /// Calls the kfunc with this ID in the kernel's BTF.
+    pub fn call_kernel(&mut self, function: u32) {
+        self.emit(CALL, 0, BPF_PSEUDO_KFUNC_CALL, 0, function.cast_signed());
     }
 
     pub fn jump(&mut self, to: Label) {
