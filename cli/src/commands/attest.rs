@@ -3,14 +3,17 @@
 mod allow_list;
 mod export;
 
+use std::collections::HashMap;
 use std::io::{self, BufReader, Write};
+use std::iter;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_abi::measure::{Digest, Entry, name};
 use bartizan_abi::wire::Nonce;
-use bartizan_attestation::{AllowList, Expectations, Reference, Verifier, ima};
+use bartizan_attestation::{AllowList, Expectations, Fault, Reference, Verifier, ima};
 use bartizan_proxy_api::{Client, Evidence, RequestBody, encoded};
 use bartizan_quote::PublicKey;
 use hex::FromHex;
@@ -186,7 +189,31 @@ fn judge(
     for refusal in verifier.take_refusals() {
         writeln!(out, "{refusal} did not start")?;
     }
+    for (entry, place) in retired(&evidence.list) {
+        writeln!(out, "{entry} was retired by the proxy at entry {place}")?;
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The entries that pass on the proxy's word that a former list allowed them, each with the place of
+/// that word.
+fn retired(mut list: &[u8]) -> Vec<(Fault, u64)> {
+    let mut earlier: HashMap<Digest, Vec<Fault>> = HashMap::new();
+    let mut retired = Vec::new();
+    for (index, Entry { digest, name }) in (0..).zip(iter::from_fn(|| Entry::take(&mut list))) {
+        let same = earlier.entry(digest).or_default();
+        if name == name::RETIRED.as_bytes() {
+            retired.extend(same.drain(..).map(|entry| (entry, index)));
+        } else if !name.starts_with(name::REFUSED.as_bytes()) {
+            let name = name.to_vec();
+            same.push(Fault {
+                index,
+                name,
+                digest,
+            });
+        }
+    }
+    retired
 }
 
 fn replay(path: &Path) -> Result<()> {

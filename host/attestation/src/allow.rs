@@ -199,6 +199,16 @@ impl AllowList {
         self.excludes.iter().map(Regex::as_str)
     }
 
+    /// Whether it has neither digests nor excludes.
+    pub fn is_empty(&self) -> bool {
+        self.digests.is_empty() && self.excludes.is_empty()
+    }
+
+    /// Whether it has `digest`, or exempts `path`.
+    pub fn allows(&self, digest: &Digest, path: &[u8]) -> bool {
+        self.digests.contains(digest) || self.is_excluded(path)
+    }
+
     /// Whether `path` is exempt.
     pub fn is_excluded(&self, path: &[u8]) -> bool {
         let path = String::from_utf8_lossy(path);

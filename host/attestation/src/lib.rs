@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod allow;
+mod edition;
 mod error;
 pub mod files;
 pub mod ima;
@@ -19,6 +20,7 @@ mod register;
 mod verify;
 
 pub use self::allow::{AllowList, SavedList};
+pub use self::edition::Edition;
 pub use self::error::Error;
 pub use self::omissions::{Omission, Omissions};
 pub use self::printable::printable;

@@ -99,10 +99,15 @@ impl Omissions {
         }
     }
 
+    /// Whether `omission` is a member.
+    pub fn has(self, omission: Omission) -> bool {
+        self.0 & Self::from(omission).0 != 0
+    }
+
     /// Its members, in the order of [`Omission::ALL`].
     pub fn iter(self) -> impl Iterator<Item = Omission> {
         let all = Omission::ALL.iter().copied();
-        all.filter(move |&omission| self.0 & Self::from(omission).0 != 0)
+        all.filter(move |&omission| self.has(omission))
     }
 
     /// Its members' names.

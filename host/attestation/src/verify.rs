@@ -1,7 +1,10 @@
-//! The verifier. It does no I/O, keeps no entries, and reads each entry once.
+//! The verifier. It does no I/O, reads each entry once, and keeps only those that no list has.
 //!
 //! Nothing in a list counts until the whole of it gives the register that was signed. Only then is
 //! an entry blamed, so damage on the way is never taken for what the device ran.
+//!
+//! A `retired` entry accounts for the earlier entries with its digest, and for no later one. Only
+//! the device's proxy can cause it, and does so only for entries that its former lists allowed.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -44,9 +47,19 @@ impl Expectations {
     /// With no allow-list at all, every program is allowed.
     fn allows(&self, release: &Reference, entry: &Entry<'_>) -> bool {
         let lists = || self.lists(release);
-        let knows =
-            |list: &AllowList| list.digests.contains(&entry.digest) || list.is_excluded(entry.name);
+        let knows = |list: &AllowList| list.allows(&entry.digest, entry.name);
         lists().next().is_none() || lists().chain([&release.carried]).any(knows)
+    }
+
+    /// Whether a program can pass by a path that the measurer of `release` takes to be judged.
+    fn excludes_more_than(&self, release: &Reference) -> bool {
+        let omitted = self.omitted(release);
+        // A device that enforces a list starts a program at such a path only if it has the digest.
+        let starts_any =
+            omitted.has(Omission::AllowListEnforcement) || omitted.has(Omission::OthersUnknown);
+        let known = || release.allowed.iter().flat_map(AllowList::excludes);
+        let mut own = self.allowed.iter().flat_map(|list| list.excludes());
+        starts_any && own.any(|pattern| !known().any(|known| known == pattern))
     }
 }
 
@@ -106,12 +119,20 @@ pub struct Evidence {
     pub quote: Quote,
 }
 
+/// A release whose boot entries agree with the list so far.
+#[derive(Debug)]
+struct Candidate {
+    release: usize,
+    /// The entries that it does not allow, and that have not been retired since.
+    unlisted: Vec<Fault>,
+}
+
 /// Follows one boot's list.
 #[derive(Debug)]
 pub struct Verifier {
     expected: Arc<Expectations>,
-    /// The releases that every entry so far agrees with.
-    candidates: Vec<usize>,
+    /// There may be several, since two releases may differ in nothing but their lists.
+    candidates: Vec<Candidate>,
     /// Linux's entries before this one belong to a boot of it that has been forgiven.
     pardoned: u64,
     /// The start of a record whose end has yet to come.
@@ -124,8 +145,12 @@ pub struct Verifier {
 impl Verifier {
     /// One that has seen no entry, and passes over Linux's among the first `pardoned`.
     pub fn new(expected: Arc<Expectations>, pardoned: u64) -> Self {
+        let candidate = |release| Candidate {
+            release,
+            unlisted: Vec::new(),
+        };
         Self {
-            candidates: (0..expected.releases.len()).collect(),
+            candidates: (0..expected.releases.len()).map(candidate).collect(),
             expected,
             pardoned,
             partial: Vec::new(),
@@ -174,16 +199,17 @@ impl Verifier {
         // The monitor has checked these against the keys in the image.
         let is_signed = entry.name == name::POLICY_UPDATE.as_bytes()
             || entry.name.ends_with(name::PAYLOAD_UPDATE.as_bytes());
-        let is_runtime = is_download || is_linux || is_refusal || is_signed;
+        let is_retirement = entry.name == name::RETIRED.as_bytes();
+        let is_runtime = is_download || is_linux || is_refusal || is_signed || is_retirement;
 
-        self.candidates.retain(
-            |&release| match releases[release].1.boot.get(index as usize) {
+        self.candidates.retain(|candidate| {
+            match releases[candidate.release].1.boot.get(index as usize) {
                 Some(wanted) => {
                     wanted.name.as_bytes() == entry.name && wanted.sha256 == entry.digest
                 }
                 None => is_runtime,
-            },
-        );
+            }
+        });
         if self.candidates.is_empty() {
             return Some(Failure::Release(fault()));
         }
@@ -197,12 +223,14 @@ impl Verifier {
         } else {
             is_download
         };
-        // Two releases may differ in nothing but their lists.
-        self.candidates
-            .retain(|&release| !is_judged || self.expected.allows(&releases[release].1, entry));
-        self.candidates
-            .is_empty()
-            .then(|| Failure::Program(fault()))
+        for Candidate { release, unlisted } in &mut self.candidates {
+            if is_retirement {
+                unlisted.retain(|earlier| earlier.digest != entry.digest);
+            } else if is_judged && !self.expected.allows(&releases[*release].1, entry) {
+                unlisted.push(fault());
+            }
+        }
+        None
     }
 
     /// Judges the device, once the list has been fed up to where `evidence` says that it ends.
@@ -218,8 +246,35 @@ impl Verifier {
             return Err(Failure::Altered);
         }
         self.failure.clone().map_or(Ok(()), Err)?;
-        let booted = self.booted().next();
-        Ok(&booted.ok_or(Failure::Short(self.entries()))?.0)
+        match self.passed().next() {
+            Some((title, _)) => Ok(title),
+            None => Err(self.excuse(|_, _| false).expect_err("no release passes")),
+        }
+    }
+
+    /// Gives a second judge the entries behind a [`Failure::Program`]. If it `was_allowed` all that
+    /// some release lacks, returns those. Otherwise blames an entry that neither judge allows.
+    pub fn excuse(
+        &self,
+        was_allowed: impl Fn(&Reference, &Fault) -> bool,
+    ) -> Result<&[Fault], Failure> {
+        let mut blamed: Option<&Fault> = None;
+        for ((_, release), unlisted) in self.booted() {
+            let Some(fault) = unlisted.iter().find(|it| !was_allowed(release, it)) else {
+                return Ok(unlisted);
+            };
+            // The release that accounts for the most is the one that the device is taken to run.
+            blamed = blamed.filter(|it| it.index > fault.index).or(Some(fault));
+        }
+        let short = Failure::Short(self.entries());
+        Err(blamed.cloned().map_or(short, Failure::Program))
+    }
+
+    /// Whether the device has to list a program under each of its paths, once [`Self::conclude`] has
+    /// passed it. An entry under an excluded path would otherwise stand for any other.
+    pub fn needs_each_path(&self) -> bool {
+        let mut releases = self.passed();
+        releases.any(|(_, release)| self.expected.excludes_more_than(release))
     }
 
     /// The checks that the device does without, once [`Self::conclude`] has passed it.
@@ -227,17 +282,23 @@ impl Verifier {
     /// Releases that differ only in their lists all stay in the running, and a program passes if any
     /// of them allows it. So what one of them omits is omitted.
     pub fn omitted(&self) -> Omissions {
-        self.booted()
+        self.passed()
             .fold(Omissions::default(), |all, (_, release)| {
                 all | self.expected.omitted(release)
             })
     }
 
-    /// The releases whose boot entries are all in the list, and that allow the rest of it.
-    fn booted(&self) -> impl Iterator<Item = &(String, Arc<Reference>)> {
+    /// The releases whose boot entries are all in the list, each with what it does not allow.
+    fn booted(&self) -> impl Iterator<Item = (&(String, Arc<Reference>), &[Fault])> {
         let candidates = self.candidates.iter();
-        let releases = candidates.map(|&release| &self.expected.releases[release]);
-        releases.filter(|(_, reference)| reference.boot.len() as u64 <= self.entries())
+        let releases = candidates.map(|it| (&self.expected.releases[it.release], &it.unlisted[..]));
+        releases.filter(|((_, reference), _)| reference.boot.len() as u64 <= self.entries())
+    }
+
+    /// Those of them that allow the rest of the list.
+    fn passed(&self) -> impl Iterator<Item = &(String, Arc<Reference>)> {
+        let booted = self.booted();
+        booted.filter_map(|(release, unlisted)| unlisted.is_empty().then_some(release))
     }
 
     /// The programs that the device refused to start, since this was last called.

@@ -155,6 +155,12 @@ impl Quote {
         Ok(Self { message, signature })
     }
 
+    /// How long the monitor's clock had run, in milliseconds. It starts when the board resets.
+    pub fn clock_ms(&self) -> u64 {
+        let attest: Attest = zerocopy::transmute!(self.message);
+        attest.clock_ms.get()
+    }
+
     /// Checks that `key` signed `register` for `nonce`, and returns whether the list was whole.
     pub fn verify(&self, key: &PublicKey, nonce: &Nonce, register: &Digest) -> Result<bool, Error> {
         let key = VerifyingKey::from_sec1_bytes(key).or(Err(Error::Signature))?;
@@ -189,6 +195,7 @@ mod tests {
         let key = signer.public();
         let quote = signer.quote(&state, &nonce, 4);
         assert_eq!(quote.verify(&key, &nonce, &state.register), Ok(true));
+        assert_eq!(quote.clock_ms(), 4);
         let other = Signer::new(&[9; _]).public();
         assert_eq!(
             quote.verify(&other, &nonce, &state.register),

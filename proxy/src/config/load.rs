@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
-use bartizan_attestation::{AllowList, Expectations, Reference};
+use bartizan_attestation::{AllowList, Edition, Expectations, Reference};
 use bartizan_keys::proxy_key::Keys;
 
 use super::{
@@ -22,8 +22,16 @@ use crate::gate::Timing;
 /// Reads each file that devices share once.
 pub(super) struct Files<'a> {
     folder: &'a Path,
-    releases: HashMap<PathBuf, (Stamp, Arc<Reference>)>,
-    lists: HashMap<PathBuf, (Stamp, Arc<AllowList>)>,
+    releases: HashMap<PathBuf, Loaded<Reference>>,
+    lists: HashMap<PathBuf, Loaded<AllowList>>,
+}
+
+/// A file that says what a device may run.
+struct Loaded<T> {
+    stamp: Stamp,
+    contents: Arc<T>,
+    /// That of the allow-list in it, if it has one.
+    edition: Option<Arc<Edition>>,
 }
 
 impl<'a> Files<'a> {
@@ -49,17 +57,24 @@ pub(super) fn keys(path: &Path) -> Result<Keys> {
     Keys::load(path).with_context(|| format!("cannot use the key file {}", path.display()))
 }
 
-fn cached<T>(
-    cache: &mut HashMap<PathBuf, (Stamp, Arc<T>)>,
-    path: PathBuf,
+fn cached<'a, T>(
+    cache: &'a mut HashMap<PathBuf, Loaded<T>>,
+    path: &Path,
     load: fn(&Path) -> Result<T, bartizan_attestation::Error>,
-) -> Result<(Stamp, Arc<T>)> {
-    if !cache.contains_key(&path) {
-        let stamp = stamp(&path).unwrap_or_default();
-        let loaded = load(&path).with_context(|| format!("cannot use {}", path.display()))?;
-        cache.insert(path.clone(), (stamp, Arc::new(loaded)));
+    edition: fn(&Arc<T>) -> Option<Edition>,
+) -> Result<&'a Loaded<T>> {
+    if !cache.contains_key(path) {
+        let stamp = stamp(path).unwrap_or_default();
+        let contents = load(path).with_context(|| format!("cannot use {}", path.display()))?;
+        let contents = Arc::new(contents);
+        let loaded = Loaded {
+            stamp,
+            edition: edition(&contents).map(Arc::new),
+            contents,
+        };
+        cache.insert(path.to_owned(), loaded);
     }
-    Ok(cache[&path].clone())
+    Ok(&cache[path])
 }
 
 impl Files<'_> {
@@ -83,7 +98,8 @@ impl Files<'_> {
         );
         let keys = keys(&key_file)?;
         let mut stamps = Vec::new();
-        let expected = self.expectations(&device, &mut stamps)?;
+        let mut editions = Vec::new();
+        let expected = self.expectations(&device, &mut stamps, &mut editions)?;
         let floors = device
             .min_payload_version
             .iter()
@@ -111,6 +127,7 @@ impl Files<'_> {
                 attest_every: expected.as_ref().map(|_| time(device.attest_every, 60)),
             },
             expected,
+            editions,
             stamps,
             payloads: device
                 .payload
@@ -159,22 +176,29 @@ impl Files<'_> {
         &mut self,
         device: &DeviceEntry,
         stamps: &mut Vec<Stamp>,
+        editions: &mut Vec<Arc<Edition>>,
     ) -> Result<Option<Arc<Expectations>>> {
         if device.attest == Some(false) {
             return Ok(None);
         }
         let mut expected = Expectations::default();
         for path in device.reference.iter().flatten() {
-            let (stamp, reference) =
-                cached(&mut self.releases, self.folder.join(path), Reference::load)?;
-            stamps.push(stamp);
+            let path = self.folder.join(path);
+            let edition = |release: &Arc<_>| Edition::of_release(release);
+            let file = cached(&mut self.releases, &path, Reference::load, edition)?;
+            stamps.push(file.stamp);
+            editions.extend(file.edition.clone());
             let title = path.file_stem().unwrap_or_default().to_string_lossy();
-            expected.releases.push((title.into_owned(), reference));
+            let release = (title.into_owned(), file.contents.clone());
+            expected.releases.push(release);
         }
         for path in device.allow.iter().flatten() {
-            let (stamp, list) = cached(&mut self.lists, self.folder.join(path), AllowList::load)?;
-            stamps.push(stamp);
-            expected.allowed.push(list);
+            let path = self.folder.join(path);
+            let edition = |list: &Arc<_>| Some(Edition::of_list(Arc::clone(list)));
+            let file = cached(&mut self.lists, &path, AllowList::load, edition)?;
+            stamps.push(file.stamp);
+            editions.extend(file.edition.clone());
+            expected.allowed.push(file.contents.clone());
         }
         ensure!(
             !expected.releases.is_empty(),

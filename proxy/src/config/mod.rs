@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
-use bartizan_attestation::{Expectations, Omission, Omissions};
+use bartizan_attestation::{Edition, Expectations, Omission, Omissions};
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::Keys;
 use hyper::Uri;
@@ -132,6 +132,8 @@ pub struct Settings {
     pub timing: Timing,
     /// What it may run, if it is attested.
     pub expected: Option<Arc<Expectations>>,
+    /// The allow-lists in that, as the database keeps them.
+    pub(crate) editions: Vec<Arc<Edition>>,
     /// The files behind that.
     pub(crate) stamps: Vec<Stamp>,
     /// Where signed payloads are, or will be.

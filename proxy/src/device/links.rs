@@ -156,6 +156,7 @@ impl Device {
         if index == 0 {
             self.persistent.pardoned = 0;
             self.persistent.searched = 0;
+            self.persistent.lists.forget_closed();
             self.announced_omissions = None;
             self.protocols.attestations.start_afresh();
         }

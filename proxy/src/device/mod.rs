@@ -8,6 +8,7 @@
 
 mod causes;
 mod decode;
+mod history;
 mod lease;
 mod links;
 mod omissions;
@@ -113,6 +114,7 @@ impl Device {
             has_changed: false,
             is_recorded: false,
         };
+        device.follow_lists();
         device.announce();
         if device.settings.report_only {
             device.announce_mode();
@@ -125,13 +127,22 @@ impl Device {
         let old = mem::replace(&mut self.settings, settings);
         self.gate
             .configure(self.settings.timing, &self.settings.floors);
-        if old.stamps != self.settings.stamps {
+        if self.follow_lists() || old.stamps != self.settings.stamps {
             self.protocols.attestations.start_afresh();
+            self.wake_links();
         }
         if old.report_only != self.settings.report_only {
             self.announce_mode();
         }
         self.announce_omissions();
+    }
+
+    /// Notes the allow-lists in its settings, and returns whether they have changed.
+    fn follow_lists(&mut self) -> bool {
+        let lists = &mut self.persistent.lists;
+        let has_changed = lists.follow(&self.settings.editions, Moment::now());
+        self.has_changed |= has_changed;
+        has_changed
     }
 
     pub fn persistent(&self) -> &PersistentState {

@@ -7,6 +7,8 @@ use bartizan_abi::image::MAX_MONITORS;
 use bartizan_proxy_api::{Finding, Moment, Overview};
 use serde::{Deserialize, Serialize};
 
+use super::history::ListHistory;
+
 /// An unknown field is refused: it may be `quarantine`, damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,6 +24,9 @@ pub struct PersistentState {
     pub pardoned: u64,
     /// How many of them have been searched for refusals.
     pub searched: u64,
+    /// The allow-lists that are in force, and those that were since its last attestation.
+    #[serde(default, skip_serializing_if = "ListHistory::is_empty")]
+    pub lists: ListHistory,
     /// The end of the maintenance window.
     pub maintenance: Option<Moment>,
     /// What the device said of itself in its last quarantine.

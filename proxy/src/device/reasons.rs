@@ -4,7 +4,7 @@
 
 use bartizan_abi::detail::Detail;
 use bartizan_abi::wire::Finding;
-use bartizan_attestation::Failure;
+use bartizan_attestation::{Failure, Fault};
 
 use super::requests::ResponseError;
 
@@ -23,6 +23,11 @@ pub enum QuarantineReason {
     Rejected,
     #[error("attestation failed: {0}")]
     Attestation(Failure),
+    #[error(
+        "attestation failed: {0} has left the allow-list, and the device's release is too old to \
+         retire it"
+    )]
+    NotRetired(Fault),
     #[error("a clone: two live connections have this device's key")]
     Clone,
     #[error("a new boot followed no clean shutdown, so a finding may have been lost")]

@@ -16,6 +16,7 @@ use bartizan_proxy_api::{Event, Kind};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
+use super::lists;
 use super::rows::{self, Cursor, Stored};
 use super::schema::{self, HEADER, Lost, VERSION};
 
@@ -35,6 +36,8 @@ pub(crate) enum Line {
     /// The schema's.
     Version(i32),
     Device(Box<Stored>),
+    /// An allow-list's ID and contents.
+    List(String, String),
     Port(String),
     Event(Event),
     /// Why some stored events are left out.
@@ -51,6 +54,9 @@ pub(crate) trait BackupChannel {
 impl Snapshot {
     pub(crate) fn send(mut self, channel: &mut impl BackupChannel) -> Result<()> {
         channel.deliver(Line::Version(VERSION))?;
+        for edition in lists::named_by(self.devices.iter().map(Arc::as_ref)) {
+            channel.deliver(Line::List(hex::encode(edition.id()), edition.encode()))?;
+        }
         for device in self.devices {
             channel.deliver(Line::Device(Box::new(Stored::clone(&device))))?;
         }
@@ -146,6 +152,9 @@ impl Backup {
                  use the proxy's own program"
             ),
             (Stage::Rows, Line::Device(device)) => rows::put_device(&self.connection, &device)?,
+            (Stage::Rows, Line::List(id, contents)) => {
+                lists::add(&self.connection, &id, &contents)?
+            }
             (Stage::Rows, Line::Port(name)) => rows::add_port(&self.connection, &name)?,
             (Stage::Rows, Line::Event(event)) => {
                 rows::add_event(&self.connection, &event)?;

@@ -9,6 +9,7 @@ use bartizan_abi::identity::Key;
 use rusqlite::Connection;
 
 use super::backup::Snapshot;
+use super::lists;
 use super::rows::{self, Cursor, Stored};
 
 #[derive(Default)]
@@ -26,7 +27,7 @@ impl Mirror {
             last_event: rows::last_event(connection)?,
             ..Self::default()
         };
-        for device in rows::devices(connection)? {
+        for device in lists::devices(connection)? {
             mirror.put(device);
         }
         Ok(mirror)

@@ -7,6 +7,7 @@
 mod backup;
 mod download;
 mod file;
+mod lists;
 mod mirror;
 mod notes;
 mod rows;

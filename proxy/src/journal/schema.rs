@@ -24,7 +24,7 @@ const BACKUP: i32 = i32::from_be_bytes(*b"BZPB");
 
 /// Each step takes the schema from the version that is its index to the next. A released step never
 /// changes.
-const MIGRATIONS: [&str; 2] = [VERSION_1, VERSION_2];
+const MIGRATIONS: [&str; 3] = [VERSION_1, VERSION_2, VERSION_3];
 
 const VERSION_1: &str = "
     CREATE TABLE devices (name TEXT PRIMARY KEY, key TEXT NOT NULL UNIQUE, memory TEXT NOT NULL) STRICT;
@@ -40,6 +40,8 @@ const VERSION_1: &str = "
         BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;";
 
 const VERSION_2: &str = "CREATE TABLE ports (name TEXT PRIMARY KEY) STRICT;";
+
+const VERSION_3: &str = "CREATE TABLE lists (id TEXT PRIMARY KEY, contents TEXT NOT NULL) STRICT;";
 
 /// The database cannot be trusted to hold every quarantine. The text follows "the database".
 #[derive(Clone, Debug, thiserror::Error)]

@@ -12,6 +12,7 @@ use rusqlite::Connection;
 
 use super::backup::Snapshot;
 use super::file::{self, Fingerprint, StateFile};
+use super::lists;
 use super::mirror::Mirror;
 use super::notes::Notes;
 use super::rows::{self, Cursor, Query, Stored};
@@ -78,7 +79,7 @@ impl Store {
     }
 
     pub fn devices(&self) -> Result<Vec<Stored>> {
-        self.attempt(rows::devices)
+        self.attempt(lists::devices)
     }
 
     /// Rows for the quarantines that an earlier proxy has noted, and that the `stored` ones lack.
@@ -187,6 +188,7 @@ impl Store {
             for device in devices.clone() {
                 rows::put_device(&change, device)?;
             }
+            lists::follow(&change, devices.clone())?;
             if let Some(ports) = ports {
                 rows::set_ports(&change, ports)?;
             }

@@ -76,6 +76,8 @@ pub struct DeviceState {
     pub late_entry: Option<&'static str>,
     /// Every management request so far.
     pub requests: Vec<ManagementRequest>,
+    /// What its quotes give as the time since the board was reset.
+    pub uptime_ms: u64,
     /// Whether it is of a release that knows neither of the requests about what it lists again.
     pub is_old: bool,
 }
@@ -106,7 +108,7 @@ impl DeviceState {
         let response = match request {
             ManagementRequest::Quote(nonce) => {
                 let state = self.measured;
-                quote = self.signer.quote(&state, &nonce, 0);
+                quote = self.signer.quote(&state, &nonce, self.uptime_ms);
                 self.late_entry
                     .take()
                     .into_iter()
@@ -168,6 +170,7 @@ impl Simulated {
             console: Vec::new(),
             late_entry: None,
             requests: Vec::new(),
+            uptime_ms: 3_600_000,
             is_old: false,
         };
         reference(kernel)

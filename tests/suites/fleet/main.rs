@@ -12,6 +12,7 @@ mod shut;
 mod states;
 mod storage;
 mod tcx;
+mod upgrades;
 
 use anyhow::Result;
 use bartizan_abi::identity::Identity;

@@ -243,3 +243,60 @@ fn a_device_omits_what_any_release_that_it_could_pass_under_omits() {
         assert_eq!(verifier.omitted().to_string(), omitted);
     }
 }
+
+#[test]
+fn a_retirement_accounts_for_the_earlier_entries_of_its_digest_and_for_nothing_else() {
+    let retired = [A, &[("/old", 12), ("box/download", 12), ("retired", 12)]].concat();
+    assert_eq!(honest(&retired).unwrap(), "A");
+    for (ran, index) in [
+        ([&retired[..], &[("/old", 12)]].concat(), 6),
+        (
+            [A, &[("/old", 12), ("/evil", 13), ("retired", 12)]].concat(),
+            4,
+        ),
+        ([A, &[("/old", 12), ("/retired", 12)]].concat(), 3),
+    ] {
+        assert!(matches!(honest(&ran), Err(Failure::Program(fault)) if fault.index == index));
+    }
+}
+
+#[test]
+fn an_entry_that_a_second_judge_allows_is_not_the_one_to_blame() {
+    let ran = [A, &[("/old", 12), ("/bin/x", 11), ("/evil", 13)]].concat();
+    let verifier = &mut Verifier::new(expectations(Some(allowing(11))), 0);
+    assert!(verdict(verifier, &ran, &ran).is_err());
+    let blamed = verifier.excuse(|_, entry| entry.digest == [12; 32]);
+    assert!(matches!(blamed, Err(Failure::Program(fault)) if fault.index == 5));
+    let excused = verifier.excuse(|_, _| true).unwrap();
+    assert_eq!(Vec::from_iter(excused.iter().map(|it| it.index)), [3, 5]);
+}
+
+#[test]
+fn each_path_is_needed_only_for_an_exclude_that_the_device_neither_knows_nor_overrules() {
+    let excluding = |pattern| {
+        let mut list = allowing(20);
+        list.exclude(pattern).unwrap();
+        list
+    };
+    let lax = Some(Omission::AllowListEnforcement.into());
+    for (omitted, own, is_needed) in [
+        (lax, allowing(21), false),
+        (lax, excluding("/tmp/"), false),
+        (lax, excluding("/home/"), true),
+        (None, excluding("/home/"), true),
+        (Some(Omissions::default()), excluding("/home/"), false),
+    ] {
+        let release = Reference {
+            allowed: Some(excluding("/tmp/")),
+            omitted,
+            ..(*expectations(None).releases[0].1).clone()
+        };
+        let expected = Expectations {
+            releases: vec![(String::new(), Arc::new(release))],
+            allowed: vec![Arc::new(own)],
+        };
+        let verifier = &mut Verifier::new(Arc::new(expected), 0);
+        verdict(verifier, A, A).unwrap();
+        assert_eq!(verifier.needs_each_path(), is_needed);
+    }
+}

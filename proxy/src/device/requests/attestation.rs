@@ -4,19 +4,22 @@
 //! begins at most once for each heartbeat, so a device cannot make the proxy verify without pause.
 
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bartizan_abi::management::{ManagementRequest, ManagementResponse};
-use bartizan_attestation::{Evidence, Omissions, Verifier};
+use bartizan_attestation::{Evidence, Failure, Omissions, Verifier};
 use bartizan_proxy_api::{self as api, Kind, Moment};
 
 use super::evidence::{Error, Fetch};
+use super::relisting::Relisting;
 use crate::device::{Device, QuarantineReason};
 use crate::gate::Event;
 
 struct Round {
     fetch: Fetch,
     began: Instant,
+    /// The same moment, by the calendar.
+    asked: Moment,
 }
 
 #[derive(Default)]
@@ -32,6 +35,8 @@ pub struct Attestations {
     pub passed: Option<api::Attestation>,
     /// What that round showed the device to do without.
     omitted: Omissions,
+    /// What the device has to do before a round can pass.
+    pub(super) relisting: Relisting,
 }
 
 impl Attestations {
@@ -57,6 +62,7 @@ impl Attestations {
         self.round = None;
         self.due = None;
         self.may_begin = false;
+        self.relisting.reconnected();
     }
 
     /// Has any response to the round in hand ignored.
@@ -93,6 +99,7 @@ impl Device {
             Box::new(Round {
                 fetch: Fetch::new(crate::base::random()),
                 began: now,
+                asked: Moment::now(),
             })
         });
         let verifier = state.verifier.get_or_insert_with(|| {
@@ -125,32 +132,58 @@ impl Device {
         let piece = round.fetch.take_response(response, verifier.offset())?;
         verifier.feed(piece.bytes);
         if let Some(evidence) = piece.complete {
-            let began = round.began;
-            state.round = None;
-            self.conclude_attestation(&evidence, began, now);
+            let round = state.round.take().expect("it has taken the response");
+            self.conclude_attestation(&evidence, &round, now);
         }
         Ok(())
     }
 
-    fn conclude_attestation(&mut self, evidence: &Evidence, began: Instant, now: Instant) {
-        let verifier = self.protocols.attestations.verifier.as_mut();
-        let verifier = verifier.expect("it has been given the round's entries");
-        let key = &self.settings.keys.quote_public;
-        let verdict = verifier.conclude(key, evidence).map(str::to_owned);
-        let entries = verifier.entries();
-        let omitted = verifier.omitted();
-        let refusals = verifier.take_refusals();
+    /// The release that the device passes under, or `None` if it has orders to carry out first.
+    fn judge(&mut self, evidence: &Evidence, asked: Moment) -> Result<Option<String>, Failure> {
+        let state = &mut self.protocols.attestations;
+        let verifier = state.verifier.as_ref().expect("it has the round's entries");
+        let verdict = verifier.conclude(&self.settings.keys.quote_public, evidence);
+        let history = &mut self.persistent.lists;
+        // Only with these two is the list known to be the device's, and whole.
+        if let Ok(_) | Err(Failure::Program(_)) = verdict {
+            let uptime = Duration::from_millis(evidence.quote.clock_ms());
+            self.has_changed |= history.close(verifier.entries(), asked, uptime);
+        }
+        match verdict {
+            Ok(_) if verifier.needs_each_path() && state.relisting.want_each_path() => {}
+            Ok(release) => {
+                self.has_changed |= history.forget_closed();
+                return Ok(Some(release.to_owned()));
+            }
+            Err(Failure::Program(_)) => {
+                let entries = verifier.excuse(|release, entry| history.allowed(release, entry))?;
+                state.relisting.retire(entries);
+            }
+            Err(failure) => return Err(failure),
+        }
+        state.due = None;
+        Ok(None)
+    }
+
+    fn conclude_attestation(&mut self, evidence: &Evidence, round: &Round, now: Instant) {
+        let verdict = self.judge(evidence, round.asked);
         // Whatever the verdict is, it is stored together with this.
         if self.protocols.shutdowns.awaits_attestation() {
             self.accept_shutdown(0);
         }
         let release = match verdict {
-            Ok(release) => release,
+            Ok(Some(release)) => release,
+            Ok(None) => return,
             Err(failure) => {
-                self.protocols.attestations.passed = None;
+                self.protocols.attestations.start_afresh();
                 return self.quarantine_for(&QuarantineReason::Attestation(failure));
             }
         };
+        let verifier = self.protocols.attestations.verifier.as_mut();
+        let verifier = verifier.expect("it has been given the round's entries");
+        let entries = verifier.entries();
+        let omitted = verifier.omitted();
+        let refusals = verifier.take_refusals();
 
         if self.protocols.attestations.passed.is_none() {
             let message = format_args!("attested: release {release}, {entries} entries");
@@ -172,7 +205,7 @@ impl Device {
                 self.persistent_mut().searched = refusal.index + 1;
             }
         }
-        self.apply(Event::Attested(began), now);
+        self.apply(Event::Attested(round.began), now);
         self.announce_omissions();
     }
 }

@@ -9,6 +9,7 @@ mod evidence;
 mod export;
 mod overview;
 mod release;
+mod relisting;
 mod shutdown;
 
 use std::time::Instant;
@@ -57,6 +58,7 @@ enum Protocol {
     Export,
     Overview,
     Release(release::Request),
+    Relisting,
     Shutdown,
 }
 
@@ -77,6 +79,8 @@ pub enum ResponseError {
     Overview(#[from] overview::NotAnOverview),
     #[error(transparent)]
     Release(#[from] release::NotReleased),
+    #[error(transparent)]
+    Relisting(#[from] relisting::NotRelisted),
     #[error(transparent)]
     Shutdown(#[from] shutdown::NotAcknowledged),
 }
@@ -111,6 +115,9 @@ impl Device {
         if monitor != 0 {
             return None;
         }
+        if let Some(message) = self.protocols.attestations.relisting.next_request() {
+            return Some(OpenRequest::new(Protocol::Relisting, message));
+        }
         if let Some(message) = self.next_in_attestation(now) {
             return Some(OpenRequest::new(Protocol::Attestation, message));
         }
@@ -140,6 +147,7 @@ impl Device {
             }
             Protocol::Overview => Ok(self.take_overview(response)?),
             Protocol::Release(request) => Ok(self.continue_release(from, request, response)?),
+            Protocol::Relisting => Ok(self.continue_relisting(request.message, response, now)?),
             Protocol::Shutdown => Ok(shutdown::check_response(response)?),
         }
     }
