@@ -8,6 +8,7 @@
 
 pub mod commands;
 pub mod defaults;
+mod disk;
 pub mod output;
 mod trust;
 

@@ -90,6 +90,9 @@ pub fn write(system: &mut System, output: &Path, options: &Options) -> Result<()
         &contents::files(system, &image, boot_loader, identity)?,
     )?;
     trust::note_development(system);
+    if let Some(path) = &options.disk {
+        crate::disk::warn_if_unlisted(system, path, |_| "in the proxy's file".into());
+    }
     Ok(())
 }
 

@@ -21,7 +21,7 @@ use bartizan_pack::{Board, Domain, System};
 use bartizan_parts::Sources;
 use bartizan_process::progress;
 
-use crate::defaults;
+use crate::{defaults, disk};
 use console::Console;
 use crashes::Crashes;
 use exec::Exec;
@@ -92,6 +92,13 @@ fn choose_system(named: Option<&Path>) -> Result<System> {
 
 /// Boots `system` and returns when QEMU ends.
 pub fn boot(system: System, args: Options) -> Result<ExitCode> {
+    let is_list = |argument: &OsString| argument.as_encoded_bytes().starts_with(b"--allow");
+    let enforces = system.measurement().is_some_and(|it| it.enforces);
+    if let Some(path) = &args.disk
+        && (enforces || !args.proxy.iter().any(is_list))
+    {
+        disk::warn_if_unlisted(&system, path, |list| format!("pass --proxy=--allow={list}"));
+    }
     let mut options = session::Options {
         sources: args.sources,
         disk: args.disk,

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::device::{Device, LONG_TIMEOUTS, Setup};
 
 /// The proxy judges programs, and the list has room for few.
-const MEASUREMENT: &str = "[measurement]\nallow = []\nlist = '4KiB'\n";
+const MEASUREMENT: &str = "[measurement]\nlist = '4KiB'\n";
 
 fn prepare() -> Result<Turn> {
     Sources::default()

@@ -42,6 +42,7 @@ payload = 'kernel-integrity'
 watch = 'linux'
 every = '500ms'
 [measurement]
+judge = false
 [policy]
 key = 'current'
 ";

@@ -80,13 +80,17 @@ pub fn run(rounds: u32) -> Result<()> {
     let compressed = folder.path().join("Image");
     fs::copy(&kernel.image, &compressed)?;
     command::output(Command::new("gzip").arg("-1").arg(&compressed))?;
+    let allowed = folder.path().join("root.sha256");
+    let mut tool = Command::new(bartizan_harness::binary("bartizan", "bartizan")?);
+    let listed = command::output(tool.args(["attest", "allow-list"]).arg(&disk))?;
+    fs::write(&allowed, listed)?;
     let system = format!(
         "[domain.linux]\nrole = 'base'\nkernel = {:?}\ninitramfs = {initramfs:?}\n\
          cmdline = 'root=/dev/vda rw systemd.mask=serial-getty@ttyAMA0.service systemd.show_status=0'\n\
          memory = '512MiB'\ncores = [0, 1]\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
          [domain.app]\nkernel = 'sample:sandbox'\nmemory = '8MiB'\n\
-         [channel.app]\nbetween = ['linux', 'app']\n[measurement]",
+         [channel.app]\nbetween = ['linux', 'app']\n[measurement]\nallow = {allowed:?}",
         compressed.with_extension("gz")
     );
     (0..rounds).try_for_each(|_| {

@@ -251,16 +251,19 @@ fn measurement(
         Some(domain) => row(f, "programs", format!("measured in {}", domain.name))?,
         None => row(f, "programs", "not measured")?,
     }
-    if let Some(allowed) = &measurement.allowed {
-        let count = allowed.digests.len();
-        let how = if measurement.enforces {
-            "enforced"
-        } else {
-            "checked by the proxy"
-        };
-        row(f, "allowed", format!("{count} digests, {how}"))?;
-    }
-    Ok(())
+    let Some(allowed) = &measurement.allowed else {
+        return row(f, "allowed", "anything");
+    };
+    let more = match allowed.digests.len() {
+        0 => String::new(),
+        count => format!(" and {count} digests"),
+    };
+    let how = if measurement.enforces {
+        "enforced"
+    } else {
+        "checked by the proxy"
+    };
+    row(f, "allowed", format!("what the image carries{more}, {how}"))
 }
 
 fn access_control(

@@ -8,7 +8,7 @@ use super::domain::Domain;
 pub struct Measurement {
     /// The most bytes in the list.
     pub list: u64,
-    /// The programs that are expected, if the system file names any.
+    /// The programs that are expected beside those that the image carries, unless none is judged.
     pub allowed: Option<AllowList>,
     /// Whether no others start.
     pub enforces: bool,

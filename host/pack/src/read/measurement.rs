@@ -9,7 +9,7 @@ use crate::model::{Domain, Measurement, Role, base_index, monitors};
 use crate::source::Source;
 use crate::units::{MIB, Size};
 
-pub(super) const KEYS: &[&str] = &["list", "allow", "enforce", "programs"];
+pub(super) const KEYS: &[&str] = &["list", "allow", "judge", "enforce", "programs"];
 const DEFAULT_LIST: u64 = MIB;
 const MAX_LIST: u64 = 256 * MIB;
 
@@ -39,11 +39,19 @@ pub(crate) fn measurement(
             Size(MAX_LIST)
         ))),
     })?;
-    let allowed = table.optional("allow", |entry| allow_lists(entry, source))?;
-    let enforces = table.optional("enforce", |entry| match (entry.boolean()?, &allowed) {
-        (true, None) => Err(error!("there is no allow-list to enforce")
-            .help(r#"add allow = "FILE", or allow = [] for only what the image carries"#)),
-        (enforces, _) => Ok(enforces),
+    let judges = table.optional("judge", |entry| entry.boolean())?;
+    let judges = judges.unwrap_or(true);
+    let unjudged = |key| {
+        error!("`{key}` has no effect where nothing is judged").help("take out judge = false")
+    };
+    let allowed = table.optional("allow", |entry| match judges {
+        true => allow_lists(entry, source),
+        false => Err(unjudged("allow")),
+    })?;
+    let allowed = judges.then(|| allowed.unwrap_or_default());
+    let enforces = table.optional("enforce", |entry| match entry.boolean()? {
+        true if !judges => Err(unjudged("enforce")),
+        enforces => Ok(enforces),
     })?;
     let base = base_index(domains);
     let programs = table.optional("programs", |entry: &Entry<'_>| {

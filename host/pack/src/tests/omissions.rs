@@ -34,9 +34,10 @@ fn each_key_that_switches_a_check_off_is_named() {
         ),
         (
             "allow = []\nenforce = true",
-            "",
+            "judge = false",
             "allow-list allow-list-enforcement",
         ),
+        ("allow = []\nenforce = true", "", "allow-list-enforcement"),
         ("[]\nenforce = true", "[]", "allow-list-enforcement"),
         ("[]", "'list.json'", "excluded-paths"),
         ("= 3", "= 3\nenforce = false", "write-protection"),
@@ -53,6 +54,12 @@ fn each_key_that_switches_a_check_off_is_named() {
         let text = strict.replace(from, to);
         assert_eq!(omitted(&folder, &text), format!("{names} release-keys"));
     }
+}
+
+#[test]
+fn a_system_that_names_no_list_enforces_what_its_image_carries() {
+    let text = format!("{LINUX}{MONITOR}[measurement]\nenforce = true");
+    assert_eq!(omitted(&Folder::new(), &text), "release-keys");
 }
 
 #[test]
