@@ -1,5 +1,6 @@
 //! Evidence as a folder of the files that `evmctl` and `tpm2_checkquote` take.
 
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -55,7 +56,11 @@ impl Folder {
         let start = bartizan_files::read_start(path.join(NAMES[0]), mark.len() as u64);
         let is_ours = start.is_ok_and(|start| start == mark);
         let remedy = "choose another folder with --export";
-        let claim = |name| outputs.claim(&path.join(name), Kind::Judged { is_ours }, remedy);
+        let claim = |name| {
+            let file = path.join(name);
+            let is_ours = is_ours && is_unedited(name, &file);
+            outputs.claim(&file, Kind::Judged { is_ours }, remedy)
+        };
         Ok(Self {
             targets: NAMES.into_iter().map(claim).collect::<Result<_>>()?,
             path,
@@ -75,6 +80,27 @@ impl Folder {
         progress("Exported", name);
         Ok(())
     }
+}
+
+/// Whether the file `name` of an export, at `path`, has nothing that a user has written into it.
+/// Each file is judged alone, since an export that was cut short leaves those of two.
+fn is_unedited(name: &str, path: &Path) -> bool {
+    let has_length = |length: usize| path.metadata().is_ok_and(|it| it.len() == length as u64);
+    let replay = |file| ima::replay(BufReader::new(file), |_| ());
+    match name {
+        "registers.txt" => has_length(registers(&[0; _]).len()),
+        "key.pem" => has_length(pem(&[0; size_of::<PublicKey>()]).len()),
+        "nonce.txt" => has_length(2 * size_of::<Nonce>() + "\n".len()),
+        // Each line has the hash of the rest of it.
+        "list.txt" => bartizan_files::open(path).is_ok_and(|file| replay(file).is_ok()),
+        _ => true,
+    }
+}
+
+fn pem(point: &[u8]) -> String {
+    let key = BASE64_STANDARD.encode([KEY_START, point].concat());
+    let (first, second) = key.split_at(key.len().min(64));
+    [PEM[0], first, second, PEM[1], ""].join("\n")
 }
 
 /// The registers up to IMA's, which has `value`, as `evmctl` takes them.
@@ -98,15 +124,13 @@ fn contents(evidence: &Evidence, nonce: &Nonce) -> [Vec<u8>; NAMES.len()] {
             .flat_map(|entry| form(&entry))
             .collect()
     };
-    let key = BASE64_STANDARD.encode([KEY_START, &evidence.key].concat());
-    let (first, second) = key.split_at(key.len().min(64));
     let (r, s) = evidence.signature.split_at(32);
     [
         registers(&evidence.register).into(),
         evidence.register.into(),
         list(ima::binary_record),
         list(ima::text_record),
-        [PEM[0], first, second, PEM[1], ""].join("\n").into(),
+        pem(&evidence.key).into(),
         format!("{}\n", hex::encode(nonce)).into(),
         evidence.message.clone(),
         [&SIGNATURE_START[..], &HALF, r, &HALF, s].concat(),
@@ -178,12 +202,18 @@ mod tests {
     fn an_export_replaces_an_earlier_one_but_no_other_file_and_no_input() -> Result<()> {
         let folder = tempfile::tempdir()?;
         let folder = folder.path();
+        let mut list = Vec::new();
+        let entry = Entry {
+            digest: [1; _],
+            name: b"/a\nb",
+        };
+        entry.record(|bytes| list.extend(bytes));
         let evidence = Evidence {
             key: vec![4; size_of::<PublicKey>()],
             register: [7; _],
             message: b"a quote".into(),
             signature: [9; _],
-            list: Vec::new(),
+            list,
         };
         let export = |input: &str| {
             let mut outputs = Outputs::new(Default::default());
@@ -204,6 +234,14 @@ mod tests {
         export("none")?;
         export("none")?;
         assert_eq!(read(folder)?.0.message, evidence.message);
+        for name in ["registers.txt", "list.txt", "key.pem", "nonce.txt"] {
+            let path = folder.join(name);
+            let written = fs::read(&path)?;
+            fs::write(&path, [&written[..], b"looks wrong\n"].concat())?;
+            let error = export("none").unwrap_err().to_string();
+            assert!(error.contains(name), "{error}");
+            fs::write(&path, written)?;
+        }
         assert!(
             export("key.pem")
                 .unwrap_err()
