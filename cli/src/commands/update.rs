@@ -49,7 +49,7 @@ fn update(system: &mut System, args: &Args) -> Result<()> {
     if let Some(path) = &args.reference {
         outputs.claim_reference(system, path, OTHER_REFERENCE)?;
     }
-    let update = Update::begin(card)?;
+    let mut update = Update::begin(card)?;
     let identity = update.identity();
     if system.monitors().next().is_some() {
         let none = "it has no identity for the monitor; write a new card with `bartizan image`";

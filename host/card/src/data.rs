@@ -15,7 +15,7 @@ use bartizan_abi::measure::Digest;
 use sha2::{Digest as _, Sha256};
 
 use crate::disk::{Record, SECTOR};
-use crate::{release, slot};
+use crate::{medium, release, slot};
 
 /// How a stamp of version 1 starts.
 const STAMP: [u8; 16] = *b"BARTIZAN DISK 1\0";
@@ -57,11 +57,9 @@ impl OldCard {
     /// Refuses a card in whose slots a user has changed anything.
     pub fn check_edits(&self) -> Result<()> {
         for slot in (0..2).filter(|&slot| self.record.has_files(slot)) {
-            let span = self.record.span(slot);
-            let mut bytes = vec![0; (span.end - span.start) as usize];
-            self.file.read_exact_at(&mut bytes, span.start)?;
-            // A slot that cannot be read has nothing to lose.
-            let files = slot::files(&mut bytes).unwrap_or_default();
+            let bytes = medium::read(&self.file, self.record.span(slot))?;
+            // A slot that is no file system has nothing to lose.
+            let files = slot::files(&bytes).unwrap_or_default();
             release::refuse_edit(release::edits(&files).first().copied())?;
         }
         Ok(())

@@ -157,14 +157,14 @@ pub fn add_root(card: &mut [u8], length: u64) -> Result<()> {
 }
 
 /// The files in a card's slot: 0 for the one that boots, or 1.
-pub fn read(card: &mut [u8], slot: usize) -> Result<Files> {
+pub fn read(card: &[u8], slot: usize) -> Result<Files> {
     let record = Record::parse(card, card.len() as u64)?;
     ensure!(
         slot < 2 && record.has_files(slot),
         "the card has no such slot"
     );
     let span = record.span(slot);
-    slot::files(&mut card[span.start as usize..span.end as usize])
+    slot::files(&card[span.start as usize..span.end as usize])
 }
 
 #[cfg(test)]
@@ -183,19 +183,9 @@ mod tests {
         let clusters = sectors(14) + usize::from(slot[16]) * sectors(36);
         slot[table + 4 * TOP_FOLDER..][..4].copy_from_slice(&[TOP_FOLDER as u8, 0, 0, 0]);
         slot[clusters..][..1024].fill(DELETED);
-        assert!(
-            read(&mut card, 0)
-                .unwrap_err()
-                .to_string()
-                .contains("damaged")
-        );
+        assert!(read(&card, 0).unwrap_err().to_string().contains("damaged"));
 
         card.copy_within(PARTITIONS + 8..PARTITIONS + 12, PARTITIONS + 16 + 8);
-        assert!(
-            read(&mut card, 1)
-                .unwrap_err()
-                .to_string()
-                .contains("changed")
-        );
+        assert!(read(&card, 1).unwrap_err().to_string().contains("changed"));
     }
 }

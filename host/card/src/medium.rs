@@ -19,6 +19,17 @@ const PIECE: usize = 1 << 20;
 pub struct Card {
     file: File,
     record: Record,
+    /// The slot that was read last, since a card is slow and an update goes on to compare it.
+    last_read: Option<(Range<u64>, Vec<u8>)>,
+}
+
+/// What the medium in `file` holds, and not what this machine remembers having written.
+pub(crate) fn read(file: &File, span: Range<u64>) -> Result<Vec<u8>> {
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+    let mut bytes = vec![0; (span.end - span.start) as usize];
+    file.read_exact_at(&mut bytes, span.start)?;
+    Ok(bytes)
 }
 
 impl Card {
@@ -47,22 +58,25 @@ impl Card {
         let mut start = [0; SECTOR];
         file.read_at(&mut start, 0)?;
         let record = Record::parse(&start, length)?;
-        Ok(Self { file, record })
+        Ok(Self {
+            file,
+            record,
+            last_read: None,
+        })
     }
 
-    fn read(&self, span: Range<u64>) -> Result<Vec<u8>> {
-        // What the medium holds, and not what this machine remembers having written.
-        #[cfg(target_os = "linux")]
-        rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed)?;
-        let mut bytes = vec![0; (span.end - span.start) as usize];
-        self.file.read_exact_at(&mut bytes, span.start)?;
-        Ok(bytes)
+    /// The bytes of a slot, which the caller may go on to change.
+    fn take_slot(&mut self, span: Range<u64>) -> Result<Vec<u8>> {
+        let known = self.last_read.take().filter(|(last, _)| *last == span);
+        known.map_or_else(|| read(&self.file, span), |(_, bytes)| Ok(bytes))
     }
 
     /// The files in the slot that boots, which is 0, or in the spare.
-    pub(crate) fn files(&self, slot: usize) -> Result<Files> {
+    pub(crate) fn files(&mut self, slot: usize) -> Result<Files> {
         ensure!(self.record.has_files(slot), "an update of it was cut short");
-        slot::files(&mut self.read(self.record.span(slot))?)
+        let span = self.record.span(slot);
+        let bytes = self.take_slot(span.clone())?;
+        slot::files(&self.last_read.insert((span, bytes)).1)
     }
 
     /// Returns once the medium has been seen to hold `bytes`.
@@ -73,7 +87,7 @@ impl Card {
 
     fn read_back(&self, at: u64, bytes: &[u8]) -> Result<()> {
         self.file.sync_all()?;
-        let is_whole = self.read(at..at + bytes.len() as u64)? == bytes;
+        let is_whole = read(&self.file, at..at + bytes.len() as u64)? == bytes;
         ensure!(
             is_whole,
             "it does not hold what was written; the card may be worn out"
@@ -99,9 +113,9 @@ impl Card {
 
     /// Marks the spare slot as holding nothing, and then makes it `bytes`. Only the pieces that differ
     /// are written, which spares a card's flash and keeps an image sparse.
-    pub(crate) fn fill_spare(&self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn fill_spare(&mut self, bytes: &[u8]) -> Result<()> {
         let span = self.record.span(1);
-        let old = self.read(span.clone())?;
+        let old = self.take_slot(span.clone())?;
         let pieces = (span.start..).step_by(PIECE).zip(bytes.chunks(PIECE));
         let pieces = pieces.zip(old.chunks(PIECE));
         let changed = pieces.filter_map(|((at, new), old)| (new != old).then_some((at, new)));

@@ -28,7 +28,7 @@ pub fn fill(slot: &mut [u8], number: usize, files: &Files) -> Result<()> {
 }
 
 /// The files in the bytes of one slot.
-pub fn files(partition: &mut [u8]) -> Result<Files> {
+pub fn files(partition: &[u8]) -> Result<Files> {
     let left = 2 * partition.len();
     let volume = FileSystem::new(
         Bounded {
@@ -49,9 +49,9 @@ pub fn files(partition: &mut [u8]) -> Result<Files> {
     Ok(files)
 }
 
-/// A slot that can be read only so much. A damaged file system can lead round in a circle.
+/// A slot that is never written, and can be read only so much. A damaged file system can lead round in a circle.
 struct Bounded<'a> {
-    bytes: Cursor<&'a mut [u8]>,
+    bytes: Cursor<&'a [u8]>,
     left: usize,
 }
 
@@ -67,8 +67,8 @@ impl Read for Bounded<'_> {
 }
 
 impl Write for Bounded<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.bytes.write(bytes)
+    fn write(&mut self, _: &[u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
     }
 
     fn flush(&mut self) -> io::Result<()> {

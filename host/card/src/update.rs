@@ -35,8 +35,8 @@ struct Kept {
 
 impl Update {
     /// Reads `card`, and chooses the release to keep.
-    pub fn begin(card: Card) -> Result<Self> {
-        let kept = Kept::choose(&card)?;
+    pub fn begin(mut card: Card) -> Result<Self> {
+        let kept = Kept::choose(&mut card)?;
         Ok(Self { card, kept })
     }
 
@@ -52,7 +52,7 @@ impl Update {
 
     /// Refuses a card on which a user has changed what the new release would not have. The identity
     /// is carried over.
-    pub fn check_edits(&self) -> Result<()> {
+    pub fn check_edits(&mut self) -> Result<()> {
         // A slot that cannot be read has nothing to lose.
         let other = self.card.files(1 - self.kept.slot).unwrap_or_default();
         let mut edits = [&self.kept.files, &other]
@@ -85,7 +85,7 @@ impl Staged {
 }
 
 impl Kept {
-    fn choose(card: &Card) -> Result<Self> {
+    fn choose(card: &mut Card) -> Result<Self> {
         let kept = |files, slot, is_whole| Self {
             files,
             slot,

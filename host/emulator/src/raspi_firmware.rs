@@ -23,7 +23,7 @@ const LACKING: [&str; 4] = [
 ];
 
 /// Puts the files that `card` boots in `folder`, and returns the arguments that load them.
-pub fn load(card: &mut [u8], folder: &Path) -> Result<Vec<OsString>> {
+pub fn load(card: &[u8], folder: &Path) -> Result<Vec<OsString>> {
     let files = disk::read(card, 0)?;
     let file = |name: &str| (files.get(name)).with_context(|| format!("the card has no {name}"));
     let config = str::from_utf8(file(CONFIG)?)?;

@@ -32,7 +32,7 @@ fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Re
         assert!(outcome.status.success(), "{outcome:?}");
         Ok(fs::read(output.join("card.img"))?)
     };
-    let mut card = write()?;
+    let card = write()?;
     assert!(
         write()? == card,
         "a second card has the same keys and bytes"
@@ -41,7 +41,7 @@ fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Re
     for package in ["linux-image-", "busybox-static", "raspi-firmware"] {
         assert!(lock.contains(&format!("name = \"{package}")), "{lock}");
     }
-    let files = disk::read(&mut card, 0)?;
+    let files = disk::read(&card, 0)?;
     let mut loose = Files::new();
     for entry in fs::read_dir(output.join("boot"))? {
         let entry = entry?;
@@ -74,7 +74,7 @@ fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Re
     );
     assert!(!config.concat().contains("armstub"), "the stock stub");
 
-    assert_eq!(disk::read(&mut card, 1)?, Files::new(), "the second slot");
+    assert_eq!(disk::read(&card, 1)?, Files::new(), "the second slot");
     let sectors = |slot: usize| &card[446 + 16 * slot + 12..][..4];
     assert_eq!(sectors(0), sectors(1));
 
@@ -106,9 +106,9 @@ fn qemu_gets_a_fresh_seed_at_each_boot_and_the_card_has_none() -> Result<()> {
         None
     );
 
-    let mut card = disk::write(&files)?;
+    let card = disk::write(&files)?;
     let mut boot = || -> Result<Vec<u8>> {
-        bartizan_emulator::raspi_firmware::load(&mut card, folder.0.path())?;
+        bartizan_emulator::raspi_firmware::load(&card, folder.0.path())?;
         Ok(fs::read(folder.0.path().join("dtb"))?)
     };
     let trees = [boot()?, boot()?];

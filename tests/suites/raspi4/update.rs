@@ -88,7 +88,7 @@ impl Bench {
 #[test]
 fn an_update_keeps_the_keys_and_one_that_is_cut_short_leaves_the_old_release() -> Result<()> {
     let bench = Bench::new()?;
-    let booting = || disk::read(&mut fs::read(&bench.card)?, 0);
+    let booting = || disk::read(&fs::read(&bench.card)?, 0);
     let a = booting()?;
     bench.assert_refuses("$0 roll-back $1", "no whole release")?;
     bench.assert_refuses("$0 update foreign.toml $1", "its identity")?;
@@ -101,7 +101,7 @@ fn an_update_keeps_the_keys_and_one_that_is_cut_short_leaves_the_old_release() -
     ))?;
     assert!(!cut.status.success(), "{cut:?}");
     assert!(
-        disk::read(&mut fs::read(&bench.card)?, 1).is_err(),
+        disk::read(&fs::read(&bench.card)?, 1).is_err(),
         "it had not begun"
     );
     assert!(booting()? == a);

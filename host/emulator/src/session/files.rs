@@ -40,7 +40,7 @@ pub(super) fn boot(
     options: &Options,
 ) -> Result<Vec<OsString>> {
     if system.board().card.is_some() {
-        return raspi_firmware::load(&mut card(system, image, identity, options)?, folder);
+        return raspi_firmware::load(&card(system, image, identity, options)?, folder);
     }
     let path = folder.join("image");
     image.write(&path)?;

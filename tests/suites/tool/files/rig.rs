@@ -141,7 +141,7 @@ impl Folder {
 
     /// The files in the card's slot that boots, which is 0, or in its spare.
     pub fn slot(&self, slot: usize) -> Result<Files> {
-        disk::read(&mut self.read(CARD)?, slot)
+        disk::read(&self.read(CARD)?, slot)
     }
 
     /// The letter of the release in each slot.
