@@ -3,7 +3,7 @@
 //! The keys, `proxy.toml` and `version-1` are of commit 9a1861d, whose proxy left most of its state
 //! in a write-ahead log. In each database `pump` is quarantined for a finding, `fan` was running
 //! and owes a shutdown notice, and `valve` has a release on its way. `events.json` is what that
-//! proxy listed.
+//! proxy listed. In version 3 each device has also missed one change of its allow-list.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -87,6 +87,7 @@ fn a_database_of_each_version_opens_whole() -> Result<()> {
         (1, &[("version-1/state.db", "db"), log][..]),
         (2, &[("version-2/state.db", "db")]),
         (2, &[("version-2/backup.db", "db")]),
+        (3, &[("version-3/state.db", "db")]),
         // Put in the place of a version 1, whose log stays behind.
         (2, &[("version-2/state.db", "db"), log]),
     ] {
@@ -113,6 +114,10 @@ fn a_database_of_each_version_opens_whole() -> Result<()> {
         let fan = "SELECT memory ->> '$.boots[0].owes_farewell' FROM devices WHERE name = 'fan'";
         let stored = rusqlite::Connection::open(database(&proxy))?;
         assert!(stored.query_row(fan, [], |row| row.get::<_, bool>(0))?);
+        let lists = "SELECT count(*) FROM devices, json_each(memory, '$.lists'), lists
+            WHERE name = 'fan' AND lists.id = value ->> 'id'";
+        let lists: u32 = stored.query_row(lists, [], |row| row.get(0))?;
+        assert_eq!(lists, if version == 3 { 3 } else { 0 });
     }
     Ok(())
 }

@@ -1,10 +1,15 @@
 //! A device's life behind the kernel gate: its card and the uplink are two ports of a Linux bridge.
 
+use std::fs;
+use std::path::Path;
+
 use bartizan_abi::wire::Source;
+use bartizan_attestation::AllowList;
 use bartizan_emulator::qemu::Qemu;
 use bartizan_harness::{Boot, Result, Turn, binary, namespace};
 use bartizan_parts::Sources;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::device::{Device, LONG_TIMEOUTS, Setup};
 
@@ -33,6 +38,29 @@ fn release_with_a_restart(device: &mut Device) -> Result<()> {
     device.expect_admitted()
 }
 
+/// Makes the proxy's list allow just this version of a script.
+fn allow(list: &Path, version: u32) -> Result<()> {
+    let digest = Sha256::digest(format!("#!/bin/true {version}\n")).into();
+    Ok(fs::write(list, AllowList::line(&digest, b"/tmp/app"))?)
+}
+
+fn run_script(device: &mut Device, version: u32) -> Result<()> {
+    let write = format!("echo '#!/bin/true {version}' >/tmp/app");
+    device
+        .run(&format!("{write} && chmod +x /tmp/app && /tmp/app"))
+        .map(drop)
+}
+
+/// Waits for a quarantine that blames the script.
+fn expect_blame(device: &mut Device) -> Result<()> {
+    let line = device.expect_cut_off("quarantined")?;
+    assert!(
+        line.contains("attestation failed: entry") && line.contains("/tmp/app"),
+        "{line}"
+    );
+    Ok(())
+}
+
 fn life() -> Result<()> {
     namespace::bridge(&[])?;
     for port in ["card", "uplink"] {
@@ -40,7 +68,14 @@ fn life() -> Result<()> {
             "tuntap add {port} mode tap; link set {port} master br0 up"
         ))?;
     }
+    let folder = tempfile::tempdir()?;
+    let [list, state] = ["allow", "state.db"].map(|name| folder.path().join(name));
+    allow(&list, 1)?;
     let device = &mut LONG_TIMEOUTS.start(|boot| {
+        let boot = boot.proxy([
+            format!("--allow={}", list.display()),
+            format!("--state={}", state.display()),
+        ]);
         let boot = boot.tables(MEASUREMENT).interleaved().options(|options| {
             options.admin = true;
             options.network.bridge_ports = Some(["card", "uplink"].map(String::from));
@@ -91,21 +126,36 @@ fn life() -> Result<()> {
     device.expect_proxy("cleared its verdict")?;
     device.expect_admitted()?;
 
-    device.run("echo '#!/bin/true' >/tmp/odd && chmod +x /tmp/odd && /tmp/odd")?;
-    let line = device.expect_cut_off("quarantined")?;
-    assert!(
-        line.contains("attestation failed: entry") && line.contains("/tmp/odd"),
-        "{line}"
+    // A program that ran under an earlier list is retired, and is not held against the device.
+    run_script(device, 1)?;
+    allow(&list, 2)?;
+    device.restart_proxy()?;
+    device.expect_proxy("retired 1 of the programs")?;
+    device.expect_admitted()?;
+    run_script(device, 2)?;
+    let attest = format!(
+        "attest --reference image.reference --allow {}",
+        list.display()
     );
+    let (status, said) = device.operate("bartizan", &attest)?;
+    assert!(status == Some(0) && said.contains("was retired"), "{said}");
+
+    run_script(device, 3)?;
+    expect_blame(device)?;
     release_with_a_restart(device)?;
     assert_eq!(
         operate(device, "report device")?["overview"]["domains"][0]["reset_cause"],
         "an operator's release"
     );
 
+    // The restart has forgiven its first run, and not its next.
+    run_script(device, 3)?;
+    expect_blame(device)?;
+
     device.run("d=/tmp/$(printf %0200d 0); mkdir -p $d/$d/$d/$d; cd $d/$d/$d/$d; for n in 1 2 3 4; do echo $n >$n; done")?;
-    device.kill_relay()?;
-    device.run("bartizan-agent measure 1 2 3 4; bartizan-agent relay &")?;
+    device.run("bartizan-agent measure 1 2 3 4")?;
+    operate(device, "release device")?;
+    device.expect_proxy("cleared its verdict")?;
     let line = device.expect_cut_off("quarantined")?;
     assert!(line.contains("the list has overflowed"), "{line}");
     Ok(())
