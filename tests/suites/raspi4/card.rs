@@ -107,7 +107,7 @@ fn qemu_gets_a_fresh_seed_at_each_boot_and_the_card_has_none() -> Result<()> {
     );
 
     let card = disk::write(&files)?;
-    let mut boot = || -> Result<Vec<u8>> {
+    let boot = || -> Result<Vec<u8>> {
         bartizan_emulator::raspi_firmware::load(&card, folder.0.path())?;
         Ok(fs::read(folder.0.path().join("dtb"))?)
     };
