@@ -90,6 +90,7 @@ fn the_derived_policy_allows_what_the_system_needs_and_no_more() {
         [
             "linux_t pci_device_t:device map;",
             "kernel_t linux_t:memory read;",
+            "kernel_t linux_t:memory protect;",
             "kernel_t linux_t:core inspect;",
             "kernel_t linux_t:domain status;",
             "kernel_t linux_t:domain message;",

@@ -4,6 +4,7 @@ mod everything;
 mod install;
 mod integrity;
 mod kernels;
+mod modules;
 mod own_root;
 mod scaling;
 mod stressed;
@@ -23,7 +24,7 @@ pub struct Args {
     /// How many times to repeat its operation [default: its own number]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// For `kernels`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
+    /// For `kernels` or `modules`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
     #[arg(long, value_name = "SERIES")]
     series: Vec<String>,
 }
@@ -38,6 +39,8 @@ enum Soak {
     Integrity,
     /// Each kernel that Debian ships today works with no alarm, and is cut off for a flipped bit
     Kernels,
+    /// Hundreds of modules are loaded in each of four kernels, and all match their files
+    Modules,
     /// Scaling, paging, scheduled checks, policy reloads, attestation and traffic, for 30 minutes
     Everything,
     /// Debian's own root, initramfs and systemd, with the agent installed in them
@@ -65,6 +68,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Stressed => (stressed::ROUNDS, &stressed::run),
             Soak::Integrity => (integrity::ROUNDS, &integrity::run),
             Soak::Kernels => (1, &|rounds| kernels::run(rounds, &args.series)),
+            Soak::Modules => (1, &|rounds| modules::run(rounds, &args.series)),
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),
             Soak::Install => (1, &install::run),

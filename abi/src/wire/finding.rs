@@ -36,7 +36,7 @@ impl Source {
     pub const KERNEL_MAPPING: Self = Self(20);
     /// A core's vector base, translation base or MMU controls are not the kernel's.
     pub const CORE_REGISTER: Self = Self(21);
-    /// A module's code differs from what it was when it was first seen.
+    /// A module's code differs from what it was when it was compared with its file.
     pub const MODULE_CODE: Self = Self(22);
     /// The kernel can execute memory that belongs to nothing known.
     pub const UNKNOWN_CODE: Self = Self(23);
@@ -52,6 +52,10 @@ impl Source {
     pub const BPF: Self = Self(28);
     /// A module was loaded, and the system file forbids that.
     pub const MODULE_LOADED: Self = Self(29);
+    /// A module is none of the files that the boot image knows, or cannot be compared with one.
+    pub const UNKNOWN_MODULE: Self = Self(30);
+    /// A module's read-only data differs from what it was when it was compared with its file.
+    pub const MODULE_DATA: Self = Self(31);
 
     /// The sources from 256 to 511, which are kept for users' own payloads.
     pub const fn custom(number: u8) -> Self {
@@ -80,6 +84,8 @@ impl fmt::Display for Source {
             Self::KPROBE => "a kprobe is in use",
             Self::BPF => "BPF is in use",
             Self::MODULE_LOADED => "a module was loaded",
+            Self::UNKNOWN_MODULE => "a module matches no known file",
+            Self::MODULE_DATA => "module read-only data changed",
             Self::CODE_WRITE => "a write to kernel code was blocked",
             Self::MEASURER => "programs are no longer measured",
             Self::HUNG => "the monitor's payload hung",

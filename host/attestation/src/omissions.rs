@@ -53,6 +53,7 @@ omissions! {
     Mappings "mappings" "the kernel's page tables are not checked",
     Registers "registers" "the cores' control registers are not checked",
     Modules "modules" "changed and hidden modules are not found",
+    ModuleFiles "module-files" "a module is trusted as it is first seen",
     ExecutableMemory "executable-memory" "unknown code in the kernel is not found",
     Processes "processes" "hidden processes are not found",
     FunctionTracing "function-tracing" "a hook on a kernel function is no finding",

@@ -90,10 +90,16 @@ pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
     let array = |items, length| Ok([btf.field(items, POINTER)?, btf.field(length, 4)?]);
     let text = |base, size| array(base, size).map(|[base, size]| ModuleText { base, size });
     // Linux 6.4 replaced the two layouts with one allocation for each kind of memory.
-    let [text, init_text] = match btf.size("module.core_layout") {
+    let [text, init_text, constants, sealed, variables] = match btf.size("module.core_layout") {
         Ok(_) => [
             text("module.core_layout.base", "module.core_layout.text_size")?,
             text("module.init_layout.base", "module.init_layout.text_size")?,
+            text("module.core_layout.base", "module.core_layout.ro_size")?,
+            text(
+                "module.core_layout.base",
+                "module.core_layout.ro_after_init_size",
+            )?,
+            text("module.core_layout.base", "module.core_layout.size")?,
         ],
         Err(_) => [
             text("module.mem[MOD_TEXT].base", "module.mem[MOD_TEXT].size")?,
@@ -101,6 +107,12 @@ pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
                 "module.mem[MOD_INIT_TEXT].base",
                 "module.mem[MOD_INIT_TEXT].size",
             )?,
+            text("module.mem[MOD_RODATA].base", "module.mem[MOD_RODATA].size")?,
+            text(
+                "module.mem[MOD_RO_AFTER_INIT].base",
+                "module.mem[MOD_RO_AFTER_INIT].size",
+            )?,
+            text("module.mem[MOD_DATA].base", "module.mem[MOD_DATA].size")?,
         ],
     };
     if !has("sysfs_create_dir_ns") {
@@ -125,6 +137,9 @@ pub fn modules(kernel: &Kernel, btf: &Types) -> Result<Modules, Error> {
         sysfs_id: btf.field("kernfs_node.id", 8)?,
         text,
         init_text,
+        data: [constants, sealed, variables],
+        per_cpu: btf.field("module.percpu", POINTER)?,
+        image_size: kernel.offset(kernel.image.size_in_memory()),
         ..Modules::new_zeroed()
     };
     if has("jump_label_init") {

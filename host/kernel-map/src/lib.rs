@@ -8,7 +8,7 @@
 //!
 //! Start at `map`, which runs the analysis. `image`, `code`, `kallsyms`, `pointers` and `types`
 //! read the file. `kernel` holds what they found, and each other module finds one kind of thing
-//! from it.
+//! from it. `modules` makes the records of the kernel's modules.
 
 #![forbid(unsafe_code)]
 
@@ -26,6 +26,7 @@ mod kernel;
 mod landmarks;
 mod layouts;
 mod map;
+mod modules;
 mod pointers;
 mod rules;
 #[cfg(feature = "synthetic")]
@@ -40,4 +41,5 @@ mod variables;
 pub use self::debug_info::DebugInfo;
 pub use self::error::Error;
 pub use self::map::KernelMap;
+pub use self::modules::{Catalogued, Loader, ModuleError, ModuleFile};
 pub use self::rules::Rules;

@@ -12,6 +12,7 @@ use crate::error::Error;
 use crate::image::Image;
 use crate::kallsyms::Symbols;
 use crate::kernel::Kernel;
+use crate::modules::Loader;
 use crate::pointers::Pointers;
 use crate::rules::Rules;
 use crate::tracing::Tracing;
@@ -148,20 +149,32 @@ impl KernelMap {
         let mut header = self.header;
         header.watched.start = address.saturating_add(header.watched.start);
         header.permissions = rules.permissions.map(|permission| permission as u8);
+        header.expected_modules = rules.expected_modules.len() as u64;
         for (_, check) in Check::ALL {
             let is_available = self.unavailable.iter().all(|(other, _)| *other != check);
-            if is_available && !rules.skipped.contains(&check) {
+            if is_available && !rules.skips(check) {
                 header.checks |= check.bit();
             }
         }
         header
     }
 
-    /// The settings for `kernel-integrity`, when the Image is loaded at `address`.
+    /// The settings for `kernel-integrity`, when the Image is loaded at `address`. The catalogue
+    /// of modules is to follow.
     pub fn settings(&self, address: u64, rules: &Rules) -> Vec<u8> {
         let header = self.header(address, rules);
         let modules = &rules.expected_modules;
         [header.as_bytes(), self.sites.as_bytes(), modules.as_bytes()].concat()
+    }
+
+    /// Whether the kernel can load modules, and they can be checked.
+    pub fn has_modules(&self) -> bool {
+        self.header.modules.head != 0
+    }
+
+    /// What makes the catalogue of its modules. `file` is the Image that was parsed.
+    pub fn loader<'a>(&self, file: &'a [u8]) -> Result<Loader<'a>, Error> {
+        Loader::new(Image::new(file)?, &self.symbols, &self.header)
     }
 
     /// The least workspace that `kernel-integrity` needs for this kernel, in bytes.
@@ -178,12 +191,15 @@ fn describe_checks(
 ) -> Vec<(Check, Error)> {
     if !kernel.image.has_small_pages() {
         let cause = Error::Needs("CONFIG_ARM64_4K_PAGES");
-        return Check::ALL.map(|(_, check)| (check, cause.clone())).into();
+        let checks = Check::ALL
+            .into_iter()
+            .filter(|it| it.1 != Check::ModuleFiles);
+        return checks.map(|(_, check)| (check, cause.clone())).collect();
     }
     let btf = || btf.as_ref().map_err(Error::clone);
     let mut describe = |check| {
         match check {
-            Check::Mappings => {}
+            Check::Mappings | Check::ModuleFiles => {}
             Check::Registers => header.vectors = landmarks::vectors(kernel)?,
             Check::Modules if !layouts::loads_modules(kernel) => {}
             Check::Modules => header.modules = layouts::modules(kernel, btf()?)?,

@@ -13,6 +13,13 @@ pub struct Rules {
     pub expected_modules: Vec<ModuleName>,
 }
 
+impl Rules {
+    /// Whether `check` is given up, by name or with the check that it is part of.
+    pub fn skips(&self, check: Check) -> bool {
+        self.skipped.contains(&check) || check == Check::ModuleFiles && self.skips(Check::Modules)
+    }
+}
+
 impl Default for Rules {
     /// Allows what an ordinary system does unasked, and forbids what only a person would start.
     fn default() -> Self {

@@ -72,7 +72,8 @@ fn a_check_that_cannot_be_made_is_named_with_its_cause_and_left_out() {
     let mut large_pages = sound();
     large_pages[24] = 3 << 1;
     let map = KernelMap::parse(&large_pages).unwrap();
-    assert_eq!(map.unavailable().len(), Check::ALL.len());
+    // To skip `modules` is to skip `module-files`, so that needs no cause of its own.
+    assert_eq!(map.unavailable().len(), Check::ALL.len() - 1);
 }
 
 fn with(more: &[(&str, usize)]) -> Vec<u8> {

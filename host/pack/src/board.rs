@@ -34,6 +34,10 @@ pub struct Board {
     /// Whether they have the AES and SHA-2 instructions.
     #[serde(default)]
     pub crypto_extension: bool,
+    /// Whether they are sure not to have this erratum of the Cortex-A53, for which Linux lays modules
+    /// out differently. The catalogue of modules is then half the size.
+    #[serde(default)]
+    pub free_of_erratum_843419: bool,
     /// Where its RAM is.
     pub memory: BoardMemory,
     /// Where the base finds its emulated devices, if not where other domains do. The base's RAM

@@ -10,9 +10,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bartizan_fetch::cache;
 use bartizan_fetch::debian::Part;
 use bartizan_fetch::linux::{self, Kernel};
 use bartizan_fetch::lock::Lock;
+use bartizan_files::{SHARED, create};
 use bartizan_initramfs::Initramfs;
 use bartizan_pack::{Board, Image, InitramfsRequest, System};
 use bartizan_process::progress;
@@ -222,6 +224,16 @@ impl bartizan_pack::Parts for Supplier<'_> {
 
     fn has_debian_modules(&self) -> bool {
         !(self.sources.kernel.as_ref()).is_some_and(|path| path.is_file())
+    }
+
+    fn debian_modules(&mut self, series: &str) -> Result<Option<PathBuf>> {
+        Ok(self.linux(series)?.1)
+    }
+
+    fn cached(&mut self, name: &str, make: &dyn Fn() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        const FILE: &str = "contents";
+        let fill = |folder: &Path| Ok(create(folder.join(FILE), make()?, SHARED)?);
+        read(&cache::entry(name, fill)?.join(FILE))
     }
 
     fn debian_tree(&mut self, series: &str, file: &str) -> Result<Vec<u8>> {

@@ -143,6 +143,7 @@ mod tests {
             header,
             patches,
             expected_modules: &[],
+            catalogue: &[],
         });
         let memory = &FakeMemory::new(5 * PAGE as usize, 0x11);
         let banks = &[Mapping {

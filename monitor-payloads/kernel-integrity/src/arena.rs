@@ -1,4 +1,4 @@
-//! An arena for copies of code that lies outside the Image, in what is left of the workspace.
+//! An arena for copies of code and constants that lie outside the Image, in what is left of the workspace.
 //!
 //! The arena is divided into blocks, each of which starts with its size, and is allocated first-fit.
 //! An update can replace the payload between any two instructions, so every change takes effect with a
@@ -8,6 +8,7 @@ use core::sync::atomic::{Ordering, compiler_fence};
 use core::{iter, mem};
 
 use bartizan_abi::integrity::{ModuleName, Site};
+use bartizan_module_digest::{Layout, Region};
 use bartizan_payload::{PAGE, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -22,7 +23,7 @@ const SIZE_WORD: usize = size_of::<u64>();
 /// In the size of a block that holds an item.
 const IN_USE: u64 = 1;
 
-/// Opens an item. Room for its sites follows, and then its pages.
+/// Opens an item. Room for its sites follows, then its sealed pages, and then its other pages.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct ItemHeader {
@@ -31,22 +32,43 @@ pub struct ItemHeader {
     /// Tells this load of the module from any other at the same address.
     pub instance: u64,
     pub name: ModuleName,
-    /// Whole pages.
-    pub text: Span,
+    /// Its regions are whole pages.
+    pub layout: Layout,
     pub tracers: [i64; 4],
     /// How many sites there is room for.
     pub site_capacity: u64,
     /// How many of those are in use.
     pub sites: u64,
-    /// How many pages are copied: all of `text`, or none.
+    /// How many pages of code and constants are copied: all, or none.
     pub pages: u64,
+    /// How many sealed pages there is room for: all, or none.
+    pub sealed_pages: u64,
+    /// 1 once those have been copied.
+    pub is_sealed: u8,
+    /// 1 if there was no room for its sites and sealed pages, without which it cannot be checked.
+    pub is_bare: u8,
+    /// 1 if its copy differs from its file.
+    pub differs: u8,
+    pub padding: [u8; 5],
 }
 
 impl ItemHeader {
+    pub fn text(&self) -> Span {
+        self.layout.regions[Region::Code as usize]
+    }
+
+    pub fn constants(&self) -> Span {
+        self.layout.regions[Region::Constants as usize]
+    }
+
+    pub fn sealed(&self) -> Span {
+        self.layout.regions[Region::Sealed as usize]
+    }
+
     /// The size of its item's block.
     fn size(&self) -> usize {
         let sites = (self.site_capacity as usize).saturating_mul(size_of::<Site>());
-        let pages = (self.pages as usize).saturating_mul(size_of::<Page>());
+        let pages = ((self.pages + self.sealed_pages) as usize).saturating_mul(size_of::<Page>());
         (SIZE_WORD + size_of::<Self>())
             .saturating_add(sites)
             .saturating_add(pages)
@@ -56,6 +78,8 @@ impl ItemHeader {
 pub struct Item<'a> {
     pub header: &'a mut ItemHeader,
     pub sites: &'a mut [Site],
+    pub sealed: &'a mut [Page],
+    /// Its code, and then its constants.
     pub pages: &'a mut [Page],
 }
 
@@ -64,23 +88,36 @@ impl<'a> Item<'a> {
         let (header, rest) = ItemHeader::mut_from_prefix(block.get_mut(SIZE_WORD..)?).ok()?;
         let (sites, rest) =
             <[Site]>::mut_from_prefix_with_elems(rest, header.site_capacity as _).ok()?;
+        let (sealed, rest) =
+            <[Page]>::mut_from_prefix_with_elems(rest, header.sealed_pages as _).ok()?;
         let (pages, _) = <[Page]>::mut_from_prefix_with_elems(rest, header.pages as _).ok()?;
         Some(Self {
             header,
             sites,
+            sealed,
             pages,
         })
     }
 
     /// Fills its pages from the kernel.
     pub fn copy(&mut self, linux: &Linux<impl Watched>) -> Option<()> {
-        for (number, page) in self.pages.iter_mut().enumerate() {
-            for (copy, live) in page.iter_mut().zip(linux.page(self.header.text, number)?) {
-                *copy = live.load(Ordering::Relaxed);
-            }
-        }
-        Some(())
+        let text = self.header.text();
+        let (code, constants) = self
+            .pages
+            .split_at_mut(self.pages.len().min((text.size / PAGE) as usize));
+        copy(linux, text, code)?;
+        copy(linux, self.header.constants(), constants)
     }
+}
+
+/// Fills `pages` from the start of `span`.
+pub fn copy(linux: &Linux<impl Watched>, span: Span, pages: &mut [Page]) -> Option<()> {
+    for (number, page) in pages.iter_mut().enumerate() {
+        for (copy, live) in page.iter_mut().zip(linux.page(span, number)?) {
+            *copy = live.load(Ordering::Relaxed);
+        }
+    }
+    Some(())
 }
 
 pub struct Arena<'a>(pub &'a mut [u8]);
@@ -125,22 +162,34 @@ impl Arena<'_> {
         None
     }
 
-    /// Adds an item, unless `fill` fails. If the copy that `header` asks for does not fit, the item
-    /// has neither sites nor pages.
+    /// Adds an item, unless `fill` fails. If a copy does not fit, the item has no pages. If not even
+    /// the rest fits, it is [bare](ItemHeader::is_bare).
     pub fn add(
         &mut self,
         mut header: ItemHeader,
         fill: impl FnOnce(Item) -> Option<()>,
     ) -> Option<()> {
-        header.pages = header.text.size / PAGE;
+        header.pages = (header.text().size + header.constants().size) / PAGE;
+        header.sealed_pages = header.sealed().size / PAGE;
         let limit = self.0.len().saturating_sub(RESERVE);
-        let first_fit = self.find_free(header.size());
-        let (start, length) = first_fit
-            .filter(|(start, _)| start + header.size() <= limit)
+        let mut fit = |header: &ItemHeader, limit| {
+            let first = self.find_free(header.size());
+            first.filter(|(start, _)| start + header.size() <= limit)
+        };
+        // A module can be checked without a copy, so a quarter is kept for those that come later.
+        let limit_of_copies = if header.module == 0 {
+            limit
+        } else {
+            limit - limit / 4
+        };
+        let (start, length) = fit(&header, limit_of_copies)
             .or_else(|| {
-                header.site_capacity = 0;
                 header.pages = 0;
-                self.find_free(header.size())
+                fit(&header, limit)
+            })
+            .or_else(|| {
+                (header.site_capacity, header.sealed_pages, header.is_bare) = (0, 0, 1);
+                fit(&header, usize::MAX)
             })?;
         let free = &mut self.0[start..][..length];
         set_size(free, length as u64);

@@ -132,7 +132,14 @@ impl Changes {
         }
     }
 
-    fn judge(&mut self, offset: u32, recorded: u32, found: u32, patches: PatchTable) -> Judgement {
+    /// Notes what the word at `offset` holds.
+    pub fn judge(
+        &mut self,
+        offset: u32,
+        recorded: u32,
+        found: u32,
+        patches: PatchTable,
+    ) -> Judgement {
         let judgement = patches.judge(offset, recorded, found);
         let (first, expected) = match judgement {
             // `lsm_hooks` finds out what is attached.

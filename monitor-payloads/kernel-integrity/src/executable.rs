@@ -141,10 +141,8 @@ impl<W: Watched> Sweep<'_, W> {
         // An area ends with a page that is not mapped.
         let text = Span::new(area.start, area.size.saturating_sub(PAGE));
         if self.is_trusted {
-            let header = ItemHeader {
-                text,
-                ..ItemHeader::new_zeroed()
-            };
+            let mut header = ItemHeader::new_zeroed();
+            header.layout.regions[0] = text;
             arena.add(header, |mut item| item.copy(self.linux));
             return;
         }
@@ -154,7 +152,7 @@ impl<W: Watched> Sweep<'_, W> {
         };
         let old = arena
             .items()
-            .find(|it| it.header.module == 0 && it.header.text == text);
+            .find(|it| it.header.module == 0 && it.header.text() == text);
         if !old.is_some_and(|item| item.pages.iter().enumerate().all(is_unchanged)) {
             let detail = format_args!("new code in {} KiB at {:#x}", text.size >> 10, text.start);
             verdicts.in_use(Feature::Bpf, text.start, detail);

@@ -29,6 +29,7 @@ mod verdicts;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bartizan_abi::integrity::{Check, Feature, Settings, Site, VERSION, WORKING_MEMORY};
+use bartizan_module_digest::Catalogue;
 use bartizan_payload::{Finding, Memory, PAGE, Payload, Source, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -41,6 +42,7 @@ use crate::verdicts::{History, Verdicts};
 /// The payload.
 pub struct KernelIntegrity<'a> {
     settings: Settings<'a>,
+    catalogue: Catalogue<'a>,
     state: &'a mut State,
     baseline: &'a mut [Page],
     arena: Arena<'a>,
@@ -69,6 +71,7 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
         let (baseline, rest) = <[Page]>::mut_from_prefix_with_elems(rest, pages).ok()?;
         Some(Self {
             settings,
+            catalogue: Catalogue::parse(settings.catalogue)?,
             state,
             baseline,
             arena: Arena(rest),
@@ -128,8 +131,8 @@ impl KernelIntegrity<'_> {
         Ok(())
     }
 
-    /// Makes the checks that follow the kernel's pointers. While it `is_trusted`, whatever code it
-    /// has loaded or compiled is accepted.
+    /// Makes the checks that follow the kernel's pointers. While it `is_trusted`, what it has
+    /// loaded or compiled is no use of a feature.
     fn check_running_kernel(&mut self, watched: &impl Watched, is_trusted: bool) {
         let header = self.settings.header;
         let state = &mut *self.state;
@@ -147,6 +150,8 @@ impl KernelIntegrity<'_> {
             let sweep = modules::Sweep {
                 linux: &linux,
                 expected: self.settings.expected_modules,
+                catalogue: self.catalogue,
+                no_tracer: no_tracer(&self.settings, self.baseline),
                 is_trusted,
             };
             modules = sweep.check(&mut state.modules, &mut self.arena, verdicts);
@@ -164,6 +169,16 @@ impl KernelIntegrity<'_> {
             processes::check(&linux, &mut state.processes, verdicts);
         }
     }
+}
+
+/// What the pointer before a function holds while nothing traces it, or 0 if there are none.
+fn no_tracer(settings: &Settings, baseline: &[Page]) -> u64 {
+    if settings.header.tracer_pointers == 0 {
+        return 0;
+    }
+    let mut sites = settings.patches.sites.iter();
+    let first = sites.find(|site| site.rule == Site::POINTER_LOW);
+    first.map_or(0, |site| baseline.as_flattened()[site.offset as usize / 8])
 }
 
 fn page<'m>(

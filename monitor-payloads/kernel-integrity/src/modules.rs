@@ -1,11 +1,13 @@
-//! Checks loaded modules: that none is hidden, and that their code stays as it was first seen.
+//! Checks loaded modules: that none is hidden, that each is a known file, and that it stays so.
 //!
 //! Linux records a running module three times over: in a list, in a tree of addresses and in sysfs.
 //! It enters all three before it marks the module live, and leaves them only afterwards.
 
 mod code;
+mod files;
 
-use bartizan_abi::integrity::{self, Feature, MAX_EXPECTED_MODULES, ModuleName, ModuleText};
+use bartizan_abi::integrity::{self, Check, Feature, MAX_EXPECTED_MODULES, ModuleName, ModuleText};
+use bartizan_module_digest::{Catalogue, Layout, Region, name_id};
 use bartizan_payload::{Finding, PAGE, Source, Span, Watched};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -39,7 +41,7 @@ pub struct Module {
     address: u64,
     /// The ID of its folder in sysfs, which no other load has, or 0.
     instance: u64,
-    text: Span,
+    layout: Layout,
     init_text: Span,
     state: u32,
     records: u32,
@@ -66,7 +68,12 @@ impl Snapshot<'_> {
     pub fn text_at(self, address: u64) -> Option<Span> {
         let is_shown = |it: &&Module| it.records & IN_LIST != 0 && it.state < UNFORMED;
         let listed = self.modules.iter().filter(is_shown);
-        let mut spans = listed.flat_map(|module| [module.text, module.init_text]);
+        let mut spans = listed.flat_map(|module| {
+            [
+                module.layout.regions[Region::Code as usize],
+                module.init_text,
+            ]
+        });
         spans.find(|span| span.contains(Span::new(address, 1)))
     }
 }
@@ -74,6 +81,9 @@ impl Snapshot<'_> {
 pub struct Sweep<'a, W> {
     pub linux: &'a Linux<'a, W>,
     pub expected: &'a [ModuleName],
+    pub catalogue: Catalogue<'a>,
+    /// What the pointer before a function holds while nothing traces it.
+    pub no_tracer: u64,
     pub is_trusted: bool,
 }
 
@@ -106,7 +116,7 @@ impl<W: Watched> Sweep<'_, W> {
             match modules.iter_mut().find(|it| it.address == header.module) {
                 // Whatever the structure says by now, it owns no other code than this.
                 Some(module) if module.instance == header.instance => {
-                    module.text = header.text;
+                    module.layout = header.layout;
                     module.init_text = Span::new(0, 0);
                 }
                 Some(_) => {}
@@ -116,15 +126,18 @@ impl<W: Watched> Sweep<'_, W> {
                 None => {}
             }
         }
-        for module in &*modules {
+        let modules = &*modules;
+        for mut item in arena.items().filter(|item| item.header.module != 0) {
+            self.check_without_copy(&mut item, modules, verdicts);
+        }
+        for module in modules {
             self.check_records(module, sequence, verdicts);
             let is_new = |arena: &mut Arena| {
                 let mut headers = arena.items().map(|item| *item.header);
                 headers.all(|it| (it.module, it.instance) != (module.address, module.instance))
             };
-            let has_begun = matches!((module.state, module.instance), (LIVE, 1..) | (COMING, _));
-            if has_begun && is_new(arena) {
-                self.admit(module, &mut state.arrived, arena, verdicts);
+            if module.state < UNFORMED && is_new(arena) {
+                self.admit(module, modules, &mut state.arrived, arena, verdicts);
             }
         }
         Some(Snapshot { modules, sequence })
@@ -132,6 +145,10 @@ impl<W: Watched> Sweep<'_, W> {
 
     fn layout(&self) -> &integrity::Modules {
         &self.linux.header.modules
+    }
+
+    fn knows_files(&self) -> bool {
+        self.linux.header.makes(Check::ModuleFiles)
     }
 
     fn state(&self, module: u64) -> Option<u32> {
@@ -237,10 +254,25 @@ impl<W: Watched> Sweep<'_, W> {
             Some(Span::new(self.linux.word(address, text.base)?, size))
         };
         let state = self.state(address)?;
+        let fields = self.layout();
+        let [constants, sealed, variables] = fields.data.map(span);
+        let mut regions = [span(fields.text)?, constants?, sealed?, variables?];
+        if fields.data[0].base == fields.text.base {
+            for index in (1..regions.len()).rev() {
+                let before = regions[index - 1].size;
+                let Span { start, size } = regions[index];
+                regions[index] = Span::new(start.wrapping_add(before), size.saturating_sub(before));
+            }
+        }
+        let name: ModuleName = self.linux.bytes(address, fields.name)?;
         Some(Module {
             address,
             instance: self.instance(address).unwrap_or(0),
-            text: span(self.layout().text)?,
+            layout: Layout {
+                name: name_id(&name),
+                regions,
+                per_cpu: self.linux.word(address, fields.per_cpu)?,
+            },
             init_text: span(self.layout().init_text)?,
             // If it has moved on meanwhile, the fields may be from either state.
             state: if self.state(address)? == state {
@@ -285,6 +317,7 @@ impl<W: Watched> Sweep<'_, W> {
     fn admit(
         &self,
         module: &Module,
+        others: &[Module],
         arrived: &mut [u8],
         arena: &mut Arena,
         verdicts: &mut Verdicts<W>,
@@ -302,8 +335,18 @@ impl<W: Watched> Sweep<'_, W> {
         let name = padded(&header.name);
 
         // Its tables of sites are not final until it is live, which it can put off for ever.
-        if module.state == COMING {
-            if !is_expected && self.is_loaded(&header) && self.state(header.module) == Some(COMING)
+        if !matches!((module.state, module.instance), (LIVE, 1..)) {
+            self.check_in_passing(header, others, arena, verdicts);
+            // No digest covers the init code, so that must not become a place to stay.
+            if self.knows_files() && module.init_text.size != 0 {
+                let finding = Finding::new(Source::UNKNOWN_MODULE, module.init_text.start);
+                let detail = format_args!("{name}: it has kept its init code for ten minutes");
+                verdicts.suspect(GracePeriod::Start, finding, module.layout.name, detail);
+            }
+            if !is_expected
+                && module.state == COMING
+                && self.is_loaded(&header)
+                && self.state(header.module) == Some(COMING)
             {
                 verdicts.in_use(
                     Feature::Modules,
@@ -311,7 +354,7 @@ impl<W: Watched> Sweep<'_, W> {
                     format_args!("{name}, starting"),
                 );
             }
-        } else if self.record(header, arena, verdicts).is_some() {
+        } else if self.record(header, others, arena, verdicts).is_some() {
             if let Some((_, arrived)) = expectation {
                 *arrived = 1;
             }

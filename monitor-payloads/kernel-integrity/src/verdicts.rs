@@ -20,6 +20,8 @@ pub enum GracePeriod {
     Short,
     /// For what a healthy kernel shows while it waits for something.
     Long,
+    /// For a driver that waits for its hardware or its firmware as it starts.
+    Start,
 }
 
 impl GracePeriod {
@@ -28,6 +30,7 @@ impl GracePeriod {
         match self {
             Self::Short => (3, 2_000),
             Self::Long => (10, 30_000),
+            Self::Start => (10, 600_000),
         }
     }
 }

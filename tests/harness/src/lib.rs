@@ -6,6 +6,7 @@
 mod boot;
 mod kernel;
 pub mod machine;
+pub mod modules;
 pub mod namespace;
 pub mod promotion;
 pub mod proxy;

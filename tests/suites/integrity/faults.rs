@@ -29,11 +29,13 @@ pub fn inject_all_but_registers(guest: &mut Guest, has_kpti: bool) -> Result<()>
     guest.assert_no_other_finding(&[]);
     in_the_image(guest)?;
     guest.run("killall load")?;
+    in_module_files(guest)?;
     in_mappings(guest)?;
     if has_kpti {
         in_user_tables(guest)?;
     }
     in_records(guest)?;
+    in_module_constants(guest)?;
     in_module_code(guest)?;
     guest.assert_no_other_finding(&[]);
     Ok(())
@@ -100,6 +102,32 @@ fn in_the_image(guest: &mut Guest) -> Result<()> {
     for detail in details {
         guest.expect_finding(Source::KERNEL_CODE, &detail)?;
     }
+    Ok(())
+}
+
+/// Linux loads both of these, since it does not insist on signatures. Each is a harmless driver.
+fn in_module_files(guest: &mut Guest) -> Result<()> {
+    guest.run("rmmod dummy && insmod /renamed.ko && insmod /altered.ko")?;
+    for detail in [
+        "(other: the boot image knows no module of that name)",
+        "(dummy: its code or constants differ from its file's)",
+    ] {
+        guest.expect_finding(Source::UNKNOWN_MODULE, detail)?;
+    }
+    guest.run("rmmod other dummy && modprobe dummy").map(drop)
+}
+
+/// Swaps one of ext4's operations for another function of the kernel. No such disk is mounted.
+pub fn in_file_operations(guest: &mut Guest) -> Result<()> {
+    const LLSEEK: u64 = 0x10;
+    let table = guest.run("grep -w ext4_file_operations /proc/kallsyms | cut -c -16")?;
+    let entry = u64::from_str_radix(&table, 16)? + LLSEEK;
+    let other = guest.symbol("noop_llseek")?;
+    let old = guest.debugger()?.read(entry)?;
+    guest.debugger()?.write(entry, other)?;
+    let values = format!(": expected {old:#x}, found {other:#x})");
+    let line = guest.expect_finding(Source::MODULE_DATA, &values)?;
+    assert!(line.contains("(ext4, constant 0x"), "{line}");
     Ok(())
 }
 
@@ -242,6 +270,14 @@ fn in_records(guest: &mut Guest) -> Result<()> {
 }
 
 /// The findings before this show that a sweep has seen the module.
+fn in_module_constants(guest: &mut Guest) -> Result<()> {
+    let note = guest.address_in("/sys/module/dummy/sections/.note.gnu.build-id")? & !7;
+    let unit = guest.debugger()?.read(note + 16)?;
+    guest.debugger()?.write(note + 16, unit ^ 1)?;
+    let text = format!("{:#x} (dummy, constant 0x", note + 16);
+    guest.expect_finding(Source::MODULE_DATA, &text).map(drop)
+}
+
 fn in_module_code(guest: &mut Guest) -> Result<()> {
     let module = guest.address_in("/sys/module/dummy/sections/.gnu.linkonce.this_module")?;
     let exit = guest.address_in("/sys/module/dummy/sections/.exit.text")?;

@@ -7,7 +7,8 @@ use bartizan_abi::integrity::Header;
 use bartizan_abi::wire::Source;
 use bartizan_fetch::linux::Kernel;
 use bartizan_harness::machine::Paused;
-use bartizan_harness::{Boot, Machine, Result, kernel_map, watched_address, workload};
+use bartizan_harness::{Boot, Machine, Result, kernel_map, modules, watched_address, workload};
+use bartizan_initramfs::File;
 use bartizan_kernel_map::{KernelMap, Rules};
 
 const FINDING: &str = "[kernel] finding: ";
@@ -45,9 +46,22 @@ impl Guest {
             {rules}
             "#
         );
+        let kernel = Kernel::debian(series)?;
+        let strangers = [
+            File::data(
+                "/renamed.ko",
+                modules::dummy_with(&kernel, "dummy", "other")?,
+            ),
+            // The pattern for its interfaces' names is one of its constants.
+            File::data(
+                "/altered.ko",
+                modules::dummy_with(&kernel, "dummy%d", "dunny%d")?,
+            ),
+        ];
         let boot = Boot::new(&system).long_timeouts();
+        let boot = boot.initramfs(move |initramfs| initramfs.files.extend(strangers.clone()));
         let mut machine = change(boot.initramfs(workload::equipment()?)).start()?;
-        let map = kernel_map(&Kernel::debian(series)?)?;
+        let map = kernel_map(&kernel)?;
         let linux = machine.image().contents("linux").context("no Linux")?;
         let header = map.header(linux.kernel.start, &Rules::default());
         machine.wait_for_proxy("admitted")?;

@@ -5,6 +5,7 @@
 mod enforce;
 mod faults;
 mod guest;
+mod module_files;
 mod unfamiliar;
 
 use std::fs;
@@ -92,6 +93,7 @@ fn the_newest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()>
     guest.assert_no_other_finding(&[]);
     faults::inject_all_but_registers(&mut guest, true)?;
 
+    faults::in_file_operations(&mut guest)?;
     faults::in_lsm_hook(&mut guest, "bpf_lsm_file_receive")
 }
 

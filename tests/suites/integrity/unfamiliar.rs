@@ -53,7 +53,7 @@ fn a_kernel_without_symbols_is_refused_whatever_is_skipped() -> Result<()> {
 
 #[test]
 fn a_kernel_whose_mailbox_needs_modules_is_refused_as_a_bare_file() -> Result<()> {
-    let report = refusal(system(&Kernel::debian("6.1")?.image, ""))?;
+    let report = refusal(system(&Kernel::debian("6.1")?.image, "module_files = []"))?;
     assert!(report.contains("CONFIG_VIRTIO_MMIO"), "{report}");
     Ok(())
 }
@@ -86,7 +86,7 @@ fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other
     let embedded = kernel_map(&kernel)?;
     assert!(named.settings(0, &Rules::default()) == embedded.settings(0, &Rules::default()));
 
-    let key = format!("debug_info = {btf:?}");
+    let key = format!("debug_info = {btf:?}\nmodule_files = []");
     fs::write(&path, image)?;
     fs::write(&btf, own)?;
     system_with(&path, "initramfs = false", &key).system()?;

@@ -22,7 +22,7 @@ const DEDICATED: &str = "core = 3\nperiod = '500ms'";
 const SCHEDULED: &str = "every = '60min'\nperiod = '250ms'";
 /// A reply that takes longer is late: the proxy's default time-out, less its interval.
 const SLACK_US: u64 = 3_000_000 - 1_000_000;
-const ROUNDS: u32 = 20;
+const ROUNDS: u32 = 10;
 const SPARE_KIB: u64 = 16 << 10;
 
 /// What one boot shows. Times are microseconds, at 16 ns an instruction.

@@ -89,9 +89,11 @@ pub fn run(rounds: u32) -> Result<()> {
          cmdline = 'root=/dev/vda rw systemd.mask=serial-getty@ttyAMA0.service systemd.show_status=0'\n\
          memory = '512MiB'\ncores = [0, 1]\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
+         module_files = {:?}\n\
          [domain.app]\nkernel = 'sample:sandbox'\nmemory = '8MiB'\n\
          [channel.app]\nbetween = ['linux', 'app']\n[measurement]\nallow = {allowed:?}",
-        compressed.with_extension("gz")
+        compressed.with_extension("gz"),
+        kernel.modules,
     );
     (0..rounds).try_for_each(|_| {
         progress("Booting", "Debian");

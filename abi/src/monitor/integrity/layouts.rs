@@ -73,7 +73,7 @@ layout! {
 }
 
 layout! {
-    /// The fields of `module` that say where some of its code is.
+    /// The fields of `module` that say where one kind of its memory is.
     ModuleText {
         /// A pointer.
         base: u64,
@@ -109,6 +109,13 @@ layout! {
         text: ModuleText,
         /// The code that is freed once the module has started.
         init_text: ModuleText,
+        /// Its constants, what is sealed once it has started, and its variables. Before Linux 6.4 these
+        /// follow its code in one allocation, and each size counts from the start of that.
+        data: [ModuleText; 3],
+        /// `module.percpu`.
+        per_cpu: u64,
+        /// The offset of the end of the Image's variables, up to which modules may refer to it.
+        image_size: u64,
         /// `module.jump_entries` and `num_jump_entries`, or zeros.
         jump_labels: [u64; 2],
         /// `module.ftrace_callsites` and `num_ftrace_callsites`, or zeros.

@@ -1,5 +1,5 @@
 //! The settings of the `kernel-integrity` payload: a [`Header`], its [`Site`]s in rising order,
-//! and the names of the modules that are expected.
+//! the names of the modules that are expected, and the catalogue of modules' files.
 //!
 //! An *offset* counts from the start of [`Header::watched`], in physical and virtual addresses
 //! alike. A *field* counts from the start of the structure that holds it.
@@ -17,11 +17,11 @@ pub use patches::{Judgement, KPROBE, NOP, PatchTable, Site, branch, branch_targe
 
 /// The version of these settings and of the payload's workspace. It is the payload's baseline
 /// format, so that neither `pack` nor a device pairs a payload with settings that it cannot read.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Opens a [`Header`].
 pub const MAGIC: [u8; 8] = *b"BZKERNEL";
 /// The workspace that the payload needs beyond a copy of the watched range. Whatever else it gets
-/// holds copies of modules' code.
+/// holds copies of modules' code and constants.
 pub const WORKING_MEMORY: u64 = 1 << 20;
 /// The most names of expected modules.
 pub const MAX_EXPECTED_MODULES: usize = 256;
@@ -36,22 +36,25 @@ pub enum Check {
     Mappings,
     /// Each core's vector base, translation base and MMU controls.
     Registers,
-    /// Loaded modules' code, and modules that are hidden.
+    /// Loaded modules' code and constants, and modules that are hidden.
     Modules,
     /// Executable memory that belongs to nothing known.
     ExecutableMemory,
     /// Processes that are hidden.
     Processes,
+    /// Each loaded module is one of the files that `pack` was given. It is part of [`Self::Modules`].
+    ModuleFiles,
 }
 
 impl Check {
     /// Every check, with its name in a system file.
-    pub const ALL: [(&str, Self); 5] = [
+    pub const ALL: [(&str, Self); 6] = [
         ("mappings", Self::Mappings),
         ("registers", Self::Registers),
         ("modules", Self::Modules),
         ("executable-memory", Self::ExecutableMemory),
         ("processes", Self::Processes),
+        ("module-files", Self::ModuleFiles),
     ];
 
     /// Its name in a system file.
@@ -75,6 +78,8 @@ pub struct Header {
     pub version: u32,
     /// How many [`Site`]s follow.
     pub sites: u32,
+    /// How many names of expected modules follow those.
+    pub expected_modules: u64,
     /// The kernel's code and read-only data: whole pages, at the watched domain's addresses. Its
     /// top-level page table comes next.
     pub watched: Span,
@@ -129,6 +134,8 @@ pub struct Settings<'a> {
     pub patches: PatchTable<'a>,
     /// Modules that may each be loaded once, whatever the permission.
     pub expected_modules: &'a [ModuleName],
+    /// For [`Check::ModuleFiles`]. The crate `bartizan-module-digest` defines its format.
+    pub catalogue: &'a [u8],
 }
 
 impl<'a> Settings<'a> {
@@ -136,7 +143,8 @@ impl<'a> Settings<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
         let (sites, rest) = <[Site]>::ref_from_prefix_with_elems(rest, header.sites as _).ok()?;
-        let expected_modules = <[ModuleName]>::ref_from_bytes(rest).ok()?;
+        let (expected_modules, catalogue) =
+            <[ModuleName]>::ref_from_prefix_with_elems(rest, header.expected_modules as _).ok()?;
         let Span { start, size } = header.watched;
         let placed = |site: &Site| site.offset.is_multiple_of(4) && site.offset < header.code_size;
         let sound = (header.magic, header.version) == (MAGIC, VERSION)
@@ -157,6 +165,7 @@ impl<'a> Settings<'a> {
             header,
             patches,
             expected_modules,
+            catalogue,
         })
     }
 }

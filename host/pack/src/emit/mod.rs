@@ -10,6 +10,7 @@ pub mod card;
 mod guest;
 mod hypervisor;
 mod image;
+mod modules;
 mod monitor;
 mod omissions;
 mod paging;

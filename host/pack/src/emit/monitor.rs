@@ -1,6 +1,7 @@
 //! Puts a monitor domain together: its runtime, configuration, payload and the payload's settings.
 
 use bartizan_abi::image::{Banks, PAGE};
+use bartizan_abi::integrity::Check;
 use bartizan_abi::machine::RAM;
 use bartizan_abi::monitor::{CONFIG, Config, MAX_MEMORY, RUNTIME, SETTINGS, STAGING, flag};
 use bartizan_abi::wire::Introduction;
@@ -10,6 +11,7 @@ use bartizan_program::program::Program;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::boot::{Boot, Contents};
+use super::modules;
 use super::parts::{self, Parts};
 use super::payload::Sealed;
 use crate::error::{Result, error};
@@ -52,15 +54,17 @@ pub(crate) fn memory_for_fetched_kernel(
 }
 
 /// Works out what the monitor `domain` is told, and checks that it has the memory for that.
+/// A rehearsal has no `parts`, and leaves out the catalogue of modules.
 pub(super) fn set_up(
     model: &Model,
     domain: &Domain,
     monitor: &Monitor,
     watched: &Watched<'_>,
+    parts: Option<&mut dyn Parts>,
 ) -> Result<Setup> {
     let (settings, least_workspace) = match monitor.own_payload() {
         Some(_) => (monitor.settings.clone(), 0),
-        None => integrity_settings(monitor, watched)?,
+        None => integrity_settings(model, monitor, watched, parts)?,
     };
     let sized = divide_memory(domain, settings.len() as u64, least_workspace);
     let sized = sized.map_err(|error| error.at(&domain.memory_place))?;
@@ -94,7 +98,12 @@ pub(super) fn set_up(
 }
 
 /// The settings of `kernel-integrity`, and the bytes of workspace that it needs.
-fn integrity_settings(monitor: &Monitor, watched: &Watched<'_>) -> Result<(Vec<u8>, u64)> {
+fn integrity_settings(
+    model: &Model,
+    monitor: &Monitor,
+    watched: &Watched<'_>,
+    parts: Option<&mut dyn Parts>,
+) -> Result<(Vec<u8>, u64)> {
     let DomainPlan {
         domain, placement, ..
     } = *watched.plan;
@@ -105,7 +114,22 @@ fn integrity_settings(monitor: &Monitor, watched: &Watched<'_>) -> Result<(Vec<u
         let error = error!("the watched kernel's `text_offset` is not a whole page");
         return Err(error.at(&monitor.payload_place));
     }
-    Ok((map.settings(address, &monitor.rules), map.workspace()))
+    let mut settings = map.settings(address, &monitor.rules);
+    if let Program::Image { bytes, .. } = watched.kernel
+        && let Some(parts) = parts
+        && map.has_modules()
+        && !monitor.rules.skips(Check::ModuleFiles)
+    {
+        let erratum = !model.hardware.board.free_of_erratum_843419;
+        settings.extend(modules::catalogue(
+            monitor,
+            watched.plan,
+            (bytes, &map),
+            erratum,
+            parts,
+        )?);
+    }
+    Ok((settings, map.workspace()))
 }
 
 /// A configuration whose workspace is all the RAM of `domain` that `settings` bytes leave.

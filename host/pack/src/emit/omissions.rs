@@ -68,7 +68,7 @@ fn of_kernel(watchers: &[&Monitor]) -> Omissions {
     }
     let rules = || watchers.iter().map(|monitor| &monitor.rules);
     for (_, check) in Check::ALL {
-        let is_skipped = rules().all(|rules| rules.skipped.contains(&check));
+        let is_skipped = rules().all(|rules| rules.skips(check));
         omitted.add_if(is_skipped, of_check(check));
     }
     for feature in Feature::ALL {
@@ -86,6 +86,7 @@ fn of_check(check: Check) -> Omission {
         Check::Registers => Omission::Registers,
         Check::Modules => Omission::Modules,
         Check::ExecutableMemory => Omission::ExecutableMemory,
+        Check::ModuleFiles => Omission::ModuleFiles,
         Check::Processes => Omission::Processes,
     }
 }

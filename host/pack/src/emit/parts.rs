@@ -3,6 +3,7 @@
 //! A part is checked as closely as a file that the user names.
 
 use std::borrow::Cow;
+use std::path::PathBuf;
 
 use bartizan_attestation::AllowList;
 use bartizan_program::program::Program;
@@ -27,6 +28,18 @@ pub trait Parts {
     /// Whether those kernels come with their modules.
     fn has_debian_modules(&self) -> bool {
         true
+    }
+    /// The folder of those modules, if there is one.
+    fn debian_modules(&mut self, _series: &str) -> anyhow::Result<Option<PathBuf>> {
+        Ok(None)
+    }
+    /// What `make` gives, which is slow, and is always the same for one `name`.
+    fn cached(
+        &mut self,
+        _name: &str,
+        make: &dyn Fn() -> anyhow::Result<Vec<u8>>,
+    ) -> anyhow::Result<Vec<u8>> {
+        make()
     }
     /// The device tree at `file` among those that come with a series of Debian kernels.
     fn debian_tree(&mut self, series: &str, file: &str) -> anyhow::Result<Vec<u8>> {

@@ -70,7 +70,7 @@ fn rehearse_kernel(
     };
     for (domain, monitor) in monitors(&model.domains) {
         if monitor.watch == plan.index {
-            monitor::set_up(model, domain, monitor, &watched)?;
+            monitor::set_up(model, domain, monitor, &watched, None)?;
         }
     }
     Ok(())

@@ -1,11 +1,12 @@
 //! What a `[monitor.NAME]` runs, and what it may see.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bartizan_kernel_map::{DebugInfo, Rules};
 
 use super::payload::Payload;
-use crate::source::Place;
+use crate::source::{Located, Place};
 
 /// What a `[monitor.NAME]` runs.
 pub struct Monitor {
@@ -39,6 +40,8 @@ pub struct Monitor {
     pub(crate) has_default_memory: bool,
     /// The types and variables of the watched kernel, if the system file names a file of them.
     pub(crate) debug_info: Option<DebugInfo>,
+    /// The files and folders of modules that the system file names, if it has the key.
+    pub(crate) module_files: Option<Vec<Located<PathBuf>>>,
     pub(crate) payload_place: Place,
 }
 

@@ -1,5 +1,7 @@
 //! Reads the keys of a `[monitor.NAME]` that only `kernel-integrity` has.
 
+use std::path::PathBuf;
+
 use bartizan_abi::integrity::{Check, Feature, MAX_EXPECTED_MODULES, ModuleName, Permission};
 use bartizan_kernel_map::{DebugInfo, Rules};
 use bartizan_program::compression;
@@ -8,11 +10,11 @@ use super::document::{Entry, Table};
 use super::files::file_within;
 use crate::error::{Error, Result, error};
 use crate::model::KERNEL_INTEGRITY;
-use crate::source::Source;
+use crate::source::{Located, Source};
 use crate::units::GIB;
 
 /// The first four are in the order of [`Feature::ALL`].
-pub(super) const KEYS: [&str; 7] = [
+pub(super) const KEYS: [&str; 8] = [
     "function_tracing",
     "kprobes",
     "bpf",
@@ -20,6 +22,7 @@ pub(super) const KEYS: [&str; 7] = [
     "expected_modules",
     "skip",
     "debug_info",
+    "module_files",
 ];
 /// A distribution's `vmlinux` can be over the limit for other files. None of it goes into the
 /// image.
@@ -76,6 +79,22 @@ pub(super) fn debug_info(table: &Table<'_>, source: &Source) -> Result<Option<De
         let context = format!("cannot use {}", entry.text()?);
         info.map_err(|error| error.context(context))
     })
+}
+
+/// The files and folders that `module_files` names. They are read when the system is packed.
+pub(super) fn module_files(
+    table: &Table<'_>,
+    source: &Source,
+) -> Result<Option<Vec<Located<PathBuf>>>> {
+    let path = |item: &Entry<'_>| {
+        let path = source.input(item.text()?);
+        match path.metadata() {
+            Ok(_) => Ok(item.locate(path)),
+            Err(cause) => Err(error!("cannot read {}: {cause}", path.display())
+                .help("paths start from the system file's folder")),
+        }
+    };
+    table.optional("module_files", |list| each(list, path))
 }
 
 /// The check without which the use of `feature` goes unseen.

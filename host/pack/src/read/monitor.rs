@@ -84,7 +84,16 @@ pub(super) fn monitor(
     let settings = settings(&table, is_built_in, source);
     let rules = integrity::rules(&table, is_built_in);
     let debug_info = integrity::debug_info(&table, source);
-    all!(access, version, enforces, settings, rules, debug_info);
+    let module_files = integrity::module_files(&table, source);
+    all!(
+        access,
+        version,
+        enforces,
+        settings,
+        rules,
+        debug_info,
+        module_files
+    );
 
     let base = base_index(earlier);
     let monitor = Monitor {
@@ -101,6 +110,7 @@ pub(super) fn monitor(
         settings,
         rules,
         debug_info,
+        module_files,
         file,
         has_default_memory: memory.is_none(),
         payload_place: payload.place,

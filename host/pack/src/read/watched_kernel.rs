@@ -17,7 +17,7 @@ use crate::units::MIB;
 /// larger one more.
 const MEMORY_FOR_6_1: u64 = 36 * MIB;
 const MEMORY_FOR_LATER: u64 = 44 * MIB;
-/// For the copies of modules' code.
+/// For the catalogue of modules, and the copies of those that are loaded.
 const MEMORY_FOR_MODULES: u64 = 8 * MIB;
 /// For a payload of the user's own.
 const MEMORY_FOR_FILE: u64 = 4 * MIB;
@@ -54,12 +54,31 @@ pub(crate) fn kernel_map(
         Program::Image { bytes, linux, .. } if *linux => {
             let map = KernelMap::parse_with(bytes, monitor.debug_info.as_ref())
                 .map_err(|cause| error!("{cause}"));
-            map.and_then(|map| check_rules(&map, &monitor.rules).map(|()| map))
+            map.and_then(|map| {
+                check_rules(&map, &monitor.rules)?;
+                check_module_files(&map, monitor, watched)?;
+                Ok(map)
+            })
         }
         _ => Err(error!("its kernel is not a Linux Image")),
     };
     let context = format!("{KERNEL_INTEGRITY} cannot watch `{}`", watched.name);
     map.map_err(|error| error.context(context).at(&monitor.payload_place))
+}
+
+/// Refuses a kernel of the user's own whose modules have not been thought of, since the first one that
+/// it loaded would end in a quarantine.
+fn check_module_files(map: &KernelMap, monitor: &Monitor, watched: &Domain) -> Result<()> {
+    let is_own = watched
+        .guest()
+        .is_some_and(|it| matches!(*it.kernel, Kernel::File(_)));
+    let is_checked = map.has_modules() && !monitor.rules.skips(Check::ModuleFiles);
+    if is_own && is_checked && monitor.module_files.is_none() {
+        return Err(error!("its kernel can load modules, and their files are not named").help(
+            r#"give the monitor module_files = ["lib/modules/RELEASE"], or [] if it loads none; or, to do without, write skip = ["module-files"]"#,
+        ));
+    }
+    Ok(())
 }
 
 /// Refuses to leave out a check unless the system file says so.

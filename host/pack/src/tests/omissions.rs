@@ -45,9 +45,10 @@ fn each_key_that_switches_a_check_off_is_named() {
         (
             "= 3",
             &format!("= 3\n{all_checks}"),
-            "mappings registers modules executable-memory processes",
+            "mappings registers modules module-files executable-memory processes",
         ),
         ("= 3", "= 3\nfunction_tracing = 'allow'", "function-tracing"),
+        ("= 3", "= 3\nskip = 'module-files'", "module-files"),
         ("= 3", "= 3\nkprobes = 'report'", "kprobes"),
         ("[monitor", guest, "guest-linux"),
     ] {

@@ -5,7 +5,7 @@ use std::fmt::Arguments;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use bartizan_abi::integrity::{self, Feature, Header, ModuleText, NOP, Site};
+use bartizan_abi::integrity::{self, Check, Feature, Header, ModuleText, NOP, Site};
 use bartizan_payload::{ControlRegisters, Finding, Memory, Order, PAGE, Span, Watched};
 use zerocopy::FromZeros;
 
@@ -45,7 +45,7 @@ pub fn header() -> Header {
         sites: SITES.len() as u32,
         watched: Span::new(START, SIZE),
         code_size: PAGE as u32,
-        checks: !0,
+        checks: !Check::ModuleFiles.bit(),
         permissions: [0, 0, 2, 2],
         vectors: [0x800, 0x800],
         ..Header::new_zeroed()
@@ -70,6 +70,12 @@ pub fn header() -> Header {
         size: 152,
     };
     m.jump_labels = [160, 168];
+    m.data = [192, 208, 224].map(|base| ModuleText {
+        base,
+        size: base + 8,
+    });
+    m.per_cpu = 240;
+    m.image_size = SIZE;
     let a = &mut header.areas;
     a.trees = VARIABLES + 32;
     a.start = 24;
@@ -261,6 +267,20 @@ impl Kernel {
         self.link(module, self.text + layout.head);
         self.set_tree(module + layout.node_links[0]);
         module
+    }
+
+    /// Gives `module` that many pages of one of its kinds of data. All but the first are one page.
+    pub fn add_region(&self, module: u64, kind: usize, pages: u64, rights: u64) -> u64 {
+        let start = self.text + (2 << 20) * (1 + kind as u64);
+        let [first, rest] = [(); 2].map(|()| self.new_page());
+        for number in 0..pages {
+            let page = if number == 0 { first } else { rest };
+            self.map(start + number * PAGE, page | rights);
+        }
+        let fields = header().modules.data[kind];
+        self.write(module + fields.base, start);
+        self.write(module + fields.size, pages * PAGE);
+        start
     }
 
     /// Leaves its code mapped, as Linux does for a while.

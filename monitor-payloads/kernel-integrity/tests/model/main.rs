@@ -2,6 +2,7 @@
 //! waits and corrupt structures.
 
 mod evasion;
+mod files;
 mod kernel;
 mod lsm_hooks;
 
@@ -28,7 +29,8 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(header: Header, sites: &[Site], expected: &[ModuleName]) -> Self {
+    fn new(mut header: Header, sites: &[Site], expected: &[ModuleName]) -> Self {
+        header.expected_modules = expected.len() as u64;
         let bytes = [header.as_bytes(), sites.as_bytes(), expected.as_bytes()].concat();
         let mut settings = vec![0; bytes.len() / 8];
         settings.as_mut_bytes().copy_from_slice(&bytes);
@@ -293,16 +295,14 @@ fn an_expected_module_is_let_in_once() {
 }
 
 #[test]
-fn a_module_that_is_too_large_to_copy_is_noticed_once() {
+fn without_files_a_module_that_is_too_large_to_copy_is_a_finding() {
     let mut rig = Rig::watching();
     let (module, _) = rig.module();
     rig.kernel
         .write(module + header().modules.text.size, 1 << 20);
-    rig.says_after(
-        1,
-        "notice: the monitor has too little memory to check module dummy",
-    );
-    assert_eq!(rig.sweeps(LONG), "");
+    for _ in 0..2 {
+        rig.says_after(1, "(dummy: the monitor has too little memory to check it)");
+    }
 }
 
 #[test]
