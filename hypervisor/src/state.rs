@@ -66,6 +66,7 @@ pub fn keeps_run_going(config: &image::Domain) -> bool {
 }
 
 /// Room for all of it. EL2 has no heap and small stacks, so a board's binary has one as a static.
+#[repr(C)]
 pub struct Storage<P: Platform> {
     hypervisor: Once<Hypervisor<P>, Yield>,
     service: Once<ServiceCore<P>, Yield>,
@@ -115,6 +116,7 @@ impl<P: Platform> Storage<P> {
                 spaces.map_err(|error| Unmappable(&system.domains[id.index()], error))?;
             dma_root = dma_root.or(dma);
             let storage = &self.large_parts[id.index()];
+            storage.reset_vgic(&system.domains[id.index()]);
             let new = || Domain::new(system, id, stage2, ram.domain(id), storage, service);
             self.domains[id.index()].call_once(new);
         }
@@ -195,6 +197,11 @@ impl<P: Platform> Storage<P> {
                 firmware,
             }
         }))
+    }
+
+    /// It, once it is built.
+    pub fn get(&self) -> Option<&Hypervisor<P>> {
+        self.hypervisor.get()
     }
 
     /// Waits until another core has built it.

@@ -41,6 +41,8 @@ enum Soak {
     Kernels,
     /// Hundreds of modules are loaded in each of four kernels, and all match their files
     Modules,
+    /// The exhaustive searches of interrupt delivery and stage 2, at their greater depths
+    Interleavings,
     /// Scaling, paging, scheduled checks, policy reloads, attestation and traffic, for 30 minutes
     Everything,
     /// Debian's own root, initramfs and systemd, with the agent installed in them
@@ -69,6 +71,12 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Integrity => (integrity::ROUNDS, &integrity::run),
             Soak::Kernels => (1, &|rounds| kernels::run(rounds, &args.series)),
             Soak::Modules => (1, &|rounds| modules::run(rounds, &args.series)),
+            Soak::Interleavings => (1, &|rounds| {
+                tests(
+                    rounds,
+                    &["--lib", "--", "--ignored", "--show-output", "_at_depth"],
+                )
+            }),
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),
             Soak::Install => (1, &install::run),

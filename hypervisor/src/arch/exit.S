@@ -1,14 +1,14 @@
 // Entering a guest, and EL2's exception vectors.
 //
-// While a guest runs, sp points at run_guest's frame. An interrupt or an HVC first gets a quick
-// handler, around which only the registers that a function may overwrite are saved, in the frame.
+// While a guest runs, sp points at run_guest's frame. An interrupt or a call first gets a quick
+// handler, around which only the registers that a function may overwrite are saved.
 // Whatever that declines, and every other exit, returns from run_guest.
 
 .equ SCRATCH,   0                       // x0 to x18 and x30
 .equ REGISTERS, 160                     // the guest's Registers, then its ListRegisters
 .equ LISTS,     168
-.equ HOST,      176                     // x19 to x30
-.equ FRAME,     272
+.equ HOST,      176                     // x19, x29 and x30; the caller gives up the others
+.equ FRAME,     208
 
 // Stores or loads x2 to x17.
 .macro low_registers op, base
@@ -68,25 +68,30 @@ vectors:
 synchronous:
     stp     x0, x1, [sp, #SCRATCH]
     mrs     x0, esr_el2
+    tbnz    w0, #31, trap               // aborts, among others
     mov     w1, #{HVC_0}
     cmp     w0, w1
-    b.ne    trap
+    b.ne    not_hvc
+call:
     scratch stp
-    ldr     x0, [sp, #SCRATCH]
+    mov     x0, sp
     bl      bartizan_quick_call
     scratch ldp
-    tbnz    x0, #63, declined_call
-    ldr     x1, [sp, #SCRATCH + 8]
+    tbz     w0, #0, declined_call
+    ldp     x0, x1, [sp, #SCRATCH]
     eret
 
 .balign 0x80                            // IRQ, from a guest
 interrupt:
     stp     x0, x1, [sp, #SCRATCH]
-    scratch stp
-    ldr     x0, [sp, #LISTS]
+    ldp     x1, x0, [sp, #REGISTERS]    // and LISTS
+    low_registers stp, x1               // where `trap` would put them
+    stp     x18, x30, [sp, #18 * 8]
     bl      bartizan_quick_interrupt
-    scratch ldp
+    ldr     x1, [sp, #REGISTERS]
+    ldp     x18, x30, [sp, #18 * 8]
     tbz     w0, #31, declined_interrupt
+    low_registers ldp, x1
     ldp     x0, x1, [sp, #SCRATCH]
     eret
 
@@ -131,9 +136,19 @@ system_error:
     mov     x0, #{SYSTEM_ERROR}
     b       trap
 declined_interrupt:
-    mov     w0, w0
     orr     x0, x0, #{INTERRUPT}
-    b       trap
+    b       save_the_rest
+not_hvc:
+    mov     w1, #{SMC_0}
+    cmp     w0, w1
+    b.ne    trap
+    mrs     x0, elr_el2                 // from here on it is an HVC, which returns to the next instruction
+    mrs     x1, spsr_el2
+    add     x0, x0, #4
+    bic     x1, x1, #{PSTATE_SS}
+    msr     elr_el2, x0
+    msr     spsr_el2, x1
+    b       call
 declined_call:
     mov     w0, #{HVC_0}
 
@@ -141,6 +156,7 @@ declined_call:
 trap:
     ldr     x1, [sp, #REGISTERS]
     low_registers stp, x1
+save_the_rest:
     high_registers stp, x1, 19 * 8
     ldp     x2, x3, [sp, #SCRATCH]
     stp     x2, x3, [x1]
@@ -148,7 +164,8 @@ trap:
     mrs     x2, elr_el2
     mrs     x3, spsr_el2
     stp     x2, x3, [x1, #{PC}]
-    high_registers ldp, sp, HOST
+    ldp     x19, x29, [sp, #HOST]
+    ldr     x30, [sp, #HOST + 16]
     add     sp, sp, #FRAME
     ret
 
@@ -162,12 +179,13 @@ take_system_error:
     mov     w0, #0
     ret
 
-// x0 is the guest's Registers and x1 its ListRegisters.
+// x0 is the guest's Registers and x1 its ListRegisters. Unlike a function, it overwrites x20 to x28.
 .globl run_guest
 run_guest:
     sub     sp, sp, #FRAME
     stp     x0, x1, [sp, #REGISTERS]
-    high_registers stp, sp, HOST
+    stp     x19, x29, [sp, #HOST]
+    str     x30, [sp, #HOST + 16]
     ldp     x2, x3, [x0, #{PC}]
     msr     elr_el2, x2
     msr     spsr_el2, x3

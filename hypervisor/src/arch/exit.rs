@@ -13,6 +13,8 @@ pub const HANDLED: u32 = 1 << 31;
 
 /// The syndrome of `HVC #0`.
 const HVC_0: u64 = class::HVC << 26 | 1 << 25;
+/// That of `SMC #0`.
+const SMC_0: u64 = class::SMC << 26 | 1 << 25;
 /// These tell other exits from a syndrome, whose top bits are reserved.
 const INTERRUPT: u64 = 1 << 63;
 const SYSTEM_ERROR: u64 = 1 << 62;
@@ -36,6 +38,8 @@ core::arch::global_asm!(
     include_str!("exit.S"),
     PC = const offset_of!(Registers, pc),
     HVC_0 = const HVC_0,
+    SMC_0 = const SMC_0,
+    PSTATE_SS = const PSTATE_SS,
     INTERRUPT = const INTERRUPT,
     SYSTEM_ERROR = const SYSTEM_ERROR,
     SPARED = const crash::SPARED,
@@ -43,7 +47,6 @@ core::arch::global_asm!(
 );
 
 unsafe extern "C" {
-    fn run_guest(registers: &mut Registers, lists: *const ()) -> u64;
     pub safe fn take_system_error() -> bool;
 }
 
@@ -72,13 +75,24 @@ impl Registers {
     /// interrupt handler gets `lists`.
     #[inline(always)]
     pub fn run(&mut self, lists: &ListRegisters) -> Exit {
+        let exit: u64;
         // SAFETY: `pstate` returns below EL2, where stage 2 keeps the guest off EL2's memory. The
-        // assembly keeps the calling convention, and uses both pointers only until it returns.
-        let exit = unsafe { run_guest(self, core::ptr::from_ref(lists).cast()) };
+        // assembly overwrites only the registers named here, and uses both pointers only until it
+        // returns.
+        unsafe {
+            core::arch::asm!(
+                "bl run_guest",
+                inout("x0") core::ptr::from_mut(self) => exit,
+                in("x1") lists,
+                out("x20") _, out("x21") _, out("x22") _, out("x23") _, out("x24") _,
+                out("x25") _, out("x26") _, out("x27") _, out("x28") _,
+                clobber_abi("C"),
+            )
+        };
         match exit {
-            ..SYSTEM_ERROR => Exit::Trap(Syndrome(exit)),
-            SYSTEM_ERROR => Exit::SystemError,
-            _ => Exit::Interrupt(exit as u32),
+            INTERRUPT.. => Exit::Interrupt(exit as u32),
+            _ if exit & SYSTEM_ERROR != 0 => Exit::SystemError,
+            _ => Exit::Trap(Syndrome(exit)),
         }
     }
 }

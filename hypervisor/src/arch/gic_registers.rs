@@ -23,9 +23,6 @@ macro_rules! writers {
     )*};
 }
 
-/// The most list registers that are used. No Cortex core has more.
-pub const LISTS: usize = 4;
-
 /// Reads.
 pub mod read {
     readers! {

@@ -26,6 +26,13 @@ pub(super) fn vmid(domain: DomainId) -> u64 {
     domain.index() as u64 + 1
 }
 
+impl Cpu {
+    /// The domain whose stage 2 this core uses. A pager's worker is in none.
+    pub fn running_domain() -> Option<DomainId> {
+        DomainId::new((VTTBR_EL2.read(VTTBR_EL2::VMID) as usize).wrapping_sub(1))
+    }
+}
+
 impl Tlb for Cpu {
     fn use_stage2(domain: DomainId, root: PhysAddr) {
         VTTBR_EL2.set(VTTBR_EL2::VMID.val(vmid(domain)).value | root.0);

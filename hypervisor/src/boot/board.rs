@@ -8,9 +8,10 @@ use crate::arch::mmio::MmioDevice;
 use crate::arch::{self, Cpu};
 use crate::config::firmware::Firmware;
 use crate::drivers::{GicDriver, Serial, Smmu};
-use crate::hypercall::psci;
+use crate::hypercall;
 use crate::ids::CoreId;
 use crate::platform::{Platform, Processor};
+use crate::state::Storage;
 use crate::vcpu;
 use crate::vgic::ListRegisters;
 
@@ -99,10 +100,13 @@ pub fn quick_interrupt<B: Board>(lists: &ListRegisters) -> u32 {
     left.unwrap_or(arch::HANDLED)
 }
 
-/// Likewise for `HVC #0`. It answers a call that needs no state, or declines with a negative number.
+/// Likewise for `HVC #0` and `SMC #0`, with the guest's first registers. False if it leaves the call.
 #[inline(always)]
-pub fn quick_call(function: u64) -> i64 {
-    psci::constant(function as u32).unwrap_or(-1)
+pub fn quick_call<B: Board>(storage: &Storage<Hardware<B>>, x: &mut [u64; 4]) -> bool {
+    hypercall::try_answer(x, |vcpu| {
+        let domain = Cpu::running_domain()?;
+        storage.get()?.scaler.lock().vcpu_state(domain, vcpu)
+    })
 }
 
 /// Makes a hypervisor binary for a [`Board`].
@@ -143,8 +147,8 @@ macro_rules! entry {
             }
 
             #[unsafe(no_mangle)]
-            extern "C" fn bartizan_quick_call(function: u64) -> i64 {
-                boot::quick_call(function)
+            extern "C" fn bartizan_quick_call(x: &mut [u64; 4]) -> bool {
+                boot::quick_call::<$board>(&STORAGE, x)
             }
 
             #[panic_handler]

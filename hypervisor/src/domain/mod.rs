@@ -18,6 +18,7 @@ use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::{MESSAGE_MAX, reset};
 use bartizan_abi::image::{self, MAX_CORES, MAX_MONITORS, PAGE, Span, System, role};
 use heapless::{Deque, Vec};
+use spin::once::Once;
 
 use self::download::DownloadStore;
 pub use self::service_core::ServiceCore;
@@ -25,8 +26,8 @@ pub use self::shared_scaler::{CoreFlags, LockedScaler, SharedScaler};
 pub use self::signals::{Signal, Signals};
 pub use self::table::Domains;
 use crate::access::{Permit, may};
-use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr};
-use crate::lock::{BusyLock, Lock};
+use crate::ids::{DomainId, GuestAddr, PhysAddr};
+use crate::lock::{BusyLock, Lock, Yield};
 use crate::memory::GuestRam;
 use crate::memory::tables::Tables;
 use crate::platform::Platform;
@@ -47,6 +48,8 @@ pub struct Domain<P: Platform> {
     pub measurer: AtomicU8,
     /// What the boot image says about it.
     pub config: &'static image::Domain,
+    /// Its interrupt controller.
+    pub vgic: &'static BusyLock<Vgic>,
     /// How many virtual cores it has.
     pub vcpus: usize,
     /// What other domains' cores have left for its own to do.
@@ -65,8 +68,6 @@ pub struct Domain<P: Platform> {
     pub monitors: Vec<DomainId, MAX_MONITORS>,
     /// What each port is for, by its number.
     pub port_list: Vec<Port, MAX_PORTS>,
-    /// Its interrupt controller.
-    pub vgic: BusyLock<Vgic>,
     /// Its address space.
     pub stage2: Lock<Tables<'static>>,
     /// What it has yet to take, if it is a monitor. The oldest are kept.
@@ -89,6 +90,7 @@ pub struct DomainStorage<P: Platform> {
     pub vcpus: [Lock<Option<VcpuState<P>>>; MAX_CORES],
     /// Its console output, and the hypervisor's lines about it.
     pub tx_queue: Lock<TxQueue>,
+    vgic: Once<BusyLock<Vgic>, Yield>,
 }
 
 impl<P: Platform> DomainStorage<P> {
@@ -98,7 +100,17 @@ impl<P: Platform> DomainStorage<P> {
             buffer: Lock::new(MessageBuffer([0; _])),
             vcpus: [const { Lock::new(None) }; _],
             tx_queue: Lock::new(TxQueue::new()),
+            vgic: Once::new(),
         }
+    }
+
+    /// Resets the interrupt controller, with the domain's physical interrupts. The first call builds
+    /// it, in a stack frame that is gone before the domain's own is needed.
+    #[inline(never)]
+    pub fn reset_vgic(&self, config: &image::Domain) {
+        let vgic = self.vgic.call_once(|| BusyLock::new(Vgic::default()));
+        vgic.lock()
+            .reset(P::GIC, config.vcpus(), &config.interrupts);
     }
 }
 
@@ -158,7 +170,8 @@ impl Protected {
 }
 
 impl<P: Platform> Domain<P> {
-    /// Domain `id` of `system`, before its first boot. This resets its physical interrupts.
+    /// Domain `id` of `system`, before its first boot. Its interrupt controller has been
+    /// [reset](DomainStorage::reset_vgic).
     pub fn new(
         system: &'static System,
         id: DomainId,
@@ -185,7 +198,7 @@ impl<P: Platform> Domain<P> {
             monitors: DomainId::all(system.domains.len())
                 .filter(watches)
                 .collect(),
-            vgic: BusyLock::new(Self::fresh_vgic(config)),
+            vgic: storage.vgic.wait(),
             stage2: Lock::new(stage2),
             alarms: Lock::default(),
             downloads: Lock::default(),
@@ -193,15 +206,6 @@ impl<P: Platform> Domain<P> {
             ports: Lock::new(Ports::new(port_list.len())),
             port_list,
         }
-    }
-
-    fn fresh_vgic(config: &image::Domain) -> Vgic {
-        let first = config
-            .cores
-            .first()
-            .and_then(|&core| CoreId::new(core.into()));
-        let anchor = first.unwrap_or_default();
-        Vgic::new(P::GIC, config.vcpus(), anchor, &config.interrupts)
     }
 
     /// Whether it is the base domain.
@@ -243,11 +247,11 @@ impl<P: Platform> Domain<P> {
         self.signals.raise(P::GIC, signal);
     }
 
-    /// Drives an emulated device's interrupt line. The caller holds the device's lock, so that
-    /// changes of level arrive in order.
-    pub fn drive_line(&self, intid: u32, high: bool) {
+    /// Drives an emulated device's interrupt line. The caller runs the domain, and holds the device's
+    /// lock, so that changes of level arrive in order.
+    pub fn drive_line(&self, lists: &mut ListRegisters, intid: u32, high: bool) {
         if let Some(intid) = Intid::shared(intid) {
-            self.vgic.lock().set_line(P::GIC, intid, high);
+            self.vgic.lock().set_line(P::GIC, lists, intid, high);
         }
     }
 
@@ -270,8 +274,6 @@ impl<P: Platform> Domain<P> {
         self.uart.lock().reset();
         self.ports.lock().reset();
         self.measurer.store(measurer::AWAITED, Ordering::Relaxed);
-        // Locked first, so that no core hands the old distributor an interrupt that was just reset.
-        let mut vgic = self.vgic.lock();
-        *vgic = Self::fresh_vgic(self.config);
+        self.storage.reset_vgic(self.config);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! It assumes that the firmware has put every interrupt in group 1, if there is a secure side. EL2
 //! maps its registers as Device-nGnRE, so the accesses to one block stay in order with no barrier.
-//! That does not order them against RAM, which is why a kick has one.
+//! That does not order them against RAM, which is why an SGI has one.
 
 use aarch64_cpu::asm::barrier::{ISHST, dsb};
 use bartizan_abi::image::{PAGE, Span};
@@ -10,7 +10,7 @@ use tock_registers::register_bitfields;
 
 use super::*;
 use crate::ids::VcpuId;
-use crate::vgic::{Entry, Version, v2};
+use crate::vgic::{Entry, LISTS, Version, v2};
 
 const GICD_IIDR: usize = 0x008;
 const GICD_ITARGETSR: usize = 0x800;
@@ -61,24 +61,25 @@ pub struct GicV2 {
 
 impl GicV2 {
     fn list(slot: usize) -> usize {
-        GICH_LR + 4 * (slot % 16)
-    }
-
-    /// QEMU's model names no product, unlike a real GIC.
-    fn is_qemus(&self) -> bool {
-        u64::from(self.distributor.read(GICD_IIDR)) == v2::IMPLEMENTER
+        GICH_LR + 4 * (slot % LISTS)
     }
 }
 
 impl Gic for GicV2 {
     const VERSION: Version = Version::V2;
 
-    fn change(&self, _: CoreId, bank: usize, mask: u32, change: Change) {
-        self.distributor.write(change as usize + 4 * bank, mask);
+    #[inline(always)]
+    fn change(&self, core: CoreId, bank: usize, mask: u32, change: Change) {
+        self.distributor.write(gicd::word(change, bank), mask);
+        if change == Change::Disable {
+            // The write has arrived once this returns, and so before any later read of GICC_IAR.
+            self.state(core, bank, change);
+        }
     }
 
-    fn pending(&self, _: CoreId, bank: usize) -> u32 {
-        self.distributor.read(Change::Pend as usize + 4 * bank)
+    #[inline(always)]
+    fn state(&self, _: CoreId, bank: usize, change: Change) -> u32 {
+        self.distributor.read(gicd::word(change, bank))
     }
 
     fn set_edge(&self, intid: Intid, edge: bool) {
@@ -90,31 +91,23 @@ impl Gic for GicV2 {
             .write_sized(GICD_ITARGETSR + intid.index(), 1u8 << core.index());
     }
 
-    /// QEMU's model knows that it is active only for the core that took it, so another could too.
-    fn spread_active(&self, intid: Intid) {
-        if self.is_qemus() {
-            let register = Change::Activate as usize + 4 * intid.bank();
-            let active = self.distributor.read(register) & intid.bit();
-            self.distributor.write(register, active);
-        }
-    }
-
-    fn kick(&self, core: CoreId) {
-        // The kicked core has to see what it is kicked about.
+    #[inline(always)]
+    fn send_sgi(&self, core: CoreId, intid: Intid) {
+        // That core has to see what it is interrupted for.
         dsb(ISHST);
         let request =
-            v2::Sgir::CPUTargetList.val(1 << core.index()) + v2::Sgir::SGIINTID.val(KICK.0.into());
+            v2::Sgir::CPUTargetList.val(1 << core.index()) + v2::Sgir::SGIINTID.val(intid.0.into());
         self.distributor.write(v2::SGIR, request.value);
     }
 
     fn list_count(&self) -> usize {
         let count = Vtr::ListRegs.read(self.control.read(GICH_VTR)) as usize + 1;
-        count.min(16)
+        count.min(LISTS)
     }
 
     #[inline(always)]
     fn vacant(&self) -> u32 {
-        self.control.read(GICH_ELRSR)
+        self.control.read(GICH_ELRSR) % (1 << LISTS)
     }
 
     #[inline(always)]
@@ -245,7 +238,8 @@ impl Controller for GicV2 {
     }
 
     fn misses_linked_ends(&self) -> bool {
-        self.is_qemus()
+        // QEMU's model names no product, unlike a real GIC.
+        u64::from(self.distributor.read(GICD_IIDR)) == v2::IMPLEMENTER
     }
 
     fn guest_has_eoimode1(&self) -> bool {

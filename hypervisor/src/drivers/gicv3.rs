@@ -10,11 +10,11 @@ use tock_registers::register_bitfields;
 
 use super::*;
 use crate::arch::Cpu;
-use crate::arch::gic_registers::{LISTS, read, write};
+use crate::arch::gic_registers::{read, write};
 use crate::ids::VcpuId;
 use crate::platform::Processor;
 use crate::vgic::v3::{SGI_FRAME, Sgir};
-use crate::vgic::{Entry, Version};
+use crate::vgic::{Entry, LISTS, Version};
 
 const GICD_IROUTER: usize = 0x6000;
 const GICR_CTLR: usize = 0x00;
@@ -101,17 +101,17 @@ impl GicV3 {
 impl Gic for GicV3 {
     const VERSION: Version = Version::V3;
 
+    #[inline(always)]
     fn change(&self, core: CoreId, bank: usize, mask: u32, change: Change) {
-        self.frame(core, bank)
-            .write(change as usize + 4 * bank, mask);
+        self.frame(core, bank).write(gicd::word(change, bank), mask);
         if change == Change::Disable {
             self.settle(core, bank);
         }
     }
 
-    fn pending(&self, core: CoreId, bank: usize) -> u32 {
-        self.frame(core, bank)
-            .read(Change::Pend as usize + 4 * bank)
+    #[inline(always)]
+    fn state(&self, core: CoreId, bank: usize, change: Change) -> u32 {
+        self.frame(core, bank).read(gicd::word(change, bank))
     }
 
     fn set_edge(&self, intid: Intid, edge: bool) {
@@ -123,10 +123,11 @@ impl Gic for GicV3 {
             .write_sized(GICD_IROUTER + 8 * intid.index(), core.index() as u64);
     }
 
-    fn kick(&self, core: CoreId) {
-        // The kicked core has to see what it is kicked about.
+    #[inline(always)]
+    fn send_sgi(&self, core: CoreId, intid: Intid) {
+        // That core has to see what it is interrupted for.
         dsb(ISHST);
-        let request = Sgir::TargetList.val(1 << core.index()) + Sgir::INTID.val(KICK.0.into());
+        let request = Sgir::TargetList.val(1 << core.index()) + Sgir::INTID.val(intid.0.into());
         write::icc_sgi1r_el1(request.value);
         // The SGI is sure to be sent only after this.
         isb(SY);

@@ -18,7 +18,7 @@ pub use self::smmu::Smmu;
 use crate::arch::mmio::MmioDevice;
 use crate::ids::CoreId;
 use crate::lock::Lock;
-use crate::platform::gic::{Controller, InterfaceState, KICK, Priority};
+use crate::platform::gic::{Controller, InterfaceState, Priority};
 use crate::vgic::{Change, Gic, Intid, Maintenance};
 
 /// What only the boot needs of an interrupt controller.
@@ -51,6 +51,12 @@ mod gicd {
     pub const IGROUPR: usize = 0x080;
     pub const IPRIORITYR: usize = 0x400;
     pub const ICFGR: usize = 0xC00;
+
+    /// A bank's word in an array of set or clear registers.
+    #[inline(always)]
+    pub fn word(change: super::Change, bank: usize) -> usize {
+        change as usize + 4 * (bank % 32)
+    }
 }
 
 fn hypervisor_control(maintenance: Maintenance) -> u32 {

@@ -17,7 +17,7 @@ use crate::config::validate::{Extent, Validated};
 use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr, VcpuId};
 use crate::memory::PhysicalMemory;
 use crate::platform::features::IdRegisters;
-use crate::platform::gic::{Controller, InterfaceState, KICK, Priority};
+use crate::platform::gic::{Controller, InterfaceState, Priority};
 use crate::platform::syndrome::{Encoding, Syndrome, class};
 use crate::platform::*;
 use crate::vgic::{Change, Entry, Gic, Intid, ListRegisters, Maintenance, Version};
@@ -428,7 +428,7 @@ impl Gic for Fake {
         }
     }
 
-    fn pending(&self, _: CoreId, _: usize) -> u32 {
+    fn state(&self, _: CoreId, _: usize, _: Change) -> u32 {
         0
     }
 
@@ -436,8 +436,8 @@ impl Gic for Fake {
 
     fn route(&self, _: Intid, _: CoreId) {}
 
-    fn kick(&self, core: CoreId) {
-        hardware(|hardware| hardware.pending[core.index()].push_back(KICK.0.into()));
+    fn send_sgi(&self, core: CoreId, intid: Intid) {
+        hardware(|hardware| hardware.pending[core.index()].push_back(intid.0.into()));
         record(Event::Kick(core.index()));
     }
 

@@ -12,12 +12,12 @@ mod tests;
 use bartizan_abi::call::{self, Error};
 use bartizan_abi::image::Span;
 use bartizan_abi::{measure, policy};
-use bartizan_domain_scaler::Halt;
+use bartizan_domain_scaler::{Halt, State};
 
 use self::psci::Effect;
 use crate::access::may;
 use crate::domain::{Domain, SharedScaler};
-use crate::ids::GuestAddr;
+use crate::ids::{GuestAddr, VcpuId};
 use crate::ipc::{channel, mailbox};
 use crate::memory::locate;
 use crate::platform::syndrome::{Syndrome, class};
@@ -43,7 +43,21 @@ pub enum Next {
     LoadPolicy(LoadRequest),
 }
 
-/// Handles the call that `domain` has just trapped with.
+/// The quick path for calls: answers a query of PSCI's or SMCCC's in `x0` to `x3`, and leaves any other
+/// call alone. `state` is as for [`psci::query`].
+#[inline(always)]
+pub fn try_answer(x: &mut [u64; 4], state: impl FnOnce(VcpuId) -> Option<State>) -> bool {
+    let function = x[0] as u32;
+    match (psci::query(function, [x[1], x[2]], state), function) {
+        (Some(answer), _) => x[0] = answer as u64,
+        (None, call::GET_UID) => *x = call::UID.map(u64::from),
+        (None, call::GET_REVISION) => x[..2].copy_from_slice(&call::REVISION.map(u64::from)),
+        _ => return false,
+    }
+    true
+}
+
+/// Handles the call that `domain` has just trapped with, which [`try_answer`] has left.
 #[inline(always)]
 pub fn handle<P: Platform>(
     hv: &Hypervisor<P>,
@@ -62,8 +76,6 @@ pub fn handle<P: Platform>(
     let x3 = registers.get(3);
     let result = match function {
         _ if syndrome.immediate() != 0 => Err(Error::NotSupported),
-        call::GET_UID => Ok(return_words(registers, &call::UID)),
-        call::GET_REVISION => Ok(return_words(registers, &call::REVISION)),
 
         call::MAILBOX_RECEIVE => mailbox::receive(caller, GuestAddr(x1), x2),
         call::MAILBOX_SEND => mailbox::send(caller, GuestAddr(x1), x2),
@@ -170,12 +182,4 @@ fn control_call<P: Platform>(
     let length = control::respond(hv, domain, buffer, length as usize).min(room as usize);
     own.write(at, &buffer.0[..length])?;
     Ok(length as u64)
-}
-
-/// Puts `words` in the first registers, and returns the first.
-fn return_words(registers: &mut impl Registers, words: &[u32]) -> u64 {
-    for (index, &word) in words.iter().enumerate() {
-        registers.set(index, word.into());
-    }
-    registers.get(0)
 }

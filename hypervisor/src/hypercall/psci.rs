@@ -55,13 +55,44 @@ pub enum Effect {
     Halt(Halt),
 }
 
-/// Answers the calls that depend on neither arguments nor state.
+/// Answers the calls that change nothing. `state` says how one of the caller's virtual cores is, if
+/// it has that one.
 #[inline(always)]
-pub fn constant(function: u32) -> Option<i64> {
-    match function {
-        VERSION | SMCCC_VERSION => Some(VERSION_1_1),
-        MIGRATE_INFO_TYPE => Some(NO_TRUSTED_OS),
-        _ => None,
+pub fn query(
+    function: u32,
+    [first, second]: [u64; 2],
+    state: impl FnOnce(VcpuId) -> Option<State>,
+) -> Option<i64> {
+    Some(match function {
+        VERSION | SMCCC_VERSION => VERSION_1_1,
+        MIGRATE_INFO_TYPE => NO_TRUSTED_OS,
+        FEATURES => match narrow(first as u32) {
+            VERSION..=AFFINITY_INFO | SYSTEM_OFF..=FEATURES => SUCCESS,
+            MIGRATE_INFO_TYPE | SYSTEM_RESET2 | SMCCC_VERSION => SUCCESS,
+            _ => NOT_SUPPORTED,
+        },
+        SMCCC_ARCH_FEATURES => match first as u32 {
+            SMCCC_VERSION | SMCCC_ARCH_FEATURES => SUCCESS,
+            _ => NOT_SUPPORTED,
+        },
+        _ if function & !SMC64 == AFFINITY_INFO => {
+            let target = VcpuId::new(argument(function, first) as usize);
+            match target.filter(|_| second as u32 == 0).and_then(state) {
+                Some(State::On) => 0,
+                Some(State::Off) => 1,
+                Some(State::Starting) => 2,
+                None => INVALID_PARAMETERS,
+            }
+        }
+        _ => return None,
+    })
+}
+
+/// A register, cut to the width of `function`'s arguments.
+fn argument(function: u32, register: u64) -> u64 {
+    match function & SMC64 {
+        0 => register & u64::from(u32::MAX),
+        _ => register,
     }
 }
 
@@ -73,7 +104,7 @@ fn narrow(function: u32) -> u32 {
     }
 }
 
-/// Handles a call from `domain`, which has this `ram`.
+/// Handles a call that is no [`query`] from `domain`, which has this `ram`.
 #[inline(always)]
 pub fn call(
     scaler: &mut Cores,
@@ -82,12 +113,7 @@ pub fn call(
     function: u32,
     arguments: [u64; 3],
 ) -> Effect {
-    let width = if function & SMC64 == 0 {
-        u32::MAX.into()
-    } else {
-        u64::MAX
-    };
-    let [first, second, third] = arguments.map(|argument| argument & width);
+    let [first, second, third] = arguments.map(|register| argument(function, register));
     let target =
         VcpuId::new(first as usize).and_then(|vcpu| Some((vcpu, scaler.vcpu_state(domain, vcpu)?)));
 
@@ -115,26 +141,11 @@ pub fn call(
                 Err(_) => DENIED,
             },
         },
-        AFFINITY_INFO => match (target, second as u32) {
-            (Some((_, State::On)), 0) => 0,
-            (Some((_, State::Off)), 0) => 1,
-            (Some((_, State::Starting)), 0) => 2,
-            _ => INVALID_PARAMETERS,
-        },
         SYSTEM_OFF => return Effect::Halt(Halt::PowerOff),
         SYSTEM_RESET => return Effect::Halt(Halt::Restart),
         SYSTEM_RESET2 if first as u32 == WARM_RESET => return Effect::Halt(Halt::Restart),
         SYSTEM_RESET2 => INVALID_PARAMETERS,
-        FEATURES => match narrow(first as u32) {
-            VERSION..=AFFINITY_INFO | SYSTEM_OFF..=FEATURES => SUCCESS,
-            MIGRATE_INFO_TYPE | SYSTEM_RESET2 | SMCCC_VERSION => SUCCESS,
-            _ => NOT_SUPPORTED,
-        },
-        SMCCC_ARCH_FEATURES => match first as u32 {
-            SMCCC_VERSION | SMCCC_ARCH_FEATURES => SUCCESS,
-            _ => NOT_SUPPORTED,
-        },
-        _ => constant(function).unwrap_or(NOT_SUPPORTED),
+        _ => NOT_SUPPORTED,
     })
 }
 
@@ -150,6 +161,10 @@ mod tests {
     const STARTED: Effect = Effect::Started(Wake(CoreSet(1 << 3)));
 
     fn ask(scaler: &mut Cores, function: u32, arguments: [u64; 3]) -> Effect {
+        let state = |vcpu| scaler.vcpu_state(DomainId::FIRST, vcpu);
+        if let Some(answer) = query(function, [arguments[0], arguments[1]], state) {
+            return Effect::Return(answer);
+        }
         call(
             scaler,
             DomainId::FIRST,

@@ -33,12 +33,12 @@ fn status(rig: &Rig, domain: usize) -> Status {
 fn only_an_smc_is_skipped_and_only_immediate_zero_is_a_call() {
     let rig = Rig::new();
     for (class, immediate, pc, x0) in [
-        (class::HVC, 0, 0, call::UID[0].into()),
-        (class::SMC, 0, 4, call::UID[0].into()),
+        (class::HVC, 0, 0, Error::Denied as u64),
+        (class::SMC, 0, 4, Error::Denied as u64),
         (class::SMC, 1, 4, Error::NotSupported as u64),
     ] {
         let mut context = FakeContext::default();
-        context.set(0, call::GET_UID.into());
+        context.set(0, call::SLEEP.into());
         handle(
             rig.hv,
             rig.domain(BASE),

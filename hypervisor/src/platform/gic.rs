@@ -8,10 +8,6 @@ use bartizan_abi::image::Span;
 use crate::ids::CoreId;
 use crate::vgic::{Change, Gic, Intid};
 
-/// The SGI that brings a core into EL2.
-pub const KICK: Intid = Intid(0);
-/// The virtual CPU interface's maintenance interrupt.
-pub const MAINTENANCE: Intid = Intid(25);
 /// The EL2 timer's interrupt.
 pub const EL2_TIMER: Intid = Intid(26);
 /// From here up, an acknowledged number means that no interrupt was pending.
@@ -32,7 +28,7 @@ pub struct InterfaceState {
 pub enum Priority {
     /// The hypervisor's timer and devices.
     Own = 0x80,
-    /// Kicks and maintenance.
+    /// Other cores' SGIs, and maintenance.
     Request = 0xA0,
     /// Guests' timers and devices.
     Guest = 0xC0,

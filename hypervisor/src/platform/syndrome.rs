@@ -123,11 +123,36 @@ impl Syndrome {
     /// The transfer, if this is a fully described load or store that found nothing mapped.
     #[inline(always)]
     pub fn transfer(self) -> Option<Transfer> {
-        let wanted =
+        self.matches(Self::emulable()).then_some(Transfer(self.0))
+    }
+
+    /// Likewise, if an instruction of 32 bits moves a word and extends no sign. It comes with itself,
+    /// in a form where the compiler knows that.
+    #[inline(always)]
+    pub fn word_transfer(self) -> Option<(Self, Transfer)> {
+        let word = Abort::SAS.val(2) + Abort::SSE::CLEAR;
+        let (mask, value) = Self::emulable();
+        let wanted = (
+            mask | word.mask() | Esr::IL::SET.value,
+            value | word.value | Esr::IL::SET.value,
+        );
+        let known = self.0 & !wanted.0 | wanted.1;
+        self.matches(wanted)
+            .then_some((Self(known), Transfer(known)))
+    }
+
+    /// The mask and the value that make it a transfer.
+    #[inline(always)]
+    fn emulable() -> (u64, u64) {
+        let abort =
             Abort::ISV::SET + Abort::STATUS::Translation + Abort::S1PTW::CLEAR + Abort::CM::CLEAR;
         let class = Esr::EC.val(class::DATA_ABORT);
-        let matches = self.0 & (wanted.mask() | class.mask()) == wanted.value | class.value;
-        matches.then_some(Transfer(self.0))
+        (abort.mask() | class.mask(), abort.value | class.value)
+    }
+
+    #[inline(always)]
+    fn matches(self, (mask, value): (u64, u64)) -> bool {
+        self.0 & mask == value
     }
 
     /// For a data abort, the transfer, if it is a fully described store.
@@ -177,12 +202,14 @@ impl Syndrome {
             .into()
     }
 
-    /// For a system register, whether this is a write to `encoding`.
+    /// Whether this is a write to the system register `encoding`.
     #[inline(always)]
     pub fn writes(self, (op0, op1, crn, crm, op2): Encoding) -> bool {
         use SystemRegister::*;
         let name = Op0.val(op0.into()) + Op1.val(op1.into()) + Op2.val(op2.into());
-        (name + CRn.val(crn.into()) + CRm.val(crm.into()) + Direction::CLEAR).matches_all(self.0)
+        let write = name + CRn.val(crn.into()) + CRm.val(crm.into()) + Direction::CLEAR;
+        let class = Esr::EC.val(class::SYSTEM_REGISTER);
+        self.matches((write.mask() | class.mask(), write.value | class.value))
     }
 
     /// For a system register, the general register that it moves to or from.
@@ -215,15 +242,6 @@ impl fmt::Display for Syndrome {
 }
 
 impl Transfer {
-    /// Itself, if it moves 32 bits and extends no sign, in a form where the compiler knows that.
-    #[inline(always)]
-    pub fn as_plain_word(self) -> Option<Self> {
-        let plain = Abort::SAS.val(2) + Abort::SSE::CLEAR;
-        plain
-            .matches_all(self.0)
-            .then_some(Self(plain.modify(self.0)))
-    }
-
     /// Whether it is a store.
     pub fn is_write(self) -> bool {
         Abort::WnR.is_set(self.0)

@@ -1,18 +1,17 @@
-//! A physical interrupt that has reached EL2: a kick, the timer, one of the service's devices, or a
-//! domain's own. Handling any of them is short, and runs no guest's work.
+//! A physical interrupt that is for the hypervisor itself: a kick, the timer, or one of the service's devices.
+//! Handling any of them is short, and runs no guest's work.
 
 use super::Core;
 use super::service::Service;
-use crate::domain::Domain;
-use crate::platform::gic::{Controller, EL2_TIMER, KICK, MAINTENANCE, SPURIOUS};
+use crate::platform::gic::{Controller, EL2_TIMER, SPURIOUS};
 use crate::platform::{Clock, NEVER, Platform, Processor};
-use crate::vgic::{Change, Gic, Intid};
+use crate::vgic::{Change, Gic, Intid, KICK};
 
 /// Microseconds between two nudges of a GIC that [needs them](Controller::misses_linked_ends).
 const NUDGE: u64 = 10_000;
 
 impl<P: Platform> Core<P> {
-    /// Handles an acknowledged interrupt. The list registers are folded, or not in use.
+    /// Handles an acknowledged interrupt.
     pub fn interrupt(&mut self, acknowledged: u32) {
         let number = P::Gic::number(acknowledged);
         if number >= SPURIOUS {
@@ -27,33 +26,18 @@ impl<P: Platform> Core<P> {
                 P::Cpu::complete_writes();
                 return self.kicked();
             }
-            // Folding has dealt with it.
-            Some(MAINTENANCE) => {}
             Some(EL2_TIMER) => self.timer_fired(),
             Some(intid) if self.service.as_mut().is_some_and(|s| s.interrupt(intid)) => {
                 self.arm_timer()
             }
-            // It stays active until the guest ends it.
-            Some(intid) if self.forward(intid) => return,
+            // A domain's interrupts are disabled before it leaves. Should a GIC deliver one late, it
+            // is sent round again.
+            Some(intid) if intid.bank() != 0 => {
+                P::GIC.change(self.id, intid.bank(), intid.bit(), Change::Pend)
+            }
             _ => {}
         }
         P::GIC.deactivate(acknowledged);
-    }
-
-    /// Gives a physical interrupt to its domain. False if it came here only because it was on its way
-    /// while that domain left this core, and has been sent round again.
-    fn forward(&self, intid: Intid) -> bool {
-        let this = self.id.index() as u8;
-        let anchored = |domain: &&Domain<P>| domain.config.cores.first() == Some(&this);
-        let domain = self
-            .domain
-            .or_else(|| self.hv.domains.iter().find(anchored));
-        let taken = domain.is_some_and(|domain| domain.vgic.lock().arrive(P::GIC, self.id, intid));
-        if !taken && intid.bank() != 0 {
-            // Whatever its trigger: no line raises one again that software pended.
-            P::GIC.change(self.id, intid.bank(), intid.bit(), Change::Pend);
-        }
-        taken
     }
 
     /// A kick does not say why it was sent, so this looks at every reason.

@@ -25,9 +25,10 @@ use self::service::Service;
 use crate::domain::{Domain, LockedScaler};
 use crate::ids::{CoreId, DomainId, VcpuId};
 use crate::ipc::doorbell;
-use crate::platform::gic::{Controller, EL2_TIMER, KICK, MAINTENANCE, Priority};
+use crate::platform::gic::{Controller, EL2_TIMER, Priority};
 use crate::platform::{Clock, NEVER, Platform, Processor};
 use crate::state::Hypervisor;
+use crate::vgic::{KICK, MAINTENANCE, RELIST};
 
 /// How many microseconds a virtual core runs while another waits for the same physical one. With
 /// the hand-over, that stays within 4 ms.
@@ -106,8 +107,9 @@ impl<P: Platform> Core<P> {
         P::GIC.reset_core(id);
         for (intid, priority) in [
             (EL2_TIMER, Priority::Own),
-            (KICK, Priority::Request),
             (MAINTENANCE, Priority::Request),
+            (KICK, Priority::Request),
+            (RELIST, Priority::Request),
         ] {
             P::GIC.set_priority(id, intid, priority);
             P::GIC.set_enabled(id, intid, true);

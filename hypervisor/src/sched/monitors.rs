@@ -16,7 +16,7 @@ use crate::ids::{CoreId, CoreSet};
 use crate::platform::gic::{Controller, Priority};
 use crate::platform::{Clock, NEVER, Platform};
 use crate::policy::{Caller, Policy};
-use crate::vgic::Intid;
+use crate::vgic::{Intid, MAINTENANCE};
 
 const MONITOR_TIMER: Intid = Intid(VIRTUAL_TIMER_INTID as u8);
 /// Microseconds that are added to the base's share of a core, or short slices would leave it nothing
@@ -67,6 +67,8 @@ impl<P: Platform> ScheduledMonitors<P> {
         self.masks_irqs = true;
         monitor.signals.hold();
         P::GIC.set_priority(self.core, MONITOR_TIMER, Priority::Own);
+        // That timer may need it, if the last slice ended in its handler.
+        P::GIC.set_priority(self.core, MAINTENANCE, Priority::Own);
         P::GIC.set_priority_mask(Priority::Own);
     }
 
@@ -76,6 +78,7 @@ impl<P: Platform> ScheduledMonitors<P> {
         let signals = &monitor.domain.signals;
         if core::mem::take(&mut self.masks_irqs) {
             P::GIC.set_priority(self.core, MONITOR_TIMER, Priority::Guest);
+            P::GIC.set_priority(self.core, MAINTENANCE, Priority::Request);
             P::GIC.set_priority_mask(Priority::Guest);
             signals.release();
         }

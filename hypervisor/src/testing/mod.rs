@@ -1,7 +1,5 @@
-//! What the host tests share with the fuzz targets: a small system, RAM and a [`gic`]. The feature
+//! What the host tests share with the fuzz targets and the models: a small system and RAM. The feature
 //! `testing` exports it, and no firmware has that.
-
-pub mod gic;
 
 use std::cell::RefCell;
 

@@ -15,28 +15,38 @@ use bartizan_secure_pager::Page;
 use super::abort::{self, Abort};
 use super::mmio::{self, Place};
 use super::system_registers::{self, Emulation, ICC_SGI1R_EL1};
-use super::{Vcpu, gic, hints};
+use super::{Vcpu, hints, ports, uart};
+use crate::domain::Domain;
 use crate::hypercall::{self, Next};
 use crate::ids::GuestAddr;
 use crate::lifecycle::{self, Fault};
 use crate::memory::PhysicalMemory;
 use crate::pager::{self, Failure};
+use crate::platform::gic::Controller;
 use crate::platform::syndrome::{Syndrome, Transfer, class};
 use crate::platform::{Context, LoadedGuest, Platform, Registers};
 use crate::policy::{self, LoadRequest};
 use crate::sched::{Flow, Leave};
-use crate::vgic::{Gic, Version, v2, v3};
+use crate::vgic::{Gic, Intid, ListRegisters, Sgi, Version, v2, v3};
 
 impl<P: Platform> Vcpu<'_, P> {
     #[inline(always)]
     pub(super) fn trap(&mut self, syndrome: Syndrome) -> Flow {
+        // Nearly every access is of a whole word, and that case is compiled on its own.
+        if let Some((syndrome, word)) = syndrome.word_transfer() {
+            return self.mmio(syndrome, word, P::Cpu::unmapped_address());
+        }
+        if P::Gic::VERSION == Version::V3 && syndrome.writes(ICC_SGI1R_EL1) {
+            self.send_sgi(v3::sgi(
+                self.id,
+                self.context.get(syndrome.operand()),
+                false,
+            ));
+            self.context.skip(syndrome);
+            return Ok(());
+        }
         if let Some(transfer) = syndrome.transfer() {
-            let address = P::Cpu::unmapped_address();
-            // Nearly every access is of a whole word, and that case is compiled on its own.
-            return match transfer.as_plain_word() {
-                Some(word) => self.mmio(syndrome, word, address),
-                None => self.rare_mmio(syndrome, transfer, address),
-            };
+            return self.rare_mmio(syndrome, transfer, P::Cpu::unmapped_address());
         }
         match syndrome.class() {
             class::SYSTEM_REGISTER => self.system_register(syndrome),
@@ -69,49 +79,98 @@ impl<P: Platform> Vcpu<'_, P> {
         if transfer.is_write() {
             // No device has a register that takes more than 32 bits.
             let value = transfer.stored(self.context.get(transfer.operand())) as u32;
-            if let (Place::Distributor(v2::SGIR), Version::V2, 4) = (place, P::Gic::VERSION, size) {
-                gic::send_sgi(self.domain, self.lists, v2::sgi(self.id, value));
-            } else {
-                self.write_device(place, size, value)?;
-            }
+            self.write_device(place, size, value)?;
         } else {
-            let value = match mmio::read_enables(self.domain, self.id, place, size) {
-                Some(enables) => enables.into(),
-                None => self.read_device(place, size)?,
-            };
+            let value = self.read_device(place, size)?;
             self.context.set(transfer.operand(), transfer.loaded(value));
         }
         self.context.skip(syndrome);
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn read_device(&mut self, place: Place, size: usize) -> Flow<u64> {
-        self.retry(|vcpu| mmio::try_read(vcpu.caller(), vcpu.lists, place, size))
+        match place {
+            Place::Uart(offset) => Ok(uart::access(self.caller(), self.lists, offset, None).into()),
+            Place::Ports(offset) => Ok(self.domain.ports.lock().read(offset).into()),
+            _ => self.with_vgic(
+                #[inline(always)]
+                move |domain, lists| {
+                    let register = mmio::register(domain, lists.vcpu(), place, size);
+                    domain.vgic.lock().read(P::GIC, lists, register)
+                },
+            ),
+        }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn write_device(&mut self, place: Place, size: usize, value: u32) -> Flow {
-        self.retry(|vcpu| {
-            mmio::try_write(vcpu.core.hv, vcpu.domain, vcpu.lists, place, size, value)
-        })
+        match place {
+            Place::Distributor(v2::SGIR) if P::Gic::VERSION == Version::V2 && size == 4 => {
+                self.send_sgi(v2::sgi(self.id, value))
+            }
+            Place::Deactivation(0) => self.deactivate(P::Gic::number(value))?,
+            Place::Uart(offset) => _ = uart::access(self.caller(), self.lists, offset, Some(value)),
+            Place::Ports(offset) => {
+                ports::write(self.core.hv, self.domain, self.lists, offset, value)
+            }
+            _ => self.with_vgic(
+                #[inline(always)]
+                move |domain, lists| {
+                    let register = mmio::register(domain, lists.vcpu(), place, size);
+                    domain.vgic.lock().write(P::GIC, lists, register, value)
+                },
+            )?,
+        }
+        Ok(())
+    }
+
+    // The interrupt controller.
+
+    /// Makes an access to the distributor, which has no result while it waits for another core.
+    #[inline(always)]
+    fn with_vgic<T>(
+        &mut self,
+        access: impl Fn(&Domain<P>, &mut ListRegisters) -> Option<T>,
+    ) -> Flow<T> {
+        match access(self.domain, self.lists) {
+            Some(result) => Ok(result),
+            None => self.retry(access),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn retry<T>(
+        &mut self,
+        access: impl Fn(&Domain<P>, &mut ListRegisters) -> Option<T>,
+    ) -> Flow<T> {
+        loop {
+            self.pause()?;
+            if let Some(result) = access(self.domain, self.lists) {
+                return Ok(result);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn send_sgi(&mut self, sgi: Sgi) {
+        self.domain.vgic.lock().send(P::GIC, self.lists, sgi);
+    }
+
+    /// A write to GICV_DIR or ICC_DIR_EL1.
+    #[inline(never)]
+    fn deactivate(&mut self, number: u32) -> Flow {
+        let Some(intid) = Intid::new(number).filter(|_| P::GIC.guest_has_eoimode1()) else {
+            return Ok(());
+        };
+        self.with_vgic(|domain, lists| domain.vgic.lock().deactivate(P::GIC, lists, intid))
     }
 
     // System registers.
 
-    #[inline(always)]
-    fn system_register(&mut self, syndrome: Syndrome) -> Flow {
-        if P::Gic::VERSION == Version::V3 && syndrome.writes(ICC_SGI1R_EL1) {
-            let request = self.context.get(syndrome.operand());
-            gic::send_sgi(self.domain, self.lists, v3::sgi(self.id, request, false));
-            self.context.skip(syndrome);
-            return Ok(());
-        }
-        self.rare_register(syndrome)
-    }
-
     #[inline(never)]
-    fn rare_register(&mut self, syndrome: Syndrome) -> Flow {
+    fn system_register(&mut self, syndrome: Syndrome) -> Flow {
         if !self.context.is_privileged() {
             return self.undefined();
         }
@@ -126,12 +185,8 @@ impl<P: Platform> Vcpu<'_, P> {
                 self.context
                     .write_debug(register, operand, &hv.real_features)
             }
-            Emulation::Deactivate => {
-                self.retry(|vcpu| gic::try_deactivate(vcpu.domain, vcpu.lists, operand as u32))?;
-            }
-            Emulation::Group0Sgi => {
-                gic::send_sgi(self.domain, self.lists, v3::sgi(self.id, operand, true))
-            }
+            Emulation::Deactivate => self.deactivate(operand as u32)?,
+            Emulation::Group0Sgi => self.send_sgi(v3::sgi(self.id, operand, true)),
             Emulation::SetWay => self.flush_by_set_and_way(operand)?,
         }
         if syndrome.reads_register() {

@@ -6,7 +6,6 @@
 
 mod abort;
 mod exits;
-mod gic;
 mod hints;
 mod mmio;
 mod ports;
@@ -26,7 +25,7 @@ use crate::platform::gic::{Controller, InterfaceState};
 use crate::platform::{Clock, Context, Exit, LoadedGuest, Platform, Processor, Tlb};
 use crate::policy::Caller;
 use crate::sched::{Core, Flow, Leave};
-use crate::vgic::ListRegisters;
+use crate::vgic::{Intid, ListRegisters};
 
 /// A virtual core that is loaded on this physical one.
 struct Vcpu<'a, P: Platform> {
@@ -54,7 +53,7 @@ pub fn enter<P: Platform>(
     }
     let state = state.as_mut().expect("it was turned on");
     domain.signals.listen(P::GIC, core.id, true);
-    domain.vgic.lock().attach(P::GIC, id, core.id);
+    domain.vgic.lock().attach(id, core.id);
     P::GIC.load(&state.interface);
     // Before the context, whose loading invalidates the TLB for the current VMID.
     P::Cpu::use_stage2(domain.id, domain.stage2_root);
@@ -139,15 +138,28 @@ impl<P: Platform> Vcpu<'_, P> {
         }
     }
 
-    #[inline(never)]
+    /// Handles an interrupt that the quick path has left.
+    #[inline(always)]
     fn interrupted(&mut self, acknowledged: u32) -> Flow {
-        gic::fold(self.domain, self.lists);
+        let intid = Intid::new(P::Gic::number(acknowledged));
+        let Some(intid) = intid.filter(|&intid| self.lists.expect(intid)) else {
+            return self.own_interrupt(acknowledged);
+        };
+        P::GIC.drop_priority(acknowledged);
+        if self.domain.vgic.lock().interrupt(P::GIC, self.lists, intid) {
+            P::GIC.deactivate(acknowledged);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn own_interrupt(&mut self, acknowledged: u32) -> Flow {
         self.core.interrupt(acknowledged);
         self.core.carry_on()?;
         if self.domain.signals.are_waiting() {
             let start = P::Cpu::ticks();
             for signal in self.domain.signals.take() {
-                signals::handle(self.core.hv, self.domain, signal);
+                signals::handle(self.core.hv, self.domain, self.lists, signal);
             }
             self.core.charge_signals(self.domain, start);
         }
@@ -158,18 +170,7 @@ impl<P: Platform> Vcpu<'_, P> {
     #[inline(never)]
     fn pause(&mut self) -> Flow {
         P::Cpu::relax();
-        self.interrupted(P::GIC.acknowledge())
-    }
-
-    /// Repeats `attempt`, with a pause in between, until it has a result.
-    #[inline(always)]
-    fn retry<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Option<T>) -> Flow<T> {
-        loop {
-            if let Some(result) = attempt(self) {
-                return Ok(result);
-            }
-            self.pause()?;
-        }
+        try_forward_interrupt(P::GIC, self.lists).or_else(|left| self.interrupted(left))
     }
 
     /// Sleeps unless the guest has an interrupt to take. A new one will be a physical one.

@@ -1,7 +1,7 @@
 //! Joining each port of a domain's virtio console to what lies behind it.
 //!
 //! Serving a port is one short step. If there may be more to move, the domain signals itself, so a
-//! long transfer is rate-limited like any other signal. The caller's list registers are folded.
+//! long transfer is rate-limited like any other signal.
 
 use bartizan_abi::call::Error;
 use bartizan_abi::control::{self, Reply, operation};
@@ -19,12 +19,14 @@ use crate::platform::Platform;
 use crate::policy::Caller;
 use crate::state::Hypervisor;
 use crate::vdev::ports::{Name, Port};
+use crate::vgic::ListRegisters;
 
 /// Writes one of the device's registers, and serves the ports on which something may now move.
 #[inline(never)]
 pub fn write<P: Platform>(
     hv: &Hypervisor<P>,
     domain: &'static Domain<P>,
+    lists: &mut ListRegisters,
     offset: usize,
     value: u32,
 ) {
@@ -37,7 +39,7 @@ pub fn write<P: Platform>(
     for number in bits(stirred) {
         serve(hv, domain, number);
     }
-    update_interrupt(domain);
+    update_interrupt(domain, lists);
 }
 
 fn name(system: &System, port: Port) -> Name<'_> {
@@ -105,7 +107,11 @@ pub fn announce_cores<P: Platform>(domain: &Domain<P>) {
     }
 }
 
-pub fn update_interrupt<P: Platform>(domain: &Domain<P>) {
+pub fn update_interrupt<P: Platform>(domain: &Domain<P>, lists: &mut ListRegisters) {
     let ports = domain.ports.lock();
-    domain.drive_line(domain.config.emulated.mailbox_intid, ports.interrupt());
+    domain.drive_line(
+        lists,
+        domain.config.emulated.mailbox_intid,
+        ports.interrupt(),
+    );
 }

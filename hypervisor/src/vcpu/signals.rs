@@ -1,42 +1,50 @@
-//! What a domain's own core does about a [`Signal`] that another has left. Its list registers are
-//! folded.
+//! What a domain's own core does about a [`Signal`] that another has left.
 
 use bartizan_abi::machine::DOORBELL_INTID;
 
 use super::{ports, uart};
 use crate::domain::{Domain, Signal};
+use crate::ids::VcpuId;
 use crate::ipc::channel;
 use crate::platform::Platform;
 use crate::state::Hypervisor;
-use crate::vgic::Intid;
+use crate::vgic::{Intid, ListRegisters};
 
 #[inline(never)]
-pub fn handle<P: Platform>(hv: &Hypervisor<P>, domain: &'static Domain<P>, signal: Signal) {
+pub fn handle<P: Platform>(
+    hv: &Hypervisor<P>,
+    domain: &'static Domain<P>,
+    lists: &mut ListRegisters,
+    signal: Signal,
+) {
     let caller = hv.policy.caller(domain);
     match signal {
-        Signal::Doorbell(_) => pulse(domain, DOORBELL_INTID),
+        Signal::Doorbell(_) => pulse(domain, lists, DOORBELL_INTID),
         Signal::Channel(index, _) => {
             if let Some(intid) = channel::doorbell_intid(caller, index) {
-                pulse(domain, intid);
+                pulse(domain, lists, intid);
             }
         }
-        Signal::Uart => uart::update(domain),
+        Signal::Uart => uart::update(domain, lists),
         Signal::Port(number) => {
             if ports::could_serve(caller, number) {
                 ports::serve(hv, domain, number);
             }
-            ports::update_interrupt(domain);
+            ports::update_interrupt(domain, lists);
         }
-        Signal::PortsInterrupt => ports::update_interrupt(domain),
+        Signal::PortsInterrupt => ports::update_interrupt(domain, lists),
         Signal::CoresChanged => {
             ports::announce_cores(domain);
-            ports::update_interrupt(domain);
+            ports::update_interrupt(domain, lists);
         }
     }
 }
 
-fn pulse<P: Platform>(domain: &Domain<P>, intid: u32) {
+fn pulse<P: Platform>(domain: &Domain<P>, lists: &mut ListRegisters, intid: u32) {
     if let Some(intid) = Intid::shared(intid) {
-        domain.vgic.lock().pulse(P::GIC, intid);
+        domain
+            .vgic
+            .lock()
+            .raise(P::GIC, lists, intid, VcpuId::FIRST);
     }
 }

@@ -247,7 +247,12 @@ fn an_evicted_core_resumes_with_its_registers() {
     let work = rig.begin(1);
     ask(&rig, operation::RECLAIM);
     hardware(|hardware| {
-        hardware.script = [hvc(call::GET_UID, &[]), load(ISENABLER), Step::Interrupt].into()
+        hardware.script = [
+            hvc(call::SLEEP, &[1, 2, 3]),
+            load(ISENABLER),
+            Step::Interrupt,
+        ]
+        .into()
     });
     let outcome = super::enter(rig.core(1), work.domain, Default::default(), work.start);
     drop(rig.core(1).end_work(work, outcome));
@@ -256,8 +261,5 @@ fn an_evicted_core_resumes_with_its_registers() {
     ask(&rig, operation::LEND);
     hardware(|hardware| hardware.entries.clear());
     let after = rig.run(1, [Step::Interrupt]);
-    assert_eq!(
-        (after[0].pc(), after[0].get(3)),
-        (RAM + 4, call::UID[3].into())
-    );
+    assert_eq!((after[0].pc(), after[0].get(3)), (RAM + 4, 3));
 }

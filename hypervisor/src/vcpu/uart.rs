@@ -4,7 +4,6 @@
 //! The base is made to wait for the real console, since nothing of its output may be lost. Other
 //! domains lose output rather than time.
 
-use super::gic;
 use crate::domain::Domain;
 use crate::ipc::console;
 use crate::platform::{Platform, pl011};
@@ -35,8 +34,7 @@ pub fn access<P: Platform>(
         console::notify_readers(caller);
     }
     if uart.interrupt() != level {
-        gic::fold(domain, lists);
-        domain.drive_line(domain.config.emulated.uart_intid, !level);
+        domain.drive_line(lists, domain.config.emulated.uart_intid, !level);
     }
     value
 }
@@ -57,10 +55,9 @@ fn transmit<P: Platform>(domain: &Domain<P>, uart: &mut Uart, byte: u8) {
     }
 }
 
-/// Brings the UART up to date with input that has come, or output that has left. The caller's list
-/// registers are folded.
-pub fn update<P: Platform>(domain: &Domain<P>) {
+/// Brings the UART up to date with input that has come, or output that has left.
+pub fn update<P: Platform>(domain: &Domain<P>, lists: &mut ListRegisters) {
     let mut uart = domain.uart.lock();
     uart.set_room(!domain.is_base() || domain.has_output_room());
-    domain.drive_line(domain.config.emulated.uart_intid, uart.interrupt());
+    domain.drive_line(lists, domain.config.emulated.uart_intid, uart.interrupt());
 }

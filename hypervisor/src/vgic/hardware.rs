@@ -3,6 +3,16 @@
 use super::Intid;
 use crate::ids::{CoreId, VcpuId};
 
+/// The SGI that brings a core into EL2.
+pub const KICK: Intid = Intid(0);
+/// The SGI that has a core bring its list registers up to date, and nothing else.
+pub const RELIST: Intid = Intid(1);
+/// The virtual CPU interface's maintenance interrupt.
+pub const MAINTENANCE: Intid = Intid(25);
+
+/// The most list registers that are used. No Cortex core and no GIC-400 has more.
+pub const LISTS: usize = 4;
+
 /// A GIC architecture. Guests see the one that the board has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -13,7 +23,7 @@ pub enum Version {
 }
 
 /// A write to a distributor's set or clear registers, as the offset of the first of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Change {
     /// ISENABLER.
     Enable = 0x100,
@@ -30,7 +40,7 @@ pub enum Change {
 }
 
 /// The contents of a list register.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Entry {
     /// The virtual interrupt.
     pub intid: Intid,
@@ -51,7 +61,7 @@ pub struct Entry {
 }
 
 /// When to raise the maintenance interrupt, because there were too few list registers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Maintenance {
     /// When no listed interrupt is pending any more.
     pub none_pending: bool,
@@ -65,20 +75,23 @@ pub trait Gic {
     const VERSION: Version;
 
     /// Changes the interrupts that `mask` selects. With GICv2, bank 0 is always the caller's.
+    /// Once they are disabled, no core can acknowledge them.
     fn change(&self, core: CoreId, bank: usize, mask: u32, change: Change);
-    /// Which interrupts of a bank are pending.
-    fn pending(&self, core: CoreId, bank: usize) -> u32;
+    /// Which interrupts of a bank are in the state that `change` sets.
+    fn state(&self, core: CoreId, bank: usize, change: Change) -> u32;
     /// Chooses the trigger of a shared interrupt, which is disabled.
     fn set_edge(&self, intid: Intid, edge: bool);
-    /// Sends a shared interrupt to `core` from now on.
+    /// Sends a shared interrupt, which is disabled and not active, to `core` from now on.
     fn route(&self, intid: Intid, core: CoreId);
-    /// If a shared interrupt is active for one core, makes it so for all, as any real GIC does.
-    /// Nothing may deactivate it meanwhile.
-    fn spread_active(&self, _intid: Intid) {}
-    /// Brings `core` into EL2, where it sees every write made before this call.
-    fn kick(&self, core: CoreId);
+    /// Interrupts `core`, which then sees every write made before this call.
+    fn send_sgi(&self, core: CoreId, intid: Intid);
 
-    /// How many list registers there are: from 2 to 16.
+    /// Brings `core` into EL2, to look at everything that it may have been asked.
+    fn kick(&self, core: CoreId) {
+        self.send_sgi(core, KICK);
+    }
+
+    /// How many list registers there are: from 2 to [`LISTS`].
     fn list_count(&self) -> usize;
     /// A bit for each list register that holds nothing, not even a maintenance request.
     fn vacant(&self) -> u32;
@@ -93,14 +106,4 @@ pub trait Gic {
     /// How many unlisted interrupts the guest has ended. Zero while it deactivates separately,
     /// since each such write traps.
     fn unlisted_ends(&self) -> u32;
-}
-
-impl Version {
-    /// Who an SGI from `vcpu` is recorded as coming from.
-    pub(super) fn sender(self, vcpu: VcpuId) -> VcpuId {
-        match self {
-            Self::V2 => vcpu,
-            Self::V3 => VcpuId::FIRST,
-        }
-    }
 }

@@ -1,368 +1,372 @@
 //! What the distributor's registers do, whichever version's addresses they were decoded from. No access
 //! shows or changes a physical interrupt that is not the domain's.
+//!
+//! An access returns `None` while it waits for a core that it has recalled. It has had no effect then,
+//! and has to be repeated until it has, or until the caller detaches.
 
-use bartizan_abi::image::MAX_INTIDS;
+use core::ops::Range;
 
-use super::{BANKS, Change, Gic, Intid, SGI_BITS, Version, Vgic};
-use crate::ids::{VcpuId, VcpuSet};
+use bartizan_abi::image::{MAX_CORES, MAX_INTIDS};
 
-/// List registers hold five bits of priority.
-const PRIORITY_BITS: u8 = 0xF8;
+use super::{
+    BANKS, Bank, Change, Gic, Interrupts, Intid, ListRegisters, PRIORITY_BITS, SGI_BITS, Version,
+    Vgic,
+};
+use crate::ids::{CoreId, VcpuId, VcpuSet, bits};
+
 /// GICv3's GICD_CTLR.ARE and DS: affinity routing, and one security state.
-const V3_CONTROL: u64 = 1 << 4 | 1 << 6;
+const V3_CONTROL: u32 = 1 << 4 | 1 << 6;
 /// GICR_WAKER.ProcessorSleep and ChildrenAsleep.
-const ASLEEP: u64 = 0b110;
+const ASLEEP: u32 = 0b110;
 const PROCESSOR_SLEEP: u32 = 0b010;
 
-/// A decoded access. Where there is a core, it is the one whose bank 0 is meant.
+/// A decoded access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Register {
-    /// Ignores writes.
-    Constant(u64),
-    /// GICD_CTLR.
-    Control,
-    /// GICR_WAKER.
-    Waker(VcpuId),
-    /// IGROUPR, for a bank.
-    Group(VcpuId, u8),
-    /// A set or clear register, for a bank.
-    Bits(VcpuId, u8, Change),
-    /// ICFGR, for the 16 interrupts from this one.
-    Trigger(VcpuId, Intid),
-    /// A byte each for so many interrupts from this one.
-    Bytes(VcpuId, Intid, u8, ByteField),
+pub struct Register {
+    kind: Kind,
+    /// The interrupts that it has a field for.
+    which: Interrupts,
+    /// What a constant one reads as.
+    constant: u64,
 }
 
-/// The fields that take a byte for each interrupt.
+/// Which register it is, or which array. The first are numbered as their blocks of 128 bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ByteField {
+pub(super) enum Kind {
+    /// Ignores writes.
+    Constant,
+    /// IGROUPR.
+    Group,
+    /// ISENABLER.
+    Enable,
+    /// ICENABLER.
+    Disable,
+    /// ISPENDR.
+    Pend,
+    /// ICPENDR.
+    Unpend,
+    /// ISACTIVER.
+    Activate,
+    /// ICACTIVER.
+    Deactivate,
     /// IPRIORITYR.
     Priority,
     /// ITARGETSR, or the lowest affinity level of IROUTER.
     Target,
+    /// ICFGR.
+    Trigger,
     /// SPENDSGIR.
     AddSenders,
     /// CPENDSGIR.
     RemoveSenders,
+    /// GICD_CTLR.
+    Control,
+    /// GICR_WAKER.
+    Waker,
 }
 
 impl Register {
-    /// Reads as zero and ignores writes.
-    pub const RESERVED: Self = Self::Constant(0);
+    /// Reads as `constant`, and ignores writes.
+    #[inline(always)]
+    pub fn constant(constant: u64) -> Self {
+        Self {
+            constant,
+            ..Self::new(Kind::Constant, VcpuId::FIRST, 0, 0)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn new(kind: Kind, vcpu: VcpuId, bank: usize, mask: u32) -> Self {
+        Self {
+            kind,
+            which: Interrupts::new(vcpu, bank, mask),
+            constant: 0,
+        }
+    }
 
     /// Decodes the registers that distributors and redistributors of both versions share. Only
     /// those for `banks` exist.
     #[inline(always)]
-    pub(super) fn common(
-        vcpu: VcpuId,
-        banks: core::ops::Range<usize>,
-        offset: usize,
-        size: usize,
-    ) -> Self {
-        let bits = |change| match offset % 0x80 / 4 {
-            bank if size == 4 && banks.contains(&bank) => match change {
-                Some(change) => Self::Bits(vcpu, bank as u8, change),
-                None => Self::Group(vcpu, bank as u8),
-            },
-            _ => Self::RESERVED,
+    pub(super) fn common(vcpu: VcpuId, banks: Range<usize>, offset: usize, size: usize) -> Self {
+        use Kind::*;
+        const BITS: [Kind; 8] = [
+            Constant, Group, Enable, Disable, Pend, Unpend, Activate, Deactivate,
+        ];
+        let word = |kind, bank, mask| match size == 4 && banks.contains(&bank) {
+            true => Self::new(kind, vcpu, bank, mask),
+            false => Self::constant(0),
         };
-        let exists = |intid: usize| banks.contains(&(intid / 32));
-        match offset / 0x80 {
-            1 => bits(None),
-            2 => bits(Some(Change::Enable)),
-            3 => bits(Some(Change::Disable)),
-            4 => bits(Some(Change::Pend)),
-            5 => bits(Some(Change::Unpend)),
-            6 => bits(Some(Change::Activate)),
-            7 => bits(Some(Change::Deactivate)),
-            8..16 if exists(offset - 0x400) => {
-                Self::bytes(vcpu, offset - 0x400, size, ByteField::Priority)
+        if let Some(&kind) = BITS.get(offset / 0x80) {
+            return word(kind, offset % 0x80 / 4, u32::MAX);
+        }
+        match offset {
+            ..0x800 if banks.contains(&(offset % 0x400 / 32)) => {
+                Self::bytes(vcpu, offset % 0x400, size, Priority)
             }
-            24 if size == 4 && exists((offset - 0xC00) * 4) => {
-                Self::Trigger(vcpu, Intid(((offset - 0xC00) * 4) as u8))
-            }
-            _ => Self::RESERVED,
+            0xC00..0xC80 => word(Trigger, offset % 0x80 / 8, 0xFFFF << ((offset & 4) * 4)),
+            _ => Self::constant(0),
         }
     }
 
-    /// The bank whose ISENABLER or ICENABLER is at `offset`, if any.
+    /// A byte each for `size` interrupts from `first`, which is a multiple of that.
     #[inline(always)]
-    pub fn enables(offset: usize) -> Option<u8> {
-        let bank = (offset & !0x80).wrapping_sub(Change::Enable as usize) / 4;
-        (bank < BANKS).then_some(bank as u8)
-    }
-
-    pub(super) fn bytes(vcpu: VcpuId, first: usize, size: usize, field: ByteField) -> Self {
-        if size > 4 || first + size > MAX_INTIDS {
-            return Self::RESERVED;
+    pub(super) fn bytes(vcpu: VcpuId, first: usize, size: usize, kind: Kind) -> Self {
+        if size > 4 || first >= MAX_INTIDS {
+            return Self::constant(0);
         }
-        Self::Bytes(vcpu, Intid(first as u8), size as u8, field)
+        Self::new(kind, vcpu, first / 32, !(u32::MAX << size) << (first % 32))
     }
-
-    /// Whether what it reads may be in list registers, so that a read too needs a
-    /// [recall](Vgic::recall).
-    #[inline(always)]
-    pub fn reads_lists(self) -> bool {
-        match self {
-            Self::Bits(.., change) => !matches!(change, Change::Enable | Change::Disable),
-            Self::Bytes(.., field) => !matches!(field, ByteField::Priority | ByteField::Target),
-            _ => false,
-        }
-    }
-}
-
-fn run(first: Intid, count: u8) -> impl DoubleEndedIterator<Item = Intid> {
-    (0..count).map(move |step| Intid(first.0 + step))
 }
 
 impl Vgic {
-    /// Asks every core whose list registers an access concerns to fold, and to stay folded. True
-    /// once they all have. `caller` has folded, and calls [`Self::release`] afterwards.
-    pub fn recall(
+    /// Reads a register.
+    #[inline(always)]
+    pub fn read(
         &mut self,
         gic: &impl Gic,
-        caller: VcpuId,
+        lists: &mut ListRegisters,
         register: Register,
-        written: Option<u32>,
-    ) -> bool {
-        let concerned = self.concerned(register, written).without(caller);
-        for vcpu in concerned.iter() {
-            let recalled_by = &mut self.vcpus[vcpu.index()].recalled_by;
-            if !recalled_by.contains(caller) {
-                *recalled_by = recalled_by.with(caller);
-                self.wake(gic, vcpu);
-            }
-        }
-        concerned & self.listing == VcpuSet::EMPTY
-    }
-
-    /// Lets the cores that `caller` recalled fill again.
-    pub fn release(&mut self, caller: VcpuId) {
-        for vcpu in &mut self.vcpus {
-            vcpu.recalled_by = vcpu.recalled_by.without(caller);
+    ) -> Option<u64> {
+        let which = register.which;
+        match register.kind {
+            Kind::Enable | Kind::Disable => Some(self.bank(which).enabled.into()),
+            Kind::Constant => Some(register.constant),
+            kind => self.compute(gic, lists, kind, which.vcpu, which.bank, which.mask),
         }
     }
 
-    fn concerned(&self, register: Register, written: Option<u32>) -> VcpuSet {
-        let (vcpu, bank, mask) = match register {
-            Register::Constant(_) | Register::Waker(_) => return VcpuSet::EMPTY,
-            Register::Control => return self.present,
-            Register::Group(vcpu, bank) => (vcpu, bank.into(), u32::MAX),
-            Register::Bits(vcpu, bank, _) => (vcpu, bank.into(), written.unwrap_or(u32::MAX)),
-            Register::Trigger(vcpu, first) => (vcpu, first.bank(), 0xFFFF * first.bit()),
-            Register::Bytes(vcpu, first, count, _) => {
-                (vcpu, first.bank(), ((1 << count) - 1) * first.bit())
-            }
-        };
-        if bank == 0 {
-            return VcpuSet::only(vcpu);
-        }
-        // A hardware interrupt may be on its route's core unknown to the distributor.
-        Intid::each(bank, mask)
-            .flat_map(|intid| [self.home(vcpu, intid), self.route[intid.index()]])
-            .flatten()
-            .fold(VcpuSet::EMPTY, VcpuSet::with)
-    }
-
-    /// Which interrupts of a bank are enabled.
-    #[inline(always)]
-    pub fn enabled(&self, vcpu: VcpuId, bank: u8) -> u32 {
-        self.bank(vcpu, bank.into()).enabled
-    }
-
-    /// Reads a register.
-    pub fn read<G: Gic>(&self, gic: &G, register: Register) -> u64 {
-        match register {
-            Register::Constant(value) => value,
-            Register::Control => {
-                let fixed = if G::VERSION == Version::V3 {
-                    V3_CONTROL
-                } else {
-                    0
-                };
-                fixed | u64::from(self.groups[0]) | u64::from(self.groups[1]) << 1
-            }
-            Register::Waker(vcpu) if self.vcpus[vcpu.index()].awake => 0,
-            Register::Waker(_) => ASLEEP,
-            Register::Group(vcpu, bank) => self.bank(vcpu, bank.into()).group1.into(),
-            Register::Bits(vcpu, index, change) => {
-                let bank = self.bank(vcpu, index.into());
-                u64::from(match change {
-                    Change::Enable | Change::Disable => bank.enabled,
-                    Change::Activate | Change::Deactivate => bank.active,
-                    Change::Pend | Change::Unpend => {
-                        let physical = gic.pending(self.vcpus[vcpu.index()].core, index.into());
-                        bank.asserted() | bank.forced | physical & self.wired(vcpu, index.into())
-                    }
-                })
-            }
-            Register::Trigger(vcpu, first) => self.read_triggers(vcpu, first),
-            Register::Bytes(vcpu, first, count, field) => {
-                self.read_bytes(vcpu, first, count, field)
-            }
-        }
-    }
-
-    fn read_triggers(&self, vcpu: VcpuId, first: Intid) -> u64 {
-        let edge = self.bank(vcpu, first.bank()).edge;
-        run(first, 16).rfold(0, |word, intid| {
-            word << 2 | u64::from(edge & intid.bit() != 0) << 1
-        })
-    }
-
-    fn read_bytes(&self, vcpu: VcpuId, first: Intid, count: u8, field: ByteField) -> u64 {
-        let byte = |intid: Intid| match field {
-            ByteField::Priority => self.priority(vcpu, intid),
-            ByteField::Target if intid.bank() == 0 => VcpuSet::only(vcpu).0,
-            ByteField::Target => self.target[intid.index()],
-            _ => self.vcpus[vcpu.index()].senders[intid.index()].0,
-        };
-        run(first, count).rfold(0, |word, intid| word << 8 | u64::from(byte(intid)))
-    }
-
-    /// Writes a register for `caller`, after a [recall](Self::recall).
-    pub fn write(&mut self, gic: &impl Gic, caller: VcpuId, register: Register, value: u32) {
-        match register {
-            Register::Constant(_) => {}
-            Register::Waker(vcpu) => self.vcpus[vcpu.index()].awake = value & PROCESSOR_SLEEP == 0,
-            Register::Control => {
-                self.groups = [value & 1 != 0, value & 2 != 0];
-                (0..BANKS).for_each(|bank| self.mark_stale(bank));
-            }
-            Register::Group(vcpu, bank) => {
-                self.bank_mut(vcpu, bank.into()).group1 = value;
-                self.mark_stale(bank.into());
-            }
-            Register::Bits(vcpu, bank, change) => {
-                self.write_bits(gic, caller, vcpu, bank.into(), change, value);
-            }
-            Register::Trigger(vcpu, first) => {
-                for (intid, field) in run(first, 16).zip(0..) {
-                    self.set_edge(gic, vcpu, intid, value >> (2 * field) & 2 != 0);
-                }
-            }
-            Register::Bytes(vcpu, first, count, field) => {
-                for (intid, byte) in run(first, count).zip(value.to_le_bytes()) {
-                    self.write_byte(gic, vcpu, intid, field, byte);
-                }
-                self.mark_stale(first.bank());
-            }
-        }
-    }
-
-    fn write_bits<G: Gic>(
+    /// Reads a register that is not stored as it is read.
+    #[inline(never)]
+    fn compute<G: Gic>(
         &mut self,
         gic: &G,
-        caller: VcpuId,
+        lists: &mut ListRegisters,
+        kind: Kind,
         vcpu: VcpuId,
-        index: usize,
-        change: Change,
-        mut mask: u32,
-    ) {
-        if index == 0
-            && G::VERSION == Version::V2
-            && matches!(change, Change::Pend | Change::Unpend)
-        {
-            // GICv2's SGIs have registers of their own, which name the sender.
-            mask &= !SGI_BITS;
+        bank: usize,
+        mask: u32,
+    ) -> Option<u64> {
+        let which = Interrupts::new(vcpu, bank, mask);
+        // The timers of a core that is not loaded are someone else's.
+        let is_wired = which.bank != 0 || self.attached.contains(vcpu);
+        let core = self.cores[vcpu.index()];
+        let bank = self.bank(which);
+        Some(u64::from(match kind {
+            Kind::Group => bank.group1,
+            Kind::Trigger => gather(which, 2, |bit| (bank.edge >> bit & 1) as u8 * 2),
+            Kind::Priority => gather(which, 8, |bit| bank.priority[bit]),
+            Kind::Target if which.bank == 0 => gather(which, 8, |_| VcpuSet::only(vcpu).0),
+            Kind::Target => gather(which, 8, |bit| bank.target[bit]),
+            Kind::Waker => u32::from(!self.awake.contains(vcpu)) * ASLEEP,
+            Kind::Control => {
+                let fixed = u32::from(G::VERSION == Version::V3) * V3_CONTROL;
+                fixed | u32::from(self.groups[0]) | u32::from(self.groups[1]) << 1
+            }
+            _ => self.access(gic, lists, which, |bank| match kind {
+                Kind::Activate | Kind::Deactivate => bank.active,
+                Kind::AddSenders | Kind::RemoveSenders => {
+                    gather(which, 8, |sgi| bank.senders[sgi].0)
+                }
+                _ if is_wired => {
+                    bank.asserted() | bank.hardware & gic.state(core, which.bank, Change::Pend)
+                }
+                _ => bank.asserted(),
+            })?,
+        }))
+    }
+
+    /// Writes a register.
+    #[inline(always)]
+    pub fn write<G: Gic>(
+        &mut self,
+        gic: &G,
+        lists: &mut ListRegisters,
+        register: Register,
+        value: u32,
+    ) -> Option<()> {
+        let Register {
+            kind, mut which, ..
+        } = register;
+        match kind {
+            Kind::Enable | Kind::Disable | Kind::Activate | Kind::Deactivate => which.mask = value,
+            Kind::Pend | Kind::Unpend => {
+                // GICv2's SGIs have registers of their own, which name the sender.
+                let has_sgis = G::VERSION == Version::V2 && which.bank == 0;
+                which.mask = if has_sgis { value & !SGI_BITS } else { value };
+            }
+            Kind::Constant => return Some(()),
+            Kind::Control => return self.write_control(gic, lists, value),
+            Kind::Waker => {
+                self.awake = match value & PROCESSOR_SLEEP {
+                    0 => self.awake.with(which.vcpu),
+                    _ => self.awake.without(which.vcpu),
+                };
+                return Some(());
+            }
+            _ => {}
         }
-        match change {
-            Change::Enable => {
-                self.bank_mut(vcpu, index).enabled |= mask;
-                self.write_through(gic, vcpu, index, mask, change);
-                self.mark_stale(index);
-            }
-            Change::Disable => {
-                self.bank_mut(vcpu, index).enabled &= !mask;
-                self.write_through(gic, vcpu, index, mask, change);
-                self.give_back(gic, vcpu, index, mask);
-                self.mark_stale(index);
-            }
-            Change::Pend => {
-                let bank = self.bank_mut(vcpu, index);
-                let fresh = mask & !bank.pending;
-                bank.pending |= fresh & !bank.hardware;
-                self.force(vcpu, index, mask, true);
-                self.write_through(gic, vcpu, index, fresh, change);
-            }
-            Change::Unpend => {
-                self.force(vcpu, index, mask, false);
-                let bank = self.bank_mut(vcpu, index);
-                let held = mask & bank.pending & !bank.active;
-                bank.pending &= !mask;
-                // In this order, or another core could take it in between.
-                self.write_through(gic, vcpu, index, mask, change);
-                self.write_through(gic, vcpu, index, held, Change::Deactivate);
-            }
-            Change::Activate => {
-                let fresh = mask & !self.bank(vcpu, index).active;
-                for intid in Intid::each(index, fresh) {
-                    self.holder[intid.index()] = self.route[intid.index()].unwrap_or(caller);
-                }
-                self.bank_mut(vcpu, index).active |= fresh;
-                self.write_through(gic, vcpu, index, fresh, change);
-                self.give_back(gic, vcpu, index, fresh);
-            }
-            Change::Deactivate => {
-                for intid in Intid::each(index, mask & self.bank(vcpu, index).active) {
-                    self.deactivate(gic, vcpu, intid);
+        let claimed = self.claim(gic, lists, which);
+        if claimed.is_some() {
+            self.change(gic, kind, which, value);
+        }
+        self.deliver(gic, lists, which);
+        claimed
+    }
+
+    /// Changes interrupts that have been claimed.
+    #[inline(always)]
+    fn change<G: Gic>(&mut self, gic: &G, kind: Kind, which: Interrupts, value: u32) {
+        let mask = which.mask;
+        let present = self.present.0;
+        let bank = &mut self.banks[which.place % (BANKS + MAX_CORES)];
+        match kind {
+            Kind::Enable => bank.enabled |= mask,
+            Kind::Disable => bank.enabled &= !mask,
+            Kind::Pend | Kind::Unpend => {
+                bank.pending = bank.pending & !mask | if kind == Kind::Pend { mask } else { 0 };
+                // An edge that the hardware has latched is cleared too, or merges with this one.
+                if which.bank != 0 && mask & bank.hardware != 0 {
+                    gic.change(
+                        CoreId::FIRST,
+                        which.bank,
+                        mask & bank.hardware,
+                        Change::Unpend,
+                    );
                 }
             }
+            Kind::Activate => {
+                bank.activated |= mask & !bank.active;
+                bank.active |= mask;
+            }
+            Kind::Deactivate => bank.active &= !mask,
+            Kind::Group => {
+                bank.group1 = value;
+                bank.enable_groups(self.groups);
+                bank.stale = u32::MAX;
+            }
+            Kind::Priority => {
+                bank.stale |= mask;
+                scatter(which, 8, value, |bit, to| {
+                    bank.priority[bit] = to & PRIORITY_BITS
+                });
+            }
+            Kind::AddSenders | Kind::RemoveSenders => scatter(which, 8, value, |sgi, named| {
+                let senders = &mut bank.senders[sgi].0;
+                *senders = match kind {
+                    Kind::AddSenders => *senders | named & present,
+                    _ => *senders & !named,
+                };
+                bank.pending = bank.pending & !(1 << sgi) | u32::from(*senders != 0) << sgi;
+            }),
+            // A private interrupt's target and trigger are fixed.
+            Kind::Target if which.bank != 0 => {
+                let valid = if G::VERSION == Version::V2 {
+                    present
+                } else {
+                    u8::MAX
+                };
+                bank.moving |= mask;
+                scatter(which, 8, value, |bit, to| bank.target[bit] = to & valid);
+            }
+            Kind::Trigger if which.bank != 0 => scatter(which, 2, value, |bit, trigger| {
+                let intid = Intid((which.bank * 32 + bit) as u8);
+                set_edge(gic, bank, intid, trigger & 2 != 0)
+            }),
+            _ => {}
         }
     }
 
-    /// Private interrupts' triggers are fixed.
-    fn set_edge(&mut self, gic: &impl Gic, vcpu: VcpuId, intid: Intid, edge: bool) {
-        let index = intid.bank();
-        let bit = intid.bit();
-        let bank = self.bank_mut(vcpu, index);
-        if index == 0 || edge == (bank.edge & bit != 0) {
-            return;
-        }
-        bank.edge ^= bit;
-        if bank.hardware & bit != 0 {
-            let enabled = bank.enabled & bit;
-            self.write_through(gic, vcpu, index, enabled, Change::Disable);
-            gic.set_edge(intid, edge);
-            self.write_through(gic, vcpu, index, enabled, Change::Enable);
-        }
-    }
-
-    fn write_byte(
+    /// A write to GICV_DIR or ICC_DIR_EL1.
+    pub fn deactivate(
         &mut self,
         gic: &impl Gic,
-        vcpu: VcpuId,
+        lists: &mut ListRegisters,
         intid: Intid,
-        field: ByteField,
-        byte: u8,
-    ) {
-        let bank = &mut self.banks[Self::place(vcpu, intid.bank())];
-        match field {
-            ByteField::Priority => bank.priority[intid.index() % 32] = byte & PRIORITY_BITS,
-            ByteField::Target if intid.bank() == 0 => {}
-            ByteField::Target => self.retarget(gic, intid, byte),
-            ByteField::AddSenders | ByteField::RemoveSenders => {
-                let senders = &mut self.vcpus[vcpu.index()].senders[intid.index()];
-                senders.0 = match field {
-                    ByteField::AddSenders => senders.0 | byte & self.present.0,
-                    _ => senders.0 & !byte,
-                };
-                bank.pending &= !intid.bit();
-                bank.pending |= if senders.0 == 0 { 0 } else { intid.bit() };
-            }
-        }
+    ) -> Option<()> {
+        let one = Interrupts::one(lists.vcpu(), intid);
+        self.access(gic, lists, one, |bank| bank.active &= !one.mask)
     }
 
-    /// Of several targets, the lowest gets the interrupt.
-    fn retarget<G: Gic>(&mut self, gic: &G, intid: Intid, byte: u8) {
-        let (target, cores) = match G::VERSION {
-            Version::V2 if self.present == VcpuSet::first(1) => (byte & 1, self.present),
-            Version::V2 => (byte & self.present.0, VcpuSet(byte)),
-            Version::V3 => (byte, VcpuSet(1u8.unbounded_shl(byte.into()))),
-        };
-        self.target[intid.index()] = target;
-        self.route[intid.index()] = (cores & self.present).iter().next();
-        self.route_hardware(gic, intid);
-        self.wake_home(gic, VcpuId::FIRST, intid);
+    /// It concerns every interrupt, so every core has to fill afresh.
+    #[cold]
+    fn write_control(
+        &mut self,
+        gic: &impl Gic,
+        lists: &mut ListRegisters,
+        value: u32,
+    ) -> Option<()> {
+        self.fold(gic, lists);
+        self.recall(gic, lists.vcpu(), self.present)?;
+        self.groups = [value & 1 != 0, value & 2 != 0];
+        for bank in &mut self.banks {
+            bank.enable_groups(self.groups);
+        }
+        Some(())
+    }
+
+    /// Runs `work` on interrupts that have been claimed.
+    fn access<T>(
+        &mut self,
+        gic: &impl Gic,
+        lists: &mut ListRegisters,
+        which: Interrupts,
+        work: impl FnOnce(&mut Bank) -> T,
+    ) -> Option<T> {
+        let result = self
+            .claim(gic, lists, which)
+            .map(|()| work(self.bank(which)));
+        self.deliver(gic, lists, which);
+        result
+    }
+
+    /// Brings all the state of some interrupts into their bank, and keeps any more from arriving.
+    /// Whether or not it has to wait for that, the caller then delivers them.
+    #[inline(always)]
+    fn claim(
+        &mut self,
+        gic: &impl Gic,
+        lists: &mut ListRegisters,
+        which: Interrupts,
+    ) -> Option<()> {
+        let caller = lists.vcpu();
+        let linked = self.withdraw(gic, lists, which);
+        let bank = self.bank(which);
+        let foreign = which.mask & !bank.homes[caller.index()];
+        let held = linked | foreign & (bank.listed | bank.active);
+        if held == 0 {
+            return self.recall(gic, caller, VcpuSet::EMPTY);
+        }
+        let holds = |other: &VcpuId| bank.homes[other.index()] & held != 0;
+        let holders = VcpuId::all(MAX_CORES)
+            .filter(holds)
+            .fold(VcpuSet::EMPTY, VcpuSet::with);
+        self.recall(gic, caller, holders)
+    }
+}
+
+/// A register's value, from the field of `width` bits that each interrupt has in it.
+#[inline(never)]
+fn gather(which: Interrupts, width: u32, field: impl Fn(usize) -> u8) -> u32 {
+    let fields = bits(which.mask.into()).zip(0..);
+    fields.fold(0, |word, (bit, at)| {
+        word | u32::from(field(bit)) << (at * width)
+    })
+}
+
+/// The reverse of [`gather`]. Above its own bits, a narrow field has those of the next.
+#[inline(always)]
+fn scatter(which: Interrupts, width: u32, mut value: u32, mut set: impl FnMut(usize, u8)) {
+    for bit in bits(which.mask.into()) {
+        set(bit % 32, value as u8);
+        value >>= width;
+    }
+}
+
+fn set_edge(gic: &impl Gic, bank: &mut Bank, intid: Intid, edge: bool) {
+    if edge != (bank.edge & intid.bit() != 0) {
+        bank.edge ^= intid.bit();
+        if bank.hardware & intid.bit() != 0 {
+            gic.set_edge(intid, edge);
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use tock_registers::register_bitfields;
 
-use super::registers::ByteField;
+use super::registers::Kind;
 use super::{BANKS, Intid, Register, Sgi};
 use crate::ids::{VcpuId, VcpuSet};
 
@@ -28,17 +28,17 @@ register_bitfields![u32,
 /// Decodes an aligned access by `vcpu` to the distributor of a domain with `cores` cores.
 #[inline(always)]
 pub fn distributor(vcpu: VcpuId, cores: usize, offset: usize, size: usize) -> Register {
-    let bytes = move |base: usize, field| Register::bytes(vcpu, offset - base, size, field);
+    let bytes = move |base: usize, kind| Register::bytes(vcpu, offset - base, size, kind);
     match (offset, size) {
         (0x080..0x800 | 0xC00..0xD00, _) => Register::common(vcpu, 0..BANKS, offset, size),
-        (0x000, 4) => Register::Control,
-        (0x004, 4) => Register::Constant(((cores - 1) << 5 | (BANKS - 1)) as u64),
-        (0x008, 4) => Register::Constant(IMPLEMENTER),
-        (0x800..0xC00, _) => bytes(0x800, ByteField::Target),
-        (0xF10..0xF20, _) => bytes(0xF10, ByteField::RemoveSenders),
-        (0xF20..0xF30, _) => bytes(0xF20, ByteField::AddSenders),
-        (0xFE8, 4) => Register::Constant(0x2B),
-        _ => Register::RESERVED,
+        (0x000, 4) => Register::new(Kind::Control, VcpuId::FIRST, 0, 0),
+        (0x004, 4) => Register::constant(((cores - 1) << 5 | (BANKS - 1)) as u64),
+        (0x008, 4) => Register::constant(IMPLEMENTER),
+        (0x800..0xC00, _) => bytes(0x800, Kind::Target),
+        (0xF10..0xF20, _) => bytes(0xF10, Kind::RemoveSenders),
+        (0xF20..0xF30, _) => bytes(0xF20, Kind::AddSenders),
+        (0xFE8, 4) => Register::constant(0x2B),
+        _ => Register::constant(0),
     }
 }
 

@@ -3,7 +3,7 @@
 use bartizan_abi::machine::GIC_REDISTRIBUTOR_STRIDE;
 use tock_registers::register_bitfields;
 
-use super::registers::ByteField;
+use super::registers::Kind;
 use super::v2::IMPLEMENTER;
 use super::{BANKS, Intid, Register, Sgi};
 use crate::ids::{VcpuId, VcpuSet};
@@ -13,7 +13,7 @@ pub const DISTRIBUTOR_SIZE: u64 = 0x1_0000;
 /// Where a redistributor's second frame starts, which has bank 0's registers.
 pub const SGI_FRAME: usize = 0x1_0000;
 
-const PIDR2: Register = Register::Constant(0x3B);
+const PIDR2: u64 = 0x3B;
 
 register_bitfields![u64,
     GicdTyper [
@@ -43,18 +43,18 @@ pub fn distributor(offset: usize, size: usize) -> Register {
     use GicdTyper::{IDbits, ITLinesNumber, No1N};
     match (offset, size) {
         (0x080..0xD00, _) => Register::common(VcpuId::FIRST, 1..BANKS, offset, size),
-        (0x000, 4) => Register::Control,
+        (0x000, 4) => Register::new(Kind::Control, VcpuId::FIRST, 0, 0),
         (0x004, 4) => {
             let fields = ITLinesNumber.val(BANKS as u64 - 1) + IDbits.val(9) + No1N::SET;
-            Register::Constant(fields.value)
+            Register::constant(fields.value)
         }
-        (0x008, 4) => Register::Constant(IMPLEMENTER),
+        (0x008, 4) => Register::constant(IMPLEMENTER),
         // Of IROUTER, only the lowest affinity level is implemented.
         (0x6100..0x8000, 4 | 8) if offset.is_multiple_of(8) => {
-            Register::bytes(VcpuId::FIRST, (offset - 0x6000) / 8, 1, ByteField::Target)
+            Register::bytes(VcpuId::FIRST, (offset - 0x6000) / 8, 1, Kind::Target)
         }
-        (0xFFE8, 4) => PIDR2,
-        _ => Register::RESERVED,
+        (0xFFE8, 4) => Register::constant(PIDR2),
+        _ => Register::constant(0),
     }
 }
 
@@ -66,7 +66,7 @@ pub fn redistributor(cores: usize, offset: usize, size: usize) -> Register {
     let number = offset / stride;
     let offset = offset % stride;
     let Some(vcpu) = VcpuId::new(number) else {
-        return Register::RESERVED;
+        return Register::constant(0);
     };
     let typer = || {
         let last = Last.val((number + 1 == cores).into());
@@ -74,21 +74,13 @@ pub fn redistributor(cores: usize, offset: usize, size: usize) -> Register {
     };
     match (offset, size) {
         (SGI_FRAME.., _) => Register::common(vcpu, 0..1, offset - SGI_FRAME, size),
-        (0x04, 4) => Register::Constant(IMPLEMENTER),
-        (0x08, 4 | 8) => Register::Constant(typer()),
-        (0x0C, 4) => Register::Constant(typer() >> 32),
-        (0x14, 4) => Register::Waker(vcpu),
-        (0xFFE8, 4) => PIDR2,
-        _ => Register::RESERVED,
+        (0x04, 4) => Register::constant(IMPLEMENTER),
+        (0x08, 4 | 8) => Register::constant(typer()),
+        (0x0C, 4) => Register::constant(typer() >> 32),
+        (0x14, 4) => Register::new(Kind::Waker, vcpu, 0, 0),
+        (0xFFE8, 4) => Register::constant(PIDR2),
+        _ => Register::constant(0),
     }
-}
-
-/// The core whose ISENABLER0 or ICENABLER0 is at `offset` in the redistributors, if any.
-#[inline(always)]
-pub fn enables(offset: usize) -> Option<VcpuId> {
-    let stride = GIC_REDISTRIBUTOR_STRIDE as usize;
-    let bank = Register::enables((offset % stride).wrapping_sub(SGI_FRAME));
-    VcpuId::new(offset / stride).filter(|_| bank == Some(0))
 }
 
 /// Decodes a write to ICC_SGI1R_EL1, or with `only_group0` to one of its two siblings.

@@ -7,11 +7,11 @@ use bartizan_hypervisor::hypercall::psci::{self, Effect};
 use bartizan_hypervisor::ids::{DomainId, GuestAddr};
 use bartizan_hypervisor::memory::GuestRam;
 use bartizan_hypervisor::platform::syndrome::Syndrome;
-use bartizan_hypervisor::testing::gic::{DEVICE, FakeDomain, Physical};
 use bartizan_hypervisor::testing::{FakeMemory, core, mapping, vcpu};
 use bartizan_hypervisor::vdev::ports::Ports;
 use bartizan_hypervisor::vdev::uart::Uart;
 use bartizan_hypervisor::vgic::v3;
+use bartizan_model::machine::{Machine, Step, Trap};
 use bartizan_virtio::mmio::register;
 
 use crate::each_step;
@@ -40,6 +40,10 @@ pub fn calls(input: &[u8]) {
                         ^ input.arbitrary::<u64>()? >> input.choose_index(64)?)
                 };
                 let arguments = [argument()?, argument()?, argument()?];
+                let state = |vcpu| scaler.vcpu_state(domain, vcpu);
+                if psci::query(function, [arguments[0], arguments[1]], state).is_some() {
+                    return Ok(());
+                }
                 match psci::call(
                     &mut scaler,
                     domain,
@@ -67,9 +71,9 @@ pub fn calls(input: &[u8]) {
     });
 }
 
-/// A GICv2, which never touches a neighbour's interrupt, a GICv3's decoding, and the UART.
+/// A GICv2, whose model panics if a neighbour's interrupt is touched, a GICv3's decoding, and the UART.
 pub fn registers(input: &[u8]) {
-    let mut gic = FakeDomain::new();
+    let mut gic = Machine::new(4);
     let mut uart = Uart::default();
     each_step(input, |input| {
         let on = input.choose_index(2)?;
@@ -79,7 +83,7 @@ pub fn registers(input: &[u8]) {
         match input.choose_index(8)? {
             0 => _ = gic.access(on, offset, size, None),
             1 => _ = gic.access(on, offset, size, Some(value)),
-            2 => gic.send(on, value),
+            2 => gic.run(on, Step::Trap(Trap::Send(value))),
             3 => _ = gic.acknowledge(on),
             4 => _ = gic.end(on),
             5 => {
@@ -100,18 +104,6 @@ pub fn registers(input: &[u8]) {
         }
         Ok(())
     });
-    for (
-        bank,
-        Physical {
-            enabled,
-            pending,
-            active,
-        },
-    ) in (1..).zip(&gic.gic.shared.borrow()[1..])
-    {
-        let own = u32::from(bank == 1) << (DEVICE % 32);
-        assert_eq!((enabled | pending | active) & !own, 0);
-    }
 }
 
 /// A virtio driver whose RAM is the middle third of memory. The rest is neither read nor written.

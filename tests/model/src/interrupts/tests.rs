@@ -1,25 +1,28 @@
+//! Longer runs than a search can reach, with one core at a time.
+
+use bartizan_hypervisor::testing::vcpu;
+use bartizan_hypervisor::vgic::Change::{self, *};
+use bartizan_hypervisor::vgic::{Intid, Register, v2, v3};
 use proptest::prelude::*;
 
-use super::Change::{self, *};
-use super::{Entry, Intid, Register, v3};
-use crate::testing::gic::{DEVICE, FakeDomain, Physical};
-use crate::testing::vcpu;
+use crate::gic::{self, Physical};
+use crate::machine::{self, Machine, Trap, Unlocked};
 
+const DEVICE: u8 = gic::DEVICE.0;
 /// Ten SPIs, the hardware one among them, each more urgent than the one before.
 const SPIS: core::ops::Range<u8> = 34..44;
-/// The device's byte of GICD_ITARGETSR.
-const TARGET: usize = 0x800 + DEVICE as usize;
 
 fn priority(intid: u8) -> u8 {
     (SPIS.end - intid) * 16
 }
 
-fn change(domain: &mut FakeDomain, on: usize, change: Change, intid: u8) {
+fn change(domain: &mut Machine, on: usize, change: Change, intid: u8) {
     domain.access(on, change as usize + 4, 4, Some(Intid(intid).bit()));
 }
 
-fn domain() -> FakeDomain {
-    let mut domain = FakeDomain::new();
+fn domain() -> Machine {
+    let mut domain = Machine::new(4);
+    domain.access(0, 0xC08, 4, Some(u32::MAX));
     for intid in SPIS {
         domain.access(
             0,
@@ -46,79 +49,23 @@ fn nesting_deeper_than_the_list_registers_loses_nothing() {
         assert_eq!(domain.acknowledge(0).unwrap().intid, Intid(intid));
         domain.end(0);
     }
-    assert_eq!(domain.gic.shared.borrow()[1].active, 0);
+    assert_eq!(domain.outside.hardware.borrow().shared[1].active, 0);
 }
 
 #[test]
-fn no_core_can_take_a_hardware_interrupt_while_it_is_being_cleared() {
+fn a_physical_interrupt_needs_no_lock_however_many_less_urgent_ones_wait() {
     let domain = &mut domain();
-    change(domain, 0, Pend, DEVICE);
-    domain.gic.was_signalled.set(false);
-    change(domain, 1, Unpend, DEVICE);
-    assert!(!domain.gic.was_signalled.get());
-    assert_eq!(domain.gic.shared.borrow()[1].active, 0);
-    assert!(domain.acknowledge(0).is_none());
-}
-
-#[test]
-fn a_hardware_interrupt_that_is_activated_on_its_way_comes_after_its_end() {
-    for on in 0..2 {
-        let domain = &mut domain();
-        let intid = Intid(DEVICE);
-        domain.overtake(&[
-            (TARGET, 1, 1 << on),
-            (Activate as usize + 4, 4, intid.bit()),
-        ]);
-        assert!(domain.acknowledge(on).is_none());
-        domain.nested[on].push(Entry {
-            intid,
-            ..Entry::default()
-        });
-        domain.end(on);
-        let next = domain.acknowledge(on);
-        assert_eq!(next.map(|entry| entry.intid), Some(intid));
-        assert_eq!(domain.gic.shared.borrow()[1].active, intid.bit());
+    (SPIS.start..DEVICE).for_each(|intid| change(domain, 0, Pend, intid));
+    let device = gic::DEVICE;
+    for step in [
+        Unlocked::Toggle(device),
+        Unlocked::Take(device),
+        Unlocked::Forward,
+    ] {
+        domain.take(0, machine::Step::Unlocked(step), &[]);
     }
-}
-
-#[test]
-fn a_hardware_interrupt_that_is_disabled_on_its_way_comes_once_enabled() {
-    let domain = &mut domain();
-    let intid = Intid(DEVICE);
-    domain.overtake(&[(Disable as usize + 4, 4, intid.bit())]);
-    assert!(domain.acknowledge(0).is_none());
-    change(domain, 1, Enable, DEVICE);
-    assert_eq!(domain.acknowledge(0).map(|entry| entry.intid), Some(intid));
-}
-
-#[test]
-fn a_hardware_interrupt_that_is_rerouted_on_its_way_comes_once() {
-    let domain = &mut domain();
-    domain.overtake(&[(TARGET, 1, 0b10)]);
-    assert!(domain.acknowledge(0).is_none());
-    for expected in [Some(Intid(DEVICE)), None] {
-        assert_eq!(domain.acknowledge(1).map(|entry| entry.intid), expected);
-        domain.end(1);
-    }
-}
-
-#[test]
-fn a_hardware_interrupt_that_is_rerouted_while_active_goes_on_at_its_new_core() {
-    let domain = &mut domain();
-    let intid = Some(Intid(DEVICE));
-    domain.raise();
-    domain.acknowledge(0);
-    domain.access(0, TARGET, 1, Some(0b10));
-    domain.trap(1);
-    assert_eq!(domain.end(0), intid);
-    for round in 0..2 {
-        let was_quick = domain.raise();
-        domain.trap(1);
-        assert_eq!(domain.acknowledge(1).map(|entry| entry.intid), intid);
-        assert_eq!(was_quick, round != 0);
-        domain.end(1);
-        domain.trap(1);
-    }
+    assert!(domain.is_in_guest(0));
+    assert_eq!(domain.acknowledge(0).unwrap().intid, device);
 }
 
 #[test]
@@ -126,7 +73,7 @@ fn an_sgi_arrives_once_from_each_sender() {
     let domain = &mut domain();
     domain.access(0, Enable as usize, 4, Some(1 << 5));
     for sender in [0, 1, 0, 1] {
-        domain.send(sender, 0x1_0005);
+        domain.run(sender, machine::Step::Trap(Trap::Send(0x1_0005)));
     }
     for sender in [Some(vcpu(0)), Some(vcpu(1)), None] {
         assert_eq!(domain.acknowledge(0).map(|entry| entry.sender), sender);
@@ -136,10 +83,10 @@ fn an_sgi_arrives_once_from_each_sender() {
 
 #[test]
 fn a_redistributor_belongs_to_its_own_core() {
-    let enable = Register::Bits(vcpu(1), 0, Enable);
+    let enable = v2::distributor(vcpu(1), 2, Enable as usize, 4);
     assert_eq!(v3::redistributor(2, 0x3_0100, 4), enable);
-    assert_eq!(v3::redistributor(2, 0x3_0104, 4), Register::RESERVED);
-    assert_eq!(v3::distributor(0x100, 4), Register::RESERVED);
+    assert_eq!(v3::redistributor(2, 0x3_0104, 4), Register::constant(0));
+    assert_eq!(v3::distributor(0x100, 4), Register::constant(0));
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -147,7 +94,7 @@ enum Step {
     Change(Change, u8),
     Retarget(u8, usize),
     Raise,
-    Trap,
+    Leave,
     Acknowledge,
     End,
 }
@@ -161,7 +108,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (SPIS, 0..2usize).prop_map(|(intid, core)| Step::Retarget(intid, core)),
         1 => (0..2usize).prop_map(|core| Step::Retarget(DEVICE, core)),
         2 => Just(Step::Raise),
-        1 => Just(Step::Trap),
+        1 => Just(Step::Leave),
         4 => Just(Step::Acknowledge),
         2 => Just(Step::End),
     ]
@@ -195,12 +142,16 @@ proptest! {
                 // While the last one waits in a list register, the hardware would hold a second.
                 Step::Raise if pending & Intid(DEVICE).bit() != 0 => {}
                 Step::Raise => {
-                    domain.raise();
+                    let toggle = machine::Step::Unlocked(Unlocked::Toggle(gic::DEVICE));
+                    (0..2).for_each(|_| domain.run(on, toggle));
                     pending |= Intid(DEVICE).bit();
                 }
-                Step::Trap => domain.trap(on),
+                Step::Leave => {
+                    domain.run(on, machine::Step::Leave);
+                    domain.run(on, machine::Step::Enter(on));
+                }
                 Step::Acknowledge => {
-                    let running = domain.nested[on].last().map_or(u8::MAX, |entry| entry.priority);
+                    let running = domain.outside.cpus.borrow()[on].nested.last().map_or(u8::MAX, |entry| entry.priority);
                     let expected = Intid::each(1, pending & enabled & !active)
                         .filter(|intid| targets[intid.index()] == on && priority(intid.0) < running)
                         .last();
@@ -225,16 +176,18 @@ proptest! {
     ) {
         let domain = &mut domain();
         let own = Intid(DEVICE).bit();
-        let mixed = Physical { enabled: 0x0F0F_0E0F, pending: 0x3333_3233, active: 0x5555_5455 };
-        domain.gic.shared.borrow_mut()[1..].fill(mixed);
+        let mixed = Physical { enabled: 0x0F0F_0E0F, pending: 0x3333_3233, active: 0x5555_5455, ..Physical::default() };
+        domain.outside.hardware.borrow_mut().shared[2..].fill(mixed);
+        let device = domain.outside.hardware.borrow().shared[1];
+        domain.outside.hardware.borrow_mut().shared[1] = Physical { enabled: mixed.enabled | device.enabled, ..mixed };
         prop_assert_eq!(domain.access(0, Pend as usize + 4, 4, None), 0);
         for (on, block, offset, size, written) in accesses {
             domain.access(on, block * 0x80 + (offset >> size << size), 1 << size, written);
             domain.acknowledge(on);
             domain.end(1 - on);
         }
-        for Physical { enabled, pending, active } in &domain.gic.shared.borrow()[1..] {
-            let rest = Physical { enabled: enabled & !own, pending: pending & !own, active: active & !own };
+        for Physical { enabled, pending, active, .. } in &domain.outside.hardware.borrow().shared[1..] {
+            let rest = Physical { enabled: enabled & !own, pending: pending & !own, active: active & !own, ..mixed };
             prop_assert_eq!(rest, mixed);
         }
     }
