@@ -11,18 +11,24 @@ use super::Figure;
 use super::guest::{COUNTING, check_counter, count_instructions, numbers};
 use crate::peers::{self, boot, escaped};
 
-/// Each kind of exit, as the guest names it, and its target in instructions.
-const TARGETS: [(&str, Option<u64>); 7] = [
-    ("psci-call", Some(48)),
-    ("distributor-read", Some(160)),
-    ("redistributor-read", Some(160)),
-    ("timer-interrupt", Some(50)),
-    ("sgi", Some(200)),
-    ("affinity-info", None),
-    ("cross-core-sgi", None),
+/// Each kind of exit, as the guest names it, and the target for its median in instructions.
+const TARGETS: [(&str, u64); 10] = [
+    ("any-query", 120),
+    ("any-write", 300),
+    ("busy-interrupt", 150),
+    ("busy-sgi", 300),
+    ("cross-core-sgi", 400),
+    ("psci-call", 48),
+    ("distributor-read", 160),
+    ("redistributor-read", 160),
+    ("timer-interrupt", 50),
+    ("sgi", 200),
 ];
 
-const COMMANDS: &str = "bench; off";
+/// With up to six other interrupts, for four list registers.
+const COMMANDS: &str = "bench 6; off";
+/// Xen never delivers some of the interrupts that find its list registers full.
+const XEN_COMMANDS: &str = "bench 3; off";
 
 pub fn measure() -> Result<Vec<Figure>> {
     let guest = workspace::build("bartizan-test-guests", "test-guest")?;
@@ -39,25 +45,27 @@ pub fn measure() -> Result<Vec<Figure>> {
                 continue;
             }
             let name = format!("exits/gicv{gic}/{kind}");
-            let figure = Figure::new(name, median(&ours, kind)?, "instructions", target);
-            let figure = figure.beside("no-hypervisor", median(&alone, kind)?);
-            figures.push(figure.beside("xen", median(&xen, kind)?));
+            let [median, worst] = counts(&ours, kind)?;
+            let figure = Figure::new(name, median, "instructions", Some(target));
+            let figure = figure.beside("no-hypervisor", counts(&alone, kind)?[0]);
+            let figure = figure.beside("xen", counts(&xen, kind)?[0]);
+            figures.push(figure.beside("our-worst", worst));
         }
     }
     Ok(figures)
 }
 
-/// Finds `exit KIND LEAST MEDIAN MOST` in what the guest printed.
-fn median(console: &str, kind: &str) -> Result<u64> {
+/// Finds `exit KIND LEAST MEDIAN MOST` in what the guest printed, and returns the last two.
+fn counts(console: &str, kind: &str) -> Result<[u64; 2]> {
     check_counter(console)?;
-    let [_, median] = numbers(console, &format!("exit {kind} "))?;
-    Ok(median)
+    let [_, median, worst] = numbers(console, &format!("exit {kind} "))?;
+    Ok([median, worst])
 }
 
 fn under_bartizan(guest: &Path, gic: u32) -> Result<String> {
     let text = format!(
         "board = 'qemu-virt'\ngic = {gic}\ncores = 2\n\
-         [domain.bench]\nkernel = {guest:?}\nmemory = '4MiB'\ncores = [0, 1]\ncmdline = {COMMANDS:?}"
+         [domain.bench]\nkernel = {guest:?}\nmemory = '4MiB'\ndevices = ['rtc']\ncores = [0, 1]\ncmdline = {COMMANDS:?}"
     );
     count_instructions(&text)
 }
@@ -69,7 +77,7 @@ fn with_no_hypervisor(guest: &Path, gic: u32) -> Result<String> {
 /// Xen keeps the PL011 out of dom0's device tree, but logs what dom0 writes at its address.
 fn under_xen(guest: &Path, xen: &Path, gic: u32) -> Result<String> {
     let guest = escaped(guest);
-    let commands = format!("earlycon=pl011,,0x9000000 ; {COMMANDS}");
+    let commands = format!("earlycon=pl011,,0x9000000 ; {XEN_COMMANDS}");
     let dom0 = format!("guest-loader,addr=0x50000000,kernel={guest},bootargs={commands}");
     let machine = format!("virtualization=on,gic-version={gic}");
     let settings = "dom0_mem=256M dom0_vcpus_pin vwfi=native guest_loglvl=all bootscrub=off";

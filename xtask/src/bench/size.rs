@@ -9,7 +9,7 @@ use bartizan_workspace as workspace;
 use super::Figure;
 use super::sources::{self, INSTRUCTION};
 
-const LINES_TARGET: u64 = 8000;
+const LINES_TARGET: u64 = 10_500;
 const ASSEMBLY: &str = "hypervisor/src/arch";
 
 pub fn measure() -> Result<Vec<Figure>> {

@@ -1,5 +1,5 @@
 // Each routine returns the counts between two readings of the counter. Everything that the
-// operation needs, its operands included, lies between the readings. An `isb` before a reading keeps
+// operation needs, but for the routine's arguments, lies between the readings. An `isb` before a reading keeps
 // the core from taking it early.
 
 .section .text.bench, "ax"
@@ -15,20 +15,35 @@ time_psci_version:
     sub x0, x0, x9
     ret
 
-// Asks whether core 0 is on.
-.global time_affinity_info
-time_affinity_info:
+// x0: the function. x1: its argument.
+.global time_call
+time_call:
+    mov x2, #0
+    str x19, [sp, #-16]!            // which every hypervisor has to keep
+    isb
+    mrs x19, cntvct_el0
+    hvc #0
+    isb
+    mrs x0, cntvct_el0
+    sub x0, x0, x19
+    ldr x19, [sp], #16
+    ret
+
+// x0: an address. w1: what to store there.
+.macro time_store name, store
+.global \name
+\name:
     isb
     mrs x9, cntvct_el0
-    ldr w0, ={AFFINITY_INFO}
-    mov x1, #0
-    mov x2, #0
-    hvc #0
+    \store w1, [x0]
     isb
     mrs x0, cntvct_el0
     sub x0, x0, x9
     ret
-.ltorg
+.endm
+
+time_store time_word_store, str
+time_store time_byte_store, strb
 
 // x0: the distributor.
 .global time_distributor_read
@@ -61,6 +76,15 @@ time_timer:
     msr cntv_cval_el0, x9
     mov x1, #1                      // ENABLE
     msr cntv_ctl_el0, x1
+    b .
+
+// x0: a device's register. w1: the value that makes it interrupt.
+.global time_device
+time_device:
+    take_interrupts_here
+    mrs x9, cntvct_el0
+    str w1, [x0]
+    isb
     b .
 
 // x0: the distributor. x1: the INTID.

@@ -32,6 +32,14 @@ impl Clock {
         }
     }
 
+    /// Rings with its interrupt masked. Returns the address at which a 1 unmasks it.
+    pub fn ring_masked(self) -> usize {
+        self.registers.write(IMSC, 1);
+        self.ring();
+        self.registers.write(IMSC, 0);
+        self.registers.at(IMSC).address()
+    }
+
     pub fn is_ringing(self) -> bool {
         self.registers.read(MIS) != 0
     }

@@ -46,7 +46,7 @@ fn run(command: &str) {
         "off" => power_off(),
         "sleep" => exception::sleep_until(|| false),
         "echo" => println!("{}", words.rest()),
-        "bench" => bench::exits(),
+        "bench" => bench::exits(words.number()),
         "bench-scaling" => scaling::bench::run(),
         "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),
