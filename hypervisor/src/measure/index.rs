@@ -6,7 +6,7 @@
 
 use bartizan_abi::image::Span;
 use bartizan_abi::measure::Digest;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::ids::PhysAddr;
 use crate::memory::PhysicalMemory;
@@ -25,7 +25,7 @@ pub enum Kind {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Slot {
-    key: Digest,
+    key: [u64; 4],
     /// Zero if the slot has never been used.
     tag: u64,
 }
@@ -54,6 +54,7 @@ impl Index {
         key: &Digest,
     ) -> Result<PhysAddr, Option<PhysAddr>> {
         const SLOT: u64 = size_of::<Slot>() as u64;
+        let words: [u64; 4] = transmute!(*key);
         let mut free = None;
         // A key is a hash already, so any four of its bytes choose a slot.
         for &bytes in key.array_windows() {
@@ -61,7 +62,8 @@ impl Index {
             let at = PhysAddr(self.slots.start + number * SLOT);
             let mut slot = Slot::new_zeroed();
             memory.read(at, slot.as_mut_bytes());
-            if slot.tag == self.tags[kind as usize] && slot.key == *key {
+            // Comparing the arrays would call `memcmp`, which goes a byte at a time.
+            if slot.tag == self.tags[kind as usize] && slot.key.into_iter().eq(words) {
                 return Ok(at);
             }
             free = free.or((!self.tags.contains(&slot.tag)).then_some(at));
@@ -75,13 +77,14 @@ impl Index {
     /// Puts `key` in the free slot that [`Self::find`] gave for it.
     pub fn add(&self, memory: &impl PhysicalMemory, free: PhysAddr, kind: Kind, key: Digest) {
         let tag = self.tags[kind as usize];
+        let key = transmute!(key);
         memory.write(free, Slot { key, tag }.as_bytes());
     }
 
     /// Forgets one key. Its slot stays marked as used, since a search may have to go past it.
     pub fn remove(&self, memory: &impl PhysicalMemory, kind: Kind, key: Digest) {
         if let Ok(at) = self.find(memory, kind, &key) {
-            memory.write(at, Slot { key, tag: u64::MAX }.as_bytes());
+            memory.write(at, &[u8::MAX; size_of::<Slot>()]);
         }
     }
 
