@@ -30,9 +30,11 @@ pub struct ModuleFile {
     pub(super) sections: Vec<Section>,
     /// The symbols that it needs, and whether each is weak.
     pub(super) imports: Vec<(Box<[u8]>, bool)>,
-    /// The name, the section and the offset in that of each symbol that it exports.
-    pub(super) exports: Vec<(Box<[u8]>, usize, i64)>,
+    pub(super) exports: Vec<Export>,
 }
+
+/// The name of an exported symbol, its section and its offset in that.
+type Export = (Box<[u8]>, usize, i64);
 
 /// What Linux's loader does with a section, beyond copying it.
 #[derive(Clone, Copy, PartialEq)]
@@ -209,7 +211,7 @@ impl ModuleFile {
         Ok(())
     }
 
-    fn find_exports(&self) -> Option<Vec<(Box<[u8]>, usize, i64)>> {
+    fn find_exports(&self) -> Option<Vec<Export>> {
         let mut exports = Vec::new();
         for table in self.sections.iter().filter(|it| it.role == Role::Exports) {
             for entry in (0..table.size).step_by(EXPORT_SIZE as usize) {

@@ -286,7 +286,8 @@ impl<'a> Linked<'a> {
             }
             joins
         });
-        let is_aligned = |range: &Range<u32>| range.start >= CONSTANTS || range.start % 4 == 0;
+        let is_aligned =
+            |range: &Range<u32>| range.start >= CONSTANTS || range.start.is_multiple_of(4);
         if !all.is_sorted_by(|a, b| a.0.end <= b.0.start) || !all.iter().all(|it| is_aligned(&it.0))
         {
             return Err(Unwatchable("its relocations overlap or are out of line"));

@@ -1,5 +1,6 @@
 //! Relocates a module in the host's memory, at made-up addresses.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
 use bartizan_abi::image::{PAGE, Span};
@@ -93,7 +94,7 @@ impl Linked<'_> {
             let mut target = module.address_of(place);
             let is_far = !(-BRANCH_REACH..BRANCH_REACH).contains(&(target.wrapping_sub(at) as i64));
             if is_far && form == Form::Field(Field::Branch) {
-                if !stubs.contains_key(&target) {
+                if let Entry::Vacant(entry) = stubs.entry(target) {
                     let slot = room
                         .next()
                         .ok_or(Unwatchable("it has no room for a stub"))?;
@@ -101,7 +102,7 @@ impl Linked<'_> {
                     module
                         .bytes(slot, STUB_SIZE)
                         .copy_from_slice(stub.as_bytes());
-                    stubs.insert(target, module.address(slot));
+                    entry.insert(module.address(slot));
                 }
                 target = stubs[&target];
             }
