@@ -111,6 +111,7 @@ impl ListRegisters {
 
 impl Vgic {
     /// Starts to use the calling core's list registers, unless it has been recalled.
+    #[inline(never)]
     pub fn fill(&mut self, gic: &impl Gic, lists: &mut ListRegisters) {
         if !lists.filled && !self.is_recalled(lists.vcpu) {
             lists.filled = true;
@@ -123,11 +124,15 @@ impl Vgic {
     /// Empties them into the distributor, and closes the core's physical interrupts.
     #[inline(never)]
     pub(super) fn fold(&mut self, gic: &impl Gic, lists: &mut ListRegisters) {
-        self.count_ends(gic, lists);
-        lists.leave_out(gic, IDLE, false);
+        if lists.waiting != IDLE || lists.has_unlisted_active {
+            self.count_ends(gic, lists);
+            lists.leave_out(gic, IDLE, false);
+        }
         lists.filled = false;
         self.listing = self.listing.without(lists.vcpu);
-        for bank in bits((self.busy_banks | 1).into()) {
+        // No other core has anything to do with the private ones, so they are not delivered.
+        self.withdraw(gic, lists, Interrupts::new(lists.vcpu, 0, u32::MAX));
+        for bank in bits(self.busy_banks.into()) {
             let own = self.own(lists.vcpu, bank);
             self.relist(gic, lists, own);
         }
@@ -317,9 +322,10 @@ impl Vgic {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn deliver_all(&mut self, gic: &impl Gic, lists: &mut ListRegisters) {
-        for bank in bits((self.busy_banks | 1).into()) {
+        self.deliver(gic, lists, Interrupts::new(lists.vcpu, 0, u32::MAX));
+        for bank in bits(self.busy_banks.into()) {
             let own = self.own(lists.vcpu, bank);
             self.deliver(gic, lists, own);
             self.busy_banks &= !(u8::from(self.bank(own).busy() == 0) << bank);

@@ -132,8 +132,10 @@ pub struct Vgic {
     recalls: [u8; MAX_CORES],
     /// For each virtual core, a bit for each bank in which another has changed something for it.
     changed_banks: [u8; MAX_CORES],
-    /// A bit for each bank that may be busy.
+    /// A bit for each shared bank that may be busy.
     busy_banks: u8,
+    /// A bit for each shared bank that has physical interrupts.
+    wired_banks: u8,
     /// Whether groups 0 and 1 are forwarded.
     groups: [bool; 2],
     present: VcpuSet,
@@ -164,6 +166,7 @@ impl Vgic {
             let bank = &mut self.banks[index];
             bank.hardware = (hardware[index / 2] >> (index % 2 * 32)) as u32;
             bank.stale = bank.hardware;
+            self.wired_banks |= u8::from(bank.hardware != 0) << index;
             if G::VERSION == Version::V3 || vcpus == 1 {
                 bank.homes[0] = u32::MAX;
             }
@@ -182,7 +185,8 @@ impl Vgic {
     pub fn attach(&mut self, vcpu: VcpuId, core: CoreId) {
         self.attached = self.attached.with(vcpu);
         if core::mem::replace(&mut self.cores[vcpu.index()], core) != core {
-            for bank in &mut self.banks[1..BANKS] {
+            for index in bits(self.wired_banks.into()) {
+                let bank = &mut self.banks[index];
                 bank.stale |= bank.homes[vcpu.index()];
             }
         }
