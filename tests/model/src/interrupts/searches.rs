@@ -51,6 +51,15 @@ fn emulated_device() -> Scenario {
     alone(EMULATED, false, &[], &drives)
 }
 
+/// GICv2's set and clear registers do not pend an SGI.
+fn sgi() -> Scenario {
+    let mut scenario = alone(SGI, true, &[], &[Send]);
+    for requests in &mut scenario.requests {
+        requests.retain(|it| !matches!(it, Write(Pend | Unpend, _)));
+    }
+    scenario
+}
+
 fn split_ends() -> Scenario {
     Scenario {
         ends_are_split: true,
@@ -100,6 +109,7 @@ searches! {
     edge_device: 1, 3;
     timer: 2, 3;
     emulated_device: 3, 4;
+    sgi: 3, 4;
     split_ends: 2, 3;
     crowd: 1, 2;
 }
