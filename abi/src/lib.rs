@@ -28,7 +28,7 @@ pub mod wire;
 pub use base::detail;
 pub use boot::{image, machine, pager};
 pub use files::{identity, payload, signed};
-pub use hypercall::{call, channel, control};
+pub use hypercall::{call, channel, control, hooks};
 pub use monitor::integrity;
 pub use wire::{crash, mailbox, management};
 

@@ -58,12 +58,12 @@ fn boot() -> Result<RebootMode> {
         Err(error) if watched => return Err(error),
         loaded => loaded.unwrap_or_else(warn),
     }
-    if watched {
-        early::take_baseline(&plan.monitors)?;
-    }
     if plan.measures {
         // Going on would run programs that are not measured.
         early::start_measurer(plan.excludes.iter().map(String::as_str))?;
+    }
+    if watched {
+        early::take_baseline(&plan.monitors)?;
     }
     if port::has_device() {
         let serve = || start_service(Command::new(AGENT_PATH).arg("serve"));

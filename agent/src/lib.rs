@@ -3,6 +3,7 @@
 //! The program itself runs only on Linux. This library builds anywhere, so that both ends link
 //! the one definition.
 
+pub mod excludes;
 pub mod plan;
 pub mod status;
 

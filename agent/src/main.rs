@@ -9,6 +9,7 @@ mod domain;
 mod init;
 mod local_socket;
 mod mailbox;
+mod measure;
 mod measurer;
 mod multiplexer;
 mod oom;
@@ -45,7 +46,7 @@ Usage: bartizan-agent early
        bartizan-agent serve
 
 Commands:
-  early      In an initramfs, do `reference` and start `measurer`, as the system needs.
+  early      In an initramfs, start `measurer` and do `reference`, as the system needs.
   link       Bring an interface up with the relay's address [default: the first].
   reference  Ask for this boot's reference. Do it once, before any disk or network driver
              loads: a second request quarantines the device.
@@ -53,7 +54,7 @@ Commands:
   shutdown   Have the proxy told that this boot ends cleanly. The gate then shuts.
   measure    Add files, such as configuration, to the list of measurements.
   measurer   Measure each program before it runs, until killed. That is a finding, unless
-             `shutdown` came first. The generated initramfs starts it.
+             `shutdown` came first. It must start before `reference`, as it does in `early`.
   domain     Lend cores to sandboxes, and manage them: see `bartizan-agent domain --help`.
   policy     Load a signed policy, and ask about it: see `bartizan-agent policy --help`.
   paging     Print the faults, evictions and worst fault of a paged domain.
@@ -168,7 +169,7 @@ fn main() -> ExitCode {
         Ok(Subcommand::Reference(monitors)) => baseline::run(&monitors),
         Ok(Subcommand::Relay(proxy, monitors)) => relay::run(proxy, &monitors),
         Ok(Subcommand::Shutdown(monitors)) => shutdown::run(&monitors),
-        Ok(Subcommand::Measure(paths)) => measurer::measure(&paths),
+        Ok(Subcommand::Measure(paths)) => measure::run(&paths),
         Ok(Subcommand::Measurer(excludes)) => measurer::run(&excludes),
         Ok(Subcommand::Domain(command)) => domain::run(command),
         Ok(Subcommand::Policy(command)) => match policy::run(command) {

@@ -151,7 +151,7 @@ impl<P: Platform> Storage<P> {
         if config.flags & flag::OWNS_SMMU_STREAMS == 0 {
             return Ok((stage2, None));
         }
-        let mut dma = stage2.split_pool(image::Domain::SPARE_TABLES as usize)?;
+        let mut dma = stage2.split_pool(config.spare_tables() as usize)?;
         map_ram(&mut dma, &config.ram)?;
         Ok((stage2, Some(dma.root())))
     }

@@ -350,6 +350,9 @@ impl Watch {
             }
             (Exit::Finished, _) => self.payload = PayloadState::Idle,
             _ if self.worked > self.time_limit => self.kill_payload(Source::HUNG, platform),
+            (Exit::Reported(finding, _), _)
+                if finding.source == Source::MEASURER
+                    && self.announced_shutdown == Some(self.generation) => {}
             (Exit::Reported(finding, detail), PayloadState::Working { .. }) => {
                 self.latch_with(finding, detail, platform);
             }

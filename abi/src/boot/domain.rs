@@ -151,6 +151,19 @@ impl Domain {
         unpadded(&self.name)
     }
 
+    /// How many tables its stage 2 keeps in hand. No table is given back, and the page of a
+    /// measurer's hooks may lie in another block at each boot.
+    pub fn spare_tables(&self) -> u64 {
+        let blocks = self.memory().div_ceil(512 * PAGE);
+        let measures = self.flags & flag::MEASURES != 0;
+        Self::SPARE_TABLES
+            + if measures {
+                blocks + blocks.div_ceil(512)
+            } else {
+                0
+            }
+    }
+
     /// Whether it runs only on cores that it is lent.
     pub fn is_sandbox(&self) -> bool {
         self.cores.is_empty() && self.role != role::MONITOR
@@ -204,6 +217,6 @@ impl Domain {
             0 => 0,
             _ => root + count(&self.ram),
         };
-        (cores + window + streams + Self::SPARE_TABLES) * PAGE
+        (cores + window + streams + self.spare_tables()) * PAGE
     }
 }

@@ -34,7 +34,8 @@ pub type Digest = [u8; 32];
 
 /// The longest name of an entry, in bytes.
 pub const MAX_NAME: usize = 1024;
-/// The port on which Linux's measurer makes its [`EXTEND`] requests. Closing it raises an alarm.
+/// The port that Linux's measurer holds while its [hooks](crate::hooks) are in. Closing it raises an
+/// alarm.
 pub const PORT: &str = "measurer";
 
 /// Monitors only. Writes the [`State`] to the buffer at `x1`.

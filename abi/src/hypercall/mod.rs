@@ -8,5 +8,6 @@ pub mod call;
 pub mod channel;
 pub mod control;
 pub mod download;
+pub mod hooks;
 pub mod measure;
 pub mod policy;

@@ -21,14 +21,7 @@ const EXCLUDES_PATH: &str = "/etc/bartizan/excludes";
 /// The `early` command. The ports tell it what the system file asks for.
 pub fn run() -> Result<()> {
     let ports = port::all()?;
-    let monitors = ports
-        .keys()
-        .filter_map(|port| port.strip_prefix(PORT_PREFIX));
-    let monitors = Vec::from_iter(monitors.map(str::to_owned));
-    if !monitors.is_empty() {
-        take_baseline(&monitors)?;
-        fs::write(WATCHED_PATH, "").context(WATCHED_PATH)?;
-    }
+    // The baseline has to hold the measurer's hooks.
     if ports.contains_key(measure::PORT) {
         let excludes = match fs::read_to_string(EXCLUDES_PATH) {
             Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
@@ -39,6 +32,14 @@ pub fn run() -> Result<()> {
             .lines()
             .map(str::trim);
         start_measurer(excludes.filter(|line| !line.is_empty()))?;
+    }
+    let monitors = ports
+        .keys()
+        .filter_map(|port| port.strip_prefix(PORT_PREFIX));
+    let monitors = Vec::from_iter(monitors.map(str::to_owned));
+    if !monitors.is_empty() {
+        take_baseline(&monitors)?;
+        fs::write(WATCHED_PATH, "").context(WATCHED_PATH)?;
     }
     Ok(())
 }
@@ -51,7 +52,7 @@ pub fn take_baseline(monitors: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Returns once every program waits for the measurer.
+/// Returns once the measurer's hooks are in the kernel.
 pub fn start_measurer<'a>(excludes: impl Iterator<Item = &'a str>) -> Result<()> {
     let excludes = excludes.map(|pattern| format!("--exclude={pattern}"));
     let mut command = Command::new(AGENT_PATH);

@@ -1,171 +1,259 @@
-//! Hashes files a slice at a time, and keeps the digests of those that have not changed.
+//! The part of an LSM program that gets a file's digest, and keeps it while the file cannot have
+//! changed.
 //!
-//! A file counts as unchanged while its inode, size and time of change stand. Two things can change
-//! a file and leave those: a write within the clock's step, and a write through a mapping that is
-//! already dirty. So a digest is kept only if the time was in the past, and nobody had the file
-//! open for writing.
+//! A digest is kept with its inode, beside a stamp of the size and the time of change. These change
+//! a file and leave its stamp, so each is ruled out:
+//!
+//! - A write within the clock's step, or through a mapping that is already dirty. So the time must
+//!   be in the past, and nobody may have the file open for writing.
+//! - A write to a memfd, whose writers are not counted. So the file must have a name.
+//! - A write through a mapping of a file in memory. So its stamp has the count of such mappings.
+//! - A write to a layer under an overlay. So the stamp is that of the file in the layer.
+//! - Whatever a FUSE server does. So its files are hashed every time.
 
-use std::collections::HashMap;
-use std::fs::{File, Metadata};
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::time::{Duration, SystemTime};
+use std::mem::offset_of;
 
-use bartizan_abi::measure::Digest;
-use nix::libc;
-use nix::sys::signal::{SigSet, Signal};
-use sha2::{Digest as _, Sha256};
+use anyhow::{Context, Result};
+use bartizan_btf::kind;
+use bartizan_ebpf::InodeStorage;
+use bartizan_ebpf::assembler::Register::{Frame, R0, R1, R2, R3, R4};
+use bartizan_ebpf::assembler::Size::{U32, U64};
+use bartizan_ebpf::assembler::{Helper, Is, Label, Operation, Register};
 
-/// The most files. Past it, the cache starts afresh.
-const MAX_FILES: usize = 1 << 16;
-/// How much is hashed at a time. Every open on the system waits for that, some 2 ms on a Pi 4.
-const SLICE: u64 = 256 << 10;
-/// More than the step of Linux's coarse clock, and of FAT's and others' whole seconds.
-const FINE_STEP: Duration = Duration::from_millis(20);
-const COARSE_STEP: Duration = Duration::from_secs(2);
+use super::shared::Counters;
+use super::writer::{DIGEST, DIGEST_SIZE, SCRATCH, Writer};
 
-/// A file's size and time of change.
-type Stamp = (u64, i64, i64);
+/// Registers that last across calls. The caller sets the first two.
+pub const FILE: Register = Register::R6;
+pub const INODE: Register = Register::R7;
+/// The inode that holds the bytes, which under an overlay is another.
+const REAL: Register = Register::R8;
+const CANDIDATE: Register = Register::R9;
 
-/// How far the hashing of one file has come.
-pub struct Hashing {
-    key: (u64, u64),
-    stamp: Stamp,
-    /// Whether the digest may be kept.
-    keeps: bool,
-    hash: Sha256,
-    offset: u64,
-}
+/// An entry, as it is put together on the stack: the stamp, and then the digest.
+const SECONDS: i16 = SCRATCH;
+const NANOSECONDS: i16 = SCRATCH + 8;
+const SIZE: i16 = SCRATCH + 16;
+const NUMBER: i16 = SCRATCH + 24;
+const MAPPINGS: i16 = SCRATCH + 32;
+const STAMP_SIZE: i16 = 40;
 
-impl Hashing {
-    pub fn new(file: &Metadata) -> Self {
-        Self {
-            key: (file.dev(), file.ino()),
-            stamp: (file.len(), file.ctime(), file.ctime_nsec()),
-            keeps: false,
-            hash: Sha256::new(),
-            offset: 0,
-        }
-    }
+/// From `linux/magic.h`.
+const OVERLAY: u32 = 0x794C_7630;
+const FUSE: u32 = 0x6573_5546;
+const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x8584_58F6, 0x9584_58F6];
 
-    /// About how many bytes are left. For a file that has grown, as many as it has grown by.
-    pub fn remaining(&self) -> u64 {
-        self.stamp.0.abs_diff(self.offset)
-    }
-}
+const HASH_ALGO_SHA256: i32 = 4;
+const BPF_LOCAL_STORAGE_GET_F_CREATE: i32 = 1;
 
-pub struct Cache {
-    files: HashMap<(u64, u64), (Stamp, Digest)>,
-    buffer: Vec<u8>,
-}
+const SECOND: i32 = 1_000_000_000;
+/// More than the step of Linux's coarse clock.
+const STEP: i32 = 20_000_000;
+/// More than that of FAT's times, and than the leap seconds by which the hooks' clock is ahead.
+const LONG_AGO: u64 = 100 * SECOND as u64;
+
+pub struct Cache(InodeStorage);
 
 impl Cache {
-    pub fn new() -> nix::Result<Self> {
-        // A writer that comes while a lease is held would end this process with it.
-        SigSet::from(Signal::SIGIO).thread_block()?;
-        Ok(Self {
-            files: HashMap::new(),
-            buffer: vec![0; 64 << 10],
-        })
+    pub fn new() -> Result<Self> {
+        let storage = InodeStorage::new((STAMP_SIZE + DIGEST_SIZE) as u32);
+        storage.map(Self).context("cannot make an eBPF map")
     }
 
-    /// Another file system may have taken the place of one, with the same numbers.
-    pub fn clear(&mut self) {
-        self.files.clear();
+    /// Leaves the entry of [`INODE`] in R0, or zero if it has never been hashed.
+    pub fn look_up(&self, writer: &mut Writer) {
+        writer.code.set(R3, 0);
+        writer.code.set(R4, 0);
+        self.call(writer, Helper::InodeStorageGet);
     }
 
-    /// Hashes one more slice of `file`, and returns its digest once that is known.
-    pub fn advance(&mut self, file: &File, hashing: &mut Hashing) -> io::Result<Option<Digest>> {
-        // Of several that wait for one file, only the first hashes it all.
-        let known = self.files.get(&hashing.key);
-        if let Some(&(_, digest)) = known.filter(|(then, _)| *then == hashing.stamp) {
-            return Ok(Some(digest));
-        }
-        if hashing.offset == 0 {
-            hashing.keeps = is_settled(hashing.stamp) && has_no_writer(file);
-        }
-        let pause = hashing.offset + SLICE;
-        while let length @ 1.. = file.read_at(&mut self.buffer, hashing.offset)? {
-            hashing.hash.update(&self.buffer[..length]);
-            hashing.offset += length as u64;
-            if hashing.offset >= pause {
-                return Ok(None);
-            }
-        }
-        let digest = hashing.hash.finalize_reset().into();
-        if self.files.len() == MAX_FILES {
-            self.files.clear();
-        }
-        if hashing.keeps {
-            self.files.insert(hashing.key, (hashing.stamp, digest));
-        }
-        Ok(Some(digest))
+    fn call(&self, writer: &mut Writer, helper: Helper) {
+        writer.code.set_map(R1, self.0.fd());
+        writer.code.set(R2, INODE);
+        writer.code.call(helper);
     }
 
-    /// Hashes all of `file`, for when nothing else waits.
-    pub fn digest(&mut self, file: &File) -> io::Result<Digest> {
-        let mut hashing = Hashing::new(&file.metadata()?);
-        loop {
-            if let Some(digest) = self.advance(file, &mut hashing)? {
-                return Ok(digest);
-            }
+    /// Counts a mapping that can write to [`INODE`], if a stamp might miss that. Ends at `done`.
+    pub fn note_shared_mapping(&self, writer: &mut Writer, done: Label) -> Result<()> {
+        let counts = writer.code.label();
+        writer.field(U32, R0, INODE, "inode.i_nlink")?;
+        writer.code.jump_if(R0, Is::Equal, 0, done);
+        file_system(writer, INODE)?;
+        for magic in IN_MEMORY {
+            writer.code.jump_if_word(R0, Is::Equal, magic, counts);
         }
-    }
-}
-
-/// Whether the next change will get another time. One in the future is safe too.
-fn is_settled((_, seconds, nanoseconds): Stamp) -> bool {
-    let step = if nanoseconds == 0 {
-        COARSE_STEP
-    } else {
-        FINE_STEP
-    };
-    let changed = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
-    (SystemTime::UNIX_EPOCH.elapsed()).is_ok_and(|time| time.abs_diff(changed) > step)
-}
-
-/// Linux grants a read lease only on a file that nobody has open, or mapped, for writing.
-#[expect(unsafe_code)]
-fn has_no_writer(file: &File) -> bool {
-    // SAFETY: the descriptor is open, and this command takes a plain integer.
-    let lease =
-        |kind: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) };
-    lease(libc::F_RDLCK) == 0 && lease(libc::F_UNLCK) == 0
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{fs, thread};
-
-    use super::*;
-
-    #[test]
-    fn a_digest_is_kept_only_while_the_file_cannot_have_changed() -> anyhow::Result<()> {
-        let folder = tempfile::tempdir()?;
-        let mut cache = Cache::new()?;
-        let path = folder.path().join("file");
-        let mut digest = |text: &str| -> io::Result<usize> {
-            assert_eq!(cache.digest(&File::open(&path)?)?, *Sha256::digest(text));
-            Ok(cache.files.len())
-        };
-        let writer = File::create(&path)?;
-        thread::sleep(2 * FINE_STEP);
-        assert_eq!(digest("")?, 0, "it has a writer");
-        drop(writer);
-        for text in ["one", "two", "six"] {
-            fs::write(&path, text)?;
-            digest(text)?;
-        }
-        thread::sleep(2 * FINE_STEP);
-        assert_eq!(digest("six")?, 1);
-        fs::write(&path, "ten")?;
-        digest("ten")?;
-        for length in [SLICE, 3 * SLICE + 1] {
-            let text = "x".repeat(length as usize);
-            fs::write(&path, &text)?;
-            digest(&text)?;
-        }
+        writer.code.jump_if_word(R0, Is::Unequal, OVERLAY, done);
+        writer.code.place(counts);
+        writer.count(offset_of!(Counters, shared_mappings));
         Ok(())
     }
+
+    /// Leaves the digest of [`FILE`] in [`DIGEST`], or goes to `failed`.
+    pub fn digest(&self, writer: &mut Writer, failed: Label) -> Result<()> {
+        let [changed, unsteady, hash, done] = [(); 4].map(|()| writer.code.label());
+        find_real_inode(writer, unsteady)?;
+        stamp(writer, unsteady)?;
+        self.look_up(writer);
+        writer.code.jump_if(R0, Is::Equal, 0, changed);
+        for word in (0..STAMP_SIZE).step_by(8) {
+            writer.code.load(U64, R1, R0, word);
+            writer.code.load(U64, R2, Frame, SCRATCH + word);
+            writer.code.jump_if(R1, Is::Unequal, R2, changed);
+        }
+        writer.copy_digest(DIGEST, R0, STAMP_SIZE);
+        writer.code.jump(done);
+
+        writer.code.place(changed);
+        jump_if_settled(writer, hash, unsteady);
+        // No file has this stamp, so the entry shows only that the file was measured.
+        writer.code.place(unsteady);
+        for word in (0..STAMP_SIZE).step_by(8) {
+            writer.put(SCRATCH + word, -1);
+        }
+
+        writer.code.place(hash);
+        writer.code.set(R1, FILE);
+        writer.code.point(R2, Frame, DIGEST);
+        writer.code.set(R3, i32::from(DIGEST_SIZE));
+        writer.code.call(Helper::ImaFileHash);
+        (writer.code).jump_if(R0, Is::Unequal, HASH_ALGO_SHA256, failed);
+        writer.count_hash();
+
+        // An entry is replaced whole, so no reader pairs one stamp with another's digest.
+        writer.copy_digest(SCRATCH + STAMP_SIZE, Frame, DIGEST);
+        self.call(writer, Helper::InodeStorageDelete);
+        writer.code.point(R3, Frame, SCRATCH);
+        writer.code.set(R4, BPF_LOCAL_STORAGE_GET_F_CREATE);
+        self.call(writer, Helper::InodeStorageGet);
+        writer.code.place(done);
+        Ok(())
+    }
+}
+
+/// Leaves the magic number of the inode's file system in R0.
+fn file_system(writer: &mut Writer, inode: Register) -> Result<()> {
+    writer.field(U64, R0, inode, "inode.i_sb")?;
+    writer.field(U64, R0, R0, "super_block.s_magic")
+}
+
+/// Sets [`REAL`], or goes to `unknown`.
+///
+/// An overlay's file holds the layer's file, directly or, from Linux 6.13, at the start of a
+/// structure. Overlayfs is a module, whose types are not known yet. So a candidate is accepted only
+/// if it points back at the overlay's own name for the file.
+fn find_real_inode(writer: &mut Writer, unknown: Label) -> Result<()> {
+    let [found, done] = [(); 2].map(|()| writer.code.label());
+    let id = |kind, name| {
+        let id = writer.types.id(kind, name);
+        id.with_context(|| format!("the kernel has no `{name}`"))
+    };
+    let cast = id(kind::FUNCTION, "bpf_rdonly_cast")?;
+    let pointers = id(kind::STRUCT, "list_head")?;
+    let (file, name) = match writer.offset(&[("backing_file.user_path.dentry", 8)]) {
+        Ok(name) => (id(kind::STRUCT, "backing_file")?, name),
+        // Before 6.7, the layer's file bears the overlay's path.
+        Err(_) => (
+            id(kind::STRUCT, "file")?,
+            writer.offset(&[("file.f_path.dentry", 8)])?,
+        ),
+    };
+    let view_as = |writer: &mut Writer, structure: u32| {
+        writer.code.set(R1, CANDIDATE);
+        writer.code.set(R2, structure.cast_signed());
+        writer.code.call_kernel(cast);
+    };
+    let try_candidate = |writer: &mut Writer| {
+        view_as(writer, file);
+        writer.code.load(U64, R1, R0, name);
+        writer.field(U64, R2, FILE, "file.f_path.dentry")?;
+        writer.code.jump_if(R1, Is::Equal, R2, found);
+        anyhow::Ok(())
+    };
+
+    writer.code.set(REAL, INODE);
+    file_system(writer, INODE)?;
+    writer.code.jump_if_word(R0, Is::Unequal, OVERLAY, done);
+    writer.field(U64, CANDIDATE, FILE, "file.private_data")?;
+    try_candidate(writer)?;
+    view_as(writer, pointers);
+    writer.field(U64, CANDIDATE, R0, "list_head.next")?;
+    try_candidate(writer)?;
+    writer.code.jump(unknown);
+
+    writer.code.place(found);
+    writer.field(U64, REAL, R0, "file.f_inode")?;
+    writer.code.place(done);
+    Ok(())
+}
+
+/// Puts the stamp of [`REAL`] on the stack, or goes to `unsteady` if a stamp would prove nothing.
+fn stamp(writer: &mut Writer, unsteady: Label) -> Result<()> {
+    let [in_memory, counted] = [(); 2].map(|()| writer.code.label());
+    writer.put(MAPPINGS, 0);
+    file_system(writer, REAL)?;
+    for magic in [FUSE, OVERLAY] {
+        writer.code.jump_if_word(R0, Is::Equal, magic, unsteady);
+    }
+    for magic in IN_MEMORY {
+        writer.code.jump_if_word(R0, Is::Equal, magic, in_memory);
+    }
+    writer.code.jump(counted);
+    writer.code.place(in_memory);
+    writer.code.set_block(R1, writer.shared.counters.fd());
+    let mappings = offset_of!(Counters, shared_mappings) as i16;
+    writer.code.load(U64, R0, R1, mappings);
+    writer.code.store(U64, Frame, MAPPINGS, R0);
+    writer.code.place(counted);
+
+    let seconds = writer.offset(&[
+        ("inode.i_ctime_sec", 8),
+        ("inode.__i_ctime.tv_sec", 8),
+        ("inode.i_ctime.tv_sec", 8),
+    ])?;
+    let size = writer.offset(&[("inode.i_size", 8)])?;
+    let number = writer.offset(&[("inode.i_ino", 8)])?;
+    for (field, place) in [(seconds, SECONDS), (size, SIZE), (number, NUMBER)] {
+        writer.code.load(U64, R0, REAL, field);
+        writer.code.store(U64, Frame, place, R0);
+    }
+    let nanoseconds = writer.offset(&[
+        ("inode.i_ctime_nsec", 4),
+        ("inode.__i_ctime.tv_nsec", 8),
+        ("inode.i_ctime.tv_nsec", 8),
+    ])?;
+    writer.code.load(U32, R0, REAL, nanoseconds);
+    // From 6.13, the top bit says that someone has read the time.
+    writer.code.apply(Operation::And, R0, i32::MAX);
+    writer.code.store(U64, Frame, NANOSECONDS, R0);
+
+    writer.field(U32, R0, REAL, "inode.i_nlink")?;
+    writer.code.jump_if(R0, Is::Equal, 0, unsteady);
+    // It is negative while writing is denied, as it is for a running program.
+    writer.field(U32, R0, REAL, "inode.i_writecount.counter")?;
+    writer.code.apply(Operation::Subtract, R0, 1);
+    writer.code.jump_if(R0, Is::Below, i32::MAX, unsteady);
+    Ok(())
+}
+
+/// Goes to `settled` if the next change will get another time than the stamp's.
+///
+/// The only wall clock that a hook has is TAI, which is ahead by an unknown number of whole seconds.
+/// So a recent time is judged by its fraction of a second alone.
+fn jump_if_settled(writer: &mut Writer, settled: Label, unsettled: Label) {
+    let age = R0;
+    writer.code.call(Helper::KtimeGetTaiNs);
+    writer.code.load(U64, R1, Frame, SECONDS);
+    writer.code.apply(Operation::Multiply, R1, SECOND);
+    writer.code.apply(Operation::Subtract, age, R1);
+    writer.code.load(U64, R2, Frame, NANOSECONDS);
+    writer.code.apply(Operation::Subtract, age, R2);
+
+    // With this added, a time that is far in the future counts as a large age too.
+    writer.code.set_wide(R1, LONG_AGO);
+    writer.code.apply(Operation::Add, age, R1);
+    writer.code.apply(Operation::Add, R1, R1);
+    writer.code.jump_if(age, Is::Above, R1, settled);
+    writer.code.jump_if(R2, Is::Equal, 0, unsettled);
+    writer.code.apply(Operation::Remainder, age, SECOND);
+    writer.code.jump_if(age, Is::Above, STEP, settled);
 }

@@ -62,6 +62,7 @@ pub enum Is {
     /// They have a set bit in common.
     Overlapping = 0x40,
     Unequal = 0x50,
+    Below = 0xA0,
 }
 
 /// A function of the kernel, by its number in `linux/bpf.h`.

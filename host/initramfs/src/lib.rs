@@ -138,6 +138,10 @@ impl Initramfs {
         }
         archive.add(BUSYBOX_PATH, Node::Program(busybox))?;
 
+        // Linux would power off as soon as its measurer met a fault in these.
+        if let Some(patterns) = self.measures.as_ref().filter(|it| !it.is_empty()) {
+            bartizan_agent::excludes::compile(patterns)?;
+        }
         let mut plan = Plan {
             monitors: self.monitors.clone(),
             measures: self.measures.is_some(),

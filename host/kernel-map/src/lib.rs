@@ -17,6 +17,7 @@ mod code;
 mod debug_info;
 mod dwarf;
 mod error;
+mod hooks;
 // This and `types` are open to the fuzzer, whose small kernel cannot get as far as its BTF.
 #[doc(hidden)]
 pub mod image;
@@ -40,6 +41,7 @@ mod variables;
 
 pub use self::debug_info::DebugInfo;
 pub use self::error::Error;
+pub use self::hooks::{default_security_modules, hooks};
 pub use self::map::KernelMap;
 pub use self::modules::{Catalogued, Loader, ModuleError, ModuleFile};
 pub use self::rules::Rules;

@@ -17,7 +17,7 @@ use crate::pointers::Pointers;
 use crate::rules::Rules;
 use crate::tracing::Tracing;
 use crate::types::Types;
-use crate::{jump_labels, landmarks, layouts};
+use crate::{hooks, jump_labels, landmarks, layouts};
 
 /// What a kernel never changes once it has booted, the exceptions, and where it keeps its records.
 #[derive(Debug)]
@@ -118,6 +118,25 @@ impl KernelMap {
             header,
             sites,
         })
+    }
+
+    /// Has the settings permit the measurer's hooks, and require them. `file` is the Image that was
+    /// parsed.
+    pub fn expect_measurer(&mut self, file: &[u8]) -> Result<(), Error> {
+        let start = |name| {
+            let offset = (self.symbols.require(name)?).wrapping_sub(self.header.watched.start);
+            let is_code = offset < self.header.code_size.into();
+            (is_code.then_some(offset as u32)).ok_or(Error::MissingSymbol(name))
+        };
+        for own in hooks::sites(file, start, &self.sites)? {
+            match (self.sites).binary_search_by_key(&own.offset, |site| site.offset) {
+                Ok(index) if own.rule & Site::MEASURER != 0 => self.sites[index] = own,
+                Ok(_) => return Err(Error::Unrecognised("place for the measurer's kprobe")),
+                Err(index) => self.sites.insert(index, own),
+            }
+        }
+        self.header.sites = self.sites.len() as u32;
+        Ok(())
     }
 
     /// The offset of a symbol, or of the first if several share the name.

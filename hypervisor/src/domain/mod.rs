@@ -44,8 +44,6 @@ pub struct Domain<P: Platform> {
     pub id: DomainId,
     /// One of [`reset`].
     pub last_reset: AtomicU8,
-    /// One of [`measurer`].
-    pub measurer: AtomicU8,
     /// What the boot image says about it.
     pub config: &'static image::Domain,
     /// Its interrupt controller.
@@ -78,6 +76,8 @@ pub struct Domain<P: Platform> {
     pub uart: Lock<Uart>,
     /// Its virtio console.
     pub ports: Lock<Ports>,
+    /// Its measurer. The lock comes after that of the ports, and before stage 2's.
+    pub measurer: Lock<Measurer>,
 }
 
 /// The parts of a domain that are too large to pass through a stack on their way into it.
@@ -141,14 +141,15 @@ pub struct Alarm {
     pub pc: u64,
 }
 
-/// Values of [`Domain::measurer`], which follows the measurer's port through one boot.
-pub mod measurer {
-    /// No program has opened the port yet.
-    pub const AWAITED: u8 = 0;
-    /// A program has it.
-    pub const PRESENT: u8 = 1;
-    /// That program has closed it.
-    pub const LOST: u8 = 2;
+/// What has become of a domain's measurer in this boot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Measurer {
+    /// It has not started.
+    Awaited,
+    /// Its hooks store to this page, which is write-protected.
+    Present(GuestAddr),
+    /// It has gone, or came too late.
+    Lost,
 }
 
 /// A range of pages in one word, so that it is read with no lock: the first page, then how many.
@@ -186,7 +187,7 @@ impl<P: Platform> Domain<P> {
         Self {
             id,
             last_reset: AtomicU8::new(reset::BOARD),
-            measurer: AtomicU8::new(measurer::AWAITED),
+            measurer: Lock::new(Measurer::Awaited),
             config,
             vcpus: config.vcpus(),
             signals: Signals::default(),
@@ -273,7 +274,6 @@ impl<P: Platform> Domain<P> {
         self.storage.buffer.lock().0.fill(0);
         self.uart.lock().reset();
         self.ports.lock().reset();
-        self.measurer.store(measurer::AWAITED, Ordering::Relaxed);
         self.storage.reset_vgic(self.config);
     }
 }

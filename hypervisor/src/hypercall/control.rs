@@ -4,12 +4,14 @@
 //! is too short to parse, and one that is refused changes nothing.
 
 use bartizan_abi::control::{self, Refusal, Reply, Request, operation};
-use bartizan_abi::measure;
+use bartizan_abi::{hooks, measure};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::scaling::Scaling;
 use crate::access::may;
 use crate::domain::{Domain, MessageBuffer};
+use crate::ids::GuestAddr;
+use crate::measure::measurer;
 use crate::platform::Platform;
 use crate::policy::questions;
 use crate::state::Hypervisor;
@@ -80,6 +82,7 @@ fn carry_out<P: Platform>(
         operation::DOWNLOAD => scaling.download(request, body)?,
         operation::INSTALL => scaling.install(&hv.measurements, request, body)?,
         measure::EXTEND => hv.measurements.extend(caller, request.argument, body)?,
+        hooks::TRAP_PAGE => measurer::trap_page(caller, GuestAddr(request.argument))?,
         other => return questions::answer(caller, other, body, bytes),
     }
     Ok(Data::new())

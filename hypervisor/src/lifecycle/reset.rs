@@ -9,9 +9,10 @@ use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::{Load, flag};
 use bartizan_domain_scaler::{Halt, Outcome, Start};
 
-use crate::domain::Domain;
 use crate::domain::load::Boot;
+use crate::domain::{Domain, Measurer};
 use crate::ids::GuestAddr;
+use crate::measure::measurer;
 use crate::pager::Failure;
 use crate::platform::Platform;
 use crate::sched::Core;
@@ -28,6 +29,7 @@ pub fn finish_halt<P: Platform>(
     P::stop_bus_masters(domain.config.bus_masters, || core.poll().unwrap_or(()));
     domain.reset_devices();
     core.hv.enforcement.lift(domain);
+    measurer::end(domain, Measurer::Awaited);
     match halt {
         Halt::Boot => load(core, domain),
         Halt::Restart => {

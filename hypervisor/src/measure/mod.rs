@@ -6,6 +6,7 @@
 mod index;
 pub mod log;
 pub mod measurer;
+mod question;
 #[cfg(test)]
 mod tests;
 

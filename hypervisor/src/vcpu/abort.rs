@@ -3,6 +3,7 @@
 //! Stage 2 changes while guests run, so an abort alone proves nothing. It is fatal only if the
 //! tables, read under their lock, still forbid the access.
 
+use bartizan_abi::image::Span;
 use bartizan_secure_pager::Page;
 
 use super::mmio;
@@ -21,6 +22,8 @@ pub enum Abort {
     PageFault(Page),
     /// It is a write to code that is protected.
     CodeWrite,
+    /// It is a write to the page of the measurer's hooks.
+    Hook,
     /// The domain has faulted.
     Fatal {
         /// What the report says of the access.
@@ -40,12 +43,16 @@ pub fn classify<P: Platform>(caller: Caller<P>, syndrome: Syndrome, address: Gue
     }
     let is_data = syndrome.class() == class::DATA_ABORT && !syndrome.is_table_walk();
     let is_device = mmio::place(domain, address).is_some();
+    // Nothing else is write-protected in a domain that is not paged.
+    let is_hook_page =
+        || !domain.config.is_paged() && !domain.protected.get().overlaps(Span::new(address.0, 1));
     // The lock waits out a change that had the mapping broken for a moment.
     let mapped = domain.stage2.lock().lookup(address.0);
     let why = match mapped.map(|(_, attributes)| attributes) {
         _ if !syndrome.is_stage2_fault() => "that the bus refused",
         Some(Attributes::GUEST_RAM) => return Abort::Retry,
         Some(Attributes::GUEST_CODE) if !syndrome.needs_write() => return Abort::Retry,
+        Some(Attributes::GUEST_CODE) if is_data && is_hook_page() => return Abort::Hook,
         Some(Attributes::GUEST_CODE) if is_data => return Abort::CodeWrite,
         Some(Attributes::GUEST_DATA) if syndrome.class() == class::DATA_ABORT => {
             return Abort::Retry;

@@ -20,6 +20,7 @@ use crate::domain::Domain;
 use crate::hypercall::{self, Next};
 use crate::ids::GuestAddr;
 use crate::lifecycle::{self, Fault};
+use crate::measure::measurer;
 use crate::memory::PhysicalMemory;
 use crate::pager::{self, Failure};
 use crate::platform::gic::Controller;
@@ -264,6 +265,17 @@ impl<P: Platform> Vcpu<'_, P> {
             Abort::CodeWrite => {
                 let enforcement = self.core.hv.enforcement;
                 enforcement.emulate_write(self.caller(), self.context, syndrome, address);
+                Ok(())
+            }
+            Abort::Hook => {
+                let hv = self.core.hv;
+                let stored = syndrome.refused_store();
+                let question = stored.map(|store| self.context.get(store.operand()));
+                match question.and_then(|at| hv.measurements.answer(self.caller(), at)) {
+                    Some(()) => self.context.skip(syndrome),
+                    // Linux has found another use for the page, and makes its store again.
+                    None => measurer::lose(self.caller(), &hv.scaler),
+                }
                 Ok(())
             }
             Abort::Fatal { why, is_stray } => {

@@ -23,6 +23,7 @@ pub struct Sweep<'a, W> {
     pub linux: &'a Linux<'a, W>,
     /// `None` if this sweep does not know them, and so trusts the module loader's memory.
     pub modules: Option<Snapshot<'a>>,
+    pub measurer_has_probe: bool,
     pub is_trusted: bool,
 }
 
@@ -116,6 +117,8 @@ impl<W: Watched> Sweep<'_, W> {
                     verdicts.suspect(GracePeriod::Long, finding, sequence.into(), detail);
                 }
             }
+            // Any other probe shows as a breakpoint in the code.
+            Some(Feature::Kprobes) if self.measurer_has_probe => {}
             // These hold the instructions that probes have displaced.
             Some(feature) => verdicts.in_use(feature, address, format_args!("page {physical:#x}")),
             None if area.caller < self.linux.header.watched.size => {

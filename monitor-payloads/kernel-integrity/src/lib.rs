@@ -21,6 +21,7 @@ mod executable;
 mod linux;
 mod lsm_hooks;
 mod mappings;
+mod measurer;
 mod modules;
 mod processes;
 mod symbols;
@@ -36,6 +37,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::arena::Arena;
 use crate::compare::{Change, Changes, Page};
 use crate::linux::{Linux, Placement};
+use crate::measurer::Measurer;
 use crate::symbols::Symbols;
 use crate::verdicts::{History, Verdicts};
 
@@ -43,6 +45,7 @@ use crate::verdicts::{History, Verdicts};
 pub struct KernelIntegrity<'a> {
     settings: Settings<'a>,
     catalogue: Catalogue<'a>,
+    measurer: Measurer,
     state: &'a mut State,
     baseline: &'a mut [Page],
     arena: Arena<'a>,
@@ -70,6 +73,7 @@ impl<'a> Payload<'a> for KernelIntegrity<'a> {
         let (state, rest) = State::mut_from_prefix(workspace.as_mut_bytes()).ok()?;
         let (baseline, rest) = <[Page]>::mut_from_prefix_with_elems(rest, pages).ok()?;
         Some(Self {
+            measurer: Measurer::among(settings.patches.sites),
             settings,
             catalogue: Catalogue::parse(settings.catalogue)?,
             state,
@@ -139,6 +143,7 @@ impl KernelIntegrity<'_> {
         let symbols = Symbols::new(header, self.baseline);
         let linux = Linux::new(watched, header, state.placement, symbols);
         let verdicts = &mut Verdicts::resume(watched, header, &mut state.history);
+        self.measurer.check(watched, header, symbols, verdicts);
         if header.makes(Check::Registers) {
             cores::check(&linux, verdicts);
         }
@@ -160,6 +165,7 @@ impl KernelIntegrity<'_> {
             let sweep = executable::Sweep {
                 linux: &linux,
                 modules,
+                measurer_has_probe: self.measurer.has_probe(),
                 is_trusted,
             };
             sweep.check(&mut self.arena, verdicts);

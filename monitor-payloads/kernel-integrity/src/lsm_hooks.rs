@@ -15,7 +15,8 @@ use crate::verdicts::{GracePeriod, Verdicts};
 pub fn check<W: Watched>(linux: &Linux<W>, patches: PatchTable, verdicts: &mut Verdicts<W>) {
     let code = linux.header.lsm_hooks.code;
     let sites = patches.within(code.start as u32, code.size as u32).sites;
-    for site in sites.iter().filter(|site| site.rule == Site::LSM_CALL) {
+    let is_call = |site: &&Site| matches!(site.rule, Site::LSM_CALL | Site::MEASURER_CALL);
+    for site in sites.iter().filter(is_call) {
         let Some(destination) = destination(linux, patches, site.offset) else {
             continue;
         };
@@ -24,11 +25,10 @@ pub fn check<W: Watched>(linux: &Linux<W>, patches: PatchTable, verdicts: &mut V
         let place = linux.symbols.at(offset);
         let owner = Area::holding(linux, destination).and_then(|area| area.owner);
         if owner == Some(Feature::Bpf) {
-            verdicts.in_use(
-                Feature::Bpf,
-                address,
-                format_args!("{place}: an LSM program"),
-            );
+            if site.rule != Site::MEASURER_CALL {
+                let detail = format_args!("{place}: an LSM program");
+                verdicts.in_use(Feature::Bpf, address, detail);
+            }
             continue;
         }
         // While Linux swaps one trampoline for another, the stub goes through the list of all

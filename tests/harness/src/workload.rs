@@ -101,20 +101,28 @@ pub fn run_for(machine: &mut Machine, seconds: u32, jobs: &str) -> Result<()> {
 
 /// The program at `path` in a Debian package, for `/bin`, and the libraries that it links.
 pub fn debian_program(package: &str, path: &str) -> Result<Vec<File>> {
-    let root = debian::package_with_dependencies(package)?;
-    let program = fs::read(root.join(path))?;
-    let mut wanted = libraries(&program)?;
+    debian_programs(&[(package, path)])
+}
+
+/// Likewise for several, with each library once.
+pub fn debian_programs(programs: &[(&str, &str)]) -> Result<Vec<File>> {
     let mut seen = BTreeSet::new();
-    let name = path.rsplit('/').next().unwrap_or(path);
-    let mut files = vec![File::program(format!("/bin/{name}"), program)];
-    while let Some(name) = wanted.pop() {
-        if seen.insert(name.clone()) {
-            let read = |folder| fs::read(root.join(folder).join(&name)).ok();
-            let library =
-                read("lib/aarch64-linux-gnu").or_else(|| read("usr/lib/aarch64-linux-gnu"));
-            let library = library.with_context(|| format!("{package} comes without {name}"))?;
-            wanted.extend(libraries(&library)?);
-            files.push(File::program(format!("/lib/{name}"), library));
+    let mut files = Vec::new();
+    for (package, path) in programs {
+        let root = debian::package_with_dependencies(package)?;
+        let program = fs::read(root.join(path))?;
+        let mut wanted = libraries(&program)?;
+        let name = path.rsplit('/').next().unwrap_or(path);
+        files.push(File::program(format!("/bin/{name}"), program));
+        while let Some(name) = wanted.pop() {
+            if seen.insert(name.clone()) {
+                let read = |folder| fs::read(root.join(folder).join(&name)).ok();
+                let library =
+                    read("lib/aarch64-linux-gnu").or_else(|| read("usr/lib/aarch64-linux-gnu"));
+                let library = library.with_context(|| format!("{package} comes without {name}"))?;
+                wanted.extend(libraries(&library)?);
+                files.push(File::program(format!("/lib/{name}"), library));
+            }
         }
     }
     Ok(files)

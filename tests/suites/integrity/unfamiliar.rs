@@ -66,6 +66,36 @@ fn a_kernel_whose_lsm_hooks_cannot_be_followed_is_refused() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_kernel_that_the_measurer_cannot_hook_is_refused_by_what_it_lacks() -> Result<()> {
+    for (series, cmdline, keys, cause) in [
+        ("5.10", "", "", "must be built with CONFIG_IMA"),
+        ("6.1", "", "enforce = true", "cannot refuse one"),
+        (
+            "6.1",
+            "lockdown=confidentiality",
+            "",
+            "forbids the measurer's kprobe",
+        ),
+        ("6.12", "lsm=yama", "", "put lsm=yama,bpf in `cmdline`"),
+        ("6.12", "ima_hash=sha1", "", "other digests than SHA-256"),
+    ] {
+        let boot = Boot::new(&format!(
+            "[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '256MiB'\n\
+             cores = [0]\ninitramfs = false\ncmdline = '{cmdline}'\n[measurement]\n{keys}"
+        ));
+        let report = format!("{:#}", boot.start().err().context("it was accepted")?);
+        assert!(report.contains(cause), "{report}");
+    }
+    let image = fs::read(Kernel::debian("6.12")?.image)?;
+    let modules = bartizan_kernel_map::default_security_modules(&image);
+    assert!(
+        modules.is_some_and(|list| list.contains(",bpf")),
+        "{modules:?}"
+    );
+    Ok(())
+}
+
 /// The BTF in a kernel's Image.
 fn btf_of(kernel: &Kernel) -> Result<Vec<u8>> {
     let image = fs::read(&kernel.image)?;

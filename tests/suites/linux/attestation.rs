@@ -11,14 +11,20 @@ use bartizan_abi::measure::Digest;
 use bartizan_attestation::ima;
 use bartizan_fetch::host;
 use bartizan_fetch::linux::Kernel;
-use bartizan_harness::{Result, elf, workload};
+use bartizan_harness::{Result, elf};
 use bartizan_initramfs::File;
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
 
-use crate::device::{Device, LONG_TIMEOUTS};
+use crate::device::{Device, LONG_TIMEOUTS, Setup};
 use crate::scaling::programs::code_that_prints;
+use crate::ways::{self, LSM_WAYS, WAYS};
 
+/// Its kernel can attach BPF LSM programs, which is what refusing a program takes.
+const WITH_LSM: Setup = Setup {
+    kernel: "6.12",
+    ..LONG_TIMEOUTS
+};
 const ATTEST: &str = "attest --reference image.reference --key proxy.key";
 const LOADER: &str = "/lib/ld-linux-aarch64.so.1";
 /// Each as `printf` takes it, and as it is.
@@ -101,18 +107,27 @@ fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_a
     let tables = format!(
         "[domain.box]\nkernel = 'sample:sandbox'\nmemory = '4MiB'\n[measurement]\nallow = {lists:?}\nenforce = true\n"
     );
-    let mut files = workload::kexec()?;
-    files.push(File::data("/root/program", program));
-    let device = &mut LONG_TIMEOUTS.admitted_with(|boot| {
+    // Behind one more byte, the image carries this module without allowing it.
+    let veth = Kernel::debian(WITH_LSM.kernel)?.modules;
+    let veth = fs::read(veth.join("kernel/drivers/net/veth.ko.xz"))?;
+    let files = [
+        File::data("/root/program", program),
+        File::data("/root/veth", [&[0], &veth[..]].concat()),
+    ];
+    let equipment = ways::equipment()?;
+    let device = &mut WITH_LSM.admitted_with(|boot| {
         let boot = boot
             .tables(&tables)
             .interleaved()
+            .deadline(900)
             .options(|options| options.admin = true);
-        boot.initramfs(move |initramfs| initramfs.files.extend(files.clone()))
+        boot.initramfs(equipment)
+            .initramfs(move |initramfs| initramfs.files.extend(files.clone()))
     })?;
 
     each_kind_of_file_is_measured_once_for_each_content(device)?;
     an_unknown_program_does_not_start_and_is_reported(device)?;
+    no_way_runs_an_unknown_file(device)?;
     a_download_is_judged_by_its_file_and_its_place(device)?;
     the_standard_tools_accept_the_evidence_and_refuse_it_altered(device)?;
 
@@ -140,8 +155,7 @@ fn each_kind_of_file_is_measured_once_for_each_content(device: &mut Device) -> R
         assert!(run_script(device, &format!("/tmp/{name}"), number)?);
     }
     // One path, with the same content and then another, on a file system that is new.
-    // The measurer has seen a mount by the time that it lets the next program run.
-    device.run("mkdir /mnt && mount -t tmpfs none /mnt && /bin/true")?;
+    device.run("mkdir /mnt && mount -t tmpfs none /mnt")?;
     assert!(run_script(device, "/mnt/x", 0)? && run_script(device, "/mnt/x", 7)?);
     device.run(&format!(
         "{LOADER} /bin/kexec --version && bartizan-agent measure /etc/passwd /etc/passwd"
@@ -151,7 +165,7 @@ fn each_kind_of_file_is_measured_once_for_each_content(device: &mut Device) -> R
     for (number, (_, name)) in ODD_NAMES.iter().enumerate() {
         assert!(list.contains(&([b"/tmp/", *name].concat(), sha256(script(number)))));
     }
-    let kernel = sha256(fs::read(Kernel::debian(LONG_TIMEOUTS.kernel)?.image)?);
+    let kernel = sha256(fs::read(Kernel::debian(WITH_LSM.kernel)?.image)?);
     assert!(
         list.contains(&(b"linux/kernel".into(), kernel))
             && list.contains(&(b"/mnt/x".into(), sha256(script(7))))
@@ -186,25 +200,66 @@ fn each_kind_of_file_is_measured_once_for_each_content(device: &mut Device) -> R
 fn an_unknown_program_does_not_start_and_is_reported(device: &mut Device) -> Result<()> {
     assert!(!run_script(device, "/mnt/x", 8)?);
     device.expect_proxy("the device did not start a program: entry")?;
-    device.run("cp /bin/kexec /tmp/odd && echo >>/tmp/odd && mkdir /tmp/scratch")?;
-    for command in [
-        "/tmp/odd --version",
-        &format!("{LOADER} /tmp/odd --version"),
-        "sh /mnt/x",
-    ] {
-        let output = device.shell(command)?;
-        assert!(
-            output.status != 0 && output.text.contains("not permitted"),
-            "{command}: {output:?}"
-        );
-    }
+    // What is only read or written is neither judged nor refused.
+    device.run(
+        "cp /bin/kexec /tmp/odd && echo >>/tmp/odd && cp /tmp/odd /tmp/copy && cat /mnt/x >>/tmp/odd
+         mkdir /tmp/scratch",
+    )?;
     assert!(run_script(device, "/tmp/scratch/x", 8)?);
     let list = attest(device)?;
     assert_eq!(
-        ["refused /mnt/x", "refused /tmp/odd", "/tmp/scratch/x"].map(|name| count(&list, name)),
-        [1; 3]
+        ["refused /mnt/x", "/tmp/scratch/x"].map(|name| count(&list, name)),
+        [1; 2]
     );
+    assert!(!list.iter().any(|(name, _)| name.ends_with(b"/odd")));
     Ok(())
+}
+
+fn no_way_runs_an_unknown_file(device: &mut Device) -> Result<()> {
+    let all = [WAYS, LSM_WAYS].concat();
+    ways::run_listed(device, &all)?;
+    let tried = ways::try_unlisted(device, &all, true)?;
+    // BusyBox goes on to load a module from memory when its file is refused.
+    let signed = device.shell("tail -c +2 /root/veth | unxz >/tmp/veth && insmod /tmp/veth")?;
+    assert!(signed.text.contains("not permitted"), "{signed:?}");
+
+    let list = attest(device)?;
+    for (way, digest) in &tried[..WAYS.len()] {
+        let is_it = |(name, own): &(Vec<u8>, _)| {
+            name.starts_with(b"refused /") && hex::encode(own) == *digest
+        };
+        assert!(list.iter().any(is_it), "{way}");
+    }
+    Ok(())
+}
+
+#[test]
+fn where_only_ima_can_be_hooked_every_way_is_reported_and_so_is_the_hooks_removal() -> Result<()> {
+    let equipment = ways::equipment()?;
+    let device = &mut LONG_TIMEOUTS.admitted_with(|boot| {
+        let boot = boot.tables("[measurement]\nallow = []");
+        boot.options(|options| options.admin = true)
+            .initramfs(equipment)
+    })?;
+    ways::run_listed(device, WAYS)?;
+    device.run("cp /bin/kexec /tmp/odd && echo >>/tmp/odd && cp /tmp/odd /tmp/copy")?;
+    attest(device)?;
+
+    let tried = ways::try_unlisted(device, WAYS, false)?;
+    device.expect_proxy("quarantined: attestation failed")?;
+    let (status, said) = device.operate("bartizan", &format!("{ATTEST} --export evidence"))?;
+    assert_eq!(status, Some(3), "{said}");
+    let list = fs::read(evidence(device, "list.txt"))?;
+    for (way, digest) in tried {
+        assert!(String::from_utf8_lossy(&list).contains(&digest), "{way}");
+    }
+
+    device.run(
+        "mount -t debugfs none /sys/kernel/debug; echo 0 >/sys/kernel/debug/kprobes/enabled",
+    )?;
+    device
+        .wait_for("ima_add_template_entry+0x0 has no hook")
+        .map(drop)
 }
 
 fn a_download_is_judged_by_its_file_and_its_place(device: &mut Device) -> Result<()> {

@@ -101,7 +101,9 @@ impl Setup {
         server.set_nonblocking(true)?;
         let port = server.local_addr()?.port();
         let dedicated = format!("core = {MONITOR_CORE}");
-        let monitor = Self::monitor().replace(&dedicated, self.schedule.unwrap_or(&dedicated));
+        // At the default period, sweeps would take most of the host's time.
+        let unhurried = format!("{dedicated}\nperiod = '2s'");
+        let monitor = Self::monitor().replace(&dedicated, self.schedule.unwrap_or(&unhurried));
         let boot = Boot::new(&(self.linux() + &monitor))
             .board(self.board)
             .gic(self.gic)

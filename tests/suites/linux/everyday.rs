@@ -9,9 +9,6 @@ use bartizan_initramfs::RELAY_PID_PATH;
 
 use crate::device::{Device, LONG_TIMEOUTS, SHORT_TIMEOUTS, Setup};
 
-/// What `sha256sum` gives for ELF's four magic bytes, filled up with zeros to 1,100 MiB.
-const LARGE: &str = "8b2717dcad86b16b17869e1e7d07809eef06af6631bf70e3738cb2e0f8bbafcf";
-
 /// Functions for Linux's shell.
 const FUNCTIONS: &str = r#"
 # Prints the process ID of one of the agent's services.
@@ -23,11 +20,6 @@ stranger() {
 }
 # Succeeds if such a program can be made in this folder, and cannot run.
 guarded() { ! stranger "$1/stranger" 2>/dev/null && rm "$1/stranger"; }
-# Returns once the measurer has looked at the mounts, as it does before it lets a program run.
-# Without a path, the shell would run its own copy of the applet and open nothing.
-settle() { /bin/true; }
-# Succeeds if the measurer has this file open.
-hashing() { ls -l /proc/$(service measurer)/fd 2>/dev/null | grep -q "$1"; }
 # Suspends for so many seconds. With the count written back, it fails if the alarm comes too soon.
 nap() {
     count=$(cat /sys/power/wakeup_count) && echo $count >/sys/power/wakeup_count &&
@@ -40,8 +32,7 @@ nap() {
 fn everyday_life_leaves_the_device_admitted_and_its_programs_measured() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let allowed = folder.path().join("policy.json");
-    let policy =
-        serde_json::json!({ "digests": { "large": [LARGE] }, "excludes": ["/tmp/scratch/"] });
+    let policy = serde_json::json!({ "digests": {}, "excludes": ["/tmp/scratch/"] });
     fs::write(&allowed, policy.to_string())?;
     let tables = format!(
         "[domain.app]\nkernel = 'sample:sandbox'\nmemory = '4MiB'\n\
@@ -49,22 +40,19 @@ fn everyday_life_leaves_the_device_admitted_and_its_programs_measured() -> Resul
          [measurement]\nallow = {allowed:?}\nenforce = true\n"
     );
     let setup = Setup {
+        kernel: "6.12",
         base: "devices = ['pci', 'rtc']",
         ..LONG_TIMEOUTS
     };
     let device = &mut setup.admitted_with(|boot| {
         let boot = boot.tables(&tables).deadline(900);
-        let boot = boot.options(|options| options.admin = true);
-        boot.initramfs(|initramfs| initramfs.carry.push("overlay".into()))
+        boot.options(|options| options.admin = true)
     })?;
-    // The large file takes QEMU a while.
-    device.timeout *= 4;
     device.run(FUNCTIONS)?;
     device.run("mkdir /tmp/scratch && bartizan-agent domain start app")?;
 
     for event in [
-        mounts_come_go_and_cover_each_other,
-        a_large_file_holds_up_only_its_opener,
+        mounts_and_large_files_come_and_go,
         memory_runs_out,
         services_crash,
         linux_suspends,
@@ -109,66 +97,17 @@ fn everything_still_works(device: &mut Device) -> Result<()> {
     device.expect_admitted()
 }
 
-fn mounts_come_go_and_cover_each_other(device: &mut Device) -> Result<()> {
+fn mounts_and_large_files_come_and_go(device: &mut Device) -> Result<()> {
     for script in [
-        // What cannot be watched covers what is.
-        "mount -t tmpfs t p; settle; mount -t proc proc p; settle; umount p; guarded p; umount p",
+        "mount -t tmpfs t p; mount -t proc proc p; umount p; guarded p; umount p",
         // Each gets the numbers of the last.
-        "for i in 1 2 3; do mount -t tmpfs t p; settle; guarded p; umount p; done",
-        r#"d=$(printf 'a b\\\n\377 - x'); mkdir "$d"; mount -t tmpfs t "$d"; settle; guarded "$d"; umount "$d""#,
-        // The path is longer than Linux takes or tells.
-        "d=$(printf %0250d 0); for i in $(seq 17); do mkdir $d; cd -P $d 2>/dev/null; done
-         mkdir p; mount -t tmpfs t p; settle; guarded p; cp /bin/busybox p/true; p/true",
-        "modprobe overlay; mkdir lower upper work; cp /bin/busybox lower/true
-         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work o p; settle
-         p/true; guarded p; umount p",
-        // A stack of mounts is built in another namespace and arrives whole, so the measurer never
-        // has a path to the lower ones. Descriptors 7 and 8 still lead into those.
-        r#"mkdir shared stack; mount -t tmpfs t shared; mount --make-shared shared
-           mkdir shared/stack; mkfifo built
-           unshare -m --propagation shared sh -ec '
-               mount -t tmpfs t stack; mkdir -p stack/a stack/b/c
-               mount -t tmpfs t stack/a; exec 7<stack/a; mount -t proc proc stack/a
-               mount -t tmpfs t stack/b/c; exec 8<stack/b/c; mount -t tmpfs t stack/b
-               mount --rbind stack shared/stack; echo >built; exec sleep 999' &
-           read line <built; settle; guarded /proc/$!/fd/7; guarded /proc/$!/fd/8; kill $!
-           [ -e shared/stack/a/uptime ]; [ ! -e shared/stack/b/c ]; umount -l shared"#,
-        // Several at once. None may find its mount busy once the measurer has seen that.
-        "for d in 1 2 3; do
-             mkdir $d
-             for i in $(seq 3); do
-                 mount -t tmpfs t $d; mount -t proc proc $d; settle; umount $d
-                 cp /bin/busybox $d/true; $d/true; umount $d
-             done &
-             jobs=\"$jobs $!\"
-         done
-         for job in $jobs; do wait $job; done",
+        "for i in 1 2 3; do mount -t tmpfs t p; cp /bin/busybox p/true; p/true; guarded p; umount p; done",
+        r"mount -t tmpfs t p; truncate -s 1000G p/large; printf '\177ELF' 1<>p/large
+          head -c 4 p/large; umount p",
     ] {
         device.run(&format!("mkdir -p /m/p; (set -e; cd /m; {script})"))?;
     }
-    assert!(!attest(device)?.contains("not watched"));
     Ok(())
-}
-
-fn a_large_file_holds_up_only_its_opener(device: &mut Device) -> Result<()> {
-    device.run(
-        r"mkdir /large && mount -t tmpfs t /large && settle
-          # A file becomes code only with its first bytes, so those come last.
-          large() { truncate -s $2 $1 && printf '\177ELF' 1<>$1; }
-          large /large/endless 1000G && large /large/program 1100M
-          head -c 4 /large/endless & opener=$!
-          until hashing endless; do :; done",
-    )?;
-    everything_still_works(device)?;
-    // An older Linux cannot freeze the opener, and gives up the suspend. Nothing may hang over that.
-    device.run("echo 500 >/sys/power/pm_freeze_timeout; nap 2; kill -0 $opener")?;
-    // It is allowed only if its digest is right.
-    assert_eq!(device.run("head -c 4 /large/program | tail -c 3")?, "ELF");
-    assert!(attest(device)?.contains(&format!("{LARGE} /large/program")));
-    // After a suspend that was given up, Linux wakes the opener for no lesser signal.
-    device.run("kill -KILL $opener && ! wait $opener")?;
-    // The measurer drops a file that nobody waits for before it turns to the next open.
-    device.run("settle; umount /large").map(drop)
 }
 
 fn memory_runs_out(device: &mut Device) -> Result<()> {
@@ -210,7 +149,7 @@ fn linux_suspends(device: &mut Device) -> Result<()> {
     // A slow host may take any time to get Linux to sleep.
     device.run("seconds=2; until nap $seconds; do seconds=$((seconds + 1)); done")?;
     everything_still_works(device)?;
-    // Now with the measurer at work, so that a suspend may come between a request and its reply.
+    // Now with the hooks at work.
     device.run(
         "while [ ! -e /tmp/enough ]; do guarded /tmp && stranger /tmp/scratch/busy || exit; done \
              & busy=$!

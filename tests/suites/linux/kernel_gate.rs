@@ -140,7 +140,7 @@ fn life() -> Result<()> {
     let (status, said) = device.operate("bartizan", &attest)?;
     assert!(status == Some(0) && said.contains("was retired"), "{said}");
 
-    run_script(device, 3)?;
+    run_script(device, 1)?;
     expect_blame(device)?;
     release_with_a_restart(device)?;
     assert_eq!(

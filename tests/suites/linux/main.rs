@@ -18,3 +18,4 @@ mod reboot;
 mod scaling;
 mod schedule;
 mod tamper;
+mod ways;

@@ -24,16 +24,19 @@ const EXTEND_TARGET: u64 = 20_000;
 /// The sizes in the paper's Table 3.
 const SIZES: [u64; 6] = [2, 512, 1 << 10, 16 << 10, 128 << 10, 1 << 20];
 const NANOSECONDS_AN_INSTRUCTION: u64 = 16;
-/// What the measurer reads and writes for any open: the event and the file's first four bytes, and
-/// its answer.
-const EVENT_BYTES: [u64; 2] = [28, 8];
+/// One with each kind of hook.
+const KERNELS: [&str; 2] = ["6.12", "6.1"];
+/// The hundredths that measuring may add to each.
+const TARGETS: [(&str, u64); 2] = [("open", 2), ("exec", 1)];
 const ENTRIES: [u64; 2] = [100_000, 1_000_000];
 
 pub fn measure() -> Result<Vec<Figure>> {
-    Ok([extend()?, linux()?, replay()?]
-        .into_iter()
-        .flatten()
-        .collect())
+    let mut figures = extend()?;
+    for kernel in KERNELS {
+        figures.extend(linux(kernel)?);
+    }
+    figures.extend(replay()?);
+    Ok(figures)
 }
 
 fn extend() -> Result<Vec<Figure>> {
@@ -59,13 +62,13 @@ fn extend() -> Result<Vec<Figure>> {
 }
 
 /// What `opens` prints in a Linux on one core, with these further `tables`.
-fn opens(tables: &str) -> Result<String> {
+fn opens(kernel: &str, tables: &str) -> Result<String> {
     let program = File::program(
         "/bin/opens",
         fs::read(workspace::build("bartizan-loads", "opens")?)?,
     );
     let text = format!(
-        "board = 'qemu-virt'\n{tables}\n[domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '512MiB'\n\
+        "board = 'qemu-virt'\n{tables}\n[domain.linux]\nrole = 'base'\nkernel = 'debian:{kernel}'\nmemory = '512MiB'\n\
          cores = [0]\ndevices = []\ncmdline = 'quiet cryptomgr.notests'"
     );
     let mut options = Options {
@@ -80,48 +83,34 @@ fn opens(tables: &str) -> Result<String> {
         System::parse(&text, "bench.toml")?,
         &options,
     )?);
-    machine.run(&format!(
-        "opens $(ps | awk '/[a]gent measurer/ {{ p = $1 }} END {{ print p ? p : 1 }}') {sizes}"
-    ))
+    machine.run(&format!("opens {sizes}"))
 }
 
-fn linux() -> Result<Vec<Figure>> {
+fn linux(kernel: &str) -> Result<Vec<Figure>> {
     progress(
         "Measuring",
-        "opens and execs, with and without the measurer",
+        format_args!("opens and execs on {kernel}, with and without the hooks"),
     );
-    let plain = opens("")?;
-    let measured = opens("[measurement]")?;
-    let mut figures = Vec::new();
-    let rows = SIZES
-        .into_iter()
-        .flat_map(|size| ["cached", "new", "extended"].map(|kind| format!("{kind}/{size}")));
-    for row in rows.chain(["exec".into()]) {
+    let plain = opens(kernel, "")?;
+    let measured = opens(kernel, "[measurement]")?;
+    let loads = SIZES.into_iter().flat_map(|size| {
+        ["cached", "new", "extended"].map(|kind| (format!("{kind}/{size}"), None))
+    });
+    let rows = loads.chain(TARGETS.map(|(row, target)| (row.into(), Some(target))));
+    let figure = |(row, target): (String, Option<u64>)| {
         let cost = |console| {
             numbers(console, &format!("{row} ")).map(|[time]| time / NANOSECONDS_AN_INSTRUCTION)
         };
         let without = cost(&plain)?;
-        let with = cost(&measured)?;
-        figures.push(
-            Figure::new(
-                format!("measure/{row}"),
-                with.saturating_sub(without),
-                "instructions added",
-                None,
-            )
-            .beside("unmeasured", without),
+        let figure = Figure::new(
+            format!("measure/{kernel}/{row}"),
+            cost(&measured)?.saturating_sub(without),
+            "instructions added",
+            target.map(|hundredths| without * hundredths / 100),
         );
-    }
-    let moved: [u64; 2] = numbers(&measured, "moved ")?;
-    for ((what, bytes), overhead) in ["hashed", "sent"].into_iter().zip(moved).zip(EVENT_BYTES) {
-        figures.push(Figure::new(
-            format!("measure/cached/{what}"),
-            bytes.saturating_sub(overhead),
-            "bytes an open",
-            Some(0),
-        ));
-    }
-    Ok(figures)
+        Ok(figure.beside("unmeasured", without))
+    };
+    rows.map(figure).collect()
 }
 
 /// The median of three runs, in milliseconds.

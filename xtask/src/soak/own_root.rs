@@ -19,7 +19,7 @@ use bartizan_initramfs::PROMPT;
 use bartizan_process::{command, progress};
 
 const RELEASE: &str = "trixie";
-const PACKAGES: [&str; 9] = [
+const PACKAGES: [&str; 10] = [
     "linux-image-arm64",
     "initramfs-tools",
     // With this, `mkinitramfs` uses its default compression.
@@ -31,6 +31,7 @@ const PACKAGES: [&str; 9] = [
     "iproute2",
     "iputils-ping",
     "mawk",
+    "crun",
 ];
 /// What the packages' own scripts, or an installer, would have set up.
 const SETTINGS: [(&str, &str); 7] = [
@@ -91,7 +92,7 @@ pub fn run(rounds: u32) -> Result<()> {
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
          module_files = {:?}\n\
          [domain.app]\nkernel = 'sample:sandbox'\nmemory = '8MiB'\n\
-         [channel.app]\nbetween = ['linux', 'app']\n[measurement]\nallow = {allowed:?}",
+         [channel.app]\nbetween = ['linux', 'app']\n[measurement]\nallow = {allowed:?}\nenforce = true",
         compressed.with_extension("gz"),
         kernel.modules,
     );
@@ -210,12 +211,19 @@ fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
     ensure!(echoed.contains("hello"), "{echoed}");
     machine.run("bartizan-agent domain stop app")?;
 
+    containers_run_only_what_is_listed(machine)?;
+
     // The measurer began before udev did, and has followed Linux from the initramfs to the disk.
     let attest = format!("attest --reference {REFERENCE} --export evidence");
     let (status, said) = machine.operate("bartizan", &attest)?;
     ensure!(status == Some(0), "{said}");
     let list = fs::read_to_string(machine.session().folder().join("evidence/list.txt"))?;
-    for name in ["udevadm\n", " /usr/bin/ping\n"] {
+    for name in [
+        "udevadm\n",
+        " /usr/bin/ping\n",
+        " refused /in-a-container\n",
+        " refused /mnt/in-a-service\n",
+    ] {
         ensure!(list.contains(name), "{name:?} is not in:\n{list}");
     }
 
@@ -238,6 +246,32 @@ fn use_it(machine: &mut Machine, kernel: &Kernel) -> Result<()> {
     let verdict = machine.wait_for_proxy("quarantined")?;
     ensure!(verdict.contains(&format!("{victim:#x}")), "{verdict}");
     Ok(())
+}
+
+/// In a container on an overlay, and in a service with a mount of its own.
+fn containers_run_only_what_is_listed(machine: &mut Machine) -> Result<()> {
+    const SET_UP: &str = r#"mkdir -p /run/box && cd /run/box && mkdir lower upper work rootfs &&
+        mkdir lower/dev && ln -s usr/lib lower/lib && mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work o rootfs &&
+        echo '{"ociVersion": "1.0.0", "root": {"path": "rootfs"},
+            "process": {"args": ["/in-a-container"], "cwd": "/"},
+            "mounts": [{"destination": "/usr", "source": "/usr", "options": ["rbind", "ro"]},
+                {"destination": "/proc", "type": "proc", "source": "proc"}],
+            "linux": {"namespaces": [{"type": "mount"}, {"type": "pid"}]}}' >config.json &&
+        printf '%s\n' '[Service]' Type=oneshot TemporaryFileSystem=/mnt \
+            'ExecStart=sh -c "cp /run/box/program /mnt/in-a-service && /mnt/in-a-service"' \
+            >/run/systemd/system/private.service"#;
+    machine.run(SET_UP)?;
+    for (make, is_listed) in [
+        ("cp /usr/bin/true program", true),
+        ("echo >>program", false),
+    ] {
+        machine.run(&format!("{make} && cp program rootfs/in-a-container"))?;
+        for start in ["crun run box </dev/null", "systemctl start private"] {
+            let output = machine.shell(start)?;
+            ensure!((output.status == 0) == is_listed, "{start}: {output:?}");
+        }
+    }
+    machine.run("cd /").map(drop)
 }
 
 /// Reboots, and waits until the next boot is admitted with nothing held against the last.

@@ -59,6 +59,12 @@ impl Site {
     pub const LSM: u32 = 8;
     /// The call in such a stub.
     pub const LSM_CALL: u32 = Self::LSM | Self::TRACER_CALL;
+    /// Further marks the sites of a stub that the measurer attaches to, which needs no permission.
+    pub const MEASURER: u32 = 16;
+    /// The call in such a stub.
+    pub const MEASURER_CALL: u32 = Self::MEASURER | Self::LSM_CALL;
+    /// The measurer's kprobe, on a kernel that it cannot hook otherwise.
+    pub const MEASURER_PROBE: u32 = 5;
 
     /// Whether it alternates between a NOP and the branch that is its rule.
     pub fn is_jump_label(self) -> bool {
@@ -142,7 +148,8 @@ impl PatchTable<'_> {
     pub fn judge(&self, offset: u32, recorded: u32, found: u32) -> Judgement {
         let index = self.sites.binary_search_by_key(&offset, |site| site.offset);
         let (rule, traced) = match index.ok().map(|index| self.sites[index].rule) {
-            Some(rule @ Site::LSM..B) => (Some(rule - Site::LSM), Judgement::Hooked),
+            Some(rule @ Site::MEASURER..B) => (Some(rule % Site::LSM), Judgement::Legal),
+            Some(rule @ Site::LSM..Site::MEASURER) => (Some(rule - Site::LSM), Judgement::Hooked),
             rule => (rule, Judgement::Uses(Feature::FunctionTracing)),
         };
         let callee = call_target(offset.into(), found);
@@ -163,6 +170,9 @@ impl PatchTable<'_> {
             Some(Site::POINTER_LOW) if found.is_multiple_of(8) => return traced,
             Some(Site::POINTER_HIGH) if found >> 20 == 0xFFF => return traced,
             Some(Site::HOOK_CALL | Site::POINTER_LOW | Site::POINTER_HIGH) => recorded,
+            // It goes as Linux shuts down. At any other time, that is a finding of its own.
+            Some(Site::MEASURER_PROBE) if recorded == KPROBE => found,
+            Some(Site::MEASURER_PROBE) => recorded,
             Some(branch) if (branch ^ found).count_ones() < (NOP ^ found).count_ones() => branch,
             Some(_) => NOP,
             None if is_code && found == KPROBE => return Judgement::Uses(Feature::Kprobes),
@@ -193,6 +203,8 @@ mod tests {
             (0x40, Site::HOOK_CALL),
             (0x50, Site::LSM | Site::POINTER_LOW),
             (0x5C, Site::LSM_CALL),
+            (0x60, Site::MEASURER_CALL),
+            (0x64, Site::MEASURER_PROBE),
         ];
         let table = PatchTable {
             sites: &sites.map(|(offset, rule)| Site { offset, rule }),
@@ -232,6 +244,11 @@ mod tests {
             (0x5C, NOP, call(0x5C, 0x80), Hooked),
             (0x5C, NOP, call(0x5C, 0x1000), Hooked),
             (0x5C, NOP, call(0x5C, 0x84), not(NOP)),
+            (0x60, NOP, call(0x60, 0x80), Legal),
+            (0x60, NOP, call(0x60, 0x84), not(NOP)),
+            (0x64, KPROBE, KPROBE, Legal),
+            (0x64, KPROBE, 7, Legal),
+            (0x64, 7, 8, not(7)),
         ] {
             for table in [table, table.within(offset, 4)] {
                 let judged = table.judge(offset, recorded, found);

@@ -8,6 +8,7 @@ mod assemble;
 mod boot;
 pub mod card;
 mod guest;
+mod hooks;
 mod hypervisor;
 mod image;
 mod modules;

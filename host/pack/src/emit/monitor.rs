@@ -107,7 +107,13 @@ fn integrity_settings(
     let DomainPlan {
         domain, placement, ..
     } = *watched.plan;
-    let map = kernel_map(monitor, domain, watched.kernel)?;
+    let mut map = kernel_map(monitor, domain, watched.kernel)?;
+    if let Program::Image { bytes, .. } = watched.kernel
+        && watched.plan.measures
+    {
+        let expected = map.expect_measurer(bytes);
+        expected.map_err(|cause| error!("{cause}").at(&monitor.payload_place))?;
+    }
     check_mailbox_drivers(&map, domain, watched.has_debian_modules)?;
     let address = watched.kernel.locate(placement.ram[0].guest, None).entry;
     if !address.is_multiple_of(PAGE) {

@@ -9,7 +9,7 @@ use bartizan_program::program::Program;
 use super::boot::Boot;
 use super::parts::{self, Parts, missing};
 use super::tree::board_tree::BoardTree;
-use super::{guest, monitor, payload, reference};
+use super::{guest, hooks, monitor, payload, reference};
 use crate::error::Result;
 use crate::model::{Guest, Model, Monitor};
 use crate::plan::DomainPlan;
@@ -67,6 +67,9 @@ fn prepare_guest<'a>(
         Some(initramfs) if plan.measures => reference::carried(plan.domain, initramfs)?,
         _ => AllowList::default(),
     };
+    if let Some(measurement) = model.measurement.as_ref().filter(|_| plan.measures) {
+        hooks::check(measurement, plan.domain, guest, &kernel)?;
+    }
     Ok(Prepared {
         plan,
         boot: guest::boot(plan, guest, &kernel, initramfs.as_deref(), board_tree)?,

@@ -55,7 +55,11 @@ pub(crate) fn lay_out(
         placements[index].local = planner.local(domain)?;
         let describe = |index| describe(hardware, domains, index, &placements[index]);
         let watched = domain.monitor().map(|m| describe(m.watch)).transpose()?;
-        let mut size = image::Domain::table_bytes(&describe(index)?, watched.as_ref());
+        let mut entry = describe(index)?;
+        if measurement.is_some_and(|it| it.programs == Some(index)) {
+            entry.flags |= image::flag::MEASURES;
+        }
+        let mut size = entry.table_bytes(watched.as_ref());
         size += paging_tables(domains, index);
         for (channel, &memory) in channels.iter().zip(&shared) {
             if channels::is_mapped_by(channel, domains, index) {

@@ -1,10 +1,13 @@
-//! `opens PID SIZE...` prints the median nanoseconds to open a script of each size, and to run a
-//! program. `moved` is what process `PID` reads and writes for each open of the largest, unchanged.
+//! `opens SIZE...` prints the median nanoseconds to open a file, to map one of each size as code, and
+//! to run a program.
 
 use std::fs::{self, File};
+use std::num::NonZero;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 const ROUNDS: usize = 21;
 
@@ -18,57 +21,38 @@ fn median(mut work: impl FnMut(usize) -> io::Result<()>) -> io::Result<u128> {
     Ok(times[ROUNDS / 2])
 }
 
-/// The bytes that a process has read and written.
-fn moved(process: &str) -> io::Result<Vec<usize>> {
-    let counters = fs::read_to_string(format!("/proc/{process}/io"))?;
-    Ok(counters
-        .split_whitespace()
-        .filter_map(|word| word.parse().ok())
-        .take(2)
-        .collect())
+/// Does what a loader does to a library.
+#[allow(unsafe_code)]
+fn load(name: String) -> io::Result<()> {
+    let file = File::open(format!("/tmp/{name}"))?;
+    let length = NonZero::<usize>::MIN;
+    let code = ProtFlags::PROT_READ | ProtFlags::PROT_EXEC;
+    // SAFETY: the kernel picks an unused address, and nothing uses the mapping before it is removed.
+    unsafe {
+        let page = mmap(None, length, code, MapFlags::MAP_PRIVATE, file, 0)?;
+        Ok(munmap(page, length.get())?)
+    }
 }
 
 fn main() -> io::Result<()> {
-    let arguments = Vec::from_iter(env::args());
-    let open = |name: String| File::open(format!("/tmp/{name}")).map(drop);
     // Linux goes on with its boot in the background for a while.
     thread::sleep(Duration::from_secs(30));
-    for size in arguments[2..]
-        .iter()
-        .map(|size| size.parse().expect("a size"))
-    {
-        for (kind, round) in ["same", "own"]
-            .into_iter()
-            .flat_map(|kind| (0..ROUNDS).map(move |round| (kind, round)))
-        {
-            // Only one script has two bytes, so those that must differ have a third.
-            let mut text = Vec::from(*b"#!");
-            text.extend((kind == "own").then_some(round as u8 + 1));
-            text.resize(text.len().max(size), 0);
-            fs::write(format!("/tmp/{size}-{kind}-{round}"), text)?;
+    for size in env::args().skip(1) {
+        let size = size.parse().expect("a size");
+        for round in 0..ROUNDS {
+            let mut bytes = vec![0; size];
+            fs::write(format!("/tmp/{size}-same-{round}"), &bytes)?;
+            bytes[0] = round as u8 + 1;
+            fs::write(format!("/tmp/{size}-own-{round}"), &bytes)?;
         }
         thread::sleep(Duration::from_millis(100));
-        println!(
-            "extended/{size} {}",
-            median(|round| open(format!("{size}-own-{round}")))?
-        );
-        println!(
-            "new/{size} {}",
-            median(|round| open(format!("{size}-same-{round}")))?
-        );
-        let before = moved(&arguments[1])?;
-        let cached = median(|_| open(format!("{size}-own-0")))?;
-        let after = moved(&arguments[1])?;
-        println!("cached/{size} {cached}");
-        if Some(&size.to_string()) == arguments.last() {
-            let [read, written] =
-                [0, 1].map(|index| (after[index] - before[index]).div_ceil(ROUNDS));
-            println!("moved {read} {written}");
-        }
+        let extended = median(|round| load(format!("{size}-own-{round}")))?;
+        let new = median(|round| load(format!("{size}-same-{round}")))?;
+        let cached = median(|_| load(format!("{size}-own-0")))?;
+        println!("extended/{size} {extended}\nnew/{size} {new}\ncached/{size} {cached}");
     }
-    println!(
-        "exec {}",
-        median(|_| Command::new("/bin/true").status().map(drop))?
-    );
+    let open = median(|_| File::open("/bin/busybox").map(drop))?;
+    let exec = median(|_| Command::new("/bin/true").status().map(drop))?;
+    println!("open {open}\nexec {exec}");
     Ok(())
 }

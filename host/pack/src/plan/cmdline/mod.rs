@@ -110,6 +110,11 @@ fn conflicts(line: &str, rules: &Rules) -> Result<()> {
     Ok(())
 }
 
+/// The value that Linux takes from `line` for the parameter called `name`.
+pub(crate) fn value(line: &str, name: &str) -> Option<String> {
+    last(&parameters(line), name).map(|word| word.text().to_owned())
+}
+
 /// The last parameter called `name` that has a value, which is the one that Linux keeps.
 fn last<'a>(parameters: &'a [Parameter], name: &str) -> Option<&'a Parameter> {
     (parameters.iter()).rfind(|word| word.is(name) && word.value.is_some())
