@@ -27,8 +27,11 @@ impl Scaler {
         may_borrow: impl FnOnce(DomainId) -> bool,
     ) -> Result<CoreId, NotScheduled> {
         let domain = self.domain(monitor);
-        let (&Kind::Scheduled(free), Phase::Running | Phase::Halting(_), CoreSet::EMPTY) =
-            (&domain.kind, domain.phase, domain.busy)
+        let has_work = matches!(
+            (domain.phase, domain.on.count()),
+            (Phase::Running, 1..) | (Phase::Halting(_), _)
+        );
+        let (&Kind::Scheduled(free), true, CoreSet::EMPTY) = (&domain.kind, has_work, domain.busy)
         else {
             self.leave_queue(monitor);
             return Err(NotScheduled::Needless);

@@ -1,4 +1,7 @@
 //! An exhaustive search of a small system, and the refusals.
+//!
+//! The search takes a change and the waking of its cores as one step. The hypervisor's tests search what
+//! lies between the two.
 
 use std::collections::HashSet;
 
@@ -14,6 +17,7 @@ const BASE: DomainId = DomainId::FIRST;
 const BIG: DomainId = DomainId::new(1).unwrap();
 const SMALL: DomainId = DomainId::new(2).unwrap();
 const FIXED: DomainId = DomainId::new(3).unwrap();
+const MONITOR: DomainId = DomainId::new(4).unwrap();
 
 fn core(index: usize) -> CoreId {
     CoreId::new(index).unwrap()
@@ -28,6 +32,10 @@ fn vcpu(index: usize) -> VcpuId {
 struct World {
     scaler: Scaler,
     woken: CoreSet,
+    /// To show that the search notices: nothing wakes these.
+    deaf: CoreSet,
+    /// The sandboxes that the base lends to.
+    sandboxes: &'static [DomainId],
 }
 
 impl World {
@@ -52,8 +60,22 @@ impl World {
             let id = scaler.owner(first).unwrap();
             assert_eq!(scaler.take_start(id, vcpu(0)), Some(START));
         }
-        let woken = CoreSet::EMPTY;
-        Self { scaler, woken }
+        Self {
+            scaler,
+            woken: CoreSet::EMPTY,
+            deaf: CoreSet::EMPTY,
+            sandboxes: &[BIG, SMALL],
+        }
+    }
+
+    /// With a scheduled monitor too.
+    fn watched(sandboxes: &'static [DomainId]) -> Self {
+        let mut world = Self {
+            sandboxes,
+            ..Self::new()
+        };
+        world.scaler.add(Kind::Scheduled(CoreSet::EMPTY));
+        world
     }
 
     fn after<E>(&self, change: impl FnOnce(&mut Scaler) -> Result<Wake, E>) -> Option<Self> {
@@ -62,7 +84,7 @@ impl World {
             assert!(next == *self, "a refusal changed something");
             return None;
         };
-        next.woken = next.woken | woken;
+        next.woken = next.woken | CoreSet(woken.0 & !self.deaf.0);
         // Only its parity and whether it is zero matter, and the search must end.
         for domain in &mut next.scaler.domains {
             domain.generation -= if domain.generation > 2 { 2 } else { 0 };
@@ -77,11 +99,13 @@ impl World {
     /// Everything that one core or the base's agent could do next.
     fn steps(&self) -> impl Iterator<Item = Self> {
         let mut steps = std::vec::Vec::new();
-        for core in [1, 2].map(core) {
-            for (sandbox, other) in [(BIG, SMALL), (SMALL, BIG)] {
+        for core in CoreId::all(3) {
+            for &sandbox in self.sandboxes {
                 steps.extend(self.after(|s| s.lend(BASE, core, sandbox)));
-                steps.extend(self.after(|s| s.switch(BASE, core, sandbox, other)));
                 steps.extend(self.after(|s| s.reclaim(BASE, core, sandbox)));
+                for &other in self.sandboxes {
+                    steps.extend(self.after(|s| s.switch(BASE, core, sandbox, other)));
+                }
             }
             let work = self.scaler.cores[core.index()].work;
             if self.woken.contains(core) {
@@ -114,7 +138,14 @@ impl World {
                         },
                     ));
                 }
-                Some(Work { domain, .. }) if domain != SMALL => {
+                Some(Work {
+                    domain: MONITOR, ..
+                }) => {
+                    steps.extend(self.leaving(core, Outcome::Evicted));
+                    steps.extend(self.leaving(core, Outcome::Off));
+                    steps.extend(self.after::<()>(|s| Ok(s.halt(MONITOR, Halt::Stop))));
+                }
+                Some(Work { domain, .. }) if domain != SMALL && core.index() != 0 => {
                     steps.extend(self.leaving(core, Outcome::Off));
                     if domain == BIG {
                         steps.extend(self.after(|s| s.turn_on(BIG, vcpu(1), START)));
@@ -129,7 +160,14 @@ impl World {
             }
         }
         steps.extend(self.after(|s| s.turn_on(BASE, vcpu(1), START)));
-        steps.extend(self.after(|s| s.restart(BIG)));
+        steps.extend(self.after(|s| s.restart(self.sandboxes[0])));
+        if self.scaler.domains.len() > MONITOR.index() {
+            // Being told to wait is no refusal, since it takes a place in the queue.
+            steps.extend(self.after::<()>(|s| {
+                let core = s.schedule(MONITOR, 0, |_| true);
+                Ok(Wake(core.into_iter().fold(CoreSet::EMPTY, CoreSet::with)))
+            }));
+        }
         steps.into_iter()
     }
 
@@ -154,6 +192,8 @@ impl World {
                     !idle || scaler.clone().take_work(core, 0).is_none(),
                     "a lost wake-up"
                 );
+                let is_borrowed = scaler.cores[core.index()].borrower.is_some();
+                assert!(!idle || !is_borrowed, "a core is borrowed for nothing");
             }
         }
         assert_eq!(
@@ -187,21 +227,50 @@ impl World {
     }
 }
 
-#[test]
-fn under_every_interleaving_each_core_has_one_owner_and_misses_no_work() {
+/// Checks each state that `start` can reach, and returns them.
+fn search(start: World) -> HashSet<World> {
     let mut seen = HashSet::new();
-    let mut frontier = vec![World::new()];
-    let mut shared = false;
+    let mut frontier = vec![start];
     while let Some(world) = frontier.pop() {
         world.check();
-        shared |= world.scaler.is_shared(core(2));
         frontier.extend(world.steps().filter(|next| seen.insert(next.clone())));
     }
-    assert!(
-        shared && seen.len() > 10_000,
-        "the search covered only {} states",
-        seen.len()
-    );
+    println!("{} states", seen.len());
+    seen
+}
+
+#[test]
+fn under_every_interleaving_each_core_has_one_owner_and_misses_no_work() {
+    let seen = search(World::new());
+    assert!(seen.len() > 10_000);
+    assert!(seen.iter().any(|world| world.scaler.is_shared(core(2))));
+}
+
+#[test]
+fn a_scheduled_monitor_keeps_no_core_from_its_work() {
+    let seen = search(World::watched(&[SMALL]));
+    for core in CoreId::all(3) {
+        assert!(
+            seen.iter()
+                .any(|world| world.scaler.working_for(core) == Some(MONITOR))
+        );
+    }
+}
+
+#[test]
+#[ignore = "a soak"]
+fn a_scheduled_monitor_keeps_no_core_from_its_work_at_depth() {
+    search(World::watched(&[BIG]));
+}
+
+#[test]
+#[should_panic = "a lost wake-up"]
+fn the_search_notices_a_core_that_is_not_woken() {
+    let deaf = CoreSet::only(core(2));
+    search(World {
+        deaf,
+        ..World::new()
+    });
 }
 
 #[test]
@@ -276,7 +345,7 @@ fn a_rotated_core_resumes_elsewhere_only_once_all_have_left() {
 /// The world with a scheduled monitor that has booted on core 1, and the base running on all its cores.
 fn with_monitor(free: CoreSet) -> (Scaler, DomainId) {
     let mut scaler = World::new().scaler;
-    let monitor = DomainId::new(4).unwrap();
+    let monitor = MONITOR;
     scaler.add(Kind::Scheduled(free));
     let first = scaler.schedule(monitor, 0, |_| true).unwrap();
     assert_eq!(
