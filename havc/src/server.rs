@@ -141,9 +141,17 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
         (bank.length > 0).then_some(bank.version)
     }
 
-    /// The line for the log, if the policy in force has names for all of these.
-    pub fn record(&self, source: Label, target: Label, permission: Permission) -> Option<Record> {
-        let bank = self.active.lock();
+    /// The line for the log about the last decision from `cache`, if its policy has names for all of these.
+    pub fn record(
+        &self,
+        cache: &Cache,
+        source: Label,
+        target: Label,
+        permission: Permission,
+    ) -> Option<Record> {
+        // A load that has come since is not over, so the old policy is still in the spare bank.
+        let active = Some(self.active.lock()).filter(|_| self.is_current(cache));
+        let bank = active.unwrap_or_else(|| self.spare.lock());
         let source = bank.type_of(source);
         let target = bank.type_of(target);
         Record::new(&bank.table(), source, target, permission)

@@ -265,7 +265,7 @@ fn each_kind_of_rule_has_its_effect_and_its_line() {
         let source = Label(source);
         let target = Label(target);
         let vector = server.lookup(&cache, source, target, permission.class);
-        let record = server.record(source, target, permission).unwrap();
+        let record = server.record(&cache, source, target, permission).unwrap();
         let line = vector.logs(permission).then(|| record.to_string());
         (vector.allows(permission), line.unwrap_or_default())
     };
@@ -310,7 +310,7 @@ fn no_damage_makes_the_server_panic_or_forge_a_line() {
     let source = Label::of(Type(index.into()));
     let class = Class(index / 2);
                     server.lookup(&cache, source, Label(0), class);
-                    if let Some(record) = server.record(source, Label(0), Permission::new(GUEST, index)) {
+                    if let Some(record) = server.record(&cache, source, Label(0), Permission::new(GUEST, index)) {
                         prop_assert!(record.to_string().bytes().all(|b| (b' '..=b'~').contains(&b)));
                     }
                 }

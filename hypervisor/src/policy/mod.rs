@@ -123,7 +123,7 @@ impl<P: Platform> Policy<P> {
     fn log(&self, subject: &Domain<P>, event: Event) {
         let record = || {
             self.server
-                .record(event.source, event.target, event.permission)
+                .record(self.cache(), event.source, event.target, event.permission)
         };
         let quarantines = self.system.policy.quarantine >> subject.id.index() & 1 != 0;
         let is_finding = quarantines && event.is_violation;

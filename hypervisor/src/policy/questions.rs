@@ -59,9 +59,7 @@ pub(super) fn resolve<P: Platform>(caller: Caller<P>, names: &Names) -> Result<Q
     });
     let class = class.ok_or(Refusal::Denied)?;
     policy.refresh();
-    let permit = caller.may(may::Decide(class));
-    require_sequence(policy, sequence)?;
-    permit.ok_or(Refusal::Denied)?;
+    may_decide(caller, class, sequence)?;
     let ((Type(source), Type(target)), permission) = rest.ok_or(Refusal::UnknownName)?;
     Ok(Question {
         sequence,
@@ -86,18 +84,11 @@ pub(super) fn decide<P: Platform>(
     if question.permission != permission.bit() || question.reserved != 0 {
         return Err(Refusal::Malformed);
     }
-    // Numbers from another policy mean something else, and must not be logged as a denial.
     policy.refresh();
+    let may::Decide(class) = may_decide(caller, class, question.sequence)?.action();
+    let vector = policy.server.lookup(policy.cache(), source, target, class);
+    // A miss may have moved this core on to a newer policy.
     require_sequence(policy, question.sequence)?;
-    let lookup = |permit: Permit<may::Decide>| {
-        policy
-            .server
-            .lookup(policy.cache(), source, target, permit.action().0)
-    };
-    let vector = caller.may(may::Decide(class)).map(lookup);
-    // A miss in either lookup may have moved this core on to a newer policy.
-    require_sequence(policy, question.sequence)?;
-    let vector = vector.ok_or(Refusal::Denied)?;
     if vector.logs(permission) {
         let event = Event {
             source,
@@ -111,6 +102,23 @@ pub(super) fn decide<P: Platform>(
         allowed: vector.allows(permission).into(),
         vector: vector.allowed(),
     })
+}
+
+/// Checks that `caller` may ask about `class`. Under another policy than the one with that `sequence`
+/// number it would be another class, so a denial there is neither logged nor a finding.
+#[inline(never)]
+fn may_decide<P: Platform>(
+    caller: Caller<P>,
+    class: Class,
+    sequence: u64,
+) -> Result<Permit<may::Decide>, Refusal> {
+    let Caller { domain, policy } = caller;
+    let mut logged = None;
+    let log = |event| logged = Some(event);
+    let permit = (policy.guard()).check(domain.id, may::Decide(class), domain.id, log);
+    require_sequence(policy, sequence)?;
+    logged.inspect(|&event| policy.log(domain, event));
+    permit.ok_or(Refusal::Denied)
 }
 
 /// Fails unless this core's decisions come from the policy with that number.
