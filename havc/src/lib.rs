@@ -6,6 +6,11 @@
 #![cfg_attr(not(any(test, feature = "compile")), no_std)]
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "interleave")]
+extern crate bartizan_interleave as core;
+#[cfg(feature = "interleave")]
+extern crate bartizan_interleave as spin;
+
 pub mod audit;
 mod cache;
 pub mod class;

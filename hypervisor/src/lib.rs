@@ -92,8 +92,14 @@ pub mod main_loop;
 #[cfg(target_os = "none")]
 pub mod boot;
 
-// For tests.
+// For tests. There, every atomic and lock is one whose interleavings can be searched.
+#[cfg(test)]
+extern crate bartizan_interleave as core;
+#[cfg(test)]
+extern crate bartizan_interleave as spin;
 #[cfg(test)]
 mod fake;
+#[cfg(test)]
+mod interleavings;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

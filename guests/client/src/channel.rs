@@ -12,7 +12,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32, fence};
 use bartizan_abi::call::Error;
 use bartizan_abi::channel::{CAPACITY, MAGIC, READ, RING, Stream, VERSION, WRITTEN};
 
-use crate::call;
+use super::call;
 
 /// The memory does not hold a channel of the version that this library knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,6 +18,7 @@ const USED: u64 = 0x200;
 const BUFFER: u64 = 0x1000;
 
 /// One port, which a program has open.
+#[derive(Clone, Copy)]
 pub struct Driver {
     domain: &'static Domain<Fake>,
     pub number: usize,
@@ -66,7 +67,17 @@ impl Driver {
 
     /// Offers a buffer to read into, likewise.
     pub fn make_room(&self) {
-        self.offer(self.input(), 0x1000, DESC_F_WRITE);
+        self.make_room_for(0x1000);
+    }
+
+    pub fn make_room_for(&self, length: u32) {
+        self.offer(self.input(), length, DESC_F_WRITE);
+    }
+
+    /// Whether the device has finished with all that it was offered in one of its queues.
+    pub fn is_used(&self, queue: usize) -> bool {
+        let count = |ring| -> u16 { self.domain.ram().get(at(queue, ring + RING_INDEX)).unwrap() };
+        count(USED) == count(AVAILABLE)
     }
 
     /// What the device last put in that buffer.

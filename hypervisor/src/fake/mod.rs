@@ -1,16 +1,18 @@
 //! A whole hypervisor for the host tests: the real mechanisms on a fake [`platform`].
 //!
 //! Each test has its own, since the fake hardware belongs to its thread. One core runs at a time, and
-//! the test says which.
+//! the test says which, unless a search has the cores [`racing`].
 
 mod driver;
 pub mod platform;
+pub mod racing;
 pub mod system;
 
 use bartizan_abi::call::{self, AlarmSource, Error};
 use bartizan_abi::control::{self, Refusal, Reply, Request};
 use bartizan_abi::image;
 use bartizan_abi::machine::RAM;
+use bartizan_abi::policy::TAKE_AUDIT;
 use bartizan_domain_scaler::Outcome;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -18,6 +20,7 @@ pub use self::driver::Driver;
 use self::platform::{Fake, FakeContext, FakeMemory, Step, hardware, hvc};
 use self::system::*;
 use crate::config::firmware::Firmware;
+use crate::config::image::BootImage;
 use crate::config::validate::validate;
 use crate::domain::Domain;
 use crate::hypercall::{self, Next};
@@ -52,8 +55,13 @@ impl Rig {
 
     /// Likewise, and after a `change` to the domains.
     pub fn with(denied: &[&str], change: impl FnOnce(&mut Vec<image::Domain>)) -> Self {
+        Self::boot(boot_image(denied, change))
+    }
+
+    /// With any system.
+    pub fn boot(image: BootImage) -> Self {
         hardware(|hardware| *hardware = Default::default());
-        let image = boot_image(denied, change);
+        let cores = image.system.cores as usize;
         let firmware = Firmware {
             memory: [ALL_RAM].into(),
             entropy: [7; 32].into(),
@@ -66,6 +74,7 @@ impl Rig {
         let roomy = std::thread::Builder::new().stack_size(32 << 20);
         let storage = roomy.spawn(|| &*Box::leak(Box::new(Storage::empty())));
         let storage = storage.unwrap().join().unwrap();
+        platform::note_as_own(storage);
         storage.build_domains(&image, &mut memory, false).unwrap();
         let hv = storage.build(image, firmware, memory, IdRegisters::default());
         let hv = hv.unwrap();
@@ -77,12 +86,12 @@ impl Rig {
             hv,
             cores: Vec::new(),
         };
-        for index in 0..CORES {
+        for index in 0..cores {
             hardware(|hardware| hardware.core = index);
             rig.cores.push(Core::new(hv));
             rig.turn(index);
         }
-        (0..CORES).for_each(|index| rig.take_interrupts(index));
+        (0..cores).for_each(|index| rig.take_interrupts(index));
         hardware(|hardware| hardware.core = 0);
         rig.forget();
         rig
@@ -205,6 +214,13 @@ impl Rig {
         core::iter::from_fn(take)
             .map(|alarm| (alarm.source, alarm.address.0))
             .collect()
+    }
+
+    /// Takes the audit log.
+    pub fn audit_lines(&self) -> Vec<String> {
+        let take = || self.call(EYES, TAKE_AUDIT, &[BUFFER]).ok();
+        let text = |length| String::from_utf8(self.read(EYES, BUFFER, length)).unwrap();
+        core::iter::from_fn(take).map(text).collect()
     }
 
     /// Takes all that waits to be printed.

@@ -1,17 +1,21 @@
 //! A platform in memory, with a GICv2. It records what is done to it as [`Event`]s, and its guests
 //! follow a script of [`Step`]s. Its time moves only when a test moves it.
 
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
+use std::ops::Range;
 
 use bartizan_abi::call::ControlRegisters;
 use bartizan_abi::image::{MAX_CORES, Span};
 use bartizan_abi::pager::worker::INTACT;
 use bartizan_domain_scaler::Start;
 use bartizan_havc::Bank;
+use bartizan_interleave::Snapshot;
+use bartizan_interleave::thread::{self, Access};
 use zerocopy::FromZeros;
 
+use super::racing;
 use super::system::ALL_RAM;
 use crate::config::validate::{Extent, Validated};
 use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr, VcpuId};
@@ -61,16 +65,46 @@ pub struct Hardware {
     pub typed: VecDeque<u8>,
     pub sent: Vec<u8>,
     pub blocked_dma: Option<(u32, GuestAddr)>,
+    /// The addresses of all that the hypervisor keeps outside the fake's RAM.
+    pub own: Vec<Range<usize>>,
     lists: [[u64; 4]; MAX_CORES],
     fault_address: u64,
     events: Vec<Event>,
     ram: Vec<u8>,
 }
 
+impl Hardware {
+    /// Returns to the state that it has while no guest is loaded, with these interrupts `pending`.
+    pub fn restart(&mut self, pending: [VecDeque<u32>; MAX_CORES]) {
+        self.pending = pending;
+        self.lists = Default::default();
+        self.events.clear();
+    }
+}
+
 thread_local!(static HARDWARE: RefCell<Hardware> = RefCell::default());
 
 pub fn hardware<T>(work: impl FnOnce(&mut Hardware) -> T) -> T {
-    HARDWARE.with_borrow_mut(work)
+    HARDWARE.with_borrow_mut(|hardware| {
+        hardware.core = thread::number().unwrap_or(hardware.core);
+        work(hardware)
+    })
+}
+
+/// Where a span of the fake's RAM is in the host's.
+pub fn host_addresses(span: Span) -> Range<usize> {
+    hardware(|hardware| {
+        if hardware.ram.is_empty() {
+            hardware.ram = vec![0; ALL_RAM.size as usize];
+        }
+        let start = hardware.ram.as_mut_ptr().expose_provenance() + span.start as usize;
+        start..start + span.size as usize
+    })
+}
+
+/// Notes that `value` is part of the hypervisor's state.
+pub fn note_as_own<T: ?Sized>(value: &T) {
+    hardware(|hardware| hardware.own.push(Snapshot::addresses(value)));
 }
 
 pub fn take_events() -> Vec<Event> {
@@ -120,10 +154,13 @@ impl Processor for Fake {
     fn configure(_: &IdRegisters) {}
 
     fn sleep() {
+        racing::sleep();
         record(Event::Sleep);
     }
 
-    fn relax() {}
+    fn relax() {
+        thread::relax();
+    }
 
     fn complete_writes() {}
 
@@ -134,7 +171,7 @@ impl Processor for Fake {
 
 impl Clock for Fake {
     fn ticks() -> u64 {
-        hardware(|hardware| hardware.ticks)
+        racing::ticks().unwrap_or_else(|| hardware(|hardware| hardware.ticks))
     }
 
     fn frequency() -> u64 {
@@ -142,12 +179,15 @@ impl Clock for Fake {
     }
 
     fn set_timer(deadline: u64) {
+        racing::set_timer(deadline);
         hardware(|hardware| hardware.timers[hardware.core] = deadline);
     }
 }
 
 impl Tlb for Fake {
-    fn use_stage2(_: DomainId, _: PhysAddr) {}
+    fn use_stage2(domain: DomainId, _: PhysAddr) {
+        racing::use_stage2(domain.index());
+    }
 
     fn invalidate_page(_: DomainId, address: u64) {
         record(Event::InvalidatePage(address));
@@ -251,7 +291,7 @@ pub struct FakeContext {
     /// How many undefined instructions it has been told of.
     pub undefined: u32,
     /// The interrupts that were listed as pending when it was last entered.
-    pub interrupts: Vec<u8>,
+    pub interrupts: heapless::Vec<u8, 4>,
     debug: u64,
 }
 
@@ -281,9 +321,13 @@ impl Context for FakeContext {
         self.x[0] = start.argument;
     }
 
-    fn load(&self, _: VcpuId, _: &IdRegisters) {}
+    fn load(&self, vcpu: VcpuId, _: &IdRegisters) {
+        racing::set_vcpu(Some(vcpu.index()));
+    }
 
-    fn save(&mut self) {}
+    fn save(&mut self) {
+        racing::set_vcpu(None);
+    }
 
     /// Once it is saved, its VBAR_EL1 is its PC.
     fn controls(&self) -> ControlRegisters {
@@ -296,6 +340,9 @@ impl Context for FakeContext {
     fn run(&mut self, lists: &ListRegisters) -> Exit {
         const CPU_OFF: u32 = 0x8400_0002;
         assert!(lists.is_filled());
+        if let Some(core) = thread::number() {
+            return racing::run(core, self);
+        }
         let listed = (0..4).map(|slot| Fake.read_list(slot));
         self.interrupts = listed
             .filter(|entry| entry.pending)
@@ -352,20 +399,25 @@ impl SystemMemory for FakeMemory {
     type Ram = FakeRam;
 
     fn domain(&self, id: DomainId) -> FakeRam {
-        FakeRam(self.0.domain(id))
+        FakeRam::private(self.0.domain(id))
     }
 
     fn channel(&self, index: usize) -> FakeRam {
-        FakeRam(self.0.channel(index))
+        FakeRam {
+            extent: self.0.channel(index),
+            is_shared: true,
+        }
     }
 
     fn measurements(&self) -> FakeRam {
-        FakeRam(self.0.measurements())
+        FakeRam::private(self.0.measurements())
     }
 
     fn table_pool(&self, id: DomainId) -> &'static [AtomicU64] {
         let words = self.0.system().domains[id.index()].tables.size / 8;
-        Vec::from_iter((0..words).map(|_| AtomicU64::new(0))).leak()
+        let pool = Vec::from_iter((0..words).map(|_| AtomicU64::new(0))).leak();
+        note_as_own(pool);
+        pool
     }
 
     fn pager_entries(&mut self, id: DomainId) -> &'static mut [u8] {
@@ -374,42 +426,58 @@ impl SystemMemory for FakeMemory {
     }
 
     fn policy_banks(&mut self) -> Option<&'static mut [Bank; 2]> {
-        Vec::from_iter((0..2).map(|_| Bank::new_zeroed()))
-            .leak()
-            .first_chunk_mut()
+        let banks = Vec::from_iter((0..2).map(|_| Bank::new_zeroed())).leak();
+        note_as_own(banks);
+        banks.first_chunk_mut()
     }
 }
 
 /// Like the real one, it panics outside its owner's extent.
-pub struct FakeRam(Extent<'static>);
+pub struct FakeRam {
+    extent: Extent<'static>,
+    /// It is a channel's, whose other end runs on another core.
+    is_shared: bool,
+}
 
 impl FakeRam {
-    fn with(&self, span: Span, work: impl FnOnce(&mut [u8])) {
-        assert!(self.0.contains(span), "{span:x?}");
-        hardware(|hardware| {
-            if hardware.ram.is_empty() {
-                hardware.ram = vec![0; ALL_RAM.size as usize];
-            }
-            work(&mut hardware.ram[span.start as usize..span.end() as usize]);
-        });
+    fn private(extent: Extent<'static>) -> Self {
+        Self {
+            extent,
+            is_shared: false,
+        }
+    }
+
+    fn with(&self, span: Span, access: Access, work: impl FnOnce(&mut [u8])) {
+        assert!(self.extent.contains(span), "{span:x?}");
+        let addresses = host_addresses(span);
+        match span.size {
+            _ if !self.is_shared => {}
+            // The real one copies an aligned word with one access.
+            4 if span.start.is_multiple_of(4) => thread::step(addresses.start, access, Relaxed),
+            _ => thread::data(addresses, access),
+        }
+        hardware(|hardware| work(&mut hardware.ram[span.start as usize..span.end() as usize]));
     }
 }
 
 impl PhysicalMemory for FakeRam {
     fn read(&self, from: PhysAddr, into: &mut [u8]) {
-        self.with(Span::new(from.0, into.len() as u64), |bytes| {
-            into.copy_from_slice(bytes)
-        });
+        self.with(
+            Span::new(from.0, into.len() as u64),
+            Access::Load,
+            |bytes| into.copy_from_slice(bytes),
+        );
     }
 
     fn write(&self, to: PhysAddr, bytes: &[u8]) {
-        self.with(Span::new(to.0, bytes.len() as u64), |into| {
+        self.with(Span::new(to.0, bytes.len() as u64), Access::Store, |into| {
             into.copy_from_slice(bytes)
         });
     }
 
     fn zero(&self, pages: Span) {
-        self.with(pages, |bytes| bytes.fill(0));
+        racing::scrub(pages);
+        self.with(pages, Access::Store, |bytes| bytes.fill(0));
         record(Event::Zero(pages));
     }
 
@@ -437,6 +505,9 @@ impl Gic for Fake {
     fn route(&self, _: Intid, _: CoreId) {}
 
     fn send_sgi(&self, core: CoreId, intid: Intid) {
+        if thread::number().is_some() {
+            return racing::pend(core.index(), intid.0.into());
+        }
         hardware(|hardware| hardware.pending[core.index()].push_back(intid.0.into()));
         record(Event::Kick(core.index()));
     }
@@ -486,10 +557,14 @@ impl Controller for Fake {
     fn set_priority(&self, _: CoreId, _: Intid, _: Priority) {}
 
     fn set_priority_mask(&self, lowest: Priority) {
+        racing::set_masked(lowest == Priority::Own);
         record(Event::PriorityMask(lowest));
     }
 
     fn acknowledge(&self) -> u32 {
+        if let Some(core) = thread::number() {
+            return racing::acknowledge(core);
+        }
         hardware(|hardware| hardware.pending[hardware.core].pop_front()).unwrap_or(1023)
     }
 

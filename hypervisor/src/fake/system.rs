@@ -82,17 +82,27 @@ allow eyes_t hypervisor_t:measurement quote;";
 
 /// The table of a policy that has none of the rules which contain one of `denied`.
 pub fn policy(denied: &[&str]) -> Vec<u8> {
+    compile(denied, &[])
+}
+
+/// The table of the whole policy, with a type and a class that shift the numbers of the others.
+pub fn renumbered_policy() -> Vec<u8> {
+    compile(&[], &["attic"])
+}
+
+fn compile(denied: &[&str], unused: &[&str]) -> Vec<u8> {
     for rule in denied {
         assert!(RULES.contains(rule), "{rule}");
     }
     let kept = RULES
         .lines()
         .filter(|line| !denied.iter().any(|rule| line.contains(rule)));
-    let mut text = String::from_iter(TYPES.map(|name| format!("type {name};\n")));
+    let mut text = String::from_iter(unused.iter().map(|name| format!("type {name}_t;\n")));
+    text.extend(TYPES.map(|name| format!("type {name};\n")));
     let classes = || {
-        BUILT_IN
-            .iter()
-            .chain(&[("door", &["decide", "open"] as &[_])])
+        let own = unused.iter().chain(&["door"]);
+        let own = own.map(|&class| (class, &["decide", "open"] as &[_]));
+        BUILT_IN.iter().copied().chain(own)
     };
     text.extend(classes().map(|(class, _)| format!("class {class}\n")));
     text.extend(classes().map(|(class, all)| format!("class {class} {{ {} }}\n", all.join(" "))));

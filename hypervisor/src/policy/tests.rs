@@ -1,7 +1,7 @@
 use bartizan_abi::call::{self, AlarmSource};
 use bartizan_abi::control::Refusal;
 use bartizan_abi::image::flag;
-use bartizan_abi::policy::{Names, Outcome, TAKE_AUDIT};
+use bartizan_abi::policy::{Names, Outcome};
 use bartizan_havc::audit::RateLimiter;
 use sha2::{Digest, Sha256};
 
@@ -45,12 +45,6 @@ fn channel_halves(rig: &Rig) -> [Option<Attributes>; 2] {
             .lookup(CHANNEL + offset)
             .map(|(_, attributes)| attributes)
     })
-}
-
-fn audit_lines(rig: &Rig) -> Vec<String> {
-    let take = || rig.call(EYES, TAKE_AUDIT, &[BUFFER]).ok();
-    let text = |length| String::from_utf8(rig.read(EYES, BUFFER, length)).unwrap();
-    core::iter::from_fn(take).map(text).collect()
 }
 
 #[test]
@@ -133,7 +127,7 @@ fn a_question_is_answered_only_under_the_policy_that_numbered_it() {
 #[test]
 fn a_flood_of_denials_is_counted_and_hides_no_other_domains() {
     let rig = Rig::denying(&["channel ring", "base_t link_t"]);
-    audit_lines(&rig);
+    rig.audit_lines();
     hardware(|hardware| hardware.ticks = 100_000_000);
     for domain in [SANDBOX; 100].into_iter().chain([BASE]) {
         assert_eq!(
@@ -141,7 +135,7 @@ fn a_flood_of_denials_is_counted_and_hides_no_other_domains() {
             Err(Error::Denied)
         );
     }
-    let lines = audit_lines(&rig);
+    let lines = rig.audit_lines();
     let count = |text| lines.iter().filter(|line| line.contains(text)).count() as u64;
     assert_eq!(count("scontext=u:r:sandbox_t"), RateLimiter::BURST);
     assert_eq!(count("scontext=u:r:base_t"), 1);
@@ -184,6 +178,6 @@ fn the_base_has_a_store_only_if_it_is_exposed_and_the_policy_consents() {
         assert_eq!(mapped.map(|(_, attributes)| attributes), attributes);
         assert_eq!(mappings::could_map(base, GuestAddr(store)), could_map);
         let is_denial = |line: &String| line.contains("denied  { map_store }");
-        assert_eq!(audit_lines(&rig).iter().any(is_denial), !denied.is_empty());
+        assert_eq!(rig.audit_lines().iter().any(is_denial), !denied.is_empty());
     }
 }

@@ -11,9 +11,10 @@ use cargo_metadata::camino::Utf8Path;
 #[rustfmt::skip]
 const MAY_USE: &[(&str, &str)] = &[
     ("abi",                                   ""),
-    ("lib/* havc domain-scaler secure-pager", "abi"),
+    ("lib/* domain-scaler secure-pager",      "abi"),
+    ("havc",                                  "abi tests/interleave"),
     ("secure-pager/*",                        "abi secure-pager"),
-    ("hypervisor",                            "abi lib/* havc domain-scaler secure-pager"),
+    ("hypervisor",                            "abi lib/* havc domain-scaler secure-pager tests/interleave"),
     ("boards/*",                              "hypervisor"),
     ("monitor guests/*",                      "abi lib/* guests/client guests/support"),
     ("monitor-payloads/*",                    "abi lib/* guests/client guests/support monitor-payloads/payload"),
