@@ -139,6 +139,7 @@ fn init_writes_a_system_that_is_accepted_with_every_suggestion_taken_too() {
         let all = folder.read("bartizan.toml").replace("\n#: ", "\n");
         folder.write("bartizan.toml", &all);
         folder.write("initrd.img", "an archive");
+        folder.write("root.sha256", &format!("{}  /bin/sh\n", "1".repeat(64)));
         succeeds("key new keys");
         let summary = succeeds("check");
         for part in ["domain rtos", "channel app", "measured in linux", "release"] {
