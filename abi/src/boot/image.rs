@@ -24,7 +24,7 @@ pub use crate::base::{
 };
 
 /// The version of this format. The hypervisor and the system in one image always agree on it.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Opens [`Header::magic`] and [`System::magic`].
 pub const MAGIC: [u8; 8] = *b"BARTIZAN";
 /// The image's last bytes, by which the hypervisor knows that it was loaded whole.

@@ -16,7 +16,7 @@ use crate::platform::features::{self, IdRegisters};
 use crate::platform::{Clock, NEVER, Processor};
 
 register_bitfields![u64,
-    Cptr [
+    pub(super) Cptr [
         /// These include the traps of SVE and SME.
         RES1 OFFSET(0) NUMBITS(14) [Value = 0x33FF],
         /// Traps the trace registers.

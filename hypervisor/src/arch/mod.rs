@@ -34,6 +34,7 @@ pub(crate) mod gic_registers;
 mod loaded;
 pub mod mmio;
 pub(crate) mod ram;
+mod sha256;
 pub mod smc;
 pub(crate) mod tlb;
 pub(crate) mod worker;

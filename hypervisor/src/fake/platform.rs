@@ -169,6 +169,24 @@ impl Processor for Fake {
     }
 }
 
+impl crate::platform::Sha256Vectors for Fake {
+    fn compress_with_extension(state: &mut [u32; 8], blocks: &[[u8; 64]]) -> bool {
+        sha2::block_api::compress256(state, blocks);
+        true
+    }
+
+    fn compress_quarters(states: &mut [[u32; 4]; 8], blocks: &[[u8; 64]]) {
+        let quarter = blocks.len() / 4;
+        for lane in 0..4 {
+            let mut state = states.map(|words| words[lane]);
+            Self::compress_with_extension(&mut state, &blocks[lane * quarter..][..quarter]);
+            for (words, word) in states.iter_mut().zip(state) {
+                words[lane] = word;
+            }
+        }
+    }
+}
+
 impl Clock for Fake {
     fn ticks() -> u64 {
         racing::ticks().unwrap_or_else(|| hardware(|hardware| hardware.ticks))

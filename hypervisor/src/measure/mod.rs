@@ -3,6 +3,7 @@
 //! Whatever is measured is listed before it takes effect. A system may keep no log, and then nothing
 //! is listed or refused. No other lock is taken while the log's is held.
 
+mod boot_digest;
 mod index;
 pub mod log;
 pub mod measurer;
@@ -14,7 +15,6 @@ use bartizan_abi::call::Error;
 use bartizan_abi::control::Refusal;
 use bartizan_abi::image::unpadded;
 use bartizan_abi::measure::{Digest, Item, name};
-use sha2::{Digest as _, Sha256};
 use zerocopy::FromBytes;
 
 use self::log::MeasurementLog;
@@ -44,10 +44,8 @@ impl<P: Platform> Measurements<P> {
             let bytes = image
                 .file(item.file)
                 .or_else(|| image.own_code(item.file))?;
-            log.record(
-                Sha256::digest(bytes).into(),
-                &[unpadded(&item.name).as_bytes()],
-            );
+            let digest = boot_digest::of::<P::Cpu>(bytes, item, settings.crypto_extension != 0);
+            log.record(digest, &[unpadded(&item.name).as_bytes()]);
         }
         Some(Self(Some(Lock::new(log))))
     }

@@ -63,3 +63,14 @@ pub trait Tlb {
     /// Drops this core's cached instructions.
     fn invalidate_icache_locally();
 }
+
+/// What SHA-256 compresses at a time.
+pub type Block = [u8; 64];
+
+/// SHA-256's compression in the vector registers. It overwrites them, so it is only for the boot.
+pub trait Sha256Vectors {
+    /// Takes `state` through `blocks` with the crypto extension. False if it has done nothing.
+    fn compress_with_extension(state: &mut [u32; 8], blocks: &[Block]) -> bool;
+    /// Takes four states, laid out word by word, each through its own `blocks.len() / 4` blocks.
+    fn compress_quarters(states: &mut [[u32; 4]; 8], blocks: &[Block]);
+}

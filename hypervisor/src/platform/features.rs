@@ -44,6 +44,8 @@ pub const RAS: Field = Field(PFR0, 28);
 pub const AMU: Field = Field(PFR0, 44);
 /// Privileged access never.
 pub const PAN: Field = Field(MMFR1, 20);
+/// The SHA-256 instructions.
+pub const SHA2: Field = Field(ISAR0, 12);
 /// Pages of 16 KiB are missing if this is 0.
 const TGRAN16: Field = Field(MMFR0, 20);
 /// Pages of 64 KiB are missing unless this is 0.

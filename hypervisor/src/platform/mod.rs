@@ -15,7 +15,7 @@ use core::sync::atomic::AtomicU64;
 
 use bartizan_havc::Bank;
 
-pub use self::cpu::{Clock, NEVER, Processor, Tlb};
+pub use self::cpu::{Block, Clock, NEVER, Processor, Sha256Vectors, Tlb};
 use self::gic::Controller;
 pub use self::guest::{Context, Exit, LoadedGuest, Registers, Worker, WorkerExit};
 use crate::ids::{DomainId, GuestAddr};
@@ -25,7 +25,7 @@ use crate::vgic::Intid;
 /// One machine's hardware.
 pub trait Platform: Sized + 'static {
     /// The calling core.
-    type Cpu: Processor + Clock + Tlb + LoadedGuest;
+    type Cpu: Processor + Clock + Tlb + LoadedGuest + Sha256Vectors;
     /// A virtual core's registers.
     type Context: Context;
     /// A pager's worker.

@@ -7,7 +7,8 @@ use std::mem::offset_of;
 
 use bartizan_abi::image::{self as abi, Header, PAGE, Span, TRAILER};
 use bartizan_abi::measure::Item;
-use zerocopy::IntoBytes;
+use sha2::block_api::compress256;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::hypervisor::Hypervisor;
 
@@ -50,6 +51,16 @@ impl Writer {
         self.bytes.extend(TRAILER);
         self.overwrite(self.description.start as usize, description.as_bytes());
         self.overwrite(offset_of!(Header, size), &(size as u64).to_le_bytes());
+        let list = description.measure.items;
+        if list.size != 0 {
+            // Only now does every part have its last bytes.
+            for item in &mut self.items {
+                let part = &self.bytes[item.file.start as usize..item.file.end() as usize];
+                item.note_quarters(part, compress256);
+            }
+            self.bytes[list.start as usize..list.end() as usize]
+                .copy_from_slice(self.items.as_bytes());
+        }
         (self.bytes, self.items)
     }
 
@@ -66,7 +77,8 @@ fn append(file: &mut Vec<u8>, part: &[u8]) -> Span {
 }
 
 fn item(name: &str, file: Span) -> Item {
-    let mut item = Item { file, name: [0; _] };
+    let mut item = Item::new_zeroed();
+    item.file = file;
     item.name[..name.len()].copy_from_slice(name.as_bytes());
     item
 }
