@@ -8,13 +8,11 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bartizan_abi::integrity::{Judgement, KPROBE, PatchTable};
-use bartizan_payload::PAGE;
+use bartizan_payload::{PAGE, RUN, are_equal};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// A page, in 64-bit units.
 pub type Page = [u64; PAGE as usize / 8];
-/// The number of units that are compared in one turn of the loop.
-const RUN: usize = 16;
 /// The number of pages that keep together in a sweep's secret order. To shuffle single pages would
 /// add 6% to a sweep.
 pub const BATCH: usize = 32;
@@ -156,11 +154,8 @@ impl Changes {
     }
 }
 
-/// A sweep spends its time here. Inlined, the loop runs out of registers and costs a quarter more.
-#[inline(never)]
+/// A sweep spends its time here.
+#[inline(always)]
 fn first_difference(live: &[[AtomicU64; RUN]], copy: &[[u64; RUN]]) -> Option<usize> {
-    zip(live, copy).position(|(live, copy)| {
-        let differences = zip(live, copy).map(|(live, copy)| live.load(Relaxed) ^ copy);
-        differences.fold(0, |all, bits| all | bits) != 0
-    })
+    zip(live, copy).position(|(live, copy)| !are_equal(live, copy))
 }

@@ -9,7 +9,7 @@ use core::arch::{asm, global_asm};
 use core::fmt::Arguments;
 use core::panic::PanicInfo;
 use core::slice;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
 
 use bartizan_abi::detail::Detail;
@@ -17,7 +17,7 @@ use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_abi::monitor::{Environment, PAYLOAD, PAYLOAD_MAGIC, PAYLOAD_VERSION, call, job};
 use bartizan_abi::payload::Name;
 
-use crate::{ControlRegisters, Finding, Memory, Order, Payload, Span, Watched};
+use crate::{ControlRegisters, Finding, Memory, Order, Payload, RUN, Span, Watched};
 
 global_asm!(
     include_str!("header.S"),
@@ -168,27 +168,92 @@ fn send_detail(text: Arguments) {
     }
 }
 
+impl Window {
+    /// Where the payload finds `span`, if that is whole words of one bank.
+    #[inline(always)]
+    fn locate(&self, span: Span) -> Option<u64> {
+        let whole_words = span.size > 0 && (span.start | span.size).is_multiple_of(8);
+        let is_watched = || self.banks.iter().any(|bank| bank.contains(span));
+        (whole_words && is_watched()).then(|| WATCH_WINDOW + span.start)
+    }
+}
+
+/// A write through an uncached alias, or by a device, passes under whatever is cached.
+///
+/// # Safety
+/// `address` must be mapped.
+#[inline(always)]
+unsafe fn drop_line(address: u64) {
+    // SAFETY: cleaning the line first means that no write is lost.
+    unsafe { asm!("dc civac, {}", in(reg) address, options(nostack, preserves_flags)) };
+}
+
+/// The words at `address`, once the lines that have been dropped are gone: a load could still hit one.
+///
+/// # Safety
+/// They must be aligned, and inside a bank.
+#[inline(always)]
+unsafe fn words<'a>(address: u64, count: usize) -> &'a [AtomicU64] {
+    // SAFETY: a barrier only orders accesses. The runtime maps the banks for good. Atomics allow for
+    // other writers, and relaxed 64-bit loads are defined on read-only memory.
+    unsafe {
+        asm!("dsb sy", options(nostack, preserves_flags));
+        slice::from_raw_parts(address as _, count)
+    }
+}
+
 impl Memory for Window {
     fn read(&self, span: Span) -> Option<&[AtomicU64]> {
-        let whole_words = span.size > 0 && (span.start | span.size).is_multiple_of(8);
-        if !whole_words || !self.banks.iter().any(|bank| bank.contains(span)) {
-            return None;
-        }
-        let span = Span::new(WATCH_WINDOW + span.start, span.size);
-
-        // A write through an uncached alias, or by a device, passes under whatever is cached.
-        let mut line = span.start & !(self.line - 1);
-        while line < span.end() {
-            // SAFETY: the line is mapped, and cleaning it first means that no write is lost.
-            unsafe { asm!("dc civac, {}", in(reg) line, options(nostack, preserves_flags)) };
+        const UNROLLED: u64 = 16;
+        let start = self.locate(span)?;
+        let end = start + span.size;
+        let mut line = start & !(self.line - 1);
+        let lines = (end - line).div_ceil(self.line);
+        let mut drop_next = || {
+            // SAFETY: it is one of the span's lines.
+            unsafe { drop_line(line) };
             line = line.wrapping_add(self.line);
-        }
-        // The lines have to be gone before the caller's first load, or it could still hit one.
-        // SAFETY: a barrier only orders accesses.
-        unsafe { asm!("dsb sy", options(nostack, preserves_flags)) };
-
-        // SAFETY: the span is aligned and inside a bank, which the runtime maps for good. Atomics
-        // allow for other writers, and relaxed 64-bit loads are defined on read-only memory.
-        Some(unsafe { slice::from_raw_parts(span.start as _, span.size as usize / 8) })
+        };
+        (0..lines / UNROLLED).for_each(|_| (0..UNROLLED).for_each(|_| drop_next()));
+        (0..lines % UNROLLED).for_each(|_| drop_next());
+        // SAFETY: `locate` has checked the span.
+        Some(unsafe { words(start, span.size as usize / 8) })
     }
+
+    #[inline(always)]
+    fn word(&self, address: u64) -> Option<u64> {
+        let address = self.locate(Span::new(address, 8))?;
+        // SAFETY: `locate` has checked the word.
+        unsafe {
+            drop_line(address);
+            Some(words(address, 1)[0].load(Relaxed))
+        }
+    }
+}
+
+/// [`crate::are_equal`]. The compiler never pairs atomic loads, and so takes twice the instructions.
+#[inline(always)]
+pub(crate) fn are_equal(live: &[AtomicU64; RUN], copy: &[u64; RUN]) -> bool {
+    // SAFETY: it only reads the two arrays. Each register of a pair is loaded atomically.
+    unsafe {
+        asm!(
+            "cmp xzr, xzr",
+            ".set .Lpair, 0",
+            ".rept {pairs}",
+            "ldp x9, x10, [{live}, #16 * .Lpair]",
+            "ldp x11, x12, [{copy}, #16 * .Lpair]",
+            "ccmp x9, x11, #0, eq",
+            "ccmp x10, x12, #0, eq",
+            ".set .Lpair, .Lpair + 1",
+            ".endr",
+            "b.ne {differ}",
+            pairs = const RUN / 2,
+            live = in(reg) live,
+            copy = in(reg) copy,
+            differ = label { return false },
+            out("x9") _, out("x10") _, out("x11") _, out("x12") _,
+            options(nostack),
+        );
+    }
+    true
 }

@@ -42,6 +42,18 @@ pub trait Memory {
     }
 }
 
+/// The number of words that [`are_equal`] takes.
+pub const RUN: usize = 64;
+
+/// Whether `live` holds what `copy` does, in little more than a quarter of an instruction a byte.
+#[inline(always)]
+pub fn are_equal(live: &[AtomicU64; RUN], copy: &[u64; RUN]) -> bool {
+    #[cfg(target_os = "none")]
+    return el0::are_equal(live, copy);
+    #[cfg(not(target_os = "none"))]
+    core::iter::zip(live, copy).all(|(live, &copy)| live.load(Relaxed) == copy)
+}
+
 /// The watched domain, during one job.
 pub trait Watched: Memory {
     /// How many cores it has.

@@ -23,6 +23,8 @@ const SCHEDULED: &str = "every = '60min'\nperiod = '250ms'";
 /// A reply that takes longer is late: the proxy's default time-out, less its interval.
 const SLACK_US: u64 = 3_000_000 - 1_000_000;
 const ROUNDS: u32 = 10;
+/// Instructions for a KiB: 0.40 a byte.
+const SWEEP_TARGET: u64 = 409;
 const SPARE_KIB: u64 = 16 << 10;
 
 /// What one boot shows. Times are microseconds, at 16 ns an instruction.
@@ -49,22 +51,27 @@ impl Run {
             format!("integrity/{name}/sweep"),
             per_kib(self.longest_sweep()),
             "instructions/KiB",
-            Some(1024),
+            Some(SWEEP_TARGET),
         )
         .beside("median", median)
     }
 
     /// The pauses and orders are secret, so this is the worst of a sample. The target is the worst
     /// that can happen: the longest pause, and a page that is the first of one sweep and the last
-    /// of the next.
+    /// of the next. It has 1% of margin, since a sweep that is not timed can be the longest.
     fn latency(&self, name: &str, is_scheduled: bool) -> Figure {
         let name = format!("integrity/{name}/finding");
         let sweep = self.longest_sweep();
         let saved = self.sweeps[0].min(SLEEP_US / 2);
         let target = SLEEP_US - if is_scheduled { 0 } else { saved } + 2 * sweep;
-        Figure::new(name, self.slowest_finding, "microseconds", Some(target))
-            .beside("sweep", sweep)
-            .beside("pause", self.longest_pause)
+        Figure::new(
+            name,
+            self.slowest_finding,
+            "microseconds",
+            Some(target * 101 / 100),
+        )
+        .beside("sweep", sweep)
+        .beside("pause", self.longest_pause)
     }
 
     fn heartbeat(&self, name: &str) -> Figure {

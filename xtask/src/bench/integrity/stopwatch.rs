@@ -22,8 +22,8 @@ pub const QEMU_ARGUMENTS: &str = "-icount shift=4,sleep=off -netdev hubport,id=u
 
 const SVC: u32 = 0xD400_0001;
 const HVC: u32 = 0xD400_0002;
-/// The bytes that a sweep reads together, in any order.
-const RUN: u64 = 128;
+/// The bytes that a sweep reads with one instruction.
+const PAIR: u64 = 16;
 
 pub struct Stopwatch<'a> {
     paused: Paused<'a>,
@@ -99,9 +99,9 @@ impl<'a> Stopwatch<'a> {
         self.now()
     }
 
-    /// `address` must not be in the last run of its page.
+    /// `address` must not be in the last pair of its page.
     pub fn just_after_reading(&mut self, address: u64) -> Result<u64> {
-        let next = (address + 1).next_multiple_of(RUN);
+        let next = (address + 1).next_multiple_of(PAIR);
         self.paused.run_until(&[Trap::Read(WATCH_WINDOW + next)])?;
         self.now()
     }
