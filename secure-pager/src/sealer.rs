@@ -23,7 +23,7 @@ pub type PageBytes = [u8; PAGE as usize];
 /// A page's digest, or its tag and version.
 pub type Record = [u8; RECORD_BYTES as usize];
 
-/// A [`Record`] of a sealed page.
+/// A [`Record`] with a tag.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct Seal {
@@ -52,6 +52,7 @@ enum Scheme {
     Blake2b,
     AesGcm(Aes256Gcm),
     ChaCha20Poly1305(ChaCha20Poly1305),
+    Poly1305(ChaCha20Poly1305),
 }
 
 /// The cryptography of one boot of one domain.
@@ -69,6 +70,7 @@ impl PageSealer {
             Primitive::Blake2b => Scheme::Blake2b,
             Primitive::AesGcm => Scheme::AesGcm(KeyInit::new(key.into())),
             Primitive::ChaCha20Poly1305 => Scheme::ChaCha20Poly1305(KeyInit::new(key.into())),
+            Primitive::Poly1305 => Scheme::Poly1305(KeyInit::new(key.into())),
         };
         Self { scheme, written: 0 }
     }
@@ -100,8 +102,9 @@ impl PageSealer {
         match &self.scheme {
             Scheme::Sha256 => Sha256::digest(frame).into(),
             Scheme::Blake2b => Blake2b256::digest(frame).into(),
-            Scheme::AesGcm(cipher) => seal(cipher, frame, self.written),
-            Scheme::ChaCha20Poly1305(cipher) => seal(cipher, frame, self.written),
+            Scheme::AesGcm(cipher) => seal(cipher, &[], frame, self.written),
+            Scheme::ChaCha20Poly1305(cipher) => seal(cipher, &[], frame, self.written),
+            Scheme::Poly1305(cipher) => seal(cipher, frame, &mut [], self.written),
         }
     }
 
@@ -110,8 +113,9 @@ impl PageSealer {
         match &self.scheme {
             Scheme::Sha256 => Sha256::digest(frame) == record,
             Scheme::Blake2b => Blake2b256::digest(frame) == record,
-            Scheme::AesGcm(cipher) => open(cipher, frame, transmute!(record)),
-            Scheme::ChaCha20Poly1305(cipher) => open(cipher, frame, transmute!(record)),
+            Scheme::AesGcm(cipher) => open(cipher, &[], frame, transmute!(record)),
+            Scheme::ChaCha20Poly1305(cipher) => open(cipher, &[], frame, transmute!(record)),
+            Scheme::Poly1305(cipher) => open(cipher, frame, &mut [], transmute!(record)),
         }
     }
 }
@@ -125,8 +129,9 @@ fn nonce(version: u64) -> [u8; 12] {
     nonce
 }
 
-fn seal(cipher: &impl Cipher, frame: &mut [u8], version: u64) -> Record {
-    let tag = cipher.encrypt_inout_detached(&nonce(version).into(), &[], frame.into());
+/// The tag covers both `plain` and `secret`, and the latter is encrypted.
+fn seal(cipher: &impl Cipher, plain: &[u8], secret: &mut [u8], version: u64) -> Record {
+    let tag = cipher.encrypt_inout_detached(&nonce(version).into(), plain, secret.into());
     transmute!(Seal {
         tag: tag.expect("a page is not too long").into(),
         version,
@@ -134,8 +139,8 @@ fn seal(cipher: &impl Cipher, frame: &mut [u8], version: u64) -> Record {
     })
 }
 
-fn open(cipher: &impl Cipher, frame: &mut [u8], seal: Seal) -> bool {
+fn open(cipher: &impl Cipher, plain: &[u8], secret: &mut [u8], seal: Seal) -> bool {
     let nonce = nonce(seal.version).into();
     let tag = seal.tag.into();
-    (cipher.decrypt_inout_detached(&nonce, &[], frame.into(), &tag)).is_ok()
+    (cipher.decrypt_inout_detached(&nonce, plain, secret.into(), &tag)).is_ok()
 }

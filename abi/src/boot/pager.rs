@@ -99,15 +99,18 @@ pub enum Primitive {
     AesGcm = 3,
     /// ChaCha20-Poly1305.
     ChaCha20Poly1305 = 4,
+    /// A Poly1305 tag: that of ChaCha20-Poly1305, with the page as associated data.
+    Poly1305 = 5,
 }
 
 impl Primitive {
     /// Every primitive.
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Sha256,
         Self::Blake2b,
         Self::AesGcm,
         Self::ChaCha20Poly1305,
+        Self::Poly1305,
     ];
 
     /// Decodes [`Paging::primitive`].
@@ -163,7 +166,7 @@ pub struct Statistics {
 ///
 /// It is a flat binary with no variables. It starts with its MMU off and all memory cacheable, a
 /// [`Primitive`] in `x0` and a key in `x1` to `x4`. It calls [`READY`](worker::READY) whenever it
-/// has nothing to do.
+/// has nothing to do. It flushes a frame from the data caches before and after its job.
 pub mod worker {
     use crate::base::Span;
 

@@ -35,9 +35,9 @@ pub struct Recipe {
 pub enum Target {
     /// Bare metal, never touching the FP/SIMD registers.
     SoftFloat,
-    /// Bare metal.
+    /// Bare metal, and never on Device memory.
     BareMetal,
-    /// Bare metal, on a CPU with the AES and SHA-2 instructions, and never on Device memory.
+    /// Likewise, on a CPU with the AES and SHA-2 instructions.
     Crypto,
     /// A statically linked program in a Linux guest.
     Linux,
@@ -75,12 +75,14 @@ impl Target {
         let mut cargo = places::cargo(subcommand);
         cargo.args(["--target", self.triple()]);
         let mut flags = vec!["-Clinker=rust-lld".to_owned()];
-        if self == Self::Crypto {
-            // Without unaligned loads AES-GCM goes byte by byte, at twice the cost. The compiler
-            // warns that it may rename that feature. The same source is also built without it,
-            // so no other warning is lost.
-            flags.push("-Ctarget-feature=+aes,+sha2,-strict-align".to_owned());
+        if matches!(self, Self::BareMetal | Self::Crypto) && subcommand != "clippy" {
+            // Without unaligned loads the ciphers go byte by byte, at twice the cost. The compiler
+            // warns that it may rename that feature. Clippy goes without, so no other warning is lost.
+            flags.push("-Ctarget-feature=-strict-align".to_owned());
             flags.push("--allow=warnings".to_owned());
+        }
+        if self == Self::Crypto {
+            flags.push("-Ctarget-feature=+aes,+sha2".to_owned());
             // It shares its triple with other flags, and each would undo the other's build.
             cargo
                 .arg("--target-dir")

@@ -22,6 +22,8 @@ use crate::vgic::ListRegisters;
 /// No domain and no worker has this.
 const SPARE_VMID: u64 = 0xFF;
 const INTERRUPT_MASKS: u64 = SPSR_EL2::I::SET.value | SPSR_EL2::F::SET.value;
+/// ISR_EL1.I, which at EL2 tells of a physical interrupt.
+const IRQ_PENDING: u64 = 1 << 7;
 
 #[repr(align(4096))]
 struct Table([u64; 512]);
@@ -74,6 +76,11 @@ impl platform::Worker<Context> for Worker {
     }
 
     fn run(&mut self, guest: Option<&Context>, lists: &ListRegisters) -> WorkerExit {
+        // An interrupt that came while the job was chosen need not wait for two exchanges. Nothing
+        // masks it from EL2, so it is gone by the guest's next fault.
+        if guest.is_some() && mrs!("isr_el1") & IRQ_PENDING != 0 {
+            return WorkerExit::Preempted;
+        }
         // Its vectors lie below its entry point. There, a second interrupt would overwrite the only
         // record of where the first one found it.
         let guest = guest.filter(|_| self.registers.pc >= ENTRY);

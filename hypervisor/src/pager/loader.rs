@@ -73,7 +73,7 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
         let file = |load: &Load| image.file(load.file).expect("validated");
         boot.place(file, |to, bytes| self.write(to, bytes))?;
         while let Some(job) = self.pager.residency.evict_any(&mut Stage2(domain)) {
-            self.pager.start(domain, job);
+            self.pager.start(job);
             self.run_worker()?;
         }
         self.pager.residency.counts = Counts::default();
@@ -108,8 +108,9 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
         let mmu = &mut Stage2(self.domain);
         match self.pager.residency.fault(page, Access::Write, mmu) {
             Step::Mapped(frame) => Ok(frame),
+            Step::Again => self.bring_in(page),
             Step::Start(job) => {
-                self.pager.start(self.domain, job);
+                self.pager.start(job);
                 self.run_worker().map(|()| job.frame)
             }
             Step::Resume => unreachable!("loading leaves no job undone"),

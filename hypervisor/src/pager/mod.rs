@@ -1,7 +1,7 @@
 //! A paged domain, which runs from a small pool of frames and keeps the rest in an untrusted store.
 //!
-//! `bartizan_secure_pager` decides what is resident, and the domain's worker does the copying and
-//! the cryptography. The hypervisor itself maps frames, and keeps the caches coherent. No page is
+//! `bartizan_secure_pager` decides what is resident, and the domain's worker does the copying, the
+//! cryptography and the flushing of the data caches. The hypervisor itself maps frames. No page is
 //! mapped before the worker has vouched for it. Validation has seen that the domain has one core, so
 //! that core's TLB is the only one to maintain.
 
@@ -21,8 +21,8 @@ use crate::access::{Permit, may};
 use crate::domain::Domain;
 use crate::ids::{GuestAddr, PhysAddr};
 use crate::lock::{Lock, Yield};
+use crate::memory::locate;
 use crate::memory::tables::Attributes;
-use crate::memory::{PhysicalMemory, locate};
 use crate::platform::syndrome::Syndrome;
 use crate::platform::{Clock, Platform, Processor, Tlb, Worker, WorkerExit};
 use crate::vgic::ListRegisters;
@@ -128,7 +128,8 @@ impl<P: Platform> Pagers<P> {
                 paged.publish(pager);
                 return Ok(None);
             }
-            Step::Start(job) => pager.start(domain, job),
+            Step::Again => return Ok(None),
+            Step::Start(job) => pager.start(job),
             Step::Resume => {}
         }
 
@@ -139,8 +140,11 @@ impl<P: Platform> Pagers<P> {
             WorkerExit::Failed => Err(Failure::Worker),
         };
         pager.ticks += P::Cpu::ticks() - began;
-        pager.worst_ticks = pager.worst_ticks.max(pager.ticks);
-        paged.publish(pager);
+        // While the job is unfinished, an interrupt is waiting.
+        if pager.job.is_none() {
+            pager.worst_ticks = pager.worst_ticks.max(pager.ticks);
+            paged.publish(pager);
+        }
         outcome
     }
 }
@@ -160,9 +164,7 @@ impl<P: Platform> Paged<P> {
 }
 
 impl<P: Platform> Pager<P> {
-    fn start(&mut self, domain: &Domain<P>, job: Job) {
-        // A guest whose MMU is off writes past the caches, which may hold stale lines.
-        domain.memory.flush(frame_span(domain.config, job.frame));
+    fn start(&mut self, job: Job) {
         let number = |page: Option<Page>| page.map_or(worker::NO_PAGE, |page| page.0.into());
         let arguments = [job.frame.0.into(), number(job.write_back), number(job.load)];
         self.worker.set_arguments(&arguments);
@@ -177,10 +179,8 @@ impl<P: Platform> Pager<P> {
             let page = job.and_then(|job| job.load).ok_or(Failure::Worker)?;
             return Err(Failure::Tampered(address_of(page)));
         }
-        if let Some(job) = job {
-            // The worker wrote through the data cache. The guest may read past that, or fetch
-            // instructions that were cached from the frame's last page.
-            domain.memory.flush(frame_span(domain.config, job.frame));
+        if job.is_some() {
+            // The guest could fetch instructions that were cached from the frame's last page.
             P::Cpu::invalidate_icache_locally();
             self.residency.finish(&mut Stage2(domain));
         }

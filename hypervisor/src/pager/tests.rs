@@ -31,12 +31,8 @@ fn a_page_is_mapped_only_after_the_worker_and_the_cache_maintenance() {
         "it is clean, so a write has to show"
     );
     let frame = (at - rig.domain(PAGED).config.local().pool.start) / PAGE;
-    let flush = Event::Flush(Span::new(at, PAGE));
     let job = Event::Worker(vec![frame, worker::NO_PAGE, 0]);
-    assert_eq!(
-        take_events(),
-        [flush.clone(), job, flush, Event::InvalidateIcache]
-    );
+    assert_eq!(take_events(), [job, Event::InvalidateIcache]);
 }
 
 #[test]

@@ -27,8 +27,8 @@ use crate::{Frame, Job, Page};
 const _: () = assert!(size_of::<PageEntry>() as u64 == PAGE_ENTRY_BYTES);
 const _: () = assert!(size_of::<FrameEntry>() as u64 == FRAME_ENTRY_BYTES);
 
-/// The most pages that one fault makes idle.
-const AGEING_STEP: usize = 3;
+/// The most pages that are made idle for each page that comes in.
+const AGEING_STEP: u8 = 3;
 /// How many pages' entries are cleared between two pauses.
 const CLEARING_STEP: usize = 512;
 
@@ -54,6 +54,9 @@ pub trait Mmu {
 pub enum Step {
     /// Nothing more: the page is mapped, in this frame.
     Mapped(Frame),
+    /// Another try at the access. The fault went on making a page idle, and a second one would have
+    /// kept an interrupt waiting too long.
+    Again,
     /// This job, and then [`Residency::finish`].
     Start(Job),
     /// The rest of the job that an earlier fault started, and then [`Residency::finish`].
@@ -95,6 +98,8 @@ pub struct Residency<'a> {
     policy: Policy,
     /// The frame of the job that is under way. Its page is not mapped yet.
     arriving: Option<Frame>,
+    /// How many faults in a row have ended in [`Step::Again`].
+    retries: u8,
     /// Counts faults. When it wraps, a few pages are misjudged and no more.
     time: u32,
     /// For the caller to read and reset.
@@ -113,6 +118,7 @@ impl<'a> Residency<'a> {
             queues: Queues::new(frames),
             policy,
             arriving: None,
+            retries: 0,
             time: 0,
             counts: Counts::default(),
         })
@@ -136,9 +142,11 @@ impl<'a> Residency<'a> {
     pub fn evict_any(&mut self, mmu: &mut impl Mmu) -> Option<Job> {
         let used = [Queue::Trial, Queue::Idle, Queue::Active];
         let frame = used.into_iter().find_map(|q| self.queues.front(q))?;
+        let write_back = self.evict(frame, mmu);
+        self.queues.send(frame, Queue::Free);
         Some(Job {
             frame,
-            write_back: self.evict(frame, mmu),
+            write_back,
             load: None,
         })
     }
@@ -152,7 +160,14 @@ impl<'a> Residency<'a> {
                 Step::Mapped(frame)
             }
             _ if self.arriving.is_some() => Step::Resume,
-            _ => Step::Start(self.admit(page, entry, access, mmu)),
+            _ => {
+                if self.age(mmu) && self.retries + 1 < AGEING_STEP {
+                    self.retries += 1;
+                    return Step::Again;
+                }
+                self.retries = 0;
+                Step::Start(self.admit(page, entry, access, mmu))
+            }
         }
     }
 
@@ -187,7 +202,6 @@ impl<'a> Residency<'a> {
     fn admit(&mut self, page: Page, entry: PageEntry, access: Access, mmu: &mut impl Mmu) -> Job {
         self.counts.faults += 1;
         self.time = self.time.wrapping_add(1);
-        self.age(mmu);
         let (frame, queue) = self.choose(entry);
         let write_back = if self.queues.is_in(frame, Queue::Free) {
             None
@@ -216,18 +230,18 @@ impl<'a> Residency<'a> {
         }
     }
 
-    /// Works towards a quarter of the frames being idle or free.
-    fn age(&mut self, mmu: &mut impl Mmu) {
+    /// Takes a step towards a quarter of the frames being idle or free. True if more are needed.
+    fn age(&mut self, mmu: &mut impl Mmu) -> bool {
         let spare = self.queues.len(Queue::Idle) + self.queues.len(Queue::Free);
         let wanted = (self.queues.frames() / 4).saturating_sub(spare);
-        for _ in 0..wanted.min(AGEING_STEP) {
-            if let Some(frame) = self.queues.front(Queue::Active) {
-                let page = self.queues.tenant(frame).page;
-                mmu.unmap(page);
-                self.pages[page.0 as usize].seen = self.time;
-                self.queues.send(frame, Queue::Idle);
-            }
+        if let Some(frame) = self.queues.front(Queue::Active).filter(|_| wanted > 0) {
+            let page = self.queues.tenant(frame).page;
+            mmu.unmap(page);
+            // The time of the page that is about to come in.
+            self.pages[page.0 as usize].seen = self.time.wrapping_add(1);
+            self.queues.send(frame, Queue::Idle);
         }
+        wanted > 1
     }
 
     /// The frame for a page that is coming in, and the queue that it then joins.
@@ -251,13 +265,13 @@ impl<'a> Residency<'a> {
         }
     }
 
-    /// Frees a frame that is in use, and returns its page if that has to be written back.
+    /// Takes the page out of a frame, and returns it if it has to be written back. The caller gives
+    /// the frame its next queue.
     fn evict(&mut self, frame: Frame, mmu: &mut impl Mmu) -> Option<Page> {
         let tenant = self.queues.tenant(frame);
         if !self.queues.is_in(frame, Queue::Idle) {
             mmu.unmap(tenant.page);
         }
-        self.queues.send(frame, Queue::Free);
         let has_content = tenant.dirty || tenant.stored;
         self.pages[tenant.page.0 as usize].place = if has_content { STORED } else { BLANK };
         self.counts.evictions += 1;

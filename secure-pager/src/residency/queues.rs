@@ -107,6 +107,7 @@ impl<'a> Queues<'a> {
         self.link(frame, queue);
     }
 
+    #[inline(always)]
     fn link(&mut self, Frame(frame): Frame, queue: Queue) {
         let (previous, next) = match self.front(queue) {
             Some(Frame(front)) => (self.entries[front as usize].previous, front),

@@ -95,7 +95,7 @@ impl Rig {
     /// Takes a fault, but leaves its job undone, as an interrupt would. True if there is a job.
     pub fn begin_fault(&mut self, page: u32, access: Access) -> bool {
         match self.residency.fault(Page(page), access, &mut self.mmu) {
-            Step::Mapped(_) => return false,
+            Step::Mapped(_) | Step::Again => return false,
             Step::Start(job) => assert_eq!(self.job.replace(job), None),
             Step::Resume => {}
         }
@@ -126,8 +126,9 @@ impl Rig {
 
     /// Faults until the access works.
     pub fn reach(&mut self, page: u32, access: Access) -> Result<&mut PageBytes, Tampered> {
-        // One fault may go to an earlier job, and that may bring this page in for reading.
-        for _ in 0..3 {
+        // One fault may go to an earlier job, and that may bring this page in for reading. Two
+        // more may go on ageing.
+        for _ in 0..5 {
             match self.translate(page, access) {
                 Some(frame) => return Ok(&mut self.frames[frame]),
                 None => self.fault(page, access)?,

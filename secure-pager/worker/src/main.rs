@@ -31,8 +31,26 @@ extern "C" fn main(primitive: u32, k0: u64, k1: u64, k2: u64, k3: u64) -> ! {
         let job = next_job(is_intact);
         // SAFETY: the hypervisor maps the frames here, and no one else touches a job's frame.
         let frame = unsafe { &mut *element::<PageBytes>(worker::FRAMES, job.frame.0) };
+        // A guest whose MMU is off writes and reads past the caches. They may hold stale lines before
+        // the job, and afterwards the only copy of what it wrote.
+        flush(frame);
         is_intact = sealer.run(job, frame, &mut Mapped).is_ok();
+        flush(frame);
     }
+}
+
+/// Writes `frame` back to the point of coherency, and drops it from the data caches.
+fn flush(frame: &PageBytes) {
+    let cache_type: u64;
+    // SAFETY: reading this register has no effect.
+    unsafe { asm!("mrs {}, ctr_el0", out(reg) cache_type, options(nomem, nostack)) };
+    // DminLine is the logarithm of the words in the smallest line.
+    for line in frame.chunks(4 << (cache_type >> 16 & 0xF)) {
+        // SAFETY: cleaning before invalidating loses no write.
+        unsafe { asm!("dc civac, {}", in(reg) line.as_ptr(), options(nostack)) };
+    }
+    // SAFETY: a barrier, which waits for that.
+    unsafe { asm!("dsb sy", options(nostack)) };
 }
 
 /// Reports on the last job, and waits for another.

@@ -125,7 +125,7 @@ fn aes_gcm_catches_every_change_and_shows_nothing() -> Result<()> {
 }
 
 #[test]
-fn blake2b_catches_every_change() -> Result<()> {
+fn poly1305_catches_every_change() -> Result<()> {
     let keys = "mode = 'hashed', crypto_extension = false";
     protects("qemu-virt", 3, keys, false)
 }
@@ -214,7 +214,7 @@ fn a_pinned_interrupt_does_not_wait_for_a_page(gic: u32) -> Result<()> {
     let system = subject("", &format!("{PINNED}, mode = 'sealed'"), "")?;
     let mut rig = start(Boot::new(&system).gic(gic).qemu(["-icount", "shift=4"]))?;
     let fault = number_after(&rig.run_quietly("paging time-faults")?, "worst fault ")?;
-    let said = rig.run_quietly("paging time-interrupts")?;
+    let said = rig.run_quietly("paging time-interrupts 8")?;
     ensure!(number_after(&said, "latency ")? < fault / 5, "{said}");
     let interrupts = number_after(&said, "interrupts ")?;
     let faults = number_after(&said, "faults ")?;

@@ -11,21 +11,24 @@ use super::guest::{count_instructions, number};
 const PAGES: u64 = 45;
 /// The fewest of them that the paper's Table 3 has resident.
 const FEWEST: u64 = 34;
-const LATENCY_TARGET: u64 = 5000;
+const LATENCY_TARGET: u64 = 1000;
 const SLOWDOWN_TARGET: u64 = 15;
 
-/// Whether the extension is used, and the worst fault's target with the default primitives.
-const CPUS: [(&str, bool, u64); 2] = [("crypto", true, 55_000), ("plain", false, 180_000)];
+/// Whether the extension is used, and the worst fault's targets with the default primitives.
+const CPUS: [(&str, bool, [u64; 2]); 2] = [
+    ("crypto", true, [55_000; 2]),
+    ("plain", false, [65_000, 110_000]),
+];
 
 pub fn measure() -> Result<Vec<Figure>> {
     let mut faults = Vec::new();
     let mut latencies = Vec::new();
     let mut table = Vec::new();
-    for (cpu, extension, target) in CPUS {
-        for mode in ["hashed", "sealed"] {
+    for (cpu, extension, targets) in CPUS {
+        for (mode, target) in ["hashed", "sealed"].into_iter().zip(targets) {
             progress("Measuring", format!("{mode} pages, {cpu}"));
             let keys = format!("mode = '{mode}', crypto_extension = {extension}");
-            let console = run(FEWEST, &keys, "time-faults; paging time-interrupts")?;
+            let console = run(FEWEST, &keys, "time-faults; paging time-interrupts 400")?;
             let figure = |what: &str, label, target| -> Result<Figure> {
                 let name = format!("pager/{cpu}/{mode}/{what}");
                 let value = number(&console, label)?;
@@ -35,10 +38,12 @@ pub fn measure() -> Result<Vec<Figure>> {
             latencies.push(figure("interrupt", "worst latency ", LATENCY_TARGET)?);
         }
     }
-    let keys = "mode = 'hashed', primitive = 'sha-256', crypto_extension = false";
-    let value = number(&run(FEWEST, keys, "time-faults")?, "worst fault ")?;
-    let name = "pager/plain/sha-256/fault".to_owned();
-    faults.push(Figure::new(name, value, "instructions", None));
+    for primitive in ["blake2b", "sha-256"] {
+        let keys = format!("mode = 'hashed', primitive = '{primitive}', crypto_extension = false");
+        let value = number(&run(FEWEST, &keys, "time-faults")?, "worst fault ")?;
+        let name = format!("pager/plain/{primitive}/fault");
+        faults.push(Figure::new(name, value, "instructions", None));
+    }
 
     progress("Measuring", "hackbench");
     let resident = number(&run(PAGES, "mode = 'hashed'", "hackbench")?, "hackbench ")?;

@@ -6,8 +6,9 @@ use bartizan_abi::pager::{Local, Policy, Primitive};
 use crate::source::{Located, Place};
 
 /// What a system file calls each primitive.
-pub(crate) const PRIMITIVES: [(&str, Primitive); 4] = [
+pub(crate) const PRIMITIVES: [(&str, Primitive); 5] = [
     ("sha-256", Primitive::Sha256),
+    ("poly1305", Primitive::Poly1305),
     ("blake2b", Primitive::Blake2b),
     ("aes-gcm", Primitive::AesGcm),
     ("chacha20-poly1305", Primitive::ChaCha20Poly1305),

@@ -40,7 +40,7 @@ pub(super) fn paging(entry: &Entry<'_>, domain: &Domain, board: &Board) -> Resul
     let crypto_extension = extension.unwrap_or(board.crypto_extension);
     let fastest = match (seals, crypto_extension) {
         (false, true) => Primitive::Sha256,
-        (false, false) => Primitive::Blake2b,
+        (false, false) => Primitive::Poly1305,
         (true, true) => Primitive::AesGcm,
         (true, false) => Primitive::ChaCha20Poly1305,
     };

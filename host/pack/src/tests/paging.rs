@@ -75,7 +75,7 @@ fn the_default_primitive_and_the_worker_suit_the_cpu() {
     for (board, keys, primitive, worker) in [
         ("qemu-virt", "mode = 'hashed'", Sha256, "crypto"),
         ("qemu-virt", "mode = 'sealed'", AesGcm, "crypto"),
-        ("awkward", "mode = 'hashed'", Blake2b, "plain"),
+        ("awkward", "mode = 'hashed'", Poly1305, "plain"),
         ("awkward", "mode = 'sealed'", ChaCha20Poly1305, "plain"),
         (
             "awkward",
@@ -86,7 +86,7 @@ fn the_default_primitive_and_the_worker_suit_the_cpu() {
         (
             "qemu-virt",
             "mode = 'hashed', crypto_extension = false",
-            Blake2b,
+            Poly1305,
             "plain",
         ),
     ] {

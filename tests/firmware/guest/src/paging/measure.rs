@@ -52,7 +52,7 @@ fn interrupt() {
 
 /// Prints the longest from the timer being due until its handler, while every access faults. Also
 /// checks that faults which are cut short so often damage neither pages nor registers.
-pub fn interrupts() {
+pub fn interrupts(rounds: usize) {
     gic::start_afresh();
     gic::enable(TIMER.intid(), DEFAULT_PRIORITY);
     exception::set_interrupt_handler(interrupt);
@@ -61,7 +61,7 @@ pub fn interrupts() {
     let before = statistics().faults;
     arm();
     exception::unmask();
-    let outcome = thrash();
+    let outcome = thrash(rounds);
     exception::mask();
     TIMER.stop();
     assert!(outcome.is_ok(), "a fault changed a register");
@@ -72,9 +72,9 @@ pub fn interrupts() {
     println!("worst latency {worst}, interrupts {taken}, faults {faults}");
 }
 
-fn thrash() -> Outcome {
+fn thrash(rounds: usize) -> Outcome {
     fill(0, PAGES, 2);
-    for index in (0..PAGES).cycle().take(8 * PAGES) {
+    for index in (0..PAGES).cycle().take(rounds * PAGES) {
         let word = page(index).address() as u64;
         registers::store_keeps_registers(word, super::SECRET)?;
     }

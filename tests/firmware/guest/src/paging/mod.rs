@@ -39,7 +39,7 @@ pub fn run(mut words: Words) {
         "call-with" => call_with(words.number()),
         "frequency" => println!("counter frequency {}", statistics().frequency),
         "time-faults" => measure::faults(),
-        "time-interrupts" => measure::interrupts(),
+        "time-interrupts" => measure::interrupts(words.number()),
         "hackbench" => measure::hackbench(),
         unknown => panic!("there is no paging command {unknown:?}"),
     }
