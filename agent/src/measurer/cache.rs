@@ -41,7 +41,8 @@ const STAMP_SIZE: i16 = 40;
 /// From `linux/magic.h`.
 const OVERLAY: u32 = 0x794C_7630;
 const FUSE: u32 = 0x6573_5546;
-const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x8584_58F6, 0x9584_58F6];
+pub const HUGETLBFS: u32 = 0x9584_58F6;
+const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x8584_58F6, HUGETLBFS];
 
 const HASH_ALGO_SHA256: i32 = 4;
 const BPF_LOCAL_STORAGE_GET_F_CREATE: i32 = 1;
@@ -60,11 +61,22 @@ impl Cache {
         storage.map(Self).context("cannot make an eBPF map")
     }
 
-    /// Leaves the entry of [`INODE`] in R0, or zero if it has never been hashed.
-    pub fn look_up(&self, writer: &mut Writer) {
+    /// Leaves the kept digest of [`FILE`] in [`DIGEST`]. Goes to `changed` if none has its stamp, or
+    /// to `unsteady` if a stamp would prove nothing.
+    pub fn look_up(&self, writer: &mut Writer, changed: Label, unsteady: Label) -> Result<()> {
+        find_real_inode(writer, unsteady)?;
+        stamp(writer, unsteady)?;
         writer.code.set(R3, 0);
         writer.code.set(R4, 0);
         self.call(writer, Helper::InodeStorageGet);
+        writer.code.jump_if(R0, Is::Equal, 0, changed);
+        for word in (0..STAMP_SIZE).step_by(8) {
+            writer.code.load(U64, R1, R0, word);
+            writer.code.load(U64, R2, Frame, SCRATCH + word);
+            writer.code.jump_if(R1, Is::Unequal, R2, changed);
+        }
+        writer.copy_digest(DIGEST, R0, STAMP_SIZE);
+        Ok(())
     }
 
     fn call(&self, writer: &mut Writer, helper: Helper) {
@@ -91,21 +103,12 @@ impl Cache {
     /// Leaves the digest of [`FILE`] in [`DIGEST`], or goes to `failed`.
     pub fn digest(&self, writer: &mut Writer, failed: Label) -> Result<()> {
         let [changed, unsteady, hash, done] = [(); 4].map(|()| writer.code.label());
-        find_real_inode(writer, unsteady)?;
-        stamp(writer, unsteady)?;
-        self.look_up(writer);
-        writer.code.jump_if(R0, Is::Equal, 0, changed);
-        for word in (0..STAMP_SIZE).step_by(8) {
-            writer.code.load(U64, R1, R0, word);
-            writer.code.load(U64, R2, Frame, SCRATCH + word);
-            writer.code.jump_if(R1, Is::Unequal, R2, changed);
-        }
-        writer.copy_digest(DIGEST, R0, STAMP_SIZE);
+        self.look_up(writer, changed, unsteady)?;
         writer.code.jump(done);
 
         writer.code.place(changed);
         jump_if_settled(writer, hash, unsteady);
-        // No file has this stamp, so the entry shows only that the file was measured.
+        // No file has this stamp, so the entry will never match.
         writer.code.place(unsteady);
         for word in (0..STAMP_SIZE).step_by(8) {
             writer.put(SCRATCH + word, -1);
@@ -131,7 +134,7 @@ impl Cache {
 }
 
 /// Leaves the magic number of the inode's file system in R0.
-fn file_system(writer: &mut Writer, inode: Register) -> Result<()> {
+pub fn file_system(writer: &mut Writer, inode: Register) -> Result<()> {
     writer.field(U64, R0, inode, "inode.i_sb")?;
     writer.field(U64, R0, R0, "super_block.s_magic")
 }

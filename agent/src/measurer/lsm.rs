@@ -10,12 +10,12 @@ use anyhow::{Context, Result};
 use bartizan_abi::hooks::{Hooks, PATH_ROOM};
 use bartizan_btf::{Types, kind};
 use bartizan_ebpf::assembler::Register::{Frame, R0, R1, R2, R3};
-use bartizan_ebpf::assembler::Size::{U16, U32, U64};
+use bartizan_ebpf::assembler::Size::{U8, U16, U32, U64};
 use bartizan_ebpf::assembler::{Helper, Is, Label, Operation, Register};
 use bartizan_ebpf::{Kind, Program};
 use nix::libc;
 
-use super::cache::{Cache, FILE, INODE};
+use super::cache::{Cache, FILE, HUGETLBFS, INODE, file_system};
 use super::shared::{Counters, Shared};
 use super::writer::{PATH, Writer};
 
@@ -26,6 +26,12 @@ const FMODE_WRITE: u32 = 2;
 const S_PRIVATE: u32 = 1 << 9;
 /// The number of `finit_module` for 64-bit programs, and for 32-bit ones.
 const FINIT_MODULE: [u32; 2] = [273, 379];
+/// What the kernel calls the file behind anonymous huge pages.
+const HUGE_PAGES: &[u8] = b"anon_hugepage";
+/// A last name that is shorter than this lies in its `dentry`.
+const INLINE_NAME: i16 = 32;
+/// The largest file that is hashed. Nothing can interrupt that, and a sparse file can have any size.
+const LARGEST_FILE: i32 = i32::MAX;
 
 type Write = fn(&mut Writer, &Cache) -> Result<()>;
 
@@ -101,8 +107,9 @@ fn mapped(writer: &mut Writer, cache: &Cache) -> Result<()> {
 }
 
 /// `file_mprotect(area, requested, protection)`. The address space is locked, so the file cannot be
-/// read. One that has been measured passes, as for text relocations, and any other is unknown.
+/// read. It is judged by its kept digest, as after text relocations, and without one is unknown.
 fn made_executable(writer: &mut Writer, cache: &Cache) -> Result<()> {
+    let [unknown, named] = [(); 2].map(|()| writer.code.label());
     argument(writer, R0, 2);
     allow_unless_set(writer, R0, libc::PROT_EXEC as u32);
     argument(writer, R2, 0);
@@ -112,12 +119,33 @@ fn made_executable(writer: &mut Writer, cache: &Cache) -> Result<()> {
     writer.code.jump_if(FILE, Is::Equal, 0, writer.allow);
     writer.field(U64, INODE, FILE, "file.f_inode")?;
     allow_anonymous(writer)?;
-    cache.look_up(writer);
-    writer.code.jump_if(R0, Is::Unequal, 0, writer.allow);
     writer.put_unknown_digest();
+    cache.look_up(writer, unknown, unknown)?;
+    writer.allow_if_listed();
+
+    // The kernel gives this hook no path. The last name is enough to exclude a JIT's memfd.
+    writer.code.place(unknown);
     writer.put_path("a file that mprotect made executable");
+    let name = last_name(writer)?;
+    (writer.code).jump_if(R0, Is::Above, i32::from(INLINE_NAME - 1), named);
+    for index in 0..INLINE_NAME {
+        writer.code.load(U8, R0, R2, name + index);
+        writer.code.store(U8, Frame, PATH + 1 + index, R0);
+    }
+    writer.code.place(named);
     writer.list();
     Ok(())
+}
+
+/// Leaves the `dentry` of [`FILE`] in R2 and its name's length in R0. Returns where a short name is.
+fn last_name(writer: &mut Writer) -> Result<i16> {
+    writer.field(U64, R2, FILE, "file.f_path.dentry")?;
+    writer.field(U32, R0, R2, "dentry.d_name.len")?;
+    writer.offset(&[
+        ("dentry.d_shortname.string", 40),
+        ("dentry.d_iname", 40),
+        ("dentry.d_iname", 32),
+    ])
 }
 
 /// `kernel_read_file(file, purpose, _)`: a module, whatever its name or compression.
@@ -179,6 +207,20 @@ fn allow_anonymous(writer: &mut Writer) -> Result<()> {
     (writer.code).jump_if_word(R0, Is::Overlapping, S_PRIVATE, writer.allow);
     file_type(writer)?;
     (writer.code).jump_if_word(R0, Is::Equal, libc::S_IFCHR, writer.allow);
+
+    let is_file = writer.code.label();
+    file_system(writer, INODE)?;
+    (writer.code).jump_if_word(R0, Is::Unequal, HUGETLBFS, is_file);
+    writer.field(U32, R0, INODE, "inode.i_nlink")?;
+    writer.code.jump_if(R0, Is::Unequal, 0, is_file);
+    let name = last_name(writer)?;
+    (writer.code).jump_if(R0, Is::Unequal, HUGE_PAGES.len() as i32, is_file);
+    for (at, &byte) in (name..).zip(HUGE_PAGES) {
+        writer.code.load(U8, R0, R2, at);
+        (writer.code).jump_if(R0, Is::Unequal, i32::from(byte), is_file);
+    }
+    writer.code.jump(writer.allow);
+    writer.code.place(is_file);
     Ok(())
 }
 
@@ -190,13 +232,17 @@ fn file_type(writer: &mut Writer) -> Result<()> {
 
 /// Has [`FILE`] listed and allows it, or goes on at `refused`, which must come next.
 fn measure(writer: &mut Writer, cache: &Cache, refused: Label) -> Result<()> {
-    let named = writer.code.label();
+    let [unhashed, named] = [(); 2].map(|()| writer.code.label());
     // A disk would be hashed as an empty file.
     file_type(writer)?;
     (writer.code).jump_if_word(R0, Is::Unequal, libc::S_IFREG, refused);
+    writer.put_unknown_digest();
+    writer.field(U64, R0, INODE, "inode.i_size")?;
+    writer.code.jump_if(R0, Is::Above, LARGEST_FILE, unhashed);
     cache.digest(writer, refused)?;
     writer.allow_if_listed();
 
+    writer.code.place(unhashed);
     let path = writer.offset(&[("file.f_path", 16)])?;
     writer.code.point(R1, FILE, path);
     writer.code.point(R2, Frame, PATH);

@@ -8,6 +8,7 @@ mod sums;
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use bartizan_abi::hooks::UNKNOWN;
 use bartizan_abi::measure::Digest;
 use bartizan_files::text;
 use hex::FromHex;
@@ -17,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 use crate::files::Found;
 
-const UNMEASURED: Digest = [0xFF; _];
 const MAX_EXCLUDES: usize = 1024;
 /// The most bytes that one compiled expression takes.
 const MAX_EXPRESSION: usize = 256 << 10;
@@ -121,7 +121,7 @@ impl SavedList {
         match (is_sha256, Digest::from_hex(digits), digits.len()) {
             // A list that was made from a device's own measurements can hold this. It stands for
             // whatever could not be measured, so allowing it would allow anything.
-            (None | Some(true), Ok(UNMEASURED), _) => Added::NoFile,
+            (None | Some(true), Ok(UNKNOWN), _) => Added::NoFile,
             (None | Some(true), Ok(digest), _) => {
                 self.files.push((name.into(), digest));
                 Added::File

@@ -78,6 +78,7 @@ fn a_kernel_that_the_measurer_cannot_hook_is_refused_by_what_it_lacks() -> Resul
             "forbids the measurer's kprobe",
         ),
         ("6.12", "lsm=yama", "", "put lsm=yama,bpf in `cmdline`"),
+        ("6.12", "ima_policy=tcb", "", "a changed file's old digest"),
         ("6.12", "ima_hash=sha1", "", "other digests than SHA-256"),
     ] {
         let boot = Boot::new(&format!(

@@ -101,7 +101,7 @@ fn only_allowed_programs_start_and_each_is_in_evidence_that_the_standard_tools_a
         .output()?;
     let lists = ["sums", "policy.json"].map(|name| folder.path().join(name));
     fs::write(&lists[0], sums.stdout)?;
-    let policy = json!({ "digests": { "/tmp/later": [hex::encode(sha256(script(7)))] }, "excludes": ["/tmp/scratch/"] });
+    let policy = json!({ "digests": { "/tmp/later": [hex::encode(sha256(script(7)))] }, "excludes": ["/tmp/scratch/", "/memfd:doublemapper"] });
     fs::write(&lists[1], policy.to_string())?;
 
     let tables = format!(
@@ -219,6 +219,8 @@ fn no_way_runs_an_unknown_file(device: &mut Device) -> Result<()> {
     let all = [WAYS, LSM_WAYS].concat();
     ways::run_listed(device, &all)?;
     let tried = ways::try_unlisted(device, &all, true)?;
+    // A JIT has anonymous memory, or a memfd that is excluded.
+    device.run("ways huge && ways jit doublemapper && ! ways jit another")?;
     // BusyBox goes on to load a module from memory when its file is refused.
     let signed = device.shell("tail -c +2 /root/veth | unxz >/tmp/veth && insmod /tmp/veth")?;
     assert!(signed.text.contains("not permitted"), "{signed:?}");

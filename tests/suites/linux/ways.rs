@@ -50,6 +50,9 @@ pub const LSM_WAYS: &[Way] = &[
     ("a file rewritten under FUSE", PROGRAM, "mkdir l m; cp $known l/x; bindfs -o attr_timeout=999 l m
         warm m/x; cat $p 1<>l/x; m/x; umount m"),
     ("mprotect", SCRIPT, "cp $p x; [ $p != $known ] || warm ./x; ways protect x"),
+    ("mprotect after a try to run it", SCRIPT, "cp $p x; warm ./x; ways protect x"),
+    ("mprotect after a rewrite", SCRIPT, "cp $known x; warm ./x
+        [ $p = $known ] || cat $p 1<>x; ways protect x"),
     ("a module in memory", MODULE, "ways module $p >/dev/null && rmmod dummy && echo RAN"),
 ];
 

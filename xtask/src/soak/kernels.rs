@@ -25,6 +25,7 @@ const SUITES: [&str; 6] = [
 const FLAVOURS: [&str; 3] = ["", "-rt", "-cloud"];
 /// Debian's stable kernel on the Pi, and a vendor's with each kind of `debug_info`.
 const OTHERS: [&str; 3] = ["raspi4", "vendor", "vendor-btf"];
+const MEASURED: &str = "[measurement]";
 /// Of work: longer than the slowest check waits.
 const SECONDS: u32 = 35;
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -58,7 +59,7 @@ pub fn run(rounds: u32, named: &[String]) -> Result<()> {
 fn try_kernel(name: &str) -> Result<String> {
     let (boot, kernel) = match name {
         "raspi4" => (
-            system("stable", "").board(name),
+            system("stable", MEASURED).board(name),
             Kernel::debian_today("stable")?,
         ),
         "vendor" | "vendor-btf" => {
@@ -75,7 +76,15 @@ fn try_kernel(name: &str) -> Result<String> {
                 kernel,
             )
         }
-        series => (system(series, ""), Kernel::debian_today(series)?),
+        series => {
+            // Debian 11's kernel has no IMA.
+            let tables = if series.starts_with("bullseye") {
+                ""
+            } else {
+                MEASURED
+            };
+            (system(series, tables), Kernel::debian_today(series)?)
+        }
     };
     watch(boot, &kernel)?;
     Ok(kernel.release)

@@ -50,6 +50,11 @@ fn check_image(
     }
     match hooks {
         Hooks::Lsm => {
+            let mut policies = ["ima_policy", "ima_tcb", "ima_appraise_tcb"].into_iter();
+            if let Some(word) = policies.find(|word| cmdline::has(&guest.cmdline, word)) {
+                let error = error!("with `{word}`, IMA can give a changed file's old digest");
+                return Err(error.help("take it out"));
+            }
             let default = kernel_map::default_security_modules(image).map(str::to_owned);
             let lacks_bpf = |list: &String| !list.split(',').any(|name| name == "bpf");
             if let Some(list) = value("lsm").or(default).filter(lacks_bpf) {

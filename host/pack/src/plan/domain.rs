@@ -33,8 +33,9 @@ pub(crate) fn domains<'a>(model: &'a Model, layout: &'a Layout) -> Vec<DomainPla
     let plan = |(index, domain): (usize, &'a Domain)| {
         let emulated = emulated::addresses(&model.hardware, &model.domains, index);
         let is_watched = monitors(&model.domains).any(|(_, monitor)| monitor.watch == index);
+        let measures = measurer == Some(index);
         let bootargs = match domain.guest() {
-            Some(guest) => cmdline::bootargs(guest, emulated.uart, is_watched),
+            Some(guest) => cmdline::bootargs(guest, emulated.uart, is_watched, measures),
             None => String::new(),
         };
         DomainPlan {
@@ -46,7 +47,7 @@ pub(crate) fn domains<'a>(model: &'a Model, layout: &'a Layout) -> Vec<DomainPla
             bootargs,
             channels: channels::mapped_by(&channels, index),
             relays: relayed_by(&model.domains, index),
-            measures: measurer == Some(index),
+            measures,
         }
     };
     model.domains.iter().enumerate().map(plan).collect()

@@ -10,7 +10,7 @@ use std::{env, ptr};
 
 use nix::kmod::init_module;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mprotect};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, mprotect};
 
 /// Runs each of `programs` from one memfd, and shows what the last one prints.
 fn from_memfd(programs: &[&str]) -> io::Result<()> {
@@ -25,16 +25,41 @@ fn from_memfd(programs: &[&str]) -> io::Result<()> {
     io::stdout().write_all(&output)
 }
 
-/// Maps the file at `path` with each of these protections in turn.
+/// Maps `file` with each of these protections in turn.
 #[allow(unsafe_code)]
-fn map(path: &str, first: ProtFlags, then: ProtFlags) -> io::Result<()> {
-    let file = File::open(path)?;
+fn map(file: &File, first: ProtFlags, then: ProtFlags) -> io::Result<()> {
     let length = NonZero::<usize>::MIN;
     // SAFETY: the kernel picks an unused address, and nothing reads or runs what is there.
     unsafe {
         let page = mmap(None, length, first, MapFlags::MAP_PRIVATE, file, 0)?;
         Ok(mprotect(page, length.get(), then)?)
     }
+}
+
+/// Gets memory for code as .NET does, from a memfd of 2 TiB that is called `name`.
+fn jit(name: &str, code: ProtFlags) -> io::Result<()> {
+    let memfd = File::from(memfd_create(name, MFdFlags::empty())?);
+    memfd.set_len(2 << 40)?;
+    map(&memfd, ProtFlags::PROT_NONE, code)?;
+    map(&memfd, code, code)
+}
+
+/// Gets memory for code from huge pages, of which there need be none.
+#[allow(unsafe_code)]
+fn huge_pages(code: ProtFlags) -> io::Result<()> {
+    let length = NonZero::new(2 << 20).expect("it is not zero");
+    let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_HUGETLB | MapFlags::MAP_NORESERVE;
+    for first in [code, ProtFlags::PROT_READ] {
+        // SAFETY: the kernel picks an unused address, and nothing reads or runs what is there.
+        unsafe {
+            mprotect(
+                mmap_anonymous(None, length, first, flags)?,
+                length.get(),
+                code,
+            )?
+        };
+    }
+    Ok(())
 }
 
 /// Copies `from` over `to` through a mapping. Each byte is read first, so that no write faults and
@@ -67,8 +92,10 @@ fn main() -> io::Result<()> {
         [] | ["--", _] => {}
         ["memfd", ref programs @ ..] => return from_memfd(programs),
         ["poke", from, to] => return poke(from, to),
-        ["map", path] => map(path, code, code)?,
-        ["protect", path] => map(path, ProtFlags::PROT_READ, code)?,
+        ["map", path] => map(&File::open(path)?, code, code)?,
+        ["protect", path] => map(&File::open(path)?, ProtFlags::PROT_READ, code)?,
+        ["jit", name] => jit(name, code)?,
+        ["huge"] => huge_pages(code)?,
         ["module", path] => init_module(&fs::read(path)?, c"")?,
         _ => panic!("there is no such way"),
     }

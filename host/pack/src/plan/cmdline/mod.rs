@@ -35,7 +35,7 @@ const LATENCY_TRACERS: [&str; 6] = [
 ];
 
 /// What goes into `/chosen/bootargs` for `guest`, whose console is at the address `uart`.
-pub(super) fn bootargs(guest: &Guest, uart: u64, is_watched: bool) -> String {
+pub(super) fn bootargs(guest: &Guest, uart: u64, is_watched: bool, measures: bool) -> String {
     let own = guest.cmdline.as_str();
     if !guest.kernel.is_linux() {
         return own.to_owned();
@@ -43,11 +43,15 @@ pub(super) fn bootargs(guest: &Guest, uart: u64, is_watched: bool) -> String {
     let mut words = vec![DEFAULTS.to_owned()];
     // Without this, a panic before the console's driver prints nothing. Linux heeds only the first
     // `earlycon`, and starts one that has no address only after it has set up its memory.
-    if !parameters(own).iter().any(|word| word.is("earlycon")) {
+    if !has(own, "earlycon") {
         words.push(format!("earlycon=pl011,{uart:#x}"));
     }
     if is_watched {
         words.push(NO_HIBERNATION.to_owned());
+    }
+    // The measurer has IMA hash for it, and a kernel's own default may be SHA-1.
+    if measures {
+        words.push("ima_hash=sha256".to_owned());
     }
     format!("{} {own}", words.join(" ")).trim_end().to_owned()
 }
@@ -113,6 +117,11 @@ fn conflicts(line: &str, rules: &Rules) -> Result<()> {
 /// The value that Linux takes from `line` for the parameter called `name`.
 pub(crate) fn value(line: &str, name: &str) -> Option<String> {
     last(&parameters(line), name).map(|word| word.text().to_owned())
+}
+
+/// Whether `line` has the parameter called `name`, with a value or without.
+pub(crate) fn has(line: &str, name: &str) -> bool {
+    parameters(line).iter().any(|word| word.is(name))
 }
 
 /// The last parameter called `name` that has a value, which is the one that Linux keeps.
