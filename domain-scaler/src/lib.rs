@@ -12,6 +12,7 @@
 
 pub mod ids;
 mod power;
+mod rotation;
 mod slices;
 #[cfg(test)]
 mod tests;

@@ -13,6 +13,8 @@
 //! Attributes are already expanded, so a decision is one binary search. No bytes make a reader
 //! panic or loop, whether or not they pass [`Table::verify`].
 
+mod listing;
+
 use core::fmt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -42,14 +44,6 @@ impl Name {
     pub const MAX: usize = 40;
     /// No name.
     pub const NONE: Self = Self([0; _]);
-
-    /// `None` if `text` is too long.
-    pub fn new(text: &str) -> Option<Self> {
-        let mut name = Self::NONE;
-        let bytes = name.0.get_mut(..text.len())?;
-        bytes.copy_from_slice(text.as_bytes());
-        Some(name)
-    }
 
     /// Whether `byte` may be part of a name. None that may can forge a line of a log.
     pub fn permits(byte: u8) -> bool {
@@ -212,16 +206,6 @@ impl<'a> Table<'a> {
         sound.then_some(()).ok_or(Error::Damaged)
     }
 
-    /// How many sources, targets and classes have a rule.
-    pub fn rules(&self) -> usize {
-        self.keys.len()
-    }
-
-    /// Whether any type's denials are not enforced.
-    pub fn has_permissive_type(&self) -> bool {
-        self.types.iter().any(|entry| entry.permissive == 1)
-    }
-
     /// What the policy says. What it does not mention is denied, and logged.
     #[inline]
     pub fn decide(&self, source: Type, target: Type, class: Class) -> Decision {
@@ -258,17 +242,6 @@ impl<'a> Table<'a> {
             .iter()
             .position(|other| other == name)?;
         Some(Permission::new(class, bit as u8))
-    }
-
-    /// The name of every type.
-    pub fn type_names(&self) -> impl Iterator<Item = &'a Name> {
-        self.types.iter().map(|entry| &entry.name)
-    }
-
-    /// The name of every class.
-    pub fn class_names(&self) -> impl Iterator<Item = &'a Name> {
-        let names = self.classes.iter().map(|entry| &entry.name);
-        names.filter(|name| **name != Name::NONE)
     }
 
     /// The name of a type.

@@ -3,7 +3,7 @@
 //! The methods here do arithmetic on the fields, for `pack` and the hypervisor alike. They do not
 //! check that a domain makes sense: the hypervisor validates the whole system before it uses any of it.
 
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::mapping::{Banks, Devices, Fills, Loads, Mapping, total};
 use super::pager::{Local, Paging};
@@ -137,15 +137,6 @@ impl Domain {
     /// Tables kept in hand for splitting blocks while the domain runs.
     pub const SPARE_TABLES: u64 = 16;
 
-    /// A domain with nothing in it.
-    pub fn empty() -> Self {
-        Self {
-            watch: NO_DOMAIN,
-            relay: NO_DOMAIN,
-            ..Self::new_zeroed()
-        }
-    }
-
     /// The domain's name.
     pub fn name(&self) -> &str {
         unpadded(&self.name)
@@ -204,19 +195,5 @@ impl Domain {
         let fitted = move |index: usize| emulated || self.stand_ins & 1 << index == 0;
         let devices = self.devices.iter().enumerate();
         devices.filter_map(move |(index, device)| fitted(index).then_some(device))
-    }
-
-    /// How large [`Domain::tables`] must be, given the domain that this one watches.
-    pub fn table_bytes(&self, watched: Option<&Domain>) -> u64 {
-        let count = |mappings: &[Mapping]| mappings.iter().map(Mapping::tables).sum::<u64>();
-        let root = 1;
-        let gic_cpu = 2;
-        let cores = root + gic_cpu + count(&self.ram) + count(&self.devices);
-        let window = watched.map_or(0, |watched| count(&watched.ram));
-        let streams = match self.flags & flag::OWNS_SMMU_STREAMS {
-            0 => 0,
-            _ => root + count(&self.ram),
-        };
-        (cores + window + streams + self.spare_tables()) * PAGE
     }
 }

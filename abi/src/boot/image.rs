@@ -133,9 +133,4 @@ impl Channel {
             .iter()
             .position(|end| end.domain as usize == domain)
     }
-
-    /// How much an end that maps the memory adds to its [`Domain::table_bytes`].
-    pub fn table_bytes(&self) -> u64 {
-        (self.memory.size.div_ceil(2 << 20) + 3) * PAGE
-    }
 }

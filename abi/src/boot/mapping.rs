@@ -42,14 +42,6 @@ impl Mapping {
     pub const fn guest_span(&self) -> Span {
         Span::new(self.guest, self.host.size)
     }
-
-    /// An upper bound on the tables below the root that this mapping needs.
-    pub(super) fn tables(&self) -> u64 {
-        const BLOCK: u64 = 2 << 20;
-        let touched = |unit: u64| self.guest_span().end().div_ceil(unit) - self.guest / unit;
-        let blocks_fit = self.guest % BLOCK == self.host.start % BLOCK;
-        touched(1 << 30) + if blocks_fit { 2 } else { touched(BLOCK) }
-    }
 }
 
 /// The size of all the `mappings` together.

@@ -9,4 +9,5 @@ pub mod machine;
 mod mapping;
 pub mod measure;
 pub mod pager;
+mod planning;
 pub mod policy;

@@ -94,17 +94,6 @@ impl<A: Copy> Permit<A> {
     pub fn action(&self) -> A {
         self.action
     }
-
-    /// A permit that nobody checked.
-    #[cfg(test)]
-    pub fn forged(action: A) -> Self {
-        let first = DomainId::new(0).unwrap();
-        Self {
-            subject: first,
-            object: first,
-            action,
-        }
-    }
 }
 
 impl Permit<Action> {

@@ -66,3 +66,15 @@ fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
         assert_eq!(allowed(Action::Decide(Class(class))), []);
     }
 }
+
+impl<A> Permit<A> {
+    /// A permit that nobody checked.
+    pub fn forged(action: A) -> Self {
+        let first = DomainId::new(0).unwrap();
+        Self {
+            subject: first,
+            object: first,
+            action,
+        }
+    }
+}

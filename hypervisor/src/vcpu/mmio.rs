@@ -56,7 +56,9 @@ pub fn register<P: Platform>(
             v2::distributor(vcpu, domain.vcpus, offset, size)
         }
         (Place::Distributor(offset), Version::V3) => v3::distributor(offset, size),
-        (Place::Redistributors(offset), _) => v3::redistributor(domain.vcpus, offset, size),
+        (Place::Redistributors(offset), Version::V3) => {
+            v3::redistributor(domain.vcpus, offset, size)
+        }
         _ => Register::constant(0),
     }
 }

@@ -4,16 +4,20 @@
 //! An *offset* counts from the start of [`Header::watched`], in physical and virtual addresses
 //! alike. A *field* counts from the start of the structure that holds it.
 
+mod check;
 mod feature;
 mod layouts;
 mod patches;
+mod sites;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::base::{PAGE, Span};
+pub use check::Check;
 pub use feature::{Feature, Permission};
 pub use layouts::{Areas, LsmHooks, ModuleText, Modules, Processes, SymbolTable};
-pub use patches::{Judgement, KPROBE, NOP, PatchTable, Site, branch, branch_target, call_target};
+pub use patches::{Judgement, KPROBE, NOP, PatchTable, Site, branch_target, call_target};
+pub use sites::branch;
 
 /// The version of these settings and of the payload's workspace. It is the payload's baseline
 /// format, so that neither `pack` nor a device pairs a payload with settings that it cannot read.
@@ -28,45 +32,6 @@ pub const MAX_EXPECTED_MODULES: usize = 256;
 
 /// A module's name, padded with zeros.
 pub type ModuleName = [u8; 56];
-
-/// A check that can be left out. Code and read-only data are always checked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Check {
-    /// The kernel's virtual addresses lead to the checked pages.
-    Mappings,
-    /// Each core's vector base, translation base and MMU controls.
-    Registers,
-    /// Loaded modules' code and constants, and modules that are hidden.
-    Modules,
-    /// Executable memory that belongs to nothing known.
-    ExecutableMemory,
-    /// Processes that are hidden.
-    Processes,
-    /// Each loaded module is one of the files that `pack` was given. It is part of [`Self::Modules`].
-    ModuleFiles,
-}
-
-impl Check {
-    /// Every check, with its name in a system file.
-    pub const ALL: [(&str, Self); 6] = [
-        ("mappings", Self::Mappings),
-        ("registers", Self::Registers),
-        ("modules", Self::Modules),
-        ("executable-memory", Self::ExecutableMemory),
-        ("processes", Self::Processes),
-        ("module-files", Self::ModuleFiles),
-    ];
-
-    /// Its name in a system file.
-    pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].0
-    }
-
-    /// Its bit in [`Header::checks`].
-    pub fn bit(self) -> u32 {
-        1 << self as u32
-    }
-}
 
 /// What to watch.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -110,11 +75,6 @@ pub struct Header {
 }
 
 impl Header {
-    /// Whether `check` is to be made.
-    pub fn makes(&self, check: Check) -> bool {
-        self.checks & check.bit() != 0
-    }
-
     /// What the system file says of `feature`.
     pub fn permission(&self, feature: Feature) -> Permission {
         match self.permissions[feature as usize] {

@@ -12,11 +12,10 @@ pub const NOP: u32 = 0xD503_201F;
 /// The breakpoint that a kprobe puts in place of an instruction.
 pub const KPROBE: u32 = 0xD420_0080;
 
-const B: u32 = 0x1400_0000;
+pub(super) const B: u32 = 0x1400_0000;
 /// Turns a branch into a call.
 const LINK: u32 = 1 << 31;
-const DISTANCE: u32 = (1 << 26) - 1;
-const BTI_C: u32 = 0xD503_245F;
+pub(super) const DISTANCE: u32 = (1 << 26) - 1;
 
 /// Where `word`, at `at`, leads if it is an unconditional branch.
 pub fn branch_target(at: i64, word: u32) -> Option<i64> {
@@ -27,12 +26,6 @@ pub fn branch_target(at: i64, word: u32) -> Option<i64> {
 /// Where `word`, at `at`, leads if it is a call.
 pub fn call_target(at: i64, word: u32) -> Option<i64> {
     branch_target(at, word ^ LINK)
-}
-
-/// The branch from `at` to `target`, if there is one.
-pub fn branch(at: i64, target: i64) -> Option<u32> {
-    let word = B | (target.wrapping_sub(at) >> 2) as u32 & DISTANCE;
-    (branch_target(at, word) == Some(target)).then_some(word)
 }
 
 /// A word that a healthy kernel rewrites.
@@ -65,41 +58,6 @@ impl Site {
     pub const MEASURER_CALL: u32 = Self::MEASURER | Self::LSM_CALL;
     /// The measurer's kprobe, on a kernel that it cannot hook otherwise.
     pub const MEASURER_PROBE: u32 = 5;
-
-    /// Whether it alternates between a NOP and the branch that is its rule.
-    pub fn is_jump_label(self) -> bool {
-        self.rule >= B
-    }
-
-    /// The offset of the pointer to its tracer, given that of a function's call. Linux's
-    /// `ftrace_caller` finds it in the same way, so that a landing pad makes no difference.
-    pub fn pointer_of(call: u32) -> u32 {
-        call.wrapping_sub(12) & !7
-    }
-
-    /// The sites of the function that Linux's table of traceable functions lists as `entry`.
-    /// `third` is the third word there, and `pointer` is
-    /// [`tracer_pointers`](super::Header::tracer_pointers).
-    pub fn traceable(entry: u32, third: u32, pointer: bool) -> impl Iterator<Item = Self> {
-        let call = match (pointer, third) {
-            (false, _) => 4,
-            (true, BTI_C) => 16,
-            (true, _) => 12,
-        };
-        let parts = [
-            (0, Self::POINTER_LOW),
-            (4, Self::POINTER_HIGH),
-            (call, Self::TRACER_CALL),
-        ];
-        let site = move |(distance, rule)| Self {
-            offset: entry.wrapping_add(distance),
-            rule,
-        };
-        parts
-            .into_iter()
-            .skip(if pointer { 0 } else { 2 })
-            .map(site)
-    }
 }
 
 /// What a word's value means.
@@ -135,14 +93,6 @@ pub struct PatchTable<'a> {
 }
 
 impl PatchTable<'_> {
-    /// The same table, for quicker answers about the `size` bytes at `offset` and no others.
-    pub fn within(self, offset: u32, size: u32) -> Self {
-        let before = |end: u32| self.sites.partition_point(|site| site.offset < end);
-        let range = before(offset)..before(offset.saturating_add(size));
-        let sites = self.sites.get(range).unwrap_or_default();
-        Self { sites, ..self }
-    }
-
     /// Judges the aligned word at `offset`, which held `recorded` when it was trusted and now
     /// holds `found`. It takes one binary search, and cannot panic.
     pub fn judge(&self, offset: u32, recorded: u32, found: u32) -> Judgement {
@@ -191,6 +141,7 @@ impl PatchTable<'_> {
 mod tests {
     use super::Judgement::*;
     use super::*;
+    use crate::integrity::branch;
 
     #[test]
     fn a_word_is_judged_by_the_rule_of_its_own_site() {
