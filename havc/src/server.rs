@@ -160,20 +160,9 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
     /// Puts a table of `length` bytes in force, with `labels` as the types of the fixed labels.
     ///
     /// `copy` fills a buffer from the given offset. Each byte is asked for once, and only the copy is
-    /// checked. `pause` is called at short intervals, and may ask for decisions.
+    /// checked. `pause` is called at short intervals, and may ask for decisions. `accepted` is called
+    /// just before the table takes effect.
     pub fn load<'n>(
-        &self,
-        labels: impl IntoIterator<Item = &'n [u8; Name::MAX]>,
-        version: u64,
-        length: usize,
-        copy: impl FnMut(usize, &mut [u8]),
-        pause: impl FnMut(),
-    ) -> Result<(), LoadError> {
-        self.load_noting(labels, (version, length), copy, pause, || ())
-    }
-
-    /// As [`Self::load`], and calls `accepted` just before a table takes effect.
-    pub fn load_noting<'n>(
         &self,
         labels: impl IntoIterator<Item = &'n [u8; Name::MAX]>,
         (version, length): (u64, usize),

@@ -38,7 +38,7 @@ fn name(index: u16) -> Name {
 fn load(server: &Server, bytes: &[u8], version: u64) -> Result<(), LoadError> {
     let labels = Vec::from_iter((0..TYPES).map(|index| name(index).0));
     let copy = |offset, into: &mut [u8]| into.copy_from_slice(&bytes[offset..][..into.len()]);
-    server.load(&labels, version, bytes.len(), copy, || ())
+    server.load(&labels, (version, bytes.len()), copy, || (), || ())
 }
 
 /// A policy in which the mask that each source has on each target tells `variant`. The variants also
@@ -222,7 +222,9 @@ fn a_load_holds_up_no_decision_and_shuts_out_another_load() {
         let answer = server.lookup(&Cache::new(0).unwrap(), Label(0), Label(2), GUEST);
         assert_eq!(answer, uncached(&old, 0, 2));
     };
-    server.load([], 2, bytes.len(), copy, pause).unwrap();
+    server
+        .load([], (2, bytes.len()), copy, pause, || ())
+        .unwrap();
     assert!(pauses > bytes.len() / 1024);
 }
 

@@ -34,6 +34,8 @@ pub struct Hypervisor<P: Platform> {
     pub domains: &'static Domains<P>,
     /// The core that serves the console.
     pub service: &'static ServiceCore<P>,
+    /// Who has which core.
+    pub scaler: &'static SharedScaler<P>,
     /// The paged domains' pagers.
     pub pagers: &'static Pagers<P>,
     /// The protection of a watched kernel's code.
@@ -46,8 +48,6 @@ pub struct Hypervisor<P: Platform> {
     pub samples: Samples,
     /// The first core's ID registers. All cores are alike.
     pub real_features: IdRegisters,
-    /// Who has which core.
-    pub scaler: SharedScaler<P>,
     /// The ID registers that guests are shown, if those trap.
     pub shown_features: Option<IdRegisters>,
     /// The memory of each channel.
@@ -68,6 +68,8 @@ pub fn keeps_run_going(config: &image::Domain) -> bool {
 /// Room for all of it. EL2 has no heap and small stacks, so a board's binary has one as a static.
 #[repr(C)]
 pub struct Storage<P: Platform> {
+    /// Who has which core, from before any domain is built.
+    pub scaler: Once<SharedScaler<P>, Yield>,
     hypervisor: Once<Hypervisor<P>, Yield>,
     service: Once<ServiceCore<P>, Yield>,
     table: Once<Domains<P>, Yield>,
@@ -86,6 +88,7 @@ impl<P: Platform> Storage<P> {
     /// With nothing in it.
     pub const fn empty() -> Self {
         Self {
+            scaler: Once::new(),
             hypervisor: Once::new(),
             service: Once::new(),
             table: Once::new(),
@@ -109,6 +112,7 @@ impl<P: Platform> Storage<P> {
         let system = image.system;
         let service_core = CoreId::new(system.service_core as usize).unwrap_or_default();
         let service = self.service.call_once(|| ServiceCore::new(service_core));
+        let scaler = self.scaler.call_once(|| SharedScaler::new(system));
         let mut dma_root = None;
         for id in DomainId::all(system.domains.len()) {
             let spaces = self.build_spaces(image, id, ram, is_emulated);
@@ -117,7 +121,7 @@ impl<P: Platform> Storage<P> {
             dma_root = dma_root.or(dma);
             let storage = &self.large_parts[id.index()];
             storage.reset_vgic(&system.domains[id.index()]);
-            let new = || Domain::new(system, id, stage2, ram.domain(id), storage, service);
+            let new = || Domain::new(system, id, stage2, ram.domain(id), storage, service, scaler);
             self.domains[id.index()].call_once(new);
         }
         for (index, channel) in system.channels.iter().enumerate() {
@@ -187,7 +191,7 @@ impl<P: Platform> Storage<P> {
                 live_domains: AtomicUsize::new(live.count()),
                 samples: Samples::default(),
                 real_features,
-                scaler: SharedScaler::new(system),
+                scaler: self.scaler.wait(),
                 shown_features: real_features.for_guests(),
                 channels: (0..system.channels.len())
                     .map(|index| ram.channel(index))
@@ -197,11 +201,6 @@ impl<P: Platform> Storage<P> {
                 firmware,
             }
         }))
-    }
-
-    /// It, once it is built.
-    pub fn get(&self) -> Option<&Hypervisor<P>> {
-        self.hypervisor.get()
     }
 
     /// Waits until another core has built it.

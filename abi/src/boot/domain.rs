@@ -5,7 +5,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::mapping::{Banks, Devices, Fills, Loads, Mapping, total};
+use super::mapping::{Banks, Devices, Fills, Loads, total};
 use super::pager::{Local, Paging};
 use crate::base::list::list;
 use crate::base::{MAX_CORES, MAX_INTIDS, MAX_NAME, PAGE, Span, unpadded};
@@ -188,12 +188,5 @@ impl Domain {
             0 => (self.sandbox.vcpus as usize).clamp(1, MAX_CORES),
             own => own,
         }
-    }
-
-    /// The devices that it gets on the real board, or on that board's emulator.
-    pub fn fitted_devices(&self, emulated: bool) -> impl Iterator<Item = &Mapping> {
-        let fitted = move |index: usize| emulated || self.stand_ins & 1 << index == 0;
-        let devices = self.devices.iter().enumerate();
-        devices.filter_map(move |(index, device)| fitted(index).then_some(device))
     }
 }

@@ -26,7 +26,7 @@ fn not_even_a_permissive_policy_allows_what_the_system_does_not_provide_for() {
     let cache = Cache::new(32).unwrap();
     let copy = |at, into: &mut [u8]| into.copy_from_slice(&bytes[at..][..into.len()]);
     server
-        .load([&label.0], 0, bytes.len(), copy, || ())
+        .load([&label.0], (0, bytes.len()), copy, || (), || ())
         .unwrap();
     server.refresh(&cache);
 

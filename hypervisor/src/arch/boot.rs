@@ -191,7 +191,7 @@ pub(crate) fn enable_mmu(
         image.end().next_multiple_of(PAGE),
         Attributes::CONSTANT,
     )?;
-    for span in validate::all_memory(validated.system()) {
+    for (_, span) in validate::memory(validated.system()) {
         map(span.start, span.end(), Attributes::DATA)?;
     }
     for span in devices.map(MmioDevice::pages) {

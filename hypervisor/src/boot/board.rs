@@ -105,7 +105,7 @@ pub fn quick_interrupt<B: Board>(lists: &ListRegisters) -> u32 {
 pub fn quick_call<B: Board>(storage: &Storage<Hardware<B>>, x: &mut [u64; 4]) -> bool {
     hypercall::try_answer(x, |vcpu| {
         let domain = Cpu::running_domain()?;
-        storage.get()?.scaler.lock().vcpu_state(domain, vcpu)
+        storage.scaler.get()?.lock().vcpu_state(domain, vcpu)
     })
 }
 

@@ -62,6 +62,8 @@ pub struct Domain<P: Platform> {
     pub storage: &'static DomainStorage<P>,
     /// The core that sends its output.
     pub service: &'static ServiceCore<P>,
+    /// Says which cores it has.
+    pub scaler: &'static SharedScaler<P>,
     /// The monitors that watch it.
     pub monitors: Vec<DomainId, MAX_MONITORS>,
     /// What each port is for, by its number.
@@ -180,6 +182,7 @@ impl<P: Platform> Domain<P> {
         memory: P::Ram,
         storage: &'static DomainStorage<P>,
         service: &'static ServiceCore<P>,
+        scaler: &'static SharedScaler<P>,
     ) -> Self {
         let config = &system.domains[id.index()];
         let watches = |other: &DomainId| system.domains[other.index()].watch as usize == id.index();
@@ -196,6 +199,7 @@ impl<P: Platform> Domain<P> {
             memory,
             storage,
             service,
+            scaler,
             monitors: DomainId::all(system.domains.len())
                 .filter(watches)
                 .collect(),
@@ -212,6 +216,11 @@ impl<P: Platform> Domain<P> {
     /// Whether it is the base domain.
     pub fn is_base(&self) -> bool {
         self.config.role == role::BASE
+    }
+
+    /// Its [generation](bartizan_domain_scaler::Scaler::generation).
+    pub fn generation(&self) -> u64 {
+        self.scaler.lock().generation(self.id)
     }
 
     /// As much of its RAM as is always there.
@@ -257,7 +266,12 @@ impl<P: Platform> Domain<P> {
     }
 
     /// Queues an alarm for this monitor, without ringing it.
-    pub fn queue_alarm(&self, alarm: Alarm) {
+    pub fn queue_alarm(&self, source: AlarmSource, address: GuestAddr, pc: u64) {
+        let alarm = Alarm {
+            source,
+            address,
+            pc,
+        };
         // With the queue full, the monitor has reason enough already.
         let _ = self.alarms.lock().push_back(alarm);
     }

@@ -9,7 +9,7 @@ use core::sync::atomic::{AtomicU8, AtomicU64};
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::{MAX_CHANNELS, role};
 
-use super::{Alarm, Domains};
+use super::Domains;
 use crate::access::{Permit, may};
 use crate::ids::{CoreId, CoreSet, GuestAddr, bits};
 use crate::platform::Platform;
@@ -89,11 +89,7 @@ impl<P: Platform> Domains<P> {
     /// finding and no domain's action, so no policy can hold it back.
     pub fn alarm_every_monitor(&self, source: AlarmSource, address: GuestAddr) {
         for monitor in self.iter().filter(|d| d.config.role == role::MONITOR) {
-            monitor.queue_alarm(Alarm {
-                source,
-                address,
-                pc: 0,
-            });
+            monitor.queue_alarm(source, address, 0);
             monitor.signal(Signal::Doorbell(Checked(())));
         }
     }

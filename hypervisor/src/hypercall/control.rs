@@ -4,10 +4,9 @@
 //! is too short to parse, and one that is refused changes nothing.
 
 use bartizan_abi::control::{self, Refusal, Reply, Request, operation};
-use bartizan_abi::{hooks, measure};
+use bartizan_abi::{hooks, measure, policy};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::scaling::Scaling;
 use crate::access::may;
 use crate::domain::{Domain, MessageBuffer};
 use crate::ids::GuestAddr;
@@ -20,11 +19,11 @@ use crate::state::Hypervisor;
 type Data = heapless::Vec<u8, 256>;
 
 fn data(value: impl IntoBytes + Immutable) -> Data {
-    bytes(value.as_bytes())
+    Data::from_slice(value.as_bytes()).expect("every reply fits")
 }
 
-fn bytes(bytes: &[u8]) -> Data {
-    Data::from_slice(bytes).expect("every reply fits")
+fn parse<T: FromBytes>(body: &[u8]) -> Result<T, Refusal> {
+    T::read_from_bytes(body).or(Err(Refusal::Malformed))
 }
 
 /// Carries out the request in the first `length` bytes of `message`, puts the reply in its place,
@@ -65,25 +64,27 @@ fn carry_out<P: Platform>(
         return Err(Refusal::Unsupported);
     }
     let caller = hv.policy.caller(domain);
-    let scaling = Scaling {
-        caller,
-        scaler: &hv.scaler,
-    };
     match request.operation {
-        operation::STATUS => return scaling.status(request).map(data),
+        operation::STATUS => return caller.status(request).map(data),
         operation::PAGING => {
-            let permit = scaling.permit(may::ReadStatus, request.domain)?;
+            let permit = caller.permit(may::ReadStatus, request.domain)?;
             return hv.pagers.statistics(permit).map(data);
         }
-        operation::LEND => scaling.lend(request)?,
-        operation::SWITCH => scaling.switch(request)?,
-        operation::RECLAIM => scaling.reclaim(request)?,
-        operation::RESTART => scaling.restart(request)?,
-        operation::DOWNLOAD => scaling.download(request, body)?,
-        operation::INSTALL => scaling.install(&hv.measurements, request, body)?,
+        operation::LEND => caller.lend(request)?,
+        operation::SWITCH => caller.switch(request)?,
+        operation::RECLAIM => caller.reclaim(request)?,
+        operation::RESTART => caller.restart(request)?,
+        operation::DOWNLOAD => caller.download(request, body)?,
+        operation::INSTALL => caller.install(&hv.measurements, request, body)?,
         measure::EXTEND => hv.measurements.extend(caller, request.argument, body)?,
         hooks::TRAP_PAGE => measurer::trap_page(caller, GuestAddr(request.argument))?,
-        other => return questions::answer(caller, other, body, bytes),
+        policy::operation::STATUS => {
+            let permit = caller.may(may::ReadCounters).ok_or(Refusal::Denied)?;
+            return Ok(data(questions::status(caller.policy, permit)));
+        }
+        policy::operation::RESOLVE => return questions::resolve(caller, &parse(body)?).map(data),
+        policy::operation::DECIDE => return questions::decide(caller, parse(body)?).map(data),
+        _ => return Err(Refusal::Unsupported),
     }
     Ok(Data::new())
 }

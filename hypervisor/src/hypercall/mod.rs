@@ -16,7 +16,7 @@ use bartizan_domain_scaler::{Halt, State};
 
 use self::psci::Effect;
 use crate::access::may;
-use crate::domain::{Domain, SharedScaler};
+use crate::domain::Domain;
 use crate::ids::{GuestAddr, VcpuId};
 use crate::ipc::{channel, mailbox};
 use crate::memory::locate;
@@ -90,22 +90,21 @@ pub fn handle<P: Platform>(
         }
         call::SLEEP => Err(Error::Denied),
 
-        call::WATCH_GENERATION => introspect::generation(caller, &hv.scaler),
+        call::WATCH_GENERATION => introspect::generation(caller),
         call::TAKE_ALARM => introspect::take_alarm(caller).map(|alarm| {
             registers.set(1, alarm.address.0);
             registers.set(2, alarm.pc);
             alarm.source as u64
         }),
-        call::WATCH_REGISTERS => hv.samples.read(caller, &hv.scaler, x1, GuestAddr(x2), x3),
+        call::WATCH_REGISTERS => hv.samples.read(caller, x1, GuestAddr(x2), x3),
         call::WATCH_CONSOLE => introspect::read_console(caller, GuestAddr(x1), x2).map(|tail| {
             registers.set(1, tail.written);
             tail.copied
         }),
-        call::ENFORCE => {
-            hv.enforcement
-                .enforce(caller, &hv.scaler, &hv.image, Span::new(x1, x2), x3)
-        }
-        call::RELEASE => lifecycle::release(caller, &hv.scaler, x1),
+        call::ENFORCE => hv
+            .enforcement
+            .enforce(caller, &hv.image, Span::new(x1, x2), x3),
+        call::RELEASE => lifecycle::release(caller, x1),
 
         call::MAY_LOAD_PAYLOAD => caller.may(may::LoadPayload).map(|_| 0).ok_or(Error::Denied),
         measure::READ_STATE => hv.measurements.read_state(caller, GuestAddr(x1)),
@@ -122,7 +121,7 @@ pub fn handle<P: Platform>(
                 version: x3,
             });
         }
-        _ => return call_psci(&hv.scaler, domain, registers, function, [x1, x2, x3]),
+        _ => return call_psci(domain, registers, function, [x1, x2, x3]),
     };
     set_result(registers, result);
     Next::Resume
@@ -135,19 +134,14 @@ pub fn set_result(registers: &mut impl Registers, result: Result<u64, Error>) {
 
 #[inline(always)]
 fn call_psci<P: Platform>(
-    scaler: &SharedScaler<P>,
     domain: &Domain<P>,
     registers: &mut impl Registers,
     function: u32,
     arguments: [u64; 3],
 ) -> Next {
-    let effect = psci::call(
-        &mut scaler.lock(),
-        domain.id,
-        &domain.config.ram,
-        function,
-        arguments,
-    );
+    let scaler = domain.scaler;
+    let ram = &domain.config.ram;
+    let effect = psci::call(&mut scaler.lock(), domain.id, ram, function, arguments);
     let (result, next) = match effect {
         Effect::Return(result) => (result, Next::Resume),
         Effect::Started(wake) => {

@@ -113,7 +113,8 @@ pub fn call(
     function: u32,
     arguments: [u64; 3],
 ) -> Effect {
-    let [first, second, third] = arguments.map(|register| argument(function, register));
+    let [first, entry, argument] = arguments.map(|register| argument(function, register));
+    let start = Start { entry, argument };
     let target =
         VcpuId::new(first as usize).and_then(|vcpu| Some((vcpu, scaler.vcpu_state(domain, vcpu)?)));
 
@@ -125,17 +126,10 @@ pub fn call(
             None => INVALID_PARAMETERS,
             Some((_, State::On)) => ALREADY_ON,
             Some((_, State::Starting)) => ON_PENDING,
-            Some(_) if !second.is_multiple_of(4) || locate(ram, GuestAddr(second), 4).is_err() => {
+            Some(_) if !entry.is_multiple_of(4) || locate(ram, GuestAddr(entry), 4).is_err() => {
                 INVALID_ADDRESS
             }
-            Some((vcpu, State::Off)) => match scaler.turn_on(
-                domain,
-                vcpu,
-                Start {
-                    entry: second,
-                    argument: third,
-                },
-            ) {
+            Some((vcpu, State::Off)) => match scaler.turn_on(domain, vcpu, start) {
                 Ok(wake) => return Effect::Started(wake),
                 // The domain has no core to run it on, as when it has lent that one.
                 Err(_) => DENIED,

@@ -12,7 +12,7 @@ use bartizan_domain_scaler::Wake;
 use crate::access::{Action, Permit, may};
 use crate::domain::cores::Cores;
 use crate::domain::download::program_room;
-use crate::domain::{Domain, SharedScaler, Signal};
+use crate::domain::{Domain, Signal};
 use crate::ids::{CoreId, CoreSet, DomainId};
 use crate::ipc::doorbell;
 use crate::measure::Measurements;
@@ -20,65 +20,61 @@ use crate::platform::{Clock, Platform};
 use crate::policy::Caller;
 use crate::vdev::ports::Port;
 
-pub struct Scaling<'a, P: Platform> {
-    pub caller: Caller<'a, P>,
-    pub scaler: &'a SharedScaler<P>,
-}
-
 fn core_of(request: &Request) -> Result<CoreId, Refusal> {
     CoreId::new(request.core as usize).ok_or(Refusal::NotLendable)
 }
 
-impl<P: Platform> Scaling<'_, P> {
-    pub fn lend(&self, request: &Request) -> Result<(), Refusal> {
+impl<P: Platform> Caller<'_, P> {
+    pub(super) fn lend(self, request: &Request) -> Result<(), Refusal> {
         if !matches!(request.argument, 0 | control::REHEARSE) {
             return Err(Refusal::Malformed);
         }
         let to = self.permit(may::Lend, request.domain)?;
         let core = core_of(request)?;
-        let may_start = |sandbox| self.caller.may_do(may::Start, sandbox);
+        let may_start = |sandbox| self.may_do(may::Start, sandbox);
         if request.argument == control::REHEARSE {
-            return self.scaler.lock().rehearse(&to, core, may_start);
+            return self.domain.scaler.lock().rehearse(&to, core, may_start);
         }
         self.change(|cores| cores.lend(&to, core, may_start))?;
-        announce_cores(self.caller.object(&to));
+        announce_cores(self.object(&to));
         Ok(())
     }
 
-    pub fn switch(&self, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn switch(self, request: &Request) -> Result<(), Refusal> {
         let to = self.permit(may::Switch, request.domain)?;
         let core = core_of(request)?;
         // The switch is refused if the core has changed hands since.
-        let owner = self.scaler.lock().owner(core).ok_or(Refusal::NotLendable)?;
+        let owner = self.domain.scaler.lock().owner(core);
+        let owner = owner.ok_or(Refusal::NotLendable)?;
         let from = match self.permit(may::Reclaim, owner.index() as u32) {
             Err(Refusal::NotASandbox) => return Err(Refusal::NotLent),
             checked => checked?,
         };
-        let may_start = |sandbox| self.caller.may_do(may::Start, sandbox);
+        let may_start = |sandbox| self.may_do(may::Start, sandbox);
         self.change(|cores| cores.switch(&from, &to, core, may_start))?;
-        announce_cores(self.caller.object(&from));
-        announce_cores(self.caller.object(&to));
+        announce_cores(self.object(&from));
+        announce_cores(self.object(&to));
         Ok(())
     }
 
-    pub fn reclaim(&self, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn reclaim(self, request: &Request) -> Result<(), Refusal> {
         let from = self.permit(may::Reclaim, request.domain)?;
         let core = core_of(request)?;
         self.change(|cores| cores.reclaim(&from, core))?;
-        announce_cores(self.caller.object(&from));
+        announce_cores(self.object(&from));
         Ok(())
     }
 
-    pub fn restart(&self, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn restart(self, request: &Request) -> Result<(), Refusal> {
         let permit = self.permit(may::Restart, request.domain)?;
         self.change(|cores| cores.restart(&permit))?;
-        self.announce_reset(self.caller.object(&permit));
+        self.announce_reset(self.object(&permit));
         Ok(())
     }
 
-    pub fn download(&self, request: &Request, bytes: &[u8]) -> Result<(), Refusal> {
+    pub(super) fn download(self, request: &Request, bytes: &[u8]) -> Result<(), Refusal> {
         let permit = self.permit(may::Load, request.domain)?;
-        let sandbox = self.caller.object(&permit);
+        let sandbox = self.object(&permit);
         let mut store = sandbox.downloads.lock();
         store.receive(
             &permit,
@@ -90,19 +86,19 @@ impl<P: Platform> Scaling<'_, P> {
     }
 
     #[inline(never)]
-    pub fn install(
-        &self,
+    pub(super) fn install(
+        self,
         measurements: &Measurements<P>,
         request: &Request,
         segments: &[u8],
     ) -> Result<(), Refusal> {
         let permit = self.permit(may::Load, request.domain)?;
-        let sandbox = self.caller.object(&permit);
+        let sandbox = self.object(&permit);
         let entry = request.argument;
         // A core that is lent next waits for the store, and so loads the new program.
         let mut store = sandbox.downloads.lock();
         let program = store.describe(sandbox.config, entry, segments)?;
-        if self.scaler.lock().cores(sandbox.id) != CoreSet::EMPTY {
+        if self.domain.scaler.lock().cores(sandbox.id) != CoreSet::EMPTY {
             return Err(Refusal::NotStopped);
         }
         let digest = store.digest(sandbox.config, &sandbox.memory, entry, segments);
@@ -114,13 +110,11 @@ impl<P: Platform> Scaling<'_, P> {
     }
 
     #[inline(never)]
-    pub fn status(&self, request: &Request) -> Result<Status, Refusal> {
-        let domain = self
-            .caller
-            .object(&self.permit(may::ReadStatus, request.domain)?);
+    pub(super) fn status(self, request: &Request) -> Result<Status, Refusal> {
+        let domain = self.object(&self.permit(may::ReadStatus, request.domain)?);
         let id = domain.id;
         let config = domain.config;
-        let scaler = self.scaler.lock();
+        let scaler = self.domain.scaler.lock();
         Ok(Status {
             name: config.name,
             domain: id.index() as u32,
@@ -146,46 +140,43 @@ impl<P: Platform> Scaling<'_, P> {
 
     /// Checks `action` on the domain that a request names by `index`.
     #[inline(always)]
-    pub fn permit<A: Copy + Into<Action>>(
-        &self,
+    pub(super) fn permit<A: Copy + Into<Action>>(
+        self,
         action: A,
         index: u32,
     ) -> Result<Permit<A>, Refusal> {
         let object = self.named(index, action.into() == Action::ReadStatus)?;
-        self.caller.may_do(action, object).ok_or(Refusal::Denied)
+        self.may_do(action, object).ok_or(Refusal::Denied)
     }
 
     /// The domain that a request names. Unless it is `only_read`, it has to be a sandbox.
-    fn named(&self, index: u32, only_read: bool) -> Result<DomainId, Refusal> {
+    fn named(self, index: u32, only_read: bool) -> Result<DomainId, Refusal> {
         let index = match index {
-            control::CALLER => self.caller.domain.id.index(),
+            control::CALLER => self.domain.id.index(),
             index => index as usize,
         };
-        let config = self.caller.policy.system.domains.get(index);
+        let config = self.policy.system.domains.get(index);
         let (id, config) = DomainId::new(index)
             .zip(config)
             .ok_or(Refusal::NoSuchDomain)?;
         if only_read || config.is_sandbox() {
             Ok(id)
-        } else if self.caller.domain.is_base() {
+        } else if self.domain.is_base() {
             Err(Refusal::NotASandbox)
         } else {
             Err(Refusal::Denied)
         }
     }
 
-    fn change(
-        &self,
-        change: impl FnOnce(&mut Cores) -> Result<Wake, Refusal>,
-    ) -> Result<(), Refusal> {
-        let wake = change(&mut self.scaler.lock())?;
-        self.scaler.wake(wake);
+    fn change(self, how: impl FnOnce(&mut Cores) -> Result<Wake, Refusal>) -> Result<(), Refusal> {
+        let wake = how(&mut self.domain.scaler.lock())?;
+        self.domain.scaler.wake(wake);
         Ok(())
     }
 
-    fn announce_reset(&self, sandbox: &'static Domain<P>) {
+    fn announce_reset(self, sandbox: &'static Domain<P>) {
         sandbox.last_reset.store(reset::BASE, Relaxed);
-        doorbell::notify_monitors(self.caller.policy.caller(sandbox));
+        doorbell::notify_monitors(self.policy.caller(sandbox));
     }
 }
 

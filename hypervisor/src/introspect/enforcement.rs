@@ -10,7 +10,7 @@ use bartizan_abi::integrity::Settings;
 use super::patching::Patcher;
 use crate::access::may;
 use crate::config::image::BootImage;
-use crate::domain::{Alarm, Domain, SharedScaler};
+use crate::domain::Domain;
 use crate::ids::{DomainId, GuestAddr};
 use crate::ipc::doorbell;
 use crate::lock::Lock;
@@ -36,7 +36,6 @@ impl Enforcement {
     pub fn enforce<P: Platform>(
         &self,
         monitor: Caller<P>,
-        scaler: &SharedScaler<P>,
         image: &BootImage,
         settings: Span,
         generation: u64,
@@ -49,7 +48,7 @@ impl Enforcement {
 
         let mut protected = self.0.lock();
         // A reset changes the generation before it lifts the protection.
-        let now = scaler.lock().generation(watched.id);
+        let now = watched.generation();
         if now != generation || now.is_multiple_of(2) {
             return Err(Error::Again);
         }
@@ -103,20 +102,12 @@ impl Enforcement {
         // The guest's cache maintenance comes after, as it would after its own store.
         P::Cpu::complete_writes();
         if landed.is_none() {
-            let source = AlarmSource::CodeWrite;
             let name = domain.config.name();
             let at = address.0;
-            let line =
-                format_args!("blocked a write to the code of {name}: address {at:#x}, pc {pc:#x}");
-            doorbell::report(
-                caller,
-                Alarm {
-                    source,
-                    address,
-                    pc,
-                },
-                line,
-            );
+            domain.log(format_args!(
+                "blocked a write to the code of {name}: address {at:#x}, pc {pc:#x}"
+            ));
+            doorbell::raise_alarm(caller, AlarmSource::CodeWrite, address, pc);
         }
         if let Some(PostIndexedStore { base, step, .. }) = indexed {
             registers.set(base, registers.get(base).wrapping_add_signed(step));

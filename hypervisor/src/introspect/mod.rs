@@ -15,18 +15,18 @@ use core::sync::atomic::{Ordering, fence};
 use bartizan_abi::call::Error;
 
 use crate::access::may;
-use crate::domain::{Alarm, SharedScaler};
+use crate::domain::Alarm;
 use crate::ids::GuestAddr;
 use crate::platform::Platform;
 use crate::policy::Caller;
 
 /// [`WATCH_GENERATION`](bartizan_abi::call::WATCH_GENERATION).
-pub fn generation<P: Platform>(monitor: Caller<P>, scaler: &SharedScaler<P>) -> Result<u64, Error> {
+pub fn generation<P: Platform>(monitor: Caller<P>) -> Result<u64, Error> {
     let watched = monitor.on_watched(may::ReadStatus)?;
     // The monitor vouches for what it read before this call by the generation that it gets, so those
     // reads must not come later.
     fence(Ordering::SeqCst);
-    Ok(scaler.lock().generation(watched.object()))
+    Ok(monitor.object(&watched).generation())
 }
 
 /// [`TAKE_ALARM`](bartizan_abi::call::TAKE_ALARM).

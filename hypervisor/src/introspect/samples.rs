@@ -11,7 +11,7 @@ use bartizan_domain_scaler::State;
 use zerocopy::IntoBytes;
 
 use crate::access::may;
-use crate::domain::{Domain, SharedScaler};
+use crate::domain::Domain;
 use crate::ids::{CoreId, CoreSet, DomainId, GuestAddr, VcpuId};
 use crate::lock::Lock;
 use crate::platform::{Clock, Context, LoadedGuest, Platform};
@@ -55,14 +55,13 @@ impl Samples {
     pub fn read<P: Platform>(
         &self,
         monitor: Caller<P>,
-        scaler: &SharedScaler<P>,
         vcpu: u64,
         to: GuestAddr,
         since: u64,
     ) -> Result<u64, Error> {
         let watched = monitor.object(&monitor.on_watched(may::ReadRegisters)?);
         let vcpu = VcpuId::new(vcpu as usize).ok_or(Error::Invalid)?;
-        let Some(registers) = self.find(scaler, watched, vcpu, since)? else {
+        let Some(registers) = self.find(watched, vcpu, since)? else {
             return Ok(0);
         };
         monitor.domain.ram().write(to, registers.as_bytes())?;
@@ -72,12 +71,11 @@ impl Samples {
     /// `None` if `vcpu` is not on.
     fn find<P: Platform>(
         &self,
-        scaler: &SharedScaler<P>,
         watched: &Domain<P>,
         vcpu: VcpuId,
         since: u64,
     ) -> Result<Option<ControlRegisters>, Error> {
-        let scaler = scaler.lock();
+        let scaler = watched.scaler.lock();
         if scaler.vcpu_state(watched.id, vcpu).ok_or(Error::Invalid)? != State::On {
             return Ok(None);
         }

@@ -1,11 +1,10 @@
 //! Telling a domain's monitors that something has happened to it. An alarm is always queued; the
 //! doorbell rings only if the policy lets the domain notify that monitor.
 
-use core::fmt;
+use bartizan_abi::call::AlarmSource;
 
 use crate::access::may;
-use crate::domain::Alarm;
-use crate::ids::DomainId;
+use crate::ids::{DomainId, GuestAddr};
 use crate::platform::Platform;
 use crate::policy::Caller;
 
@@ -24,17 +23,11 @@ pub fn notify_monitors<P: Platform>(caller: Caller<P>) {
     }
 }
 
-/// Gives `alarm` to the monitors that watch `caller`.
-pub fn raise_alarm<P: Platform>(caller: Caller<P>, alarm: Alarm) {
+/// Gives an [`Alarm`](crate::domain::Alarm) to the monitors that watch `caller`.
+pub fn raise_alarm<P: Platform>(caller: Caller<P>, source: AlarmSource, at: GuestAddr, pc: u64) {
     let watching = caller.domain.monitors.iter();
     for monitor in watching.filter_map(|&id| caller.policy.domains.get(id)) {
-        monitor.queue_alarm(alarm);
+        monitor.queue_alarm(source, at, pc);
     }
     notify_monitors(caller);
-}
-
-/// Prints `line` about `caller`, and then raises `alarm`.
-pub fn report<P: Platform>(caller: Caller<P>, alarm: Alarm, line: fmt::Arguments) {
-    caller.domain.log(line);
-    raise_alarm(caller, alarm);
 }

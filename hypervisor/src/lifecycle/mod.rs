@@ -8,103 +8,48 @@ mod reset;
 #[cfg(test)]
 mod tests;
 
-use core::fmt;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bartizan_abi::call::{AlarmSource, Error};
+use bartizan_abi::call::Error;
 use bartizan_abi::control;
-use bartizan_abi::image::{flag, role};
+use bartizan_abi::image::role;
 use bartizan_domain_scaler::Halt;
 
 pub use self::reset::finish_halt;
 use crate::access::may;
-use crate::domain::{Alarm, SharedScaler};
-use crate::ids::{CoreId, GuestAddr, VcpuId};
+use crate::ids::CoreId;
 use crate::ipc::doorbell;
 use crate::measure::measurer;
 use crate::platform::Platform;
 use crate::policy::Caller;
 
-/// Something that a guest did and may not.
-pub struct Fault<'a> {
-    /// The virtual core that did it.
-    pub vcpu: VcpuId,
-    /// Its instruction.
-    pub pc: u64,
-    /// The address that it reached for, or 0.
-    pub address: GuestAddr,
-    /// What the console is told.
-    pub cause: fmt::Arguments<'a>,
-}
-
 /// Has all the cores of `caller` leave, which is running on `core`. `cause` is one of
 /// [`control::reset`]. A monitor stays stopped, since a restart would lose its verdict.
-pub fn begin_halt<P: Platform>(
-    caller: Caller<P>,
-    scaler: &SharedScaler<P>,
-    core: CoreId,
-    halt: Halt,
-    cause: u8,
-) {
+pub fn begin_halt<P: Platform>(caller: Caller<P>, core: CoreId, halt: Halt, cause: u8) {
     caller.domain.last_reset.store(cause, Relaxed);
     let halt = match halt {
         Halt::Restart if caller.domain.config.role == role::MONITOR => Halt::Stop,
         _ => halt,
     };
-    let wake = scaler.lock().halt(core, halt);
-    scaler.wake(wake);
+    let wake = caller.domain.scaler.lock().halt(core, halt);
+    caller.domain.scaler.wake(wake);
     doorbell::notify_monitors(caller);
-}
-
-/// Tells the console and the monitors of `caller` about a fault, and stops or restarts it.
-#[cold]
-pub fn fault<P: Platform>(caller: Caller<P>, scaler: &SharedScaler<P>, core: CoreId, fault: Fault) {
-    let Fault {
-        vcpu,
-        pc,
-        address,
-        cause,
-    } = fault;
-    let config = caller.domain.config;
-    let source = AlarmSource::Fault;
-    let line = format_args!(
-        "fault in {} on core {}: {cause}, address {:#x}, pc {pc:#x}",
-        config.name(),
-        vcpu.index(),
-        address.0,
-    );
-    doorbell::report(
-        caller,
-        Alarm {
-            source,
-            address,
-            pc,
-        },
-        line,
-    );
-    let restarts = config.flags & flag::RESTART_ON_FAULT != 0;
-    let halt = if restarts { Halt::Restart } else { Halt::Stop };
-    begin_halt(caller, scaler, core, halt, control::reset::FAULT);
 }
 
 /// [`RELEASE`](bartizan_abi::call::RELEASE).
 #[inline(never)]
-pub fn release<P: Platform>(
-    monitor: Caller<P>,
-    scaler: &SharedScaler<P>,
-    restart: u64,
-) -> Result<u64, Error> {
+pub fn release<P: Platform>(monitor: Caller<P>, restart: u64) -> Result<u64, Error> {
     let policy = monitor.policy;
     let watched = monitor.object(&monitor.on_watched(may::ReadStatus)?);
     match restart {
         // Only a new boot brings a measurer back.
-        0 => measurer::report_if_lost(policy.caller(watched), scaler),
+        0 => measurer::report_if_lost(policy.caller(watched)),
         1 => {
             let permit = monitor.on_relay(may::Restart)?;
             let relay = monitor.object(&permit);
             relay.last_reset.store(control::reset::RELEASE, Relaxed);
-            let wake = scaler.lock().reboot(&permit);
-            scaler.wake(wake);
+            let wake = relay.scaler.lock().reboot(&permit);
+            relay.scaler.wake(wake);
             doorbell::notify_monitors(policy.caller(relay));
         }
         _ => return Err(Error::Invalid),

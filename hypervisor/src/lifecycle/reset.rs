@@ -61,7 +61,7 @@ fn load<P: Platform>(core: &mut Core<P>, domain: &'static Domain<P>) -> Outcome 
     let downloaded = domain.downloads.lock().installed().cloned();
     let boot = Boot {
         id: domain.id,
-        generation: hv.scaler.lock().generation(domain.id),
+        generation: domain.generation(),
         domain: config,
         downloaded: downloaded.as_ref().map(|program| &program.segments[..]),
         firmware: &hv.firmware,

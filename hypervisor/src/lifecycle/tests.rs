@@ -1,5 +1,6 @@
 use bartizan_abi::call;
 use bartizan_abi::control::{operation, state};
+use bartizan_abi::image::flag;
 use bartizan_abi::machine::RAM;
 
 use super::*;

@@ -8,7 +8,7 @@ use bartizan_abi::control::Refusal;
 use bartizan_abi::image::{PAGE, Span};
 
 use crate::access::may;
-use crate::domain::{Alarm, Domain, Measurer, SharedScaler};
+use crate::domain::{Domain, Measurer};
 use crate::ids::GuestAddr;
 use crate::ipc::doorbell;
 use crate::memory::locate;
@@ -55,7 +55,7 @@ pub fn end<P: Platform>(domain: &Domain<P>, next: Measurer) -> Measurer {
 }
 
 /// Notices ports being opened or closed. A suspend does neither.
-pub fn follow<P: Platform>(caller: Caller<P>, scaler: &SharedScaler<P>) {
+pub fn follow<P: Platform>(caller: Caller<P>) {
     let domain = caller.domain;
     let Some(own) = domain.port(Port::Measurer) else {
         return;
@@ -70,28 +70,23 @@ pub fn follow<P: Platform>(caller: Caller<P>, scaler: &SharedScaler<P>) {
     };
     drop(ports);
     if is_lost {
-        lose(caller, scaler);
+        lose(caller);
     }
 }
 
 /// Gives up on the measurer for this boot.
 #[cold]
-pub fn lose<P: Platform>(caller: Caller<P>, scaler: &SharedScaler<P>) {
+pub fn lose<P: Platform>(caller: Caller<P>) {
     if end(caller.domain, Measurer::Lost) != Measurer::Lost {
-        report_if_lost(caller, scaler);
+        report_if_lost(caller);
     }
 }
 
 /// Tells the domain's monitors if its measurer has been lost in this boot.
-pub fn report_if_lost<P: Platform>(caller: Caller<P>, scaler: &SharedScaler<P>) {
+pub fn report_if_lost<P: Platform>(caller: Caller<P>) {
     let is_lost = *caller.domain.measurer.lock() == Measurer::Lost;
     if is_lost {
-        let generation = scaler.lock().generation(caller.domain.id);
-        let alarm = Alarm {
-            source: AlarmSource::Measurer,
-            address: GuestAddr(generation),
-            pc: 0,
-        };
-        doorbell::raise_alarm(caller, alarm);
+        let generation = GuestAddr(caller.domain.generation());
+        doorbell::raise_alarm(caller, AlarmSource::Measurer, generation, 0);
     }
 }

@@ -91,7 +91,7 @@ fn only_the_measuring_domain_traps_a_page_and_only_one_of_its_own() {
 fn a_measurer_that_has_not_started_is_missed_when_a_mailbox_opens() {
     let rig = Rig::new();
     Driver::open(rig.domain(BASE), Port::Monitor(rig.domain(EYES).id));
-    measurer::follow(rig.caller(BASE), &rig.hv.scaler);
+    measurer::follow(rig.caller(BASE));
     assert_eq!(rig.alarms(), [(AlarmSource::Measurer, 1)]);
     assert_eq!(trap(&rig, BASE, TRAPPED), Err(Refusal::Malformed));
 }
@@ -103,7 +103,7 @@ fn a_measurer_that_has_gone_is_reported_until_the_next_boot() {
     trap(&rig, BASE, TRAPPED).unwrap();
     let findings = |is_open| {
         port.set_open(is_open);
-        measurer::follow(rig.caller(BASE), &rig.hv.scaler);
+        measurer::follow(rig.caller(BASE));
         rig.alarms()
     };
     let after_a_release = || {

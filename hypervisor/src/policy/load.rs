@@ -94,9 +94,7 @@ fn replace<P: Platform>(
     let accepted = || measure(hash.take().finalize().into());
     let labels = policy.system.policy.types();
     let table = (request.version, request.length as usize);
-    policy
-        .server
-        .load_noting(labels, table, copy, pause, accepted)
+    policy.server.load(labels, table, copy, pause, accepted)
 }
 
 /// Waits until no core has a decision or a permit from the old policy. A core takes a kick only

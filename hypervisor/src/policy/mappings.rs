@@ -7,7 +7,6 @@ use bartizan_havc::Label;
 
 use super::Caller;
 use crate::access::{Action, Permit};
-use crate::domain::Domain;
 use crate::ids::{DomainId, GuestAddr, bits};
 use crate::memory::tables::{Attributes, Error, Tables};
 use crate::platform::{Platform, Tlb};
@@ -18,7 +17,8 @@ const PIECE: u64 = 2 << 20;
 /// Something that a domain has mapped for as long as the policy allows.
 #[derive(Clone, Copy)]
 struct Share {
-    mapping: Mapping,
+    guest: u64,
+    host: Span,
     attributes: Attributes,
     need: Need,
 }
@@ -33,17 +33,9 @@ enum Need {
 }
 
 impl Share {
-    fn new(guest: u64, host: Span, attributes: Attributes, need: Need) -> Self {
-        Self {
-            mapping: Mapping { guest, host },
-            attributes,
-            need,
-        }
-    }
-
     fn pieces(self) -> impl Iterator<Item = (u64, Span)> {
-        let guest = self.mapping.guest_span();
-        let host = self.mapping.host.start;
+        let guest = Span::new(self.guest, self.host.size);
+        let host = self.host.start;
         (guest.start / PIECE..guest.end().div_ceil(PIECE)).map(move |index| {
             let start = guest.start.max(index * PIECE);
             let end = guest.end().min((index + 1) * PIECE);
@@ -61,15 +53,12 @@ impl Share {
         }
     }
 
-    /// Maps it for `domain`, or takes it away if there is no `permit`. The caller is the one
-    /// core that loads a policy, so no pause can outdate the permit.
-    fn follow<P: Platform>(
-        self,
-        permit: Option<Permit<Action>>,
-        domain: &Domain<P>,
-        mut pause: impl FnMut(),
-    ) {
-        if permit.is_some() == domain.stage2.lock().lookup(self.mapping.guest).is_some() {
+    /// Maps it for `caller` if that is allowed, or else takes it away. This is the one core that
+    /// loads a policy, so no pause can outdate the permit.
+    fn follow<P: Platform>(self, caller: Caller<P>, mut pause: impl FnMut()) {
+        let domain = caller.domain;
+        let permit = self.permit(caller);
+        if permit.is_some() == domain.stage2.lock().lookup(self.guest).is_some() {
             return;
         }
         for (guest, host) in self.pieces() {
@@ -88,72 +77,51 @@ impl Share {
     }
 }
 
-/// All that some policy could give domain `id`.
-fn shares(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item = Share> {
-    devices(system, id, emulated)
-        .chain(watched_memory(system, id))
-        .chain(channels(system, id))
-        .chain(exposed_stores(system, id))
-}
-
-fn devices(system: &System, id: DomainId, emulated: bool) -> impl Iterator<Item = Share> {
+/// Passes `each` all that some policy could give domain `id`.
+fn shares(system: &System, id: DomainId, emulated: bool, each: &mut dyn FnMut(Share)) {
     let config = &system.domains[id.index()];
-    let labelled = config.devices.iter().zip(system.policy.devices[id.index()]);
-    labelled.filter_map(move |(device, labels)| {
-        let is_fitted = config
-            .fitted_devices(emulated)
-            .any(|fitted| fitted.host == device.host);
-        let need = Need::Devices(labels);
-        is_fitted.then(|| Share::new(device.guest, device.host, Attributes::GUEST_DEVICE, need))
-    })
-}
-
-fn watched_memory(system: &System, id: DomainId) -> impl Iterator<Item = Share> {
-    let config = &system.domains[id.index()];
-    let watched = system.domains.get(config.watch as usize);
-    let watched = watched.filter(|_| config.flags & flag::READS_MEMORY != 0);
-    let need = Need::Action(Action::ReadMemory, config.watch);
-    let banks = watched.into_iter().flat_map(|watched| watched.ram.iter());
-    banks.map(move |bank| {
-        Share::new(
-            WATCH_WINDOW + bank.guest,
-            bank.host,
-            Attributes::GUEST_READ_ONLY,
+    let mut share = |guest, host, attributes, need| {
+        each(Share {
+            guest,
+            host,
+            attributes,
             need,
-        )
-    })
-}
-
-/// An end writes its own half, and only reads the other.
-fn channels(system: &System, id: DomainId) -> impl Iterator<Item = Share> {
-    let halves = system
-        .channels
-        .iter()
-        .zip(0..)
-        .filter_map(move |(channel, index)| {
-            let end = channel.end_of(id.index())?;
-            let guest = channel.ends[end].guest;
-            let own = channel.half(end);
-            let other = channel.half(1 - end);
+        })
+    };
+    for (index, device) in config.devices.iter().enumerate() {
+        if emulated || config.stand_ins & 1 << index == 0 {
+            let need = Need::Devices(system.policy.devices[id.index()][index]);
+            share(device.guest, device.host, Attributes::GUEST_DEVICE, need);
+        }
+    }
+    // An end writes its own half, and only reads the other.
+    for (index, channel) in system.channels.iter().enumerate() {
+        if let Some(end) = channel.end_of(id.index())
+            && let guest @ 1.. = channel.ends[end].guest
+        {
+            let [own, other] = [end, 1 - end].map(|end| channel.half(end));
             let need = Need::Action(Action::UseChannel(index), channel.ends[1 - end].domain);
-            (guest != 0).then_some([
-                Share::new(guest, own, Attributes::GUEST_DATA, need),
-                Share::new(guest + own.size, other, Attributes::GUEST_READ_ONLY, need),
-            ])
-        });
-    halves.flatten()
-}
-
-fn exposed_stores(system: &System, id: DomainId) -> impl Iterator<Item = Share> {
-    let is_base = system.domains[id.index()].role == role::BASE;
-    let domains = system.domains.iter().zip(0..);
-    let exposed =
-        domains.filter(move |(paged, _)| is_base && paged.flags & flag::EXPOSE_STORE != 0);
-    exposed.flat_map(|(paged, index)| {
-        let need = Need::Action(Action::MapStore, index);
-        let banks = paged.ram.iter().map(|bank| bank.host);
-        banks.map(move |host| Share::new(host.start, host, Attributes::GUEST_DATA, need))
-    })
+            share(guest, own, Attributes::GUEST_DATA, need);
+            share(guest + own.size, other, Attributes::GUEST_READ_ONLY, need);
+        }
+    }
+    for (other, index) in system.domains.iter().zip(0..) {
+        for &Mapping { guest, host } in other.ram.iter() {
+            if config.watch == index && config.flags & flag::READS_MEMORY != 0 {
+                let need = Need::Action(Action::ReadMemory, index);
+                share(
+                    WATCH_WINDOW + guest,
+                    host,
+                    Attributes::GUEST_READ_ONLY,
+                    need,
+                );
+            }
+            if config.role == role::BASE && other.flags & flag::EXPOSE_STORE != 0 {
+                let need = Need::Action(Action::MapStore, index);
+                share(host.start, host, Attributes::GUEST_DATA, need);
+            }
+        }
+    }
 }
 
 /// Makes the tables for all of them at boot, so that no policy can find the pool empty. It leaves
@@ -164,32 +132,30 @@ pub fn reserve_tables(
     emulated: bool,
     stage2: &mut Tables,
 ) -> Result<(), Error> {
-    for share in shares(system, id, emulated) {
-        for (guest, host) in share.pieces() {
+    let mut result = Ok(());
+    shares(system, id, emulated, &mut |share| {
+        result = result.and(share.pieces().try_for_each(|(guest, host)| {
             stage2.map(guest, host, share.attributes)?;
-            stage2.change(Span::new(guest, host.size), None, drop)?;
-        }
-    }
-    Ok(())
+            stage2.change(Span::new(guest, host.size), None, drop)
+        }));
+    });
+    result
 }
 
 /// Maps what the policy in force allows `caller`, and takes away the rest. One core does so at a time.
 pub fn follow_policy<P: Platform>(caller: Caller<P>, mut pause: impl FnMut()) {
-    for share in shares(
-        caller.policy.system,
-        caller.domain.id,
-        caller.policy.is_emulated,
-    ) {
-        share.follow(share.permit(caller), caller.domain, &mut pause);
-    }
+    let Caller { domain, policy } = caller;
+    shares(policy.system, domain.id, policy.is_emulated, &mut |share| {
+        share.follow(caller, &mut pause)
+    });
 }
 
 /// Whether a policy could give `caller` something at `address`.
 pub fn could_map<P: Platform>(caller: Caller<P>, address: GuestAddr) -> bool {
-    let mut shares = shares(
-        caller.policy.system,
-        caller.domain.id,
-        caller.policy.is_emulated,
-    );
-    shares.any(|share| share.mapping.guest_span().contains(Span::new(address.0, 1)))
+    let Caller { domain, policy } = caller;
+    let mut found = false;
+    shares(policy.system, domain.id, policy.is_emulated, &mut |share| {
+        found |= Span::new(share.guest, share.host.size).contains(Span::new(address.0, 1))
+    });
+    found
 }

@@ -72,7 +72,8 @@ impl<P: Platform> Policy<P> {
         let server = Server::new(banks);
         let table = image.file(settings.table)?;
         let copy = |at, into: &mut [u8]| into.copy_from_slice(&table[at..][..into.len()]);
-        let loaded = server.load(settings.types(), settings.version, table.len(), copy, || ());
+        let first = (settings.version, table.len());
+        let loaded = server.load(settings.types(), first, copy, || (), || ());
         loaded.ok()?;
         for cache in &storage.caches {
             let empty = Cache::new(settings.cache_entries as usize)?;

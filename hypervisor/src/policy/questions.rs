@@ -2,41 +2,15 @@
 //! for them. An answer always comes from the policy that numbered the question.
 
 use bartizan_abi::control::Refusal;
-use bartizan_abi::policy::{Answer, Names, Question, Status, operation};
+use bartizan_abi::policy::{Answer, Names, Question, Status};
 use bartizan_havc::{Cache, Class, Label, Name, Permission, Type};
-use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Caller, Policy};
 use crate::access::{Event, Permit, may};
 use crate::platform::Platform;
 
-/// Carries out one of the control requests of [`operation`], and passes its data to `reply`.
-#[inline(never)]
-pub fn answer<P: Platform, R>(
-    caller: Caller<P>,
-    operation: u16,
-    body: &[u8],
-    reply: impl FnOnce(&[u8]) -> R,
-) -> Result<R, Refusal> {
-    match operation {
-        operation::STATUS => {
-            let permit = caller.may(may::ReadCounters).ok_or(Refusal::Denied)?;
-            Ok(reply(status(caller.policy, permit).as_bytes()))
-        }
-        operation::RESOLVE => {
-            let names = Names::ref_from_bytes(body).or(Err(Refusal::Malformed))?;
-            Ok(reply(resolve(caller, names)?.as_bytes()))
-        }
-        operation::DECIDE => {
-            let question = Question::read_from_bytes(body).or(Err(Refusal::Malformed))?;
-            Ok(reply(decide(caller, question)?.as_bytes()))
-        }
-        _ => Err(Refusal::Unsupported),
-    }
-}
-
-/// [`STATUS`](operation::STATUS).
-fn status<P: Platform>(policy: &Policy<P>, _: Permit<may::ReadCounters>) -> Status {
+/// [`STATUS`](bartizan_abi::policy::operation::STATUS).
+pub fn status<P: Platform>(policy: &Policy<P>, _: Permit<may::ReadCounters>) -> Status {
     let counters = policy.caches.map(Cache::counters);
     Status {
         version: policy.server.version().unwrap_or(0),
@@ -46,9 +20,10 @@ fn status<P: Platform>(policy: &Policy<P>, _: Permit<may::ReadCounters>) -> Stat
     }
 }
 
-/// [`RESOLVE`](operation::RESOLVE). A domain that may not ask about the class
+/// [`RESOLVE`](bartizan_abi::policy::operation::RESOLVE). A domain that may not ask about the class
 /// learns nothing of the other names.
-pub(super) fn resolve<P: Platform>(caller: Caller<P>, names: &Names) -> Result<Question, Refusal> {
+#[inline(never)]
+pub fn resolve<P: Platform>(caller: Caller<P>, names: &Names) -> Result<Question, Refusal> {
     let policy = caller.policy;
     let (class, sequence, rest) = policy.server.with_table(|table, sequence| {
         let class = table.find_class(&Name(names.class));
@@ -71,11 +46,9 @@ pub(super) fn resolve<P: Platform>(caller: Caller<P>, names: &Names) -> Result<Q
     })
 }
 
-/// [`DECIDE`](operation::DECIDE).
-pub(super) fn decide<P: Platform>(
-    caller: Caller<P>,
-    question: Question,
-) -> Result<Answer, Refusal> {
+/// [`DECIDE`](bartizan_abi::policy::operation::DECIDE).
+#[inline(never)]
+pub fn decide<P: Platform>(caller: Caller<P>, question: Question) -> Result<Answer, Refusal> {
     let policy = caller.policy;
     let class = Class(question.class);
     let source = Label::of(Type(question.source));

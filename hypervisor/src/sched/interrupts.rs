@@ -91,8 +91,6 @@ impl<P: Platform> Core<P> {
 
     #[inline(never)]
     fn wake_due_monitors(&mut self, now: u64) {
-        self.evicted |= self
-            .monitors
-            .wake_due(&self.hv.policy, &self.hv.scaler, now);
+        self.evicted |= self.monitors.wake_due(&self.hv.policy, now);
     }
 }

@@ -203,7 +203,7 @@ impl<P: Platform> Core<P> {
 
         self.deadlines.slice_end = NEVER;
         self.monitors
-            .end_slice(hv.policy.caller(work.domain), &hv.scaler, &mut scaler);
+            .end_slice(hv.policy.caller(work.domain), &mut scaler);
         self.arm_timer();
         if scaler.owner(self.id).is_some() {
             return scaler;

@@ -10,8 +10,8 @@ use bartizan_domain_scaler::{NotScheduled, Wake};
 use heapless::Vec;
 
 use crate::access::may;
+use crate::domain::Domain;
 use crate::domain::cores::Cores;
-use crate::domain::{Domain, SharedScaler};
 use crate::ids::{CoreId, CoreSet};
 use crate::platform::gic::{Controller, Priority};
 use crate::platform::{Clock, NEVER, Platform};
@@ -74,7 +74,7 @@ impl<P: Platform> ScheduledMonitors<P> {
 
     /// Undoes that, and sees to the next slice of a monitor that has left this core.
     #[inline(always)]
-    pub fn end_slice(&mut self, monitor: Caller<P>, scaler: &SharedScaler<P>, locked: &mut Cores) {
+    pub fn end_slice(&mut self, monitor: Caller<P>, locked: &mut Cores) {
         let signals = &monitor.domain.signals;
         if core::mem::take(&mut self.masks_irqs) {
             P::GIC.set_priority(self.core, MONITOR_TIMER, Priority::Guest);
@@ -85,7 +85,7 @@ impl<P: Platform> ScheduledMonitors<P> {
         let at = core::mem::take(&mut self.wake_at);
         if at == 0 {
             // This core is between work items, so it has none to be evicted from.
-            self.schedule(monitor, scaler, locked, P::Cpu::ticks());
+            self.schedule(monitor, locked, P::Cpu::ticks());
         } else {
             self.arm_wakeup(monitor.domain, at, true);
             signals.listen(P::GIC, self.core, true);
@@ -104,7 +104,7 @@ impl<P: Platform> ScheduledMonitors<P> {
     /// Finds a core for each monitor whose time has come or whose doorbell has rung. True if this
     /// core has to give up its work for one.
     #[inline(always)]
-    pub fn wake_due(&mut self, policy: &Policy<P>, scaler: &SharedScaler<P>, now: u64) -> bool {
+    pub fn wake_due(&mut self, policy: &Policy<P>, now: u64) -> bool {
         let is_due = |w: &Wakeup<P>| w.at <= now || w.is_asleep && w.monitor.signals.are_waiting();
         let mut must_leave = false;
         while let Some(index) = self.wakeups.iter().position(is_due) {
@@ -113,29 +113,19 @@ impl<P: Platform> ScheduledMonitors<P> {
                 wakeup.monitor.signals.listen(P::GIC, self.core, false);
                 wakeup.monitor.signals.clear();
             }
-            must_leave |= self.schedule(
-                policy.caller(wakeup.monitor),
-                scaler,
-                &mut scaler.lock(),
-                now,
-            );
+            let monitor = policy.caller(wakeup.monitor);
+            must_leave |= self.schedule(monitor, &mut monitor.domain.scaler.lock(), now);
         }
         must_leave
     }
 
     /// Asks the scaler for a core, or arms a wake-up to ask again. True as for [`Self::wake_due`].
-    fn schedule(
-        &mut self,
-        monitor: Caller<P>,
-        scaler: &SharedScaler<P>,
-        locked: &mut Cores,
-        now: u64,
-    ) -> bool {
+    fn schedule(&mut self, monitor: Caller<P>, locked: &mut Cores, now: u64) -> bool {
         let may_borrow = |base| monitor.check(may::Borrow, base);
         let grace = P::Cpu::ticks_in(GRACE);
         match locked.schedule(monitor.domain.id, now.saturating_sub(grace), may_borrow) {
             Ok(core) if core == self.core => return locked.must_leave(core),
-            Ok(core) => scaler.wake(Wake(CoreSet::only(core))),
+            Ok(core) => monitor.domain.scaler.wake(Wake(CoreSet::only(core))),
             Err(NotScheduled::Later) => {
                 self.arm_wakeup(monitor.domain, now + P::Cpu::ticks_per_millisecond(), false);
             }

@@ -7,7 +7,7 @@ use bartizan_abi::image::flag;
 
 use super::console::Console;
 use super::stress::Stress;
-use crate::domain::{Alarm, Domain};
+use crate::domain::Domain;
 use crate::ids::CoreSet;
 use crate::ipc::doorbell;
 use crate::platform::gic::{Controller, Priority};
@@ -146,9 +146,7 @@ impl<P: Platform> Service<P> {
             Task::Input => self.console.input(),
             Task::BlockedDma => self.report_blocked_dma(),
             Task::Watchdog => hv.firmware.has_watchdog.then(|| self.ping_cores()),
-            Task::Stress => {
-                P::STRESS_PERIOD.inspect(|_| self.stress.disturb(hv.domains, &hv.scaler))
-            }
+            Task::Stress => P::STRESS_PERIOD.inspect(|_| self.stress.disturb(hv.domains)),
             Task::Audit => hv.policy.audit.counts_wait().then(|| {
                 hv.policy.audit.show_counts(hv.domains);
                 AUDIT_PERIOD
@@ -176,15 +174,11 @@ impl<P: Platform> Service<P> {
         let blocked = smmu.take_blocked();
         P::GIC.set_enabled(self.hv.service.id, smmu.event_intid(), blocked.is_none());
         let (stream, address) = blocked?;
-        let alarm = Alarm {
-            source: AlarmSource::Dma,
-            address,
-            pc: 0,
-        };
         let name = owner.config.name();
         let at = address.0;
         let line = format_args!("blocked DMA of {name}: stream {stream:#x}, address {at:#x}");
-        doorbell::report(self.hv.policy.caller(owner), alarm, line);
+        owner.log(line);
+        doorbell::raise_alarm(self.hv.policy.caller(owner), AlarmSource::Dma, address, 0);
         Some(DMA_PERIOD)
     }
 }

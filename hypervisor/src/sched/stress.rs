@@ -3,7 +3,7 @@
 
 use bartizan_abi::image::{self, Mapping, PAGE, Span};
 
-use crate::domain::{Domain, Domains, SharedScaler};
+use crate::domain::{Domain, Domains};
 use crate::memory::tables::Attributes;
 use crate::platform::{Platform, Processor, Tlb};
 
@@ -20,10 +20,10 @@ pub struct Stress {
 
 impl Stress {
     /// Rotates each domain's cores, and takes some of its RAM through every state and back.
-    pub fn disturb<P: Platform>(&mut self, domains: &Domains<P>, scaler: &SharedScaler<P>) {
+    pub fn disturb<P: Platform>(&mut self, domains: &Domains<P>) {
         for domain in domains.iter() {
-            let wake = scaler.lock().rotate(domain.id);
-            scaler.wake(wake);
+            let wake = domain.scaler.lock().rotate(domain.id);
+            domain.scaler.wake(wake);
             // The pager disturbs its own domains enough.
             if let Some(bank) = domain
                 .config

@@ -8,6 +8,7 @@ use core::fmt;
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::reset;
+use bartizan_abi::image::flag;
 use bartizan_abi::measure::name;
 use bartizan_domain_scaler::Halt;
 use bartizan_secure_pager::Page;
@@ -19,7 +20,8 @@ use super::{Vcpu, hints, ports, uart};
 use crate::domain::Domain;
 use crate::hypercall::{self, Next};
 use crate::ids::GuestAddr;
-use crate::lifecycle::{self, Fault};
+use crate::ipc::doorbell;
+use crate::lifecycle;
 use crate::measure::measurer;
 use crate::memory::PhysicalMemory;
 use crate::pager::{self, Failure};
@@ -219,22 +221,17 @@ impl<P: Platform> Vcpu<'_, P> {
             Next::Resume => {}
             Next::Standby => self.standby(),
             Next::TurnOff => return Err(Leave::Off),
-            Next::Halt(halt) => return Err(self.halt(halt)),
+            Next::Halt(halt) => return Err(self.halt(halt, reset::REQUESTED)),
             Next::Sleep(until) => self.core.sleep_monitor(self.domain, until)?,
             Next::LoadPolicy(request) => self.load_policy(request)?,
         }
         Ok(())
     }
 
+    /// `cause` is one of [`reset`].
     #[cold]
-    fn halt(&self, halt: Halt) -> Leave {
-        lifecycle::begin_halt(
-            self.caller(),
-            &self.core.hv.scaler,
-            self.core.id,
-            halt,
-            reset::REQUESTED,
-        );
+    fn halt(&self, halt: Halt, cause: u8) -> Leave {
+        lifecycle::begin_halt(self.caller(), self.core.id, halt, cause);
         Leave::Evicted
     }
 
@@ -274,7 +271,7 @@ impl<P: Platform> Vcpu<'_, P> {
                 match question.and_then(|at| hv.measurements.answer(self.caller(), at)) {
                     Some(()) => self.context.skip(syndrome),
                     // Linux has found another use for the page, and makes its store again.
-                    None => measurer::lose(self.caller(), &hv.scaler),
+                    None => measurer::lose(self.caller()),
                 }
                 Ok(())
             }
@@ -316,15 +313,20 @@ impl<P: Platform> Vcpu<'_, P> {
         self.fault(format_args!("bus error"), GuestAddr(0))
     }
 
+    /// Tells the console and the domain's monitors about a fault, and stops or restarts the domain.
     #[cold]
     fn fault(&self, cause: fmt::Arguments, address: GuestAddr) -> Leave {
-        let fault = Fault {
-            vcpu: self.id,
-            pc: self.context.pc(),
-            address,
-            cause,
-        };
-        lifecycle::fault(self.caller(), &self.core.hv.scaler, self.core.id, fault);
-        Leave::Evicted
+        let config = self.domain.config;
+        let pc = self.context.pc();
+        self.domain.log(format_args!(
+            "fault in {} on core {}: {cause}, address {:#x}, pc {pc:#x}",
+            config.name(),
+            self.id.index(),
+            address.0,
+        ));
+        doorbell::raise_alarm(self.caller(), AlarmSource::Fault, address, pc);
+        let restarts = config.flags & flag::RESTART_ON_FAULT != 0;
+        let halt = if restarts { Halt::Restart } else { Halt::Stop };
+        self.halt(halt, reset::FAULT)
     }
 }

@@ -35,7 +35,7 @@ pub fn write<P: Platform>(
         .ports
         .lock()
         .write(&domain.ram(), name, offset, value);
-    measurer::follow(hv.policy.caller(domain), &hv.scaler);
+    measurer::follow(hv.policy.caller(domain));
     for number in bits(stirred) {
         serve(hv, domain, number);
     }

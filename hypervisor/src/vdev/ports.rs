@@ -15,7 +15,8 @@ use bartizan_abi::image::{MAX_CHANNELS, MAX_DOMAINS, MAX_MONITORS, MAX_NAME, Sys
 use bartizan_virtio::console::{self, CONTROL_RECEIVE, CONTROL_TRANSMIT, Control, event};
 use bartizan_virtio::console::{port_of, queue_count, receive_queue, transmit_queue};
 use bartizan_virtio::mmio::{Event, Identity, Transport};
-use bartizan_virtio::{Broken, DriverMemory, queue};
+use bartizan_virtio::queue::{self, Queue, Work};
+use bartizan_virtio::{Broken, DriverMemory};
 use heapless::Vec;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -184,12 +185,12 @@ impl Ports {
 
     /// Whether the domain has written something to `port` that has not been taken.
     pub fn has_output(&mut self, ram: &impl DriverMemory, port: usize) -> bool {
-        self.transport.has_buffer(ram, transmit_queue(port))
+        self.output(port, |queue| queue.has_buffer(ram))
     }
 
     /// Whether the domain can be sent something on `port`.
     pub fn has_input_room(&mut self, ram: &impl DriverMemory, port: usize) -> bool {
-        self.is_open(port) && self.transport.has_buffer(ram, receive_queue(port))
+        self.input(port, |queue| queue.has_buffer(ram))
     }
 
     /// Takes the domain's next message, and returns its length.
@@ -200,7 +201,7 @@ impl Ports {
         into: &mut [u8],
     ) -> Result<usize, Error> {
         self.check_unbroken(port)?;
-        match self.transport.pop(ram, transmit_queue(port), into) {
+        match self.output(port, |queue| queue.pop(ram, into)) {
             Some(length) if length <= into.len() => Ok(length),
             Some(_) => Err(Error::Invalid),
             None => Err(Error::Again),
@@ -215,21 +216,32 @@ impl Ports {
         message: &[u8],
     ) -> Result<(), Error> {
         self.check_unbroken(port)?;
-        let sent =
-            self.is_open(port) && self.transport.push_whole(ram, receive_queue(port), message);
+        let sent = self.input(port, |queue| queue.push_whole(ram, message));
         sent.then_some(()).ok_or(Error::Again)
     }
 
     /// Takes some of what the domain has written, and returns how much.
     pub fn read_stream(&mut self, ram: &impl DriverMemory, port: usize, into: &mut [u8]) -> usize {
-        self.transport.pop_some(ram, transmit_queue(port), into)
+        self.output(port, |queue| queue.pop_some(ram, into))
     }
 
     /// Gives the domain some of `bytes`, and returns how many.
     pub fn write_stream(&mut self, ram: &impl DriverMemory, port: usize, bytes: &[u8]) -> usize {
-        self.transport
-            .push(ram, receive_queue(port), bytes)
+        self.input(port, |queue| queue.push(ram, bytes))
             .unwrap_or(0)
+    }
+
+    /// Works on the queue of what the domain writes to `port`.
+    fn output<T: Default>(&mut self, port: usize, work: impl Work<T>) -> T {
+        self.transport.with_queue(transmit_queue(port), work)
+    }
+
+    /// Works on the queue of what it reads there, unless the driver would throw that away.
+    fn input<T: Default>(&mut self, port: usize, work: impl Work<T>) -> T {
+        match self.is_open(port) {
+            true => self.transport.with_queue(receive_queue(port), work),
+            false => T::default(),
+        }
     }
 
     fn bit(&self, port: usize) -> u64 {
@@ -241,7 +253,8 @@ impl Ports {
         for _ in 0..queue::MAX_SIZE {
             let mut request = Control::new_zeroed();
             let bytes = request.as_mut_bytes();
-            if self.transport.pop(ram, CONTROL_TRANSMIT, bytes).is_none() {
+            let pop = |queue: &mut Queue| queue.pop(ram, bytes);
+            if self.transport.with_queue(CONTROL_TRANSMIT, pop).is_none() {
                 break;
             }
             let port = self.bit(request.port as usize);
@@ -286,7 +299,8 @@ impl Ports {
                     .copied()
                     .chain(name.into_iter().flat_map(str::bytes));
                 let message: Vec<u8, { 2 * MAX_NAME }> = bytes.take(2 * MAX_NAME).collect();
-                if !self.transport.push_whole(ram, CONTROL_RECEIVE, &message) {
+                let push = |queue: &mut Queue| queue.push_whole(ram, &message);
+                if !self.transport.with_queue(CONTROL_RECEIVE, push) {
                     return;
                 }
                 self.owed[kind] &= !(1 << port);

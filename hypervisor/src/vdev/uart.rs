@@ -18,7 +18,8 @@ const SETTINGS: [(usize, u32, u32); 7] = [
     (DMACR, 0x7, 0),
 ];
 
-/// One domain's UART.
+/// One domain's UART. It is [reset](Self::reset) before each boot, the first included.
+#[derive(Default)]
 pub struct Uart {
     settings: [u32; SETTINGS.len()],
     unmasked: u32,
@@ -35,21 +36,6 @@ pub struct Uart {
     pub attached: bool,
 }
 
-impl Default for Uart {
-    fn default() -> Self {
-        Self {
-            settings: SETTINGS.map(|(_, _, reset)| reset),
-            unmasked: 0,
-            sent: false,
-            blocked: false,
-            input: Deque::new(),
-            history: Deque::new(),
-            written: 0,
-            attached: false,
-        }
-    }
-}
-
 fn setting(offset: usize) -> Option<usize> {
     SETTINGS.iter().position(|setting| setting.0 == offset)
 }
@@ -61,14 +47,11 @@ fn bits_if(condition: bool, bits: u32) -> u32 {
 impl Uart {
     /// Returns to its state at power-on, as far as the guest can tell.
     pub fn reset(&mut self) {
-        let history = core::mem::take(&mut self.history);
-        let attached = self.attached;
-        *self = Self {
-            history,
-            written: self.written,
-            attached,
-            ..Self::default()
-        };
+        self.settings = SETTINGS.map(|(_, _, reset)| reset);
+        self.unmasked = 0;
+        self.sent = false;
+        self.blocked = false;
+        self.input.clear();
     }
 
     /// Reads a register.

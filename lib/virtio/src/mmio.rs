@@ -5,8 +5,8 @@
 //! [`NEEDS_RESET`](status::NEEDS_RESET), and nothing moves in any queue until the driver resets it.
 //! The driver's choice of features is ignored, so a device has to offer only those that it can assume.
 
-use crate::queue::{MAX_SIZE, Queue};
-use crate::{Broken, DriverMemory};
+use crate::Broken;
+use crate::queue::{MAX_SIZE, Queue, Work};
 
 /// The offsets of the 32-bit registers. An address takes two, with its low half first.
 #[expect(missing_docs, reason = "the names are virtio's")]
@@ -100,11 +100,6 @@ impl<const N: usize> Transport<N> {
         }
     }
 
-    /// Forgets all that the driver did.
-    pub fn reset(&mut self) {
-        *self = Self::new(self.identity, self.queue_count);
-    }
-
     /// The level of the interrupt line.
     pub fn interrupt(&self) -> bool {
         self.interrupts != 0
@@ -141,7 +136,7 @@ impl<const N: usize> Transport<N> {
             register::QUEUE_NOTIFY => return Some(Event::Notify(value as usize)),
             register::INTERRUPT_ACK => self.interrupts &= !value,
             register::STATUS if value == 0 => {
-                self.reset();
+                *self = Self::new(self.identity, self.queue_count);
                 return Some(Event::Reset);
             }
             register::STATUS => self.status = value & 0xFF | self.status & status::NEEDS_RESET,
@@ -150,62 +145,23 @@ impl<const N: usize> Transport<N> {
         None
     }
 
-    /// Whether the driver has offered a buffer in `queue`.
-    pub fn has_buffer(&mut self, memory: &impl DriverMemory, queue: usize) -> bool {
-        self.unless_broken(|this| this.queues[queue].has_buffer(memory))
-    }
-
-    /// Takes the driver's next buffer, and returns its whole length. What fits is in `into`.
-    pub fn pop(
-        &mut self,
-        memory: &impl DriverMemory,
-        queue: usize,
-        into: &mut [u8],
-    ) -> Option<usize> {
-        self.unless_broken(|this| this.queues[queue].pop(memory, into))
-            .inspect(|_| self.interrupts |= USED_BUFFER)
-    }
-
-    /// Takes as much of the driver's next buffer as fits, and returns how much that was. The rest
-    /// stays for the next call.
-    pub fn pop_some(&mut self, memory: &impl DriverMemory, queue: usize, into: &mut [u8]) -> usize {
-        self.unless_broken(|this| {
-            // Empty buffers are passed over, so that none holds up those behind it.
-            for _ in 0..MAX_SIZE {
-                let (count, finished) = this.queues[queue].pop_some(memory, into)?;
-                if finished {
-                    this.interrupts |= USED_BUFFER;
-                }
-                if count != 0 || !finished {
-                    return Ok(count);
-                }
-            }
-            Ok(0)
-        })
-    }
-
-    /// Puts as much of `bytes` as fits in the driver's next buffer, if there is one, and returns how
-    /// much that was.
-    pub fn push(
-        &mut self,
-        memory: &impl DriverMemory,
-        queue: usize,
-        bytes: &[u8],
-    ) -> Option<usize> {
-        self.unless_broken(|this| this.queues[queue].push(memory, bytes))
-            .inspect(|_| self.interrupts |= USED_BUFFER)
-    }
-
-    /// Puts all of `message` in the driver's next buffer, and says whether it did. A buffer that is
-    /// too small breaks the queue.
-    pub fn push_whole(&mut self, memory: &impl DriverMemory, queue: usize, message: &[u8]) -> bool {
-        let Some(written) = self.push(memory, queue, message) else {
-            return false;
-        };
-        if written < message.len() {
-            self.demand_reset();
+    /// Does `work` on a queue, and interrupts if that gives a buffer back. If the queues are broken,
+    /// or it finds them so, the result is that of an empty queue.
+    pub fn with_queue<T: Default>(&mut self, queue: usize, work: impl Work<T>) -> T {
+        if self.status & status::NEEDS_RESET != 0 {
+            return T::default();
         }
-        written == message.len()
+        let queue = &mut self.queues[queue];
+        let done = queue.done;
+        let result = work(queue);
+        if queue.done != done {
+            self.interrupts |= USED_BUFFER;
+        }
+        result.unwrap_or_else(|Broken| {
+            self.status |= status::NEEDS_RESET;
+            self.interrupts |= CONFIGURATION_CHANGE;
+            T::default()
+        })
     }
 
     fn configure_queue(&mut self, offset: usize, value: u32) {
@@ -225,25 +181,5 @@ impl<const N: usize> Transport<N> {
             (_, register::QUEUE_USED) => set_half(&mut queue.used),
             _ => {}
         }
-    }
-
-    /// Does `work` on the queues. If they are broken, or it finds them so, the result is that of an
-    /// empty queue.
-    fn unless_broken<T: Default>(
-        &mut self,
-        work: impl FnOnce(&mut Self) -> Result<T, Broken>,
-    ) -> T {
-        if self.status & status::NEEDS_RESET != 0 {
-            return T::default();
-        }
-        work(self).unwrap_or_else(|Broken| {
-            self.demand_reset();
-            T::default()
-        })
-    }
-
-    fn demand_reset(&mut self) {
-        self.status |= status::NEEDS_RESET;
-        self.interrupts |= CONFIGURATION_CHANGE;
     }
 }

@@ -43,17 +43,21 @@ pub struct Descriptor {
 
 /// One queue, as the driver has set it up.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Queue {
-    pub size: u16,
-    pub ready: bool,
-    pub descriptors: u64,
-    pub available: u64,
-    pub used: u64,
+pub struct Queue {
+    pub(crate) size: u16,
+    pub(crate) ready: bool,
+    pub(crate) descriptors: u64,
+    pub(crate) available: u64,
+    pub(crate) used: u64,
     /// Buffers are returned in order, so one count serves both rings.
-    done: u16,
+    pub(crate) done: u16,
     /// How much of the next buffer a stream has taken.
     taken: usize,
 }
+
+/// Something to do with a queue, which may find it broken.
+pub trait Work<T>: FnOnce(&mut Queue) -> Result<T, Broken> {}
+impl<T, F: FnOnce(&mut Queue) -> Result<T, Broken>> Work<T> for F {}
 
 /// Copies a value out from `offset` bytes past `base`.
 fn get<T: FromBytes + IntoBytes>(
@@ -122,23 +126,29 @@ impl Queue {
         Ok(Some(chain.len()))
     }
 
-    /// Takes as much of the driver's next buffer as fits. Returns how much that was, and whether the
-    /// buffer is finished.
+    /// Takes as much of the driver's next buffer as fits, and returns how much that was. The rest
+    /// stays for the next call.
     pub fn pop_some(
         &mut self,
         memory: &impl DriverMemory,
         into: &mut [u8],
-    ) -> Result<(usize, bool), Broken> {
-        let Some(chain) = self.next(memory, 0)? else {
-            return Ok((0, false));
-        };
-        let count = chain.read(memory, self.taken, into)?;
-        self.taken += count;
-        let finished = self.taken >= chain.len();
-        if finished {
-            self.give_back(memory, &chain, 0)?;
+    ) -> Result<usize, Broken> {
+        // Empty buffers are passed over, so that none holds up those behind it.
+        for _ in 0..MAX_SIZE {
+            let Some(chain) = self.next(memory, 0)? else {
+                break;
+            };
+            let count = chain.read(memory, self.taken, into)?;
+            self.taken += count;
+            let is_finished = self.taken >= chain.len();
+            if is_finished {
+                self.give_back(memory, &chain, 0)?;
+            }
+            if count != 0 || !is_finished {
+                return Ok(count);
+            }
         }
-        Ok((count, finished))
+        Ok(0)
     }
 
     /// Puts as much of `bytes` as fits in the driver's next buffer, if there is one.
@@ -158,6 +168,19 @@ impl Queue {
         }
         self.give_back(memory, &chain, written)?;
         Ok(Some(written))
+    }
+
+    /// Puts all of `message` in the driver's next buffer, and says whether there was one. A buffer
+    /// that is too small breaks the queue.
+    pub fn push_whole(
+        &mut self,
+        memory: &impl DriverMemory,
+        message: &[u8],
+    ) -> Result<bool, Broken> {
+        match self.push(memory, message)? {
+            Some(written) if written < message.len() => Err(Broken),
+            written => Ok(written.is_some()),
+        }
     }
 
     /// Whether the driver has offered a buffer.

@@ -117,10 +117,16 @@ fn a_driver_finds_the_devices_identity_its_features_and_only_its_queues() {
 #[test]
 fn a_used_buffer_is_listed_with_its_length_and_interrupts_until_that_is_acknowledged() {
     let (mut device, ram) = set_up();
-    assert_eq!(device.push(&ram, 0, b"early"), None);
+    assert_eq!(
+        device.with_queue(0, |queue| queue.push(&ram, b"early")),
+        None
+    );
     assert!(!device.interrupt());
     ram.offer(BUFFER, 3, DESC_F_WRITE);
-    assert_eq!(device.push(&ram, 0, b"hello"), Some(3));
+    assert_eq!(
+        device.with_queue(0, |queue| queue.push(&ram, b"hello")),
+        Some(3)
+    );
     assert_eq!(&ram.get::<[u8; 4]>(BUFFER), b"hel\0");
     assert_eq!(ram.get::<u16>(USED + RING_INDEX), 1);
     assert_eq!(ram.get::<[u32; 2]>(USED + RING_ENTRIES), [0, 3]);
@@ -134,10 +140,13 @@ fn the_rings_indices_wrap() {
     let (mut device, ram) = set_up();
     for round in 0..=u32::from(u16::MAX) + 2 {
         ram.offer(BUFFER, round, 0);
-        assert_eq!(device.pop(&ram, 0, &mut []), Some(round as usize));
+        assert_eq!(
+            device.with_queue(0, |queue| queue.pop(&ram, &mut [])),
+            Some(round as usize)
+        );
     }
     assert_eq!(ram.get::<u16>(USED + RING_INDEX), 2);
-    assert!(!device.has_buffer(&ram, 0));
+    assert!(!device.with_queue(0, |queue| queue.has_buffer(&ram)));
 }
 
 #[test]
@@ -152,10 +161,13 @@ fn a_bad_descriptor_stops_the_device_until_it_is_reset() {
         let (mut device, ram) = set_up();
         ram.offer(address, 2, flags);
         ram.offer(BUFFER, 2, 0);
-        assert_eq!(device.pop(&ram, 0, &mut [0; 2]), None);
+        assert_eq!(
+            device.with_queue(0, |queue| queue.pop(&ram, &mut [0; 2])),
+            None
+        );
         assert_eq!(device.read(register::INTERRUPT_STATUS), 2);
         set(&mut device, register::STATUS, status::DRIVER_OK);
-        assert!(needs_reset(&device) && !device.has_buffer(&ram, 0));
+        assert!(needs_reset(&device) && !device.with_queue(0, |queue| queue.has_buffer(&ram)));
         assert_eq!(device.write(register::STATUS, 0), Some(Event::Reset));
         assert!(!needs_reset(&device) && !device.interrupt());
         assert_eq!(device.read(register::QUEUE_READY), 0);
@@ -176,7 +188,10 @@ fn a_queue_that_is_set_up_wrongly_is_broken_at_its_first_use() {
         let (mut device, ram) = set_up();
         set(&mut device, offset, value);
         ram.offer(BUFFER, 2, 0);
-        assert_eq!(device.pop(&ram, 0, &mut [0; 2]), None);
+        assert_eq!(
+            device.with_queue(0, |queue| queue.pop(&ram, &mut [0; 2])),
+            None
+        );
         assert!(needs_reset(&device), "{offset:#x} = {value:#x}");
     }
 }
@@ -187,7 +202,10 @@ fn a_wild_index_or_head_breaks_the_queue() {
         let (mut device, ram) = set_up();
         ram.offer(BUFFER, 2, 0);
         ram.write(AVAILABLE + place, value.as_bytes()).unwrap();
-        assert_eq!(device.pop(&ram, 0, &mut [0; 2]), None);
+        assert_eq!(
+            device.with_queue(0, |queue| queue.pop(&ram, &mut [0; 2])),
+            None
+        );
         assert!(needs_reset(&device));
     }
 }
@@ -195,9 +213,11 @@ fn a_wild_index_or_head_breaks_the_queue() {
 #[test]
 fn a_buffer_that_is_too_small_for_a_whole_message_breaks_the_queue() {
     let (mut device, ram) = set_up();
-    assert!(!device.push_whole(&ram, 0, b"four") && !needs_reset(&device));
+    assert!(
+        !device.with_queue(0, |queue| queue.push_whole(&ram, b"four")) && !needs_reset(&device)
+    );
     ram.offer(BUFFER, 4, DESC_F_WRITE);
-    assert!(device.push_whole(&ram, 0, b"four"));
+    assert!(device.with_queue(0, |queue| queue.push_whole(&ram, b"four")));
     ram.offer(BUFFER, 3, DESC_F_WRITE);
-    assert!(!device.push_whole(&ram, 0, b"four") && needs_reset(&device));
+    assert!(!device.with_queue(0, |queue| queue.push_whole(&ram, b"four")) && needs_reset(&device));
 }

@@ -13,7 +13,7 @@ use bartizan_attestation::{AllowList, ima};
 use bartizan_havc::compile::Policy;
 use bartizan_havc::{Class, Table, Type};
 use bartizan_hypervisor::config::firmware::Firmware;
-use bartizan_hypervisor::config::validate::{all_memory, validate};
+use bartizan_hypervisor::config::validate::{memory, validate};
 use bartizan_hypervisor::testing::watched_system;
 use bartizan_kernel_map::image::Image;
 use bartizan_kernel_map::types::Types;
@@ -37,7 +37,8 @@ pub fn boot_image(input: &[u8]) {
     match validate(&system, image, &firmware) {
         Ok(_) => {
             let spans = Vec::from_iter(
-                all_memory(&system)
+                memory(&system)
+                    .map(|(_, span)| span)
                     .chain([image])
                     .filter(|span| span.size > 0),
             );

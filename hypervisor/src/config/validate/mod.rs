@@ -4,6 +4,7 @@
 //! the way, and are the ones that isolation and EL2's own memory safety rest on.
 
 use core::fmt;
+use core::iter::zip;
 
 use bartizan_abi::image::{
     Channel, Domain, MAGIC, MAX_CORES, MAX_IDENTITY, MAX_MONITORS, Mapping, PAGE, Span, System,
@@ -39,12 +40,8 @@ impl fmt::Display for InvalidSystem<'_> {
         match self {
             Self::Damaged => f.write_str("the boot image is damaged"),
             Self::NoMemory(name, span) => {
-                let start = span.start;
-                let end = span.end();
-                write!(
-                    f,
-                    "{name} needs RAM from {start:#x} to {end:#x}, which this board lacks"
-                )
+                write!(f, "{name} needs RAM from {:#x}", span.start)?;
+                write!(f, " to {:#x}, which this board lacks", span.end())
             }
             Self::Shared(name) => write!(f, "{name} overlaps another domain or the hypervisor"),
             Self::NoEntropy => f.write_str("neither the firmware nor the board gave a random seed"),
@@ -77,14 +74,9 @@ impl<'a> Validated<'a> {
     /// left out, since the hypervisor holds references to those.
     pub fn domain(self, id: DomainId) -> Extent<'a> {
         let domain = &self.system.domains[id.index()];
-        let pool = if domain.is_paged() {
-            domain.local().pool
-        } else {
-            Span::new(0, 0)
-        };
         Extent {
             banks: &domain.ram,
-            others: [domain.sandbox.downloads, pool],
+            others: [domain.sandbox.downloads, domain.local().pool],
         }
     }
 
@@ -128,97 +120,75 @@ pub fn validate<'a>(
     image: Span,
     firmware: &Firmware,
 ) -> Result<Validated<'a>, InvalidSystem<'a>> {
-    let sound = system.magic == MAGIC
-        && system.version == VERSION
-        && system.cores as usize <= MAX_CORES
-        && system.service_core < system.cores
-        && system
-            .domains
-            .iter()
-            .filter(|d| d.role == role::MONITOR)
-            .count()
-            <= MAX_MONITORS
-        && system
-            .channels
-            .iter()
-            .all(|channel| is_sound_channel(system, channel))
-        && system
-            .domains
-            .iter()
-            .all(|domain| is_sound(system, domain, image));
-    if !sound {
+    if !is_sound(system, image) {
         return Err(InvalidSystem::Damaged);
     }
-    let require = |name, span| {
-        if firmware.memory.iter().any(|bank| bank.contains(span)) {
-            Ok(())
-        } else {
-            Err(InvalidSystem::NoMemory(name, span))
+    let ram = || core::iter::once(("the boot image", image)).chain(memory(system));
+    for (index, (name, span)) in ram().enumerate() {
+        let earlier = ram().take(index).map(|(_, earlier)| earlier);
+        let mut others = earlier.chain(system.domains.iter().flat_map(devices));
+        if !firmware.memory.iter().any(|bank| bank.contains(span)) {
+            return Err(InvalidSystem::NoMemory(name, span));
         }
-    };
-    require("the boot image", image)?;
-
+        if others.any(|other| other.overlaps(span)) {
+            return Err(InvalidSystem::Shared(name));
+        }
+    }
     for (index, domain) in system.domains.iter().enumerate() {
-        memory(domain).try_for_each(|span| require(domain.name(), span))?;
-        let earlier = &system.domains[..index];
-        if claims(domain).any(|span| span.overlaps(image))
-            || earlier.iter().any(|e| shares(e, domain))
-        {
+        if system.domains[..index].iter().any(|e| shares(e, domain)) {
             return Err(InvalidSystem::Shared(domain.name()));
         }
-        let needs_seed =
-            domain.is_paged() || domain.fills.iter().any(|fill| fill.kind == fill::SEED);
-        if needs_seed && firmware.entropy.len() < MIN_ENTROPY {
+        let has_seed = domain.fills.iter().any(|fill| fill.kind == fill::SEED);
+        if (has_seed || domain.is_paged()) && firmware.entropy.len() < MIN_ENTROPY {
             return Err(InvalidSystem::NoEntropy);
         }
         if domain.flags & flag::OWNS_SMMU_STREAMS != 0 && !firmware.has_smmu {
             return Err(InvalidSystem::NoSmmu(domain.name()));
         }
     }
-    for (index, (name, memory)) in common_memory(system).enumerate() {
-        require(name, memory)?;
-        let earlier = common_memory(system)
-            .take(index)
-            .map(|(_, earlier)| earlier);
-        let mut others = system
-            .domains
-            .iter()
-            .flat_map(claims)
-            .chain(earlier)
-            .chain([image]);
-        if others.any(|span| span.overlaps(memory)) {
-            return Err(InvalidSystem::Shared(name));
-        }
-    }
     Ok(Validated { system, image })
 }
 
-/// The RAM that EL2 writes.
-pub fn all_memory(system: &System) -> impl Iterator<Item = Span> {
-    let common = common_memory(system).map(|(_, memory)| memory);
-    system.domains.iter().flat_map(memory).chain(common)
+/// Each range of RAM that EL2 writes, with whose it is.
+pub fn memory(system: &System) -> impl Iterator<Item = (&str, Span)> {
+    let domains = system.domains.iter().flat_map(|domain| {
+        let name = domain.name();
+        let others = [domain.tables, domain.sandbox.downloads, domain.paging.local];
+        let spans = domain.ram.iter().map(|bank| bank.host).chain(others);
+        spans.map(move |span| (name, span))
+    });
+    let channels = system.channels.iter().map(|it| (it.name(), it.memory));
+    let own = [
+        ("the policy", system.policy.memory),
+        ("the measurements", system.measure.memory),
+    ];
+    let all = domains.chain(channels).chain(own);
+    all.filter(|(_, span)| span.size != 0)
 }
 
-/// The RAM that is no one domain's, with what it is for.
-fn common_memory(system: &System) -> impl Iterator<Item = (&str, Span)> {
-    let channels = system
-        .channels
-        .iter()
-        .map(|channel| (channel.name(), channel.memory));
-    let list = Some(("the measurements", system.measure.memory)).filter(|(_, list)| list.size != 0);
-    channels
-        .chain([("the policy", system.policy.memory)])
-        .chain(list)
+fn devices(domain: &Domain) -> impl Iterator<Item = Span> {
+    domain.devices.iter().map(|device| device.host)
 }
 
-fn memory(domain: &Domain) -> impl Iterator<Item = Span> {
-    let optional = [domain.sandbox.downloads, domain.paging.local].into_iter();
-    domain
-        .ram
-        .iter()
-        .map(|bank| bank.host)
-        .chain([domain.tables])
-        .chain(optional.filter(|span| span.size != 0))
+/// Whether two domains have a device, a core, an interrupt or the SMMU's streams in common.
+fn shares(one: &Domain, other: &Domain) -> bool {
+    devices(one).any(|span| devices(other).any(|claim| claim.overlaps(span)))
+        || one.cores.iter().any(|core| other.cores.contains(core))
+        || zip(one.interrupts, other.interrupts).any(|(a, b)| a & b != 0)
+        || one.flags & other.flags & flag::OWNS_SMMU_STREAMS != 0
+}
+
+/// Whether the description makes sense, on whatever board.
+fn is_sound(system: &System, image: Span) -> bool {
+    let domains = &system.domains;
+    let channels = &system.channels;
+    (system.magic, system.version) == (MAGIC, VERSION)
+        && system.cores as usize <= MAX_CORES
+        && system.service_core < system.cores
+        && domains.iter().filter(|d| d.role == role::MONITOR).count() <= MAX_MONITORS
+        && memory(system).all(|(_, span)| (span.start | span.size).is_multiple_of(PAGE))
+        && channels.iter().all(|it| is_sound_channel(system, it))
+        && domains.iter().all(|it| is_sound_domain(system, it, image))
 }
 
 fn is_sound_channel(system: &System, channel: &Channel) -> bool {
@@ -228,61 +198,34 @@ fn is_sound_channel(system: &System, channel: &Channel) -> bool {
         && first.max(second) < system.domains.len()
         && (PAGE..=1 << 30).contains(&capacity)
         && capacity.is_power_of_two()
-        && (channel.memory.start | channel.memory.size).is_multiple_of(PAGE)
 }
 
-fn claims(domain: &Domain) -> impl Iterator<Item = Span> {
-    memory(domain).chain(domain.devices.iter().map(|device| device.host))
-}
-
-fn shares(one: &Domain, other: &Domain) -> bool {
-    claims(one).any(|span| claims(other).any(|claim| claim.overlaps(span)))
-        || one.cores.iter().any(|core| other.cores.contains(core))
-        || one
-            .interrupts
-            .iter()
-            .zip(other.interrupts)
-            .any(|(a, b)| a & b != 0)
-        || one.flags & other.flags & flag::OWNS_SMMU_STREAMS != 0
-}
-
-fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
+fn is_sound_domain(system: &System, domain: &Domain, image: Span) -> bool {
     let inside = |start, size| locate(&domain.ram, GuestAddr(start), size).is_ok();
     let is_monitor = domain.role == role::MONITOR;
     let loads = domain.loads.iter().all(|load| {
         Span::new(0, image.size).contains(load.file) && inside(load.guest, load.file.size)
     });
     let fills = domain.fills.iter().all(|fill| {
-        let fits =
-            fill.guest.size <= MAX_IDENTITY as u64 && inside(fill.guest.start, fill.guest.size);
-        fits && (is_monitor || fill.kind != fill::IDENTITY)
+        fill.guest.size <= MAX_IDENTITY as u64
+            && inside(fill.guest.start, fill.guest.size)
+            && (is_monitor || fill.kind != fill::IDENTITY)
     });
     let cores = domain.cores.iter().enumerate().all(|(index, core)| {
         u32::from(*core) < system.cores && !domain.cores[..index].contains(core)
     });
-    let pages = memory(domain).all(|span| (span.start | span.size).is_multiple_of(PAGE));
-    let is_apart = |own| claims(domain).filter(|span| span.overlaps(own)).count() <= 1;
-    let apart = domain.tables.size != 0 && memory(domain).all(is_apart);
     let watch = !is_monitor || (domain.watch.max(domain.relay) as usize) < system.domains.len();
     // What is bound to a physical core cannot be on one that changes hands.
-    let has_hardware =
-        !domain.devices.is_empty() || domain.interrupts != [0; _] || domain.bus_masters != 0;
-    let lends_service = domain.role == role::BASE
-        && domain
-            .cores
-            .iter()
-            .skip(1)
-            .any(|&core| u32::from(core) == system.service_core);
-    let settled =
-        !(lends_service || domain.cores.is_empty() && (has_hardware || domain.role == role::BASE));
-    loads
-        && fills
-        && cores
-        && pages
-        && apart
-        && watch
-        && settled
-        && paging::is_sound(system, domain, image)
+    let settled = match (domain.role, &domain.cores[..]) {
+        (role::BASE, [_, lent @ ..]) => !lent.contains(&(system.service_core as u8)),
+        (role::BASE, []) => false,
+        (_, []) => {
+            domain.devices.is_empty() && domain.interrupts == [0; _] && domain.bus_masters == 0
+        }
+        _ => true,
+    };
+    let memory = domain.tables.size != 0 && paging::is_sound(system, domain, image);
+    loads && fills && cores && watch && settled && memory
 }
 
 mod paging;

@@ -1,10 +1,8 @@
-//! The checks that keep a paged domain's local memory apart from its store, and its pager sound.
+//! The checks that keep the parts of a paged domain's local memory in place, and its pager sound.
 
 use bartizan_abi::image::{ADDRESS_LIMIT, Domain, Mapping, PAGE, Span, System, flag, role};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::pager::{MIN_FRAMES, Policy, Primitive, worker};
-
-use super::claims;
 
 /// Whether `mappings` follow one another from `start` on, at the addresses that `address` gives.
 fn are_adjacent(mappings: &[Mapping], mut start: u64, address: fn(&Mapping) -> u64) -> bool {
@@ -17,7 +15,8 @@ fn are_adjacent(mappings: &[Mapping], mut start: u64, address: fn(&Mapping) -> u
 pub(super) fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
     let paging = &domain.paging;
     if !domain.is_paged() {
-        return domain.flags & flag::EXPOSE_STORE == 0;
+        // So its pool is empty.
+        return domain.flags & flag::EXPOSE_STORE == 0 && domain.local().pool.size == 0;
     }
     let is_watched = |other: &Domain| {
         (system.domains.get(other.watch as usize)).is_some_and(|to| core::ptr::eq(to, domain))
@@ -35,7 +34,6 @@ pub(super) fn is_sound(system: &System, domain: &Domain, image: Span) -> bool {
     let local = || {
         let first_pin = paging.local.start.saturating_add(paging.frames * PAGE);
         domain.local().whole() == paging.local
-            && claims(domain).filter(|s| s.overlaps(paging.local)).count() == 1
             && are_adjacent(&paging.pins, first_pin, |pin| pin.host.start)
     };
     let program = Span::new(0, image.size).contains(paging.worker)
@@ -78,14 +76,14 @@ mod tests {
             |domain| domain.role = role::BASE,
             |domain| domain.cores.push(1).unwrap(),
             |domain| domain.bus_masters = 1,
-            |domain| domain.tables = domain.local().entries,
+            |domain| domain.paging.local.size = 0,
             |domain| domain.paging.frames = u64::MAX,
             |domain| domain.paging.local.size -= PAGE,
             |domain| domain.paging.pins.push(mapping(RAM, 16 * MIB, 0)).unwrap(),
             |domain| domain.paging.worker.start = 4 * MIB,
             |domain| domain.paging.primitive = 0,
             |domain| {
-                domain.paging.local.size = 0;
+                domain.paging = zerocopy::FromZeros::new_zeroed();
                 domain.flags = flag::EXPOSE_STORE;
             },
         ];

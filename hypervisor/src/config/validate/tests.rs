@@ -116,6 +116,19 @@ fn domains_share_nothing() {
     refused("eyes overlaps", |base, eyes| {
         base.devices.push(page(eyes.ram[0].host.start)).unwrap()
     });
+    refused("base overlaps", |base, _| {
+        base.ram.push(mapping(0, base.tables.start, PAGE)).unwrap()
+    });
+    refused("base overlaps", |base, _| {
+        base.sandbox.downloads = base.ram[0].host
+    });
+    refused("the boot image overlaps", |base, _| {
+        base.devices.push(page(IMAGE.start)).unwrap()
+    });
+    refused("eyes overlaps", |base, eyes| {
+        base.devices.push(page(128 * MIB)).unwrap();
+        eyes.devices.push(page(128 * MIB)).unwrap();
+    });
     refused("eyes overlaps", |base, _| base.cores.push(1).unwrap());
     refused("eyes overlaps", |base, eyes| {
         base.interrupts[1] = 4;
@@ -127,15 +140,9 @@ fn domains_share_nothing() {
 fn a_description_that_makes_no_sense_is_refused() {
     let load = |guest, file| Load { guest, file };
     refused("damaged", |base, _| {
-        base.ram.push(mapping(0, base.tables.start, PAGE)).unwrap()
-    });
-    refused("damaged", |base, _| {
         base.fills.push(fill(fill::IDENTITY)).unwrap()
     });
     refused("damaged", |base, _| base.cores.push(2).unwrap());
-    refused("damaged", |base, _| {
-        base.sandbox.downloads = base.ram[0].host
-    });
     refused("damaged", |_, monitor| monitor.watch = 2);
     refused("damaged", |base, _| {
         base.loads.push(load(0x400F_FFFF, Span::new(0, 2))).unwrap()

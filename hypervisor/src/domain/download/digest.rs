@@ -1,4 +1,4 @@
-//! A download's [digest](bartizan_abi::measure::download), worked out as its pieces come.
+//! A download's [digest](bartizan_abi::measure::download).
 
 use bartizan_abi::image::Domain;
 use bartizan_abi::measure::Digest;
@@ -10,19 +10,6 @@ use super::{DownloadStore, program_room};
 use crate::ids::PhysAddr;
 use crate::memory::PhysicalMemory;
 
-#[derive(Default)]
-pub struct Hasher(Sha256);
-
-impl Hasher {
-    #[inline(never)]
-    pub fn add(&mut self, offset: u64, bytes: &[u8]) {
-        if offset == 0 {
-            *self = Self::default();
-        }
-        self.0.update(bytes);
-    }
-}
-
 impl DownloadStore {
     /// The digest of what has been received, if it is placed so.
     #[inline(never)]
@@ -33,7 +20,7 @@ impl DownloadStore {
         entry: u64,
         segments: &[u8],
     ) -> Digest {
-        let file = self.hasher.0.clone().finalize();
+        let file = self.hash.clone().finalize();
         let start = self.spare(domain).start;
         let read = |offset, into: &mut [u8]| memory.read(PhysAddr(start + offset), into);
         let own = own_layout(self.received, program_room(domain).start, &read);

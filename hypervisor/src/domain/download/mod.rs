@@ -8,9 +8,9 @@ mod digest;
 use bartizan_abi::control::{MAX_SEGMENTS, Refusal};
 use bartizan_abi::image::{Domain, Load, Span};
 use heapless::Vec;
+use sha2::{Digest, Sha256};
 use zerocopy::FromBytes;
 
-use self::digest::Hasher;
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
 use crate::memory::PhysicalMemory;
@@ -30,7 +30,8 @@ pub struct DownloadStore {
     installed: Option<Program>,
     spare_half: u64,
     received: u64,
-    hasher: Hasher,
+    /// Of what has been received.
+    hash: Sha256,
 }
 
 /// The RAM that a downloaded program may occupy: the first bank, below the loads that stay.
@@ -76,7 +77,10 @@ impl DownloadStore {
             return Err(Refusal::TooLarge);
         }
         memory.write(PhysAddr(spare.start + offset), bytes);
-        self.hasher.add(offset, bytes);
+        if offset == 0 {
+            self.hash = Sha256::new();
+        }
+        self.hash.update(bytes);
         self.received = end;
         Ok(())
     }
