@@ -99,6 +99,29 @@ pub struct Domain {
     pub sandbox: Sandbox,
     /// Zeros unless it is paged.
     pub paging: Paging,
+    /// Zeros unless it is a monitor that [enforces](crate::call::ENFORCE).
+    pub protection: Protection,
+}
+
+/// What the hypervisor needs of a monitor's [`integrity`](crate::integrity) settings to write-protect
+/// the watched kernel.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Protection {
+    /// Where the monitor finds those settings.
+    pub settings: Span,
+    /// The pages to protect, in the watched domain.
+    pub pages: Span,
+    /// The [`Site`](crate::integrity::Site)s, as offsets from the start of the image.
+    pub sites: Span,
+    /// As in the [`PatchTable`](crate::integrity::PatchTable).
+    pub tracers: [i64; 4],
+    /// Likewise.
+    pub code_size: u32,
+    /// Likewise, as 1 or 0.
+    pub direct_calls: u16,
+    /// A bit for each [`Feature`](crate::integrity::Feature) that is not forbidden.
+    pub features: u16,
 }
 
 /// What only a sandbox has.

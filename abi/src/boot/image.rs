@@ -15,7 +15,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub use super::domain::{Cores, Domain, Emulated, NO_DOMAIN, Sandbox, flag, role};
+pub use super::domain::{Cores, Domain, Emulated, NO_DOMAIN, Protection, Sandbox, flag, role};
 pub use super::mapping::{Banks, Devices, Fill, Fills, Load, Loads, Mapping, Pins, fill};
 use crate::base::list::list;
 pub use crate::base::{

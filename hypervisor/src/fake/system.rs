@@ -176,7 +176,8 @@ fn domains(program: Span, settings: Span) -> Vec<Domain> {
     vec![base, eyes, sandbox, paged]
 }
 
-fn integrity_settings() -> Vec<u8> {
+/// In words, so that they are aligned.
+fn integrity_settings() -> Vec<u64> {
     let header = integrity::Header {
         magic: integrity::MAGIC,
         version: integrity::VERSION,
@@ -185,7 +186,8 @@ fn integrity_settings() -> Vec<u8> {
         code_size: CODE.size as u32,
         ..integrity::Header::new_zeroed()
     };
-    [header.as_bytes(), SITE.as_bytes()].concat()
+    let bytes = [header.as_bytes(), SITE.as_bytes()].concat();
+    Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes))
 }
 
 fn channel() -> Channel {
@@ -210,7 +212,10 @@ pub fn boot_image(denied: &[&str], change: impl FnOnce(&mut Vec<Domain>)) -> Boo
         packed.as_mut_bytes()[start..][..bytes.len()].copy_from_slice(bytes);
         Span::new(start as u64, bytes.len() as u64)
     };
-    let mut domains = domains(add(PROGRAM), add(&integrity_settings()));
+    let settings = integrity_settings();
+    let mut domains = domains(add(PROGRAM), add(settings.as_bytes()));
+    let settings = integrity::Settings::parse(settings.as_bytes()).unwrap();
+    domains[EYES].protection = settings.protection(domains[EYES].loads[0]);
     change(&mut domains);
 
     let system = Box::leak(Box::new(System::new_zeroed()));

@@ -4,8 +4,7 @@
 //! patches are legitimate is read from the boot image, never from a domain's RAM.
 
 use bartizan_abi::call::{AlarmSource, Error};
-use bartizan_abi::image::{self, Load, PAGE, Span};
-use bartizan_abi::integrity::Settings;
+use bartizan_abi::image::{PAGE, Span};
 
 use super::patching::Patcher;
 use crate::access::may;
@@ -41,9 +40,13 @@ impl Enforcement {
         generation: u64,
     ) -> Result<u64, Error> {
         let watched = monitor.object(&monitor.on_watched(may::Protect)?);
-        let settings = as_packed(image, monitor.domain.config, settings).and_then(Settings::parse);
-        let patcher = Patcher::new(settings.ok_or(Error::Invalid)?);
-        let code = patcher.pages();
+        let packed = &monitor.domain.config.protection;
+        let sites = image
+            .file(packed.sites)
+            .filter(|_| packed.settings == settings);
+        let patcher = sites.and_then(|sites| Patcher::new(packed, sites));
+        let patcher = patcher.ok_or(Error::Invalid)?;
+        let code = packed.pages;
         locate(&watched.config.ram, GuestAddr(code.start), code.size)?;
 
         let mut protected = self.0.lock();
@@ -129,12 +132,4 @@ fn write_protect<P: Platform>(domain: &Domain<P>, code: Span) {
     let changed = stage2.change(code, read_only, drop);
     changed.expect("its blocks have been split");
     P::Cpu::invalidate_all();
-}
-
-/// What the boot image loaded at `span` in `domain`.
-fn as_packed(image: &BootImage, domain: &image::Domain, span: Span) -> Option<&'static [u8]> {
-    let holds = |load: &&Load| Span::new(load.guest, load.file.size).contains(span);
-    let load = domain.loads.iter().find(holds)?;
-    let start = load.file.start + (span.start - load.guest);
-    image.file(Span::new(start, span.size))
 }

@@ -2,8 +2,8 @@
 //! foresee, and those of the features that the system file permits. A store lands whole or not at all.
 //! It assumes that the code was sound when the protection began.
 
-use bartizan_abi::image::{PAGE, Span};
-use bartizan_abi::integrity::{Feature, Judgement, KPROBE, Permission, Settings};
+use bartizan_abi::image::{Protection, Span};
+use bartizan_abi::integrity::{Feature, Judgement, KPROBE, PatchTable, Site};
 use heapless::Vec;
 use zerocopy::FromBytes;
 
@@ -16,23 +16,32 @@ const MAX_KPROBES: usize = 1024;
 /// Judges patches. Everything that is in the code has passed it, so a word is its own baseline,
 /// except under a kprobe.
 pub struct Patcher<'a> {
-    settings: Settings<'a>,
+    protection: &'a Protection,
+    patches: PatchTable<'a>,
     /// The offset of each kprobe, and the word that it covers.
     covered: Vec<(u32, u32), MAX_KPROBES>,
 }
 
 impl<'a> Patcher<'a> {
-    /// For a kernel that is still trusted.
-    pub fn new(settings: Settings<'a>) -> Self {
-        let covered = Vec::new();
-        Self { settings, covered }
+    /// For a kernel that is still trusted. `None` unless the bytes of `sites` are whole and aligned.
+    pub fn new(protection: &'a Protection, sites: &'a [u8]) -> Option<Self> {
+        let patches = PatchTable {
+            sites: <[Site]>::ref_from_bytes(sites).ok()?,
+            code_size: protection.code_size,
+            tracers: protection.tracers,
+            direct_calls: protection.direct_calls != 0,
+        };
+        Some(Self {
+            protection,
+            patches,
+            covered: Vec::new(),
+        })
     }
 
     /// The whole pages of code and read-only data. Linux keeps some code among the data, such as
     /// KPTI's vectors.
     pub fn pages(&self) -> Span {
-        let watched = self.settings.header.watched;
-        Span::new(watched.start, watched.size / PAGE * PAGE)
+        self.protection.pages
     }
 
     /// Makes a store of `bytes` if each of its words is a patch that is allowed. Otherwise none lands.
@@ -76,8 +85,8 @@ impl<'a> Patcher<'a> {
             .iter()
             .find(|(other, _)| old == KPROBE && *other == offset);
         let recorded = covered.map_or(old, |&(_, word)| word);
-        let may_use = |feature| self.settings.header.permission(feature) != Permission::Forbid;
-        match self.settings.patches.judge(offset, recorded, new) {
+        let may_use = |feature| self.protection.features & 1 << feature as u16 != 0;
+        match self.patches.judge(offset, recorded, new) {
             Judgement::Legal => true,
             // There is room for both words of a store.
             Judgement::Uses(Feature::Kprobes) if self.covered.len() + 2 > MAX_KPROBES => false,
@@ -92,8 +101,8 @@ impl<'a> Patcher<'a> {
 
 #[cfg(test)]
 mod tests {
-    use bartizan_abi::image::Mapping;
-    use bartizan_abi::integrity::{Header, NOP, PatchTable, Site};
+    use bartizan_abi::image::{Load, Mapping, PAGE};
+    use bartizan_abi::integrity::{Header, NOP, Permission, Settings};
     use zerocopy::{FromZeros, IntoBytes};
 
     use super::*;
@@ -139,12 +148,14 @@ mod tests {
             tracers: [0x80; 4],
             direct_calls: false,
         };
-        let mut patcher = Patcher::new(Settings {
+        let settings = Settings {
             header,
             patches,
             expected_modules: &[],
             catalogue: &[],
-        });
+        };
+        let protection = settings.protection(Load::new_zeroed());
+        let mut patcher = Patcher::new(&protection, SITES.as_bytes()).unwrap();
         let memory = &FakeMemory::new(5 * PAGE as usize, 0x11);
         let banks = &[Mapping {
             guest: 0,

@@ -13,6 +13,7 @@ mod sites;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::base::{PAGE, Span};
+use crate::boot::image::{Load, Protection};
 pub use check::Check;
 pub use feature::{Feature, Permission};
 pub use layouts::{Areas, LsmHooks, ModuleText, Modules, Processes, SymbolTable};
@@ -127,5 +128,22 @@ impl<'a> Settings<'a> {
             expected_modules,
             catalogue,
         })
+    }
+
+    /// What the hypervisor is told of them, if they are the whole of `load`.
+    pub fn protection(&self, load: Load) -> Protection {
+        let sites = load.file.start + size_of::<Header>() as u64;
+        let bit = |feature| {
+            u16::from(self.header.permission(feature) != Permission::Forbid) << feature as u16
+        };
+        Protection {
+            settings: Span::new(load.guest, load.file.size),
+            pages: self.header.watched,
+            sites: Span::new(sites, size_of_val(self.patches.sites) as u64),
+            tracers: self.patches.tracers,
+            code_size: self.patches.code_size,
+            direct_calls: self.patches.direct_calls.into(),
+            features: Feature::ALL.into_iter().map(bit).sum(),
+        }
     }
 }

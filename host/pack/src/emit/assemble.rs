@@ -3,10 +3,12 @@
 //! The file holds, in this order: the hypervisor, the description, each domain's pager and loads,
 //! the policy, and then the allow-list and the list of parts if the system is measured.
 
-use bartizan_abi::image::{self as abi, Load, MAGIC, NO_DOMAIN, VERSION, flag};
+use bartizan_abi::image::{self as abi, Load, MAGIC, NO_DOMAIN, Protection, VERSION, flag};
+use bartizan_abi::integrity::Settings;
 use bartizan_abi::measure;
+use bartizan_abi::monitor::SETTINGS;
 use bartizan_attestation::AllowList;
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::hypervisor::{self, Hypervisor};
 use super::image::Image;
@@ -133,12 +135,24 @@ fn add_domain(
         }
         let file = writer.add(&format!("{}/{}", domain.name, load.label), &load.bytes);
         let guest = load.address;
+        if entry.flags & flag::ENFORCES != 0 && guest == SETTINGS {
+            entry.protection = protection(&load.bytes, Load { guest, file });
+        }
         entry
             .loads
             .push(Load { guest, file })
             .expect("the loads were counted");
     }
     Ok(entry)
+}
+
+/// What the hypervisor enforces for a monitor with these `settings`. If they are not in
+/// `kernel-integrity`'s format, that is nothing, and it refuses the monitor's call.
+fn protection(settings: &[u8], load: Load) -> Protection {
+    let mut words = vec![0u64; settings.len().div_ceil(8)];
+    let aligned = &mut words.as_mut_bytes()[..settings.len()];
+    aligned.copy_from_slice(settings);
+    Settings::parse(aligned).map_or_else(Protection::new_zeroed, |it| it.protection(load))
 }
 
 fn kernel_page_size(prepared: &Prepared<'_>) -> Option<u64> {
