@@ -11,7 +11,7 @@ use super::Figure;
 use super::guest::{count_instructions, numbers};
 
 /// Each transition, and its target in instructions.
-const TARGETS: [(&str, u64); 3] = [("separate", 3600), ("switch", 1200), ("merge", 3600)];
+const TARGETS: [(&str, u64); 3] = [("separate", 3600), ("switch", 1500), ("merge", 3600)];
 const PHASES: [&str; 3] = ["before", "lent", "returned"];
 
 pub fn measure() -> Result<Vec<Figure>> {

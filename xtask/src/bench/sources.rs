@@ -12,10 +12,11 @@ use object::{Object, ObjectSection};
 /// The length of an instruction.
 pub const INSTRUCTION: u64 = 4;
 
-/// For each instruction of the GICv2 hypervisor, the files of every function that it is inlined from.
-/// This workspace's start with `./`.
-pub fn of_each_instruction() -> Result<Vec<BTreeSet<String>>> {
-    let bytes = fs::read(workspace::build("bartizan-qemu-virt", "qemu-virt-gicv2")?)?;
+/// For each instruction of a board's GICv2 hypervisor, the files of every function that it is inlined
+/// from. This workspace's start with `./`.
+pub fn of_each_instruction(board: &str) -> Result<Vec<BTreeSet<String>>> {
+    let binary = workspace::build(&format!("bartizan-{board}"), &format!("{board}-gicv2"))?;
+    let bytes = fs::read(binary)?;
     let file = ElfFile64::<object::LittleEndian>::parse(&*bytes)?;
     let dwarf = Dwarf::load(|id: gimli::SectionId| {
         let data = file

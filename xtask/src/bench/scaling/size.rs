@@ -35,7 +35,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     }
     // Helpers that everything shares count for whoever they are inlined into, so any frame will do.
     let moves_cores = |file: &String| SOURCES.iter().any(|source| file.contains(source));
-    let all = sources::of_each_instruction()?;
+    let all = sources::of_each_instruction("qemu-virt")?;
     let count = all
         .iter()
         .filter(|files| files.iter().any(moves_cores))
