@@ -31,6 +31,17 @@ macro_rules! index {
     };
 }
 
+/// How many bits each byte has set. Without SIMD, counting them takes twelve instructions.
+const COUNTS: &[u8; 256] = &{
+    let mut counts = [0; _];
+    let mut byte = 0;
+    while byte < counts.len() {
+        counts[byte] = byte.count_ones() as u8;
+        byte += 1;
+    }
+    counts
+};
+
 /// Declares a set of cores, with a bit for each.
 macro_rules! set {
     ($(#[$doc:meta])* $name:ident of $member:ident) => {
@@ -59,7 +70,7 @@ macro_rules! set {
 
             /// How many there are.
             pub const fn count(self) -> usize {
-                self.0.count_ones() as usize
+                COUNTS[self.0 as usize] as usize
             }
 
             /// These and one more.

@@ -66,6 +66,7 @@ impl Scaler {
     }
 
     /// One of [`state`].
+    #[inline(always)]
     pub fn state(&self, domain: DomainId) -> u32 {
         let domain = self.domain(domain);
         match domain.phase {

@@ -28,7 +28,7 @@ pub fn turn<P: Platform>(
         return core.idle();
     };
     let outcome = match work.item {
-        WorkItem::Run(id) => vcpu::enter(core, work.domain, id, work.start),
+        WorkItem::Run(id) => vcpu::enter(core, work.domain, id, &work.start),
         WorkItem::Finish(halt) => lifecycle::finish_halt(core, work.domain, halt),
     };
     core.end_work(work, outcome)

@@ -96,22 +96,6 @@ impl<A: Copy> Permit<A> {
     }
 }
 
-impl Permit<Action> {
-    /// The same permit under the type of `action`, if it is for that. So callers can share one copy
-    /// of the check.
-    #[inline(always)]
-    pub fn narrow<A: Copy + Into<Action>>(self, action: A) -> Option<Permit<A>> {
-        let Self {
-            subject, object, ..
-        } = self;
-        (self.action == action.into()).then_some(Permit {
-            subject,
-            object,
-            action,
-        })
-    }
-}
-
 /// A decision that the policy wants logged.
 #[derive(Clone, Copy, Debug)]
 pub struct Event {

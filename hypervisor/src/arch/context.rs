@@ -40,31 +40,35 @@ const MPIDR_RES1: u64 = 1 << 31;
 /// The syndrome of a 32-bit instruction that is undefined.
 const UNDEFINED: u64 = 1 << 25;
 
-/// Declares the system registers that a guest owns, in the order in which they are loaded.
+/// Declares the system registers that a guest owns, in the order in which they are loaded. They come
+/// in pairs, each of which takes one access to memory.
 macro_rules! system_registers {
-    ($($name:ident)*) => {
+    ($($first:ident $second:ident,)*) => {
         #[derive(Default)]
+        #[repr(C)]
         struct SystemRegisters {
-            $($name: u64,)*
+            $($first: u64, $second: u64,)*
         }
 
         impl SystemRegisters {
             fn save(&mut self) {
-                $(self.$name = mrs!(stringify!($name));)*
+                $((self.$first, self.$second) = (mrs!(stringify!($first)), mrs!(stringify!($second)));)*
             }
 
             fn load(&self) {
-                $(msr!(stringify!($name); self.$name);)*
+                $(let Self { $first, $second, .. } = *self;
+                msr!(stringify!($first); $first);
+                msr!(stringify!($second); $second);)*
             }
         }
     };
 }
 
 system_registers! {
-    sp_el0 sp_el1 elr_el1 spsr_el1 esr_el1 far_el1 afsr0_el1 afsr1_el1 par_el1
-    tpidr_el0 tpidrro_el0 tpidr_el1 contextidr_el1 vbar_el1 cpacr_el1 csselr_el1
-    mair_el1 amair_el1 ttbr0_el1 ttbr1_el1 tcr_el1 sctlr_el1
-    cntkctl_el1 cntv_cval_el0 cntv_ctl_el0 cntp_cval_el0 cntp_ctl_el0
+    sp_el0 sp_el1, elr_el1 spsr_el1, esr_el1 far_el1, afsr0_el1 afsr1_el1, par_el1 tpidr_el0,
+    tpidrro_el0 tpidr_el1, contextidr_el1 vbar_el1, cpacr_el1 csselr_el1,
+    mair_el1 amair_el1, ttbr0_el1 ttbr1_el1, tcr_el1 sctlr_el1,
+    cntv_cval_el0 cntv_ctl_el0, cntp_cval_el0 cntp_ctl_el0,
 }
 
 impl SystemRegisters {
@@ -101,9 +105,11 @@ unsafe extern "C" {
 pub struct Context {
     /// These are saved at every exit, and the rest only by `save`.
     pub(super) registers: Registers,
+    system: SystemRegisters,
+    /// The one that has no pair.
+    cntkctl_el1: u64,
     /// These are always up to date.
     debug: DebugRegisters,
-    system: SystemRegisters,
     fpsimd: FpSimd,
 }
 
@@ -147,6 +153,7 @@ impl platform::Context for Context {
 
     fn load(&self, vcpu: VcpuId, real: &IdRegisters) {
         VMPIDR_EL2.set(MPIDR_RES1 | vcpu.index() as u64);
+        msr!("cntkctl_el1"; self.cntkctl_el1);
         self.system.load();
         self.debug.load(real);
         load_fpsimd(&self.fpsimd);
@@ -160,6 +167,7 @@ impl platform::Context for Context {
 
     fn save(&mut self) {
         self.system.save();
+        self.cntkctl_el1 = mrs!("cntkctl_el1");
         save_fpsimd(&mut self.fpsimd);
         CNTV_CTL_EL0.set(0);
         CNTP_CTL_EL0.set(0);

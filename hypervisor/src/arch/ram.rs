@@ -132,6 +132,9 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
     // SAFETY: each step gets what the ones before it left of the same ranges.
     unsafe {
         let mut done = copy_units::<u64>(from, to, size);
+        if done == size {
+            return;
+        }
         done += copy_units::<u32>(from.add(done), to.add(done), size - done);
         done += copy_units::<u16>(from.add(done), to.add(done), size - done);
         copy_units::<u8>(from.add(done), to.add(done), size - done);

@@ -40,7 +40,7 @@ pub fn would_allow<P: Platform>(
 /// A function of its own, so that the check's instructions can be counted.
 #[inline(never)]
 fn may_notify<P: Platform>(caller: Caller<P>, index: usize) -> Option<Permit<may::NotifyChannel>> {
-    caller.check(may::NotifyChannel(index), peer(caller, index)?)
+    caller.may_do(may::NotifyChannel(index), peer(caller, index)?)
 }
 
 /// Rings the other end, if the caller may.

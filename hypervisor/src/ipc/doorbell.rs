@@ -11,7 +11,7 @@ use crate::policy::Caller;
 /// Rings one monitor.
 #[inline(never)]
 pub fn notify_monitor<P: Platform>(caller: Caller<P>, monitor: DomainId) {
-    if let Some(permit) = caller.check(may::NotifyMonitor, monitor) {
+    if let Some(permit) = caller.may_do(may::NotifyMonitor, monitor) {
         caller.policy.domains.notify_monitor(permit);
     }
 }

@@ -149,25 +149,14 @@ impl<P: Platform> Clone for Caller<'_, P> {
 }
 
 impl<P: Platform> Caller<'_, P> {
-    /// Asks whether it may do `action` to `object`, and logs what the policy wants logged. The whole
-    /// check is compiled into each use, so this is for the paths whose instructions are counted.
+    /// Asks whether it may do `action` to `object`, and logs what the policy wants logged. The check
+    /// is compiled into each use, where all but its own action's part falls away.
     #[inline(always)]
-    pub fn check<A: Copy + Into<Action>>(self, action: A, object: DomainId) -> Option<Permit<A>> {
+    pub fn may_do<A: Copy + Into<Action>>(self, action: A, object: DomainId) -> Option<Permit<A>> {
         let log = |event| self.policy.log(self.domain, event);
         self.policy
             .guard()
             .check(self.domain.id, action, object, log)
-    }
-
-    /// As [`Self::check`], through one shared copy of it.
-    #[inline(always)]
-    pub fn may_do<A: Copy + Into<Action>>(self, action: A, object: DomainId) -> Option<Permit<A>> {
-        self.shared_check(action.into(), object)?.narrow(action)
-    }
-
-    #[inline(never)]
-    fn shared_check(self, action: Action, object: DomainId) -> Option<Permit<Action>> {
-        self.check(action, object)
     }
 
     /// Checks an action that concerns no other domain.

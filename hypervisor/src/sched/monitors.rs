@@ -121,7 +121,7 @@ impl<P: Platform> ScheduledMonitors<P> {
 
     /// Asks the scaler for a core, or arms a wake-up to ask again. True as for [`Self::wake_due`].
     fn schedule(&mut self, monitor: Caller<P>, locked: &mut Cores, now: u64) -> bool {
-        let may_borrow = |base| monitor.check(may::Borrow, base);
+        let may_borrow = |base| monitor.may_do(may::Borrow, base);
         let grace = P::Cpu::ticks_in(GRACE);
         match locked.schedule(monitor.domain.id, now.saturating_sub(grace), may_borrow) {
             Ok(core) if core == self.core => return locked.must_leave(core),

@@ -45,10 +45,10 @@ pub fn enter<P: Platform>(
     core: &mut Core<P>,
     domain: &'static Domain<P>,
     id: VcpuId,
-    start: Option<Start>,
+    start: &Option<Start>,
 ) -> Outcome {
     let mut state = domain.storage.vcpus[id.index()].lock();
-    if let Some(start) = start {
+    if let Some(start) = *start {
         turn_on(&mut state, id, start);
     }
     let state = state.as_mut().expect("it was turned on");

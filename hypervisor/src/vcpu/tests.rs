@@ -254,7 +254,7 @@ fn an_evicted_core_resumes_with_its_registers() {
         ]
         .into()
     });
-    let outcome = super::enter(rig.core(1), work.domain, Default::default(), work.start);
+    let outcome = super::enter(rig.core(1), work.domain, Default::default(), &work.start);
     drop(rig.core(1).end_work(work, outcome));
     assert_eq!(rig.state(SANDBOX), state::SUSPENDED);
 
