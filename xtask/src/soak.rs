@@ -41,7 +41,7 @@ enum Soak {
     Kernels,
     /// Hundreds of modules are loaded in each of four kernels, and all match their files
     Modules,
-    /// The exhaustive searches of interrupt delivery and stage 2, at their greater depths
+    /// The exhaustive searches, with their greater bounds
     Interleavings,
     /// Scaling, paging, scheduled checks, policy reloads, attestation and traffic, for 30 minutes
     Everything,
@@ -62,6 +62,24 @@ fn tests(rounds: u32, arguments: &[&str]) -> Result<()> {
     })
 }
 
+/// One search at a time, so that the largest bounds the memory.
+fn interleavings(rounds: u32) -> Result<()> {
+    let packages = ["domain-scaler", "hypervisor", "interleave", "model"];
+    let packages = packages.map(|name| format!("--package=bartizan-{name}"));
+    let filter = [
+        "--lib",
+        "--",
+        "--ignored",
+        "--nocapture",
+        "--test-threads=1",
+        "_at_depth",
+    ];
+    tests(
+        rounds,
+        &[&packages.each_ref().map(String::as_str)[..], &filter].concat(),
+    )
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let chosen = (args.name.as_ref()).map_or(Soak::value_variants(), std::slice::from_ref);
     for soak in chosen {
@@ -71,12 +89,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Integrity => (integrity::ROUNDS, &integrity::run),
             Soak::Kernels => (1, &|rounds| kernels::run(rounds, &args.series)),
             Soak::Modules => (1, &|rounds| modules::run(rounds, &args.series)),
-            Soak::Interleavings => (1, &|rounds| {
-                tests(
-                    rounds,
-                    &["--lib", "--", "--ignored", "--show-output", "_at_depth"],
-                )
-            }),
+            Soak::Interleavings => (1, &interleavings),
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),
             Soak::Install => (1, &install::run),
