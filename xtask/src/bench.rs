@@ -5,8 +5,10 @@ mod exits;
 mod guest;
 mod havc;
 mod integrity;
+mod levels;
 mod linux;
 mod linux_exits;
+mod linux_loads;
 mod measure;
 mod monitor;
 mod pager;
@@ -45,6 +47,8 @@ enum Benchmark {
     Linux,
     /// Exits, other than for its interrupts, that a busy Linux takes
     LinuxExits,
+    /// EL2's share of all instructions under network, disk and hackbench load, beside Xen
+    LinuxLoads,
     /// Moving a core between domains
     Scaling,
     /// Instructions for an access check, and the caches' hit rates
@@ -104,6 +108,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Linux => linux::measure()?,
             Benchmark::Size => size::measure()?,
             Benchmark::LinuxExits => linux_exits::measure()?,
+            Benchmark::LinuxLoads => linux_loads::measure()?,
             Benchmark::Scaling => scaling::measure()?,
             Benchmark::Havc => havc::measure()?,
             Benchmark::Pager => pager::measure()?,

@@ -1,12 +1,17 @@
 //! QEMU's log of every exception that its cores take, read while it grows.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::BufRead;
 use std::path::Path;
 
+/// QEMU's event for a read of a GICv3's `ICC_IAR1_EL1`. A guest's read is virtual, and has another.
+const ACKNOWLEDGE: &str = "gicv3_icc_iar1_read";
+
 /// The arguments with which QEMU writes that log to `path`.
 pub fn logged_to(path: &Path) -> Vec<OsString> {
-    vec!["-d".into(), "int".into(), "-D".into(), path.into()]
+    let events = format!("int,trace:{ACKNOWLEDGE}");
+    vec!["-d".into(), events.into(), "-D".into(), path.into()]
 }
 
 #[derive(Default)]
@@ -41,13 +46,10 @@ impl Tally {
         }
     }
 
-    /// Exits that came from outside the guest and brought it no interrupt.
-    pub fn disturbances(&self) -> u64 {
-        self.interrupt_exits.saturating_sub(self.interrupts)
-    }
-
+    /// Exits that brought the guest no interrupt. It may be too many, since a guest can take two
+    /// interrupts in one exception.
     pub fn needless_exits(&self) -> u64 {
-        self.other_exits + self.disturbances()
+        self.other_exits + self.interrupt_exits.saturating_sub(self.interrupts)
     }
 }
 
@@ -56,6 +58,8 @@ pub struct Log<R> {
     reader: R,
     line: String,
     described: Option<Exception>,
+    /// With a GICv3, how often EL2 has acknowledged each interrupt so far, by core and INTID.
+    pub acknowledged: BTreeMap<(usize, u32), u64>,
 }
 
 impl<R: BufRead> Log<R> {
@@ -64,6 +68,7 @@ impl<R: BufRead> Log<R> {
             reader,
             line: String::new(),
             described: None,
+            acknowledged: BTreeMap::new(),
         }
     }
 }
@@ -83,6 +88,11 @@ impl<R: BufRead> Iterator for Log<R> {
                     kind: kind.to_owned(),
                     ..Exception::default()
                 });
+            } else if let Some((_, read)) = line.split_once(ACKNOWLEDGE) {
+                let (core, intid) = read.split_once(" cpu 0x")?.1.split_once(" value 0x")?;
+                let core = usize::from_str_radix(core, 16).ok()?;
+                let intid = u32::from_str_radix(intid, 16).ok()?;
+                *self.acknowledged.entry((core, intid)).or_default() += 1;
             } else if let Some(exception) = &mut self.described {
                 if line.starts_with("...from EL") {
                     exception.is_exit = line.ends_with("to EL2");
@@ -114,7 +124,17 @@ mod tests {
         }));
         let mut tallies = [Tally::default(); 2];
         Log::new(text.as_bytes()).for_each(|exception| tallies[exception.core].count(&exception));
-        let figures = tallies.map(|it| (it.system_calls, it.disturbances(), it.needless_exits()));
-        assert_eq!(figures, [(1, 1, 2), (0, 1, 1)]);
+        let figures = tallies.map(|it| (it.system_calls, it.needless_exits()));
+        assert_eq!(figures, [(1, 2), (0, 1)]);
+    }
+
+    #[test]
+    fn the_interrupts_that_el2_acknowledges_are_counted_by_core_and_number() {
+        let text = String::from_iter([(1, 27), (0, 0), (1, 27)].map(|(core, intid)| {
+            format!("{ACKNOWLEDGE} GICv3 ICC_IAR1 read cpu {core:#x} value {intid:#x}\n")
+        }));
+        let mut log = Log::new(text.as_bytes());
+        assert!(log.next().is_none());
+        assert_eq!(log.acknowledged, [((0, 0), 1), ((1, 27), 2)].into());
     }
 }

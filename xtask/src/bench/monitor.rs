@@ -60,6 +60,9 @@ fn visit(gic: u32, name: &str, pause: u64) -> Result<Figure> {
 /// The exits that a dedicated monitor forces on each core of a busy Linux.
 fn sampling_exits() -> Result<Vec<Figure>> {
     const MONITOR: usize = 2;
+    /// The physical interrupts that Linux brings on itself: the SGI that carries its own SGIs to
+    /// another core, the GIC's maintenance interrupt, and its timer.
+    const LINUXS_OWN: [u32; 3] = [1, 25, 27];
     progress("Measuring", "the exits that a dedicated monitor causes");
     let text = format!(
         "board = 'qemu-virt'\ngic = 3\ncores = 3\n\
@@ -85,6 +88,7 @@ fn sampling_exits() -> Result<Vec<Figure>> {
     let mut tallies = [Tally::default(); MONITOR + 1];
     for sweeps in [2, SWEEPS] {
         tallies = Default::default();
+        log.acknowledged.clear();
         for _ in 0..sweeps {
             machine.wait_until("a sweep", |_| {
                 log.find(|exception| {
@@ -99,8 +103,10 @@ fn sampling_exits() -> Result<Vec<Figure>> {
     ensure!(has_other_calls, "the payload's calls cannot be told apart");
     let figure = |core: usize| {
         let name = format!("monitor/dedicated/core-{core}");
-        Figure::new(name, tallies[core].disturbances(), "exits", Some(SWEEPS))
-            .beside("sweeps", SWEEPS)
+        let mut acknowledged = log.acknowledged.clone();
+        acknowledged.retain(|&(on, intid), _| on == core && !LINUXS_OWN.contains(&intid));
+        let exits = acknowledged.values().sum();
+        Figure::new(name, exits, "exits", Some(SWEEPS)).beside("sweeps", SWEEPS)
     };
     Ok((0..MONITOR).map(figure).collect())
 }

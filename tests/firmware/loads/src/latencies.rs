@@ -1,4 +1,5 @@
-//! The latencies that lmbench measures. Prints `latency NAME NANOSECONDS`, the mean of many rounds.
+//! The latencies that lmbench and `cyclictest` measure. Prints `latency NAME NANOSECONDS`, the mean of
+//! many rounds unless the name has a percentile.
 //!
 //! As process 1 it only notes how long the boot took, and hands over to the real init.
 
@@ -24,6 +25,7 @@ const BOOT: &str = "/boot-times";
 const LENGTH: Duration = Duration::from_millis(400);
 /// How many rounds there are between two looks at the clock.
 const BATCH: u32 = 50;
+const WAKE_UPS: usize = 40_000;
 
 fn main() -> Result {
     if std::process::id() == 1 {
@@ -52,6 +54,7 @@ fn main() -> Result {
         })?,
         ring("pipe", 2)?,
         ring("context-switches", 8)?,
+        wake_ups()?,
     ];
     print!("{}{}", fs::read_to_string(BOOT)?, report.concat());
     Ok(())
@@ -131,4 +134,40 @@ fn ring(name: &str, processes: usize) -> Result<String> {
         reap(other)?;
     }
     line
+}
+
+/// The mean and the 99.9th percentile of `cyclictest`'s samples.
+fn wake_ups() -> Result<String> {
+    const SAMPLES: &str = "/tmp/wake-ups";
+    fs::create_dir_all("/dev/shm")?;
+    let mut cyclictest = Command::new("cyclictest");
+    cyclictest.args(["--verbose", "--nsecs", "--mlockall", "--priority=90"]);
+    // An interval that divided Linux's tick would meet it at one phase, which differs from boot to boot
+    // and decides the slowest wake-ups. This one passes through every phase.
+    cyclictest.args(["--interval=1001", &format!("--loops={WAKE_UPS}")]);
+    let status = cyclictest.stdout(File::create(SAMPLES)?).status()?;
+
+    // A sample is `THREAD: ROUND: NANOSECONDS`.
+    let sample = |line: &str| {
+        line.trim()
+            .strip_prefix("0:")?
+            .split_once(':')?
+            .1
+            .trim()
+            .parse()
+            .ok()
+    };
+    let mut samples: Vec<usize> = fs::read_to_string(SAMPLES)?
+        .lines()
+        .filter_map(sample)
+        .collect();
+    if !status.success() || samples.len() != WAKE_UPS {
+        return Err(format!("cyclictest gave {} samples, and {status}", samples.len()).into());
+    }
+    samples.sort_unstable();
+    let mean = samples.iter().sum::<usize>() / WAKE_UPS;
+    let slow = samples[WAKE_UPS * 999 / 1000 - 1];
+    Ok(format!(
+        "latency wake-up {mean}\nlatency wake-up-99.9 {slow}\n"
+    ))
 }

@@ -1,4 +1,5 @@
-//! The whole of `domain start` and `domain stop`, beside plain hotplug with no hypervisor.
+//! The whole of `domain start` and `domain stop`, beside two processes that do plain hotplug
+//! with no hypervisor.
 //!
 //! The same kernel and initramfs boot both ways. Linux stops at a mark between batches of cycles,
 //! where QEMU is asked how many instructions all cores have executed.
@@ -27,10 +28,11 @@ use crate::bench::guest::COUNTING_NO_SLEEP;
 use crate::peers::escaped;
 
 const CYCLES: u64 = 40;
+const CMDLINE: &str = "nokaslr cryptomgr.notests";
 const TIMEOUT: Duration = Duration::from_secs(900);
 
-/// One cycle each way. The shell writes to the file itself, and so starts no process.
-const PLAIN: &str = "echo 0 >$switch; echo 1 >$switch";
+/// One cycle each way. With its path, `echo` is a process and not the shell's built-in.
+const PLAIN: &str = "/bin/echo 0 >$switch; /bin/echo 1 >$switch";
 const AGENT: &str = "bartizan-agent domain start idle; bartizan-agent domain stop idle";
 
 /// What a cycle costs on average.
@@ -47,7 +49,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     let text = format!(
         "board = 'qemu-virt'\n\
          [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\n\
-         cores = '0-3'\ndevices = []\n\
+         cores = '0-3'\ndevices = []\ncmdline = '{CMDLINE}'\n\
          [domain.idle]\nkernel = {guest:?}\nmemory = '1MiB'\ncmdline = 'sleep'"
     );
     let mut system = System::parse(&text, "bench.toml")?;
@@ -67,9 +69,10 @@ pub fn measure() -> Result<Vec<Figure>> {
     ])
 }
 
-/// A script that runs a batch of each kind of cycle between two marks, after one to warm up.
+/// A script that runs a batch of each kind of cycle between two marks, after one to warm up. It first
+/// lets Linux end what it does in the background of a boot.
 fn script(cycles: &[&str]) -> initramfs::Command {
-    let mut script = "set -e; switch=/sys/devices/system/cpu/cpu3/online
+    let mut script = "set -e; sleep 30; switch=/sys/devices/system/cpu/cpu3/online
         mark() {
             read -r now rest </proc/uptime; echo; echo mark $began $now
             read -r go </dev/console; read -r began rest </proc/uptime
@@ -94,7 +97,8 @@ fn with_no_hypervisor(system: &System) -> Result<Cost> {
 
     let mut qemu = qemu(system, &kernel.image)?;
     qemu.args(["-machine", "virtualization=off", "-m", "256M"]);
-    qemu.args(["-append", "console=ttyAMA0 quiet panic=-1", "-initrd"]);
+    let words = format!("console=ttyAMA0 quiet panic=-1 {CMDLINE}");
+    qemu.args(["-append", &words, "-initrd"]);
     let [cost] = batches(&group, qemu.arg(path))?;
     Ok(cost)
 }
