@@ -39,12 +39,13 @@ pub const WAYS: &[Way] = &[
     ("a rewritten file", PROGRAM, "cp $known x; warm ./x; cat $p 1<>x; ./x"),
     ("a file that keeps its time", PROGRAM, "cp $known x; touch -r $known x; warm ./x
         cat $p 1<>x; touch -r $known x; ./x"),
-    ("a rewritten layer", PROGRAM, "cp $known x; . /bin/overlay; warm m/x; cat $p 1<>l/x; m/x; umount m"),
 ];
 
 /// What only the LSM's hooks see.
 #[rustfmt::skip]
 pub const LSM_WAYS: &[Way] = &[
+    // Linux 6.1's IMA compares the layer's `i_version` with the overlay's own, so it notices by chance.
+    ("a rewritten layer", PROGRAM, "cp $known x; . /bin/overlay; warm m/x; cat $p 1<>l/x; m/x; umount m"),
     ("a rewritten memfd", PROGRAM, "ways memfd $known $p"),
     ("a file rewritten through a mapping", PROGRAM, "cp $known x; warm ./x; ways poke $p x; ./x"),
     ("a file rewritten under FUSE", PROGRAM, "mkdir l m; cp $known l/x; bindfs -o attr_timeout=999 l m
