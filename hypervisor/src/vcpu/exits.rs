@@ -74,11 +74,18 @@ impl<P: Platform> Vcpu<'_, P> {
 
     #[inline(always)]
     fn mmio(&mut self, syndrome: Syndrome, transfer: Transfer, address: GuestAddr) -> Flow {
+        let aligned = address.0 as usize & (transfer.size() - 1) == 0;
+        match mmio::place(self.domain, address).filter(|_| aligned) {
+            // Compiled on its own, so that it does not ask again which device it is.
+            Some(Place::Distributor(at)) => self.access(syndrome, transfer, Place::Distributor(at)),
+            Some(place) => self.access(syndrome, transfer, place),
+            None => self.abort(syndrome),
+        }
+    }
+
+    #[inline(always)]
+    fn access(&mut self, syndrome: Syndrome, transfer: Transfer, place: Place) -> Flow {
         let size = transfer.size();
-        let aligned = address.0 as usize & (size - 1) == 0;
-        let Some(place) = mmio::place(self.domain, address).filter(|_| aligned) else {
-            return self.abort(syndrome);
-        };
         if transfer.is_write() {
             // No device has a register that takes more than 32 bits.
             let value = transfer.stored(self.context.get(transfer.operand())) as u32;
