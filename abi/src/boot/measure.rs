@@ -15,9 +15,7 @@ pub struct Settings {
     /// The digests of the programs that may start, in rising order, as offsets in the image.
     pub allowed: Span,
     /// 1 if no other program may start.
-    pub enforces: u32,
-    /// 1 if the items may be hashed with the crypto extension.
-    pub crypto_extension: u32,
+    pub enforces: u64,
 }
 
 /// A part of the boot image, which is measured before any domain starts.

@@ -68,6 +68,7 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
         event_intid: Intid(106),
     });
     const DEVICES: &[MmioDevice] = &[ECAM];
+    const CRYPTO_EXTENSION: bool = true;
     const STRESS_PERIOD: Option<u64> = if STRESSED { Some(20) } else { None };
 
     fn probe(_: Fdt, firmware: &mut Firmware) {

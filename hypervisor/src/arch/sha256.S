@@ -24,7 +24,8 @@
     four_rounds \k3, v7, v4, v5, v6
 .endm
 
-.text
+// In a section of its own, which the linker drops for a board that lacks the extension.
+.section .text.sha256_with_extension
 .globl sha256_with_extension
 sha256_with_extension:
     adr     x3, round_constants
@@ -83,6 +84,7 @@ sha256_with_extension:
 .endm
 
 // The state is four states, word by word. Each lane takes its own quarter of the blocks.
+.section .text.sha256_in_lanes
 .globl sha256_in_lanes
 sha256_in_lanes:
     sub     sp, sp, #64 * 16                    // the message schedule
@@ -136,6 +138,8 @@ sha256_in_lanes:
     mov     sp, x6
     ret
 
+.section .rodata.sha256
+.balign 16
 round_constants:
     .word   0x428A2F98, 0x71374491, 0xB5C0FBCF, 0xE9B5DBA5, 0x3956C25B, 0x59F111F1, 0x923F82A4, 0xAB1C5ED5
     .word   0xD807AA98, 0x12835B01, 0x243185BE, 0x550C7DC3, 0x72BE5D74, 0x80DEB1FE, 0x9BDC06A7, 0xC19BF174

@@ -30,6 +30,8 @@ pub trait Board: 'static {
     const SMMU: Option<Smmu> = None;
     /// The other devices that the functions below use, which EL2 maps.
     const DEVICES: &[MmioDevice];
+    /// Whether its cores may have the crypto extension, with which the boot is measured sooner.
+    const CRYPTO_EXTENSION: bool = false;
     /// For tests: every so many milliseconds, move each virtual core to another physical core and
     /// remake part of each domain's stage 2. No guest should notice.
     const STRESS_PERIOD: Option<u64> = None;
@@ -73,6 +75,7 @@ impl<B: Board> Platform for Hardware<B> {
 
     const GIC: &B::Gic = B::GIC;
     const SERIAL: Serial = B::SERIAL;
+    const CRYPTO_EXTENSION: bool = B::CRYPTO_EXTENSION;
     const SMMU: Option<Smmu> = B::SMMU;
     const STRESS_PERIOD: Option<u64> = B::STRESS_PERIOD;
 

@@ -44,7 +44,7 @@ impl<P: Platform> Measurements<P> {
             let bytes = image
                 .file(item.file)
                 .or_else(|| image.own_code(item.file))?;
-            let digest = boot_digest::of::<P::Cpu>(bytes, item, settings.crypto_extension != 0);
+            let digest = boot_digest::of::<P::Cpu>(bytes, item, P::CRYPTO_EXTENSION);
             log.record(digest, &[unpadded(&item.name).as_bytes()]);
         }
         Some(Self(Some(Lock::new(log))))

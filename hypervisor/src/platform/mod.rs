@@ -45,6 +45,8 @@ pub trait Platform: Sized + 'static {
     const SERIAL: Self::Serial;
     /// The SMMU, if the board can have one.
     const SMMU: Option<Self::Smmu>;
+    /// Whether the cores may have the crypto extension. If not, the binary has no code for it.
+    const CRYPTO_EXTENSION: bool = false;
     /// The milliseconds between two rounds of [stress](crate::sched), which only tests want.
     const STRESS_PERIOD: Option<u64>;
 

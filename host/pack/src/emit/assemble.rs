@@ -57,7 +57,6 @@ pub(crate) fn assemble(model: &Model, plan: &Plan, parts: &mut dyn Parts) -> Res
             items: writer.add_item_list(),
             allowed,
             enforces: measurement.enforces.into(),
-            crypto_extension: model.hardware.board.crypto_extension.into(),
         };
     }
     let (bytes, items) = writer.finish(&system);
