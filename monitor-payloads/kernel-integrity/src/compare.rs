@@ -77,7 +77,7 @@ impl Changes {
         number: usize,
         live: &[AtomicU64],
         copy: &mut Page,
-        patches: PatchTable,
+        patches: &PatchTable,
     ) -> bool {
         let start = number as u32 * PAGE as u32;
         let mut nearby = None;

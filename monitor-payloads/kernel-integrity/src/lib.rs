@@ -128,7 +128,7 @@ impl KernelIntegrity<'_> {
             let live = page(&self.settings, watched, number)?;
             let mut changes = Changes::default();
             let copy = &mut self.baseline[number];
-            if changes.compare(number, live, copy, self.settings.patches) {
+            if changes.compare(number, live, copy, &self.settings.patches) {
                 report(&self.settings, self.baseline, &changes, &mut verdicts);
             }
         }

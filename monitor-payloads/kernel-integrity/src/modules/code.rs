@@ -355,7 +355,7 @@ impl<W: Watched> Sweep<'_, W> {
         let batches = self.linux.watched.order(count.div_ceil(compare::BATCH));
         for number in batches.flat_map(|batch| compare::batch(batch, count)) {
             match self.linux.page(span, number) {
-                Some(live) => _ = changes.compare(number, live, &mut copy[number], patches),
+                Some(live) => _ = changes.compare(number, live, &mut copy[number], &patches),
                 None => hole = Some(number as u64 * PAGE),
             }
         }
