@@ -43,7 +43,7 @@ fn extend() -> Result<Vec<Figure>> {
     progress("Measuring", "an extend");
     let guest = workspace::build("bartizan-test-guests", "test-guest")?;
     let console = count_instructions(&format!(
-        "board = 'qemu-virt'\n[measurement]\n[domain.base]\nkernel = {guest:?}\nmemory = '1MiB'\nrole = 'base'\n\
+        "board = 'qemu-virt'\n[measurement]\njudge = false\n[domain.base]\nkernel = {guest:?}\nmemory = '1MiB'\nrole = 'base'\n\
          cores = [0]\ncmdline = 'policy time-extend; off'"
     ))?;
     let figure = |(length, target)| {
