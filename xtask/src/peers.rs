@@ -34,6 +34,8 @@ pub fn escaped(path: &Path) -> String {
 pub fn boot(machine: &str, kernel: &Path, command_line: &str, more: &[&str]) -> Result<String> {
     let mut qemu = Qemu::find(None)?.command();
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
+    // Otherwise a Xen that panics starts again until the time-out.
+    qemu.arg("-no-reboot");
     qemu.args(["-machine", &format!("virt,highmem=off,{machine}")]);
     qemu.args([
         "-cpu",

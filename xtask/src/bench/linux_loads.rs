@@ -24,7 +24,7 @@ use crate::peers::{Linux, escaped};
 /// In the order of the script.
 const LOADS: [&str; 3] = ["network", "disk", "hackbench"];
 const CORES: u32 = 4;
-const MEBIBYTES: u32 = 512;
+const MEBIBYTES: u32 = 256;
 /// A base's PCI interrupts are INTx, so dom0's are made the same.
 const CMDLINE: &str = "nokaslr pci=nomsi";
 const DISK_SIZE: u64 = 16 << 20;

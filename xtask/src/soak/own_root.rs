@@ -187,7 +187,7 @@ fn without_a_hypervisor(kernel: &Kernel, initramfs: &Path) -> Result<()> {
     const WENT_ON: &str = "No root device specified";
     for (words, goes_on) in [("", false), ("bartizan=off", true)] {
         let words = format!("console=ttyAMA0 panic=-1 {NO_CIPHER_TESTS} {words}");
-        let more = ["-no-reboot", "-initrd", &initramfs.to_string_lossy()];
+        let more = ["-initrd", &initramfs.to_string_lossy()];
         let console = crate::peers::boot("gic-version=2", &kernel.image, &words, &more)?;
         ensure!(
             console.contains(WENT_ON) == goes_on && console.contains("Power down") != goes_on,
