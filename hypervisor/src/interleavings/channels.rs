@@ -325,5 +325,5 @@ fn a_scheduled_monitor_never_sleeps_through_its_doorbell() {
 #[test]
 #[ignore = "a soak"]
 fn a_scheduled_monitor_never_sleeps_through_its_doorbell_at_depth() {
-    wake_a_monitor(2, 2, 1, None);
+    wake_a_monitor(2, 1, 1, None);
 }

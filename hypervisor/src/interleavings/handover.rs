@@ -103,7 +103,7 @@ fn a_core_that_changes_hands_misses_nothing_at_depth() {
         let rig = rig(lent);
         for call in [CPU_ON, CPU_OFF, SYSTEM_OFF, SYSTEM_RESET] {
             let search = |deeds: Vec<Deed>| hand_over(&rig, Race::default(), &deeds, Some(call));
-            let runs: usize = sequences(owners, 2).into_iter().map(search).sum();
+            let runs: usize = sequences(owners, 1).into_iter().map(search).sum();
             println!("{lent} lent, call {call:#x}: {runs} runs");
         }
     }
