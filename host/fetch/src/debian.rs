@@ -18,10 +18,13 @@ use anyhow::{Context, Result};
 
 use crate::cache;
 use apt::{Apt, Destination};
+use mirror::Mirror;
 pub use package::{Package, unpacked};
 
 /// The release that guests' programs come from, whatever the host runs.
 const GUEST_RELEASE: &str = "bookworm";
+/// Where boot loaders come from. A release keeps one that is years older than the boards on sale.
+const BOOT_LOADER_SUITE: &str = "testing";
 
 /// Something of Debian's that goes into a system.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,13 +33,15 @@ pub enum Part<'a> {
     Kernel(&'a str),
     /// One arm64 package, without its dependencies.
     Package(&'a str),
+    /// The package of a board's boot loader.
+    BootLoader(&'a str),
 }
 
 impl Display for Part<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kernel(series) => write!(f, "debian:{series}"),
-            Self::Package(name) => f.write_str(name),
+            Self::Package(name) | Self::BootLoader(name) => f.write_str(name),
         }
     }
 }
@@ -59,6 +64,7 @@ impl Part<'_> {
                 format!("linux-{series}")
             }
             Self::Package(name) => format!("{name}_{GUEST_RELEASE}_arm64"),
+            Self::BootLoader(name) => format!("{name}_{BOOT_LOADER_SUITE}_arm64"),
         })
     }
 
@@ -66,6 +72,15 @@ impl Part<'_> {
         match self {
             Self::Kernel(series) => kernels::resolve(series),
             Self::Package(name) => Ok(vec![guest()?.candidate(name)?]),
+            Self::BootLoader(name) => {
+                let suite = Mirror::find()?.code_name(BOOT_LOADER_SUITE)?;
+                let suite = suite.with_context(|| {
+                    format!("the mirror lacks {BOOT_LOADER_SUITE}: {}", Mirror::remedy())
+                })?;
+                Ok(vec![
+                    Apt::open(&suite, Destination::BootLoader)?.candidate(name)?,
+                ])
+            }
         }
     }
 

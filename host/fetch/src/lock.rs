@@ -145,7 +145,7 @@ pub fn renew(system: &System) -> Result<()> {
 fn parts_of(system: &System) -> Vec<Part<'_>> {
     let kernels = system.debian_series().into_iter().map(Part::Kernel);
     let busybox = system.has_generated_initramfs().then_some(linux::BUSYBOX);
-    let boot_loader = (system.board().card.as_ref()).map(|card| Part::Package(&card.package));
+    let boot_loader = (system.board().card.as_ref()).map(|card| Part::BootLoader(&card.package));
     kernels.chain(busybox).chain(boot_loader).collect()
 }
 

@@ -148,6 +148,9 @@ pub struct Card {
     pub files: BTreeMap<String, String>,
     /// Lines of `config.txt`, which a system file cannot override.
     pub config: Vec<String>,
+    /// Further lines, which it can.
+    #[serde(default)]
+    pub defaults: Vec<String>,
 }
 
 /// How QEMU emulates a board.

@@ -139,7 +139,7 @@ impl Sources {
             let path = match &self.boot_loader {
                 Some(folder) => folder.join(name),
                 None => {
-                    let package = lock.unpacked(Part::Package(&card.package));
+                    let package = lock.unpacked(Part::BootLoader(&card.package));
                     package.map_err(or_pass("--boot-loader"))?.join(in_package)
                 }
             };

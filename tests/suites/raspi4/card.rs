@@ -57,7 +57,16 @@ fn the_default_card_holds_what_the_firmware_needs_and_is_what_qemu_boots() -> Re
         names,
         format!("{expected} fixup4.dat licence.txt start4.elf")
     );
-    assert!(files["start4.elf"].starts_with(b"\x7FELF"));
+    let loader = &files["start4.elf"];
+    assert!(loader.starts_with(b"\x7FELF"));
+    let holds = |part: &[u8]| loader.windows(part.len()).any(|bytes| bytes == part);
+    assert!(holds(b"kernel_watchdog_timeout"), "it is from before 2025");
+    // `mov x0, #0x73` and `msr actlr_el3, x0`, by which its stub lets EL2 write CPUACTLR_EL1.
+    assert!(holds(
+        [0xD280_0E60, 0xD51E_1020]
+            .map(u32::to_le_bytes)
+            .as_flattened()
+    ));
     assert_eq!(files["device.id"], fs::read(output.join("keys/device.id"))?);
     for secret in ["card.img", "boot/device.id"] {
         assert_eq!(
@@ -159,15 +168,16 @@ fn a_card_that_cannot_be_made_is_refused_and_nothing_is_lost() -> Result<()> {
 #[test]
 fn config_txt_sets_the_pins_of_assigned_devices_and_ends_with_the_users_lines() -> Result<()> {
     let folder = Folder::new()?;
-    let top = "config_txt = ['[cm4]', 'gpio=12=op,dh']";
+    let top = "config_txt = ['[cm4]', 'force_turbo=0']";
     let config = folder
         .check(top, "devices = ['i2c1']")?
         .config_txt()
         .unwrap();
     assert!(
-        config.ends_with("\ngpio=2-3=a0,pu\n[cm4]\ngpio=12=op,dh\n"),
+        config.ends_with("\ngpio=2-3=a0,pu\n[cm4]\nforce_turbo=0\n"),
         "{config}"
     );
+    assert!(config.contains("\nforce_turbo=1\n"), "{config}");
     assert!(
         !config.contains("gpio=7-11") && !config.contains("initramfs"),
         "{config}"
@@ -178,6 +188,12 @@ fn config_txt_sets_the_pins_of_assigned_devices_and_ends_with_the_users_lines() 
         ("Kernel=other.img", "depends on `kernel`"),
         ("initramfs x 0", "depends on `initramfs`"),
         ("enable_gic = 0", "depends on `enable_gic`"),
+        ("start_file=x.elf", "depends on `start_file`"),
+        ("start_x=1", "depends on `start_x`"),
+        ("fixup_file=x.dat", "depends on `fixup_file`"),
+        ("boot_ramdisk=1", "depends on `boot_ramdisk`"),
+        ("include more.txt", "settings that nothing checks"),
+        ("device_tree_overlay=x", "list compiled overlays"),
         ("dtoverlay=disable-bt", "list compiled overlays"),
         ("a=1\narmstub=x", "printable ASCII"),
         (&long, "at most 98"),

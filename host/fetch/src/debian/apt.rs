@@ -17,6 +17,8 @@ use crate::cache;
 pub enum Destination {
     /// An arm64 system with nothing installed.
     Guest,
+    /// Likewise, but only from `non-free-firmware`, whose lists are a thousandth of the size.
+    BootLoader,
     /// This system, with what it has installed.
     Host { backports: bool },
 }
@@ -53,14 +55,13 @@ impl Apt {
             preferred = format!("{suite}-backports");
             sources.push((&mirror.main, preferred.clone()));
         }
-        let (name, architecture) = match destination {
-            Destination::Guest => (
-                format!("apt-{suite}-arm64"),
-                r#"APT::Architecture "arm64";
-                   #clear APT::Architectures;
-                   APT::Architectures { "arm64"; }; Dir::State::status "/dev/null";"#,
-            ),
-            Destination::Host { .. } => (format!("apt-{suite}-host"), ""),
+        let arm64 = r#"APT::Architecture "arm64";
+                       #clear APT::Architectures;
+                       APT::Architectures { "arm64"; }; Dir::State::status "/dev/null";"#;
+        let (name, architecture, main) = match destination {
+            Destination::Guest => (format!("apt-{suite}-arm64"), arm64, "main "),
+            Destination::BootLoader => (format!("apt-{suite}-firmware"), arm64, ""),
+            Destination::Host { .. } => (format!("apt-{suite}-host"), "", "main "),
         };
         let apt = Self {
             suite: suite.to_owned(),
@@ -72,7 +73,7 @@ impl Apt {
         }
         let keyring = keyring.display();
         let sources = sources.iter().map(|(archive, suite)| {
-            format!("deb [signed-by={keyring}] {archive} {suite} main non-free-firmware\n")
+            format!("deb [signed-by={keyring}] {archive} {suite} {main}non-free-firmware\n")
         });
         fs::write(apt.folder.join("sources.list"), String::from_iter(sources))?;
         let folder = apt.folder.display();

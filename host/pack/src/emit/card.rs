@@ -20,7 +20,8 @@ pub(crate) fn config_txt(model: &Model) -> Option<String> {
     let board = model.hardware.board;
     let tree = tree_name(board)?;
     let mut lines = vec![CONFIG_HEADING.to_owned()];
-    lines.extend(board.card.as_ref()?.config.iter().cloned());
+    let card = board.card.as_ref()?;
+    lines.extend(card.config.iter().chain(&card.defaults).cloned());
     lines.push(format!("kernel={BOOT_IMAGE}"));
     lines.push(format!("kernel_address={:#x}", board.firmware.address));
     lines.push(format!("device_tree={tree}"));

@@ -13,9 +13,14 @@ use crate::model::BootLoader;
 const MAX_LINE: usize = 98;
 /// Settings that choose what is loaded, and where, or that change how much RAM there is.
 const LOADING: &[&str] = &[
+    "arm_control",
     "armstub",
     "auto_initramfs",
+    "boot_ramdisk",
     "device_tree",
+    "device_tree_address",
+    "device_tree_end",
+    "fixup_file",
     "gpu_mem_1024",
     "initramfs",
     "kernel",
@@ -24,6 +29,21 @@ const LOADING: &[&str] = &[
     "os_prefix",
     "ramfsaddr",
     "ramfsfile",
+    "start_cd",
+    "start_db",
+    "start_debug",
+    "start_file",
+    "start_x",
+    "total_mem",
+    "upstream_kernel",
+];
+/// Settings that have the firmware change its device tree, by their short and long names.
+const TREE_CHANGES: &[&str] = &[
+    "dtoverlay",
+    "dtparam",
+    "device_tree_overlay",
+    "device_tree_param",
+    "device_tree_params",
 ];
 
 /// Reads `device_tree`, `overlays` and `config_txt`, which only some boards take.
@@ -76,7 +96,13 @@ fn config_line(card: &Card, text: &str) -> Result<String> {
             "the hypervisor depends on `{name}`, so it cannot be changed"
         ));
     }
-    if ["dtoverlay", "dtparam"].contains(&name.as_str()) {
+    if name == "include" {
+        return Err(
+            error!("`include` would bring in settings that nothing checks")
+                .help("list that file's lines in `config_txt`"),
+        );
+    }
+    if TREE_CHANGES.contains(&name.as_str()) {
         return Err(error!("`{name}` would change a tree that Linux never sees")
             .help("list compiled overlays in `overlays`"));
     }
@@ -85,6 +111,6 @@ fn config_line(card: &Card, text: &str) -> Result<String> {
 
 /// The name of the setting on a `line` of `config.txt`.
 fn setting(line: &str) -> String {
-    let name = line.split(['=', ' ']).next().unwrap_or_default();
+    let name = line.split(['=', ' ', ':']).next().unwrap_or_default();
     name.to_ascii_lowercase()
 }
