@@ -3,14 +3,15 @@
 #![no_std]
 #![no_main]
 
+mod cortex_a72;
 mod masters;
 mod pins;
 mod rng;
 mod survey;
 mod watchdog;
 
+use bartizan_hypervisor::arch::Cpu;
 use bartizan_hypervisor::arch::mmio::{IoWindow, MmioDevice};
-use bartizan_hypervisor::arch::{Cpu, boot};
 use bartizan_hypervisor::boot::Board;
 use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::drivers::{GicV2, Serial};
@@ -61,18 +62,20 @@ impl Board for RaspberryPi4 {
         clock: 48_000_000,
     };
     const DEVICES: &[MmioDevice] = &[SPIN_TABLE, PCIE, GENET, MAILBOX, POWER, EMMC2, DWC2];
+    const ORDERS_LOADS_AFTER_STORES: bool = true;
 
     fn connect_console() {
         pins::connect_console();
     }
 
     fn probe(tree: Fdt, firmware: &mut Firmware) {
+        cortex_a72::apply_workarounds();
         survey::probe(tree, firmware);
     }
 
     fn start_core(core: CoreId) -> bool {
         // EL2 maps the table as a device, so the write needs no cleaning from any cache.
-        SPIN_TABLE.write_sized(8 * core.index(), boot::entry_point().0);
+        SPIN_TABLE.write_sized(8 * core.index(), cortex_a72::entry_point().0);
         // A core that wakes has to find the address there.
         Cpu::complete_writes();
         aarch64_cpu::asm::sev();
@@ -81,6 +84,10 @@ impl Board for RaspberryPi4 {
 
     fn stop_bus_masters(masters: u32, pause: impl FnMut()) {
         masters::stop(masters, pause);
+    }
+
+    fn clear_branch_history() {
+        cortex_a72::clear_branch_history();
     }
 
     fn feed_watchdog() {

@@ -42,12 +42,16 @@ fn delay(milliseconds: u64, pause: &mut dyn FnMut()) {
 fn stop_genet(pause: &mut dyn FnMut()) -> bool {
     const MAC_RESET: usize = 0x008;
     const MAC_COMMAND: usize = 0x808;
+    const TRANSMIT_FLUSH: usize = 0xB34;
     /// Each engine's registers follow its 256 descriptors and 17 rings.
     const RECEIVE_ENGINE: usize = 0x2000 + 256 * 12 + 17 * 0x40;
     const TRANSMIT_ENGINE: usize = RECEIVE_ENGINE + 0x2000;
     const CONTROL: usize = 0x04;
     const STATUS: usize = 0x08;
+    /// Milliseconds. Linux gives an engine 5.
+    const USUAL_TIMEOUT: u64 = 50;
     register_bitfields![u32,
+        Reset [FLUSH_RECEIVER 0, MAC 1],
         Command [TRANSMIT 0, RECEIVE 1],
         Control [ENABLE 0],
         Status [DISABLED 0]
@@ -62,8 +66,22 @@ fn stop_genet(pause: &mut dyn FnMut()) -> bool {
         if Control::ENABLE.is_set(GENET.read(engine + CONTROL)) {
             clear(engine + CONTROL, Control::ENABLE::SET.value);
             let stopped = || Status::DISABLED.is_set(GENET.read(engine + STATUS));
-            if !wait(TIMEOUT, &mut *pause, stopped) {
-                return false;
+            if !wait(USUAL_TIMEOUT, &mut *pause, stopped) {
+                // It is stuck on a frame, as when the link has gone or the other end sends pauses.
+                // Linux pulses these before it starts the engines again.
+                for (register, bit) in [
+                    (MAC_RESET, Reset::MAC::SET.value),
+                    (TRANSMIT_FLUSH, 1),
+                    (MAC_RESET, Reset::FLUSH_RECEIVER::SET.value),
+                ] {
+                    for value in [bit, 0] {
+                        GENET.write(register, value);
+                        delay(1, pause);
+                    }
+                }
+                if !wait(TIMEOUT, &mut *pause, stopped) {
+                    return false;
+                }
             }
             // Frames that are on their way drain.
             delay(10, pause);

@@ -7,9 +7,9 @@ use aarch64_cpu::registers::{CNTFRQ_EL0, Readable};
 use bartizan_hypervisor::boot::Board;
 use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::vgic::Gic;
-use dtoolkit::Node;
 use dtoolkit::fdt::Fdt;
 use dtoolkit::standard::{NodeStandard, Status};
+use dtoolkit::{Node, Property};
 
 use crate::{GICD, RaspberryPi4, rng, watchdog};
 
@@ -64,6 +64,16 @@ pub fn probe(tree: Fdt, firmware: &mut Firmware) {
     say(format_args!(
         "entropy: {seeded} bytes from the firmware, {generated} from RNG200; watchdog: {watchdog}"
     ));
+    // The boot loader moves on by itself if it cannot boot the first.
+    if let Some(partition @ 2..) = number(tree, "/chosen/bootloader", "partition") {
+        say(format_args!(
+            "warning: booted from partition {partition}, so the first slot may be damaged"
+        ));
+    }
+}
+
+fn number(tree: Fdt, path: &str, name: &str) -> Option<u32> {
+    tree.find_node(path)?.property(name)?.value_as().ok()
 }
 
 fn is_enabled(tree: Fdt, compatible: &str) -> bool {

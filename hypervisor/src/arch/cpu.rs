@@ -39,6 +39,13 @@ impl Cpu {
         CurrentEL.matches_all(CurrentEL::EL::EL2)
     }
 
+    /// Whether this core's affinity is zero, with MPIDR_EL1.MT clear. Cores that set that bit are
+    /// numbered in Aff1. Among them are the Cortex-A55 and A76, whose TLB invalidations would also
+    /// have to be repeated (errata 2441007 and 1286807).
+    pub fn is_first_of_cluster() -> bool {
+        MPIDR_EL1.get() & 0xFF_01FF_FFFF == 0
+    }
+
     /// Has an emulator put this core's thread to sleep until every other running core has had a
     /// turn, as it must for any broadcast TLB maintenance.
     pub fn let_others_run() {

@@ -4,22 +4,22 @@
 // handler, around which only the registers that a function may overwrite are saved.
 // Whatever that declines, and every other exit, returns from run_guest.
 
-.equ SCRATCH,   0                       // x0 to x18 and x30
-.equ REGISTERS, 160                     // the guest's Registers, then its ListRegisters
-.equ LISTS,     168
-.equ HOST,      176                     // x19, x29 and x30; the caller gives up the others
+.equ HOST,      0                       // x19, x29 and x30; the caller gives up the others
+.equ SCRATCH,   32                      // x0 to x18 and x30
+.equ REGISTERS, 192                     // the guest's Registers, then its ListRegisters
+.equ LISTS,     200
 .equ FRAME,     208
 
 // Stores or loads x2 to x17.
-.macro low_registers op, base
-    \op     x2, x3, [\base, #2 * 8]
-    \op     x4, x5, [\base, #4 * 8]
-    \op     x6, x7, [\base, #6 * 8]
-    \op     x8, x9, [\base, #8 * 8]
-    \op     x10, x11, [\base, #10 * 8]
-    \op     x12, x13, [\base, #12 * 8]
-    \op     x14, x15, [\base, #14 * 8]
-    \op     x16, x17, [\base, #16 * 8]
+.macro low_registers op, base, offset=0
+    \op     x2, x3, [\base, #\offset + 2 * 8]
+    \op     x4, x5, [\base, #\offset + 4 * 8]
+    \op     x6, x7, [\base, #\offset + 6 * 8]
+    \op     x8, x9, [\base, #\offset + 8 * 8]
+    \op     x10, x11, [\base, #\offset + 10 * 8]
+    \op     x12, x13, [\base, #\offset + 12 * 8]
+    \op     x14, x15, [\base, #\offset + 14 * 8]
+    \op     x16, x17, [\base, #\offset + 16 * 8]
 .endm
 
 // Stores or loads x19 to x30.
@@ -34,8 +34,8 @@
 
 // Stores or loads the scratch registers but x0 and x1.
 .macro scratch op
-    low_registers \op, sp
-    \op     x18, x30, [sp, #18 * 8]
+    low_registers \op, sp, SCRATCH
+    \op     x18, x30, [sp, #SCRATCH + 18 * 8]
 .endm
 
 // Stores x0 to x30.
@@ -44,6 +44,14 @@
     low_registers stp, \base
     str     x18, [\base, #18 * 8]
     high_registers stp, \base, 19 * 8
+.endm
+
+// A core may speculate straight past an ERET, with the guest's registers and EL2's rights. The two
+// barriers stop that, and never execute.
+.macro enter_guest
+    eret
+    dsb     nsh
+    isb
 .endm
 
 .macro vector target
@@ -61,7 +69,7 @@ vectors:
 
 .balign 0x80                            // SError, unmasked only in take_system_error
     msr     daifset, #4
-    mov     w0, #1
+    mrs     x0, esr_el2
     ret
 
 .balign 0x80                            // synchronous, from a guest
@@ -74,26 +82,26 @@ synchronous:
     b.ne    not_hvc
 call:
     scratch stp
-    mov     x0, sp
+    add     x0, sp, #SCRATCH
     bl      bartizan_quick_call
     scratch ldp
     tbz     w0, #0, declined_call
     ldp     x0, x1, [sp, #SCRATCH]
-    eret
+    enter_guest
 
 .balign 0x80                            // IRQ, from a guest
 interrupt:
     stp     x0, x1, [sp, #SCRATCH]
     ldp     x1, x0, [sp, #REGISTERS]    // and LISTS
     low_registers stp, x1               // where `trap` would put them
-    stp     x18, x30, [sp, #18 * 8]
+    stp     x18, x30, [sp, #SCRATCH + 18 * 8]
     bl      bartizan_quick_interrupt
     ldr     x1, [sp, #REGISTERS]
-    ldp     x18, x30, [sp, #18 * 8]
+    ldp     x18, x30, [sp, #SCRATCH + 18 * 8]
     tbz     w0, #31, declined_interrupt
     low_registers ldp, x1
     ldp     x0, x1, [sp, #SCRATCH]
-    eret
+    enter_guest
 
     vector  el2_exception               // FIQ, which nothing is configured to raise
     vector  system_error
@@ -133,7 +141,7 @@ take_snapshot:
 
 system_error:
     stp     x0, x1, [sp, #SCRATCH]
-    mov     x0, #{SYSTEM_ERROR}
+    mrs     x0, esr_el2
     b       trap
 declined_interrupt:
     orr     x0, x0, #{INTERRUPT}
@@ -164,15 +172,17 @@ save_the_rest:
     mrs     x2, elr_el2
     mrs     x3, spsr_el2
     stp     x2, x3, [x1, #{PC}]
-    ldp     x19, x29, [sp, #HOST]
     ldr     x30, [sp, #HOST + 16]
-    add     sp, sp, #FRAME
+    ldp     x19, x29, [sp], #FRAME
+    // The guest's writes to GICV have to land before EL2 reads GICH, and its table walks to end before
+    // EL2 changes VTTBR_EL2. The quick paths need neither: at worst a list register seems to be in use.
+    dsb     sy
     ret
 
-// If there is one, its vector returns to the caller.
+// Returns its syndrome, or zero. If there is one, its vector returns to the caller.
 .globl take_system_error
 take_system_error:
-    dsb     sy                          // the guest's accesses have had their answers
+    dsb     sy                          // all accesses have had their answers
     msr     daifclr, #4
     isb                                 // and one that is pending is taken by here
     msr     daifset, #4
@@ -182,10 +192,9 @@ take_system_error:
 // x0 is the guest's Registers and x1 its ListRegisters. Unlike a function, it overwrites x20 to x28.
 .globl run_guest
 run_guest:
-    sub     sp, sp, #FRAME
-    stp     x0, x1, [sp, #REGISTERS]
-    stp     x19, x29, [sp, #HOST]
+    stp     x19, x29, [sp, #-FRAME]!    // HOST
     str     x30, [sp, #HOST + 16]
+    stp     x0, x1, [sp, #REGISTERS]
     ldp     x2, x3, [x0, #{PC}]
     msr     elr_el2, x2
     msr     spsr_el2, x3
@@ -193,5 +202,5 @@ run_guest:
     high_registers ldp, x0, 19 * 8
     ldr     x18, [x0, #18 * 8]
     ldp     x0, x1, [x0]
-    eret
+    enter_guest
 .text

@@ -15,9 +15,8 @@ pub const HANDLED: u32 = 1 << 31;
 const HVC_0: u64 = class::HVC << 26 | 1 << 25;
 /// That of `SMC #0`.
 const SMC_0: u64 = class::SMC << 26 | 1 << 25;
-/// These tell other exits from a syndrome, whose top bits are reserved.
+/// This tells an interrupt from a syndrome, whose top bits are reserved.
 const INTERRUPT: u64 = 1 << 63;
-const SYSTEM_ERROR: u64 = 1 << 62;
 
 /// PSTATE.SS: a single step has yet to execute its instruction.
 const PSTATE_SS: u64 = 1 << 21;
@@ -41,13 +40,12 @@ core::arch::global_asm!(
     SMC_0 = const SMC_0,
     PSTATE_SS = const PSTATE_SS,
     INTERRUPT = const INTERRUPT,
-    SYSTEM_ERROR = const SYSTEM_ERROR,
     SPARED = const crash::SPARED,
     EL2_EXCEPTION = sym crash::el2_exception,
 );
 
 unsafe extern "C" {
-    pub safe fn take_system_error() -> bool;
+    pub safe fn take_system_error() -> u64;
 }
 
 impl Registers {
@@ -91,7 +89,6 @@ impl Registers {
         };
         match exit {
             INTERRUPT.. => Exit::Interrupt(exit as u32),
-            _ if exit & SYSTEM_ERROR != 0 => Exit::SystemError,
             _ => Exit::Trap(Syndrome(exit)),
         }
     }

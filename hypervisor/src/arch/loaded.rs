@@ -57,7 +57,7 @@ impl LoadedGuest for Cpu {
         context::loaded_controls()
     }
 
-    fn take_system_error() -> bool {
-        exit::take_system_error()
+    fn take_system_error() -> Option<Syndrome> {
+        Some(Syndrome(exit::take_system_error())).filter(|syndrome| syndrome.0 != 0)
     }
 }

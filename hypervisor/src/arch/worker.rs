@@ -101,7 +101,7 @@ impl platform::Worker<Context> for Worker {
                 _ => WorkerExit::Failed,
             },
             Exit::Interrupt(acknowledged) => WorkerExit::Interrupt(acknowledged),
-            Exit::Trap(_) | Exit::SystemError => WorkerExit::Failed,
+            Exit::Trap(_) => WorkerExit::Failed,
         };
         self.waiting.exchange();
         exit
@@ -117,7 +117,7 @@ impl Waiting {
         load_fpsimd(&self.fpsimd[usize::from(!self.turn)]);
 
         // A speculative AT may cache translations from half-exchanged registers (Cortex-A72 erratum
-        // 1319367), so for that time stage 2 is empty.
+        // 1319367), so for that time stage 2 is empty. The exit has already waited for table walks.
         let [stage2, rest @ ..] = &mut self.system;
         let arriving = core::mem::replace(stage2, VTTBR_EL2.get());
         VTTBR_EL2.set(VTTBR_EL2::VMID.val(SPARE_VMID).value | EMPTY.0.as_ptr() as u64);

@@ -36,6 +36,9 @@ pub trait Board: 'static {
     /// remake part of each domain's stage 2. No guest should notice.
     const STRESS_PERIOD: Option<u64> = None;
 
+    /// No load passes an earlier store on its cores, so guests need no workaround for Spectre v4.
+    const ORDERS_LOADS_AFTER_STORES: bool = false;
+
     /// Connects the console to its pins. Runs first of all, with the MMU off.
     fn connect_console() {}
 
@@ -47,6 +50,9 @@ pub trait Board: 'static {
 
     /// Stops the bus masters whose bits are set, calling `pause` during any long wait.
     fn stop_bus_masters(masters: u32, pause: impl FnMut());
+
+    /// Overwrites this core's branch history, as it changes from one virtual core to another.
+    fn clear_branch_history() {}
 
     /// Arms the watchdog, or starts its count again. If [`Self::probe`] found one, this is called
     /// every three seconds for as long as every core answers a kick.
@@ -83,6 +89,10 @@ impl<B: Board> Platform for Hardware<B> {
         B::stop_bus_masters(masters, pause);
     }
 
+    fn clear_branch_history() {
+        B::clear_branch_history();
+    }
+
     fn feed_watchdog() {
         B::feed_watchdog();
     }
@@ -106,7 +116,7 @@ pub fn quick_interrupt<B: Board>(lists: &ListRegisters) -> u32 {
 /// Likewise for `HVC #0` and `SMC #0`, with the guest's first registers. False if it leaves the call.
 #[inline(always)]
 pub fn quick_call<B: Board>(storage: &Storage<Hardware<B>>, x: &mut [u64; 4]) -> bool {
-    hypercall::try_answer(x, |vcpu| {
+    hypercall::try_answer(x, B::ORDERS_LOADS_AFTER_STORES, |vcpu| {
         let domain = Cpu::running_domain()?;
         storage.scaler.get()?.lock().vcpu_state(domain, vcpu)
     })

@@ -23,7 +23,8 @@ use crate::config::image::BootImage;
 use crate::config::validate::{InvalidSystem, validate};
 use crate::drivers::GicDriver;
 use crate::ids::CoreId;
-use crate::platform::{Clock, Platform, Processor};
+use crate::platform::syndrome::Syndrome;
+use crate::platform::{Clock, LoadedGuest, Platform, Processor};
 use crate::policy::mappings;
 use crate::sched::Core;
 use crate::state::{Hypervisor, Storage, Unmappable};
@@ -49,9 +50,12 @@ pub fn first_core<B: Board>(storage: &'static Storage<Hardware<B>>, tree: TreeAd
     }
     let version = env!("CARGO_PKG_VERSION");
     print::<B>(format_args!("Bartizan {version} on {}", B::NAME));
+    if !Cpu::is_first_of_cluster() {
+        refuse::<B>("the cores are not numbered from 0 in Aff0, as a Cortex-A55 or A76 is not");
+    }
     let hv = build(storage, tree);
 
-    let this = Core::new(hv);
+    let this = prepare_core(hv);
     for domain in hv.domains.iter() {
         mappings::follow_policy(hv.policy.caller(domain), || ());
     }
@@ -62,13 +66,23 @@ pub fn first_core<B: Board>(storage: &'static Storage<Hardware<B>>, tree: TreeAd
 /// Where the other cores enter, with their MMUs on.
 pub fn other_core<B: Board>(storage: &'static Storage<Hardware<B>>) -> ! {
     let hv = storage.wait();
-    let this = Core::new(hv);
+    let this = prepare_core(hv);
     let others = hv.image.system.cores as usize - 1;
     CORES_READY.fetch_add(1, Ordering::Release);
     while CORES_READY.load(Ordering::Acquire) < others {
         Cpu::sleep();
     }
     main_loop::run(this)
+}
+
+/// The cores come here one at a time. Only a core that is configured can take an SError, such as one
+/// that the firmware or the probe has left.
+fn prepare_core<B: Board>(hv: &'static Hypervisor<Hardware<B>>) -> Core<Hardware<B>> {
+    let this = Core::new(hv);
+    if let Some(Syndrome(esr)) = Cpu::take_system_error() {
+        print::<B>(format_args!("bus error before boot, syndrome {esr:#x}"));
+    }
+    this
 }
 
 /// Builds what the cores share.
@@ -81,7 +95,7 @@ fn build<B: Board>(
     if firmware.is_emulated {
         lock::assume_emulator();
     }
-    B::GIC.reset();
+    B::GIC.reset().unwrap_or_else(|why| refuse::<B>(why));
     let dma_root = match storage.build_domains(&image, &mut ram, firmware.is_emulated) {
         Ok(root) => root,
         Err(Unmappable(domain, error)) => refuse::<B>(format_args!(
@@ -89,10 +103,9 @@ fn build<B: Board>(
             domain.name()
         )),
     };
-    if let Some(smmu) = B::SMMU.filter(|_| firmware.has_smmu)
-        && !smmu.confine(dma_root)
-    {
-        refuse::<B>("the SMMU has no coherent stage 2");
+    if let Some(smmu) = B::SMMU.filter(|_| firmware.has_smmu) {
+        smmu.confine(dma_root)
+            .unwrap_or_else(|why| refuse::<B>(why));
     }
     let built = storage.build(image, firmware, ram, boot::id_registers());
     built.unwrap_or_else(|| refuse::<B>(InvalidSystem::Damaged))

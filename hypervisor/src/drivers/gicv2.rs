@@ -165,10 +165,11 @@ impl GicDriver for GicV2 {
         [self.distributor, self.cpu, self.control].into_iter()
     }
 
-    fn reset(&self) {
+    fn reset(&self) -> Result<(), &'static str> {
         self.distributor.write(gicd::CTLR, 0);
         shared_banks(self.distributor).for_each(|bank| reset_bank(self.distributor, bank));
         self.distributor.write(gicd::CTLR, 1);
+        Ok(())
     }
 }
 

@@ -98,6 +98,14 @@ impl GicV3 {
     }
 }
 
+fn enable_system_registers() {
+    let registers = Sre::SRE::SET + Sre::DFB_DIB::SET;
+    write::icc_sre_el2((registers + Sre::Enable::SET).value);
+    // The other system registers exist only from here on.
+    isb(SY);
+    write::icc_sre_el1(registers.value);
+}
+
 impl Gic for GicV3 {
     const VERSION: Version = Version::V3;
 
@@ -201,7 +209,15 @@ impl GicDriver for GicV3 {
         [self.distributor, self.redistributors].into_iter()
     }
 
-    fn reset(&self) {
+    fn reset(&self) -> Result<(), &'static str> {
+        enable_system_registers();
+        let shape = read::ich_vtr_el2();
+        if !Vtr::TDS.is_set(shape) {
+            return Err("the GICv3 cannot trap deactivations alone (ICH_VTR_EL2.TDS)");
+        }
+        if !(2..=LISTS).contains(&self.list_count()) || Vtr::PREbits.read(shape) != 4 {
+            return Err("the GICv3 does not have 2 to 4 list registers and 5 preemption bits");
+        }
         let control = |value: u32| {
             self.distributor.write(gicd::CTLR, value);
             self.settle(CoreId::FIRST, 1);
@@ -209,6 +225,7 @@ impl GicDriver for GicV3 {
         control(GicdCtlr::ARE_NS::SET.value);
         shared_banks(self.distributor).for_each(|bank| self.reset_bank(CoreId::FIRST, bank));
         control((GicdCtlr::ARE_NS::SET + GicdCtlr::EnableGrp1A::SET).value);
+        Ok(())
     }
 }
 
@@ -230,19 +247,7 @@ impl Controller for GicV3 {
         while Waker::ChildrenAsleep.is_set(own.read(GICR_WAKER)) {}
         self.reset_bank(core, 0);
 
-        let registers = Sre::SRE::SET + Sre::DFB_DIB::SET;
-        write::icc_sre_el2((registers + Sre::Enable::SET).value);
-        // The other system registers exist only from here on.
-        isb(SY);
-        write::icc_sre_el1(registers.value);
-        let shape = read::ich_vtr_el2();
-        let supported = (2..=LISTS).contains(&self.list_count())
-            && Vtr::PREbits.read(shape) == 4
-            && Vtr::TDS.is_set(shape);
-        assert!(
-            supported,
-            "this GICv3 virtual CPU interface is not supported"
-        );
+        enable_system_registers();
         write::ich_hcr_el2(0);
         (0..self.list_count()).for_each(|slot| write::list(slot, 0));
         self.set_priority_mask(Priority::Guest);

@@ -25,8 +25,8 @@ use crate::vgic::{Change, Gic, Intid, Maintenance};
 pub trait GicDriver: Controller {
     /// The blocks of its registers that EL2 uses.
     fn devices(&self) -> impl Iterator<Item = MmioDevice>;
-    /// Disables every shared interrupt and turns the distributor on.
-    fn reset(&self);
+    /// Disables every shared interrupt and turns the distributor on, or says what this GIC lacks.
+    fn reset(&self) -> Result<(), &'static str>;
 }
 
 register_bitfields![u32,

@@ -3,6 +3,7 @@
 //! No DMA ever bypasses it: a transfer is translated or it is blocked. The tables never change once they
 //! are in use, so its TLB is invalidated only at the start.
 
+use core::ops::RangeInclusive;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use aarch64_cpu::asm::barrier::{OSHLD, dmb};
@@ -12,10 +13,12 @@ use crate::arch::Cpu;
 use crate::arch::mmio::MmioDevice;
 use crate::arch::tlb::STAGE2_SHAPE;
 use crate::ids::{GuestAddr, PhysAddr};
-use crate::platform::{Iommu, Processor};
+use crate::platform::{Clock, Iommu, Processor};
 use crate::vgic::Intid;
 
 const IDR0: usize = 0x00;
+const IDR1: usize = 0x04;
+const IDR5: usize = 0x14;
 const CR0: usize = 0x20;
 const CR1: usize = 0x28;
 const CR2: usize = 0x2C;
@@ -27,10 +30,27 @@ const CMDQ_BASE: usize = 0x90;
 const CMDQ_PROD: usize = 0x98;
 const CMDQ_CONS: usize = 0x9C;
 const EVENTQ_BASE: usize = 0xA0;
+const EVENTQ_IRQ_CFG0: usize = 0xB0;
 const EVENTQ_PROD: usize = 0x1_00A8;
 const EVENTQ_CONS: usize = 0x1_00AC;
 /// How far after CR0 and IRQ_CTRL their acknowledgements are.
 const ACK: usize = 4;
+
+/// How many milliseconds the SMMU gets for any one step. Linux gives it as long.
+const TIMEOUT: u64 = 1000;
+
+/// What this driver needs: an ID register, some of its bits, the values that will do, and the refusal.
+#[rustfmt::skip]
+const NEEDS: [(usize, u32, RangeInclusive<u32>, &str); 8] = [
+    (IDR0, 0x0000_0019, 0x19..=0x19, "the SMMU has no coherent AArch64 stage 2"), // S2P, TTF, COHACC
+    (IDR0, 0x0060_0000, 0..=2 << 21, "the SMMU's tables are big-endian"), // TTENDIAN
+    (IDR0, 0x0300_0000, 0..=1 << 24, "the SMMU stalls at each fault"), // STALL_MODEL
+    (IDR1, 0x7000_0000, 0..=0, "the SMMU's tables or queues are at fixed addresses"), // REL, PRESETs
+    (IDR1, 0x001F_0000, QUEUE_BITS << 16..=!0, "the SMMU's event queue is too short"), // EVENTQS
+    (IDR1, 0x03E0_0000, QUEUE_BITS << 21..=!0, "the SMMU's command queue is too short"), // CMDQS
+    (IDR5, 0x0000_0007, 2..=7, "the SMMU's addresses have fewer than 40 bits"), // OAS
+    (IDR5, 0x0000_0010, 1..=!0, "the SMMU has no pages of 4KiB"), // GRAN4K
+];
 
 /// There are 256 streams, which is PCI bus 0. The DMA of any other is blocked.
 const STREAM_BITS: u32 = 8;
@@ -42,10 +62,6 @@ const POSITION: u32 = (2 << QUEUE_BITS) - 1;
 const COMMANDS: [[u64; 2]; 3] = [[0x04, 31], [0x30, 0], [0x46, 0]];
 
 register_bitfields![u32,
-    Idr0 [
-        S2P OFFSET(0) NUMBITS(1) [],
-        COHACC OFFSET(4) NUMBITS(1) [],
-    ],
     Cr0 [
         SMMUEN OFFSET(0) NUMBITS(1) [],
         EVENTQEN OFFSET(2) NUMBITS(1) [],
@@ -110,17 +126,18 @@ pub struct Smmu {
 }
 
 impl Smmu {
-    /// Translates all DMA by the tables at `root`, or blocks it all if there are none. False if this
-    /// SMMU cannot.
-    #[must_use]
-    pub(crate) fn confine(&self, root: Option<PhysAddr>) -> bool {
+    /// Translates all DMA by the tables at `root`, or blocks it all if there are none. The error says
+    /// why this SMMU cannot.
+    pub(crate) fn confine(&self, root: Option<PhysAddr>) -> Result<(), &'static str> {
         let smmu = self.registers;
         smmu.write(GBPA, (Gbpa::UPDATE::SET + Gbpa::ABORT::SET).value);
-        while Gbpa::UPDATE.is_set(smmu.read(GBPA)) {}
-        self.set(CR0, 0);
-        let Some(root) = root else { return true };
-        if !(Idr0::S2P::SET + Idr0::COHACC::SET).matches_all(smmu.read(IDR0)) {
-            return false;
+        wait(|| !Gbpa::UPDATE.is_set(smmu.read(GBPA)))?;
+        self.set(CR0, 0)?;
+        let Some(root) = root else { return Ok(()) };
+        for (register, mask, values, refusal) in NEEDS {
+            if !values.contains(&(smmu.read(register) & mask)) {
+                return Err(refusal);
+            }
         }
 
         let stages = Ste0::V::SET + Ste0::Config::OnlySecond;
@@ -161,18 +178,27 @@ impl Smmu {
         }
 
         let queues = Cr0::CMDQEN::SET + Cr0::EVENTQEN::SET;
-        self.set(CR0, queues.value);
+        self.set(CR0, queues.value)?;
         smmu.write(CMDQ_PROD, COMMANDS.len() as u32);
-        while smmu.read(CMDQ_CONS) & POSITION != COMMANDS.len() as u32 {}
-        self.set(IRQ_CTRL, IrqCtrl::EVENTQ_IRQEN::SET.value);
-        self.set(CR0, (queues + Cr0::SMMUEN::SET).value);
-        true
+        wait(|| smmu.read(CMDQ_CONS) & POSITION == COMMANDS.len() as u32)?;
+        // Any other value is an address that events would be announced by writing to. It has no
+        // known reset value, and can change only while the interrupt is off.
+        self.set(IRQ_CTRL, 0)?;
+        smmu.write_sized(EVENTQ_IRQ_CFG0, 0u64);
+        self.set(IRQ_CTRL, IrqCtrl::EVENTQ_IRQEN::SET.value)?;
+        self.set(CR0, (queues + Cr0::SMMUEN::SET).value)
     }
 
-    fn set(&self, register: usize, value: u32) {
+    fn set(&self, register: usize, value: u32) -> Result<(), &'static str> {
         self.registers.write(register, value);
-        while self.registers.read(register + ACK) != value {}
+        wait(|| self.registers.read(register + ACK) == value)
     }
+}
+
+fn wait(done: impl Fn() -> bool) -> Result<(), &'static str> {
+    let deadline = Cpu::now() + TIMEOUT;
+    while !done() && Cpu::now() < deadline {}
+    done().then_some(()).ok_or("the SMMU does not answer")
 }
 
 impl Iommu for Smmu {

@@ -65,6 +65,8 @@ pub struct Hardware {
     pub typed: VecDeque<u8>,
     pub sent: Vec<u8>,
     pub blocked_dma: Option<(u32, GuestAddr)>,
+    /// An SError that is pending.
+    pub system_error: Option<Syndrome>,
     /// The addresses of all that the hypervisor keeps outside the fake's RAM.
     pub own: Vec<Range<usize>>,
     lists: [[u64; 4]; MAX_CORES],
@@ -245,8 +247,8 @@ impl LoadedGuest for Fake {
         }
     }
 
-    fn take_system_error() -> bool {
-        false
+    fn take_system_error() -> Option<Syndrome> {
+        hardware(|hardware| hardware.system_error.take())
     }
 }
 
@@ -257,7 +259,6 @@ pub enum Step {
     Trap(Syndrome, Vec<u64>, u64),
     /// It is interrupted by whatever is pending on its core.
     Interrupt,
-    SystemError,
 }
 
 impl Step {
@@ -369,7 +370,6 @@ impl Context for FakeContext {
         hardware(|hardware| hardware.entries.push(self.clone()));
         match hardware(|hardware| hardware.script.pop_front()) {
             Some(Step::Interrupt) => Exit::Interrupt(Fake.acknowledge()),
-            Some(Step::SystemError) => Exit::SystemError,
             step => Exit::Trap(step.unwrap_or(hvc(CPU_OFF, &[])).prepare(self)),
         }
     }

@@ -44,11 +44,18 @@ pub enum Next {
 }
 
 /// The quick path for calls: answers a query of PSCI's or SMCCC's in `x0` to `x3`, and leaves any other
-/// call alone. `state` is as for [`psci::query`].
+/// call alone. `state` is as for [`psci::query`]. With `no_bypass`, the core is immune to Spectre v4.
 #[inline(always)]
-pub fn try_answer(x: &mut [u64; 4], state: impl FnOnce(VcpuId) -> Option<State>) -> bool {
+pub fn try_answer(
+    x: &mut [u64; 4],
+    no_bypass: bool,
+    state: impl FnOnce(VcpuId) -> Option<State>,
+) -> bool {
     let function = x[0] as u32;
     match (psci::query(function, [x[1], x[2]], state), function) {
+        (_, psci::SMCCC_ARCH_FEATURES) if no_bypass && x[1] as u32 == psci::WORKAROUND_2 => {
+            x[0] = psci::NOT_REQUIRED as u64
+        }
         (Some(answer), _) => x[0] = answer as u64,
         (None, call::GET_UID) => *x = call::UID.map(u64::from),
         (None, call::GET_REVISION) => x[..2].copy_from_slice(&call::REVISION.map(u64::from)),

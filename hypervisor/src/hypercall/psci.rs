@@ -14,7 +14,8 @@ use crate::memory::locate;
 const SMC64: u32 = 1 << 30;
 
 const SMCCC_VERSION: u32 = 0x8000_0000;
-const SMCCC_ARCH_FEATURES: u32 = 0x8000_0001;
+pub(super) const SMCCC_ARCH_FEATURES: u32 = 0x8000_0001;
+pub(super) const WORKAROUND_2: u32 = 0x8000_7FFF;
 const VERSION: u32 = 0x8400_0000;
 const CPU_SUSPEND: u32 = 0x8400_0001;
 const CPU_OFF: u32 = 0x8400_0002;
@@ -29,6 +30,7 @@ const SYSTEM_RESET2: u32 = 0x8400_0012;
 /// The call worked.
 pub const SUCCESS: i64 = 0;
 const NOT_SUPPORTED: i64 = -1;
+pub(super) const NOT_REQUIRED: i64 = -2;
 const INVALID_PARAMETERS: i64 = -2;
 const DENIED: i64 = -3;
 const ALREADY_ON: i64 = -4;

@@ -7,6 +7,7 @@ use super::*;
 use crate::fake::platform::*;
 use crate::fake::system::*;
 use crate::fake::{BUFFER, Rig, request};
+use crate::platform::syndrome::Syndrome;
 
 const CPU_ON: u32 = 0xC400_0003;
 const SYSTEM_OFF: u32 = 0x8400_0008;
@@ -31,6 +32,20 @@ fn a_restart_stops_dma_before_it_touches_ram_and_leaves_only_the_image() {
     assert!(rig.read(BASE, RAM, MEMORY) == fresh);
     assert_eq!(rig.console(), "[hv] base restarting\n[hv] base started\n");
     assert_eq!(rig.call(EYES, call::WATCH_GENERATION, &[]), Ok(3));
+}
+
+#[test]
+fn a_bus_error_from_stopping_dma_is_not_blamed_on_the_next_boot() {
+    let mut rig = Rig::new();
+    rig.run(0, [hvc(SYSTEM_RESET, &[])]);
+    hardware(|hardware| hardware.system_error = Some(Syndrome(0xBF00_0002)));
+    rig.turn(0);
+    rig.run(0, []);
+    assert_eq!(
+        rig.console(),
+        "[hv] bus error in a reset, syndrome 0xbf000002\n[hv] base restarting\n[hv] base started\n"
+    );
+    assert!(rig.alarms().is_empty());
 }
 
 #[test]

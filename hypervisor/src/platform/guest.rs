@@ -13,12 +13,10 @@ use crate::vgic::ListRegisters;
 /// Why a guest stopped running.
 #[derive(Clone, Copy, Debug)]
 pub enum Exit {
-    /// It did something that traps.
+    /// It did something that traps, or the bus reported an error.
     Trap(Syndrome),
     /// This interrupt was acknowledged, and the quick handler left it.
     Interrupt(u32),
-    /// The bus reported an error.
-    SystemError,
 }
 
 /// A guest's general registers, as an exit left them.
@@ -68,9 +66,9 @@ pub trait LoadedGuest {
     fn translate(address: u64) -> Option<GuestAddr>;
     /// Its control registers.
     fn loaded_controls() -> ControlRegisters;
-    /// Waits for its accesses as it leaves, and consumes any SError that they caused, which the
-    /// core's next guest would take otherwise. True if there was one.
-    fn take_system_error() -> bool;
+    /// Waits for this core's accesses, and consumes any SError that is pending, which its next guest
+    /// would take otherwise.
+    fn take_system_error() -> Option<Syndrome>;
 }
 
 /// Why a worker has stopped.

@@ -52,6 +52,8 @@ pub trait Platform: Sized + 'static {
 
     /// Stops the bus masters whose bits are set, calling `pause` during any long wait.
     fn stop_bus_masters(masters: u32, pause: impl FnMut());
+    /// Keeps this core's past branches from steering the speculation of the guest that it now loads.
+    fn clear_branch_history() {}
     /// Arms the watchdog, or starts its count again.
     fn feed_watchdog();
     /// Lets the console's last bit leave, and turns the board off.

@@ -64,6 +64,8 @@ pub mod class {
     pub const INSTRUCTION_ABORT: u64 = 0x20;
     /// A stage-2 fault on a load or store.
     pub const DATA_ABORT: u64 = 0x24;
+    /// An SError.
+    pub const SYSTEM_ERROR: u64 = 0x2F;
 }
 
 /// A value of ESR_EL2.

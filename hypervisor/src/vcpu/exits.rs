@@ -55,6 +55,7 @@ impl<P: Platform> Vcpu<'_, P> {
             class::SYSTEM_REGISTER => self.system_register(syndrome),
             class::HVC | class::SMC => self.hypercall(syndrome),
             class::DATA_ABORT | class::INSTRUCTION_ABORT => self.abort(syndrome),
+            class::SYSTEM_ERROR => Err(self.system_error(syndrome)),
             // The rest are instructions of features that guests are not shown.
             _ => self.undefined(),
         }
@@ -316,8 +317,8 @@ impl<P: Platform> Vcpu<'_, P> {
 
     /// Handles an SError, which comes with no address.
     #[cold]
-    pub(super) fn system_error(&self) -> Leave {
-        self.fault(format_args!("bus error"), GuestAddr(0))
+    pub(super) fn system_error(&self, Syndrome(esr): Syndrome) -> Leave {
+        self.fault(format_args!("bus error, syndrome {esr:#x}"), GuestAddr(0))
     }
 
     /// Tells the console and the domain's monitors about a fault, and stops or restarts the domain.

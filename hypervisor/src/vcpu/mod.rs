@@ -58,6 +58,7 @@ pub fn enter<P: Platform>(
     // Before the context, whose loading invalidates the TLB for the current VMID.
     P::Cpu::use_stage2(domain.id, domain.stage2_root);
     state.context.load(id, &core.hv.real_features);
+    P::clear_branch_history();
 
     let mut vcpu = Vcpu {
         core,
@@ -68,8 +69,8 @@ pub fn enter<P: Platform>(
         flushed: &mut state.flushed,
     };
     let Err(mut leave) = vcpu.run();
-    if P::Cpu::take_system_error() {
-        leave = vcpu.system_error();
+    if let Some(syndrome) = P::Cpu::take_system_error() {
+        leave = vcpu.system_error(syndrome);
     }
 
     // Its timers stop before their interrupts are cleared, or they would raise them again.
@@ -121,7 +122,6 @@ impl<P: Platform> Vcpu<'_, P> {
             match self.context.run(self.lists) {
                 Exit::Trap(syndrome) => self.trap(syndrome)?,
                 Exit::Interrupt(acknowledged) => self.interrupted(acknowledged)?,
-                Exit::SystemError => return Err(self.system_error()),
             }
         }
     }

@@ -128,7 +128,10 @@ fn each_fault_is_named_and_ends_the_boot() {
         ),
         (pair, "read that cannot be emulated, address 0x9000000"),
         (external, "read that the bus refused, address 0x40000000"),
-        (Step::SystemError, "bus error, address 0x0"),
+        (
+            Step::Trap(syndrome(class::SYSTEM_ERROR, 2), vec![], 0),
+            "bus error, syndrome 0xbe000002, address 0x0",
+        ),
     ] {
         let mut rig = Rig::new();
         assert!(rig.run(0, [step]).is_empty());

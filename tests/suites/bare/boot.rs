@@ -36,6 +36,7 @@ fn a_board_that_lacks_something_is_told_what() -> Result<()> {
         (["-smp", "1"], "core 1 does not answer"),
         (["-machine", "dtb-randomness=off"], "random seed"),
         (["-machine", "iommu=none"], "subject needs an SMMU"),
+        (["-machine", "virt-9.1"], "no coherent AArch64 stage 2"),
         (["-machine", "virtualization=off"], "did not enter at EL2"),
     ] {
         is_refused(&mut system()?.qemu(arguments).start()?, reason)?;

@@ -47,6 +47,8 @@ fn the_default_system_is_admitted_with_one_bus_master_that_root_cannot_program()
     ))?;
 
     assert_eq!(machine.run("nproc")?, "2");
+    let bypass = "cat /sys/devices/system/cpu/vulnerabilities/spec_store_bypass";
+    assert_eq!(machine.run(bypass)?, "Not affected");
     let online = "/sys/devices/system/cpu/cpu1/online";
     assert_eq!(machine.run(&format!("echo 0 >{online}; nproc"))?, "1");
     assert_eq!(

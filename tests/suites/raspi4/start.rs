@@ -10,7 +10,7 @@ use bartizan_pack::{Board, System};
 use bartizan_parts::Sources;
 use object::{Object, ObjectSymbol};
 
-use crate::rig::{Folder, boot, guest, register, vendor_tree};
+use crate::rig::{Folder, boot, change, guest, node, overlay, register, vendor_tree, with};
 
 const BANNER: &str = "[hv] Bartizan ";
 
@@ -63,6 +63,50 @@ fn the_self_test_reports_timer_gic_cores_and_memory_and_then_halts() -> Result<(
         assert!(console.contains(line), "{console}");
     }
     assert_eq!(end, End::Halt);
+    Ok(())
+}
+
+#[test]
+fn a_boot_from_the_spare_slot_is_announced() -> Result<()> {
+    let folder = Folder::new()?;
+    for (partition, warns) in [(1u32, false), (2, true)] {
+        let loader = with(node("bootloader", []), "partition", partition);
+        let file = folder.put("a.dtbo", &overlay([("/chosen", change([loader]))]))?;
+        let text = format!("overlays = [{file:?}]\n{}", guest(0, "off")?);
+        let (console, _) = first_boot(boot(&text).system()?, &[])?;
+        assert_eq!(
+            console.contains("booted from partition"),
+            warns,
+            "{console}"
+        );
+    }
+    Ok(())
+}
+
+/// QEMU's CPUACTLR_EL1 ignores writes, so this looks at what each core is about to write.
+#[test]
+fn every_core_gets_the_a72s_workarounds() -> Result<()> {
+    const WRITE: u32 = 0xD519_F209; // msr s3_1_c15_c2_0, x9
+    let folder = Folder::new()?;
+    let log = folder.0.path().join("log").display().to_string();
+    let image = Sources::default().pack(&mut sleeper("")?)?;
+    let mut words = image.bytes().as_chunks().0.iter();
+    let index = words.position(|&word| u32::from_le_bytes(word) == WRITE);
+    let address = image.span().start + 4 * index.context("no write")? as u64;
+    let range = format!("{address:#x}+4");
+    let trace = [
+        "-accel",
+        "tcg,one-insn-per-tb=on",
+        "-d",
+        "cpu,nochain",
+        "-dfilter",
+        &range,
+        "-D",
+        &log,
+    ];
+    first_boot(boot(&guest(0, "off")?).system()?, &trace)?;
+    let log = std::fs::read_to_string(log)?;
+    assert_eq!(log.matches("X09=0080000100000000").count(), 4, "{log}");
     Ok(())
 }
 
