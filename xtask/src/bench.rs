@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: runs benchmarks, and prints their figures beside their targets.
 
+mod devices;
 mod exceptions;
 mod exits;
 mod guest;
@@ -49,6 +50,8 @@ enum Benchmark {
     LinuxExits,
     /// EL2's share of all instructions under network, disk and hackbench load, beside Xen
     LinuxLoads,
+    /// What the Pi's register filters cost
+    Devices,
     /// Moving a core between domains
     Scaling,
     /// Instructions for an access check, and the caches' hit rates
@@ -106,6 +109,7 @@ pub fn run(args: &Args) -> Result<()> {
         let figures = match benchmark {
             Benchmark::Exits => exits::measure()?,
             Benchmark::Linux => linux::measure()?,
+            Benchmark::Devices => devices::measure()?,
             Benchmark::Size => size::measure()?,
             Benchmark::LinuxExits => linux_exits::measure()?,
             Benchmark::LinuxLoads => linux_loads::measure()?,

@@ -1,5 +1,6 @@
 //! `cargo xtask soak`: runs that are too long for the tests. Each fails at its first fault.
 
+mod ethernet;
 mod everything;
 mod install;
 mod integrity;
@@ -24,7 +25,7 @@ pub struct Args {
     /// How many times to repeat its operation [default: its own number]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// For `kernels` or `modules`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
+    /// For `kernels`, `modules` or `ethernet`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
     #[arg(long, value_name = "SERIES")]
     series: Vec<String>,
 }
@@ -41,6 +42,8 @@ enum Soak {
     Kernels,
     /// Hundreds of modules are loaded in each of four kernels, and all match their files
     Modules,
+    /// Each series of Debian's kernels drives a model of the Pi's Ethernet through its filter
+    Ethernet,
     /// The exhaustive searches, with their greater bounds
     Interleavings,
     /// Scaling, paging, scheduled checks, policy reloads, attestation and traffic, for 30 minutes
@@ -89,6 +92,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Integrity => (integrity::ROUNDS, &integrity::run),
             Soak::Kernels => (1, &|rounds| kernels::run(rounds, &args.series)),
             Soak::Modules => (1, &|rounds| modules::run(rounds, &args.series)),
+            Soak::Ethernet => (ethernet::ROUNDS, &|n| ethernet::run(n, &args.series)),
             Soak::Interleavings => (1, &interleavings),
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),

@@ -67,8 +67,9 @@ pub struct Domain {
     pub watch: u32,
     /// For a monitor, the domain that has its mailbox's other end; otherwise [`NO_DOMAIN`].
     pub relay: u32,
-    /// Zero.
-    pub reserved: u32,
+    /// One bit for each of [`Domain::devices`] that is not mapped, and is reached only through the
+    /// board's filter for it.
+    pub filtered: u32,
     /// One bit for each of the board's bus masters that this domain owns, as the board numbers
     /// them. They are stopped before the domain's RAM is reused.
     pub bus_masters: u32,

@@ -102,6 +102,8 @@ pub enum AlarmSource {
     CodeWrite = 4,
     /// It closed its [measurer's port](crate::measure::PORT). The address is its generation.
     Measurer = 5,
+    /// A device's filter refused one of its accesses. The address is the register's.
+    Filter = 6,
 }
 
 impl AlarmSource {
@@ -113,6 +115,7 @@ impl AlarmSource {
             Self::Pager,
             Self::CodeWrite,
             Self::Measurer,
+            Self::Filter,
             Self::Denial,
         ]
         .into_iter()

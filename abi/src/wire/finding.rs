@@ -27,6 +27,8 @@ impl Source {
     pub const CODE_WRITE: Self = Self(9);
     /// Linux's measurer has gone: [`AlarmSource::Measurer`](crate::call::AlarmSource::Measurer).
     pub const MEASURER: Self = Self(10);
+    /// A device's filter refused an access: [`AlarmSource::Filter`](crate::call::AlarmSource::Filter).
+    pub const FILTER: Self = Self(11);
     /// The policy refused an action: [`AlarmSource::Denial`](crate::call::AlarmSource::Denial).
     pub const DENIAL: Self = Self(16);
     /// A paged domain's store was changed: [`AlarmSource::Pager`](crate::call::AlarmSource::Pager).
@@ -88,6 +90,7 @@ impl fmt::Display for Source {
             Self::MODULE_DATA => "module read-only data changed",
             Self::CODE_WRITE => "a write to kernel code was blocked",
             Self::MEASURER => "programs are no longer measured",
+            Self::FILTER => "a device's filter refused an access",
             Self::HUNG => "the monitor's payload hung",
             Self(code @ 0x100..0x200) => {
                 return write!(f, "the payload's check {} failed", code as u8);

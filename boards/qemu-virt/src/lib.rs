@@ -55,6 +55,7 @@ pub struct QemuVirt<G, const STRESSED: bool = false>(PhantomData<G>);
 
 impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
     type Gic = G;
+    type Filters = ();
 
     const NAME: &str = "qemu-virt";
     const GIC: &G = G::HERE;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bartizan_pack::System;
+use bartizan_process::progress;
 
 use crate::defaults;
 
@@ -18,6 +19,10 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: &Args) -> Result<()> {
-    let summary = System::load(&args.system)?.to_string();
+    let system = System::load(&args.system)?;
+    for warning in system.warnings() {
+        progress("Warning", warning);
+    }
+    let summary = system.to_string();
     Ok(writeln!(io::stdout(), "{}", summary.trim_end())?)
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bartizan_files::SHARED;
 use bartizan_pack::Board;
+use bartizan_pack::board::Owner;
 use bartizan_process::progress;
 
 use crate::defaults;
@@ -27,22 +28,26 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let board = Board::find(&args.board)?;
     let path = &args.system;
-    let accept = match &board.usual_bus_masters()[..] {
-        [] => String::new(),
-        names => format!(
-            "# The board has no SMMU, so a kernel that programs these can reach all RAM.\n\
-             accept.dma = {names:?}\n"
-        ),
+    let usual = board.devices.iter();
+    let usual = usual.filter(|device| device.owner == Some(Owner::Base) || device.filtered);
+    let usual = Vec::from_iter(usual.map(|device| &device.name));
+    let devices = if board.devices.iter().any(|device| device.filtered) {
+        format!(
+            "# The hypervisor filters their registers, so not even the kernel can misuse them.\n\
+             devices = {usual:?}\n"
+        )
+    } else {
+        String::new()
     };
-    let cmdline = if accept.is_empty() {
+    let cmdline = if devices.is_empty() {
         "#: cmdline = \"root=/dev/vda\""
     } else {
-        "# This keeps root away from those devices' registers. Add your `root=` to it.\n\
+        "# This keeps root away from /dev/mem and unsigned modules. Add your `root=` to it.\n\
              cmdline = \"lockdown=integrity\""
     };
     let text = include_str!("init.toml")
         .replace("{board}", board.name)
-        .replace("{accept}", &accept)
+        .replace("{devices}", &devices)
         .replace("{cmdline}", cmdline);
     let mut outputs = Outputs::new(args.overwrite);
     let is_ours = output::holds(path, text.as_bytes());

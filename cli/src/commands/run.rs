@@ -94,6 +94,7 @@ fn choose_system(named: Option<&Path>) -> Result<System> {
 pub fn boot(system: System, args: Options) -> Result<ExitCode> {
     let is_list = |argument: &OsString| argument.as_encoded_bytes().starts_with(b"--allow");
     let enforces = system.measurement().is_some_and(|it| it.enforces);
+    warn_of_stand_ins(&system);
     if let Some(path) = &args.disk
         && (enforces || !args.proxy.iter().any(is_list))
     {
@@ -229,4 +230,19 @@ fn start(
 fn succeeded(qemu: ExitStatus) -> Result<()> {
     ensure!(qemu.success(), "QEMU failed ({qemu})");
     Ok(())
+}
+
+/// A filter's promise does not extend to what replaces its device under QEMU.
+fn warn_of_stand_ins(system: &System) {
+    let devices = system.domains().iter().flat_map(|domain| &domain.devices);
+    for device in devices.filter(|device| device.filtered) {
+        if let Some(stand_in) = &device.qemu.stand_in {
+            let name = &device.name;
+            let what = &stand_in.description;
+            progress(
+                "Warning",
+                format!("QEMU lacks `{name}`; in its place is {what}, whose DMA is not filtered"),
+            );
+        }
+    }
 }

@@ -185,6 +185,10 @@ pub struct BoardDevice {
     pub interrupts: Vec<u32>,
     /// Present if it is a bus master.
     pub dma: Option<Dma>,
+    /// Whether the board's hypervisor has a filter for its registers, which takes away every risk
+    /// that it would carry. It must have its pages to itself, and only one range of them.
+    #[serde(default)]
+    pub filtered: bool,
     /// Whether its owner can read or rewrite the medium that the board boots from.
     #[serde(default)]
     pub boot_medium: bool,
@@ -244,6 +248,7 @@ impl Risk {
     /// What the owner of `device` can do, if the device carries this risk.
     pub fn of(self, device: &BoardDevice) -> Option<&str> {
         match self {
+            _ if device.filtered => None,
             Self::Dma => (device.dma.as_ref().is_some_and(|dma| !dma.smmu))
                 .then_some("read and write other domains' RAM, as no SMMU filters this bus master"),
             Self::BootMedium => (device.boot_medium)
@@ -264,6 +269,13 @@ pub struct Dma {
     pub smmu: bool,
     /// It reaches only physical addresses below this, so its owner needs some RAM there.
     pub limit: Option<u64>,
+    /// Whether the `dma-ranges` of its bus must be set to that limit, which the vendor's tree does not
+    /// know of. Linux then copies what lies above it through a buffer below.
+    #[serde(default)]
+    pub sets_ranges: bool,
+    /// How many bytes from a buffer's start its filter wants to be the owner's, whatever the buffer's
+    /// length. Whole pages.
+    pub overrun: Option<u64>,
 }
 
 /// What QEMU needs when a domain has a device.
@@ -297,16 +309,6 @@ pub enum PropertyValue {
 }
 
 impl Board {
-    /// The names of the base's usual devices that no SMMU filters, which its table has to accept.
-    pub fn usual_bus_masters(&self) -> Vec<&str> {
-        let usual = self
-            .devices
-            .iter()
-            .filter(|device| device.owner == Some(Owner::Base));
-        let unfiltered = usual.filter(|device| Risk::Dma.of(device).is_some());
-        unfiltered.map(|device| device.name.as_str()).collect()
-    }
-
     /// Every board, in order of name.
     pub fn all() -> &'static [Self] {
         static BOARDS: LazyLock<Vec<Board>> = LazyLock::new(|| {
@@ -332,7 +334,8 @@ impl Board {
         })
     }
 
-    pub(crate) fn parse(
+    /// The board with this `board.toml` and `system.toml`.
+    pub fn parse(
         name: &'static str,
         description: &str,
         default_system: &'static str,

@@ -103,7 +103,8 @@ impl System {
         Self::parse(&text, "self-test.toml")
     }
 
-    pub(crate) fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
+    /// Like [`Self::parse`], for a system on one of `boards`, which need not be built in.
+    pub fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
         let source = Arc::new(Source::new(path, normalise(text)));
         let (model, plan) = check(&source, boards).map_err(|error| error.within(&source))?;
         Ok(Self {
@@ -112,6 +113,11 @@ impl System {
             model,
             plan,
         })
+    }
+
+    /// What the system file says to no purpose.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        (self.model.domains.iter()).flat_map(plan::devices::needless_acceptances)
     }
 
     /// The regular file that it was loaded from, if any.

@@ -61,6 +61,9 @@ impl Sources {
                 path.display()
             );
         }
+        for warning in system.warnings() {
+            progress("Warning", warning);
+        }
         let mut supplier = Supplier {
             sources: self,
             base: system.base().map(|base| base.name.clone()),

@@ -10,7 +10,7 @@ use crate::config::firmware::Firmware;
 use crate::drivers::{GicDriver, Serial, Smmu};
 use crate::hypercall;
 use crate::ids::CoreId;
-use crate::platform::{Platform, Processor};
+use crate::platform::{Filters, Platform, Processor};
 use crate::state::Storage;
 use crate::vcpu;
 use crate::vgic::ListRegisters;
@@ -19,6 +19,8 @@ use crate::vgic::ListRegisters;
 pub trait Board: 'static {
     /// Its kind of interrupt controller.
     type Gic: GicDriver;
+    /// The filters of the devices that are `filtered` in its `board.toml`, or `()`.
+    type Filters: Filters;
 
     /// Its name in system files.
     const NAME: &str;
@@ -78,6 +80,7 @@ impl<B: Board> Platform for Hardware<B> {
     type Gic = B::Gic;
     type Serial = Serial;
     type Smmu = Smmu;
+    type Filters = B::Filters;
 
     const GIC: &B::Gic = B::GIC;
     const SERIAL: Serial = B::SERIAL;

@@ -12,7 +12,7 @@ mod signals;
 mod table;
 
 use core::fmt;
-use core::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::{MESSAGE_MAX, reset};
@@ -44,6 +44,8 @@ pub struct Domain<P: Platform> {
     pub id: DomainId,
     /// One of [`reset`].
     pub last_reset: AtomicU8,
+    /// A bit for each of the board's filters whose device it has.
+    pub filters: AtomicU32,
     /// What the boot image says about it.
     pub config: &'static image::Domain,
     /// Its interrupt controller.
@@ -190,6 +192,7 @@ impl<P: Platform> Domain<P> {
         Self {
             id,
             last_reset: AtomicU8::new(reset::BOARD),
+            filters: AtomicU32::new(0),
             measurer: Lock::new(Measurer::Awaited),
             config,
             vcpus: config.vcpus(),

@@ -129,6 +129,7 @@ impl Platform for Fake {
     type Gic = Self;
     type Serial = Self;
     type Smmu = Self;
+    type Filters = ();
 
     const GIC: &Self = &Self;
     const SERIAL: Self = Self;

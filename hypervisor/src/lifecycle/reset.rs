@@ -15,7 +15,8 @@ use crate::ids::GuestAddr;
 use crate::measure::measurer;
 use crate::pager::Failure;
 use crate::platform::syndrome::Syndrome;
-use crate::platform::{LoadedGuest, Platform};
+use crate::platform::{Filters, LoadedGuest, Platform};
+use crate::policy::filtered;
 use crate::sched::Core;
 use crate::state::{Hypervisor, keeps_run_going};
 
@@ -28,6 +29,9 @@ pub fn finish_halt<P: Platform>(
 ) -> Outcome {
     // Only a sandbox is evicted from this, and it has no bus masters.
     P::stop_bus_masters(domain.config.bus_masters, || core.poll().unwrap_or(()));
+    if P::Filters::ANY {
+        filtered::reset(core.hv.policy.caller(domain), || core.poll().unwrap_or(()));
+    }
     if let Some(Syndrome(esr)) = P::Cpu::take_system_error() {
         domain.log(format_args!("bus error in a reset, syndrome {esr:#x}"));
     }

@@ -6,6 +6,7 @@
 
 mod cpu;
 pub mod features;
+mod filters;
 pub mod gic;
 mod guest;
 pub(crate) mod pl011;
@@ -16,6 +17,7 @@ use core::sync::atomic::AtomicU64;
 use bartizan_havc::Bank;
 
 pub use self::cpu::{Block, Clock, NEVER, Processor, Sha256Vectors, Tlb};
+pub use self::filters::Filters;
 use self::gic::Controller;
 pub use self::guest::{Context, Exit, LoadedGuest, Registers, Worker, WorkerExit};
 use crate::ids::{DomainId, GuestAddr};
@@ -38,6 +40,8 @@ pub trait Platform: Sized + 'static {
     type Serial: SerialPort;
     /// The kind of SMMU.
     type Smmu: Iommu;
+    /// The register filters.
+    type Filters: Filters;
 
     /// The interrupt controller.
     const GIC: &Self::Gic;

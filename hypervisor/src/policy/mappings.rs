@@ -5,11 +5,11 @@ use bartizan_abi::image::{Mapping, Span, System, flag, role};
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_havc::Label;
 
-use super::Caller;
+use super::{Caller, filtered};
 use crate::access::{Action, Permit};
 use crate::ids::{DomainId, GuestAddr, bits};
 use crate::memory::tables::{Attributes, Error, Tables};
-use crate::platform::{Platform, Tlb};
+use crate::platform::{Filters, Platform, Tlb};
 
 /// The most that is mapped or unmapped between two pauses. It splits no block but the largest.
 const PIECE: u64 = 2 << 20;
@@ -88,8 +88,9 @@ fn shares(system: &System, id: DomainId, emulated: bool, each: &mut dyn FnMut(Sh
             need,
         })
     };
+    let withheld = u64::from(config.filtered) | if emulated { 0 } else { config.stand_ins };
     for (index, device) in config.devices.iter().enumerate() {
-        if emulated || config.stand_ins & 1 << index == 0 {
+        if withheld & 1 << index == 0 {
             let need = Need::Devices(system.policy.devices[id.index()][index]);
             share(device.guest, device.host, Attributes::GUEST_DEVICE, need);
         }
@@ -148,6 +149,9 @@ pub fn follow_policy<P: Platform>(caller: Caller<P>, mut pause: impl FnMut()) {
     shares(policy.system, domain.id, policy.is_emulated, &mut |share| {
         share.follow(caller, &mut pause)
     });
+    if P::Filters::ANY {
+        filtered::follow_policy(caller);
+    }
 }
 
 /// Whether a policy could give `caller` something at `address`.

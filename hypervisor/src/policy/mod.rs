@@ -4,6 +4,7 @@
 //! wants logged goes to the [`audit`] log. A handler gets a [`Caller`], and asks that for permits.
 
 pub mod audit;
+pub mod filtered;
 mod load;
 pub mod mappings;
 pub mod questions;

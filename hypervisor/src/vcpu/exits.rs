@@ -16,7 +16,7 @@ use bartizan_secure_pager::Page;
 use super::abort::{self, Abort};
 use super::mmio::{self, Place};
 use super::system_registers::{self, Emulation, ICC_SGI1R_EL1};
-use super::{Vcpu, hints, ports, uart};
+use super::{Vcpu, filtered, hints, ports, uart};
 use crate::domain::Domain;
 use crate::hypercall::{self, Next};
 use crate::ids::GuestAddr;
@@ -27,7 +27,7 @@ use crate::memory::PhysicalMemory;
 use crate::pager::{self, Failure};
 use crate::platform::gic::Controller;
 use crate::platform::syndrome::{Syndrome, Transfer, class};
-use crate::platform::{Context, LoadedGuest, Platform, Registers};
+use crate::platform::{Context, Filters, LoadedGuest, Platform, Registers};
 use crate::policy::{self, LoadRequest};
 use crate::sched::{Flow, Leave};
 use crate::vgic::{Gic, Intid, ListRegisters, Sgi, Version, v2, v3};
@@ -75,6 +75,12 @@ impl<P: Platform> Vcpu<'_, P> {
 
     #[inline(always)]
     fn mmio(&mut self, syndrome: Syndrome, transfer: Transfer, address: GuestAddr) -> Flow {
+        if P::Filters::ANY
+            && filtered::try_access(self.core, self.domain, self.context, transfer, address)
+        {
+            self.context.skip(syndrome);
+            return Ok(());
+        }
         let aligned = address.0 as usize & (transfer.size() - 1) == 0;
         match mmio::place(self.domain, address).filter(|_| aligned) {
             // Compiled on its own, so that it does not ask again which device it is.

@@ -6,6 +6,7 @@
 
 mod abort;
 mod exits;
+mod filtered;
 mod hints;
 mod mmio;
 mod ports;

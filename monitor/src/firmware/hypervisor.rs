@@ -66,11 +66,12 @@ pub fn take_alarm() -> Option<(Finding, Detail)> {
         Some(AlarmSource::CodeWrite) => Source::CODE_WRITE,
         Some(AlarmSource::Measurer) => Source::MEASURER,
         Some(AlarmSource::Dma) => Source::DMA,
+        Some(AlarmSource::Filter) => Source::FILTER,
         Some(AlarmSource::Pager) => Source::PAGER,
         Some(AlarmSource::Fault) | None => Source::FAULT,
     };
     let detail = match source {
-        Source::CODE_WRITE => Detail::new(format_args!("pc {pc:#x}")),
+        Source::CODE_WRITE | Source::FILTER => Detail::new(format_args!("pc {pc:#x}")),
         _ => Detail::NONE,
     };
     Some((Finding { source, address }, detail))

@@ -6,6 +6,7 @@ mod devices;
 mod parsers;
 
 use arbitrary::{Result, Unstructured};
+use bartizan_genet_model::hostile::Rig;
 
 /// Something to fuzz.
 pub struct Target {
@@ -22,17 +23,25 @@ const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>)
 }
 
 /// Every target.
-pub const TARGETS: [Target; 9] = [
+pub const TARGETS: [Target; 10] = [
     target("boot-image", parsers::boot_image, Vec::new),
     target("calls", devices::calls, Vec::new),
     target("registers", devices::registers, Vec::new),
     target("mailbox", devices::mailbox, Vec::new),
+    target("genet", genet, Vec::new),
     target("wire", parsers::wire, Vec::new),
     target("policy", parsers::policy, parsers::policies),
     target("kernel-symbols", parsers::kernel_symbols, Vec::new),
     target("kernel-types", parsers::kernel_types, parsers::types),
     target("measurements", parsers::measurements, parsers::lists),
 ];
+
+/// Whatever its owner does, the model of the Pi's Ethernet stays in that owner's RAM.
+fn genet(input: &[u8]) {
+    let mut rig = Rig::new(None);
+    rig.play(input);
+    assert_eq!((rig.transfers.escape, rig.controller.bus_errors), (None, 0));
+}
 
 /// Takes steps until `input` is used up.
 fn each_step(input: &[u8], mut step: impl FnMut(&mut Unstructured<'_>) -> Result<()>) {

@@ -25,6 +25,7 @@ pub const NO_CIPHER_TESTS: &str = "cryptomgr.notests";
 pub struct Boot {
     text: String,
     board: String,
+    boards: &'static [Board],
     gic: Option<u32>,
     deadline: Duration,
     is_interleaved: bool,
@@ -38,6 +39,7 @@ impl Boot {
         Self {
             text: text.to_owned(),
             board: "qemu-virt".to_owned(),
+            boards: Board::all(),
             gic: None,
             deadline: Duration::from_secs(300),
             is_interleaved: false,
@@ -52,11 +54,16 @@ impl Boot {
         self
     }
 
-    /// Chooses a board other than `qemu-virt`. If the text says nothing about `accept`, the base
-    /// accepts the bus masters that it gets there by default, so one text serves every board.
+    /// Chooses a board other than `qemu-virt`.
     pub fn board(mut self, name: &str) -> Self {
         self.board = name.to_owned();
         self
+    }
+
+    /// Chooses a board that is not built in.
+    pub fn own_board(mut self, board: &'static Board) -> Self {
+        self.boards = std::slice::from_ref(board);
+        self.board(board.name)
     }
 
     /// Chooses a GIC version other than the board's default.
@@ -122,20 +129,9 @@ impl Boot {
         let gic = self.gic.map(|version| format!("gic = {version}\n"));
         let board = &self.board;
         let gic = gic.unwrap_or_default();
-        let text = format!("board = {board:?}\n{gic}{}", self.accepting_text()?);
+        let text = format!("board = {board:?}\n{gic}{}", self.text);
         let path = workspace::root().join("tests/system.toml");
-        Ok(System::parse(&text, &path)?)
-    }
-
-    fn accepting_text(&self) -> Result<String> {
-        let names = Board::find(&self.board)?.usual_bus_masters();
-        let mut text = self.text.clone();
-        if !names.is_empty() && !text.contains("accept") {
-            for role in [r#"role = "base""#, "role = 'base'"] {
-                text = text.replace(role, &format!("{role}\naccept.dma = {names:?}"));
-            }
-        }
-        Ok(text)
+        Ok(System::parse_among(self.boards, &text, path)?)
     }
 
     /// Boots the system, once it is this test's turn. A test runs one machine at a time.

@@ -16,7 +16,7 @@ const DWC2: u64 = 0xFE98_0000;
 fn linux(series: &str, keys: &str) -> String {
     format!(
         "[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '256MiB'\n\
-         cores = [0, 1]\naccept.dma = ['ethernet']\non_fault = 'stop'\n{keys}\n"
+         cores = [0, 1]\non_fault = 'stop'\n{keys}\n"
     )
 }
 
@@ -157,16 +157,12 @@ fn check_names_each_risk_and_each_thing_that_cannot_be_shared() -> Result<()> {
     let other = guest(0, "")?;
     for (keys, reasons) in [
         (
-            "".to_owned(),
-            &["with `ethernet` it can read and write other domains' RAM"][..],
-        ),
-        (
             "devices = ['sd', 'firmware', 'gpio', 'pcie']".to_owned(),
             &[
                 r#"accept.dma = ["sd", "firmware", "pcie"]"#,
                 r#"accept.boot_medium = ["sd"]"#,
                 r#"accept.interference = ["firmware", "gpio"]"#,
-            ],
+            ][..],
         ),
         (
             "devices = ['watchdog']".to_owned(),

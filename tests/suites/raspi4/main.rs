@@ -4,6 +4,7 @@
 
 mod card;
 mod devices;
+mod ethernet;
 mod instructions;
 mod rig;
 mod start;

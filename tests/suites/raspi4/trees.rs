@@ -16,7 +16,7 @@ use zerocopy::FromBytes;
 
 use crate::rig::{ETHERNET, Folder, USB, change, node, overlay, vendor_tree, with};
 
-const ETHERNET_ONLY: &str = "accept.dma = ['ethernet']";
+const ETHERNET_ONLY: &str = "devices = ['ethernet']";
 
 fn described(image: &Image) -> Result<image::System> {
     let (header, _) = Header::read_from_prefix(image.bytes())
@@ -100,7 +100,15 @@ fn linux_sees_only_its_own_devices_cores_and_memory_in_every_vendor_tree() -> Re
         ]
         .concat();
         assert_eq!(value(&tree, "/memory", "reg"), Some(&reg[..]));
-        assert!(tree.memory_reservations.is_empty());
+
+        // The Ethernet filter would refuse a buffer in these places, or above 4 GiB.
+        let reserved = tree.memory_reservations.iter();
+        assert_eq!(
+            Vec::from_iter(reserved.map(|it| (it.address(), it.size()))),
+            [(ram.end() - 0x1000, 0x1000), (ram.start, 0x1_0000)]
+        );
+        let ranges = [0, 0, 0, 0, 0xFC00_0000u32].map(u32::to_be_bytes).concat();
+        assert_eq!(value(&tree, "/scb", "dma-ranges"), Some(&ranges[..]));
     }
     Ok(())
 }

@@ -129,7 +129,7 @@ fn a_proxy_admits_an_updated_linux_by_its_old_key_once_it_has_both_references() 
             "keys = {{ ring = {:?}, release = true }}
              monitor.kernel = {{ payload = 'kernel-integrity', watch = 'linux', core = 3 }}
              [domain.linux]\nrole = 'base'\nkernel = 'debian:6.1'\nmemory = '256MiB'\ncores = [0]
-             accept.dma = ['ethernet']\ncmdline = '{} release={name}'",
+             cmdline = '{} release={name}'",
             bench.path("ring"),
             bartizan_harness::NO_CIPHER_TESTS
         )

@@ -12,7 +12,7 @@ use super::tree::board_tree::BoardTree;
 use crate::error::{Error, Result, error};
 use crate::model::{Domain, Guest, Role};
 use crate::plan::space::Space;
-use crate::plan::{DomainPlan, page_size};
+use crate::plan::{DomainPlan, overrun, page_size};
 use crate::units::{Addresses, KIB, Size};
 
 /// The largest page that a kernel may use. Linux frees its initramfs in whole pages.
@@ -42,6 +42,12 @@ pub(super) fn boot(
         }
         space.remove(segment.memory);
     }
+    let mut reserved = overrun::before_ends(plan);
+    if kernel.is_linux() {
+        reserved.extend(overrun::before_code(plan, elf.extent().start));
+    }
+    // Linux would free a reservation with its initramfs.
+    reserved.iter().for_each(|&span| space.remove(span));
     let align = if kernel.is_linux() { LINUX_PAGE } else { PAGE };
     let mut take = |what: &str, bytes: &[u8]| {
         let size = bytes.len() as u64;
@@ -57,7 +63,7 @@ pub(super) fn boot(
     let initramfs_span = initramfs
         .map(|bytes| take("initramfs", bytes))
         .transpose()?;
-    let tree = tree::build(plan, initramfs_span, board_tree)?;
+    let tree = tree::build(plan, initramfs_span, &reserved, board_tree)?;
     let tree_span = take("device tree", &tree.bytes)?;
 
     let contents = Contents {

@@ -30,7 +30,7 @@ pub(crate) fn rehearse(model: &Model, layout: &Layout) -> Result<()> {
             guest,
             page_size::foreseen(&guest.kernel),
         )?;
-        tree::build(plan, None, board_tree)?;
+        tree::build(plan, None, &[], board_tree)?;
         match &guest.kernel.value {
             Kernel::Sample(_) => check_memory(plan.domain, &guest.title, MIN_SAMPLE_MEMORY)?,
             Kernel::Debian(_) => check_memory(plan.domain, "Debian's kernel", MIN_DEBIAN_MEMORY)?,

@@ -104,7 +104,8 @@ fn domain(
     }
     for device in &domain.devices {
         let name = &device.name;
-        row(f, "device", format!("{name}: {}", device.description))?;
+        let how = if device.filtered { ", filtered" } else { "" };
+        row(f, "device", format!("{name}: {}{how}", device.description))?;
         for harm in Risk::ALL.iter().filter_map(|risk| risk.of(device)) {
             row(f, "accepted", format!("with {name} it can {harm}"))?;
         }

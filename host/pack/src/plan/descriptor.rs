@@ -5,8 +5,9 @@
 
 use bartizan_abi::image::{self as abi, NO_DOMAIN, flag, role};
 
+use super::devices::{self, Reach};
+use super::emulated;
 use super::layout::Placement;
-use super::{devices, emulated};
 use crate::error::{Error, Result, error};
 use crate::model::{Domain, Hardware, Role};
 
@@ -44,8 +45,10 @@ pub(crate) fn describe(
             .ok_or_else(|| too_many(domain, "cores"))?;
     }
     for mapping in devices::mappings(domain) {
-        if mapping.is_stand_in {
-            entry.stand_ins |= 1 << entry.devices.len();
+        match mapping.reach {
+            Reach::Mapped => {}
+            Reach::Filtered => entry.filtered |= 1 << entry.devices.len(),
+            Reach::StandIn => entry.stand_ins |= 1 << entry.devices.len(),
         }
         let host = mapping.pages;
         let guest = host.start;

@@ -123,7 +123,7 @@ fn check_usable(
     let domain = &domains[owner];
     let name = &device.name;
     let owner_name = &domain.name;
-    if domain.role != Role::Base && Risk::Dma.of(device).is_some() {
+    if domain.role != Role::Base && device.dma.as_ref().is_some_and(|dma| !dma.smmu) {
         return Err(error!("only the base domain can have `{name}`")
             .help("with no SMMU, a bus master needs its owner's RAM to be mapped one to one"));
     }
@@ -162,23 +162,33 @@ fn check_usable(
     }
 }
 
-/// Demands that a domain accept exactly the risks of its devices.
+/// A warning for each risk that `domain` accepts and does not run. Such a line is no error, since
+/// a device loses its risks when it gains a filter.
+pub(crate) fn needless_acceptances(domain: &Domain) -> impl Iterator<Item = String> {
+    let accepted = domain.device_request.accepted.iter();
+    accepted.filter_map(|(risk, device)| {
+        let name = &device.name;
+        let owner = &domain.name;
+        let why = if !domain.devices.iter().any(|own| own.name == *name) {
+            "it does not have that device"
+        } else if device.filtered {
+            "the hypervisor filters that device's registers"
+        } else if risk.of(device).is_none() {
+            "that device does not carry the risk"
+        } else {
+            return None;
+        };
+        let key = risk.key();
+        Some(format!(
+            "`{owner}` does not need `{name}` in `accept.{key}`: {why}"
+        ))
+    })
+}
+
+/// Demands that a domain accept every risk of its devices.
 fn check_accepted(domain: &Domain, granted: &[&Located<&'static BoardDevice>]) -> Result<()> {
     let request = &domain.device_request;
     let owner = &domain.name;
-    for (risk, device) in &request.accepted {
-        let name = &device.name;
-        let key = risk.key();
-        let error = if !granted.iter().any(|d| d.name == *name) {
-            error!("`{owner}` accepts a risk of `{name}`, but does not have that device")
-        } else if risk.of(device).is_none() {
-            error!("`{name}` does not carry the risk `{key}`")
-        } else {
-            continue;
-        };
-        return Err(error.at(&device.place).help("remove it from this list"));
-    }
-
     let mut refusal: Option<Error> = None;
     for device in granted {
         for risk in Risk::ALL {
@@ -215,18 +225,35 @@ fn acceptance(domain: &Domain) -> String {
 /// Pages of registers, which a domain sees at their physical addresses.
 pub(crate) struct DeviceMapping {
     pub pages: Span,
-    /// Whether they are mapped only under QEMU.
-    pub is_stand_in: bool,
+    pub reach: Reach,
 }
 
-/// The pages of a domain's devices, joined where they touch so that blocks can map them, and then
-/// those of their stand-ins. The boot image lists the mappings and their labels in this order.
+/// How a domain reaches pages of registers.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    Mapped,
+    /// They are not mapped, and each access goes through the board's filter.
+    Filtered,
+    /// They are mapped, but only under QEMU.
+    StandIn,
+}
+
+/// The pages of a domain's mapped devices, joined where they touch so that blocks can map them, and
+/// then those of the others. The boot image lists the mappings and their labels in this order.
 pub(crate) fn mappings(domain: &Domain) -> Vec<DeviceMapping> {
-    let real = join(domain.devices.iter().flat_map(|device| device.pages()));
-    let real = real.into_iter().map(|pages| (pages, false));
+    let real = |filtered| {
+        let devices = domain
+            .devices
+            .iter()
+            .filter(move |d| d.filtered == filtered);
+        devices.flat_map(|device| device.pages())
+    };
+    let reached = |reach| move |pages| DeviceMapping { pages, reach };
+    let mapped = join(real(false)).into_iter().map(reached(Reach::Mapped));
     let stand_ins = domain.stand_ins().flat_map(BoardDevice::pages);
-    let all = real.chain(stand_ins.map(|pages| (pages, true)));
-    all.map(|(pages, is_stand_in)| DeviceMapping { pages, is_stand_in })
+    mapped
+        .chain(real(true).map(reached(Reach::Filtered)))
+        .chain(stand_ins.map(reached(Reach::StandIn)))
         .collect()
 }
 

@@ -186,6 +186,12 @@ impl Planner<'_> {
         let mut limit = dma_limit(domain);
         let mut pieces = Vec::new();
         let mut rest = domain.memory;
+        // If some RAM will be out of a device's reach, Linux needs a buffer to copy through, and it
+        // takes that only from the first bank.
+        let below = |free: Span| free.start.saturating_add(rest) <= free.end().min(limit);
+        if limit != ANYWHERE && !self.space.ranges().any(below) {
+            limit = limit.min(self.hardware.board.memory.banks[0].end());
+        }
         while rest > 0 && pieces.len() < Banks::CAPACITY {
             let whole = self.take_aligned(rest, limit, domain.role);
             match whole.or_else(|| self.space.take_most(rest, BLOCK, limit)) {

@@ -14,6 +14,7 @@ pub(crate) mod emulated;
 pub(crate) mod estimate;
 mod layout;
 pub(crate) mod memory;
+pub(crate) mod overrun;
 pub(crate) mod page_size;
 pub(crate) mod policy;
 pub(crate) mod space;

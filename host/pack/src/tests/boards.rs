@@ -42,6 +42,14 @@ fn every_board_keeps_within_the_boot_images_limits() {
                 device.dma.iter().all(|dma| dma.master < u32::BITS),
                 "{name}"
             );
+            if device.filtered {
+                let [own] = device.pages().collect::<Vec<_>>()[..] else {
+                    panic!("{name} has several ranges");
+                };
+                let all = board.devices.iter().flat_map(|device| device.pages());
+                let sharers = all.filter(|pages| pages.overlaps(own)).count();
+                assert_eq!(sharers, 1, "{name} shares a page");
+            }
             for pages in device.pages() {
                 assert!(Span::new(0, ADDRESS_LIMIT).contains(pages), "{name}");
                 assert!(

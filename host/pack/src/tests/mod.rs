@@ -3,6 +3,7 @@
 mod boards;
 mod channels;
 mod files;
+mod filters;
 mod image;
 mod layout;
 mod omissions;

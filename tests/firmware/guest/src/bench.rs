@@ -40,11 +40,11 @@ core::arch::global_asm!(
 unsafe extern "C" {
     safe fn time_psci_version() -> u64;
     safe fn time_call(function: u32, argument: u64) -> u64;
-    safe fn time_word_store(address: usize, value: u32) -> u64;
+    pub safe fn time_word_store(address: usize, value: u32) -> u64;
     safe fn time_byte_store(address: usize, value: u8) -> u64;
     safe fn time_device(address: usize, value: u32) -> u64;
     safe fn time_of_waking() -> u64;
-    safe fn time_distributor_read(distributor: usize) -> u64;
+    pub safe fn time_distributor_read(distributor: usize) -> u64;
     safe fn time_timer(lead: u64) -> u64;
     safe fn time_sgi_v2(distributor: usize, intid: u32) -> u64;
     safe fn time_sgi_v3(intid: u64) -> u64;
@@ -267,7 +267,7 @@ fn sample_cross_core_sgi() -> [u64; 3] {
     })
 }
 
-fn sample(mut round: impl FnMut() -> u64) -> [u64; 3] {
+pub fn sample(mut round: impl FnMut() -> u64) -> [u64; 3] {
     let mut counts: [u64; ROUNDS] = core::array::from_fn(|_| round());
     counts.sort_unstable();
     [counts[0], counts[ROUNDS / 2], counts[ROUNDS - 1]]

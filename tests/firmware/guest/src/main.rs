@@ -10,6 +10,7 @@ mod bench;
 mod calls;
 mod check;
 mod clock;
+mod genet;
 mod gic;
 mod helper;
 mod hostile;
@@ -47,6 +48,7 @@ fn run(command: &str) {
         "sleep" => exception::sleep_until(|| false),
         "echo" => println!("{}", words.rest()),
         "bench" => bench::exits(words.number()),
+        "bench-genet" => genet::bench(words.number()),
         "bench-scaling" => scaling::bench::run(),
         "policy" => policy::run(words),
         "serve" => scaling::remote::serve(),

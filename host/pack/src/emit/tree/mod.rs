@@ -13,6 +13,7 @@ mod survey;
 
 use bartizan_abi::image::{Fill, Span, fill};
 use dtoolkit::fdt::Fdt;
+use dtoolkit::memreserve::MemoryReservation;
 use dtoolkit::model::DeviceTree;
 use dtoolkit::{Node as _, Property as _};
 
@@ -44,17 +45,19 @@ impl Tree {
     }
 }
 
-/// The tree of the domain of `plan`, which has its initramfs at that span.
+/// The tree of the domain of `plan`, which has its initramfs at that span, and is to leave
+/// `reserved` alone.
 pub(super) fn build(
     plan: &DomainPlan<'_>,
     initramfs: Option<Span>,
+    reserved: &[Span],
     board_tree: Option<&BoardTree>,
 ) -> Result<Tree> {
     let domain = plan.domain;
     let mut root = generate::virtual_hardware(plan, initramfs);
     let seed = |(name, _)| Blank::new(fill::SEED, "/chosen", name);
     let mut blanks = Vec::from(generate::SEEDS.map(seed));
-    let tree = match board_tree {
+    let mut tree = match board_tree {
         Some(board) if domain.role == Role::Base && domain.is_linux() => {
             let (tree, more) = graft::derive(plan, board, root)?;
             blanks.extend(more);
@@ -74,6 +77,9 @@ pub(super) fn build(
             tree
         }
     };
+    let reservation = |span: &Span| MemoryReservation::new(span.start, span.size);
+    tree.memory_reservations
+        .extend(reserved.iter().map(reservation));
     let bytes = tree.to_dtb();
     Ok(Tree { bytes, blanks })
 }

@@ -7,7 +7,7 @@ use dtoolkit::standard::NodeStandard;
 
 use super::blank::Blank;
 use super::properties::{cell, encode, set};
-use super::survey::{self, Entry};
+use super::survey::{self, Entry, Shape};
 use crate::board::BoardDevice;
 use crate::error::{Result, error};
 use crate::model::Domain;
@@ -18,10 +18,7 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
     let mut blanks = Vec::new();
     let real = domain.devices.iter().map(|&device| (device, false));
     for (device, stands_in) in real.chain(domain.stand_ins().map(|device| (device, true))) {
-        let is_its = |entry: &&mut Entry| {
-            (entry.registers.first()).is_some_and(|r| r.start == device.registers[0].start)
-        };
-        let Some(entry) = entries.iter_mut().find(is_its) else {
+        let Some(entry) = entries.iter_mut().find(|it| is_node_of(it, device)) else {
             if stands_in {
                 continue;
             }
@@ -43,6 +40,10 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
         } else if device.qemu.absent {
             blanks.push(Blank::new(fill::FAIL_IF_EMULATED, &entry.path, "status"));
         }
+    }
+
+    for device in &domain.devices {
+        limit_bus(tree, &entries, device)?;
     }
 
     let owner = |entry: &Entry| {
@@ -70,6 +71,35 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
         }
     }
     Ok(blanks)
+}
+
+/// Tells Linux how far `device` reaches, if the board asks for that.
+fn limit_bus(tree: &mut DeviceTree, entries: &[Entry], device: &BoardDevice) -> Result<()> {
+    let dma = device.dma.as_ref().filter(|dma| dma.sets_ranges);
+    let Some(limit) = dma.and_then(|dma| dma.limit) else {
+        return Ok(());
+    };
+    let entry = entries.iter().find(|entry| is_node_of(entry, device));
+    let bus = entry.and_then(|entry| entry.parent).ok_or_else(|| {
+        let name = &device.name;
+        error!("the device tree has `{name}` on no bus whose `dma-ranges` could be set")
+    })?;
+    let bus = &entries[bus];
+    let outer = match bus.parent {
+        Some(parent) => Shape::of(node(tree, &entries[parent])),
+        None => Shape::of(&tree.root),
+    };
+    let bus = node(tree, bus);
+    let own = Shape::of(bus);
+    // Address zero on either side, and then the size.
+    let mut ranges = vec![0; 4 * (own.address + outer.address)];
+    ranges.extend(&u128::from(limit).to_be_bytes()[16 - 4 * own.size..]);
+    set(bus, "dma-ranges", ranges);
+    Ok(())
+}
+
+fn is_node_of(entry: &Entry, device: &BoardDevice) -> bool {
+    (entry.registers.first()).is_some_and(|it| it.start == device.registers[0].start)
 }
 
 /// Which nodes Linux can drive: owned devices, and those without registers that lack nothing.

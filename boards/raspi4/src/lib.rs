@@ -1,9 +1,10 @@
-//! The hypervisor for the Raspberry Pi 4, entered from the firmware's stock stub.
+//! The Raspberry Pi 4.
 
 #![no_std]
-#![no_main]
+#![cfg(target_os = "none")]
 
 mod cortex_a72;
+pub mod filters;
 mod masters;
 mod pins;
 mod rng;
@@ -44,10 +45,12 @@ const GICD: MmioDevice = IO.device(0xFF84_1000, 0x1000);
 const GICC: MmioDevice = IO.device(0xFF84_2000, 0x2000);
 const GICH: MmioDevice = IO.device(0xFF84_4000, 0x1000);
 
-struct RaspberryPi4;
+/// The board.
+pub struct RaspberryPi4;
 
 impl Board for RaspberryPi4 {
     type Gic = GicV2;
+    type Filters = filters::Filtered;
 
     const NAME: &str = "raspi4";
     const GIC: &GicV2 = &GicV2 {
@@ -117,5 +120,3 @@ fn wait(timeout: u64, mut pause: impl FnMut(), mut done: impl FnMut() -> bool) -
         pause();
     }
 }
-
-bartizan_hypervisor::entry!(RaspberryPi4);
