@@ -56,6 +56,17 @@ impl Memory {
         let used = self.banks.iter().filter(|(start, end)| start < end);
         used.map(|&(start, end)| Span::new(start, end - start))
     }
+
+    /// The parts of those that a device may write.
+    pub fn writable(&self) -> impl Iterator<Item = Span> {
+        let (code_start, code_end) = self.code;
+        let parts = self.banks().flat_map(move |bank| {
+            let below = (bank.start, bank.end().min(code_start));
+            [below, (bank.start.max(code_end), bank.end())]
+        });
+        let parts = parts.filter(|(start, end)| start < end);
+        parts.map(|(start, end)| Span::new(start, end - start))
+    }
 }
 
 #[cfg(test)]
@@ -67,6 +78,8 @@ mod tests {
         let banks = [(0x1000, 0x2000), (0x3000, 0x1000), (0x8000, 0x1000)];
         let banks = banks.map(|(start, size)| Span::new(start, size));
         let memory = Memory::new(banks, Span::new(0x1800, 0x800));
+        let writable = [(0x1000, 0x800), (0x2000, 0x2000), (0x8000, 0x1000)];
+        assert!((memory.writable().map(|it| (it.start, it.size))).eq(writable));
         for (start, size, expected) in [
             (0x1000, 0x800, (true, true)),
             (0x1000, 0x801, (true, false)),

@@ -9,12 +9,14 @@
 //! The chip has no public manual. Where Linux's, U-Boot's and Broadcom's drivers leave its behaviour
 //! open, the rules assume the worst.
 
+mod buffers;
 mod engine;
 mod map;
 
+use self::buffers::Buffers;
 use self::engine::{CONTROL_BITS, Engine};
 use self::map::{Kind, RDMA, TDMA, UMAC_MAX_FRAME_LEN};
-use crate::{Filter, Memory, Refusal, Registers, Span};
+use crate::{Filter, Memory, Refusal, Registers};
 
 /// The bytes from a buffer's address on that an engine may touch. A length has 12 bits, and Linux has
 /// seen one exceed its buffer. `dma.overrun` in `board.toml` keeps Linux's buffers this far from
@@ -63,7 +65,8 @@ pub mod rule {
 /// The filter, for one boot of the controller's owner.
 #[derive(Clone)]
 pub struct Genet {
-    memory: Memory,
+    readable: Buffers,
+    writable: Buffers,
     mac_is_in_reset: bool,
     receive: Engine,
     transmit: Engine,
@@ -73,13 +76,12 @@ impl Genet {
     /// Takes over a controller whose engines have stopped and whose MAC is out of reset, whatever the
     /// boot loader or the last boot left in it. `None` if `memory` has no page that it can reach.
     pub fn new(device: &mut impl Registers, memory: Memory) -> Option<Self> {
-        // Linux is told to leave the end of each bank alone.
-        let ends = memory.banks().map(|bank| bank.end().saturating_sub(REACH));
-        let mut spare = ends.filter(|&start| memory.may_write(Span::new(start, REACH)));
-        let spare = spare.find_map(|start| u32::try_from(start).ok())?;
+        let writable = Buffers::within(memory.writable());
+        let spare = writable.spare()?;
         device.write(UMAC_MAX_FRAME_LEN, USUAL_FRAME);
         Some(Self {
-            memory,
+            readable: Buffers::within(memory.banks()),
+            writable,
             mac_is_in_reset: false,
             receive: Engine::new(device, RDMA, spare),
             transmit: Engine::new(device, TDMA, spare),
@@ -98,7 +100,6 @@ impl Genet {
             ..TDMA => &mut self.receive,
             _ => &mut self.transmit,
         };
-        let buffer = Span::new(value.into(), REACH);
         match map::kind(offset) {
             Kind::MaxFrameLength if value > LONGEST_FRAME => return Err(rule::TOO_LONG),
             // It would be a bus error, and the reset undoes it anyway.
@@ -112,7 +113,7 @@ impl Genet {
             Kind::Control => engine.set_control(device, value)?,
             Kind::Length => return Err(rule::TOO_LONG),
             Kind::HighAddress => return Err(rule::HIGH_ADDRESS),
-            Kind::ReceiveAddress if self.memory.may_read(buffer) => {
+            Kind::ReceiveAddress if self.readable.contains(value) => {
                 return Err(rule::PROTECTED_BUFFER);
             }
             Kind::ReceiveAddress | Kind::TransmitAddress => return Err(rule::FOREIGN_BUFFER),
@@ -146,12 +147,11 @@ impl Filter for Genet {
         offset: usize,
         value: u32,
     ) -> Result<(), Refusal> {
-        let buffer = Span::new(value.into(), REACH);
         let passes = match map::kind(offset) {
             Kind::Plain => true,
             Kind::Length => value & ABOVE_LENGTH == 0,
-            Kind::ReceiveAddress => self.memory.may_write(buffer),
-            Kind::TransmitAddress => self.memory.may_read(buffer),
+            Kind::ReceiveAddress => self.writable.contains(value),
+            Kind::TransmitAddress => self.readable.contains(value),
             Kind::HighAddress => value == 0,
             _ => false,
         };
