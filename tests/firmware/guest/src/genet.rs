@@ -15,7 +15,8 @@ const DRIVER_INDEX: usize = 0x0C;
 /// What `time_distributor_read` adds to its address.
 const ISENABLER: usize = bartizan_guest::gic::register::gicd::ISENABLER;
 
-/// Prints `genet NAME LEAST MEDIAN MOST` for each row, given where the controller is.
+/// Prints `genet NAME LEAST MEDIAN MOST` for each row, given where the controller is. A single
+/// access is of the register with the highest median.
 pub fn bench(genet: usize) {
     let write = |offset, value| time_word_store(genet + offset, value);
     let read = |offset| time_distributor_read(genet + offset - ISENABLER);
@@ -48,13 +49,15 @@ pub fn bench(genet: usize) {
         let (reads, writes) = poll();
         reads.iter().chain(&writes).sum()
     });
-    let pick = &mut Random::new(2);
-    let any_read = sample(|| pick.pick(&poll().0));
-    let any_write = sample(|| match pick.below(3) {
-        0 => frame(RDMA)[pick.pick(&[0, 1, 3])],
-        1 => pick.pick(&frame(TDMA)),
-        _ => pick.pick(&poll().1),
-    });
+    let dearest = |one: [u64; 3], other: [u64; 3]| if one[1] < other[1] { other } else { one };
+    let [mut any_read, mut any_write] = [[0; 3]; 2];
+    for access in 0..4 {
+        any_read = dearest(any_read, sample(|| poll().0[access % 3]));
+        any_write = dearest(any_write, sample(|| poll().1[access]));
+        for engine in [RDMA, TDMA] {
+            any_write = dearest(any_write, sample(|| frame(engine)[access]));
+        }
+    }
 
     println!("counter frequency {}", CNTFRQ_EL0.get());
     for (name, [least, median, most]) in [
