@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use bartizan_abi::wire::Source;
+use bartizan_fetch::linux::Kernel;
 use bartizan_genet_model::registers::*;
 use bartizan_initramfs::File;
 use bartizan_pack::Board;
@@ -34,8 +35,14 @@ pub fn board(binary: &str) -> Result<&'static Board> {
 
 /// A watched Linux of this series, whose driver is not yet loaded.
 pub fn boot(series: &str) -> Result<Boot> {
+    // That of 5.10 has a property's name that is longer than `pack` accepts.
+    let tree = match series {
+        "5.10" => Kernel::debian("6.12")?,
+        _ => Kernel::debian(series)?,
+    };
+    let tree = tree.device_tree("broadcom/bcm2711-rpi-4-b.dtb");
     let text = format!(
-        "[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '256MiB'\n\
+        "device_tree = {tree:?}\n[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '256MiB'\n\
          cores = [0, 1]\ndevices = ['ethernet']\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3"
     );

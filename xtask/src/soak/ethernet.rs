@@ -24,7 +24,7 @@ pub fn run(rounds: u32, named: &[String]) -> Result<()> {
 
 /// Returns its release.
 fn try_series(series: &str, rounds: u32) -> Result<String> {
-    let mut linux = genet::boot(series)?.deadline(600).quiet().start()?;
+    let mut linux = genet::boot(series)?.deadline(600).start()?;
     genet::carry_traffic(&mut linux, rounds)?;
     let release = linux.run("uname -r")?;
     genet::aim_at_others(&mut linux)?;
