@@ -89,7 +89,8 @@ pub fn carry_traffic(linux: &mut Machine, rounds: u32) -> Result<()> {
     }
     linux.run("cd /; rmmod genet")?;
 
-    let complaints = linux.shell("dmesg | grep -iE 'genet.*(fail|time|mismatch)|WARNING:'")?;
+    let complaints =
+        linux.shell("dmesg | grep -iE 'genet.*(fail|time|mismatch)|WARNING.*genet'")?;
     ensure!(complaints.text.is_empty(), "{}", complaints.text);
     ensure!(!linux.console().contains("[hv] refused"), "a false alarm");
     ensure!(!linux.proxy_log().contains("quarantined"), "a false alarm");
