@@ -1,8 +1,10 @@
 //! Stops the bus masters. With no SMMU, nothing else keeps a transfer that the last Linux started
 //! out of the next one's RAM.
 
+use bartizan_filters::genet;
 use tock_registers::register_bitfields;
 
+use crate::filters::Mmio;
 use crate::{DWC2, EMMC2, GENET, MAILBOX, PCIE, survey, wait};
 
 // The `dma.master` numbers in board.toml.
@@ -19,7 +21,8 @@ pub fn stop(masters: u32, mut pause: impl FnMut()) {
     let owns = |master| masters & master != 0;
     let real = !survey::is_qemu();
     if owns(ETHERNET) && real {
-        assert!(stop_genet(&mut pause), "Ethernet will not stop");
+        let has_stopped = genet::stop(&mut Mmio(GENET), || delay(1, &mut pause));
+        assert!(has_stopped, "Ethernet will not stop");
     } else if owns(ETHERNET) {
         stop_qemu_usb(&mut pause);
     }
@@ -36,61 +39,6 @@ pub fn stop(masters: u32, mut pause: impl FnMut()) {
 
 fn delay(milliseconds: u64, pause: &mut dyn FnMut()) {
     wait(milliseconds, pause, || false);
-}
-
-/// In the order that Linux's driver uses: the receiver, both engines, and the transmitter last.
-fn stop_genet(pause: &mut dyn FnMut()) -> bool {
-    const MAC_RESET: usize = 0x008;
-    const MAC_COMMAND: usize = 0x808;
-    const TRANSMIT_FLUSH: usize = 0xB34;
-    /// Each engine's registers follow its 256 descriptors and 17 rings.
-    const RECEIVE_ENGINE: usize = 0x2000 + 256 * 12 + 17 * 0x40;
-    const TRANSMIT_ENGINE: usize = RECEIVE_ENGINE + 0x2000;
-    const CONTROL: usize = 0x04;
-    const STATUS: usize = 0x08;
-    /// Milliseconds. Linux gives an engine 5.
-    const USUAL_TIMEOUT: u64 = 50;
-    register_bitfields![u32,
-        Reset [FLUSH_RECEIVER 0, MAC 1],
-        Command [TRANSMIT 0, RECEIVE 1],
-        Control [ENABLE 0],
-        Status [DISABLED 0]
-    ];
-
-    let clear = |register, bit: u32| GENET.write(register, GENET.read(register) & !bit);
-    // A MAC that is held in reset does not answer the bus.
-    GENET.write(MAC_RESET, 0);
-    delay(1, pause);
-    clear(MAC_COMMAND, Command::RECEIVE::SET.value);
-    for engine in [TRANSMIT_ENGINE, RECEIVE_ENGINE] {
-        if Control::ENABLE.is_set(GENET.read(engine + CONTROL)) {
-            clear(engine + CONTROL, Control::ENABLE::SET.value);
-            let stopped = || Status::DISABLED.is_set(GENET.read(engine + STATUS));
-            if !wait(USUAL_TIMEOUT, &mut *pause, stopped) {
-                // It is stuck on a frame, as when the link has gone or the other end sends pauses.
-                // Linux pulses these before it starts the engines again.
-                for (register, bit) in [
-                    (MAC_RESET, Reset::MAC::SET.value),
-                    (TRANSMIT_FLUSH, 1),
-                    (MAC_RESET, Reset::FLUSH_RECEIVER::SET.value),
-                ] {
-                    for value in [bit, 0] {
-                        GENET.write(register, value);
-                        delay(1, pause);
-                    }
-                }
-                if !wait(TIMEOUT, &mut *pause, stopped) {
-                    return false;
-                }
-            }
-            // Frames that are on their way drain.
-            delay(10, pause);
-        }
-        // The other bits enable rings.
-        GENET.write(engine + CONTROL, 0);
-    }
-    clear(MAC_COMMAND, Command::TRANSMIT::SET.value);
-    true
 }
 
 /// Stops the DWC2 that stands in for Ethernet. QEMU's model ignores a soft reset, and retries a

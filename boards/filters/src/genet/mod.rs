@@ -12,10 +12,12 @@
 mod buffers;
 mod engine;
 mod map;
+mod stop;
 
 use self::buffers::Buffers;
 use self::engine::{CONTROL_BITS, Engine};
 use self::map::{Kind, RDMA, TDMA, UMAC_MAX_FRAME_LEN};
+pub use self::stop::stop;
 use crate::{Filter, Memory, Refusal, Registers};
 
 /// The bytes from a buffer's address on that an engine may touch. A length has 12 bits, and Linux has

@@ -6,8 +6,7 @@
 #![no_std]
 #![no_main]
 
-use bartizan_filters::Registers;
-use bartizan_genet_model::registers::{DMA_CTRL, RDMA, SYS_RBUF_FLUSH_CTRL, TDMA};
+use bartizan_filters::{Registers, genet};
 use bartizan_genet_model::{Bus, Controller, LONGEST, reflector};
 use bartizan_hypervisor::boot::Board;
 use bartizan_hypervisor::lock::Lock;
@@ -39,9 +38,7 @@ impl Ethernet for Model {
     }
 
     fn stop() {
-        for register in [SYS_RBUF_FLUSH_CTRL, RDMA + DMA_CTRL, TDMA + DMA_CTRL] {
-            Self.write(register, 0);
-        }
+        assert!(genet::stop(&mut Self, || ()), "the model will not stop");
     }
 }
 
@@ -73,7 +70,7 @@ fn move_frames(controller: &mut Controller, room: &mut [u8; LONGEST]) {
         while !controller.is_full(receiver)
             && let Some(frame) = controller.transmit(&mut AllRam, sender, room)
         {
-            if reflector::answer(frame) {
+            if controller.loops_back() || reflector::answer(frame) {
                 controller.receive(&mut AllRam, receiver, frame);
             }
         }
