@@ -46,6 +46,8 @@ enum Benchmark {
     Exits,
     /// lmbench's latencies, the boot and cyclictest, beside no hypervisor and Xen
     Linux,
+    /// Instructions to measure the boot, on each board
+    Boot,
     /// Exits, other than for its interrupts, that a busy Linux takes
     LinuxExits,
     /// EL2's share of all instructions under network, disk and hackbench load, beside Xen
@@ -109,6 +111,7 @@ pub fn run(args: &Args) -> Result<()> {
         let figures = match benchmark {
             Benchmark::Exits => exits::measure()?,
             Benchmark::Linux => linux::measure()?,
+            Benchmark::Boot => linux::measure_boot()?,
             Benchmark::Devices => devices::measure()?,
             Benchmark::Size => size::measure()?,
             Benchmark::LinuxExits => linux_exits::measure()?,
