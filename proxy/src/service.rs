@@ -80,7 +80,10 @@ impl Service {
             return Err(error);
         }
         let count = config.devices.len();
-        journal.record(format_args!("reloaded the configuration: {count} devices"));
+        let plural = if count == 1 { "" } else { "s" };
+        journal.record(format_args!(
+            "reloaded the configuration: {count} device{plural}"
+        ));
         config
             .require_sound_entries()
             .context("the other entries are in force")

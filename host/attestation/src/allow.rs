@@ -85,8 +85,12 @@ impl SavedList {
         } else {
             for line in sums::lines(file.as_bytes()) {
                 let why = match add(&line.name, line.digits) {
+                    _ if line.runs_into_another() => "has two entries; a line break is missing",
                     Added::File | Added::NoFile => continue,
                     Added::OtherHash => "has another hash than SHA-256; use `sha256sum`",
+                    Added::Malformed if line.digits.starts_with("\u{FEFF}".as_bytes()) => {
+                        "starts with a byte-order mark, as where two files were joined; remove it"
+                    }
                     Added::Malformed => {
                         "does not start with a SHA-256 digest, as `sha256sum` prints it"
                     }
@@ -297,6 +301,27 @@ mod tests {
         ] {
             assert_eq!(digests(&file), [0xAB, 0xCD], "{}", file.escape_ascii());
         }
+    }
+
+    #[test]
+    fn lists_that_were_badly_joined_are_refused_by_their_cause() {
+        let [a, b] = [0xAB, 0xCD].map(|byte| hex::encode([byte; 32]));
+        for (file, cause) in [
+            (format!("{a}  /a{b}  /b\n"), "line 1 has two entries"),
+            (format!("{a} /asha256:{b} /b\n"), "line 1 has two entries"),
+            (format!("{a} *a{b} *b\n"), "line 1 has two entries"),
+            (
+                format!("{a}  /a\n\u{FEFF}{b}  /b\n"),
+                "line 2 starts with a byte-order mark",
+            ),
+        ] {
+            let error = AllowList::parse(file.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(cause), "{file}: {error}");
+        }
+        assert_eq!(
+            digests(format!("{a}  /overlay2/{b}/diff/{b} (1)\n")),
+            [0xAB]
+        );
     }
 
     #[test]

@@ -8,6 +8,17 @@ pub struct Line<'a> {
     pub name: Vec<u8>,
 }
 
+impl Line<'_> {
+    /// Whether its name has the start of another line in it, as when `cat` joins a list that ends
+    /// without a line break to the next. That line's digest would be lost.
+    pub fn runs_into_another(&self) -> bool {
+        self.name.windows(64 + 2).any(|window| match window {
+            [digits @ .., b' ', b' ' | b'*' | b'/'] => digits.iter().all(u8::is_ascii_hexdigit),
+            _ => false,
+        })
+    }
+}
+
 /// The lines of `file` that are neither blank nor comments.
 pub fn lines(file: &[u8]) -> impl Iterator<Item = Line<'_>> {
     // `sha256sum -z` ends its lines with zeros, and leaves line breaks in names as they are.
