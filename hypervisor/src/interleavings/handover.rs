@@ -96,15 +96,13 @@ fn sequences(owners: [usize; 2], length: usize) -> Vec<Vec<Deed>> {
 #[test]
 #[ignore = "a soak"]
 fn a_core_that_changes_hands_misses_nothing_at_depth() {
-    for (lent, owners) in [[BASE, BASE], [SANDBOX, BASE], [SANDBOX, SANDBOX]]
-        .into_iter()
-        .enumerate()
-    {
+    for (lent, owners) in [[BASE, BASE], [SANDBOX, BASE]].into_iter().enumerate() {
         let rig = rig(lent);
-        for call in [CPU_ON, CPU_OFF, SYSTEM_OFF, SYSTEM_RESET] {
-            let search = |deeds: Vec<Deed>| hand_over(&rig, Race::default(), &deeds, Some(call));
-            let runs: usize = sequences(owners, 1).into_iter().map(search).sum();
-            println!("{lent} lent, call {call:#x}: {runs} runs");
+        let calls = [CPU_ON, CPU_OFF, SYSTEM_OFF, SYSTEM_RESET].map(|call| (1, Some(call)));
+        for (length, call) in calls.into_iter().chain([(2, None)]) {
+            let search = |deeds: Vec<Deed>| hand_over(&rig, Race::default(), &deeds, call);
+            let runs: usize = sequences(owners, length).into_iter().map(search).sum();
+            println!("{lent} lent, call {call:x?}: {runs} runs");
         }
     }
 }

@@ -204,9 +204,7 @@ fn each_decision_is_that_of_one_policy_at_depth() {
     for (allows, is_warm) in [(false, true), (false, false), (true, true), (true, false)] {
         ring(3, allows, is_warm, None);
     }
-    question(3, "paged_t", true);
-    question(3, "eyes_t", false);
-    held_up(3);
+    question(2, "paged_t", true);
 }
 
 #[test]

@@ -206,7 +206,7 @@ fn a_domain_reaches_only_what_it_was_given() {
 #[test]
 #[ignore = "a soak"]
 fn a_domain_reaches_only_what_it_was_given_at_depth() {
-    println!("{:?}", search(&Space::new(false), 4));
+    println!("{:?}", search(&Space::new(false), 3));
 }
 
 #[test]

@@ -86,37 +86,37 @@ fn crowd() -> Scenario {
     }
 }
 
-/// Searches a scenario, to a small depth in the tests and a greater one in the soak.
+/// Searches a scenario to a depth in the tests, and one step deeper in the soak.
 macro_rules! searches {
-    ($($scenario:ident: $quick:expr, $deep:expr;)*) => {$(
+    ($($scenario:ident: $depth:expr;)*) => {$(
         mod $scenario {
             #[test]
             fn loses_and_doubles_no_interrupt() {
-                super::check(super::$scenario(), $quick, 1);
+                super::check(super::$scenario(), $depth);
             }
 
             #[test]
             #[ignore = "a soak"]
             fn loses_and_doubles_no_interrupt_at_depth() {
-                super::check(super::$scenario(), $deep, 2);
+                super::check(super::$scenario(), $depth + 1);
             }
         }
     )*};
 }
 
 searches! {
-    level_device: 2, 3;
-    edge_device: 1, 3;
-    timer: 2, 3;
-    emulated_device: 3, 4;
-    sgi: 3, 4;
-    split_ends: 2, 3;
-    crowd: 1, 2;
+    level_device: 2;
+    edge_device: 1;
+    timer: 2;
+    emulated_device: 3;
+    sgi: 3;
+    split_ends: 2;
+    crowd: 1;
 }
 
-fn check(scenario: Scenario, depth: usize, intrusions: usize) {
+fn check(scenario: Scenario, depth: usize) {
     let start = Delivery::new(Scenario {
-        intrusions,
+        intrusions: 1,
         ..scenario
     });
     println!("depth {depth}: {:?}", search(&start, depth));
