@@ -4,7 +4,7 @@
 //! rings. The hypervisor works the base's, behind a port.
 
 #[path = "../../../guests/client/src/channel.rs"]
-#[allow(dead_code)]
+#[allow(dead_code, reason = "the searches use only part of the library")]
 mod library;
 
 use core::sync::atomic::{AtomicU8, Ordering::SeqCst};
