@@ -108,8 +108,6 @@ mod tests {
             }
             self.stuck.take_if(|_| self.cure == Some((offset, value)));
         }
-
-        fn wait(&mut self, _: u32) {}
     }
 
     #[test]
