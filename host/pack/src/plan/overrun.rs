@@ -6,7 +6,7 @@
 
 use bartizan_abi::image::Span;
 
-use super::DomainPlan;
+use super::domain::DomainPlan;
 use crate::units::KIB;
 
 /// Linux's code starts no further than this into its Image. Some releases give what comes before it to
