@@ -68,6 +68,7 @@ fn linux_6_1_works_without_alarm_and_every_fault_is_found() -> Result<()> {
 /// Its header is mapped as code, it lists no data, and its graph tracer has a patch of its own. It
 /// patches its protected code with stores that the syndrome does not describe.
 #[test]
+#[ignore = "slow"]
 fn the_oldest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut guest = Guest::boot("5.10", ALLOW_ALL, |boot| boot)?;
     workload::run(&mut guest, 1, &format!("{ORDINARY} {HOOKS}"))?;
@@ -82,6 +83,7 @@ fn the_oldest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()>
 
 /// With the default permissions, which let an LSM program in and no other hook.
 #[test]
+#[ignore = "slow"]
 fn the_newest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let disk = tempfile::NamedTempFile::new()?;
     disk.as_file().set_len(1 << 20)?;

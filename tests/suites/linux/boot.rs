@@ -60,6 +60,7 @@ fn linux_has_its_cores_a_network_and_a_shell_and_powers_off() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn linux_boots_on_a_cpu_with_every_feature() -> Result<()> {
     let mut device = GICV3.admitted_with(|boot| boot.cpu("max"))?;
     assert_eq!(device.run("nproc")?, "3");

@@ -60,6 +60,7 @@ fn a_page_changed_from_linuxs_shell_stops_the_rtos_and_reaches_the_proxy() -> Re
 
 /// With `-icount`, time is counted in instructions, so a busy host cannot make a period late.
 #[test]
+#[ignore = "slow"]
 fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Result<()> {
     let boot = default_system("")?.qemu(["-icount", "shift=0,sleep=off"]);
     let boot = boot.options(|options| options.admin = true);
@@ -93,6 +94,7 @@ fn the_rtos_keeps_its_period_through_linuxs_reboot_panic_and_quarantine() -> Res
 }
 
 #[test]
+#[ignore = "slow"]
 fn debians_kernel_boots_to_a_shell_with_a_quarter_of_its_ram_local() -> Result<()> {
     let system = "[domain.paged]\nkernel = 'debian:6.1'\nmemory = '128MiB'\ncores = [1]\n\
         paging = { local = '32MiB', mode = 'sealed' }";

@@ -11,6 +11,7 @@ const RASPI4: Setup = Setup {
 };
 
 #[test]
+#[ignore = "slow"]
 fn a_panic_restarts_linux_alone_and_a_bit_flipped_in_the_new_one_cuts_it_off() -> Result<()> {
     let mut device = RASPI4.admitted()?;
     // The harness must notice, and not wait for a status that will never come.

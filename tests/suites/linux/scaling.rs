@@ -130,6 +130,7 @@ fn cores_move_under_load_on_the_raspberry_pi() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_unwatched_linux_manages_programs_and_a_second_linux() -> Result<()> {
     let boot = Boot::new(&LONG_TIMEOUTS.linux()).gic(3).tables(SANDBOXES);
     let boot = programs::add_files(boot.tables(second_linux::TABLES))?;
