@@ -13,7 +13,7 @@ mod services;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bartizan_agent::plan::{self, Plan};
@@ -25,7 +25,7 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
 use nix::unistd::{Pid, sync};
 
-use crate::{port, say, shutdown};
+use crate::{port, say, shutdown, wait};
 use process::{Event, Supervisor};
 use services::RESTART_PERIOD;
 
@@ -89,6 +89,10 @@ fn boot() -> Result<RebootMode> {
             .unwrap_or_else(warn);
     }
 
+    if let Some(disk) = &plan.disk {
+        await_disk(disk).unwrap_or_else(warn);
+    }
+
     match &plan.command_tag {
         Some(tag) => {
             if networked {
@@ -98,6 +102,12 @@ fn boot() -> Result<RebootMode> {
         }
         None => run_shell(&mut supervisor, &plan.monitors),
     }
+}
+
+fn await_disk(node: &str) -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(20);
+    let found = wait::within(TIMEOUT, || fs::metadata(node).ok().map(drop));
+    found.with_context(|| format!("{node} has not appeared"))
 }
 
 fn warn(error: anyhow::Error) {

@@ -26,6 +26,8 @@ pub struct Plan {
     pub monitors: Vec<String>,
     /// Module files for the board's devices.
     pub modules: Vec<String>,
+    /// A disk's device node, which is awaited before any command runs.
+    pub disk: Option<String>,
     /// Set when [`COMMAND_PATH`] is to be run: the tag of its [status line](crate::status).
     pub command_tag: Option<String>,
 }
@@ -68,6 +70,7 @@ impl FromStr for Plan {
                 "exclude" => plan.excludes.push(value),
                 "monitor" => plan.monitors.push(value),
                 "module" => plan.modules.push(value),
+                "disk" => plan.disk = Some(value),
                 "command-tag" => plan.command_tag = Some(value),
                 _ => return Err(Error::Line(number)),
             }
@@ -87,6 +90,7 @@ impl fmt::Display for Plan {
             ("exclude", &self.excludes),
             ("monitor", &self.monitors),
             ("module", &self.modules),
+            ("disk", self.disk.as_slice()),
             ("command-tag", self.command_tag.as_slice()),
         ] {
             for value in values {
@@ -109,6 +113,7 @@ mod tests {
             excludes: vec!["/tmp/.* x".into()],
             monitors: vec!["kernel".into()],
             modules: vec!["/with space.ko".into()],
+            disk: Some("/dev/mmcblk0".into()),
             command_tag: Some("00ff".into()),
         };
         assert_eq!(plan.to_string().parse(), Ok(plan));

@@ -48,6 +48,8 @@ pub struct Initramfs {
     pub load: Vec<String>,
     /// Modules to leave for `modprobe`.
     pub carry: Vec<String>,
+    /// The device node of a disk that Linux finds in the background. The shell waits for it.
+    pub disk: Option<String>,
     /// Further files. One replaces a generated file of the same name.
     pub files: Vec<File>,
     /// A command to run in place of the console shell, before powering off.
@@ -111,6 +113,7 @@ impl Initramfs {
             measures: None,
             load: Vec::new(),
             carry: Vec::new(),
+            disk: None,
             files: Vec::new(),
             command: None,
         }
@@ -146,6 +149,7 @@ impl Initramfs {
             monitors: self.monitors.clone(),
             measures: self.measures.is_some(),
             excludes: self.measures.clone().unwrap_or_default(),
+            disk: self.disk.clone(),
             ..Plan::default()
         };
         if let Some(directory) = &self.module_dir {
