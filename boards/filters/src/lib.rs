@@ -12,6 +12,7 @@
 
 pub mod genet;
 mod memory;
+pub mod sd;
 
 pub use bartizan_abi::image::Span;
 
@@ -23,6 +24,8 @@ pub trait Registers {
     fn read(&mut self, offset: usize) -> u32;
     /// Writes one.
     fn write(&mut self, offset: usize, value: u32);
+    /// Lets at least so much time pass after the writes so far have reached the device.
+    fn wait(&mut self, nanoseconds: u32);
 }
 
 /// The rule that an access broke, in the words of the log. The access has not reached the device.

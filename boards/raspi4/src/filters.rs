@@ -1,19 +1,26 @@
 //! Connects each `filtered` device of board.toml to its filter.
 
+use core::fmt::Arguments;
+
 use bartizan_abi::image::{Mapping, Span};
 use bartizan_filters::genet::Genet;
+use bartizan_filters::sd::Sd;
 use bartizan_filters::{Filter, Memory, Registers};
+use bartizan_hypervisor::arch::Cpu;
 use bartizan_hypervisor::arch::mmio::MmioDevice;
 use bartizan_hypervisor::ids::GuestAddr;
 use bartizan_hypervisor::lock::BusyLock;
-use bartizan_hypervisor::platform::Filters;
+use bartizan_hypervisor::platform::{Clock, Filters, Processor};
 
-use crate::{GENET, survey};
+use crate::{EMMC2, GENET, card, survey};
 
 /// The number of the Ethernet controller's filter.
 pub const ETHERNET: u32 = 0;
+/// Likewise the SD controller's.
+pub const SD: u32 = 1;
 
 static GENET_FILTER: Slot<Genet> = Slot::empty();
+static SD_FILTER: Slot<Sd> = Slot::empty();
 
 /// The board's filters.
 pub struct Filtered;
@@ -27,10 +34,24 @@ impl Filters for Filtered {
             let offset = address.0.wrapping_sub(device.pages().start);
             (offset < device.pages().size).then_some((filter, offset as usize))
         };
-        within(ETHERNET, GENET)
+        within(ETHERNET, GENET).or_else(|| within(SD, EMMC2))
     }
 
-    fn reset(filter: u32, ram: &[Mapping], code: Span, _pause: impl FnMut()) {
+    fn reset(
+        filter: u32,
+        ram: &[Mapping],
+        code: Span,
+        pause: impl FnMut(),
+        log: impl Fn(Arguments),
+    ) {
+        if filter == SD {
+            SD_FILTER.set(card::filter(
+                &mut Mmio(EMMC2),
+                memory(ram, code),
+                pause,
+                log,
+            ));
+        }
         // QEMU has no GENET, and an access to where it would be is a bus error at EL2.
         if filter == ETHERNET && !survey::is_qemu() {
             GENET_FILTER.set(Genet::new(&mut Mmio(GENET), memory(ram, code)));
@@ -39,12 +60,15 @@ impl Filters for Filtered {
 
     #[inline(always)]
     fn access(
-        _filter: u32,
+        filter: u32,
         offset: usize,
         size: usize,
         stored: Option<u32>,
     ) -> Result<u32, &'static str> {
-        GENET_FILTER.access(&mut Mmio(GENET), offset, size, stored)
+        match filter {
+            ETHERNET => GENET_FILTER.access(&mut Mmio(GENET), offset, size, stored),
+            _ => SD_FILTER.access(&mut Mmio(EMMC2), offset, size, stored),
+        }
     }
 }
 
@@ -102,5 +126,13 @@ impl Registers for Mmio {
     #[inline(always)]
     fn write(&mut self, offset: usize, value: u32) {
         self.0.write(offset, value);
+    }
+
+    fn wait(&mut self, nanoseconds: u32) {
+        Cpu::complete_writes();
+        // The counter's first tick may be all but over.
+        let ticks = (u64::from(nanoseconds) * Cpu::frequency()).div_ceil(1_000_000_000) + 1;
+        let end = Cpu::ticks() + ticks;
+        while Cpu::ticks() < end {}
     }
 }

@@ -3,6 +3,7 @@
 #![no_std]
 #![cfg(target_os = "none")]
 
+pub mod card;
 mod cortex_a72;
 pub mod filters;
 mod masters;
@@ -39,7 +40,8 @@ const POWER: MmioDevice = IO.device(0xFE10_0000, 0x114);
 const RNG: MmioDevice = IO.device(0xFE10_4000, 0x28);
 const GPIO: MmioDevice = IO.device(0xFE20_0000, 0xF4);
 const UART: MmioDevice = IO.device(0xFE20_1000, 0x200);
-const EMMC2: MmioDevice = IO.device(0xFE34_0000, 0x100);
+/// The SD card's controller.
+pub const EMMC2: MmioDevice = IO.device(0xFE34_0000, 0x100);
 const DWC2: MmioDevice = IO.device(0xFE98_0000, 0x1000);
 const GICD: MmioDevice = IO.device(0xFF84_1000, 0x1000);
 const GICC: MmioDevice = IO.device(0xFF84_2000, 0x2000);
@@ -74,6 +76,7 @@ impl Board for RaspberryPi4 {
     fn probe(tree: Fdt, firmware: &mut Firmware) {
         cortex_a72::apply_workarounds();
         survey::probe(tree, firmware);
+        card::probe(tree);
     }
 
     fn start_core(core: CoreId) -> bool {

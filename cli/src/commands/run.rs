@@ -38,6 +38,9 @@ const NO_SHELL: &str =
 pub struct Args {
     /// The system file [default: bartizan.toml, or without that a sample system]
     system: Option<PathBuf>,
+    /// The board of the sample system. A system file must be for the same one [default: qemu-virt]
+    #[arg(long)]
+    board: Option<String>,
     #[command(flatten)]
     options: Options,
 }
@@ -51,7 +54,7 @@ pub struct Options {
     /// Stop before the first instruction, and give the terminal to gdb, with the hypervisor's symbols
     #[arg(long, conflicts_with = "exec")]
     gdb: bool,
-    /// Attach an image as a disk, which Linux calls /dev/vda and can change
+    /// Attach an image as a disk, which Linux can change: /dev/vda, or on a card /dev/mmcblk0
     #[arg(long, value_name = "FILE")]
     disk: Option<PathBuf>,
     /// Let the device reach this machine's network, and whatever lies beyond
@@ -75,19 +78,30 @@ pub struct Options {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
-    boot(choose_system(args.system.as_deref())?, args.options)
+    let board = args.board.as_deref().map(Board::find).transpose()?;
+    boot(choose_system(args.system.as_deref(), board)?, args.options)
 }
 
-fn choose_system(named: Option<&Path>) -> Result<System> {
+fn choose_system(named: Option<&Path>, board: Option<&'static Board>) -> Result<System> {
     let usual = Path::new(defaults::SYSTEM_FILE);
     if named.is_some() || usual.symlink_metadata().is_ok() {
-        return Ok(System::load(named.unwrap_or(usual))?);
+        let path = named.unwrap_or(usual);
+        let system = System::load(path)?;
+        let own = system.board().name;
+        let wanted = board.map_or(own, |board| board.name);
+        ensure!(
+            own == wanted,
+            "{} is for {own}, not {wanted}",
+            path.display()
+        );
+        return Ok(system);
     }
     progress(
         "Using",
         format_args!("the sample system, as there is no {}", usual.display()),
     );
-    Ok(System::default_for(Board::find(defaults::BOARD)?)?)
+    let board = board.map_or_else(|| Board::find(defaults::BOARD), Ok)?;
+    Ok(System::default_for(board)?)
 }
 
 /// Boots `system` and returns when QEMU ends.

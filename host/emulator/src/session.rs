@@ -4,6 +4,7 @@
 //! starts any process. Neither its processes nor its keys outlast it, even if this process is killed.
 
 mod arguments;
+mod disks;
 mod events;
 mod files;
 mod options;

@@ -117,7 +117,8 @@ impl System {
 
     /// What the system file says to no purpose.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        (self.model.domains.iter()).flat_map(plan::devices::needless_acceptances)
+        use plan::devices::{hidden_root, needless_acceptances};
+        (self.model.domains.iter()).flat_map(|it| needless_acceptances(it).chain(hidden_root(it)))
     }
 
     /// The regular file that it was loaded from, if any.

@@ -3,6 +3,8 @@
 //! A filtered device's pages are never mapped, so each load and store there traps. A board that has
 //! no filters names `()`, and none of this is compiled.
 
+use core::fmt::Arguments;
+
 use bartizan_abi::image::{Mapping, Span};
 
 use crate::ids::GuestAddr;
@@ -17,8 +19,14 @@ pub trait Filters {
 
     /// Makes a filter forget the last boot of its owner, whose cores have left and whose bus masters
     /// have stopped. The owner has `ram`, of which a monitor may have `code` write-protected at any
-    /// time in the next boot. Calls `pause` during any long wait.
-    fn reset(filter: u32, ram: &[Mapping], code: Span, pause: impl FnMut());
+    /// time in the next boot. Calls `pause` during any long wait, and `log` with a line for the console.
+    fn reset(
+        filter: u32,
+        ram: &[Mapping],
+        code: Span,
+        pause: impl FnMut(),
+        log: impl Fn(Arguments),
+    );
 
     /// Carries out an aligned store of `stored`, or else a load, and returns what was loaded. An
     /// error is the rule that the access broke. Several cores may call this at once.
@@ -37,7 +45,7 @@ impl Filters for () {
         None
     }
 
-    fn reset(_: u32, _: &[Mapping], _: Span, _: impl FnMut()) {}
+    fn reset(_: u32, _: &[Mapping], _: Span, _: impl FnMut(), _: impl Fn(Arguments)) {}
 
     fn access(_: u32, _: usize, _: usize, _: Option<u32>) -> Result<u32, &'static str> {
         Err("the board has no filters")

@@ -46,6 +46,8 @@ pub fn reset<P: Platform>(caller: Caller<P>, mut pause: impl FnMut()) {
     let code = pages.find(|pages| pages.size != 0);
     let code = code.unwrap_or(Span::new(0, 0));
     for (_, filter) in owned::<P>(domain.config) {
-        P::Filters::reset(filter, &domain.config.ram, code, &mut pause);
+        P::Filters::reset(filter, &domain.config.ram, code, &mut pause, |line| {
+            domain.log(line)
+        });
     }
 }

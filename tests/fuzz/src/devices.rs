@@ -175,3 +175,8 @@ pub fn mailbox(input: &[u8]) {
             .all(|&byte| byte == SECRET)
     );
 }
+
+/// A guest with the Pi's SD controller, which reaches neither hidden sectors nor another's RAM.
+pub fn sd(input: &[u8]) {
+    assert_eq!(bartizan_model::sd::attack::run(input), None);
+}

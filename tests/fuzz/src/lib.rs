@@ -23,12 +23,13 @@ const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>)
 }
 
 /// Every target.
-pub const TARGETS: [Target; 10] = [
+pub const TARGETS: [Target; 11] = [
     target("boot-image", parsers::boot_image, Vec::new),
     target("calls", devices::calls, Vec::new),
     target("registers", devices::registers, Vec::new),
     target("mailbox", devices::mailbox, Vec::new),
     target("genet", genet, Vec::new),
+    target("sd", devices::sd, Vec::new),
     target("wire", parsers::wire, Vec::new),
     target("policy", parsers::policy, parsers::policies),
     target("kernel-symbols", parsers::kernel_symbols, Vec::new),

@@ -281,6 +281,8 @@ impl Registers for Controller {
             self.raise(INTRL2[0], IRQ_MDIO_DONE);
         }
     }
+
+    fn wait(&mut self, _: u32) {}
 }
 
 /// Addresses have 40 bits.

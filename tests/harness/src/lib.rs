@@ -4,6 +4,7 @@
 //! needs is built or fetched on first use. If that fails, so does the test.
 
 mod boot;
+pub mod card;
 pub mod genet;
 mod kernel;
 pub mod machine;

@@ -5,6 +5,7 @@
 
 pub mod gic;
 pub mod machine;
+pub mod sd;
 pub mod search;
 
 #[cfg(test)]

@@ -31,7 +31,7 @@ fn the_default_system_is_admitted_with_one_bus_master_that_root_cannot_program()
     let devices = system.domains().iter().flat_map(|domain| &domain.devices);
     assert_eq!(
         Vec::from_iter(devices.map(|device| &device.name)),
-        ["ethernet"]
+        ["ethernet", "sd"]
     );
 
     let _turn = Turn::wait();
@@ -135,7 +135,7 @@ fn on_a_real_board_linux_gets_ethernet_and_cannot_reach_its_stand_in() -> Result
 fn every_device_that_can_be_assigned_is_stopped_at_boot_and_reaches_its_owner() -> Result<()> {
     let keys = "role = 'base'
         devices = ['sd', 'pcie', 'firmware', 'i2c0', 'i2c1', 'spi0', 'uart1']
-        accept = { dma = ['sd', 'pcie', 'firmware'], boot_medium = ['sd'], interference = ['firmware'] }";
+        accept = { dma = ['pcie', 'firmware'], interference = ['firmware'] }";
     let pages = [
         0xFE34_0000u32,
         0xFE00_B898,
@@ -157,12 +157,16 @@ fn check_names_each_risk_and_each_thing_that_cannot_be_shared() -> Result<()> {
     let other = guest(0, "")?;
     for (keys, reasons) in [
         (
-            "devices = ['sd', 'firmware', 'gpio', 'pcie']".to_owned(),
+            "devices = ['sd-unfiltered', 'firmware', 'gpio', 'pcie']".to_owned(),
             &[
-                r#"accept.dma = ["sd", "firmware", "pcie"]"#,
-                r#"accept.boot_medium = ["sd"]"#,
+                r#"accept.dma = ["sd-unfiltered", "firmware", "pcie"]"#,
+                r#"accept.boot_medium = ["sd-unfiltered"]"#,
                 r#"accept.interference = ["firmware", "gpio"]"#,
             ][..],
+        ),
+        (
+            "devices = ['sd', 'sd-unfiltered']".to_owned(),
+            &["are the same device"],
         ),
         (
             "devices = ['watchdog']".to_owned(),

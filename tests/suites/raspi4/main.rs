@@ -4,6 +4,7 @@
 
 mod card;
 mod devices;
+mod disk;
 mod ethernet;
 mod instructions;
 mod rig;

@@ -175,7 +175,7 @@ fn a_root_disk_becomes_the_third_partition_of_a_system_that_can_read_it() -> Res
     let root = [[7; 512], [0; 512]].concat();
     bench.folder.put("root.img", &root)?;
     bench.assert_refuses("$0 image a.toml --disk root.img", "no domain could read")?;
-    let keys = "role = 'base'\ndevices = ['sd']\naccept = { dma = ['sd'], boot_medium = ['sd'] }";
+    let keys = "role = 'base'\ndevices = ['sd']";
     let text = format!("board = 'raspi4'\n{}{keys}", guest(0, "")?);
     bench.folder.put("a.toml", text.as_bytes())?;
     bench.run("$0 image a.toml --disk root.img && $0 update a.toml $1")?;

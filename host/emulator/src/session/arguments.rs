@@ -6,17 +6,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use bartizan_pack::{Domain, Image, System};
 
-use super::files::{DEBUG_SOCKET, TOKEN};
+use super::disks::Drive;
+use super::files::{DEBUG_SOCKET, Media, TOKEN};
 use super::options::Options;
 use crate::network::{self, Network};
 
 const MAX_CHECK_AGE: &str = "--max-check-age";
 
-/// QEMU's arguments, among which are those that `load` the system. The console is on its standard streams.
+/// QEMU's arguments, among which are those that give it `media`. The console is on its standard streams.
 pub(super) fn qemu(
     system: &System,
     image: &Image,
-    load: Vec<OsString>,
+    media: Media,
     network: Option<&Network>,
     folder: &Path,
     options: &Options,
@@ -24,7 +25,7 @@ pub(super) fn qemu(
     let mut arguments = words(["-nodefaults", "-no-user-config", "-display", "none"]);
     arguments.extend(words(system.qemu_arguments()));
     arguments.extend(words(image.qemu_arguments()));
-    arguments.extend(load);
+    arguments.extend(media.load);
     arguments.extend(words(["-chardev", "stdio,id=console,signal=off"]));
     arguments.extend(words(["-serial", "chardev:console"]));
 
@@ -35,20 +36,18 @@ pub(super) fn qemu(
     if let Some(network) = network {
         arguments.extend(words(network.qemu_args()));
     }
-    if let Some(path) = &options.disk {
-        arguments.extend(words(disk(system, path)?));
+    if let Some(drive) = &media.drive {
+        arguments.extend(words(disk(system, drive)?));
     }
     arguments.extend(words(&options.qemu_arguments));
     arguments.extend(words(system.qemu_trailing_arguments()));
     Ok(arguments)
 }
 
-fn disk(system: &System, path: &Path) -> Result<[String; 4]> {
-    let device = (system.qemu_disk_device())
-        .context("a disk needs a domain that owns `pci`, which only qemu-virt has")?;
-    let file = (path.canonicalize()).with_context(|| format!("cannot use {}", path.display()))?;
-    let file = file.to_str().context("QEMU needs a UTF-8 path")?;
-    let drive = format!("if=none,id=disk,format=raw,file={}", network::escaped(file));
+fn disk(system: &System, drive: &Drive) -> Result<[String; 4]> {
+    let device = system.qemu_disk_device().context("no domain has a disk")?;
+    let file = network::escaped(drive.path.to_str().context("QEMU needs a UTF-8 path")?);
+    let drive = format!("if=none,id=disk,format={},file={file}", drive.format);
     Ok([
         "-drive".into(),
         drive,

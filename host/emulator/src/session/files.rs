@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bartizan_card::{contents, disk};
 use bartizan_keys::device_files::{self, DeviceFiles};
 use bartizan_pack::{Image, System};
 
+use super::disks::Drive;
 use super::options::Options;
 use crate::raspi_firmware;
 
@@ -31,24 +32,43 @@ pub(super) fn keys(
     device_files::generate(folder, system.trust().fleet_key()?).map(Some)
 }
 
-/// Writes what the board's boot loader would load, and returns the arguments with which QEMU loads it.
-pub(super) fn boot(
+/// What QEMU is given to boot from, and to keep data on.
+pub(super) struct Media {
+    /// The arguments with which it loads what the board's boot loader would.
+    pub load: Vec<OsString>,
+    pub drive: Option<Drive>,
+}
+
+/// Writes the files for those.
+pub(super) fn media(
     system: &System,
     image: &Image,
     identity: Option<&Path>,
     folder: &Path,
     options: &Options,
-) -> Result<Vec<OsString>> {
+) -> Result<Media> {
+    let disk = options.disk.as_deref();
     if system.board().card.is_some() {
-        return raspi_firmware::load(&card(system, image, identity, options)?, folder);
+        let card = card(system, image, identity, options)?;
+        let load = raspi_firmware::load(&card, folder)?;
+        let drive = match &options.card {
+            _ if system.qemu_disk_device().is_none() => None,
+            Some(path) => {
+                ensure!(disk.is_none(), "a card that is given has its own disk");
+                Some(Drive::card([&**path], folder)?)
+            }
+            None => Some(Drive::new_card(card, disk, folder)?),
+        };
+        return Ok(Media { load, drive });
     }
     let path = folder.join("image");
     image.write(&path)?;
-    let mut arguments = vec!["-kernel".into(), path.into()];
+    let mut load = vec!["-kernel".into(), path.into()];
     if let Some(identity) = identity {
-        arguments.extend(["-initrd".into(), identity.into()]);
+        load.extend(["-initrd".into(), identity.into()]);
     }
-    Ok(arguments)
+    let drive = disk.map(Drive::raw).transpose()?;
+    Ok(Media { load, drive })
 }
 
 fn card(

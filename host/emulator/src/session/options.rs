@@ -19,7 +19,7 @@ pub struct Options {
     pub qemu_arguments: Vec<OsString>,
     /// The uplink. Whether it is gated follows from the system.
     pub network: network::Options,
-    /// An image to attach as a disk, which the guest can change.
+    /// An image to attach as a disk, which the guest can change. On a card it is the third partition.
     pub disk: Option<PathBuf>,
     /// A card's image to boot, in place of one that is made from the system.
     pub card: Option<PathBuf>,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bartizan_initramfs::Initramfs;
 use bartizan_keys::device_files::DeviceFiles;
 use bartizan_pack::{Image, System};
@@ -14,9 +14,6 @@ use super::options::Options;
 use super::{arguments, files};
 use crate::network::{Network, Nic};
 use crate::qemu::Qemu;
-
-/// What the generated initramfs loads for a disk.
-const DISK_MODULES: [&str; 2] = ["virtio_blk", "ext4"];
 
 /// How to start QEMU and the proxy, whose files are ready.
 pub(super) struct Plan {
@@ -30,9 +27,23 @@ pub(super) struct Plan {
 pub(super) fn pack(system: &mut System, options: &Options) -> Result<Image> {
     let mut sources = options.sources.clone();
     if options.disk.is_some() {
-        let drivers =
-            |initramfs: &mut Initramfs| initramfs.load.extend(DISK_MODULES.map(String::from));
-        sources.edits.push(Arc::new(drivers));
+        // Linux finds a card in the background, so a command could come before it.
+        let (owned, drivers, awaited) = match system.board().card {
+            Some(_) => ("sd", &["ext4"][..], Some("/dev/mmcblk0")),
+            None => ("pci", &["virtio_blk", "ext4"][..], None),
+        };
+        ensure!(
+            system.qemu_disk_device().is_some(),
+            "a disk needs a domain that has `{owned}` in its `devices`"
+        );
+        sources
+            .edits
+            .push(Arc::new(move |initramfs: &mut Initramfs| {
+                initramfs
+                    .load
+                    .extend(drivers.iter().map(|&name| name.into()));
+                initramfs.disk = awaited.map(String::from);
+            }));
     }
     sources.pack(system)
 }
@@ -48,7 +59,7 @@ impl Plan {
     ) -> Result<Self> {
         let keys = files::keys(system, folder, options)?;
         let identity = keys.as_ref().map(|keys| keys.identity.as_path());
-        let load = files::boot(system, image, identity, folder, options)?;
+        let media = files::media(system, image, identity, folder, options)?;
         let reference = files::reference(image, folder, options)?;
         let network = network(system, folder, options)?;
 
@@ -56,7 +67,7 @@ impl Plan {
         qemu.args(arguments::qemu(
             system,
             image,
-            load,
+            media,
             network.as_ref(),
             folder,
             options,

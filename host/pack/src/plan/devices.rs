@@ -84,7 +84,10 @@ fn check_exclusive(
         let error = match (other_name == name, *other_owner == owner) {
             (true, true) => error!("`{name}` is listed twice for `{domain}`"),
             (true, false) => error!("`{name}` is given to both `{other_domain}` and `{domain}`"),
-            (false, true) => continue,
+            (false, true) if device.registers != other.registers => continue,
+            (false, true) => {
+                error!("`{name}` and `{other_name}` are the same device").help("keep one of them")
+            }
             (false, false) => match shared(device, other) {
                 None => continue,
                 Some(shared) => error!(
@@ -182,6 +185,23 @@ pub(crate) fn needless_acceptances(domain: &Domain) -> impl Iterator<Item = Stri
         Some(format!(
             "`{owner}` does not need `{name}` in `accept.{key}`: {why}"
         ))
+    })
+}
+
+/// A warning if `domain` names its root by the card's partition table, which a filter hides from it.
+/// That is no error, since its disk may have a third partition of its own.
+pub(crate) fn hidden_root(domain: &Domain) -> Option<String> {
+    /// The third partition of a disk whose identifier is `BRTZ`.
+    const BY_IDENTIFIER: &str = "partuuid=5a545242-03";
+    let device = (domain.devices.iter()).find(|device| device.boot_medium && device.filtered)?;
+    let root = super::cmdline::value(&domain.guest()?.cmdline, "root")?;
+    let is_hidden = root.starts_with("/dev/mmcblk") && root.ends_with("p3")
+        || root.eq_ignore_ascii_case(BY_IDENTIFIER);
+    is_hidden.then(|| {
+        format!(
+            "`{}` has `root={root}`, but with `{}` the card's third partition is the whole of /dev/mmcblk0",
+            domain.name, device.name
+        )
     })
 }
 

@@ -5,6 +5,7 @@
 #![no_std]
 #![cfg(target_os = "none")]
 
+use core::fmt::Arguments;
 use core::marker::PhantomData;
 
 use bartizan_abi::image::{Mapping, Span};
@@ -46,9 +47,15 @@ impl<E: Ethernet> Filters for Pi<E> {
         Filtered::find(address)
     }
 
-    fn reset(filter: u32, ram: &[Mapping], code: Span, pause: impl FnMut()) {
+    fn reset(
+        filter: u32,
+        ram: &[Mapping],
+        code: Span,
+        pause: impl FnMut(),
+        log: impl Fn(Arguments),
+    ) {
         if filter != ETHERNET {
-            return Filtered::reset(filter, ram, code, pause);
+            return Filtered::reset(filter, ram, code, pause, log);
         }
         E::stop();
         FILTER.set(Genet::new(&mut E::registers(), memory(ram, code)));

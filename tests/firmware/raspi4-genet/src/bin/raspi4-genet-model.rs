@@ -61,6 +61,8 @@ impl Registers for Model {
             drive_interrupts(controller);
         });
     }
+
+    fn wait(&mut self, _: u32) {}
 }
 
 fn move_frames(controller: &mut Controller, room: &mut [u8; LONGEST]) {
