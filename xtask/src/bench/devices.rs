@@ -1,5 +1,6 @@
 //! What the Pi's register filters cost.
 
+mod card;
 mod ethernet;
 
 use anyhow::Result;
@@ -7,5 +8,7 @@ use anyhow::Result;
 use super::Figure;
 
 pub fn measure() -> Result<Vec<Figure>> {
-    ethernet::measure()
+    let mut figures = ethernet::measure()?;
+    figures.extend(card::measure()?);
+    Ok(figures)
 }
