@@ -50,6 +50,8 @@ enum Soak {
     Everything,
     /// Debian's own root, initramfs and systemd, with the agent installed in them
     OwnRoot,
+    /// That Debian boots from the Pi's card by SDMA and by PIO, writes, reboots and finds its data
+    CardRoot,
     /// The release archive and `cargo install --git` each run a system, with the same firmware
     Install,
     /// `cargo test`, twenty times in a row
@@ -96,6 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Interleavings => (1, &interleavings),
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),
+            Soak::CardRoot => (1, &own_root::card::run),
             Soak::Install => (1, &install::run),
             Soak::Tests => (20, &|rounds| tests(rounds, &[])),
             Soak::Variants => (1, &|rounds| {

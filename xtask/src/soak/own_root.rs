@@ -1,10 +1,12 @@
 //! A user's own Linux: Debian 13's kernel package, an initramfs that its `mkinitramfs` makes, and
 //! systemd on a root disk, with nothing of ours but what `bartizan install-agent` puts there.
 
+pub mod card;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -48,7 +50,9 @@ const SETTINGS: [(&str, &str); 7] = [
     ),
     (
         "etc/initramfs-tools/modules",
-        "virtio_pci\nvirtio_blk\next4\n",
+        // The second row is for the Pi, and its stand-in for Ethernet.
+        "virtio_pci\nvirtio_blk\next4\n\
+         sdhci-iproc\nmmc_block\nphy-generic\ncdc_ether\ndwc2\n",
     ),
     (
         "etc/systemd/network/wired.network",
@@ -58,18 +62,46 @@ const SETTINGS: [(&str, &str); 7] = [
 /// While this file exists, the boot stops at a shell before `sysinit.target`.
 const STOP_EARLY: &str = "/stop-early";
 const TIMEOUT: Duration = Duration::from_secs(600);
+const KERNEL_WORDS: &str = "rw systemd.mask=serial-getty@ttyAMA0.service systemd.show_status=0";
+
+/// The files of an installed Debian.
+struct Debian {
+    kernel: Kernel,
+    initramfs: PathBuf,
+    disk: PathBuf,
+    /// The allow-list of the disk's programs.
+    allowed: PathBuf,
+}
+
+impl Debian {
+    fn make(folder: &Path) -> Result<Self> {
+        let [root, disk, initramfs, allowed] =
+            ["root", "root.img", "initrd.img", "root.sha256"].map(|name| folder.join(name));
+        let kernel = make_root(&root)?;
+        let mut mkfs = host::tool("mke2fs", "e2fsprogs")?;
+        mkfs.args(["-q", "-t", "ext4", "-d"]).args([&root, &disk]);
+        command::output(mkfs.arg("2G"))?;
+        make_initramfs(&kernel, &disk, &initramfs)?;
+        let mut tool = Command::new(bartizan_harness::binary("bartizan", "bartizan")?);
+        let listed = command::output(tool.args(["attest", "allow-list"]).arg(&disk))?;
+        fs::write(&allowed, listed)?;
+        Ok(Self {
+            kernel,
+            initramfs,
+            disk,
+            allowed,
+        })
+    }
+}
 
 pub fn run(rounds: u32) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let [root, disk, initramfs] = ["root", "root.img", "initrd.img"].map(|n| folder.path().join(n));
-    let kernel = make_root(&root)?;
-    let mut mkfs = host::tool("mke2fs", "e2fsprogs")?;
-    command::output(
-        mkfs.args(["-q", "-t", "ext4", "-d"])
-            .args([&root, &disk])
-            .arg("2G"),
-    )?;
-    make_initramfs(&kernel, &disk, &initramfs)?;
+    let Debian {
+        kernel,
+        initramfs,
+        disk,
+        allowed,
+    } = Debian::make(folder.path())?;
     const ZSTD: [u8; 4] = 0xFD2F_B528_u32.to_le_bytes();
     ensure!(
         fs::read(&initramfs)?.windows(4).any(|bytes| bytes == ZSTD),
@@ -81,13 +113,9 @@ pub fn run(rounds: u32) -> Result<()> {
     let compressed = folder.path().join("Image");
     fs::copy(&kernel.image, &compressed)?;
     command::output(Command::new("gzip").arg("-1").arg(&compressed))?;
-    let allowed = folder.path().join("root.sha256");
-    let mut tool = Command::new(bartizan_harness::binary("bartizan", "bartizan")?);
-    let listed = command::output(tool.args(["attest", "allow-list"]).arg(&disk))?;
-    fs::write(&allowed, listed)?;
     let system = format!(
         "[domain.linux]\nrole = 'base'\nkernel = {:?}\ninitramfs = {initramfs:?}\n\
-         cmdline = 'root=/dev/vda rw systemd.mask=serial-getty@ttyAMA0.service systemd.show_status=0'\n\
+         cmdline = 'root=/dev/vda {KERNEL_WORDS}'\n\
          memory = '512MiB'\ncores = [0, 1]\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
          module_files = {:?}\n\
