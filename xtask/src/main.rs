@@ -18,6 +18,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use bartizan::commands::{image, run};
 use bartizan::defaults;
+use bartizan_abi::machine::SELF_TEST_MARK;
 use bartizan_emulator::qemu::Qemu;
 use bartizan_fetch::linux::{self, Kernel};
 use bartizan_harness::workload;
@@ -102,7 +103,7 @@ struct Choice {
     /// The system file [default: the board's own]
     #[arg(long, value_name = "FILE")]
     system: Option<PathBuf>,
-    /// Use a system that tests the board's timer, GIC, cores and memory
+    /// Use a system that tests the board, and prints a report
     #[arg(long, conflicts_with = "system")]
     self_test: bool,
 }
@@ -113,14 +114,25 @@ fn main() -> ExitCode {
 
 fn perform(task: Task) -> Result<ExitCode> {
     match task {
-        Task::Run { choice, args } => return run::boot(choose_system(choice)?, args),
+        Task::Run { choice, mut args } => {
+            let is_self_test = choice.self_test;
+            let system = choose_system(choice)?;
+            if is_self_test {
+                add_scratch_disk(&system, &mut args.disk)?;
+            }
+            return run::boot(system, args);
+        }
         Task::Image {
             choice,
             output,
-            args,
+            mut args,
         } => {
-            let suffix = if choice.self_test { "-self-test" } else { "" };
+            let is_self_test = choice.self_test;
+            let suffix = if is_self_test { "-self-test" } else { "" };
             let mut system = choose_system(choice)?;
+            if is_self_test {
+                add_scratch_disk(&system, &mut args.disk)?;
+            }
             let usual = workspace::target_dir().join(format!("{}{suffix}", system.board().name));
             image::write(&mut system, &output.unwrap_or(usual), &args)?;
         }
@@ -178,6 +190,19 @@ fn choose_system(choice: Choice) -> Result<System> {
         wanted.name
     );
     Ok(system)
+}
+
+/// Gives the self-test a disk that it may write to, if it can use one and has none.
+fn add_scratch_disk(system: &System, disk: &mut Option<PathBuf>) -> Result<()> {
+    if disk.is_none() && system.qemu_disk_device().is_some() {
+        let path = workspace::target_dir().join("self-test.disk");
+        std::fs::write(
+            &path,
+            SELF_TEST_MARK.repeat((1 << 20) / SELF_TEST_MARK.len()),
+        )?;
+        *disk = Some(path);
+    }
+    Ok(())
 }
 
 /// Builds a program for the host as users would get it, and returns its path.

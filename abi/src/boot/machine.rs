@@ -27,3 +27,6 @@ pub const WATCH_WINDOW: u64 = 0x40_0000_0000;
 /// Raised on a monitor, as an edge, when its mailbox has a message or new room, when an alarm
 /// waits, and when the watched domain's generation changes.
 pub const DOORBELL_INTID: u32 = 48;
+
+/// What each sector starts with, on a disk that the self-test may write to.
+pub const SELF_TEST_MARK: &[u8; 16] = b"self-test-space\n";

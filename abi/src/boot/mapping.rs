@@ -72,6 +72,8 @@ pub mod fill {
     pub const FAIL_IF_EMULATED: u64 = 4;
     /// Turns a device tree's `status` to `fail` on the real board.
     pub const FAIL_IF_REAL: u64 = 5;
+    /// Lines of text on what the board's probe found, padded with zeros. They hold no secret.
+    pub const SURVEY: u64 = 6;
 }
 
 /// A value that is known only on the device.

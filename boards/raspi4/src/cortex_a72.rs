@@ -39,3 +39,11 @@ unsafe extern "C" {
 pub fn entry_point() -> PhysAddr {
     PhysAddr(&raw const raspi4_other_core as u64)
 }
+
+/// Whether this core has kept the workarounds. QEMU's register ignores writes.
+pub fn has_workarounds() -> bool {
+    let value: u64;
+    // SAFETY: reading CPUACTLR_EL1 touches no memory.
+    unsafe { core::arch::asm!("mrs {}, s3_1_c15_c2_0", out(reg) value, options(nomem, nostack)) };
+    value & WORKAROUNDS == WORKAROUNDS
+}

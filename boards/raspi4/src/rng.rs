@@ -30,8 +30,8 @@ const DISCARDED: u32 = 0x4_0000;
 /// Milliseconds for each word, the warm-up included.
 const TIMEOUT: u64 = 2000;
 
-/// Random bytes, unless the generator is silent or fails its own health test.
-pub fn read() -> Option<[u8; 64]> {
+/// Random bytes, or what is wrong with the generator.
+pub fn read() -> Result<[u8; 64], &'static str> {
     // The firmware usually has it running.
     if Control::GENERATORS.read(RNG.read(CONTROL)) == 0 {
         RNG.write(WARM_UP_BITS, DISCARDED);
@@ -41,8 +41,26 @@ pub fn read() -> Option<[u8; 64]> {
     let has_word = || RNG.read(BITS_MADE) > 16 && Count::WORDS.read(RNG.read(FIFO_COUNT)) != 0;
     let mut bytes = [0; 64];
     for word in bytes.as_chunks_mut().0 {
-        *word = wait(TIMEOUT, Cpu::relax, has_word).then(|| RNG.read(FIFO).to_le_bytes())?;
+        if !wait(TIMEOUT, Cpu::relax, has_word) {
+            return Err("it gives no words");
+        }
+        *word = RNG.read(FIFO).to_le_bytes();
     }
     let failures = Status::FAILED_TEST::SET + Status::LOCKED_OUT::SET;
-    (RNG.read(STATUS) & failures.value == 0).then_some(bytes)
+    if RNG.read(STATUS) & failures.value != 0 {
+        return Err("it fails its own health test");
+    }
+    looks_random(&bytes)
+        .then_some(bytes)
+        .ok_or("its words repeat, or its bits are biased")
+}
+
+/// Catches a generator that is stuck. A sound one fails about once in thirty million boots.
+fn looks_random(bytes: &[u8; 64]) -> bool {
+    /// Six standard deviations.
+    const MOST_BIAS: u32 = 68;
+    let words = bytes.as_chunks::<4>().0;
+    let repeats = (1..words.len()).any(|index| words[..index].contains(&words[index]));
+    let ones: u32 = bytes.iter().map(|byte| byte.count_ones()).sum();
+    !repeats && ones.abs_diff(256) <= MOST_BIAS
 }

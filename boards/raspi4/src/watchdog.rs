@@ -2,6 +2,8 @@
 
 use core::sync::atomic::{AtomicBool, Ordering};
 
+use bartizan_hypervisor::arch::Cpu;
+use bartizan_hypervisor::platform::Clock;
 use tock_registers::register_bitfields;
 
 use crate::POWER;
@@ -16,7 +18,11 @@ register_bitfields![u32,
     Control [ON_EXPIRY OFFSET(4) NUMBITS(2) [FullReset = 0b10]]
 ];
 
-/// The longest count: 16 seconds, at 65536 ticks to the second.
+/// Its ticks in a second.
+pub const HERTZ: u64 = 65536;
+/// What Linux writes to the control register to disarm it.
+const STOP: u32 = 0x102;
+/// The longest count: 16 seconds.
 const LONGEST: u32 = 0xF_FFFF;
 const AT_ONCE: u32 = 10;
 /// The boot loader reads a partition's number from the even bits of the status. 63 means "halt".
@@ -36,6 +42,23 @@ pub fn feed() {
     if ARMABLE.load(Ordering::Relaxed) {
         arm();
     }
+}
+
+/// Arms it for ten milliseconds, and returns how fast it counted, in hertz. Not for QEMU.
+pub fn measure() -> u64 {
+    const MILLISECONDS: u64 = 10;
+    write(COUNT, LONGEST);
+    arm();
+    let count_after = |milliseconds| {
+        let end = Cpu::ticks() + milliseconds * Cpu::ticks_per_millisecond();
+        while Cpu::ticks() < end {}
+        POWER.read(COUNT) & LONGEST
+    };
+    // It runs on a slow clock, so the writes get time to take effect.
+    let first = count_after(1);
+    let ticks = first.saturating_sub(count_after(MILLISECONDS));
+    write(RESET_CONTROL, STOP);
+    u64::from(ticks) * 1000 / MILLISECONDS
 }
 
 /// Resets the board, within a millisecond.

@@ -45,7 +45,7 @@ pub struct Options {
     /// An image of a file system, to become the card's third partition [default: the one that
     /// card.img has, if any]
     #[arg(long, value_name = "FILE")]
-    disk: Option<PathBuf>,
+    pub disk: Option<PathBuf>,
     #[command(flatten)]
     overwrite: Overwrite,
     #[command(flatten)]

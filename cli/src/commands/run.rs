@@ -56,7 +56,7 @@ pub struct Options {
     gdb: bool,
     /// Attach an image as a disk, which Linux can change: /dev/vda, or on a card /dev/mmcblk0
     #[arg(long, value_name = "FILE")]
-    disk: Option<PathBuf>,
+    pub disk: Option<PathBuf>,
     /// Let the device reach this machine's network, and whatever lies beyond
     #[arg(long)]
     open_uplink: bool,

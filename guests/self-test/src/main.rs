@@ -1,117 +1,64 @@
-//! Tests a board from inside a domain that has all its cores, and prints a line for each part.
+//! Tests a board from inside a domain that has all its cores, and prints a report to paste into a bug.
 //!
-//! Every wait is a bounded poll, so a part that is broken gives a line rather than silence.
+//! Each check prints its line as it ends, and every wait is a bounded poll, so a part that is broken
+//! gives a line rather than silence. What an emulator cannot show is `absent`, and never `ok`.
 
 #![no_std]
 #![no_main]
 
-use core::ops::Range;
-use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use core::time::Duration;
+mod barriers;
+mod board;
+mod caches;
+mod card;
+mod clock;
+mod ethernet;
+mod exits;
+mod hardware;
+mod interrupts;
+mod memory;
+mod report;
+mod start;
+mod stress;
+mod wait;
 
-use aarch64_cpu::registers::{CNTFRQ_EL0, MIDR_EL1, Readable};
-use bartizan_guest::gic::{State, Targets};
-use bartizan_guest::timer::{self, Timer};
-use bartizan_guest::{cores, machine, println};
+use bartizan_guest::{machine, println};
+
+use self::report::Report;
 
 bartizan_guest::entry!(main);
 
-const TIMEOUT: Duration = Duration::from_secs(30);
-const SGI: u32 = 1;
-
-/// One bit for each core that has passed.
-static STARTED: AtomicU32 = AtomicU32::new(0);
-static TIMED: AtomicU32 = AtomicU32::new(0);
-static SIGNALLED: AtomicU32 = AtomicU32::new(0);
-
 fn main() {
-    let gic = machine().gic;
-    let count = cores::count();
-    gic.init_distributor();
-    test_this_core();
-    for core in 1..count {
-        if cores::start(core, test_this_core).is_ok() {
-            within(TIMEOUT * 3, || cores::is_off(core));
+    let mut report = Report::begin();
+    board::repeat_survey(&mut report);
+    machine().gic.init_distributor();
+    let cores_work = start::check(&mut report);
+    memory::check(&mut report);
+    let clock = clock::check(&mut report);
+    if cores_work {
+        exits::check(&mut report, clock);
+    }
+    for (name, registers) in board::filtered_devices() {
+        match (name, registers) {
+            ("ethernet", Ok(registers)) => ethernet::check(&mut report, registers, clock),
+            ("sd", Ok(registers)) => card::check(&mut report, registers),
+            (_, Ok(_)) => report.absent(name, format_args!("there is no check for this device")),
+            (_, Err(why)) => report.absent(
+                name,
+                format_args!("{why}, so neither it nor its filter is checked"),
+            ),
         }
     }
-
-    let all = |passed: &AtomicU32| passed.load(SeqCst) == (1 << count) - 1;
-    let of = |passed: &AtomicU32| passed.load(SeqCst).count_ones();
-    let verdict = |good| if good { "ok" } else { "FAILED" };
-    let midr = MIDR_EL1.get();
-    let hertz = CNTFRQ_EL0.get();
-    let good = verdict(all(&STARTED));
-    let started = of(&STARTED);
-    println!("cores: {good}: {started} of {count} started, MIDR {midr:#x}");
-    let good = verdict(all(&TIMED));
-    let timed = of(&TIMED);
-    println!("timer: {good}: {hertz} Hz, both timers interrupt {timed} of {count} cores");
-    let good = verdict(all(&SIGNALLED));
-    let signalled = of(&SIGNALLED);
-    println!("GIC: {good}: a software interrupt reaches {signalled} of {count} cores");
-
-    let size = machine().spare_ram().map(|run| run.len()).sum::<usize>() >> 20;
-    let bad = machine().spare_ram().find_map(first_bad_word);
-    match bad {
-        None => println!("memory: ok: {size} MiB hold two patterns"),
-        Some(address) => println!("memory: FAILED: at {address:#x}"),
+    if cores_work {
+        println!("stress: three checks of {:?} each", stress::duration());
+        caches::check(&mut report);
+        barriers::check(&mut report);
+        interrupts::check(&mut report);
+        clock::check_when_hot(&mut report);
+    } else {
+        report.absent(
+            "exits and stress",
+            format_args!("they need every core, timer and SGI"),
+        );
     }
-    let passed = [&STARTED, &TIMED, &SIGNALLED].into_iter().all(all) && bad.is_none();
-    println!("{}", if passed { "passed" } else { "FAILED" });
-}
-
-fn test_this_core() {
-    let gic = machine().gic;
-    let bit = 1 << cores::current();
-    STARTED.fetch_or(bit, SeqCst);
-    gic.init_core();
-
-    let fires = |timer: Timer| {
-        gic.set(State::Enabled, timer.intid());
-        let due = timer.fire_after(Duration::from_millis(10));
-        arrives(timer.intid(), || timer.stop()) && timer.now() >= due
-    };
-    if fires(Timer::Virtual) && fires(Timer::Physical) {
-        TIMED.fetch_or(bit, SeqCst);
-    }
-
-    gic.set(State::Enabled, SGI);
-    gic.send_sgi(SGI, Targets::List(bit as u8));
-    if arrives(SGI, || {}) {
-        SIGNALLED.fetch_or(bit, SeqCst);
-    }
-}
-
-/// Whether the next interrupt is `intid`. `lower_line` lowers its line.
-fn arrives(intid: u32, lower_line: impl FnOnce()) -> bool {
-    let gic = machine().gic;
-    let mut taken = None;
-    within(TIMEOUT, || {
-        taken = gic.acknowledge();
-        taken.is_some()
-    });
-    lower_line();
-    taken
-        .inspect(|&taken| gic.end(taken))
-        .map(|taken| taken.intid())
-        == Some(intid)
-}
-
-fn within(timeout: Duration, mut done: impl FnMut() -> bool) {
-    let deadline = Timer::Virtual.now() + timer::counts(timeout);
-    while !done() && Timer::Virtual.now() < deadline {
-        core::hint::spin_loop();
-    }
-}
-
-/// Stores each word's own address in it, and then that with every bit flipped.
-#[allow(unsafe_code)]
-fn first_bad_word(run: Range<usize>) -> Option<usize> {
-    let words = || run.clone().step_by(size_of::<usize>());
-    [0, usize::MAX].into_iter().find_map(|flip| {
-        // SAFETY: spare RAM is whole pages that nothing else uses.
-        words().for_each(|at| unsafe { (at as *mut usize).write_volatile(at ^ flip) });
-        // SAFETY: as above.
-        words().find(|&at| unsafe { (at as *const usize).read_volatile() } != at ^ flip)
-    })
+    report.end();
 }

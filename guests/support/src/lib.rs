@@ -18,7 +18,7 @@ pub mod exception;
 pub mod gic;
 pub mod machine;
 pub mod mmio;
-mod mmu;
+pub mod mmu;
 pub mod psci;
 mod start;
 pub mod timer;

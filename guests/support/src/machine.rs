@@ -126,7 +126,8 @@ pub(crate) fn ranges(node: FdtNode<'_>) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-fn registers(node: FdtNode<'_>, index: usize) -> Registers {
+/// The block of a device's registers that has this `index` in its node.
+pub fn registers(node: FdtNode<'_>, index: usize) -> Registers {
     let range = ranges(node).nth(index);
     device_at(range.expect("a device lacks its registers").start)
 }

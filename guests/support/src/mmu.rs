@@ -57,6 +57,25 @@ pub(crate) fn map_ram(ram: Range<usize>) {
     fill(blocks, WRITE_BACK | SH_INNER);
 }
 
+/// Maps `ram` a second time, as a device, and returns its address there. Accesses there go past the
+/// caches, and have to be aligned. No other core may be running.
+#[allow(unsafe_code)]
+pub fn map_uncached(ram: Range<usize>) -> usize {
+    /// Nothing is ever in the last quarter of the address space.
+    const ALIAS: usize = 384;
+    for block in ram.start / BLOCK_SIZE..ram.end.div_ceil(BLOCK_SIZE) {
+        let entry = &TABLE.0[ALIAS + block];
+        // The old entry has to be gone from the TLB before the new one can be cached.
+        entry.store(0, Relaxed);
+        // SAFETY: no Rust object is reached through that entry.
+        unsafe { core::arch::asm!("dsb ishst", "tlbi vmalle1is", "dsb ish", options(nostack)) };
+        entry.store((block * BLOCK_SIZE) as u64 | BLOCK | AF | PXN_UXN, Relaxed);
+    }
+    barrier::dsb(barrier::ISHST);
+    barrier::isb(barrier::SY);
+    ALIAS * BLOCK_SIZE + ram.start
+}
+
 pub(crate) fn map_rest_as_devices() {
     fill(0..TABLE.0.len(), PXN_UXN);
 }

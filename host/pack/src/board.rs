@@ -84,6 +84,8 @@ pub struct Cores {
     pub default: u32,
     /// The most that a system file may ask for. Without this, the number is fixed.
     pub max: Option<u32>,
+    /// Their least clock, below which the self-test fails.
+    pub megahertz: Option<u32>,
     /// The sizes of page that they translate with.
     #[serde(default = "usual_page_sizes", deserialize_with = "sizes")]
     pub page_sizes: Vec<u64>,

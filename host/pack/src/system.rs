@@ -92,15 +92,23 @@ impl System {
         Self::parse(board.default_system, path)
     }
 
-    /// A system that tests a board's timer, GIC, cores and memory, and reports on the console.
-    pub fn self_test_for(board: &Board) -> Result<Self> {
+    /// A system that tests a board and its filtered devices, and reports on the console.
+    pub fn self_test_for(board: &'static Board) -> Result<Self> {
         let name = board.name;
         let last = board.cores.default - 1;
+        let filtered = board.devices.iter().filter(|device| device.filtered);
+        let devices = Vec::from_iter(filtered.map(|device| &device.name));
         let text = format!(
             "board = '{name}'
-             domain.self-test = {{ kernel = 'sample:self-test', memory = '64MiB', cores = '0-{last}' }}"
+             [domain.self-test]
+             role = 'base'
+             kernel = 'sample:self-test'
+             memory = '64MiB'
+             cores = '0-{last}'
+             devices = {devices:?}
+             on_fault = 'stop'"
         );
-        Self::parse(&text, "self-test.toml")
+        Self::parse_among(std::slice::from_ref(board), &text, "self-test.toml".into())
     }
 
     /// Like [`Self::parse`], for a system on one of `boards`, which need not be built in.

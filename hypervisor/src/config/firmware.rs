@@ -19,6 +19,8 @@ pub struct Firmware {
     pub identity: Vec<u8, MAX_IDENTITY>,
     /// The board's Ethernet address.
     pub mac_address: Option<[u8; 6]>,
+    /// What the board has to say for the self-test's report.
+    pub survey: heapless::String<MAX_IDENTITY>,
     /// The board has an SMMUv3.
     pub has_smmu: bool,
     /// The board has a watchdog that works.

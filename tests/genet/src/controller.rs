@@ -86,6 +86,11 @@ impl Controller {
         }
     }
 
+    /// Whether the MAC receives what it sends, in place of what is on the wire.
+    pub fn loops_back(&self) -> bool {
+        self.get(UMAC_CMD) & CMD_LCL_LOOP_EN != 0
+    }
+
     /// Whether a frame for this ring would be dropped for want of a buffer.
     pub fn is_full(&self, index: usize) -> bool {
         let at = RDMA + ring(index);

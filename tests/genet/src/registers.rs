@@ -29,6 +29,7 @@ pub const UMAC: core::ops::Range<usize> = 0x800..0x1000;
 pub const UMAC_CMD: usize = 0x808;
 pub const CMD_TX_EN: u32 = 1 << 0;
 pub const CMD_RX_EN: u32 = 1 << 1;
+pub const CMD_LCL_LOOP_EN: u32 = 1 << 15;
 pub const UMAC_MAX_FRAME_LEN: usize = 0x814;
 pub const UMAC_MDIO_CMD: usize = 0xE14;
 

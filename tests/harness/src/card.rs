@@ -29,8 +29,13 @@ impl Transfers {
 /// A boot of the system in `text`, with the file `disk` as its card's third partition.
 pub fn boot(text: &str, disk: &Path, transfers: Transfers) -> Result<Boot> {
     let boot = Boot::new(text).options(|options| options.disk = Some(disk.to_owned()));
+    Ok(boot.own_board(board(transfers)?))
+}
+
+/// The Pi, with the hypervisor that moves data by `transfers`.
+pub fn board(transfers: Transfers) -> Result<&'static Board> {
     if transfers == Transfers::Pio {
-        return Ok(boot.board("raspi4"));
+        return Ok(Board::find("raspi4")?);
     }
     let mut board = Board::parse(
         "raspi4",
@@ -39,5 +44,5 @@ pub fn boot(text: &str, disk: &Path, transfers: Transfers) -> Result<Boot> {
     )?;
     board.firmware.package = "bartizan-raspi4-sdma".to_owned();
     board.firmware.binaries[0].name = "raspi4-sdma".to_owned();
-    Ok(boot.own_board(Box::leak(Box::new(board))))
+    Ok(Box::leak(Box::new(board)))
 }

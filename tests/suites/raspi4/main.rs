@@ -8,6 +8,7 @@ mod disk;
 mod ethernet;
 mod instructions;
 mod rig;
+mod self_test;
 mod start;
 mod trees;
 mod update;

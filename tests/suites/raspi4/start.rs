@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use bartizan_emulator::session::{Event, Options, Session};
 use bartizan_harness::{Result, Turn, binary};
-use bartizan_pack::{Board, System};
+use bartizan_pack::System;
 use bartizan_parts::Sources;
 use object::{Object, ObjectSymbol};
 
@@ -16,12 +16,17 @@ const BANNER: &str = "[hv] Bartizan ";
 
 /// The console up to the moment when the board halts or starts a second time.
 fn first_boot(system: System, qemu: &[&str]) -> Result<(String, End)> {
-    let _turn = Turn::wait();
-    let arguments = ["-action", "reboot=reset"].iter().chain(qemu);
     let options = Options {
-        qemu_arguments: arguments.map(Into::into).collect(),
+        qemu_arguments: qemu.iter().map(Into::into).collect(),
         ..Options::default()
     };
+    first_boot_with(system, options)
+}
+
+/// Likewise, with any options.
+pub fn first_boot_with(system: System, mut options: Options) -> Result<(String, End)> {
+    let _turn = Turn::wait();
+    (options.qemu_arguments).extend(["-action", "reboot=reset"].map(Into::into));
     let mut session = Session::start(system, &options)?;
     session.set_deadline(Duration::from_secs(300));
     let mut console = String::new();
@@ -39,31 +44,13 @@ fn first_boot(system: System, qemu: &[&str]) -> Result<(String, End)> {
 }
 
 #[derive(Debug, PartialEq)]
-enum End {
+pub enum End {
     Halt,
     Reset,
 }
 
 fn sleeper(top: &str) -> Result<System> {
     boot(&(top.to_owned() + &guest(1, "sleep")?)).system()
-}
-
-#[test]
-fn the_self_test_reports_timer_gic_cores_and_memory_and_then_halts() -> Result<()> {
-    let (console, end) = first_boot(System::self_test_for(Board::find("raspi4")?)?, &[])?;
-    for line in [
-        "[hv] memory: 0x0 to 0x3c000000, 960 MiB",
-        "4 list registers",
-        "[self-test] cores: ok: 4 of 4",
-        "[self-test] timer: ok",
-        "[self-test] GIC: ok",
-        "[self-test] memory: ok",
-        "[self-test] passed",
-    ] {
-        assert!(console.contains(line), "{console}");
-    }
-    assert_eq!(end, End::Halt);
-    Ok(())
 }
 
 #[test]

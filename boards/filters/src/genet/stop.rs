@@ -108,6 +108,8 @@ mod tests {
             }
             self.stuck.take_if(|_| self.cure == Some((offset, value)));
         }
+
+        fn wait(&mut self, _: u32) {}
     }
 
     #[test]

@@ -102,6 +102,7 @@ impl Boot<'_> {
                 }
             }
             fill::IDENTITY => copy(value, &self.firmware.identity),
+            fill::SURVEY => copy(value, self.firmware.survey.as_bytes()),
             fill::MAC_ADDRESS => copy(value, &self.firmware.mac_address?),
             fill::FAIL_IF_EMULATED if self.firmware.is_emulated => copy(value, b"fail"),
             fill::FAIL_IF_REAL if !self.firmware.is_emulated => copy(value, b"fail"),

@@ -9,6 +9,7 @@ mod generate;
 mod graft;
 mod properties;
 mod prune;
+mod self_test;
 mod survey;
 
 use bartizan_abi::image::{Fill, Span, fill};
@@ -57,6 +58,7 @@ pub(super) fn build(
     let mut root = generate::virtual_hardware(plan, initramfs);
     let seed = |(name, _)| Blank::new(fill::SEED, "/chosen", name);
     let mut blanks = Vec::from(generate::SEEDS.map(seed));
+    blanks.extend(self_test::describe(plan, &mut root));
     let mut tree = match board_tree {
         Some(board) if domain.role == Role::Base && domain.is_linux() => {
             let (tree, more) = graft::derive(plan, board, root)?;

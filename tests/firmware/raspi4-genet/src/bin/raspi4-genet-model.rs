@@ -72,7 +72,7 @@ fn move_frames(controller: &mut Controller, room: &mut [u8; LONGEST]) {
         while !controller.is_full(receiver)
             && let Some(frame) = controller.transmit(&mut AllRam, sender, room)
         {
-            if reflector::answer(frame) {
+            if controller.loops_back() || reflector::answer(frame) {
                 controller.receive(&mut AllRam, receiver, frame);
             }
         }
