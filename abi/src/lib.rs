@@ -3,7 +3,7 @@
 //! | Folder | Holds the formats between | May use |
 //! |---|---|---|
 //! | [`base`] | Everyone: ranges, limits and escaped text | Nothing |
-//! | [`files`] | The owner's tools and a device: identities, signed payloads and policies | `base` |
+//! | [`files`] | The owner's tools and a device: identities, cards, signed payloads, policies and bundles | `base` |
 //! | [`boot`] | `pack` and the hypervisor: the boot image | `base` |
 //! | [`hypercall`] | A domain and the hypervisor, or another domain | `base`, `boot` |
 //! | [`wire`] | A monitor and the proxy, and the agent that relays for them | All of the above |
@@ -27,10 +27,10 @@ pub mod wire;
 
 pub use base::detail;
 pub use boot::{image, machine, pager};
-pub use files::{identity, payload, signed};
-pub use hypercall::{call, channel, control, hooks};
+pub use files::{bundle, card, identity, payload, signed};
+pub use hypercall::{board, call, channel, control, hooks};
 pub use monitor::integrity;
-pub use wire::{crash, mailbox, management};
+pub use wire::{crash, mailbox, management, update};
 
 /// Access control: its part of the boot image, its calls, and the messages that load a policy.
 pub mod policy {

@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
+use std::process::Command;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -92,6 +93,15 @@ fn connect(proxy: SocketAddr, silence: Duration) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
+/// Has init reboot in its own way. The relay goes on meanwhile, since the shutdown notice needs it.
+fn reboot() {
+    thread::spawn(|| match Command::new("reboot").status() {
+        Ok(status) if status.success() => {}
+        Ok(status) => say!("cannot reboot for an update: `reboot` failed ({status})"),
+        Err(error) => say!("cannot reboot for an update: {error}"),
+    });
+}
+
 /// Carries frames both ways until the connection is of no more use.
 fn carry(mailbox: &mut Mailbox, mut stream: TcpStream, tag: u32, silence: Duration) -> Result<()> {
     let mut buffer: Buffer = [0; _];
@@ -118,6 +128,7 @@ fn carry(mailbox: &mut Mailbox, mut stream: TcpStream, tag: u32, silence: Durati
                     }
                 }
                 Some(ToAgent::Close(addressed)) if addressed == tag => return Ok(()),
+                Some(ToAgent::Reboot) => reboot(),
                 _ => {}
             }
         }

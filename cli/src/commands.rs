@@ -1,8 +1,10 @@
 //! One module for each subcommand. Each has the type that its flags are parsed into, and a `run`.
 
 pub mod attest;
+pub mod bundle;
 pub mod check;
 pub mod completions;
+pub mod enrol;
 pub mod image;
 pub mod init;
 pub mod install_agent;

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bartizan::commands::{
-    attest, check, completions, image, init, install_agent, key, lock, pack, payload, policy,
-    roll_back, run, update,
+    attest, bundle, check, completions, enrol, image, init, install_agent, key, lock, pack,
+    payload, policy, roll_back, run, update,
 };
 use clap::{CommandFactory, Parser};
 
@@ -32,6 +32,10 @@ enum Command {
     Lock(lock::Args),
     /// Write a system's SD card, as an image and as a folder
     Image(image::Args),
+    /// Give a release's card the identity that its board is to seal
+    Enrol(enrol::Args),
+    /// Write a release as one signed file, for the proxy to deliver
+    Bundle(bundle::Args),
     /// Put a system in a card's spare slot, and then make that the one that boots
     Update(update::Args),
     /// Make a card boot the system that it had before its last update
@@ -66,6 +70,8 @@ fn perform(command: Command) -> Result<ExitCode> {
         Command::Pack(args) => pack::run(&args)?,
         Command::Lock(args) => lock::run(&args)?,
         Command::Image(args) => image::run(&args)?,
+        Command::Enrol(args) => enrol::run(&args)?,
+        Command::Bundle(args) => bundle::run(&args)?,
         Command::Update(args) => update::run(&args)?,
         Command::RollBack(args) => roll_back::run(&args)?,
         Command::Run(args) => return run::run(args),

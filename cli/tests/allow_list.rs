@@ -34,7 +34,7 @@ fn a_card_a_pipe_and_a_signed_policy_make_one_list_or_none() -> Result<()> {
     assert!(mke2fs.current_dir(folder).output()?.status.success());
     let root = fs::read(folder.join("fs"))?;
     let mut slots = disk::write(&[("config.txt".into(), b"text".into())].into())?;
-    disk::add_root(&mut slots, root.len() as u64)?;
+    disk::add_partitions(&mut slots, None, Some(root.len() as u64))?;
     let card = File::create(folder.join("card.img"))?;
     card.write_all_at(&slots[..8 << 20], 0)?;
     card.write_all_at(&root, slots.len() as u64)?;

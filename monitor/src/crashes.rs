@@ -25,6 +25,7 @@ pub struct CrashLog {
     /// How many bytes the watched domain had written to its console when its last boot ended.
     written: u64,
     unsent: Option<Crashes>,
+    last_cause: Option<Detail>,
 }
 
 impl CrashLog {
@@ -40,6 +41,7 @@ impl CrashLog {
         platform.log(format_args!("boot {boot} failed: {cause}"));
         let count = self.unsent.map_or(0, |old| old.count).saturating_add(1);
         self.unsent = Some(Crashes { count, cause });
+        self.last_cause = Some(cause);
     }
 
     /// The hypervisor keeps the console across boots, so an earlier one's panic may still be there.
@@ -48,6 +50,11 @@ impl CrashLog {
         let (length, written) = platform.read_console(console)?;
         let fresh = written.saturating_sub(core::mem::replace(&mut self.written, written));
         crash::last_cause(&console[length.saturating_sub(fresh as usize)..length])
+    }
+
+    /// What the last boot that crashed said.
+    pub fn last_cause(&self) -> Option<Detail> {
+        self.last_cause
     }
 
     /// The crashes that the proxy has not been sent.

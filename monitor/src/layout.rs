@@ -4,6 +4,7 @@
 
 use core::fmt;
 
+use bartizan_abi::bundle::CHUNK;
 use bartizan_abi::image::{ADDRESS_LIMIT, PAGE, Span};
 use bartizan_abi::machine::{GIC_DISTRIBUTOR, RAM, UART, WATCH_WINDOW};
 use bartizan_abi::monitor::{
@@ -71,8 +72,20 @@ pub fn map(tables: &mut Tables, runtime: &Sections, config: &Config) -> Result<(
         let span = Span::new(WATCH_WINDOW + bank.guest, bank.host.size);
         (span, Access::PayloadRead)
     });
+    let page_of = |address: u64| Span::new(address - address % PAGE, PAGE);
+    let release = config.release().into_iter().flat_map(|release| {
+        [
+            (
+                Span::new(release.buffer, CHUNK as u64),
+                Access::RuntimeWrite,
+            ),
+            (page_of(release.card), Access::Device),
+            (page_of(release.fuses), Access::Device),
+        ]
+    });
     own.into_iter()
         .chain(window)
+        .chain(release)
         .try_for_each(|(span, access)| tables.map(span, access))
         .ok_or(Error::Unmappable)
 }
@@ -117,6 +130,7 @@ fn check_config(config: &Config) -> Option<()> {
         && config.settings.start == SETTINGS
         && spare.contains(config.settings)
         && spare.contains(config.workspace)
+        && (config.release()).is_none_or(|it| spare.contains(Span::new(it.buffer, CHUNK as u64)))
         && banks.all(|bank| window.contains(bank.guest_span())))
     .then_some(())
 }

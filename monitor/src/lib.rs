@@ -10,6 +10,7 @@
 //! | `watch` | The verdict, the baseline, and the payload's next job |
 //! | `loader`, `policy` | Verifying signed payloads and policies |
 //! | `management`, `shutdown`, `crashes` | Quotes and releases, and news of how a boot ended |
+//! | `release` | Updates, trials, and the verdict's copy on the card |
 //! | `journal` | Rate-limited console lines and notices |
 //! | [`layout`], [`tables`] | The page tables that keep the payload away from the keys |
 
@@ -25,11 +26,12 @@ mod management;
 mod monitor;
 mod platform;
 mod policy;
+mod release;
 mod shutdown;
 pub mod tables;
 mod watch;
 
 pub use crate::loader::Staging;
 pub use crate::monitor::{Monitor, StartError};
-pub use crate::platform::{Exit, Instant, Job, Platform};
+pub use crate::platform::{Exit, Instant, Job, Machine, Platform};
 pub use crate::policy::PolicyBuffer;

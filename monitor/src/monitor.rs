@@ -20,6 +20,7 @@ use zeroize::Zeroize;
 use crate::loader::{PayloadLoader, Staging};
 use crate::management::Management;
 use crate::policy::{PolicyBuffer, PolicyLoader, audit_report};
+use crate::release::{self, Release};
 use crate::watch::Watch;
 use crate::{Instant, Platform};
 
@@ -41,6 +42,8 @@ pub enum StartError {
     DevelopmentIdentity,
     /// The boot image's payload does not load.
     Payload(Outcome),
+    /// The system is a release, and cannot run from this card or on this board.
+    Release(release::StartError),
 }
 
 impl fmt::Display for StartError {
@@ -48,6 +51,7 @@ impl fmt::Display for StartError {
         match self {
             Self::Identity(error) => error.fmt(f),
             Self::Link(error) => error.fmt(f),
+            Self::Release(error) => error.fmt(f),
             Self::DevelopmentIdentity => {
                 f.write_str("a release image takes no development identity")
             }
@@ -63,6 +67,7 @@ pub struct Monitor {
     loader: PayloadLoader,
     policies: PolicyLoader,
     management: Management,
+    release: Option<Release>,
     /// A challenge has come since the proxy was last sent the audit log, so those pace the log.
     audit_due: bool,
     /// A challenge has come since the runtime last looked for new entries in the measurement list.
@@ -79,22 +84,43 @@ pub struct Monitor {
 
 impl Monitor {
     /// Takes the keys and the seed out of `config`, leaving zeros, and loads the payload that is in
-    /// `staging`.
+    /// `staging`. A release has room for a `chunk`, and has its keys on the card.
     pub fn new(
         config: &mut Config,
         policy: &'static mut PolicyBuffer,
         staging: &'static mut Staging,
+        chunk: Option<&'static mut bartizan_update::Buffer>,
         platform: &mut impl Platform,
     ) -> Result<Self, StartError> {
         let identity = Identity::decode(&config.identity);
         let seed = config.seed;
         config.identity.zeroize();
         config.seed.zeroize();
-        let identity = identity.map_err(StartError::Identity)?;
+        let Some(chunk) = chunk else {
+            let identity = identity.map_err(StartError::Identity)?;
+            return Self::with_keys(config, &identity, &seed, policy, staging, platform);
+        };
+        let started = Release::start(config, &seed, chunk, platform);
+        let (mut release, identity) = started.map_err(StartError::Release)?;
+        let mut monitor = Self::with_keys(config, &identity, &seed, policy, staging, platform)
+            .inspect_err(|why| release.fail_trial(why, platform))?;
+        release.restore_verdict(&mut monitor.watch, platform);
+        monitor.release = Some(release);
+        Ok(monitor)
+    }
+
+    fn with_keys(
+        config: &Config,
+        identity: &Identity,
+        seed: &[u8; 32],
+        policy: &'static mut PolicyBuffer,
+        staging: &'static mut Staging,
+        platform: &mut impl Platform,
+    ) -> Result<Self, StartError> {
         if config.flags & flag::RELEASE != 0 && identity.fleet_key == DEVELOPMENT_FLEET_KEY {
             return Err(StartError::DevelopmentIdentity);
         }
-        let mut link = DeviceLink::new(&identity, &seed).map_err(StartError::Link)?;
+        let mut link = DeviceLink::new(identity, seed).map_err(StartError::Link)?;
         link.introduction = Introduction {
             boot: link.introduction.boot,
             ..config.introduction
@@ -102,11 +128,12 @@ impl Monitor {
         let loader = PayloadLoader::boot(config, identity.fleet_key, staging, platform);
         let loader = loader.map_err(StartError::Payload)?;
         Ok(Self {
-            watch: Watch::new(config, &seed, loader.version()),
+            watch: Watch::new(config, seed, loader.version()),
             link,
             loader,
             policies: PolicyLoader::new(config, policy),
             management: Management::new(&identity.device_secret),
+            release: None,
             audit_due: false,
             growth_due: false,
             transmit_buffer: [0; _],
@@ -124,30 +151,43 @@ impl Monitor {
         }
         self.observe_generation(platform);
 
-        let deadline = platform.now() + MAILBOX_SLICE;
+        let began = platform.now();
         let mut backlog = self.serve_mailbox(platform);
-        while backlog && platform.now() < deadline {
+        while backlog && platform.now() < began + MAILBOX_SLICE {
             backlog = self.serve_mailbox(platform);
+        }
+        let mut slice = PAYLOAD_SLICE;
+        if let Some(release) = &mut self.release {
+            release.tend(&self.watch, platform);
+            // One chunk of an update can take far longer than a slice, and must not slow the checks
+            // by more than half.
+            slice = slice.max(platform.now() - began);
         }
 
         if self.watch.schedule(platform) {
-            self.run_payload(platform);
+            self.run_payload(slice, platform);
         } else if !backlog && alarm.is_none() {
+            let can_send = self.unsent.is_none();
             let gives_up = Some(self.reconnects_by)
-                .filter(|_| self.watch.shutdown.is_awaited() && !self.link.is_open())
-                .filter(|_| self.unsent.is_none());
-            platform.sleep(self.watch.next_check().into_iter().chain(gives_up).min());
+                .filter(|_| self.watch.shutdown.is_awaited() && !self.link.is_open() && can_send);
+            let tends = self.release.as_ref().and_then(|it| it.next_due(can_send));
+            platform.sleep(
+                [self.watch.next_check(), gives_up, tends]
+                    .into_iter()
+                    .flatten()
+                    .min(),
+            );
             // The watched domain can see its queue move, so a check that is due begins first.
             self.observe_generation(platform);
             if self.watch.schedule(platform) {
-                self.run_payload(platform);
+                self.run_payload(PAYLOAD_SLICE, platform);
             }
         }
     }
 
-    fn run_payload(&mut self, platform: &mut impl Platform) {
+    fn run_payload(&mut self, slice: Duration, platform: &mut impl Platform) {
         let began = platform.now();
-        let exit = platform.run_payload(began + PAYLOAD_SLICE);
+        let exit = platform.run_payload(began + slice);
         // A machine that stalls, or a core that is away for long, is not the payload's doing.
         self.watch
             .charge((platform.now() - began).min(PAYLOAD_SLICE));
@@ -227,6 +267,13 @@ impl Monitor {
                     .len(),
             );
         }
+        if self
+            .release
+            .as_mut()
+            .is_some_and(|it| it.take_reboot_request(now))
+        {
+            return Some(ToAgent::Reboot.encode(&mut self.transmit_buffer).len());
+        }
         if !self.link.is_open() {
             return None;
         }
@@ -275,11 +322,15 @@ impl Monitor {
                     let is_challenge = matches!(request, Some(Request::Challenge(_)));
                     self.audit_due |= is_challenge;
                     self.growth_due |= is_challenge;
-                    match request {
-                        Some(Request::Management(request)) => {
+                    match (request, &mut self.release) {
+                        (Some(Request::Management(request)), _) => {
                             self.management.respond(request, watch, platform, out)
                         }
-                        other => respond(other, watch, &mut self.loader, platform, out),
+                        (Some(Request::Update(step)), Some(release)) => {
+                            let standing = release.respond(step, watch, platform);
+                            Report::Update(standing).encode(out).len()
+                        }
+                        (other, _) => respond(other, watch, &mut self.loader, platform, out),
                     }
                 };
                 self.link

@@ -15,6 +15,7 @@ use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
+use bartizan_update::{Board, Booted};
 
 /// The most of the watched domain's console that the hypervisor keeps.
 pub(crate) const CONSOLE: usize = 2048;
@@ -46,6 +47,18 @@ pub enum Exit {
     Noticed(Detail),
     /// It faulted or gave up, and cannot go on.
     Failed,
+}
+
+/// A [`Board`] whose claims nest, and the [calls](bartizan_abi::board) that begin and end its boots.
+pub trait Machine: Board {
+    /// How this boot was chosen.
+    fn booted(&mut self) -> Booted;
+    /// Lifts the hypervisor's deadline.
+    fn end_trial(&mut self);
+    /// Resets the board. It may return before that has happened.
+    fn reset(&mut self);
+    /// Turns it off, likewise.
+    fn power_off(&mut self);
 }
 
 /// The hypervisor, the clock, the console and the payload.
@@ -92,6 +105,10 @@ pub trait Platform {
     fn run_payload(&mut self, deadline: Instant) -> Exit;
     /// Sleeps until `deadline`, or until the doorbell has rung since the last sleep ended.
     fn sleep(&mut self, deadline: Option<Instant>);
+    /// The card and the fuses, if the system is a release.
+    fn machine(&mut self) -> Option<&mut dyn Machine> {
+        None
+    }
     /// Writes one line to the console.
     fn log(&mut self, line: fmt::Arguments);
 }

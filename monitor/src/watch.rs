@@ -116,6 +116,10 @@ impl Watch {
         }
     }
 
+    pub fn verdict(&self) -> Option<(Finding, Detail)> {
+        self.verdict
+    }
+
     pub fn status(&self, now: Instant) -> Status {
         let checked = match self.baseline {
             Baseline::Taken { checked, .. } if !self.shutdown.is_checked() => Some(checked),
@@ -248,7 +252,8 @@ impl Watch {
         self.latch_with(finding, Detail::NONE, platform);
     }
 
-    fn latch_with(&mut self, finding: Finding, detail: Detail, platform: &mut impl Platform) {
+    /// Likewise, with a detail.
+    pub fn latch_with(&mut self, finding: Finding, detail: Detail, platform: &mut impl Platform) {
         self.verdict.get_or_insert((finding, detail));
         self.journal.finding(finding, detail, platform);
     }

@@ -76,6 +76,7 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     tokio::spawn(fleet.clone().follow_journal(progress));
     tokio::spawn(fleet.clone().deliver_webhooks());
+    tokio::spawn(fleet.clone().roll_out());
     tokio::spawn(kernel.clone().follow_host(fleet.clone()));
     service.start().await;
     if let Err(error) = notify_systemd() {

@@ -3,6 +3,7 @@
 //! Reloads run one at a time. One that fails never opens a gate, and still cuts every device whose
 //! key has been withdrawn.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -64,7 +65,8 @@ impl Service {
     pub async fn reload(&self) -> Result<()> {
         let mut config = self.config.lock().await;
         let old = config.clone();
-        let read = tokio::task::spawn_blocking(move || successor(old));
+        let running = self.fleet.running_releases();
+        let read = tokio::task::spawn_blocking(move || successor(old, &running));
         let (new, read) = read.await.expect("a panic ends the proxy");
         *config = new;
 
@@ -91,7 +93,7 @@ impl Service {
 }
 
 /// What is to be in force after `old`, and whether its file could be used.
-fn successor(mut old: Config) -> (Config, Result<()>) {
+fn successor(mut old: Config, running: &HashMap<String, u64>) -> (Config, Result<()>) {
     let read = || {
         let path = old
             .source
@@ -106,6 +108,7 @@ fn successor(mut old: Config) -> (Config, Result<()>) {
     };
     match read() {
         Ok(mut new) => {
+            new.reject_lost_releases(&old, running);
             new.inherit(&old);
             (new, Ok(()))
         }

@@ -9,6 +9,7 @@ mod modules;
 mod own_root;
 mod scaling;
 mod stressed;
+mod update;
 mod vendor_kernel;
 
 use std::time::Instant;
@@ -25,7 +26,7 @@ pub struct Args {
     /// How many times to repeat its operation [default: its own number]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// For `kernels`, `modules` or `ethernet`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
+    /// For `kernels`, `modules`, `ethernet` or `update`, one to try in place of them all, such as 6.18-rt, raspi4 or vendor. It can be repeated
     #[arg(long, value_name = "SERIES")]
     series: Vec<String>,
 }
@@ -52,6 +53,8 @@ enum Soak {
     OwnRoot,
     /// That Debian boots from the Pi's card by SDMA and by PIO, writes, reboots and finds its data
     CardRoot,
+    /// A device takes update after update, and its power is cut 200 times, at random
+    Update,
     /// The release archive and `cargo install --git` each run a system, with the same firmware
     Install,
     /// `cargo test`, twenty times in a row
@@ -99,6 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),
             Soak::CardRoot => (1, &own_root::card::run),
+            Soak::Update => (update::ROUNDS, &|n| update::run(n, &args.series)),
             Soak::Install => (1, &install::run),
             Soak::Tests => (20, &|rounds| tests(rounds, &[])),
             Soak::Variants => (1, &|rounds| {

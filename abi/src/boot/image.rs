@@ -24,7 +24,7 @@ pub use crate::base::{
 };
 
 /// The version of this format. The hypervisor and the system in one image always agree on it.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Opens [`Header::magic`] and [`System::magic`].
 pub const MAGIC: [u8; 8] = *b"BARTIZAN";
 /// The image's last bytes, by which the hypervisor knows that it was loaded whole.
@@ -80,6 +80,8 @@ pub struct System {
     pub service_core: u32,
     /// The domain that gets what is typed on the console.
     pub console_input: u32,
+    /// For a release, the milliseconds after which a boot that is on trial is reset. Otherwise 0.
+    pub trial_ms: u64,
     /// The domains.
     pub domains: Domains,
     /// The channels.

@@ -4,15 +4,15 @@
 //! |---|---|---|
 //! | 0 | 8 | [`MAGIC`], `BZSIGNED` |
 //! | 8 | 4 | [`FORMAT`], 1 |
-//! | 12 | 4 | The [`purpose`]: 1 for a policy, 2 for a payload |
+//! | 12 | 4 | The [`purpose`]: 1 for a policy, 2 for a payload, 3 for a bundle |
 //! | 16 | 8 | The body's own version |
 //! | 24 | 32 | The signer's public key |
 //! | 56 | Any number | The body |
 //! | The last 64 | 64 | The signature of everything before it |
 //!
 //! A policy's body is its compiled table, which `bartizan-havc` defines. A payload's body is in
-//! [`payload`](crate::payload). The purpose is signed too, so one key can sign both kinds of file and
-//! neither can pass for the other.
+//! [`payload`](crate::payload). The purpose is signed too, so one key can sign every kind of file and
+//! none can pass for another.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -35,6 +35,8 @@ pub mod purpose {
     pub const POLICY: u32 = 1;
     /// The body is a [`payload`](crate::payload).
     pub const PAYLOAD: u32 = 2;
+    /// The body is the manifest of a [`bundle`](crate::bundle).
+    pub const BUNDLE: u32 = 3;
 }
 
 /// The start of a signed file.

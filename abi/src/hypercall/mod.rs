@@ -4,6 +4,7 @@
 //! them from user space through a virtio port. [`policy`] and [`measure`] add calls and requests of
 //! their own. Every argument is hostile to the hypervisor, which checks it.
 
+pub mod board;
 pub mod call;
 pub mod channel;
 pub mod control;

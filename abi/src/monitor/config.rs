@@ -10,12 +10,12 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use crate::base::{MAX_IDENTITY, PAGE, Span};
 use crate::boot::image::{Banks, Fill, fill};
 use crate::boot::machine::RAM;
-use crate::files::payload;
+use crate::files::payload::{self, Name};
 use crate::files::signed::PublicKey;
 use crate::wire::Introduction;
 
 /// The version of [`Config`].
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Opens a [`Config`].
 pub const MAGIC: [u8; 8] = *b"BZMONCFG";
 
@@ -42,6 +42,40 @@ pub mod flag {
     pub const REFERENCE_UNASKED: u64 = 1 << 1;
     /// A baseline counts only once the hypervisor [enforces](crate::call::ENFORCE) the settings.
     pub const ENFORCE: u64 = 1 << 2;
+}
+
+/// Values of [`Release::hardware`].
+pub mod hardware {
+    /// The card is on an SD host controller, and the fuses are behind the VideoCore's mailbox.
+    pub const RASPBERRY_PI: u32 = 1;
+    /// Each is a virtio block device, and the second holds [`Fuses`](crate::card::Fuses).
+    pub const VIRTIO: u32 = 2;
+}
+
+/// The release that a monitor is part of, and how that monitor reaches the card and the fuses.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Release {
+    /// Its version. Zero, like every other field, if the system is no release.
+    pub version: u64,
+    /// Its security level.
+    pub security: u32,
+    /// One of [`hardware`].
+    pub hardware: u32,
+    /// The board's name.
+    pub board: Name,
+    /// The system's name.
+    pub name: Name,
+    /// The milliseconds that it has, on trial, to be committed.
+    pub deadline_ms: u64,
+    /// The address of the registers of the card's controller.
+    pub card: u64,
+    /// Likewise for the fuses.
+    pub fuses: u64,
+    /// The physical address of the monitor's RAM, which is in one piece.
+    pub physical: u64,
+    /// The address of the pages for one [chunk](crate::bundle::CHUNK).
+    pub buffer: u64,
 }
 
 /// Everything that the runtime knows about its domain.
@@ -79,6 +113,8 @@ pub struct Config {
     pub policy_key: PublicKey,
     /// The version of the boot image's policy.
     pub policy_version: u64,
+    /// The release, if the system is one.
+    pub release: Release,
     /// Zero in the image: see [`Config::FILLS`].
     pub seed: [u8; 32],
     /// Zero in the image: see [`Config::FILLS`].
@@ -86,6 +122,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// The release, if the system is one.
+    pub fn release(&self) -> Option<&Release> {
+        Some(&self.release).filter(|release| release.version != 0)
+    }
+
     /// What the hypervisor must write into a configuration that is loaded at [`CONFIG`].
     pub const FILLS: [Fill; 2] = [
         Fill {

@@ -21,8 +21,8 @@ pub mod integrity;
 mod payload;
 
 pub use config::{
-    CONFIG, Config, MAGIC, MAX_MEMORY, MAX_SIGNERS, PAYLOAD, RUNTIME, SETTINGS, STAGING, VERSION,
-    flag,
+    CONFIG, Config, MAGIC, MAX_MEMORY, MAX_SIGNERS, PAYLOAD, RUNTIME, Release, SETTINGS, STAGING,
+    VERSION, flag, hardware,
 };
 pub use payload::{
     Environment, PAYLOAD_MAGIC, PAYLOAD_STACK, PAYLOAD_VERSION, PayloadHeader, call, job,

@@ -15,6 +15,7 @@
 //! | 3 | A frame from the proxy | A frame for the proxy |
 //! | 4 | The connection has closed | Close the connection and open another |
 //! | 5 | Linux is shutting down | One byte: 1 if the proxy has stored that |
+//! | 6 | | Reboot Linux, since the board is about to reset |
 //! | 16 | A piece of a [`policy`](super::policy) | One byte: how the load ended |
 //!
 //! Both ends ignore a datagram that they cannot decode, so kinds can be added. Tags let an agent
@@ -45,6 +46,7 @@ mod kind {
     pub const FRAME: u8 = 3;
     pub const CLOSE: u8 = 4;
     pub const SHUTDOWN: u8 = 5;
+    pub const REBOOT: u8 = 6;
     // `policy` has 16.
 }
 
@@ -140,7 +142,7 @@ pub enum BaselineOutcome {
     Failed = 3,
 }
 
-/// From the runtime to the agent. The first field is always the tag.
+/// From the runtime to the agent. The first field, if there is one, is the tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToAgent<'a> {
     /// Answers [`ToMonitor::TakeBaseline`], once the work is done.
@@ -151,6 +153,8 @@ pub enum ToAgent<'a> {
     Close(u32),
     /// Answers [`ToMonitor::ShuttingDown`]: whether the proxy has stored the news.
     ShutdownStored(u32, bool),
+    /// The board is about to reset for an update, so Linux should reboot and leave its disks whole.
+    Reboot,
 }
 
 impl<'a> ToAgent<'a> {
@@ -167,6 +171,7 @@ impl<'a> ToAgent<'a> {
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Close(tag),
             kind::SHUTDOWN => Self::ShutdownStored(tag, *body.first()? == 1),
+            kind::REBOOT => Self::Reboot,
             _ => return None,
         })
     }
@@ -178,6 +183,7 @@ impl<'a> ToAgent<'a> {
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Close(tag) => encode(out, kind::CLOSE, tag, &[]),
             Self::ShutdownStored(tag, stored) => encode(out, kind::SHUTDOWN, tag, &[stored.into()]),
+            Self::Reboot => encode(out, kind::REBOOT, 0, &[]),
         }
     }
 }
@@ -221,6 +227,7 @@ mod tests {
             ToAgent::Frame(2, longest),
             ToAgent::Close(3),
             ToAgent::ShutdownStored(4, true),
+            ToAgent::Reboot,
         ] {
             assert_eq!(ToAgent::decode(sent.encode(&mut out)), Some(sent));
         }

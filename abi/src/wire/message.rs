@@ -9,6 +9,7 @@ use super::crash::Crashes;
 use super::management::ManagementRequest;
 use super::session::{MAX_MESSAGE, Nonce};
 use super::status::{RawStatus, Status};
+use super::update::{self, Standing, Step};
 use crate::base::codec::{join, take};
 use crate::base::detail::Detail;
 use crate::files::payload::Outcome;
@@ -38,6 +39,8 @@ pub enum Request<'a> {
     Start(Nonce),
     /// Asks for a [`Report::Payload`].
     Payload(Piece<'a>),
+    /// Asks for a [`Report::Update`].
+    Update(Step<'a>),
     /// Asks for a [`ManagementResponse`](super::management::ManagementResponse).
     Management(ManagementRequest),
     /// A kind from a later release.
@@ -64,6 +67,7 @@ impl<'a> Request<'a> {
                     bytes,
                 })
             }
+            update::REQUEST => Self::Update(Step::decode(&mut body)?),
             _ => ManagementRequest::decode(kind, &mut body)?
                 .map_or(Self::Unknown(kind), Self::Management),
         })
@@ -75,6 +79,7 @@ impl<'a> Request<'a> {
             Self::Challenge(_) => Self::CHALLENGE,
             Self::Start(_) => Self::START,
             Self::Payload(_) => Self::PAYLOAD,
+            Self::Update(_) => update::REQUEST,
             Self::Management(request) => request.kind(),
             Self::Unknown(kind) => *kind,
         }
@@ -89,6 +94,7 @@ impl<'a> Request<'a> {
                 let fields = [piece.offset, piece.total, piece.bytes.len() as u32].map(U32::new);
                 join(out, &[kind, fields.as_bytes(), piece.bytes])
             }
+            Self::Update(step) => step.encode(out),
             Self::Management(request) => request.encode(out),
             Self::Unknown(_) => join(out, &[kind]),
         }
@@ -116,6 +122,8 @@ pub enum Report {
     Notice(Detail),
     /// Boots have crashed since the last such report. That is no finding either.
     Crashes(Crashes),
+    /// Answers a [`Request::Update`].
+    Update(Standing),
     /// A kind from a later release.
     Unknown(u8),
 }
@@ -130,7 +138,7 @@ impl Report {
     const PAYLOAD: u8 = 7;
     const NOTICE: u8 = 8;
     const CRASHES: u8 = 9;
-    // `policy` has 16, and `management` 17 to 26.
+    // `update` has 10, `policy` 16, and `management` 17 to 26.
 
     /// The monitor's state, if it carries that.
     pub fn status(&self) -> Option<&Status> {
@@ -140,7 +148,7 @@ impl Report {
             }
             Self::Alert(status) | Self::Rejected(status) => Some(status),
             Self::Unsupported(_, status) | Self::Payload(_, status) => Some(status),
-            Self::Notice(_) | Self::Crashes(_) | Self::Unknown(_) => None,
+            Self::Notice(_) | Self::Crashes(_) | Self::Update(_) | Self::Unknown(_) => None,
         }
     }
 
@@ -172,6 +180,7 @@ impl Report {
                 count: take::<U32>(body)?.get(),
                 cause: detail(body)?,
             }),
+            update::REPORT => Self::Update(take(body)?),
             _ => Self::Unknown(kind),
         })
     }
@@ -195,6 +204,7 @@ impl Report {
                 let text = cause.as_str().as_bytes();
                 return join(out, &[&[Self::CRASHES], &count, &[text.len() as u8], text]);
             }
+            Self::Update(standing) => return join(out, &[&[update::REPORT], standing.as_bytes()]),
             Self::Unknown(kind) => return join(out, &[&[*kind]]),
         };
         let raw = RawStatus::from(*status);

@@ -23,6 +23,7 @@
 //! | 1 | Challenge | A nonce of 32 random bytes |
 //! | 2 | Start | A nonce of 32 random bytes |
 //! | 3 | Payload | The offset, the file's length and the piece's length, 4 bytes each; the piece |
+//! | 4 | Update | See [`update`] |
 //! | 17 to 21, 25, 26 | | See [`management`] |
 //!
 //! From the device, each a [`Report`] but for the last two rows:
@@ -38,6 +39,7 @@
 //! | 7 | Payload | An [`Outcome`](crate::payload::Outcome) in one byte, a status |
 //! | 8 | Notice | A length in one byte, and that much text |
 //! | 9 | Crashes | A count in 4 bytes, a length in one byte, and that much text |
+//! | 10 | Update | An [`update::Standing`] |
 //! | 16 | [Audit](policy::AUDIT_REPORT) | Lines of text |
 //! | 17 to 26 | | See [`management`] |
 //!
@@ -54,6 +56,7 @@ mod session;
 mod status;
 #[cfg(test)]
 mod tests;
+pub mod update;
 
 pub use finding::{Finding, Source};
 pub use message::{Piece, Report, Request};

@@ -75,7 +75,7 @@ impl Hello {
 /// | 0 | 1 | The monitor's index |
 /// | 1 | 1 | How many monitors the device has, up to 4 |
 /// | 2 | 1 | 1 if the monitor is scheduled |
-/// | 3 | 1 | Zero |
+/// | 3 | 1 | Bit 0 is set if the device takes [updates](super::update) |
 /// | 4 | 4 | The time between its runs, in milliseconds |
 /// | 8 | 24 | The monitor's name, padded with zeros |
 /// | 32 | 24 | Its payload's name, padded with zeros |
@@ -89,8 +89,8 @@ pub struct Introduction {
     pub count: u8,
     /// 1 if the proxy starts its runs.
     pub scheduled: u8,
-    /// Zero.
-    pub reserved: u8,
+    /// Any of [`Self::TAKES_UPDATES`].
+    pub flags: u8,
     /// For a scheduled monitor, the milliseconds from one run's end to the next one's start.
     pub every_ms: U32,
     /// Its name in the system file.
@@ -102,12 +102,15 @@ pub struct Introduction {
 }
 
 impl Introduction {
+    /// The monitor is a release's, and answers each [`Step`](super::update::Step).
+    pub const TAKES_UPDATES: u8 = 1 << 0;
+
     /// A device's only monitor, with a core of its own and no name.
     pub const SOLE: Self = Self {
         index: 0,
         count: 1,
         scheduled: 0,
-        reserved: 0,
+        flags: 0,
         every_ms: U32::ZERO,
         monitor: [0; _],
         payload: [0; _],

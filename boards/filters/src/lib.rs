@@ -15,18 +15,9 @@ mod memory;
 pub mod sd;
 
 pub use bartizan_abi::image::Span;
+pub use bartizan_devices::Registers;
 
 pub use self::memory::Memory;
-
-/// A device's 32-bit registers, by their offsets in bytes.
-pub trait Registers {
-    /// Reads one.
-    fn read(&mut self, offset: usize) -> u32;
-    /// Writes one.
-    fn write(&mut self, offset: usize, value: u32);
-    /// Lets at least so much time pass after the writes so far have reached the device.
-    fn wait(&mut self, nanoseconds: u32);
-}
 
 /// The rule that an access broke, in the words of the log. The access has not reached the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

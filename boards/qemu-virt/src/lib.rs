@@ -89,4 +89,8 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
     fn power_off() {
         smc::power_off();
     }
+
+    fn reset() {
+        smc::reset();
+    }
 }

@@ -2,22 +2,26 @@
 //! addresses RAM.
 
 use core::fmt::Arguments;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bartizan_filters::sd::{self, Disk, SECTOR, Sd};
 use bartizan_filters::{Memory, Registers};
+use bartizan_hypervisor::config::firmware::Firmware;
 use bartizan_hypervisor::lock::BusyLock;
 use dtoolkit::fdt::Fdt;
 use dtoolkit::{Node, Property};
 
 /// Too large for a bus address until it is known. It is written once, before any other core runs.
 static BUS_OFFSET: AtomicU64 = AtomicU64::new(u64::MAX);
+/// The entry of the partition table that has booted. Likewise.
+static BOOTED: AtomicUsize = AtomicUsize::new(0);
 /// The card is asked only once, before any guest can have put it in a strange state.
 static DISK: BusyLock<Option<Result<Disk, &str>>> = BusyLock::new(None);
 
 /// Notes the chip's window for DMA. The firmware corrects it only in a tree that has this alias, so
 /// in any other it may be another chip's, and is not used.
-pub fn probe(tree: Fdt) {
+pub fn probe(tree: Fdt, firmware: &Firmware) {
+    BOOTED.store(firmware.has_booted_spare.into(), Relaxed);
     let offset = || {
         let path = tree.find_node("/aliases")?.property("emmc2bus")?;
         let bus = tree.find_node(path.value_as().ok()?)?;
@@ -37,7 +41,8 @@ pub fn filter(
     log: impl Fn(Arguments),
 ) -> Sd {
     let known = *DISK.lock();
-    let disk = known.unwrap_or_else(|| sd::find_disk(&mut Pausing(device, pause)));
+    let find = || sd::find_disk(&mut Pausing(device, pause), BOOTED.load(Relaxed));
+    let disk = known.unwrap_or_else(find);
     *DISK.lock() = Some(disk);
     let filter = Sd::new(
         device,

@@ -4,7 +4,7 @@ use core::fmt::Arguments;
 
 use bartizan_abi::image::{Mapping, Span};
 use bartizan_filters::genet::Genet;
-use bartizan_filters::sd::Sd;
+use bartizan_filters::sd::Shared;
 use bartizan_filters::{Filter, Memory, Registers};
 use bartizan_hypervisor::arch::Cpu;
 use bartizan_hypervisor::arch::mmio::MmioDevice;
@@ -20,7 +20,7 @@ pub const ETHERNET: u32 = 0;
 pub const SD: u32 = 1;
 
 static GENET_FILTER: Slot<Genet> = Slot::empty();
-static SD_FILTER: Slot<Sd> = Slot::empty();
+pub(crate) static SD_FILTER: BusyLock<Shared> = BusyLock::new(Shared::UNOWNED);
 
 /// The board's filters.
 pub struct Filtered;
@@ -45,12 +45,8 @@ impl Filters for Filtered {
         log: impl Fn(Arguments),
     ) {
         if filter == SD {
-            SD_FILTER.set(card::filter(
-                &mut Mmio(EMMC2),
-                memory(ram, code),
-                pause,
-                log,
-            ));
+            let filter = card::filter(&mut Mmio(EMMC2), memory(ram, code), pause, log);
+            SD_FILTER.lock().end_reset(filter);
         }
         // QEMU has no GENET, and an access to where it would be is a bus error at EL2.
         if filter == ETHERNET && !survey::is_qemu() {
@@ -67,8 +63,22 @@ impl Filters for Filtered {
     ) -> Result<u32, &'static str> {
         match filter {
             ETHERNET => GENET_FILTER.access(&mut Mmio(GENET), offset, size, stored),
-            _ => SD_FILTER.access(&mut Mmio(EMMC2), offset, size, stored),
+            _ => apply(
+                &mut *SD_FILTER.lock(),
+                &mut Mmio(EMMC2),
+                offset,
+                size,
+                stored,
+            ),
         }
+    }
+
+    fn borrow_card(by_force: bool) -> Option<u32> {
+        SD_FILTER.lock().lend(&mut Mmio(EMMC2), by_force)
+    }
+
+    fn return_card() {
+        SD_FILTER.lock().take_back(&mut Mmio(EMMC2));
     }
 }
 
@@ -101,17 +111,28 @@ impl<F: Filter> Slot<F> {
         size: usize,
         stored: Option<u32>,
     ) -> Result<u32, &'static str> {
-        if size != size_of::<u32>() {
-            return Err("the access is not of one word");
-        }
         let mut slot = self.0.lock();
         let filter = slot.as_mut().ok_or("the device cannot be used here")?;
-        let outcome = match stored {
-            Some(value) => filter.write(device, offset, value).map(|()| 0),
-            None => filter.read(device, offset),
-        };
-        outcome.map_err(|refusal| refusal.0)
+        apply(filter, device, offset, size, stored)
     }
+}
+
+#[inline(always)]
+fn apply(
+    filter: &mut impl Filter,
+    device: &mut impl Registers,
+    offset: usize,
+    size: usize,
+    stored: Option<u32>,
+) -> Result<u32, &'static str> {
+    if size != size_of::<u32>() {
+        return Err("the access is not of one word");
+    }
+    let outcome = match stored {
+        Some(value) => filter.write(device, offset, value).map(|()| 0),
+        None => filter.read(device, offset),
+    };
+    outcome.map_err(|refusal| refusal.0)
 }
 
 /// A real device.

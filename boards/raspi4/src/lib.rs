@@ -76,7 +76,7 @@ impl Board for RaspberryPi4 {
     fn probe(tree: Fdt, firmware: &mut Firmware) {
         cortex_a72::apply_workarounds();
         survey::probe(tree, firmware);
-        card::probe(tree);
+        card::probe(tree, firmware);
     }
 
     fn start_core(core: CoreId) -> bool {
@@ -102,6 +102,10 @@ impl Board for RaspberryPi4 {
 
     fn power_off() {
         watchdog::halt();
+    }
+
+    fn reset() {
+        watchdog::reset();
     }
 
     fn abort() {

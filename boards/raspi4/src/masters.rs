@@ -4,7 +4,7 @@
 use bartizan_filters::genet;
 use tock_registers::register_bitfields;
 
-use crate::filters::Mmio;
+use crate::filters::{Mmio, SD_FILTER};
 use crate::{DWC2, EMMC2, GENET, MAILBOX, PCIE, survey, wait};
 
 // The `dma.master` numbers in board.toml.
@@ -66,11 +66,14 @@ fn stop_qemu_usb(pause: &mut dyn FnMut()) {
     wait(TIMEOUT, pause, idle);
 }
 
-/// The SD Host Controller standard's "software reset for all".
+/// The SD Host Controller standard's "software reset for all", once no monitor has borrowed it.
 fn stop_sd(pause: &mut dyn FnMut()) -> bool {
     const CONTROL: usize = 0x2C;
     register_bitfields![u32, Control [RESET_ALL 24]];
 
+    if !wait(TIMEOUT, &mut *pause, || SD_FILTER.lock().begin_reset()) {
+        return false;
+    }
     EMMC2.write(CONTROL, Control::RESET_ALL::SET.value);
     wait(TIMEOUT, pause, || {
         !Control::RESET_ALL.is_set(EMMC2.read(CONTROL))

@@ -74,7 +74,9 @@ pub fn probe(tree: Fdt, firmware: &mut Firmware) {
         "entropy: {seeded} bytes from the firmware, {generated} from RNG200; watchdog: {watchdog}"
     ));
     // The boot loader moves on by itself if it cannot boot the first.
-    if let Some(partition @ 2..) = number(tree, "/chosen/bootloader", "partition") {
+    if let Some(partition @ 2..) = number(tree, "/chosen/bootloader", "partition")
+        && !firmware.is_trial
+    {
         survey.say(format_args!(
             "warning: booted from partition {partition}, so the first slot may be damaged"
         ));

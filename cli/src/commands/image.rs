@@ -8,6 +8,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use bartizan_abi::identity::Identity;
 use bartizan_abi::image::MAX_IDENTITY;
 use bartizan_abi::payload::DEVELOPMENT_FLEET_KEY;
 use bartizan_card::{contents, disk};
@@ -19,6 +20,8 @@ use bartizan_parts::Sources;
 use bartizan_process::progress;
 
 use self::folder::Folder;
+use super::bundle::refuse_usual_twin;
+use super::enrol::FIRST_BOOT;
 use crate::output::{Outputs, Overwrite};
 use crate::{defaults, trust};
 
@@ -39,7 +42,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Options {
     /// The device's identity, from `bartizan key provision` [default: keys/device.id in the output
-    /// folder, made if it is missing]
+    /// folder, made if it is missing; for a [release], none until `bartizan enrol`]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
     /// An image of a file system, to become the card's third partition [default: the one that
@@ -77,18 +80,34 @@ pub fn write(system: &mut System, output: &Path, options: &Options) -> Result<()
     let folder = Folder::claim(output, outputs, system, &options.sources, disk)?;
 
     let image = options.sources.pack(system)?;
-    let boot_loader = options.sources.boot_loader_files(system)?;
-    if system.monitors().next().is_some() && identity.is_none() {
+    refuse_usual_twin(system, &image)?;
+    let is_release = system.release().is_some();
+    if system.monitors().next().is_some() && identity.is_none() && !is_release {
         identity = Some(make_identity(system, &keys)?);
     }
     let identity = identity
         .as_deref()
         .map(contents::read_identity)
         .transpose()?;
-    folder.write(
-        &image,
-        &contents::files(system, &image, boot_loader, identity)?,
-    )?;
+    let enrolled = identity
+        .as_deref()
+        .filter(|_| is_release)
+        .map(Identity::decode)
+        .transpose()?;
+    let files = contents::files(system, &image, &options.sources, identity)?;
+    folder.write(system, &image, &files, enrolled.as_ref())?;
+    match (is_release, enrolled) {
+        (true, Some(_)) => progress("Enrolled", format_args!("the card; {FIRST_BOOT}")),
+        (true, None) => progress(
+            "Note",
+            "the card has no identity; flash it, and run `bartizan enrol` on each copy",
+        ),
+        (false, _) if system.trust().is_release() => progress(
+            "Note",
+            "without a [release], the card is not signed and takes no update over the network",
+        ),
+        (false, _) => {}
+    }
     trust::note_development(system);
     if let Some(path) = &options.disk {
         crate::disk::warn_if_unlisted(system, path, |_| "in the proxy's file".into());
@@ -111,6 +130,7 @@ fn existing_identity(
     }
     let identity = match given {
         Some(path) => Some(path.to_owned()),
+        None if system.release().is_some() => None,
         None => kept_identity(keys)?,
     };
     if let Some(path) = &identity {
@@ -137,12 +157,13 @@ fn kept_identity(folder: &Path) -> Result<Option<PathBuf>> {
 fn open_disk(system: &System, path: &Path) -> Result<File> {
     let mut devices = system.domains().iter().flat_map(|domain| &domain.devices);
     ensure!(
-        devices.any(|device| device.boot_medium),
+        // On a board with no card of its own, a release's data is a disk on PCI.
+        system.board().card.is_none() || devices.any(|device| device.boot_medium),
         "no domain could read the disk: give the base the card's controller, in `devices`"
     );
     let open = || {
         let file = bartizan_files::open(path)?;
-        disk::check_root(file.metadata()?.len())?;
+        disk::check_data(file.metadata()?.len())?;
         anyhow::Ok(file)
     };
     open().with_context(|| format!("cannot use {}", path.display()))

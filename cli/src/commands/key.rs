@@ -1,11 +1,13 @@
 //! `bartizan key`: a fleet's key ring and its devices.
 
+mod eeprom;
 mod list;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bartizan_keys::boot_key::BootKey;
 use bartizan_keys::devices::{self, Names};
 use bartizan_keys::keyring::{CURRENT, Keyring};
 use bartizan_keys::lifecycle;
@@ -14,10 +16,32 @@ use bartizan_process::progress;
 /// What to do with keys.
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Make a key ring: a private folder with a fleet key and a signing key
+    /// Make a key ring: a private folder with a fleet key, a signing key and a boot key
     New {
         /// The ring's folder, which must be missing or empty
         ring: PathBuf,
+        /// Where the boot key is kept
+        #[command(flatten)]
+        outside: Outside,
+    },
+    /// Give a boot key to a ring that has none
+    Boot {
+        /// The ring's folder
+        ring: PathBuf,
+        /// Where the boot key is kept
+        #[command(flatten)]
+        outside: Outside,
+    },
+    /// Write the signed configuration with which a Pi's EEPROM boots only the ring's releases
+    Eeprom {
+        /// The ring's folder
+        ring: PathBuf,
+        /// The folder for boot.conf and boot.conf.sig
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+        /// A program that signs with a boot key that is kept elsewhere, as a Pi's HSM wrapper does
+        #[arg(long, value_name = "PROGRAM", env = "BARTIZAN_SIGN_WITH")]
+        sign_with: Option<PathBuf>,
     },
     /// List a ring's keys and devices, without any secret
     List {
@@ -67,12 +91,34 @@ pub enum Command {
     },
 }
 
+/// A boot key whose secret half is not in the ring.
+#[derive(clap::Args)]
+pub struct Outside {
+    /// The public half, in PEM, of a boot key that is kept in an HSM [default: make a key]
+    #[arg(long, value_name = "FILE")]
+    boot_public: Option<PathBuf>,
+}
+
 /// Runs the command.
 pub fn run(command: Command) -> Result<()> {
     const RELOAD: &str = "give each one's proxy the proxy.key in its folder, and reload it";
     match command {
-        Command::New { ring } => {
-            let ring = lifecycle::create(&ring)?;
+        Command::Boot { ring, outside } => {
+            let ring = lifecycle::add_boot_key(&ring, outside.boot_public.as_deref())?;
+            let id = BootKey::of(&ring)?.fingerprint()?;
+            progress(
+                "Added",
+                format_args!("the boot key {id}; renew the ring's backup"),
+            );
+            Ok(())
+        }
+        Command::Eeprom {
+            ring,
+            folder,
+            sign_with,
+        } => eeprom::run(&ring, &folder, sign_with.as_deref()),
+        Command::New { ring, outside } => {
+            let ring = lifecycle::create_with(&ring, outside.boot_public.as_deref())?;
             let folder = ring.folder.display();
             progress(
                 "Made",

@@ -11,13 +11,16 @@ use bartizan_process::progress;
 pub struct Args {
     /// The card's device or image
     card: PathBuf,
+    /// Go back even to a lower security level, since no proxy has admitted the newer release
+    #[arg(long)]
+    uncommitted: bool,
 }
 
 /// Runs the command.
 pub fn run(args: &Args) -> Result<()> {
     let name = args.card.display();
     let checked = Card::open(&args.card)
-        .and_then(update::roll_back)
+        .and_then(|card| update::roll_back(card, args.uncommitted))
         .with_context(|| format!("cannot roll {name} back"))?;
     let again = "the slots have changed places, so another roll-back undoes this";
     progress("Rolled back", format_args!("{name}; {again}"));

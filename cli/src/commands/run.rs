@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use bartizan_emulator::session::{self, Event, Session, Tags};
 use bartizan_initramfs::Command;
+use bartizan_keys::device_files::DeviceFiles;
 use bartizan_pack::{Board, Domain, System};
 use bartizan_parts::Sources;
 use bartizan_process::progress;
@@ -57,6 +58,15 @@ pub struct Options {
     /// Attach an image as a disk, which Linux can change: /dev/vda, or on a card /dev/mmcblk0
     #[arg(long, value_name = "FILE")]
     pub disk: Option<PathBuf>,
+    /// Boot this card's image, which the device can change. A release's fuses are in FILE.fuses. Not with --exec
+    #[arg(long, value_name = "FILE", requires = "device", conflicts_with_all = ["disk", "exec"])]
+    card: Option<PathBuf>,
+    /// Boot as this device, whose folder `bartizan key provision` wrote [default: a throw-away one]
+    #[arg(long, value_name = "DIR")]
+    device: Option<PathBuf>,
+    /// Have the proxy know this release, and deliver it if it is the newest
+    #[arg(long, value_name = "FILE")]
+    bundle: Vec<PathBuf>,
     /// Let the device reach this machine's network, and whatever lies beyond
     #[arg(long)]
     open_uplink: bool,
@@ -117,6 +127,10 @@ pub fn boot(system: System, args: Options) -> Result<ExitCode> {
     let mut options = session::Options {
         sources: args.sources,
         disk: args.disk,
+        // The card's release is one of the bundles, whatever the system file says today.
+        unattested: args.card.is_some() && !args.bundle.is_empty(),
+        card: args.card,
+        device: args.device.as_deref().map(DeviceFiles::in_dir),
         qemu: args.qemu,
         qemu_arguments: args.qemu_arguments,
         proxy_arguments: args.proxy,
@@ -132,6 +146,14 @@ pub fn boot(system: System, args: Options) -> Result<ExitCode> {
         );
         let path = std::path::absolute(path)?;
         (options.proxy_arguments).extend(["--payload".into(), path.into()]);
+    }
+    for path in args.bundle {
+        ensure!(
+            system.release().is_some(),
+            "--bundle needs a system that has a [release]"
+        );
+        let path = std::path::absolute(path)?;
+        (options.proxy_arguments).extend(["--bundle".into(), path.into()]);
     }
     match args.exec {
         Some(command) => execute(system, options, &command),
@@ -196,6 +218,10 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
             succeeded(status)?;
             ensure!(!console.saw_panic(), "the hypervisor panicked");
             ensure!(!console.saw_refusal(), "the hypervisor could not start");
+            ensure!(
+                !console.saw_release_refused(),
+                "the release's monitor refused to start"
+            );
             return Ok(());
         }
     };

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use bartizan_card::enrol::Enrolment;
 use bartizan_card::update::Update;
 use bartizan_card::{Card, contents};
 use bartizan_pack::{Image, System};
@@ -10,6 +11,7 @@ use bartizan_parts::Sources;
 use bartizan_process::progress;
 use sha2::{Digest, Sha256};
 
+use super::bundle::refuse_usual_twin;
 use crate::output::{Outputs, Overwrite};
 use crate::trust;
 
@@ -51,14 +53,28 @@ fn update(system: &mut System, args: &Args) -> Result<()> {
     }
     let mut update = Update::begin(card)?;
     let identity = update.identity();
-    if system.monitors().next().is_some() {
+    let root = system.release().and_then(|release| release.root.clone());
+    update.check_fit(root.as_ref(), system.release().map_or(0, |it| it.security))?;
+    if system.release().is_some() {
+        match update.enrolment()? {
+            Enrolment::Pending(identity) => {
+                trust::check_identity(system, &identity.encode()).context("its identity")?
+            }
+            Enrolment::None if identity.is_some() => {
+                bail!(
+                    "a signed release keeps its identity beside the slots; run `bartizan enrol` on the card first"
+                )
+            }
+            Enrolment::None | Enrolment::Sealed => {}
+        }
+    } else if system.monitors().next().is_some() {
         let none = "it has no identity for the monitor; write a new card with `bartizan image`";
         trust::check_identity(system, identity.context(none)?).context("its identity")?;
     }
 
     let image = args.sources.pack(system)?;
-    let boot_loader = args.sources.boot_loader_files(system)?;
-    let files = contents::files(system, &image, boot_loader, identity.map(<[u8]>::to_vec))?;
+    refuse_usual_twin(system, &image)?;
+    let files = contents::files(system, &image, &args.sources, identity.map(<[u8]>::to_vec))?;
     let reference =
         outputs.claim_reference(system, &reference_path(args, &image), OTHER_REFERENCE)?;
     outputs.add_reference(reference.as_ref(), &image)?;
@@ -74,7 +90,7 @@ fn update(system: &mut System, args: &Args) -> Result<()> {
         if !outputs.may_overwrite() {
             update.check_edits()?;
         }
-        let staged = update.stage(files)?;
+        let staged = update.stage(files, root.as_ref())?;
         // A release never boots before its reference values exist.
         outputs.commit()?;
         staged.activate()?;

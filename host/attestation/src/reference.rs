@@ -10,8 +10,6 @@ use crate::allow::AllowList;
 use crate::error::Error;
 use crate::omissions::Omissions;
 
-const MAX_FILE: u64 = 256 << 20;
-
 /// One entry that the hypervisor makes at boot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Measured {
@@ -42,8 +40,16 @@ impl Reference {
     /// The version that `pack` writes.
     pub const VERSION: u32 = 2;
 
+    /// The longest file.
+    pub const MAX_FILE: u64 = 256 << 20;
+
     /// Reads a file that `pack` wrote.
     pub fn load(path: &Path) -> Result<Self, Error> {
+        Self::decode(&bartizan_files::read(path, Self::MAX_FILE)?)
+    }
+
+    /// Reads that file's bytes.
+    pub fn decode(file: &[u8]) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
@@ -53,8 +59,7 @@ impl Reference {
                 "it is not a reference file from `bartizan pack`: {cause}"
             ))
         };
-        let file = bartizan_files::read(path, MAX_FILE)?;
-        let file = text::decode_lossy(&file);
+        let file = text::decode_lossy(file);
         let reference: Self = match serde_json::from_str(&file).map_err(foreign)? {
             Versioned {
                 version: 1..=Self::VERSION,

@@ -11,11 +11,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use bartizan_abi::card::{BOOTING, DATA, ROOT_HEADER, ROOTS, SECTOR, SPARE, Table, kind};
 use bartizan_abi::measure::Digest;
+use bartizan_pack::Root;
 use sha2::{Digest as _, Sha256};
 
-use crate::disk::{Record, SECTOR};
-use crate::{medium, release, slot};
+use crate::enrol::Enrolment;
+use crate::{disk, medium, release, roots, slot};
 
 /// How a stamp of version 1 starts.
 const STAMP: [u8; 16] = *b"BARTIZAN DISK 1\0";
@@ -25,7 +27,7 @@ const CHUNK: usize = 1 << 16;
 pub struct OldCard {
     file: File,
     length: u64,
-    record: Record,
+    table: Table,
     stamp: Option<Digest>,
 }
 
@@ -40,24 +42,29 @@ impl OldCard {
             let file = bartizan_files::open(path)?;
             ensure!(file.try_lock_shared().is_ok(), "an update is using it");
             let length = file.metadata()?.len();
-            let Ok(record) = Record::parse(&start, length) else {
+            let Ok(table) = disk::parse(&start, length) else {
                 return Ok(None);
             };
             let stamp = start[SECTOR..].strip_prefix(&STAMP);
             Ok(Some(Self {
                 file,
                 length,
-                record,
+                table,
                 stamp: stamp.and_then(<[u8]>::first_chunk).copied(),
             }))
         };
         open().with_context(|| format!("cannot use {}", path.display()))
     }
 
-    /// Refuses a card in whose slots a user has changed anything.
+    /// Refuses a card in whose slots a user has changed anything, or that a board has made its own.
     pub fn check_edits(&self) -> Result<()> {
-        for slot in (0..2).filter(|&slot| self.record.has_files(slot)) {
-            let bytes = medium::read(&self.file, self.record.span(slot))?;
+        let enrolment = Enrolment::of(|at| medium::read(&self.file, at..at + SECTOR as u64))?;
+        ensure!(
+            !matches!(enrolment, Enrolment::Sealed),
+            "a board has sealed its identity on it; put a release on it with `bartizan update`, or pass --overwrite"
+        );
+        for slot in (0..2).filter(|&slot| self.table.has_files(slot)) {
+            let bytes = medium::read(&self.file, self.table.span(slot))?;
             // A slot that is no file system has nothing to lose.
             let files = slot::files(&bytes).unwrap_or_default();
             release::refuse_edit(release::edits(&files).first().copied())?;
@@ -124,10 +131,12 @@ pub fn choose(
     let Some(old) = old else {
         return Ok(disk);
     };
-    let span = old.record.span(2);
-    let can_be_kept = old.record.has_root() && span.end <= old.length;
+    let span = old.table.span(DATA);
+    let can_be_kept =
+        old.table.kind(DATA) == kind::LINUX && !span.is_empty() && span.end <= old.length;
+    let is_fourth_ours = old.table.span(ROOTS).is_empty() || old.table.root(BOOTING).is_some();
     ensure!(
-        may_overwrite || old.record.span(3).is_empty() && (span.is_empty() || can_be_kept),
+        may_overwrite || is_fourth_ours && (span.is_empty() || can_be_kept),
         "it has a partition that `image` did not make; \
          choose another folder with --output, or drop that with --overwrite"
     );
@@ -153,8 +162,14 @@ pub fn choose(
     Ok(Some(disk))
 }
 
-/// Fills the empty `file` with `card` and then `data`. Runs of zeros take no room.
-pub fn write_card(file: &File, card: &[u8], data: Option<&Data>) -> io::Result<()> {
+/// Fills the empty `file` with `card`, and then `root` and `data`, for which that has the partitions.
+/// Runs of zeros take no room.
+pub fn write_card(
+    file: &File,
+    card: &[u8],
+    root: Option<&Root>,
+    data: Option<&Data>,
+) -> io::Result<()> {
     static ZEROS: [u8; CHUNK] = [0; _];
     let write = |at: u64, chunk: &[u8]| {
         if *chunk == ZEROS[..chunk.len()] {
@@ -162,10 +177,26 @@ pub fn write_card(file: &File, card: &[u8], data: Option<&Data>) -> io::Result<(
         }
         file.write_all_at(chunk, at)
     };
-    let end = card.len() as u64;
+    let table = disk::parse(card, card.len() as u64).map_err(io::Error::other)?;
+    let end = table.span(ROOTS).end.max(card.len() as u64);
     file.set_len(end + data.map_or(0, Data::length))?;
     for (at, chunk) in (0..).step_by(CHUNK).zip(card.chunks(CHUNK)) {
         write(at, chunk)?;
+    }
+    for slot in [BOOTING, SPARE]
+        .into_iter()
+        .filter_map(|slot| table.root(slot))
+    {
+        write(slot.start, &roots::header(&table, &slot).0)?;
+    }
+    if let Some((root, slot)) = root.zip(table.root(BOOTING)) {
+        let copied = roots::read(root, |offset, piece| {
+            let mut chunks = (slot.start + ROOT_HEADER + offset..)
+                .step_by(CHUNK)
+                .zip(piece.chunks(CHUNK));
+            Ok(chunks.try_for_each(|(at, chunk)| write(at, chunk))?)
+        });
+        copied.map_err(|error| io::Error::other(format!("{error:#}")))?;
     }
     let Some(data) = data else {
         return Ok(());

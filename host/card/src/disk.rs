@@ -1,119 +1,54 @@
-//! A card's bytes: a master boot record, two FAT32 boot slots of one size, and perhaps a root disk.
-//!
-//! The boot loader takes the first entry of the table that holds its files. The second is the spare.
+//! A [card's](bartizan_abi::card) bytes.
 
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+pub use bartizan_abi::card::SECTOR;
+use bartizan_abi::card::{BOOTING, DATA, ROOT_HEADER, ROOTS, SPARE, Table, kind};
+use bartizan_pack::Root;
 
 use crate::{Files, slot};
 
-/// The length of the master boot record.
-pub const SECTOR: usize = 512;
 const MIB: usize = 1 << 20;
 /// Partitions start on a flash card's erase block.
 const ALIGNMENT: usize = 4 * MIB;
-const SMALLEST_SLOT: usize = 128 * MIB;
+pub(crate) const SMALLEST_SLOT: usize = 128 * MIB;
 const LARGEST_SLOT: u64 = 8 << 30;
 /// The table counts sectors in 32 bits.
 const LARGEST_CARD: u64 = (SECTOR as u64) << 32;
 
-const DISK_ID: Range<usize> = 440..444;
-/// It stands for this layout too: another would get another.
-const OURS: [u8; 4] = *b"BRTZ";
-const PARTITIONS: usize = 446;
-const SIGNATURE: Range<usize> = 510..512;
-const BOOTABLE: u8 = 0x80;
-const FAT32_LBA: u8 = 0x0C;
-/// The type of a slot while it is being written, which no boot loader takes for a file system.
-const RAW_DATA: u8 = 0xDA;
-const LINUX: u8 = 0x83;
-/// The cylinder, head and sector that mean "see the sector number".
-const BEYOND_CHS: [u8; 3] = [0xFE, 0xFF, 0xFF];
+/// Refuses what is not the start of a card of `length` bytes that [`write()`] laid out.
+pub fn parse(card: &[u8], length: u64) -> Result<Table> {
+    let table = Table(*card.first_chunk().context("the card is cut short")?);
+    ensure!(
+        table.is_ours(),
+        "it is not a card that `bartizan image` wrote"
+    );
+    let [first, second, others @ ..] = [BOOTING, SPARE, DATA, ROOTS].map(|entry| table.span(entry));
+    ensure!(first.end.max(second.end) <= length, "the card is cut short");
+    let apart = |a: &Range<u64>, b: &Range<u64>| a.end <= b.start || b.end <= a.start;
+    let is_sound = |slot: &Range<u64>| {
+        slot.start >= ALIGNMENT as u64
+            && (SMALLEST_SLOT as u64..=LARGEST_SLOT).contains(&(slot.end - slot.start))
+            && others.iter().all(|other| apart(slot, other))
+    };
+    ensure!(
+        table.has_files(BOOTING)
+            && [kind::FAT32_LBA, kind::RAW_DATA].contains(&table.kind(SPARE))
+            && is_sound(&first)
+            && is_sound(&second)
+            && apart(&first, &second),
+        "its boot slots have been changed"
+    );
+    Ok(table)
+}
 
-/// A master boot record.
-#[derive(Clone)]
-pub struct Record(pub [u8; SECTOR]);
-
-impl Record {
-    /// Refuses what is not the start of a card of `length` bytes that [`write()`] laid out.
-    pub fn parse(card: &[u8], length: u64) -> Result<Self> {
-        let record = Self(*card.first_chunk().context("the card is cut short")?);
-        ensure!(
-            record.0[SIGNATURE] == [0x55, 0xAA] && record.0[DISK_ID] == OURS,
-            "it is not a card that `bartizan image` wrote"
-        );
-        let [first, second, others @ ..] = [0, 1, 2, 3].map(|entry| record.span(entry));
-        ensure!(first.end.max(second.end) <= length, "the card is cut short");
-        let apart = |a: &Range<u64>, b: &Range<u64>| a.end <= b.start || b.end <= a.start;
-        let is_sound = |slot: &Range<u64>| {
-            slot.start >= ALIGNMENT as u64
-                && (SMALLEST_SLOT as u64..=LARGEST_SLOT).contains(&(slot.end - slot.start))
-                && others.iter().all(|other| apart(slot, other))
-        };
-        ensure!(
-            record.has_files(0)
-                && [FAT32_LBA, RAW_DATA].contains(&record.entry(1)[4])
-                && is_sound(&first)
-                && is_sound(&second)
-                && apart(&first, &second),
-            "its boot slots have been changed"
-        );
-        Ok(record)
-    }
-
-    fn entry(&self, number: usize) -> &[u8; 16] {
-        &self.0[PARTITIONS..].as_chunks().0[number]
-    }
-
-    fn set(&mut self, number: usize, kind: u8, span: Range<u64>) {
-        let sectors = |bytes: u64| ((bytes / SECTOR as u64) as u32).to_le_bytes();
-        let flags = if number == 0 { BOOTABLE } else { 0 };
-        let first = sectors(span.start);
-        let count = sectors(span.end - span.start);
-        let entry = [
-            &[flags][..],
-            &BEYOND_CHS,
-            &[kind],
-            &BEYOND_CHS,
-            &first,
-            &count,
-        ]
-        .concat();
-        self.0[PARTITIONS + number * entry.len()..][..entry.len()].copy_from_slice(&entry);
-    }
-
-    /// The bytes of the card that an entry has.
-    pub fn span(&self, entry: usize) -> Range<u64> {
-        let words = self.entry(entry).as_chunks().0;
-        let [start, size] = [2, 3].map(|n| u64::from(u32::from_le_bytes(words[n])) * SECTOR as u64);
-        start..start + size
-    }
-
-    /// Whether a slot holds a whole file system.
-    pub fn has_files(&self, slot: usize) -> bool {
-        self.entry(slot)[4] == FAT32_LBA
-    }
-
-    /// Whether the third partition is of the kind that [`add_root`] makes.
-    pub fn has_root(&self) -> bool {
-        self.entry(2)[4] == LINUX && !self.span(2).is_empty()
-    }
-
-    /// This record, with the spare slot marked as holding nothing.
-    pub fn with_spare_hidden(&self) -> Self {
-        let mut record = self.clone();
-        record.set(1, RAW_DATA, self.span(1));
-        record
-    }
-
-    /// This record, with the spare slot booting and the other one spare.
-    pub fn swapped(&self) -> Self {
-        let mut record = self.clone();
-        record.set(0, FAT32_LBA, self.span(1));
-        record.set(1, FAT32_LBA, self.span(0));
-        record
-    }
+/// The table of the card whose image is at `path`.
+pub fn table_of(path: &Path) -> Result<Table> {
+    let start = bartizan_files::read_start(path, SECTOR as u64)?;
+    parse(&start, path.metadata()?.len())
 }
 
 /// A card whose first slot holds `files`. The same files always give the same bytes.
@@ -124,20 +59,18 @@ pub fn write(files: &Files) -> Result<Vec<u8>> {
         .next_multiple_of(ALIGNMENT)
         .max(SMALLEST_SLOT);
     let mut card = vec![0; ALIGNMENT + 2 * slot];
-    let mut record = Record([0; _]);
-    record.0[DISK_ID].copy_from_slice(&OURS);
-    record.0[SIGNATURE].copy_from_slice(&[0x55, 0xAA]);
+    let mut table = Table::empty();
     for (number, files) in [files, &Files::new()].into_iter().enumerate() {
         let start = ALIGNMENT + number * slot;
-        record.set(number, FAT32_LBA, start as u64..(start + slot) as u64);
+        table.set(number, kind::FAT32_LBA, start as u64..(start + slot) as u64);
         slot::fill(&mut card[start..][..slot], number, files)?;
     }
-    card[..SECTOR].copy_from_slice(&record.0);
+    card[..SECTOR].copy_from_slice(&table.0);
     Ok(card)
 }
 
 /// Refuses a `length` that no third partition can have.
-pub fn check_root(length: u64) -> Result<()> {
+pub fn check_data(length: u64) -> Result<()> {
     ensure!(
         length > 0 && length.is_multiple_of(SECTOR as u64) && length < LARGEST_CARD,
         "a disk is a whole number of {SECTOR}-byte sectors, and under 2 TiB"
@@ -145,26 +78,44 @@ pub fn check_root(length: u64) -> Result<()> {
     Ok(())
 }
 
-/// Gives `card` a third partition, for `length` bytes that are to follow it.
-pub fn add_root(card: &mut [u8], length: u64) -> Result<()> {
-    let start = card.len() as u64;
-    let mut record = Record::parse(card, start)?;
-    check_root(length)?;
-    check_root(start + length)?;
-    record.set(2, LINUX, start..start + length);
-    card[..SECTOR].copy_from_slice(&record.0);
+/// Gives `card` the partitions that are to follow it: slots for `root`, and `data` bytes of data.
+pub fn add_partitions(card: &mut [u8], root: Option<&Root>, data: Option<u64>) -> Result<()> {
+    let mut start = card.len() as u64;
+    let mut table = parse(card, start)?;
+    if let Some(root) = root {
+        let end = start + 2 * (ROOT_HEADER + root.slot).next_multiple_of(ALIGNMENT as u64);
+        table.set(ROOTS, kind::RAW_DATA, start..end);
+        start = end;
+    }
+    if let Some(length) = data {
+        check_data(length)?;
+        check_data(start + length)?;
+        table.set(DATA, kind::LINUX, start..start + length);
+    }
+    card[..SECTOR].copy_from_slice(&table.0);
     Ok(())
+}
+
+fn span_with_files(table: &Table, slot: usize) -> Result<Range<u64>> {
+    ensure!(
+        slot <= SPARE && table.has_files(slot),
+        "the card has no such slot"
+    );
+    Ok(table.span(slot))
 }
 
 /// The files in a card's slot: 0 for the one that boots, or 1.
 pub fn read(card: &[u8], slot: usize) -> Result<Files> {
-    let record = Record::parse(card, card.len() as u64)?;
-    ensure!(
-        slot < 2 && record.has_files(slot),
-        "the card has no such slot"
-    );
-    let span = record.span(slot);
+    let span = span_with_files(&parse(card, card.len() as u64)?, slot)?;
     slot::files(&card[span.start as usize..span.end as usize])
+}
+
+/// Likewise, for the card whose image is at `path`.
+pub fn read_file(path: &Path, slot: usize) -> Result<Files> {
+    let span = span_with_files(&table_of(path)?, slot)?;
+    let mut bytes = vec![0; (span.end - span.start) as usize];
+    bartizan_files::open(path)?.read_exact_at(&mut bytes, span.start)?;
+    slot::files(&bytes)
 }
 
 #[cfg(test)]
@@ -174,6 +125,7 @@ mod tests {
     #[test]
     fn a_folder_that_leads_back_to_itself_or_slots_that_overlap_are_refused() {
         const DELETED: u8 = 0xE5;
+        const PARTITIONS: usize = 446;
         const TOP_FOLDER: usize = 2;
         let mut card = write(&Files::new()).unwrap();
         let slot = &mut card[ALIGNMENT..];

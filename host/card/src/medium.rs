@@ -7,10 +7,11 @@ use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use bartizan_abi::card::{ROOT_HEADER, SECTOR, SPARE, Table, kind};
+use bartizan_pack::Root;
 use rustix::fs::OFlags;
 
-use crate::disk::{Record, SECTOR};
-use crate::{Files, slot};
+use crate::{Files, disk, roots, slot};
 
 /// A slot is compared and written in pieces of this size.
 const PIECE: usize = 1 << 20;
@@ -18,7 +19,7 @@ const PIECE: usize = 1 << 20;
 /// A card that nobody else is using.
 pub struct Card {
     file: File,
-    record: Record,
+    table: Table,
     /// The slot that was read last, since a card is slow and an update goes on to compare it.
     last_read: Option<(Range<u64>, Vec<u8>)>,
 }
@@ -35,13 +36,13 @@ pub(crate) fn read(file: &File, span: Range<u64>) -> Result<Vec<u8>> {
 impl Card {
     /// Locks the disk or the image at `path`, and refuses one that is not laid out as a card.
     pub fn open(path: &Path) -> Result<Self> {
-        let kind = path.metadata()?.file_type();
+        let file_type = path.metadata()?.file_type();
         ensure!(
-            kind.is_file() || kind.is_block_device(),
+            file_type.is_file() || file_type.is_block_device(),
             "it is neither a disk nor a file"
         );
         // With this flag, Linux refuses a disk of which a partition is mounted.
-        let exclusive = if kind.is_file() {
+        let exclusive = if file_type.is_file() {
             OFlags::empty()
         } else {
             OFlags::EXCL
@@ -57,10 +58,10 @@ impl Card {
         let length = file.seek(SeekFrom::End(0))?;
         let mut start = [0; SECTOR];
         file.read_at(&mut start, 0)?;
-        let record = Record::parse(&start, length)?;
+        let table = disk::parse(&start, length)?;
         Ok(Self {
             file,
-            record,
+            table,
             last_read: None,
         })
     }
@@ -73,14 +74,38 @@ impl Card {
 
     /// The files in the slot that boots, which is 0, or in the spare.
     pub(crate) fn files(&mut self, slot: usize) -> Result<Files> {
-        ensure!(self.record.has_files(slot), "an update of it was cut short");
-        let span = self.record.span(slot);
+        ensure!(self.table.has_files(slot), "an update of it was cut short");
+        let span = self.table.span(slot);
         let bytes = self.take_slot(span.clone())?;
         slot::files(&self.last_read.insert((span, bytes)).1)
     }
 
+    pub(crate) fn read_sector(&self, at: u64) -> Result<Vec<u8>> {
+        read(&self.file, at..at + SECTOR as u64)
+    }
+
+    /// Refuses `root` unless the card's root slots are for one like it, or there are neither.
+    pub(crate) fn check_root(&self, root: Option<&Root>) -> Result<()> {
+        roots::check(self.table.root(SPARE).as_ref(), root)
+    }
+
+    /// Makes `root` that of the spare slot, which has to be hidden.
+    pub(crate) fn fill_spare_root(&self, root: &Root) -> Result<()> {
+        let slot = self
+            .table
+            .root(SPARE)
+            .ok_or_else(|| anyhow!("it has no root slots"))?;
+        roots::read(root, |offset, piece| {
+            let at = slot.start + ROOT_HEADER + offset;
+            if read(&self.file, at..at + piece.len() as u64)? == piece {
+                return Ok(());
+            }
+            self.write(at, piece)
+        })
+    }
+
     /// Returns once the medium has been seen to hold `bytes`.
-    fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
         self.file.write_all_at(bytes, at)?;
         self.read_back(at, bytes)
     }
@@ -97,14 +122,14 @@ impl Card {
 
     /// Has the slots change places.
     pub(crate) fn swap(&mut self) -> Result<()> {
-        self.record = self.record.swapped();
-        self.write(0, &self.record.0)
+        self.table = self.table.swapped();
+        self.write(0, &self.table.0)
     }
 
     /// The bytes of a slot that holds `files`, to go in the place of `slot`.
     pub(crate) fn format(&self, slot: usize, files: &Files) -> Result<Vec<u8>> {
-        let span = self.record.span(slot);
-        let is_second = span.start > self.record.span(1 - slot).start;
+        let span = self.table.span(slot);
+        let is_second = span.start > self.table.span(1 - slot).start;
         let mut bytes = vec![0; (span.end - span.start) as usize];
         let filled = slot::fill(&mut bytes, is_second.into(), files);
         filled.map_err(|error| error.context(format!("a slot has {} MiB", bytes.len() >> 20)))?;
@@ -114,7 +139,7 @@ impl Card {
     /// Marks the spare slot as holding nothing, and then makes it `bytes`. Only the pieces that differ
     /// are written, which spares a card's flash and keeps an image sparse.
     pub(crate) fn fill_spare(&mut self, bytes: &[u8]) -> Result<()> {
-        let span = self.record.span(1);
+        let span = self.table.span(1);
         let old = self.take_slot(span.clone())?;
         let pieces = (span.start..).step_by(PIECE).zip(bytes.chunks(PIECE));
         let pieces = pieces.zip(old.chunks(PIECE));
@@ -124,7 +149,7 @@ impl Card {
         for (at, piece) in &changed {
             self.reserve(*at, piece.len())?;
         }
-        self.write(0, &self.record.with_spare_hidden().0)?;
+        self.write(0, &self.table.with_spare(kind::RAW_DATA).0)?;
         for (at, piece) in changed {
             self.file.write_all_at(piece, at)?;
         }

@@ -12,7 +12,7 @@ use dtoolkit::fdt::Fdt;
 use zerocopy::FromBytes;
 
 use crate::sums::Sums;
-use crate::{CONFIG, Files};
+use crate::{CONFIG, Files, signed};
 
 /// The checksums of a slot's own files.
 pub const SUMS: &str = "bartizan.sha256";
@@ -58,13 +58,19 @@ pub fn is_in(files: &Files, slot: &Files) -> bool {
 
 /// Refuses `files` unless they are a whole release. `other` is the other slot, if it can be read.
 pub fn verify(files: &Files, other: Option<&Files>) -> Result<Checked> {
-    check_form(files)?;
+    let is_signed = files.contains_key(signed::IMAGE);
+    if is_signed {
+        signed::unwrap(files)?;
+    } else {
+        check_form(files)?;
+    }
     let Some(sums) = files.get(SUMS).or_else(|| other?.get(PREVIOUS_SUMS)) else {
         return Ok(Checked::FormOnly);
     };
     let sums = Sums::decode(sums).context("its checksums are unusable")?;
     ensure!(
-        sums.names().any(|name| name == BOOT_IMAGE),
+        sums.names()
+            .any(|name| name == if is_signed { signed::IMAGE } else { BOOT_IMAGE }),
         "its checksums are cut short"
     );
     for name in sums.names().filter(|name| !EDITABLE.contains(name)) {

@@ -19,6 +19,11 @@ pub fn fill(slot: &mut [u8], number: usize, files: &Files) -> Result<()> {
         .volume_id(0xBA27_0000 + number as u32)
         .volume_label(LABELS[number]);
     fatfs::format_volume(Cursor::new(&mut *slot), format)?;
+    add_files(slot, files)
+}
+
+/// Puts `files` in the empty file system `slot`.
+pub fn add_files(slot: &mut [u8], files: &Files) -> Result<()> {
     let volume = FileSystem::new(Cursor::new(slot), FsOptions::new().time_provider(&Epoch))?;
     for (name, bytes) in files {
         let written = (volume.root_dir().create_file(name)).and_then(|mut f| f.write_all(bytes));

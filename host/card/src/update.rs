@@ -5,15 +5,15 @@
 //! The first step and the last are each a write of one sector.
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bartizan_abi::card::{BOOTING, SPARE};
+use bartizan_pack::Root;
 use bartizan_pack::card::IDENTITY;
 use bartizan_process::progress;
 
-use crate::Files;
+use crate::enrol::Enrolment;
 use crate::medium::Card;
 use crate::release::{self, Checked};
-
-const BOOTING: usize = 0;
-const SPARE: usize = 1;
+use crate::{Files, signed};
 
 /// An update that has read its card, and has written nothing yet.
 pub struct Update {
@@ -45,6 +45,22 @@ impl Update {
         self.kept.files.get(IDENTITY).map(Vec::as_slice)
     }
 
+    /// What the card has beside its slots.
+    pub fn enrolment(&self) -> Result<Enrolment> {
+        self.card.enrolment()
+    }
+
+    /// Refuses a release that the card has no place for, or that its board would refuse.
+    pub fn check_fit(&self, root: Option<&Root>, security: u32) -> Result<()> {
+        self.card.check_root(root)?;
+        let floor = signed::security(&self.kept.files);
+        ensure!(
+            security >= floor,
+            "it has a release of security level {floor}, so its board may refuse one of level {security}"
+        );
+        Ok(())
+    }
+
     /// Whether the card boots a whole copy of the release in `files` already.
     pub fn is_needless(&self, files: &Files) -> bool {
         self.kept.slot == BOOTING && self.kept.is_whole && release::is_in(files, &self.kept.files)
@@ -61,8 +77,8 @@ impl Update {
         release::refuse_edit(edits.find(|&name| name != IDENTITY))
     }
 
-    /// Writes `files` into the slot that does not hold the kept release.
-    pub fn stage(self, mut files: Files) -> Result<Staged> {
+    /// Writes `files` and `root` into the slot that does not hold the kept release.
+    pub fn stage(self, mut files: Files, root: Option<&Root>) -> Result<Staged> {
         let Self { mut card, kept } = self;
         if kept.is_whole {
             release::vouch_for(&mut files, &kept.files);
@@ -73,6 +89,7 @@ impl Update {
             card.swap()?;
         }
         card.fill_spare(&bytes)?;
+        root.map_or(Ok(()), |root| card.fill_spare_root(root))?;
         Ok(Staged(card))
     }
 }
@@ -115,13 +132,20 @@ impl Kept {
     }
 }
 
-/// Makes the spare slot the one that boots, if it holds a whole release and another one.
-pub fn roll_back(mut card: Card) -> Result<Checked> {
+/// Makes the spare slot the one that boots, if it holds a whole release and another one. Unless
+/// `may_lower`, that release must not have a lower security level.
+pub fn roll_back(mut card: Card, may_lower: bool) -> Result<Checked> {
     let booting = card.files(BOOTING);
     let spare = card.files(SPARE);
     let checked = verify(&spare, &booting).context(
         "its spare slot holds no whole release, so put one on it with `bartizan update`",
     )?;
+    let [new, old] = [&booting, &spare].map(|slot| slot.as_ref().map_or(0, signed::security));
+    ensure!(
+        may_lower || old >= new,
+        "its spare slot has security level {old}, which the board refuses once it has committed level {new}; \
+         if it never has, pass --uncommitted"
+    );
     let is_same = verify(&booting, &spare).is_ok() && release::is_in(&spare?, &booting?);
     ensure!(
         !is_same,

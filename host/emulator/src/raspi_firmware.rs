@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bartizan_card::{CONFIG, disk};
+use bartizan_card::{CONFIG, Files, disk};
 use dtoolkit::fdt::Fdt;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
 use dtoolkit::standard::NodeStandard;
@@ -22,9 +22,25 @@ const LACKING: [&str; 4] = [
     "brcm,bcm2711-thermal",
 ];
 
+/// What the boot loader says of how it chose a slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    pub partition: usize,
+    pub is_trial: bool,
+}
+
 /// Puts the files that `card` boots in `folder`, and returns the arguments that load them.
 pub fn load(card: &[u8], folder: &Path) -> Result<Vec<OsString>> {
-    let files = disk::read(card, 0)?;
+    load_files(&disk::read(card, 0)?, None, None, folder)
+}
+
+/// Likewise for one slot's `files`, on a board that has a `tree` of its own unless they bring one.
+pub(crate) fn load_files(
+    files: &Files,
+    tree: Option<&[u8]>,
+    choice: Option<Choice>,
+    folder: &Path,
+) -> Result<Vec<OsString>> {
     let file = |name: &str| (files.get(name)).with_context(|| format!("the card has no {name}"));
     let config = str::from_utf8(file(CONFIG)?)?;
 
@@ -35,13 +51,15 @@ pub fn load(card: &[u8], folder: &Path) -> Result<Vec<OsString>> {
         ("initramfs ", "-initrd"),
     ] {
         let value = config.lines().find_map(|line| line.strip_prefix(setting));
-        let Some(name) = value.and_then(|value| value.split(' ').next()) else {
+        let named = value.and_then(|value| value.split(' ').next());
+        let named = named.map(file).transpose()?.map(Vec::as_slice);
+        let Some(bytes) = named.or(tree.filter(|_| flag == "-dtb")) else {
             continue;
         };
         let path = folder.join(&flag[1..]);
         match flag {
-            "-dtb" => fs::write(&path, complete(file(name)?)?),
-            _ => fs::write(&path, file(name)?),
+            "-dtb" => fs::write(&path, complete(bytes, choice)?),
+            _ => fs::write(&path, bytes),
         }
         .with_context(|| format!("cannot write {}", path.display()))?;
         arguments.extend([flag.into(), path.into()]);
@@ -49,8 +67,8 @@ pub fn load(card: &[u8], folder: &Path) -> Result<Vec<OsString>> {
     Ok(arguments)
 }
 
-/// Adds a fresh seed and the Ethernet address. QEMU adds the memory and the identity's place.
-fn complete(bytes: &[u8]) -> Result<Vec<u8>> {
+/// Adds a fresh seed, the choice of slot and the Ethernet address. QEMU adds the memory and the identity's place.
+fn complete(bytes: &[u8], choice: Option<Choice>) -> Result<Vec<u8>> {
     let mut tree = DeviceTree::from_fdt(&Fdt::new(bytes)?);
     disown_lacking(&mut tree.root);
 
@@ -58,6 +76,20 @@ fn complete(bytes: &[u8]) -> Result<Vec<u8>> {
     let chosen = tree.root.remove_child("chosen");
     let mut chosen = chosen.unwrap_or_else(|| DeviceTreeNode::new_unchecked("chosen"));
     chosen.add_property(DeviceTreeProperty::new_unchecked("rng-seed", seed));
+    if let Some(Choice {
+        partition,
+        is_trial,
+    }) = choice
+    {
+        let mut node = DeviceTreeNode::new_unchecked("bootloader");
+        for (name, value) in [
+            ("partition", partition as u32),
+            ("tryboot", is_trial.into()),
+        ] {
+            node.add_property(DeviceTreeProperty::new_unchecked(name, value.to_be_bytes()));
+        }
+        chosen.add_child(node);
+    }
     tree.root.add_child(chosen);
 
     let alias = tree

@@ -1,22 +1,24 @@
-//! One boot of a system: QEMU, the proxy if there is a monitor, and what they print.
+//! One run of a system: QEMU, the proxy if there is a monitor, and what they print.
 //!
 //! A session first makes a plan, which writes its files and works out its command lines, and only then
 //! starts any process. Neither its processes nor its keys outlast it, even if this process is killed.
 
 mod arguments;
+mod board;
 mod disks;
 mod events;
 mod files;
 mod options;
 mod plan;
+mod power;
 mod proxy;
 mod qemu;
 mod replug;
 mod text;
 
 use std::ffi::OsString;
+use std::io::PipeWriter;
 use std::path::{Path, PathBuf};
-use std::process::ChildStdin;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
@@ -33,16 +35,16 @@ use events::Message;
 pub use files::{REFERENCE, TOKEN};
 pub use options::Options;
 use plan::Plan;
+pub use power::POWER_CUT;
+use power::Power;
 use proxy::ProxyProcess;
-use qemu::QemuProcess;
 use replug::Replug;
-use text::QueryFilter;
 pub use text::{PANIC, REFUSAL, Tags};
 
 /// A running system. Its processes and its keys go when it is dropped.
 pub struct Session {
     // Fields are dropped in this order, so the processes end before their folder goes.
-    qemu: QemuProcess,
+    power: Power,
     proxy: Option<ProxyProcess>,
     system: System,
     image: Image,
@@ -64,11 +66,12 @@ impl Session {
         let plan = Plan::new(&qemu, &system, &image, group.folder(), options)?;
 
         let has_proxy = system.monitors().next().is_some() && plan.network.is_some();
-        let filter = (!options.keep_cursor_queries).then(QueryFilter::default);
         let replug = Replug::new(&system, plan.network.as_ref());
         let (sender, events) = mpsc::channel();
+        let mut power = Power::new(qemu, plan.qemu_arguments, plan.board, replug, options)?;
+        power.launch(false, &group, &sender)?;
         let mut session = Self {
-            qemu: QemuProcess::start(&group, plan.qemu, filter, replug, sender.clone())?,
+            power,
             proxy: None,
             system,
             image,
@@ -125,8 +128,8 @@ impl Session {
     }
 
     /// Takes the pipe that types on the console. There is only one.
-    pub fn take_keyboard(&mut self) -> Result<ChildStdin> {
-        self.qemu.take_keyboard().context("the keyboard is in use")
+    pub fn take_keyboard(&mut self) -> Result<PipeWriter> {
+        self.power.take_keyboard().context("the keyboard is in use")
     }
 
     /// Waits up to `timeout` for the next event. It fails once the proxy has ended unasked, and its
@@ -136,6 +139,11 @@ impl Session {
             match self.events.recv_timeout(timeout) {
                 Ok(Message::Event(event)) => return Ok(event),
                 Ok(Message::ConsoleEnded) => {
+                    if let Some(sender) = &self.sender
+                        && self.power.launch_again(&self.group, sender)?
+                    {
+                        continue;
+                    }
                     self.sender = None;
                     self.proxy
                         .take()
@@ -150,7 +158,7 @@ impl Session {
                     return Ok(Event::Quiet);
                 }
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Ok(Event::Ended(self.qemu.wait()?));
+                    return Ok(Event::Ended(self.power.wait()?));
                 }
             }
         }
@@ -176,6 +184,11 @@ impl Session {
     /// Has QEMU killed after `time`, whatever the caller is doing by then. This replaces any
     /// earlier deadline.
     pub fn set_deadline(&mut self, time: Duration) {
-        self.qemu.set_deadline(time);
+        self.power.set_deadline(time);
+    }
+
+    /// Cuts a release's power, and turns it on again.
+    pub fn cut_power(&mut self) -> Result<()> {
+        self.power.cut()
     }
 }

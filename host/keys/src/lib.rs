@@ -5,6 +5,7 @@
 //!
 //! No error from this crate quotes a secret, and no type that holds one has `Debug`.
 
+pub mod boot_key;
 pub mod device_files;
 pub mod devices;
 mod entropy;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::boot_key::{self, PUBLIC};
 use crate::keyring::{self, CURRENT, FLEET, INDEX, Keyring, MAX_TRUSTED, Signer, State};
 use crate::random;
 use crate::register::{REGISTER, Register};
@@ -13,8 +14,15 @@ use crate::signing::SecretKey;
 use crate::store::Store;
 use crate::stored::{Date, Public};
 
+const GITIGNORE: &str = ".gitignore";
+
 /// Makes a ring in `folder`, which must be missing or empty.
 pub fn create(folder: &Path) -> Result<Keyring> {
+    create_with(folder, None)
+}
+
+/// Likewise. If there is a `boot_key`, that is the public half of one that is kept elsewhere.
+pub fn create_with(folder: &Path, boot_key: Option<&Path>) -> Result<Keyring> {
     let mut store = Store::create(folder)?;
     let name = folder.display();
     ensure!(
@@ -32,8 +40,20 @@ pub fn create(folder: &Path) -> Result<Keyring> {
     add_key(&mut store, &mut ring)?;
     store.add(FLEET, crate::signing::fleet_file(&fleet_key))?;
     store.add(REGISTER, Register::default().file())?;
-    store.add(".gitignore", format!("*\n!.gitignore\n!{INDEX}\n"))?;
+    boot_key::add(&mut store, boot_key)?;
+    store.add(GITIGNORE, format!("*\n!{GITIGNORE}\n!{INDEX}\n!{PUBLIC}\n"))?;
     commit(store, ring)
+}
+
+/// Gives a ring that has no boot key a new one, or the public half of one that is kept `outside`.
+pub fn add_boot_key(folder: &Path, outside: Option<&Path>) -> Result<Keyring> {
+    let (mut store, ring) = begin(folder)?;
+    boot_key::add(&mut store, outside)?;
+    // A ring whose owner has taken this file away has no use for it.
+    if let Ok(rules) = fs::read_to_string(folder.join(GITIGNORE)) {
+        store.replace(GITIGNORE, format!("{}\n!{PUBLIC}\n", rules.trim_end()));
+    }
+    store.commit().map(|()| ring)
 }
 
 /// Retires the current key in favour of a new one, and returns the old one and the ring.

@@ -7,7 +7,7 @@
 use bartizan_abi::identity;
 
 /// Each kind of text file has a line that sets one of these, or is one of these.
-const MARKS: [&str; 5] = [
+const MARKS: [&str; 7] = [
     // A signing key, or the fleet key.
     "secret",
     // A proxy's key file.
@@ -17,6 +17,9 @@ const MARKS: [&str; 5] = [
     // A register that is empty, and one that is not.
     "device",
     "[[device]]",
+    // The two halves of the boot key.
+    "-----BEGIN PRIVATE KEY-----",
+    "-----BEGIN PUBLIC KEY-----",
 ];
 
 /// Whether a file that has this `start` is an identity, a proxy's key file or any file of a ring.
@@ -62,11 +65,11 @@ mod tests {
         let ring = folder.path();
         let names = vec!["pump".to_owned()];
         lifecycle::create(ring)?;
-        assert_eq!(check_all(ring)?, 5);
+        assert_eq!(check_all(ring)?, 7);
         devices::provision(ring, Names::Given(names.clone()))?;
         devices::rotate(ring, &names)?;
         devices::revoke(ring, &names)?;
-        assert_eq!(check_all(ring)?, 9);
+        assert_eq!(check_all(ring)?, 11);
         Ok(())
     }
 }

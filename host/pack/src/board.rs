@@ -47,6 +47,8 @@ pub struct Board {
     pub tree: Option<VendorTree>,
     /// Its SD card, if it boots as a Raspberry Pi does.
     pub card: Option<Card>,
+    /// What a release needs of it, if it can run one.
+    pub release: Option<ReleaseSupport>,
     /// How QEMU emulates it.
     pub qemu: Qemu,
     /// Its devices, in order of name.
@@ -155,6 +157,30 @@ pub struct Card {
     pub defaults: Vec<String>,
 }
 
+/// How a board runs a release. Its devices `card` and `fuses` then go to the monitor.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReleaseSupport {
+    /// What kind those devices are.
+    pub hardware: ReleaseHardware,
+    /// Further lines of `config.txt`.
+    #[serde(default)]
+    pub config: Vec<String>,
+    /// The modules that Linux needs for its disks, beside those of its devices.
+    #[serde(default)]
+    pub modules: Vec<String>,
+}
+
+/// See [`bartizan_abi::monitor::hardware`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ReleaseHardware {
+    /// An SD controller, and the VideoCore's mailbox.
+    RaspberryPi,
+    /// Two virtio disks.
+    Virtio,
+}
+
 /// How QEMU emulates a board.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -187,6 +213,8 @@ pub struct BoardDevice {
     pub interrupts: Vec<u32>,
     /// Present if it is a bus master.
     pub dma: Option<Dma>,
+    /// For a device of a release's monitor, which is never stopped, the address that its DMA ends at.
+    pub memory_limit: Option<u64>,
     /// Whether the board's hypervisor has a filter for its registers, which takes away every risk
     /// that it would carry. It must have its pages to itself, and only one range of them.
     #[serde(default)]
@@ -225,6 +253,8 @@ pub enum Owner {
     Hypervisor,
     /// The base, unless it lists its own devices or another domain asks for this one.
     Base,
+    /// The monitor of a release, and never any other domain.
+    Release,
 }
 
 /// A way in which a device lets its owner out of its domain.
@@ -375,6 +405,12 @@ impl BoardMemory {
 }
 
 impl BoardDevice {
+    /// The address below which it needs its owner's RAM, if it does not reach all.
+    pub(crate) fn reach(&self) -> Option<u64> {
+        self.memory_limit
+            .or(self.dma.as_ref().and_then(|dma| dma.limit))
+    }
+
     /// Whether the hypervisor keeps it for itself.
     pub(crate) fn is_hypervisors(&self) -> bool {
         self.owner == Some(Owner::Hypervisor)

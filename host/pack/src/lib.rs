@@ -38,11 +38,11 @@ mod emit;
 mod system;
 
 pub use self::board::Board;
-pub use self::emit::{Contents, Image, InitramfsRequest, Parts, card};
+pub use self::emit::{Contents, Image, InitramfsRequest, Parts, card, padded};
 pub use self::error::Error;
 pub use self::model::{
-    Channel, Domain, Flavour, KERNEL_INTEGRITY, Measurement, Monitor, Origin, Paging, Rights, Role,
-    Sandbox, Series,
+    Channel, Domain, Flavour, KERNEL_INTEGRITY, Measurement, Monitor, Origin, Paging, Release,
+    Rights, Role, Root, Sandbox, Series,
 };
 pub use self::plan::{Layout, Placement};
 pub use self::policy::{Policy, Ruling};

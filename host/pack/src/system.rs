@@ -5,6 +5,7 @@ use std::fmt::{self, Debug, Display};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bartizan_abi::measure::Digest;
 use bartizan_abi::signed::PublicKey;
 use bartizan_files::text::normalise;
 use bartizan_keys::trust::{Trust, Verified};
@@ -12,7 +13,9 @@ use bartizan_keys::trust::{Trust, Verified};
 use crate::board::Board;
 use crate::emit::{self, Image, Parts, card, qemu};
 use crate::error::{Result, all, error};
-use crate::model::{Channel, Domain, Initramfs, Kernel, Measurement, Model, Role, Software};
+use crate::model::{
+    Channel, Domain, Initramfs, Kernel, Measurement, Model, Release, Role, Software,
+};
 use crate::plan::{self, Layout, Plan};
 use crate::policy::Policy;
 use crate::read::{self, Declarations, Document};
@@ -46,6 +49,11 @@ fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
     let boot_loader = read::boot_loader(&document, hardware.board);
     all!(_assigned, trust, measurement, boot_loader);
 
+    let release = read::release(&document, hardware.board, &trust)?;
+    if let Some(release) = &release {
+        plan::release::assign(hardware.board, &mut domains).map_err(|it| it.at(&release.place))?;
+    }
+
     let layout = plan::memory::lay_out(&hardware, &domains, &channels, measurement.as_ref());
     let policy = read::policy(&document, &domains, &channels, &trust);
     all!(layout, policy);
@@ -58,9 +66,11 @@ fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
         measurement,
         boot_loader,
         policy,
+        release,
     };
     plan::policy::enforce_by_default(&mut model);
     let access = plan::policy::access_control(&model)?;
+    plan::release::check_policy(&model, &access)?;
     plan::cmdline::check(&model.domains)?;
     emit::rehearse(&model, &layout)?;
     Ok((model, Plan { layout, access }))
@@ -211,6 +221,27 @@ impl System {
     /// What it measures, if anything.
     pub fn measurement(&self) -> Option<&Measurement> {
         self.model.measurement.as_ref()
+    }
+
+    /// What its `[release]` says, if it has one.
+    pub fn release(&self) -> Option<&Release> {
+        self.model.release.as_ref()
+    }
+
+    /// Adds to its allow-list the digests that `list` gives, if it judges Linux's programs.
+    pub fn allow(
+        &mut self,
+        list: impl FnOnce() -> anyhow::Result<Vec<Digest>>,
+    ) -> anyhow::Result<()> {
+        let measurement = self
+            .model
+            .measurement
+            .as_mut()
+            .filter(|it| it.programs.is_some());
+        if let Some(allowed) = measurement.and_then(|it| it.allowed.as_mut()) {
+            allowed.digests.extend(list()?);
+        }
+        Ok(())
     }
 
     /// Where everything is in physical memory. Packing does not change it.

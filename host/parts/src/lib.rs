@@ -42,6 +42,14 @@ pub struct Sources {
     /// A folder of the files that a board boots from, such as start4.elf, to stand for Debian's
     #[arg(long, value_name = "DIR")]
     pub boot_loader: Option<PathBuf>,
+    /// A program that signs with a boot key that is kept elsewhere, as a Pi's HSM wrapper does
+    #[arg(
+        long,
+        value_name = "PROGRAM",
+        env = "BARTIZAN_SIGN_WITH",
+        help_heading = "Options"
+    )]
+    pub sign_with: Option<PathBuf>,
     /// Changes to the base domain's generated initramfs.
     #[arg(skip)]
     pub edits: Vec<Edit>,
@@ -63,6 +71,13 @@ impl Sources {
         }
         for warning in system.warnings() {
             progress("Warning", warning);
+        }
+        if let Some(root) = system
+            .release()
+            .and_then(|release| release.root.clone())
+            .filter(|root| root.is_listed)
+        {
+            system.allow(|| list_root(&root.path))?;
         }
         let mut supplier = Supplier {
             sources: self,
@@ -135,7 +150,9 @@ impl Sources {
     /// The boot loader's files, by their names on the card.
     pub fn boot_loader_files(&self, system: &System) -> Result<BTreeMap<String, Vec<u8>>> {
         let board = system.board();
-        let card = (board.card.as_ref()).with_context(|| format!("{} has no card", board.name))?;
+        let Some(card) = &board.card else {
+            return Ok(BTreeMap::new());
+        };
         let mut lock = Lock::of(system)?;
         let mut files = BTreeMap::new();
         for (name, in_package) in card.files.iter().filter(|(name, _)| self.supplies(name)) {
@@ -162,6 +179,22 @@ impl Sources {
     fn read_program(&self, name: &str) -> Result<Vec<u8>> {
         read(&self.program(&format!("bartizan-{name}"), name)?)
     }
+}
+
+/// The digest of each file in a release's root. No Linux can write that, so it is its own allow-list.
+fn list_root(path: &Path) -> Result<Vec<[u8; 32]>> {
+    let name = path.display();
+    let listing = bartizan_sources::list(path, &[]).with_context(|| {
+        format!("cannot list the programs in {name}; for a root that is not ext2, 3 or 4, set `list_root = false` and name a list as `allow`")
+    })?;
+    for note in listing.notes {
+        progress("Note", format_args!("{name}: {note}"));
+    }
+    Ok(listing
+        .files
+        .into_iter()
+        .map(|(_, digest)| digest)
+        .collect())
 }
 
 /// Answers the packer's requests during one [`Sources::pack`].

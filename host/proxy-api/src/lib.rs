@@ -6,6 +6,7 @@ mod client;
 pub mod http;
 mod token;
 mod types;
+mod updates;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -20,3 +21,4 @@ pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOC
 pub const DEFAULT_TOKEN_FILE: &str = "/var/lib/bartizan-proxy/token";
 /// How long either end lets a whole connection last.
 pub const CONNECTION_TIME: Duration = Duration::from_secs(300);
+pub use self::updates::{Rollout, Update, UpdateStage};

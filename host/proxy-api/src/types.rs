@@ -16,6 +16,8 @@ use bartizan_attestation::{Omission, Omissions};
 use bartizan_quote::{PublicKey, Quote};
 use serde::{Deserialize, Serialize};
 
+use crate::updates::{Rollout, Update};
+
 /// A time of day in UTC, to the millisecond.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -102,6 +104,7 @@ pub enum Kind {
     Operator,
     Denial,
     Payload,
+    Update,
     Port,
     Service,
     #[serde(other)]
@@ -188,6 +191,8 @@ pub struct Summary {
     /// The names of the checks that the device does without. An earlier proxy does not say.
     #[serde(default = "Summary::unknown_omissions")]
     pub omitted: Vec<String>,
+    pub group: Option<String>,
+    pub update: Option<Update>,
 }
 
 impl Summary {
@@ -258,6 +263,8 @@ pub struct FleetStatus {
     pub gate_error: Option<String>,
     /// The ports that stay shut though no device names them.
     pub vacant_ports: Vec<String>,
+    #[serde(default)]
+    pub rollouts: Vec<Rollout>,
     pub devices: Vec<Summary>,
 }
 

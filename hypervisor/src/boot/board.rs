@@ -1,6 +1,7 @@
 //! What a board gives the hypervisor, and how that becomes a [`Platform`] and a binary.
 
 use core::marker::PhantomData;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use dtoolkit::fdt::Fdt;
 
@@ -14,6 +15,9 @@ use crate::platform::{Filters, Platform, Processor};
 use crate::state::Storage;
 use crate::vcpu;
 use crate::vgic::ListRegisters;
+
+/// The end of the run resets the board, as it has to in a trial for the old release to come back.
+pub(super) static RESETS: AtomicBool = AtomicBool::new(false);
 
 /// A board's devices, and the few things that boards do differently.
 pub trait Board: 'static {
@@ -63,6 +67,9 @@ pub trait Board: 'static {
     /// Ends the run, after a clean stop or a refusal to start.
     fn power_off();
 
+    /// Starts the boot loader again.
+    fn reset();
+
     /// Ends the run after a panic. A board in the field should reset.
     fn abort() {
         Self::power_off();
@@ -100,9 +107,17 @@ impl<B: Board> Platform for Hardware<B> {
         B::feed_watchdog();
     }
 
+    fn reset_at_end(resets: bool) {
+        RESETS.store(resets, Ordering::Release);
+    }
+
     fn power_off() -> ! {
         B::SERIAL.drain();
-        B::power_off();
+        if RESETS.load(Ordering::Acquire) {
+            B::reset();
+        } else {
+            B::power_off();
+        }
         loop {
             Cpu::sleep();
         }

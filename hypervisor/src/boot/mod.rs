@@ -114,11 +114,11 @@ fn build<B: Board>(
 /// Checks the system against the board, and then maps and claims its RAM.
 #[inline(never)]
 fn enable_mmu<B: Board>(tree: TreeAddress) -> (BootImage, Firmware, SystemRam) {
-    let Some(image) = boot::image() else {
-        refuse::<B>("the boot image is incomplete");
-    };
     let Some(firmware) = tree.with(read_firmware::<B>) else {
         refuse::<B>("the firmware passed no device tree");
+    };
+    let Some(image) = boot::image() else {
+        refuse::<B>("the boot image is incomplete");
     };
     let validated = match validate(image.system, boot::image_span(), &firmware) {
         Ok(validated) => validated,
@@ -138,6 +138,7 @@ fn enable_mmu<B: Board>(tree: TreeAddress) -> (BootImage, Firmware, SystemRam) {
 
 fn read_firmware<B: Board>(tree: Fdt, initrd: Option<Initrd>) -> Firmware {
     let mut firmware = Firmware::read(tree);
+    Hardware::<B>::reset_at_end(firmware.is_trial);
     if let Some(initrd) = initrd {
         let file = initrd.span();
         if file.overlaps(boot::image_span()) {

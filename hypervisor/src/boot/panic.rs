@@ -3,7 +3,9 @@
 
 use core::fmt;
 use core::panic::PanicInfo;
+use core::sync::atomic::Ordering;
 
+use super::board::RESETS;
 use super::{Board, print, stall};
 use crate::arch::Cpu;
 use crate::arch::crash::{self, Failure};
@@ -40,7 +42,11 @@ pub fn panic<B: Board>(info: &PanicInfo) -> ! {
         // The UART itself may be what fails.
         Failure::Third => {}
     }
-    B::abort();
+    if RESETS.load(Ordering::Acquire) {
+        B::reset();
+    } else {
+        B::abort();
+    }
     stall::<B>("")
 }
 

@@ -27,6 +27,10 @@ pub struct Firmware {
     pub has_watchdog: bool,
     /// This is an emulator, which may lack some of the board's devices.
     pub is_emulated: bool,
+    /// The boot loader took the card's second entry.
+    pub has_booted_spare: bool,
+    /// It was told to try that once.
+    pub is_trial: bool,
 }
 
 fn bytes<'a>(node: &FdtNode<'a>, name: &str) -> Option<&'a [u8]> {
@@ -59,8 +63,12 @@ fn mac_address(tree: Fdt) -> Option<[u8; 6]> {
 impl Firmware {
     /// Reads all but the identity file.
     pub fn read(tree: Fdt) -> Self {
+        let loader = |name| number(&tree.find_node("/chosen/bootloader")?, name);
+        let has_booted_spare = loader("partition") == Some(2);
         let mut firmware = Self {
             mac_address: mac_address(tree),
+            has_booted_spare,
+            is_trial: has_booted_spare && loader("tryboot") == Some(1),
             ..Self::default()
         };
         for node in tree.root().children() {

@@ -1,10 +1,10 @@
 //! What any core can ask of the service core, which owns the real console. No request waits for it.
 
 use core::marker::PhantomData;
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::ids::CoreId;
-use crate::platform::Platform;
+use crate::platform::{NEVER, Platform};
 use crate::vgic::Gic;
 
 /// The service core, as the others see it.
@@ -15,6 +15,8 @@ pub struct ServiceCore<P> {
     console_awake: AtomicBool,
     /// The run is over.
     ending: AtomicBool,
+    /// The run ends at this time, in milliseconds, unless it is `NEVER`.
+    deadline: AtomicU64,
     platform: PhantomData<fn() -> P>,
 }
 
@@ -25,6 +27,7 @@ impl<P: Platform> ServiceCore<P> {
             id,
             console_awake: AtomicBool::new(false),
             ending: AtomicBool::new(false),
+            deadline: AtomicU64::new(NEVER),
             platform: PhantomData,
         }
     }
@@ -56,5 +59,16 @@ impl<P: Platform> ServiceCore<P> {
     /// Whether that has been asked.
     pub fn is_ending(&self) -> bool {
         self.ending.load(Ordering::Acquire)
+    }
+
+    /// Has the run end at that time, in milliseconds, in place of any other.
+    pub fn set_deadline(&self, deadline: u64) {
+        self.deadline.store(deadline, Ordering::Release);
+        P::GIC.kick(self.id);
+    }
+
+    /// That time, if there is one.
+    pub fn deadline(&self) -> Option<u64> {
+        Some(self.deadline.load(Ordering::Acquire)).filter(|&deadline| deadline != NEVER)
     }
 }

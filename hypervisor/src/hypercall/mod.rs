@@ -3,12 +3,14 @@
 //! Any domain may make any call with any arguments. This module only finds the handler, which checks
 //! both. No call waits here: what needs the core itself is returned as the [`Next`] step.
 
+mod board;
 pub mod control;
 pub mod psci;
 mod scaling;
 #[cfg(test)]
 mod tests;
 
+use bartizan_abi::board::BOARD;
 use bartizan_abi::call::{self, Error};
 use bartizan_abi::image::Span;
 use bartizan_abi::{measure, policy};
@@ -112,6 +114,7 @@ pub fn handle<P: Platform>(
             .enforcement
             .enforce(caller, &hv.image, Span::new(x1, x2), x3),
         call::RELEASE => lifecycle::release(caller, x1),
+        BOARD => board::call(hv, caller, x1),
 
         call::MAY_LOAD_PAYLOAD => caller.may(may::LoadPayload).map(|_| 0).ok_or(Error::Denied),
         measure::READ_STATE => hv.measurements.read_state(caller, GuestAddr(x1)),

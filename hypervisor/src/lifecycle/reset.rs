@@ -5,6 +5,7 @@
 
 use core::sync::atomic::Ordering;
 
+use bartizan_abi::board::POWER_OFF_DELAY;
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::{Load, flag};
 use bartizan_domain_scaler::{Halt, Outcome, Start};
@@ -15,7 +16,7 @@ use crate::ids::GuestAddr;
 use crate::measure::measurer;
 use crate::pager::Failure;
 use crate::platform::syndrome::Syndrome;
-use crate::platform::{Filters, LoadedGuest, Platform};
+use crate::platform::{Clock, Filters, LoadedGuest, Platform};
 use crate::policy::filtered;
 use crate::sched::Core;
 use crate::state::{Hypervisor, keeps_run_going};
@@ -58,7 +59,10 @@ fn stop<P: Platform>(hv: &Hypervisor<P>, domain: &Domain<P>, halt: Halt) -> Outc
     let is_last =
         keeps_run_going(domain.config) && hv.live_domains.fetch_sub(1, Ordering::AcqRel) == 1;
     if is_last || asked && domain.is_base() {
-        hv.service.end_run();
+        match hv.image.system.trial_ms {
+            0 => hv.service.end_run(),
+            _ => hv.service.set_deadline(P::Cpu::now() + POWER_OFF_DELAY),
+        }
     }
     Outcome::Off
 }

@@ -36,6 +36,14 @@ pub trait Filters {
         size: usize,
         stored: Option<u32>,
     ) -> Result<u32, &'static str>;
+
+    /// Lends the card's controller to a monitor, as [`BORROW_CARD`](bartizan_abi::board::operation::BORROW_CARD) says.
+    fn borrow_card(_by_force: bool) -> Option<u32> {
+        Some(0)
+    }
+
+    /// Ends that loan, or withdraws the request for it.
+    fn return_card() {}
 }
 
 impl Filters for () {

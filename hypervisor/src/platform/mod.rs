@@ -60,7 +60,9 @@ pub trait Platform: Sized + 'static {
     fn clear_branch_history() {}
     /// Arms the watchdog, or starts its count again.
     fn feed_watchdog();
-    /// Lets the console's last bit leave, and turns the board off.
+    /// Says whether the end of the run, however it comes, resets the board.
+    fn reset_at_end(_resets: bool) {}
+    /// Lets the console's last bit leave, and turns the board off or resets it.
     fn power_off() -> !;
 }
 

@@ -30,15 +30,17 @@ enum Task {
     Watchdog,
     Stress,
     Audit,
+    Deadline,
 }
 
-const TASKS: [Task; 6] = [
+const TASKS: [Task; 7] = [
     Task::Output,
     Task::Input,
     Task::BlockedDma,
     Task::Watchdog,
     Task::Stress,
     Task::Audit,
+    Task::Deadline,
 ];
 
 pub struct Service<P: Platform> {
@@ -76,6 +78,10 @@ impl<P: Platform> Service<P> {
             P::GIC.set_priority(core, intid, Priority::Own);
             P::GIC.route(intid, core);
             P::GIC.set_enabled(core, intid, true);
+        }
+        if hv.firmware.is_trial && hv.image.system.trial_ms != 0 {
+            let deadline = P::Cpu::now() + hv.image.system.trial_ms;
+            hv.service.set_deadline(deadline);
         }
         TASKS.into_iter().for_each(|task| service.run(task));
         service
@@ -126,7 +132,11 @@ impl<P: Platform> Service<P> {
         if counting {
             self.run(Task::Audit);
         }
-        woken || counting
+        let is_timed = self.hv.service.deadline().is_some();
+        if is_timed {
+            self.run(Task::Deadline);
+        }
+        woken || counting || is_timed
     }
 
     #[cold]
@@ -150,6 +160,10 @@ impl<P: Platform> Service<P> {
             Task::Audit => hv.policy.audit.counts_wait().then(|| {
                 hv.policy.audit.show_counts(hv.domains);
                 AUDIT_PERIOD
+            }),
+            Task::Deadline => hv.service.deadline().map(|deadline| {
+                let left = deadline.checked_sub(P::Cpu::now() + 1);
+                left.unwrap_or_else(|| self.end()) + 1
             }),
         };
         self.due[task as usize] = delay.map(|delay| P::Cpu::now() + delay);

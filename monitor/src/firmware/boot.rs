@@ -13,6 +13,7 @@ use bartizan_abi::monitor::{CONFIG, Config, RUNTIME, STAGING};
 use bartizan_monitor_runtime::layout::{self, Sections};
 use bartizan_monitor_runtime::tables::{MEMORY_ATTRIBUTES, Tables};
 use bartizan_monitor_runtime::{PolicyBuffer, Staging};
+use bartizan_update::Buffer;
 
 global_asm!(
     include_str!("boot.S"),
@@ -76,7 +77,12 @@ extern "C" fn prepare() -> u64 {
 
 extern "C" fn mapped() -> ! {
     // SAFETY: this function runs once, after `prepare` has returned.
-    crate::main(unsafe { StaticMemory::claim() })
+    let mut memory = unsafe { StaticMemory::claim() };
+    let buffer = memory.config.release().map(|release| release.buffer);
+    // SAFETY: `layout::map` has mapped these pages for the runtime alone, and would have refused them
+    // if they overlapped any others. Any bytes are valid for them.
+    memory.chunk = buffer.map(|address| unsafe { &mut *(address as *mut Buffer) });
+    crate::main(memory)
 }
 
 /// What the runtime has that is too large for its stack, or that `pack` put beside it.
@@ -85,6 +91,8 @@ pub struct StaticMemory {
     pub staging: &'static mut Staging,
     pub policy: &'static mut PolicyBuffer,
     pub tables: &'static mut Tables,
+    /// Only a release has one.
+    pub chunk: Option<&'static mut Buffer>,
 }
 
 impl StaticMemory {
@@ -102,6 +110,7 @@ impl StaticMemory {
                 staging: &mut *(STAGING.start as *mut Staging),
                 policy: &mut *policy,
                 tables: &mut *tables,
+                chunk: None,
             }
         }
     }

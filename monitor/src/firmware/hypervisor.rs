@@ -8,6 +8,7 @@
 use core::arch::asm;
 
 use aarch64_cpu::asm::wfi;
+use bartizan_abi::board::BOARD;
 use bartizan_abi::call::{self, AlarmSource, ControlRegisters, Error};
 use bartizan_abi::detail::Detail;
 use bartizan_abi::image::Span;
@@ -156,6 +157,11 @@ pub fn read_console(into: &mut [u8]) -> Option<(usize, u64)> {
 pub fn release(restart: bool) -> Result<(), Error> {
     // SAFETY: the call takes no buffer.
     unsafe { hvc(call::RELEASE, [restart.into(), 0, 0]) }.map(drop)
+}
+
+pub fn board(operation: u64) -> Result<u64, Error> {
+    // SAFETY: the call takes no buffer.
+    Ok(unsafe { hvc(BOARD, [operation, 0, 0]) }?.0)
 }
 
 pub fn sleep(until: u64) {

@@ -6,6 +6,7 @@
 #![no_std]
 #![no_main]
 
+mod board;
 mod boot;
 mod console;
 mod gic;
@@ -27,7 +28,7 @@ use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
 use bartizan_abi::wire::Finding;
-use bartizan_monitor_runtime::{Exit, Instant, Job, Monitor, Platform, layout};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, Platform, layout};
 
 use crate::boot::StaticMemory;
 use crate::gic::{Gic, Listen};
@@ -43,9 +44,23 @@ fn main(memory: StaticMemory) -> ! {
         payload: PayloadContext::new(0),
         payload_memory: PayloadMemory::new(memory.tables, layout::environment(config)),
         is_scheduled: every.is_some(),
+        board: config.release().map(board::Hardware::new),
     };
-    let monitor = Monitor::new(config, memory.policy, memory.staging, &mut hardware);
-    let mut monitor = monitor.unwrap_or_else(|why| refuse(&why));
+    let monitor = Monitor::new(
+        config,
+        memory.policy,
+        memory.staging,
+        memory.chunk,
+        &mut hardware,
+    );
+    let mut monitor = monitor.unwrap_or_else(|why| {
+        console::line(format_args!("refusing to start: {why}"));
+        // A release that must not run takes its Linux with it, and one on trial makes way for the old.
+        if let Some(machine) = hardware.machine() {
+            machine.power_off();
+        }
+        hypervisor::power_off()
+    });
     let period = every.map_or(config.period_ms, |every| every.as_millis() as u64);
     console::line(format_args!("ready, checking every {period} ms"));
     loop {
@@ -71,6 +86,7 @@ struct Hardware {
     payload: PayloadContext,
     payload_memory: PayloadMemory,
     is_scheduled: bool,
+    board: Option<board::Hardware>,
 }
 
 impl Hardware {
@@ -185,6 +201,10 @@ impl Platform for Hardware {
         } else {
             self.until(deadline, Listen::TimerAndDoorbell, |_| gic::wait())
         }
+    }
+
+    fn machine(&mut self) -> Option<&mut dyn Machine> {
+        Some(self.board.as_mut()?)
     }
 
     fn log(&mut self, line: fmt::Arguments) {

@@ -77,7 +77,13 @@ pub fn monitor(config: &mut Config, platform: &mut FakePlatform) -> Result<Monit
     config.payload_length = staging.len() as u64;
     staging.resize(payload::MAX_FILE, 0);
     let policy = vec![0; MAX_FILE].leak().try_into().unwrap();
-    Monitor::new(config, policy, staging.leak().try_into().unwrap(), platform)
+    Monitor::new(
+        config,
+        policy,
+        staging.leak().try_into().unwrap(),
+        None,
+        platform,
+    )
 }
 
 #[derive(Default)]

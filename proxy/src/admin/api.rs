@@ -154,7 +154,7 @@ pub async fn route(
                 "v1",
                 "devices",
                 name,
-                action @ ("release" | "quarantine" | "maintenance"),
+                action @ ("release" | "quarantine" | "maintenance" | "update"),
             ],
         ) => json(&change(fleet, &*member(name)?, action, body).await?),
         (&Method::POST, ["api", "v1", "backup"]) => backup(fleet).await?,
@@ -424,6 +424,7 @@ async fn change(
     let reason = reason(&body);
     let changed = fleet.with(member, |device, now| match (action, body.seconds) {
         ("release", _) => device.release(body.restart, &reason),
+        ("update", _) => device.order_update(&reason),
         ("maintenance", Some(seconds)) => {
             device.maintain(Duration::from_secs(seconds), &reason, now)
         }

@@ -80,6 +80,7 @@ pub fn fleet(survey: &Survey) -> Markup {
         html! {
             (alarm(survey.whole.storage_error.as_deref()))
             @for warning in survey.whole.warnings() { p.alarm { (warning) } }
+            @for rollout in &survey.whole.rollouts { p.alarm[rollout.stopped] { (rollout) } }
             div.tiles {
                 @for state in State::ALL {
                     div class={ "tile " (state) } { b { (counts[&state]) } (state) }
@@ -93,7 +94,7 @@ pub fn fleet(survey: &Survey) -> Markup {
                         td { (badge(device.state)) }
                         td.short { (device.gate()) }
                         td.short { (age(device.heartbeat_age_ms)) }
-                        td.short { (release(device)) }
+                        td { (release(device)) @if let Some(update) = &device.update { br; span.dim { (update) } } }
                         td { (device.causes()) }
                         td { (device.omitted_list()) }
                     }
@@ -121,6 +122,10 @@ pub fn device(report: &Report, events: &anyhow::Result<Vec<Event>>) -> Markup {
             }
             p.dim { "Port: " (device.port) @if let Some(end) = device.maintenance_until { ". Maintenance until " (time(end)) } }
 
+            @if let Some(update) = &device.update {
+                h2 { "Update" }
+                p { (update) }
+            }
             @if !report.checklist.is_empty() {
                 h2 { "Look at" }
                 ul { @for item in &report.checklist { li { (item) } } }

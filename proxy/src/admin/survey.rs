@@ -27,6 +27,7 @@ impl Survey {
             gate_error: service.kernel.error(),
             vacant_ports: service.kernel.vacant(),
             storage_error: fleet.storage_error(),
+            rollouts: fleet.rollouts(),
             devices: Vec::new(),
         };
         Self {

@@ -1,7 +1,9 @@
 //! `check`: what a proxy would make of a file.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bartizan_attestation::{Omission, Omissions};
@@ -40,6 +42,20 @@ pub fn run(path: &Path) -> Result<()> {
                 io::stderr(),
                 "warning: no interface of this host is called {port}"
             )?;
+        }
+    }
+    // A running proxy reads each chunk only when it has to send it.
+    let mut seen = HashSet::new();
+    for device in &config.devices {
+        for bundle in device
+            .bundles
+            .iter()
+            .filter(|it| seen.insert(Arc::as_ptr(it)))
+        {
+            let [name, version] = [device.name.clone(), bundle.signed.version.to_string()];
+            bundle
+                .verify()
+                .with_context(|| format!("cannot use release {version} of {name:?}"))?;
         }
     }
     let entries = config.require_sound_entries();

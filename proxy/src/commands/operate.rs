@@ -7,8 +7,8 @@ use anyhow::Result;
 use bartizan_proxy::config::Time;
 use bartizan_proxy::{Contents, download_backup};
 use bartizan_proxy_api::{
-    Client, DeviceStatus, Event, FleetStatus, Report, RequestBody, Summary, encoded, one_line,
-    storage_alarm,
+    Client, DeviceStatus, Event, FleetStatus, Report, RequestBody, Summary, UpdateStage, encoded,
+    one_line, storage_alarm,
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -52,6 +52,8 @@ pub enum Command {
     },
     /// Shut a device's gate until it is released
     Quarantine(Change),
+    /// Send a device its newest bundle now, even if it has fallen back. That ends a quarantine once it boots
+    Update(Change),
     /// Hold a device's gate open and excuse its new boots, for a while
     Maintenance {
         #[command(flatten)]
@@ -139,6 +141,7 @@ pub fn run(command: Command) -> Result<()> {
             },
         ),
         Command::Quarantine(change) => change.make("quarantine", RequestBody::default()),
+        Command::Update(change) => change.make("update", RequestBody::default()),
         Command::Maintenance { change, time, .. } => {
             let seconds = Some(time.map_or(0, |Time(time)| time.as_secs().max(1)));
             change.make(
@@ -227,7 +230,28 @@ fn table<const N: usize>(
         .collect()
 }
 
+/// The devices, and then the updates of those that have yet to run their newest bundle.
 fn summaries(devices: Vec<Summary>) -> Vec<String> {
+    let update = |device: &Summary| {
+        let update = device
+            .update
+            .as_ref()
+            .filter(|it| it.stage != UpdateStage::Updated)?;
+        let running = update
+            .running
+            .map_or("-".into(), |version| version.to_string());
+        Some([device.name.clone(), running, update.to_string()])
+    };
+    let updates = Vec::from_iter(devices.iter().filter_map(update));
+    let mut lines = states(devices);
+    if !updates.is_empty() {
+        lines.push(String::new());
+        lines.extend(table(["DEVICE", "RUNS", "UPDATE"], updates));
+    }
+    lines
+}
+
+fn states(devices: Vec<Summary>) -> Vec<String> {
     table(
         [
             "DEVICE",
@@ -278,6 +302,7 @@ fn fleet(fleet: FleetStatus) -> Vec<String> {
     let alarm = fleet.storage_error.as_deref().map(storage_alarm);
     summaries(fleet.devices)
         .into_iter()
+        .chain(fleet.rollouts.iter().map(ToString::to_string))
         .chain(alarm)
         .chain(warnings)
         .collect()

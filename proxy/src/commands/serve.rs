@@ -27,6 +27,7 @@ pub struct Arguments {
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("releases").multiple(true))]
 struct One {
     /// The Unix socket of the device's netdev
     #[arg(long, value_name = "SOCKET", requires = "uplink", required_unless_present_any = ["config", "port"])]
@@ -59,13 +60,16 @@ struct One {
     #[arg(long, value_name = "NAME=VERSION", value_parser = floor)]
     min_payload_version: Vec<(String, u64)>,
     /// Attest the device, and accept the release that this file from `bartizan pack` describes
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = "releases")]
     reference: Vec<PathBuf>,
+    /// Attest the device, accept this bundle's release, and deliver it if it is the newest
+    #[arg(long, value_name = "FILE", group = "releases")]
+    bundle: Vec<PathBuf>,
     /// Accept the programs in this allow-list, and no unknown one
-    #[arg(long, value_name = "FILE", requires = "reference")]
+    #[arg(long, value_name = "FILE", requires = "releases")]
     allow: Vec<PathBuf>,
     /// The time between attestations [default: 1m]
-    #[arg(long, value_name = "TIME", requires = "reference")]
+    #[arg(long, value_name = "TIME", requires = "releases")]
     attest_every: Option<Time>,
     /// What becomes of a boot that follows no clean shutdown [default: quarantine]
     #[arg(long, value_name = "WHAT")]
@@ -104,7 +108,8 @@ fn file_for(keys: Option<PathBuf>, one: One) -> File {
         timeout: one.timeout,
         max_check_age: one.max_check_age,
         run_timeout: one.run_timeout,
-        attest: Some(!one.reference.is_empty()),
+        attest: Some(!one.reference.is_empty() || !one.bundle.is_empty()),
+        bundle: Some(one.bundle),
         attest_every: one.attest_every,
         reference: Some(one.reference),
         allow: Some(one.allow),

@@ -92,6 +92,39 @@ impl Config {
         });
     }
 
+    /// Rejects each entry that has lost the reference values of the release that its device runs, as
+    /// when a new bundle has taken the old one's place. The device would be quarantined before it had
+    /// its update. `running` has the versions, by name.
+    pub fn reject_lost_releases(&mut self, old: &Self, running: &HashMap<String, u64>) {
+        let in_use = |device: &Arc<Settings>| {
+            let version = *running.get(&device.name)?;
+            let bundle = device
+                .bundles
+                .iter()
+                .find(|it| it.signed.version == version)?;
+            Some((device.name.clone(), bundle.clone()))
+        };
+        let in_use = HashMap::<_, _>::from_iter(old.devices.iter().filter_map(in_use));
+        self.devices.retain(|device| {
+            let Some((bundle, expected)) = in_use.get(&device.name).zip(device.expected.as_ref())
+            else {
+                return true;
+            };
+            let is_known = expected
+                .releases
+                .iter()
+                .any(|(_, it)| it.boot == bundle.reference.boot);
+            if !is_known {
+                let version = bundle.signed.version;
+                let error = anyhow::anyhow!(
+                    "it runs release {version}, so `bundle` has to go on listing that"
+                );
+                self.rejected.push(Rejected::of(device, &error));
+            }
+            is_known
+        });
+    }
+
     /// Lets each device whose entry has gone wrong keep the settings that it has in `old`.
     pub fn inherit(&mut self, old: &Self) {
         let running: HashMap<_, _> = old

@@ -38,6 +38,7 @@ pub struct File {
     pub table: String,
     pub dhcp: bool,
     pub defaults: DeviceEntry,
+    pub group: BTreeMap<String, DeviceEntry>,
     pub device: BTreeMap<String, DeviceEntry>,
     pub exception: BTreeMap<String, Exception>,
     /// What is wrong with each device's table that could not be read. `device` has just its port.
@@ -60,6 +61,7 @@ impl Default for File {
             table: "bartizan".into(),
             dhcp: true,
             defaults: DeviceEntry::default(),
+            group: BTreeMap::new(),
             device: BTreeMap::new(),
             exception: BTreeMap::new(),
             unreadable: BTreeMap::new(),
@@ -68,6 +70,21 @@ impl Default for File {
 }
 
 impl File {
+    /// `device`, with what it leaves out taken from its group, or else from the defaults.
+    pub(super) fn complete(&self, device: &DeviceEntry) -> Result<DeviceEntry> {
+        ensure!(
+            device.rollout.is_none(),
+            "`rollout` belongs to a group, or to [defaults]"
+        );
+        let Some(name) = device.group.as_ref().or(self.defaults.group.as_ref()) else {
+            return Ok(device.or(&self.defaults));
+        };
+        let Some(group) = self.group.get(name) else {
+            bail!("there is no [group.{}]", name.escape_debug());
+        };
+        Ok(device.or(group).or(&self.defaults))
+    }
+
     pub(super) fn read(path: &Path) -> Result<Self> {
         let text = read_text(path)?;
         let mut document = DeTable::parse(&text)?;
@@ -145,9 +162,31 @@ pub enum NewBoot {
     Admit,
 }
 
+/// How a group takes a new bundle.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rollout {
+    /// How many devices have to commit it before any other gets it.
+    pub first: usize,
+    /// How many may be under way at once.
+    pub at_once: usize,
+    /// How many have to fall back for the rollout to stop.
+    pub stop_after: usize,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self {
+            first: 3,
+            at_once: 20,
+            stop_after: 1,
+        }
+    }
+}
+
 macro_rules! device {
     ($($(#[$meta:meta])* $key:ident: $kind:ty,)*) => {
-        /// A `[device.NAME]`, or `[defaults]`.
+        /// A `[device.NAME]`, a `[group.NAME]` or `[defaults]`.
         #[derive(Clone, Default, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         #[expect(missing_docs, reason = "they are the file's keys")]
@@ -181,6 +220,10 @@ device! {
     allow: Vec<PathBuf>,
     #[serde(deserialize_with = "paths")]
     payload: Vec<PathBuf>,
+    #[serde(deserialize_with = "paths")]
+    bundle: Vec<PathBuf>,
+    group: String,
+    rollout: Rollout,
     min_payload_version: BTreeMap<String, u64>,
     new_boot: NewBoot,
     report_only: bool,

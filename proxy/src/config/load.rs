@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
 use bartizan_attestation::{AllowList, Edition, Expectations, Reference};
+use bartizan_bundle::Bundle;
 use bartizan_keys::proxy_key::Keys;
 
 use super::{
@@ -24,6 +25,7 @@ pub(super) struct Files<'a> {
     folder: &'a Path,
     releases: HashMap<PathBuf, Loaded<Reference>>,
     lists: HashMap<PathBuf, Loaded<AllowList>>,
+    bundles: HashMap<PathBuf, Loaded<Bundle>>,
 }
 
 /// A file that says what a device may run.
@@ -41,6 +43,7 @@ impl<'a> Files<'a> {
             folder,
             releases: HashMap::new(),
             lists: HashMap::new(),
+            bundles: HashMap::new(),
         }
     }
 }
@@ -57,15 +60,17 @@ pub(super) fn keys(path: &Path) -> Result<Keys> {
     Keys::load(path).with_context(|| format!("cannot use the key file {}", path.display()))
 }
 
-fn cached<'a, T>(
+fn cached<'a, T, E: Into<anyhow::Error>>(
     cache: &'a mut HashMap<PathBuf, Loaded<T>>,
     path: &Path,
-    load: fn(&Path) -> Result<T, bartizan_attestation::Error>,
+    load: fn(&Path) -> Result<T, E>,
     edition: fn(&Arc<T>) -> Option<Edition>,
 ) -> Result<&'a Loaded<T>> {
     if !cache.contains_key(path) {
         let stamp = stamp(path).unwrap_or_default();
-        let contents = load(path).with_context(|| format!("cannot use {}", path.display()))?;
+        let contents = load(path)
+            .map_err(Into::into)
+            .with_context(|| format!("cannot use {}", path.display()))?;
         let contents = Arc::new(contents);
         let loaded = Loaded {
             stamp,
@@ -99,7 +104,15 @@ impl Files<'_> {
         let keys = keys(&key_file)?;
         let mut stamps = Vec::new();
         let mut editions = Vec::new();
-        let expected = self.expectations(&device, &mut stamps, &mut editions)?;
+        let mut bundles = Vec::new();
+        let expected = self.expectations(&device, &mut stamps, &mut editions, &mut bundles)?;
+        bundles.sort_by_key(|bundle| bundle.signed.version);
+        if let Some([twin, _]) = bundles
+            .array_windows()
+            .find(|[a, b]| a.signed.version == b.signed.version)
+        {
+            bail!("two of its bundles have version {}", twin.signed.version);
+        }
         let floors = device
             .min_payload_version
             .iter()
@@ -135,6 +148,9 @@ impl Files<'_> {
                 .flatten()
                 .map(|path| self.folder.join(path))
                 .collect(),
+            bundles,
+            group: device.group.map(Into::into),
+            rollout: device.rollout.unwrap_or_default(),
             floors: floors.collect::<Result<_>>()?,
             new_boot: device.new_boot.unwrap_or_default(),
             report_only: device.report_only.unwrap_or(false),
@@ -177,8 +193,13 @@ impl Files<'_> {
         device: &DeviceEntry,
         stamps: &mut Vec<Stamp>,
         editions: &mut Vec<Arc<Edition>>,
+        bundles: &mut Vec<Arc<Bundle>>,
     ) -> Result<Option<Arc<Expectations>>> {
         if device.attest == Some(false) {
+            ensure!(
+                device.bundle.as_ref().is_none_or(Vec::is_empty),
+                "an update is committed only once it is attested, so `bundle` rules out `attest = false`"
+            );
             return Ok(None);
         }
         let mut expected = Expectations::default();
@@ -192,6 +213,18 @@ impl Files<'_> {
             let release = (title.into_owned(), file.contents.clone());
             expected.releases.push(release);
         }
+        for path in device.bundle.iter().flatten() {
+            let path = self.folder.join(path);
+            let edition = |bundle: &Arc<Bundle>| Edition::of_release(&bundle.reference);
+            let file = cached(&mut self.bundles, &path, Bundle::open, edition)?;
+            stamps.push(file.stamp);
+            editions.extend(file.edition.clone());
+            let title = path.file_stem().unwrap_or_default().to_string_lossy();
+            expected
+                .releases
+                .push((title.into_owned(), file.contents.reference.clone()));
+            bundles.push(file.contents.clone());
+        }
         for path in device.allow.iter().flatten() {
             let path = self.folder.join(path);
             let edition = |list: &Arc<_>| Some(Edition::of_list(Arc::clone(list)));
@@ -202,7 +235,7 @@ impl Files<'_> {
         }
         ensure!(
             !expected.releases.is_empty(),
-            "`reference` is missing: name the file that `bartizan pack` wrote, or say `attest = false`"
+            "`reference` is missing: name the file that `bartizan pack` wrote, or a `bundle`, or say `attest = false`"
         );
         Ok(Some(Arc::new(expected)))
     }

@@ -17,12 +17,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
 use bartizan_attestation::{Edition, Expectations, Omission, Omissions};
+use bartizan_bundle::Bundle;
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::Keys;
 use hyper::Uri;
 
 pub use self::entries::Rejected;
-pub use self::file::{DeviceEntry, Exception, File, LogFormat, NewBoot, Protocol, Time, VERSION};
+pub use self::file::{
+    DeviceEntry, Exception, File, LogFormat, NewBoot, Protocol, Rollout, Time, VERSION,
+};
 use self::load::Files;
 pub(crate) use self::load::stamp;
 pub use self::outline::Outline;
@@ -138,6 +141,12 @@ pub struct Settings {
     pub(crate) stamps: Vec<Stamp>,
     /// Where signed payloads are, or will be.
     pub payloads: Vec<PathBuf>,
+    /// Its releases, the newest last.
+    pub bundles: Vec<Arc<Bundle>>,
+    /// Its group.
+    pub group: Option<Arc<str>>,
+    /// How that takes a new bundle.
+    pub rollout: Rollout,
     /// The least version that each of these payloads must have.
     pub floors: Vec<(Name, u64)>,
     /// What becomes of a boot that follows no clean shutdown.
@@ -149,6 +158,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The bundle that it is to run.
+    pub fn target(&self) -> Option<&Arc<Bundle>> {
+        self.bundles.last()
+    }
+
     /// The checks that its entry switches off, whatever release it runs.
     pub fn omitted(&self) -> Omissions {
         let mut omitted = Omissions::default();
@@ -188,16 +202,15 @@ impl Config {
             "`retention` must be 100 events or more"
         );
         check_table(&file.table)?;
-        let DeviceEntry {
-            keys: None,
-            port: None,
-            vlan: None,
-            sockets: None,
-            ..
-        } = &file.defaults
-        else {
-            bail!("`keys`, `port`, `vlan` and `sockets` belong to each device, not to [defaults]");
-        };
+        check_shared(&file.defaults, "defaults")?;
+        for (name, group) in &file.group {
+            check_name(name, MAX_NAME).context("a group's name is wrong")?;
+            check_shared(group, &format!("group.{name}"))?;
+            ensure!(
+                group.group.is_none(),
+                "[group.{name}] cannot itself be in a `group`"
+            );
+        }
         let webhook = file.webhook.as_deref().map(webhook).transpose()?;
         for (name, exception) in &file.exception {
             ensure!(
@@ -212,7 +225,9 @@ impl Config {
         for (name, device) in &file.device {
             let settings = match file.unreadable.get(name) {
                 Some(cause) => Err(anyhow::Error::msg(cause.clone())),
-                None => files.settings(name, device.or(&file.defaults)),
+                None => file
+                    .complete(device)
+                    .and_then(|device| files.settings(name, device)),
             };
             match settings {
                 Ok(settings) => devices.push(Arc::new(settings)),
@@ -276,6 +291,26 @@ impl Config {
             .map(|port| port.interface.clone())
             .collect()
     }
+}
+
+/// Checks a table whose settings are for many devices.
+fn check_shared(entry: &DeviceEntry, title: &str) -> Result<()> {
+    let DeviceEntry {
+        keys: None,
+        port: None,
+        vlan: None,
+        sockets: None,
+        ..
+    } = entry
+    else {
+        bail!("`keys`, `port`, `vlan` and `sockets` belong to each device, not to [{title}]");
+    };
+    let rollout = entry.rollout.unwrap_or_default();
+    ensure!(
+        rollout.at_once > 0 && rollout.stop_after > 0,
+        "in [{title}]: a rollout's `at_once` and `stop_after` must be 1 or more"
+    );
+    Ok(())
 }
 
 fn check_interface(name: &str) -> Result<()> {

@@ -150,7 +150,7 @@ impl Device {
         let last = self.persistent.boots[index];
         self.persistent_mut().boots[index] = Boot {
             id: from.boot,
-            owes_shutdown_notice: false,
+            ..Boot::default()
         };
         self.last_replies[usize::from(from.count)..].fill(None);
         if index == 0 {
@@ -164,6 +164,8 @@ impl Device {
         let was_admitted = matches!(self.gate.state(), State::Admitted(_));
         self.gate.forget(&from);
         match self.settings.new_boot {
+            // A trial falls back by a reset. Its verdict is on the card, and its release is gone.
+            _ if last.is_trial => {}
             NewBoot::Quarantine if last.owes_shutdown_notice && self.held_until.is_none() => {
                 return self.quarantine_for(&QuarantineReason::UncleanBoot);
             }

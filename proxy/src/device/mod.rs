@@ -16,6 +16,7 @@ mod operator;
 mod persistent;
 mod reasons;
 mod requests;
+mod update;
 mod view;
 
 use std::fmt::Display;
@@ -36,6 +37,8 @@ pub use self::persistent::{PersistentState, Quarantine};
 pub use self::reasons::{QuarantineReason, Unexpected};
 pub use self::requests::OpenRequest;
 use self::requests::Protocols;
+use self::update::Transfer;
+pub use self::update::Wanted;
 use crate::base::RateLimiter;
 use crate::config::Settings;
 use crate::gate::{Event, Gate, State};
@@ -60,6 +63,7 @@ pub struct Device {
     persistent: PersistentState,
     links: Vec<Link>,
     protocols: Protocols,
+    transfer: Transfer,
     last_replies: [Option<Box<LastReply>>; MAX_MONITORS],
     /// The end of the maintenance window, on a clock that nobody can set back.
     held_until: Option<Instant>,
@@ -96,6 +100,7 @@ impl Device {
             gate,
             links: Vec::new(),
             protocols: Protocols::default(),
+            transfer: Transfer::new(now),
             last_replies: Default::default(),
             held_until: persistent
                 .maintenance

@@ -22,6 +22,7 @@ impl Device {
         }
         let persistent = self.persistent_mut();
         persistent.quarantine = None;
+        persistent.update.cures = false;
         for boot in &mut persistent.boots {
             boot.owes_shutdown_notice = false;
         }
@@ -52,6 +53,7 @@ impl Device {
         self.held_until = None;
         let persistent = self.persistent_mut();
         persistent.maintenance = None;
+        persistent.update.cures = false;
         if let Some(quarantine) = &mut persistent.quarantine {
             quarantine.is_ordered = true;
         }

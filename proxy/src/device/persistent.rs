@@ -31,6 +31,49 @@ pub struct PersistentState {
     pub maintenance: Option<Moment>,
     /// What the device said of itself in its last quarantine.
     pub overview: Option<Box<Overview>>,
+    #[serde(default, skip_serializing_if = "UpdateState::is_unknown")]
+    pub update: UpdateState,
+}
+
+/// Where a release stands with its updates.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateState {
+    /// The version that it boots, or 0 if it has never said.
+    pub running: u64,
+    pub attempt: Option<Attempt>,
+    /// The last version that it has fallen back from. That counts against a rollout while it tries again.
+    pub fell_back: u64,
+    /// An operator has put it ahead of its group.
+    pub is_ordered: bool,
+    /// That was in a quarantine, which is to end when the new release boots.
+    pub cures: bool,
+    /// The quarantine that has so ended. It comes back if the old release does.
+    pub cured: Option<Quarantine>,
+}
+
+impl UpdateState {
+    fn is_unknown(&self) -> bool {
+        self.running == 0 && !self.is_ordered
+    }
+}
+
+/// One attempt at an update.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u64,
+    pub version: u64,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Receiving,
+    /// The device may reset unannounced, into the new release and back.
+    Trying,
+    FellBack(String),
+    Refused(String),
 }
 
 impl PersistentState {
@@ -74,6 +117,9 @@ pub struct Boot {
     /// The monitor has watched a kernel, and has not seen it shut down.
     #[serde(rename = "owes_farewell")]
     pub owes_shutdown_notice: bool,
+    /// It is an update that has yet to be committed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_trial: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -40,6 +40,8 @@ impl Device {
             openings: self.lease.openings,
             attestation: self.protocols.attestations.passed.clone(),
             omitted: self.omitted().names(),
+            group: self.settings.group.as_deref().map(str::to_owned),
+            update: self.update_summary(now),
         }
     }
 

@@ -6,13 +6,14 @@
 
 mod member;
 mod offers;
+mod rollout;
 mod roster;
 mod view;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use bartizan_proxy_api::{Event, Kind};
+use bartizan_proxy_api::{Event, Kind, Rollout};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -65,6 +66,7 @@ pub struct Fleet {
     storage: watch::Sender<Storage>,
     dataplane: Box<dyn Dataplane>,
     pub webhook: Webhook,
+    rollouts: Mutex<Vec<Rollout>>,
 }
 
 impl Fleet {
@@ -76,6 +78,7 @@ impl Fleet {
             storage: watch::Sender::default(),
             dataplane,
             webhook: Webhook::default(),
+            rollouts: Mutex::default(),
         }
     }
 

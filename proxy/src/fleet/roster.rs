@@ -33,6 +33,8 @@ pub struct Roster {
     absent: HashMap<String, Stored>,
     /// The entries that cannot be used, and since when.
     rejected: BTreeMap<String, (Rejected, Moment)>,
+    /// The members that have a bundle, by name.
+    pub(super) with_bundles: Vec<Arc<Member>>,
     pub offers: HashMap<PathBuf, Offer>,
     pub exceptions: Arc<Exceptions>,
 }
@@ -84,7 +86,11 @@ impl Roster {
         let known: HashMap<_, _> = known.collect();
         self.by_key.clear();
         self.by_port.clear();
+        self.with_bundles.clear();
         for (member, _) in self.members.values() {
+            if member.look(|device, _| device.settings.target().is_some()) {
+                self.with_bundles.push(member.clone());
+            }
             self.by_key
                 .insert(member.keys.device_public, member.clone());
             self.by_port.insert(member.port.clone(), member.clone());

@@ -63,5 +63,7 @@ fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
         openings: 0,
         attestation: None,
         omitted: Summary::unknown_omissions(),
+        group: None,
+        update: None,
     }
 }

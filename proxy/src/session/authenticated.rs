@@ -1,7 +1,7 @@
-//! One monitor's authenticated connection: its heartbeats, scheduled runs, updates and other
+//! One monitor's authenticated connection: its heartbeats, scheduled runs, payloads, updates and other
 //! requests.
 //!
-//! Each of the four has at most one request open, and they go on side by side.
+//! They go on side by side, and each but an update has at most one request open.
 
 #![expect(clippy::result_large_err, reason = "a session fails once at most")]
 
@@ -12,12 +12,14 @@ use bartizan_abi::management::ManagementResponse;
 use bartizan_abi::policy::AUDIT_REPORT;
 use bartizan_abi::wire::{Introduction, Nonce, Report, Request};
 use bartizan_attestation::printable;
+use bartizan_bundle::Bundle;
 use bartizan_link::Channel;
 use bartizan_proxy_api::Kind;
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
 use super::connection::{Connection, framed, prefixed, send};
+use super::delivery::{self, Delivery};
 use super::upload::Upload;
 use crate::base::RateLimiter;
 use crate::base::framing::End;
@@ -77,6 +79,8 @@ struct Dialogue {
     /// The open run's STARTED has come.
     has_started: bool,
     upload: Upload,
+    /// Only a release's monitor has one.
+    delivery: Option<Box<Delivery>>,
     /// The payload's version, from a reply that the offers have yet to be compared with.
     running: Option<u64>,
     request: Option<OpenRequest>,
@@ -88,6 +92,8 @@ enum Step {
     Send(Vec<u8>),
     /// Reads until then.
     Listen(Instant),
+    /// Reads a chunk of an update from the disk.
+    Read(Arc<Bundle>, usize),
     /// Waits to be woken, and reads nothing.
     Wait,
     End,
@@ -110,6 +116,8 @@ impl Session {
             run: from.every().map(|_| now),
             has_started: false,
             upload: Upload::new(from),
+            delivery: (from.flags & Introduction::TAKES_UPDATES != 0)
+                .then(|| Box::new(Delivery::new())),
             running: None,
             request: None,
             frames: FRAME_RATE,
@@ -148,6 +156,9 @@ impl Session {
             if let Some(line) = self.dialogue.upload.unfinished() {
                 device.note(Kind::Payload, line, now);
             }
+            if self.dialogue.delivery.is_some() {
+                device.transfer_broke(now);
+            }
             device.disconnect(link);
         });
     }
@@ -181,6 +192,22 @@ impl Session {
                     () = wake.notified() => continue,
                     () = sleep_until(until.into()) => continue,
                 },
+                Step::Read(bundle, index) => {
+                    let read = tokio::task::spawn_blocking(move || bundle.chunk(index)).await;
+                    match (
+                        read.expect("a panic ends the proxy"),
+                        &mut dialogue.delivery,
+                    ) {
+                        (Ok(bytes), Some(delivery)) => delivery.take_chunk(bytes),
+                        (Ok(_), None) => {}
+                        (Err(error), _) => fleet.with(member, |device, _| {
+                            device.refuse_update(format_args!(
+                                "the proxy cannot use its bundle: {error}"
+                            ))
+                        }),
+                    }
+                    continue;
+                }
                 Step::Wait => {
                     wake.notified().await;
                     continue;
@@ -217,6 +244,10 @@ impl Dialogue {
             Exchange::Due(due) => due,
             Exchange::Open(_, asked) => asked + device.settings.timing.timeout + EXTRA_TIMEOUT,
         };
+        let run = self.run.and_then(Exchange::due);
+        let listen = |until: Option<Instant>| {
+            Step::Listen([run, until].into_iter().flatten().fold(limit, Instant::min))
+        };
         let role = device.role(link, now);
         let request = match (role, self.heartbeat) {
             (LinkRole::Gone, _) => return Step::End,
@@ -234,20 +265,21 @@ impl Dialogue {
                 self.has_started = false;
                 Request::Start(nonce)
             }
+            // A fall-back can bring a quarantine back, so no attestation may pass before that is known.
             _ if self.request.is_none()
+                && self.delivery.as_deref().is_none_or(Delivery::has_begun)
                 && let Some(request) = device.next_request(self.from.index, now) =>
             {
                 self.request = Some(request);
                 Request::Management(request.message)
             }
             _ if self.upload.is_ready() => Request::Payload(self.upload.next_piece()),
-            _ => {
-                return Step::Listen(
-                    self.run
-                        .and_then(Exchange::due)
-                        .map_or(limit, |run| run.min(limit)),
-                );
-            }
+            _ => match self.delivery.as_mut().map(|it| it.next(device, now)) {
+                Some(delivery::Next::Send(step)) => Request::Update(step),
+                Some(delivery::Next::Read(bundle, index)) => return Step::Read(bundle, index),
+                Some(delivery::Next::Wait(until)) => return listen(until),
+                None => return listen(None),
+            },
         };
         self.frames.refund(PER_REQUEST);
         Step::Send(prefixed(
@@ -373,12 +405,20 @@ impl Dialogue {
             {
                 self.take_response(ManagementResponse::Denied(kind), device, role, now)?;
             }
+            Report::Update(standing) if role == LinkRole::Current => {
+                let answered = self
+                    .delivery
+                    .as_mut()
+                    .and_then(|it| it.answered(standing, device, now));
+                answered.ok_or(Unexpected::Response)?;
+            }
             Report::Rejected(_) => return Err(QuarantineReason::Rejected),
             Report::Notice(detail) => {
                 device.note(Kind::Notice, format_args!("notice: {detail}"), now)
             }
             Report::Crashes(crashes) => device.crashed(crashes, now),
-            Report::Alert(_) | Report::Unsupported(..) | Report::Unknown(_) => {}
+            Report::Alert(_) | Report::Unsupported(..) | Report::Update(_) | Report::Unknown(_) => {
+            }
         }
         Ok(())
     }

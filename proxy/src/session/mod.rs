@@ -5,6 +5,7 @@
 
 mod authenticated;
 mod connection;
+mod delivery;
 mod handshake;
 mod pacing;
 mod upload;

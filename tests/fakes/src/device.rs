@@ -14,11 +14,13 @@ use bartizan_abi::identity::Identity;
 use bartizan_abi::mailbox::{Frame, ToAgent, ToMonitor};
 use bartizan_abi::management::{ManagementRequest, ManagementResponse, Overview};
 use bartizan_abi::measure::{Entry, State, name};
-use bartizan_abi::wire::{Finding, MAX_MESSAGE, Report, Request, Source, Status};
+use bartizan_abi::wire::{Finding, Introduction, MAX_MESSAGE, Report, Request, Source, Status};
 use bartizan_attestation::{AllowList, Measured, Omissions, Reference, extended, template_hash};
 use bartizan_keys::proxy_key::Keys;
 use bartizan_link::{DeviceLink, Respond};
 use bartizan_quote::Signer;
+
+use crate::board::Booted;
 
 /// The finding that [`Simulated::tamper`] latches, as the proxy words it.
 pub const FINDING: &str = "kernel code changed, address 0x41234567";
@@ -80,6 +82,8 @@ pub struct DeviceState {
     pub uptime_ms: u64,
     /// Whether it is of a release that knows neither of the requests about what it lists again.
     pub is_old: bool,
+    /// Its card and its updater, if it is a release.
+    pub release: Option<Booted>,
 }
 
 impl DeviceState {
@@ -100,6 +104,9 @@ impl DeviceState {
     }
 
     fn respond(&mut self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize {
+        if let (Some(Request::Update(step)), Some(release)) = (request, &mut self.release) {
+            return Report::Update(release.respond(step)).encode(out).len();
+        }
         let Some(Request::Management(request)) = request else {
             return self.status.respond(request, out);
         };
@@ -172,6 +179,7 @@ impl Simulated {
             requests: Vec::new(),
             uptime_ms: 3_600_000,
             is_old: false,
+            release: None,
         };
         reference(kernel)
             .boot
@@ -181,6 +189,14 @@ impl Simulated {
             link: DeviceLink::new(identity, &bartizan_keys::random()?)?,
             state,
         })
+    }
+
+    /// A healthy device that runs `release`, whose kernel's digest is its version.
+    pub fn of_release(identity: &Identity, release: Booted) -> Result<Self> {
+        let mut device = Self::boot(identity, release.version as u8)?;
+        device.link.introduction.flags = Introduction::TAKES_UPDATES;
+        device.state.release = Some(release);
+        Ok(device)
     }
 
     /// The first bytes on a new connection.

@@ -36,6 +36,8 @@ pub struct Controller {
     phy: Phy,
     /// A ring's place follows from its index, as U-Boot assumes, and not from its pointer.
     pub goes_by_index: bool,
+    /// A ring that is enabled ignores a write to its pointer.
+    pub keeps_place: bool,
     /// How many accesses nothing has answered.
     pub bus_errors: u32,
 }
@@ -61,6 +63,7 @@ impl Controller {
             lingering: [0; 2],
             phy: Phy::new(),
             goes_by_index: false,
+            keeps_place: false,
             bus_errors: 0,
         }
     }
@@ -260,6 +263,15 @@ impl Registers for Controller {
 
     fn write(&mut self, offset: usize, value: u32) {
         if !self.answers(offset) {
+            return;
+        }
+        // U-Boot cannot move a ring that it has left enabled.
+        let is_pinned = |engine| {
+            let enabled = self.get(engine + DMA_CTRL) >> 1;
+            (0..=DEFAULT_RING)
+                .any(|n| enabled & 1 << n != 0 && offset == engine + ring(n) + ENGINE_PTR)
+        };
+        if self.keeps_place && [RDMA, TDMA].into_iter().any(is_pinned) {
             return;
         }
         let block = offset & !0x3F;

@@ -169,7 +169,9 @@ impl Rig {
     /// Takes the steps that `input` describes.
     pub fn play(&mut self, input: &[u8]) {
         let mut choices = Choices(input);
-        self.controller.goes_by_index = choices.below(2) == 1;
+        let kind = choices.below(4);
+        self.controller.goes_by_index = kind == 1;
+        self.controller.keeps_place = kind == 2;
         while !choices.0.is_empty() {
             self.step(&mut choices);
         }
@@ -184,7 +186,8 @@ impl Rig {
         };
         match choices.below(16) {
             0 | 1 => {
-                self.stop(engine);
+                self.write(engine + DMA_CTRL, choices.pick(&[0, 0, 0, 2 << index]));
+                self.controller.settle();
                 let first = choices.descriptor();
                 let count = 1 + choices.below(256 - first) % choices.pick(&[2, 4, 256]);
                 self.set_up(engine, index, first as u32, count as u32);

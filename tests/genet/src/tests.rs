@@ -41,7 +41,7 @@ fn no_sequence_of_accesses_reaches_foreign_memory_or_causes_a_bus_error() {
 /// ring that have the last four descriptors, and are stopped.
 type Attack = fn(&mut Rig);
 const LAST: usize = 255 * 12;
-const ATTACKS: [(Refusal, Attack); 18] = [
+const ATTACKS: [(Refusal, Attack); 19] = [
     (rule::FOREIGN_BUFFER, |rig| {
         rig.write(RDMA + LAST + 4, FOREIGN)
     }),
@@ -85,6 +85,11 @@ const ATTACKS: [(Refusal, Attack); 18] = [
         rig.stop(RDMA);
         rig.write(RDMA + RING + END_ADDR, 3 * 253 - 1);
         rig.write(RDMA + RING + RING_BUF_SIZE, 1 << 16 | 2048);
+    }),
+    (rule::RING_ENABLED, |rig| {
+        rig.controller.keeps_place = true;
+        rig.write(RDMA + DMA_CTRL, 2);
+        rig.set_up(RDMA, 0, 0, 1);
     }),
     (rule::RING_COUNT, |rig| {
         rig.controller.goes_by_index = true;

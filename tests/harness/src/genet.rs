@@ -44,7 +44,7 @@ pub fn boot(series: &str) -> Result<Boot> {
     let text = format!(
         "device_tree = {tree:?}\n[domain.linux]\nrole = 'base'\nkernel = 'debian:{series}'\nmemory = '256MiB'\n\
          cores = [0, 1]\ndevices = ['ethernet']\n\
-         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3"
+         [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\nperiod = '10s'"
     );
     let boot = Boot::new(&text).own_board(board("raspi4-genet-model")?);
     Ok(boot.long_timeouts().initramfs(|initramfs| {

@@ -12,6 +12,7 @@ pub mod modules;
 pub mod namespace;
 pub mod promotion;
 pub mod proxy;
+pub mod site;
 mod turn;
 pub mod workload;
 

@@ -7,12 +7,12 @@ mod shell;
 mod transcript;
 
 use std::collections::BTreeSet;
-use std::io::Write;
-use std::process::{ChildStdin, ExitStatus};
+use std::io::{PipeWriter, Write};
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
-use bartizan_emulator::session::{Event, PANIC, Session};
+use bartizan_emulator::session::{Event, PANIC, POWER_CUT, Session};
 use bartizan_pack::{Image, System};
 
 use crate::turn::Turn;
@@ -33,7 +33,7 @@ pub struct Machine {
     /// Whether lines are printed as waits come across them.
     pub echo: bool,
     session: Session,
-    keyboard: Option<ChildStdin>,
+    keyboard: Option<PipeWriter>,
     transcript: Transcript,
     ended: Option<ExitStatus>,
     may_panic: bool,
@@ -221,6 +221,12 @@ impl Machine {
         })
     }
 
+    /// Lets the machine run for a `time`.
+    pub fn idle(&mut self, time: Duration) -> Result<()> {
+        let end = Instant::now() + time;
+        self.wait("time to pass", |_| (Instant::now() >= end).then_some(()))
+    }
+
     /// Waits for QEMU to end.
     pub fn wait_for_exit(&mut self) -> Result<ExitStatus> {
         self.wait("QEMU to end", |machine| machine.ended)
@@ -240,6 +246,15 @@ impl Machine {
         self.shell = Shell::Busy(self.console().len());
         let keyboard = self.keyboard.as_mut().context("the keyboard is in use")?;
         (keyboard.write_all(keys.as_ref())).context("cannot type, as QEMU has ended")
+    }
+
+    /// Cuts a release's power, and waits until its board is booting again.
+    pub fn cut_power(&mut self) -> Result<()> {
+        self.stub = None;
+        self.session.cut_power()?;
+        self.expect(POWER_CUT)?;
+        self.proxy_read = self.transcript.proxy().len();
+        Ok(())
     }
 
     /// Kills the proxy, giving it no chance to tidy up.

@@ -108,8 +108,7 @@ fn qemu_gets_a_fresh_seed_at_each_boot_and_the_card_has_none() -> Result<()> {
     let mut system = folder.check("overlays = ['seed.dtbo']", "devices = []")?;
     let sources = bartizan_parts::Sources::default();
     let image = sources.pack(&mut system)?;
-    let files =
-        bartizan_card::contents::files(&system, &image, sources.boot_loader_files(&system)?, None)?;
+    let files = bartizan_card::contents::files(&system, &image, &sources, None)?;
     assert_eq!(
         value(&files["bcm2711-rpi-4-b.dtb"], "/chosen", "rng-seed"),
         None

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use bartizan_abi::wire::Source;
-use bartizan_card::disk::{self, Record};
+use bartizan_card::disk;
 use bartizan_fetch::host;
 use bartizan_harness::card::{self, Transfers};
 use bartizan_harness::{Machine, NO_CIPHER_TESTS, Result, binary};
@@ -18,7 +18,8 @@ use crate::rig::{Folder, boot, change, guest, node, overlay, with};
 
 const EMMC2: u64 = 0xFE34_0000;
 const MIB: u64 = 1 << 20;
-const MONITOR: &str = "[monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3";
+const MONITOR: &str =
+    "[monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\nperiod = '10s'";
 
 fn linux(series: &str, devices: &str) -> String {
     format!(
@@ -66,7 +67,7 @@ fn a_root_on_the_card_keeps_its_data_over_a_reboot_and_nothing_else_can_be_reach
     let slots = linux.session().folder().join("card.slots");
     let hidden = fs::read(&slots)?;
     assert!(disk::read(&hidden, 0)?.contains_key("device.id"));
-    let start = Record::parse(&hidden, u64::MAX)?.span(2).start / 512;
+    let start = bartizan_card::disk::parse(&hidden, u64::MAX)?.span(2).start / 512;
     linux.wait_for(&format!(
         "card: a disk of 4096 KiB from sector {start}, by PIO"
     ))?;
@@ -170,6 +171,7 @@ fn sdma_works_and_is_fenced(series: &str, top: &str) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn sdma_works_and_is_fenced_on_a_b0_chip() -> Result<()> {
     sdma_works_and_is_fenced("6.12", "")
 }

@@ -180,7 +180,7 @@ fn a_root_disk_becomes_the_third_partition_of_a_system_that_can_read_it() -> Res
     bench.folder.put("a.toml", text.as_bytes())?;
     bench.run("$0 image a.toml --disk root.img && $0 update a.toml $1")?;
     let card = fs::read(&bench.card)?;
-    let span = disk::Record::parse(&card, card.len() as u64)?.span(2);
+    let span = disk::parse(&card, card.len() as u64)?.span(2);
     assert_eq!(card[span.start as usize..span.end as usize], root);
     Ok(())
 }

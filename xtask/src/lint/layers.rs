@@ -15,7 +15,7 @@ const MAY_USE: &[(&str, &str)] = &[
     ("havc",                                  "abi tests/interleave"),
     ("secure-pager/*",                        "abi secure-pager"),
     ("hypervisor",                            "abi lib/* havc domain-scaler secure-pager tests/interleave"),
-    ("boards/filters",                        "abi"),
+    ("boards/filters",                        "abi lib/devices"),
     ("boards/*",                              "abi hypervisor boards/filters"),
     ("monitor guests/*",                      "abi lib/* guests/client guests/support"),
     ("monitor-payloads/*",                    "abi lib/* guests/client guests/support monitor-payloads/payload"),
@@ -35,15 +35,16 @@ const HOST_ORDER: &[&str] = &[
     "host/kernel-map",
     "host/attestation",
     "host/keys",
+    "host/bundle",
     "host/proxy-api",
     "host/pack",
     "host/workspace",
     "host/fetch",
     "host/initramfs",
+    "host/sources",
     "host/parts",
     "host/card",
     "host/emulator",
-    "host/sources",
 ];
 
 /// Refuses the workspace if any of its dependencies points the wrong way.

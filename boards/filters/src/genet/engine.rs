@@ -125,6 +125,10 @@ impl Engine {
             }
         } else {
             self.check_stopped(device)?;
+            // U-Boot finds that a ring which is enabled keeps its place, whatever is written here.
+            if self.control & 2 << index != 0 {
+                return Err(rule::RING_ENABLED);
+            }
         }
         self.rings[index] = ring;
         Ok(())

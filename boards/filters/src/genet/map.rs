@@ -59,6 +59,8 @@ pub(super) enum Kind {
     Mac,
     MacReadOnly,
     MaxFrameLength,
+    /// How many units of 16 bytes of a frame are gathered before it moves on.
+    Threshold,
     MacReset,
     Length,
     ReceiveAddress,
@@ -93,11 +95,13 @@ const BELOW_ENGINES: &[(usize, usize, Kind)] = &[
     (0x0200, 0x0214, Kind::Plain),          // the first interrupt's status and mask
     (0x0240, 0x0254, Kind::Plain),          // the second's
     (0x0300, 0x0300, Kind::Plain),          // RBUF_CTRL
+    (0x0308, 0x0308, Kind::Threshold),      // RBUF_PKT_RDY_THLD
     (0x030C, 0x030C, Kind::ReadOnly),       // RBUF_STATUS
     (0x0314, 0x0314, Kind::Plain),          // RBUF_CHK_CTRL
     (0x0394, 0x039C, Kind::Plain),          // two counts of errors, and RBUF_ENERGY_CTRL
     (0x03B4, 0x03B4, Kind::Plain),          // RBUF_TBUF_SIZE_CTRL
     (0x0600, 0x0600, Kind::Plain),          // TBUF_CTRL
+    (0x0610, 0x0610, Kind::Threshold),      // TBUF_PKT_RDY_THLD
     (0x0614, 0x0614, Kind::Plain),          // TBUF_ENERGY_CTRL
     (0x0808, 0x0810, Kind::Mac),            // UMAC_CMD, and the MAC's address
     (UMAC_MAX_FRAME_LEN, UMAC_MAX_FRAME_LEN, Kind::MaxFrameLength),

@@ -27,6 +27,8 @@ pub const REACH: u64 = 0x1000;
 
 /// A frame is stored after a status block and two bytes of padding, and may keep its checksum.
 const LONGEST_FRAME: u32 = REACH as u32 - (64 + 2 + 4);
+/// 3,840 bytes, which leave room for the status block.
+const LARGEST_THRESHOLD: u32 = 0xF0;
 /// What Linux sets.
 const USUAL_FRAME: u32 = 1536;
 /// The bits of a descriptor's first word that lie above its length.
@@ -62,6 +64,8 @@ pub mod rule {
     pub const RING_COUNT: Refusal = Refusal("a ring's size does not match its bounds");
     /// What was checked when the engine started would no longer hold.
     pub const ENGINE_RUNNING: Refusal = Refusal("the engine has not stopped");
+    /// The engine could go on from its old place, outside the ring's new bounds.
+    pub const RING_ENABLED: Refusal = Refusal("the ring is still enabled");
 }
 
 /// The filter, for one boot of the controller's owner.
@@ -107,6 +111,7 @@ impl Genet {
             // It would be a bus error, and the reset undoes it anyway.
             Kind::Mac | Kind::MaxFrameLength if self.mac_is_in_reset => return Ok(()),
             Kind::Mac | Kind::MaxFrameLength => {}
+            Kind::Threshold if value <= LARGEST_THRESHOLD => {}
             Kind::MacReset if value & !(UMAC_SW_RST | RX_FLUSH) == 0 => {
                 self.mac_is_in_reset = value & UMAC_SW_RST != 0
             }

@@ -5,56 +5,14 @@
 //! that passes is harmless in every state and in both of its meanings. That rules out ACMD42, which
 //! as CMD42 can lock or wipe the card.
 
-use self::index::*;
+use bartizan_devices::sd::card::index::*;
+use bartizan_devices::sd::card::{OCR_CCS, OCR_FULL_POWER, OCR_VOLTAGES, RCA};
+use bartizan_devices::sd::registers::block;
+use bartizan_devices::sd::registers::command::{self, *};
+
 use super::disk::{Disk, SECTOR};
-use super::registers::block;
-use super::registers::command::{self, *};
 use super::rule;
 use crate::Refusal;
-
-/// The names that the SD Physical Layer specification gives to commands.
-pub mod index {
-    pub const GO_IDLE_STATE: u32 = 0;
-    pub const MMC_SEND_OP_COND: u32 = 1;
-    pub const ALL_SEND_CID: u32 = 2;
-    pub const SEND_RELATIVE_ADDR: u32 = 3;
-    pub const IO_SEND_OP_COND: u32 = 5;
-    pub const SWITCH_FUNC: u32 = 6;
-    pub const SELECT_CARD: u32 = 7;
-    pub const SEND_IF_COND: u32 = 8;
-    pub const SEND_CSD: u32 = 9;
-    pub const SEND_CID: u32 = 10;
-    pub const STOP_TRANSMISSION: u32 = 12;
-    pub const SEND_STATUS: u32 = 13;
-    pub const SET_BLOCKLEN: u32 = 16;
-    pub const READ_SINGLE_BLOCK: u32 = 17;
-    pub const READ_MULTIPLE_BLOCK: u32 = 18;
-    pub const SET_BLOCK_COUNT: u32 = 23;
-    pub const WRITE_BLOCK: u32 = 24;
-    pub const WRITE_MULTIPLE_BLOCK: u32 = 25;
-    pub const ERASE_WR_BLK_START: u32 = 32;
-    pub const ERASE_WR_BLK_END: u32 = 33;
-    pub const ERASE: u32 = 38;
-    pub const READ_EXTR_SINGLE: u32 = 48;
-    pub const WRITE_EXTR_SINGLE: u32 = 49;
-    pub const IO_RW_DIRECT: u32 = 52;
-    pub const APP_CMD: u32 = 55;
-
-    // These follow APP_CMD.
-    pub const SET_BUS_WIDTH: u32 = 6;
-    pub const SD_STATUS: u32 = 13;
-    pub const SEND_NUM_WR_BLOCKS: u32 = 22;
-    pub const SD_SEND_OP_COND: u32 = 41;
-    pub const SEND_SCR: u32 = 51;
-}
-
-pub const OCR_READY: u32 = 1 << 31;
-/// The card is addressed in sectors; or from the host, that it may be.
-pub const OCR_CCS: u32 = 1 << 30;
-const OCR_FULL_POWER: u32 = 1 << 28;
-pub const OCR_VOLTAGES: u32 = 0x00FF_8000;
-/// The card's address on the bus, in an argument.
-pub const RCA: u32 = 0xFFFF_0000;
 
 /// What is written to the controller to issue one command.
 #[derive(Clone, Copy, Default)]
@@ -92,11 +50,20 @@ impl Request {
 /// What to issue in place of the guest's request, which is `asked`. It is made afresh, so no bit
 /// of the guest's gets through unless it is named here. `rca` is the card that the guest selected.
 pub fn translate(disk: &Disk, asked: Request, rca: u32) -> Result<Request, Refusal> {
-    if asked.has(DATA) {
-        with_data(disk, asked, rca)
+    let request = if asked.has(DATA) {
+        with_data(disk, asked, rca)?
     } else {
-        without_data(disk, asked)
+        without_data(disk, asked)?
+    };
+    // To mount a root for writing is a mistake and no attack, so that only fails.
+    let changes = matches!(
+        command::index(request.command),
+        WRITE_BLOCK | WRITE_MULTIPLE_BLOCK | ERASE_WR_BLK_START | ERASE_WR_BLK_END
+    );
+    if changes && asked.argument < disk.read_only {
+        return Ok(Request::UNANSWERED);
     }
+    Ok(request)
 }
 
 fn without_data(disk: &Disk, asked: Request) -> Result<Request, Refusal> {

@@ -1,10 +1,20 @@
-//! The part of a card that a guest sees as its whole disk: the third partition.
+//! The part of a card that a guest sees as its whole disk: the third partition, and before that the
+//! root slots from the one that has booted, if the card has any.
 //!
 //! A transfer that is never stopped runs upwards, so all that must stay hidden has to lie below the
-//! disk. `bartizan image` has always laid cards out like that, and any other card has no disk.
+//! disk, and all that must stay unwritten below the third partition. `bartizan image` has always laid
+//! cards out like that, and any other card has no disk.
+
+use core::ops::Range;
+
+use bartizan_abi::card::{self, BOOTING, DATA, ROOTS, SPARE, Table};
+use bartizan_devices::sd::Host;
+use bartizan_devices::sd::registers::clock;
+
+use crate::Registers;
 
 /// The bytes in a sector.
-pub const SECTOR: u32 = 512;
+pub const SECTOR: u32 = card::SECTOR as u32;
 /// The sectors in a unit of the size that an SDHC card reports.
 const UNIT: u64 = 1024;
 
@@ -35,6 +45,8 @@ impl Field {
 pub struct Disk {
     start: u32,
     sectors: u32,
+    /// How many of its first sectors cannot be written.
+    pub(super) read_only: u32,
     /// Turns a sector's number into its address: a card of up to 2 GB counts bytes.
     address_shift: u32,
     /// The CSD of an SDHC card of the disk's size, as the response registers would hold it.
@@ -43,16 +55,34 @@ pub struct Disk {
     pub(super) can_erase: bool,
 }
 
+/// The disk on the card whose entry `booted` has booted, or why there is none. One boot image serves
+/// cards of many layouts, so only the card can say. This is for before any guest has touched the
+/// controller, and leaves that reset.
+pub fn find_disk(device: &mut impl Registers, booted: usize) -> Result<Disk, &'static str> {
+    const UNREADABLE: &str = "the card cannot be read";
+    let mut host = Host(device);
+    let disk = host.start().and_then(|card| {
+        let mut table = Table([0; _]);
+        host.read(0, &mut table.0).ok_or(UNREADABLE)?;
+        Disk::find(&table, booted, card.csd, card.counts_sectors)
+    });
+    host.reset(clock::RESET_ALL).ok_or(UNREADABLE)?;
+    disk
+}
+
 impl Disk {
     /// The disk on a card whose first sector is `table`, or why it has none.
     pub fn find(
-        table: &[u8; SECTOR as usize],
+        table: &Table,
+        booted: usize,
         mut csd: u128,
         counts_sectors: bool,
     ) -> Result<Self, &'static str> {
         let address_shift = if counts_sectors { 0 } else { SECTOR.ilog2() };
         let addressable = u64::from(u32::MAX >> address_shift) + 1;
-        let (start, sectors) = place(table, capacity(csd).min(addressable))?;
+        let (Range { start, end }, writable) =
+            place(table, booted, capacity(csd).min(addressable))?;
+        let sectors = end - start;
 
         let can_erase = ERASE_BLK_EN.get(csd) & CCC_ERASE.get(csd);
         CCC_ERASE.set(&mut csd, can_erase);
@@ -62,6 +92,7 @@ impl Disk {
         Ok(Self {
             start: start as u32,
             sectors: sectors as u32,
+            read_only: (writable - start) as u32,
             address_shift,
             // The controller drops the last byte, which is a checksum.
             csd: [8, 40, 72, 104].map(|bit| (csd >> bit) as u32),
@@ -99,32 +130,34 @@ fn capacity(csd: u128) -> u64 {
     (blocks << READ_BL_LEN.get(csd)) / u64::from(SECTOR)
 }
 
-/// The disk's first sector and its size, which is a whole number of units and ends within `capacity`.
-fn place(table: &[u8; SECTOR as usize], capacity: u64) -> Result<(u64, u64), &'static str> {
-    const DISK_ID: usize = 440;
-    const ENTRIES: usize = 446;
-    if !table[DISK_ID..].starts_with(b"BRTZ") || !table.ends_with(&[0x55, 0xAA]) {
+/// The disk's sectors, which are a whole number of units and end within `capacity`, and the first
+/// that may be written.
+fn place(table: &Table, booted: usize, capacity: u64) -> Result<(Range<u64>, u64), &'static str> {
+    if !table.is_ours() {
         return Err("`bartizan image` did not write the card");
     }
-    let [first, second, own, fourth] = [0, 1, 2, 3].map(|entry| {
-        let words = table[ENTRIES + 16 * entry..].as_chunks().0;
-        let [start, size] = [2, 3].map(|word| u64::from(u32::from_le_bytes(words[word])));
-        start..start + size
-    });
-    if own.is_empty() {
-        return Err("the card has no third partition");
-    }
-    if own.start < first.end.max(second.end).max(1) {
+    let sectors =
+        |bytes: Range<u64>| bytes.start / u64::from(SECTOR)..bytes.end / u64::from(SECTOR);
+    let [first, second, data, fourth] =
+        [BOOTING, SPARE, DATA, ROOTS].map(|n| sectors(table.span(n)));
+    let mut limit = capacity;
+    let (start, writable) = match table.root(booted) {
+        Some(root) => (sectors(root).start, fourth.end),
+        None if data.is_empty() => return Err("the card has no third partition"),
+        None => {
+            if !fourth.is_empty() && fourth.end > data.start {
+                limit = limit.min(fourth.start);
+            }
+            (data.start, data.start)
+        }
+    };
+    if start < first.end.max(second.end).max(1) {
         return Err("the card's third partition does not lie above its boot slots");
     }
-    let mut limit = capacity;
-    if !fourth.is_empty() && fourth.end > own.start {
-        limit = limit.min(fourth.start);
-    }
     // Rounding down would cut the end off a file system that fills the partition.
-    let wanted = (own.end - own.start).next_multiple_of(UNIT);
-    if own.start + wanted > limit {
+    let end = writable + (data.end - data.start).next_multiple_of(UNIT);
+    if end > limit {
         return Err("the card's third partition, in units of 512 KiB, does not fit in its place");
     }
-    Ok((own.start, wanted))
+    Ok((start..end, writable))
 }

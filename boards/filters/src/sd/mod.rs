@@ -13,13 +13,15 @@
 
 mod commands;
 mod disk;
-mod probe;
-mod registers;
+mod shared;
 
-use self::commands::{OCR_CCS, OCR_READY, RCA, Request, index};
-pub use self::disk::{Disk, SECTOR};
-pub use self::probe::find_disk;
-use self::registers::*;
+use bartizan_devices::sd::card::{OCR_CCS, OCR_READY, RCA, index};
+use bartizan_devices::sd::registers::clock::{COMMAND_CYCLES, WRITE_CYCLES};
+use bartizan_devices::sd::registers::*;
+
+use self::commands::Request;
+pub use self::disk::{Disk, SECTOR, find_disk};
+pub use self::shared::Shared;
 use crate::{Filter, Memory, Refusal, Registers, Span};
 
 /// Why the filter refuses an access.
@@ -48,11 +50,6 @@ pub mod rule {
 const DMA_LIMIT: u64 = 1 << 30;
 /// From 50 MHz, which is High Speed, to about 100 kHz, which bounds the filter's waits.
 const DIVIDERS: core::ops::RangeInclusive<u32> = 1..=512;
-/// The cycles of the card's clock in which a write takes effect. The controller can lose a second
-/// write to the same register before then, and would go on with the first one's value.
-const WRITE_CYCLES: u32 = 4;
-/// The cycles for a command, the longest wait for its response, and the longest response.
-const COMMAND_CYCLES: u32 = 256;
 
 /// The bus address of physical address 0, if `dma_ranges` of the controller's bus is as the Pi's
 /// firmware writes it for a B0 chip, or for a later one.
@@ -79,6 +76,7 @@ pub struct Sd {
     mode: u32,
     last_index: u32,
     rca: u32,
+    has_commanded: bool,
     /// Whether a command has been issued since the bus's settings last changed.
     is_commanding: bool,
     /// The words in a block of the last command with data, or 0 if that used DMA.
@@ -114,6 +112,7 @@ impl Sd {
             mode: 0,
             last_index: 0,
             rca: 0,
+            has_commanded: false,
             is_commanding: false,
             block_words: 0,
             readable_words: 0,
@@ -183,6 +182,7 @@ impl Sd {
         if request.has(command::DATA) {
             self.prepare_data(device, request);
         }
+        self.has_commanded = true;
         self.last_index = command::index(request.command);
         if self.last_index == index::SELECT_CARD {
             self.rca = request.argument & RCA;
@@ -209,7 +209,10 @@ impl Sd {
                 address,
                 is_reached: false,
             });
-            // An earlier transfer's pause must not pass for this one's.
+            // An earlier transfer's pause must not pass for this one's, even if the guest has just
+            // written the same register.
+            let clock = device.read(CLOCK);
+            device.wait(clock::nanoseconds(clock, WRITE_CYCLES));
             device.write(STATUS, status::DMA);
             self.aim(device, self.asked_address);
         }
@@ -284,14 +287,19 @@ impl Sd {
         if changed & !disturbing != 0 {
             return Err(rule::MODE);
         }
-        if changed != 0 && self.is_commanding {
-            // Pieces of commands that were cut short could be joined into any other.
-            let clock = device.read(CLOCK);
-            device.wait(clock::nanoseconds(clock, COMMAND_CYCLES));
-            self.is_commanding = false;
+        if changed != 0 {
+            self.let_command_end(device);
         }
         device.write(offset, value);
         Ok(())
+    }
+
+    /// Pieces of commands that were cut short could be joined into any other.
+    fn let_command_end(&mut self, device: &mut impl Registers) {
+        if core::mem::take(&mut self.is_commanding) {
+            let clock = device.read(CLOCK);
+            device.wait(clock::nanoseconds(clock, COMMAND_CYCLES));
+        }
     }
 
     fn set_clock(&mut self, device: &mut impl Registers, value: u32) -> Result<(), Refusal> {
@@ -299,15 +307,24 @@ impl Sd {
         if divider > *DIVIDERS.end() || value & clock::CARD != 0 && !DIVIDERS.contains(&divider) {
             return Err(rule::CLOCK);
         }
+        // Every wait counts on the divider, which the standard lets change only while the clock is off.
+        let old = device.read(CLOCK);
+        if old & value & clock::CARD != 0 && clock::divider(old) != divider {
+            return Err(rule::CLOCK);
+        }
         let harmless = clock::STABLE | clock::TIMEOUT;
         let disturbing = clock::INTERNAL | clock::CARD | clock::DIVIDER | clock::RESETS;
         self.configure(device, CLOCK, value, harmless, disturbing)?;
         if value & (clock::RESET_ALL | clock::RESET_DATA) != 0 {
-            self.readable_words = 0;
-            self.block_words = 0;
-            self.boundary = None;
+            self.forget_transfer();
         }
         Ok(())
+    }
+
+    fn forget_transfer(&mut self) {
+        self.readable_words = 0;
+        self.block_words = 0;
+        self.boundary = None;
     }
 
     fn capabilities(&self) -> u32 {

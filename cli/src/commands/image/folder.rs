@@ -1,16 +1,18 @@
 //! The folder that `image` writes: `card.img`, `card.reference` and `boot/`.
 //!
 //! Wherever the writing stops, those of `card.img`, `card.reference` and `boot/bartizan.img` that exist
-//! are of one release, and `boot/` is whole if it has `bartizan.img`.
+//! are of one release, and `boot/` is whole if it has `bartizan.img`. A signed release has `boot.img` in
+//! that file's place.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bartizan_abi::identity::Identity;
 use bartizan_card::data::{self, Data, OldCard};
 use bartizan_card::sums::Sums;
-use bartizan_card::{CONFIG, Files, SUMS, disk};
+use bartizan_card::{CONFIG, Files, SUMS, disk, enrol, signed};
 use bartizan_files::{PRIVATE, create_folder, read_start};
 use bartizan_pack::card::{BOOT_IMAGE, CONFIG_HEADING, IDENTITY};
 use bartizan_pack::{Image, System};
@@ -53,6 +55,9 @@ impl Folder {
         names.extend(system.tree_name());
         names.extend(system.monitors().next().map(|_| IDENTITY));
         names.extend(sources.boot_loader_names(system));
+        if system.release().is_some() {
+            names = [&signed::NAMES[..], &[SUMS]].concat();
+        }
         let boot = claim_boot(&path.join(BOOT), &names, &outputs)?;
 
         let context = || format!("cannot replace {}", card_path.display());
@@ -70,11 +75,21 @@ impl Folder {
         })
     }
 
-    /// Writes the card whose first slot holds `files`, among which is `image`.
-    pub fn write(mut self, image: &Image, files: &Files) -> Result<()> {
+    /// Writes the card whose first slot holds `files`, among which is `image`, and that has the
+    /// identity `enrolled` beside its slots.
+    pub fn write(
+        mut self,
+        system: &System,
+        image: &Image,
+        files: &Files,
+        enrolled: Option<&Identity>,
+    ) -> Result<()> {
+        let root = system.release().and_then(|release| release.root.as_ref());
+        let main = system.release().map_or(BOOT_IMAGE, |_| signed::IMAGE);
         let mut card = disk::write(files)?;
-        if let Some(data) = &self.data {
-            disk::add_root(&mut card, data.length())?;
+        disk::add_partitions(&mut card, root, self.data.as_ref().map(Data::length))?;
+        if let Some(identity) = enrolled {
+            enrol::add(&mut card, identity);
         }
         let boot = self.path.join(BOOT);
         create_folder(&boot, 0o777).with_context(|| format!("cannot create {}", boot.display()))?;
@@ -82,20 +97,20 @@ impl Folder {
         let outputs = &mut self.outputs;
         outputs.withdraw_outdated_reference(&self.path.join(REFERENCE), image);
         outputs.withdraw(&boot.join(SUMS));
-        outputs.withdraw(&boot.join(BOOT_IMAGE));
+        outputs.withdraw(&boot.join(main));
         // They are all private, since `boot/` and the card hold the device's keys.
         let add = |outputs: &mut Outputs, name: &str| {
             outputs.add(&self.boot[name], PRIVATE, &files[name])
         };
         // While there are no checksums, this is what marks `boot/` as ours.
         add(outputs, CONFIG)?;
-        let is_placed_apart = |name: &str| [CONFIG, BOOT_IMAGE, SUMS].contains(&name);
+        let is_placed_apart = |name: &str| [CONFIG, main, SUMS].contains(&name);
         for name in files.keys().filter(|name| !is_placed_apart(name)) {
             add(outputs, name)?;
         }
-        let fill = |file: &File| data::write_card(file, &card, self.data.as_ref());
+        let fill = |file: &File| data::write_card(file, &card, root, self.data.as_ref());
         outputs.add_with(&self.card, PRIVATE, fill)?;
-        add(outputs, BOOT_IMAGE)?;
+        add(outputs, main)?;
         add(outputs, SUMS)?;
         outputs.add_reference(self.reference.as_ref(), image)?;
         self.outputs.commit()?;

@@ -19,6 +19,8 @@ pub struct Console<W> {
     prompted: bool,
     panicked: bool,
     refused: bool,
+    /// `None` unless a release has booted.
+    release_refused: Option<bool>,
 }
 
 impl<W: Write> Console<W> {
@@ -31,6 +33,7 @@ impl<W: Write> Console<W> {
             prompted: false,
             panicked: false,
             refused: false,
+            release_refused: None,
         }
     }
 
@@ -49,6 +52,11 @@ impl<W: Write> Console<W> {
         self.refused
     }
 
+    /// Whether the last boot of a release has ended because its monitor would not start.
+    pub fn saw_release_refused(&self) -> bool {
+        self.release_refused == Some(true)
+    }
+
     /// Shows bytes from the console.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -58,6 +66,13 @@ impl<W: Write> Console<W> {
             }
             self.panicked |= self.line.starts_with(PANIC.as_bytes());
             self.refused |= self.line.starts_with(REFUSAL.as_bytes());
+            if self.line.starts_with(b"[loader] booting") {
+                // A trial that fails is no failure of the run.
+                (self.panicked, self.refused, self.release_refused) = (false, false, Some(false));
+            }
+            if let Some(refused) = &mut self.release_refused {
+                *refused |= String::from_utf8_lossy(&self.line).contains("] refusing to start: ");
+            }
             self.prompted = self.prompted || String::from_utf8_lossy(&self.line).contains(PROMPT);
             if piece.ends_with(b"\n") {
                 self.line.clear();

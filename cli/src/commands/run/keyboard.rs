@@ -5,7 +5,7 @@
 
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
-use std::process::{ChildStdin, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
@@ -26,7 +26,7 @@ pub struct Keyboard {
 
 /// The console's input, which notes that it is used.
 struct Input {
-    console: ChildStdin,
+    console: io::PipeWriter,
     typing: Arc<AtomicBool>,
 }
 
@@ -42,7 +42,7 @@ impl Write for Input {
 }
 
 impl Keyboard {
-    pub fn attach(console: ChildStdin) -> Result<Self> {
+    pub fn attach(console: io::PipeWriter) -> Result<Self> {
         let is_terminal = io::stdin().is_terminal();
         let keyboard = Self {
             released: Arc::default(),

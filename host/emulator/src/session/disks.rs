@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bartizan_card::data;
 use bartizan_card::disk::{self, SECTOR};
+use bartizan_pack::Root;
 
 /// An SD card reports its size in these. What Linux wrote to the rest of the last one would be lost.
 const UNIT: u64 = 512 << 10;
@@ -27,18 +28,6 @@ impl Drive {
             (path.canonicalize()).with_context(|| format!("cannot use {}", path.display()))?;
         let format = "raw";
         Ok(Self { path, format })
-    }
-
-    /// A card that starts as `card` does, and has `disk` as its third partition.
-    pub fn new_card(mut card: Vec<u8>, disk: Option<&Path>, folder: &Path) -> Result<Self> {
-        if let Some(path) = disk {
-            add_disk(&mut card, path).with_context(|| format!("cannot use {}", path.display()))?;
-        }
-        let slots = folder.join("card.slots");
-        File::create_new(&slots)
-            .and_then(|file| data::write_card(&file, &card, None))
-            .with_context(|| format!("cannot write {}", slots.display()))?;
-        Self::card([&*slots].into_iter().chain(disk), folder)
     }
 
     /// A card that holds `parts` end to end.
@@ -71,11 +60,28 @@ impl Drive {
     }
 }
 
-fn add_disk(card: &mut [u8], path: &Path) -> Result<()> {
+/// Writes all of a card that starts as `card` does but for its third partition, which is `disk`.
+pub(super) fn new_card(
+    mut card: Vec<u8>,
+    root: Option<&Root>,
+    disk: Option<&Path>,
+    folder: &Path,
+) -> Result<PathBuf> {
+    let length =
+        |path: &Path| disk_length(path).with_context(|| format!("cannot use {}", path.display()));
+    disk::add_partitions(&mut card, root, disk.map(length).transpose()?)?;
+    let slots = folder.join("card.slots");
+    File::create_new(&slots)
+        .and_then(|file| data::write_card(&file, &card, root, None))
+        .with_context(|| format!("cannot write {}", slots.display()))?;
+    Ok(slots)
+}
+
+fn disk_length(path: &Path) -> Result<u64> {
     let length = bartizan_files::open(path)?.metadata()?.len();
     ensure!(
         length > 0 && length.is_multiple_of(UNIT),
         "a disk on an SD card is a whole number of 512 KiB; `truncate -s %512K` rounds a file up"
     );
-    disk::add_root(card, length)
+    Ok(length)
 }

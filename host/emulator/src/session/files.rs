@@ -5,11 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use bartizan_card::{contents, disk};
+use bartizan_abi::card::BOOTING;
+use bartizan_abi::identity::Identity;
+use bartizan_card::{contents, disk, enrol};
 use bartizan_keys::device_files::{self, DeviceFiles};
 use bartizan_pack::{Image, System};
 
-use super::disks::Drive;
+use super::disks::{self, Drive};
 use super::options::Options;
 use crate::raspi_firmware;
 
@@ -37,6 +39,8 @@ pub(super) struct Media {
     /// The arguments with which it loads what the board's boot loader would.
     pub load: Vec<OsString>,
     pub drive: Option<Drive>,
+    /// A release's card, as far as the end of its slots at least. Its board loads it at each boot.
+    pub release: Option<PathBuf>,
 }
 
 /// Writes the files for those.
@@ -48,19 +52,14 @@ pub(super) fn media(
     options: &Options,
 ) -> Result<Media> {
     let disk = options.disk.as_deref();
-    if system.board().card.is_some() {
-        let card = card(system, image, identity, options)?;
-        let load = raspi_firmware::load(&card, folder)?;
-        let drive = match &options.card {
-            _ if system.qemu_disk_device().is_none() => None,
-            Some(path) => {
-                ensure!(disk.is_none(), "a card that is given has its own disk");
-                Some(Drive::card([&**path], folder)?)
-            }
-            None => Some(Drive::new_card(card, disk, folder)?),
-        };
-        return Ok(Media { load, drive });
+    if system.config_txt().is_some() {
+        return card_media(system, image, identity, folder, options);
     }
+    ensure!(
+        options.card.is_none(),
+        "{} boots a card only if the system has a [release]",
+        system.board().name
+    );
     let path = folder.join("image");
     image.write(&path)?;
     let mut load = vec!["-kernel".into(), path.into()];
@@ -68,21 +67,53 @@ pub(super) fn media(
         load.extend(["-initrd".into(), identity.into()]);
     }
     let drive = disk.map(Drive::raw).transpose()?;
-    Ok(Media { load, drive })
+    Ok(Media {
+        load,
+        drive,
+        release: None,
+    })
 }
 
-fn card(
+fn card_media(
     system: &System,
     image: &Image,
     identity: Option<&Path>,
+    folder: &Path,
     options: &Options,
-) -> Result<Vec<u8>> {
-    if let Some(path) = &options.card {
-        return bartizan_parts::read(path);
-    }
-    let boot_loader = options.sources.boot_loader_files(system)?;
-    let identity = identity.map(contents::read_identity).transpose()?;
-    disk::write(&contents::files(system, image, boot_loader, identity)?)
+) -> Result<Media> {
+    let disk = options.disk.as_deref();
+    let release = system.release();
+    let card = match &options.card {
+        Some(path) => {
+            ensure!(disk.is_none(), "a card that is given has its own disk");
+            disk::table_of(path).with_context(|| format!("cannot use {}", path.display()))?;
+            path.clone()
+        }
+        None => {
+            let identity = identity.map(contents::read_identity).transpose()?;
+            let mut card = disk::write(&contents::files(
+                system,
+                image,
+                &options.sources,
+                identity.clone(),
+            )?)?;
+            if let Some(file) = identity.filter(|_| release.is_some()) {
+                enrol::add(&mut card, &Identity::decode(&file)?);
+            }
+            disks::new_card(card, release.and_then(|it| it.root.as_ref()), disk, folder)?
+        }
+    };
+    let is_read = system.board().card.is_some() && system.qemu_disk_device().is_some();
+    let drive = is_read.then(|| Drive::card([&*card].into_iter().chain(disk), folder));
+    let load = match release {
+        Some(_) => Vec::new(),
+        None => raspi_firmware::load_files(&disk::read_file(&card, BOOTING)?, None, None, folder)?,
+    };
+    Ok(Media {
+        load,
+        drive: drive.transpose()?,
+        release: release.map(|_| card),
+    })
 }
 
 /// Writes the reference values and returns their path, if the proxy is to attest the device.

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -10,6 +9,7 @@ use bartizan_initramfs::Initramfs;
 use bartizan_keys::device_files::DeviceFiles;
 use bartizan_pack::{Image, System};
 
+use super::board::Board;
 use super::options::Options;
 use super::{arguments, files};
 use crate::network::{Network, Nic};
@@ -17,7 +17,9 @@ use crate::qemu::Qemu;
 
 /// How to start QEMU and the proxy, whose files are ready.
 pub(super) struct Plan {
-    pub qemu: Command,
+    pub qemu_arguments: Vec<OsString>,
+    /// Only a release has one.
+    pub board: Option<Board>,
     pub network: Option<Network>,
     pub keys: Option<DeviceFiles>,
     pub proxy_arguments: Vec<OsString>,
@@ -63,17 +65,18 @@ impl Plan {
         let reference = files::reference(image, folder, options)?;
         let network = network(system, folder, options)?;
 
-        let mut qemu = qemu.command();
-        qemu.args(arguments::qemu(
-            system,
-            image,
-            media,
-            network.as_ref(),
-            folder,
-            options,
-        )?);
+        let board =
+            (media.release.as_deref()).map(|card| Board::new(qemu, system, card, folder, options));
         Ok(Self {
-            qemu,
+            board: board.transpose()?,
+            qemu_arguments: arguments::qemu(
+                system,
+                image,
+                media,
+                network.as_ref(),
+                folder,
+                options,
+            )?,
             network,
             keys,
             proxy_arguments: arguments::proxy(system, reference.as_deref(), folder, options),

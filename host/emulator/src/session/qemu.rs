@@ -1,7 +1,7 @@
 //! A session's QEMU as a process: its console, its log and its deadline.
 
 use std::io::{self, PipeReader, Read};
-use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -10,10 +10,19 @@ use std::time::Duration;
 use anyhow::Result;
 use bartizan_process::cleanup::Group;
 
+use super::board::Mailbox;
 use super::events::{self, Event, Message};
 use super::replug::Replug;
 use super::text::QueryFilter;
 use crate::network::{HUB_WARNING, USB_WARNING};
+
+/// What QEMU reads, and who sees what it writes.
+pub(super) struct Streams {
+    pub keyboard: PipeReader,
+    pub filter: Option<QueryFilter>,
+    pub replug: Option<Replug>,
+    pub mailbox: Option<Arc<Mailbox>>,
+}
 
 /// A running QEMU. Dropping it kills it.
 pub(super) struct QemuProcess {
@@ -27,24 +36,36 @@ impl QemuProcess {
     pub fn start(
         group: &Group,
         mut command: Command,
-        filter: Option<QueryFilter>,
-        replug: Option<Replug>,
+        streams: Streams,
         sender: Sender<Message>,
     ) -> Result<Self> {
         let (console, stdout) = io::pipe()?;
         let (log, stderr) = io::pipe()?;
+        let Streams {
+            keyboard,
+            filter,
+            replug,
+            mailbox,
+        } = streams;
         let log_sender = sender.clone();
-        thread::spawn(move || forward_log(log, &log_sender));
-        thread::spawn(move || forward_console(console, filter, replug, &sender));
-        let process = group.spawn(command.stdin(Stdio::piped()).stdout(stdout).stderr(stderr))?;
+        let log = thread::spawn(move || forward_log(log, mailbox.as_deref(), &log_sender));
+        thread::spawn(move || {
+            forward_console(console, filter, replug, &sender);
+            // The log's last lines may say how the next boot is chosen.
+            let _ = log.join();
+            let _ = sender.send(Message::ConsoleEnded);
+        });
+        let process = group.spawn(command.stdin(keyboard).stdout(stdout).stderr(stderr))?;
         Ok(Self {
             process: Arc::new(Mutex::new(process)),
             deadline: None,
         })
     }
 
-    pub fn take_keyboard(&self) -> Option<ChildStdin> {
-        lock(&self.process).stdin.take()
+    /// Ends it at once.
+    pub fn kill(&self) {
+        // This fails only if it has ended already.
+        let _ = lock(&self.process).kill();
     }
 
     pub fn wait(&self) -> io::Result<ExitStatus> {
@@ -94,11 +115,14 @@ fn forward_console(
         };
         let _ = sender.send(Message::Event(Event::Console(bytes)));
     }
-    let _ = sender.send(Message::ConsoleEnded);
 }
 
-fn forward_log(log: PipeReader, sender: &Sender<Message>) {
-    for line in events::lines(log) {
+fn forward_log(log: PipeReader, mailbox: Option<&Mailbox>, sender: &Sender<Message>) {
+    let lines = events::lines(log).filter_map(|line| match mailbox {
+        Some(mailbox) => mailbox.filter(line),
+        None => Some(line),
+    });
+    for line in lines {
         let is_harmless = line.ends_with(HUB_WARNING) || line.starts_with(USB_WARNING);
         if !is_harmless {
             let _ = sender.send(Message::Event(Event::Qemu(line)));

@@ -10,6 +10,7 @@ use bartizan_pack::System;
 use crate::network::{Network, Nic};
 
 /// Watches the console for the base's restarts.
+#[derive(Clone)]
 pub(super) struct Replug {
     network: Network,
     /// Its first byte appears nowhere else in it, so a mismatch never needs to look back.

@@ -98,6 +98,8 @@ fn describe_system(model: &Model) -> abi::System {
         cores: model.hardware.cores,
         service_core: plan::service_core(&model.hardware, &model.domains).into(),
         console_input: console_input.map_or(NO_DOMAIN, |index| index as u32),
+        // The monitor's own deadline comes first, so that it can say why.
+        trial_ms: (model.release.as_ref()).map_or(0, |it| it.deadline.as_millis() as u64 + 30_000),
         ..abi::System::new_zeroed()
     }
 }

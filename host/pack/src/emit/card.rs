@@ -15,17 +15,26 @@ pub(crate) fn tree_name(board: &Board) -> Option<&str> {
     board.tree.as_ref()?.file.rsplit('/').next()
 }
 
-/// The text of `config.txt`, if the board boots from a card.
+/// The text of `config.txt`, if the system boots from a card. A release does on any board.
 pub(crate) fn config_txt(model: &Model) -> Option<String> {
     let board = model.hardware.board;
-    let tree = tree_name(board)?;
+    let release = board.release.as_ref().filter(|_| model.release.is_some());
+    let card = board.card.as_ref();
+    if card.is_none() && release.is_none() {
+        return None;
+    }
     let mut lines = vec![CONFIG_HEADING.to_owned()];
-    let card = board.card.as_ref()?;
-    lines.extend(card.config.iter().chain(&card.defaults).cloned());
+    lines.extend(
+        card.iter()
+            .flat_map(|it| it.config.iter().chain(&it.defaults))
+            .cloned(),
+    );
+    lines.extend(release.iter().flat_map(|it| &it.config).cloned());
     lines.push(format!("kernel={BOOT_IMAGE}"));
     lines.push(format!("kernel_address={:#x}", board.firmware.address));
-    lines.push(format!("device_tree={tree}"));
-    if model.has_monitor() {
+    lines.extend(tree_name(board).map(|tree| format!("device_tree={tree}")));
+    // A release's identity lies beside the slots.
+    if model.has_monitor() && release.is_none() {
         lines.push(format!("initramfs {IDENTITY} followkernel"));
     }
     let devices = model.domains.iter().flat_map(|domain| &domain.devices);

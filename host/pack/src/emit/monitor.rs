@@ -1,5 +1,6 @@
 //! Puts a monitor domain together: its runtime, configuration, payload and the payload's settings.
 
+use bartizan_abi::bundle::CHUNK;
 use bartizan_abi::image::{Banks, PAGE};
 use bartizan_abi::integrity::Check;
 use bartizan_abi::machine::RAM;
@@ -11,9 +12,9 @@ use bartizan_program::program::Program;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::boot::{Boot, Contents};
-use super::modules;
 use super::parts::{self, Parts};
 use super::payload::Sealed;
+use super::{modules, release};
 use crate::error::{Result, error};
 use crate::model::{Domain, Initramfs, Kernel, Model, Monitor, Role, monitors};
 use crate::plan::DomainPlan;
@@ -53,21 +54,29 @@ pub(crate) fn memory_for_fetched_kernel(
     Ok(None)
 }
 
-/// Works out what the monitor `domain` is told, and checks that it has the memory for that.
+/// Works out what the monitor `own` is told, and checks that it has the memory for that.
 /// A rehearsal has no `parts`, and leaves out the catalogue of modules.
 pub(super) fn set_up(
     model: &Model,
-    domain: &Domain,
+    own: &DomainPlan<'_>,
     monitor: &Monitor,
     watched: &Watched<'_>,
     parts: Option<&mut dyn Parts>,
 ) -> Result<Setup> {
+    let domain = own.domain;
     let (settings, least_workspace) = match monitor.own_payload() {
         Some(_) => (monitor.settings.clone(), 0),
         None => integrity_settings(model, monitor, watched, parts)?,
     };
-    let sized = divide_memory(domain, settings.len() as u64, least_workspace);
-    let sized = sized.map_err(|error| error.at(&domain.memory_place))?;
+    let buffer = model.release.as_ref().map_or(0, |_| CHUNK as u64);
+    let sized = divide_memory(domain, settings.len() as u64, least_workspace + buffer);
+    let mut sized = sized.map_err(|error| error.at(&domain.memory_place))?;
+    sized.workspace.size -= buffer;
+    let mut introduction = introduce(&model.domains, domain, monitor);
+    if let Some(release) = &model.release {
+        introduction.flags |= Introduction::TAKES_UPDATES;
+        sized.release = release::describe(model, release, own, sized.workspace.end())?;
+    }
 
     let target = watched.plan.domain;
     let mut flags = 0;
@@ -83,7 +92,7 @@ pub(super) fn set_up(
         flags,
         period_ms: monitor.period.as_millis() as u64,
         time_limit_ms: monitor.time_limit.as_millis() as u64,
-        introduction: introduce(&model.domains, domain, monitor),
+        introduction,
         watched: if monitor.access.memory {
             watched.plan.placement.banks()
         } else {

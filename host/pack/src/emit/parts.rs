@@ -113,7 +113,7 @@ pub(super) fn initramfs<'a>(
             Kernel::Sample(_) | Kernel::File(_) => None,
         },
         monitors: plan.relays.clone(),
-        modules: modules.map(String::as_str).collect(),
+        modules: modules.chain(plan.modules).map(String::as_str).collect(),
         measures: plan
             .measures
             .then(|| allowed.flat_map(AllowList::excludes).collect()),

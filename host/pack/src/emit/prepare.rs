@@ -93,7 +93,7 @@ fn prepare_monitor<'a>(
             .expect("no monitor watches another"),
         has_debian_modules: parts.has_debian_modules(),
     };
-    let setup = monitor::set_up(model, plan.domain, monitor, &watched, Some(parts))?;
+    let setup = monitor::set_up(model, plan, monitor, &watched, Some(parts))?;
     let runtime = parts.monitor_runtime();
     let runtime = runtime.map_err(missing("the monitor's runtime"))?;
     let payload = parts::payload(monitor, parts)?;

@@ -9,7 +9,7 @@ use super::monitor::{self, Watched};
 use super::tree::board_tree::{self, BoardTree};
 use super::{guest, tree};
 use crate::error::{Result, error};
-use crate::model::{Domain, Guest, Initramfs, Kernel, Model, monitors};
+use crate::model::{Domain, Guest, Initramfs, Kernel, Model};
 use crate::plan::{self, DomainPlan, Layout, page_size};
 use crate::units::{MIB, Size};
 
@@ -21,7 +21,8 @@ const MIN_SAMPLE_MEMORY: u64 = MIB;
 pub(crate) fn rehearse(model: &Model, layout: &Layout) -> Result<()> {
     let board_tree = board_tree::own(model.hardware.board, &model.boot_loader)?;
     let board_tree = board_tree.as_ref();
-    for plan in &plan::domains(model, layout) {
+    let plans = plan::domains(model, layout);
+    for plan in &plans {
         let Some(guest) = plan.domain.guest() else {
             continue;
         };
@@ -34,7 +35,9 @@ pub(crate) fn rehearse(model: &Model, layout: &Layout) -> Result<()> {
         match &guest.kernel.value {
             Kernel::Sample(_) => check_memory(plan.domain, &guest.title, MIN_SAMPLE_MEMORY)?,
             Kernel::Debian(_) => check_memory(plan.domain, "Debian's kernel", MIN_DEBIAN_MEMORY)?,
-            Kernel::File(kernel) => rehearse_kernel(model, plan, guest, kernel, board_tree)?,
+            Kernel::File(kernel) => {
+                rehearse_kernel(model, &plans, plan, guest, kernel, board_tree)?
+            }
         }
     }
     Ok(())
@@ -51,6 +54,7 @@ fn check_memory(domain: &Domain, kernel: &str, least: u64) -> Result<()> {
 /// it.
 fn rehearse_kernel(
     model: &Model,
+    plans: &[DomainPlan<'_>],
     plan: &DomainPlan<'_>,
     guest: &Guest,
     kernel: &Program,
@@ -68,9 +72,9 @@ fn rehearse_kernel(
         kernel,
         has_debian_modules: false,
     };
-    for (domain, monitor) in monitors(&model.domains) {
-        if monitor.watch == plan.index {
-            monitor::set_up(model, domain, monitor, &watched, None)?;
+    for own in plans {
+        if let Some(monitor) = own.domain.monitor().filter(|it| it.watch == plan.index) {
+            monitor::set_up(model, own, monitor, &watched, None)?;
         }
     }
     Ok(())

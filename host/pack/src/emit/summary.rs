@@ -11,7 +11,7 @@ use super::omissions;
 use crate::board::Risk;
 use crate::model::{
     Channel, Domain, Guest, Initramfs, Kernel, Measurement, Model, Monitor, POLICIES, PRIMITIVES,
-    Paging, Pin, PolicyChoices, Role, Software,
+    Paging, Pin, PolicyChoices, Release, Role, Software,
 };
 use crate::plan::policy::{self, AccessControl};
 use crate::plan::{self, Layout, Placement, Plan, channels};
@@ -34,6 +34,9 @@ pub(crate) fn summary(f: &mut Formatter<'_>, model: &Model, plan: &Plan) -> fmt:
     }
     if model.has_monitor() {
         keys(f, &model.trust)?;
+    }
+    if let Some(settings) = &model.release {
+        release(f, settings)?;
     }
     if let Some(settings) = &model.measurement {
         measurement(f, &model.domains, settings)?;
@@ -221,6 +224,25 @@ fn channel(
         row(f, "end", format!("{domain}, {way}"))?;
     }
     Ok(())
+}
+
+fn release(f: &mut Formatter<'_>, release: &Release) -> fmt::Result {
+    heading(f, "release")?;
+    row(f, "name", &release.name)?;
+    row(f, "version", release.version)?;
+    row(f, "security", release.security)?;
+    release
+        .replaces
+        .iter()
+        .try_for_each(|name| row(f, "replaces", name))?;
+    row(f, "deadline", format!("{} s", release.deadline.as_secs()))?;
+    release.root.iter().try_for_each(|root| {
+        row(
+            f,
+            "root",
+            format!("{}, in slots of {}", root.path.display(), Size(root.slot)),
+        )
+    })
 }
 
 fn keys(f: &mut Formatter<'_>, trust: &Trust) -> fmt::Result {

@@ -13,6 +13,7 @@ mod monitor;
 mod paging;
 mod payload;
 mod policy;
+mod release;
 mod series;
 
 use bartizan_keys::trust::Trust;
@@ -30,6 +31,7 @@ pub(crate) use self::paging::{POLICIES, PRIMITIVES, Pin};
 pub use self::payload::KERNEL_INTEGRITY;
 pub(crate) use self::payload::{Payload, PayloadForm};
 pub(crate) use self::policy::{Object, ObjectKind, PolicyChoices, Types};
+pub use self::release::{Release, Root};
 pub use self::series::{Flavour, Origin, Series};
 
 /// The whole of a system file, with the contents of the files that it names.
@@ -42,6 +44,7 @@ pub(crate) struct Model {
     pub measurement: Option<Measurement>,
     pub boot_loader: BootLoader,
     pub policy: PolicyChoices,
+    pub release: Option<Release>,
 }
 
 impl Model {

@@ -70,6 +70,9 @@ fn check_exclusive(
             device.description
         ));
     }
+    if device.owner == Some(Owner::Release) {
+        return Err(error!("`{name}` is only for the monitor of a [release]"));
+    }
     for kept in hardware.board.devices.iter().filter(|d| d.is_hypervisors()) {
         if let Some(shared) = shared(device, kept) {
             let kept = &kept.name;
@@ -102,7 +105,7 @@ fn check_exclusive(
 }
 
 /// Names something that two devices have in common and that cannot be divided.
-fn shared(a: &BoardDevice, b: &BoardDevice) -> Option<String> {
+pub(super) fn shared(a: &BoardDevice, b: &BoardDevice) -> Option<String> {
     for ours in a.pages() {
         if let Some(theirs) = b.pages().find(|theirs| theirs.overlaps(ours)) {
             return Some(format!("the page at {:#x}", ours.start.max(theirs.start)));

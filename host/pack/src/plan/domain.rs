@@ -24,12 +24,15 @@ pub(crate) struct DomainPlan<'a> {
     pub relays: Vec<&'a str>,
     /// Whether its programs are measured.
     pub measures: bool,
+    /// The modules that it needs beside those of its devices.
+    pub modules: &'a [String],
 }
 
 /// The plan of each domain, in the model's order.
 pub(crate) fn domains<'a>(model: &'a Model, layout: &'a Layout) -> Vec<DomainPlan<'a>> {
     let channels = channels::describe_all(model, layout);
     let measurer = model.measurement.as_ref().and_then(|it| it.programs);
+    let release = (model.hardware.board.release.as_ref()).filter(|_| model.release.is_some());
     let plan = |(index, domain): (usize, &'a Domain)| {
         let emulated = emulated::addresses(&model.hardware, &model.domains, index);
         let is_watched = monitors(&model.domains).any(|(_, monitor)| monitor.watch == index);
@@ -48,6 +51,7 @@ pub(crate) fn domains<'a>(model: &'a Model, layout: &'a Layout) -> Vec<DomainPla
             channels: channels::mapped_by(&channels, index),
             relays: relayed_by(&model.domains, index),
             measures,
+            modules: release.filter(|_| is_watched).map_or(&[], |it| &it.modules),
         }
     };
     model.domains.iter().enumerate().map(plan).collect()

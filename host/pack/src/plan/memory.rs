@@ -294,14 +294,14 @@ fn paging_tables(domains: &[Domain], index: usize) -> u64 {
 
 /// The address below which a domain needs some RAM for all of its devices to reach.
 fn dma_limit(domain: &Domain) -> u64 {
-    let limits = domain.devices.iter().filter_map(|d| d.dma.as_ref()?.limit);
+    let limits = domain.devices.iter().filter_map(|d| d.reach());
     limits.min().unwrap_or(ANYWHERE)
 }
 
 fn out_of_reach(domain: &Domain) -> Error {
     let limit = dma_limit(domain);
     let limited = domain.devices.iter();
-    let limited = limited.filter(|d| d.dma.as_ref().is_some_and(|dma| dma.limit == Some(limit)));
+    let limited = limited.filter(|d| d.reach() == Some(limit));
     let names: Vec<_> = limited.map(|device| device.name.as_str()).collect();
     let owner = &domain.name;
     let names = names.join("`, `");

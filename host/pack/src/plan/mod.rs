@@ -17,6 +17,7 @@ pub(crate) mod memory;
 pub(crate) mod overrun;
 pub(crate) mod page_size;
 pub(crate) mod policy;
+pub(crate) mod release;
 pub(crate) mod space;
 
 pub(crate) use self::domain::{DomainPlan, domains, service_core};

@@ -70,6 +70,25 @@ pub(crate) fn denied(needs: &[Need], policy: &Policy) -> Vec<Need> {
     denied
 }
 
+/// What `policy` refuses of that without which a release's monitor does not start.
+pub(crate) fn denied_for_release(model: &Model, policy: &Policy) -> Vec<Need> {
+    let types = &model.policy.types;
+    let mut needs = Needs {
+        types,
+        reason: "",
+        list: Vec::new(),
+    };
+    for (monitor, settings) in monitors(&model.domains) {
+        needs.devices(monitor);
+        needs.add(
+            monitor,
+            needs.of(&model.domains[settings.relay]),
+            &[domain::RESTART],
+        );
+    }
+    denied(&needs.list, policy)
+}
+
 /// Whether an action goes ahead under `policy`.
 fn lets(policy: &Policy, source: &str, target: &str, permission: Permission) -> bool {
     let [class, permission] = names(permission);
@@ -126,6 +145,16 @@ impl<'a> Needs<'a> {
         };
         if !self.list.contains(&need) {
             self.list.push(need);
+        }
+    }
+
+    fn devices(&mut self, owner: &Domain) {
+        for owned in &owner.devices {
+            self.add(
+                owner,
+                self.types.of(ObjectKind::Device, &owned.name),
+                &[device::MAP],
+            );
         }
     }
 
@@ -228,15 +257,7 @@ fn needs(model: &Model) -> Vec<Need> {
         reason: "Devices",
         list: Vec::new(),
     };
-    for owner in domains {
-        for owned in &owner.devices {
-            needs.add(
-                owner,
-                types.of(ObjectKind::Device, &owned.name),
-                &[device::MAP],
-            );
-        }
-    }
+    domains.iter().for_each(|owner| needs.devices(owner));
     needs.monitors(domains, model.policy.key.is_some());
     needs.proxy(domains);
     if let Some(measurement) = &model.measurement

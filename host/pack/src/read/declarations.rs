@@ -4,7 +4,9 @@
 use super::cores::CoreOwners;
 use super::document::{Document, Entry, Table};
 use super::names::{Declared, check_domain_name};
-use super::{boot_loader, channel, domain, hardware, keys, measurement, monitor, paging, policy};
+use super::{
+    boot_loader, channel, domain, hardware, keys, measurement, monitor, paging, policy, release,
+};
 use crate::board::Board;
 use crate::error::{Mistakes, Result, error, every};
 use crate::model::{Channel, Domain, Hardware};
@@ -23,6 +25,7 @@ const KEYS: &[&str] = &[
     "policy",
     "keys",
     "measurement",
+    "release",
 ];
 
 /// What a system file declares. No domain has been given its devices yet.
@@ -92,7 +95,11 @@ pub(crate) fn declarations(
 fn note_the_rest(document: &Document<'_>, board: &Board, mistakes: &mut Mistakes) {
     mistakes.note(boot_loader::boot_loader(document, board));
     mistakes.note(keys::trust(document, &[]));
-    for (name, keys) in [("measurement", measurement::KEYS), ("policy", policy::KEYS)] {
+    for (name, keys) in [
+        ("measurement", measurement::KEYS),
+        ("policy", policy::KEYS),
+        ("release", release::KEYS),
+    ] {
         let allow = |entry: &Entry<'_>| entry.table(format!("[{name}]"))?.allow(keys);
         mistakes.note(document.top().optional(name, allow));
     }

@@ -10,7 +10,7 @@ use super::files::file;
 use super::hardware::memory;
 use super::paging::paging;
 use super::sandbox::sandbox;
-use crate::board::{Board, BoardDevice, Risk};
+use crate::board::{Board, BoardDevice, Owner, Risk};
 use crate::error::{Error, Result, all, error, every};
 use crate::model::{
     DeviceRequest, Domain, Guest, Hardware, Initramfs, Kernel, Role, Series, Software,
@@ -193,7 +193,10 @@ fn devices(entry: &Entry<'_>, board: &'static Board) -> Result<Vec<Located<&'sta
         let mut devices = board.devices.iter();
         let device = devices.find(|device| device.name.eq_ignore_ascii_case(name));
         device.map(|device| item.locate(device)).ok_or_else(|| {
-            let free = board.devices.iter().filter(|d| !d.is_hypervisors());
+            let free = board
+                .devices
+                .iter()
+                .filter(|d| !d.is_hypervisors() && d.owner != Some(Owner::Release));
             error!("{} has no device called `{name}`", board.name)
                 .at(&item.place)
                 .suggest(name, free.map(|device| device.name.as_str()))

@@ -20,6 +20,7 @@ mod paging;
 pub(crate) mod payload;
 pub(crate) mod pins;
 mod policy;
+mod release;
 mod sandbox;
 pub(crate) mod watched_kernel;
 
@@ -31,3 +32,4 @@ pub(crate) use self::keys::trust;
 pub(crate) use self::measurement::measurement;
 pub use self::payload::payload_image;
 pub(crate) use self::policy::{check_declared, policy};
+pub(crate) use self::release::release;

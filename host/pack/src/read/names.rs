@@ -59,11 +59,16 @@ pub(super) fn check_domain_name(entry: &Entry<'_>, earlier: &[Domain]) -> Result
 /// Checks that `entry`'s key can name a `kind` of thing.
 pub(super) fn check_spelling(entry: &Entry<'_>, kind: &str) -> Result<()> {
     let name = entry.key;
-    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    if (1..=MAX_NAME).contains(&name.len()) && name.chars().all(allowed) {
+    if is_name(name) {
         return Ok(());
     }
     Err(error!("{name:?} cannot name a {kind}")
         .at(&entry.key_place)
         .help(format!("use up to {MAX_NAME} letters, digits, `-` and `_`")))
+}
+
+/// Whether `name` fits the formats, and needs no quoting anywhere.
+pub(super) fn is_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    (1..=MAX_NAME).contains(&name.len()) && name.chars().all(allowed)
 }

@@ -46,9 +46,16 @@ fn every_board_keeps_within_the_boot_images_limits() {
                 let [own] = device.pages().collect::<Vec<_>>()[..] else {
                     panic!("{name} has several ranges");
                 };
-                let all = board.devices.iter().flat_map(|device| device.pages());
-                let sharers = all.filter(|pages| pages.overlaps(own)).count();
-                assert_eq!(sharers, 1, "{name} shares a page");
+                // The same registers under another name are refused as a conflict, or are lent.
+                let others = board
+                    .devices
+                    .iter()
+                    .filter(|other| other.registers != device.registers);
+                let mut pages = others.flat_map(|other| other.pages());
+                assert!(
+                    !pages.any(|pages| pages.overlaps(own)),
+                    "{name} shares a page"
+                );
             }
             for pages in device.pages() {
                 assert!(Span::new(0, ADDRESS_LIMIT).contains(pages), "{name}");

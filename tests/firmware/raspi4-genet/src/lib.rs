@@ -109,4 +109,8 @@ impl<E: Ethernet> Board for Pi<E> {
     fn power_off() {
         RaspberryPi4::power_off();
     }
+
+    fn reset() {
+        RaspberryPi4::reset();
+    }
 }

@@ -136,6 +136,10 @@ impl Board for Pi {
     fn power_off() {
         RaspberryPi4::power_off();
     }
+
+    fn reset() {
+        RaspberryPi4::reset();
+    }
 }
 
 bartizan_hypervisor::entry!(Pi);

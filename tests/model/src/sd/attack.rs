@@ -32,6 +32,16 @@ pub(super) fn run_with(input: &[u8], lapse: Option<Lapse>) -> Option<Harm> {
 }
 
 fn step(rig: &mut Rig, input: &mut Input) {
+    if input.below(32) == 1 {
+        let by_force = input.below(4) == 0;
+        let bytes = vec![0xA5; input.pick(&[512, 1024])];
+        // Whether the monitor gets its way is no matter here.
+        _ = rig.borrow(by_force, 1 << 11, &bytes, |rig| act(rig, input));
+    }
+    act(rig, input);
+}
+
+fn act(rig: &mut Rig, input: &mut Input) {
     match input.below(20) {
         0..=4 => transfer(rig, input),
         5 | 6 => {

@@ -58,7 +58,9 @@ pub struct Controller {
     harm: Option<Harm>,
     registers: [u32; 64],
     now: u64,
-    last_written: [u64; 3],
+    /// Whether writes to the status can be lost too.
+    pub loses_acknowledgements: bool,
+    last_written: [u64; 16],
     command_starts: Option<u64>,
     command_ends: Option<u64>,
     is_unanswered: bool,
@@ -81,6 +83,7 @@ impl Controller {
             harm: None,
             registers: [0; _],
             now: 1 << 20,
+            loses_acknowledgements: false,
             last_written: [0; _],
             command_starts: None,
             command_ends: None,
@@ -413,7 +416,12 @@ impl Registers for Controller {
                 self.registers[offset / 4] = value;
             }
             0x2C => self.set_clock(value),
-            0x30 => self.registers[offset / 4] &= !value,
+            0x30 => {
+                let last = std::mem::replace(&mut self.last_written[offset / 4], self.now);
+                if !self.loses_acknowledgements || self.now >= last + 2 * self.cycle() {
+                    self.registers[offset / 4] &= !value;
+                }
+            }
             0x3C if value >> 31 == 1 => self.suffer(Harm::GarbledCommand),
             0x34..=0x3C | 0x58 | 0x5C => self.registers[offset / 4] = value,
             0x10..=0x24 | 0x40..=0x4C => {}

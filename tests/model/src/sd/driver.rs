@@ -79,6 +79,7 @@ impl Rig {
     }
 
     /// Starts a transfer of whole sectors.
+    #[cfg(test)]
     pub fn begin(&mut self, mode: u32, sector: u32, count: u32, address: u32) -> Option<u32> {
         let index = if mode & READ != 0 { 17 } else { 24 } + u32::from(count > 1);
         let multiple = if count > 1 { MULTIPLE | AUTO_CMD12 } else { 0 };
@@ -88,6 +89,7 @@ impl Rig {
     }
 
     /// Answers the interrupts of a transfer from `address` until it ends. `port` moves one block.
+    #[cfg(test)]
     pub fn finish(&mut self, mut address: u32, mut port: impl FnMut(&mut Self)) -> Option<()> {
         for _ in 0..2000 {
             let status = self.read(0x30);

@@ -1,6 +1,7 @@
 //! The filter between a guest and the model, with one of its measures undone if a test asks.
 
-use bartizan_filters::sd::{self, Sd};
+use bartizan_devices::sd::{Borrower, Failure};
+use bartizan_filters::sd::{self, Sd, Shared};
 use bartizan_filters::{Filter, Memory, Refusal, Registers};
 
 use super::card::{Card, Sector};
@@ -12,6 +13,7 @@ pub const SECTORS: u32 = 64 << 11;
 
 /// A measure of the filter's, undone from outside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(test), expect(dead_code, reason = "only the tests undo these"))]
 pub enum Lapse {
     /// What it refuses for this reason reaches the controller all the same.
     Rule(Refusal),
@@ -55,7 +57,8 @@ pub fn usual_card(counts_sectors: bool) -> Card {
 pub struct Rig {
     pub controller: Controller,
     pub refusals: Vec<Refusal>,
-    filter: Sd,
+    filter: Shared,
+    borrower: Borrower,
     chip: Chip,
     lapse: Option<Lapse>,
 }
@@ -64,7 +67,7 @@ impl Rig {
     /// As the hypervisor leaves things for a guest.
     pub fn new(chip: Chip, card: Card, has_dma: bool, lapse: Option<Lapse>) -> Self {
         let mut controller = Controller::new(chip, card);
-        let disk = sd::find_disk(&mut controller).ok();
+        let disk = sd::find_disk(&mut controller, 0).ok();
         assert_eq!(controller.harm(), None);
         controller.card.hidden = disk.map_or(u64::MAX, |_| START.into());
         controller.is_buffer_stale = true;
@@ -74,8 +77,16 @@ impl Rig {
             0
         };
         let offset = has_dma.then_some(chip.bus_offset() ^ wrong);
+        let mut filter = Shared::UNOWNED;
+        filter.end_reset(Sd::new(
+            &mut controller,
+            disk,
+            Memory::new(BANKS, CODE),
+            offset,
+        ));
         Self {
-            filter: Sd::new(&mut controller, disk, Memory::new(BANKS, CODE), offset),
+            filter,
+            borrower: Borrower::default(),
             controller,
             refusals: Vec::new(),
             chip,
@@ -102,6 +113,34 @@ impl Rig {
         if self.lapse == Some(Lapse::Rule(refusal)) {
             self.pass(offset, value);
         }
+    }
+
+    /// Asks for the controller as the monitor does. If it gets that, the guest takes its steps
+    /// `meanwhile`, and then `bytes` are written to a hidden `sector` and read back.
+    pub fn borrow(
+        &mut self,
+        by_force: bool,
+        sector: u32,
+        bytes: &[u8],
+        meanwhile: impl FnOnce(&mut Self),
+    ) -> Result<Vec<u8>, Failure> {
+        let rca = self
+            .filter
+            .lend(&mut self.controller, by_force)
+            .ok_or(Failure::Busy)?;
+        meanwhile(self);
+        let device = &mut self.controller;
+        let hidden = std::mem::take(&mut device.card.hidden);
+        let offset = u64::from(sector) * 512;
+        let mut read = vec![0; bytes.len()];
+        let done = (self.borrower.begin(device, rca, by_force))
+            .and_then(|()| self.borrower.write(device, offset, bytes))
+            .and_then(|()| self.borrower.read(device, offset, &mut read));
+        self.borrower.end(device);
+        device.card.hidden = hidden;
+        device.is_buffer_stale = true;
+        self.filter.take_back(device);
+        done.map(|()| read)
     }
 
     /// Makes a refused write as a filter without that rule would have.

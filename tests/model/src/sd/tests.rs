@@ -200,7 +200,7 @@ fn a_card_with_no_disk_does_not_answer_and_that_is_no_finding() {
 #[test]
 fn the_disk_is_the_third_partition_and_only_above_the_boot_slots() {
     let find = |table| {
-        let disk = find_disk(&mut Controller::new(Chip::B0, Card::new(false, table)));
+        let disk = find_disk(&mut Controller::new(Chip::B0, Card::new(false, table)), 0);
         disk.map(|disk: Disk| (disk.start(), disk.sectors()))
     };
     let [a, b] = SLOTS;
@@ -231,5 +231,76 @@ fn the_disk_is_the_third_partition_and_only_above_the_boot_slots() {
         (table([a, b, (START, 1), (START + 1, 1)]), "does not fit"),
     ] {
         assert!(find(table).unwrap_err().contains(reason), "{reason}");
+    }
+}
+
+#[test]
+fn a_pause_whose_clearing_could_be_lost_does_not_pass_for_the_next_transfers() {
+    let mut rig = started(Chip::B0, true);
+    rig.begin(READ | DMA, 0, 2, RAM + BOUNDARY - 512).unwrap();
+    rig.wait(20_000);
+    rig.read(0x30);
+    rig.write(0x00, RAM + BOUNDARY);
+    rig.wait(20_000);
+
+    rig.controller.loses_acknowledgements = true;
+    let end = super::controller::BANKS[0].end() as u32;
+    for (offset, value) in [
+        (0x00, end - BOUNDARY),
+        (0x04, 1024 << 16 | SECTOR_BLOCKS),
+        (0x08, 0),
+        (0x30, 0),
+    ] {
+        rig.write(offset, value);
+    }
+    rig.write(
+        0x0C,
+        18 << 24 | WITH_DATA | READ | DMA | MULTIPLE | AUTO_CMD12,
+    );
+    rig.wait(2000);
+    rig.read(0x30);
+    rig.write(0x00, end);
+    rig.wait(20_000);
+    assert_eq!(rig.controller.harm(), None);
+}
+
+#[test]
+fn the_monitor_writes_hidden_sectors_between_two_requests_and_the_driver_notices_nothing() {
+    const HIDDEN: u32 = 1 << 11;
+    let bytes = Vec::from_iter((0..2048).map(|n: u32| (n % 251) as u8));
+    for counts_sectors in [true, false] {
+        let mut rig = Rig::new(Chip::C0, usual_card(counts_sectors), true, None);
+        assert_eq!(
+            rig.borrow(false, HIDDEN, &bytes, |_| ()).as_ref(),
+            Ok(&bytes)
+        );
+        rig.start_card().unwrap();
+        let read = |rig: &mut Rig| {
+            rig.begin(READ | DMA, 0, 8, RAM)
+                .and_then(|_| rig.finish(RAM, |_| ()))
+        };
+        read(&mut rig).unwrap();
+
+        // Its next command comes during the loan, and waits.
+        let asks = |rig: &mut Rig| {
+            rig.write(0x08, RCA);
+            rig.write(0x0C, 13 << 24 | R1);
+            rig.wait(1000);
+            assert_eq!(rig.read(0x30), 0);
+        };
+        assert_eq!(rig.borrow(false, HIDDEN, &bytes, asks).as_ref(), Ok(&bytes));
+        rig.wait(1000);
+        assert_eq!(rig.read(0x30), 1);
+        rig.write(0x30, 1);
+        read(&mut rig).unwrap();
+
+        // An erase is three commands, which nothing may come between.
+        rig.command(32, R1, 0).unwrap();
+        assert!(rig.borrow(false, HIDDEN, &bytes, |_| ()).is_err());
+        assert_eq!(
+            rig.borrow(true, HIDDEN, &bytes, |_| ()).as_ref(),
+            Ok(&bytes)
+        );
+        assert_eq!((rig.controller.harm(), &rig.refusals[..]), (None, &[][..]));
     }
 }

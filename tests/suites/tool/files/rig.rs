@@ -162,9 +162,7 @@ impl Folder {
     /// Where an entry of the card's partition table starts.
     pub fn partition(&self, entry: usize) -> Result<u64> {
         let card = self.read(CARD)?;
-        Ok(disk::Record::parse(&card, card.len() as u64)?
-            .span(entry)
-            .start)
+        Ok(disk::parse(&card, card.len() as u64)?.span(entry).start)
     }
 
     pub fn patch_card(&self, at: u64, bytes: &[u8]) -> Result<()> {

@@ -1,8 +1,10 @@
 //! What commit 9a1861d stored is opened and used by today's tool.
 
+use bartizan_abi::card::IDENTITY;
 use bartizan_abi::signed::{Unverified, purpose};
 use bartizan_attestation::Reference;
 use bartizan_harness::Result;
+use bartizan_keys::boot_key::BootKey;
 use bartizan_keys::keyring::{CURRENT, Keyring};
 use ed25519_dalek::{Signature, VerifyingKey};
 
@@ -81,5 +83,31 @@ fn its_card_is_rolled_back_updated_and_written_again_with_its_identity_and_data(
     folder.run(&format!("{IMAGE} --disk disk"))?;
     assert_eq!(folder.slot(0)?["device.id"], identity);
     assert!(folder.read(CARD)?.ends_with(&folder.read("disk")?));
+    Ok(())
+}
+
+#[test]
+fn its_ring_gains_a_boot_key_and_its_card_takes_a_signed_release() -> Result<()> {
+    let folder = Folder::new()?;
+    let old = String::from_utf8(folder.read("c.toml")?)?;
+    folder.write("c.toml", old + "\n[release]\nname = 'pump'\nversion = 1\n")?;
+    let update = format!("update c.toml {CARD}");
+    folder.assert_refuses(&update, &["bartizan enrol"])?;
+    folder.run(&format!("enrol {CARD} --overwrite"))?;
+    folder.assert_refuses(&update, &["bartizan key boot"])?;
+
+    let listed = folder.run("key list ring")?;
+    folder.run("key boot ring")?;
+    assert_eq!(folder.run("key list ring")?, listed);
+    folder.assert_refuses("key boot ring", &["never replaced"])?;
+    folder.run(&update)?;
+    let slot = folder.slot(0)?;
+    BootKey::of(&Keyring::open(&folder.path("ring"))?)?
+        .verify(&slot["boot.img"], &slot["boot.sig"])?;
+    let card = folder.read(CARD)?;
+    assert!(card[IDENTITY as usize..].starts_with(&folder.read("ring/devices/pump/device.id")?));
+    assert!(card.ends_with(&folder.read("disk")?));
+    folder.run(&format!("roll-back {CARD}"))?;
+    assert_eq!(folder.releases()?, "b-");
     Ok(())
 }

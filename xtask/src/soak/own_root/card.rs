@@ -24,6 +24,7 @@ pub fn run(rounds: u32) -> Result<()> {
          cmdline = 'root=/dev/mmcblk0 {KERNEL_WORDS}'\nmemory = '512MiB'\ncores = [0, 1]\n\
          devices = ['ethernet', 'sd']\n\
          [monitor.kernel]\npayload = 'kernel-integrity'\nwatch = 'linux'\ncore = 3\n\
+         period = '10s'\n\
          module_files = {:?}\n[measurement]\nallow = {allowed:?}\nenforce = true",
         kernel.image, kernel.modules,
     );
@@ -52,6 +53,7 @@ fn write_and_find_again(system: &str, disk: &Path, transfers: Transfers) -> Resu
     let found = machine.run(SUM)?;
     ensure!(found == written, "{written} has become {found}");
     machine.launch("systemctl poweroff")?;
+    machine.expect("[hv] linux powered off")?;
     machine.wait_for_exit()?;
     ensure!(!machine.console().contains("[hv] refused"), "a false alarm");
     drop(machine);

@@ -1,5 +1,7 @@
 //! The registers of the SD Host Controller standard, version 3, as whole words.
 
+#![expect(missing_docs, reason = "they are the standard's names")]
+
 pub const SDMA_ADDRESS: usize = 0x00;
 pub const BLOCK: usize = 0x04;
 pub const ARGUMENT: usize = 0x08;
@@ -92,6 +94,12 @@ pub mod clock {
     pub const RESET_DATA: u32 = 1 << 26;
     pub const RESETS: u32 = RESET_ALL | RESET_COMMAND | RESET_DATA;
 
+    /// The cycles of the card's clock in which a write takes effect. The controller can lose a second
+    /// write to the same register before then, and would go on with the first one's value.
+    pub const WRITE_CYCLES: u32 = 4;
+    /// The cycles for a command, the longest wait for its response, and the longest response.
+    pub const COMMAND_CYCLES: u32 = 256;
+
     /// The card's clock is EMMC2's 100 MHz over twice this, or undivided if this is 0.
     pub fn divider(word: u32) -> u32 {
         word >> 8 & 0xFF | (word >> 6 & 0b11) << 8
@@ -108,6 +116,7 @@ pub mod status {
     pub const TRANSFER_COMPLETE: u32 = 1 << 1;
     /// SDMA has paused at a boundary.
     pub const DMA: u32 = 1 << 3;
+    pub const BUFFER_WRITE_READY: u32 = 1 << 4;
     pub const BUFFER_READ_READY: u32 = 1 << 5;
     pub const ERRORS: u32 = 0x7F << 16;
 }
