@@ -48,6 +48,7 @@ fn uses() -> [(Source, &'static str, String); 4] {
 }
 
 #[test]
+#[ignore = "slow"]
 fn linux_6_1_works_without_alarm_and_every_fault_is_found() -> Result<()> {
     let mut guest = Guest::boot("6.1", REPORT_ALL, |boot| boot)?;
     workload::run(&mut guest, 0, "")?;

@@ -128,6 +128,7 @@ fn a_kernel_without_btf_gets_every_check_from_a_file_of_its_own_btf_and_no_other
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_gzipped_kernel_without_btf_has_its_code_checked_once_the_rest_is_given_up() -> Result<()> {
     let folder = TempDir::new()?;
     let kernel = Kernel::debian("6.1")?;

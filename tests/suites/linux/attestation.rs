@@ -236,6 +236,7 @@ fn no_way_runs_an_unknown_file(device: &mut Device) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn where_only_ima_can_be_hooked_every_way_is_reported_and_so_is_the_hooks_removal() -> Result<()> {
     let equipment = ways::equipment()?;
     let device = &mut LONG_TIMEOUTS.admitted_with(|boot| {

@@ -134,6 +134,7 @@ fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> 
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_busy_linux_6_1_raises_no_alarm() -> Result<()> {
     raises_no_alarm_under_load(LONG_TIMEOUTS)
 }

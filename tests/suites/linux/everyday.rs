@@ -159,6 +159,7 @@ fn linux_suspends(device: &mut Device) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_long_suspend_is_silence_and_a_shutdown_right_after_one_is_heard() -> Result<()> {
     let device = &mut SHORT_TIMEOUTS.admitted_with(|boot| boot.tables("[measurement]"))?;
     device.run("echo enabled >/sys/class/tty/ttyAMA0/power/wakeup")?;

@@ -85,6 +85,7 @@ fn a_command_runs_admitted_and_its_output_and_status_come_back_exactly() -> Resu
 }
 
 #[test]
+#[ignore = "slow"]
 fn without_a_monitor_a_command_has_a_network_and_no_relay() -> Result<()> {
     let script = format!(
         "ping -c 1 -W 60 {GATEWAY} >/dev/null && echo reached

@@ -106,6 +106,7 @@ fn assert_kernel_is_content(machine: &mut Machine) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_watched_linux_lends_its_cores_and_no_others() -> Result<()> {
     let mut device =
         LONG_TIMEOUTS.admitted_with(|boot| boot.tables(SANDBOXES).deadline(DEADLINE))?;

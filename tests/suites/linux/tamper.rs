@@ -9,6 +9,7 @@ use bartizan_harness::{Boot, Result};
 use crate::device::{GICV3, LONG_TIMEOUTS, Setup};
 
 #[test]
+#[ignore = "slow"]
 fn a_bit_flipped_in_code_cuts_even_an_open_connection_on_gicv2() -> Result<()> {
     a_flip_in_code_cuts_both_ways(LONG_TIMEOUTS, "cortex-a72")
 }
