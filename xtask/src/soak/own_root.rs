@@ -2,6 +2,7 @@
 //! systemd on a root disk, with nothing of ours but what `bartizan install-agent` puts there.
 
 pub mod card;
+pub mod update;
 
 use std::fs;
 use std::os::unix::fs::symlink;
