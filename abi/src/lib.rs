@@ -27,7 +27,7 @@ pub mod wire;
 
 pub use base::detail;
 pub use boot::{image, machine, pager};
-pub use files::{bundle, card, identity, payload, signed};
+pub use files::{bundle, card, identity, payload, route, signed};
 pub use hypercall::{board, call, channel, control, hooks};
 pub use monitor::integrity;
 pub use wire::{crash, mailbox, management, update};

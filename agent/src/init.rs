@@ -30,7 +30,7 @@ use process::{Event, Supervisor};
 use services::RESTART_PERIOD;
 
 pub use lease::apply_lease;
-pub use network::{LEASE_HOOK, link};
+pub use network::{LEASE_HOOK, ip, link, modprobe};
 
 /// Runs the system from boot to power-off.
 pub fn run() -> ! {

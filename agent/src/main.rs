@@ -1,10 +1,11 @@
 //! `bartizan-agent`: the part of Bartizan that runs inside Linux.
 //!
-//! Nothing trusts it. It holds no keys, and the worst that it can do is have its own device taken
+//! Nothing trusts it. It holds none of the monitor's keys, and the worst that it can do is have its own device taken
 //! off the network. As process 1 it is the initramfs's init; otherwise it takes a subcommand.
 
 mod baseline;
 mod control;
+mod dial;
 mod domain;
 mod init;
 mod local_socket;
@@ -19,6 +20,7 @@ mod port;
 mod relay;
 mod serve;
 mod shutdown;
+mod tunnel;
 mod wait;
 
 use std::ffi::OsString;
@@ -27,7 +29,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use bartizan_abi::wire;
 use lexopt::prelude::*;
 
 const HELP: &str = "\
@@ -50,7 +51,8 @@ Commands:
   link       Bring an interface up with the relay's address [default: the first].
   reference  Ask for this boot's reference. Do it once, before any disk or network driver
              loads: a second request quarantines the device.
-  relay      Carry heartbeats between the monitor and the proxy, until killed.
+  relay      Carry heartbeats between the monitor and the proxy, until killed. If the
+             device was provisioned with a tunnel, bring that up.
   shutdown   Have the proxy told that this boot ends cleanly. The gate then shuts.
   measure    Add files, such as configuration, to the list of measurements.
   measurer   Measure each program before it runs, until killed. That is a finding, unless
@@ -64,7 +66,7 @@ Commands:
 With no MONITOR, a command addresses every monitor that has a mailbox port.
 
 Options:
-      --proxy ADDRESS:PORT  Where the proxy listens [default: 169.254.66.1:7466]
+      --proxy ADDRESS:PORT  Where the proxy listens [default: as the device's identity says]
       --exclude REGEX       Measure the paths that start so, but never refuse them
   -h, --help                Print this text
   -V, --version             Print the version";
@@ -86,7 +88,7 @@ enum Subcommand {
     Early,
     Link(Option<String>),
     Reference(Vec<String>),
-    Relay(SocketAddr, Vec<String>),
+    Relay(Option<SocketAddr>, Vec<String>),
     Shutdown(Vec<String>),
     Measure(Vec<PathBuf>),
     Measurer(Vec<String>),
@@ -108,7 +110,7 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Sub
                     "early" => Subcommand::Early,
                     "link" => Subcommand::Link(None),
                     "reference" => Subcommand::Reference(Vec::new()),
-                    "relay" => Subcommand::Relay(wire::PROXY.into(), Vec::new()),
+                    "relay" => Subcommand::Relay(None, Vec::new()),
                     "shutdown" => Subcommand::Shutdown(Vec::new()),
                     "measure" => Subcommand::Measure(Vec::new()),
                     "measurer" => Subcommand::Measurer(Vec::new()),
@@ -124,7 +126,7 @@ fn parse(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Sub
                 });
             }
             (Long("proxy"), Some(Subcommand::Relay(proxy, _))) => {
-                *proxy = parser.value()?.parse()?
+                *proxy = Some(parser.value()?.parse()?)
             }
             (Long("exclude"), Some(Subcommand::Measurer(excludes))) => {
                 excludes.push(parser.value()?.string()?)
@@ -205,11 +207,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_relay_goes_where_the_help_says_unless_told_otherwise() {
-        assert!(HELP.contains(&format!("[default: {}]", wire::PROXY)));
-        let default = Subcommand::Relay(wire::PROXY.into(), vec![]);
+    fn the_relay_can_be_told_where_to_go() {
+        let default = Subcommand::Relay(None, vec![]);
         assert_eq!(parse(["relay"]).unwrap(), default);
-        let chosen = Subcommand::Relay("[::1]:9".parse().unwrap(), vec!["kernel".into()]);
+        let chosen = Subcommand::Relay("[::1]:9".parse().ok(), vec!["kernel".into()]);
         assert_eq!(
             parse(["relay", "kernel", "--proxy=[::1]:9"]).unwrap(),
             chosen

@@ -4,8 +4,8 @@
 //! a new one; trouble with the mailbox ends the relay.
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::io::{ErrorKind, Read, Write};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::mpsc;
@@ -16,27 +16,20 @@ use anyhow::{Context, Result};
 use bartizan_abi::mailbox::{Buffer, Frame, ToAgent, ToMonitor};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{setsockopt, sockopt};
 
+use crate::dial::{Connection, Dialler};
 use crate::mailbox::{Mailbox, fresh_tag};
 use crate::{oom, say};
 
-/// A proxy that has said nothing for this long may have gone without closing the connection.
-const SILENCE: Duration = Duration::from_secs(10);
-/// After this many seconds of silence TCP probes the proxy, and again as often. One that has been
-/// restarted answers with a reset, long before [`SILENCE`] is over.
-const PROBE_SECONDS: u32 = 2;
-/// Short, because TCP's own retries soon come too far apart.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// The pause between connections doubles from the first of these to the second, for as long as
-/// connections fail or end at once.
+/// The pause between connections doubles from this, for as long as they fail or end at once.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A connection that has lasted so long starts the pauses afresh.
+const LASTING: Duration = Duration::from_secs(2);
 /// The user is told once, when this many attempts in a row have failed.
 const FAILURES_BEFORE_WARNING: u32 = 5;
 
 /// The `relay` command. Returns only when a mailbox fails.
-pub fn run(proxy: SocketAddr, monitors: &[String]) -> Result<()> {
+pub fn run(proxy: Option<SocketAddr>, monitors: &[String]) -> Result<()> {
     oom::exempt().unwrap_or_else(|error| say!("the relay {error:#}"));
     let (failed, failure) = mpsc::channel();
     for mut mailbox in Mailbox::open_all(monitors)? {
@@ -45,7 +38,7 @@ pub fn run(proxy: SocketAddr, monitors: &[String]) -> Result<()> {
         }
         let failed = failed.clone();
         thread::spawn(move || {
-            let Err(error) = serve(mailbox, proxy, SILENCE);
+            let Err(error) = serve(mailbox, Dialler::new(proxy));
             failed.send(error)
         });
     }
@@ -54,43 +47,34 @@ pub fn run(proxy: SocketAddr, monitors: &[String]) -> Result<()> {
 }
 
 /// Keeps one monitor connected.
-fn serve(mut mailbox: Mailbox, proxy: SocketAddr, silence: Duration) -> Result<Infallible> {
+fn serve(mut mailbox: Mailbox, mut dialler: Dialler) -> Result<Infallible> {
     let mut tag = fresh_tag();
     let mut pause = SHORTEST_PAUSE;
     let mut failures = 0u32;
     loop {
-        match connect(proxy, silence) {
-            Ok(stream) => {
+        dialler.learn_route(&mut mailbox)?;
+        match dialler.connect() {
+            Ok(connection) => {
                 failures = 0;
                 tag = tag.wrapping_add(1);
                 let opened = Instant::now();
                 mailbox.send(ToMonitor::Opened(tag))?;
-                carry(&mut mailbox, stream, tag, silence)?;
+                carry(&mut mailbox, connection, tag)?;
                 mailbox.send(ToMonitor::Closed(tag))?;
-                if opened.elapsed() > LONGEST_PAUSE {
+                if opened.elapsed() > LASTING {
                     pause = SHORTEST_PAUSE;
                 }
             }
             Err(error) => {
                 failures = failures.saturating_add(1);
                 if failures == FAILURES_BEFORE_WARNING {
-                    say!("cannot reach the proxy at {proxy}, still trying: {error}");
+                    say!("cannot reach the proxy {dialler}, still trying: {error:#}");
                 }
             }
         }
         thread::sleep(pause);
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        pause = (pause * 2).min(dialler.longest_pause());
     }
-}
-
-fn connect(proxy: SocketAddr, silence: Duration) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect_timeout(&proxy, CONNECT_TIMEOUT)?;
-    stream.set_nodelay(true)?;
-    stream.set_write_timeout(Some(silence))?;
-    setsockopt(&stream, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
-    setsockopt(&stream, sockopt::TcpKeepInterval, &PROBE_SECONDS)?;
-    setsockopt(&stream, sockopt::KeepAlive, &true)?;
-    Ok(stream)
 }
 
 /// Has init reboot in its own way. The relay goes on meanwhile, since the shutdown notice needs it.
@@ -103,16 +87,19 @@ fn reboot() {
 }
 
 /// Carries frames both ways until the connection is of no more use.
-fn carry(mailbox: &mut Mailbox, mut stream: TcpStream, tag: u32, silence: Duration) -> Result<()> {
+fn carry(mailbox: &mut Mailbox, mut connection: Connection, tag: u32) -> Result<()> {
     let mut buffer: Buffer = [0; _];
     // Bytes from the proxy that do not yet make a whole frame.
     let mut pending = Vec::new();
-    let mut last_heard = Instant::now();
     loop {
-        let timeout = silence.saturating_sub(last_heard.elapsed());
+        let timeout = connection.time_left().map(PollTimeout::try_from);
+        let mut stream = &connection.stream;
         let mut sides =
             [mailbox.as_fd(), stream.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        match poll(&mut sides, PollTimeout::try_from(timeout)?) {
+        match poll(
+            &mut sides,
+            timeout.transpose()?.unwrap_or(PollTimeout::NONE),
+        ) {
             Ok(0) => return Ok(()),
             Err(Errno::EINTR) => continue,
             polled => polled.context("cannot wait for frames")?,
@@ -147,7 +134,7 @@ fn carry(mailbox: &mut Mailbox, mut stream: TcpStream, tag: u32, silence: Durati
                 };
                 mailbox.send(ToMonitor::Frame(tag, frame))?;
                 pending.drain(..prefix.len() + length);
-                last_heard = Instant::now();
+                connection.heard()?;
             }
         }
     }
@@ -155,7 +142,7 @@ fn carry(mailbox: &mut Mailbox, mut stream: TcpStream, tag: u32, silence: Durati
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
 
     use bartizan_abi::wire::MAX_FRAME;
 
@@ -174,7 +161,7 @@ mod tests {
             let (mailbox, monitor) = fake::pair();
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let proxy = listener.local_addr().unwrap();
-            let relay = thread::spawn(move || serve(mailbox, proxy, silence));
+            let relay = thread::spawn(move || serve(mailbox, Dialler::nearby(proxy, silence)));
             Self {
                 monitor,
                 listener,

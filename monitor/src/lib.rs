@@ -17,6 +17,7 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
+mod backlog;
 mod crashes;
 mod drbg;
 mod journal;

@@ -74,6 +74,8 @@ impl Management {
                 self.lists_each_path
                     .then(|| ManagementResponse::ListsEachPath.encode(out).len())
             }
+            // Only a release has a card.
+            ManagementRequest::Backlog(_) | ManagementRequest::Judged(_) => None,
         };
         length.unwrap_or_else(|| ManagementResponse::Denied(request.kind()).encode(out).len())
     }

@@ -22,7 +22,7 @@ use crate::management::Management;
 use crate::policy::{PolicyBuffer, PolicyLoader, audit_report};
 use crate::release::{self, Release};
 use crate::watch::Watch;
-use crate::{Instant, Platform};
+use crate::{Instant, Platform, backlog};
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
 /// The message in hand is always finished, so a handshake may overrun this.
@@ -105,6 +105,7 @@ impl Monitor {
         let mut monitor = Self::with_keys(config, &identity, &seed, policy, staging, platform)
             .inspect_err(|why| release.fail_trial(why, platform))?;
         release.restore_verdict(&mut monitor.watch, platform);
+        monitor.link.introduction.flags |= release.flags();
         monitor.release = Some(release);
         Ok(monitor)
     }
@@ -323,8 +324,13 @@ impl Monitor {
                     self.audit_due |= is_challenge;
                     self.growth_due |= is_challenge;
                     match (request, &mut self.release) {
-                        (Some(Request::Management(request)), _) => {
-                            self.management.respond(request, watch, platform, out)
+                        (Some(Request::Management(request)), release) => {
+                            let of_card = release.as_mut().and_then(|release| {
+                                backlog::respond(release.backlog(), request, platform, out)
+                            });
+                            of_card.unwrap_or_else(|| {
+                                self.management.respond(request, watch, platform, out)
+                            })
                         }
                         (Some(Request::Update(step)), Some(release)) => {
                             let standing = release.respond(step, watch, platform);

@@ -1,5 +1,5 @@
-//! What a release's monitor does beside watching: it keeps its verdict on the card, takes updates, and
-//! ends a trial that has failed. `bartizan-update` decides what is written, and this module when.
+//! What a release's monitor does beside watching: it keeps its verdict and its backlog on the card, takes
+//! updates, and ends a trial that has failed. `bartizan-update` decides what is written, and this module when.
 
 use core::time::Duration;
 use core::{fmt, mem};
@@ -8,10 +8,12 @@ use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::Identity;
 use bartizan_abi::monitor::Config;
 use bartizan_abi::update::{Outcome, Standing, Step};
+use bartizan_abi::wire::Introduction;
+use bartizan_update::backlog::OnCard;
 use bartizan_update::{Buffer, Updater, identity};
 
 use crate::watch::Watch;
-use crate::{Instant, Machine, Platform};
+use crate::{Instant, Machine, Platform, backlog};
 
 /// How long Linux gets to shut down before the board resets under it. systemd gives a unit half of this.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(180);
@@ -19,6 +21,9 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(180);
 const ASK_PERIOD: Duration = Duration::from_secs(10);
 /// How long a card that has failed is left alone.
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
+/// How often the measurement list is copied to the card, if it has grown. A power cut loses the
+/// entries since. A shorter time would wear the card for each of the programs that start together.
+const BACKLOG_PERIOD: Duration = Duration::from_secs(1);
 
 /// Why a release's monitor will not start.
 #[derive(Debug)]
@@ -46,6 +51,9 @@ pub struct Release {
     restart: Option<Restart>,
     /// The card has failed, and is tried again then.
     retry_at: Option<Instant>,
+    /// When the backlog is next brought up to date.
+    backlog_at: Instant,
+    is_backlog_failing: bool,
     is_resetting: bool,
 }
 
@@ -57,7 +65,7 @@ struct Restart {
     deadline: Instant,
 }
 
-fn machine(platform: &mut impl Platform) -> &mut dyn Machine {
+pub(crate) fn machine(platform: &mut impl Platform) -> &mut dyn Machine {
     platform.machine().expect("a release has a card")
 }
 
@@ -95,6 +103,8 @@ impl Release {
             deadline,
             restart: None,
             retry_at: None,
+            backlog_at: Instant::ZERO,
+            is_backlog_failing: false,
             is_resetting: false,
         };
         let identity = identity.map_err(StartError::Identity);
@@ -111,6 +121,16 @@ impl Release {
             platform.log(format_args!("the card holds an earlier boot's finding"));
             watch.latch_with(finding, detail, platform);
         }
+    }
+
+    /// What the proxy is told of the card, as each session starts.
+    pub fn flags(&mut self) -> u8 {
+        let is_accounted = self.updater.backlog().was_whole();
+        Introduction::KEEPS_BACKLOG | (u8::from(is_accounted) * Introduction::IS_ACCOUNTED)
+    }
+
+    pub fn backlog(&mut self) -> OnCard<'_> {
+        self.updater.backlog()
     }
 
     /// Carries out a step of the proxy's.
@@ -177,6 +197,10 @@ impl Release {
                 return;
             }
         }
+        if self.backlog_at <= now {
+            let has_more = self.store_backlog(platform);
+            self.backlog_at = if has_more { now } else { now + BACKLOG_PERIOD };
+        }
         if let Some(cause) = watch.crashes.last_cause() {
             self.fail_trial(&format_args!("Linux failed: {cause}"), platform);
         }
@@ -216,6 +240,23 @@ impl Release {
         self.updater.store_verdict(verdict, machine(platform))
     }
 
+    /// Takes one step, and returns whether another should follow at once.
+    fn store_backlog(&mut self, platform: &mut impl Platform) -> bool {
+        match backlog::store(self.updater.backlog(), platform) {
+            Err(Outcome::BUSY) => true,
+            Err(error) => {
+                if !mem::replace(&mut self.is_backlog_failing, true) {
+                    platform.log(format_args!("cannot store the measurements: {error}"));
+                }
+                false
+            }
+            Ok(has_more) => {
+                self.is_backlog_failing = false;
+                has_more
+            }
+        }
+    }
+
     /// Brings the old release back, if this one is on trial.
     pub fn fail_trial(&mut self, cause: &dyn fmt::Display, platform: &mut impl Platform) {
         if !self.updater.is_trial() || self.is_resetting {
@@ -231,6 +272,7 @@ impl Release {
 
     fn reset(&mut self, platform: &mut impl Platform) {
         if !mem::replace(&mut self.is_resetting, true) {
+            while self.store_backlog(platform) {}
             machine(platform).reset();
         }
     }
@@ -240,6 +282,7 @@ impl Release {
         let restart = self.restart.as_ref();
         let times = [
             self.retry_at,
+            Some(self.backlog_at),
             self.updater.is_trial().then_some(self.deadline),
             restart.map(|it| it.deadline),
             restart.map(|it| it.ask_at).filter(|_| can_send),

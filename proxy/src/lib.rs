@@ -14,8 +14,8 @@
 //! # Threads and locks
 //!
 //! Sessions, timers and the userspace gate share one thread, so no frame is on its way out while a
-//! gate shuts. Whatever may block has another: the database, the log, netlink and long HTTP
-//! responses. Locks nest in this order only: the fleet's roster, one device, the kernel gate's
+//! gate shuts. Whatever may block has another: the database, the log, netlink, long HTTP
+//! responses, TLS handshakes and the webhook. Locks nest in this order only: the fleet's roster, one device, the kernel gate's
 //! state, the journal's batch.
 
 mod base;

@@ -48,8 +48,8 @@ pub fn print(event: &Event) {
         (LogFormat::Json, _) => {
             serde_json::to_string(event).expect("it has only strings and numbers")
         }
-        (LogFormat::Text, Some(device)) => format!("{device}: {}", event.message),
-        (LogFormat::Text | LogFormat::Plain, _) => event.message.clone(),
+        (LogFormat::Text, Some(device)) => format!("{device}: {event}"),
+        (LogFormat::Text | LogFormat::Plain, _) => event.to_string(),
     };
     WAITING.fetch_add(1, Ordering::Relaxed);
     let _ = LINES.send(line);

@@ -10,12 +10,13 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use self::commands::{check, operate, serve, shut, splice};
+use self::commands::{check, enrol, operate, serve, shut, splice};
 
 const EXAMPLES: &str = "\
 Examples:
   bartizan-proxy serve --config /etc/bartizan/proxy.toml
-  bartizan-proxy status
+  bartizan-proxy enrol /etc/bartizan/proxy.toml keys/devices/pump-* --group east
+  bartizan-proxy status --state quarantined
   bartizan-proxy report pump-7
   bartizan-proxy release pump-7 --restart --reason 'reflashed'";
 
@@ -35,6 +36,8 @@ enum Command {
         /// The proxy's TOML file
         config: PathBuf,
     },
+    /// Add devices to a file, and copy their keys beside it
+    Enrol(enrol::Arguments),
     #[command(flatten)]
     Operate(operate::Command),
     /// Print the script that completes this tool's commands in a shell
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => serve::run(*arguments),
         Command::Check { config } => check::run(&config),
         Command::Shut { config } => shut::run(&config),
+        Command::Enrol(arguments) => enrol::run(&arguments),
         Command::Operate(command) => operate::run(command),
         Command::Completions { shell } => completions(shell),
         Command::Splice { port } => return ExitCode::from(u8::from(splice::run(port).is_err())),

@@ -10,11 +10,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bartizan_proxy_api::Token;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::base::tcp::listen;
+use crate::admin::{Server, Tokens};
+use crate::base::aside;
+use crate::base::tcp::{limit_retries, listen};
 use crate::config::Config;
 use crate::dataplane::Dataplanes;
 use crate::dataplane::kernel::Kernel;
@@ -22,7 +23,8 @@ use crate::fleet::Fleet;
 use crate::journal::{Journal, Store};
 use crate::log::{self, log};
 use crate::service::Service;
-use crate::{admin, session};
+use crate::session;
+use crate::webhook::Webhook;
 
 /// How long a proxy that is told to stop waits for its log's reader.
 const LOG_TIMEOUT: Duration = Duration::from_secs(5);
@@ -47,18 +49,21 @@ pub async fn serve(config: Config) -> Result<()> {
     let mut stored = store.devices().with_context(unusable)?;
     let restored = store.restore_quarantines(&stored).with_context(unusable)?;
     let ports = store.ports().with_context(unusable)?;
+    let webhook = Webhook::new(store.posted().with_context(unusable)?, store.last_event());
     let heartbeats = fixed.listen.map(listen).transpose()?;
+    heartbeats.iter().try_for_each(limit_retries)?;
     let admin = match &fixed.admin {
-        Some((address, file)) => Some((listen(*address)?, Token::load_or_create(file)?, file)),
+        Some((address, file)) => Some((listen(*address)?, Tokens::open(file)?, file)),
         None => None,
     };
+    let https = fixed.https.map(listen).transpose()?;
 
     let (journal, progress) = Journal::start(store, &restored);
     stored.retain(|old| restored.iter().all(|new| new.key != old.key));
     stored.extend(restored);
     let kernel = Arc::new(Kernel::new(&config.outline(), ports, &journal));
     let dataplanes = Dataplanes::new(kernel.clone());
-    let fleet = Arc::new(Fleet::new(journal, stored, Box::new(dataplanes)));
+    let fleet = Arc::new(Fleet::new(journal, stored, Box::new(dataplanes), webhook));
     let service = Arc::new(Service::new(fleet.clone(), kernel.clone(), config).await?);
 
     // None of these tasks runs until `start` waits, and by then every device is in the fleet.
@@ -66,16 +71,25 @@ pub async fn serve(config: Config) -> Result<()> {
         log(format_args!("listening on {}", listener.local_addr()?));
         tokio::spawn(session::listen(listener, fleet.clone()));
     }
-    if let Some((listener, token, file)) = admin {
+    if let Some((listener, tokens, file)) = admin {
         log(format_args!(
             "status page at http://{}/ (the token is in {})",
             listener.local_addr()?,
             file.display()
         ));
-        tokio::spawn(admin::serve(listener, token, service.clone()));
+        let server = Server::new(tokens, service.clone());
+        if let Some(listener) = https {
+            log(format_args!(
+                "other hosts are served at https://{}/",
+                listener.local_addr()?
+            ));
+            tokio::spawn(server.clone().serve_with_tls(listener));
+        }
+        tokio::spawn(server.serve(listener));
     }
     tokio::spawn(fleet.clone().follow_journal(progress));
-    tokio::spawn(fleet.clone().deliver_webhooks());
+    aside().spawn(fleet.clone().deliver_webhooks());
+    tokio::spawn(fleet.clone().keep_time());
     tokio::spawn(fleet.clone().roll_out());
     tokio::spawn(kernel.clone().follow_host(fleet.clone()));
     service.start().await;
@@ -88,7 +102,7 @@ pub async fn serve(config: Config) -> Result<()> {
     loop {
         tokio::select! {
             // A failure is in the events.
-            _ = reloads.recv() => drop(service.reload().await),
+            _ = reloads.recv() => drop(service.reload(None).await),
             _ = stops.recv() => break,
             _ = interrupts.recv() => break,
         }

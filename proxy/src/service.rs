@@ -7,7 +7,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::Mutex;
+use bartizan_proxy_api::tls::ServerConfig;
+use bartizan_proxy_api::{Event, Kind};
+use tokio::sync::{Mutex, watch};
 
 use crate::config::{Config, Fixed};
 use crate::dataplane::kernel::Kernel;
@@ -19,6 +21,8 @@ pub struct Service {
     pub fleet: Arc<Fleet>,
     pub kernel: Arc<Kernel>,
     pub fixed: Fixed,
+    /// The certificate in force, which a reload renews.
+    pub tls: watch::Sender<Option<Arc<ServerConfig>>>,
     /// What is in force, locked for the whole of a reload.
     config: Mutex<Config>,
 }
@@ -30,10 +34,14 @@ impl Service {
         // Even if no gate can ever open, its port is remembered.
         kernel.enforce(&fleet).await;
         configured?;
+        fleet
+            .webhook
+            .configure(config.webhook.as_ref(), &fleet.journal)?;
         Ok(Self {
             fleet,
             kernel,
             fixed: config.fixed.clone(),
+            tls: watch::Sender::new(config.tls.clone()),
             config: Mutex::new(config),
         })
     }
@@ -47,7 +55,11 @@ impl Service {
         let fleet = &self.fleet;
         log::set_format(config.log);
         fleet.journal.set_retention(config.retention);
-        fleet.webhook.set_target(config.webhook.clone());
+        self.tls.send_replace(config.tls.clone());
+        config
+            .warning
+            .iter()
+            .for_each(|warning| fleet.journal.record(warning));
         fleet.configure(config);
         // A failure is in the log, and the proxy is of use without its disk: it can still cut.
         let _ = fleet.stored().await;
@@ -62,7 +74,7 @@ impl Service {
 
     /// Reads the file again. An entry that is wrong is an error, but the others take effect. If the
     /// file as a whole is wrong, the old one stays in force, less the devices whose keys have gone.
-    pub async fn reload(&self) -> Result<()> {
+    pub async fn reload(&self, by: Option<String>) -> Result<()> {
         let mut config = self.config.lock().await;
         let old = config.clone();
         let running = self.fleet.running_releases();
@@ -71,19 +83,28 @@ impl Service {
         *config = new;
 
         let gate = self.kernel.configure(&self.fleet, &config);
+        let journal = &self.fleet.journal;
+        let webhook = self
+            .fleet
+            .webhook
+            .configure(config.webhook.as_ref(), journal);
         self.apply(&config).await;
         self.kernel.enforce(&self.fleet).await;
-        let journal = &self.fleet.journal;
+        let record = |message: String| {
+            let event = Event::new(None, Kind::Service, message);
+            journal.write(None, vec![Event { by, ..event }]);
+        };
         if let Err(error) = read
             .context("the old configuration stays in force")
             .and(gate)
+            .and(webhook)
         {
-            journal.record(format_args!("{error:#}"));
+            record(format!("{error:#}"));
             return Err(error);
         }
         let count = config.devices.len();
         let plural = if count == 1 { "" } else { "s" };
-        journal.record(format_args!(
+        record(format!(
             "reloaded the configuration: {count} device{plural}"
         ));
         config
@@ -102,7 +123,7 @@ fn successor(mut old: Config, running: &HashMap<String, u64>) -> (Config, Result
         let new = Config::load(path)?;
         ensure!(
             new.fixed == old.fixed,
-            "`state`, `listen`, `admin`, `token`, `private` and `table` change only with a restart"
+            "`state`, `listen`, `admin`, `token`, `private`, `table` and the `listen` of [https] change only with a restart"
         );
         Ok(new)
     };

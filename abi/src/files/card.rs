@@ -2,7 +2,7 @@
 //!
 //! | Part | Entry | Contents |
 //! |---|---|---|
-//! | The first 4 MiB | None | The [`Table`], the [`IDENTITY`] and the monitor's [`RECORDS`] |
+//! | The first 4 MiB | None | The [`Table`], the [`IDENTITY`], and the monitor's [`BACKLOG`] and [`RECORDS`] |
 //! | Two boot slots | 1 and 2 | FAT32. The first entry boots, whichever slot it names |
 //! | Two root slots, perhaps | 4 | Each is [`ROOT_HEADER`] and a file system. The lower one goes with the lower boot slot |
 //! | The user's data, perhaps | 3 | Anything |
@@ -22,6 +22,8 @@ pub type Sector = [u8; SECTOR];
 pub const IDENTITY: u64 = 1 << 20;
 /// The offset of the sealed identity.
 pub const SEALED_IDENTITY: u64 = 2 << 20;
+/// Where the monitor keeps the measurements that no proxy has judged.
+pub const BACKLOG: Range<u64> = (2 << 20) + (64 << 10)..3 << 20;
 /// The offsets of the two copies of what the monitor remembers across a reset.
 pub const RECORDS: [u64; 2] = [3 << 20, 7 << 19];
 /// The bytes of a root slot before its file system. They start with the table that Linux sees.

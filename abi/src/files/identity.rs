@@ -9,6 +9,7 @@
 //! | 16 | 32 | The device's X25519 secret key |
 //! | 48 | 32 | The proxy's X25519 public key |
 //! | 80 | 32 | The fleet key, which decrypts payloads. All zeros marks a development identity |
+//! | 112 | 337 | The [`Route`]. A file that ends before it is of a device on its proxy's own link |
 //!
 //! The body may grow without a new version: a reader skips what it does not know. Whatever follows
 //! the body is padding. The checksum catches damage, and is no defence against tampering.
@@ -19,7 +20,9 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::payload::FleetKey;
+use super::route::Route;
 use crate::base::MAX_IDENTITY;
+use crate::base::codec::take;
 
 /// The file's first bytes.
 pub const MAGIC: [u8; 8] = *b"BARTIZID";
@@ -56,6 +59,8 @@ pub struct Identity {
     pub proxy_public: Key,
     /// Decrypts payloads. A release image refuses the development one.
     pub fleet_key: FleetKey,
+    /// Where the proxy is.
+    pub route: Route,
 }
 
 impl Identity {
@@ -71,11 +76,17 @@ impl Identity {
         if header.version != VERSION {
             return Err(Error::Version(header.version.get()));
         }
-        rest.get(..header.length.get().into())
+        let body = rest.get(..header.length.get().into());
+        let mut body = body
             .filter(|body| header.checksum == crc32(body))
-            .and_then(|body| Self::read_from_prefix(body).ok())
-            .map(|(identity, _)| identity)
-            .ok_or(Error::Damaged)
+            .ok_or(Error::Damaged)?;
+        let [device_secret, proxy_public, fleet_key] = take(&mut body).ok_or(Error::Damaged)?;
+        Ok(Self {
+            device_secret,
+            proxy_public,
+            fleet_key,
+            route: take(&mut body).unwrap_or(Route::LINK),
+        })
     }
 
     /// The file's bytes.
@@ -137,6 +148,7 @@ mod tests {
         device_secret: [1; 32],
         proxy_public: [2; 32],
         fleet_key: [3; 32],
+        route: Route::LINK,
     };
 
     fn padded() -> [u8; MAX_IDENTITY] {
@@ -151,13 +163,17 @@ mod tests {
     }
 
     #[test]
-    fn padding_and_later_fields_are_skipped() {
+    fn padding_and_later_fields_are_skipped_and_the_route_may_be_missing() {
         let mut longer = padded();
         longer[10] += 5;
+        let mut shorter = padded();
+        shorter[10..12].copy_from_slice(&[96, 0]);
+        let checksum = crc32(&shorter[16..112]);
+        shorter[12..16].copy_from_slice(&checksum.to_le_bytes());
         longer[LENGTH..][..5].copy_from_slice(b"later");
         let checksum = crc32(&longer[16..LENGTH + 5]);
         longer[12..16].copy_from_slice(&checksum.to_le_bytes());
-        for file in [&SAMPLE.encode()[..], &padded(), &longer] {
+        for file in [&SAMPLE.encode()[..], &padded(), &longer, &shorter[..112]] {
             let identity = Identity::decode(file).unwrap();
             assert_eq!(identity.as_bytes(), SAMPLE.as_bytes());
         }

@@ -8,4 +8,5 @@ pub mod bundle;
 pub mod card;
 pub mod identity;
 pub mod payload;
+pub mod route;
 pub mod signed;

@@ -25,5 +25,6 @@ pub mod operation {
 }
 
 /// How long a run goes on after a release's base has powered off, in milliseconds. Its monitor needs
-/// that time to store a verdict, which Linux could otherwise outrun.
-pub const POWER_OFF_DELAY: u64 = 3000;
+/// that time to store a verdict, which Linux could otherwise outrun. Linux can withhold the card for five
+/// seconds of it.
+pub const POWER_OFF_DELAY: u64 = 8000;

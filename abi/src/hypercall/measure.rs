@@ -112,6 +112,11 @@ impl<'a> Entry<'a> {
         Some(Self { digest, name })
     }
 
+    /// Whether it is a file that Linux has run, or a download. An allow-list judges those.
+    pub fn is_program(&self) -> bool {
+        self.name.starts_with(b"/") || self.name.ends_with(name::DOWNLOAD.as_bytes())
+    }
+
     /// Passes the bytes of the record to `put`, in pieces.
     pub fn record(&self, mut put: impl FnMut(&[u8])) {
         put(&self.digest);

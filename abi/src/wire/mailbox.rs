@@ -16,6 +16,7 @@
 //! | 4 | The connection has closed | Close the connection and open another |
 //! | 5 | Linux is shutting down | One byte: 1 if the proxy has stored that |
 //! | 6 | | Reboot Linux, since the board is about to reset |
+//! | 7 | Say where the proxy is | The identity's [`Route`] |
 //! | 16 | A piece of a [`policy`](super::policy) | One byte: how the load ended |
 //!
 //! Both ends ignore a datagram that they cannot decode, so kinds can be added. Tags let an agent
@@ -30,6 +31,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::session::MAX_FRAME;
 use crate::base::codec::{join, take};
+use crate::files::route::Route;
 use crate::hypercall::call::MAILBOX_MESSAGE_MAX;
 
 /// The version of this format.
@@ -47,6 +49,7 @@ mod kind {
     pub const CLOSE: u8 = 4;
     pub const SHUTDOWN: u8 = 5;
     pub const REBOOT: u8 = 6;
+    pub const ROUTE: u8 = 7;
     // `policy` has 16.
 }
 
@@ -102,6 +105,8 @@ pub enum ToMonitor<'a> {
     /// The domain is shutting down. [`ToAgent::ShutdownStored`] answers, and the monitor vouches no more
     /// for this boot.
     ShuttingDown(u32),
+    /// Asks where the proxy is. [`ToAgent::Route`] answers.
+    AskRoute(u32),
 }
 
 impl<'a> ToMonitor<'a> {
@@ -114,6 +119,7 @@ impl<'a> ToMonitor<'a> {
             kind::FRAME => Self::Frame(tag, Frame::new(body)?),
             kind::CLOSE => Self::Closed(tag),
             kind::SHUTDOWN => Self::ShuttingDown(tag),
+            kind::ROUTE => Self::AskRoute(tag),
             _ => return None,
         })
     }
@@ -126,6 +132,7 @@ impl<'a> ToMonitor<'a> {
             Self::Frame(tag, frame) => encode(out, kind::FRAME, tag, frame.bytes()),
             Self::Closed(tag) => encode(out, kind::CLOSE, tag, &[]),
             Self::ShuttingDown(tag) => encode(out, kind::SHUTDOWN, tag, &[]),
+            Self::AskRoute(tag) => encode(out, kind::ROUTE, tag, &[]),
         }
     }
 }
@@ -155,6 +162,8 @@ pub enum ToAgent<'a> {
     ShutdownStored(u32, bool),
     /// The board is about to reset for an update, so Linux should reboot and leave its disks whole.
     Reboot,
+    /// Answers [`ToMonitor::AskRoute`].
+    Route(&'a [u8; size_of::<Route>()]),
 }
 
 impl<'a> ToAgent<'a> {
@@ -172,6 +181,7 @@ impl<'a> ToAgent<'a> {
             kind::CLOSE => Self::Close(tag),
             kind::SHUTDOWN => Self::ShutdownStored(tag, *body.first()? == 1),
             kind::REBOOT => Self::Reboot,
+            kind::ROUTE => Self::Route(body.first_chunk()?),
             _ => return None,
         })
     }
@@ -184,6 +194,7 @@ impl<'a> ToAgent<'a> {
             Self::Close(tag) => encode(out, kind::CLOSE, tag, &[]),
             Self::ShutdownStored(tag, stored) => encode(out, kind::SHUTDOWN, tag, &[stored.into()]),
             Self::Reboot => encode(out, kind::REBOOT, 0, &[]),
+            Self::Route(route) => encode(out, kind::ROUTE, 0, route),
         }
     }
 }
@@ -217,6 +228,7 @@ mod tests {
             ToMonitor::Frame(u32::MAX, longest),
             ToMonitor::Closed(4),
             ToMonitor::ShuttingDown(5),
+            ToMonitor::AskRoute(6),
         ] {
             assert_eq!(ToMonitor::decode(sent.encode(&mut out)), Some(sent));
         }
@@ -228,6 +240,7 @@ mod tests {
             ToAgent::Close(3),
             ToAgent::ShutdownStored(4, true),
             ToAgent::Reboot,
+            ToAgent::Route(&[7; _]),
         ] {
             assert_eq!(ToAgent::decode(sent.encode(&mut out)), Some(sent));
         }

@@ -16,6 +16,8 @@
 //! | 24, denied | Never requested | The kind of the request that the policy denies |
 //! | 25, retire | A digest of 32 bytes | Empty |
 //! | 26, list each path | Empty | Empty |
+//! | 27, backlog | Where to read, in 4 bytes; 0 at first | Where to go on, or all ones at the end; counted entries |
+//! | 28, judged | A length of the measurement list, in 8 bytes | Empty |
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -35,6 +37,8 @@ const LIST_GREW: u8 = 23;
 const DENIED: u8 = 24;
 const RETIRE: u8 = 25;
 const LIST_EACH_PATH: u8 = 26;
+const BACKLOG: u8 = 27;
+const JUDGED: u8 = 28;
 
 /// From the proxy to the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +62,10 @@ pub enum ManagementRequest {
     Retire(Digest),
     /// List a file under each of its paths, until the board resets. A repeat does nothing.
     ListEachPath,
+    /// Send some of the entries that earlier boots have left on the card, from this place on.
+    Backlog(u32),
+    /// The card need not keep those, nor this boot's up to this byte of the list.
+    Judged(u64),
 }
 
 impl ManagementRequest {
@@ -71,6 +79,8 @@ impl ManagementRequest {
             Self::ShutdownStored => SHUTDOWN_STORED,
             Self::Retire(_) => RETIRE,
             Self::ListEachPath => LIST_EACH_PATH,
+            Self::Backlog(_) => BACKLOG,
+            Self::Judged(_) => JUDGED,
         }
     }
 
@@ -87,6 +97,8 @@ impl ManagementRequest {
             SHUTDOWN_STORED => Self::ShutdownStored,
             RETIRE => Self::Retire(take(body)?),
             LIST_EACH_PATH => Self::ListEachPath,
+            BACKLOG => Self::Backlog(take(body)?),
+            JUDGED => Self::Judged(take(body)?),
             _ => return Some(None),
         }))
     }
@@ -95,7 +107,8 @@ impl ManagementRequest {
         let kind = &[self.kind()];
         match self {
             Self::Quote(nonce) => join(out, &[kind, nonce]),
-            Self::Fetch(offset) => join(out, &[kind, offset.as_bytes()]),
+            Self::Fetch(offset) | Self::Judged(offset) => join(out, &[kind, offset.as_bytes()]),
+            Self::Backlog(place) => join(out, &[kind, place.as_bytes()]),
             Self::Release { id, restart } => join(out, &[kind, id.as_bytes(), restart.as_bytes()]),
             Self::Retire(digest) => join(out, &[kind, digest]),
             Self::Describe | Self::ShutdownStored | Self::ListEachPath => join(out, &[kind]),
@@ -157,6 +170,11 @@ pub enum ManagementResponse<'a> {
     Retired,
     /// The response to [`ManagementRequest::ListEachPath`].
     ListsEachPath,
+    /// Where to go on, unless these are the last, and whole entries. There are none while Linux has
+    /// the card.
+    Backlog(Option<u32>, &'a [u8]),
+    /// The response to [`ManagementRequest::Judged`].
+    Judged,
 }
 
 impl<'a> ManagementResponse<'a> {
@@ -165,7 +183,7 @@ impl<'a> ManagementResponse<'a> {
 
     /// Whether a report that starts with `kind` is one of these.
     pub fn has_kind(kind: u8) -> bool {
-        (QUOTE..=LIST_EACH_PATH).contains(&kind)
+        (QUOTE..=JUDGED).contains(&kind)
     }
 
     /// Reads a decrypted message, or returns `None` if it is cut short or of another kind.
@@ -192,6 +210,11 @@ impl<'a> ManagementResponse<'a> {
             DENIED => Self::Denied(take(body)?),
             RETIRE => Self::Retired,
             LIST_EACH_PATH => Self::ListsEachPath,
+            BACKLOG => {
+                let next = Some(take(body)?).filter(|&next| next != u32::MAX);
+                Self::Backlog(next, counted(body)?)
+            }
+            JUDGED => Self::Judged,
             _ => return None,
         })
     }
@@ -240,6 +263,14 @@ impl<'a> ManagementResponse<'a> {
             Self::Denied(kind) => join(out, &[&[DENIED, kind]]),
             Self::Retired => join(out, &[&[RETIRE]]),
             Self::ListsEachPath => join(out, &[&[LIST_EACH_PATH]]),
+            Self::Backlog(next, entries) => {
+                let next = next.unwrap_or(u32::MAX);
+                join(
+                    out,
+                    &[&[BACKLOG], next.as_bytes(), &count(entries), entries],
+                )
+            }
+            Self::Judged => join(out, &[&[JUDGED]]),
         }
     }
 }
@@ -268,6 +299,9 @@ mod tests {
             ManagementResponse::Denied(QUOTE),
             ManagementResponse::Retired,
             ManagementResponse::ListsEachPath,
+            ManagementResponse::Backlog(Some(3), &[8; ManagementResponse::MAX_ENTRIES]),
+            ManagementResponse::Backlog(None, &[]),
+            ManagementResponse::Judged,
         ] {
             let mut out = [0xAA; _];
             let length = response.encode(&mut out).len();
@@ -291,6 +325,8 @@ mod tests {
             ManagementRequest::ShutdownStored,
             ManagementRequest::Retire([3; _]),
             ManagementRequest::ListEachPath,
+            ManagementRequest::Backlog(4),
+            ManagementRequest::Judged(5),
         ] {
             let request = Request::Management(request);
             let mut out = [0xAA; _];

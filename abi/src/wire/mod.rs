@@ -24,7 +24,7 @@
 //! | 2 | Start | A nonce of 32 random bytes |
 //! | 3 | Payload | The offset, the file's length and the piece's length, 4 bytes each; the piece |
 //! | 4 | Update | See [`update`] |
-//! | 17 to 21, 25, 26 | | See [`management`] |
+//! | 17 to 21, 25 to 28 | | See [`management`] |
 //!
 //! From the device, each a [`Report`] but for the last two rows:
 //!
@@ -41,7 +41,7 @@
 //! | 9 | Crashes | A count in 4 bytes, a length in one byte, and that much text |
 //! | 10 | Update | An [`update::Standing`] |
 //! | 16 | [Audit](policy::AUDIT_REPORT) | Lines of text |
-//! | 17 to 26 | | See [`management`] |
+//! | 17 to 28 | | See [`management`] |
 //!
 //! The protocol grows without a new version in two ways: a reader skips bytes after the body that it
 //! knows, and a message of an unknown kind is harmless.
@@ -62,6 +62,6 @@ pub use finding::{Finding, Source};
 pub use message::{Piece, Report, Request};
 pub use session::{
     DEVICE, Hello, Introduction, MAGIC, MAX_FRAME, MAX_MESSAGE, NOISE, Nonce, PREFIX, PROXY,
-    VERSION,
+    TUNNEL_PROXY, VERSION,
 };
 pub use status::Status;

@@ -23,6 +23,9 @@ pub const MAX_MESSAGE: usize = MAX_FRAME - 16;
 
 /// Where the agent finds the proxy by default. It is link-local, so it takes no lease to reach.
 pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 66, 1), 7466);
+/// Where it finds the proxy through a tunnel. The port differs, so that a host can also listen on the
+/// usual one at all of its addresses.
+pub const TUNNEL_PROXY: SocketAddrV4 = SocketAddrV4::new(*PROXY.ip(), 7465);
 /// The address that the agent gives its interface by default, beside any lease.
 pub const DEVICE: Ipv4Addr = Ipv4Addr::new(169, 254, 66, 2);
 /// The prefix length of the network that [`PROXY`] and [`DEVICE`] share.
@@ -75,7 +78,7 @@ impl Hello {
 /// | 0 | 1 | The monitor's index |
 /// | 1 | 1 | How many monitors the device has, up to 4 |
 /// | 2 | 1 | 1 if the monitor is scheduled |
-/// | 3 | 1 | Bit 0 is set if the device takes [updates](super::update) |
+/// | 3 | 1 | Flags. 1: it takes [updates](super::update). 2: its card keeps a backlog. 4: that card accounts for the earlier boots |
 /// | 4 | 4 | The time between its runs, in milliseconds |
 /// | 8 | 24 | The monitor's name, padded with zeros |
 /// | 32 | 24 | Its payload's name, padded with zeros |
@@ -89,7 +92,7 @@ pub struct Introduction {
     pub count: u8,
     /// 1 if the proxy starts its runs.
     pub scheduled: u8,
-    /// Any of [`Self::TAKES_UPDATES`].
+    /// Any of [`Self::TAKES_UPDATES`], [`Self::KEEPS_BACKLOG`] and [`Self::IS_ACCOUNTED`].
     pub flags: u8,
     /// For a scheduled monitor, the milliseconds from one run's end to the next one's start.
     pub every_ms: U32,
@@ -104,6 +107,10 @@ pub struct Introduction {
 impl Introduction {
     /// The monitor is a release's, and answers each [`Step`](super::update::Step).
     pub const TAKES_UPDATES: u8 = 1 << 0;
+    /// Its card keeps its verdict, and the entries of the measurement list that no proxy has judged.
+    pub const KEEPS_BACKLOG: u8 = 1 << 1;
+    /// This boot found both on the card, with nothing left out.
+    pub const IS_ACCOUNTED: u8 = 1 << 2;
 
     /// A device's only monitor, with a core of its own and no name.
     pub const SOLE: Self = Self {
@@ -116,6 +123,11 @@ impl Introduction {
         payload: [0; _],
         boot: [0; _],
     };
+
+    /// Whether it has that one of the flags.
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
 
     /// The time between a scheduled monitor's runs.
     pub fn every(&self) -> Option<Duration> {

@@ -91,13 +91,27 @@ fn answers_ping(host: &str) -> bool {
     status.is_ok_and(|status| status.success())
 }
 
-/// Runs BusyBox's `ip`.
+/// Runs `ip`, which may be BusyBox's.
 pub fn ip(arguments: &str) -> Result<()> {
-    let status = (Command::new("ip")
+    run("ip", arguments)
+}
+
+/// Loads a module, and those that it needs.
+pub fn modprobe(module: &str) -> Result<()> {
+    run("modprobe", module)
+}
+
+fn run(program: &str, arguments: &str) -> Result<()> {
+    let output = (Command::new(program)
         .env("PATH", process::PATH)
         .args(arguments.split(' '))
-        .status())
-    .context("cannot run `ip`")?;
-    ensure!(status.success(), "`ip {arguments}` failed");
+        .output())
+    .with_context(|| format!("cannot run `{program}`"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "`{program} {arguments}` failed: {}",
+        complaint.trim()
+    );
     Ok(())
 }

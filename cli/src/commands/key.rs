@@ -6,12 +6,14 @@ mod list;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bartizan_keys::boot_key::BootKey;
 use bartizan_keys::devices::{self, Names};
 use bartizan_keys::keyring::{CURRENT, Keyring};
 use bartizan_keys::lifecycle;
+use bartizan_keys::tunnel::{self, Endpoint, Way};
 use bartizan_process::progress;
+use ipnet::{IpNet, Ipv4Net};
 
 /// What to do with keys.
 #[derive(clap::Subcommand)]
@@ -58,6 +60,25 @@ pub enum Command {
         /// Replace these devices' identities, and leave the signing key alone
         #[arg(long, value_name = "NAME", num_args = 1..)]
         device: Vec<String>,
+        /// A new way for those devices to reach their proxy
+        #[command(flatten)]
+        reach: Reach,
+    },
+    /// Make a WireGuard tunnel for devices at other sites, and print the file for the proxy's host
+    Tunnel {
+        /// The ring's folder
+        ring: PathBuf,
+        /// The name of its interface on the proxy's host
+        name: String,
+        /// Where devices reach that host, by UDP
+        #[arg(long, value_name = "HOST:PORT")]
+        endpoint: Endpoint,
+        /// The addresses of the host and its devices [default: 10.66.0.0/16, or the next that is free]
+        #[arg(long, value_name = "CIDR")]
+        network: Option<Ipv4Net>,
+        /// A network of yours that the devices reach through it
+        #[arg(long, value_name = "CIDR")]
+        route: Vec<IpNet>,
     },
     /// Stop trusting a signing key, or devices
     #[command(group = clap::ArgGroup::new("what").required(true))]
@@ -88,7 +109,34 @@ pub enum Command {
         /// Make development identities, which need no ring and which a release refuses
         #[arg(long)]
         development: bool,
+        /// How they reach their proxy
+        #[command(flatten)]
+        reach: Reach,
     },
+}
+
+/// How devices reach their proxy.
+#[derive(clap::Args)]
+#[group(multiple = false)]
+pub struct Reach {
+    /// Reach the proxy through this tunnel of the ring's
+    #[arg(long, value_name = "NAME")]
+    tunnel: Option<String>,
+    /// Reach the proxy at its `listen` address, with no gate
+    #[arg(long, value_name = "HOST:PORT")]
+    proxy: Option<Endpoint>,
+    /// Reach the proxy on one of its own ports, as a new device does by default
+    #[arg(long)]
+    link: bool,
+}
+
+impl Reach {
+    fn way(self) -> Option<Way> {
+        let link = self.link.then_some(Way::Link);
+        (self.tunnel.map(Way::Tunnel))
+            .or(self.proxy.map(Way::Proxy))
+            .or(link)
+    }
 }
 
 /// A boot key whose secret half is not in the ring.
@@ -127,7 +175,26 @@ pub fn run(command: Command) -> Result<()> {
             print_current(&ring)
         }
         Command::List { ring, json } => list::run(&ring, json),
-        Command::Rotate { ring, device } if device.is_empty() => {
+        Command::Tunnel {
+            ring,
+            name,
+            endpoint,
+            network,
+            route,
+        } => {
+            let file = tunnel::create(&ring, &name, endpoint, network, route)?;
+            let advice = format!(
+                "copy its file to /etc/wireguard on the proxy's host, and enable wg-quick@{name}"
+            );
+            progress("Made", format_args!("the tunnel {name}; {advice}"));
+            Ok(writeln!(io::stdout(), "{}", file.display())?)
+        }
+        Command::Rotate {
+            ring,
+            device,
+            reach,
+        } if device.is_empty() => {
+            ensure!(reach.way().is_none(), "name the devices with --device");
             let (old, ring) = lifecycle::rotate(&ring)?;
             progress(
                 "Retired",
@@ -135,9 +202,17 @@ pub fn run(command: Command) -> Result<()> {
             );
             print_current(&ring)
         }
-        Command::Rotate { ring, device } => {
+        Command::Rotate {
+            ring,
+            device,
+            reach,
+        } => {
             let advice = format!("give each its new device.id, and {RELOAD}");
-            report("Rotated", &devices::rotate(&ring, &device)?, &advice)
+            report(
+                "Rotated",
+                &devices::rotate(&ring, &device, reach.way().as_ref())?,
+                &advice,
+            )
         }
         Command::Revoke {
             ring,
@@ -162,12 +237,14 @@ pub fn run(command: Command) -> Result<()> {
             count,
             prefix,
             development,
+            reach,
         } => {
+            let way = reach.way().unwrap_or_default();
             let names = count.map_or(Names::Given(names), |count| Names::Numbered(prefix, count));
             let homes = if development {
-                devices::provision_development(&ring, names)?
+                devices::provision_development(&ring, names, &way)?
             } else {
-                devices::provision(&ring, names)?
+                devices::provision(&ring, names, &way)?
             };
             report(
                 "Provisioned",

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use bartizan_abi::measure::Digest;
+use bartizan_abi::measure::{Digest, Entry};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -77,6 +77,11 @@ impl Edition {
             boot: boot.map(Cow::into_owned),
             list: Arc::new(list.into_owned()),
         })
+    }
+
+    /// Whether its list has `entry`, whichever release that is for.
+    pub fn lists(&self, entry: &Entry<'_>) -> bool {
+        self.list.allows(&entry.digest, entry.name)
     }
 
     /// Whether it allows `entry` on a device that has booted `release`.

@@ -51,6 +51,13 @@ impl Expectations {
         lists().next().is_none() || lists().chain([&release.carried]).any(knows)
     }
 
+    /// Whether a device may run the program `entry` under any of the releases.
+    pub fn may_run(&self, entry: &Entry<'_>) -> bool {
+        self.releases
+            .iter()
+            .any(|(_, release)| self.allows(release, entry))
+    }
+
     /// Whether a program can pass by a path that the measurer of `release` takes to be judged.
     fn excludes_more_than(&self, release: &Reference) -> bool {
         let omitted = self.omitted(release);

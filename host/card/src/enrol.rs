@@ -12,7 +12,7 @@ pub enum Enrolment {
     /// No identity.
     None,
     /// One that no board has sealed yet.
-    Pending(Identity),
+    Pending(Box<Identity>),
     /// One that only its board can read.
     Sealed,
 }
@@ -33,7 +33,7 @@ impl Enrolment {
     /// That of the card whose sectors `read` gives.
     pub(crate) fn of(read: impl Fn(u64) -> Result<Vec<u8>>) -> Result<Self> {
         Ok(match Identity::decode(&read(IDENTITY)?) {
-            Ok(identity) => Self::Pending(identity),
+            Ok(identity) => Self::Pending(Box::new(identity)),
             Err(_) if read(SEALED_IDENTITY)? != [0; SECTOR] => Self::Sealed,
             Err(_) => Self::None,
         })

@@ -109,17 +109,14 @@ impl Session {
     }
 
     /// If `line` is the one in which the proxy announces its status page, the page's address with the
-    /// token in it as a browser's password. The proxy itself never logs its token.
+    /// token in its fragment, which a browser never sends. The proxy itself never logs its token.
     pub fn page_link(&self, line: &str) -> Result<Option<String>> {
         let rest = line.strip_prefix("status page at http://");
         let Some((address, _)) = rest.and_then(|rest| rest.split_once('/')) else {
             return Ok(None);
         };
         let token = Token::load(&self.folder().join(TOKEN))?;
-        Ok(Some(format!(
-            "http://bartizan:{}@{address}/",
-            token.reveal()
-        )))
+        Ok(Some(format!("http://{address}/#token={}", token.reveal())))
     }
 
     /// The Unix socket of QEMU's gdb stub.

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bartizan_abi::identity::Identity;
 use bartizan_abi::payload::FleetKey;
 
 use crate::proxy_key::Keys;
 use crate::store::Store;
-use crate::stored::Public;
 
 /// The paths of one device's two files.
 #[derive(Clone, Debug)]
@@ -27,12 +27,10 @@ impl DeviceFiles {
         }
     }
 
-    /// Plans both with fresh keys, over whatever is there, and returns the device's public key.
-    pub(crate) fn renew(&self, store: &mut Store, fleet_key: FleetKey) -> Result<Public> {
-        let (keys, identity) = Keys::generate(fleet_key).context("cannot make keys")?;
+    /// Plans both, over whatever is there.
+    pub(crate) fn plan(&self, store: &mut Store, (keys, identity): &(Keys, Identity)) {
         store.replace(&self.identity, identity.encode());
         store.replace(&self.proxy, keys.encode());
-        Ok(Public(keys.device_public))
     }
 }
 
@@ -42,7 +40,10 @@ pub fn generate(directory: &Path, fleet_key: FleetKey) -> Result<DeviceFiles> {
     let files = DeviceFiles::in_dir(Path::new(""));
     store.require_free(&files.identity)?;
     store.require_free(&files.proxy)?;
-    files.renew(&mut store, fleet_key)?;
+    files.plan(
+        &mut store,
+        &Keys::generate(fleet_key).context("cannot make keys")?,
+    );
     store.commit()?;
     Ok(DeviceFiles::in_dir(directory))
 }

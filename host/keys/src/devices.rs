@@ -1,7 +1,8 @@
 //! Provisions, rotates and revokes the devices of a ring. No secret is ever replaced: an identity that
 //! is rotated out is kept beside the new one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -17,6 +18,7 @@ use crate::proxy_key::Keys;
 use crate::register::{Issued, REGISTER, Register};
 use crate::store::Store;
 use crate::stored::{Date, Public};
+use crate::tunnel::{Tunnel, Way};
 
 /// What numbered devices are called unless the user chooses.
 pub const PREFIX: &str = "device-";
@@ -70,32 +72,63 @@ struct Change {
     ring: Keyring,
     fleet_key: FleetKey,
     register: Register,
+    /// The highest address that each tunnel has given out.
+    highest: HashMap<String, Ipv4Addr>,
     now: Date,
 }
 
 impl Change {
     fn begin(folder: &Path) -> Result<Self> {
         let (store, ring) = lifecycle::lock(folder)?;
+        let fleet_key = ring.fleet_key()?;
+        let register = Register::load(&ring)?;
+        let mut highest = HashMap::new();
+        for issued in &register.identities {
+            if let (Way::Tunnel(tunnel), Some(address)) = (&issued.way, issued.address) {
+                let known = highest.entry(tunnel.clone()).or_insert(address);
+                *known = address.max(*known);
+            }
+        }
         Ok(Self {
             store,
-            fleet_key: ring.fleet_key()?,
-            register: Register::load(&ring)?,
+            fleet_key,
+            register,
+            highest,
             ring,
             now: Date::now(),
         })
     }
 
-    /// Returns the device's folder.
-    fn issue(&mut self, name: String) -> Result<PathBuf> {
+    /// Returns the device's folder. In a tunnel it gets a new `address` unless it is to keep one.
+    fn issue(&mut self, name: String, way: &Way, address: Option<Ipv4Addr>) -> Result<PathBuf> {
+        let mut pair = way.generate(self.fleet_key)?;
+        let address = match way {
+            Way::Tunnel(tunnel) => {
+                let tunnel = self.register.tunnel(tunnel)?;
+                let address = address.map_or_else(|| self.next_address(tunnel), Ok)?;
+                tunnel.admit(&mut pair, address)?;
+                let highest = self.highest.entry(tunnel.name.clone()).or_insert(address);
+                *highest = address.max(*highest);
+                Some(address)
+            }
+            Way::Link | Way::Proxy(_) => None,
+        };
         let home = home(&name);
-        let public = DeviceFiles::in_dir(&home).renew(&mut self.store, self.fleet_key)?;
+        DeviceFiles::in_dir(&home).plan(&mut self.store, &pair);
         self.register.identities.push(Issued {
             name,
-            public,
+            public: Public(pair.0.device_public),
             created: self.now,
             revoked: None,
+            way: way.clone(),
+            address,
         });
         Ok(self.ring.folder.join(home))
+    }
+
+    /// No address is given out twice, since a firewall may still know it as another device's.
+    fn next_address(&self, tunnel: &Tunnel) -> Result<Ipv4Addr> {
+        tunnel.address_after(self.highest.get(&tunnel.name).copied())
     }
 
     /// Marks `identities` as revoked, and returns what is to become of the entry at `files`.
@@ -124,18 +157,22 @@ impl Change {
 }
 
 /// Adds devices to the ring in `folder`, all or none, and returns their folders.
-pub fn provision(folder: &Path, names: Names) -> Result<Vec<PathBuf>> {
+pub fn provision(folder: &Path, names: Names, way: &Way) -> Result<Vec<PathBuf>> {
     let mut change = Change::begin(folder)?;
     let mut homes = Vec::new();
     for name in names.resolve(change.register.by_name().into_keys())? {
         change.store.require_free(&home(&name))?;
-        homes.push(change.issue(name)?);
+        homes.push(change.issue(name, way, None)?);
     }
     change.commit().map(|()| homes)
 }
 
 /// Makes development devices in `folder`, all or none, and returns their folders.
-pub fn provision_development(folder: &Path, names: Names) -> Result<Vec<PathBuf>> {
+pub fn provision_development(folder: &Path, names: Names, way: &Way) -> Result<Vec<PathBuf>> {
+    ensure!(
+        !matches!(way, Way::Tunnel(_)),
+        "only a key ring has tunnels"
+    );
     let mut store = Store::create(folder)?;
     ensure!(
         !folder.join(INDEX).exists(),
@@ -145,7 +182,7 @@ pub fn provision_development(folder: &Path, names: Names) -> Result<Vec<PathBuf>
     let present = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
     let names = names.resolve(present.collect::<Result<Vec<_>>>()?)?;
     for name in &names {
-        DeviceFiles::in_dir(name.as_ref()).renew(&mut store, DEVELOPMENT_FLEET_KEY)?;
+        DeviceFiles::in_dir(name.as_ref()).plan(&mut store, &way.generate(DEVELOPMENT_FLEET_KEY)?);
     }
     store.commit()?;
     Ok(names.iter().map(|name| folder.join(name)).collect())
@@ -154,7 +191,7 @@ pub fn provision_development(folder: &Path, names: Names) -> Result<Vec<PathBuf>
 /// Adds a numbered device to `ring`, and copies its identity into `folder`. Its proxy's entry stays
 /// in the ring alone, where revocation reaches it.
 pub fn provision_into(ring: &Keyring, folder: &Path) -> Result<DeviceFiles> {
-    let homes = provision(&ring.folder, Names::Numbered(PREFIX.into(), 1))?;
+    let homes = provision(&ring.folder, Names::Numbered(PREFIX.into(), 1), &Way::Link)?;
     let made = DeviceFiles::in_dir(&homes[0]);
     let copy = DeviceFiles::in_dir(Path::new("")).identity;
     let identity = bartizan_files::read(&made.identity, MAX_FILE)
@@ -168,8 +205,9 @@ pub fn provision_into(ring: &Keyring, folder: &Path) -> Result<DeviceFiles> {
     })
 }
 
-/// Gives devices new identities, keeping the old ones as revoked, and returns their folders.
-pub fn rotate(folder: &Path, names: &[String]) -> Result<Vec<PathBuf>> {
+/// Gives devices new identities, keeping the old ones as revoked, and returns their folders. Each
+/// reaches its proxy as it did, unless there is a new `way`.
+pub fn rotate(folder: &Path, names: &[String], way: Option<&Way>) -> Result<Vec<PathBuf>> {
     let mut change = Change::begin(folder)?;
     let mut homes = Vec::new();
     for (name, identities) in change.register.find(names)? {
@@ -180,7 +218,10 @@ pub fn rotate(folder: &Path, names: &[String]) -> Result<Vec<PathBuf>> {
         if let Some(identity) = change.read(&files.identity)? {
             change.store.add(kept.identity, identity)?;
         }
-        homes.push(change.issue(name)?);
+        let last = &change.register.identities[identities[identities.len() - 1]];
+        let way = way.unwrap_or(&last.way).clone();
+        let address = last.address.filter(|_| way == last.way);
+        homes.push(change.issue(name, &way, address)?);
     }
     change.commit().map(|()| homes)
 }

@@ -20,6 +20,7 @@ pub mod signing;
 pub mod store;
 pub mod stored;
 pub mod trust;
+pub mod tunnel;
 
 pub use self::entropy::random;
 pub use self::error::Error;

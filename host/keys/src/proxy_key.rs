@@ -4,16 +4,21 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
+use std::net::Ipv6Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use bartizan_abi::identity::{self, Identity, Key};
 use bartizan_abi::payload::FleetKey;
+use bartizan_abi::route::Route;
 use bartizan_link::public_key;
 use bartizan_quote::{PublicKey, Signer};
 
-/// The version of the key file.
-pub const VERSION: u32 = 1;
+use crate::name::check_name;
+use crate::tunnel::MAX_NAME;
+
+/// The version of a key file that names no tunnel, and of one that does.
+const VERSIONS: [i64; 2] = [1, 2];
 /// The longest key file, in bytes.
 const MAX_FILE: u64 = 64 << 10;
 
@@ -26,6 +31,21 @@ pub struct Keys {
     pub device_public: Key,
     /// Checks that device's quotes.
     pub quote_public: PublicKey,
+    /// Its place in a tunnel, if it has one.
+    pub peer: Option<Box<Peer>>,
+}
+
+/// A device as a peer of a WireGuard interface.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peer {
+    /// The tunnel's name in the key ring.
+    pub tunnel: String,
+    /// The interface's public key.
+    pub host: Key,
+    /// The device's.
+    pub public: Key,
+    /// Its IPv6 address there, which ends with its IPv4 address.
+    pub address: Ipv6Addr,
 }
 
 /// Why there are no keys to use. No message quotes the file, which holds a secret.
@@ -53,16 +73,17 @@ pub enum Error {
     #[error("`{0}` is missing")]
     Missing(&'static str),
     /// It has a key that this version does not.
-    #[error(
-        "it has a key other than `version`, `proxy_secret`, `device_public` and `quote_public`"
-    )]
+    #[error("it has a key other than those that `bartizan key provision` wrote")]
     Unknown,
     /// It has a version that this build does not read.
-    #[error("this proxy reads only files with `version = {VERSION}`")]
+    #[error("this proxy reads only files with `version = 1` or 2")]
     Version,
     /// That key's value is not a key.
     #[error("`{0}` must be {1} hexadecimal digits in quotes")]
     Digits(&'static str, usize),
+    /// That key's value has been damaged.
+    #[error("`{0}` is not as `bartizan key provision` wrote it")]
+    Altered(&'static str),
 }
 
 impl Keys {
@@ -74,11 +95,13 @@ impl Keys {
             proxy_secret,
             device_public: public_key(&device_secret),
             quote_public: Signer::new(&device_secret).public(),
+            peer: None,
         };
         let identity = Identity {
             device_secret,
             proxy_public: public_key(&proxy_secret),
             fleet_key,
+            route: Route::LINK,
         };
         Ok((keys, identity))
     }
@@ -114,13 +137,15 @@ impl Keys {
             return Err(Error::Revoked);
         }
         let version = table.remove("version").ok_or(Error::Missing("version"))?;
-        if version.as_integer() != Some(VERSION.into()) {
-            return Err(Error::Version);
-        }
+        let version = VERSIONS
+            .iter()
+            .position(|&it| version.as_integer() == Some(it));
+        let has_tunnel = version.ok_or(Error::Version)? == 1;
         let keys = Self {
             proxy_secret: take_key(&mut table, "proxy_secret")?,
             device_public: take_key(&mut table, "device_public")?,
             quote_public: take_key(&mut table, "quote_public")?,
+            peer: has_tunnel.then(|| take_peer(&mut table)).transpose()?,
         };
         table.is_empty().then_some(keys).ok_or(Error::Unknown)
     }
@@ -135,17 +160,47 @@ impl Keys {
 
     /// The key file's contents.
     pub fn encode(&self) -> String {
-        format!(
+        let mut file = format!(
             "# Keys for bartizan-proxy. Keep this file secret.\n\
-             version = {VERSION}\n\
+             version = {}\n\
              proxy_secret = \"{}\"\n\
              device_public = \"{}\"\n\
              quote_public = \"{}\"\n",
+            VERSIONS[usize::from(self.peer.is_some())],
             hex::encode(self.proxy_secret),
             hex::encode(self.device_public),
             hex::encode(self.quote_public),
-        )
+        );
+        if let Some(peer) = &self.peer {
+            file += &format!(
+                "tunnel = \"{}\"\n\
+                 tunnel_host = \"{}\"\n\
+                 tunnel_public = \"{}\"\n\
+                 tunnel_address = \"{}\"\n",
+                peer.tunnel,
+                hex::encode(peer.host),
+                hex::encode(peer.public),
+                peer.address,
+            );
+        }
+        file
     }
+}
+
+fn take_peer(table: &mut toml::Table) -> Result<Box<Peer>, Error> {
+    let mut text = |name| match table.remove(name).ok_or(Error::Missing(name))? {
+        toml::Value::String(text) => Ok(text),
+        _ => Err(Error::Altered(name)),
+    };
+    let tunnel = text("tunnel")?;
+    check_name(&tunnel, MAX_NAME).or(Err(Error::Altered("tunnel")))?;
+    let address = text("tunnel_address")?.parse();
+    Ok(Box::new(Peer {
+        tunnel,
+        address: address.or(Err(Error::Altered("tunnel_address")))?,
+        host: take_key(table, "tunnel_host")?,
+        public: take_key(table, "tunnel_public")?,
+    }))
 }
 
 fn take_key<const N: usize>(table: &mut toml::Table, name: &'static str) -> Result<[u8; N], Error> {
@@ -164,6 +219,7 @@ mod tests {
         proxy_secret: [0xAB; 32],
         device_public: [0xCD; 32],
         quote_public: [0xEF; 65],
+        peer: None,
     };
 
     #[test]
@@ -185,7 +241,8 @@ mod tests {
         let file = SAMPLE.encode();
         for (damaged, cause) in [
             (String::new(), "`version` is missing"),
-            (file.replace("= 1", "= 2"), "version = 1"),
+            (file.replace("= 1", "= 3"), "version = 1"),
+            (file.replace("= 1", "= 2"), "`tunnel` is missing"),
             (file.replace("ab\"", "\""), "`proxy_secret` must be 64"),
             (file.replace("ab\"", "ab"), "line 3"),
             (file.replace("device_", ""), "`device_public` is missing"),

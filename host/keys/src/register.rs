@@ -1,6 +1,7 @@
 //! The register: a ring's list of every identity that it has issued. It holds no secret.
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::keyring::Keyring;
 use crate::name::{MAX_NAME, check_name};
 use crate::stored::{self, Date, Public};
+use crate::tunnel::{Tunnel, Way};
 
 /// The register's file.
 pub(crate) const REGISTER: &str = "devices.toml";
@@ -19,6 +21,9 @@ pub struct Register {
     /// The identities, oldest first.
     #[serde(default, rename = "device")]
     pub identities: Vec<Issued>,
+    /// The tunnels that devices can be given.
+    #[serde(default, rename = "tunnel", skip_serializing_if = "Vec::is_empty")]
+    pub tunnels: Vec<Tunnel>,
 }
 
 /// One identity. A device has one more for each rotation.
@@ -33,6 +38,11 @@ pub struct Issued {
     pub created: Date,
     /// When it was revoked or rotated out, if it has been.
     pub revoked: Option<Date>,
+    /// How it reaches its proxy, unless that is on its own link.
+    #[serde(default, skip_serializing_if = "Way::is_link")]
+    pub way: Way,
+    /// Its address, if that is through a tunnel.
+    pub address: Option<Ipv4Addr>,
 }
 
 impl Register {
@@ -57,6 +67,14 @@ impl Register {
     pub(crate) fn file(&self) -> String {
         let comment = "The devices of a Bartizan key ring. Change them with `bartizan key`.";
         stored::encode(comment, self)
+    }
+
+    /// The tunnel that is called `name`.
+    pub(crate) fn tunnel(&self, name: &str) -> Result<&Tunnel> {
+        let tunnel = self.tunnels.iter().find(|tunnel| tunnel.name == name);
+        tunnel.with_context(|| {
+            format!("the ring has no tunnel called {name:?}; `bartizan key tunnel` makes one")
+        })
     }
 
     /// The indices of each device's identities, by its name in lower case: some file systems would

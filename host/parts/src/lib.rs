@@ -302,6 +302,10 @@ impl bartizan_pack::Parts for Supplier<'_> {
         initramfs.monitors = owned(&request.monitors);
         initramfs.measures = request.measures.as_deref().map(owned);
         initramfs.load = owned(&request.modules);
+        // One image serves a fleet, and only a device's identity says whether it has a tunnel.
+        if !request.monitors.is_empty() {
+            initramfs.carry.push("wireguard".into());
+        }
         if self.base.as_deref() == Some(request.domain) {
             for edit in &self.sources.edits {
                 edit(&mut initramfs);

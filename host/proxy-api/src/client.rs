@@ -2,29 +2,41 @@
 //!
 //! It sends the token only where the proxy needs it, and makes an error's text safe for a terminal.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::{Method, Request, Response, StatusCode, header};
+use hyper::{Method, Request, Response, StatusCode, Uri, header};
 use serde::de::DeserializeOwned;
 
-use crate::http::{collect, converse, exchange, for_each_line};
-use crate::{
-    CONNECTION_TIME, DEFAULT_ADDRESS, DEFAULT_TOKEN_FILE, ErrorBody, RequestBody, Token, one_line,
-};
+use crate::http::{Server, collect, for_each_line};
+use crate::{CONNECTION_TIME, DEFAULT_TOKEN_FILE, ErrorBody, RequestBody, Token, one_line};
 
 /// The longest response: a full list, in hexadecimal.
 const MAX_RESPONSE: usize = 513 << 20;
 
+const DEFAULT_ADMIN: &str = "127.0.0.1:7467";
+
+fn address(text: &str) -> Result<Uri> {
+    let text = text.trim();
+    let scheme = if text.contains("://") { "" } else { "http://" };
+    let uri = format!("{scheme}{text}").parse().ok();
+    let uri = uri
+        .filter(|uri| Server::is_address(uri) && uri.path_and_query().is_none_or(|it| it == "/"));
+    uri.context("write it like 127.0.0.1:7467 or https://gate.example.com:7443")
+}
+
 /// How to reach a proxy.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Client {
-    /// Where the proxy's administration listens
-    #[arg(long, value_name = "IP:PORT", env = "BARTIZAN_ADMIN", default_value_t = DEFAULT_ADDRESS)]
-    pub admin: SocketAddr,
+    /// Where the proxy's administration listens: IP:PORT on this host, or https://HOST:PORT
+    #[arg(long, value_name = "ADDRESS", env = "BARTIZAN_ADMIN", value_parser = address)]
+    #[arg(default_value = DEFAULT_ADMIN)]
+    pub admin: Uri,
+    /// The certificates to trust for https://, or the proxy's own [default: this host's]
+    #[arg(long, value_name = "FILE", env = "BARTIZAN_CA_FILE")]
+    pub ca_file: Option<PathBuf>,
     /// The file of its token
     #[arg(long, value_name = "FILE", env = "BARTIZAN_TOKEN_FILE", default_value = DEFAULT_TOKEN_FILE)]
     pub token_file: PathBuf,
@@ -78,7 +90,7 @@ impl Client {
         body: Bytes,
     ) -> Result<(StatusCode, Bytes)> {
         let request = self.request(method, path, token, body)?;
-        self.wait_for(exchange(self.admin, request, CONNECTION_TIME, MAX_RESPONSE))
+        self.converse(request, |response| collect(response, MAX_RESPONSE))
     }
 
     fn request(
@@ -91,7 +103,10 @@ impl Client {
         let mut request = Request::builder()
             .method(method)
             .uri(format!("/api/v1/{path}"))
-            .header(header::HOST, self.admin.to_string());
+            .header(
+                header::HOST,
+                self.admin.authority().map_or("", |it| it.as_str()),
+            );
         if let Some(token) = token {
             let token = token.reveal();
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
@@ -99,12 +114,35 @@ impl Client {
         Ok(request.body(body.into())?)
     }
 
-    fn wait_for<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Sends `request` on a connection of its own, and has its response `read` within a time.
+    fn converse<T, F: Future<Output = Result<T>>>(
+        &self,
+        request: Request<Full<Bytes>>,
+        read: impl FnOnce(Response<Incoming>) -> F,
+    ) -> Result<T> {
+        let server = Server::new(&self.admin, self.ca_file.as_deref())?;
+        let exchange = async {
+            // Only on loopback does a proxy answer without a token.
+            let mut connection = server.connect(true).await?;
+            read(connection.send_request(request).await?).await
+        };
         let response = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?
-            .block_on(exchange);
-        response.with_context(|| format!("cannot reach a proxy at {}", self.admin))
+            .block_on(async { tokio::time::timeout(CONNECTION_TIME, exchange).await });
+        let response = response.context("it did not answer in time").flatten();
+        response.map_err(|error| {
+            let is_distrusted = format!("{error:#}").contains("invalid peer certificate");
+            let advice = if is_distrusted {
+                "; name its certificate or its authority's with --ca-file"
+            } else {
+                ""
+            };
+            anyhow!(
+                "cannot reach a proxy at {}: {error:#}{advice}",
+                server.authority
+            )
+        })
     }
 }
 
@@ -127,13 +165,20 @@ impl Download<'_> {
                 for_each_line(response.into_body(), MAX_RESPONSE, take).await
             ))
         };
-        client.wait_for(converse(client.admin, request, CONNECTION_TIME, read))?
+        client.converse(request, read)?
     }
 }
 
 /// A name as part of a path or a query.
 pub fn encoded(name: &str) -> String {
     form_urlencoded::byte_serialize(name.as_bytes()).collect()
+}
+
+/// `pairs` as a query.
+pub fn query(pairs: &[(&str, String)]) -> String {
+    form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(pairs)
+        .finish()
 }
 
 fn decode<T: DeserializeOwned>((status, body): (StatusCode, Bytes)) -> Result<T> {

@@ -7,6 +7,7 @@
     reason = "`docs/reference/proxy.md` describes the fields"
 )]
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime};
 
@@ -16,6 +17,7 @@ use bartizan_attestation::{Omission, Omissions};
 use bartizan_quote::{PublicKey, Quote};
 use serde::{Deserialize, Serialize};
 
+use crate::Selection;
 use crate::updates::{Rollout, Update};
 
 /// A time of day in UTC, to the millisecond.
@@ -64,7 +66,9 @@ impl TryFrom<String> for Moment {
 }
 
 /// The worst comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Quarantined,
@@ -145,6 +149,16 @@ pub struct Event {
     pub device: Option<String>,
     pub kind: Kind,
     pub message: String,
+    /// The name of the token whose order caused it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
+}
+
+impl Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.by.iter().try_for_each(|by| write!(f, " [by {by}]"))
+    }
 }
 
 impl Event {
@@ -155,6 +169,15 @@ impl Event {
             device: device.map(str::to_owned),
             kind,
             message: one_line(&message.to_string()),
+            by: None,
+        }
+    }
+
+    /// One that records an operator's order to the proxy as a whole.
+    pub fn order(by: &str, message: impl Display) -> Self {
+        Self {
+            by: Some(by.to_owned()),
+            ..Self::new(None, Kind::Operator, message)
         }
     }
 }
@@ -172,12 +195,36 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
+/// What cuts a device off.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GateKind {
+    Bridge,
+    Tunnel,
+    Sockets,
+    None,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Display for GateKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {
     pub name: String,
     pub state: State,
     pub cause: Option<String>,
     pub since: Moment,
+    #[serde(default)]
+    pub gate: GateKind,
+    /// It has a lease, whether or not there is a gate to open.
+    #[serde(default)]
+    pub allowed: bool,
     pub open: bool,
     pub guarded: bool,
     pub port: String,
@@ -192,6 +239,8 @@ pub struct Summary {
     #[serde(default = "Summary::unknown_omissions")]
     pub omitted: Vec<String>,
     pub group: Option<String>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     pub update: Option<Update>,
 }
 
@@ -229,6 +278,9 @@ impl Summary {
 
     /// Where the gate stands, and what holds it there if not the state.
     pub fn gate(&self) -> &'static str {
+        if self.gate == GateKind::None {
+            return "none (verified only)";
+        }
         if !self.guarded {
             return "unguarded";
         }
@@ -318,6 +370,8 @@ pub struct Report {
     /// Why the database cannot be written, if it cannot.
     pub storage_error: Option<String>,
     pub findings: Vec<Finding>,
+    /// What the cause of its quarantine means.
+    pub meaning: Option<String>,
     pub monitors: Vec<Monitor>,
     pub crashes: Option<Crashes>,
     #[serde(default)]
@@ -332,6 +386,7 @@ impl Report {
             summary,
             storage_error: None,
             findings: Vec::new(),
+            meaning: None,
             monitors: Vec::new(),
             crashes: None,
             checklist: Vec::new(),
@@ -430,6 +485,14 @@ pub struct RequestBody {
     pub restart: bool,
     pub seconds: Option<u64>,
     pub nonce: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Selection>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub all: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
 }
 
 /// The body of every response that is an error.

@@ -9,6 +9,7 @@ use bartizan_abi::identity::{Identity, Key};
 use bartizan_abi::mailbox::{Buffer, Frame, ToAgent, ToMonitor};
 use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request, Status};
 use noise_protocol::Hash;
+use zerocopy::transmute_ref;
 
 use crate::suite::Sha256;
 use crate::{Channel, Error, FrameBuffer, Initiator};
@@ -80,7 +81,7 @@ impl DeviceLink {
     }
 
     /// Acts on a datagram from the agent, and returns the one to send back, if any.
-    /// Those about no connection are the caller's business, and are ignored.
+    /// Those about the watched domain are the caller's business, and are ignored.
     pub fn handle<'a>(
         &mut self,
         datagram: ToMonitor<'_>,
@@ -97,6 +98,9 @@ impl DeviceLink {
             ToMonitor::Closed(tag) if tag == self.connection => {
                 self.disconnect();
                 return None;
+            }
+            ToMonitor::AskRoute(_) => {
+                return Some(ToAgent::Route(transmute_ref!(&self.identity.route)).encode(out));
             }
             ToMonitor::Closed(_) | ToMonitor::TakeBaseline(_) | ToMonitor::ShuttingDown(_) => {
                 return None;

@@ -27,6 +27,7 @@ fn identity() -> Identity {
         device_secret: DEVICE_SECRET,
         proxy_public: public_key(&PROXY_SECRET),
         fleet_key: [0; _],
+        route: bartizan_abi::route::Route::LINK,
     }
 }
 

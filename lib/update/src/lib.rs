@@ -14,6 +14,7 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+pub mod backlog;
 mod board;
 pub mod identity;
 pub mod manifest;

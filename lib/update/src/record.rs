@@ -1,4 +1,5 @@
-//! What the monitor remembers across a reset: its last attempt at an update, and its verdict.
+//! What the monitor remembers across a reset: its last attempt at an update, its verdict, and how much
+//! of the [backlog](crate::backlog) is in use.
 //!
 //! There are two copies, of one sector each, and a change is written over the older. So a write that
 //! is torn leaves the record as it was before. A card with no whole copy is a new one.
@@ -34,7 +35,12 @@ pub struct Record {
     source: U16,
     address: U64,
     detail: Text,
-    reserved: [u8; SECTOR - 374 - CHECKSUM],
+    /// How many sectors the backlog has.
+    pub backlog: U16,
+    /// 1 if an entry is missing from it.
+    pub has_gap: u8,
+    /// A release that does not know a field keeps it as it is.
+    reserved: [u8; SECTOR - 377 - CHECKSUM],
     /// The SHA-256 of all that comes before.
     checksum: [u8; CHECKSUM],
 }
@@ -51,6 +57,11 @@ impl Record {
             }
         }
         Ok(newest)
+    }
+
+    /// Whether the card has no copy.
+    pub fn is_blank(&self) -> bool {
+        self.sequence == 0
     }
 
     /// Makes a change on the card, and only then here.

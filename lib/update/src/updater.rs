@@ -22,6 +22,7 @@ use bartizan_abi::signed::PublicKey;
 use bartizan_abi::update::{Outcome, Stage, Standing, Step};
 use bartizan_abi::wire::Finding;
 
+use crate::backlog::{Backlog, OnCard};
 use crate::board::{Board, Booted, Result, Row, read_sector, with_card, write_sector};
 use crate::identity;
 use crate::manifest::Signed;
@@ -72,6 +73,7 @@ pub struct Updater {
     is_trial: bool,
     table: Table,
     record: Record,
+    backlog: Backlog,
     counter: u32,
     /// An attempt that has yet to come as far as a reset.
     attempt: Option<Attempt>,
@@ -120,12 +122,20 @@ impl Updater {
             slot: booted.slot,
             is_trial: booted.is_trial,
             table,
+            backlog: Backlog::new(&record),
             record,
             counter,
             attempt: None,
             buffer,
         };
-        with_card(board, |board| updater.settle(board))?;
+        with_card(board, |board| {
+            updater.settle(board)?;
+            // From here on, a card with no record has been wiped or replaced.
+            if updater.record.is_blank() {
+                updater.record.change(board, |_| {})?;
+            }
+            Ok(())
+        })?;
         Ok(updater)
     }
 
@@ -330,6 +340,11 @@ impl Updater {
         (self.counter >= level)
             .then_some(())
             .ok_or(Outcome::FUSES_FAILED)
+    }
+
+    /// The measurements that the card holds.
+    pub fn backlog(&mut self) -> OnCard<'_> {
+        OnCard(&mut self.backlog, &mut self.record)
     }
 
     /// The verdict that the card holds.

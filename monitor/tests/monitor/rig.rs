@@ -38,6 +38,7 @@ pub fn config() -> Config {
         device_secret: [9; 32],
         proxy_public: public_key(&PROXY_SECRET),
         fleet_key: FLEET_KEY,
+        route: bartizan_abi::route::Route::LINK,
     };
     config.identity[..identity::LENGTH].copy_from_slice(&identity.encode());
     config.seed = std::array::from_fn(|index| index as u8);

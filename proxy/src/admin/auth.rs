@@ -1,38 +1,32 @@
-//! The checks that decide who may make a request. The token is compared in constant time.
+//! The checks that decide who has made a request.
+//!
+//! A token comes only in a header that the caller has to set. A browser never adds that by itself, so
+//! no other site can give an order in a visitor's name.
 
 use std::net::IpAddr;
 
-use bartizan_proxy_api::Token;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use hyper::{Method, Request, header};
-use subtle::ConstantTimeEq;
+use hyper::{Request, header};
 
-/// Whether `request` carries `token`. A browser can give it as a password, but only for reading: it
-/// would send that password with another site's requests too.
-pub fn has_token<B>(request: &Request<B>, token: &Token) -> bool {
-    let given = request
-        .headers()
-        .get(header::AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = match given {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
-        Some((scheme, pair))
-            if scheme.eq_ignore_ascii_case("basic") && request.method() == Method::GET =>
-        {
-            let pair = BASE64_STANDARD.decode(pair.trim()).unwrap_or_default();
-            pair.splitn(2, |&byte| byte == b':')
-                .nth(1)
-                .unwrap_or_default()
-                .to_vec()
-        }
-        _ => Vec::new(),
+use super::tokens::{Access, Caller, Tokens};
+
+/// `is_public` if this listener lets local users read without a token.
+pub fn caller<B>(request: &Request<B>, tokens: &Tokens, is_public: bool) -> Option<Caller> {
+    let header = request.headers().get(header::AUTHORIZATION);
+    let Some(header) = header else {
+        return (is_public && request.method().is_safe() && is_addressed_plainly(request))
+            .then_some(Caller {
+                name: None,
+                access: Access::Read,
+            });
     };
-    given.ct_eq(token.reveal().as_bytes()).into()
+    let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
+    tokens
+        .holder(token.trim())
+        .filter(|_| scheme.eq_ignore_ascii_case("bearer"))
 }
 
 /// A site whose name has been pointed at this host must not read through a visitor's browser.
-pub fn is_addressed_plainly<B>(request: &Request<B>) -> bool {
+fn is_addressed_plainly<B>(request: &Request<B>) -> bool {
     let host = request.headers().get(header::HOST).and_then(|host| {
         host.to_str()
             .ok()?

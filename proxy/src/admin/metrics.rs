@@ -1,12 +1,12 @@
 //! The fleet in Prometheus's text format. A device's name needs no escaping.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use bartizan_proxy_api::{State, Summary};
+use bartizan_proxy_api::{GateKind, State, Summary};
 
 use super::survey::Survey;
+use crate::webhook;
 
 fn family<V: Display>(
     out: &mut impl Write,
@@ -27,13 +27,24 @@ fn family<V: Display>(
     Ok(())
 }
 
+fn info(device: &Summary) -> String {
+    let escaped = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"");
+    let Summary { name, gate, .. } = device;
+    let group = escaped(device.group.as_deref().unwrap_or_default());
+    let labels = device
+        .labels
+        .iter()
+        .map(|(key, value)| format!(",label_{key}=\"{}\"", escaped(value)));
+    format!(
+        "{{device=\"{name}\",gate=\"{gate}\",group=\"{group}\"{}}}",
+        String::from_iter(labels)
+    )
+}
+
 /// The format keeps each family's samples together, so this goes through the fleet once for each.
-pub fn render(out: &mut impl Write, survey: &Survey, webhook_failures: u64) -> io::Result<()> {
+pub fn render(out: &mut impl Write, survey: &Survey, webhook: webhook::Standing) -> io::Result<()> {
     let fleet = &survey.whole;
-    let mut counts = BTreeMap::from(State::ALL.map(|state| (state, 0)));
-    for device in survey.devices() {
-        *counts.entry(device.state).or_default() += 1;
-    }
+    let counts = survey.counts();
     family(
         out,
         "devices",
@@ -61,8 +72,26 @@ pub fn render(out: &mut impl Write, survey: &Survey, webhook_failures: u64) -> i
     family(
         out,
         "webhook_failures_total",
-        "Changes of state that were not delivered.",
-        [(String::new(), webhook_failures)],
+        "Events that were pruned before the webhook had dealt with them.",
+        [(String::new(), webhook.lost)],
+    )?;
+    family(
+        out,
+        "webhook_failing",
+        "1 while a post is waiting to be tried again.",
+        [(String::new(), u8::from(webhook.is_failing))],
+    )?;
+    family(
+        out,
+        "webhook_backlog",
+        "How many events the webhook has yet to look at.",
+        [(String::new(), webhook.backlog)],
+    )?;
+    family(
+        out,
+        "device_info",
+        "The device's kind of gate, which is `none` if it is only verified, its group and its labels.",
+        survey.devices().map(|device| (info(&device), 1)),
     )?;
     let states = survey.devices().map(|device| {
         (
@@ -91,7 +120,7 @@ pub fn render(out: &mut impl Write, survey: &Survey, webhook_failures: u64) -> i
     each(
         "port_guarded",
         "1 while all frames of the device's port go through the gate.",
-        |device| Some(device.guarded.into()),
+        |device| (device.gate != GateKind::None).then_some(device.guarded.into()),
     )?;
     each(
         "port_problem",

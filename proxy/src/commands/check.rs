@@ -33,6 +33,9 @@ pub fn run(path: &Path) -> Result<()> {
     for entry in config.rejected.iter().filter(|entry| entry.is_revoked) {
         writeln!(out, "{}: disabled, since its key is revoked", entry.name)?;
     }
+    if let Some(warning) = &config.warning {
+        writeln!(io::stderr(), "warning: {warning}")?;
+    }
     // That is no error: the file may be meant for another host, or the interface come later.
     let ports = config.interfaces();
     if !ports.is_empty() {

@@ -3,22 +3,24 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bartizan_proxy::config::Time;
-use bartizan_proxy::{Contents, download_backup};
-use bartizan_proxy_api::{
-    Client, DeviceStatus, Event, FleetStatus, Report, RequestBody, Summary, UpdateStage, encoded,
-    one_line, storage_alarm,
-};
+use bartizan_proxy::download_backup;
+use bartizan_proxy_api::{Client, Outcome, RequestBody, Selection, encoded, one_line, query};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::show::{self, backup, events, fleet, one, report};
+
+/// The most names in one query, which keeps it within the limit on a request's head.
+const NAMES_AT_ONCE: usize = 200;
+
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show where each device stands, or one
+    /// Show where each device stands, or some of them
     Status {
-        /// The device
-        name: Option<String>,
+        #[command(flatten)]
+        devices: Selection,
         #[command(flatten)]
         common: Common,
     },
@@ -75,6 +77,9 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Make, list and revoke named tokens. That takes the proxy's own
+    #[command(subcommand)]
+    Token(TokenCommand),
     /// Have the proxy read its file again
     Reload(Common),
     /// Save a running proxy's whole state, as a database that `state = FILE` opens
@@ -84,6 +89,29 @@ pub enum Command {
         /// Replace the file even if it is not a backup
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(clap::Subcommand)]
+pub enum TokenCommand {
+    /// Make a token, and print it. The proxy keeps only its digest
+    Create {
+        /// What the events are to call whoever uses it
+        name: String,
+        /// Let it change nothing
+        #[arg(long)]
+        read_only: bool,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// List the named tokens
+    List(Common),
+    /// Refuse a token from now on
+    Revoke {
+        /// Its name
+        name: String,
         #[command(flatten)]
         common: Common,
     },
@@ -100,8 +128,11 @@ pub struct Common {
 
 #[derive(clap::Args)]
 pub struct Change {
-    /// The device
-    name: String,
+    #[command(flatten)]
+    devices: Selection,
+    /// Every device
+    #[arg(long, conflicts_with = "Selection")]
+    all: bool,
     /// Why, for the log
     #[arg(long, value_name = "TEXT", default_value = "")]
     reason: String,
@@ -111,11 +142,11 @@ pub struct Change {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Status { name: None, common } => common.get("devices", fleet),
-        Command::Status {
-            name: Some(name),
-            common,
-        } => common.get(&format!("devices/{}", encoded(&name)), one),
+        Command::Status { devices, common } => match devices.sole_name() {
+            Some(name) => common.get(&format!("devices/{}", encoded(name)), one),
+            None => common.show(status(devices, &common.client)?, fleet),
+        },
+        Command::Token(command) => token(command),
         Command::Events {
             name,
             after,
@@ -179,15 +210,80 @@ pub fn run(command: Command) -> Result<()> {
     }
 }
 
+fn status(mut devices: Selection, client: &Client) -> Result<Value> {
+    let mut names = std::mem::take(&mut devices.names);
+    names.sort();
+    names.dedup();
+    let mut ask = |names: &[String]| {
+        devices.names = names.into();
+        client.get::<Value>(&format!("devices?{}", query(&devices.pairs())))
+    };
+    let mut parts = names.chunks(NAMES_AT_ONCE);
+    let mut whole = ask(parts.next().unwrap_or_default())?;
+    for names in parts {
+        let mut more = ask(names)?;
+        if let Some((all, more)) = whole["devices"]
+            .as_array_mut()
+            .zip(more["devices"].as_array_mut())
+        {
+            all.append(more);
+        }
+    }
+    Ok(whole)
+}
+
+fn token(command: TokenCommand) -> Result<()> {
+    match command {
+        TokenCommand::Create {
+            name,
+            read_only,
+            common,
+        } => {
+            let body = RequestBody {
+                name: Some(name),
+                read_only,
+                ..RequestBody::default()
+            };
+            common.show(common.client.post("tokens", &body)?, show::secret)
+        }
+        TokenCommand::List(common) => common.get("tokens", show::tokens),
+        TokenCommand::Revoke { name, common } => {
+            let path = format!("tokens/{}/revoke", encoded(&name));
+            common.show(
+                common.client.post(&path, &RequestBody::default())?,
+                show::tokens,
+            )
+        }
+    }
+}
+
 impl Change {
-    fn make(self, action: &str, body: RequestBody) -> Result<()> {
-        let path = format!("devices/{}/{action}", encoded(&self.name));
-        let body = RequestBody {
-            reason: self.reason,
-            ..body
-        };
-        self.common
-            .show(self.common.client.post(&path, &body)?, one)
+    fn make(self, action: &str, mut body: RequestBody) -> Result<()> {
+        let Self {
+            devices,
+            all,
+            reason,
+            common,
+        } = self;
+        body.reason = reason;
+        if let Some(name) = devices.sole_name() {
+            let path = format!("devices/{}/{action}", encoded(name));
+            return common.show(common.client.post(&path, &body)?, one);
+        }
+        ensure!(
+            all || devices != Selection::default(),
+            "name the devices, or choose them with --group, --label, --state or --all"
+        );
+        body.devices = Some(devices);
+        body.all = all;
+        let response: Value = common.client.post(&format!("orders/{action}"), &body)?;
+        common.show(response.clone(), show::outcome)?;
+        let refused = serde_json::from_value::<Outcome>(response)?.refused.len();
+        ensure!(
+            refused == 0,
+            "{refused} of the devices did not take the order"
+        );
+        Ok(())
     }
 }
 
@@ -209,188 +305,4 @@ impl Common {
             .iter()
             .try_for_each(|line| writeln!(out, "{}", one_line(line)))?)
     }
-}
-
-fn table<const N: usize>(
-    heading: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> Vec<String> {
-    let rows = Vec::from_iter([heading.map(str::to_owned)].into_iter().chain(rows));
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        String::from_iter(
-            row.iter()
-                .zip(widths)
-                .map(|(cell, width)| format!("{cell:width$}  ")),
-        )
-    };
-    rows.iter()
-        .map(|row| line(row).trim_end().to_owned())
-        .collect()
-}
-
-/// The devices, and then the updates of those that have yet to run their newest bundle.
-fn summaries(devices: Vec<Summary>) -> Vec<String> {
-    let update = |device: &Summary| {
-        let update = device
-            .update
-            .as_ref()
-            .filter(|it| it.stage != UpdateStage::Updated)?;
-        let running = update
-            .running
-            .map_or("-".into(), |version| version.to_string());
-        Some([device.name.clone(), running, update.to_string()])
-    };
-    let updates = Vec::from_iter(devices.iter().filter_map(update));
-    let mut lines = states(devices);
-    if !updates.is_empty() {
-        lines.push(String::new());
-        lines.extend(table(["DEVICE", "RUNS", "UPDATE"], updates));
-    }
-    lines
-}
-
-fn states(devices: Vec<Summary>) -> Vec<String> {
-    table(
-        [
-            "DEVICE",
-            "STATE",
-            "GATE",
-            "HEARTBEAT",
-            "RELEASE",
-            "CAUSE",
-            "CHECKS OMITTED",
-        ],
-        devices.into_iter().map(|device| {
-            let gate = device.gate().to_owned();
-            let age = device
-                .heartbeat_age_ms
-                .map_or("never".into(), |age| format!("{age} ms ago"));
-            let causes = device.causes();
-            let omitted = device.omitted_list();
-            let release = device
-                .attestation
-                .map_or("-".into(), |attestation| attestation.release);
-            [
-                device.name,
-                device.state.to_string(),
-                gate,
-                age,
-                release,
-                causes,
-                omitted,
-            ]
-        }),
-    )
-}
-
-fn one(device: DeviceStatus) -> Vec<String> {
-    let meanings = device.summary.omitted_meanings();
-    let omitted = Vec::from_iter(meanings.map(|(name, meaning)| [name.into(), meaning.into()]));
-    let mut lines = summaries(vec![device.summary]);
-    lines.extend(device.storage_error.as_deref().map(storage_alarm));
-    if !omitted.is_empty() {
-        lines.push(String::new());
-        lines.extend(table(["CHECK OMITTED", "MEANING"], omitted));
-    }
-    lines
-}
-
-fn fleet(fleet: FleetStatus) -> Vec<String> {
-    let warnings = Vec::from_iter(fleet.warnings());
-    let alarm = fleet.storage_error.as_deref().map(storage_alarm);
-    summaries(fleet.devices)
-        .into_iter()
-        .chain(fleet.rollouts.iter().map(ToString::to_string))
-        .chain(alarm)
-        .chain(warnings)
-        .collect()
-}
-
-fn backup(contents: Contents) -> Vec<String> {
-    let counts = [contents.devices, contents.quarantined, contents.events];
-    let mut lines = table(
-        ["DEVICES", "QUARANTINED", "EVENTS"],
-        [counts.map(|count| count.to_string())],
-    );
-    lines.extend(contents.gap);
-    lines
-}
-
-fn events(events: Vec<Event>) -> Vec<String> {
-    table(
-        ["ID", "TIME", "DEVICE", "EVENT"],
-        events.into_iter().map(|event| {
-            [
-                event.id.unwrap_or(0).to_string(),
-                event.time.to_string(),
-                event.device.unwrap_or("-".into()),
-                event.message,
-            ]
-        }),
-    )
-}
-
-fn report(report: Report) -> Vec<String> {
-    let attestation = report.summary.attestation.as_ref().map(|last| {
-        vec![format!(
-            "attested at {}: {} entries, register {}",
-            last.time,
-            last.entries,
-            hex::encode(last.register)
-        )]
-    });
-    let findings = report
-        .findings
-        .into_iter()
-        .map(|finding| [finding.time.to_string(), finding.cause]);
-    let monitors = report.monitors.into_iter().map(|monitor| {
-        let connection = if monitor.connected { "up" } else { "down" };
-        [
-            monitor.name,
-            monitor.payload,
-            monitor.payload_version.to_string(),
-            connection.into(),
-        ]
-    });
-    let status = DeviceStatus {
-        summary: report.summary,
-        storage_error: report.storage_error,
-    };
-    let mut parts = vec![one(status)];
-    parts.extend(attestation);
-    if !report.checklist.is_empty() {
-        let items = report.checklist.into_iter().map(|item| [item]);
-        parts.push(table(["LOOK AT"], items));
-    }
-    parts.extend(report.crashes.map(|it| {
-        let row = [it.count.to_string(), it.time.to_string(), it.cause];
-        table(["FAILED BOOTS", "LAST REPORTED", "LAST CAUSE"], [row])
-    }));
-    parts.extend([
-        table(["FOUND", "FINDING"], findings),
-        table(["MONITOR", "PAYLOAD", "VERSION", "CONNECTION"], monitors),
-    ]);
-    if let Some(overview) = report.overview {
-        let domains = overview.domains.into_iter().map(|domain| {
-            let cores = domain.core_list();
-            [
-                domain.name,
-                domain.state,
-                cores,
-                domain.boots.to_string(),
-                domain.reset_cause,
-            ]
-        });
-        parts.extend([
-            vec![format!(
-                "as of {}: firmware {}, policy version {}",
-                overview.time, overview.firmware, overview.policy_version
-            )],
-            table(["DOMAIN", "STATE", "CORES", "BOOTS", "LAST RESET"], domains),
-            table(["CONSOLE"], overview.console.into_iter().map(|line| [line])),
-        ]);
-    }
-    parts.join(&String::new())
 }

@@ -71,7 +71,7 @@ struct One {
     /// The time between attestations [default: 1m]
     #[arg(long, value_name = "TIME", requires = "releases")]
     attest_every: Option<Time>,
-    /// What becomes of a boot that follows no clean shutdown [default: quarantine]
+    /// What becomes of a boot that follows no clean shutdown [default: verify]
     #[arg(long, value_name = "WHAT")]
     new_boot: Option<NewBoot>,
     /// Take heartbeats on this TCP address too, for a device that has another way to the proxy

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use bartizan_keys::proxy_key;
 
-use super::{BridgePort, Config, MAX_NAME, Port, Settings, check_name};
+use super::{Config, Labels, MAX_NAME, Port, Seat, Settings, check_name};
 
 /// The most faults that one message spells out.
 const MAX_SHOWN: usize = 10;
@@ -21,6 +21,10 @@ pub struct Rejected {
     pub name: String,
     /// Its port, if that much can be understood.
     pub port: Option<Port>,
+    /// Its group and its labels, likewise.
+    pub group: Option<Arc<str>>,
+    /// See `group`.
+    pub labels: Labels,
     /// What is wrong with it.
     pub cause: String,
     /// Its key has been withdrawn, which is no mistake.
@@ -34,6 +38,8 @@ impl Rejected {
         Self {
             name: showable(name),
             port,
+            group: None,
+            labels: Labels::default(),
             cause: format!("{error:#}"),
             is_revoked: matches!(error.downcast_ref(), Some(proxy_key::Error::Revoked)),
             is_kept: false,
@@ -41,7 +47,11 @@ impl Rejected {
     }
 
     fn of(settings: &Settings, error: &anyhow::Error) -> Self {
-        Self::new(&settings.name, Some(settings.port.clone()), error)
+        Self {
+            group: settings.group.clone(),
+            labels: settings.labels.clone(),
+            ..Self::new(&settings.name, Some(settings.port.clone()), error)
+        }
     }
 }
 
@@ -190,12 +200,16 @@ fn check_keys(settings: &Settings) -> Result<()> {
 enum Claim<'a> {
     Key(&'a [u8]),
     Socket(&'a std::path::Path),
-    Port(&'a BridgePort),
-    /// All of an interface, or some VLAN on it.
-    Interface {
-        name: &'a str,
-        is_trunk: bool,
-    },
+    Seat(Seat<'a>),
+    Interface(&'a str, Use),
+}
+
+/// What an interface is used as.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Use {
+    Whole,
+    Trunk,
+    Tunnel,
 }
 
 /// The first device to make each claim.
@@ -207,24 +221,32 @@ impl<'a> Claims<'a> {
     fn add(&mut self, device: &'a Settings) -> Vec<(&'a str, &'static str)> {
         let mut claims = vec![(Claim::Key(&device.keys.device_public), "have the same key")];
         let mut clashes = Vec::new();
-        match &device.port {
+        let usage = match &device.port {
             Port::Sockets { device, uplink } => {
                 claims
                     .extend([device, uplink].map(|it| (Claim::Socket(it), "have the same socket")));
+                None
             }
-            Port::Bridge(port) => {
-                claims.push((Claim::Port(port), "have the same port"));
-                let name = &port.interface;
-                let is_trunk = port.vlan.is_some();
-                self.0
-                    .entry(Claim::Interface { name, is_trunk })
-                    .or_insert(&device.name);
-                let other = self.0.get(&Claim::Interface {
-                    name,
-                    is_trunk: !is_trunk,
-                });
-                clashes
-                    .extend(other.map(|&other| (other, "use one port as a trunk and as a whole")));
+            Port::Bridge(port) if port.vlan.is_some() => Some(Use::Trunk),
+            Port::Bridge(_) => Some(Use::Whole),
+            Port::Tunnel(_) => Some(Use::Tunnel),
+            Port::None => None,
+        };
+        if let Some(peer) = &device.keys.peer {
+            claims.push((Claim::Key(&peer.public), "have the same WireGuard key"));
+        }
+        if let Some((seat, usage)) = device.port.seat().zip(usage) {
+            claims.push((Claim::Seat(seat), "have the same port"));
+            let claim = |usage| Claim::Interface(seat.interface, usage);
+            self.0.entry(claim(usage)).or_insert(&device.name);
+            for other in [Use::Whole, Use::Trunk, Use::Tunnel] {
+                let what = if [usage, other].contains(&Use::Tunnel) {
+                    "use one interface as a tunnel and as a port"
+                } else {
+                    "use one port as a trunk and as a whole"
+                };
+                let rival = self.0.get(&claim(other)).filter(|_| other != usage);
+                clashes.extend(rival.map(|&rival| (rival, what)));
             }
         }
         for (claim, what) in claims {

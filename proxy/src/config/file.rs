@@ -15,6 +15,8 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 use toml::de::{DeTable, DeValue};
 
+use crate::gate::Timing;
+
 /// The version of the file.
 pub const VERSION: u32 = 1;
 /// Where the database is by default. The client looks for the token beside it.
@@ -30,10 +32,13 @@ pub struct File {
     pub state: Option<PathBuf>,
     pub listen: Option<SocketAddr>,
     pub admin: Option<SocketAddr>,
+    pub https: Option<Https>,
     pub token: Option<PathBuf>,
     pub private: bool,
     pub log: LogFormat,
     pub webhook: Option<String>,
+    pub webhook_secret: Option<PathBuf>,
+    pub webhook_ca: Option<PathBuf>,
     pub retention: u64,
     pub table: String,
     pub dhcp: bool,
@@ -53,10 +58,13 @@ impl Default for File {
             state: Some(DEFAULT_STATE.into()),
             listen: None,
             admin: Some(bartizan_proxy_api::DEFAULT_ADDRESS),
+            https: None,
             token: None,
             private: true,
             log: LogFormat::Text,
             webhook: None,
+            webhook_secret: None,
+            webhook_ca: None,
             retention: 1_000_000,
             table: "bartizan".into(),
             dhcp: true,
@@ -77,30 +85,35 @@ impl File {
             "`rollout` belongs to a group, or to [defaults]"
         );
         let Some(name) = device.group.as_ref().or(self.defaults.group.as_ref()) else {
-            return Ok(device.or(&self.defaults));
+            return Ok(device.over(&self.defaults));
         };
         let Some(group) = self.group.get(name) else {
             bail!("there is no [group.{}]", name.escape_debug());
         };
-        Ok(device.or(group).or(&self.defaults))
+        Ok(device.over(group).over(&self.defaults))
     }
 
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
-        let mut document = DeTable::parse(&text)?;
+        Self::parse(&read_text(path)?)
+    }
+
+    /// Reads the text of a file.
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut document = DeTable::parse(text)?;
         // Each device is read by itself, so that a mistake in one is that one's alone.
         let devices = match document.get_mut().get_mut("device").map(|it| it.get_mut()) {
             Some(DeValue::Table(devices)) => std::mem::take(devices),
             _ => DeTable::new(),
         };
         let mut file = Self::deserialize(document.into_deserializer()).map_err(|mut error| {
-            error.set_input(Some(&text));
+            error.set_input(Some(text));
             error
         })?;
         let line_ends = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
         for (name, table) in devices {
             let name = name.into_inner().into_owned();
             let port = string(table.get_ref(), "port").map(str::to_owned);
+            let tunnel = string(table.get_ref(), "tunnel").map(str::to_owned);
             let start = table.span().start;
             let device =
                 DeviceEntry::deserialize(table.into_deserializer()).unwrap_or_else(|error| {
@@ -110,6 +123,7 @@ impl File {
                         .insert(name.clone(), format!("line {line}: {}", error.message()));
                     DeviceEntry {
                         port,
+                        tunnel,
                         ..DeviceEntry::default()
                     }
                 });
@@ -123,7 +137,8 @@ impl File {
     }
 }
 
-fn read_text(path: &Path) -> Result<String> {
+/// The text of the file at `path`, however an editor has saved it.
+pub fn read_text(path: &Path) -> Result<String> {
     let bytes = bartizan_files::read(path, MAX_FILE)?;
     let text = text::normalise(&text::decode(&bytes)?);
     // The parser's message would quote the secret.
@@ -155,11 +170,66 @@ pub enum LogFormat {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum NewBoot {
-    /// It waits for an operator.
+    /// It is judged by what its card has kept of the boots before, or else waits for an operator.
     #[default]
+    Verify,
+    /// It waits for an operator.
     Quarantine,
     /// It is recorded, and judged like any other.
     Admit,
+}
+
+/// `[https]`: where administration listens for other hosts.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Https {
+    /// The address.
+    pub listen: SocketAddr,
+    /// The server's certificate, and then those that lead to a root.
+    pub certificate: PathBuf,
+    /// Its secret key.
+    pub key: PathBuf,
+}
+
+/// The value of `gate`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Ungated {
+    /// The device is verified, and nothing cuts it off.
+    None,
+}
+
+/// The times that suit a kind of link.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    /// A cable to the proxy's host.
+    Local,
+    /// A path that delays and loses packets.
+    Remote,
+    /// One that is also paid for by the byte.
+    Metered,
+}
+
+impl Profile {
+    /// Its times, for a device that is attested.
+    pub fn timing(self) -> Timing {
+        let seconds = match self {
+            Self::Local => [1, 3, 10, 10, 60],
+            // TCP has time to send a challenge three more times, over a round trip of a second.
+            Self::Remote => [5, 30, 40, 120, 60],
+            Self::Metered => [60, 180, 190, 300, 3600],
+        };
+        let [interval, timeout, max_check_age, run_timeout, attest_every] =
+            seconds.map(Duration::from_secs);
+        Timing {
+            interval,
+            timeout,
+            max_check_age,
+            run_timeout,
+            attest_every: Some(attest_every),
+        }
+    }
 }
 
 /// How a group takes a new bundle.
@@ -196,7 +266,7 @@ macro_rules! device {
 
         impl DeviceEntry {
             /// With what it leaves out taken from `defaults`.
-            pub(super) fn or(&self, defaults: &Self) -> Self {
+            fn or(&self, defaults: &Self) -> Self {
                 Self { $($key: self.$key.as_ref().or(defaults.$key.as_ref()).cloned(),)* }
             }
         }
@@ -208,6 +278,9 @@ device! {
     port: String,
     vlan: u16,
     sockets: [PathBuf; 2],
+    tunnel: String,
+    gate: Ungated,
+    profile: Profile,
     interval: Time,
     timeout: Time,
     max_check_age: Time,
@@ -223,11 +296,31 @@ device! {
     #[serde(deserialize_with = "paths")]
     bundle: Vec<PathBuf>,
     group: String,
+    labels: BTreeMap<String, String>,
     rollout: Rollout,
     min_payload_version: BTreeMap<String, u64>,
     new_boot: NewBoot,
     report_only: bool,
     log_runs: bool,
+}
+
+impl DeviceEntry {
+    /// As [`Self::or`], but labels add up, and a gate of its own replaces any other kind.
+    fn over(&self, shared: &Self) -> Self {
+        let mut entry = self.or(shared);
+        if self.port.is_some()
+            || self.sockets.is_some()
+            || self.tunnel.is_some()
+            || self.gate.is_some()
+        {
+            entry.tunnel.clone_from(&self.tunnel);
+            entry.gate = self.gate;
+        }
+        if let (Some(own), Some(shared)) = (&self.labels, &shared.labels) {
+            entry.labels = Some(shared.clone().into_iter().chain(own.clone()).collect());
+        }
+        entry
+    }
 }
 
 fn paths<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<PathBuf>>, D::Error> {

@@ -4,19 +4,22 @@
 //! disk.
 
 use std::collections::HashMap;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_abi::payload::Name;
+use bartizan_abi::route;
 use bartizan_attestation::{AllowList, Edition, Expectations, Reference};
 use bartizan_bundle::Bundle;
 use bartizan_keys::proxy_key::Keys;
+use bartizan_proxy_api::check_label;
 
 use super::{
-    BridgePort, DeviceEntry, MAX_NAME, Port, Settings, Stamp, Time, check_interface, check_name,
+    BridgePort, DeviceEntry, Labels, MAX_LABELS, MAX_NAME, Port, Profile, Settings, Stamp, Time,
+    TunnelPort, Ungated, check_interface, check_name,
 };
 use crate::gate::Timing;
 
@@ -60,6 +63,38 @@ pub(super) fn keys(path: &Path) -> Result<Keys> {
     Keys::load(path).with_context(|| format!("cannot use the key file {}", path.display()))
 }
 
+/// Gives a tunnel's `port` the address that goes with the device's `keys`.
+fn seat(port: Port, keys: &Keys) -> Result<Port> {
+    match (port, &keys.peer) {
+        (Port::Tunnel(port), Some(peer)) => Ok(Port::Tunnel(TunnelPort {
+            address: route::embedded(peer.address),
+            ..port
+        })),
+        (Port::Tunnel(_), None) => {
+            bail!(
+                "its key file names no tunnel; give it one with `bartizan key rotate --device NAME --tunnel`"
+            )
+        }
+        (_, Some(peer)) => bail!(
+            "it was provisioned for a tunnel; say `tunnel = \"{}\"`",
+            peer.tunnel
+        ),
+        (port, None) => Ok(port),
+    }
+}
+
+pub(super) fn labels(device: &DeviceEntry) -> Result<Labels> {
+    let labels = Labels::from_iter(device.labels.clone().into_iter().flatten());
+    ensure!(
+        labels.len() <= MAX_LABELS,
+        "a device has at most {MAX_LABELS} labels"
+    );
+    labels
+        .iter()
+        .try_for_each(|(key, value)| check_label(key, value))?;
+    Ok(labels)
+}
+
 fn cached<'a, T, E: Into<anyhow::Error>>(
     cache: &'a mut HashMap<PathBuf, Loaded<T>>,
     path: &Path,
@@ -85,16 +120,21 @@ fn cached<'a, T, E: Into<anyhow::Error>>(
 impl Files<'_> {
     pub(super) fn settings(&mut self, name: &str, device: DeviceEntry) -> Result<Settings> {
         check_name(name, MAX_NAME)?;
-        let time = |given: Option<Time>, seconds| {
-            given.map_or(Duration::from_secs(seconds), |Time(time)| time)
+        let port = self.port(&device)?;
+        let is_remote = matches!(port, Port::Tunnel(_) | Port::None);
+        let usual = if is_remote {
+            Profile::Remote
+        } else {
+            Profile::Local
         };
-        let interval = time(device.interval, 1);
-        let timeout = time(device.timeout, 3);
+        let usual = device.profile.unwrap_or(usual).timing();
+        let time = |given: Option<Time>, usual| given.map_or(usual, |Time(time)| time);
+        let interval = time(device.interval, usual.interval);
+        let timeout = time(device.timeout, usual.timeout);
         ensure!(
             interval < timeout,
             "the timeout ({timeout:?}) must be longer than the interval ({interval:?}), or the gate would shut between challenges"
         );
-        let port = self.port(&device)?;
         let key_file = self.folder.join(
             device
                 .keys
@@ -102,6 +142,8 @@ impl Files<'_> {
                 .context("`keys` is missing: name its proxy.key")?,
         );
         let keys = keys(&key_file)?;
+        let port = seat(port, &keys)?;
+        let labels = labels(&device)?;
         let mut stamps = Vec::new();
         let mut editions = Vec::new();
         let mut bundles = Vec::new();
@@ -135,9 +177,10 @@ impl Files<'_> {
             timing: Timing {
                 interval,
                 timeout,
-                max_check_age: time(device.max_check_age, 10),
-                run_timeout: time(device.run_timeout, 10),
-                attest_every: expected.as_ref().map(|_| time(device.attest_every, 60)),
+                max_check_age: time(device.max_check_age, usual.max_check_age),
+                run_timeout: time(device.run_timeout, usual.run_timeout),
+                attest_every: (expected.as_ref().and(usual.attest_every))
+                    .map(|usual| time(device.attest_every, usual)),
             },
             expected,
             editions,
@@ -149,6 +192,7 @@ impl Files<'_> {
                 .map(|path| self.folder.join(path))
                 .collect(),
             bundles,
+            labels,
             group: device.group.map(Into::into),
             rollout: device.rollout.unwrap_or_default(),
             floors: floors.collect::<Result<_>>()?,
@@ -168,12 +212,26 @@ impl Files<'_> {
     }
 
     fn port(&self, device: &DeviceEntry) -> Result<Port> {
-        match (&device.port, device.vlan, &device.sockets) {
-            (None, None, Some(sockets)) => {
+        match (
+            &device.port,
+            device.vlan,
+            &device.sockets,
+            &device.tunnel,
+            device.gate,
+        ) {
+            (None, None, None, None, Some(Ungated::None)) => Ok(Port::None),
+            (None, None, None, Some(interface), None) => {
+                check_interface(interface)?;
+                Ok(Port::Tunnel(TunnelPort {
+                    interface: interface.clone(),
+                    address: Ipv4Addr::UNSPECIFIED,
+                }))
+            }
+            (None, None, Some(sockets), None, None) => {
                 let [device, uplink] = sockets.each_ref().map(|socket| self.folder.join(socket));
                 Ok(Port::Sockets { device, uplink })
             }
-            (Some(interface), vlan, None) => {
+            (Some(interface), vlan, None, None, None) => {
                 check_interface(interface)?;
                 ensure!(
                     vlan.is_none_or(|vlan| (1..=4094).contains(&vlan)),
@@ -184,7 +242,9 @@ impl Files<'_> {
                     vlan,
                 }))
             }
-            _ => bail!("give it either `port`, with `vlan` if that is a trunk, or `sockets`"),
+            _ => bail!(
+                "give it either `port`, with `vlan` if that is a trunk, or `tunnel`, or `sockets`, or `gate = \"none\"`"
+            ),
         }
     }
 

@@ -3,13 +3,14 @@
 //! A [`Config`] that exists is sound: no two devices share a key or a port, and every time and
 //! limit is in range. A mistake in one device's entry rejects that entry alone.
 
+mod administration;
 mod entries;
 mod file;
 mod load;
 mod outline;
+mod port;
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,21 +21,26 @@ use bartizan_attestation::{Edition, Expectations, Omission, Omissions};
 use bartizan_bundle::Bundle;
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::Keys;
-use hyper::Uri;
+use bartizan_proxy_api::tls::ServerConfig;
 
+pub use self::administration::Receiver;
 pub use self::entries::Rejected;
 pub use self::file::{
-    DeviceEntry, Exception, File, LogFormat, NewBoot, Protocol, Rollout, Time, VERSION,
+    DeviceEntry, Exception, File, LogFormat, NewBoot, Profile, Protocol, Rollout, Time, Ungated,
+    VERSION, read_text,
 };
 use self::load::Files;
 pub(crate) use self::load::stamp;
 pub use self::outline::Outline;
+pub use self::port::{BridgePort, Port, Seat, TunnelPort};
 use crate::gate::Timing;
 
 /// The most devices of one proxy.
 pub const MAX_DEVICES: usize = 65_536;
 /// The most exceptions.
 pub const MAX_EXCEPTIONS: usize = 32;
+/// The most labels of one device.
+const MAX_LABELS: usize = 16;
 /// The most packets a second that an exception lets through.
 pub const MAX_RATE: u32 = 100_000;
 /// The longest alternative name of an interface: Linux's `ALTIFNAMSIZ`, less the final zero.
@@ -50,7 +56,11 @@ pub struct Config {
     /// How the log is written.
     pub log: LogFormat,
     /// Where changes of state are posted.
-    pub webhook: Option<Uri>,
+    pub webhook: Option<Arc<Receiver>>,
+    /// The certificate and the key of `[https]`.
+    pub tls: Option<Arc<ServerConfig>>,
+    /// What the operator should know of a file that is used all the same.
+    pub warning: Option<String>,
     /// How many events are kept.
     pub retention: u64,
     /// What passes a shut gate.
@@ -70,6 +80,8 @@ pub struct Fixed {
     pub listen: Option<SocketAddr>,
     /// Where administration listens, and the file of its token.
     pub admin: Option<(SocketAddr, PathBuf)>,
+    /// Where it also listens, with TLS.
+    pub https: Option<SocketAddr>,
     /// Whether reading takes the token too.
     pub private: bool,
     /// The name of the kernel gate's table.
@@ -85,38 +97,8 @@ pub struct Exceptions {
     pub servers: Vec<Exception>,
 }
 
-/// Where a device's traffic passes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Port {
-    /// The userspace gate: between the two sockets that QEMU listens on.
-    Sockets {
-        /// The netdev of the device's network card.
-        device: PathBuf,
-        /// The netdev that leads to the rest of the network.
-        uplink: PathBuf,
-    },
-    /// The kernel gate.
-    Bridge(BridgePort),
-}
-
-impl Port {
-    /// Its place, if it has the kernel gate.
-    pub fn on_bridge(&self) -> Option<&BridgePort> {
-        match self {
-            Self::Sockets { .. } => None,
-            Self::Bridge(port) => Some(port),
-        }
-    }
-}
-
-/// A port of a Linux bridge, or one VLAN on it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct BridgePort {
-    /// The interface's name.
-    pub interface: String,
-    /// The VLAN, if the interface is a trunk.
-    pub vlan: Option<u16>,
-}
+/// Keys and values, by which an operator chooses devices.
+pub type Labels = Box<[(String, String)]>;
 
 /// Tells one version of a file from another.
 pub(crate) type Stamp = (u64, u64, i64, i64);
@@ -145,7 +127,9 @@ pub struct Settings {
     pub bundles: Vec<Arc<Bundle>>,
     /// Its group.
     pub group: Option<Arc<str>>,
-    /// How that takes a new bundle.
+    /// Its labels.
+    pub labels: Labels,
+    /// How its group takes a new bundle.
     pub rollout: Rollout,
     /// The least version that each of these payloads must have.
     pub floors: Vec<(Name, u64)>,
@@ -166,7 +150,7 @@ impl Settings {
     /// The checks that its entry switches off, whatever release it runs.
     pub fn omitted(&self) -> Omissions {
         let mut omitted = Omissions::default();
-        omitted.add_if(self.report_only, Omission::Gate);
+        omitted.add_if(self.report_only || self.port == Port::None, Omission::Gate);
         omitted.add_if(self.expected.is_none(), Omission::Attestation);
         let admits_any_boot = matches!(self.new_boot, NewBoot::Admit);
         omitted.add_if(admits_any_boot, Omission::CleanShutdown);
@@ -211,7 +195,9 @@ impl Config {
                 "[group.{name}] cannot itself be in a `group`"
             );
         }
-        let webhook = file.webhook.as_deref().map(webhook).transpose()?;
+        let webhook = administration::receiver(&file, folder)?;
+        let tls = administration::tls(&file, folder)?;
+        let (admin, warning) = administration::confine(file.admin);
         for (name, exception) in &file.exception {
             ensure!(
                 (1..=MAX_RATE).contains(&exception.rate),
@@ -223,24 +209,29 @@ impl Config {
         let mut devices = Vec::new();
         let mut rejected = Vec::new();
         for (name, device) in &file.device {
+            let complete = file.complete(device);
+            let known = complete.as_ref().unwrap_or(device).clone();
             let settings = match file.unreadable.get(name) {
                 Some(cause) => Err(anyhow::Error::msg(cause.clone())),
-                None => file
-                    .complete(device)
-                    .and_then(|device| files.settings(name, device)),
+                None if known.gate.is_some() && file.listen.is_none() => Err(anyhow::Error::msg(
+                    "with no gate it reaches the proxy only at `listen`, which the file lacks",
+                )),
+                None => complete.and_then(|device| files.settings(name, device)),
             };
             match settings {
                 Ok(settings) => devices.push(Arc::new(settings)),
-                Err(error) => {
-                    rejected.push(Rejected::new(name, files.port_to_guard(device), &error))
-                }
+                Err(error) => rejected.push(Rejected {
+                    labels: load::labels(&known).unwrap_or_default(),
+                    group: known.group.as_deref().map(Into::into),
+                    ..Rejected::new(name, files.port_to_guard(&known), &error)
+                }),
             }
         }
 
         let state = file.state.map(|state| folder.join(state));
         let token = file.token.map(|token| folder.join(token));
         let token = token.or_else(|| Some(state.as_ref()?.with_file_name("token")));
-        let admin = file.admin.map(|address| Some((address, token?)));
+        let admin = admin.map(|address| Some((address, token?)));
         let mut config = Self {
             source: None,
             fixed: Fixed {
@@ -249,6 +240,7 @@ impl Config {
                 admin: admin
                     .map(|admin| admin.context("administration needs a file for its token"))
                     .transpose()?,
+                https: file.https.map(|https| https.listen),
                 private: file.private
                     || file
                         .admin
@@ -257,6 +249,8 @@ impl Config {
             },
             log: file.log,
             webhook,
+            tls,
+            warning,
             retention: file.retention,
             exceptions: Arc::new(Exceptions {
                 dhcp: file.dhcp,
@@ -278,18 +272,19 @@ impl Config {
         }
     }
 
-    /// The interfaces that any entry names.
-    pub fn interfaces(&self) -> BTreeSet<String> {
+    /// The port of each entry that names one, right or wrong.
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
         let rejected = self.rejected.iter().filter_map(|entry| entry.port.as_ref());
-        let ports = self
-            .devices
+        self.devices
             .iter()
             .map(|device| &device.port)
-            .chain(rejected);
-        ports
-            .filter_map(Port::on_bridge)
-            .map(|port| port.interface.clone())
-            .collect()
+            .chain(rejected)
+    }
+
+    /// The interfaces that any entry names.
+    pub fn interfaces(&self) -> BTreeSet<String> {
+        let names = BTreeSet::from_iter(self.ports().filter_map(Port::seat).map(|it| it.interface));
+        names.into_iter().map(str::to_owned).collect()
     }
 }
 
@@ -323,31 +318,4 @@ fn check_table(name: &str) -> Result<()> {
         "`table` must be a name that starts with a letter"
     );
     Ok(())
-}
-
-fn webhook(text: &str) -> Result<Uri> {
-    let is_plain = |uri: &Uri| {
-        uri.scheme_str() == Some("http")
-            && uri
-                .authority()
-                .is_some_and(|host| !host.as_str().contains('@'))
-    };
-    let uri = text.trim().parse().ok().filter(is_plain);
-    uri.context("`webhook` must be an http:// address with no password; put a local forwarder before an https:// one")
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sockets { device, .. } => device.display().fmt(f),
-            Self::Bridge(BridgePort {
-                interface,
-                vlan: None,
-            }) => f.write_str(interface),
-            Self::Bridge(BridgePort {
-                interface,
-                vlan: Some(vlan),
-            }) => write!(f, "{interface}, VLAN {vlan}"),
-        }
-    }
 }

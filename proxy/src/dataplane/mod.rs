@@ -1,6 +1,7 @@
 //! What carries a device's frames, and drops them unless it has a live lease.
 //!
-//! There are two gates. `kernel` guards a port of a Linux bridge with tc filters. `userspace` needs
+//! There are two gates. `kernel` guards a port of a Linux bridge, or a WireGuard interface, with tc
+//! filters. `userspace` needs
 //! no privilege, and copies frames between two of QEMU's sockets. Both hand heartbeats to an
 //! [`endpoint`], and both have the [`filter`] rewrite DHCP. Neither decides who gets a lease.
 
@@ -30,21 +31,29 @@ impl Dataplanes {
 }
 
 impl Dataplane for Dataplanes {
-    fn attach(&self, fleet: &Arc<Fleet>, member: &Arc<Member>, tasks: &mut JoinSet<()>) {
+    fn attach(&self, fleet: &Arc<Fleet>, member: &Arc<Member>) -> Option<JoinSet<()>> {
         // The kernel gate's tasks belong to interfaces, which several devices may share.
-        if let Port::Sockets { device, uplink } = &member.port {
-            userspace::start(tasks, [device, uplink], fleet, member);
-        }
+        let Port::Sockets { device, uplink } = &member.port else {
+            return None;
+        };
+        let mut tasks = JoinSet::new();
+        userspace::start(&mut tasks, [device, uplink], fleet, member);
+        Some(tasks)
     }
 
     fn set_lease(&self, port: &Port, until: Option<Instant>) {
         // The userspace gate reads the device's lease for each frame.
-        if let Some(port) = port.on_bridge() {
+        if let Some(port) = port.seat() {
             self.kernel.set_lease(port, until);
         }
     }
 
+    fn is_guarded(&self, port: &Port) -> bool {
+        port.seat()
+            .is_none_or(|seat| self.kernel.is_guarded(seat.interface))
+    }
+
     fn gate_status(&self, port: &Port) -> Option<GateStatus> {
-        Some(self.kernel.gate_status(port.on_bridge()?))
+        Some(self.kernel.gate_status(port.seat()?))
     }
 }

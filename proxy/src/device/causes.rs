@@ -10,6 +10,7 @@ use bartizan_abi::crash::Crashes;
 use bartizan_proxy_api::{self as api, Kind, Moment};
 
 use super::Device;
+use crate::config::Port;
 use crate::gate::Lapse;
 
 /// A device that falls silent this soon after telling of a crash has probably crashed again.
@@ -19,7 +20,7 @@ const RECENT: Duration = Duration::from_secs(10 * 60);
 const CHECKLIST: [&str; 4] = [
     "Its console. If Linux panics at every boot, nothing can reach the proxy, and the monitor prints `boot N failed` there with the cause",
     "Its initramfs, which has to run bartizan-agent and load the network card's driver",
-    "Its power and its cable, and that the cable leads to the port in the proxy's file",
+    "Its power",
     "Its identity, which has to come from the same `bartizan key provision` as the proxy's key file",
 ];
 
@@ -74,7 +75,21 @@ impl Device {
 
     /// What an operator should look at.
     pub(super) fn checklist(&self) -> Vec<String> {
-        let items = self.absence().map(|_| CHECKLIST).into_iter().flatten();
+        let path = match self.settings.port {
+            Port::Sockets { .. } | Port::Bridge(_) => {
+                "Its cable, and that it leads to the port in the proxy's file"
+            }
+            Port::Tunnel(_) => {
+                "Its way to the tunnel's endpoint by UDP, and that this host's firewall lets that in, and TCP port 7465 from the tunnel. `wg show` has each peer's last handshake"
+            }
+            Port::None => {
+                "Its way to `listen` by TCP, and that it was provisioned with `--proxy` and that address"
+            }
+        };
+        let items = self
+            .absence()
+            .into_iter()
+            .flat_map(|_| CHECKLIST.into_iter().chain([path]));
         items.map(str::to_owned).collect()
     }
 }

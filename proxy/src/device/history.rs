@@ -9,7 +9,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bartizan_abi::measure::Digest;
+use bartizan_abi::measure::{Digest, Entry};
 use bartizan_attestation::{Edition, Fault, Reference};
 use bartizan_proxy_api::Moment;
 use serde::{Deserialize, Serialize};
@@ -108,6 +108,11 @@ impl ListHistory {
         let covers = |term: &&Term| term.entries.is_some_and(|end| entry.index < end);
         let mut editions = self.0.iter().filter(covers).flat_map(|term| &term.edition);
         editions.any(|edition| edition.allows(release, entry))
+    }
+
+    /// Whether any of them allows `entry`, whenever it ran.
+    pub fn has_allowed(&self, entry: &Entry<'_>) -> bool {
+        self.editions().any(|edition| edition.lists(entry))
     }
 
     /// Forgets the former lists that have been closed, as they mean nothing to a later boot or

@@ -144,12 +144,16 @@ impl Device {
     }
 
     /// Records a monitor's new boot ID, and quarantines the device if the last boot ended without a
-    /// shutdown notice. Cutting the power would otherwise erase a finding.
+    /// shutdown notice and its card cannot account for it. Cutting the power would otherwise erase a
+    /// finding.
     fn notice_new_boot(&mut self, from: Introduction) {
         let index = usize::from(from.index);
         let last = self.persistent.boots[index];
+        let keeps_backlog = from.has(Introduction::KEEPS_BACKLOG);
         self.persistent_mut().boots[index] = Boot {
             id: from.boot,
+            keeps_backlog,
+            owes_backlog: keeps_backlog,
             ..Boot::default()
         };
         self.last_replies[usize::from(from.count)..].fill(None);
@@ -163,16 +167,24 @@ impl Device {
         // What the last boot said does not vouch for this one.
         let was_admitted = matches!(self.gate.state(), State::Admitted(_));
         self.gate.forget(&from);
+        // A trial falls back by a reset. Its verdict is on the card, and its release is gone.
+        let was_cut = (last.owes_shutdown_notice && !last.is_trial) || last.follows_cut;
+        let is_accounted = last.keeps_backlog && from.has(Introduction::IS_ACCOUNTED);
+        let news = "a new boot followed no clean shutdown";
         match self.settings.new_boot {
-            // A trial falls back by a reset. Its verdict is on the card, and its release is gone.
-            _ if last.is_trial => {}
-            NewBoot::Quarantine if last.owes_shutdown_notice && self.held_until.is_none() => {
-                return self.quarantine_for(&QuarantineReason::UncleanBoot);
+            _ if !was_cut => {}
+            mode if mode == NewBoot::Admit || self.held_until.is_some() => {
+                self.record(Kind::Notice, news)
             }
-            _ if last.owes_shutdown_notice => {
-                self.record(Kind::Notice, "a new boot followed no clean shutdown")
+            // A finding that the card holds is in the monitor's first report.
+            NewBoot::Verify if is_accounted => {
+                self.persistent.boots[index].follows_cut = true;
+                self.record(
+                    Kind::Notice,
+                    format_args!("{news}, so its card has to account for the last"),
+                );
             }
-            _ => {}
+            _ => return self.quarantine_for(&QuarantineReason::UncleanBoot),
         }
         if was_admitted {
             self.announce();

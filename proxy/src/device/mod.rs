@@ -11,6 +11,7 @@ mod decode;
 mod history;
 mod lease;
 mod links;
+mod meanings;
 mod omissions;
 mod operator;
 mod persistent;
@@ -40,7 +41,7 @@ use self::requests::Protocols;
 use self::update::Transfer;
 pub use self::update::Wanted;
 use crate::base::RateLimiter;
-use crate::config::Settings;
+use crate::config::{Port, Settings};
 use crate::gate::{Event, Gate, State};
 
 /// The most findings that are remembered.
@@ -93,7 +94,13 @@ pub struct Changes {
 }
 
 impl Device {
-    pub fn new(settings: Arc<Settings>, persistent: PersistentState, now: Instant) -> Self {
+    /// `is_known` if the journal has its `persistent` state under this name already.
+    pub fn new(
+        settings: Arc<Settings>,
+        persistent: PersistentState,
+        is_known: bool,
+        now: Instant,
+    ) -> Self {
         let mut gate = Gate::new(settings.timing);
         gate.configure(settings.timing, &settings.floors);
         let mut device = Self {
@@ -120,7 +127,16 @@ impl Device {
             is_recorded: false,
         };
         device.follow_lists();
-        device.announce();
+        match device.persistent.quarantine.clone().filter(|_| is_known) {
+            // That is no change of state, and must not pass for a second order.
+            Some(Quarantine { since, cause, .. }) => {
+                device.record(
+                    Kind::Notice,
+                    format_args!("still quarantined: {cause} (since {since})"),
+                );
+            }
+            None => device.announce(),
+        }
         if device.settings.report_only {
             device.announce_mode();
         }
@@ -186,9 +202,13 @@ impl Device {
         self.has_changed = true;
         self.announce_omissions();
         let (state, cause) = self.state();
+        let aside = match self.settings.port {
+            Port::None => " (verified only: it has no gate)",
+            _ => "",
+        };
         match cause {
-            Some(cause) => self.record(state.into(), format_args!("{state}: {cause}")),
-            None => self.record(state.into(), state),
+            Some(cause) => self.record(state.into(), format_args!("{state}: {cause}{aside}")),
+            None => self.record(state.into(), format_args!("{state}{aside}")),
         }
     }
 
@@ -202,20 +222,28 @@ impl Device {
         self.record(Kind::Operator, message);
     }
 
+    /// Where it stands.
+    pub fn standing(&self) -> api::State {
+        match (&self.persistent.quarantine, self.gate.state()) {
+            (Some(_), _) => api::State::Quarantined,
+            (None, State::Admitted(_)) => api::State::Admitted,
+            (None, State::Unreachable(_)) => api::State::Unreachable,
+            (None, State::Waiting) => api::State::Waiting,
+        }
+    }
+
     /// Where it stands, and why.
     pub fn state(&self) -> (api::State, Option<String>) {
-        let cause = |text: &str| Some(text.to_owned());
-        match (&self.persistent.quarantine, self.gate.state()) {
-            (Some(quarantine), _) => (api::State::Quarantined, cause(&quarantine.cause)),
-            (None, State::Admitted(_)) => (api::State::Admitted, None),
-            (None, State::Unreachable(lapse)) => {
-                (api::State::Unreachable, Some(self.explain(lapse)))
-            }
+        let cause = match (&self.persistent.quarantine, self.gate.state()) {
+            (Some(quarantine), _) => Some(quarantine.cause.clone()),
+            (None, State::Admitted(_)) => None,
+            (None, State::Unreachable(lapse)) => Some(self.explain(lapse)),
             (None, State::Waiting) if self.persistent.release.is_some() => {
-                (api::State::Waiting, cause("the device is being released"))
+                Some("the device is being released".into())
             }
-            (None, State::Waiting) => (api::State::Waiting, Some(self.gate.awaited().to_string())),
-        }
+            (None, State::Waiting) => Some(self.gate.awaited().to_string()),
+        };
+        (self.standing(), cause)
     }
 
     /// Gives the gate an event, which counts for nothing in quarantine or during a release.

@@ -14,6 +14,23 @@ use super::{Device, QuarantineReason};
 pub const MAX_WINDOW: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Device {
+    /// Names who has caused the events that the journal has yet to be given.
+    pub fn attribute(&mut self, by: &str) {
+        for event in &mut self.events {
+            event.by = Some(by.to_owned());
+        }
+    }
+
+    /// Whether a [release](Self::release) has anything to end.
+    pub fn is_quarantined(&self) -> bool {
+        self.persistent.quarantine.is_some()
+    }
+
+    /// Whether a [window](Self::maintain) is open.
+    pub fn is_in_maintenance(&self) -> bool {
+        self.held_until.is_some()
+    }
+
     /// Ends a quarantine. The gate stays shut until each monitor has cleared its verdict and
     /// checked afresh, and the device has been attested.
     pub fn release(&mut self, restart: bool, reason: &str) -> Result<(), &'static str> {
@@ -25,6 +42,7 @@ impl Device {
         persistent.update.cures = false;
         for boot in &mut persistent.boots {
             boot.owes_shutdown_notice = false;
+            boot.follows_cut = false;
         }
         persistent.release = Some(Release {
             id: u64::from_ne_bytes(crate::base::random()),

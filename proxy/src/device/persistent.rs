@@ -120,6 +120,15 @@ pub struct Boot {
     /// It is an update that has yet to be committed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_trial: bool,
+    /// Its card keeps its verdict and its backlog.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_backlog: bool,
+    /// What earlier boots have left there has yet to be judged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub owes_backlog: bool,
+    /// That is all that speaks for a boot which ended with no clean shutdown.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follows_cut: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

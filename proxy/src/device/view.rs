@@ -7,13 +7,20 @@ use std::time::Instant;
 
 use bartizan_proxy_api as api;
 
-use super::{Device, padded};
+use super::{Device, meanings, padded};
+use crate::config::Port;
 
 impl Device {
-    pub fn summary(&self, now: Instant) -> api::Summary {
+    /// Why it is in its state, with what is known of a device that has not been heard.
+    pub fn cause(&self) -> Option<String> {
         let (state, cause) = self.state();
         let is_unexplained = state == api::State::Waiting && self.persistent.release.is_none();
-        let cause = self.absence().filter(|_| is_unexplained).or(cause);
+        self.absence().filter(|_| is_unexplained).or(cause)
+    }
+
+    pub fn summary(&self, now: Instant) -> api::Summary {
+        let is_allowed = self.lease.id(now).is_some();
+        let has_gate = self.settings.port != Port::None;
         let oldest = self
             .last_replies
             .iter()
@@ -22,15 +29,17 @@ impl Device {
             .max();
         api::Summary {
             name: self.settings.name.clone(),
-            state,
-            cause,
+            state: self.standing(),
+            cause: self.cause(),
             since: self
                 .persistent
                 .quarantine
                 .as_ref()
                 .map_or(self.since, |quarantine| quarantine.since),
-            open: self.lease.id(now).is_some(),
-            guarded: true,
+            gate: self.settings.port.kind(),
+            allowed: is_allowed,
+            open: is_allowed || !has_gate,
+            guarded: has_gate,
             port: self.settings.port.to_string(),
             port_problem: None,
             report_only: self.settings.report_only,
@@ -41,6 +50,7 @@ impl Device {
             attestation: self.protocols.attestations.passed.clone(),
             omitted: self.omitted().names(),
             group: self.settings.group.as_deref().map(str::to_owned),
+            labels: self.settings.labels.iter().cloned().collect(),
             update: self.update_summary(now),
         }
     }
@@ -64,11 +74,24 @@ impl Device {
             summary: self.summary(now),
             storage_error: None,
             findings: self.persistent.findings.clone(),
+            meaning: (self.persistent.quarantine.as_ref())
+                .map(|it| meanings::of(&it.cause).to_owned()),
             monitors: monitors.collect(),
             crashes: self.crashes.as_deref().cloned(),
             checklist: self.checklist(),
             overview: latest.or(self.persistent.overview.as_deref()).cloned(),
         }
+    }
+
+    /// Whether a page should ask for a new overview. Its link may be paid for by the byte.
+    pub fn is_overview_stale(&self) -> bool {
+        let latest = self.protocols.overviews.latest.as_ref();
+        latest.is_none_or(|it| {
+            it.time
+                .after(5 * self.settings.timing.interval)
+                .left()
+                .is_zero()
+        })
     }
 
     /// Whether to wait for an overview that is newer than `asked`.

@@ -1,11 +1,11 @@
 //! One device's place in the fleet. Anybody may read it; only [`Fleet::with`](super::Fleet::with)
 //! changes it.
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, Weak};
 use std::time::Instant;
 
 use bartizan_keys::proxy_key::Keys;
-use tokio::sync::Notify;
 
 use crate::base::lock;
 use crate::config::Port;
@@ -17,18 +17,17 @@ pub struct Member {
     pub keys: Keys,
     pub port: Port,
     pub(super) state: Mutex<MemberState>,
-    /// Notified when the device's deadline comes sooner.
-    pub(super) timer: Notify,
+    /// A reload has taken it out, and its port may be another's. It is set with `state` locked.
+    pub(super) is_removed: AtomicBool,
+    pub(super) itself: Weak<Member>,
 }
 
 pub(super) struct MemberState {
     pub(super) device: Device,
     /// The journal's write that holds the device's last change of state.
     pub(super) barrier: u64,
-    /// When the timer will next look.
+    /// When the [clock](super::clock) will next look.
     pub(super) alarm: Option<Instant>,
-    /// A reload has taken it out, and its port may be another's.
-    pub(super) is_removed: bool,
 }
 
 impl Member {
@@ -39,7 +38,7 @@ impl Member {
 
     /// Whether a reload has taken it out.
     pub fn is_removed(&self) -> bool {
-        lock(&self.state).is_removed
+        self.is_removed.load(Ordering::Relaxed)
     }
 
     /// The ID of its lease, if that is live at this moment.

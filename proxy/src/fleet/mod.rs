@@ -4,6 +4,7 @@
 //! [`Dataplane`] and the journal. A cut takes effect before that returns. A gate opens only once
 //! the journal has stored the change that opens it.
 
+mod clock;
 mod member;
 mod offers;
 mod rollout;
@@ -18,6 +19,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use self::clock::Clock;
 pub use self::member::Member;
 pub use self::offers::{Offer, Update};
 use self::roster::Roster;
@@ -31,11 +33,14 @@ use crate::webhook::{self, Webhook};
 /// What the fleet needs of whatever carries its devices' traffic. The fleet may hold its locks
 /// during a call, so none may call back into it.
 pub trait Dataplane: Send + Sync {
-    /// Starts any `tasks` that a new member's port needs. They end when it leaves the fleet.
-    fn attach(&self, fleet: &Arc<Fleet>, member: &Arc<Member>, tasks: &mut JoinSet<()>);
+    /// Starts any tasks that a new member's port needs. They end when it leaves the fleet.
+    fn attach(&self, fleet: &Arc<Fleet>, member: &Arc<Member>) -> Option<JoinSet<()>>;
 
     /// Gives `port` a lease, or cuts it. That is in force when this returns.
     fn set_lease(&self, port: &Port, until: Option<Instant>);
+
+    /// False if frames may get past the gate of `port`. It is quicker than [`Self::gate_status`].
+    fn is_guarded(&self, port: &Port) -> bool;
 
     /// Where the gate of `port` really stands, if that can differ from its device's lease.
     fn gate_status(&self, port: &Port) -> Option<GateStatus>;
@@ -62,6 +67,7 @@ struct Storage {
 
 pub struct Fleet {
     roster: Mutex<Roster>,
+    clock: Clock,
     pub journal: Journal,
     storage: watch::Sender<Storage>,
     dataplane: Box<dyn Dataplane>,
@@ -70,14 +76,20 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(journal: Journal, stored: Vec<Stored>, dataplane: Box<dyn Dataplane>) -> Self {
+    pub fn new(
+        journal: Journal,
+        stored: Vec<Stored>,
+        dataplane: Box<dyn Dataplane>,
+        webhook: Webhook,
+    ) -> Self {
         let roster = Mutex::new(Roster::new(stored));
         Self {
             roster,
+            clock: Clock::default(),
             journal,
             storage: watch::Sender::default(),
             dataplane,
-            webhook: Webhook::default(),
+            webhook,
             rollouts: Mutex::default(),
         }
     }
@@ -94,7 +106,7 @@ impl Fleet {
         let stored = self.storage.borrow().stored;
         state.device.is_recorded = stored >= state.barrier;
         let result = change(&mut state.device, now);
-        if state.is_removed {
+        if member.is_removed() {
             return result;
         }
         state.device.expire(now);
@@ -118,9 +130,11 @@ impl Fleet {
                 state.barrier = number;
             }
         }
-        let deadline = state.device.deadline(now);
-        if deadline.is_some_and(|deadline| state.alarm.is_none_or(|alarm| deadline < alarm)) {
-            member.timer.notify_one();
+        if let Some(deadline) = state.device.deadline(now)
+            && state.alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            state.alarm = Some(deadline);
+            self.clock.set(deadline, member);
         }
         result
     }
@@ -140,22 +154,6 @@ impl Fleet {
         done.ok()
             .and_then(|storage| storage.error.clone())
             .map_or(Ok(()), Err)
-    }
-
-    /// Records the end of a lease, and renews a gate that is held open. A gate shuts on time
-    /// without this.
-    async fn keep_time(self: Arc<Self>, member: Arc<Member>) {
-        loop {
-            let alarm = member.look(Device::deadline);
-            lock(&member.state).alarm = alarm;
-            match alarm {
-                Some(alarm) => {
-                    drop(tokio::time::timeout_at(alarm.into(), member.timer.notified()).await)
-                }
-                None => member.timer.notified().await,
-            }
-            self.with(&member, |_, _| ());
-        }
     }
 
     /// Sends the webhook's posts, for as long as the proxy runs.
@@ -178,10 +176,8 @@ impl Fleet {
                     for member in members {
                         self.with(&member, |device, _| device.wake_links());
                     }
-                    for event in events {
-                        log::print(&event);
-                        self.webhook.post(event);
-                    }
+                    events.iter().for_each(log::print);
+                    self.webhook.stored(&events);
                     if was_failing {
                         self.journal.record("the database can be written again");
                     }

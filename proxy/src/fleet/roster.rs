@@ -5,13 +5,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use bartizan_abi::identity::Key;
 use bartizan_link::public_key;
 use bartizan_proxy_api::{Event, Kind, Moment};
-use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::member::MemberState;
@@ -24,7 +24,9 @@ use crate::journal::Stored;
 #[derive(Default)]
 pub struct Roster {
     /// Each with its tasks, which end when it goes.
-    members: BTreeMap<String, (Arc<Member>, JoinSet<()>)>,
+    members: BTreeMap<String, (Arc<Member>, Option<JoinSet<()>>)>,
+    /// The same by name, for a reader that goes through them all with no lock on the roster.
+    pub all: Arc<[Arc<Member>]>,
     by_key: HashMap<Key, Arc<Member>>,
     by_port: HashMap<Port, Arc<Member>>,
     /// The secret that goes with each of the proxy's public keys.
@@ -49,10 +51,6 @@ impl Roster {
             absent: by_name.collect(),
             ..Self::default()
         }
-    }
-
-    pub fn members(&self) -> impl Iterator<Item = &Arc<Member>> {
-        self.members.values().map(|(member, _)| member)
     }
 
     pub fn named(&self, name: &str) -> Option<Arc<Member>> {
@@ -87,6 +85,11 @@ impl Roster {
         self.by_key.clear();
         self.by_port.clear();
         self.with_bundles.clear();
+        self.all = self
+            .members
+            .values()
+            .map(|(member, _)| member.clone())
+            .collect();
         for (member, _) in self.members.values() {
             if member.look(|device, _| device.settings.target().is_some()) {
                 self.with_bundles.push(member.clone());
@@ -139,12 +142,14 @@ impl Fleet {
             let named = roster.absent.get(&settings.name);
             let keyed = by_key.get(&settings.keys.device_public).copied();
             let quarantined = [keyed, named].into_iter().flatten().find(is_quarantined);
-            let persistent = quarantined
-                .or(keyed)
-                .map(|stored| stored.persistent.clone());
+            let stored = quarantined.or(keyed);
+            let is_known = stored.is_some_and(|it| {
+                it.name == settings.name && it.key == settings.keys.device_public
+            });
+            let persistent = stored.map(|stored| stored.persistent.clone());
             roster.members.insert(
                 settings.name.clone(),
-                self.add(settings.clone(), persistent.unwrap_or_default()),
+                self.add(settings.clone(), persistent.unwrap_or_default(), is_known),
             );
         }
         roster.rejected = self.announce_rejections(config, &roster.rejected);
@@ -195,30 +200,29 @@ impl Fleet {
         self: &Arc<Self>,
         settings: Arc<Settings>,
         persistent: PersistentState,
-    ) -> (Arc<Member>, JoinSet<()>) {
-        let member = Arc::new(Member {
+        is_known: bool,
+    ) -> (Arc<Member>, Option<JoinSet<()>>) {
+        let member = Arc::new_cyclic(|itself| Member {
             name: settings.name.clone(),
             keys: settings.keys.clone(),
             port: settings.port.clone(),
             state: Mutex::new(MemberState {
-                device: Device::new(settings, persistent, Instant::now()),
+                device: Device::new(settings, persistent, is_known, Instant::now()),
                 barrier: 0,
                 alarm: None,
-                is_removed: false,
             }),
-            timer: Notify::new(),
+            is_removed: false.into(),
+            itself: itself.clone(),
         });
         self.with(&member, |_, _| ());
-        let mut tasks = JoinSet::new();
-        tasks.spawn(self.clone().keep_time(member.clone()));
-        self.dataplane.attach(self, &member, &mut tasks);
+        let tasks = self.dataplane.attach(self, &member);
         (member, tasks)
     }
 
     fn remove(&self, member: &Member) -> Stored {
         let state = &mut *lock(&member.state);
         let now = Instant::now();
-        state.is_removed = true;
+        member.is_removed.store(true, Ordering::Relaxed);
         state.device.disconnect_all();
         state.device.lease.set(None, now);
         self.dataplane.set_lease(&member.port, None);

@@ -1,7 +1,7 @@
 //! A member as administration shows it: what its device says, with its gate as the dataplane has
 //! it.
 
-use bartizan_proxy_api::{Moment, Report, State, Summary, one_line};
+use bartizan_proxy_api::{GateKind, Moment, Report, State, Summary, one_line};
 
 use super::{Fleet, Member};
 use crate::config::{Port, Rejected};
@@ -30,6 +30,11 @@ impl Fleet {
         }
     }
 
+    /// False if the traffic of `port` may get past a gate that it is meant to have.
+    pub fn is_guarded(&self, port: &Port) -> bool {
+        self.dataplane.is_guarded(port)
+    }
+
     fn with_gate(&self, summary: Summary, port: &Port) -> Summary {
         let Some(status) = self.dataplane.gate_status(port) else {
             return summary;
@@ -47,13 +52,16 @@ impl Fleet {
 /// The summary of a device whose entry cannot be used. If the entry names no port, nothing guards
 /// it.
 fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
+    let has_gate = entry.port.as_ref().is_some_and(|port| *port != Port::None);
     Summary {
         name: entry.name.clone(),
         state: State::Disabled,
         cause: Some(one_line(&entry.cause)),
         since,
-        open: entry.port.is_none(),
-        guarded: entry.port.is_some(),
+        gate: entry.port.as_ref().map_or(GateKind::Unknown, Port::kind),
+        allowed: false,
+        open: !has_gate,
+        guarded: has_gate,
         port: entry.port.as_ref().map_or("none".into(), Port::to_string),
         port_problem: None,
         report_only: false,
@@ -63,7 +71,8 @@ fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
         openings: 0,
         attestation: None,
         omitted: Summary::unknown_omissions(),
-        group: None,
+        group: entry.group.as_deref().map(str::to_owned),
+        labels: entry.labels.iter().cloned().collect(),
         update: None,
     }
 }

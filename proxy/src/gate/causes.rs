@@ -59,10 +59,10 @@ impl fmt::Display for Lapse {
 impl fmt::Display for Awaited {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Reply => "the gate is shut until the monitor answers",
-            Self::Check => "the gate is shut until the monitor has checked afresh",
-            Self::Run => "the gate is shut until a scheduled run has ended",
-            Self::Attestation => "the gate is shut until the device is attested",
+            Self::Reply => "the monitor has yet to answer",
+            Self::Check => "the monitor has yet to check afresh",
+            Self::Run => "a scheduled run has yet to end",
+            Self::Attestation => "the device has yet to be attested",
         })
     }
 }

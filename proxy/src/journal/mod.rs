@@ -15,9 +15,9 @@ mod schema;
 mod store;
 mod writer;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -36,6 +36,8 @@ use crate::base::lock;
 
 /// The most events that wait for a disk. Later ones are only counted.
 const MAX_WAITING: usize = 100_000;
+/// How many of them can be shown meanwhile.
+const MAX_SHOWN: usize = 4096;
 /// How long a proxy that stops waits for the disk. systemd gives it 90 s.
 const CLOSING_TIME: Duration = Duration::from_secs(60);
 
@@ -55,6 +57,8 @@ struct Batch {
     devices: HashMap<String, (u64, Stored)>,
     /// The whole set of guarded ports, if it has changed.
     ports: Option<BTreeSet<String>>,
+    /// How far the webhook has got, likewise.
+    posted: Option<Option<i64>>,
     events: Vec<Event>,
     dropped: u64,
 }
@@ -73,6 +77,8 @@ pub struct Journal {
 
 struct Shared {
     batch: Mutex<Batch>,
+    /// Copies of the last events that are not stored yet, each with the number of its write.
+    unstored: Mutex<VecDeque<(u64, Event)>>,
     retention: AtomicU64,
 }
 
@@ -96,7 +102,10 @@ impl Batch {
     }
 
     fn is_empty(&self) -> bool {
-        self.devices.is_empty() && self.ports.is_none() && self.events.is_empty()
+        self.devices.is_empty()
+            && self.ports.is_none()
+            && self.posted.is_none()
+            && self.events.is_empty()
     }
 }
 
@@ -105,6 +114,7 @@ impl Journal {
     pub fn start(store: Store, restored: &[Stored]) -> (Self, UnboundedReceiver<Progress>) {
         let shared = Arc::new(Shared {
             batch: Mutex::default(),
+            unstored: Mutex::default(),
             retention: AtomicU64::new(u64::MAX),
         });
         let (requests, waiting) = mpsc::channel();
@@ -113,8 +123,13 @@ impl Journal {
         let journal = Self { shared, requests };
         for device in restored {
             let message = "restored a quarantine that the database lacked";
-            let event = Event::new(Some(&device.name), Kind::Service, message);
-            journal.write(Some(device.clone()), vec![event]);
+            let mut events = vec![Event::new(Some(&device.name), Kind::Service, message)];
+            // Nobody has been told of it, since it was never stored.
+            events.extend(device.persistent.quarantine.iter().map(|quarantine| {
+                let message = format_args!("quarantined: {}", quarantine.cause);
+                Event::new(Some(&device.name), Kind::Quarantined, message)
+            }));
+            journal.write(Some(device.clone()), events);
         }
         thread::spawn(move || writer.run(&waiting));
         (journal, reports)
@@ -126,24 +141,44 @@ impl Journal {
 
     /// Returns the write's number.
     pub fn write(&self, device: Option<Stored>, events: Vec<Event>) -> u64 {
-        let mut batch = lock(&self.shared.batch);
-        if batch.is_empty() {
-            let _ = self.requests.send(Request::Flush);
-        }
-        batch.number += 1;
+        let mut batch = self.next_batch();
         let number = batch.number;
+        let mut unstored = lock(&self.shared.unstored);
+        unstored.extend(events.iter().map(|event| (number, event.clone())));
+        let surplus = unstored.len().saturating_sub(MAX_SHOWN);
+        unstored.drain(..surplus);
         batch.add(device.map(|device| (number, device)), events);
         number
     }
 
+    /// The events of `device` that wait for the disk, oldest first. This never waits itself.
+    pub fn unstored(&self, device: &str) -> Vec<Event> {
+        let unstored = lock(&self.shared.unstored);
+        let events = unstored.iter().map(|(_, event)| event);
+        events
+            .filter(|event| event.device.as_deref() == Some(device))
+            .cloned()
+            .collect()
+    }
+
     /// Replaces the set of guarded ports, in the next commit.
     pub fn set_ports(&self, ports: BTreeSet<String>) {
+        self.next_batch().ports = Some(ports);
+    }
+
+    /// Likewise the number of the last event that the webhook has dealt with.
+    pub fn set_posted(&self, through: Option<i64>) {
+        self.next_batch().posted = Some(through);
+    }
+
+    /// The batch, with the number of one more write.
+    fn next_batch(&self) -> MutexGuard<'_, Batch> {
         let mut batch = lock(&self.shared.batch);
         if batch.is_empty() {
             let _ = self.requests.send(Request::Flush);
         }
         batch.number += 1;
-        batch.ports = Some(ports);
+        batch
     }
 
     /// Records something about the proxy itself.

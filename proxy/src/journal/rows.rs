@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use bartizan_abi::identity::Key;
 use bartizan_proxy_api::Event;
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, Params, Row, params};
 use serde::{Deserialize, Serialize};
 
 use super::schema::Lost;
@@ -35,6 +35,8 @@ pub struct Query {
     pub device: Option<String>,
     /// The first ones after this, in place of the last ones.
     pub after: Option<i64>,
+    /// Only those before this.
+    pub before: Option<i64>,
     pub limit: u32,
 }
 
@@ -47,7 +49,12 @@ pub struct Cursor {
 }
 
 impl Query {
-    /// The statement, whose parameters are `device`, `after` or 0, and `limit`.
+    fn parameters(&self) -> impl Params {
+        let [after, before] = [self.after.unwrap_or(0), self.before.unwrap_or(i64::MAX)];
+        (self.device.clone(), after, self.limit, before)
+    }
+
+    /// The statement, whose parameters are `device`, `after`, `limit` and `before`.
     fn select(&self, columns: &str) -> String {
         let device = if self.device.is_some() {
             "device = ?1"
@@ -56,7 +63,7 @@ impl Query {
         };
         let order = if self.after.is_some() { "ASC" } else { "DESC" };
         format!(
-            "SELECT {columns} FROM events WHERE {device} AND id > ?2 ORDER BY id {order} LIMIT ?3"
+            "SELECT {columns} FROM events WHERE {device} AND id > ?2 AND id < ?4 ORDER BY id {order} LIMIT ?3"
         )
     }
 }
@@ -68,8 +75,8 @@ impl Cursor {
             "SELECT ifnull(min(id) - 1, 0), ifnull(max(id), 0) FROM ({})",
             query.select("id")
         );
-        let parameters = params![query.device, query.after.unwrap_or(0), query.limit];
-        let (after, through) = connection.query_row(&text, parameters, |row| row.try_into())?;
+        let (after, through) =
+            connection.query_row(&text, query.parameters(), |row| row.try_into())?;
         Ok(Self {
             device: query.device,
             after,
@@ -95,6 +102,7 @@ impl Cursor {
             &Query {
                 device: self.device.clone(),
                 after: Some(self.after),
+                before: None,
                 limit: PAGE,
             },
         )?;
@@ -107,22 +115,39 @@ impl Cursor {
 /// Oldest first.
 pub fn events(connection: &Connection, query: &Query) -> Result<Vec<Event>> {
     let decode = |row: &Row<'_>| -> Result<Event> {
-        let (id, time, device, kind, message): (_, String, _, String, _) = row.try_into()?;
+        let (id, time, device, kind, message, by): (_, String, _, String, _, _) = row.try_into()?;
         Ok(Event {
             id,
             time: time.try_into()?,
             device,
             kind: serde_json::from_value(kind.into())?,
             message,
+            by,
         })
     };
     let read = |row: &Row<'_>| decode(row).map_err(|error| unreadable("an event", &error));
-    let mut select = connection.prepare_cached(&query.select("id, time, device, kind, message"))?;
-    let parameters = params![query.device, query.after.unwrap_or(0), query.limit];
-    let events = select.query_and_then(parameters, read)?;
+    let mut select =
+        connection.prepare_cached(&query.select("id, time, device, kind, message, actor"))?;
+    let events = select.query_and_then(query.parameters(), read)?;
     let mut events: Vec<_> = events.collect::<Result<_>>()?;
     events.sort_by_key(|event| event.id);
     Ok(events)
+}
+
+/// How many events `device` has, and how many of those come before the one numbered `id`.
+pub fn count_events(connection: &Connection, device: &str, id: i64) -> Result<(u32, u32)> {
+    let text = "SELECT count(*), count(*) FILTER (WHERE id < ?) FROM events WHERE device = ?";
+    Ok(connection.query_row(text, params![id, device], |row| row.try_into())?)
+}
+
+/// The last event that the webhook has dealt with, if there is a webhook.
+pub fn posted(connection: &Connection) -> Result<Option<i64>> {
+    Ok(connection.query_row("SELECT through FROM webhook", [], |row| row.get(0))?)
+}
+
+pub fn set_posted(connection: &Connection, through: Option<i64>) -> Result<()> {
+    connection.execute("UPDATE webhook SET through = ?", [through])?;
+    Ok(())
 }
 
 /// The number of the last event, or 0.
@@ -189,8 +214,15 @@ pub fn add_port(connection: &Connection, name: &str) -> Result<()> {
 pub fn add_event(connection: &Connection, event: &Event) -> Result<i64> {
     let time = event.time.to_string();
     let kind = event.kind.to_string();
-    let mut insert = connection.prepare_cached("INSERT INTO events VALUES (?, ?, ?, ?, ?)")?;
-    Ok(insert.insert(params![event.id, time, event.device, kind, event.message])?)
+    let mut insert = connection.prepare_cached("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)")?;
+    Ok(insert.insert(params![
+        event.id,
+        time,
+        event.device,
+        kind,
+        event.message,
+        event.by
+    ])?)
 }
 
 /// Works towards keeping only the last `retention` events, now that these have been `added`.

@@ -24,7 +24,7 @@ const BACKUP: i32 = i32::from_be_bytes(*b"BZPB");
 
 /// Each step takes the schema from the version that is its index to the next. A released step never
 /// changes.
-const MIGRATIONS: [&str; 4] = [VERSION_1, VERSION_2, VERSION_3, VERSION_4];
+const MIGRATIONS: [&str; 5] = [VERSION_1, VERSION_2, VERSION_3, VERSION_4, VERSION_5];
 
 const VERSION_1: &str = "
     CREATE TABLE devices (name TEXT PRIMARY KEY, key TEXT NOT NULL UNIQUE, memory TEXT NOT NULL) STRICT;
@@ -45,6 +45,11 @@ const VERSION_3: &str = "CREATE TABLE lists (id TEXT PRIMARY KEY, contents TEXT 
 
 /// A device's state may have `update`, which an earlier proxy would take for damage.
 const VERSION_4: &str = "";
+
+const VERSION_5: &str = "
+    ALTER TABLE events ADD COLUMN actor TEXT;
+    CREATE TABLE webhook (through INTEGER) STRICT;
+    INSERT INTO webhook VALUES (NULL);";
 
 /// The database cannot be trusted to hold every quarantine. The text follows "the database".
 #[derive(Clone, Debug, thiserror::Error)]

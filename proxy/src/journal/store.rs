@@ -29,6 +29,8 @@ pub struct Store {
     /// Once the contents have been found wrong, nothing more is read or written.
     damage: OnceCell<Lost>,
     mirror: Mirror,
+    /// What the next commit is to store as [`Self::posted`].
+    pub(super) new_posted: Option<Option<i64>>,
     audit_delay: Duration,
     audit_due: Option<Instant>,
 }
@@ -58,6 +60,7 @@ impl Store {
             connection,
             file,
             damage: OnceCell::new(),
+            new_posted: None,
             audit_delay: AUDIT_DELAY,
             audit_due: None,
         })
@@ -98,6 +101,21 @@ impl Store {
     /// Oldest first.
     pub fn events(&self, query: &Query) -> Result<Vec<Event>> {
         self.attempt(|connection| rows::events(connection, query))
+    }
+
+    /// As [`rows::count_events`].
+    pub fn count_events(&self, device: &str, id: i64) -> Result<(u32, u32)> {
+        self.attempt(|connection| rows::count_events(connection, device, id))
+    }
+
+    /// The number of the last event, or 0.
+    pub fn last_event(&self) -> i64 {
+        self.mirror.last_event
+    }
+
+    /// As [`rows::posted`].
+    pub fn posted(&self) -> Result<Option<i64>> {
+        self.attempt(rows::posted)
     }
 
     /// The start of what `query` asks for.
@@ -180,7 +198,7 @@ impl Store {
     ) -> Result<()> {
         self.check()?;
         let is_empty = devices.clone().next().is_none() && ports.is_none() && events.is_empty();
-        if is_empty {
+        if is_empty && self.new_posted.is_none() {
             return Ok(());
         }
         let written = self.attempt(|connection| {
@@ -195,10 +213,14 @@ impl Store {
             for event in &mut *events {
                 event.id = Some(rows::add_event(&change, event)?);
             }
+            if let Some(through) = self.new_posted {
+                rows::set_posted(&change, through)?;
+            }
             rows::prune(&change, events, retention)?;
             Ok(change.commit()?)
         });
         if written.is_ok() {
+            self.new_posted = None;
             devices.for_each(|device| self.mirror.put(device.clone()));
             if let Some(ports) = ports {
                 self.mirror.ports.clone_from(ports);
@@ -258,6 +280,7 @@ mod tests {
             let events = store.events(&Query {
                 device: device.map(str::to_owned),
                 after,
+                before: None,
                 limit,
             })?;
             Ok(events.into_iter().map(|event| event.message).collect())
@@ -342,6 +365,7 @@ mod tests {
             let query = Query {
                 device: device.map(str::to_owned),
                 after,
+                before: None,
                 limit,
             };
             let expected = ids(store.events(&query)?);

@@ -99,6 +99,7 @@ impl Writer {
                 self.clear_notes();
                 self.shown = 0;
                 let batch = mem::take(&mut self.batch);
+                lock(&self.shared.unstored).retain(|&(number, _)| number > batch.number);
                 Progress::Stored(
                     batch.number,
                     batch.events,
@@ -144,6 +145,7 @@ impl Writer {
         );
         self.batch.number = new.number;
         self.batch.dropped += mem::take(&mut new.dropped);
+        self.store.new_posted = new.posted.take().or(self.store.new_posted);
         self.batch.ports = new.ports.take().or(self.batch.ports.take());
     }
 

@@ -116,7 +116,8 @@ impl Session {
             run: from.every().map(|_| now),
             has_started: false,
             upload: Upload::new(from),
-            delivery: (from.flags & Introduction::TAKES_UPDATES != 0)
+            delivery: from
+                .has(Introduction::TAKES_UPDATES)
                 .then(|| Box::new(Delivery::new())),
             running: None,
             request: None,

@@ -32,7 +32,7 @@ const PER_SOURCE: usize = 32;
 /// Likewise on one listener. A further one displaces the oldest from the busiest address.
 const PER_LISTENER: usize = 2048;
 /// How long a handshake may take.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The rate of handshakes on the TCP listener, and on a device's own link.
 const LISTENER_RATE: RateLimiter = RateLimiter::new(64, Duration::from_millis(1));
 /// Likewise from one address, so that none takes the whole of the listener's.
@@ -69,8 +69,6 @@ struct Source {
 /// Turns one listener's connections into sessions.
 pub struct Acceptor {
     fleet: Arc<Fleet>,
-    /// The only device that may connect, if this is its link.
-    owner: Option<Arc<Member>>,
     strangers: HashMap<Option<IpAddr>, Source>,
     /// No fewer than there are.
     count: usize,
@@ -79,23 +77,33 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(fleet: Arc<Fleet>, owner: Option<Arc<Member>>) -> Self {
-        let limiter = Arc::new(Mutex::new(if owner.is_some() {
-            LINK_RATE
-        } else {
-            LISTENER_RATE
-        }));
+    /// That of one device's own link.
+    pub fn for_one(fleet: Arc<Fleet>) -> Self {
+        Self::new(fleet, LINK_RATE)
+    }
+
+    /// That of a listener which many devices share.
+    pub fn for_many(fleet: Arc<Fleet>) -> Self {
+        Self::new(fleet, LISTENER_RATE)
+    }
+
+    fn new(fleet: Arc<Fleet>, rate: RateLimiter) -> Self {
         Self {
             fleet,
-            owner,
             strangers: HashMap::new(),
             count: 0,
-            limiter,
+            limiter: Arc::new(Mutex::new(rate)),
             waiting: Arc::default(),
         }
     }
 
-    pub fn accept(&mut self, stream: Box<dyn Stream>, source: Option<IpAddr>) {
+    /// If the connection has an `owner`, no other device's key is taken on it.
+    pub fn accept(
+        &mut self,
+        stream: Box<dyn Stream>,
+        source: Option<IpAddr>,
+        owner: Option<Arc<Member>>,
+    ) {
         let prune = |source: &mut Source| source.queue.retain(|stranger| !stranger.is_finished());
         if self.count >= PER_LISTENER {
             self.strangers.values_mut().for_each(prune);
@@ -124,7 +132,6 @@ impl Acceptor {
             queue.pop_front().inspect(AbortHandle::abort);
         }
         let fleet = self.fleet.clone();
-        let owner = self.owner.clone();
         let waiting = self.waiting.clone();
         let task = tokio::spawn(async move {
             // The task's own memory lasts as long as its handle in the queue, and this does not.
@@ -153,10 +160,10 @@ impl Acceptor {
 
 /// Takes heartbeats on an address of this host.
 pub async fn listen(listener: TcpListener, fleet: Arc<Fleet>) {
-    let mut acceptor = Acceptor::new(fleet, None);
+    let mut acceptor = Acceptor::for_many(fleet);
     loop {
         let (stream, peer) = accept(&listener).await;
-        acceptor.accept(Box::new(stream), Some(peer.ip()));
+        acceptor.accept(Box::new(stream), Some(peer.ip()), None);
     }
 }
 

@@ -10,4 +10,4 @@ mod handshake;
 mod pacing;
 mod upload;
 
-pub use self::handshake::{Acceptor, listen};
+pub use self::handshake::{Acceptor, HANDSHAKE_TIMEOUT, listen};

@@ -123,7 +123,7 @@ fn a_missing_reference_or_a_stale_check_shuts_the_gate_only_while_it_lasts() {
                 check_age_ms: None,
                 ..HEALTHY
             },
-            "waiting: the gate is shut until the monitor has checked afresh",
+            "waiting: the monitor has yet to check afresh",
         ),
     ] {
         monitor.beat(status);

@@ -8,6 +8,7 @@ use bartizan_keys::keyring::Keyring;
 use bartizan_keys::lifecycle;
 use bartizan_keys::register::Register;
 use bartizan_keys::stored::{Date, Public};
+use bartizan_keys::tunnel::Way;
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -20,6 +21,8 @@ struct Row<'a> {
     created: Date,
     retired: Option<Date>,
     revoked: Option<Date>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    way: Option<String>,
 }
 
 pub fn run(folder: &Path, json: bool) -> Result<()> {
@@ -48,6 +51,7 @@ fn rows<'a>(ring: &Keyring, register: &'a Register) -> Vec<Row<'a>> {
         created,
         retired: None,
         revoked,
+        way: None,
     };
     // The fleet key is made with the first signing key.
     let mut rows = vec![row("fleet", ring.fleet, ring.signing[0].created, None)];
@@ -56,8 +60,18 @@ fn rows<'a>(ring: &Keyring, register: &'a Register) -> Vec<Row<'a>> {
         retired: key.retired,
         ..row("signing", key.public, key.created, key.revoked)
     }));
+    rows.extend(register.tunnels.iter().map(|tunnel| Row {
+        name: Some(&tunnel.name),
+        way: Some(format!("{} at {}", tunnel.network, tunnel.endpoint)),
+        ..row("tunnel", tunnel.public, tunnel.created, None)
+    }));
     rows.extend(register.identities.iter().map(|issued| Row {
         name: Some(&issued.name),
+        way: match &issued.way {
+            Way::Link => None,
+            Way::Proxy(endpoint) => Some(format!("no gate, at {endpoint}")),
+            Way::Tunnel(name) => issued.address.map(|address| format!("{address} in {name}")),
+        },
         ..row("device", issued.public, issued.created, issued.revoked)
     }));
     rows
@@ -73,6 +87,10 @@ fn table(out: &mut impl Write, rows: &[Row<'_>]) -> io::Result<()> {
         let changed = row.revoked.or(row.retired).map_or("-".into(), String::from);
         let created = row.created.to_string();
         let name = row.name.unwrap_or("");
-        line([row.kind, &row.id, &row.state, &created, &changed, name])
+        let name = row
+            .way
+            .as_ref()
+            .map_or(name.into(), |way| format!("{name} ({way})"));
+        line([row.kind, &row.id, &row.state, &created, &changed, &name])
     })
 }

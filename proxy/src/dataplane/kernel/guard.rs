@@ -6,15 +6,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_ebpf::has_tcx_program;
+use bartizan_netlink::Netlink;
 
-use super::ebpf::{Direction, Programs};
+use super::ebpf::{Direction, Medium, Programs};
 use super::host::links::{self, Link};
-use super::host::netlink::Netlink;
 use super::host::nftables::{self, Contents, Listing};
 use super::host::tc;
+use super::peers::{Keeper, Tunnels};
 use super::remembered;
 use crate::config::Outline;
 
@@ -66,6 +68,10 @@ pub struct Guard {
     file: Option<PathBuf>,
     /// The names in the proxy's file.
     pub configured: BTreeSet<String>,
+    /// Those of them that are to be WireGuard's, with their peers.
+    pub tunnels: Arc<Tunnels>,
+    /// Each guarded tunnel, by its index.
+    keepers: BTreeMap<u32, Keeper>,
     /// A name for each interface that has been guarded. A mistyped name never gets here.
     pub remembered: BTreeSet<String>,
     /// What the file holds, if that is known.
@@ -88,6 +94,8 @@ impl Guard {
             table: outline.table.clone(),
             file: outline.state.as_deref().map(remembered::path_beside),
             configured: outline.ports.clone(),
+            tunnels: Arc::default(),
+            keepers: BTreeMap::new(),
             remembered: BTreeSet::new(),
             written: None,
             first_names: BTreeSet::new(),
@@ -154,6 +162,8 @@ impl Guard {
         self.attached
             .retain(|&index| links.iter().any(|link| link.index == index));
 
+        let mut keepers = std::mem::take(&mut self.keepers);
+
         for link in links.iter().filter(|link| unfitness(link).is_none()) {
             let qdisc = qdiscs.get(&link.index).map(String::as_str);
             let owner = owners.remove(&link.index);
@@ -166,10 +176,25 @@ impl Guard {
             let outcome = self.attach(&netlink, link, qdisc, gate, &mut survey);
             filtered.extend(outcome.is_ok().then_some(link.index));
             self.remember(link, owner.as_ref());
+            let mut problem = None;
+            if link.is_tunnel && gate.is_some() {
+                // A peer would get past a gate that is not in place.
+                let peers = owner.as_ref().and_then(|name| self.tunnels.get(name));
+                let peers = peers
+                    .filter(|_| outcome.is_ok())
+                    .cloned()
+                    .unwrap_or_default();
+                let mut keeper = keepers.remove(&link.index).unwrap_or_default();
+                problem = keeper.enforce(&netlink, link, peers, &mut survey).err();
+                self.keepers.insert(link.index, keeper);
+            }
             match (owner, outcome) {
                 (Some(name), outcome) => {
                     in_use.extend(link.names());
-                    let status = status(&name, link, outcome);
+                    let mut status = status(&name, link, outcome);
+                    let problem =
+                        problem.map(|error| format!("the tunnel {name} fails: {error:#}"));
+                    status.problem = status.problem.or(problem);
                     survey.ports.insert(name, status);
                 }
                 (None, Err(error)) => survey
@@ -181,9 +206,11 @@ impl Guard {
         let is_vacant = |name: &&String| !self.configured.contains(*name) && !in_use.contains(name);
         survey.vacant = self.remembered.iter().filter(is_vacant).cloned().collect();
 
-        let names = self
-            .configured
-            .iter()
+        // A tunnel needs no guard before its first filters, since it has no peer until then.
+        let is_port = |name: &&String| {
+            !self.tunnels.contains_key(*name) && by_name.get(name).is_none_or(|it| !it.is_tunnel)
+        };
+        let names = (self.configured.iter().filter(is_port))
             .chain(&self.remembered)
             .chain(&self.first_names);
         let names = names.filter(|name| {
@@ -205,11 +232,32 @@ impl Guard {
         Ok(survey)
     }
 
-    /// Whether a tcx program has come or gone since the last round. Unlike a round, this takes only
-    /// two system calls for each port. A failure counts, so that a round reports it.
-    pub fn has_tcx_changed(&self) -> bool {
+    /// Whether anything has changed of which the kernel gives no word: a tcx program, or a tunnel's
+    /// peers. A failure counts, so that a round reports it.
+    pub fn needs_round(&mut self) -> bool {
         let mut ports = self.tcx.iter();
         ports.any(|(&index, &had)| has_tcx_program(index).ok() != Some(had))
+            || self.keepers.values_mut().any(Keeper::has_work)
+            // Giving an interface its key is no change to the link.
+            || self.tunnels.keys().any(|name| !self.remembered.contains(name))
+    }
+
+    /// Why `link` is not what the file takes `name` for. A mistyped name must not shut the tunnel that
+    /// the operator has logged in through.
+    fn mismatch(&self, name: &str, link: &Link) -> Option<String> {
+        let cause = match (unfitness(link), self.tunnels.get(name)) {
+            (Some(cause), _) => cause,
+            (None, None) if link.is_tunnel => "is no Ethernet interface",
+            (None, Some(_)) if !link.is_tunnel => "is no WireGuard interface",
+            (None, Some(peers)) if !self.remembered.contains(name) => {
+                return peers
+                    .check_host(link)
+                    .err()
+                    .map(|error| format!("{name} is left alone: {error:#}"));
+            }
+            (None, _) => return None,
+        };
+        Some(format!("{name} {cause}"))
     }
 
     /// Returns the configured name of each interface, and tells `survey` of those that have none.
@@ -231,8 +279,8 @@ impl Guard {
             };
             let problem = match by_name.get(name).copied().or_else(renamed) {
                 None => format!("no interface is called {name}"),
-                Some(link) => match (unfitness(link), owners.get(&link.index)) {
-                    (Some(cause), _) => format!("{name} {cause}"),
+                Some(link) => match (self.mismatch(name, link), owners.get(&link.index)) {
+                    (Some(problem), _) => problem,
                     (None, Some(other)) => format!("{name} is the same interface as {other}"),
                     (None, None) => {
                         owners.insert(link.index, name.clone());
@@ -291,12 +339,17 @@ impl Guard {
             None => tc::add_qdisc(netlink, link.index)?,
         }
         let was_attached = self.attached.contains(&link.index);
+        let medium = if link.is_tunnel {
+            Medium::Tunnel
+        } else {
+            Medium::Ethernet
+        };
         let mut has_changed = false;
         for direction in Direction::BOTH {
             let filter = tc::find(netlink, link.index, direction)?;
             match (
                 filter.map(|filter| filter.program),
-                gate.map(|gate| gate.program(direction)),
+                gate.map(|gate| gate.program(medium, direction)),
             ) {
                 (None, None) => tc::attach_drop(netlink, link.index, direction)?,
                 (Some(_), None) => {}
@@ -398,7 +451,7 @@ impl Guard {
 fn unfitness(link: &Link) -> Option<&'static str> {
     if link.is_bridge {
         Some("is a bridge, not one of its ports")
-    } else if link.address.is_none() {
+    } else if link.address.is_none() && !link.is_tunnel {
         Some("is no Ethernet interface")
     } else {
         None
@@ -416,7 +469,7 @@ fn status(name: &str, link: &Link, attached: Result<()>) -> PortStatus {
         ))
     } else if !link.is_called(name) {
         Some(format!("{name} is now called {}", link.name))
-    } else if !link.is_in_bridge {
+    } else if !link.is_in_bridge && !link.is_tunnel {
         Some(format!("{name} is in no bridge"))
     } else {
         None
@@ -445,6 +498,7 @@ mod tests {
             name: "lan1".into(),
             alternative_names: Vec::new(),
             address: Some([0; 6]),
+            is_tunnel: false,
             is_bridge: false,
             is_in_bridge: true,
             is_switched: true,

@@ -14,13 +14,13 @@ use zerocopy::FromZeros;
 
 use super::ebpf::{Maps, PortKey, Programs, ShutState};
 use super::guard::Binding;
-use crate::config::{BridgePort, Exceptions};
+use crate::config::{Exceptions, Seat};
 
-/// The devices of one interface: the end of each one's lease, by VLAN.
+/// The devices of one interface: the end of each one's lease, by its slot.
 #[derive(Default)]
 struct Interface {
     binding: Option<Binding>,
-    devices: HashMap<Option<u16>, Option<Instant>>,
+    devices: HashMap<u32, Option<Instant>>,
 }
 
 pub struct Leases {
@@ -41,7 +41,7 @@ impl Leases {
     /// Has just these `ports` in the maps. One that was there keeps its lease.
     pub fn configure(
         &mut self,
-        ports: &HashSet<&BridgePort>,
+        ports: &HashSet<Seat<'_>>,
         exceptions: &Arc<Exceptions>,
     ) -> io::Result<()> {
         let maps = &self.gate.maps;
@@ -49,26 +49,29 @@ impl Leases {
         let mut outcome = maps.replace_exceptions(&self.exceptions, exceptions);
         self.exceptions = exceptions.clone();
         for (name, interface) in &mut self.interfaces {
-            let has_gone = |&vlan: &Option<u16>, _: &mut _| {
-                !ports.contains(&BridgePort {
-                    interface: name.clone(),
-                    vlan,
+            let has_gone = |&slot: &u32, _: &mut _| {
+                !ports.contains(&Seat {
+                    interface: name,
+                    slot,
                 })
             };
-            for (vlan, _) in interface.devices.extract_if(has_gone) {
-                outcome = outcome.and(interface.binding.map_or(Ok(()), |it| erase(maps, it, vlan)));
+            for (slot, _) in interface.devices.extract_if(has_gone) {
+                outcome = outcome.and(interface.binding.map_or(Ok(()), |it| erase(maps, it, slot)));
             }
         }
         self.interfaces
             .retain(|_, interface| !interface.devices.is_empty());
         for port in ports {
-            let interface = self.interfaces.entry(port.interface.clone()).or_default();
-            if let Entry::Vacant(lease) = interface.devices.entry(port.vlan) {
+            let interface = self
+                .interfaces
+                .entry(port.interface.to_owned())
+                .or_default();
+            if let Entry::Vacant(lease) = interface.devices.entry(port.slot) {
                 lease.insert(None);
                 outcome = outcome.and(
                     interface
                         .binding
-                        .map_or(Ok(()), |it| enter(maps, it, port.vlan, None)),
+                        .map_or(Ok(()), |it| enter(maps, it, port.slot, None)),
                 );
             }
         }
@@ -83,16 +86,16 @@ impl Leases {
         for (name, interface) in &self.interfaces {
             let stays = |old: &Binding| binding_of(name).is_some_and(|new| new.index == old.index);
             if let Some(old) = interface.binding.filter(|old| !stays(old)) {
-                for &vlan in interface.devices.keys() {
-                    outcome = outcome.and(erase(maps, old, vlan));
+                for &slot in interface.devices.keys() {
+                    outcome = outcome.and(erase(maps, old, slot));
                 }
             }
         }
         for (name, interface) in &mut self.interfaces {
             let old = std::mem::replace(&mut interface.binding, binding_of(name));
             if let Some(new) = interface.binding.filter(|&new| Some(new) != old) {
-                for (&vlan, &until) in &interface.devices {
-                    outcome = outcome.and(enter(maps, new, vlan, until));
+                for (&slot, &until) in &interface.devices {
+                    outcome = outcome.and(enter(maps, new, slot, until));
                 }
             }
         }
@@ -100,9 +103,9 @@ impl Leases {
     }
 
     /// Gives `port` a lease, or ends the one that it has. That is in force when this returns.
-    pub fn set(&mut self, port: &BridgePort, until: Option<Instant>) -> io::Result<()> {
-        let interface = self.interfaces.get_mut(&port.interface);
-        if let Some(lease) = interface.and_then(|interface| interface.devices.get_mut(&port.vlan)) {
+    pub fn set(&mut self, port: Seat<'_>, until: Option<Instant>) -> io::Result<()> {
+        let interface = self.interfaces.get_mut(port.interface);
+        if let Some(lease) = interface.and_then(|interface| interface.devices.get_mut(&port.slot)) {
             *lease = until;
         }
         self.key(port)
@@ -113,9 +116,9 @@ impl Leases {
     pub fn end_all(&mut self) -> io::Result<()> {
         let mut outcome = Ok(());
         for interface in self.interfaces.values_mut() {
-            for (&vlan, lease) in &mut interface.devices {
+            for (&slot, lease) in &mut interface.devices {
                 if let (Some(_), Some(binding)) = (lease.take(), interface.binding) {
-                    outcome = outcome.and(self.gate.maps.leases.remove(&key(binding, vlan)));
+                    outcome = outcome.and(self.gate.maps.leases.remove(&key(binding, slot)));
                 }
             }
         }
@@ -123,49 +126,41 @@ impl Leases {
     }
 
     /// Asks the kernel whether `port` has a live lease.
-    pub fn is_open(&self, port: &BridgePort) -> io::Result<bool> {
-        let whole = BridgePort {
-            vlan: None,
-            ..port.clone()
-        };
-        let Some(key) = self.key(port).or_else(|| self.key(&whole)) else {
+    pub fn is_open(&self, port: Seat<'_>) -> io::Result<bool> {
+        let whole = Seat { slot: 0, ..port };
+        let Some(key) = self.key(port).or_else(|| self.key(whole)) else {
             return Ok(false);
         };
         Ok(self.gate.maps.leases.get(&key)? > Some(kernel_time()?.as_nanos() as u64))
     }
 
     /// Has the kernel hand over the replies to the DHCP request with this ID.
-    pub fn expect_dhcp(&self, port: &BridgePort, transaction: [u8; 4]) -> io::Result<()> {
+    pub fn expect_dhcp(&self, port: Seat<'_>, transaction: [u8; 4]) -> io::Result<()> {
         self.key(port).map_or(Ok(()), |key| {
             self.gate.maps.transactions.insert(&key, &transaction)
         })
     }
 
-    fn key(&self, port: &BridgePort) -> Option<PortKey> {
-        let interface = self.interfaces.get(&port.interface)?;
-        interface.devices.get(&port.vlan)?;
-        Some(key(interface.binding?, port.vlan))
+    fn key(&self, port: Seat<'_>) -> Option<PortKey> {
+        let interface = self.interfaces.get(port.interface)?;
+        interface.devices.get(&port.slot)?;
+        Some(key(interface.binding?, port.slot))
     }
 }
 
-fn key(binding: Binding, vlan: Option<u16>) -> PortKey {
-    PortKey::new(binding.index, vlan)
+fn key(binding: Binding, slot: u32) -> PortKey {
+    PortKey::new(binding.index, slot)
 }
 
-fn enter(
-    maps: &Maps,
-    binding: Binding,
-    vlan: Option<u16>,
-    until: Option<Instant>,
-) -> io::Result<()> {
+fn enter(maps: &Maps, binding: Binding, slot: u32, until: Option<Instant>) -> io::Result<()> {
     let mut state = ShutState::new_zeroed();
     state.stand_in[..6].copy_from_slice(&binding.stand_in);
-    let key = key(binding, vlan);
+    let key = key(binding, slot);
     write_lease(maps, &key, until).and(maps.devices.insert(&key, &state))
 }
 
-fn erase(maps: &Maps, binding: Binding, vlan: Option<u16>) -> io::Result<()> {
-    let key = key(binding, vlan);
+fn erase(maps: &Maps, binding: Binding, slot: u32) -> io::Result<()> {
+    let key = key(binding, slot);
     maps.leases
         .remove(&key)
         .and(maps.devices.remove(&key))

@@ -14,7 +14,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::Kernel;
 use super::guard::{Binding, PortStatus};
-use super::packet::PacketSocket;
+use super::packet::{MAX_FRAME, PacketSocket};
 use crate::base::{RateLimiter, lock};
 use crate::config::{BridgePort, Port};
 use crate::dataplane::endpoint::Endpoint;
@@ -32,7 +32,7 @@ struct Listener {
     interface: String,
     /// The endpoints send through this, and so outlive an interface that is made anew.
     socket: Arc<Mutex<Option<Arc<PacketSocket>>>>,
-    devices: HashMap<Option<u16>, VlanDevice>,
+    devices: HashMap<Option<u16>, Box<VlanDevice>>,
     complaints: RateLimiter,
 }
 
@@ -84,11 +84,12 @@ impl Listener {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // A trunk's VLANs share the socket, so one that floods it has to be stopped before that.
         let mut muted = Vec::new();
+        let mut buffer = vec![0; MAX_FRAME];
         loop {
             tokio::task::coop::consume_budget().await;
             tokio::select! {
                 // An error tells only that the link has gone down.
-                received = socket.receive() => if let Ok((frame, vlan)) = received
+                received = socket.receive(&mut buffer) => if let Ok((frame, vlan)) = received
                     && !self.deliver(&socket, binding, frame, vlan)
                     && muted.len() < MAX_MUTED
                     && !muted.contains(&vlan.unwrap_or(0))
@@ -149,13 +150,7 @@ impl Listener {
         frame: Vec<u8>,
         vlan: Option<u16>,
     ) -> bool {
-        let port = BridgePort {
-            interface: self.interface.clone(),
-            vlan,
-        };
-        let fleet = self.fleet.clone();
-        let kernel = self.kernel.clone();
-        let Some(device) = self.device(&port) else {
+        let Some(device) = self.device(vlan) else {
             return false;
         };
         if filter::is_for_proxy(&frame) {
@@ -166,11 +161,23 @@ impl Listener {
         if !is_within_rate || device.member.lease_id().is_some() {
             return is_within_rate;
         }
+        let Self {
+            fleet,
+            kernel,
+            interface,
+            devices,
+            ..
+        } = self;
+        let device = devices.get_mut(&vlan).expect("it has just been found");
+        let port = BridgePort {
+            interface: interface.clone(),
+            vlan,
+        };
         let now = Instant::now();
         device.filter.except(&fleet.roster().exceptions);
         if let Route::Replace(mut request) = device.filter.outbound(&frame, false, now) {
             if let Some(transaction) = device.filter.dhcp_transaction() {
-                kernel.change(|leases| leases.expect_dhcp(&port, transaction.to_be_bytes()));
+                kernel.change(|leases| leases.expect_dhcp(port.seat(), transaction.to_be_bytes()));
             }
             let mut ethernet = EthernetFrame::new_unchecked(&mut request);
             ethernet.set_src_addr(EthernetAddress(binding.stand_in));
@@ -181,16 +188,20 @@ impl Listener {
         true
     }
 
-    fn device(&mut self, port: &BridgePort) -> Option<&mut VlanDevice> {
-        let vlan = port.vlan;
-        let Some(member) = self.fleet.roster().on_port(&Port::Bridge(port.clone())) else {
+    fn device(&mut self, vlan: Option<u16>) -> Option<&mut VlanDevice> {
+        if self
+            .devices
+            .get(&vlan)
+            .is_none_or(|device| device.member.is_removed())
+        {
             self.devices.remove(&vlan);
-            return None;
-        };
-        let known = self.devices.get(&vlan);
-        if known.is_none_or(|device| !Arc::ptr_eq(&device.member, &member)) {
+            let interface = self.interface.clone();
+            let member = self
+                .fleet
+                .roster()
+                .on_port(&Port::Bridge(BridgePort { interface, vlan }))?;
             let socket = self.socket.clone();
-            let endpoint = Endpoint::start(&self.fleet, &member, move |frame| {
+            let endpoint = Endpoint::new(&self.fleet, &member, move |frame| {
                 if let Some(socket) = &*lock(&socket) {
                     socket.send(frame, vlan);
                 }
@@ -200,8 +211,8 @@ impl Listener {
                 endpoint,
                 filter: Filter::default(),
             };
-            self.devices.insert(vlan, device);
+            self.devices.insert(vlan, Box::new(device));
         }
-        self.devices.get_mut(&vlan)
+        self.devices.get_mut(&vlan).map(Box::as_mut)
     }
 }

@@ -3,7 +3,8 @@
 //! The dropping is done by tc filters on the port ([`ebpf`]), which stay when the proxy ends. The
 //! proxy only gives out leases ([`leases`]), each of which the kernel ends by its own clock, and
 //! keeps the filters on the right interfaces ([`guard`]). It hears the devices through
-//! [`listener`].
+//! [`listener`]. A WireGuard interface is a port too, whose devices are its [`peers`], and are heard
+//! through [`tunnel`].
 
 mod ebpf;
 mod guard;
@@ -11,7 +12,9 @@ mod host;
 mod leases;
 mod listener;
 mod packet;
+mod peers;
 mod remembered;
+mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
@@ -19,17 +22,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use bartizan_netlink::Netlink;
 use bartizan_proxy_api::{Event, Kind};
 use tokio::sync::{Notify, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use self::ebpf::Programs;
 use self::guard::{Guard, PortStatus, Survey};
-use self::host::netlink::{Changes, Netlink};
+use self::host::changes::Changes;
 use self::leases::Leases;
 use self::packet::PacketSocket;
+use self::peers::Tunnels;
 use crate::base::lock;
-use crate::config::{BridgePort, Config, Outline, Port};
+use crate::config::{BridgePort, Config, Outline, Port, Seat};
 use crate::fleet::{Fleet, GateStatus};
 use crate::journal::Journal;
 
@@ -37,8 +42,10 @@ use crate::journal::Journal;
 const PAUSE: Duration = Duration::from_millis(100);
 /// How soon a round that failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
-/// How often the ports are asked for tcx programs, the one change that the kernel does not announce.
-const TCX_PERIOD: Duration = Duration::from_secs(5);
+/// How often the host is asked for the changes that the kernel does not announce. If that takes long,
+/// as with many thousands of peers, it gets no more than this share of the time.
+const POLL_PERIOD: Duration = Duration::from_secs(5);
+const POLL_SHARE: u32 = 20;
 
 /// Has every port of `outline`, and each that was guarded before, drop whatever has no lease. It
 /// needs no key and no database, and writes no file.
@@ -93,6 +100,7 @@ struct KernelState {
     leases: Option<Leases>,
     /// Each name in the file, with the task that listens there.
     ports: BTreeMap<String, (watch::Sender<PortStatus>, JoinSet<()>)>,
+    tunnels: Arc<Tunnels>,
     vacant: BTreeSet<String>,
     /// There are ports from an earlier run, whose programs have to be replaced.
     has_old_ports: bool,
@@ -138,7 +146,7 @@ impl Kernel {
     }
 
     /// Gives `port` a lease, or cuts it. That is in force when this returns.
-    pub fn set_lease(&self, port: &BridgePort, until: Option<Instant>) {
+    pub fn set_lease(&self, port: Seat<'_>, until: Option<Instant>) {
         self.change(|leases| leases.set(port, until));
     }
 
@@ -149,11 +157,11 @@ impl Kernel {
     }
 
     /// Asks the kernel where the gate of `port` stands.
-    pub fn gate_status(&self, port: &BridgePort) -> GateStatus {
+    pub fn gate_status(&self, port: Seat<'_>) -> GateStatus {
         let state = lock(&self.state);
         let status = state
             .ports
-            .get(&port.interface)
+            .get(port.interface)
             .map(|(status, _)| status.borrow().clone());
         let status = status.unwrap_or_default();
         let is_leased = state
@@ -165,6 +173,15 @@ impl Kernel {
             is_open: !(status.is_guarded && matches!(is_leased, Ok(false))),
             problem: status.problem,
         }
+    }
+
+    /// Whether every frame of `interface` goes through the gate.
+    pub fn is_guarded(&self, interface: &str) -> bool {
+        let state = lock(&self.state);
+        state
+            .ports
+            .get(interface)
+            .is_some_and(|(status, _)| status.borrow().is_guarded)
     }
 
     /// The guarded ports that have no device.
@@ -181,18 +198,27 @@ impl Kernel {
     /// are guarded by the next [`Self::enforce`].
     pub fn configure(self: &Arc<Self>, fleet: &Arc<Fleet>, config: &Config) -> Result<()> {
         let names = config.interfaces();
+        let tunnels = Arc::new(peers::of(config));
         let mut state = lock(&self.state);
-        state.ports.retain(|name, _| names.contains(name));
+        let old = std::mem::replace(&mut state.tunnels, tunnels.clone());
+        let stays = |name: &String| {
+            names.contains(name) && old.contains_key(name) == tunnels.contains_key(name)
+        };
+        state.ports.retain(|name, _| stays(name));
         for name in names {
             state.ports.entry(name).or_insert_with_key(|name| {
                 let (status, watcher) = watch::channel(PortStatus::default());
                 let mut task = JoinSet::new();
-                task.spawn(listener::listen(
-                    self.clone(),
-                    fleet.clone(),
-                    name.clone(),
-                    watcher,
-                ));
+                if tunnels.contains_key(name) {
+                    task.spawn(tunnel::listen(fleet.clone(), name.clone(), watcher));
+                } else {
+                    task.spawn(listener::listen(
+                        self.clone(),
+                        fleet.clone(),
+                        name.clone(),
+                        watcher,
+                    ));
+                }
                 (status, task)
             });
         }
@@ -206,7 +232,7 @@ impl Kernel {
             config
                 .devices
                 .iter()
-                .filter_map(|device| device.port.on_bridge()),
+                .filter_map(|device| device.port.seat()),
         );
         self.change(|leases| leases.configure(&ports, &config.exceptions));
         Ok(())
@@ -220,13 +246,11 @@ impl Kernel {
     }
 
     /// Stops guarding a port that has no device.
-    pub async fn free(&self, fleet: &Fleet, name: String, reason: String) -> Result<()> {
+    pub async fn free(&self, fleet: &Fleet, name: String, reason: String, by: &str) -> Result<()> {
         let port = name.clone();
         self.round(fleet, move |guard| guard.free(&port)).await?;
         let message = format_args!("the port {name} was freed by an operator: {reason}");
-        fleet
-            .journal
-            .write(None, vec![Event::new(None, Kind::Operator, message)]);
+        fleet.journal.write(None, vec![Event::order(by, message)]);
         Ok(())
     }
 
@@ -240,6 +264,7 @@ impl Kernel {
         let gate = {
             let state = lock(&self.state);
             guard.configured = state.ports.keys().cloned().collect();
+            guard.tunnels = state.tunnels.clone();
             state.leases.as_ref().map(|leases| leases.gate.clone())
         };
         let work = spawn_blocking(move || {
@@ -295,6 +320,9 @@ impl Kernel {
                 let message = match new.problem {
                     Some(problem) if new.is_guarded => problem,
                     Some(problem) => format!("unguarded: {problem}"),
+                    None if state.tunnels.contains_key(&name) => {
+                        format!("the tunnel {name} is guarded")
+                    }
                     None => format!("{name} is guarded, and in a bridge"),
                 };
                 news.push((name, message));
@@ -320,15 +348,18 @@ impl Kernel {
         survey.errors
     }
 
-    async fn tcx_change(&self) {
+    async fn unannounced_change(&self) {
+        let mut period = POLL_PERIOD;
         loop {
-            tokio::time::sleep(TCX_PERIOD).await;
-            let guard = self.guard.clone().lock_owned().await;
+            tokio::time::sleep(period).await;
+            let mut guard = self.guard.clone().lock_owned().await;
+            let start = Instant::now();
             // The query waits for the kernel's lock on all interfaces.
-            let has_changed = spawn_blocking(move || guard.has_tcx_changed());
+            let has_changed = spawn_blocking(move || guard.needs_round());
             if has_changed.await.expect("a panic ends the proxy") {
                 return;
             }
+            period = POLL_PERIOD.max(POLL_SHARE * start.elapsed());
         }
     }
 
@@ -355,7 +386,7 @@ impl Kernel {
             tokio::select! {
                 () = changed => {}
                 () = self.wanted.notified() => {}
-                () = self.tcx_change() => {}
+                () = self.unannounced_change() => {}
                 () = tokio::time::sleep(RETRY), if self.error().is_some() => {}
             }
         }

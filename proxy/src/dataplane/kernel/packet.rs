@@ -133,13 +133,12 @@ impl PacketSocket {
         self.0.get_ref().attach_filter(&filter(vlans))
     }
 
-    /// The next frame, without its tag, and the VLAN that it came in.
-    pub async fn receive(&self) -> io::Result<(Vec<u8>, Option<u16>)> {
+    /// The next frame, without its tag, and the VLAN that it came in. `buffer` has room for [`MAX_FRAME`].
+    pub async fn receive(&self, buffer: &mut [u8]) -> io::Result<(Vec<u8>, Option<u16>)> {
         self.0
             .async_io(Interest::READABLE | Interest::ERROR, |socket| {
-                let mut buffer = [0; MAX_FRAME];
                 let mut room = nix::cmsg_space!(libc::tpacket_auxdata);
-                let parts = &mut [IoSliceMut::new(&mut buffer)];
+                let parts = &mut [IoSliceMut::new(buffer)];
                 let message = recvmsg::<()>(
                     socket.as_raw_fd(),
                     parts,

@@ -79,8 +79,7 @@ pub fn start(
     let (to_device, for_device) = queues();
     let (to_uplink, for_uplink) = queues();
     let heartbeats = to_device.exempt.clone();
-    let mut endpoint =
-        Endpoint::start(fleet, member, move |frame| drop(heartbeats.try_send(frame)));
+    let mut endpoint = Endpoint::new(fleet, member, move |frame| drop(heartbeats.try_send(frame)));
 
     let filter = Arc::new(Mutex::new(Filter::default()));
     let fleet = fleet.clone();

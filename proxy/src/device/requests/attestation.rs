@@ -189,6 +189,7 @@ impl Device {
             let message = format_args!("attested: release {release}, {entries} entries");
             self.note(Kind::Attestation, message, now);
         }
+        self.protocols.backlog.attested(evidence.state.bytes);
         self.protocols.attestations.omitted = omitted;
         self.protocols.attestations.passed = Some(api::Attestation {
             time: Moment::now(),

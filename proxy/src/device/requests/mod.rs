@@ -5,6 +5,7 @@
 //! most one of these requests open, and all but releases and shutdowns go to its first monitor.
 
 mod attestation;
+mod backlog;
 mod evidence;
 mod export;
 mod overview;
@@ -19,6 +20,7 @@ use bartizan_abi::wire::Introduction;
 use bartizan_attestation::Failure;
 
 use self::attestation::Attestations;
+use self::backlog::Backlog;
 use self::export::Exports;
 use self::overview::Overviews;
 use self::shutdown::Shutdowns;
@@ -29,6 +31,7 @@ use super::Device;
 #[derive(Default)]
 pub struct Protocols {
     pub attestations: Attestations,
+    backlog: Backlog,
     exports: Exports,
     pub overviews: Overviews,
     shutdowns: Shutdowns,
@@ -40,6 +43,7 @@ impl Protocols {
         self.shutdowns.forget(monitor);
         if monitor == 0 {
             self.attestations.reconnected();
+            self.backlog = Backlog::default();
             self.exports.abandon_all();
         }
     }
@@ -55,6 +59,7 @@ pub struct OpenRequest {
 #[derive(Clone, Copy)]
 enum Protocol {
     Attestation,
+    Backlog,
     Export,
     Overview,
     Release(release::Request),
@@ -73,6 +78,8 @@ impl OpenRequest {
 pub enum ResponseError {
     #[error("in an attestation, {0}")]
     Attestation(evidence::Error),
+    #[error(transparent)]
+    Backlog(#[from] backlog::NotABacklog),
     #[error("in an export of evidence, {0}")]
     Export(evidence::Error),
     #[error(transparent)]
@@ -109,6 +116,11 @@ impl Device {
             release::Next::WaitForJournal => return None,
             release::Next::Nothing => {}
         }
+        if monitor == 0
+            && let Some(message) = self.next_in_backlog()
+        {
+            return Some(OpenRequest::new(Protocol::Backlog, message));
+        }
         if let Some(message) = self.next_in_shutdown(monitor) {
             return Some(OpenRequest::new(Protocol::Shutdown, message));
         }
@@ -140,6 +152,7 @@ impl Device {
             Protocol::Attestation => self
                 .continue_attestation(response, now)
                 .map_err(ResponseError::Attestation),
+            Protocol::Backlog => Ok(self.continue_backlog(request.message, response, now)?),
             Protocol::Export => {
                 let key = &self.settings.keys.quote_public;
                 let taken = self.protocols.exports.take_response(response, key);

@@ -16,9 +16,9 @@ use crate::config::{Exceptions, MAX_DEVICES, MAX_EXCEPTIONS, Protocol};
 pub struct PortKey(u64);
 
 impl PortKey {
-    /// An interface's index, and a VLAN unless the device has all of it.
-    pub fn new(index: u32, vlan: Option<u16>) -> Self {
-        Self(u64::from(index) << 32 | u64::from(vlan.unwrap_or(0)))
+    /// An interface's index, and the device's [slot](crate::config::Seat::slot) there.
+    pub fn new(index: u32, slot: u32) -> Self {
+        Self(u64::from(index) << 32 | u64::from(slot))
     }
 }
 
@@ -35,6 +35,8 @@ pub struct ShutState {
     pub source: u64,
     pub arp: Limiters,
     pub dhcp: Limiters,
+    /// Only in a tunnel do those pass the filters.
+    pub heartbeats: Limiters,
     pub servers: [Limiters; MAX_EXCEPTIONS],
 }
 

@@ -1,4 +1,5 @@
-//! The part of the gate that runs in the kernel: two eBPF programs, and the maps that steer them.
+//! The part of the gate that runs in the kernel: two eBPF programs for ports, two for tunnels, and the
+//! maps that steer them.
 //!
 //! The kernel keeps both for as long as a filter uses them, so they outlive the proxy.
 
@@ -23,6 +24,14 @@ impl Direction {
     pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
 }
 
+/// What an interface carries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Medium {
+    Ethernet,
+    /// IP packets with no other header.
+    Tunnel,
+}
+
 /// The packet marks by which the proxy and the programs hand each other frames. No frame brings a
 /// mark in from a cable, a virtual machine or another network namespace.
 pub mod mark {
@@ -37,22 +46,25 @@ pub mod mark {
 /// One proxy's programs, which all its ports share.
 pub struct Programs {
     pub maps: Maps,
-    programs: [Program; 2],
+    programs: [[Program; 2]; 2],
 }
 
 impl Programs {
     pub fn load() -> Result<Self> {
         let maps =
             Maps::new().context("the kernel gate needs CAP_BPF, CAP_NET_ADMIN and CAP_NET_RAW")?;
-        let [ingress, egress] = Direction::BOTH
-            .map(|it| Program::load(Kind::Classifier, &programs::assemble(&maps, it)));
+        let load = |medium| {
+            let [ingress, egress] = Direction::BOTH
+                .map(|it| Program::load(Kind::Classifier, &programs::assemble(&maps, medium, it)));
+            anyhow::Ok([ingress?, egress?])
+        };
         Ok(Self {
-            programs: [ingress?, egress?],
+            programs: [load(Medium::Ethernet)?, load(Medium::Tunnel)?],
             maps,
         })
     }
 
-    pub fn program(&self, direction: Direction) -> &Program {
-        &self.programs[direction as usize]
+    pub fn program(&self, medium: Medium, direction: Direction) -> &Program {
+        &self.programs[medium as usize][direction as usize]
     }
 }

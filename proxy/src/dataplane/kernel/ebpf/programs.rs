@@ -9,6 +9,8 @@
 //! A frame is known by its interface and its VLAN alone, which no device can change. Heartbeats
 //! need no hole: a packet socket gets its copy before tc runs.
 
+mod tunnel;
+
 use std::mem::offset_of;
 
 use bartizan_abi::wire::PROXY;
@@ -20,7 +22,7 @@ use bartizan_ebpf::assembler::{
 use nix::libc;
 
 use super::maps::{Limiters, Maps, Rate, ShutState};
-use super::{Direction, mark};
+use super::{Direction, Medium, mark};
 use crate::config::MAX_EXCEPTIONS;
 use crate::dataplane::filter::{ARP_RATE, PROXY_MAC};
 
@@ -48,6 +50,7 @@ mod skb {
     pub const VLAN_PRESENT: i16 = 20;
     pub const VLAN_TCI: i16 = 24;
     pub const VLAN_PROTO: i16 = 28;
+    pub const INGRESS_IFINDEX: i16 = 36;
     pub const IFINDEX: i16 = 40;
     pub const TC_INDEX: i16 = 44;
 }
@@ -57,6 +60,8 @@ mod at {
     pub const DESTINATION: i32 = 0;
     pub const SOURCE: i32 = 6;
     pub const ETHERTYPE: i32 = 12;
+    /// What a tunnel's packet starts with.
+    pub const NETWORK: i32 = 14;
     pub const ARP_LENGTHS: i32 = 18;
     pub const ARP_SENDER_IP: i32 = 28;
     pub const ARP_TARGET_IP: i32 = 38;
@@ -98,27 +103,31 @@ fn wire(number: libc::c_int) -> u32 {
 struct Writer<'a> {
     code: Assembler,
     maps: &'a Maps,
+    medium: Medium,
     direction: Direction,
     pass: Label,
     drop: Label,
 }
 
-pub fn assemble(maps: &Maps, direction: Direction) -> Vec<Instruction> {
+pub fn assemble(maps: &Maps, medium: Medium, direction: Direction) -> Vec<Instruction> {
     let mut code = Assembler::default();
     let mut writer = Writer {
         pass: code.label(),
         drop: code.label(),
         code,
         maps,
+        medium,
         direction,
     };
     writer.code.set(SKB, R1);
     // Without `CAP_PERFMON`, the verifier does not count a helper's write as the first.
     writer.code.set(R0, 0);
     writer.code.store(U32, Frame, SCRATCH, R0);
-    match direction {
-        Direction::Ingress => writer.ingress(),
-        Direction::Egress => writer.egress(),
+    match (medium, direction) {
+        (Medium::Ethernet, Direction::Ingress) => writer.ingress(),
+        (Medium::Ethernet, Direction::Egress) => writer.egress(),
+        (Medium::Tunnel, Direction::Ingress) => writer.tunnel_ingress(),
+        (Medium::Tunnel, Direction::Egress) => writer.tunnel_egress(),
     }
     let mut code = writer.code;
     for (label, verdict) in [(writer.pass, TC_ACT_UNSPEC), (writer.drop, TC_ACT_SHOT)] {
@@ -437,7 +446,10 @@ impl Writer<'_> {
             U64 => unreachable!("the scratch has four bytes"),
         };
         self.code.set(R1, SKB);
-        self.code.set(R2, offset);
+        match self.medium {
+            Medium::Ethernet => self.code.set(R2, offset),
+            Medium::Tunnel => self.code.set(R2, offset - at::NETWORK),
+        }
         self.code.point(R3, Frame, SCRATCH);
         self.code.set(R4, length);
         self.code.call(Helper::SkbLoadBytes);

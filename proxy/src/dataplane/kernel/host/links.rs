@@ -1,10 +1,11 @@
 //! The host's network interfaces, as far as they matter to a gate.
 
+use std::net::Ipv4Addr;
+
 use anyhow::{Context, Result};
+use bartizan_netlink::{self as netlink, Netlink, attribute, attributes, text};
 use nix::libc;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
-
-use super::netlink::{self, Netlink, attribute, attributes, text};
 
 const IFLA_PHYS_SWITCH_ID: u16 = 36;
 const IFLA_PROP_LIST: u16 = 52;
@@ -28,6 +29,8 @@ pub struct Link {
     pub alternative_names: Vec<String>,
     /// Its Ethernet address. Loopback and most tunnels have none.
     pub address: Option<[u8; 6]>,
+    /// It carries bare IP packets, as WireGuard does in the kernel and in user space.
+    pub is_tunnel: bool,
     pub is_bridge: bool,
     pub is_in_bridge: bool,
     /// It is a port of a switch chip, which forwards frames that Linux never sees.
@@ -54,6 +57,7 @@ impl Link {
             name: text(attribute(rest, libc::IFLA_IFNAME)?),
             alternative_names: attributes(properties, IFLA_ALT_IFNAME).map(text).collect(),
             address: address.filter(|_| header.hardware == libc::ARPHRD_ETHER),
+            is_tunnel: header.hardware == libc::ARPHRD_NONE,
             is_bridge: is_bridge(libc::IFLA_INFO_KIND),
             is_in_bridge: is_bridge(libc::IFLA_INFO_SLAVE_KIND),
             is_switched: attribute(rest, IFLA_PHYS_SWITCH_ID).is_some(),
@@ -69,6 +73,23 @@ pub fn list(netlink: &Netlink) -> Result<Vec<Link>> {
     let entries = netlink.dump(libc::RTM_GETLINK, &request)?;
     let decode = |body: &Vec<u8>| Link::decode(body).context("an interface has no name");
     entries.iter().map(decode).collect()
+}
+
+/// Gives the interface `index` a link-local `address` of its own, unless it has that.
+pub fn add_address(netlink: &Netlink, index: u32, address: Ipv4Addr) -> Result<()> {
+    // `struct ifaddrmsg`: the family, the prefix's length, flags, the scope and the interface.
+    let header = [
+        [libc::AF_INET as u8, 32, 0, libc::RT_SCOPE_LINK],
+        index.to_ne_bytes(),
+    ];
+    let local = netlink::encode(&[(libc::IFA_LOCAL, &address.octets())]);
+    let flags = netlink::NLM_F_CREATE | netlink::NLM_F_REPLACE;
+    let added = netlink.change(
+        libc::RTM_NEWADDR,
+        flags,
+        &[header.as_flattened(), &local].concat(),
+    );
+    added.with_context(|| format!("cannot give it the address {address}"))
 }
 
 #[cfg(test)]

@@ -5,19 +5,15 @@
 //! nothing through that the filters drop, so flushing them opens no port that exists.
 
 use std::collections::BTreeSet;
-use std::env;
-use std::ffi::{OsStr, OsString};
-use std::io::Write;
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bartizan_keys::name::check_name;
 use serde_json::Value;
 
+use super::tool;
+
 /// Linux's `IFNAMSIZ`, less the final zero. Only an alternative name is longer.
 const MAX_INTERFACE: usize = 15;
-/// Where `nft` is, if it is not on the path.
-const SYSTEM_FOLDERS: [&str; 2] = ["/usr/sbin", "/sbin"];
 /// Bridged frames, and the host's own.
 const FAMILIES: [&str; 2] = ["bridge", "inet"];
 /// The priority of every chain: before any other table's, which could not undo a drop anyway.
@@ -181,47 +177,6 @@ pub fn list(table: &str) -> Result<Listing> {
     Ok(Listing(all))
 }
 
-/// Where to look for `nft`. An empty entry would stand for the working folder, and this runs as
-/// root.
-fn search_path(inherited: &OsStr) -> Result<OsString> {
-    let folders = env::split_paths(inherited).filter(|folder| folder.is_absolute());
-    Ok(env::join_paths(
-        folders.chain(SYSTEM_FOLDERS.map(Into::into)),
-    )?)
-}
-
 fn nft(arguments: &[&str], input: &str) -> Result<Vec<u8>> {
-    let path = search_path(&env::var_os("PATH").unwrap_or_default())?;
-    let mut nft = Command::new("nft");
-    nft.env("PATH", path).args(arguments);
-    nft.stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut nft = nft
-        .spawn()
-        .context("cannot run `nft`: is nftables installed?")?;
-    if let Some(mut pipe) = nft.stdin.take() {
-        // If it has gone, it says why.
-        let _ = pipe.write_all(input.as_bytes());
-    }
-    let output = nft.wait_with_output()?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    let complaint = complaint.lines().next().unwrap_or_default();
-    ensure!(output.status.success(), "`nft` failed: {complaint}");
-    Ok(output.stdout)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn nft_is_never_looked_for_in_the_working_folder() -> Result<()> {
-        assert_eq!(search_path("".as_ref())?, "/usr/sbin:/sbin");
-        assert_eq!(
-            search_path("/opt/bin::.".as_ref())?,
-            "/opt/bin:/usr/sbin:/sbin"
-        );
-        Ok(())
-    }
+    tool::run("nft", "nftables", arguments, input)
 }

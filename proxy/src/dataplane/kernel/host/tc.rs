@@ -8,11 +8,10 @@ use std::io;
 
 use anyhow::{Context, Result};
 use bartizan_ebpf::Program;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use bartizan_netlink::{NLM_F_CREATE, NLM_F_EXCL, Netlink, attribute, encode, number, text};
 use nix::libc::{self, TCA_KIND, TCA_OPTIONS};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::netlink::{Netlink, attribute, encode, number, text};
 use crate::dataplane::kernel::ebpf::Direction;
 
 const TC_H_CLSACT: u32 = 0xFFFF_FFF1;

@@ -1,18 +1,21 @@
-//! Requests to the kernel's routing netlink, and word of changes to links, tc and nftables.
+//! Requests to Linux's netlink, for the proxy's gate and the agent's tunnel.
 //!
-//! Only the attributes that the gate needs are decoded, so nothing that a newer kernel adds to some
+//! A caller decodes only the attributes that it needs, so nothing that a newer kernel adds to some
 //! other interface can keep a port from being guarded.
+
+#![forbid(unsafe_code)]
 
 use std::io;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use netlink_packet_core::{
     DefaultMessage, DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST,
     NetlinkMessage, NetlinkPayload, NlasIterator,
 };
-use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
-use netlink_sys::{AsyncSocket, AsyncSocketExt, Socket, TokioSocket};
-use nix::libc;
+use netlink_sys::Socket;
+use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
+
+pub use netlink_packet_core::{NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 
 /// Encodes attributes, given by kind and value.
 pub fn encode(attributes: &[(u16, &[u8])]) -> Vec<u8> {
@@ -35,14 +38,17 @@ pub fn attributes(bytes: &[u8], kind: u16) -> impl Iterator<Item = &[u8]> {
         .map(|attribute| attribute.value())
 }
 
+/// The value of the first of them.
 pub fn attribute(bytes: &[u8], kind: u16) -> Option<&[u8]> {
     attributes(bytes, kind).next()
 }
 
+/// A value as a 32-bit number.
 pub fn number(value: &[u8]) -> Option<u32> {
     value.try_into().ok().map(u32::from_ne_bytes)
 }
 
+/// A value as a string.
 pub fn text(value: &[u8]) -> String {
     String::from_utf8_lossy(value)
         .trim_end_matches('\0')
@@ -53,8 +59,28 @@ pub fn text(value: &[u8]) -> String {
 pub struct Netlink(Socket);
 
 impl Netlink {
+    /// One for links, addresses and tc.
     pub fn open() -> io::Result<Self> {
         Socket::new(NETLINK_ROUTE).map(Self)
+    }
+
+    /// One for generic netlink, and the kind of message that its `family` takes.
+    pub fn generic(family: &str) -> Result<(Self, u16)> {
+        // From `linux/genetlink.h`.
+        const GENL_ID_CTRL: u16 = 0x10;
+        const CTRL_CMD_GETFAMILY: [u8; 4] = [3, 1, 0, 0];
+        const CTRL_ATTR_FAMILY_ID: u16 = 1;
+        const CTRL_ATTR_FAMILY_NAME: u16 = 2;
+        let netlink = Self(Socket::new(NETLINK_GENERIC)?);
+        let name = encode(&[(CTRL_ATTR_FAMILY_NAME, format!("{family}\0").as_bytes())]);
+        let request = [&CTRL_CMD_GETFAMILY[..], &name].concat();
+        let answers = netlink.exchange(GENL_ID_CTRL, NLM_F_ACK, &request)?;
+        let id = answers.iter().flatten().find_map(|body| {
+            let attributes = body.get(CTRL_CMD_GETFAMILY.len()..)?;
+            attribute(attributes, CTRL_ATTR_FAMILY_ID)?.try_into().ok()
+        });
+        let id = id.with_context(|| format!("the kernel gives no number for {family}"))?;
+        Ok((netlink, u16::from_ne_bytes(id)))
     }
 
     /// Asks for a change.
@@ -111,39 +137,6 @@ impl Netlink {
                 let length = (header.length as usize).next_multiple_of(4);
                 rest = rest.get(length..).unwrap_or_default();
             }
-        }
-    }
-}
-
-/// Tells when an interface, a tc filter or an nftables table may have changed.
-pub struct Changes([TokioSocket; 2]);
-
-impl Changes {
-    pub fn subscribe() -> io::Result<Self> {
-        let join = |protocol, groups: &[u32]| {
-            let mut socket = TokioSocket::new(protocol)?;
-            socket.socket_mut().bind_auto()?;
-            for &group in groups {
-                socket.socket_ref().add_membership(group)?;
-            }
-            io::Result::Ok(socket)
-        };
-        Ok(Self([
-            join(NETLINK_ROUTE, &[libc::RTNLGRP_LINK, libc::RTNLGRP_TC])?,
-            join(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?,
-        ]))
-    }
-
-    /// Waits for one change or more. An overflow of the socket is an error, and counts as a change.
-    pub async fn wait(&self) {
-        let [route, netfilter] = &self.0;
-        tokio::select! {
-            _ = route.recv_from_full() => {}
-            _ = netfilter.recv_from_full() => {}
-        }
-        for socket in &self.0 {
-            let is_empty = |error: io::Error| error.raw_os_error() != Some(libc::ENOBUFS);
-            while !socket.socket_ref().recv_from_full().is_err_and(is_empty) {}
         }
     }
 }
