@@ -41,6 +41,7 @@ mod tests {
     use super::*;
     use crate::devices::{self, Names};
     use crate::lifecycle;
+    use crate::tunnel::Way;
 
     /// Checks every file under `path`, and returns how many there are.
     fn check_all(path: &Path) -> Result<usize> {
@@ -66,8 +67,8 @@ mod tests {
         let names = vec!["pump".to_owned()];
         lifecycle::create(ring)?;
         assert_eq!(check_all(ring)?, 7);
-        devices::provision(ring, Names::Given(names.clone()))?;
-        devices::rotate(ring, &names)?;
+        devices::provision(ring, Names::Given(names.clone()), &Way::Link)?;
+        devices::rotate(ring, &names, None)?;
         devices::revoke(ring, &names)?;
         assert_eq!(check_all(ring)?, 11);
         Ok(())

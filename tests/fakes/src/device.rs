@@ -147,6 +147,9 @@ impl DeviceState {
                 ManagementResponse::Retired
             }
             ManagementRequest::ListEachPath => ManagementResponse::ListsEachPath,
+            ManagementRequest::Backlog(_) | ManagementRequest::Judged(_) => {
+                ManagementResponse::Denied(request.kind())
+            }
         };
         response.encode(out).len()
     }

@@ -16,7 +16,7 @@ use bartizan_parts::Sources;
 const IDLE: [u32; 2] = [0xD503_207F, 0x17FF_FFFF];
 
 fn provision(ring: &Path) -> Result<DeviceFiles> {
-    let homes = devices::provision(ring, Names::Given(vec!["a".into()]))?;
+    let homes = devices::provision(ring, Names::Given(vec!["a".into()]), &Default::default())?;
     Ok(DeviceFiles::in_dir(&homes[0]))
 }
 
