@@ -155,6 +155,18 @@ pub fn boot(system: System, args: Options) -> Result<ExitCode> {
         let path = std::path::absolute(path)?;
         (options.proxy_arguments).extend(["--bundle".into(), path.into()]);
     }
+    if options.has_own_proxy()? {
+        const ELSEWHERE: &str =
+            "this device was provisioned for a proxy elsewhere, so none is started";
+        ensure!(
+            options.proxy_arguments.is_empty(),
+            "{ELSEWHERE}; leave out --proxy, --payload and --bundle"
+        );
+        ensure!(
+            options.network.open,
+            "{ELSEWHERE}; pass --open-uplink to let it reach its own"
+        );
+    }
     match args.exec {
         Some(command) => execute(system, options, &command),
         None if args.gdb => debugger::run(system, options),

@@ -176,6 +176,11 @@ impl Network {
         Ok(packets(&file).collect())
     }
 
+    /// Whether a proxy carries its traffic.
+    pub fn is_gated(&self) -> bool {
+        self.options.gated
+    }
+
     /// The kind of card.
     pub fn nic(&self) -> Nic {
         self.options.nic

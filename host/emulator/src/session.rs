@@ -65,7 +65,7 @@ impl Session {
         let group = Group::new()?;
         let plan = Plan::new(&qemu, &system, &image, group.folder(), options)?;
 
-        let has_proxy = system.monitors().next().is_some() && plan.network.is_some();
+        let has_proxy = plan.network.as_ref().is_some_and(Network::is_gated);
         let replug = Replug::new(&system, plan.network.as_ref());
         let (sender, events) = mpsc::channel();
         let mut power = Power::new(qemu, plan.qemu_arguments, plan.board, replug, options)?;

@@ -9,4 +9,5 @@
 pub mod board;
 pub mod courier;
 pub mod device;
+pub mod wan;
 pub mod wire;

@@ -4,15 +4,19 @@
 //! needs is built or fetched on first use. If that fails, so does the test.
 
 mod boot;
+pub mod browser;
 pub mod card;
 pub mod genet;
 mod kernel;
 pub mod machine;
 pub mod modules;
 pub mod namespace;
+pub mod nginx;
+pub mod openssl;
 pub mod promotion;
 pub mod proxy;
 pub mod site;
+pub mod tunnel;
 mod turn;
 pub mod workload;
 

@@ -25,7 +25,7 @@ fn unshare() -> Command {
     command
 }
 
-/// A command that runs `program` inside, with `ip` and `nft` on its path.
+/// A command that runs `program` inside, with `ip`, `nft` and `wg` on its path.
 pub fn enter(program: &Path) -> Result<Command> {
     // The root of a user namespace would not do: it may not load the kernel gate's eBPF programs.
     let mut probe = unshare();
@@ -37,6 +37,7 @@ pub fn enter(program: &Path) -> Result<Command> {
     let tools = [
         host::tool("ip", "iproute2")?,
         host::tool("nft", "nftables")?,
+        host::tool("wg", "wireguard-tools")?,
     ];
     let folders = tools
         .iter()
@@ -78,7 +79,7 @@ pub fn test<T>(
         )
     })?;
     let _held = prepare()?;
-    let output = again.args(["--exact", &name]).output()?;
+    let output = again.args(["--include-ignored", "--exact", &name]).output()?;
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     ensure!(
         output.status.success() && said.contains("1 passed"),

@@ -3,16 +3,25 @@
 mod administration;
 mod attestation;
 mod backups;
+mod enrolment;
 mod formats;
 mod gates;
+mod https;
 mod kernel;
 mod mistakes;
 mod omissions;
+mod page;
+mod power_cuts;
+mod selections;
 mod shut;
 mod states;
 mod storage;
 mod tcx;
+mod tokens;
+mod tunnel;
 mod upgrades;
+mod verdicts;
+mod webhooks;
 
 use anyhow::Result;
 use bartizan_abi::identity::Identity;

@@ -18,4 +18,5 @@ mod reboot;
 mod scaling;
 mod schedule;
 mod tamper;
+mod tunnel;
 mod ways;

@@ -3,10 +3,15 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
+use bartizan_abi::identity::Identity;
+use bartizan_abi::route;
 use bartizan_keys::device_files::DeviceFiles;
 use bartizan_parts::Sources;
 
 use crate::network;
+
+const MAX_IDENTITY: u64 = 64 << 10;
 
 /// How to boot a system.
 #[derive(Clone, Default)]
@@ -34,4 +39,21 @@ pub struct Options {
     /// Whether the console keeps the guest's requests for the cursor's position. Unless a terminal
     /// types on the console, its answers would go astray.
     pub keep_cursor_queries: bool,
+}
+
+impl Options {
+    /// Whether the device's identity sends it to a proxy beyond its link. A session then starts none.
+    pub fn has_own_proxy(&self) -> Result<bool> {
+        let Some(DeviceFiles { identity, .. }) = &self.device else {
+            return Ok(false);
+        };
+        let read = || {
+            anyhow::Ok(Identity::decode(&bartizan_files::read(
+                identity,
+                MAX_IDENTITY,
+            )?)?)
+        };
+        let identity = read().with_context(|| format!("cannot use {}", identity.display()))?;
+        Ok(identity.route.kind != route::kind::LINK)
+    }
 }

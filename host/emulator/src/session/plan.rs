@@ -84,7 +84,8 @@ impl Plan {
     }
 }
 
-/// The network, if a domain has a network device. It is gated if there is a monitor to open the gate.
+/// The network, if a domain has a network device. It is gated if there is a monitor to open the gate,
+/// and that has no proxy elsewhere.
 fn network(system: &System, folder: &Path, options: &Options) -> Result<Option<Network>> {
     let Some(card) = system.qemu_network_device() else {
         return Ok(None);
@@ -93,7 +94,7 @@ fn network(system: &System, folder: &Path, options: &Options) -> Result<Option<N
     if card.starts_with("usb-") {
         uplink.nic = Nic::Usb;
     }
-    uplink.gated = system.monitors().next().is_some();
+    uplink.gated = system.monitors().next().is_some() && !options.has_own_proxy()?;
     let proxy = if uplink.gated || !uplink.host_ports.is_empty() {
         options
             .sources
