@@ -1,10 +1,15 @@
-//! `cargo xtask dist`: the release archive, which works wherever it is unpacked.
+//! `cargo xtask dist`: the release archive, which works wherever it is unpacked, and the proxy's
+//! Debian package.
+
+pub mod deb;
+mod manual_page;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use bartizan_fetch::host;
 use bartizan_process::{command, progress};
 use bartizan_workspace as workspace;
 use bartizan_workspace::release::{FIRMWARE, PROGRAMS};
@@ -19,7 +24,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d/{}.fish"),
 ];
 /// The manual keeps its paths, and so its links.
-const MANUAL: [&str; 9] = [
+const MANUAL: [&str; 11] = [
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
@@ -29,10 +34,25 @@ const MANUAL: [&str; 9] = [
     "proxy/90-bartizan.rules",
     "proxy/bartizan-proxy.service",
     "proxy/bartizan-shut.service",
+    "proxy/openapi.json",
+    "proxy/prometheus/alerts.yml",
 ];
 
-/// Builds the archive, and returns its path.
+/// Builds the archive, and the package too if this machine has dpkg. Returns the archive's path.
 pub fn build() -> Result<PathBuf> {
+    let archive = archive()?;
+    if host::installed("dpkg-deb").is_some() {
+        deb::build(&crate::optimised(deb::NAME)?)?;
+    } else {
+        progress(
+            "Skipping",
+            "the Debian package, since dpkg-deb is not installed",
+        );
+    }
+    Ok(archive)
+}
+
+fn archive() -> Result<PathBuf> {
     let arch = std::env::consts::ARCH;
     let os = std::env::consts::OS;
     let name = format!("bartizan-{}-{arch}-{os}", env!("CARGO_PKG_VERSION"));
@@ -59,9 +79,6 @@ pub fn build() -> Result<PathBuf> {
         put(&format!("share/doc/bartizan/{file}"), &bytes)?;
     }
 
-    let folder = std::path::absolute(workspace::target_dir().join("dist"))?;
-    fs::create_dir_all(&folder)?;
-    let archive = folder.join(format!("{name}.tar.gz"));
     let staged = stage.path().join("archive");
     let mut tar = Command::new("tar");
     tar.args([
@@ -82,11 +99,19 @@ pub fn build() -> Result<PathBuf> {
             .arg(stage.path())
             .arg(&name),
     )?;
+    publish(&staged, &format!("{name}.tar.gz"))
+}
+
+/// Puts the whole of the file `staged` in `target/dist` as `name`, and returns its path there.
+fn publish(staged: &Path, name: &str) -> Result<PathBuf> {
+    let folder = std::path::absolute(workspace::target_dir().join("dist"))?;
+    fs::create_dir_all(&folder)?;
+    let path = folder.join(name);
     let bytes = bartizan_files::read(staged, 1 << 30)?;
-    bartizan_files::replace(&archive, bytes, bartizan_files::SHARED)
-        .with_context(|| format!("cannot write {}", archive.display()))?;
-    progress("Wrote", archive.display());
-    Ok(archive)
+    bartizan_files::replace(&path, bytes, bartizan_files::SHARED)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    progress("Wrote", path.display());
+    Ok(path)
 }
 
 fn git(arguments: &[&str]) -> Result<String> {

@@ -1,7 +1,8 @@
-//! `cargo xtask lint`: the direction between crates, rustfmt, clippy for every target, cppcheck and
-//! ShellCheck.
+//! `cargo xtask lint`: the direction between crates, rustfmt, clippy for every target, and the usual
+//! checker of each other kind of file.
 
 mod layers;
+mod npm;
 
 use std::path::Path;
 use std::process::Command;
@@ -35,16 +36,24 @@ pub fn run() -> Result<()> {
     if let Err(error) = layers::check() {
         failed.push(format!("layers: {error:#}"));
     }
-    for (name, mut check) in [
-        ("formatting", format),
-        ("C", cppcheck()?),
-        ("shell", shellcheck()?),
+    for (name, check) in [
+        ("formatting", Ok(format)),
+        ("C", cppcheck()),
+        ("shell", shellcheck()),
+        ("JavaScript", npm::eslint()),
+        ("JavaScript's types", npm::typescript()),
+        ("OpenAPI", npm::openapi()),
+        (
+            "alert rules",
+            promtool("check rules --lint-fatal alerts.yml"),
+        ),
+        ("what the alerts do", promtool("test rules alerts.test.yml")),
     ]
     .into_iter()
-    .chain(clippy)
+    .chain(clippy.into_iter().map(|(name, cargo)| (name, Ok(cargo))))
     {
         progress("Linting", name);
-        if let Err(error) = command::shown(&mut check) {
+        if let Err(error) = check.and_then(|mut check| command::shown(&mut check)) {
             failed.push(format!("{name}: {error:#}"));
         }
     }
@@ -59,8 +68,18 @@ fn shellcheck() -> Result<Command> {
         ".ci/run",
         "agent/system/hook.sh",
         "agent/system/init-top.sh",
+        "proxy/debian/postinst",
+        "proxy/debian/postrm",
+        "proxy/debian/prerm",
     ]);
     Ok(shellcheck)
+}
+
+fn promtool(words: &str) -> Result<Command> {
+    let mut promtool = host::tool("promtool", "prometheus")?;
+    promtool.current_dir(workspace::root().join("proxy/prometheus"));
+    promtool.args(words.split(' '));
+    Ok(promtool)
 }
 
 fn cppcheck() -> Result<Command> {

@@ -7,6 +7,7 @@ mod integrity;
 mod kernels;
 mod modules;
 mod own_root;
+mod package;
 mod scaling;
 mod stressed;
 mod update;
@@ -59,6 +60,8 @@ enum Soak {
     Update,
     /// The release archive and `cargo install --git` each run a system, with the same firmware
     Install,
+    /// The proxy's Debian package passes lintian, and has the program that its units start
+    Package,
     /// `cargo test`, twenty times in a row
     Tests,
     /// The tests, with their slow repeats on a second kernel or board, or at greater length
@@ -107,6 +110,7 @@ pub fn run(args: &Args) -> Result<()> {
             Soak::OwnUpdate => (1, &own_root::update::run),
             Soak::Update => (update::ROUNDS, &|n| update::run(n, &args.series)),
             Soak::Install => (1, &install::run),
+            Soak::Package => (1, &package::run),
             Soak::Tests => (20, &|rounds| tests(rounds, &[])),
             Soak::Variants => (1, &|rounds| {
                 tests(rounds, &["--workspace", "--", "--include-ignored"])
