@@ -10,6 +10,7 @@ mod https;
 mod kernel;
 mod mistakes;
 mod omissions;
+mod openapi;
 mod page;
 mod power_cuts;
 mod selections;
