@@ -22,7 +22,7 @@ use crate::management::Management;
 use crate::policy::{PolicyBuffer, PolicyLoader, audit_report};
 use crate::release::{self, Release};
 use crate::watch::Watch;
-use crate::{Instant, Platform, backlog};
+use crate::{Instant, Platform};
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
 /// The message in hand is always finished, so a handshake may overrun this.
@@ -326,7 +326,7 @@ impl Monitor {
                     match (request, &mut self.release) {
                         (Some(Request::Management(request)), release) => {
                             let of_card = release.as_mut().and_then(|release| {
-                                backlog::respond(release.backlog(), request, platform, out)
+                                release.respond_of_backlog(request, platform, out)
                             });
                             of_card.unwrap_or_else(|| {
                                 self.management.respond(request, watch, platform, out)

@@ -6,14 +6,15 @@ use core::{fmt, mem};
 
 use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::Identity;
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::monitor::Config;
 use bartizan_abi::update::{Outcome, Standing, Step};
-use bartizan_abi::wire::Introduction;
-use bartizan_update::backlog::OnCard;
+use bartizan_abi::wire::MAX_MESSAGE;
 use bartizan_update::{Buffer, Updater, identity};
 
+use crate::backlog::Copier;
 use crate::watch::Watch;
-use crate::{Instant, Machine, Platform, backlog};
+use crate::{Instant, Machine, Platform};
 
 /// How long Linux gets to shut down before the board resets under it. systemd gives a unit half of this.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(180);
@@ -21,9 +22,6 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(180);
 const ASK_PERIOD: Duration = Duration::from_secs(10);
 /// How long a card that has failed is left alone.
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
-/// How often the measurement list is copied to the card, if it has grown. A power cut loses the
-/// entries since. A shorter time would wear the card for each of the programs that start together.
-const BACKLOG_PERIOD: Duration = Duration::from_secs(1);
 
 /// Why a release's monitor will not start.
 #[derive(Debug)]
@@ -51,9 +49,7 @@ pub struct Release {
     restart: Option<Restart>,
     /// The card has failed, and is tried again then.
     retry_at: Option<Instant>,
-    /// When the backlog is next brought up to date.
-    backlog_at: Instant,
-    is_backlog_failing: bool,
+    copier: Copier,
     is_resetting: bool,
 }
 
@@ -103,8 +99,7 @@ impl Release {
             deadline,
             restart: None,
             retry_at: None,
-            backlog_at: Instant::ZERO,
-            is_backlog_failing: false,
+            copier: Copier::new(platform.now()),
             is_resetting: false,
         };
         let identity = identity.map_err(StartError::Identity);
@@ -125,12 +120,30 @@ impl Release {
 
     /// What the proxy is told of the card, as each session starts.
     pub fn flags(&mut self) -> u8 {
-        let is_accounted = self.updater.backlog().was_whole();
-        Introduction::KEEPS_BACKLOG | (u8::from(is_accounted) * Introduction::IS_ACCOUNTED)
+        self.updater.backlog().flags()
     }
 
-    pub fn backlog(&mut self) -> OnCard<'_> {
-        self.updater.backlog()
+    /// Whether the verdict or the backlog waits for Linux to give up the card. The proxy's requests then
+    /// stand back. Linux chooses when they arrive, and could have one take each claim that is forced.
+    fn awaits_card(&self) -> bool {
+        self.retry_at == Some(Instant::ZERO) || self.copier.awaits_card()
+    }
+
+    /// Encodes the response to `request` and returns its length, if it is about the backlog alone.
+    pub fn respond_of_backlog(
+        &mut self,
+        request: ManagementRequest,
+        platform: &mut impl Platform,
+        out: &mut [u8; MAX_MESSAGE],
+    ) -> Option<usize> {
+        let entries = &mut [0; _];
+        let response = match request {
+            ManagementRequest::Backlog(from) if self.awaits_card() => {
+                ManagementResponse::Backlog(Some(from), &[])
+            }
+            _ => (self.updater.backlog()).respond(request, entries, machine(platform))?,
+        };
+        Some(response.encode(out).len())
     }
 
     /// Carries out a step of the proxy's.
@@ -143,6 +156,13 @@ impl Release {
         let was_trial = self.updater.is_trial();
         // The old release is coming back, so this one must not replace it.
         let step = if self.is_resetting { Step::Query } else { step };
+        let needs_card = matches!(step, Step::Begin { .. } | Step::Chunk { .. } | Step::Commit);
+        if needs_card && self.awaits_card() {
+            return Standing {
+                outcome: Outcome::BUSY,
+                ..self.updater.respond(Step::Query, machine(platform))
+            };
+        }
         let standing = self.updater.respond(step, machine(platform));
         if was_trial && !self.updater.is_trial() {
             machine(platform).end_trial();
@@ -197,10 +217,7 @@ impl Release {
                 return;
             }
         }
-        if self.backlog_at <= now {
-            let has_more = self.store_backlog(platform);
-            self.backlog_at = if has_more { now } else { now + BACKLOG_PERIOD };
-        }
+        self.copier.tend(&mut self.updater.backlog(), platform);
         if let Some(cause) = watch.crashes.last_cause() {
             self.fail_trial(&format_args!("Linux failed: {cause}"), platform);
         }
@@ -240,23 +257,6 @@ impl Release {
         self.updater.store_verdict(verdict, machine(platform))
     }
 
-    /// Takes one step, and returns whether another should follow at once.
-    fn store_backlog(&mut self, platform: &mut impl Platform) -> bool {
-        match backlog::store(self.updater.backlog(), platform) {
-            Err(Outcome::BUSY) => true,
-            Err(error) => {
-                if !mem::replace(&mut self.is_backlog_failing, true) {
-                    platform.log(format_args!("cannot store the measurements: {error}"));
-                }
-                false
-            }
-            Ok(has_more) => {
-                self.is_backlog_failing = false;
-                has_more
-            }
-        }
-    }
-
     /// Brings the old release back, if this one is on trial.
     pub fn fail_trial(&mut self, cause: &dyn fmt::Display, platform: &mut impl Platform) {
         if !self.updater.is_trial() || self.is_resetting {
@@ -272,7 +272,7 @@ impl Release {
 
     fn reset(&mut self, platform: &mut impl Platform) {
         if !mem::replace(&mut self.is_resetting, true) {
-            while self.store_backlog(platform) {}
+            self.copier.finish(&mut self.updater.backlog(), platform);
             machine(platform).reset();
         }
     }
@@ -282,7 +282,7 @@ impl Release {
         let restart = self.restart.as_ref();
         let times = [
             self.retry_at,
-            Some(self.backlog_at),
+            Some(self.copier.due()),
             self.updater.is_trial().then_some(self.deadline),
             restart.map(|it| it.deadline),
             restart.map(|it| it.ask_at).filter(|_| can_send),

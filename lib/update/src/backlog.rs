@@ -6,11 +6,15 @@
 //! [`BACKLOG`] holds batches, each of which starts at a sector: a length in two bytes, and that many
 //! bytes of whole [entries](Entry). The record says how many sectors count, and changes only after
 //! they are written. So a torn write loses just its own batch.
+//!
+//! Linux can make entries faster than the card takes them, or more than it holds. The record then says
+//! that there is a gap, until the card has caught up or a proxy has judged what it lacks.
 
 use bartizan_abi::card::{BACKLOG, SECTOR};
-use bartizan_abi::management::ManagementResponse;
+use bartizan_abi::management::{ManagementRequest, ManagementResponse};
 use bartizan_abi::measure::Entry;
 use bartizan_abi::update::Outcome;
+use bartizan_abi::wire::Introduction;
 
 use crate::board::{Board, Result, with_card, write_sector};
 use crate::record::Record;
@@ -24,8 +28,11 @@ const SECTORS: usize = (BACKLOG.end - BACKLOG.start) as usize / SECTOR;
 /// How far one boot has come with it.
 pub(crate) struct Backlog {
     was_whole: bool,
-    /// The sectors that earlier boots have left, until they are judged or forgiven.
-    earlier: usize,
+    /// The sectors that earlier boots have left, until they are judged or forgiven. `None` if those
+    /// have a gap.
+    earlier: Option<usize>,
+    /// The card lacks an entry that it will never get.
+    has_lost: bool,
     /// How many bytes of this boot's list the card has, and how many a proxy has judged.
     stored: u64,
     judged: Option<u64>,
@@ -33,9 +40,11 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub fn new(record: &Record) -> Self {
+        let has_gap = record.has_gap != 0;
         Self {
-            was_whole: !record.is_blank() && record.has_gap == 0,
-            earlier: record.backlog.get().into(),
+            was_whole: !record.is_blank() && !has_gap,
+            earlier: (!has_gap).then_some(record.backlog.get().into()),
+            has_lost: has_gap,
             stored: 0,
             judged: None,
         }
@@ -50,20 +59,47 @@ fn offset(sector: usize) -> u64 {
 }
 
 impl OnCard<'_> {
-    /// Whether this boot found a record, and a backlog that lacks nothing.
-    pub fn was_whole(&self) -> bool {
-        self.0.was_whole
+    /// What the monitor's [`Introduction`] says of the card.
+    pub fn flags(&self) -> u8 {
+        Introduction::KEEPS_BACKLOG | (u8::from(self.0.was_whole) * Introduction::IS_ACCOUNTED)
+    }
+
+    /// Takes note of `request`, and returns the response if it is about the backlog alone.
+    pub fn respond<'a>(
+        &mut self,
+        request: ManagementRequest,
+        entries: &'a mut [u8; MAX_BATCH],
+        board: &mut dyn Board,
+    ) -> Option<ManagementResponse<'a>> {
+        match request {
+            ManagementRequest::Backlog(from) => Some(match self.read(from, entries, board) {
+                Ok((length, next)) => ManagementResponse::Backlog(next, &entries[..length]),
+                Err(Outcome::BUSY) => ManagementResponse::Backlog(Some(from), &[]),
+                Err(_) => ManagementResponse::Denied(request.kind()),
+            }),
+            ManagementRequest::Judged(length) => {
+                self.0.earlier = Some(0);
+                self.0.judged = Some(length);
+                Some(ManagementResponse::Judged)
+            }
+            // The operator forgives whatever earlier boots ran.
+            ManagementRequest::Release { .. } => {
+                self.0.earlier = Some(0);
+                None
+            }
+            _ => None,
+        }
     }
 
     /// Copies some of the earlier boots' entries, from the sector `from` on. Returns their length, and
-    /// where to go on unless they are the last.
-    pub fn read(
+    /// where to go on unless they are the last. Entries with a gap prove nothing, so they fail.
+    fn read(
         &self,
         from: u32,
         into: &mut [u8; MAX_BATCH],
         board: &mut dyn Board,
     ) -> Result<(usize, Option<u32>)> {
-        let end = self.0.earlier.min(SECTORS);
+        let end = self.0.earlier.ok_or(Outcome::READ_BACK)?.min(SECTORS);
         if from as usize >= end {
             return Ok((0, None));
         }
@@ -92,79 +128,76 @@ impl OnCard<'_> {
         })
     }
 
-    /// Notes that an operator has released the device from whatever earlier boots ran.
-    pub fn forgive(&mut self) {
-        self.0.earlier = 0;
-    }
-
-    /// Notes that a proxy has judged those, and this boot's list up to `length`.
-    pub fn judged(&mut self, length: u64) {
-        self.forgive();
-        self.0.judged = Some(length);
-    }
-
     /// The byte of the list from which the card is to have it. `None` if the proxy judges nothing.
     pub fn wanted(&self) -> Option<u64> {
         let wanted = self.0.stored.max(self.0.judged.unwrap_or(0));
         (wanted != u64::MAX).then_some(wanted)
     }
 
-    /// Empties it, if all that it holds has been judged.
-    pub fn trim(&mut self, board: &mut dyn Board) -> Result<()> {
+    /// Drops what has been judged, adds one batch, and returns whether the list has more. All that takes
+    /// one claim of the card, since Linux can delay each, or none if nothing changes.
+    ///
+    /// `list` is the next [`MAX_BATCH`] bytes that are [wanted](Self::wanted), or as many as there are.
+    /// It is `None` if the list has overflowed or cannot be read. If this `is_late`, entries that are
+    /// left for the next batch count as a gap meanwhile.
+    pub fn store(
+        &mut self,
+        list: Option<&[u8]>,
+        is_late: bool,
+        board: &mut dyn Board,
+    ) -> Result<bool> {
+        let wanted = self.wanted();
         let Self(backlog, record) = self;
-        let is_judged = backlog.judged.is_some_and(|it| it >= backlog.stored);
-        if is_judged && (record.backlog != 0 || record.has_gap != 0) {
-            with_card(board, |board| {
-                record.change(board, |it| {
-                    it.backlog = 0.into();
-                    it.has_gap = 0;
-                })
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Adds the programs among the whole entries at the start of `list`, which are the next that it
-    /// has [wanted](Self::wanted) and no more than [`MAX_BATCH`] bytes.
-    pub fn append(&mut self, list: &[u8], board: &mut dyn Board) -> Result<()> {
         let batch = &mut [0; BATCH_SECTORS * SECTOR];
-        let mut filled = LENGTH;
-        let mut rest = list;
-        while let Some(entry) = Entry::take(&mut rest) {
-            if entry.is_program() {
-                entry.record(|bytes| {
-                    batch[filled..][..bytes.len()].copy_from_slice(bytes);
-                    filled += bytes.len();
-                });
-            }
-        }
-        batch[..LENGTH].copy_from_slice(&((filled - LENGTH) as u16).to_le_bytes());
-        let start = usize::from(self.1.backlog.get());
-        let end = start + filled.div_ceil(SECTOR);
-        if filled > LENGTH && end > SECTORS {
-            self.note_gap(board)?;
-        } else if filled > LENGTH {
+        let (taken, sectors) = fill(batch, list.unwrap_or_default());
+        let has_more = list.is_some_and(|it| it.len() == MAX_BATCH);
+
+        let is_judged = backlog.judged.is_some_and(|it| it >= backlog.stored);
+        let used = usize::from(record.backlog.get());
+        let start = if is_judged { 0 } else { used };
+        let fits = start + sectors <= SECTORS;
+        let end = if fits { start + sectors } else { start };
+        let has_lost = (backlog.has_lost && !is_judged) || list.is_none() || !fits;
+        let has_gap = u8::from(has_lost || (has_more && is_late));
+
+        if start != used || end != used || has_gap != record.has_gap {
             with_card(board, |board| {
+                // No sector counts while it is overwritten.
+                if start < used && start < end {
+                    record.change(board, |it| it.backlog = 0.into())?;
+                }
                 for (sector, bytes) in (start..end).zip(batch.as_chunks().0) {
                     write_sector(board, offset(sector), bytes)?;
                 }
-                self.1.change(board, |it| it.backlog = (end as u16).into())
+                record.change(board, |it| {
+                    it.backlog = (end as u16).into();
+                    it.has_gap = has_gap;
+                })
             })?;
         }
-        self.0.stored = self.wanted().unwrap_or(0) + (list.len() - rest.len()) as u64;
-        Ok(())
+        backlog.has_lost = has_lost;
+        backlog.stored = wanted.map_or(backlog.stored, |it| it + taken as u64);
+        Ok(has_more)
     }
+}
 
-    /// Notes that the list has entries which cannot be stored, and so cannot all be judged.
-    pub fn lose(&mut self, board: &mut dyn Board) -> Result<()> {
-        self.0.judged = None;
-        self.note_gap(board)
-    }
-
-    fn note_gap(&mut self, board: &mut dyn Board) -> Result<()> {
-        if self.1.has_gap != 0 {
-            return Ok(());
+/// Makes a batch of the programs among the whole entries at the start of `list`. Returns how many
+/// bytes of the list that covers, and how many sectors it has, which is none if there is no program.
+fn fill(batch: &mut [u8; BATCH_SECTORS * SECTOR], list: &[u8]) -> (usize, usize) {
+    let mut length = 0;
+    let mut rest = list;
+    while let Some(entry) = Entry::take(&mut rest) {
+        if entry.is_program() {
+            entry.record(|bytes| {
+                batch[LENGTH + length..][..bytes.len()].copy_from_slice(bytes);
+                length += bytes.len();
+            });
         }
-        with_card(board, |board| self.1.change(board, |it| it.has_gap = 1))
     }
+    batch[..LENGTH].copy_from_slice(&(length as u16).to_le_bytes());
+    let sectors = match length {
+        0 => 0,
+        _ => (LENGTH + length).div_ceil(SECTOR),
+    };
+    (list.len() - rest.len(), sectors)
 }

@@ -6,6 +6,7 @@
 //! | `transfer` | Writes the spare slot, one verified chunk at a time |
 //! | `updater` | The stages of an attempt, from the offer to the commit or the fall-back |
 //! | `record` | What is remembered across a reset |
+//! | [`backlog`] | The programs that no proxy has judged |
 //! | [`identity`] | The device's keys, sealed under the board's |
 //!
 //! The power may fail at any write. A card is assumed to write a sector whole or not at all, which

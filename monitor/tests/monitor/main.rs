@@ -1,5 +1,6 @@
 //! The runtime's promises, as the agent and the proxy see them.
 
+mod card;
 mod crashes;
 mod journal;
 mod loader;

@@ -43,7 +43,7 @@ fn a_release_clears_the_verdict_once_and_vouches_only_after_a_fresh_check() {
     expect(&mut rig, ManagementResponse::Released(0));
     assert_eq!(rig.heartbeat().finding, Some(TAMPERED));
     assert_eq!(rig.platform.releases, [false]);
-    assert_eq!(rig.platform.relistings, []);
+    assert_eq!(rig.platform.relistings, [false; 0]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::time::Duration;
 
+use bartizan_abi::bundle::CHUNK;
 use bartizan_abi::call::Error;
 use bartizan_abi::detail::Detail;
 use bartizan_abi::identity::{self, Identity, Key};
@@ -15,9 +16,11 @@ use bartizan_abi::payload::{self, FleetKey};
 use bartizan_abi::policy::{MAX_FILE, MAX_LINE, Outcome};
 use bartizan_abi::wire::{Finding, Introduction, Report, Request, Status};
 use bartizan_link::{Channel, Responder, public_key};
-use bartizan_monitor_runtime::{Exit, Instant, Job, Monitor, Platform, StartError};
+use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, Platform, StartError};
 use ed25519_dalek::SigningKey;
 use zerocopy::IntoBytes;
+
+use crate::card::Card;
 
 pub const PERIOD: Duration = Duration::from_millis(500);
 /// How long the payload takes over a job: several slices.
@@ -78,11 +81,13 @@ pub fn monitor(config: &mut Config, platform: &mut FakePlatform) -> Result<Monit
     config.payload_length = staging.len() as u64;
     staging.resize(payload::MAX_FILE, 0);
     let policy = vec![0; MAX_FILE].leak().try_into().unwrap();
+    let is_release = platform.card.is_some();
+    let chunk = is_release.then(|| vec![0; CHUNK].leak().try_into().unwrap());
     Monitor::new(
         config,
         policy,
         staging.leak().try_into().unwrap(),
-        None,
+        chunk,
         platform,
     )
 }
@@ -129,11 +134,20 @@ pub struct FakePlatform {
     pub releases: Vec<bool>,
     /// All that the watched domain has printed.
     pub console: String,
+    /// A release has one.
+    pub card: Option<Card>,
+    /// The measurement list, and how many entries found no room in it.
+    pub list: Vec<u8>,
+    pub lost: u64,
 }
 
 impl Platform for FakePlatform {
     fn now(&self) -> Instant {
         self.now
+            + self
+                .card
+                .as_ref()
+                .map_or(Duration::ZERO, |card| card.waited)
     }
 
     fn generation(&mut self) -> u64 {
@@ -198,6 +212,8 @@ impl Platform for FakePlatform {
         let entries = self.measured.len() as u64;
         Some(State {
             entries,
+            bytes: self.list.len() as u64,
+            lost: self.lost,
             ..State::default()
         })
     }
@@ -212,8 +228,14 @@ impl Platform for FakePlatform {
         Some(self.measured.len() as u64)
     }
 
-    fn read_list(&mut self, _: u64, _: &mut [u8]) -> Option<usize> {
-        None
+    fn read_list(&mut self, offset: u64, into: &mut [u8]) -> Option<usize> {
+        let rest = self
+            .list
+            .get(offset as usize..)
+            .filter(|it| !it.is_empty())?;
+        let length = rest.len().min(into.len());
+        into[..length].copy_from_slice(&rest[..length]);
+        Some(length)
     }
 
     fn control(&mut self, _: &mut [u8], _: usize) -> Option<usize> {
@@ -268,6 +290,10 @@ impl Platform for FakePlatform {
         self.asleep += slept;
     }
 
+    fn machine(&mut self) -> Option<&mut dyn Machine> {
+        Some(self.card.as_mut()?)
+    }
+
     fn log(&mut self, line: fmt::Arguments) {
         self.log.push(line.to_string());
     }
@@ -285,8 +311,11 @@ impl Rig {
         Self::configured(config())
     }
 
-    pub fn configured(mut config: Config) -> Self {
-        let mut platform = FakePlatform::default();
+    pub fn configured(config: Config) -> Self {
+        Self::on(FakePlatform::default(), config)
+    }
+
+    pub fn on(mut platform: FakePlatform, mut config: Config) -> Self {
         let monitor = monitor(&mut config, &mut platform).unwrap();
         platform.log.clear();
         let mut rig = Self {
@@ -328,6 +357,9 @@ impl Rig {
                 return;
             }
             self.monitor.turn(&mut self.platform);
+            if let Some(card) = &mut self.platform.card {
+                self.platform.now += std::mem::take(&mut card.waited);
+            }
         }
         panic!("it never happened; the log is {:?}", self.platform.log);
     }

@@ -143,6 +143,11 @@ impl Device {
         }
     }
 
+    /// Whether a boot is admitted even if nothing accounts for those before it.
+    pub(super) fn excuses_new_boots(&self) -> bool {
+        self.settings.new_boot == NewBoot::Admit || self.held_until.is_some()
+    }
+
     /// Records a monitor's new boot ID, and quarantines the device if the last boot ended without a
     /// shutdown notice and its card cannot account for it. Cutting the power would otherwise erase a
     /// finding.
@@ -173,9 +178,7 @@ impl Device {
         let news = "a new boot followed no clean shutdown";
         match self.settings.new_boot {
             _ if !was_cut => {}
-            mode if mode == NewBoot::Admit || self.held_until.is_some() => {
-                self.record(Kind::Notice, news)
-            }
+            _ if self.excuses_new_boots() => self.record(Kind::Notice, news),
             // A finding that the card holds is in the monitor's first report.
             NewBoot::Verify if is_accounted => {
                 self.persistent.boots[index].follows_cut = true;

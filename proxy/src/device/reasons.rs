@@ -30,6 +30,8 @@ pub enum QuarantineReason {
     NotRetired(Fault),
     #[error("attestation failed: an earlier boot ran {0}, which is not in the allow-list")]
     EarlierProgram(String),
+    #[error("attestation failed: the card cannot show all the programs that earlier boots ran")]
+    BacklogGap,
     #[error("a clone: two live connections have this device's key")]
     Clone,
     #[error("a new boot followed no clean shutdown, so a finding may have been lost")]

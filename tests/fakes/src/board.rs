@@ -8,6 +8,7 @@ use bartizan_abi::card::{BOOTING, DATA, ROOTS, SECTOR, SPARE, Sector, Table, kin
 use bartizan_abi::monitor::Release;
 use bartizan_abi::signed::PublicKey;
 use bartizan_abi::update::{Outcome, Standing, Step};
+use bartizan_update::backlog::MAX_BATCH;
 use bartizan_update::{Board, Row, Updater};
 
 const MIB: u64 = 1 << 20;
@@ -24,6 +25,8 @@ pub struct Hardware {
     pub is_busy: bool,
     /// An offset at which the card takes writes and keeps nothing.
     pub worn: Option<u64>,
+    /// How many writes the card has taken.
+    pub writes: usize,
     is_key_locked: bool,
     tries_spare: bool,
 }
@@ -109,6 +112,7 @@ impl Board for Hardware {
             self.put(offset, &bytes[..bytes.len() / 2 - 100]);
             return Err(Outcome::CARD_FAILED);
         }
+        self.writes += 1;
         if self.worn != Some(offset) {
             self.put(offset, bytes);
         }
@@ -172,6 +176,21 @@ impl Booted {
             updater: updater.map_err(|error| anyhow!("{error}"))?,
             hardware: hardware.clone(),
         })
+    }
+
+    /// Gives the card the next batch of `list`, which is the whole measurement list. Returns whether
+    /// there is more.
+    pub fn store_batch(&mut self, list: &[u8], is_late: bool) -> Result<bool, Outcome> {
+        let mut backlog = self.updater.backlog();
+        let rest = backlog.wanted().map_or(&[][..], |at| &list[at as usize..]);
+        let batch = &rest[..rest.len().min(MAX_BATCH)];
+        backlog.store(Some(batch), is_late, &mut self.hardware)
+    }
+
+    /// Gives it all that it lacks, as a monitor does each second.
+    pub fn store(&mut self, list: &[u8]) -> Result<(), Outcome> {
+        while self.store_batch(list, false)? {}
+        Ok(())
     }
 
     /// Carries out a step of the proxy's.

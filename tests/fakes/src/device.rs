@@ -103,6 +103,16 @@ impl DeviceState {
         };
     }
 
+    /// Brings a release's card up to date with the verdict and the list, as its monitor does by itself.
+    pub fn store(&mut self) -> Result<()> {
+        let release = self.release.as_mut().context("it has no card")?;
+        let verdict = self.status.finding.map(|it| (it, self.status.detail));
+        if verdict != release.updater.verdict() {
+            (release.updater).store_verdict(verdict, &mut release.hardware)?;
+        }
+        Ok(release.store(&self.list)?)
+    }
+
     fn respond(&mut self, request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]) -> usize {
         if let (Some(Request::Update(step)), Some(release)) = (request, &mut self.release) {
             return Report::Update(release.respond(step)).encode(out).len();
@@ -111,6 +121,13 @@ impl DeviceState {
             return self.status.respond(request, out);
         };
         self.requests.push(request);
+        if let Some(Booted {
+            updater, hardware, ..
+        }) = &mut self.release
+            && let Some(response) = updater.backlog().respond(request, &mut [0; _], hardware)
+        {
+            return response.encode(out).len();
+        }
         let quote;
         let response = match request {
             ManagementRequest::Quote(nonce) => {
@@ -194,10 +211,13 @@ impl Simulated {
         })
     }
 
-    /// A healthy device that runs `release`, whose kernel's digest is its version.
-    pub fn of_release(identity: &Identity, release: Booted) -> Result<Self> {
+    /// A device that runs `release`, whose kernel's digest is its version. It is healthy unless its card
+    /// holds a finding.
+    pub fn of_release(identity: &Identity, mut release: Booted) -> Result<Self> {
         let mut device = Self::boot(identity, release.version as u8)?;
-        device.link.introduction.flags = Introduction::TAKES_UPDATES;
+        device.link.introduction.flags =
+            Introduction::TAKES_UPDATES | release.updater.backlog().flags();
+        device.state.status.finding = release.updater.verdict().map(|(finding, _)| finding);
         device.state.release = Some(release);
         Ok(device)
     }

@@ -6,11 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use anyhow::Result;
-use bartizan_abi::card::{BOOTING, SPARE};
+use bartizan_abi::card::{BACKLOG, BOOTING, RECORDS, SECTOR, SPARE};
 use bartizan_abi::update::{Outcome, Stage, Step};
 use bartizan_bundle::Bundle;
 use bartizan_card::disk;
 use bartizan_emulator::network::HOST;
+use bartizan_fakes::board::Booted;
 use bartizan_fakes::courier::Courier;
 use bartizan_fetch::linux::Kernel;
 use bartizan_harness::site::{CARD, DEVICE, Release, Site};
@@ -19,7 +20,8 @@ use bartizan_initramfs::RELAY_PID_PATH;
 use bartizan_keys::keyring::{CURRENT, Keyring};
 use bartizan_keys::proxy_key::Keys;
 
-use crate::rig::{Sample, assert_alterations_are_refused, deliver, offer};
+use crate::backlog::earlier_programs;
+use crate::rig::{self, Sample, assert_alterations_are_refused, deliver, offer};
 
 fn assert_never_quarantined(machine: &mut Machine) {
     let log = machine.proxy_log();
@@ -45,6 +47,60 @@ fn start_with_listener(site: &Site, versions: &[u64]) -> Result<(Machine, TcpLis
     Ok((boot.interleaved().start()?, listener))
 }
 
+/// A site whose releases measure their programs.
+fn measuring_site(board: &'static str) -> Result<Site> {
+    let mut site = Site::new(board)?;
+    site.tables = "[measurement]".into();
+    site.first_card("")?;
+    Ok(site)
+}
+
+fn withhold_link(machine: &mut Machine) -> Result<()> {
+    machine.wait_for_shell()?;
+    let stop = "kill $p && while [ -e /proc/$p ]; do usleep 10000; done";
+    (machine.run(&format!("p=$(cat {RELAY_PID_PATH}) && {stop}"))).map(drop)
+}
+
+/// Cuts the power once the next boot would find that the card `has_it`.
+fn cut_once_stored(
+    site: &Site,
+    machine: &mut Machine,
+    has_it: impl Fn(&mut Booted) -> bool,
+) -> Result<()> {
+    let card = File::open(site.path(CARD))?;
+    let mut hardware = Sample::new(1).card();
+    let records = RECORDS.map(|start| start..start + SECTOR as u64);
+    machine.wait_until("the card", |_| {
+        // The monitor writes these in the other order.
+        for span in records.iter().chain([&BACKLOG]) {
+            let mut bytes = vec![0; (span.end - span.start) as usize];
+            card.read_exact_at(&mut bytes, span.start).unwrap();
+            hardware.put(span.start, &bytes);
+        }
+        has_it(&mut rig::start(&mut hardware).unwrap()).then_some(())
+    })?;
+    machine.cut_power()
+}
+
+fn is_admitted_after_a_cut(machine: &mut Machine) -> Result<()> {
+    machine.cut_power()?;
+    machine.expect_proxy("its card shows no unknown program from before the cut")?;
+    machine.expect_proxy("admitted")?;
+    assert_never_quarantined(machine);
+    Ok(())
+}
+
+fn cannot_hide_a_program_behind_a_cut(site: &Site, machine: &mut Machine) -> Result<()> {
+    withhold_link(machine)?;
+    machine.run("cp $(which busybox) /tmp/true && echo >>/tmp/true && /tmp/true")?;
+    cut_once_stored(site, machine, |next| {
+        earlier_programs(next).is_some_and(|names| names.contains(&"/tmp/true".into()))
+    })?;
+    let cause = machine.expect_proxy("quarantined")?;
+    assert!(cause.contains("an earlier boot ran /tmp/true"), "{cause}");
+    Ok(())
+}
+
 /// Takes the proxy's place, and offers the device all that no proxy of ours would. Its release has
 /// security level 1. Also returns a release that it would take.
 fn take_over(
@@ -53,10 +109,8 @@ fn take_over(
     listener: &TcpListener,
 ) -> Result<(Courier, Sample)> {
     let port = listener.local_addr()?.port();
-    machine.run(&format!(
-        "p=$(cat {RELAY_PID_PATH}) && kill $p && while [ -e /proc/$p ]; do usleep 10000; done; \
-         bartizan-agent relay --proxy {HOST}:{port} &"
-    ))?;
+    withhold_link(machine)?;
+    machine.run(&format!("bartizan-agent relay --proxy {HOST}:{port} &"))?;
     let (stream, _) = machine.wait_until("the relay", |_| listener.accept().ok())?;
     stream.set_read_timeout(Some(machine.timeout))?;
     let keys = Keys::load(&site.path(DEVICE).join("proxy.key"))?;
@@ -115,13 +169,11 @@ fn a_pi_refuses_what_it_must_and_writes_a_slot_while_linux_uses_the_card() -> Re
 }
 
 fn is_updated_and_then_refuses(board: &'static str) -> Result<()> {
-    let site = site_with(
-        board,
-        Release {
-            keys: "security = 1",
-            ..Release::plain(2)
-        },
-    )?;
+    let site = measuring_site(board)?;
+    site.bundle(Release {
+        keys: "security = 1",
+        ..Release::plain(2)
+    })?;
     let (mut machine, listener) = start_with_listener(&site, &[1, 2])?;
     // QEMU's SD card is slow.
     machine.timeout *= 5;
@@ -145,8 +197,9 @@ fn is_updated_and_then_refuses(board: &'static str) -> Result<()> {
         Outcome::NOT_NEWER
     );
     assert!(disk::read_file(&card, BOOTING)? == committed);
-    machine.cut_power()?;
+    is_admitted_after_a_cut(&mut machine)?;
     assert!(machine.expect("[kernel] release ")?.ends_with("release 2"));
+    cannot_hide_a_program_behind_a_cut(&site, &mut machine)?;
     drop(machine);
 
     // Whoever has the card can put the old release back, or take the card to another board.
@@ -182,6 +235,27 @@ fn a_device_is_updated_with_its_root_and_then_refuses_what_it_must() -> Result<(
 #[ignore = "slow"]
 fn a_pi_is_updated_likewise() -> Result<()> {
     is_updated_and_then_refuses("raspi4")
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_cut_hides_nothing_on_a_pi_and_needs_no_operator_if_it_is_healthy() -> Result<()> {
+    let site = measuring_site("raspi4")?;
+    let machine = &mut site.boot(&[1]).interleaved().deadline(600).start()?;
+    machine.expect_proxy("admitted")?;
+    is_admitted_after_a_cut(machine)?;
+    cannot_hide_a_program_behind_a_cut(&site, machine)?;
+    let (code, said) = machine.operate("bartizan-proxy", "release device")?;
+    assert_eq!(code, Some(0), "{said}");
+    machine.expect_proxy("admitted")?;
+
+    withhold_link(machine)?;
+    let code = kernel_symbol(machine.image(), &Kernel::debian("6.1")?, UNUSED_CALL)?;
+    machine.flip_bit(code + 13, 0)?;
+    cut_once_stored(&site, machine, |next| next.updater.verdict().is_some())?;
+    let cause = machine.expect_proxy("quarantined")?;
+    assert!(cause.contains("kernel code changed"), "{cause}");
+    Ok(())
 }
 
 /// Has release 2 tried, does `meanwhile` once its trial has begun, and returns the proxy's cause.

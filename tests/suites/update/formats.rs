@@ -16,6 +16,7 @@ use bartizan_keys::proxy_key::Keys;
 use bartizan_program::compression;
 use zerocopy::FromBytes;
 
+use crate::backlog::{earlier_programs, is_accounted};
 use crate::rig::{Sample, deliver, start};
 use crate::rollout::Fleet;
 
@@ -59,6 +60,9 @@ fn a_card_of_version_1_has_its_identity_its_verdict_and_its_last_attempt() -> Re
         device.updater.verdict().unwrap().0,
         Finding::new(Source::KERNEL_CODE, 0x1234)
     );
+    // It was written before there was a backlog, and so has an empty one.
+    assert_eq!(earlier_programs(&mut device), Some(Vec::new()));
+    assert!(is_accounted(&mut device));
     let standing = device.respond(Step::Query);
     assert_eq!(
         (standing.stage, standing.version.get()),

@@ -311,13 +311,21 @@ fn a_file_that_would_strand_a_device_or_holds_a_damaged_bundle_is_not_applied() 
 }
 
 #[test]
-fn a_linux_that_has_to_be_reset_under_it_may_have_hidden_something() -> Result<()> {
-    let mut fleet = Fleet::new(1)?;
-    fleet.release("")?;
-    let hardware = fleet.await_order(0)?;
-    fleet.devices[0].1.hang_up();
-    fleet.boot(0, hardware)?;
-    fleet.wait_for_state(0, "quarantined")?;
-    assert_eq!(start(&mut fleet.hardware(0))?.version, 1);
-    Ok(())
+fn a_linux_that_has_to_be_reset_under_it_is_judged_by_its_card() -> Result<()> {
+    let mut fleet = Fleet::new(2)?;
+    fleet.release("rollout = { first = 0, at_once = 2 }")?;
+    for number in 0..2 {
+        fleet.await_order(number)?;
+        fleet.devices[number].1.hang_up();
+    }
+    {
+        let mut device = fleet.devices[1].1.lock();
+        device.tamper();
+        device.state.store()?;
+    }
+    (0..2).try_for_each(|number| fleet.boot(number, fleet.hardware(number)))?;
+    fleet.wait_for_state(1, "quarantined")?;
+    assert_eq!(start(&mut fleet.hardware(1))?.version, 1);
+    fleet.wait_for_stages(&["updated"])?;
+    fleet.wait_for_state(0, "admitted")
 }

@@ -76,9 +76,8 @@ fn a_release_is_tried_once_and_kept_only_if_it_is_committed() -> Result<()> {
 
 #[test]
 fn a_bundle_that_is_refused_or_altered_changes_nothing() -> Result<()> {
-    let mut card = secure(1, 1).card();
-    let before = card.get(0, 13 << 20);
-    let mut device = start(&mut card)?;
+    let mut device = start(&mut secure(1, 1).card())?;
+    let before = device.hardware.get(0, 13 << 20);
     for (sample, reason) in Sample::new(2).refused() {
         let standing = deliver(&mut |step| device.respond(step), &sample.bundle()?).0;
         assert_eq!((standing.outcome, standing.stage), (reason, Stage::IDLE));

@@ -78,16 +78,14 @@ impl Device {
                     );
                 }
             }
-            (ManagementRequest::Backlog(_), ManagementResponse::Denied(_)) if follows_cut => {
-                self.quarantine_for(&QuarantineReason::UncleanBoot);
-                return Ok(());
-            }
+            // The last boot that the proxy saw may have ended cleanly, and Linux have hidden a later one.
             (ManagementRequest::Backlog(_), ManagementResponse::Denied(_)) => {
-                self.note(
-                    Kind::Notice,
-                    "the monitor cannot read the backlog on its card",
-                    now,
-                );
+                let reason = QuarantineReason::BacklogGap;
+                if !self.excuses_new_boots() {
+                    self.quarantine_for(&reason);
+                    return Ok(());
+                }
+                self.note(Kind::Notice, reason, now);
             }
             (ManagementRequest::Judged(u64::MAX), ManagementResponse::Judged) => {}
             (ManagementRequest::Judged(_), ManagementResponse::Judged) => return Ok(()),
