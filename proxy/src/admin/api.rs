@@ -129,7 +129,6 @@ async fn post(
     let service = &server.service;
     let fleet = &service.fleet;
     let refused = |error| ApiError(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}"));
-    let record = |message: String| fleet.journal.write(None, vec![Event::order(by, message)]);
     Ok(Some(match path {
         ["devices", name, "evidence"] => {
             downloads::evidence(fleet, &*member(fleet, name)?, body).await?
@@ -167,7 +166,7 @@ async fn post(
             } else {
                 "an operator's"
             };
-            record(format!("made {access} token for {}", token.name));
+            record(fleet, by, format!("made {access} token for {}", token.name)).await;
             json(&token)
         }
         ["tokens", name, "revoke"] => {
@@ -175,11 +174,19 @@ async fn post(
             aside_from_heartbeats(move || shared.tokens.revoke(&owned))
                 .await
                 .map_err(refused)?;
-            record(format!("revoked the token of {name}"));
+            record(fleet, by, format!("revoked the token of {name}")).await;
             json(&server.tokens.list())
         }
         _ => return Ok(None),
     }))
+}
+
+/// Waits until the events say who has changed a token, so that no crash after the answer hides that.
+async fn record(fleet: &Fleet, by: &str, message: String) {
+    fleet.journal.write(None, vec![Event::order(by, message)]);
+    // The change is in force whatever the database does. Its failure raises an alarm of its own, and
+    // the event is then in the log.
+    let _ = fleet.stored().await;
 }
 
 /// Does `work` that waits for the disk, or goes through the whole fleet, on another thread.

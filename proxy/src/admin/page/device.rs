@@ -94,7 +94,7 @@ fn standing(report: &Report) -> Markup {
             h1 tabindex="-1" { (device.name) " " (badge(device.state)) }
             p #cause { (device.causes()) }
             p #since .dim { "Since " (time(device.since)) }
-            @if let Some(meaning) = &report.meaning { p #meaning .meaning { (meaning) } }
+            @if let Some(meaning) = &report.meaning { p #meaning .meaning { (prose(meaning)) } }
             @if device.gate == GateKind::None {
                 p #ungated .meaning { "This device has no gate. The proxy only verifies it, and cuts nothing off." }
             } @else if device.guarded && device.open && device.state != State::Admitted {
@@ -107,20 +107,30 @@ fn standing(report: &Report) -> Markup {
                 }
             }
             div #facts .tiles {
-                div.tile { b { (device.gate()) } " gate" }
-                div.tile { b { (age(device.heartbeat_age_ms)) } " last of " (device.heartbeats) " heartbeats" }
-                div.tile { b { (release(device)) } " attested release" }
+                div.tile { "Gate " b { (device.gate()) } }
+                div.tile { "Last heartbeat (" (device.heartbeats) " in all) " b { (age(device.heartbeat_age_ms)) } }
+                div.tile { "Attested release " b { (release(device)) } }
             }
             p #place .dim {
-                "Port: " (device.port) "."
+                @if device.gate != GateKind::None { "Port: " (device.port) "." }
                 @if let Some(group) = &device.group { " Group: " a href=(filter("group", group.clone())) { (group) } "." }
+                @if !device.labels.is_empty() { " Labels:" }
                 @for (key, value) in &device.labels { " " a href=(filter("label", format!("{key}={value}"))) { (key) "=" (value) } }
                 @if let Some(end) = device.maintenance_until { " Maintenance until " (time(end)) "." }
             }
             @if let Some(update) = &device.update { p #update { "Update to " (update) } }
             @if !report.checklist.is_empty() {
-                div #checklist { h2 { "Look at" } ul { @for item in &report.checklist { li { (item) } } } }
+                div #checklist { h2 { "Look at" } ul { @for item in &report.checklist { li { (prose(item)) } } } }
             }
+        }
+    }
+}
+
+/// The proxy's own `text`, in which backticks mark what is typed.
+fn prose(text: &str) -> Markup {
+    html! {
+        @for (place, part) in text.split('`').enumerate() {
+            @if place % 2 == 0 { (part) } @else { code { (part) } }
         }
     }
 }
@@ -199,7 +209,7 @@ fn events(
         @match history {
             Err(error) => p #unread .alarm { "The database cannot be read, so its events are missing here: " (error) },
             Ok(History { events, total, older }) => nav #pages aria-label="Events" {
-                span #count { (events.len()) " of " (total) ", with " (older) " older" }
+                span #count { (events.len()) " of " (total) @if *older > 0 { ", with " (older) " older" } }
                 a #newest href={ "/devices/" (name) } aria-disabled=[(!has_newer).then_some("true")] { "Newest" }
                 // At the end it stays a link, to this same page, so that it keeps the focus.
                 @let before = match older {

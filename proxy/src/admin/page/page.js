@@ -186,6 +186,7 @@ function signIn(form) {
   form.reset();
   // No header can hold any other character.
   if (!/^[!-~]+$/.test(secret)) return say("A token is one word of plain letters and digits.");
+  say("");
   storage.setItem(TOKEN, secret);
   update();
 }
