@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
@@ -178,6 +179,13 @@ impl Proxy {
         self.log.lock().expect("no holder panics").clone()
     }
 
+    /// How many lines have `text` in them, of those that [`Self::expect`] has yet to pass.
+    pub fn count_unread(&self, text: &str) -> usize {
+        let log = self.log.lock().expect("no holder panics");
+        let unread = log[self.read..].iter();
+        unread.filter(|line| line.contains(text)).count()
+    }
+
     /// Waits for a line with `text` in it, later than the one that this last returned.
     pub fn expect(&mut self, text: &str) -> Result<String> {
         let (place, line) = eventually(&format!("the proxy to log {text:?}"), || {
@@ -230,17 +238,31 @@ impl Proxy {
 
     /// Sends a request, given by its first words and any headers, and returns the status and the body.
     pub fn http(&self, request: &str, headers: &str) -> Result<(u16, String)> {
-        let mut stream = TcpStream::connect(self.admin)?;
-        let mut answer = String::new();
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n").as_bytes())?;
-        stream.read_to_string(&mut answer)?;
-        let (head, body) = answer.split_once("\r\n\r\n").context("that is not HTTP")?;
-        Ok((
-            head.split(' ').nth(1).unwrap_or_default().parse()?,
-            body.to_owned(),
-        ))
+        http(self.admin, request, headers)
     }
+
+    /// Makes a named token with `token create NAME OPTIONS`, puts it in `NAME.token`, and returns it.
+    pub fn create_token(&self, name: &str, options: &str) -> Result<String> {
+        let line = self.run(format!("token create {name} {options}").trim_end())?;
+        let path = self.folder().join(format!("{name}.token"));
+        fs::write(&path, &line)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+        Ok(line.trim().to_owned())
+    }
+}
+
+/// As [`Proxy::http`], to any `server`.
+pub fn http(server: SocketAddr, request: &str, headers: &str) -> Result<(u16, String)> {
+    let mut stream = TcpStream::connect(server)?;
+    let mut answer = String::new();
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n").as_bytes())?;
+    stream.read_to_string(&mut answer)?;
+    let (head, body) = answer.split_once("\r\n\r\n").context("that is not HTTP")?;
+    Ok((
+        head.split(' ').nth(1).unwrap_or_default().parse()?,
+        body.to_owned(),
+    ))
 }
 
 impl Drop for Proxy {

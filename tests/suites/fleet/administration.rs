@@ -1,23 +1,22 @@
-//! The API, the metrics, the webhook and the page.
+//! The API, the metrics, and what a device can make them say.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use anyhow::Result;
 use bartizan_abi::detail::Detail;
-use bartizan_fakes::device::{FINDING, Simulated};
-use bartizan_fetch::host;
-use bartizan_harness::proxy::{Proxy, TIMEOUT, eventually};
+use bartizan_fakes::device::Simulated;
+use bartizan_harness::proxy::{Proxy, TIMEOUT};
 use bartizan_process::command;
 use nix::sys::signal::Signal;
-use serde_json::Value;
 
 use crate::storage::database;
+use crate::webhooks::{take_post, webhook};
 use crate::{admitted, assert_stands};
 
 /// Markup, a terminal's escapes, and a line that poses as the log's.
-const HOSTILE: &str =
+pub const HOSTILE: &str =
     "<script>document.title='taken'</script><img src=x>\x1B[2J\u{9B}\npump: admitted";
 
 #[test]
@@ -139,7 +138,7 @@ fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Res
     // 20 MB of events, which is far more than a socket takes in.
     rusqlite::Connection::open(database(&proxy))?.execute_batch(
         "WITH RECURSIVE counter(n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM counter WHERE n < 10000)
-        INSERT INTO events SELECT NULL, '2026-01-01T00:00:00Z', NULL, 'notice', hex(zeroblob(1000)) FROM counter",
+        INSERT INTO events (time, kind, message) SELECT '2026-01-01T00:00:00Z', 'notice', hex(zeroblob(1000)) FROM counter",
     )?;
     proxy.start()?;
     let before = peak_memory(&proxy)?;
@@ -181,37 +180,6 @@ fn evidence_that_is_sent_in_pieces_verifies() -> Result<()> {
     Ok(())
 }
 
-/// A webhook's receiver, and the line of the proxy's file that names it.
-pub fn webhook() -> Result<(TcpListener, String)> {
-    let receiver = TcpListener::bind("127.0.0.1:0")?;
-    receiver.set_nonblocking(true)?;
-    let key = format!("webhook = 'http://{}/hook'\n", receiver.local_addr()?);
-    Ok((receiver, key))
-}
-
-/// Reads the next request's body, and answers with `status`.
-pub fn take_post(receiver: &TcpListener, status: u16) -> Result<Value> {
-    let (stream, _) = eventually("a post", || Ok(receiver.accept().ok()))?;
-    let mut reader = BufReader::new(&stream);
-    let mut length = 0;
-    for line in reader
-        .by_ref()
-        .lines()
-        .map_while(Result::ok)
-        .take_while(|line| !line.is_empty())
-    {
-        length = line
-            .strip_prefix("content-length: ")
-            .map_or(Ok(length), str::parse)?;
-    }
-    let mut body = vec![0; length];
-    reader.read_exact(&mut body)?;
-    // In one write: a second would fail if the proxy has tired of waiting.
-    let answer = format!("HTTP/1.1 {status} -\r\ncontent-length: 0\r\n\r\n");
-    (&stream).write_all(answer.as_bytes())?;
-    Ok(serde_json::from_slice(&body)?)
-}
-
 #[test]
 fn each_change_of_state_reaches_the_webhook_and_the_metrics() -> Result<()> {
     let (receiver, key) = webhook()?;
@@ -239,50 +207,14 @@ fn each_change_of_state_reaches_the_webhook_and_the_metrics() -> Result<()> {
 }
 
 #[test]
-fn text_from_a_device_stays_text_in_a_browser_a_log_and_a_terminal() -> Result<()> {
+fn text_from_a_device_stays_text_in_a_log_and_a_terminal() -> Result<()> {
     let (mut proxy, _, device) = admitted("", "")?;
-    let browse = |proxy: &Proxy, path: &str| {
-        let mut browser = host::tool("chromium-headless-shell", "chromium-headless-shell")?;
-        browser.args([
-            "--no-sandbox",
-            "--disable-gpu",
-            "--no-proxy-server",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-            "--dump-dom",
-        ]);
-        browser.arg(format!(
-            "--user-data-dir={}",
-            proxy.folder().join("browser").display()
-        ));
-        // As `bartizan run` prints it.
-        let link = format!("http://bartizan:{}@{}{path}", proxy.token()?, proxy.admin);
-        command::output(browser.arg(link))
-    };
-    let fleet = browse(&proxy, "/")?;
-    assert!(
-        fleet.contains(r#"<a href="/devices/pump">pump</a>"#) && fleet.contains("<b>1</b>admitted"),
-        "{fleet}"
-    );
-    assert!(fleet.contains(r#"http-equiv="refresh""#));
-
     device.send(|device| {
         device.state.console = HOSTILE.into();
         device.state.status.detail = Detail::new(HOSTILE);
         device.tamper()
     })?;
     proxy.expect("quarantined")?;
-    let page = browse(&proxy, "/devices/pump")?;
-    assert!(
-        page.contains("<title>pump - Bartizan</title>") && page.contains(FINDING),
-        "{page}"
-    );
-    assert!(page.contains("<pre>&lt;script&gt;"), "{page}");
-    assert!(
-        ["<script", "<img", "<link", "url("]
-            .iter()
-            .all(|tag| !page.contains(tag)),
-        "{page}"
-    );
     for text in [
         proxy.log().join("\n"),
         proxy.run("report pump")?,

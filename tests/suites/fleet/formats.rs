@@ -4,6 +4,9 @@
 //! in a write-ahead log. In each database `pump` is quarantined for a finding, `fan` was running
 //! and owes a shutdown notice, and `valve` has a release on its way. `events.json` is what that
 //! proxy listed. In version 3 each device has also missed one change of its allow-list.
+//! Versions 4 and 5 are that database as the later proxies carried it on. In version 5 `alice` has
+//! given an order, and a webhook is behind. The tokens of `token.named` are throw-away, and
+//! `tokens.json` lists them.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -17,6 +20,8 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::storage::{assert_has_no_journal, database};
+use crate::tokens::status_with;
+use crate::webhooks::{take_post, webhook};
 use crate::{DEFAULTS, assert_stands, entry};
 
 const NAMES: [&str; 3] = ["pump", "fan", "valve"];
@@ -88,6 +93,8 @@ fn a_database_of_each_version_opens_whole() -> Result<()> {
         (2, &[("version-2/state.db", "db")]),
         (2, &[("version-2/backup.db", "db")]),
         (3, &[("version-3/state.db", "db")]),
+        (4, &[("version-4/state.db", "db")]),
+        (5, &[("version-5/state.db", "db")]),
         // Put in the place of a version 1, whose log stays behind.
         (2, &[("version-2/state.db", "db"), log]),
     ] {
@@ -117,7 +124,34 @@ fn a_database_of_each_version_opens_whole() -> Result<()> {
         let lists = "SELECT count(*) FROM devices, json_each(memory, '$.lists'), lists
             WHERE name = 'fan' AND lists.id = value ->> 'id'";
         let lists: u32 = stored.query_row(lists, [], |row| row.get(0))?;
-        assert_eq!(lists, if version == 3 { 3 } else { 0 });
+        assert_eq!(lists, if version >= 3 { 3 } else { 0 });
+    }
+    Ok(())
+}
+
+#[test]
+fn a_database_of_version_5_says_where_the_webhook_goes_on() -> Result<()> {
+    let mut proxy = proxy_with(&[("version-5/state.db", "db")])?;
+    let (receiver, key) = webhook()?;
+    proxy.configure(&format!("{key}{DEFAULTS}{}", NAMES.map(entry).concat()))?;
+    proxy.start()?;
+    assert_eq!(take_post(&receiver, 204)?["id"], 22);
+    Ok(())
+}
+
+#[test]
+fn a_file_of_named_tokens_of_version_1_is_read_whole() -> Result<()> {
+    let mut proxy = proxy_with(&[])?;
+    install("token.named", &proxy.folder().join("token.named"))?;
+    proxy.start()?;
+    let listed: Value = serde_json::from_slice(&fs::read(sample("tokens.json"))?)?;
+    assert_eq!(proxy.json("token list")?, listed);
+    let alice = "25718e06c038e6b92d67378d51da0da79e0dc5d0ef1e374f8bbbcc0f2e552bf8";
+    let grafana = "7fd74d667b2820b2685c1fe716a38eca7bb603ae31347f54ba95bb132ac147d3";
+    let bob = "58064537f0db3e6fe261f4159587bb96b13576dfc3dbaa86b412272b4b863f66";
+    for (token, read, order) in [(alice, 200, 200), (grafana, 200, 403), (bob, 401, 401)] {
+        assert_eq!(status_with(&proxy, token, "GET /metrics")?, read);
+        assert_eq!(status_with(&proxy, token, "POST /api/v1/reload")?, order);
     }
     Ok(())
 }

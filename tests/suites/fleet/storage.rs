@@ -16,7 +16,7 @@ use bartizan_process::command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::administration::{take_post, webhook};
+use crate::webhooks::{take_post, webhook};
 use crate::{DEFAULTS, admitted, assert_stands, entry};
 
 /// The size of a page of the database.
@@ -461,7 +461,7 @@ fn on_a_full_disk() -> Result<()> {
     fs::remove_file(disk.join("filler"))?;
     proxy.expect("the database can be written again")?;
     assert!(proxy.stop(Signal::SIGTERM)?.success());
-    assert_eq!(listing(&disk)?, [".db.used", "db"]);
+    assert_eq!(listing(&disk)?, [".db.used", "db", "webhook.secret"]);
     proxy.start()?;
     assert_stands(&proxy, "valve", "quarantined", false);
     proxy.kill();
