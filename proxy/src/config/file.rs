@@ -305,7 +305,8 @@ device! {
 }
 
 impl DeviceEntry {
-    /// As [`Self::or`], but labels add up, and a gate of its own replaces any other kind.
+    /// As [`Self::or`], but labels add up, a gate of its own replaces any other kind, and a profile of
+    /// its own replaces the shared times.
     fn over(&self, shared: &Self) -> Self {
         let mut entry = self.or(shared);
         if self.port.is_some()
@@ -315,6 +316,13 @@ impl DeviceEntry {
         {
             entry.tunnel.clone_from(&self.tunnel);
             entry.gate = self.gate;
+        }
+        if self.profile.is_some() {
+            entry.interval = self.interval;
+            entry.timeout = self.timeout;
+            entry.max_check_age = self.max_check_age;
+            entry.run_timeout = self.run_timeout;
+            entry.attest_every = self.attest_every;
         }
         if let (Some(own), Some(shared)) = (&self.labels, &shared.labels) {
             entry.labels = Some(shared.clone().into_iter().chain(own.clone()).collect());

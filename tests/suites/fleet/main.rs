@@ -13,6 +13,7 @@ mod omissions;
 mod openapi;
 mod page;
 mod power_cuts;
+mod routes;
 mod selections;
 mod shut;
 mod states;
