@@ -43,7 +43,7 @@ pub async fn route(
     let path = head
         .uri
         .path()
-        .strip_prefix("/api/v1")
+        .strip_prefix("/api/v1/")
         .unwrap_or(head.uri.path());
     let path = Vec::from_iter(path.split('/').filter(|part| !part.is_empty()));
     let (needed, what) = match (&head.method, &path[..]) {
@@ -53,6 +53,9 @@ pub async fn route(
     };
     if caller.access < needed {
         return Err(ApiError(StatusCode::FORBIDDEN, what.into()));
+    }
+    if caller.access == Access::Read && head.method == Method::POST {
+        downloads::limit_readers()?;
     }
     // Read first, so that no reload comes between finding a device and changing it.
     let body = read_body(
@@ -152,9 +155,9 @@ async fn post(
         }
         ["reload"] => {
             let (shared, by) = (service.clone(), by.to_owned());
-            orders::whole(async move { shared.reload(Some(by)).await })
-                .await
-                .map_err(refused)?;
+            let outcome = orders::whole(async move { shared.reload(Some(by)).await }).await;
+            await_audit(fleet).await;
+            outcome.map_err(refused)?;
             devices(service)
         }
         ["tokens"] => {
@@ -181,9 +184,13 @@ async fn post(
     }))
 }
 
-/// Waits until the events say who has changed a token, so that no crash after the answer hides that.
 async fn record(fleet: &Fleet, by: &str, message: String) {
     fleet.journal.write(None, vec![Event::order(by, message)]);
+    await_audit(fleet).await;
+}
+
+/// Waits until the events say who has acted, so that no crash after the answer hides that.
+async fn await_audit(fleet: &Fleet) {
     // The change is in force whatever the database does. Its failure raises an alarm of its own, and
     // the event is then in the log.
     let _ = fleet.stored().await;

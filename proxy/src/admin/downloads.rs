@@ -1,8 +1,8 @@
 //! The long responses that come from the database or from a device: events, backups and evidence.
 
 use std::io::Write;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use bartizan_proxy_api::{self as api, Event, RequestBody};
 use hex::FromHex;
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use super::response::{ApiError, JSON, JSON_LINES, Response, fail_with, streamed};
 use super::stream::Pipe;
+use crate::base::{RateLimiter, lock};
 use crate::fleet::{Fleet, Member};
 use crate::journal::{BackupChannel, Cursor, Line, Query};
 
@@ -20,6 +21,17 @@ const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(240);
 static EXPORTS: Semaphore = Semaphore::const_new(4);
 /// Likewise for a snapshot, which copies the events that wait for the disk.
 static BACKUPS: Semaphore = Semaphore::const_new(2);
+
+/// Each backup is an event, and a read-only token must not be able to push others out of the log.
+pub fn limit_readers() -> Result<(), ApiError> {
+    static RATE: Mutex<RateLimiter> = Mutex::new(RateLimiter::new(8, Duration::from_secs(60)));
+    let refusal = || {
+        let why = "read-only tokens may take one backup a minute";
+        ApiError(StatusCode::TOO_MANY_REQUESTS, why.into())
+    };
+    let is_allowed = lock(&RATE).try_acquire(Instant::now());
+    is_allowed.then_some(()).ok_or_else(refusal)
+}
 
 fn unreadable(error: anyhow::Error) -> ApiError {
     ApiError(

@@ -167,3 +167,19 @@ fn the_events_say_who_gave_each_order() -> Result<()> {
     assert!(proxy.run("events pump")?.contains("found [by alice]"));
     Ok(())
 }
+
+#[test]
+fn a_read_only_token_cannot_fill_the_log_with_backups() -> Result<()> {
+    let (proxy, _, _device) = admitted("", "")?;
+    let token = proxy.create_token("standby", "--read-only")?;
+    let backup = |token: &str| status_with(&proxy, token, "POST /api/v1/backup");
+    let statuses = (0..12)
+        .map(|_| backup(&token))
+        .collect::<Result<Vec<_>>>()?;
+    assert!(
+        statuses[..8] == [200; 8] && statuses.contains(&429),
+        "{statuses:?}"
+    );
+    assert_eq!(backup(&proxy.token()?)?, 200);
+    Ok(())
+}
