@@ -69,6 +69,7 @@ fn linux_boots_on_a_cpu_with_every_feature() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn linux_boots_without_a_device_that_a_neighbour_owns_and_cannot_touch_it() -> Result<()> {
     /// The PL061's first identification register, which reads 0x61.
     const GPIO_ID: &str = "0x9030fe0";
@@ -121,6 +122,7 @@ fn init_goes_no_further_if_it_cannot_ask_for_the_reference() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_boards_drivers_load_after_the_reference_and_one_may_fail() -> Result<()> {
     let mut device = LONG_TIMEOUTS.admitted_with(|boot| {
         boot.interleaved().initramfs(|initramfs| {

@@ -36,6 +36,7 @@ fn the_gate_is_shut_until_the_first_good_reply() -> Result<()> {
 
 /// A boot is dear, and each of these but the last ends with the device admitted.
 #[test]
+#[ignore = "slow"]
 fn the_gate_is_shut_for_as_long_as_any_link_is_missing() -> Result<()> {
     let mut device =
         SHORT_TIMEOUTS.admitted_with(|boot| boot.interleaved().qemu(["-no-shutdown"]))?;

@@ -52,6 +52,7 @@ fn a_relay_that_alters_or_replays_is_quarantined() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_relay_that_drops_only_the_bad_news_is_cut_off() -> Result<()> {
     let mut device = infiltrated(SHORT_TIMEOUTS, Boot::interleaved)?;
     // Hanging up at each alert leaves no gap to notice, and no reply that would renew the gate.

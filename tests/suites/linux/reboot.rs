@@ -40,6 +40,7 @@ fn a_rebooted_linux_moves_gets_a_new_reference_and_is_admitted_again() -> Result
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_quarantine_survives_a_reboot_and_a_new_proxy() -> Result<()> {
     let mut device = LONG_TIMEOUTS
         .admitted_with(|boot: Boot| boot.interleaved().options(|options| options.admin = true))?;

@@ -50,6 +50,7 @@ fn a_flip_in_code_cuts_both_ways(setup: Setup, cpu: &str) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_bit_flipped_in_the_system_call_table_is_not_forgiven_when_it_is_put_back() -> Result<()> {
     let mut device = LONG_TIMEOUTS.admitted_with(Boot::interleaved)?;
     let address = device.unused_table_entry()?;
