@@ -14,6 +14,7 @@ mod measure;
 mod monitor;
 mod pager;
 mod proxy;
+mod remote;
 mod scaling;
 mod size;
 mod sources;
@@ -66,8 +67,10 @@ enum Benchmark {
     Monitor,
     /// What measuring a file costs, and how fast a list is replayed
     Measure,
-    /// Ten thousand devices, the time to a cut, and throughput through the kernel gate
+    /// Fleets of up to fifty thousand devices, the time to a cut, and throughput through the kernel gate
     Proxy,
+    /// The bytes a day that a device costs in a tunnel, and the time to a cut, for each profile
+    Remote,
     /// The lines and bytes that run at EL2
     Size,
 }
@@ -123,6 +126,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Monitor => monitor::measure()?,
             Benchmark::Measure => measure::measure()?,
             Benchmark::Proxy => proxy::measure()?,
+            Benchmark::Remote => remote::measure()?,
         };
         if !args.json {
             for alike in figures.chunk_by(|one, next| {

@@ -64,11 +64,11 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Run the tests that need no QEMU, no root and no network
     Quick(quick::Args),
-    /// Check formatting and the direction between crates, and run clippy on the code for every target
+    /// Check formatting and the direction between crates, and run each language's linter
     Lint,
     /// Get each target's standard library: with rustup, or failing that from source
     Toolchain,
-    /// Build the release archive, in target/dist
+    /// Build the release archive and the proxy's .deb, in target/dist
     Dist,
     /// Build the programs that `bartizan --firmware` takes, into one folder
     Firmware {

@@ -5,14 +5,17 @@ use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
 use bartizan_abi::identity::Key;
 use noise_protocol::{Cipher, DH, Hash};
 use sha2::Digest;
-use x25519_dalek::{X25519_BASEPOINT_BYTES, x25519};
+use x25519_dalek::x25519;
 
 /// The bytes that encryption adds.
 pub(crate) const TAG: usize = 16;
 
 /// The public half of an X25519 secret key.
 pub fn public_key(secret: &Key) -> Key {
-    x25519(*secret, X25519_BASEPOINT_BYTES)
+    #[cfg(feature = "tables")]
+    return x25519_dalek::PublicKey::from(&x25519_dalek::StaticSecret::from(*secret)).to_bytes();
+    #[cfg(not(feature = "tables"))]
+    x25519(*secret, x25519_dalek::X25519_BASEPOINT_BYTES)
 }
 
 pub(crate) enum X25519 {}

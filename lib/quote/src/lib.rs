@@ -27,8 +27,8 @@ use core::fmt;
 use bartizan_abi::identity::Key;
 use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::wire::Nonce;
-use p256::ecdsa::signature::{Signer as _, Verifier as _};
-use p256::ecdsa::{Signature, SigningKey, VerifyingKey};
+use p256::ecdsa::signature::Signer as _;
+use p256::ecdsa::{Signature, SigningKey};
 use sha2::{Digest as _, Sha256};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -162,10 +162,13 @@ impl Quote {
     }
 
     /// Checks that `key` signed `register` for `nonce`, and returns whether the list was whole.
+    ///
+    /// `ring` is several times as fast as `p256`, which counts when a whole fleet comes back at once.
+    #[cfg(any(test, feature = "verifier"))]
     pub fn verify(&self, key: &PublicKey, nonce: &Nonce, register: &Digest) -> Result<bool, Error> {
-        let key = VerifyingKey::from_sec1_bytes(key).or(Err(Error::Signature))?;
-        let signature = Signature::from_slice(&self.signature).or(Err(Error::Signature))?;
-        key.verify(&self.message, &signature)
+        use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
+        let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, key);
+        key.verify(&self.message, &self.signature)
             .or(Err(Error::Signature))?;
         let attest: Attest = zerocopy::transmute!(self.message);
         if attest.opening != OPENING || attest.selection != SELECTION {

@@ -14,7 +14,7 @@ use bartizan_abi::wire::Hello;
 use bartizan_link::{Error, Responder};
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 use zerocopy::FromBytes;
 
 use super::authenticated::Session;
@@ -33,8 +33,10 @@ const PER_SOURCE: usize = 32;
 const PER_LISTENER: usize = 2048;
 /// How long a handshake may take.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// One that has waited longer for its turn is dropped, since the work would be wasted on it.
+const LONGEST_WAIT: Duration = Duration::from_secs(8);
 /// The rate of handshakes on the TCP listener, and on a device's own link.
-const LISTENER_RATE: RateLimiter = RateLimiter::new(64, Duration::from_millis(1));
+const LISTENER_RATE: RateLimiter = RateLimiter::new(128, Duration::from_micros(500));
 /// Likewise from one address, so that none takes the whole of the listener's.
 const SOURCE_RATE: RateLimiter = RateLimiter::new(32, Duration::from_millis(10));
 const LINK_RATE: RateLimiter = RateLimiter::new(32, Duration::from_millis(100));
@@ -184,6 +186,7 @@ async fn handshake(
 ) -> Result<Box<Session>, HandshakeError> {
     /// How often a handshake that is held back asks again.
     const RETRY: Duration = Duration::from_millis(50);
+    let last_start = Instant::now() + LONGEST_WAIT;
     let mut connection = Frames::new(stream, Frame::length);
     let first = connection.next().await?;
     let (hello, _) = Hello::read_from_prefix(&first).or(Err(Error::Malformed))?;
@@ -199,7 +202,8 @@ async fn handshake(
             tokio::time::sleep(RETRY).await;
         }
     }
-    waiting.turn().await;
+    let turn = timeout_at(last_start.into(), waiting.turn()).await;
+    turn.or(Err(HandshakeError::Left))?;
     let greeted = Instant::now();
     let (responder, response) =
         Responder::start(&secret, crate::base::random(), framed(&first), &mut [0; _])

@@ -11,3 +11,4 @@ mod pacing;
 mod upload;
 
 pub use self::handshake::{Acceptor, HANDSHAKE_TIMEOUT, listen};
+pub use self::pacing::is_crowded;

@@ -3,6 +3,7 @@
 //! A handshake and the attestation after it cost many heartbeats' work. When a fleet's power returns,
 //! they would queue ahead of the replies that renew other devices' leases.
 
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
@@ -14,7 +15,14 @@ const BUSY: Duration = Duration::from_millis(2);
 const PATIENCE: Duration = Duration::from_millis(100);
 
 /// Every listener's first in line.
-static SHARED: Mutex<()> = Mutex::const_new(());
+static SHARED: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
+/// So many of them are a fraction of a second's work.
+const CROWD: usize = 256;
+
+/// Whether so many listeners wait for a turn that a further connection would only cost time and memory.
+pub fn is_crowded() -> bool {
+    Arc::strong_count(&SHARED) > CROWD
+}
 
 /// The handshakes that wait on one listener. Listeners take turns, however long their queues are.
 #[derive(Default)]
@@ -24,7 +32,7 @@ impl Queue {
     /// Returns when one more handshake may start.
     pub async fn turn(&self) {
         let _first = self.0.lock().await;
-        let _turn = SHARED.lock().await;
+        let _turn = SHARED.clone().lock_owned().await;
         lull(PATIENCE).await;
     }
 }

@@ -1,12 +1,13 @@
 //! Ethernet frames, and the places beside a gate at which a test sends and counts them.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::socket::{
     AddressFamily, SockFlag, SockProtocol, SockType, bind, setsockopt, socket, sockopt,
 };
@@ -58,6 +59,25 @@ impl End {
                 .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &(16 << 20)))?;
         }
         Ok(())
+    }
+
+    /// Has an interface never wait for a frame.
+    pub fn never_wait(&self) -> Result<()> {
+        if let Self::Interface(socket) = self {
+            fcntl(socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        }
+        Ok(())
+    }
+
+    /// A frame that is waiting at an interface that [never waits](Self::never_wait).
+    pub fn take<'a>(&mut self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
+        let Self::Interface(socket) = self else {
+            return Ok(None);
+        };
+        match socket.read(buffer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            length => Ok(Some(&buffer[..length?])),
+        }
     }
 
     /// Sends a frame.

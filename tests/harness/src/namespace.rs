@@ -79,7 +79,9 @@ pub fn test<T>(
         )
     })?;
     let _held = prepare()?;
-    let output = again.args(["--include-ignored", "--exact", &name]).output()?;
+    let output = again
+        .args(["--include-ignored", "--exact", &name])
+        .output()?;
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     ensure!(
         output.status.success() && said.contains("1 passed"),

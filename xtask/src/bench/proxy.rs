@@ -16,7 +16,7 @@ use bartizan_fakes::device::Simulated;
 use bartizan_fakes::wire::{End, ethernet};
 use bartizan_fetch::host;
 use bartizan_harness::namespace;
-use bartizan_harness::proxy::{Proxy, eventually};
+use bartizan_harness::proxy::Proxy;
 use bartizan_process::{command, progress};
 
 use self::crowd::{Crowd, PER_TRUNK};
@@ -24,9 +24,11 @@ use super::{Figure, median};
 use crate::optimised;
 
 /// How many devices, and for how many seconds.
-const FLEETS: [(usize, u64); 2] = [(1000, 60), (10_000, 300)];
-const TRUNKS: [&str; 3] = ["trunk0", "trunk1", "trunk2"];
-const MEMORY_TARGET: u64 = 200;
+const FLEETS: [(usize, u64); 3] = [(1000, 60), (25_000, 300), (50_000, 300)];
+const MEMORY_TARGET: u64 = 500;
+const RETURN_TARGET: u64 = 60_000;
+/// The longest wait for a fleet to be admitted.
+const PATIENCE: Duration = Duration::from_secs(150);
 const CUT_TARGET: u64 = 10_000;
 const CUTS: usize = 300;
 /// What the kernel counts a process's time in.
@@ -35,14 +37,28 @@ const TICK: u64 = 10_000_000;
 const RESULTS: &str = "BARTIZAN_BENCH_RESULTS";
 
 /// What one fleet came to.
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
+enum Outcome {
+    Carried(Run),
+    /// So many devices were shut out when the wait for them ended.
+    Overloaded {
+        shut: u64,
+        megabytes: u64,
+    },
+}
+
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 struct Run {
     false_cuts: u64,
     megabytes: u64,
-    thousandths_of_a_core: u64,
+    /// In thousandths of a core.
+    load: u64,
     nanoseconds_a_heartbeat: u64,
+    heartbeats_a_second: u64,
     /// The median and the 99th percentile, in microseconds.
     cut: [u64; 2],
+    /// The milliseconds from killing the proxy until a new one has admitted every device.
+    restart: u64,
 }
 
 pub fn measure() -> Result<Vec<Figure>> {
@@ -66,44 +82,24 @@ pub fn measure() -> Result<Vec<Figure>> {
             .args(["bench", "proxy"])
             .env(RESULTS, results.path()),
     )?;
-    let ([small, large], pairs): ([Run; 2], Vec<[u64; 2]>) = serde_json::from_reader(results)?;
-
-    let figure = |name: &str, unit, value: fn(&Run) -> u64, target| {
-        Figure::new(format!("proxy/{name}"), value(&large), unit, target)
-            .beside("with 1,000", value(&small))
-    };
+    let (outcomes, pairs): (Vec<Outcome>, Vec<[u64; 2]>) = serde_json::from_reader(results)?;
+    let mut figures = Vec::new();
+    for ((devices, _), outcome) in FLEETS.into_iter().zip(outcomes) {
+        figures.extend(
+            outcome
+                .rows()
+                .into_iter()
+                .map(|(name, value, unit, target)| {
+                    Figure::new(format!("proxy/{devices}/{name}"), value, unit, target)
+                }),
+        );
+    }
     let mut kept = Vec::from_iter(pairs.iter().map(|[plain, gated]| 1000 * gated / plain));
     kept.sort_unstable();
     let [low, middle, high] = [1, 2, 3].map(|quarter| kept[kept.len() * quarter / 4]);
     let loss = 1000_u64.saturating_sub(middle);
     let plain = median(pairs.iter().map(|[plain, _]| *plain).collect());
-    Ok(vec![
-        figure("false-cuts", "cuts", |run| run.false_cuts, Some(0)),
-        figure(
-            "memory",
-            "megabytes",
-            |run| run.megabytes,
-            Some(MEMORY_TARGET),
-        ),
-        figure(
-            "load",
-            "thousandths of a core",
-            |run| run.thousandths_of_a_core,
-            Some(1000),
-        ),
-        figure(
-            "heartbeat",
-            "nanoseconds",
-            |run| run.nanoseconds_a_heartbeat,
-            Some(small.nanoseconds_a_heartbeat * 5 / 4),
-        ),
-        figure("cut/median", "microseconds", |run| run.cut[0], None),
-        figure(
-            "cut/99th",
-            "microseconds",
-            |run| run.cut[1],
-            Some(CUT_TARGET),
-        ),
+    figures.push(
         Figure::new(
             "proxy/throughput-lost".into(),
             loss,
@@ -113,7 +109,35 @@ pub fn measure() -> Result<Vec<Figure>> {
         .beside("plain Mbit/s", plain)
         .beside("kept, worse", low)
         .beside("kept, better", high),
-    ])
+    );
+    Ok(figures)
+}
+
+impl Outcome {
+    /// Each figure's name, value, unit and target.
+    fn rows(&self) -> Vec<(&'static str, u64, &'static str, Option<u64>)> {
+        let memory = |megabytes| ("memory", megabytes, "megabytes", Some(MEMORY_TARGET));
+        match *self {
+            Self::Overloaded { shut, megabytes } => {
+                vec![("shut-out", shut, "devices", Some(0)), memory(megabytes)]
+            }
+            Self::Carried(ref run) => vec![
+                ("false-cuts", run.false_cuts, "cuts", Some(0)),
+                memory(run.megabytes),
+                ("load", run.load, "thousandths of a core", Some(1000)),
+                (
+                    "heartbeat",
+                    run.nanoseconds_a_heartbeat,
+                    "nanoseconds",
+                    None,
+                ),
+                ("rate", run.heartbeats_a_second, "heartbeats a second", None),
+                ("cut/median", run.cut[0], "microseconds", None),
+                ("cut/99th", run.cut[1], "microseconds", Some(CUT_TARGET)),
+                ("restart", run.restart, "milliseconds", Some(RETURN_TARGET)),
+            ],
+        }
+    }
 }
 
 /// A release build of the proxy, whose file has the device `probe`, on a port of that name, and then
@@ -128,10 +152,9 @@ fn proxy(lines: &str) -> Result<(Proxy, Identity)> {
     Ok((proxy, identity))
 }
 
-fn pin(process: u32, core: u32) -> Result<()> {
+fn pin(flags: &str, process: u32, core: u32) -> Result<()> {
     let mut taskset = Command::new("taskset");
-    command::output(taskset.args(["-a", "-p", "-c", &core.to_string(), &process.to_string()]))
-        .map(drop)
+    command::output(taskset.args([flags, "-c", &core.to_string(), &process.to_string()])).map(drop)
 }
 
 /// The processor time that it has used, and the sum of each of two fields over the crowd.
@@ -162,37 +185,18 @@ fn usage(proxy: &Proxy) -> Result<[u64; 3]> {
     Ok([ticks * TICK, heartbeats, cuts])
 }
 
-/// What the proxy says of the first few devices that have not been admitted exactly once.
-fn stragglers(proxy: &Proxy) -> String {
-    let describe = || {
-        let status = proxy.json("status")?;
-        let devices = status["devices"].as_array().into_iter().flatten();
-        let stragglers = Vec::from_iter(devices.filter(|device| {
-            device["name"] != "probe" && (device["openings"] != 1 || device["open"] != true)
-        }));
-        let mut text = format!("{} devices were not admitted just once", stragglers.len());
-        for name in stragglers
-            .iter()
-            .take(3)
-            .filter_map(|it| it["name"].as_str())
-        {
-            text += &format!("\n{}", proxy.json(&format!("report {name}"))?);
-        }
-        anyhow::Ok(text)
-    };
-    describe().unwrap_or_else(|error| format!("{error:#}"))
-}
-
-fn run(devices: usize, seconds: u64) -> Result<Run> {
+fn run(devices: usize, seconds: u64) -> Result<Outcome> {
     progress(
         "Measuring",
         format_args!("{devices} devices for {seconds} s"),
     );
-    namespace::bridge(&[&TRUNKS[..], &["probe", "uplink"]].concat())?;
+    let trunks = Vec::from_iter((0..devices.div_ceil(PER_TRUNK)).map(|n| format!("trunk{n}")));
+    let ports = Vec::from_iter(trunks.iter().map(String::as_str).chain(["probe", "uplink"]));
+    namespace::bridge(&ports)?;
     let entry = |n| {
         format!(
             "[device.d{n}]\nkeys = 'd{n}.key'\nport = '{}'\nvlan = {}\n",
-            TRUNKS[n / PER_TRUNK],
+            trunks[n / PER_TRUNK],
             1 + n % PER_TRUNK
         )
     };
@@ -203,52 +207,86 @@ fn run(devices: usize, seconds: u64) -> Result<Run> {
     let identities = (0..devices)
         .map(|n| proxy.provision(&format!("d{n}")))
         .collect::<Result<Vec<_>>>()?;
-    proxy.start()?;
-    pin(proxy.id()?, 0)?;
-    pin(std::process::id(), 1)?;
+    let crowd = Crowd::new(&trunks, &identities)?;
+    start(&mut proxy)?;
 
     let stop = &AtomicBool::new(false);
     let run = thread::scope(|scope| {
-        for (trunk, identities) in TRUNKS.into_iter().zip(identities.chunks(PER_TRUNK)) {
-            scope.spawn(move || {
-                Crowd::new(trunk, identities)
-                    .and_then(|crowd| crowd.run(stop))
-                    .expect("the crowd runs")
-            });
-        }
-        let run = watch(&mut proxy, &probe, seconds);
+        scope.spawn(|| crowd.run(stop).expect("the crowd runs"));
+        let run = watch(&mut proxy, &probe, devices, seconds);
         stop.store(true, Ordering::Relaxed);
         run
     });
-    for link in TRUNKS.into_iter().chain(["probe", "uplink", "br0"]) {
+    for link in ports.into_iter().chain(["br0"]) {
         namespace::ip(&format!("link delete {link}"))?;
     }
-    run
+    run.inspect(|outcome| progress("Measured", format_args!("{outcome:?}")))
 }
 
-fn watch(proxy: &mut Proxy, probe: &Identity, seconds: u64) -> Result<Run> {
-    eventually("every device to be admitted", || {
-        thread::sleep(Duration::from_secs(1));
-        Ok((usage(proxy)?[2] == 0).then_some(()))
-    })
-    .with_context(|| stragglers(proxy))?;
-    let before = usage(proxy)?;
+/// Starts the proxy on core 0, and leaves this process on core 1.
+fn start(proxy: &mut Proxy) -> Result<()> {
+    // A child starts on the cores of the thread that makes it.
+    pin("-p", std::process::id(), 0)?;
+    proxy.start()?;
+    pin("-ap", std::process::id(), 1)
+}
+
+/// Whether every device is admitted in time.
+fn are_admitted(proxy: &Proxy, devices: usize) -> bool {
     let start = Instant::now();
-    thread::sleep(Duration::from_secs(seconds));
-    let after = usage(proxy)?;
-    let elapsed = start.elapsed();
-    let cut = cuts(proxy, probe)?;
+    // The log has a line for each, and asking the proxy would take its time.
+    while proxy.count_unread(": admitted") < devices && start.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_millis(500));
+    }
+    start.elapsed() < PATIENCE
+}
+
+fn overloaded(proxy: &Proxy) -> Result<Outcome> {
+    let status = proxy.json("status")?;
+    let devices = status["devices"].as_array().context("no devices")?.iter();
+    let shut = devices.filter(|it| it["name"] != "probe" && it["open"] != true);
+    Ok(Outcome::Overloaded {
+        shut: shut.count() as u64,
+        megabytes: peak_megabytes(proxy)?,
+    })
+}
+
+fn peak_megabytes(proxy: &Proxy) -> Result<u64> {
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.id()?))?;
     let peak = status
         .split_once("VmHWM:")
         .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u64>().ok());
-    Ok(Run {
-        false_cuts: usage(proxy)?[2],
-        megabytes: (peak.context("no peak memory")? * 1024).div_ceil(1_000_000),
-        thousandths_of_a_core: (after[0] - before[0]) / elapsed.as_micros() as u64,
+    Ok((peak.context("no peak memory")? * 1024).div_ceil(1_000_000))
+}
+
+fn watch(proxy: &mut Proxy, probe: &Identity, devices: usize, seconds: u64) -> Result<Outcome> {
+    if !are_admitted(proxy, devices) {
+        return overloaded(proxy);
+    }
+    let before = usage(proxy)?;
+    let began = Instant::now();
+    thread::sleep(Duration::from_secs(seconds));
+    let after = usage(proxy)?;
+    let elapsed = began.elapsed();
+    let cut = cuts(proxy, probe)?;
+    let false_cuts = usage(proxy)?[2];
+    let megabytes = peak_megabytes(proxy)?;
+
+    let killed = Instant::now();
+    start(proxy)?;
+    if !are_admitted(proxy, devices) {
+        return overloaded(proxy);
+    }
+    let restart = killed.elapsed().as_millis() as u64;
+    Ok(Outcome::Carried(Run {
+        false_cuts: false_cuts + usage(proxy)?[2],
+        megabytes: megabytes.max(peak_megabytes(proxy)?),
+        restart,
+        heartbeats_a_second: (after[1] - before[1]) * 1000 / elapsed.as_millis() as u64,
+        load: (after[0] - before[0]) / elapsed.as_micros() as u64,
         nanoseconds_a_heartbeat: (after[0] - before[0]) / (after[1] - before[1]),
         cut,
-    })
+    }))
 }
 
 /// Times each cut from just before the alert is sent to the first frame that does not cross.

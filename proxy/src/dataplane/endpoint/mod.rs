@@ -15,7 +15,7 @@ use self::stack::Stack;
 use self::stream::Stream;
 use crate::base::{RateLimiter, lock};
 use crate::fleet::{Fleet, Member};
-use crate::session::{Acceptor, HANDSHAKE_TIMEOUT};
+use crate::session::{Acceptor, HANDSHAKE_TIMEOUT, is_crowded};
 
 /// How many frames one device may send here. Others are dropped, as by a busy link.
 const FRAME_RATE: RateLimiter = RateLimiter::new(2000, Duration::from_micros(500));
@@ -51,6 +51,10 @@ impl Endpoint {
         let now = Instant::now();
         if !self.limiter.try_acquire(now) {
             return false;
+        }
+        // The device tries again, as after any loss.
+        if is_crowded() && stack::is_opening(&frame) {
+            return true;
         }
         self.acceptor.take_if(|it| it.1 + HANDSHAKE_TIMEOUT < now);
         let opened = lock(&self.stack).receive(frame, now);

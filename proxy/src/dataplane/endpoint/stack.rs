@@ -6,16 +6,21 @@ use bartizan_abi::wire::PROXY;
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant as Timestamp;
-use smoltcp::wire::{EthernetFrame, IpCidr, Ipv4Packet, TcpPacket};
+use smoltcp::wire::{
+    ArpOperation, ArpPacket, ArpRepr, ETHERNET_HEADER_LEN, EthernetFrame, EthernetProtocol, IpCidr,
+    Ipv4Packet, TcpPacket,
+};
 
 use super::Link;
 use crate::dataplane::filter::PROXY_MAC;
 
 /// The proxy answers any link-local address.
 const LINK_LOCAL_PREFIX: u8 = 16;
-/// What a connection buffers each way. It is more than one segment, so that the device acknowledges
-/// a full buffer without delay.
-const BUFFER: usize = 2048;
+/// What a connection buffers to send. It is more than one segment, so that the device acknowledges a
+/// full buffer without delay.
+const SENDING: usize = 2048;
+/// What it buffers for a session to read, which that does at once.
+const RECEIVING: usize = 768;
 /// The most connections that may be half open. A further one displaces the oldest.
 const MAX_HALF_OPEN: usize = 16;
 
@@ -56,6 +61,9 @@ impl Stack {
 
     /// Takes a frame, and returns the connection that it has opened, if any.
     pub fn receive(&mut self, frame: Vec<u8>, now: Instant) -> Option<SocketHandle> {
+        if self.sockets.iter().next().is_none() {
+            self.meet(&frame, now);
+        }
         // A socket is made only when it is asked for, since a fleet has many of these stacks.
         if is_opening(&frame) {
             self.half_open.push(self.sockets.add(listener()));
@@ -77,6 +85,36 @@ impl Stack {
             false
         });
         opened
+    }
+
+    /// Learns the Ethernet address of `frame`'s sender, as if that had asked for the proxy's. A device
+    /// that knew the last proxy does not ask, and the answer to it would be lost to a round of ARP.
+    fn meet(&mut self, frame: &[u8], now: Instant) -> Option<()> {
+        let ethernet = EthernetFrame::new_checked(frame).ok()?;
+        let is_ip = ethernet.ethertype() == EthernetProtocol::Ipv4;
+        let ip = Ipv4Packet::new_checked(ethernet.payload())
+            .ok()
+            .filter(|_| is_ip)?;
+        let request = ArpRepr::EthernetIpv4 {
+            operation: ArpOperation::Request,
+            source_hardware_addr: ethernet.src_addr(),
+            source_protocol_addr: ip.src_addr(),
+            target_hardware_addr: PROXY_MAC,
+            target_protocol_addr: *PROXY.ip(),
+        };
+        let mut made =
+            EthernetFrame::new_unchecked(vec![0; ETHERNET_HEADER_LEN + request.buffer_len()]);
+        made.set_dst_addr(PROXY_MAC);
+        made.set_src_addr(ethernet.src_addr());
+        made.set_ethertype(EthernetProtocol::Arp);
+        request.emit(&mut ArpPacket::new_unchecked(made.payload_mut()));
+        let link = &mut Link {
+            received: Some(made.into_inner()),
+            sent: Vec::new(),
+        };
+        self.interface
+            .poll_ingress_single(self.timestamp(now), link, &mut self.sockets);
+        Some(())
     }
 
     /// Sends whatever is due, after taking any frame that has been `received`.
@@ -117,7 +155,7 @@ impl Stack {
 }
 
 /// Whether `frame` could be a TCP SYN.
-fn is_opening(frame: &[u8]) -> bool {
+pub fn is_opening(frame: &[u8]) -> bool {
     let ip = EthernetFrame::new_checked(frame)
         .and_then(|frame| Ipv4Packet::new_checked(frame.payload()));
     ip.and_then(|ip| TcpPacket::new_checked(ip.payload()))
@@ -125,7 +163,7 @@ fn is_opening(frame: &[u8]) -> bool {
 }
 
 fn listener() -> Socket<'static> {
-    let [receiving, sending] = [(); 2].map(|()| SocketBuffer::new(vec![0; BUFFER]));
+    let [receiving, sending] = [RECEIVING, SENDING].map(|size| SocketBuffer::new(vec![0; size]));
     let mut socket = Socket::new(receiving, sending);
     socket.set_nagle_enabled(false);
     socket.set_ack_delay(None);
