@@ -12,10 +12,6 @@ use clap_complete::Shell;
 
 use self::commands::{check, enrol, operate, serve, shut, splice};
 
-/// It keeps a fleet in huge pages, and a heartbeat's time goes mostly to fetching its device from memory.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const EXAMPLES: &str = "\
 Examples:
   bartizan-proxy serve --config /etc/bartizan/proxy.toml

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use bartizan_proxy_api::tls::ServerConfig;
 use bartizan_proxy_api::{Event, Kind};
 use tokio::sync::{Mutex, watch};
@@ -121,10 +121,9 @@ fn successor(mut old: Config, running: &HashMap<String, u64>) -> (Config, Result
             .as_ref()
             .context("this proxy was started without --config")?;
         let new = Config::load(path)?;
-        ensure!(
-            new.fixed == old.fixed,
-            "`state`, `listen`, `admin`, `token`, `private`, `table` and the `listen` of [https] change only with a restart"
-        );
+        if let Some(key) = new.fixed.difference(&old.fixed) {
+            bail!("{key} is among the keys that change only with a restart");
+        }
         Ok(new)
     };
     match read() {

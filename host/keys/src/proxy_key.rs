@@ -150,6 +150,12 @@ impl Keys {
         table.is_empty().then_some(keys).ok_or(Error::Unknown)
     }
 
+    /// The device's public key in a key `file`, even one that is revoked.
+    pub fn device_in(file: &[u8]) -> Option<Key> {
+        let mut table = str::from_utf8(file).ok()?.parse().ok()?;
+        take_key(&mut table, "device_public").ok()
+    }
+
     /// What becomes of a key `file` that is revoked at `date`. It keeps all that it held.
     pub fn revoke(file: &[u8], date: impl Display) -> Vec<u8> {
         match Self::decode(file) {

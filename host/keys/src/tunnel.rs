@@ -225,6 +225,11 @@ impl Tunnel {
                 other.name != self.name,
                 "the ring has that tunnel, and keys are never replaced"
             );
+            ensure!(
+                other.endpoint != self.endpoint,
+                "the tunnel {} has that endpoint; give this one another port",
+                other.name
+            );
             if overlap(network, &other.network) {
                 bail!(
                     "{network} overlaps {}, of the tunnel {}",

@@ -25,7 +25,7 @@
 use core::fmt;
 
 use bartizan_abi::identity::Key;
-use bartizan_abi::measure::{Digest, State};
+use bartizan_abi::measure::State;
 use bartizan_abi::wire::Nonce;
 use p256::ecdsa::signature::Signer as _;
 use p256::ecdsa::{Signature, SigningKey};
@@ -165,7 +165,12 @@ impl Quote {
     ///
     /// `ring` is several times as fast as `p256`, which counts when a whole fleet comes back at once.
     #[cfg(any(test, feature = "verifier"))]
-    pub fn verify(&self, key: &PublicKey, nonce: &Nonce, register: &Digest) -> Result<bool, Error> {
+    pub fn verify(
+        &self,
+        key: &PublicKey,
+        nonce: &Nonce,
+        register: &[u8; 32],
+    ) -> Result<bool, Error> {
         use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
         let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, key);
         key.verify(&self.message, &self.signature)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bartizan_proxy_api::{
-    Outcome, Refusal, RequestBody, Selection, Summary, UpdateStage, one_line,
+    Outcome, Refusal, RequestBody, Selection, State, Summary, UpdateStage, one_line,
 };
 use hyper::StatusCode;
 
@@ -74,6 +74,13 @@ impl Order {
         }
     }
 
+    /// Whether it would open the gate of a device that stays quarantined. Whoever rewires a site may not
+    /// know that one of its devices has been stolen.
+    fn lifts_quarantine(&self, member: &Member) -> bool {
+        matches!(self.action, Action::Maintain(time) if !time.is_zero())
+            && member.look(|device, _| device.is_quarantined())
+    }
+
     fn apply(&self, fleet: &Fleet, member: &Member) -> Result<(), &'static str> {
         if member.is_removed() {
             return Err("a reload has changed its entry meanwhile");
@@ -121,6 +128,7 @@ impl Order {
         let fleet = service.fleet.clone();
         self.begin(&fleet)?;
         let are_named = !all && !devices.has_filter();
+        let may_lift_quarantine = are_named || devices.state == Some(State::Quarantined);
         let (survey, filter) = choose(service, devices).await?;
         let chosen = aside_from_heartbeats(move || {
             let member = |entry: Entry<'_>| match entry {
@@ -140,6 +148,11 @@ impl Order {
             for member in chosen {
                 tokio::task::coop::consume_budget().await;
                 let (name, result) = match member {
+                    Ok(member) if !may_lift_quarantine && self.lifts_quarantine(&member) => {
+                        let refusal =
+                            "it is quarantined; to open its gate, name it or choose that state";
+                        (member.name.clone(), Err(refusal))
+                    }
                     Ok(member)
                         if are_named || member.look(|device, now| self.concerns(device, now)) =>
                     {

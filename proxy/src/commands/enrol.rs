@@ -3,7 +3,7 @@
 //! It only appends, so the operator's comments and order stay. The file changes last, and only if
 //! every new entry is sound.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write as _;
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bartizan_files::Draft;
 use bartizan_keys::name::{MAX_NAME, check_name};
 use bartizan_keys::proxy_key::{Error, Keys};
-use bartizan_proxy::config::{Config, File, Ungated, read_text};
+use bartizan_proxy::config::{Config, DeviceEntry, File, Ungated, device_of, read_text};
 use bartizan_proxy_api::parse_label;
 use nix::unistd::{Group, geteuid, syncfs};
 use toml::Value;
@@ -95,6 +95,8 @@ struct Plan<'a> {
     tables: String,
     new: Vec<&'a Key>,
     replaced: Vec<(PathBuf, &'a Key)>,
+    /// What the operator may not expect.
+    notes: Vec<String>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -127,8 +129,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for (copy, key) in &plan.replaced {
         rewrite(copy, &key.bytes).with_context(|| format!("cannot write {}", copy.display()))?;
     }
+    plan.notes.iter().for_each(|note| eprintln!("note: {note}"));
     let [new, replaced] = [plan.new.len(), plan.replaced.len()];
     let unchanged = keys.len() - new - replaced;
+    let revoked = plan
+        .replaced
+        .iter()
+        .filter(|it| it.1.keys.is_none())
+        .count();
+    let replaced_by = match revoked {
+        0 => String::new(),
+        count => format!(" ({count} revoked)"),
+    };
     let advice = if new + replaced > 0 {
         "; now run `bartizan-proxy reload`"
     } else {
@@ -136,7 +148,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     Ok(writeln!(
         io::stdout(),
-        "{new} enrolled, {replaced} given another key file, {unchanged} left as they were{advice}"
+        "{new} enrolled, {replaced} given another key file{replaced_by}, {unchanged} left as they were{advice}"
     )?)
 }
 
@@ -149,6 +161,7 @@ impl Arguments {
             .filter(|&it| !file.group.contains_key(it))
         {
             write!(plan.tables, "\n[group.{}]\n", bare(group))?;
+            plan.notes.push(format!("the file had no group {group:?}"));
         }
         let neighbours = file
             .device
@@ -158,17 +171,40 @@ impl Arguments {
         let mut vlans =
             (self.first_vlan.unwrap_or(1)..=LAST_VLAN).filter(|vlan| !taken.contains(vlan));
         let mut seen = BTreeSet::new();
+        let holders = holders(file, folder);
+        let mut unmoved = 0;
         for key in keys {
             let name = &key.name;
             ensure!(seen.insert(name), "{name} is named twice");
+            let device = key.keys.as_ref().map(|keys| keys.device_public);
+            if let Some((holder, copy)) = device.and_then(|device| holders.get(&device)) {
+                ensure!(
+                    !matches!(Keys::load(copy), Err(Error::Revoked)),
+                    "{name} has an old copy of the key of {holder}, which is revoked"
+                );
+                ensure!(
+                    *holder == name,
+                    "the devices {holder:?} and {name:?} have the same key"
+                );
+            }
             match (file.device.get(name), &key.keys) {
                 (Some(entry), _) => {
+                    unmoved += usize::from(self.would_change(entry));
                     let copy = entry
                         .keys
                         .as_ref()
                         .with_context(|| format!("the entry of {name} has no usable `keys`"))?;
                     let copy = folder.join(copy);
                     if self.differs(&copy, key)? {
+                        let tunnel = |keys: &Keys| keys.peer.as_ref().map(|it| it.tunnel.clone());
+                        if let Some((old, new)) = Keys::load(&copy).ok().zip(key.keys.as_ref())
+                            && tunnel(&old) != tunnel(new)
+                        {
+                            let way = tunnel(new)
+                                .map_or("no tunnel".into(), |it| format!("the tunnel {it}"));
+                            plan.notes
+                                .push(format!("{name} now has {way}, so mend its entry"));
+                        }
                         plan.replaced.push((copy, key));
                     }
                 }
@@ -182,7 +218,20 @@ impl Arguments {
                 }
             }
         }
+        if unmoved > 0 {
+            plan.notes.push(format!(
+                "{unmoved} were enrolled already, and keep their group and labels; edit the file to change those"
+            ));
+        }
         Ok(plan)
+    }
+
+    /// Whether `entry` lacks the group or a label that is asked for.
+    fn would_change(&self, entry: &DeviceEntry) -> bool {
+        let lacks = |(key, value): &(_, _)| {
+            entry.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value)
+        };
+        self.group.is_some() && self.group != entry.group || self.label.iter().any(lacks)
     }
 
     /// Whether the proxy's `copy` is to give way to `key`. A revocation always goes through.
@@ -224,6 +273,15 @@ impl Arguments {
         );
         Ok(format!("\n{}\n", lines.join("\n")))
     }
+}
+
+/// The name and the key file of each enrolled device, by its public key.
+fn holders<'a>(file: &'a File, folder: &Path) -> HashMap<[u8; 32], (&'a String, PathBuf)> {
+    let holder = |(name, entry): (_, &DeviceEntry)| {
+        let copy = folder.join(entry.keys.as_ref()?);
+        Some((device_of(&copy)?, (name, copy)))
+    };
+    file.device.iter().filter_map(holder).collect()
 }
 
 fn quoted(text: &str) -> Value {

@@ -207,6 +207,9 @@ pub fn report(report: Report) -> Vec<String> {
 }
 
 pub fn outcome(outcome: Outcome) -> Vec<String> {
+    if outcome.done.len() + outcome.refused.len() + outcome.skipped == 0 {
+        return vec!["No device was chosen, so nothing was done.".into()];
+    }
     let done = outcome.done.into_iter().map(|name| [name, "done".into()]);
     let refused = outcome.refused.into_iter().map(|it| [it.name, it.error]);
     let mut lines = table(["DEVICE", "OUTCOME"], done.chain(refused));

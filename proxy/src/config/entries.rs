@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use bartizan_abi::identity::Key;
 use bartizan_keys::proxy_key;
 
 use super::{Config, Labels, MAX_NAME, Port, Seat, Settings, check_name};
@@ -75,6 +76,21 @@ impl Config {
             bail!("{}", lines.join("; "));
         }
         Ok(())
+    }
+
+    /// Rejects each device that has an old copy of a key which is `revoked` in the entry of that name.
+    pub(super) fn reject_copies(&mut self, revoked: &HashMap<Key, String>) {
+        self.devices.retain(|device| {
+            let owner = revoked.get(&device.keys.device_public);
+            self.rejected.extend(owner.map(|owner| {
+                let error = anyhow::Error::from(proxy_key::Error::Revoked);
+                Rejected::of(
+                    device,
+                    &error.context(format!("it has the key of {owner:?}")),
+                )
+            }));
+            owner.is_none()
+        });
     }
 
     /// Rejects all of any devices that share a key, or whose traffic could not be told apart.

@@ -59,6 +59,12 @@ pub(crate) fn stamp(path: &Path) -> Option<Stamp> {
     metadata.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))
 }
 
+/// The device whose key file is at `path`, even if that is revoked.
+pub fn device_of(path: &Path) -> Option<bartizan_abi::identity::Key> {
+    const MAX_KEY_FILE: u64 = 64 << 10;
+    Keys::device_in(&bartizan_files::read(path, MAX_KEY_FILE).ok()?)
+}
+
 pub(super) fn keys(path: &Path) -> Result<Keys> {
     Keys::load(path).with_context(|| format!("cannot use the key file {}", path.display()))
 }

@@ -10,7 +10,7 @@ mod load;
 mod outline;
 mod port;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,6 +30,7 @@ pub use self::file::{
     VERSION, read_text,
 };
 use self::load::Files;
+pub use self::load::device_of;
 pub(crate) use self::load::stamp;
 pub use self::outline::Outline;
 pub use self::port::{BridgePort, Port, Seat, TunnelPort};
@@ -86,6 +87,22 @@ pub struct Fixed {
     pub private: bool,
     /// The name of the kernel gate's table.
     pub table: String,
+}
+
+impl Fixed {
+    /// The first key of the file in which it is not as `other`.
+    pub fn difference(&self, other: &Self) -> Option<&'static str> {
+        let keys = [
+            ("`state`", self.state == other.state),
+            ("`listen`", self.listen == other.listen),
+            ("`admin` or `token`", self.admin == other.admin),
+            ("the `listen` of [https]", self.https == other.https),
+            ("`private`", self.private == other.private),
+            ("`table`", self.table == other.table),
+        ];
+        keys.into_iter()
+            .find_map(|(key, is_same)| (!is_same).then_some(key))
+    }
 }
 
 /// What passes a shut gate.
@@ -208,6 +225,7 @@ impl Config {
         let mut files = Files::new(folder);
         let mut devices = Vec::new();
         let mut rejected = Vec::new();
+        let mut revoked = HashMap::new();
         for (name, device) in &file.device {
             let complete = file.complete(device);
             let known = complete.as_ref().unwrap_or(device).clone();
@@ -225,6 +243,12 @@ impl Config {
                     group: known.group.as_deref().map(Into::into),
                     ..Rejected::new(name, files.port_to_guard(&known), &error)
                 }),
+            }
+            if let Some((entry, keys)) = rejected.last().zip(known.keys)
+                && entry.is_revoked
+                && entry.name == *name
+            {
+                revoked.extend(device_of(&folder.join(keys)).map(|key| (key, name.clone())));
             }
         }
 
@@ -259,6 +283,7 @@ impl Config {
             devices,
             rejected,
         };
+        config.reject_copies(&revoked);
         config.reject_clashes();
         Ok(config)
     }

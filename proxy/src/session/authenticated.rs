@@ -14,7 +14,7 @@ use bartizan_abi::wire::{Introduction, Nonce, Report, Request};
 use bartizan_attestation::printable;
 use bartizan_bundle::Bundle;
 use bartizan_link::Channel;
-use bartizan_proxy_api::Kind;
+use bartizan_proxy_api::{Kind, State};
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
@@ -33,6 +33,9 @@ const FRAME_RATE: RateLimiter = RateLimiter::new(256, Duration::from_millis(20))
 const PER_REQUEST: u32 = 4;
 /// How much longer than the timeout a challenge may stay open before its connection is dropped.
 const EXTRA_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The longest interval for a device that is on its way to admission, whose steps each take a heartbeat.
+const WAITING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A question that is asked over and over.
 #[derive(Clone, Copy)]
@@ -240,6 +243,13 @@ impl Session {
 impl Dialogue {
     /// Sends the most urgent of the requests that are due, or says how long there is none.
     fn next(&mut self, device: &mut Device, link: LinkId, now: Instant) -> Step {
+        let interval = device.settings.timing.interval;
+        let is_hurried = interval > WAITING_INTERVAL && device.standing() == State::Waiting;
+        if let Exchange::Due(due) = &mut self.heartbeat
+            && is_hurried
+        {
+            *due = (*due).min(now + WAITING_INTERVAL);
+        }
         let is_due = |exchange: Exchange| exchange.due().is_some_and(|due| due <= now);
         let limit = match self.heartbeat {
             Exchange::Due(due) => due,

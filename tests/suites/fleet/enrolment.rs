@@ -7,6 +7,7 @@ use anyhow::Result;
 use bartizan_abi::identity::Identity;
 use bartizan_fakes::device;
 use bartizan_harness::proxy::Proxy;
+use bartizan_keys::proxy_key::Keys;
 
 use crate::DEFAULTS;
 use crate::selections::chosen;
@@ -112,5 +113,34 @@ fn an_enrolment_with_one_mistake_changes_nothing() -> Result<()> {
         fs::read(folder.join("pump.key"))?
     );
     assert_eq!(file(&proxy)?, before);
+    Ok(())
+}
+
+#[test]
+fn an_old_copy_of_a_revoked_key_is_refused_under_any_name() -> Result<()> {
+    let mut proxy = Proxy::new()?;
+    let folder = proxy.folder().to_owned();
+    proxy.configure(DEFAULTS)?;
+    provision(&proxy, "pump")?;
+    proxy.run("enrol proxy.toml --gate=none made/pump")?;
+    let original = folder.join("made/pump/proxy.key");
+    for copy in ["pump.key", "twin.key"] {
+        fs::copy(&original, folder.join(copy))?;
+    }
+    fs::write(&original, Keys::revoke(&fs::read(&original)?, "2027-01-01"))?;
+    assert!(
+        proxy
+            .run("enrol proxy.toml made/pump")?
+            .contains("(1 revoked)")
+    );
+    for words in ["--replace pump.key", "--gate=none twin.key"] {
+        let error = proxy.run(&format!("enrol proxy.toml {words}")).unwrap_err();
+        assert!(error.to_string().contains("which is revoked"), "{error}");
+    }
+
+    let by_hand = file(&proxy)? + "[device.twin]\nkeys = 'twin.key'\ngate = 'none'\n";
+    fs::write(folder.join("proxy.toml"), by_hand)?;
+    proxy.start()?;
+    assert_eq!(chosen(&proxy, "--state=disabled")?, ["pump", "twin"]);
     Ok(())
 }

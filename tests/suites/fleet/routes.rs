@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use bartizan_abi::identity::Identity;
 use bartizan_abi::route::kind;
+use bartizan_fakes::device::Simulated;
 use bartizan_keys::devices::{self, Names};
 use bartizan_keys::proxy_key::Keys;
 use bartizan_keys::tunnel::Way;
@@ -14,6 +15,8 @@ use bartizan_link::public_key;
 use bartizan_process::command;
 use bartizan_proxy::config::Config;
 use tempfile::TempDir;
+
+use crate::admitted;
 
 /// A folder with the sample `ring`, whose device `far` has a tunnel and whose `direct` has none.
 fn sample() -> Result<TempDir> {
@@ -79,4 +82,13 @@ fn the_nearest_table_decides_between_a_profile_and_a_time() -> Result<()> {
         assert_eq!(found, seconds, "{defaults}; {own}");
     }
     Ok(())
+}
+
+#[test]
+fn a_released_device_does_not_wait_out_a_long_interval() -> Result<()> {
+    let (mut proxy, _, device) = admitted("", "interval = '30m'")?;
+    device.send(Simulated::tamper)?;
+    proxy.expect("quarantined")?;
+    proxy.run("release pump")?;
+    proxy.expect("admitted").map(drop)
 }

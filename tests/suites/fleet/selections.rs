@@ -143,3 +143,15 @@ fn a_named_device_that_refuses_an_order_fails_the_command_and_holds_up_no_other(
     assert_stands(&proxy, "fan", "quarantined", false);
     Ok(())
 }
+
+#[test]
+fn maintenance_for_many_opens_no_quarantined_gate_unless_that_is_meant() -> Result<()> {
+    let proxy = sites()?;
+    proxy.run("quarantine fan --reason=Stolen")?;
+    assert!(proxy.run("maintenance --group=east --for=1h").is_err());
+    assert_stands(&proxy, "fan", "quarantined", false);
+    assert_stands(&proxy, "pump-1", "waiting", true);
+    proxy.run("maintenance --group=east --state=quarantined --for=1h")?;
+    assert_stands(&proxy, "fan", "quarantined", true);
+    Ok(())
+}

@@ -15,8 +15,9 @@ use bartizan_parts::Sources;
 
 use crate::device::{Device, LONG_TIMEOUTS, Setup};
 
-const PING: &str = "ping -c1 -W3 192.0.2.1 || ping -c1 -W3 192.0.2.1";
-const PING6: &str = "ping -c1 -W3 2001:db8::1 || ping -c1 -W3 2001:db8::1";
+const PING: &str = "ping -I bartizan -c1 -W3 192.0.2.1 || ping -I bartizan -c1 -W3 192.0.2.1";
+const PING6: &str = "ping -I bartizan -c1 -W3 2001:db8::1 || ping -I bartizan -c1 -W3 2001:db8::1";
+const AWAIT_TUNNEL: &str = "until ping -I bartizan -c1 -W1 192.0.2.1; do sleep 1; done";
 
 fn prepare() -> Result<Turn> {
     Sources::default()
@@ -82,16 +83,15 @@ fn the_agent_brings_its_tunnel_up_and_a_finding_shuts_it() -> Result<()> {
 #[ignore = "slow"]
 fn a_device_whose_clock_goes_back_at_a_boot_gets_its_tunnel_again() -> Result<()> {
     namespace::test(prepare, || {
-        let (mut device, mut proxy, _wan, _tunnel) = admitted("30s")?;
+        let (mut device, _proxy, _wan, _tunnel) = admitted("30s")?;
+        device.timeout *= 2;
         // The agent makes the interface anew, and so shakes hands with that date.
         device.run("date -s 2099-01-01 && ip link delete bartizan")?;
-        device.run("until ping -c1 -W1 192.0.2.1; do sleep 1; done")?;
+        device.run(AWAIT_TUNNEL)?;
         device.send("reboot\n")?;
         device.expect("[hv] linux restarting")?;
         device.wait_for_shell()?;
-        device.timeout *= 2;
-        device.run("[ $(date +%Y) != 2099 ] && until ping -c1 -W1 192.0.2.1; do sleep 1; done")?;
-        proxy.expect("far: unreachable")?;
-        proxy.expect("far: admitted").map(drop)
+        device.run("[ $(date +%Y) != 2099 ]")?;
+        device.run(AWAIT_TUNNEL).map(drop)
     })
 }

@@ -31,6 +31,7 @@ pub type Tunnels = BTreeMap<String, Arc<Peers>>;
 pub struct Peers(HashMap<String, Wanted>);
 
 struct Wanted {
+    name: String,
     /// The interface's key, as the device knows it.
     host: Key,
     address: Ipv6Addr,
@@ -54,6 +55,7 @@ pub fn of(config: &Config) -> Tunnels {
     for device in &config.devices {
         if let (Port::Tunnel(port), Some(peer)) = (&device.port, &device.keys.peer) {
             let wanted = Wanted {
+                name: device.name.clone(),
                 host: peer.host,
                 address: peer.address,
                 timeout: device.timing.timeout,
@@ -70,14 +72,15 @@ impl Peers {
     /// Fails unless `link` has the key that some device expects.
     pub fn check_host(&self, link: &Link) -> Result<()> {
         let found = wireguard::show(&link.name)?;
-        ensure!(self.strangers(&found) < self.0.len(), OTHER_KEY);
+        ensure!(self.strangers(&found).len() < self.0.len(), OTHER_KEY);
         Ok(())
     }
 
-    /// How many devices expect another key than the interface has.
-    fn strangers(&self, found: &Interface) -> usize {
+    /// The devices that expect another key than the interface has.
+    fn strangers(&self, found: &Interface) -> BTreeSet<&str> {
         let is_stranger = |wanted: &&Wanted| encode_key(&wanted.host) != found.public;
-        self.0.values().filter(is_stranger).count()
+        let strangers = self.0.values().filter(is_stranger);
+        strangers.map(|wanted| wanted.name.as_str()).collect()
     }
 }
 
@@ -134,10 +137,12 @@ impl Keeper {
         wireguard::remove(name, &plan.remove)?;
         wireguard::set(name, &plan.set)?;
         links::add_address(netlink, link.index, *TUNNEL_PROXY.ip())?;
-        ensure!(strangers == 0 || strangers < peers.0.len(), OTHER_KEY);
-        if strangers > 0 {
-            let error =
-                format!("{strangers} of the devices of {name} were provisioned for another tunnel");
+        if let Some(first) = strangers.first() {
+            let count = strangers.len();
+            ensure!(count < peers.0.len(), OTHER_KEY);
+            let error = format!(
+                "{count} of the devices of {name} were provisioned for another tunnel, such as {first}"
+            );
             survey.errors.push(error);
         }
         if was_in_force && plan.has_faults {
@@ -203,6 +208,7 @@ mod tests {
     #[test]
     fn a_peer_starts_afresh_only_once_it_has_been_silent_beyond_its_lease() {
         let wanted = Wanted {
+            name: "pump".into(),
             host: [0; _],
             address: "fd00::a42:2".parse().unwrap(),
             timeout: Duration::from_secs(180),
