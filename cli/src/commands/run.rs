@@ -234,7 +234,7 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
                 !console.saw_release_refused(),
                 "the release's monitor refused to start"
             );
-            return Ok(());
+            return crashes.judge_end();
         }
     };
     let outcome = follow();

@@ -168,6 +168,30 @@ fn qemus_own_complaint_is_shown_and_fails_the_run() -> Result<()> {
 }
 
 #[test]
+fn a_last_domain_that_stops_on_a_fault_fails_the_run() -> Result<()> {
+    // `mov x0, #0` and `ldr x0, [x0]`.
+    let kernel = tempfile::NamedTempFile::new()?;
+    fs::write(
+        &kernel,
+        [0xD280_0000_u32, 0xF940_0000]
+            .map(u32::to_le_bytes)
+            .concat(),
+    )?;
+    let system = tempfile::NamedTempFile::new()?;
+    let text = format!(
+        "board = 'qemu-virt'\n[domain.rtos]\nkernel = {:?}\nmemory = '2MiB'\ncores = [0]",
+        kernel.path()
+    );
+    fs::write(&system, text)?;
+    let error = Run::start_system(system.path(), &[], Stdio::null())?.error()?;
+    assert!(
+        error.starts_with("`rtos` has stopped: fault in rtos on core 0"),
+        "{error}"
+    );
+    Ok(())
+}
+
+#[test]
 fn a_linux_that_panics_at_every_boot_ends_the_run_with_its_own_words() -> Result<()> {
     let system = tempfile::NamedTempFile::new()?;
     let write = |keys: &str| {

@@ -26,6 +26,8 @@ pub struct Crashes {
     line: Vec<u8>,
     verdict: Option<String>,
     notices: Vec<String>,
+    /// What to say of the last domain that has ended, unless it powered off.
+    last_stop: Option<String>,
 }
 
 /// What one domain has been doing.
@@ -66,6 +68,7 @@ impl Crashes {
             line: Vec::new(),
             verdict: None,
             notices: Vec::new(),
+            last_stop: None,
         }
     }
 
@@ -103,6 +106,11 @@ impl Crashes {
         Ok(std::mem::take(&mut self.notices))
     }
 
+    /// Fails if the run has ended because its last domain stopped on a fault.
+    pub fn judge_end(&self) -> Result<()> {
+        self.last_stop.iter().try_for_each(|stop| bail!("{stop}"))
+    }
+
     fn read(&mut self, line: &[u8]) {
         if let Some(message) = line.strip_prefix(b"[hv] ") {
             return self.read_log(&String::from_utf8_lossy(message));
@@ -122,6 +130,12 @@ impl Crashes {
         for domain in &mut self.domains {
             if message.starts_with(&format!("fault in {} on ", domain.name)) {
                 domain.this.cause = Some(Detail::new(message));
+            } else if message.strip_suffix(" powered off") == Some(&domain.name) {
+                self.last_stop = None;
+            } else if message.strip_suffix(" stopped") == Some(&domain.name) {
+                let cause = domain.this.cause.take();
+                self.last_stop =
+                    cause.map(|cause| format!("`{}` has stopped: {cause}", domain.name));
             } else if message.strip_suffix(" restarting") == Some(&domain.name) {
                 match (domain.restart(self.limit), domain.is_vital) {
                     (Some(news), true) => _ = self.verdict.get_or_insert(news),
@@ -212,6 +226,15 @@ mod tests {
         let boot = format!("[other] {PANIC}[hv] other restarting\r\n");
         let notices = play(&mut crashes(), &boot.repeat(5)).unwrap();
         assert!(matches!(&notices[..], [only] if only.starts_with("`other` has crashed in 3")));
+    }
+
+    #[test]
+    fn a_fault_fails_a_run_only_if_no_domain_powers_off_after_it() {
+        let mut crashes = crashes();
+        crashes.console(b"[hv] fault in other on core 1: bus error\r\n[hv] other stopped\r\n");
+        assert!(crashes.judge_end().is_err());
+        crashes.console(b"[hv] linux powered off\r\n");
+        assert!(crashes.judge_end().is_ok());
     }
 
     #[test]
