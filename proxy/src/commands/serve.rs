@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use bartizan_proxy::config::{Config, DeviceEntry, File, LogFormat, NewBoot, Outline, Time};
 
+/// A thread so nice gets a fifth of a core that it shares with one that is not.
+const NICENESS: i32 = 6;
+
 /// What the one device of the flags is called.
 const NAME: &str = "device";
 
@@ -159,6 +162,10 @@ pub fn run(Arguments { config, keys, one }: Arguments) -> Result<()> {
     // On one thread, no frame can be on its way out while a gate shuts.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
+        // The other threads write long answers. On a busy core they must not make heartbeats late.
+        .on_thread_start(|| {
+            rustix::process::nice(NICENESS).expect("any thread may lower its own priority");
+        })
         .build()?;
     runtime.block_on(bartizan_proxy::serve(config))
 }

@@ -24,7 +24,7 @@ use super::{Figure, median};
 use crate::optimised;
 
 /// How many devices, and for how many seconds.
-const FLEETS: [(usize, u64); 3] = [(1000, 60), (25_000, 300), (50_000, 300)];
+const FLEETS: [(usize, u64); 4] = [(1000, 60), (20_000, 300), (25_000, 300), (50_000, 300)];
 const MEMORY_TARGET: u64 = 500;
 const RETURN_TARGET: u64 = 60_000;
 /// The longest wait for a fleet to be admitted.
