@@ -63,11 +63,10 @@ pub struct Dialler {
 
 impl Dialler {
     pub fn new(given: Option<SocketAddr>) -> Self {
-        let is_remote = given.is_some_and(|address| address != PROXY.into());
         Self {
             given,
             route: None,
-            patience: if is_remote { REMOTE } else { NEARBY },
+            patience: NEARBY,
         }
     }
 
@@ -180,13 +179,13 @@ impl Connection {
         })
     }
 
-    /// How much longer the proxy may stay silent, if there is a limit.
-    pub fn time_left(&self) -> Option<Duration> {
-        Some(
-            self.patience
-                .silence?
-                .saturating_sub(self.last_heard.elapsed()),
-        )
+    /// How much longer the proxy may stay silent. A remote one has a limit too, since a forwarder on the
+    /// way may answer the probes for a proxy that has gone.
+    pub fn time_left(&self) -> Duration {
+        const SHORTEST_REMOTE: u64 = 300;
+        let remote = Duration::from_secs(SHORTEST_REMOTE.max(3 * u64::from(self.patience.probe)));
+        let limit = self.patience.silence.unwrap_or(remote);
+        limit.saturating_sub(self.last_heard.elapsed())
     }
 
     /// Notes a frame from the proxy. A remote one is probed only once it is later than it has ever been.

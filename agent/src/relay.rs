@@ -92,14 +92,11 @@ fn carry(mailbox: &mut Mailbox, mut connection: Connection, tag: u32) -> Result<
     // Bytes from the proxy that do not yet make a whole frame.
     let mut pending = Vec::new();
     loop {
-        let timeout = connection.time_left().map(PollTimeout::try_from);
+        let timeout = PollTimeout::try_from(connection.time_left())?;
         let mut stream = &connection.stream;
         let mut sides =
             [mailbox.as_fd(), stream.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        match poll(
-            &mut sides,
-            timeout.transpose()?.unwrap_or(PollTimeout::NONE),
-        ) {
+        match poll(&mut sides, timeout) {
             Ok(0) => return Ok(()),
             Err(Errno::EINTR) => continue,
             polled => polled.context("cannot wait for frames")?,

@@ -243,15 +243,15 @@ impl Session {
 impl Dialogue {
     /// Sends the most urgent of the requests that are due, or says how long there is none.
     fn next(&mut self, device: &mut Device, link: LinkId, now: Instant) -> Step {
-        let interval = device.settings.timing.interval;
-        let is_hurried = interval > WAITING_INTERVAL && device.standing() == State::Waiting;
-        if let Exchange::Due(due) = &mut self.heartbeat
-            && is_hurried
-        {
-            *due = (*due).min(now + WAITING_INTERVAL);
-        }
+        let spare = (device.settings.timing.interval).saturating_sub(WAITING_INTERVAL);
+        let heartbeat = match self.heartbeat {
+            Exchange::Due(due) if !spare.is_zero() && device.standing() == State::Waiting => {
+                Exchange::Due(due.checked_sub(spare).unwrap_or(now))
+            }
+            heartbeat => heartbeat,
+        };
         let is_due = |exchange: Exchange| exchange.due().is_some_and(|due| due <= now);
-        let limit = match self.heartbeat {
+        let limit = match heartbeat {
             Exchange::Due(due) => due,
             Exchange::Open(_, asked) => asked + device.settings.timing.timeout + EXTRA_TIMEOUT,
         };
@@ -260,12 +260,12 @@ impl Dialogue {
             Step::Listen([run, until].into_iter().flatten().fold(limit, Instant::min))
         };
         let role = device.role(link, now);
-        let request = match (role, self.heartbeat) {
+        let request = match (role, heartbeat) {
             (LinkRole::Gone, _) => return Step::End,
             (LinkRole::Queued, _) => return Step::Wait,
             (LinkRole::Suspect(_, end), Exchange::Open(..)) => return Step::Listen(end),
             (_, Exchange::Open(..)) if limit <= now => return Step::End,
-            _ if role != LinkRole::Current || is_due(self.heartbeat) => {
+            _ if role != LinkRole::Current || is_due(heartbeat) => {
                 let nonce = crate::base::random();
                 self.heartbeat = Exchange::Open(nonce, now);
                 Request::Challenge(nonce)
