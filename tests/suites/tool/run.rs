@@ -224,9 +224,9 @@ fn a_linux_that_panics_at_every_boot_ends_the_run_with_its_own_words() -> Result
 
 /// The token is in the link that `run` prints, and in no line of the proxy's.
 fn assert_link_opens_the_page(output: &str) -> Result<()> {
-    let link = output.split("open http://bartizan:").nth(1);
-    let link = link.and_then(|rest| rest.split('/').next()?.split_once('@'));
-    let (token, address) = link.context("there is no link")?;
+    let link = output.split("open http://").nth(1);
+    let link = link.and_then(|rest| rest.split_whitespace().next()?.split_once("/#token="));
+    let (address, token) = link.context("there is no link")?;
     assert_eq!(output.matches(token).count(), 1);
     let mut page = std::net::TcpStream::connect(address)?;
     write!(

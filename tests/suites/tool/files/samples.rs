@@ -1,6 +1,7 @@
 //! What commit 9a1861d stored is opened and used by today's tool.
 
 use bartizan_abi::card::IDENTITY;
+use bartizan_abi::identity::Identity;
 use bartizan_abi::signed::{Unverified, purpose};
 use bartizan_attestation::Reference;
 use bartizan_harness::Result;
@@ -105,7 +106,9 @@ fn its_ring_gains_a_boot_key_and_its_card_takes_a_signed_release() -> Result<()>
     BootKey::of(&Keyring::open(&folder.path("ring"))?)?
         .verify(&slot["boot.img"], &slot["boot.sig"])?;
     let card = folder.read(CARD)?;
-    assert!(card[IDENTITY as usize..].starts_with(&folder.read("ring/devices/pump/device.id")?));
+    // The card's copy has gained a route, which is that of the link.
+    let stored = Identity::decode(&folder.read("ring/devices/pump/device.id")?)?;
+    assert!(card[IDENTITY as usize..].starts_with(&stored.encode()));
     assert!(card.ends_with(&folder.read("disk")?));
     folder.run(&format!("roll-back {CARD}"))?;
     assert_eq!(folder.releases()?, "b-");
