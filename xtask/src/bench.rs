@@ -5,6 +5,7 @@ mod exceptions;
 mod exits;
 mod guest;
 mod havc;
+mod inside;
 mod integrity;
 mod levels;
 mod linux;

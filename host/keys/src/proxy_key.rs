@@ -20,7 +20,8 @@ use crate::tunnel::MAX_NAME;
 /// The version of a key file that names no tunnel, and of one that does.
 const VERSIONS: [i64; 2] = [1, 2];
 /// The longest key file, in bytes.
-const MAX_FILE: u64 = 64 << 10;
+/// The most bytes that are read of a key file.
+pub const MAX_FILE: u64 = 64 << 10;
 
 /// What a proxy needs to talk to one device. It has no `Debug`, so that it cannot end up in a log.
 #[derive(Clone, PartialEq)]

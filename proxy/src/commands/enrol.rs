@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use bartizan_files::Draft;
 use bartizan_keys::name::{MAX_NAME, check_name};
-use bartizan_keys::proxy_key::{Error, Keys};
+use bartizan_keys::proxy_key::{Error, Keys, MAX_FILE as MAX_KEY_FILE};
 use bartizan_proxy::config::{Config, DeviceEntry, File, Ungated, device_of, read_text};
 use bartizan_proxy_api::parse_label;
 use nix::unistd::{Group, geteuid, syncfs};
@@ -25,7 +25,6 @@ const KEYS: &str = "keys";
 const SERVICE: &str = "bartizan";
 const KEY_MODE: u32 = 0o640;
 const LAST_VLAN: u16 = 4094;
-const MAX_KEY_FILE: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {

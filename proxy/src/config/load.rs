@@ -61,8 +61,7 @@ pub(crate) fn stamp(path: &Path) -> Option<Stamp> {
 
 /// The device whose key file is at `path`, even if that is revoked.
 pub fn device_of(path: &Path) -> Option<bartizan_abi::identity::Key> {
-    const MAX_KEY_FILE: u64 = 64 << 10;
-    Keys::device_in(&bartizan_files::read(path, MAX_KEY_FILE).ok()?)
+    Keys::device_in(&bartizan_files::read(path, bartizan_keys::proxy_key::MAX_FILE).ok()?)
 }
 
 pub(super) fn keys(path: &Path) -> Result<Keys> {

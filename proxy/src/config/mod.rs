@@ -238,17 +238,18 @@ impl Config {
             };
             match settings {
                 Ok(settings) => devices.push(Arc::new(settings)),
-                Err(error) => rejected.push(Rejected {
-                    labels: load::labels(&known).unwrap_or_default(),
-                    group: known.group.as_deref().map(Into::into),
-                    ..Rejected::new(name, files.port_to_guard(&known), &error)
-                }),
-            }
-            if let Some((entry, keys)) = rejected.last().zip(known.keys)
-                && entry.is_revoked
-                && entry.name == *name
-            {
-                revoked.extend(device_of(&folder.join(keys)).map(|key| (key, name.clone())));
+                Err(error) => {
+                    let entry = Rejected {
+                        labels: load::labels(&known).unwrap_or_default(),
+                        group: known.group.as_deref().map(Into::into),
+                        ..Rejected::new(name, files.port_to_guard(&known), &error)
+                    };
+                    if let Some(keys) = known.keys.filter(|_| entry.is_revoked) {
+                        revoked
+                            .extend(device_of(&folder.join(keys)).map(|key| (key, name.clone())));
+                    }
+                    rejected.push(entry);
+                }
             }
         }
 

@@ -164,6 +164,14 @@ impl Proxy {
         Ok(self.process.as_ref().context("it is not running")?.0.id())
     }
 
+    /// The most memory that it has had, in bytes.
+    pub fn peak_memory(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id()?))?;
+        let peak = status.split_once("VmHWM:");
+        let peak = peak.and_then(|(_, rest)| rest.split_whitespace().next());
+        Ok(peak.context("no peak memory")?.parse::<u64>()? << 10)
+    }
+
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(Pid::from_raw(self.id()?.cast_signed()), signal)?)

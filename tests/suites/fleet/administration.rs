@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use anyhow::Result;
 use bartizan_abi::detail::Detail;
 use bartizan_fakes::device::Simulated;
-use bartizan_harness::proxy::{Proxy, TIMEOUT};
+use bartizan_harness::proxy::TIMEOUT;
 use bartizan_process::command;
 use nix::sys::signal::Signal;
 
@@ -122,15 +122,6 @@ fn no_crowd_of_strangers_or_readers_displaces_an_order() -> Result<()> {
     Ok(())
 }
 
-/// The most memory that `proxy` has had, in MiB.
-fn peak_memory(proxy: &Proxy) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", proxy.id()?))?;
-    let mut words = status
-        .split_whitespace()
-        .skip_while(|&word| word != "VmHWM:");
-    Ok(words.nth(1).unwrap_or_default().parse::<u64>()? >> 10)
-}
-
 #[test]
 fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Result<()> {
     let (mut proxy, _, _device) = admitted("", "")?;
@@ -141,7 +132,7 @@ fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Res
         INSERT INTO events (time, kind, message) SELECT '2026-01-01T00:00:00Z', 'notice', hex(zeroblob(1000)) FROM counter",
     )?;
     proxy.start()?;
-    let before = peak_memory(&proxy)?;
+    let before = proxy.peak_memory()? >> 20;
     let mut readers = Vec::new();
     for request in ["GET /api/v1/events?limit=10000"; 8]
         .into_iter()
@@ -155,7 +146,7 @@ fn slow_readers_of_long_answers_cost_little_memory_and_hold_up_no_order() -> Res
     }
     proxy.run("quarantine pump")?;
     assert!(std::io::read_to_string(&readers[0])?.len() > 20_000_000);
-    let growth = peak_memory(&proxy)? - before;
+    let growth = (proxy.peak_memory()? >> 20) - before;
     assert!(growth < 40, "{growth} MiB");
     assert!(proxy.stop(Signal::SIGTERM)?.success());
     Ok(())

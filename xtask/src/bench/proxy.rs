@@ -1,6 +1,4 @@
 //! The proxy and its kernel gate, in network namespaces of their own.
-//!
-//! The simulated devices have to be optimised too, so this runs again as a release build, inside.
 
 mod crowd;
 mod throughput;
@@ -20,8 +18,7 @@ use bartizan_harness::proxy::Proxy;
 use bartizan_process::{command, progress};
 
 use self::crowd::{Crowd, PER_TRUNK};
-use super::{Figure, median};
-use crate::optimised;
+use super::{Figure, inside, median};
 
 /// How many devices, and for how many seconds.
 const FLEETS: [(usize, u64); 4] = [(1000, 60), (20_000, 300), (25_000, 300), (50_000, 300)];
@@ -33,8 +30,6 @@ const CUT_TARGET: u64 = 10_000;
 const CUTS: usize = 300;
 /// What the kernel counts a process's time in.
 const TICK: u64 = 10_000_000;
-/// Where the figures come back in.
-const RESULTS: &str = "BARTIZAN_BENCH_RESULTS";
 
 /// What one fleet came to.
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
@@ -62,27 +57,19 @@ struct Run {
 }
 
 pub fn measure() -> Result<Vec<Figure>> {
-    if let Some(results) = env::var_os(RESULTS) {
-        namespace::ip("link set lo up")?;
-        let runs = FLEETS
-            .map(|(devices, seconds)| run(devices, seconds))
+    let prepare = || host::tool("iperf3", "iperf3").map(drop);
+    let work = || {
+        let outcomes = FLEETS
             .into_iter()
-            .collect::<Result<Vec<_>>>()?;
-        fs::write(
-            results,
-            serde_json::to_vec(&(runs, throughput::measure()?))?,
-        )?;
+            .map(|(devices, seconds)| run(devices, seconds));
+        Ok((
+            outcomes.collect::<Result<Vec<_>>>()?,
+            throughput::measure()?,
+        ))
+    };
+    let Some((outcomes, pairs)) = inside::run("proxy", prepare, work)? else {
         return Ok(Vec::new());
-    }
-    optimised("bartizan-proxy")?;
-    host::tool("iperf3", "iperf3")?;
-    let results = tempfile::NamedTempFile::new()?;
-    command::shown(
-        namespace::enter(&optimised("xtask")?)?
-            .args(["bench", "proxy"])
-            .env(RESULTS, results.path()),
-    )?;
-    let (outcomes, pairs): (Vec<Outcome>, Vec<[u64; 2]>) = serde_json::from_reader(results)?;
+    };
     let mut figures = Vec::new();
     for ((devices, _), outcome) in FLEETS.into_iter().zip(outcomes) {
         figures.extend(
@@ -252,11 +239,7 @@ fn overloaded(proxy: &Proxy) -> Result<Outcome> {
 }
 
 fn peak_megabytes(proxy: &Proxy) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", proxy.id()?))?;
-    let peak = status
-        .split_once("VmHWM:")
-        .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u64>().ok());
-    Ok((peak.context("no peak memory")? * 1024).div_ceil(1_000_000))
+    Ok(proxy.peak_memory()?.div_ceil(1_000_000))
 }
 
 fn watch(proxy: &mut Proxy, probe: &Identity, devices: usize, seconds: u64) -> Result<Outcome> {

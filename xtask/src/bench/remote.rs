@@ -4,27 +4,23 @@
 //! there and back.
 
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use anyhow::Result;
 use bartizan_abi::wire::TUNNEL_PROXY;
 use bartizan_fakes::device::{Running, Simulated};
 use bartizan_fakes::wan::Wan;
-use bartizan_harness::namespace;
 use bartizan_harness::proxy::Proxy;
 use bartizan_harness::tunnel::{self, INTERFACE, Tunnel, within};
-use bartizan_process::{command, progress};
+use bartizan_process::progress;
 
-use super::Figure;
-use crate::optimised;
+use super::{Figure, inside};
 
 const PROFILES: [&str; 2] = ["remote", "metered"];
 const DELAY: Duration = Duration::from_millis(300);
 /// Whole periods of each heartbeat, and several of WireGuard's changes of key.
 const WINDOW: Duration = Duration::from_secs(12 * 60);
 const DAY: u64 = 24 * 3600;
-/// Where the figures come back in.
-const RESULTS: &str = "BARTIZAN_BENCH_RESULTS";
 const FIGURES: [(&str, &str); 4] = [
     ("admission", "bytes"),
     ("day", "bytes"),
@@ -33,20 +29,9 @@ const FIGURES: [(&str, &str); 4] = [
 ];
 
 pub fn measure() -> Result<Vec<Figure>> {
-    if let Some(results) = env::var_os(RESULTS) {
-        namespace::ip("link set lo up")?;
-        fs::write(results, serde_json::to_vec(&run()?)?)?;
+    let Some(runs) = inside::run("remote", tunnel::prepare, run)? else {
         return Ok(Vec::new());
-    }
-    optimised("bartizan-proxy")?;
-    tunnel::prepare()?;
-    let results = tempfile::NamedTempFile::new()?;
-    command::shown(
-        namespace::enter(&optimised("xtask")?)?
-            .args(["bench", "remote"])
-            .env(RESULTS, results.path()),
-    )?;
-    let runs: Vec<[u64; 4]> = serde_json::from_reader(results)?;
+    };
     let figures = PROFILES.iter().zip(runs).flat_map(|(profile, values)| {
         let figure = move |((name, unit), value)| {
             Figure::new(format!("remote/{profile}/{name}"), value, unit, None)

@@ -3,15 +3,14 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bartizan_abi::identity::Identity;
 use bartizan_abi::route;
+use bartizan_card::contents;
 use bartizan_keys::device_files::DeviceFiles;
 use bartizan_parts::Sources;
 
 use crate::network;
-
-const MAX_IDENTITY: u64 = 64 << 10;
 
 /// How to boot a system.
 #[derive(Clone, Default)]
@@ -47,13 +46,7 @@ impl Options {
         let Some(DeviceFiles { identity, .. }) = &self.device else {
             return Ok(false);
         };
-        let read = || {
-            anyhow::Ok(Identity::decode(&bartizan_files::read(
-                identity,
-                MAX_IDENTITY,
-            )?)?)
-        };
-        let identity = read().with_context(|| format!("cannot use {}", identity.display()))?;
+        let identity = Identity::decode(&contents::read_identity(identity)?)?;
         Ok(identity.route.kind != route::kind::LINK)
     }
 }
