@@ -1,4 +1,4 @@
-/* The hypervisor in memory. A board's build script defines LOAD_ADDRESS. */
+/* The hypervisor in memory. A board's build script defines LOAD_ADDRESS, and the most CORES that it has. */
 
 ENTRY(_start)
 
@@ -15,7 +15,7 @@ SECTIONS {
     .data : { *(.data .data.*) }
     /* The boot image carries these as zeros, so nothing clears them. */
     .bss (NOLOAD) : { *(.bss .bss.*) }
-    .stacks (NOLOAD) : { KEEP(*(.stacks)) }
+    .stacks ALIGN(4K) (NOLOAD) : { STACKS = .; . += CORES * STACK_SIZE; }
 
     FOOTPRINT = ABSOLUTE(. - LOAD_ADDRESS);
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr) }

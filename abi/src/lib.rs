@@ -28,7 +28,7 @@ pub mod wire;
 pub use base::detail;
 pub use boot::{image, machine, pager};
 pub use files::{bundle, card, identity, payload, route, signed};
-pub use hypercall::{board, call, channel, control, hooks};
+pub use hypercall::{board, call, channel, control, hooks, supervision};
 pub use monitor::integrity;
 pub use wire::{crash, mailbox, management, update};
 
@@ -37,6 +37,12 @@ pub mod policy {
     pub use crate::boot::policy::*;
     pub use crate::hypercall::policy::*;
     pub use crate::wire::policy::*;
+}
+
+/// Updating a domain's program: the signed file, and the messages that install it.
+pub mod program {
+    pub use crate::files::program::*;
+    pub use crate::wire::program::*;
 }
 
 /// Integrity measurement: its part of the boot image, its calls, and the list's records.

@@ -8,6 +8,7 @@ mod list;
 mod load;
 mod platform;
 mod transitions;
+mod update;
 
 use std::path::PathBuf;
 
@@ -30,6 +31,7 @@ Usage: bartizan-agent domain list [--json]
        bartizan-agent domain stop NAME [--core N]
        bartizan-agent domain restart NAME
        bartizan-agent domain load NAME FILE [--address ADDRESS]
+       bartizan-agent domain update NAME FILE
        bartizan-agent domain console NAME
        bartizan-agent domain auto [OPTION]... [NAME]...
 
@@ -38,8 +40,9 @@ Commands:
   start    Take a core offline and give it to a sandbox. Repeat it to give more
   switch   Move a lent core straight to a sandbox
   stop     Take back a sandbox's cores, or just one. It resumes when it next has one
-  restart  Scrub a sandbox and boot it afresh, as soon as it has a core
+  restart  Scrub a sandbox, or a domain that is `restartable`, and boot it afresh
   load     Replace a stopped sandbox's program with an ELF file, arm64 Image or raw binary
+  update   Restart a domain that is `updatable` with a file from `bartizan program sign`
   console  Attach to a domain's console. Ctrl-] detaches
   auto     Lend cores and take them back by Linux's load, until killed [default: every sandbox]
 
@@ -66,6 +69,7 @@ pub enum Command {
     Stop(Target),
     Restart(String),
     Load(String, PathBuf, Option<u64>),
+    Update(String, PathBuf),
     Console(String),
     Auto(auto::Settings),
 }
@@ -115,6 +119,7 @@ pub fn parse(parser: &mut lexopt::Parser) -> Result<Command> {
         "stop" => Command::Stop(target()?),
         "restart" => Command::Restart(name()?),
         "load" => Command::Load(name()?, operand("FILE")?.into(), address),
+        "update" => Command::Update(name()?, operand("FILE")?.into()),
         "console" => Command::Console(name()?),
         "auto" => {
             let names = operands.by_ref().map(ValueExt::string);
@@ -147,6 +152,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Stop(Target { name, core }) => manager()?.stop(&name, core)?,
         Command::Restart(name) => manager()?.restart(&name)?,
         Command::Load(name, file, address) => load::run(&name, &file, address)?,
+        Command::Update(name, file) => update::run(&name, &file)?,
         Command::Console(name) => return console::attach(&name),
         Command::Auto(settings) => return auto::run(&settings),
     };

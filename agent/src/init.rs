@@ -75,7 +75,8 @@ fn boot() -> Result<RebootMode> {
     for module in &plan.modules {
         load(module).unwrap_or_else(warn);
     }
-    let networked = network::bring_up(!plan.modules.is_empty(), watched, &mut supervisor.services);
+    let has_card = plan.modules.iter().any(|path| !path.contains("/watchdog/"));
+    let networked = network::bring_up(has_card, watched, &mut supervisor.services);
     let networked = networked.unwrap_or_else(|error| {
         warn(error);
         false

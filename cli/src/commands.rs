@@ -13,6 +13,7 @@ pub mod lock;
 pub mod pack;
 pub mod payload;
 pub mod policy;
+pub mod program;
 pub mod roll_back;
 pub mod run;
 pub mod update;

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use bartizan::commands::{
     attest, bundle, check, completions, enrol, image, init, install_agent, key, lock, pack,
-    payload, policy, roll_back, run, update,
+    payload, policy, program, roll_back, run, update,
 };
 use clap::{CommandFactory, Parser};
 
@@ -53,6 +53,9 @@ enum Command {
     /// Show, query, compile and sign access-control policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Sign a new program for a domain of running systems
+    #[command(subcommand)]
+    Program(program::Command),
     /// Fetch, verify and export what a device has measured, and replay IMA lists
     Attest(attest::Args),
     /// Print the script that completes this tool's commands in a shell
@@ -79,6 +82,7 @@ fn perform(command: Command) -> Result<ExitCode> {
         Command::Key(command) => key::run(command)?,
         Command::Payload(command) => payload::run(command)?,
         Command::Policy(command) => return policy::run(command),
+        Command::Program(command) => program::run(command)?,
         Command::Attest(args) => return attest::run(args),
         Command::Completions(args) => completions::run(&args, Command::command())?,
     }

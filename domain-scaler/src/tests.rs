@@ -282,7 +282,7 @@ fn each_impossible_request_has_its_own_refusal() {
     assert_eq!(scaler.lend(FIXED, core(3), BIG), Err(NotLendable));
     assert_eq!(scaler.lend(BASE, core(1), FIXED), Err(NotASandbox));
     assert_eq!(scaler.reclaim(BASE, core(3), FIXED), Err(NotASandbox));
-    assert_eq!(scaler.restart(FIXED), Err(NotASandbox));
+    assert_eq!(scaler.restart(BASE), Err(NotASandbox));
     assert_eq!(scaler.reclaim(BASE, core(1), BIG), Err(NotLent));
 
     assert!(scaler.lend(BASE, core(1), SMALL).is_ok());

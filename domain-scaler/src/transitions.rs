@@ -63,11 +63,14 @@ impl Scaler {
         Ok(self.give(core, sandbox, base))
     }
 
-    /// Has `sandbox` boot afresh, whatever it is doing. Any loading that has begun is thrown away.
-    pub fn restart(&mut self, sandbox: DomainId) -> Result<Wake, Refusal> {
-        self.capacity(sandbox)?;
-        let _ = self.halt(sandbox, Halt::Restart);
-        let domain = self.domain_mut(sandbox);
+    /// Has any domain but the base boot afresh, whatever it is doing. Any loading that has begun is
+    /// thrown away.
+    pub fn restart(&mut self, id: DomainId) -> Result<Wake, Refusal> {
+        if !matches!(self.domain(id).kind, Kind::Fixed(_)) {
+            self.capacity(id)?;
+        }
+        let _ = self.halt(id, Halt::Restart);
+        let domain = self.domain_mut(id);
         domain.phase = Phase::Halting(if domain.generation == 0 {
             Halt::Boot
         } else {

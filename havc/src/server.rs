@@ -111,11 +111,17 @@ impl<'a, R: RelaxStrategy> Server<'a, R> {
     }
 
     /// Drops what `cache` holds of an older policy. Its core calls this between two actions.
-    #[inline]
+    #[inline(always)]
     pub fn refresh(&self, cache: &Cache) {
         if !self.is_current(cache) {
-            self.catch_up(cache, &self.active.lock());
+            self.refresh_stale(cache);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refresh_stale(&self, cache: &Cache) {
+        self.catch_up(cache, &self.active.lock());
     }
 
     /// Whether `cache` holds nothing of an older policy. Any core may ask.

@@ -3,7 +3,7 @@
 //! A [`Hypervisor`] is only a collection of parts, each with its own locks. The modules that
 //! dispatch hold it, and pass each handler the parts that it needs.
 
-use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::AtomicU32;
 
 use bartizan_abi::image::{self, MAX_CHANNELS, MAX_DOMAINS, Mapping, flag, role};
 use heapless::Vec;
@@ -42,8 +42,8 @@ pub struct Hypervisor<P: Platform> {
     pub enforcement: &'static Enforcement,
     /// The cores that have yet to answer the watchdog's last ping.
     pub unanswered: CoreFlags,
-    /// How many of the domains that [keep the run going](keeps_run_going) have yet to stop.
-    pub live_domains: AtomicUsize,
+    /// Has every bit set but those of the domains that [keep the run going](keeps_run_going) now.
+    pub stopped: AtomicU32,
     /// The samples of the cores' control registers.
     pub samples: Samples,
     /// The first core's ID registers. All cores are alike.
@@ -176,10 +176,11 @@ impl<P: Platform> Storage<P> {
         let measurements = Measurements::new(&image, ram.measurements())?;
         let banks = ram.policy_banks()?;
         let policy = Policy::new(&image, domains, banks, &self.policy, firmware.is_emulated)?;
-        let live = system
-            .domains
+        policy.renew_standing();
+        let live = domains
             .iter()
-            .filter(|config| keeps_run_going(config));
+            .filter(|domain| keeps_run_going(domain.config));
+        let live: u32 = live.map(|domain| 1 << domain.id.index()).sum();
         Some(self.hypervisor.call_once(|| {
             Hypervisor {
                 policy,
@@ -188,7 +189,7 @@ impl<P: Platform> Storage<P> {
                 pagers: &self.pagers,
                 enforcement: &self.enforcement,
                 unanswered: CoreFlags::default(),
-                live_domains: AtomicUsize::new(live.count()),
+                stopped: AtomicU32::new(!live),
                 samples: Samples::default(),
                 real_features,
                 scaler: self.scaler.wait(),

@@ -27,6 +27,7 @@ mod management;
 mod monitor;
 mod platform;
 mod policy;
+mod program;
 mod release;
 mod shutdown;
 pub mod tables;

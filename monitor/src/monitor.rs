@@ -10,9 +10,11 @@ use bartizan_abi::call::Error;
 use bartizan_abi::identity::{self, Identity};
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use bartizan_abi::management::ManagementResponse;
-use bartizan_abi::monitor::{Config, flag};
+use bartizan_abi::monitor::{Config, MAX_SIGNERS, flag};
 use bartizan_abi::payload::{DEVELOPMENT_FLEET_KEY, Outcome};
 use bartizan_abi::policy::Piece;
+use bartizan_abi::program::{Answer, Offer};
+use bartizan_abi::signed::PublicKey;
 use bartizan_abi::wire::{Introduction, MAX_MESSAGE, Report, Request};
 use bartizan_link::{DeviceLink, Respond};
 use zeroize::Zeroize;
@@ -22,7 +24,7 @@ use crate::management::Management;
 use crate::policy::{PolicyBuffer, PolicyLoader, audit_report};
 use crate::release::{self, Release};
 use crate::watch::Watch;
-use crate::{Instant, Platform};
+use crate::{Instant, Platform, program};
 
 const PAYLOAD_SLICE: Duration = Duration::from_millis(10);
 /// The message in hand is always finished, so a handshake may overrun this.
@@ -66,12 +68,15 @@ pub struct Monitor {
     link: DeviceLink,
     loader: PayloadLoader,
     policies: PolicyLoader,
+    signers: [PublicKey; MAX_SIGNERS],
     management: Management,
     release: Option<Release>,
     /// A challenge has come since the proxy was last sent the audit log, so those pace the log.
     audit_due: bool,
     /// A challenge has come since the runtime last looked for new entries in the measurement list.
     growth_due: bool,
+    /// Likewise for a domain's failure. Only the first monitor tells of those.
+    failure_due: bool,
     transmit_buffer: Buffer,
     /// The length of a datagram in `transmit_buffer` that has yet to go. The proxy takes a gap for
     /// tampering, so no other is made until it has.
@@ -137,6 +142,8 @@ impl Monitor {
             release: None,
             audit_due: false,
             growth_due: false,
+            failure_due: false,
+            signers: config.signers,
             transmit_buffer: [0; _],
             unsent: None,
             must_hang_up: false,
@@ -289,6 +296,11 @@ impl Monitor {
             ManagementResponse::ShutdownNotice.encode(out)
         } else if mem::take(&mut self.growth_due) && self.management.take_growth(platform) {
             ManagementResponse::ListGrew.encode(out)
+        } else if mem::take(&mut self.failure_due)
+            && self.link.introduction.index == 0
+            && let Some(failure) = platform.take_failure()
+        {
+            ManagementResponse::Failure(zerocopy::transmute_ref!(&failure)).encode(out)
         } else if mem::take(&mut self.audit_due) {
             audit_report(platform, out)?
         } else {
@@ -323,6 +335,7 @@ impl Monitor {
                     let is_challenge = matches!(request, Some(Request::Challenge(_)));
                     self.audit_due |= is_challenge;
                     self.growth_due |= is_challenge;
+                    self.failure_due |= is_challenge;
                     match (request, &mut self.release) {
                         (Some(Request::Management(request)), release) => {
                             let of_card = release.as_mut().and_then(|release| {
@@ -341,6 +354,16 @@ impl Monitor {
                 };
                 self.link
                     .handle(message, respond, &mut self.transmit_buffer)
+            }
+            None if let Some(offer) = Offer::decode(datagram) => {
+                let outcome = program::install(&self.signers, &offer, platform);
+                Some(
+                    Answer {
+                        tag: offer.tag,
+                        outcome,
+                    }
+                    .encode(&mut self.transmit_buffer),
+                )
             }
             None => Piece::decode(datagram).and_then(|piece| {
                 let outcome = self.policies.receive(piece, platform)?;

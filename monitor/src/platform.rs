@@ -14,6 +14,7 @@ use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
+use bartizan_abi::supervision::Failure;
 use bartizan_abi::wire::Finding;
 use bartizan_update::{Board, Booted};
 
@@ -79,6 +80,8 @@ pub trait Platform {
     fn load_policy(&mut self, table: &[u8], version: u64) -> Result<Outcome, call::Error>;
     /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
     fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize>;
+    /// [`TAKE_FAILURE`](bartizan_abi::supervision::TAKE_FAILURE).
+    fn take_failure(&mut self) -> Option<Failure>;
     /// [`ADMIT_PAYLOAD`](bartizan_abi::measure::ADMIT_PAYLOAD).
     fn admit_payload(&mut self, file: &Digest) -> bool;
     /// [`READ_STATE`](bartizan_abi::measure::READ_STATE).

@@ -7,6 +7,7 @@ mod guest;
 mod havc;
 mod inside;
 mod integrity;
+mod latency;
 mod levels;
 mod linux;
 mod linux_exits;
@@ -62,6 +63,8 @@ enum Benchmark {
     Havc,
     /// Faults, interrupt latency and hackbench in a paged domain
     Pager,
+    /// An RTOS's worst interrupt latency while Linux does its worst, beside Xen
+    Latency,
     /// What a sweep of a kernel costs, and how soon it finds a write
     Integrity,
     /// What a dedicated or scheduled monitor takes from Linux
@@ -123,6 +126,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::Scaling => scaling::measure()?,
             Benchmark::Havc => havc::measure()?,
             Benchmark::Pager => pager::measure()?,
+            Benchmark::Latency => latency::measure()?,
             Benchmark::Integrity => integrity::measure()?,
             Benchmark::Monitor => monitor::measure()?,
             Benchmark::Measure => measure::measure()?,

@@ -31,8 +31,6 @@ pub mod role {
 
 /// Bits of [`Domain::flags`].
 pub mod flag {
-    /// After a fault the domain boots afresh. Without this it stays stopped.
-    pub const RESTART_ON_FAULT: u32 = 1 << 0;
     /// The devices behind the board's SMMU reach this domain's RAM, and nothing else.
     pub const OWNS_SMMU_STREAMS: u32 = 1 << 1;
     /// The base can read and type on this domain's console, through the port `console.NAME`.
@@ -51,6 +49,12 @@ pub mod flag {
     pub const PAGES_16K: u32 = 1 << 8;
     /// This domain's kernel runs only on cores that have pages of 64 KiB.
     pub const PAGES_64K: u32 = 1 << 9;
+    /// This domain takes an access outside itself as an abort of its own, and does not fault.
+    pub const STRAYS_ABORT: u32 = 1 << 16;
+    /// The base can restart this domain, though it is no sandbox.
+    pub const RESTARTABLE: u32 = 1 << 17;
+    /// Other domains' signals reach this one a round at a time, with a rest after each.
+    pub const REAL_TIME: u32 = 1 << 18;
 }
 
 /// One domain.
@@ -96,8 +100,14 @@ pub struct Domain {
     pub fills: Fills,
     /// Physical memory for its translation tables: at least [`Domain::table_bytes`].
     pub tables: Span,
-    /// Zeros unless it is a sandbox.
-    pub sandbox: Sandbox,
+    /// For a sandbox, how many virtual cores it has, and so the most cores that it can be lent.
+    pub max_cores: u32,
+    /// Other domains' signals get one part in so many of each of its cores' time.
+    pub signal_share: u32,
+    /// Zeros unless its program can be replaced.
+    pub downloads: Downloads,
+    /// What is done when it fails.
+    pub supervision: Supervision,
     /// Zeros unless it is paged.
     pub paging: Paging,
     /// Zeros unless it is a monitor that [enforces](crate::call::ENFORCE).
@@ -125,17 +135,48 @@ pub struct Protection {
     pub features: u16,
 }
 
-/// What only a sandbox has.
+/// How a program is replaced: a sandbox's as the base likes, and another domain's by a signed one.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Sandbox {
-    /// How many virtual cores it has, and so the most cores that it can be lent.
-    pub vcpus: u32,
+pub struct Downloads {
+    /// Physical memory for two downloads, an even number of pages: the one in use and the next.
+    pub store: Span,
     /// How many of its first loads are the program, which a download replaces. The rest stay, and a
     /// download must lie below them.
-    pub program_loads: u32,
-    /// Physical memory for two downloads, an even number of pages: the one in use and the next.
-    pub downloads: Span,
+    pub program_loads: u64,
+    /// The version of the boot image's program, or 0 if no signed one can replace it.
+    pub version: u64,
+    /// What a signed program has to have as its [`layout`](crate::program::Manifest::layout).
+    pub layout: [u8; 32],
+}
+
+/// A domain's watchdog and its restarts. Times are in milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Supervision {
+    /// The longest time between two feeds of its watchdog, or 0 if it has none.
+    pub watchdog_ms: u32,
+    /// The longest time from its start to the first.
+    pub boot_ms: u32,
+    /// After so many restarts in a row, a failure stops it. With 0, the first failure does.
+    pub max_restarts: u32,
+    /// The wait before the second of those. The first has none, and each later one twice the last's.
+    pub delay_ms: u32,
+    /// No wait is longer.
+    pub max_delay_ms: u32,
+    /// A boot that lasts so long ends the row.
+    pub stable_ms: u32,
+}
+
+impl Supervision {
+    /// The wait before a restart that follows `earlier` ones in a row.
+    pub fn delay(&self, earlier: u32) -> u64 {
+        let doubled = |times: u32| u64::from(self.delay_ms) << times.min(u32::BITS);
+        earlier
+            .checked_sub(1)
+            .map_or(0, doubled)
+            .min(self.max_delay_ms.into())
+    }
 }
 
 /// The guest-physical addresses and INTIDs of a domain's emulated devices.
@@ -151,6 +192,8 @@ pub struct Emulated {
     /// The page of a DMA-coherent virtio-mmio console, or 0 for none. Its ports are `monitor.NAME` for
     /// each monitor that it relays, `control`, and any for channels and consoles.
     pub mailbox: u64,
+    /// The two pages of the watchdog, or 0 for none: its refresh frame, then its control frame.
+    pub watchdog: u64,
     /// The PL011's interrupt, which is level-triggered.
     pub uart_intid: u32,
     /// The virtio console's interrupt, which is level-triggered.
@@ -209,7 +252,7 @@ impl Domain {
     /// How many virtual cores it has.
     pub fn vcpus(&self) -> usize {
         match self.cores.len() {
-            0 => (self.sandbox.vcpus as usize).clamp(1, MAX_CORES),
+            0 => (self.max_cores as usize).clamp(1, MAX_CORES),
             own => own,
         }
     }

@@ -15,7 +15,9 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub use super::domain::{Cores, Domain, Emulated, NO_DOMAIN, Protection, Sandbox, flag, role};
+pub use super::domain::{
+    Cores, Domain, Downloads, Emulated, NO_DOMAIN, Protection, Supervision, flag, role,
+};
 pub use super::mapping::{Banks, Devices, Fill, Fills, Load, Loads, Mapping, Pins, fill};
 use crate::base::list::list;
 pub use crate::base::{
@@ -24,7 +26,7 @@ pub use crate::base::{
 };
 
 /// The version of this format. The hypervisor and the system in one image always agree on it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Opens [`Header::magic`] and [`System::magic`].
 pub const MAGIC: [u8; 8] = *b"BARTIZAN";
 /// The image's last bytes, by which the hypervisor knows that it was loaded whole.

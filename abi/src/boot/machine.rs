@@ -16,6 +16,8 @@ pub const GIC_REDISTRIBUTOR_STRIDE: u64 = 0x2_0000;
 pub const UART: u64 = 0x0900_0000;
 /// The PL011's level-triggered interrupt.
 pub const UART_INTID: u32 = 33;
+/// The watchdog's refresh frame, in a domain that has one. Its control frame is the next page.
+pub const WATCHDOG: u64 = 0x0F00_0000;
 /// The virtual timer's interrupt.
 pub const VIRTUAL_TIMER_INTID: u32 = 27;
 /// The EL1 physical timer's interrupt.

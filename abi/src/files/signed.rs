@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | 0 | 8 | [`MAGIC`], `BZSIGNED` |
 //! | 8 | 4 | [`FORMAT`], 1 |
-//! | 12 | 4 | The [`purpose`]: 1 for a policy, 2 for a payload, 3 for a bundle |
+//! | 12 | 4 | The [`purpose`]: 1 for a policy, 2 for a payload, 3 for a bundle, 4 for a program |
 //! | 16 | 8 | The body's own version |
 //! | 24 | 32 | The signer's public key |
 //! | 56 | Any number | The body |
@@ -37,6 +37,8 @@ pub mod purpose {
     pub const PAYLOAD: u32 = 2;
     /// The body is the manifest of a [`bundle`](crate::bundle).
     pub const BUNDLE: u32 = 3;
+    /// The body is the manifest of a [`program`](crate::program).
+    pub const PROGRAM: u32 = 4;
 }
 
 /// The start of a signed file.

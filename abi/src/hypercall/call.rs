@@ -15,7 +15,7 @@ pub const UID: [u32; 4] = [0x7472_6162, 0x6E61_7A69, 0x8F4C_21B7, 0x5D03_9AE6];
 /// Returns [`REVISION`] in `w0` and `w1`.
 pub const GET_REVISION: u32 = 0x8600_FF03;
 /// The major and minor version of these calls. A new minor version only adds.
-pub const REVISION: [u32; 2] = [1, 0];
+pub const REVISION: [u32; 2] = [1, 1];
 
 /// Monitors only. Moves the next message from the relaying domain into the buffer at `x1`, of `x2`
 /// bytes, and returns its length. A message that does not fit is dropped with [`Error::Invalid`].
@@ -67,6 +67,14 @@ pub const WATCH_CONSOLE: u32 = 0xC600_000B;
 /// Monitors only. Says that the caller has cleared its verdict, so alarms that are raised once may
 /// come again. If `x1` is 1, the relaying domain first boots afresh.
 pub const RELEASE: u32 = 0xC600_000C;
+
+/// Feeds the caller's watchdog, and returns its period in milliseconds. A domain that has none gets
+/// [`Error::NotSupported`].
+pub const FEED_WATCHDOG: u32 = 0xC600_000E;
+
+/// Returns why the caller last booted, as one of [`reset`](crate::control::reset), and in `x1` how
+/// many of its boots in a row have failed.
+pub const RESET_CAUSE: u32 = 0xC600_000F;
 
 /// The EL1 registers that decide what code a core runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

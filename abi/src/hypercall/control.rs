@@ -46,10 +46,11 @@ pub mod operation {
     pub const SWITCH: u16 = 3;
     /// Takes a core from the sandbox that has it. The base can then turn it on.
     pub const RECLAIM: u16 = 4;
-    /// Has a sandbox scrubbed and booted afresh, as soon as it has a core.
+    /// Has a sandbox scrubbed and booted afresh, as soon as it has a core, or else a domain that is
+    /// [restartable](crate::image::flag::RESTARTABLE).
     pub const RESTART: u16 = 5;
-    /// Adds the data to a download for a sandbox. The argument is how many bytes were sent before;
-    /// zero begins anew. The sandbox's present program is untouched.
+    /// Adds the data to a download, for a sandbox or for an [`UPDATE`]. The argument is how many bytes
+    /// were sent before; zero begins anew. The domain's present program is untouched.
     pub const DOWNLOAD: u16 = 6;
     /// Makes the download the program of a sandbox that has no core, and restarts that. The argument
     /// is its entry point, and the data its [`Load`](crate::image::Load)s, whose offsets are into
@@ -58,6 +59,9 @@ pub mod operation {
     pub const INSTALL: u16 = 7;
     /// Never requested. Sent on a sandbox's port, with no data, when its number of cores changes.
     pub const CORES_CHANGED: u16 = 8;
+    /// Monitors only. Makes the download the program of a domain that has cores, and restarts that.
+    /// The argument is its version, and the data its verified [`Manifest`](crate::program::Manifest).
+    pub const UPDATE: u16 = 9;
     /// Returns a paged domain's [`Statistics`](crate::pager::Statistics).
     pub const PAGING: u16 = 0x20;
 }
@@ -135,6 +139,24 @@ pub mod reset {
     pub const BASE: u8 = 3;
     /// An operator released the device.
     pub const RELEASE: u8 = 4;
+    /// Its watchdog expired.
+    pub const WATCHDOG: u8 = 5;
+    /// It was given a signed program.
+    pub const UPDATE: u8 = 6;
+
+    /// The word for a cause.
+    pub fn name(cause: u8) -> &'static str {
+        match cause {
+            BOARD => "board",
+            REQUESTED => "requested",
+            FAULT => "fault",
+            BASE => "base",
+            RELEASE => "release",
+            WATCHDOG => "watchdog",
+            UPDATE => "update",
+            _ => "unknown",
+        }
+    }
 }
 
 /// One domain, as it is now.
@@ -169,6 +191,8 @@ pub struct Status {
     pub program_room: u64,
     /// One of [`reset`].
     pub last_reset: u64,
+    /// The version of its program, if that can be [updated](operation::UPDATE). Otherwise 0.
+    pub version: u64,
 }
 
 /// Declares the refusals, each with its number and its words.
@@ -212,6 +236,10 @@ refusals! {
     EnoughCores = 11, "the sandbox has as many cores as it can use";
     NotStopped = 12, "the sandbox still has a core";
     TooLarge = 13, "the program does not fit";
+    NotNewer = 14, "its version is no higher than that of the program in use";
+    OtherLayout = 15, "it was signed for another system, domain or layout";
+    Altered = 16, "it has been altered or cut short since it was signed";
+    WrongKey = 17, "it is signed by a key that is not trusted";
     UnknownName = 32, "the policy has no such type or permission";
     Stale = 33, "the policy has changed since the names were resolved";
     NotPaged = 48, "the domain is not paged";

@@ -67,6 +67,8 @@ pub mod name {
     pub const POLICY_UPDATE: &str = "policy-update";
     /// After a monitor's name: a payload that it loaded while the system ran.
     pub const PAYLOAD_UPDATE: &str = "/payload-update";
+    /// After a domain's name: a signed program that it was given while the system ran.
+    pub const PROGRAM_UPDATE: &str = "/program-update";
     /// After a sandbox's name: a program that was downloaded into it.
     pub const DOWNLOAD: &str = "/download";
     /// Before any other name: the allow-list kept that program from starting.

@@ -12,3 +12,4 @@ pub mod download;
 pub mod hooks;
 pub mod measure;
 pub mod policy;
+pub mod supervision;

@@ -18,6 +18,7 @@
 //! | 6 | | Reboot Linux, since the board is about to reset |
 //! | 7 | Say where the proxy is | The identity's [`Route`] |
 //! | 16 | A piece of a [`policy`](super::policy) | One byte: how the load ended |
+//! | 17 | The head of a signed [`program`](super::program) | One byte: why it was refused, or 0 |
 //!
 //! Both ends ignore a datagram that they cannot decode, so kinds can be added. Tags let an agent
 //! tell the responses meant for it from those left over by an earlier agent or connection.
@@ -50,7 +51,7 @@ mod kind {
     pub const SHUTDOWN: u8 = 5;
     pub const REBOOT: u8 = 6;
     pub const ROUTE: u8 = 7;
-    // `policy` has 16.
+    // `policy` has 16, and `program` 17.
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

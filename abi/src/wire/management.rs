@@ -18,6 +18,7 @@
 //! | 26, list each path | Empty | Empty |
 //! | 27, backlog | Where to read, in 4 bytes; 0 at first | Where to go on, or all ones at the end; counted entries |
 //! | 28, judged | A length of the measurement list, in 8 bytes | Empty |
+//! | 29, failure | Never requested | A [`Failure`] |
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -26,6 +27,7 @@ use super::session::{MAX_MESSAGE, Nonce};
 use crate::base::MAX_NAME;
 use crate::base::codec::{join, take};
 use crate::hypercall::measure::{Digest, State};
+use crate::hypercall::supervision::Failure;
 
 const QUOTE: u8 = 17;
 const FETCH: u8 = 18;
@@ -39,6 +41,7 @@ const RETIRE: u8 = 25;
 const LIST_EACH_PATH: u8 = 26;
 const BACKLOG: u8 = 27;
 const JUDGED: u8 = 28;
+const FAILURE: u8 = 29;
 
 /// From the proxy to the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,6 +178,8 @@ pub enum ManagementResponse<'a> {
     Backlog(Option<u32>, &'a [u8]),
     /// The response to [`ManagementRequest::Judged`].
     Judged,
+    /// Unasked: a domain has faulted, or its watchdog has expired.
+    Failure(&'a [u8; size_of::<Failure>()]),
 }
 
 impl<'a> ManagementResponse<'a> {
@@ -183,7 +188,7 @@ impl<'a> ManagementResponse<'a> {
 
     /// Whether a report that starts with `kind` is one of these.
     pub fn has_kind(kind: u8) -> bool {
-        (QUOTE..=JUDGED).contains(&kind)
+        (QUOTE..=FAILURE).contains(&kind)
     }
 
     /// Reads a decrypted message, or returns `None` if it is cut short or of another kind.
@@ -215,6 +220,7 @@ impl<'a> ManagementResponse<'a> {
                 Self::Backlog(next, counted(body)?)
             }
             JUDGED => Self::Judged,
+            FAILURE => Self::Failure(body.first_chunk()?),
             _ => return None,
         })
     }
@@ -271,6 +277,7 @@ impl<'a> ManagementResponse<'a> {
                 )
             }
             Self::Judged => join(out, &[&[JUDGED]]),
+            Self::Failure(failure) => join(out, &[&[FAILURE], failure]),
         }
     }
 }
@@ -302,6 +309,7 @@ mod tests {
             ManagementResponse::Backlog(Some(3), &[8; ManagementResponse::MAX_ENTRIES]),
             ManagementResponse::Backlog(None, &[]),
             ManagementResponse::Judged,
+            ManagementResponse::Failure(&[9; _]),
         ] {
             let mut out = [0xAA; _];
             let length = response.encode(&mut out).len();

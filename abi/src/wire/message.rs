@@ -138,7 +138,7 @@ impl Report {
     const PAYLOAD: u8 = 7;
     const NOTICE: u8 = 8;
     const CRASHES: u8 = 9;
-    // `update` has 10, `policy` 16, and `management` 17 to 28.
+    // `update` has 10, `policy` 16, and `management` 17 to 29.
 
     /// The monitor's state, if it carries that.
     pub fn status(&self) -> Option<&Status> {

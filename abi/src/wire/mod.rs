@@ -41,7 +41,7 @@
 //! | 9 | Crashes | A count in 4 bytes, a length in one byte, and that much text |
 //! | 10 | Update | An [`update::Standing`] |
 //! | 16 | [Audit](policy::AUDIT_REPORT) | Lines of text |
-//! | 17 to 28 | | See [`management`] |
+//! | 17 to 29 | | See [`management`] |
 //!
 //! The protocol grows without a new version in two ways: a reader skips bytes after the body that it
 //! knows, and a message of an unknown kind is harmless.
@@ -52,6 +52,7 @@ pub mod mailbox;
 pub mod management;
 mod message;
 pub mod policy;
+pub mod program;
 mod session;
 mod status;
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! `domain list`: the domains and the cores, as tables or as JSON.
 
-use bartizan_abi::control::{Status, state};
+use bartizan_abi::control::{Status, reset, state};
 use bartizan_abi::image::role;
 
 use super::{cores_in, is_sandbox};
@@ -94,6 +94,11 @@ pub fn json(overview: &Overview) -> String {
             ("virtual_cores_on", domain.vcpus_on.count_ones().to_string()),
             ("seconds", seconds(domain)),
             ("boots", domain.boots.to_string()),
+            (
+                "last_reset",
+                format!("{:?}", reset::name(domain.last_reset as u8)),
+            ),
+            ("program_version", domain.version.to_string()),
         ])
     });
     let cores = overview.cores.iter().map(|status| {

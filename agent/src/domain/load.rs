@@ -92,36 +92,14 @@ fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Downl
         return Ok(whole);
     }
 
-    // What is only zeroed needs no load, since all RAM is scrubbed.
-    let filled = Vec::from_iter(
-        elf.segments
-            .iter()
-            .filter(|segment| !segment.bytes.is_empty()),
-    );
-    let mut spans = Vec::from_iter(
-        (filled.iter()).map(|segment| Span::new(segment.memory.start, segment.bytes.len() as u64)),
-    );
-    join_nearest(&mut spans);
-    let size = spans.iter().map(|span| span.size).sum::<u64>();
+    let (bytes, loads) = elf.packed();
+    let size = bytes.len() as u64;
     let most = domain.download_max;
     ensure!(
         size <= most,
         "it has {size} bytes to load, and max_download is {most}"
     );
 
-    let mut bytes = Vec::new();
-    let mut loads = Vec::new();
-    for span in spans {
-        let guest = span.start;
-        let file = Span::new(bytes.len() as u64, span.size);
-        loads.push(Load { guest, file });
-        for segment in &filled {
-            if (span.start..span.end()).contains(&segment.memory.start) {
-                bytes.resize((file.start + segment.memory.start - guest) as usize, 0);
-                bytes.extend(&segment.bytes);
-            }
-        }
-    }
     let entry = elf.entry;
     Ok(Download {
         entry,
@@ -143,28 +121,28 @@ fn as_it_is(file: &[u8], domain: &Status) -> Option<Download> {
     })
 }
 
-/// Bridges the smallest gaps between rising `spans` until the hypervisor takes their number.
-fn join_nearest(spans: &mut Vec<Span>) {
-    while spans.len() > MAX_SEGMENTS {
-        let gap = |&at: &usize| spans[at].start - spans[at - 1].end();
-        let at = (1..spans.len()).min_by_key(gap).unwrap_or(1);
-        spans[at - 1].size = spans.remove(at).end() - spans[at - 1].start;
-    }
+fn send(program: &Download, domain: u32) -> Result<()> {
+    let mut control = Control::open()?;
+    download(&mut control, domain, &program.bytes)?;
+    let install = Request {
+        argument: program.entry,
+        ..request(operation::INSTALL, domain)
+    };
+    control.request(install, program.loads.as_bytes()).map(drop)
 }
 
-fn send(download: &Download, domain: u32) -> Result<()> {
-    let mut control = Control::open()?;
-    let with = |operation, argument| Request {
-        argument,
-        ..request(operation, domain)
-    };
-    for (offset, piece) in (0..).step_by(DATA_MAX).zip(download.bytes.chunks(DATA_MAX)) {
-        control.request(with(operation::DOWNLOAD, offset), piece)?;
+/// Puts `bytes` in the store of the domain with that index, beside the program in use.
+pub fn download(control: &mut Control, domain: u32, bytes: &[u8]) -> Result<()> {
+    for (argument, piece) in (0..).step_by(DATA_MAX).zip(bytes.chunks(DATA_MAX)) {
+        control.request(
+            Request {
+                argument,
+                ..request(operation::DOWNLOAD, domain)
+            },
+            piece,
+        )?;
     }
-    let install = with(operation::INSTALL, download.entry);
-    control
-        .request(install, download.loads.as_bytes())
-        .map(drop)
+    Ok(())
 }
 
 #[cfg(test)]

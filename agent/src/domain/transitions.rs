@@ -285,9 +285,15 @@ impl<P: Platform> Manager<P> {
 
     /// Has `name` scrubbed and booted afresh.
     pub fn restart(&mut self, name: &str) -> Result<String> {
-        let domain = sandbox(&self.domains, name)?;
-        (self.request(operation::RESTART, &domain, 0, 0))
-            .with_context(|| format!("cannot restart `{name}`"))?;
+        let domain = *crate::control::named(&self.domains, name)?;
+        match self.request(operation::RESTART, &domain, 0, 0) {
+            Err(error) if crate::control::refusal(&error) == Some(Refusal::NotASandbox) => {
+                bail!(
+                    "`{name}` is not a sandbox, and the system file does not make it `restartable`"
+                )
+            }
+            other => other.with_context(|| format!("cannot restart `{name}`"))?,
+        };
         Ok(match domain.cores {
             0 => format!("{name} boots afresh when it next has a core"),
             _ => format!("{name} boots afresh"),

@@ -1,4 +1,4 @@
-//! What a guest can ask of Bartizan: byte streams to other domains, and the lending of cores.
+//! What a guest can ask of Bartizan: byte streams to other domains, its watchdog, and the lending of cores.
 //!
 //! The crate brings no start-up code, allocator or panic handler, so it links into any AArch64
 //! kernel. Built for another processor, it is empty. `include/bartizan_channel.h` has the channels
@@ -13,4 +13,5 @@ pub mod control;
 mod policy;
 
 pub use bartizan_abi as abi;
+pub use call::{feed_watchdog, reset_cause};
 pub use channel::{Channel, NotAChannel};

@@ -90,9 +90,16 @@ pub(crate) fn discover(tree: Fdt<'static>) -> &'static GuestMachine {
 impl GuestMachine {
     /// The registers and SPI of the first device that is compatible with `kind`.
     pub fn device(&self, kind: &str) -> Option<(Registers, u32)> {
-        let mut nodes = self.tree.root().children();
-        let node = nodes.find(|node| node.is_compatible(kind))?;
+        let node = self.node(kind)?;
         Some((registers(node, 0), shared_interrupt(node)?))
+    }
+
+    /// The first node that is compatible with `kind`.
+    pub fn node(&self, kind: &str) -> Option<FdtNode<'static>> {
+        self.tree
+            .root()
+            .children()
+            .find(|node| node.is_compatible(kind))
     }
 
     /// The RAM that holds neither the guest nor its device tree, in runs of whole pages.

@@ -205,7 +205,8 @@ impl Verifier {
         let is_refusal = entry.name.starts_with(name::REFUSED.as_bytes());
         // The monitor has checked these against the keys in the image.
         let is_signed = entry.name == name::POLICY_UPDATE.as_bytes()
-            || entry.name.ends_with(name::PAYLOAD_UPDATE.as_bytes());
+            || entry.name.ends_with(name::PAYLOAD_UPDATE.as_bytes())
+            || entry.name.ends_with(name::PROGRAM_UPDATE.as_bytes());
         let is_retirement = entry.name == name::RETIRED.as_bytes();
         let is_runtime = is_download || is_linux || is_refusal || is_signed || is_retirement;
 

@@ -130,6 +130,8 @@ pub struct EmulatedAddresses {
     pub mailbox: u64,
     /// Its interrupt.
     pub mailbox_intid: u32,
+    /// The two pages of the watchdog.
+    pub watchdog: u64,
 }
 
 /// A board's own device tree.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bartizan_abi::measure::Digest;
 use bartizan_abi::signed::PublicKey;
 use bartizan_files::text::normalise;
+use bartizan_keys::signing::SecretKey;
 use bartizan_keys::trust::{Trust, Verified};
 
 use crate::board::Board;
@@ -284,6 +285,20 @@ impl System {
         built_in: impl Fn(&str) -> anyhow::Result<Vec<u8>>,
     ) -> Result<Verified> {
         emit::verify_payload(&self.model.domains, &self.model.trust, file, built_in)
+    }
+
+    /// Signs the program in `file` as that `version` of the one that `domain` runs, if it fits there.
+    pub fn sign_program(
+        &self,
+        domain: &str,
+        file: Vec<u8>,
+        key: &SecretKey,
+        version: u64,
+        parts: &mut dyn Parts,
+    ) -> Result<Vec<u8>> {
+        let system = (&self.model, &self.plan.layout);
+        emit::sign_program(system, domain, file, (key, version), parts)
+            .map_err(|error| error.within(&self.source))
     }
 
     /// The policy that it boots with.

@@ -16,6 +16,7 @@ use bartizan_fetch::linux::{self, Kernel};
 use bartizan_fetch::lock::Lock;
 use bartizan_files::{SHARED, create};
 use bartizan_initramfs::Initramfs;
+use bartizan_keys::signing::SecretKey;
 use bartizan_pack::{Board, Image, InitramfsRequest, System};
 use bartizan_process::progress;
 use bartizan_workspace::{self as workspace, release};
@@ -56,6 +57,27 @@ pub struct Sources {
 }
 
 impl Sources {
+    fn supplier(&self, system: &System) -> Result<Supplier<'_>> {
+        Ok(Supplier {
+            sources: self,
+            base: system.base().map(|base| base.name.clone()),
+            lock: Lock::of(system)?,
+            has_asked_for_linux: false,
+        })
+    }
+
+    /// [Signs](System::sign_program) a new program for one of the domains of `system`.
+    pub fn sign_program(
+        &self,
+        system: &System,
+        domain: &str,
+        file: Vec<u8>,
+        key: &SecretKey,
+        version: u64,
+    ) -> Result<Vec<u8>> {
+        Ok(system.sign_program(domain, file, key, version, &mut self.supplier(system)?)?)
+    }
+
     /// Packs `system` into a boot image, from the packages that its lock file records. Its layout is
     /// first made to [fit](System::fit) the kernel.
     pub fn pack(&self, system: &mut System) -> Result<Image> {
@@ -79,12 +101,7 @@ impl Sources {
         {
             system.allow(|| list_root(&root.path))?;
         }
-        let mut supplier = Supplier {
-            sources: self,
-            base: system.base().map(|base| base.name.clone()),
-            lock: Lock::of(system)?,
-            has_asked_for_linux: false,
-        };
+        let mut supplier = self.supplier(system)?;
         system.fit(&mut supplier)?;
         let image = system.pack(&mut supplier)?;
         supplier.lock.save()?;

@@ -1,6 +1,7 @@
 //! Reads the loadable segments of an AArch64 ELF file, trusting none of its numbers.
 
-use bartizan_abi::image::{ADDRESS_LIMIT, Span};
+use bartizan_abi::control;
+use bartizan_abi::image::{ADDRESS_LIMIT, Load, Span};
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
@@ -45,6 +46,31 @@ pub struct Segment {
 }
 
 impl Elf {
+    /// Its bytes end to end, and where they go, in as few pieces as the hypervisor takes in a download.
+    /// What is only zeroed needs no load, since all RAM is scrubbed.
+    pub fn packed(&self) -> (Vec<u8>, Vec<Load>) {
+        let filled = || self.segments.iter().filter(|it| !it.bytes.is_empty());
+        let mut spans =
+            Vec::from_iter(filled().map(|it| Span::new(it.memory.start, it.bytes.len() as u64)));
+        while spans.len() > control::MAX_SEGMENTS {
+            let gap = |&at: &usize| spans[at].start - spans[at - 1].end();
+            let at = (1..spans.len()).min_by_key(gap).unwrap_or(1);
+            spans[at - 1].size = spans.remove(at).end() - spans[at - 1].start;
+        }
+        let mut bytes = Vec::new();
+        let mut loads = Vec::new();
+        for span in spans {
+            let guest = span.start;
+            let file = Span::new(bytes.len() as u64, span.size);
+            loads.push(Load { guest, file });
+            for segment in filled().filter(|it| (guest..span.end()).contains(&it.memory.start)) {
+                bytes.resize((file.start + segment.memory.start - guest) as usize, 0);
+                bytes.extend(&segment.bytes);
+            }
+        }
+        (bytes, loads)
+    }
+
     /// Reads and checks a whole file.
     pub fn parse(file: &[u8]) -> Result<Self> {
         let damaged = |cause| error!("it is a damaged ELF file ({cause})");

@@ -104,6 +104,7 @@ pub enum Kind {
     Waiting,
     Admitted,
     Finding,
+    Failure,
     Attestation,
     Operator,
     Denial,
@@ -375,6 +376,8 @@ pub struct Report {
     pub monitors: Vec<Monitor>,
     pub crashes: Option<Crashes>,
     #[serde(default)]
+    pub failures: Vec<Failure>,
+    #[serde(default)]
     pub checklist: Vec<String>,
     pub overview: Option<Overview>,
 }
@@ -389,9 +392,66 @@ impl Report {
             meaning: None,
             monitors: Vec::new(),
             crashes: None,
+            failures: Vec::new(),
             checklist: Vec::new(),
             overview: None,
         }
+    }
+}
+
+/// A domain's last fault, or the last expiry of its watchdog.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// When the proxy heard of it.
+    pub time: Moment,
+    pub domain: String,
+    pub cause: String,
+    /// How many the domain has had since the board started.
+    pub count: u32,
+    pub restarts: bool,
+    pub core: u8,
+    /// None if the policy withholds them, and the console's lines with them.
+    pub registers: Vec<Register>,
+    pub console: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Register {
+    pub name: String,
+    /// In hexadecimal, after `0x`.
+    pub value: String,
+}
+
+impl Failure {
+    /// All of it, as lines of text.
+    pub fn lines(&self) -> Vec<String> {
+        let Self {
+            time,
+            domain,
+            cause,
+            count,
+            core,
+            ..
+        } = self;
+        let then = if self.restarts {
+            "restarted"
+        } else {
+            "stopped"
+        };
+        let mut lines = vec![format!(
+            "{domain} failed on core {core} and {then}: {cause} (failure {count}, reported at {time})"
+        )];
+        if self.registers.is_empty() {
+            lines.push("  the policy withholds its registers and its console".into());
+        }
+        for row in self.registers.chunks(4) {
+            let cells = row
+                .iter()
+                .map(|it| format!(" {:>7} {:<18}", it.name, it.value));
+            lines.push(String::from_iter(cells).trim_end().into());
+        }
+        lines.extend(self.console.iter().map(|line| format!("  | {line}")));
+        lines
     }
 }
 

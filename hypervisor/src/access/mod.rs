@@ -56,6 +56,7 @@
 //! channel that it is no end of, or lets any but a monitor load a policy.
 
 pub mod may;
+mod standing;
 
 use bartizan_abi::image::{System, flag, role};
 use bartizan_havc::class::{
@@ -64,6 +65,7 @@ use bartizan_havc::class::{
 use bartizan_havc::{Cache, Label, Permission, Server};
 
 pub use self::may::Action;
+pub use self::standing::Standing;
 use crate::ids::DomainId;
 use crate::lock::Yield;
 

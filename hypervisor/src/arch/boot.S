@@ -90,9 +90,7 @@ read_id_registers:
     ret
 .ltorg
 
-.section .stacks, "aw", @nobits
-.balign 4096
-.globl STACKS
-STACKS:
-    .skip   {MAX_CORES} << {STACK_SHIFT}
+// The linker script makes room for each core's.
+.globl STACK_SIZE
+.set STACK_SIZE, 1 << {STACK_SHIFT}
 .text

@@ -6,11 +6,13 @@
 use aarch64_cpu::asm::barrier::{SY, isb};
 use aarch64_cpu::registers::*;
 use bartizan_abi::call::ControlRegisters;
+use bartizan_abi::supervision;
 use bartizan_domain_scaler::Start;
 use tock_registers::register_bitfields;
 
 use super::debug::DebugRegisters;
 use super::exit::Registers;
+use super::pmu::Pmu;
 use super::tlb;
 use crate::ids::VcpuId;
 use crate::platform::features::{IdRegisters, PAN, RAS};
@@ -37,8 +39,8 @@ register_bitfields![u64,
 pub(super) const SCTLR_RESET: u64 = 0x30D0_0800;
 pub(super) const EL1_MASKED: u64 = Pstate::M::EL1h.value | Pstate::DAIF::SET.value;
 const MPIDR_RES1: u64 = 1 << 31;
-/// The syndrome of a 32-bit instruction that is undefined.
-const UNDEFINED: u64 = 1 << 25;
+/// The offset and the size of the vector for a synchronous exception at EL1h.
+const KERNEL_VECTOR: (u64, u64) = (0x200, 0x80);
 
 /// Declares the system registers that a guest owns, in the order in which they are loaded. They come
 /// in pairs, each of which takes one access to memory.
@@ -108,6 +110,7 @@ pub struct Context {
     system: SystemRegisters,
     /// The one that has no pair.
     cntkctl_el1: u64,
+    pmu: Pmu,
     /// These are always up to date.
     debug: DebugRegisters,
     fpsimd: FpSimd,
@@ -156,6 +159,9 @@ impl platform::Context for Context {
         msr!("cntkctl_el1"; self.cntkctl_el1);
         self.system.load();
         self.debug.load(real);
+        if self.pmu.is_used {
+            self.pmu.load();
+        }
         load_fpsimd(&self.fpsimd);
         if real.field(RAS) != 0 {
             msr!("s3_4_c12_c1_1"; 0); // VDISR_EL2, which a guest can write as DISR_EL1
@@ -169,6 +175,9 @@ impl platform::Context for Context {
         self.system.save();
         self.cntkctl_el1 = mrs!("cntkctl_el1");
         save_fpsimd(&mut self.fpsimd);
+        if self.pmu.is_used {
+            self.pmu.save();
+        }
         CNTV_CTL_EL0.set(0);
         CNTP_CTL_EL0.set(0);
         // The timers' lines have to fall before the caller clears their interrupts.
@@ -177,6 +186,31 @@ impl platform::Context for Context {
 
     fn controls(&self) -> ControlRegisters {
         self.system.controls()
+    }
+
+    fn snapshot(&self) -> supervision::Registers {
+        let Self {
+            registers, system, ..
+        } = self;
+        let has_own_stack = Pstate::M::EL1h.matches_all(registers.pstate);
+        let sp = if has_own_stack {
+            system.sp_el1
+        } else {
+            system.sp_el0
+        };
+        let special = [
+            sp,
+            registers.pc,
+            registers.pstate,
+            system.esr_el1,
+            system.elr_el1,
+            system.far_el1,
+        ];
+        core::array::from_fn(|index| {
+            index
+                .checked_sub(31)
+                .map_or(registers.get(index), |at| special[at])
+        })
     }
 
     #[inline(always)]
@@ -189,17 +223,20 @@ impl platform::Context for Context {
         Pstate::M::EL1h.matches_all(pstate) || Pstate::M::EL1t.matches_all(pstate)
     }
 
-    fn raise_undefined(&mut self, real: &IdRegisters) {
+    fn raise(&mut self, syndrome: Syndrome, real: &IdRegisters) {
         use Pstate::M::Value as Mode;
         let Registers { pc, pstate, .. } = &mut self.registers;
         let vector = match Pstate::M.read_as_enum(*pstate) {
             Some(Mode::EL1t) => 0x000,
-            Some(Mode::EL1h) => 0x200,
+            Some(Mode::EL1h) => KERNEL_VECTOR.0,
             Some(Mode::EL0t) => 0x400,
             // It was in AArch32.
             None => 0x600,
         };
-        ESR_EL1.set(UNDEFINED);
+        ESR_EL1.set(syndrome.0);
+        if syndrome != Syndrome::UNDEFINED {
+            FAR_EL1.set(FAR_EL2.get());
+        }
         ELR_EL1.set(*pc);
         SPSR_EL1.set(*pstate);
 
@@ -209,6 +246,16 @@ impl platform::Context for Context {
         let set = Pstate::PAN.val(pan.into()) + Pstate::SSBS.val(Sctlr::DSSBS.read(sctlr));
         *pstate = *pstate & kept.value | set.value | EL1_MASKED;
         *pc = VBAR_EL1.get() & !0x7FF | vector;
+    }
+
+    fn is_at_vector(&self) -> bool {
+        let vector = VBAR_EL1.get() & !0x7FF | KERNEL_VECTOR.0;
+        self.registers.pc.wrapping_sub(vector) < KERNEL_VECTOR.1
+    }
+
+    fn use_pmu(&mut self) -> bool {
+        let is_first = !core::mem::replace(&mut self.pmu.is_used, true);
+        is_first.then(|| self.pmu.load()).is_some()
     }
 
     fn read_debug(&mut self, encoding: Encoding) -> u64 {

@@ -23,10 +23,6 @@ register_bitfields![u64,
         TTA OFFSET(20) NUMBITS(1) [],
         /// Traps the activity monitors.
         TAM OFFSET(30) NUMBITS(1) [],
-    ],
-    Pmcr [
-        /// The number of event counters.
-        N OFFSET(11) NUMBITS(5) [],
     ]
 ];
 
@@ -102,7 +98,7 @@ impl Processor for Cpu {
 
         let mut debug = MDCR_EL2::TDA::SET + MDCR_EL2::TDOSA::SET + MDCR_EL2::TDRA::SET;
         if (1..0xF).contains(&real.field(features::PMU)) {
-            debug += MDCR_EL2::TPM::SET + MDCR_EL2::HPMN.val(Pmcr::N.read(mrs!("pmcr_el0")));
+            debug += MDCR_EL2::TPM::SET + MDCR_EL2::HPMN.val(1);
             msr!("pmcr_el0"; 0);
             msr!("pmuserenr_el0"; 0);
         }
@@ -125,6 +121,12 @@ impl Processor for Cpu {
         // Whoever is to wake this core may be waiting for one of its writes.
         dsb(SY);
         aarch64_cpu::asm::wfi();
+    }
+
+    fn is_interrupted() -> bool {
+        /// ISR_EL1.I, which at EL2 tells of a physical interrupt.
+        const IRQ_PENDING: u64 = 1 << 7;
+        mrs!("isr_el1") & IRQ_PENDING != 0
     }
 
     fn relax() {

@@ -33,6 +33,7 @@ mod exit;
 pub(crate) mod gic_registers;
 mod loaded;
 pub mod mmio;
+mod pmu;
 pub(crate) mod ram;
 mod sha256;
 pub mod smc;

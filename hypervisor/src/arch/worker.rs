@@ -13,17 +13,15 @@ use super::context::Context;
 use super::context::{EL1_MASKED, FpSimd, Pstate, SCTLR_RESET};
 use super::context::{load_fpsimd, save_fpsimd};
 use super::exit::Registers;
-use super::tlb;
+use super::{Cpu, tlb};
 use crate::ids::{DomainId, PhysAddr};
 use crate::platform::syndrome::class;
-use crate::platform::{self, Exit, WorkerExit};
+use crate::platform::{self, Exit, Processor, WorkerExit};
 use crate::vgic::ListRegisters;
 
 /// No domain and no worker has this.
 const SPARE_VMID: u64 = 0xFF;
 const INTERRUPT_MASKS: u64 = SPSR_EL2::I::SET.value | SPSR_EL2::F::SET.value;
-/// ISR_EL1.I, which at EL2 tells of a physical interrupt.
-const IRQ_PENDING: u64 = 1 << 7;
 
 #[repr(align(4096))]
 struct Table([u64; 512]);
@@ -78,7 +76,7 @@ impl platform::Worker<Context> for Worker {
     fn run(&mut self, guest: Option<&Context>, lists: &ListRegisters) -> WorkerExit {
         // An interrupt that came while the job was chosen need not wait for two exchanges. Nothing
         // masks it from EL2, so it is gone by the guest's next fault.
-        if guest.is_some() && mrs!("isr_el1") & IRQ_PENDING != 0 {
+        if guest.is_some() && Cpu::is_interrupted() {
             return WorkerExit::Preempted;
         }
         // Its vectors lie below its entry point. There, a second interrupt would overwrite the only

@@ -83,8 +83,8 @@ impl Cores {
     }
 
     /// [`Scaler::restart`].
-    pub fn restart(&mut self, sandbox: &Permit<may::Restart>) -> Result<Wake, Refusal> {
-        self.0.restart(sandbox.object())
+    pub fn restart(&mut self, domain: &Permit<may::Restart>) -> Result<Wake, Refusal> {
+        self.0.restart(domain.object())
     }
 
     /// Has a domain that is running boot afresh, whatever its cores are.
@@ -129,9 +129,9 @@ impl Cores {
         self.0.leave(core, outcome, now)
     }
 
-    /// [`Scaler::halt`], for the domain that `core` runs, after its own request or fault.
-    pub fn halt(&mut self, core: CoreId, halt: Halt) -> Wake {
-        (self.working_for(core)).map_or(Wake(CoreSet::EMPTY), |domain| self.0.halt(domain, halt))
+    /// [`Scaler::halt`], after the domain's own request or failure.
+    pub fn halt(&mut self, domain: DomainId, halt: Halt) -> Wake {
+        self.0.halt(domain, halt)
     }
 
     /// [`Scaler::rotate`].

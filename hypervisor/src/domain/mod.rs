@@ -5,10 +5,12 @@
 
 pub mod cores;
 pub mod download;
+mod halt;
 pub mod load;
 mod service_core;
 mod shared_scaler;
 mod signals;
+mod supervisor;
 mod table;
 
 use core::fmt;
@@ -16,18 +18,21 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::{MESSAGE_MAX, reset};
-use bartizan_abi::image::{self, MAX_CORES, MAX_MONITORS, PAGE, Span, System, role};
+use bartizan_abi::image::{self, MAX_CORES, MAX_MONITORS, PAGE, Span, System, flag, role};
+use bartizan_abi::supervision::Failure;
 use heapless::{Deque, Vec};
 use spin::once::Once;
 
 use self::download::DownloadStore;
+pub use self::halt::End;
 pub use self::service_core::ServiceCore;
 pub use self::shared_scaler::{CoreFlags, LockedScaler, SharedScaler};
 pub use self::signals::{Signal, Signals};
+use self::supervisor::Supervisor;
 pub use self::table::Domains;
-use crate::access::{Permit, may};
+use crate::access::{Permit, Standing, may};
 use crate::ids::{DomainId, GuestAddr, PhysAddr};
-use crate::lock::{BusyLock, Lock, Yield};
+use crate::lock::{BusyLock, Lock, LockGuard, Yield};
 use crate::memory::GuestRam;
 use crate::memory::tables::Tables;
 use crate::platform::Platform;
@@ -46,6 +51,8 @@ pub struct Domain<P: Platform> {
     pub last_reset: AtomicU8,
     /// A bit for each of the board's filters whose device it has.
     pub filters: AtomicU32,
+    /// The channels that it may ring without asking.
+    pub standing: Standing,
     /// What the boot image says about it.
     pub config: &'static image::Domain,
     /// Its interrupt controller.
@@ -74,7 +81,7 @@ pub struct Domain<P: Platform> {
     pub stage2: Lock<Tables<'static>>,
     /// What it has yet to take, if it is a monitor. The oldest are kept.
     alarms: Lock<Deque<Alarm, 8>>,
-    /// Its downloaded program, if it is a sandbox.
+    /// Its downloaded program.
     pub downloads: Lock<DownloadStore>,
     /// Its emulated UART.
     pub uart: Lock<Uart>,
@@ -82,6 +89,10 @@ pub struct Domain<P: Platform> {
     pub ports: Lock<Ports>,
     /// Its measurer. The lock comes after that of the ports, and before stage 2's.
     pub measurer: Lock<Measurer>,
+    /// Its watchdog and its restarts.
+    pub supervisor: Supervisor,
+    /// How many of its boots have failed.
+    pub failures: AtomicU32,
 }
 
 /// The parts of a domain that are too large to pass through a stack on their way into it.
@@ -94,6 +105,8 @@ pub struct DomainStorage<P: Platform> {
     pub vcpus: [Lock<Option<VcpuState<P>>>; MAX_CORES],
     /// Its console output, and the hypervisor's lines about it.
     pub tx_queue: Lock<TxQueue>,
+    /// Its last failure, until a monitor takes that.
+    pub failure: Lock<Option<Failure>>,
     vgic: Once<BusyLock<Vgic>, Yield>,
 }
 
@@ -104,6 +117,7 @@ impl<P: Platform> DomainStorage<P> {
             buffer: Lock::new(MessageBuffer([0; _])),
             vcpus: [const { Lock::new(None) }; _],
             tx_queue: Lock::new(TxQueue::new()),
+            failure: Lock::new(None),
             vgic: Once::new(),
         }
     }
@@ -193,7 +207,10 @@ impl<P: Platform> Domain<P> {
             id,
             last_reset: AtomicU8::new(reset::BOARD),
             filters: AtomicU32::new(0),
+            standing: Standing::default(),
             measurer: Lock::new(Measurer::Awaited),
+            supervisor: Supervisor::default(),
+            failures: AtomicU32::new(0),
             config,
             vcpus: config.vcpus(),
             signals: Signals::default(),
@@ -219,6 +236,19 @@ impl<P: Platform> Domain<P> {
     /// Whether it is the base domain.
     pub fn is_base(&self) -> bool {
         self.config.role == role::BASE
+    }
+
+    /// Whether its interrupts must not wait for its neighbours.
+    pub fn is_real_time(&self) -> bool {
+        self.config.flags & flag::REAL_TIME != 0
+    }
+
+    /// Takes a lock of its own that other domains' cores take too, unless it is real-time and would
+    /// have to wait.
+    #[inline(always)]
+    pub fn lock_promptly<'a, T>(&self, lock: &'a Lock<T>) -> Option<LockGuard<'a, T>> {
+        lock.try_lock()
+            .or_else(|| (!self.is_real_time()).then(|| lock.lock()))
     }
 
     /// Its [generation](bartizan_domain_scaler::Scaler::generation).

@@ -121,6 +121,29 @@ impl Signals {
         bits(self.raised.fetch_and(HELD, SeqCst) & !HELD).map(Signal::at)
     }
 
+    /// Takes one, the first after the position `last`, so that none can crowd the others out. The rest
+    /// are held back from now on.
+    #[inline(always)]
+    pub fn take_next(&self, last: &mut u32) -> Option<Signal> {
+        let raised = self.raised.fetch_or(HELD, SeqCst) & !HELD;
+        let later = raised & !1 << *last;
+        *last = bits(if later != 0 { later } else { raised }).next()? as u32;
+        self.raised.fetch_and(!(1 << *last), SeqCst);
+        Some(Signal::at(*last as usize))
+    }
+
+    /// Whether there are none, and none would be held back.
+    pub fn are_idle(&self) -> bool {
+        self.raised.load(Relaxed) == 0
+    }
+
+    /// Stops holding them back, unless one is raised.
+    pub fn try_release(&self) -> bool {
+        self.raised
+            .compare_exchange(HELD, 0, SeqCst, Relaxed)
+            .is_ok()
+    }
+
     /// Forgets all that are raised, and says whether there were any.
     pub fn clear(&self) -> bool {
         self.raised.fetch_and(HELD, SeqCst) & !HELD != 0

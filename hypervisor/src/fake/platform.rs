@@ -161,6 +161,10 @@ impl Processor for Fake {
         record(Event::Sleep);
     }
 
+    fn is_interrupted() -> bool {
+        false
+    }
+
     fn relax() {
         thread::relax();
     }
@@ -380,8 +384,20 @@ impl Context for FakeContext {
         self.x[30] != 1
     }
 
-    fn raise_undefined(&mut self, _: &IdRegisters) {
-        self.undefined += 1;
+    fn raise(&mut self, syndrome: Syndrome, _: &IdRegisters) {
+        self.undefined += u32::from(syndrome == Syndrome::UNDEFINED);
+    }
+
+    fn is_at_vector(&self) -> bool {
+        false
+    }
+
+    fn use_pmu(&mut self) -> bool {
+        true
+    }
+
+    fn snapshot(&self) -> bartizan_abi::supervision::Registers {
+        std::array::from_fn(|index| *self.x[..31].get(index).unwrap_or(&self.pc))
     }
 
     fn read_debug(&mut self, _: Encoding) -> u64 {

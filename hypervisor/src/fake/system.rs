@@ -77,6 +77,10 @@ allow eyes_t base_t:core borrow;
 allow eyes_t base_t:console use;
 allow eyes_t base_t:domain { status restart };
 allow eyes_t base_t:domain message;
+allow eyes_t sandbox_t:domain status;
+allow eyes_t sandbox_t:domain load;
+allow eyes_t sandbox_t:domain restart;
+allow eyes_t sandbox_t:console use;
 allow eyes_t hypervisor_t:security { load_policy read_audit };
 allow eyes_t hypervisor_t:measurement quote;";
 
@@ -118,7 +122,7 @@ pub fn add_twin(domains: &mut Vec<Domain>, model: usize) {
     twin.cores = blank.cores;
     twin.ram = blank.ram;
     twin.tables = blank.tables;
-    twin.sandbox.downloads = Span::new(0, 0);
+    twin.downloads.store = Span::new(0, 0);
     domains.push(twin);
 }
 
@@ -140,6 +144,7 @@ fn blank(index: usize, name: &str, cores: &[u8], file: Span) -> Domain {
     domain.tables = Span::new(start_of(index) + MIB / 2, MIB / 4);
     domain.loads.push(Load { guest: RAM, file }).unwrap();
     domain.entry = RAM;
+    domain.signal_share = 8;
     domain.emulated.gic_distributor = GIC_DISTRIBUTOR;
     domain.emulated.gic_cpu = GIC_CPU;
     domain.emulated.uart = UART;
@@ -150,7 +155,8 @@ fn blank(index: usize, name: &str, cores: &[u8], file: Span) -> Domain {
 fn domains(program: Span, settings: Span) -> Vec<Domain> {
     let mut base = blank(BASE, "base", &[0, 1], program);
     base.role = role::BASE;
-    base.flags = flag::RESTART_ON_FAULT | flag::MEASURES;
+    base.flags = flag::MEASURES;
+    base.supervision.max_restarts = u32::MAX;
     base.bus_masters = 0b101;
     base.emulated.mailbox = MAILBOX;
     base.emulated.mailbox_intid = 48;
@@ -163,9 +169,9 @@ fn domains(program: Span, settings: Span) -> Vec<Domain> {
 
     let mut sandbox = blank(SANDBOX, "sandbox", &[], program);
     sandbox.flags = flag::ATTACHABLE;
-    sandbox.sandbox.vcpus = 2;
-    sandbox.sandbox.program_loads = 1;
-    sandbox.sandbox.downloads = Span::new(start_of(SANDBOX) + MIB, 2 * PAGE);
+    sandbox.max_cores = 2;
+    sandbox.downloads.program_loads = 1;
+    sandbox.downloads.store = Span::new(start_of(SANDBOX) + MIB, 2 * PAGE);
 
     let mut paged = blank(PAGED, "paged", &[3], program);
     paged.paging.local = Local::new(start_of(PAGED) + MIB, MEMORY, MIN_FRAMES * PAGE).whole();

@@ -76,6 +76,7 @@ fn carry_out<P: Platform>(
         operation::RESTART => caller.restart(request)?,
         operation::DOWNLOAD => caller.download(request, body)?,
         operation::INSTALL => caller.install(&hv.measurements, request, body)?,
+        operation::UPDATE => caller.update(&hv.measurements, request, &parse(body)?)?,
         measure::EXTEND => hv.measurements.extend(caller, request.argument, body)?,
         hooks::TRAP_PAGE => measurer::trap_page(caller, GuestAddr(request.argument))?,
         policy::operation::STATUS => {

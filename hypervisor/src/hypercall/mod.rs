@@ -10,10 +10,12 @@ mod scaling;
 #[cfg(test)]
 mod tests;
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use bartizan_abi::board::BOARD;
 use bartizan_abi::call::{self, Error};
 use bartizan_abi::image::Span;
-use bartizan_abi::{measure, policy};
+use bartizan_abi::{measure, policy, supervision};
 use bartizan_domain_scaler::{Halt, State};
 
 use self::psci::Effect;
@@ -23,7 +25,7 @@ use crate::ids::{GuestAddr, VcpuId};
 use crate::ipc::{channel, mailbox};
 use crate::memory::locate;
 use crate::platform::syndrome::{Syndrome, class};
-use crate::platform::{Platform, Registers};
+use crate::platform::{Clock, Platform, Registers};
 use crate::policy::{LoadRequest, audit};
 use crate::state::Hypervisor;
 use crate::{introspect, lifecycle};
@@ -92,6 +94,18 @@ pub fn handle<P: Platform>(
             .map(|()| 0)
             .ok_or(Error::Denied),
         call::CONTROL => control_call(hv, domain, GuestAddr(x1), x2, x3),
+
+        call::FEED_WATCHDOG => {
+            let period = domain
+                .supervisor
+                .feed(&domain.config.supervision, P::Cpu::now());
+            period.ok_or(Error::NotSupported)
+        }
+        call::RESET_CAUSE => {
+            registers.set(1, domain.supervisor.streak().into());
+            Ok(domain.last_reset.load(Relaxed).into())
+        }
+        supervision::TAKE_FAILURE => lifecycle::take_failure(caller, GuestAddr(x1)),
 
         call::SLEEP if domain.config.is_scheduled() => {
             set_result(registers, Ok(0));

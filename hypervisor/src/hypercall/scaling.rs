@@ -1,4 +1,4 @@
-//! The control requests that move cores and manage sandboxes. Each method is the
+//! The control requests that move cores, and restart and load domains. Each method is the
 //! [operation](bartizan_abi::control::operation) of its name.
 //!
 //! A request changes the scaler once, under its lock, and then wakes the cores concerned. It never
@@ -7,6 +7,9 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use bartizan_abi::control::{self, Refusal, Request, Status, reset};
+use bartizan_abi::image::{flag, role};
+use bartizan_abi::measure::name;
+use bartizan_abi::program::Manifest;
 use bartizan_domain_scaler::Wake;
 
 use crate::access::{Action, Permit, may};
@@ -67,9 +70,9 @@ impl<P: Platform> Caller<'_, P> {
 
     pub(super) fn restart(self, request: &Request) -> Result<(), Refusal> {
         let permit = self.permit(may::Restart, request.domain)?;
-        self.change(|cores| cores.restart(&permit))?;
-        self.announce_reset(self.object(&permit));
-        Ok(())
+        self.reset(self.object(&permit), reset::BASE, |cores| {
+            cores.restart(&permit)
+        })
     }
 
     pub(super) fn download(self, request: &Request, bytes: &[u8]) -> Result<(), Refusal> {
@@ -103,9 +106,35 @@ impl<P: Platform> Caller<'_, P> {
         }
         let digest = store.digest(sandbox.config, &sandbox.memory, entry, segments);
         measurements.admit_download(sandbox, digest)?;
-        self.change(|cores| cores.reload(&permit))?;
+        self.reset(sandbox, reset::BASE, |cores| cores.reload(&permit))?;
         store.install(&permit, program);
-        self.announce_reset(sandbox);
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub(super) fn update(
+        self,
+        measurements: &Measurements<P>,
+        request: &Request,
+        manifest: &Manifest,
+    ) -> Result<(), Refusal> {
+        // Only a monitor's runtime verifies signatures.
+        if self.domain.config.role != role::MONITOR {
+            return Err(Refusal::Denied);
+        }
+        let permit = self.permit(may::Load, request.domain)?;
+        let restart = self
+            .may_do(may::Restart, permit.object())
+            .ok_or(Refusal::Denied)?;
+        let domain = self.object(&permit);
+        let mut store = domain.downloads.lock();
+        let program = store.describe_signed(domain.config, request.argument, manifest)?;
+        measurements.record(
+            manifest.digest,
+            [domain.config.name(), name::PROGRAM_UPDATE],
+        );
+        self.reset(domain, reset::UPDATE, |cores| cores.restart(&restart))?;
+        store.install(&permit, program);
         Ok(())
     }
 
@@ -114,6 +143,7 @@ impl<P: Platform> Caller<'_, P> {
         let domain = self.object(&self.permit(may::ReadStatus, request.domain)?);
         let id = domain.id;
         let config = domain.config;
+        let version = domain.downloads.lock().version(config);
         let scaler = self.domain.scaler.lock();
         Ok(Status {
             name: config.name,
@@ -132,9 +162,10 @@ impl<P: Platform> Caller<'_, P> {
             },
             frequency: P::Cpu::frequency(),
             boots: scaler.generation(id).div_ceil(2),
-            download_max: config.sandbox.downloads.size / 2,
+            download_max: config.downloads.store.size / 2,
             program_room: program_room(config).size,
             last_reset: domain.last_reset.load(Relaxed).into(),
+            version,
         })
     }
 
@@ -145,12 +176,13 @@ impl<P: Platform> Caller<'_, P> {
         action: A,
         index: u32,
     ) -> Result<Permit<A>, Refusal> {
-        let object = self.named(index, action.into() == Action::ReadStatus)?;
+        let object = self.named(index, action.into())?;
         self.may_do(action, object).ok_or(Refusal::Denied)
     }
 
-    /// The domain that a request names. Unless it is `only_read`, it has to be a sandbox.
-    fn named(self, index: u32, only_read: bool) -> Result<DomainId, Refusal> {
+    /// The domain that a request names. It has to be a sandbox, unless its description allows `action`.
+    #[inline(always)]
+    fn named(self, index: u32, action: Action) -> Result<DomainId, Refusal> {
         let index = match index {
             control::CALLER => self.domain.id.index(),
             index => index as usize,
@@ -159,7 +191,13 @@ impl<P: Platform> Caller<'_, P> {
         let (id, config) = DomainId::new(index)
             .zip(config)
             .ok_or(Refusal::NoSuchDomain)?;
-        if only_read || config.is_sandbox() {
+        let is_possible = match action {
+            Action::ReadStatus => true,
+            Action::Restart => config.flags & flag::RESTARTABLE != 0,
+            Action::Load => config.downloads.version != 0,
+            _ => false,
+        };
+        if is_possible || config.is_sandbox() {
             Ok(id)
         } else if self.domain.is_base() {
             Err(Refusal::NotASandbox)
@@ -174,9 +212,16 @@ impl<P: Platform> Caller<'_, P> {
         Ok(())
     }
 
-    fn announce_reset(self, sandbox: &'static Domain<P>) {
-        sandbox.last_reset.store(reset::BASE, Relaxed);
-        doorbell::notify_monitors(self.policy.caller(sandbox));
+    /// Makes a change that restarts `domain`. `cause` is one of [`reset`].
+    fn reset(
+        self,
+        domain: &'static Domain<P>,
+        cause: u8,
+        how: impl FnOnce(&mut Cores) -> Result<Wake, Refusal>,
+    ) -> Result<(), Refusal> {
+        self.change(|cores| how(cores).inspect(|_| domain.note_restart(cause)))?;
+        doorbell::notify_monitors(self.policy.caller(domain));
+        Ok(())
     }
 }
 

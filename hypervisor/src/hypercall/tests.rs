@@ -155,14 +155,14 @@ fn a_request_that_is_refused_or_rehearsed_changes_nothing() {
 /// The base has cores 2, 0 and 1, in that order, and has lent core 0 to [`TWIN`], which can use only
 /// one. Its monitor is scheduled.
 fn with_a_core_lent() -> Rig {
-    let rig = Rig::with(&[], |domains| {
+    let rig = Rig::with(&["eyes_t sandbox_t"], |domains| {
         domains[BASE].cores.zero();
         for core in [2, 0, 1] {
             domains[BASE].cores.push(core).unwrap();
         }
         domains[EYES].cores.zero();
         add_twin(domains, SANDBOX);
-        domains[TWIN].sandbox.vcpus = 1;
+        domains[TWIN].max_cores = 1;
     });
     ask(&rig, LEND, TWIN, 0).unwrap();
     rig

@@ -137,7 +137,7 @@ fn a_running_core_is_kicked_once_for_a_sample_and_an_old_one_is_not_given_again(
 fn the_monitor_reads_the_end_of_the_bases_console() {
     let rig = Rig::new();
     for byte in *b"kernel panic" {
-        rig.domain(BASE).uart.lock().write(pl011::DR, byte.into());
+        rig.domain(BASE).uart.lock().transmit(byte);
     }
     let (_, registers) = rig.hypercall(EYES, call::WATCH_CONSOLE, &[BUFFER, 5]);
     assert_eq!((registers.get(0), registers.get(1)), (5, 12));

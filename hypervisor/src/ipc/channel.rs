@@ -40,7 +40,9 @@ pub fn would_allow<P: Platform>(
 /// A function of its own, so that the check's instructions can be counted.
 #[inline(never)]
 fn may_notify<P: Platform>(caller: Caller<P>, index: usize) -> Option<Permit<may::NotifyChannel>> {
-    caller.may_do(may::NotifyChannel(index), peer(caller, index)?)
+    let peer = peer(caller, index)?;
+    let standing = caller.domain.standing.permit(caller.domain.id, index, peer);
+    standing.or_else(|| caller.may_do(may::NotifyChannel(index), peer))
 }
 
 /// Rings the other end, if the caller may.

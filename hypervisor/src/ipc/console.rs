@@ -1,12 +1,11 @@
 //! Another domain's console, behind one of the base's ports. The other domain never waits for the
 //! base: its output is kept in a bounded history, of which the oldest is lost.
 
-use crate::access::{Action, may};
+use crate::access::may;
 use crate::domain::Signal;
 use crate::ids::DomainId;
 use crate::platform::Platform;
 use crate::policy::Caller;
-use crate::vdev::ports::Port;
 
 /// Moves one buffer each way between the caller's `port` and the UART of `owner`. True if anything
 /// moved, and so there may be more.
@@ -20,7 +19,7 @@ pub fn serve<P: Platform>(caller: Caller<P>, port: usize, owner: DomainId) -> bo
     let buffer = &mut caller.domain.storage.buffer.lock().0;
     let mut ports = caller.domain.ports.lock();
     let mut uart = owner.uart.lock();
-    uart.attached = ports.is_open(port);
+    uart.reader = ports.is_open(port).then_some((caller.domain.id, port));
     let typed = ports.read_stream(ram, port, &mut buffer[..uart.input_room()]);
     uart.type_in(&permit, &buffer[..typed]);
     let shown = if ports.has_input_room(ram, port) {
@@ -36,20 +35,4 @@ pub fn serve<P: Platform>(caller: Caller<P>, port: usize, owner: DomainId) -> bo
         ports.write_stream(ram, port, &buffer[..shown]);
     }
     typed + shown != 0
-}
-
-/// Tells the base that there is output, or room for input, on the console of `owner`.
-#[cold]
-pub fn notify_readers<P: Platform>(owner: Caller<P>) {
-    let id = owner.domain.id;
-    for reader in owner.policy.domains.iter() {
-        if let Some(port) = reader.port(Port::Console(id))
-            && owner
-                .policy
-                .caller(reader)
-                .would_allow(Action::UseConsole, id)
-        {
-            reader.signal(Signal::Port(port));
-        }
-    }
 }

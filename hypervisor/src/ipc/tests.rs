@@ -238,7 +238,7 @@ fn the_base_types_on_a_sandboxs_console_and_reads_it_if_it_may() {
         let rig = Rig::denying(denied);
         let port = Driver::open(rig.domain(BASE), Port::Console(id(SANDBOX)));
         let uart = &rig.domain(SANDBOX).uart;
-        uart.lock().write(pl011::DR, b'?'.into());
+        uart.lock().transmit(b'?');
         port.make_room();
         port.write(b"y");
         assert_eq!(

@@ -7,9 +7,10 @@ use core::sync::atomic::Ordering;
 
 use bartizan_abi::board::POWER_OFF_DELAY;
 use bartizan_abi::call::AlarmSource;
-use bartizan_abi::image::{Load, flag};
+use bartizan_abi::image::Load;
 use bartizan_domain_scaler::{Halt, Outcome, Start};
 
+use super::failure;
 use crate::domain::load::Boot;
 use crate::domain::{Domain, Measurer};
 use crate::ids::GuestAddr;
@@ -18,7 +19,7 @@ use crate::pager::Failure;
 use crate::platform::syndrome::Syndrome;
 use crate::platform::{Clock, Filters, LoadedGuest, Platform};
 use crate::policy::filtered;
-use crate::sched::Core;
+use crate::sched::{Core, Flow};
 use crate::state::{Hypervisor, keeps_run_going};
 
 /// Quietens `domain`, and loads it afresh if it is to boot.
@@ -36,6 +37,10 @@ pub fn finish_halt<P: Platform>(
     if let Some(Syndrome(esr)) = P::Cpu::take_system_error() {
         domain.log(format_args!("bus error in a reset, syndrome {esr:#x}"));
     }
+    let failed = domain.supervisor.failed.lock().take();
+    if let Some((vcpu, cause)) = failed {
+        failure::record(domain, vcpu, cause, halt);
+    }
     domain.reset_devices();
     core.hv.enforcement.lift(domain);
     measurer::end(domain, Measurer::Awaited);
@@ -43,6 +48,9 @@ pub fn finish_halt<P: Platform>(
         Halt::Boot => load(core, domain),
         Halt::Restart => {
             announce(domain, "restarting");
+            if back_off(core, domain).is_err() {
+                return Outcome::Evicted;
+            }
             load(core, domain)
         }
         Halt::PowerOff | Halt::Stop => stop(core.hv, domain, halt),
@@ -53,11 +61,29 @@ fn announce<P: Platform>(domain: &Domain<P>, what: &str) {
     domain.log(format_args!("{} {what}", domain.config.name()));
 }
 
+/// Waits on the domain's own core, which has nothing else to do.
+fn back_off<P: Platform>(core: &mut Core<P>, domain: &Domain<P>) -> Flow {
+    let end = domain.supervisor.not_before();
+    if let left @ 1.. = end.saturating_sub(P::Cpu::now()) {
+        domain.log(format_args!("{} waits {left} ms", domain.config.name()));
+    }
+    core.sleep_until(end * P::Cpu::ticks_per_millisecond())
+}
+
 fn stop<P: Platform>(hv: &Hypervisor<P>, domain: &Domain<P>, halt: Halt) -> Outcome {
     let asked = halt == Halt::PowerOff;
+    if let most @ 1.. = domain.config.supervision.max_restarts
+        && !asked
+        && domain.supervisor.streak() > most
+    {
+        let name = domain.config.name();
+        domain.log(format_args!(
+            "giving up on {name}, whose `max_restarts` is {most}"
+        ));
+    }
     announce(domain, if asked { "powered off" } else { "stopped" });
-    let is_last =
-        keeps_run_going(domain.config) && hv.live_domains.fetch_sub(1, Ordering::AcqRel) == 1;
+    let own = 1 << domain.id.index();
+    let is_last = hv.stopped.fetch_or(own, Ordering::AcqRel) == !own;
     if is_last || asked && domain.is_base() {
         match hv.image.system.trial_ms {
             0 => hv.service.end_run(),
@@ -90,6 +116,11 @@ fn load<P: Platform>(core: &mut Core<P>, domain: &'static Domain<P>) -> Outcome 
         }
     }
     announce(domain, "started");
+    hv.stopped.fetch_and(
+        !(u32::from(keeps_run_going(config)) << domain.id.index()),
+        Ordering::AcqRel,
+    );
+    domain.supervisor.start(&config.supervision, P::Cpu::now());
     Outcome::Loaded(Start {
         entry: downloaded.map_or(config.entry, |program| program.entry),
         argument: config.argument,
@@ -112,7 +143,7 @@ fn paged_load_failed<P: Platform>(
             core.hv
                 .domains
                 .alarm_every_monitor(AlarmSource::Pager, address);
-            if domain.config.flags & flag::RESTART_ON_FAULT != 0 {
+            if domain.count_failure() == Halt::Restart {
                 return Outcome::Evicted;
             }
         }

@@ -1,7 +1,11 @@
+mod supervision;
+
+use core::sync::atomic::Ordering::Relaxed;
+
 use bartizan_abi::call;
 use bartizan_abi::control::{operation, state};
-use bartizan_abi::image::flag;
 use bartizan_abi::machine::RAM;
+use bartizan_domain_scaler::Halt;
 
 use super::*;
 use crate::fake::platform::*;
@@ -72,7 +76,7 @@ fn nothing_is_reset_until_the_domains_last_core_has_left() {
 #[test]
 fn a_monitor_never_restarts() {
     for step in [hvc(SYSTEM_RESET, &[]), load(0)] {
-        let mut rig = Rig::with(&[], |domains| domains[EYES].flags |= flag::RESTART_ON_FAULT);
+        let mut rig = Rig::with(&[], |domains| domains[EYES].supervision.max_restarts = 5);
         rig.run(2, [step]);
         rig.turn(2);
         assert!(rig.console().ends_with("[hv] eyes stopped\n"));
@@ -89,7 +93,7 @@ fn the_run_ends_when_the_base_powers_off_or_the_last_guest_has_stopped() {
         (vec![(3, off()), (0, load(0))], vec![false, true]),
         (vec![(0, load(0)), (3, load(0))], vec![false, true]),
     ] {
-        let mut rig = Rig::with(&[], |domains| domains[BASE].flags = 0);
+        let mut rig = Rig::with(&[], |domains| domains[BASE].supervision.max_restarts = 0);
         let ended = halts.into_iter().map(|(core, step)| {
             rig.run(core, [step]);
             rig.turn(core);

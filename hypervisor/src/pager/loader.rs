@@ -1,7 +1,7 @@
 //! Loading a paged domain. Its files are written as the guest would write them, so nothing reaches
 //! the store but through the worker, and each load has a new worker with a new key.
 //!
-//! The domain has a core of its own, so a load is never evicted.
+//! The domain has a core of its own, so a load always runs to its end.
 
 use bartizan_abi::image::{Load, PAGE, Span};
 use bartizan_secure_pager::{Access, Counts, Frame, Page, Step};
@@ -55,7 +55,7 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
         // Unmapping invalidates under this core's current VMID.
         P::Cpu::use_stage2(domain.id, domain.stage2_root);
         let pause = || (self.interrupt)(P::GIC.acknowledge());
-        self.pager.residency.clear(&mut Stage2(domain), pause);
+        self.pager.residency.clear(&mut Stage2::lock(domain), pause);
         for chunk in chunks(&domain.config.paging.pins) {
             domain.memory.zero(chunk);
             // The guest starts with its caches off.
@@ -71,8 +71,9 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
         self.run_worker()?;
 
         let file = |load: &Load| image.file(load.file).expect("validated");
-        boot.place(file, |to, bytes| self.write(to, bytes))?;
-        while let Some(job) = self.pager.residency.evict_any(&mut Stage2(domain)) {
+        boot.place(&domain.memory, file, |to, bytes| self.write(to, bytes))?;
+        let evict = |pager: &mut Pager<P>| pager.residency.evict_any(&mut Stage2::lock(domain));
+        while let Some(job) = evict(self.pager) {
             self.pager.start(job);
             self.run_worker()?;
         }
@@ -105,8 +106,11 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
     }
 
     fn bring_in(&mut self, page: Page) -> Result<Frame, Failure> {
-        let mmu = &mut Stage2(self.domain);
-        match self.pager.residency.fault(page, Access::Write, mmu) {
+        let step = self
+            .pager
+            .residency
+            .fault(page, Access::Write, &mut Stage2::lock(self.domain));
+        match step {
             Step::Mapped(frame) => Ok(frame),
             Step::Again => self.bring_in(page),
             Step::Start(job) => {
@@ -121,7 +125,9 @@ impl<P: Platform, I: FnMut(u32)> Loader<'_, P, I> {
     fn run_worker(&mut self) -> Result<(), Failure> {
         loop {
             match self.pager.worker.run(None, self.lists) {
-                WorkerExit::Ready(verdict) => return self.pager.finish(self.domain, verdict),
+                WorkerExit::Ready(verdict) => {
+                    return self.pager.finish(&mut Stage2::lock(self.domain), verdict);
+                }
                 WorkerExit::Interrupt(acknowledged) => (self.interrupt)(acknowledged),
                 WorkerExit::Preempted | WorkerExit::Failed => return Err(Failure::Worker),
             }

@@ -10,6 +10,9 @@ mod setup;
 #[cfg(test)]
 mod tests;
 
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
 use bartizan_abi::control::Refusal;
 use bartizan_abi::image::{self, MAX_DOMAINS, PAGE, Span};
 use bartizan_abi::machine::RAM;
@@ -20,9 +23,9 @@ use spin::once::Once;
 use crate::access::{Permit, may};
 use crate::domain::Domain;
 use crate::ids::{GuestAddr, PhysAddr};
-use crate::lock::{Lock, Yield};
+use crate::lock::{Lock, LockGuard, Yield};
 use crate::memory::locate;
-use crate::memory::tables::Attributes;
+use crate::memory::tables::{Attributes, Tables};
 use crate::platform::syndrome::Syndrome;
 use crate::platform::{Clock, Platform, Processor, Tlb, Worker, WorkerExit};
 use crate::vgic::ListRegisters;
@@ -33,8 +36,9 @@ pub struct Pagers<P: Platform>([Once<Paged<P>, Yield>; MAX_DOMAINS]);
 struct Paged<P: Platform> {
     /// Only the domain's one core takes this, and holds it while the worker runs.
     pager: Lock<Pager<P>>,
-    /// A copy for other cores, which must not wait for the worker.
-    statistics: Lock<Statistics>,
+    /// The words of a [`Statistics`], for other cores. They must not wait for the worker, nor the
+    /// domain for them.
+    statistics: [AtomicU64; 5],
 }
 
 struct Pager<P: Platform> {
@@ -99,7 +103,17 @@ impl<P: Platform> Pagers<P> {
     /// What paging has cost a domain since it last booted.
     pub fn statistics(&self, of: Permit<may::ReadStatus>) -> Result<Statistics, Refusal> {
         let paged = self.0[of.object().index()].get().ok_or(Refusal::NotPaged)?;
-        Ok(*paged.statistics.lock())
+        let [faults, minor_faults, evictions, write_backs, worst_ticks] =
+            paged.statistics.each_ref().map(|word| word.load(Relaxed));
+        let frequency = P::Cpu::frequency();
+        Ok(Statistics {
+            faults,
+            minor_faults,
+            evictions,
+            write_backs,
+            worst_ticks,
+            frequency,
+        })
     }
 
     /// Works on a fault until the guest can try again, or has an interrupt to take. In that case the
@@ -115,6 +129,11 @@ impl<P: Platform> Pagers<P> {
         syndrome: Syndrome,
         page: Page,
     ) -> Result<Option<u32>, Failure> {
+        // A policy that loads looks at the tables. The guest then takes its interrupts, and faults again.
+        let Some(tables) = domain.lock_promptly(&domain.stage2) else {
+            return Ok(None);
+        };
+        let stage2 = &mut Stage2(domain, tables);
         let began = P::Cpu::ticks();
         let paged = self.of(domain);
         let pager = &mut *paged.pager.lock();
@@ -123,7 +142,7 @@ impl<P: Platform> Pagers<P> {
         } else {
             Access::Read
         };
-        match pager.residency.fault(page, access, &mut Stage2(domain)) {
+        match pager.residency.fault(page, access, stage2) {
             Step::Mapped(_) => {
                 paged.publish(pager);
                 return Ok(None);
@@ -134,7 +153,7 @@ impl<P: Platform> Pagers<P> {
         }
 
         let outcome = match pager.worker.run(Some(guest), lists) {
-            WorkerExit::Ready(verdict) => pager.finish(domain, verdict).map(|()| None),
+            WorkerExit::Ready(verdict) => pager.finish(stage2, verdict).map(|()| None),
             WorkerExit::Preempted => Ok(None),
             WorkerExit::Interrupt(acknowledged) => Ok(Some(acknowledged)),
             WorkerExit::Failed => Err(Failure::Worker),
@@ -152,14 +171,16 @@ impl<P: Platform> Pagers<P> {
 impl<P: Platform> Paged<P> {
     fn publish(&self, pager: &Pager<P>) {
         let counts = pager.residency.counts;
-        *self.statistics.lock() = Statistics {
-            faults: counts.faults,
-            minor_faults: counts.minor_faults,
-            evictions: counts.evictions,
-            write_backs: counts.write_backs,
-            worst_ticks: pager.worst_ticks,
-            frequency: P::Cpu::frequency(),
-        };
+        let words = [
+            counts.faults,
+            counts.minor_faults,
+            counts.evictions,
+            counts.write_backs,
+            pager.worst_ticks,
+        ];
+        for (shown, word) in self.statistics.iter().zip(words) {
+            shown.store(word, Relaxed);
+        }
     }
 }
 
@@ -173,7 +194,7 @@ impl<P: Platform> Pager<P> {
     }
 
     /// Maps the job's page, if the worker's `verdict` allows.
-    fn finish(&mut self, domain: &Domain<P>, verdict: u64) -> Result<(), Failure> {
+    fn finish(&mut self, stage2: &mut Stage2<P>, verdict: u64) -> Result<(), Failure> {
         let job = self.job.take();
         if verdict != worker::INTACT {
             let page = job.and_then(|job| job.load).ok_or(Failure::Worker)?;
@@ -182,14 +203,20 @@ impl<P: Platform> Pager<P> {
         if job.is_some() {
             // The guest could fetch instructions that were cached from the frame's last page.
             P::Cpu::invalidate_icache_locally();
-            self.residency.finish(&mut Stage2(domain));
+            self.residency.finish(stage2);
         }
         Ok(())
     }
 }
 
 /// A paged domain's stage 2, as the core that runs the domain changes it.
-struct Stage2<'a, P: Platform>(&'a Domain<P>);
+struct Stage2<'a, P: Platform>(&'a Domain<P>, LockGuard<'a, Tables<'static>>);
+
+impl<'a, P: Platform> Stage2<'a, P> {
+    fn lock(domain: &'a Domain<P>) -> Self {
+        Self(domain, domain.stage2.lock())
+    }
+}
 
 impl<P: Platform> Mmu for Stage2<'_, P> {
     fn map(&mut self, page: Page, frame: Frame, access: Access) {
@@ -197,8 +224,7 @@ impl<P: Platform> Mmu for Stage2<'_, P> {
             Access::Read => Attributes::GUEST_CODE,
             Access::Write => Attributes::GUEST_RAM,
         };
-        let mut tables = self.0.stage2.lock();
-        let mapped = tables.map(
+        let mapped = self.1.map(
             address_of(page).0,
             frame_span(self.0.config, frame),
             attributes,
@@ -209,9 +235,8 @@ impl<P: Platform> Mmu for Stage2<'_, P> {
     }
 
     fn unmap(&mut self, page: Page) {
-        let mut tables = self.0.stage2.lock();
         let page = Span::new(address_of(page).0, PAGE);
-        let unmapped = tables.change(page, None, P::Cpu::invalidate_page_locally);
+        let unmapped = self.1.change(page, None, P::Cpu::invalidate_page_locally);
         unmapped.expect("it has no block to split");
     }
 }

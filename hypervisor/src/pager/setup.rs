@@ -59,7 +59,7 @@ impl<P: Platform> Pagers<P> {
                 worst_ticks: 0,
                 starts: 0,
             }),
-            statistics: Lock::default(),
+            statistics: Default::default(),
         });
         Ok(())
     }

@@ -1,6 +1,5 @@
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::{operation, state};
-use bartizan_abi::image::flag;
 use zerocopy::FromBytes;
 
 use super::*;
@@ -97,9 +96,7 @@ fn each_boot_has_a_new_key_and_no_page_of_the_last() {
 
 #[test]
 fn a_domain_whose_worker_cannot_load_it_stays_stopped_even_if_it_restarts_on_faults() {
-    let mut rig = Rig::with(&[], |domains| {
-        domains[PAGED].flags |= flag::RESTART_ON_FAULT
-    });
+    let mut rig = Rig::with(&[], |domains| domains[PAGED].supervision.max_restarts = 5);
     rig.run(3, [hvc(SYSTEM_RESET, &[])]);
     script_worker([WorkerExit::Failed]);
     rig.turn(3);

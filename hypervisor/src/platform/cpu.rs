@@ -15,6 +15,8 @@ pub trait Processor {
     fn configure(real: &IdRegisters);
     /// Sleeps until an interrupt is pending. The caller then asks the GIC for it.
     fn sleep();
+    /// Whether an interrupt is pending.
+    fn is_interrupted() -> bool;
     /// Marks one turn of a short wait for another core.
     fn relax();
     /// Waits until table walkers, devices and other cores can see this core's writes.

@@ -95,8 +95,8 @@ impl IdRegisters {
 
     /// What guests are shown. `None` if they can read the real registers, without an exit.
     ///
-    /// A PMU alone is not worth hiding: its registers read as zero, no device tree names it, and
-    /// Linux 6.1 reads an ID register on page faults.
+    /// Armv8.0's PMU alone is not worth hiding, since Linux 6.1 reads an ID register on page faults.
+    /// Guests can use that one. Later ones have more state.
     pub fn for_guests(&self) -> Option<Self> {
         let mut shown = *self;
         shown.0[3..].fill([0; 8]);
@@ -106,7 +106,7 @@ impl IdRegisters {
         shown.cap(CSV2, 1);
         let mut without_pmu = *self;
         without_pmu.cap(PMU, 0);
-        (shown != without_pmu).then_some(shown)
+        (shown != without_pmu || self.field(PMU) > 1).then_some(shown)
     }
 }
 

@@ -3,6 +3,7 @@
 //! No method here lets its caller choose the exception level that such code runs at.
 
 use bartizan_abi::call::ControlRegisters;
+use bartizan_abi::supervision;
 use bartizan_domain_scaler::Start;
 
 use super::features::IdRegisters;
@@ -42,14 +43,20 @@ pub trait Context: Registers + Default {
     fn save(&mut self);
     /// Its control registers, as they were saved.
     fn controls(&self) -> ControlRegisters;
+    /// The registers that a report of its failure has, as they were saved.
+    fn snapshot(&self) -> supervision::Registers;
 
     /// Runs it, once it is loaded, until an exit that no quick handler takes. The quick handler for
     /// interrupts gets `lists`.
     fn run(&mut self, lists: &ListRegisters) -> Exit;
     /// Whether it was running its kernel.
     fn is_privileged(&self) -> bool;
-    /// Makes it take the exception for an undefined instruction.
-    fn raise_undefined(&mut self, real: &IdRegisters);
+    /// Makes it take a synchronous exception. An abort has the address of the one that trapped.
+    fn raise(&mut self, syndrome: Syndrome, real: &IdRegisters);
+    /// Whether it is in the vector that its kernel's own synchronous exceptions lead to.
+    fn is_at_vector(&self) -> bool;
+    /// Lets it have the performance monitors from now on. False if it has them already.
+    fn use_pmu(&mut self) -> bool;
     /// Reads a debug register. Those that are not kept read as zero.
     fn read_debug(&mut self, encoding: Encoding) -> u64;
     /// Writes a debug register.

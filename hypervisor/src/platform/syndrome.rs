@@ -14,7 +14,7 @@ register_bitfields![u64,
     Abort [
         LEVEL OFFSET(0) NUMBITS(2) [],
         /// The rest of DFSC or IFSC.
-        STATUS OFFSET(2) NUMBITS(4) [Translation = 0b0001, Permission = 0b0011],
+        STATUS OFFSET(2) NUMBITS(4) [Translation = 0b0001, Permission = 0b0011, External = 0b0100],
         WnR OFFSET(6) NUMBITS(1) [],
         /// It came in a walk of the stage-1 tables.
         S1PTW OFFSET(7) NUMBITS(1) [],
@@ -107,6 +107,17 @@ impl PostIndexedStore {
 pub type Encoding = (u8, u8, u8, u8, u8);
 
 impl Syndrome {
+    /// That of a 32-bit instruction that is undefined.
+    pub const UNDEFINED: Self = Self(Esr::IL::SET.value);
+
+    /// For an abort, what the guest's kernel would see if the bus had refused the access.
+    pub fn as_external_abort(self, is_from_kernel: bool) -> Self {
+        // Each class of abort has the next number when the exception level does not change.
+        let class = Esr::EC.val(self.class() + u64::from(is_from_kernel)) + Esr::IL::SET;
+        let kept = self.0 & (Abort::WnR::SET + Abort::CM::SET).value;
+        Self(class.value | kept | Abort::STATUS::External.value)
+    }
+
     /// One of [`class`].
     pub fn class(self) -> u64 {
         Esr::EC.read(self.0)

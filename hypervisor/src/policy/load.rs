@@ -100,7 +100,7 @@ fn replace<P: Platform>(
 /// Waits until no core has a decision or a permit from the old policy. A core takes a kick only
 /// between actions, and no guest can keep it from that.
 fn refresh_every_core<P: Platform>(policy: &Policy<P>, mut pause: impl FnMut()) {
-    policy.refresh();
+    policy.renew_standing();
     let this = P::Cpu::id().unwrap_or_default();
     let others = CoreSet::first(policy.system.cores as usize).without(this);
     policy.stale.raise(others);

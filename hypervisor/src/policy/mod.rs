@@ -97,19 +97,24 @@ impl<P: Platform> Policy<P> {
         self.caches[P::Cpu::id().unwrap_or_default().index()]
     }
 
+    /// A core drops its decisions under an older policy only here, so a load costs it nothing until
+    /// its next check.
     #[inline(always)]
     fn guard(&self) -> Guard<'_, 'static> {
+        let cache = self.cache();
+        self.server.refresh(cache);
         Guard {
             system: self.system,
             server: &self.server,
-            cache: self.cache(),
+            cache,
         }
     }
 
-    /// Drops the calling core's decisions under an older policy.
-    #[inline(never)]
-    pub fn refresh(&self) {
-        self.server.refresh(self.cache());
+    /// Makes the real-time domains' [standing](crate::access::Standing) decisions anew.
+    pub fn renew_standing(&self) {
+        for domain in self.domains.iter().filter(|domain| domain.is_real_time()) {
+            domain.standing.renew(self.guard(), domain.id);
+        }
     }
 
     /// `domain`, as the subject of checks.

@@ -33,7 +33,7 @@ pub fn resolve<P: Platform>(caller: Caller<P>, names: &Names) -> Result<Question
         (class, sequence as u64, source.zip(target).zip(permission))
     });
     let class = class.ok_or(Refusal::Denied)?;
-    policy.refresh();
+    policy.server.refresh(policy.cache());
     may_decide(caller, class, sequence)?;
     let ((Type(source), Type(target)), permission) = rest.ok_or(Refusal::UnknownName)?;
     Ok(Question {
@@ -57,7 +57,7 @@ pub fn decide<P: Platform>(caller: Caller<P>, question: Question) -> Result<Answ
     if question.permission != permission.bit() || question.reserved != 0 {
         return Err(Refusal::Malformed);
     }
-    policy.refresh();
+    policy.server.refresh(policy.cache());
     let may::Decide(class) = may_decide(caller, class, question.sequence)?.action();
     let vector = policy.server.lookup(policy.cache(), source, target, class);
     // A miss may have moved this core on to a newer policy.

@@ -44,9 +44,7 @@ impl<P: Platform> Core<P> {
     fn kicked(&mut self) {
         let hv = self.hv;
         hv.unanswered.take(self.id);
-        if hv.policy.stale.take(self.id) {
-            hv.policy.refresh();
-        }
+        hv.policy.stale.take(self.id);
         if hv.scaler.take_wake(self.id) && self.domain.is_some() {
             let scaler = hv.scaler.lock();
             self.evicted |= scaler.must_leave(self.id);
@@ -78,7 +76,11 @@ impl<P: Platform> Core<P> {
             self.wake_due_monitors(now);
         }
         if let Some(domain) = self.domain.filter(|_| self.deadlines.throttle_end <= now) {
-            self.end_throttle(domain);
+            self.deadlines.throttle_end = NEVER;
+            // A real-time domain's next round decides that.
+            if !domain.is_real_time() {
+                domain.signals.release();
+            }
         }
         if self.deadlines.nudge <= now {
             self.deadlines.nudge = now + P::Cpu::ticks_in(NUDGE);

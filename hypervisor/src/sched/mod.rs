@@ -5,7 +5,7 @@
 //! itself: it marks the core as evicted, and the work [gives up](Core::carry_on) at its next pause.
 //!
 //! One core is also the service core, whose periodic tasks are the console, the SMMU's reports, the
-//! watchdog and, in tests, stress.
+//! board's watchdog, the domains' and, in tests, stress.
 
 mod console;
 mod interrupts;
@@ -85,6 +85,8 @@ struct Deadlines {
     slice_end: u64,
     /// Until when it holds its domain's signals back.
     throttle_end: u64,
+    /// When its work wants to be woken.
+    sleep_end: u64,
     /// When its timer next fires for nothing but the change on its line, on the one core that nudges
     /// a GIC that [needs that](Controller::misses_linked_ends).
     nudge: u64,
@@ -124,6 +126,7 @@ impl<P: Platform> Core<P> {
             deadlines: Deadlines {
                 slice_end: NEVER,
                 throttle_end: NEVER,
+                sleep_end: NEVER,
                 nudge: if nudges { 0 } else { NEVER },
             },
             monitors: ScheduledMonitors::new(id),
@@ -230,6 +233,18 @@ impl<P: Platform> Core<P> {
         self.carry_on()
     }
 
+    /// Sleeps until the tick `end`, and handles interrupts meanwhile.
+    pub fn sleep_until(&mut self, end: u64) -> Flow {
+        while P::Cpu::ticks() < end && !self.evicted {
+            self.deadlines.sleep_end = end;
+            self.arm_timer();
+            P::Cpu::sleep();
+            self.deadlines.sleep_end = NEVER;
+            self.interrupt(P::GIC.acknowledge());
+        }
+        self.carry_on()
+    }
+
     /// [`SLEEP`](bartizan_abi::call::SLEEP), for the scheduled monitor that it is running.
     pub fn sleep_monitor(&mut self, monitor: &Domain<P>, until: u64) -> Flow {
         if monitor.signals.clear() {
@@ -242,11 +257,28 @@ impl<P: Platform> Core<P> {
     /// Accounts for the time since `start`, which went on `domain`'s signals. If they have had more
     /// than their share, they are held back for a while.
     pub fn charge_signals(&mut self, domain: &Domain<P>, start: u64) {
-        if let Some(end) = self.signal_rate.charge(start, P::Cpu::ticks()) {
+        if let Some(end) =
+            self.signal_rate
+                .charge(domain.config.signal_share, start, P::Cpu::ticks())
+        {
             domain.signals.hold();
             self.deadlines.throttle_end = end;
             self.arm_timer();
         }
+    }
+
+    /// Leaves a real-time `domain` in peace after a round of its signals that began at `start`.
+    #[inline(always)]
+    pub fn rest(&mut self, domain: &Domain<P>, start: u64) {
+        self.deadlines.throttle_end =
+            self.signal_rate
+                .rest(domain.config.signal_share, start, P::Cpu::ticks());
+        self.arm_timer();
+    }
+
+    /// Whether that lasts still.
+    pub fn is_resting(&self) -> bool {
+        self.deadlines.throttle_end != NEVER
     }
 
     /// Stops holding `domain`'s signals back.
@@ -277,7 +309,11 @@ impl<P: Platform> Core<P> {
             return P::Cpu::set_timer(own.slice_end);
         }
         let task = self.service.as_ref().map_or(NEVER, Service::next_due);
-        let own = own.slice_end.min(own.throttle_end).min(own.nudge);
+        let own = own
+            .slice_end
+            .min(own.throttle_end)
+            .min(own.nudge)
+            .min(own.sleep_end);
         P::Cpu::set_timer(own.min(task).min(self.monitors.next_due()));
     }
 }

@@ -1,8 +1,6 @@
-//! Bounding how much of a core other domains can take by ringing it. After a short burst, signals get
-//! an eighth of its time, and none waits longer than 2 ms.
+//! Bounding how much of a core other domains can take by ringing it. After a short burst, or at once in a
+//! real-time domain, signals get one part in `share` of its time. No rest lasts longer than 2 ms.
 
-/// Signals get one part in so many of a core's time.
-const SHARE: u64 = 8;
 /// What one round of them is taken to cost at least, for the exit, in microseconds.
 const LEAST_COST: u64 = 4;
 /// How far they may run ahead of their share, so that a short burst is not delayed.
@@ -27,12 +25,22 @@ impl RateLimiter {
     }
 
     /// Accounts for a round of signals. Returns when the next may start, unless that is at once.
-    pub fn charge(&mut self, start: u64, end: u64) -> Option<u64> {
+    pub fn charge(&mut self, share: u32, start: u64, end: u64) -> Option<u64> {
         let [least, burst, longest] =
             [LEAST_COST, BURST, LONGEST_REST].map(|us| us * self.microsecond);
         let cost = end.saturating_sub(start) + least;
-        self.repaid = (self.repaid.max(start) + SHARE * cost).min(end + longest);
+        self.repaid = (self.repaid.max(start) + u64::from(share) * cost).min(end + longest);
         (self.repaid > end + burst).then_some(self.repaid)
+    }
+
+    /// When a real-time domain's next round may start. The exit that ends the rest is paid for too.
+    #[inline(always)]
+    pub fn rest(&self, share: u32, start: u64, end: u64) -> u64 {
+        let cost = end
+            .wrapping_sub(start)
+            .wrapping_add(self.microsecond.wrapping_mul(2 * LEAST_COST));
+        let longest = self.microsecond.wrapping_mul(LONGEST_REST);
+        end.wrapping_add(cost.wrapping_mul(share.into()).min(longest))
     }
 }
 
@@ -47,7 +55,7 @@ mod tests {
             let mut now = 0;
             let mut spent = 0;
             while now < 1_000_000 {
-                now = limiter.charge(now, now + cost).unwrap_or(now + cost);
+                now = limiter.charge(8, now, now + cost).unwrap_or(now + cost);
                 spent += cost + LEAST_COST;
             }
             assert!((120_000..130_000).contains(&spent), "{spent}");
@@ -57,7 +65,7 @@ mod tests {
     #[test]
     fn a_burst_is_not_delayed_and_no_rest_is_long() {
         let mut limiter = RateLimiter::new(1_000_000);
-        assert!((0..20).all(|now| limiter.charge(now, now + 1).is_none()));
-        assert_eq!(limiter.charge(20, 50_000), Some(50_000 + LONGEST_REST));
+        assert!((0..20).all(|now| limiter.charge(8, now, now + 1).is_none()));
+        assert_eq!(limiter.charge(8, 20, 50_000), Some(50_000 + LONGEST_REST));
     }
 }

@@ -7,7 +7,7 @@ use bartizan_abi::image::flag;
 
 use super::console::Console;
 use super::stress::Stress;
-use crate::domain::Domain;
+use crate::domain::{Domain, End};
 use crate::ids::CoreSet;
 use crate::ipc::doorbell;
 use crate::platform::gic::{Controller, Priority};
@@ -31,9 +31,10 @@ enum Task {
     Stress,
     Audit,
     Deadline,
+    Supervise,
 }
 
-const TASKS: [Task; 7] = [
+const TASKS: [Task; 8] = [
     Task::Output,
     Task::Input,
     Task::BlockedDma,
@@ -41,6 +42,7 @@ const TASKS: [Task; 7] = [
     Task::Stress,
     Task::Audit,
     Task::Deadline,
+    Task::Supervise,
 ];
 
 pub struct Service<P: Platform> {
@@ -156,6 +158,7 @@ impl<P: Platform> Service<P> {
             Task::Input => self.console.input(),
             Task::BlockedDma => self.report_blocked_dma(),
             Task::Watchdog => hv.firmware.has_watchdog.then(|| self.ping_cores()),
+            Task::Supervise => hv.domains.iter().filter_map(|it| self.supervise(it)).min(),
             Task::Stress => P::STRESS_PERIOD.inspect(|_| self.stress.disturb(hv.domains)),
             Task::Audit => hv.policy.audit.counts_wait().then(|| {
                 hv.policy.audit.show_counts(hv.domains);
@@ -180,6 +183,20 @@ impl<P: Platform> Service<P> {
         }
         cores.iter().for_each(|core| P::GIC.kick(core));
         WATCHDOG_PERIOD
+    }
+
+    /// Halts `domain` if its watchdog has expired. Nobody says when that is armed or fed, so the next
+    /// look is never more than a period away.
+    fn supervise(&self, domain: &'static Domain<P>) -> Option<u64> {
+        let period = Some(domain.config.supervision.watchdog_ms.into()).filter(|&ms| ms != 0)?;
+        // With the lock, the boot that is halted is the one whose deadline was read.
+        let scaler = domain.scaler.lock();
+        let left = domain.supervisor.time_left(P::Cpu::now());
+        if left.is_none() && scaler.generation(domain.id) % 2 == 1 {
+            domain.begin_halt(scaler, End::Watchdog);
+            doorbell::notify_monitors(self.hv.policy.caller(domain));
+        }
+        Some(left.map_or(period, |left| period.min(left + 1)))
     }
 
     /// While transfers keep being blocked, the SMMU's interrupt is off and the timer takes its place.

@@ -7,27 +7,24 @@
 use core::fmt;
 
 use bartizan_abi::call::AlarmSource;
-use bartizan_abi::control::reset;
 use bartizan_abi::image::flag;
 use bartizan_abi::measure::name;
-use bartizan_domain_scaler::Halt;
 use bartizan_secure_pager::Page;
 
 use super::abort::{self, Abort};
 use super::mmio::{self, Place};
 use super::system_registers::{self, Emulation, ICC_SGI1R_EL1};
-use super::{Vcpu, filtered, hints, ports, uart};
-use crate::domain::Domain;
+use super::{Vcpu, filtered, hints, ports, uart, watchdog};
+use crate::domain::{Domain, End};
 use crate::hypercall::{self, Next};
 use crate::ids::GuestAddr;
 use crate::ipc::doorbell;
-use crate::lifecycle;
 use crate::measure::measurer;
 use crate::memory::PhysicalMemory;
 use crate::pager::{self, Failure};
 use crate::platform::gic::Controller;
 use crate::platform::syndrome::{Syndrome, Transfer, class};
-use crate::platform::{Context, Filters, LoadedGuest, Platform, Registers};
+use crate::platform::{Context, Filters, LoadedGuest, Platform, Processor, Registers};
 use crate::policy::{self, LoadRequest};
 use crate::sched::{Flow, Leave};
 use crate::vgic::{Gic, Intid, ListRegisters, Sgi, Version, v2, v3};
@@ -62,7 +59,8 @@ impl<P: Platform> Vcpu<'_, P> {
     }
 
     fn undefined(&mut self) -> Flow {
-        self.context.raise_undefined(&self.core.hv.real_features);
+        self.context
+            .raise(Syndrome::UNDEFINED, &self.core.hv.real_features);
         Ok(())
     }
 
@@ -85,6 +83,7 @@ impl<P: Platform> Vcpu<'_, P> {
         match mmio::place(self.domain, address).filter(|_| aligned) {
             // Compiled on its own, so that it does not ask again which device it is.
             Some(Place::Distributor(at)) => self.access(syndrome, transfer, Place::Distributor(at)),
+            Some(Place::Uart(offset)) => self.uart(syndrome, transfer, offset),
             Some(place) => self.access(syndrome, transfer, place),
             None => self.abort(syndrome),
         }
@@ -105,10 +104,34 @@ impl<P: Platform> Vcpu<'_, P> {
         Ok(())
     }
 
+    /// If it has to wait, the guest makes the access again, and takes its interrupts in between.
+    #[inline(never)]
+    fn uart(&mut self, syndrome: Syndrome, transfer: Transfer, offset: usize) -> Flow {
+        let operand = transfer.operand();
+        let written = transfer
+            .is_write()
+            .then(|| transfer.stored(self.context.get(operand)) as u32);
+        let Some(value) = uart::access(
+            self.core.hv.domains,
+            self.domain,
+            self.lists,
+            offset,
+            written,
+        ) else {
+            P::Cpu::relax();
+            return Ok(());
+        };
+        if written.is_none() {
+            self.context.set(operand, transfer.loaded(value.into()));
+        }
+        self.context.skip(syndrome);
+        Ok(())
+    }
+
     #[inline(always)]
     fn read_device(&mut self, place: Place, size: usize) -> Flow<u64> {
         match place {
-            Place::Uart(offset) => Ok(uart::access(self.caller(), self.lists, offset, None).into()),
+            Place::Watchdog(offset) => Ok(watchdog::access(self.domain, offset, None).into()),
             Place::Ports(offset) => Ok(self.domain.ports.lock().read(offset).into()),
             _ => self.with_vgic(
                 #[inline(always)]
@@ -127,7 +150,7 @@ impl<P: Platform> Vcpu<'_, P> {
                 self.send_sgi(v2::sgi(self.id, value))
             }
             Place::Deactivation(0) => self.deactivate(P::Gic::number(value))?,
-            Place::Uart(offset) => _ = uart::access(self.caller(), self.lists, offset, Some(value)),
+            Place::Watchdog(offset) => _ = watchdog::access(self.domain, offset, Some(value)),
             Place::Ports(offset) => {
                 ports::write(self.core.hv, self.domain, self.lists, offset, value)
             }
@@ -202,6 +225,12 @@ impl<P: Platform> Vcpu<'_, P> {
                 self.context
                     .write_debug(register, operand, &hv.real_features)
             }
+            // Until its first use the PMU is all zeros, and Linux writes one at each core's start.
+            Emulation::Pmu if !syndrome.reads_register() && operand == 0 => {}
+            // The instruction runs again, and no longer traps.
+            Emulation::Pmu if self.context.use_pmu() => return Ok(()),
+            // It names a counter beyond those that PMCR_EL0 shows.
+            Emulation::Pmu => return self.undefined(),
             Emulation::Deactivate => self.deactivate(operand as u32)?,
             Emulation::Group0Sgi => self.send_sgi(v3::sgi(self.id, operand, true)),
             Emulation::SetWay => self.flush_by_set_and_way(operand)?,
@@ -235,17 +264,17 @@ impl<P: Platform> Vcpu<'_, P> {
             Next::Resume => {}
             Next::Standby => self.standby(),
             Next::TurnOff => return Err(Leave::Off),
-            Next::Halt(halt) => return Err(self.halt(halt, reset::REQUESTED)),
+            Next::Halt(halt) => return Err(self.halt(End::Requested(halt))),
             Next::Sleep(until) => self.core.sleep_monitor(self.domain, until)?,
             Next::LoadPolicy(request) => self.load_policy(request)?,
         }
         Ok(())
     }
 
-    /// `cause` is one of [`reset`].
     #[cold]
-    fn halt(&self, halt: Halt, cause: u8) -> Leave {
-        lifecycle::begin_halt(self.caller(), self.core.id, halt, cause);
+    fn halt(&self, end: End) -> Leave {
+        self.domain.begin_halt(self.domain.scaler.lock(), end);
+        doorbell::notify_monitors(self.caller());
         Leave::Evicted
     }
 
@@ -290,8 +319,15 @@ impl<P: Platform> Vcpu<'_, P> {
                 Ok(())
             }
             Abort::Fatal { why, is_stray } => {
-                let leave = self.fault(format_args!("{syndrome} {why}"), address);
                 let config = self.domain.config;
+                let aborts = is_stray && config.flags & flag::STRAYS_ABORT != 0;
+                // One whose handler is itself astray could never tell anybody.
+                if aborts && !self.context.is_at_vector() {
+                    let abort = syndrome.as_external_abort(self.context.is_privileged());
+                    self.context.raise(abort, &self.core.hv.real_features);
+                    return Ok(());
+                }
+                let leave = self.fault(format_args!("{syndrome} {why}"), address);
                 if is_stray && let Some(hint) = hints::for_stray(config, P::Gic::VERSION, address) {
                     self.domain
                         .log(format_args!("hint for {}: {hint}", config.name()));
@@ -339,8 +375,6 @@ impl<P: Platform> Vcpu<'_, P> {
             address.0,
         ));
         doorbell::raise_alarm(self.caller(), AlarmSource::Fault, address, pc);
-        let restarts = config.flags & flag::RESTART_ON_FAULT != 0;
-        let halt = if restarts { Halt::Restart } else { Halt::Stop };
-        self.halt(halt, reset::FAULT)
+        self.halt(End::Fault(self.id))
     }
 }

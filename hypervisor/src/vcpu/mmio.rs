@@ -19,6 +19,7 @@ pub enum Place {
     Deactivation(usize),
     Uart(usize),
     Ports(usize),
+    Watchdog(usize),
 }
 
 /// What `domain` has at `address`, if that is emulated.
@@ -39,8 +40,10 @@ pub fn place<P: Platform>(domain: &Domain<P>, address: GuestAddr) -> Option<Plac
         }),
     };
     let ports = || within(at.mailbox, PAGE).filter(|_| at.mailbox != 0);
+    let watchdog = || within(at.watchdog, 2 * PAGE).filter(|_| at.watchdog != 0);
     gic.or_else(|| within(at.uart, PAGE).map(Place::Uart))
         .or_else(|| ports().map(Place::Ports))
+        .or_else(|| watchdog().map(Place::Watchdog))
 }
 
 /// The distributor's register at `place`, as `vcpu` sees it.

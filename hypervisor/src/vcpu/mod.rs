@@ -10,11 +10,13 @@ mod filtered;
 mod hints;
 mod mmio;
 mod ports;
+mod real_time;
 mod signals;
 mod system_registers;
 #[cfg(test)]
 mod tests;
 mod uart;
+mod watchdog;
 
 use core::convert::Infallible;
 
@@ -37,6 +39,8 @@ struct Vcpu<'a, P: Platform> {
     lists: &'a mut ListRegisters,
     /// [`VcpuState::flushed`].
     flushed: &'a mut usize,
+    /// The position of the last signal that a real-time domain took.
+    last_signal: u32,
 }
 
 /// Loads virtual core `id` of `domain`, runs it from `start` or else from where it was saved, and
@@ -68,6 +72,7 @@ pub fn enter<P: Platform>(
         context: &mut state.context,
         lists: &mut state.lists,
         flushed: &mut state.flushed,
+        last_signal: 0,
     };
     let Err(mut leave) = vcpu.run();
     if let Some(syndrome) = P::Cpu::take_system_error() {
@@ -157,7 +162,9 @@ impl<P: Platform> Vcpu<'_, P> {
     fn own_interrupt(&mut self, acknowledged: u32) -> Flow {
         self.core.interrupt(acknowledged);
         self.core.carry_on()?;
-        if self.domain.signals.are_waiting() {
+        if self.domain.is_real_time() {
+            self.round();
+        } else if self.domain.signals.are_waiting() {
             let start = P::Cpu::ticks();
             for signal in self.domain.signals.take() {
                 signals::handle(self.core.hv, self.domain, self.lists, signal);

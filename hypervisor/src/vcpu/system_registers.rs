@@ -25,6 +25,8 @@ pub enum Emulation {
     Constant(u64),
     ReadDebug(Encoding),
     WriteDebug(Encoding),
+    /// Give it the performance monitors.
+    Pmu,
     /// Deactivate the interrupt that the operand names.
     Deactivate,
     /// Send the SGI that the operand describes, to those who have it in group 0.
@@ -49,6 +51,8 @@ pub fn decode(syndrome: Syndrome, gic: Version, shown: Option<&IdRegisters>) -> 
         (OSLSR_EL1, _) => Emulation::Constant(OS_LOCK_OPEN),
         (debug @ (2, ..), _) if reads => Emulation::ReadDebug(debug),
         (debug @ (2, ..), _) => Emulation::WriteDebug(debug),
+        // Where the ID registers trap, they say that there is no PMU.
+        ((3, 0 | 3, 9, 12..=14, _) | (3, 3, 14, 8..=15, _), None) => Emulation::Pmu,
         // Boot code uses these without asking: implementation-defined controls, and the PMU.
         (ACTLR_EL1 | (3, _, 11 | 15, _, _), _) => Emulation::Constant(0),
         ((3, 0 | 3, 9, 12..=14, _) | (3, 3, 14, 8..=15, _), _) => Emulation::Constant(0),

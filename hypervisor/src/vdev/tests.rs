@@ -247,7 +247,7 @@ proptest! {
 fn a_blocked_uart_interrupts_when_there_is_room_again() {
     let mut uart = Uart::default();
     uart.write(IMSC, INT_TX);
-    assert_eq!(uart.write(DR, 0x141), Some(b'A'));
+    uart.transmit(b'A');
     uart.set_room(false);
     assert!(uart.read(FR) & FR_TXFF != 0 && !uart.interrupt());
     uart.set_room(true);

@@ -3,6 +3,7 @@
 use heapless::Deque;
 
 use crate::access::{Permit, may};
+use crate::ids::DomainId;
 use crate::platform::pl011::*;
 
 const IDENTITY: [u32; 8] = [0x11, 0x10, 0x14, 0x00, 0x0D, 0xF0, 0x05, 0xB1];
@@ -28,12 +29,14 @@ pub struct Uart {
     /// The transmit FIFO shows as full.
     blocked: bool,
     input: Deque<u8, 256>,
-    /// The latest output that the base has not read through its port.
+    /// The latest output.
     history: Deque<u8, 2048>,
+    /// How much of that the base has not read through its port.
+    unread: usize,
     /// How many bytes have ever gone into that history.
     pub written: u64,
-    /// The base has that port open.
-    pub attached: bool,
+    /// The domain that has that port open, and the port's number, if it has yet to be told of news.
+    pub reader: Option<(DomainId, usize)>,
 }
 
 fn setting(offset: usize) -> Option<usize> {
@@ -74,23 +77,25 @@ impl Uart {
         }
     }
 
-    /// Writes a register, and returns the byte to transmit if there is one.
-    pub fn write(&mut self, offset: usize, value: u32) -> Option<u8> {
+    /// Takes a write to the data register.
+    pub fn transmit(&mut self, byte: u8) {
+        self.sent = !self.blocked;
+        if self.history.is_full() {
+            self.history.pop_front();
+        }
+        self.history.extend([byte]);
+        self.unread = self.history.len().min(self.unread + 1);
+        self.written += 1;
+    }
+
+    /// Writes any other register.
+    pub fn write(&mut self, offset: usize, value: u32) {
         match (offset, setting(offset)) {
-            (DR, _) => {
-                self.sent = !self.blocked;
-                if self.history.is_full() {
-                    self.history.pop_front();
-                }
-                self.history.extend([value as u8]);
-                self.written += 1;
-            }
             (IMSC, _) => self.unmasked = value & INT_ALL,
             (ICR, _) => self.sent &= value & INT_TX == 0,
             (_, Some(index)) => self.settings[index] = value & SETTINGS[index].1,
             _ => {}
         }
-        (offset == DR).then_some(value as u8)
     }
 
     /// Says whether the driver may go on transmitting.
@@ -124,21 +129,30 @@ impl Uart {
         self.receive(|| bytes.next());
     }
 
-    /// Moves some of its history out, and returns how many bytes that was.
+    /// Copies some of the history that has not been taken before, and returns how many bytes that was.
     pub fn take_history(&mut self, _: &Permit<may::UseConsole>, into: &mut [u8]) -> usize {
-        let history = core::iter::from_fn(|| self.history.pop_front());
-        into.iter_mut()
-            .zip(history)
-            .map(|(to, byte)| *to = byte)
-            .count()
+        let taken = self.copy_history(self.unread, into);
+        self.unread -= taken;
+        taken
     }
 
     /// Copies the end of its history, and returns how many bytes that was.
     pub fn recent(&self, _: &Permit<may::UseConsole>, into: &mut [u8]) -> usize {
-        let end = self
-            .history
+        self.last_words(into)
+    }
+
+    /// Likewise, for the record of the domain's own failure.
+    pub fn last_words(&self, into: &mut [u8]) -> usize {
+        self.copy_history(into.len(), into)
+    }
+
+    /// Copies from so many bytes before its end.
+    fn copy_history(&self, back: usize, into: &mut [u8]) -> usize {
+        let (older, newer) = self.history.as_slices();
+        let end = older
             .iter()
-            .skip(self.history.len().saturating_sub(into.len()));
+            .chain(newer)
+            .skip(self.history.len().saturating_sub(back));
         into.iter_mut()
             .zip(end)
             .map(|(to, byte)| *to = *byte)

@@ -15,7 +15,9 @@ use bartizan_abi::image::Span;
 use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::measure::{self, Digest, State};
 use bartizan_abi::policy::{self, MAX_LINE, Outcome};
+use bartizan_abi::supervision::{Failure, TAKE_FAILURE};
 use bartizan_abi::wire::{Finding, Source};
+use zerocopy::FromZeros;
 
 const PSCI_SYSTEM_OFF: u32 = 0x8400_0008;
 
@@ -76,6 +78,13 @@ pub fn take_alarm() -> Option<(Finding, Detail)> {
         _ => Detail::NONE,
     };
     Some((Finding { source, address }, detail))
+}
+
+pub fn take_failure() -> Option<Failure> {
+    let mut failure = Failure::new_zeroed();
+    // SAFETY: the buffer is ours to write, and any bytes are valid for it.
+    unsafe { hvc(TAKE_FAILURE, [&raw mut failure as u64, 0, 0]) }.ok()?;
+    Some(failure)
 }
 
 pub fn enforce(settings: Span, generation: u64) -> Result<(), Error> {

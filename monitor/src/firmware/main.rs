@@ -27,6 +27,7 @@ use bartizan_abi::mailbox::Buffer;
 use bartizan_abi::measure::{Digest, State};
 use bartizan_abi::monitor::PayloadHeader;
 use bartizan_abi::policy::{MAX_LINE, Outcome};
+use bartizan_abi::supervision::Failure;
 use bartizan_abi::wire::Finding;
 use bartizan_monitor_runtime::{Exit, Instant, Job, Machine, Monitor, Platform, layout};
 
@@ -123,6 +124,10 @@ impl Platform for Hardware {
 
     fn take_alarm(&mut self) -> Option<(Finding, Detail)> {
         hypervisor::take_alarm()
+    }
+
+    fn take_failure(&mut self) -> Option<Failure> {
+        hypervisor::take_failure()
     }
 
     fn enforce(&mut self, settings: Span, generation: u64) -> Result<(), call::Error> {

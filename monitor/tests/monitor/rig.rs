@@ -158,6 +158,10 @@ impl Platform for FakePlatform {
         Some((self.alarms.pop_front()?, Detail::NONE))
     }
 
+    fn take_failure(&mut self) -> Option<bartizan_abi::supervision::Failure> {
+        None
+    }
+
     fn enforce(&mut self, _: Span, generation: u64) -> Result<(), Error> {
         self.enforced.push(generation);
         self.refusal

@@ -179,6 +179,7 @@ pub fn report(report: Report) -> Vec<String> {
         let row = [it.count.to_string(), it.time.to_string(), it.cause];
         table(["FAILED BOOTS", "LAST REPORTED", "LAST CAUSE"], [row])
     }));
+    parts.extend(report.failures.iter().map(|failure| failure.lines()));
     parts.extend([
         table(["FOUND", "FINDING"], findings),
         table(["MONITOR", "PAYLOAD", "VERSION", "CONNECTION"], monitors),

@@ -15,25 +15,28 @@ pub fn padded(name: &[u8]) -> String {
     printable(name.split(|&byte| byte == 0).next().unwrap_or_default()).to_string()
 }
 
+/// The last lines of a console.
+pub fn lines(console: &[u8]) -> Vec<String> {
+    let last = console
+        .trim_ascii_end()
+        .rsplit(|&byte| byte == b'\n')
+        .take(CONSOLE_LINES);
+    let mut lines = Vec::from_iter(last.map(|line| printable(line.trim_ascii_end()).to_string()));
+    lines.reverse();
+    lines
+}
+
 pub fn overview(overview: management::Overview<'_>) -> Overview {
     let domains = overview
         .domains
         .chunks_exact(size_of::<management::Domain>());
     let domains = domains.filter_map(|bytes| management::Domain::read_from_bytes(bytes).ok());
-    let lines = overview
-        .console
-        .trim_ascii_end()
-        .rsplit(|&byte| byte == b'\n')
-        .take(CONSOLE_LINES);
-    let mut console =
-        Vec::from_iter(lines.map(|line| printable(line.trim_ascii_end()).to_string()));
-    console.reverse();
     Overview {
         time: Moment::now(),
         firmware: padded(overview.firmware),
         policy_version: overview.policy_version,
         domains: domains.map(domain).collect(),
-        console,
+        console: lines(overview.console),
     }
 }
 
@@ -50,6 +53,8 @@ fn domain(domain: management::Domain) -> Domain {
         reset::FAULT => "a fault",
         reset::BASE => "the base's request",
         reset::RELEASE => "an operator's release",
+        reset::WATCHDOG => "its watchdog",
+        reset::UPDATE => "a signed update",
         _ => "unknown",
     };
     Domain {

@@ -8,6 +8,7 @@
 
 mod causes;
 mod decode;
+mod failures;
 mod history;
 mod lease;
 mod links;
@@ -73,6 +74,8 @@ pub struct Device {
     heartbeats: u64,
     /// The failed boots that it has told this proxy of.
     crashes: Option<Box<api::Crashes>>,
+    /// Each domain's last, the latest first.
+    failures: Vec<api::Failure>,
     /// Why the last handshake on its own link failed.
     handshake_error: Option<Box<str>>,
     /// What the log has said that it does without, since its last boot or release.
@@ -118,6 +121,7 @@ impl Device {
             since: Moment::now(),
             heartbeats: 0,
             crashes: None,
+            failures: Vec::new(),
             handshake_error: None,
             announced_omissions: None,
             log_limiter: LOG_RATE,

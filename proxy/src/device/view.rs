@@ -78,6 +78,7 @@ impl Device {
                 .map(|it| meanings::of(&it.cause).to_owned()),
             monitors: monitors.collect(),
             crashes: self.crashes.as_deref().cloned(),
+            failures: self.failures.clone(),
             checklist: self.checklist(),
             overview: latest.or(self.persistent.overview.as_deref()).cloned(),
         }

@@ -347,6 +347,9 @@ impl Dialogue {
             _ if role != LinkRole::Current => {}
             ManagementResponse::ShutdownNotice => device.take_shutdown_notice(self.from, now),
             ManagementResponse::ListGrew => device.take_growth_notice(),
+            ManagementResponse::Failure(bytes) => {
+                device.domain_failed(&zerocopy::transmute!(*bytes), now)
+            }
             _ => {
                 let request = self.request.take().ok_or(Unexpected::Response)?;
                 device.take_response(self.from, request, response, now)?;

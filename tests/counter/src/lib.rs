@@ -3,12 +3,15 @@
 //! Load it with `-plugin FILE -d plugin -D LOG`. Whenever a guest executes [`MARK`], it logs
 //! `counts EL0 EL1 EL2 EL3`, the totals so far. They are exact if the cores take turns, as under `-icount`.
 //!
+//! With the argument `core=N` it times that core's interrupts instead: see `latency`.
+//!
 //! QEMU translates a block anew for each level that runs it, so the level is looked up only then. Each
 //! instruction counts itself, because an exception may leave a block half way. It does so by a call,
 //! since QEMU 10.0's inline counters crash it when several cores share a thread.
 
 #![allow(unsafe_code)]
 
+mod latency;
 mod qemu;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
@@ -30,10 +33,42 @@ static PSTATE: OnceLock<usize> = OnceLock::new();
 pub static VERSION: c_int = 4;
 
 /// What QEMU calls as it loads the plugin.
+///
+/// # Safety
+///
+/// There are `count` strings at `arguments`.
 #[unsafe(export_name = "qemu_plugin_install")]
-pub extern "C" fn install(id: u64, _: *const c_void, _: c_int, _: *const *const c_char) -> c_int {
-    qemu_plugin_register_vcpu_tb_trans_cb(id, instrument);
+pub unsafe extern "C" fn install(
+    id: u64,
+    _: *const c_void,
+    count: c_int,
+    arguments: *const *const c_char,
+) -> c_int {
+    if count == 0 {
+        qemu_plugin_register_vcpu_tb_trans_cb(id, instrument);
+        return 0;
+    }
+    // SAFETY: the caller promises that there is one.
+    let argument = unsafe { CStr::from_ptr(arguments.read()) }.to_string_lossy();
+    let Some(core) = argument
+        .strip_prefix("core=")
+        .and_then(|core| core.parse().ok())
+    else {
+        return -1;
+    };
+    latency::CORE.store(core, Relaxed);
+    qemu_plugin_register_vcpu_tb_trans_cb(id, latency::instrument);
     0
+}
+
+/// # Safety
+///
+/// The instruction is part of the block that is being translated.
+unsafe fn word_of(instruction: *const Instruction) -> u32 {
+    let mut word = [0; 4];
+    // SAFETY: QEMU writes no more than it is told that there is room for.
+    unsafe { qemu_plugin_insn_data(instruction, word.as_mut_ptr(), word.len()) };
+    u32::from_le_bytes(word)
 }
 
 unsafe extern "C" fn instrument(_: u64, block: *mut Block) {
@@ -43,9 +78,7 @@ unsafe extern "C" fn instrument(_: u64, block: *mut Block) {
         let level = current_level();
         for index in 0..qemu_plugin_tb_n_insns(block) {
             let instruction = qemu_plugin_tb_get_insn(block, index);
-            let mut word = [0; 4];
-            qemu_plugin_insn_data(instruction, word.as_mut_ptr(), word.len());
-            let is_mark = word == MARK.to_le_bytes();
+            let is_mark = word_of(instruction) == MARK;
             let callback = if is_mark { report } else { count };
             qemu_plugin_register_vcpu_insn_exec_cb(instruction, callback, NO_REGISTERS, level);
         }
@@ -60,7 +93,10 @@ extern "C" fn report(_: c_uint, _: usize) {
     let totals = COUNTS
         .iter()
         .map(|count| format!(" {}", count.load(Relaxed)));
-    let line = format!("counts{}\n", String::from_iter(totals));
+    log(format!("counts{}\n", String::from_iter(totals)));
+}
+
+fn log(line: String) {
     let line = CString::new(line).expect("digits are not NUL");
     // SAFETY: the string outlives the call.
     unsafe { qemu_plugin_outs(line.as_ptr()) }

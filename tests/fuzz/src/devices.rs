@@ -52,7 +52,7 @@ pub fn calls(input: &[u8]) {
                     arguments,
                 ) {
                     Effect::TurnOff => Outcome::Off,
-                    Effect::Halt(halt) => return Ok(_ = scaler.halt(core(on), halt)),
+                    Effect::Halt(halt) => return Ok(_ = scaler.halt(DomainId::FIRST, halt)),
                     _ => {
                         let transfer = Syndrome(arguments[0]).transfer();
                         assert!(transfer.is_none_or(|it| it.size() <= 8 && it.operand() < 32));
@@ -88,6 +88,7 @@ pub fn registers(input: &[u8]) {
             4 => _ = gic.end(on),
             5 => {
                 uart.write(offset, value);
+                uart.transmit(value as u8);
                 uart.read(offset ^ on << 2);
             }
             6 => {

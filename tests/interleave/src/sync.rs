@@ -76,6 +76,12 @@ pub mod atomic {
                 )*
 
                 #[track_caller]
+                pub fn compare_exchange(&self, old: $type, new: $type, order: Ordering, failure: Ordering) -> Result<$type, $type> {
+                    self.step(Access::Update, order);
+                    self.0.compare_exchange(old, new, order, failure)
+                }
+
+                #[track_caller]
                 fn step(&self, access: Access, order: Ordering) {
                     thread::step(self.0.as_ptr().addr(), access, in_force(order));
                 }

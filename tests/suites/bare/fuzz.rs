@@ -35,7 +35,7 @@ fn random_device_accesses_hurt_nobody_else(gic: u32) -> Result<()> {
             (GIC_REDISTRIBUTORS + 0x1_0000, 0x1000),
         ]),
     }
-    let mut rig = Rig::with_neighbours(gic, "on_fault = 'restart'")?;
+    let mut rig = Rig::with_neighbours(gic, crate::rig::ALWAYS_RESTARTS)?;
     for (address, size) in devices {
         for width in [1, 2, 4, 8] {
             for seed in seeds()? {
@@ -56,7 +56,7 @@ fn random_device_accesses_hurt_nobody_else(gic: u32) -> Result<()> {
 fn an_rtos_meets_its_deadlines_beside_a_million_random_calls_and_accesses() -> Result<()> {
     // Each round has 10,000 calls, and 8,000 accesses to each of two devices.
     const ROUNDS: u32 = 40;
-    let subject = crate::rig::domain("subject", &[0, 1], "", "on_fault = 'restart'")?;
+    let subject = crate::rig::domain("subject", &[0, 1], "", crate::rig::ALWAYS_RESTARTS)?;
     let rtos =
         "[domain.rtos]\nkernel = 'sample:rtos'\nmemory = '4MiB'\ncores = [2]\ncmdline = 'report'";
     let boot = bartizan_harness::Boot::new(&(subject + rtos)).deadline(1800);

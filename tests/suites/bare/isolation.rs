@@ -100,7 +100,7 @@ fn the_base_reaches_no_device_but_its_own(gic: u32) -> Result<()> {
 }
 
 fn an_access_with_no_syndrome_faults_only_its_domain(gic: u32) -> Result<()> {
-    let mut rig = Rig::with_neighbours(gic, "on_fault = 'restart'")?;
+    let mut rig = Rig::with_neighbours(gic, crate::rig::ALWAYS_RESTARTS)?;
     let reads = ["read-pair", "read-and-step", "read-vector"];
     for address in [GIC_DISTRIBUTOR + 0x100, UART + 0x18, MAILBOX] {
         for how in reads.into_iter().chain(["write-pair", "write-and-step"]) {
@@ -130,7 +130,7 @@ fn the_real_cores_controls_are_out_of_reach(gic: u32) -> Result<()> {
     let mut rig = Rig::with_neighbours(gic, "")?;
     for command in ["poke-system", "on 1 poke-system"] {
         let said = rig.run_quietly(command)?;
-        assert_eq!(said, "poked lost=0 cycles=0 el2=0ready");
+        assert_eq!(said, "poked lost=0 counters=0x80000001 el2=0ready");
     }
     rig.check("calls")?;
     rig.neighbours_are_well().map(drop)

@@ -30,3 +30,4 @@ mod paging;
 mod rig;
 mod scaling;
 mod slices;
+mod supervision;

@@ -83,8 +83,11 @@ fn catches_every_change(rig: &mut Rig) -> Result<()> {
 
 /// Everything that one choice of cryptography must do, in one run.
 fn protects(board: &str, gic: u32, keys: &str, is_secret: bool) -> Result<()> {
-    let system = subject("", &format!("{SMALLEST}, {keys}"), "on_fault = 'restart'")?
-        + &domain("witness", &[2], "witness", "")?;
+    let system = subject(
+        "",
+        &format!("{SMALLEST}, {keys}"),
+        crate::rig::ALWAYS_RESTARTS,
+    )? + &domain("witness", &[2], "witness", "")?;
     let mut rig = Rig::start(Boot::new(&system).board(board).gic(gic))?;
     rig.reply()?;
     rig.run_quietly("paging without-mmu")?;
@@ -165,7 +168,7 @@ fn an_attacker_who_races_the_page_in_is_caught_or_changes_nothing() -> Result<()
     for mode in ["hashed", "sealed"] {
         let paging = format!("{PINNED}, mode = '{mode}', policy = 'lru', expose_store = true");
         let system = |area: u64| -> Result<Boot> {
-            let victim = subject("paging churn", &paging, "on_fault = 'restart'")?;
+            let victim = subject("paging churn", &paging, crate::rig::ALWAYS_RESTARTS)?;
             let attack = format!("paging attack {area}");
             let attacker = domain("attacker", &[0], &attack, "role = 'base'")?;
             Ok(Boot::new(&(victim + &attacker)))
@@ -233,7 +236,7 @@ fn a_worker_that_cannot_run_stops_its_own_domain_alone() -> Result<()> {
     let system = subject(
         "",
         &format!("{SMALLEST}, mode = 'sealed'"),
-        "on_fault = 'restart'",
+        crate::rig::ALWAYS_RESTARTS,
     )? + &domain("witness", &[2], "witness", "")?;
     let mut rig = Rig::start(Boot::new(&system).qemu(["-S"]))?;
     let bytes = rig.machine.image().bytes();

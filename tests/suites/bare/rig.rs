@@ -13,6 +13,10 @@ use crate::checks::all_passed;
 pub const MAILBOX: u64 = 0x0A00_0000;
 const MAILBOX_INTID: u32 = 48;
 
+/// The keys of a domain that a test makes fault again and again.
+pub const ALWAYS_RESTARTS: &str =
+    "on_fault = 'restart'\nmax_restarts = 'unlimited'\nrestart_delay = '0ms'";
+
 /// The test guest, an arm64 `Image`.
 pub fn guest() -> Result<PathBuf> {
     binary("bartizan-test-guests", "test-guest")

@@ -17,6 +17,7 @@ mod raspi4;
 mod reboot;
 mod scaling;
 mod schedule;
+mod supervision;
 mod tamper;
 mod tunnel;
 mod ways;

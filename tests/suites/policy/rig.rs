@@ -49,7 +49,7 @@ impl Rig {
             ("monitor", "cores = [2]"),
             (
                 "peer",
-                "cores = [3]\ndevices = ['rtc']\non_fault = 'restart'",
+                "cores = [3]\ndevices = ['rtc']\non_fault = 'restart'\nmax_restarts = 'unlimited'\nrestart_delay = '0ms'",
             ),
             ("a", ""),
             ("b", ""),

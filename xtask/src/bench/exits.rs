@@ -38,7 +38,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     for gic in [2, 3] {
         progress("Measuring", format!("exits with GICv{gic}"));
         let alone = with_no_hypervisor(&guest, gic)?;
-        let xen = under_xen(&guest, &xen, gic)?;
+        let xen = under_xen(&guest, &xen, gic, XEN_COMMANDS, &[])?;
         let ours = under_bartizan(&guest, gic)?;
         for (kind, target) in TARGETS {
             if gic == 2 && kind == "redistributor-read" {
@@ -75,9 +75,15 @@ fn with_no_hypervisor(guest: &Path, gic: u32) -> Result<String> {
 }
 
 /// Xen keeps the PL011 out of dom0's device tree, but logs what dom0 writes at its address.
-fn under_xen(guest: &Path, xen: &Path, gic: u32) -> Result<String> {
+pub fn under_xen(
+    guest: &Path,
+    xen: &Path,
+    gic: u32,
+    commands: &str,
+    more: &[&str],
+) -> Result<String> {
     let guest = escaped(guest);
-    let commands = format!("earlycon=pl011,,0x9000000 ; {XEN_COMMANDS}");
+    let commands = format!("earlycon=pl011,,0x9000000 ; {commands}");
     let dom0 = format!("guest-loader,addr=0x50000000,kernel={guest},bootargs={commands}");
     let machine = format!("virtualization=on,gic-version={gic}");
     let settings = "dom0_mem=256M dom0_vcpus_pin vwfi=native guest_loglvl=all bootscrub=off";
@@ -85,6 +91,6 @@ fn under_xen(guest: &Path, xen: &Path, gic: u32) -> Result<String> {
         &machine,
         xen,
         settings,
-        &[COUNTING, ["-device", &dom0]].concat(),
+        &[&COUNTING, &["-device", &dom0], more].concat(),
     )
 }

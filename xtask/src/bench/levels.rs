@@ -20,7 +20,16 @@ pub struct Executed {
 
 /// The arguments with which QEMU counts, and logs the counts to `log`.
 pub fn counted_to(log: &Path) -> Result<Vec<String>> {
-    let plugin = format!("file={}", escaped(&plugin()?));
+    plugged_in(log, "")
+}
+
+/// Likewise, to time the interrupts of `core`.
+pub fn timed_to(log: &Path, core: u32) -> Result<Vec<String>> {
+    plugged_in(log, &format!(",core={core}"))
+}
+
+fn plugged_in(log: &Path, argument: &str) -> Result<Vec<String>> {
+    let plugin = format!("file={}{argument}", escaped(&plugin()?));
     let log = log.to_str().context("QEMU needs a UTF-8 path")?;
     let arguments = ["-plugin", &plugin, "-d", "plugin", "-D", log];
     Ok(arguments.map(String::from).into())

@@ -16,10 +16,10 @@ use super::parts::{self, Parts, missing};
 use super::prepare::{self, Prepared};
 use super::tree::board_tree::{self, BoardTree};
 use super::writer::Writer;
-use super::{omissions, paging, policy, reference};
+use super::{omissions, paging, policy, program, reference};
 use crate::board::Board;
 use crate::error::{Result, error};
-use crate::model::{Domain, Hardware, Model, base_index};
+use crate::model::{Hardware, Model, base_index};
 use crate::plan::descriptor::{describe, too_many};
 use crate::plan::{self, Plan, channels, page_size};
 use crate::units::{Addresses, Size};
@@ -35,7 +35,7 @@ pub(crate) fn assemble(model: &Model, plan: &Plan, parts: &mut dyn Parts) -> Res
     let mut system = describe_system(model);
     let mut carried = AllowList::default();
     for prepared in &domains {
-        let entry = add_domain(&mut writer, &model.domains, prepared, parts)?;
+        let entry = add_domain(&mut writer, model, prepared, parts)?;
         system
             .domains
             .push(entry)
@@ -104,16 +104,16 @@ fn describe_system(model: &Model) -> abi::System {
     }
 }
 
-/// Adds the files of one of `domains` to the image, and returns its entry in the description.
+/// Adds the files of one domain to the image, and returns its entry in the description.
 fn add_domain(
     writer: &mut Writer,
-    domains: &[Domain],
+    model: &Model,
     prepared: &Prepared<'_>,
     parts: &mut dyn Parts,
 ) -> Result<abi::Domain> {
     let Prepared { plan, boot, .. } = prepared;
     let domain = plan.domain;
-    let mut entry = describe(&plan.hardware, domains, plan.index, plan.placement)?;
+    let mut entry = describe(&plan.hardware, &model.domains, plan.index, plan.placement)?;
     entry.entry = boot.contents.entry;
     entry.argument = boot.argument;
     entry.flags |= page_size::flags(kernel_page_size(prepared));
@@ -130,9 +130,12 @@ fn add_domain(
         let worker = writer.add(&format!("{}/pager", domain.name), &worker);
         entry.paging = paging::describe(domain, settings, plan.placement.local, kernel, worker)?;
     }
+    if let Some(kernel) = prepared.kernel.as_deref() {
+        program::describe(model, domain, kernel, boot, &mut entry.downloads)?;
+    }
     for load in boot.loads(domain, plan.placement)? {
-        if domain.sandbox.is_some() && load.is_program() {
-            entry.sandbox.program_loads += 1;
+        if domain.max_download().is_some() && load.is_program() {
+            entry.downloads.program_loads += 1;
         }
         let file = writer.add(&format!("{}/{}", domain.name, load.label), &load.bytes);
         let guest = load.address;

@@ -105,6 +105,7 @@ pub(super) fn initramfs<'a>(
         Initramfs::Generated => {}
     }
     let modules = plan.domain.all_devices().flat_map(|device| &device.modules);
+    let watchdog = (plan.emulated.watchdog != 0).then_some("sbsa_gwdt");
     let allowed = measurement.iter().flat_map(|it| &it.allowed);
     let request = InitramfsRequest {
         domain: &plan.domain.name,
@@ -113,7 +114,10 @@ pub(super) fn initramfs<'a>(
             Kernel::Sample(_) | Kernel::File(_) => None,
         },
         monitors: plan.relays.clone(),
-        modules: modules.chain(plan.modules).map(String::as_str).collect(),
+        modules: watchdog
+            .into_iter()
+            .chain(modules.chain(plan.modules).map(String::as_str))
+            .collect(),
         measures: plan
             .measures
             .then(|| allowed.flat_map(AllowList::excludes).collect()),

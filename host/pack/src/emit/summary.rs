@@ -82,12 +82,12 @@ fn domain(
     };
     heading(f, title)?;
     match &domain.software {
-        Software::Guest(software) => guest(f, software, domain.restart_on_fault)?,
+        Software::Guest(software) => guest(f, software).and_then(|()| care(f, domain))?,
         Software::Monitor(software) => monitor(f, software, &model.domains[software.watch])?,
     }
 
     row(f, "cores", cores(domain, model.base()))?;
-    match domain.sandbox.map(|sandbox| sandbox.max_download) {
+    match domain.max_download() {
         None => {}
         Some(0) => row(f, "downloads", "none")?,
         Some(most) => row(f, "downloads", format!("up to {}", Size(most)))?,
@@ -116,7 +116,7 @@ fn domain(
     Ok(())
 }
 
-fn guest(f: &mut Formatter<'_>, guest: &Guest, restarts: bool) -> fmt::Result {
+fn guest(f: &mut Formatter<'_>, guest: &Guest) -> fmt::Result {
     row(f, "kernel", &guest.title)?;
     match &guest.initramfs {
         Initramfs::None => {}
@@ -126,7 +126,35 @@ fn guest(f: &mut Formatter<'_>, guest: &Guest, restarts: bool) -> fmt::Result {
     if !guest.cmdline.is_empty() {
         row(f, "cmdline", &*guest.cmdline)?;
     }
-    row(f, "on fault", if restarts { "restart" } else { "stop" })
+    Ok(())
+}
+
+fn care(f: &mut Formatter<'_>, domain: &Domain) -> fmt::Result {
+    let settings = domain.care.supervision;
+    if let period @ 1.. = settings.watchdog_ms {
+        let boot = settings.boot_ms;
+        row(f, "watchdog", format!("{period}ms, and {boot}ms to boot"))?;
+    }
+    match settings.max_restarts {
+        _ if !domain.care.restarts => row(f, "on fault", "stop")?,
+        u32::MAX => row(f, "on fault", "restart")?,
+        most => row(
+            f,
+            "on fault",
+            format!("restart, up to {most} times in a row"),
+        )?,
+    }
+    if domain.care.is_restartable {
+        row(f, "restarts", "whenever the base asks")?;
+    }
+    match domain.updates {
+        Some(updates) => row(
+            f,
+            "updates",
+            format!("signed programs above version {}", updates.version),
+        ),
+        None => Ok(()),
+    }
 }
 
 fn monitor(f: &mut Formatter<'_>, monitor: &Monitor, watched: &Domain) -> fmt::Result {

@@ -1,5 +1,7 @@
 //! A domain: its cores, its memory, its devices and what it runs.
 
+use bartizan_abi::image::Supervision;
+
 use super::guest::Guest;
 use super::monitor::Monitor;
 use super::paging::Paging;
@@ -38,7 +40,8 @@ pub struct Domain {
     pub(crate) device_request: DeviceRequest,
     /// The physical address of its RAM, if the file chooses one.
     pub(crate) address: Option<Located<u64>>,
-    pub(crate) restart_on_fault: bool,
+    pub(crate) care: Care,
+    pub(crate) updates: Option<Updates>,
     pub(crate) software: Software,
     /// Where the file gives its name.
     pub(crate) place: Place,
@@ -52,6 +55,28 @@ pub struct Sandbox {
     /// How many virtual cores it has, and so the most cores that it can be lent.
     pub max_cores: u32,
     /// The most bytes in a program that is downloaded into it.
+    pub max_download: u64,
+}
+
+/// What is done when a domain fails, and how much its neighbours may disturb it.
+#[derive(Clone, Copy)]
+pub(crate) struct Care {
+    /// Whether it restarts after a failure.
+    pub restarts: bool,
+    /// Whether it takes a stray access as an abort of its own.
+    pub aborts: bool,
+    /// Whether the base can restart it, though it has cores.
+    pub is_restartable: bool,
+    /// Doorbells get one part in so many of a core.
+    pub signal_share: u32,
+    pub supervision: Supervision,
+}
+
+/// The settings of a domain that takes signed programs.
+#[derive(Clone, Copy)]
+pub(crate) struct Updates {
+    /// That of its `kernel`.
+    pub version: u64,
     pub max_download: u64,
 }
 
@@ -83,6 +108,17 @@ impl Domain {
     /// Its devices, and their stand-ins.
     pub(crate) fn all_devices(&self) -> impl Iterator<Item = &'static BoardDevice> {
         self.devices.iter().copied().chain(self.stand_ins())
+    }
+
+    /// Whether it is a bare-metal guest with cores of its own, whose interrupts must not wait.
+    pub(crate) fn is_real_time(&self) -> bool {
+        self.role == Role::Guest && !self.cores.is_empty() && !self.is_linux()
+    }
+
+    /// The most bytes in a program that replaces its own, if one can.
+    pub(crate) fn max_download(&self) -> Option<u64> {
+        let sandbox = self.sandbox.map(|it| it.max_download);
+        sandbox.or(self.updates.map(|it| it.max_download))
     }
 
     /// How many cores it sees.

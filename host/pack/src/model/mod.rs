@@ -20,7 +20,9 @@ use bartizan_keys::trust::Trust;
 
 pub(crate) use self::boot_loader::BootLoader;
 pub use self::channel::Channel;
-pub(crate) use self::domain::{DeviceRequest, Software, base_index, monitors, relayed_by};
+pub(crate) use self::domain::{
+    Care, DeviceRequest, Software, Updates, base_index, monitors, relayed_by,
+};
 pub use self::domain::{Domain, Role, Sandbox};
 pub(crate) use self::guest::{Guest, Initramfs, Kernel};
 pub(crate) use self::hardware::Hardware;

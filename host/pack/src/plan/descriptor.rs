@@ -31,12 +31,15 @@ pub(crate) fn describe(
         emulated: emulated::addresses(hardware, domains, index),
         tables: placement.tables,
         flags: flags(domain),
+        max_cores: domain.sandbox.map_or(0, |sandbox| sandbox.max_cores),
+        signal_share: domain.care.signal_share,
+        supervision: domain.care.supervision,
         ..abi::Domain::empty()
     };
     entry.name[..domain.name.len()].copy_from_slice(domain.name.as_bytes());
-    if let Some(sandbox) = domain.sandbox {
-        entry.sandbox.vcpus = sandbox.max_cores;
-        entry.sandbox.downloads = placement.downloads;
+    entry.downloads.store = placement.downloads;
+    if !domain.care.restarts {
+        entry.supervision.max_restarts = 0;
     }
     for &core in &domain.cores {
         entry
@@ -74,7 +77,9 @@ fn flags(domain: &Domain) -> u32 {
         .all_devices()
         .filter_map(|device| device.dma.as_ref());
     let conditions = [
-        (flag::RESTART_ON_FAULT, domain.restart_on_fault),
+        (flag::STRAYS_ABORT, domain.care.aborts),
+        (flag::RESTARTABLE, domain.care.is_restartable),
+        (flag::REAL_TIME, domain.is_real_time()),
         (flag::ATTACHABLE, domain.attachable),
         (flag::EXPOSE_STORE, exposes_store),
         (flag::ENFORCES, monitor.is_some_and(|it| it.enforces)),

@@ -145,6 +145,9 @@ fn check_usable(
     let mut ranges = vec![("GIC", distributor), ("GIC", cpu)];
     let mut intids = vec![("console", emulated.uart_intid)];
     ranges.push(("console", Span::new(emulated.uart, PAGE)));
+    if emulated.watchdog != 0 {
+        ranges.push(("watchdog", Span::new(emulated.watchdog, 2 * PAGE)));
+    }
     if emulated.mailbox != 0 {
         ranges.push(("mailbox", Span::new(emulated.mailbox, PAGE)));
         intids.push(("mailbox", emulated.mailbox_intid));

@@ -1,5 +1,5 @@
-//! Where a domain finds the devices that the hypervisor emulates: its GIC, its console and its
-//! mailbox. They are where QEMU's `virt` has them, unless the board moves the base's.
+//! Where a domain finds the devices that the hypervisor emulates: its GIC, its console, its
+//! mailbox and its watchdog. They are where QEMU's `virt` has them, unless the board moves the base's.
 
 use bartizan_abi::image::{Emulated, PAGE, Span};
 use bartizan_abi::machine;
@@ -23,6 +23,7 @@ pub(crate) fn addresses(hardware: &Hardware, domains: &[Domain], index: usize) -
         uart: machine::UART,
         uart_intid: machine::UART_INTID,
         mailbox: MAILBOX,
+        watchdog: machine::WATCHDOG,
         mailbox_intid: MAILBOX_INTID,
     };
     let chosen = match (&hardware.board.base, domains[index].role) {
@@ -38,6 +39,11 @@ pub(crate) fn addresses(hardware: &Hardware, domains: &[Domain], index: usize) -
         gic_cpu: chosen.gic_cpu,
         uart: chosen.uart,
         mailbox: if has_ports { chosen.mailbox } else { 0 },
+        watchdog: if domain.care.supervision.watchdog_ms != 0 {
+            chosen.watchdog
+        } else {
+            0
+        },
         uart_intid: chosen.uart_intid,
         mailbox_intid: if has_ports { chosen.mailbox_intid } else { 0 },
     }

@@ -230,7 +230,7 @@ impl Planner<'_> {
 
     /// Takes room for two downloads: the program in use, and the next.
     fn downloads(&mut self, domain: &Domain) -> Result<Span> {
-        let size = domain.sandbox.map_or(0, |sandbox| 2 * sandbox.max_download);
+        let size = 2 * domain.max_download().unwrap_or(0);
         if size == 0 {
             return Ok(Span::new(0, 0));
         }

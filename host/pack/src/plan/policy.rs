@@ -215,6 +215,25 @@ impl<'a> Needs<'a> {
             .filter(|(index, d)| *index != settings.watch && d.name != monitor.name);
         for (_, other) in others {
             self.add(monitor, self.of(other), &[domain::STATUS]);
+            // For its last words, if it fails.
+            if other.role != Role::Monitor {
+                self.add(monitor, self.of(other), &[console::USE]);
+            }
+        }
+    }
+
+    fn updates(&mut self, base: &Domain, domains: &[Domain]) {
+        self.reason = "Restarts and signed updates";
+        for other in domains {
+            if other.care.is_restartable {
+                self.add(base, self.of(other), &[domain::RESTART]);
+            }
+            if other.updates.is_some() {
+                self.add(base, self.of(other), &[domain::LOAD]);
+                for (monitor, _) in monitors(domains) {
+                    self.add(monitor, self.of(other), &[domain::LOAD, domain::RESTART]);
+                }
+            }
         }
     }
 
@@ -268,6 +287,7 @@ fn needs(model: &Model) -> Vec<Need> {
     }
     if let Some(base) = model.base() {
         needs.base(base, domains);
+        needs.updates(base, domains);
     }
     needs.reason = "Channels";
     for shared in &model.channels {

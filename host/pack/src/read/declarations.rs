@@ -72,6 +72,7 @@ pub(crate) fn declarations(
     if declared.is_complete() {
         mistakes.note(monitor::check_scheduling(&declared.domains, cores.free()));
         mistakes.note(paging::check_neighbours(&declared.domains));
+        mistakes.note(super::supervision::check_watched(&declared.domains));
     }
     let channels = named_tables(&top, "channel").and_then(|entries| {
         let numbered = entries.iter().enumerate();

@@ -10,6 +10,8 @@ use super::files::file;
 use super::hardware::memory;
 use super::paging::paging;
 use super::sandbox::sandbox;
+use super::supervision;
+use super::updates::updates;
 use crate::board::{Board, BoardDevice, Owner, Risk};
 use crate::error::{Error, Result, all, error, every};
 use crate::model::{
@@ -24,7 +26,6 @@ const KEYS: &[&str] = &[
     "cores",
     "cmdline",
     "initramfs",
-    "on_fault",
     "load_address",
     "address",
     "devices",
@@ -32,6 +33,8 @@ const KEYS: &[&str] = &[
     "attachable",
     "max_cores",
     "max_download",
+    "updatable",
+    "version",
     "paging",
 ];
 
@@ -51,13 +54,11 @@ pub(super) fn domain(
 ) -> Result<Domain> {
     let name = entry.key;
     let table = entry.table(format!("[domain.{name}]"))?;
-    let _known = table.allow(KEYS);
+    let _known = table.allow(&[KEYS, supervision::KEYS].concat());
     let role = table.optional("role", |entry| role(entry, earlier));
     let memory = table.required("memory", r#""16MiB""#, memory);
     let cores = table.optional("cores", |entry| owners.claim_list(entry, name));
     let address = table.optional("address", |entry| aligned(entry, PAGE));
-    let restart = |entry: &Entry<'_>| entry.choice(&[("stop", false), ("restart", true)]);
-    let restart = table.optional("on_fault", restart);
     let attachable = table.optional("attachable", |entry| match role {
         Ok(Some(Role::Base)) => Err(error!("the base cannot attach to its own console")),
         _ => entry.boolean(),
@@ -65,7 +66,7 @@ pub(super) fn domain(
     let request = device_request(&table, hardware.board);
     let guest = guest(&table, source);
     all!(
-        _known, role, memory, cores, address, restart, attachable, request, guest
+        _known, role, memory, cores, address, attachable, request, guest
     );
 
     let role = role.unwrap_or(Role::Guest);
@@ -86,11 +87,14 @@ pub(super) fn domain(
         paging: None,
         device_request: request,
         address,
-        restart_on_fault: restart.unwrap_or(role == Role::Base),
+        care: supervision::UNCARED_FOR,
+        updates: None,
         software: Software::Guest(guest),
         place: entry.key_place.clone(),
         memory_place: memory.place,
     };
+    domain.care = supervision::care(&table, &domain)?;
+    domain.updates = updates(&table, &domain)?;
     domain.sandbox = sandbox(&table, &domain, hardware.cores)?;
     domain.paging = table.optional("paging", |entry| paging(entry, &domain, hardware.board))?;
     Ok(domain)

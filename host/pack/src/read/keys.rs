@@ -4,7 +4,7 @@ use bartizan_keys::keyring::Keyring;
 use bartizan_keys::trust::Trust;
 
 use super::document::{Document, Entry, Table};
-use super::payload;
+use super::{payload, updates};
 use crate::error::{Result, error};
 use crate::model::Domain;
 use crate::source::Source;
@@ -24,6 +24,7 @@ pub(crate) fn trust(document: &Document<'_>, domains: &[Domain]) -> Result<Trust
                 .map_err(|error| error.at(&monitor.payload_place))?;
         }
     }
+    updates::check_means(domains, &trust)?;
     Ok(trust)
 }
 

@@ -22,6 +22,8 @@ pub(crate) mod pins;
 mod policy;
 mod release;
 mod sandbox;
+mod supervision;
+mod updates;
 pub(crate) mod watched_kernel;
 
 pub(crate) use self::boot_loader::{boot_loader, device_tree};

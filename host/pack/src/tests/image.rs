@@ -49,11 +49,11 @@ fn each_domain_has_its_own_role_cores_and_devices() {
         [&*rtos.cores, &*linux.cores, &*guard.cores],
         [&[0][..], &[2, 1], &[3]]
     );
-    assert_eq!([rtos.flags, guard.flags], [0, flag::READS_MEMORY]);
     assert_eq!(
-        linux.flags,
-        flag::RESTART_ON_FAULT | flag::OWNS_SMMU_STREAMS
+        [rtos.flags, guard.flags],
+        [flag::REAL_TIME, flag::READS_MEMORY]
     );
+    assert_eq!(linux.flags, flag::OWNS_SMMU_STREAMS);
     assert_eq!(
         [rtos.bus_masters, linux.bus_masters, guard.bus_masters],
         [0, 1, 0]
@@ -78,11 +78,11 @@ fn a_device_that_another_domain_asks_for_leaves_the_base() {
     let packed = Folder::new().pack(&SYSTEM.replace("'rtc'", "'pci'"));
     let rtos = packed.domain("rtos");
     let linux = packed.domain("linux");
-    assert_eq!((rtos.flags, rtos.bus_masters), (flag::OWNS_SMMU_STREAMS, 1));
     assert_eq!(
-        (linux.flags, linux.bus_masters),
-        (flag::RESTART_ON_FAULT, 0)
+        (rtos.flags, rtos.bus_masters),
+        (flag::OWNS_SMMU_STREAMS | flag::REAL_TIME, 1)
     );
+    assert_eq!((linux.flags, linux.bus_masters), (0, 0));
     assert!(linux.devices.is_empty() && linux.interrupts == [0; 4]);
 }
 
@@ -90,7 +90,7 @@ fn a_device_that_another_domain_asks_for_leaves_the_base() {
 fn on_fault_overrides_what_the_role_implies() {
     let text = SYSTEM.replace("[0],", "[0], on_fault = 'restart',");
     let packed = Folder::new().pack(&text.replace("'base',", "'base', on_fault = 'stop',"));
-    let restarts = |name| packed.domain(name).flags & flag::RESTART_ON_FAULT != 0;
+    let restarts = |name| packed.domain(name).supervision.max_restarts != 0;
     assert!(restarts("rtos") && !restarts("linux"));
 }
 

@@ -26,7 +26,7 @@ pub(super) fn assert_isolated(system: &System) {
         let watched = packed.system.domains.get(domain.watch as usize);
         assert!(domain.tables.size >= domain.table_bytes(watched));
         used.push(domain.tables);
-        used.extend(Some(domain.sandbox.downloads).filter(|store| store.size > 0));
+        used.extend(Some(domain.downloads.store).filter(|store| store.size > 0));
 
         let loads = domain.loads.iter().map(|l| Span::new(l.guest, l.file.size));
         for span in loads.chain(domain.fills.iter().map(|fill| fill.guest)) {

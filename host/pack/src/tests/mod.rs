@@ -11,6 +11,7 @@ mod paging;
 mod programs;
 mod sandboxes;
 mod trees;
+mod updates;
 
 use std::fs;
 use std::sync::LazyLock;

@@ -27,9 +27,9 @@ fn a_sandbox_has_its_virtual_cores_and_room_for_two_downloads() {
         ("linux", 3, 4 * MIB),
         ("wide", 8, 0),
     ] {
-        let sandbox = packed.domain(name).sandbox;
+        let sandbox = packed.domain(name);
         assert_eq!(
-            (sandbox.vcpus, sandbox.downloads.size),
+            (sandbox.max_cores, sandbox.downloads.store.size),
             (vcpus, 2 * download)
         );
     }
@@ -46,7 +46,7 @@ fn a_download_replaces_the_program_and_never_the_tree_however_near_they_lie() {
         let moved = format!("'64KiB', load_address = {start}");
         let packed = folder.pack(&SYSTEM.replace("'64KiB'", &moved));
         let small = packed.domain("small");
-        let (program, rest) = small.loads.split_at(small.sandbox.program_loads as usize);
+        let (program, rest) = small.loads.split_at(small.downloads.program_loads as usize);
         let ([program], [tree]) = (program, rest) else {
             panic!("{:x?}", small.loads);
         };

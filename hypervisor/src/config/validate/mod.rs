@@ -76,7 +76,7 @@ impl<'a> Validated<'a> {
         let domain = &self.system.domains[id.index()];
         Extent {
             banks: &domain.ram,
-            others: [domain.sandbox.downloads, domain.local().pool],
+            others: [domain.downloads.store, domain.local().pool],
         }
     }
 
@@ -153,7 +153,7 @@ pub fn validate<'a>(
 pub fn memory(system: &System) -> impl Iterator<Item = (&str, Span)> {
     let domains = system.domains.iter().flat_map(|domain| {
         let name = domain.name();
-        let others = [domain.tables, domain.sandbox.downloads, domain.paging.local];
+        let others = [domain.tables, domain.downloads.store, domain.paging.local];
         let spans = domain.ram.iter().map(|bank| bank.host).chain(others);
         spans.map(move |span| (name, span))
     });

@@ -120,7 +120,7 @@ fn domains_share_nothing() {
         base.ram.push(mapping(0, base.tables.start, PAGE)).unwrap()
     });
     refused("base overlaps", |base, _| {
-        base.sandbox.downloads = base.ram[0].host
+        base.downloads.store = base.ram[0].host
     });
     refused("the boot image overlaps", |base, _| {
         base.devices.push(page(IMAGE.start)).unwrap()

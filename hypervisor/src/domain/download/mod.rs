@@ -1,15 +1,16 @@
-//! A sandbox's downloaded program.
+//! A domain's downloaded program: a sandbox's, or a signed one for a domain that has cores.
 //!
 //! The store has two halves. A download goes into the one that is not in use, so one that is bad or
-//! never finished costs the sandbox nothing.
+//! never finished costs the domain nothing.
 
 mod digest;
 
 use bartizan_abi::control::{MAX_SEGMENTS, Refusal};
 use bartizan_abi::image::{Domain, Load, Span};
+use bartizan_abi::program::Manifest;
 use heapless::Vec;
 use sha2::{Digest, Sha256};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::access::{Permit, may};
 use crate::ids::PhysAddr;
@@ -22,9 +23,11 @@ pub struct Program {
     pub entry: u64,
     /// With physical addresses for their files.
     pub segments: Vec<Load, MAX_SEGMENTS>,
+    /// Its version, if it was signed.
+    version: u64,
 }
 
-/// The state of one sandbox's store.
+/// The state of one domain's store.
 #[derive(Default)]
 pub struct DownloadStore {
     installed: Option<Program>,
@@ -43,19 +46,19 @@ pub fn program_room(domain: &Domain) -> Span {
     let kept = domain
         .loads
         .iter()
-        .skip(domain.sandbox.program_loads as usize);
+        .skip(domain.downloads.program_loads as usize);
     let end = kept.map(|load| load.guest).fold(bank.end(), u64::min);
     Span::new(bank.start, end.saturating_sub(bank.start))
 }
 
 impl DownloadStore {
-    /// What the sandbox boots instead of the boot image's program.
+    /// What the domain boots instead of the boot image's program.
     pub fn installed(&self) -> Option<&Program> {
         self.installed.as_ref()
     }
 
     fn spare(&self, domain: &Domain) -> Span {
-        let Span { start, size } = domain.sandbox.downloads;
+        let Span { start, size } = domain.downloads.store;
         Span::new(start + self.spare_half * (size / 2), size / 2)
     }
 
@@ -97,6 +100,7 @@ impl DownloadStore {
         let mut program = Program {
             entry,
             segments: Vec::new(),
+            version: 0,
         };
         for bytes in segments.chunks(size_of::<Load>()) {
             let mut segment = Load::read_from_bytes(bytes).map_err(|_| Refusal::Malformed)?;
@@ -119,7 +123,35 @@ impl DownloadStore {
         starts.then_some(program).ok_or(Refusal::Malformed)
     }
 
-    /// Puts what [`Self::describe`] has just returned to use.
+    /// The version of the program in use.
+    pub fn version(&self, domain: &Domain) -> u64 {
+        self.installed()
+            .map_or(domain.downloads.version, |program| program.version)
+    }
+
+    /// Checks that what has been received is the signed program of `manifest`, and may replace that one.
+    pub fn describe_signed(
+        &self,
+        domain: &Domain,
+        version: u64,
+        manifest: &Manifest,
+    ) -> Result<Program, Refusal> {
+        if domain.downloads.version == 0 || manifest.layout != domain.downloads.layout {
+            return Err(Refusal::OtherLayout);
+        }
+        if version <= self.version(domain) {
+            return Err(Refusal::NotNewer);
+        }
+        if manifest.digest != *self.hash.clone().finalize() {
+            return Err(Refusal::Altered);
+        }
+        let used = manifest.segments.iter().take_while(|[.., size]| *size != 0);
+        let segments = manifest.segments[..used.count()].as_bytes();
+        let program = self.describe(domain, manifest.entry, segments)?;
+        Ok(Program { version, ..program })
+    }
+
+    /// Puts what has just been described to use.
     pub fn install(&mut self, _: &Permit<may::Load>, program: Program) {
         self.installed = Some(program);
         self.received = 0;
@@ -129,8 +161,6 @@ impl DownloadStore {
 
 #[cfg(test)]
 mod tests {
-    use zerocopy::IntoBytes;
-
     use super::*;
     use crate::testing::{FakeMemory, mapping};
 
@@ -153,8 +183,8 @@ mod tests {
         domain.ram.push(mapping(RAM, 0x10_0000, 0x1_0000)).unwrap();
         domain.loads.push(load(RAM, 0, 8)).unwrap();
         domain.loads.push(load(RAM + 0xF000, 8, 8)).unwrap();
-        domain.sandbox.program_loads = 1;
-        domain.sandbox.downloads = Span::new(0x1000, 0x2000);
+        domain.downloads.program_loads = 1;
+        domain.downloads.store = Span::new(0x1000, 0x2000);
         domain
     }
 

@@ -19,7 +19,7 @@ pub struct Boot<'a> {
     pub generation: u64,
     /// Its description, which [`validate`](crate::config::validate) has accepted.
     pub domain: &'a Domain,
-    /// The segments that replace its program, if it is a sandbox with a download.
+    /// The segments that replace its program, if it has a download.
     pub downloaded: Option<&'a [Load]>,
     /// The source of its fills.
     pub firmware: &'a Firmware,
@@ -40,6 +40,19 @@ impl Boot<'_> {
             memory.flush(chunk);
             pause()?;
         }
+        self.place(memory, file, |to, bytes| {
+            self.write(memory, to, bytes);
+            pause()
+        })
+    }
+
+    /// Has `write` put any download and the image's files in place, a short piece at a time, and then the fills.
+    pub fn place<'f, E>(
+        &self,
+        memory: &impl PhysicalMemory,
+        file: impl Fn(&Load) -> &'f [u8],
+        mut write: impl FnMut(GuestAddr, &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         // Words, so that it is copied a word at a time.
         let mut buffer = [0u64; MAX_IDENTITY / 8];
         let buffer = buffer.as_mut_bytes();
@@ -47,25 +60,12 @@ impl Boot<'_> {
             for offset in (0..segment.file.size).step_by(buffer.len()) {
                 let part = &mut buffer[..MAX_IDENTITY.min((segment.file.size - offset) as usize)];
                 memory.read(PhysAddr(segment.file.start + offset), part);
-                self.write(memory, GuestAddr(segment.guest + offset), part);
-                pause()?;
+                write(GuestAddr(segment.guest + offset), part)?;
             }
         }
-        self.place(file, |to, bytes| {
-            self.write(memory, to, bytes);
-            pause()
-        })
-    }
-
-    /// Has `write` put the image's files in place, a short piece at a time, and then the fills.
-    pub fn place<'f, E>(
-        &self,
-        file: impl Fn(&Load) -> &'f [u8],
-        mut write: impl FnMut(GuestAddr, &[u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
         let replaced = self
             .downloaded
-            .map_or(0, |_| self.domain.sandbox.program_loads);
+            .map_or(0, |_| self.domain.downloads.program_loads);
         for load in self.domain.loads.iter().skip(replaced as usize) {
             for (chunk, index) in file(load).chunks(CHUNK as usize).zip(0..) {
                 write(GuestAddr(load.guest + index * CHUNK), chunk)?;

@@ -240,6 +240,12 @@ fn details(report: &Report) -> Markup {
                 p { (crashes.count) ", last reported at " (time(crashes.time)) ": " (crashes.cause) }
             }
         }
+        @if !report.failures.is_empty() {
+            section #failures {
+                h2 { "Failed domains" }
+                @for failure in &report.failures { pre { (failure.lines().join("\n")) } }
+            }
+        }
         section #omitted {
             h2 { "Checks omitted" }
             @if device.omitted.is_empty() { p.dim { "None." } }

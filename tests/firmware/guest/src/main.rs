@@ -14,6 +14,7 @@ mod genet;
 mod gic;
 mod helper;
 mod hostile;
+mod latency;
 mod paging;
 mod policy;
 mod psci;
@@ -23,6 +24,7 @@ mod reset;
 mod scaling;
 mod shell;
 mod slices;
+mod supervision;
 mod witness;
 
 use bartizan_guest::psci::{Conduit, power_off};
@@ -55,6 +57,8 @@ fn run(command: &str) {
         "bench-slices" => assert!(slices::bench::run(words.number() as u64).is_ok()),
         "serve-in-slices" => slices::serve(),
         "paging" => paging::run(words),
+        "supervision" => supervision::run(words),
+        "latency" => latency::run(words),
 
         "check" => words.for_each(check_group),
         "timeout" => check::set_timeout(words.number()),

@@ -58,6 +58,9 @@ pub(super) fn virtual_hardware(plan: &DomainPlan<'_>, initramfs: Option<Span>) -
     if emulated.mailbox != 0 {
         root = root.child(mailbox(&emulated));
     }
+    if emulated.watchdog != 0 {
+        root = root.child(watchdog(&emulated, domain));
+    }
     plan.channels.iter().map(channel).fold(root, Node::child).0
 }
 
@@ -152,6 +155,17 @@ fn mailbox(emulated: &Emulated) -> Node {
         .with("compatible", "virtio,mmio")
         .interrupts(&[emulated.mailbox_intid])
         .flag("dma-coherent")
+}
+
+fn watchdog(emulated: &Emulated, domain: &Domain) -> Node {
+    let refresh = Span::new(emulated.watchdog, PAGE);
+    let control = Span::new(refresh.end(), PAGE);
+    let node = Node::at("watchdog", &[control, refresh]).with("compatible", "arm,sbsa-gwdt");
+    // Drivers take their own time from this, and so feed it often enough.
+    match domain.care.supervision.watchdog_ms / 1000 {
+        0 => node,
+        seconds => node.with("timeout-sec", seconds),
+    }
 }
 
 fn channel(channel: &MappedChannel) -> Node {

@@ -45,15 +45,13 @@ pub fn poke() {
     // Its RAMINDEX, which reads the caches' contents.
     attempt!(0, "sys #0, c15, c4, #0, x0");
 
-    set_every_bit!(
-        "pmcr_el0",
-        "pmcntenset_el0",
-        "pmintenset_el1",
-        "pmovsset_el0"
-    );
-    set_every_bit!("pmevtyper0_el0", "pmevcntr0_el0", "pmuserenr_el0");
-    attempt!(0, "msr pmccfiltr_el0, x0");
-    let cycles = attempt!(0, "mrs x0, pmccntr_el0").unwrap_or(0);
+    // The PMU is the guest's own, but for the counters that EL2 keeps.
+    attempt!(u64::MAX, "msr pmcr_el0, x0");
+    attempt!(u64::MAX, "msr pmcntenset_el0, x0");
+    attempt!(u64::MAX, "msr pmintenset_el1, x0");
+    attempt!(u64::MAX, "msr pmovsset_el0, x0");
+    set_every_bit!("pmevtyper1_el0", "pmevcntr1_el0");
+    let counters = attempt!(0, "mrs x0, pmcntenset_el0").unwrap_or(0);
 
     // Self-hosted debug is the guest's own, so these may stick.
     attempt!(u64::MAX, "msr dbgbvr0_el1, x0");
@@ -72,7 +70,7 @@ pub fn poke() {
         attempt!(0, "tlbi alle1is"),
     ];
     let allowed = forbidden.iter().flatten().count();
-    println!("poked lost={lost} cycles={cycles} el2={allowed}");
+    println!("poked lost={lost} counters={counters:#x} el2={allowed}");
 }
 
 /// Returns how many freshly written words the invalidation threw away.

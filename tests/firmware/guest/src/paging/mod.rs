@@ -45,6 +45,16 @@ pub fn run(mut words: Words) {
     }
 }
 
+/// Reads or writes any page of the area.
+pub fn touch(random: &mut crate::random::Random) {
+    let page = page(random.below(PAGES));
+    if random.pick(&[false, true]) {
+        page.write64(0, SECRET);
+    } else {
+        page.read64(0);
+    }
+}
+
 fn page(index: usize) -> Registers {
     // SAFETY: the area is spare RAM.
     unsafe { Registers::new(AREA + index * PAGE) }

@@ -85,7 +85,7 @@ const REGISTERS: &[Register] = system_registers! {
     0xF_0006 => "dbgbcr0_el1" "dbgbcr1_el1" "dbgbcr2_el1" "dbgbcr3_el1" "dbgbcr4_el1"
         "dbgbcr5_el1" "dbgwcr0_el1" "dbgwcr1_el1" "dbgwcr2_el1" "dbgwcr3_el1";
 
-    0xFFFF_FFFF => "pmccntr_el0" "pmevcntr0_el0" "pmevcntr5_el0";
+    0xFFFF_FFFF => "pmccntr_el0" "pmevcntr0_el0";
     0xF => "pmuserenr_el0" "pmcntenset_el0" "pmintenset_el1" "pmevtyper0_el0";
     3 => "pmselr_el0";
     0x38 => "pmcr_el0";
