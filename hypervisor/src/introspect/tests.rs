@@ -9,8 +9,8 @@ use crate::fake::platform::*;
 use crate::fake::system::*;
 use crate::fake::{BUFFER, Rig};
 use crate::memory::tables::Attributes;
+use crate::platform::Registers;
 use crate::platform::syndrome::class;
-use crate::platform::{Registers, pl011};
 
 const PATCHABLE: u64 = CODE.start + SITE.offset as u64;
 

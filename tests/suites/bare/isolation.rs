@@ -18,7 +18,7 @@ for_each_gic![
 ];
 
 /// One to one, so that the addresses which it touches are physical ones.
-const BASE: &str = "role = 'base'\ndevices = []";
+const BASE: &str = "role = 'base'\ndevices = []\nrestart_delay = '0ms'";
 
 /// Has the subject touch `address` on `core`. Returns the cause in the report, which must give the
 /// exact core, address and instruction, and be followed by a restart.

@@ -45,7 +45,10 @@ impl Rig {
     pub fn start(gic: u32, withheld: &[&str]) -> Result<Self> {
         let kernel = binary("bartizan-test-guests", "test-guest")?;
         let domains = [
-            ("base", "cores = [0, 1]\nrole = 'base'\ndevices = []"),
+            (
+                "base",
+                "cores = [0, 1]\nrole = 'base'\ndevices = []\nrestart_delay = '0ms'",
+            ),
             ("monitor", "cores = [2]"),
             (
                 "peer",
