@@ -9,6 +9,7 @@ pub mod image;
 pub mod init;
 pub mod install_agent;
 pub mod key;
+pub mod kit;
 pub mod lock;
 pub mod pack;
 pub mod payload;

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bartizan::commands::{
-    attest, bundle, check, completions, enrol, image, init, install_agent, key, lock, pack,
+    attest, bundle, check, completions, enrol, image, init, install_agent, key, kit, lock, pack,
     payload, policy, program, roll_back, run, update,
 };
 use clap::{CommandFactory, Parser};
@@ -26,6 +26,8 @@ enum Command {
     Init(init::Args),
     /// Check a system file and print its layout, without building or fetching anything
     Check(check::Args),
+    /// Write what a domain's program is built against: its device tree, a C header and more
+    Kit(kit::Args),
     /// Pack a system into one boot image
     Pack(pack::Args),
     /// Renew a system's lock file, to the packages that Debian has today
@@ -70,6 +72,7 @@ fn perform(command: Command) -> Result<ExitCode> {
     match command {
         Command::Init(args) => init::run(&args)?,
         Command::Check(args) => check::run(&args)?,
+        Command::Kit(args) => kit::run(&args)?,
         Command::Pack(args) => pack::run(&args)?,
         Command::Lock(args) => lock::run(&args)?,
         Command::Image(args) => image::run(&args)?,

@@ -6,12 +6,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use bartizan_files::Draft;
 use bartizan_process::progress;
-use bartizan_workspace as workspace;
+use bartizan_workspace::{self as workspace, release};
 
 /// Ends the name of a hypervisor that disturbs its guests on purpose, for tests.
 const TEST_VARIANT: &str = "-stressed";
 
-/// Builds everything that runs on a device, and the proxy, and copies it into `folder`.
+/// Builds everything that runs on a device, QEMU's plugin and the proxy, and copies it into `folder`.
 pub fn gather(folder: &Path) -> Result<()> {
     gather_for_devices(folder)?;
     copy("bartizan-proxy", "bartizan-proxy", folder)
@@ -28,15 +28,18 @@ pub fn gather_for_devices(folder: &Path) -> Result<()> {
             shipped.try_for_each(|name| copy(&package.name, name, folder))?;
         }
     }
-    Ok(())
+    copy_file(&workspace::build_tracer(true)?, release::TRACER, folder)
 }
 
 fn copy(package: &str, name: &str, folder: &Path) -> Result<()> {
-    let program = workspace::build(package, name)?;
+    copy_file(&workspace::build(package, name)?, name, folder)
+}
+
+fn copy_file(program: &Path, name: &str, folder: &Path) -> Result<()> {
     let copy = folder.join(name);
     let write = || {
         let draft = Draft::following_links(&copy, 0o777)?;
-        std::io::copy(&mut bartizan_files::open(&program)?, &mut draft.file())?;
+        std::io::copy(&mut bartizan_files::open(program)?, &mut draft.file())?;
         draft.stage()?.replace()
     };
     write().with_context(|| format!("cannot write {}", copy.display()))?;

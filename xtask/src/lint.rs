@@ -96,6 +96,9 @@ fn cppcheck() -> Result<Command> {
         "--std=c99",
     ]);
     cppcheck.args(["--error-exitcode=1", "--quiet", "-I"]);
-    cppcheck.args(["include", "examples/c"].map(|folder| client.join(folder)));
+    cppcheck.args(["include", "examples/c", "kit"].map(|folder| client.join(folder)));
+    cppcheck.arg(workspace::root().join("tests/suites/tool/kit"));
+    // `bartizan kit` writes the header that has this.
+    cppcheck.args(["-DBARTIZAN_FOR_EACH_CHANNEL(X)=X(\"a\",1,0,64)", "--force"]);
     Ok(cppcheck)
 }

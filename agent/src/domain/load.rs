@@ -68,14 +68,19 @@ fn prepare(file: Vec<u8>, address: Option<u64>, domain: &Status) -> Result<Downl
     let program = Program::parse_within(file, domain.download_max + UNLOADED_MAX)?;
     match (&program, address) {
         (Program::Raw(bytes), _) if bytes.len() < 4 => bail!("it is shorter than an instruction"),
-        (Program::Raw(_), Some(address)) => {
+        (_, Some(address)) if program.takes_load_address() => {
             ensure!(
                 address.is_multiple_of(4),
                 "--address is not a multiple of 4"
             );
         }
-        (_, Some(_)) => bail!("--address is for raw binaries, and this file says where it goes"),
+        (_, Some(_)) => bail!(
+            "--address is for raw binaries and Images other than Linux, and this file says where it goes"
+        ),
         (_, None) => {}
+    }
+    if let Err(error) = program.check_address(RAM, address) {
+        bail!("{error}; give its ELF file, or its link address with --address");
     }
     let elf = program.locate(RAM, address);
     let room = Span::new(RAM, domain.program_room);

@@ -5,6 +5,7 @@ mod crashes;
 mod debugger;
 mod exec;
 mod keyboard;
+mod profile;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal, Stdout};
@@ -27,6 +28,7 @@ use console::Console;
 use crashes::Crashes;
 use exec::Exec;
 use keyboard::Keyboard;
+use profile::Profile;
 
 /// How often held lines and the quit key get a look when nothing else happens.
 const TICK: Duration = Duration::from_millis(100);
@@ -52,9 +54,20 @@ pub struct Options {
     /// Run one shell command in the base domain, and exit with its status
     #[arg(long, value_name = "COMMAND")]
     exec: Option<OsString>,
-    /// Stop before the first instruction, and give the terminal to gdb, with the hypervisor's symbols
-    #[arg(long, conflicts_with = "exec")]
-    gdb: bool,
+    /// Give the terminal to gdb, at the first instruction of the hypervisor or of one domain
+    #[arg(
+        long,
+        value_name = "DOMAIN",
+        require_equals = true,
+        conflicts_with = "exec"
+    )]
+    gdb: Option<Option<String>>,
+    /// Trace this domain, and at the end print what to pin and how large a pool to page it in
+    #[arg(long, value_name = "DOMAIN", conflicts_with = "gdb")]
+    profile: Option<String>,
+    /// End the run after this long, such as 20s
+    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration, conflicts_with_all = ["exec", "gdb"])]
+    time: Option<Duration>,
     /// Attach an image as a disk, which Linux can change: /dev/vda, or on a card /dev/mmcblk0
     #[arg(long, value_name = "FILE")]
     pub disk: Option<PathBuf>,
@@ -115,7 +128,7 @@ fn choose_system(named: Option<&Path>, board: Option<&'static Board>) -> Result<
 }
 
 /// Boots `system` and returns when QEMU ends.
-pub fn boot(system: System, args: Options) -> Result<ExitCode> {
+pub fn boot(mut system: System, args: Options) -> Result<ExitCode> {
     let is_list = |argument: &OsString| argument.as_encoded_bytes().starts_with(b"--allow");
     let enforces = system.measurement().is_some_and(|it| it.enforces);
     warn_of_stand_ins(&system);
@@ -135,7 +148,7 @@ pub fn boot(system: System, args: Options) -> Result<ExitCode> {
         qemu_arguments: args.qemu_arguments,
         proxy_arguments: args.proxy,
         admin: args.exec.is_none(),
-        keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal() && !args.gdb,
+        keep_cursor_queries: args.exec.is_some() || io::stdin().is_terminal() && args.gdb.is_none(),
         ..session::Options::default()
     };
     options.network.open = args.open_uplink;
@@ -167,11 +180,17 @@ pub fn boot(system: System, args: Options) -> Result<ExitCode> {
             "{ELSEWHERE}; pass --open-uplink to let it reach its own"
         );
     }
-    match args.exec {
-        Some(command) => execute(system, options, &command),
-        None if args.gdb => debugger::run(system, options),
-        None => interact(system, options),
-    }
+    let profile = args
+        .profile
+        .map(|name| Profile::prepare(&mut system, &name, &mut options));
+    let profile = profile.transpose()?;
+    let code = match (args.exec, args.gdb) {
+        (Some(command), _) => execute(system, options, &command)?,
+        (None, Some(domain)) => debugger::run(system, options, domain.as_deref())?,
+        (None, None) => interact(system, options, args.time)?,
+    };
+    profile.map(Profile::report).transpose()?;
+    Ok(code)
 }
 
 fn execute(system: System, options: session::Options, script: &OsStr) -> Result<ExitCode> {
@@ -203,9 +222,10 @@ fn execute(system: System, options: session::Options, script: &OsStr) -> Result<
     Ok(status.into())
 }
 
-fn interact(system: System, options: session::Options) -> Result<ExitCode> {
+fn interact(system: System, options: session::Options, time: Option<Duration>) -> Result<ExitCode> {
     let mut crashes = Crashes::new(&system, crashes::LOOP);
     let (mut session, mut awaiting_shell) = start(system, options, None)?;
+    let began = Instant::now();
     let keyboard = Keyboard::attach(session.take_keyboard()?)?;
     let mut console = Console::new(io::stdout(), io::stdout().is_terminal());
     let mut follow = || loop {
@@ -213,7 +233,7 @@ fn interact(system: System, options: session::Options) -> Result<ExitCode> {
         if !awaiting_shell {
             keyboard.release();
         }
-        if keyboard.wants_to_quit() {
+        if keyboard.wants_to_quit() || time.is_some_and(|time| began.elapsed() >= time) {
             return Ok(());
         }
         for notice in crashes.judge(Instant::now())? {

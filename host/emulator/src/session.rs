@@ -33,7 +33,7 @@ use crate::qemu::Qemu;
 pub use events::Event;
 use events::Message;
 pub use files::{REFERENCE, TOKEN};
-pub use options::Options;
+pub use options::{Options, Trace};
 use plan::Plan;
 pub use power::POWER_CUT;
 use power::Power;

@@ -38,7 +38,7 @@ mod emit;
 mod system;
 
 pub use self::board::Board;
-pub use self::emit::{Contents, Image, InitramfsRequest, Parts, card, padded};
+pub use self::emit::{Contents, Image, InitramfsRequest, Parts, Preview, card, padded};
 pub use self::error::Error;
 pub use self::model::{
     Channel, Domain, Flavour, KERNEL_INTEGRITY, Measurement, Monitor, Origin, Paging, Release,
@@ -47,7 +47,7 @@ pub use self::model::{
 pub use self::plan::{Layout, Placement};
 pub use self::policy::{Policy, Ruling};
 pub use self::read::payload_image;
-pub use self::system::System;
+pub use self::system::{ProgramFile, System};
 
 #[cfg(test)]
 mod tests;

@@ -10,11 +10,22 @@ use std::sync::Mutex;
 /// A range of bytes in a system file.
 pub(crate) type Place = Range<usize>;
 
+/// What a system file is read for, which may be to do without some of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// All of it counts.
+    Packing,
+    /// To [preview](crate::System::preview) the domain with this name. Its bare-metal program is passed
+    /// over, since that may be missing or out of date, and those of other guests may be missing too.
+    Previewing(String),
+}
+
 /// A system file's name and text.
 #[derive(Debug)]
 pub(crate) struct Source {
     pub path: PathBuf,
     pub text: String,
+    pub purpose: Purpose,
     /// The files that it has been found to name.
     inputs: Mutex<Vec<PathBuf>>,
 }
@@ -24,6 +35,7 @@ impl Source {
         Self {
             path,
             text,
+            purpose: Purpose::Packing,
             inputs: Mutex::default(),
         }
     }

@@ -12,15 +12,15 @@ use bartizan_keys::signing::SecretKey;
 use bartizan_keys::trust::{Trust, Verified};
 
 use crate::board::Board;
-use crate::emit::{self, Image, Parts, card, qemu};
+use crate::emit::{self, Image, Parts, Preview, card, qemu};
 use crate::error::{Result, all, error};
 use crate::model::{
-    Channel, Domain, Initramfs, Kernel, Measurement, Model, Release, Role, Software,
+    Channel, Domain, Initramfs, Kernel, Measurement, Model, Paging, Release, Role, Software,
 };
 use crate::plan::{self, Layout, Plan};
 use crate::policy::Policy;
 use crate::read::{self, Declarations, Document};
-use crate::source::Source;
+use crate::source::{Purpose, Source};
 use crate::text;
 
 /// A system that has passed every check that needs no firmware. It displays as `check` prints it.
@@ -29,6 +29,14 @@ pub struct System {
     file: Option<PathBuf>,
     model: Model,
     plan: Plan,
+}
+
+/// The file of the first program that a domain runs.
+pub enum ProgramFile {
+    /// One that the system file names.
+    Own(PathBuf),
+    /// The sample with this name.
+    Sample(&'static str),
 }
 
 /// Reads and plans a system, and rehearses its packing.
@@ -124,7 +132,21 @@ impl System {
 
     /// Like [`Self::parse`], for a system on one of `boards`, which need not be built in.
     pub fn parse_among(boards: &'static [Board], text: &str, path: PathBuf) -> Result<Self> {
-        let source = Arc::new(Source::new(path, normalise(text)));
+        Self::read(boards, Source::new(path, normalise(text)))
+    }
+
+    /// What the bare-metal domain called `name` will find when it boots, in the system file at `path`.
+    /// Its program need not exist, and nothing is fetched or built.
+    pub fn preview(path: &Path, name: &str) -> Result<Preview> {
+        let mut source = Source::new(path.into(), normalise(&text::load(path)?));
+        source.purpose = Purpose::Previewing(name.to_owned());
+        let system = Self::read(Board::all(), source)?;
+        let preview = emit::preview(&system.model, &system.plan.layout, system.index(name)?);
+        preview.map_err(|error| error.within(&system.source))
+    }
+
+    fn read(boards: &'static [Board], source: Source) -> Result<Self> {
+        let source = Arc::new(source);
         let (model, plan) = check(&source, boards).map_err(|error| error.within(&source))?;
         Ok(Self {
             source,
@@ -194,6 +216,40 @@ impl System {
     /// Its domains in the order of the file, then its monitors. The boot image keeps this order.
     pub fn domains(&self) -> &[Domain] {
         &self.model.domains
+    }
+
+    /// The index among those of the domain called `name`.
+    pub fn index(&self, name: &str) -> Result<usize> {
+        let names = || self.domains().iter().map(|domain| domain.name.as_str());
+        names().position(|known| known == name).ok_or_else(|| {
+            error!("the system has no domain called `{name}`").suggest(name, names())
+        })
+    }
+
+    /// Where the program of the domain at `index` comes from, unless it is Debian's or a monitor's.
+    pub fn program(&self, index: usize) -> Option<ProgramFile> {
+        let guest = self.domains()[index].guest()?;
+        let title = guest.loader.as_ref().map_or(&guest.title, |it| &it.title);
+        match &guest.kernel.value {
+            Kernel::Sample(name) => Some(ProgramFile::Sample(name)),
+            Kernel::Debian(_) if guest.loader.is_none() => None,
+            _ => Some(ProgramFile::Own(self.source.input(title))),
+        }
+    }
+
+    /// Has the domain at `index` run with all its RAM resident, and returns its `paging`.
+    pub fn unpage(&mut self, index: usize) -> Result<Option<Paging>> {
+        let model = &mut self.model;
+        let paging = model.domains[index].paging.take();
+        let measurement = model.measurement.as_ref();
+        let layout = plan::memory::lay_out(
+            &model.hardware,
+            &model.domains,
+            &model.channels,
+            measurement,
+        );
+        self.plan.layout = layout.map_err(|error| error.within(&self.source))?;
+        Ok(paging)
     }
 
     /// Its channels, in the order of the file. The boot image keeps this order.

@@ -17,7 +17,7 @@ use bartizan_fetch::lock::Lock;
 use bartizan_files::{SHARED, create};
 use bartizan_initramfs::Initramfs;
 use bartizan_keys::signing::SecretKey;
-use bartizan_pack::{Board, Image, InitramfsRequest, System};
+use bartizan_pack::{Board, Image, InitramfsRequest, ProgramFile, System};
 use bartizan_process::progress;
 use bartizan_workspace::{self as workspace, release};
 
@@ -128,8 +128,33 @@ impl Sources {
 
     /// The path of one of Bartizan's own programs.
     pub fn program(&self, package: &str, binary: &str) -> Result<PathBuf> {
+        self.prebuilt_or(binary, || workspace::build(package, binary))
+    }
+
+    /// The path of the plugin by which QEMU traces a domain.
+    pub fn tracer(&self) -> Result<PathBuf> {
+        self.prebuilt_or(release::TRACER, || workspace::build_tracer(false))
+    }
+
+    /// The path of the first program that the domain at `index` runs, unless it is Debian's kernel.
+    pub fn guest(&self, system: &System, index: usize) -> Result<Option<PathBuf>> {
+        let path = |file| match file {
+            ProgramFile::Own(path) => Ok(path),
+            ProgramFile::Sample(name) => self.program(
+                &format!("bartizan-sample-{name}"),
+                &format!("sample-{name}"),
+            ),
+        };
+        system.program(index).map(path).transpose()
+    }
+
+    fn prebuilt_or(
+        &self,
+        binary: &str,
+        build: impl FnOnce() -> Result<PathBuf>,
+    ) -> Result<PathBuf> {
         let Some(folder) = &self.firmware else {
-            return release::program(binary).map_or_else(|| workspace::build(package, binary), Ok);
+            return release::program(binary).map_or_else(build, Ok);
         };
         let path = folder.join(binary);
         ensure!(

@@ -9,6 +9,7 @@
 pub mod compression;
 pub mod elf;
 mod error;
+mod known;
 pub mod program;
 
 pub use self::error::Error;

@@ -158,6 +158,11 @@ impl Program {
         }
     }
 
+    /// Whether it can be told where to go. Linux and an ELF file know that better.
+    pub fn takes_load_address(&self) -> bool {
+        matches!(self, Self::Raw(_) | Self::Image { linux: false, .. })
+    }
+
     /// Fixes the program's addresses, for RAM that starts at `ram`.
     pub fn locate(&self, ram: u64, load_address: Option<u64>) -> Cow<'_, Elf> {
         let (entry, size, bytes) = match self {
@@ -168,7 +173,10 @@ impl Program {
                 text_offset,
                 size,
                 ..
-            } => (ram.next_multiple_of(2 * MIB) + text_offset, *size, bytes),
+            } => {
+                let usual = ram.next_multiple_of(2 * MIB) + text_offset;
+                (load_address.unwrap_or(usual), *size, bytes)
+            }
         };
         let segments = vec![Segment {
             memory: Span::new(entry, size),

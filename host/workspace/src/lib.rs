@@ -13,5 +13,7 @@ mod places;
 pub mod release;
 pub mod toolchain;
 
-pub use packages::{Package, build, build_all, metadata, package, packages, selection};
+pub use packages::{
+    Package, build, build_all, build_tracer, metadata, package, packages, selection,
+};
 pub use places::{cache_dir, cargo, root, target_dir};

@@ -106,6 +106,24 @@ pub fn build(package: &str, binary: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// Builds QEMU's plugin for paging profiles, and returns its path.
+pub fn build_tracer(is_optimised: bool) -> Result<PathBuf> {
+    let mut cargo = cargo("build");
+    cargo.args([
+        "--package=bartizan-tracer",
+        "--message-format=json-render-diagnostics",
+    ]);
+    cargo.args(is_optimised.then_some("--release"));
+    let messages = command::output(cargo.stderr(Stdio::inherit()))?;
+    let mut files = Vec::new();
+    for message in Message::parse_stream(messages.as_bytes()) {
+        if let Message::CompilerArtifact(artifact) = message? {
+            files = artifact.filenames;
+        }
+    }
+    Ok(files.first().context("cargo built no plugin")?.into())
+}
+
 impl Package {
     fn new(package: &cargo_metadata::Package) -> Result<Self> {
         let target = package.metadata["bartizan"]["target"].as_str();

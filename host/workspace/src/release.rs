@@ -7,6 +7,8 @@ use std::path::PathBuf;
 pub const PROGRAMS: &str = "bin";
 /// Its folder of programs for the device.
 pub const FIRMWARE: &str = "lib/bartizan";
+/// The name in that folder of QEMU's plugin for paging profiles, which is built for the host.
+pub const TRACER: &str = "bartizan-tracer.so";
 
 /// The root of the release archive that this program is part of, if it is part of one.
 pub(crate) fn root() -> Option<PathBuf> {

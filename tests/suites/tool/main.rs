@@ -3,5 +3,6 @@
 mod fetch;
 mod files;
 mod harness;
+mod kit;
 mod release;
 mod run;

@@ -28,6 +28,10 @@ fn round() -> Result<()> {
     command::output(tar.arg("-C").arg(&archive))?;
     let from_archive = try_out(&archive, home.path(), false).context("from the archive")?;
 
+    let mut kits = workspace::cargo("test");
+    kits.args(["--test", "tool", "kit::", "--", "--include-ignored"]);
+    command::shown(kits.env("BARTIZAN_TEST_ARCHIVE", &archive))?;
+
     let url = format!("file://{}", workspace::root().display());
     let mut install = workspace::cargo("install");
     install

@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bartizan_pack::{Domain, Image, System};
 
 use super::disks::Drive;
 use super::files::{DEBUG_SOCKET, Media, TOKEN};
-use super::options::Options;
+use super::options::{Options, Trace};
 use crate::network::{self, Network};
 
 const MAX_CHECK_AGE: &str = "--max-check-age";
@@ -39,9 +39,38 @@ pub(super) fn qemu(
     if let Some(drive) = &media.drive {
         arguments.extend(words(disk(system, drive)?));
     }
+    if let Some(trace) = &options.trace {
+        arguments.extend(words(["-plugin", &tracer(system, image, trace)?]));
+    }
     arguments.extend(words(&options.qemu_arguments));
     arguments.extend(words(system.qemu_trailing_arguments()));
     Ok(arguments)
+}
+
+fn tracer(system: &System, image: &Image, trace: &Trace) -> Result<String> {
+    let placement = &system.layout().domains[trace.domain];
+    let name = &placement.name;
+    let [ram] = placement.ram[..] else {
+        bail!("the RAM of `{name}` is in several pieces, and only one can be traced");
+    };
+    let escaped = |path: &Path| {
+        path.to_str()
+            .map(network::escaped)
+            .context("QEMU needs a UTF-8 path")
+    };
+    Ok(format!(
+        "file={},trace={},ram={},memory={},tables={},tables_size={},entry={}",
+        escaped(&trace.plugin)?,
+        escaped(&trace.file)?,
+        ram.host.start,
+        ram.host.size,
+        placement.tables.start,
+        placement.tables.size,
+        image
+            .contents(name)
+            .context("the domain was not packed")?
+            .entry
+    ))
 }
 
 fn disk(system: &System, drive: &Drive) -> Result<[String; 4]> {

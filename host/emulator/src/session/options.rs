@@ -38,6 +38,19 @@ pub struct Options {
     /// Whether the console keeps the guest's requests for the cursor's position. Unless a terminal
     /// types on the console, its answers would go astray.
     pub keep_cursor_queries: bool,
+    /// The domain to trace for a paging profile, if any.
+    pub trace: Option<Trace>,
+}
+
+/// A trace for QEMU to take.
+#[derive(Clone)]
+pub struct Trace {
+    /// The plugin that `host/tracer` builds.
+    pub plugin: PathBuf,
+    /// The index of an unpaged guest that has one core.
+    pub domain: usize,
+    /// Where the trace goes.
+    pub file: PathBuf,
 }
 
 impl Options {

@@ -80,13 +80,19 @@ impl Boot {
         }
     }
 
+    /// The bytes that were loaded at `address`.
+    pub fn bytes_at(&self, address: u64) -> &[u8] {
+        let piece = self.pieces.iter().find(|piece| piece.address == address);
+        piece.map_or(&[], |piece| &piece.bytes)
+    }
+
     /// The loads as the hypervisor takes them: few, each within one bank of `placement`, and the
     /// program's first.
     pub fn loads(&self, domain: &Domain, placement: &Placement) -> Result<Vec<Piece>> {
         let mut pieces = Vec::from_iter(&self.pieces);
         pieces.sort_by_key(|piece| piece.address);
         let mut loads: Vec<Piece> = Vec::new();
-        for bank in placement.ram.iter().map(Mapping::guest_span) {
+        for bank in placement.banks().iter().map(Mapping::guest_span) {
             for &piece in &pieces {
                 let Piece {
                     address,

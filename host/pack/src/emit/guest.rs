@@ -7,8 +7,8 @@ use bartizan_abi::image::{Mapping, PAGE, Span};
 use bartizan_program::program::Program;
 
 use super::boot::{Boot, Contents, Piece};
-use super::tree;
 use super::tree::board_tree::BoardTree;
+use super::{loader, tree};
 use crate::error::{Error, Result, error};
 use crate::model::{Domain, Guest, Role};
 use crate::plan::space::Space;
@@ -30,8 +30,13 @@ pub(super) fn boot(
         domain, placement, ..
     } = *plan;
     page_size::check(plan.hardware.board, guest, page_size::of(kernel))?;
+    if let Some(first) = &guest.loader {
+        return loader::boot(plan, first, kernel, initramfs);
+    }
     let ram = Space::new(placement.guest_ranges());
     let load_address = guest.load_address.as_ref().map(|address| address.value);
+    let linked = kernel.check_address(placement.ram[0].guest, load_address);
+    linked.map_err(|error| linked_elsewhere(guest, error.into()))?;
     let elf = kernel.locate(placement.ram[0].guest, load_address);
 
     // Taken bank by bank, so that the tree and the values filled into it are never split.
@@ -79,6 +84,14 @@ pub(super) fn boot(
         boot.load("initramfs", span.start, bytes);
     }
     Ok(boot)
+}
+
+fn linked_elsewhere(guest: &Guest, error: Error) -> Error {
+    let given = guest.load_address.as_ref().map(|address| &address.place);
+    (error.context(format!("cannot run {}", guest.title)))
+        .at(given.unwrap_or(&guest.kernel.place))
+        .help("give its ELF file, or its link address as `load_address`")
+        .help("for qemu-armv8a, that is load_address = 0x4028_0000")
 }
 
 fn outside_ram(domain: &Domain, guest: &Guest, ram: &Space, segment: Span) -> Error {

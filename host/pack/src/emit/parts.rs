@@ -79,6 +79,7 @@ pub(super) fn kernel<'a>(guest: &'a Guest, parts: &mut dyn Parts) -> Result<Cow<
         Kernel::File(program) => return Ok(Cow::Borrowed(program)),
         Kernel::Debian(series) => parts.debian_kernel(series),
         Kernel::Sample(name) => parts.sample(name),
+        Kernel::Unbuilt => Err(anyhow::anyhow!("it was not read")),
     };
     let title = &guest.title;
     let parse = |bytes| match Program::parse(bytes) {
@@ -111,7 +112,7 @@ pub(super) fn initramfs<'a>(
         domain: &plan.domain.name,
         debian_series: match &guest.kernel.value {
             Kernel::Debian(series) => Some(series),
-            Kernel::Sample(_) | Kernel::File(_) => None,
+            Kernel::Sample(_) | Kernel::File(_) | Kernel::Unbuilt => None,
         },
         monitors: plan.relays.clone(),
         modules: watchdog

@@ -81,7 +81,9 @@ pub(crate) fn sign_program(
             .help("pins cannot change while the system runs: pin ranges with room to grow, and ship that image first"));
     }
 
-    let elf = program.locate(RAM, own.load_address.as_ref().map(|address| address.value));
+    let load_address = own.load_address.as_ref().map(|address| address.value);
+    program.check_address(RAM, load_address)?;
+    let elf = program.locate(RAM, load_address);
     if !room.contains(elf.extent()) {
         return Err(error!(
             "it needs {}, but `{name}` has room at {}",

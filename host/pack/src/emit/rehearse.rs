@@ -33,6 +33,7 @@ pub(crate) fn rehearse(model: &Model, layout: &Layout) -> Result<()> {
         )?;
         tree::build(plan, None, &[], board_tree)?;
         match &guest.kernel.value {
+            Kernel::Unbuilt => {}
             Kernel::Sample(_) => check_memory(plan.domain, &guest.title, MIN_SAMPLE_MEMORY)?,
             Kernel::Debian(_) => check_memory(plan.domain, "Debian's kernel", MIN_DEBIAN_MEMORY)?,
             Kernel::File(kernel) => {

@@ -102,6 +102,9 @@ fn domain(
     for bank in &placement.ram {
         row(f, label, size_and_place(bank.host))?;
     }
+    for bank in &placement.flash {
+        row(f, "flash", size_and_place(bank.host))?;
+    }
     if let Some(settings) = &domain.paging {
         paging(f, domain, settings, placement.local)?;
     }
@@ -117,6 +120,9 @@ fn domain(
 }
 
 fn guest(f: &mut Formatter<'_>, guest: &Guest) -> fmt::Result {
+    if let Some(loader) = guest.loader.as_ref().filter(|it| it.boots_kernel) {
+        row(f, "loader", &loader.title)?;
+    }
     row(f, "kernel", &guest.title)?;
     match &guest.initramfs {
         Initramfs::None => {}

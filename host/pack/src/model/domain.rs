@@ -2,7 +2,7 @@
 
 use bartizan_abi::image::Supervision;
 
-use super::guest::Guest;
+use super::guest::{Guest, Loader};
 use super::monitor::Monitor;
 use super::paging::Paging;
 use crate::board::{BoardDevice, Risk};
@@ -133,6 +133,15 @@ impl Domain {
             Software::Monitor(monitor) => Some(monitor),
             Software::Guest(_) => None,
         }
+    }
+
+    /// Whether its first program is a boot loader.
+    pub fn starts_from_flash(&self) -> bool {
+        self.loader().is_some()
+    }
+
+    pub(crate) fn loader(&self) -> Option<&Loader> {
+        self.guest()?.loader.as_ref()
     }
 
     pub(crate) fn guest(&self) -> Option<&Guest> {

@@ -24,7 +24,7 @@ pub(crate) use self::domain::{
     Care, DeviceRequest, Software, Updates, base_index, monitors, relayed_by,
 };
 pub use self::domain::{Domain, Role, Sandbox};
-pub(crate) use self::guest::{Guest, Initramfs, Kernel};
+pub(crate) use self::guest::{Guest, Initramfs, Kernel, Loader};
 pub(crate) use self::hardware::Hardware;
 pub use self::measurement::Measurement;
 pub use self::monitor::{Monitor, Rights};

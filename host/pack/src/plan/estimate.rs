@@ -25,7 +25,7 @@ pub(super) fn image_size(domains: &[Domain], measurement: Option<&Measurement>) 
     let files = |guest: &Guest| {
         let kernel = match &guest.kernel.value {
             Kernel::Debian(_) => DEBIAN_KERNEL,
-            Kernel::Sample(_) => SAMPLE,
+            Kernel::Sample(_) | Kernel::Unbuilt => SAMPLE,
             Kernel::File(program) => program.file_size(),
         };
         let initramfs = match &guest.initramfs {
@@ -33,7 +33,8 @@ pub(super) fn image_size(domains: &[Domain], measurement: Option<&Measurement>) 
             Initramfs::Generated => GENERATED_INITRAMFS,
             Initramfs::File(bytes) => bytes.len() as u64,
         };
-        kernel + initramfs + OVERHEAD
+        let loader = guest.loader.as_ref();
+        kernel + initramfs + loader.map_or(0, |it| it.program.extent().size) + OVERHEAD
     };
     let files: u64 = domains
         .iter()

@@ -31,6 +31,8 @@ pub struct Placement {
     pub name: String,
     /// Its RAM, in rising order.
     pub ram: Vec<Mapping>,
+    /// The RAM that stands for its flash, if it has a boot loader.
+    pub flash: Vec<Mapping>,
     /// The pool for its translation tables.
     pub tables: Span,
     /// The store for a sandbox's downloads. Empty if it takes none.
@@ -74,7 +76,7 @@ impl Placement {
 
     pub(crate) fn banks(&self) -> Banks {
         let mut banks = Banks::new_zeroed();
-        for &bank in &self.ram {
+        for &bank in self.ram.iter().chain(&self.flash) {
             banks.push(bank).expect("the planner splits no further");
         }
         banks

@@ -14,7 +14,7 @@ use super::layout::{Layout, Placement};
 use super::space::Space;
 use super::{channels, estimate};
 use crate::error::{Error, Result, error};
-use crate::model::{Channel, Domain, Hardware, Measurement, Role};
+use crate::model::{Channel, Domain, Hardware, Loader, Measurement, Role};
 use crate::source::{Located, Place};
 use crate::units::{Addresses, GIB, MIB, Size};
 
@@ -51,6 +51,7 @@ pub(crate) fn lay_out(
         shared.push(planner.pool(channels::memory_size(channel), &purpose, &channel.place)?);
     }
     for (index, domain) in domains.iter().enumerate() {
+        placements[index].flash = planner.flash(domain)?;
         placements[index].downloads = planner.downloads(domain)?;
         placements[index].local = planner.local(domain)?;
         let describe = |index| describe(hardware, domains, index, &placements[index]);
@@ -83,7 +84,7 @@ pub(crate) fn lay_out(
     let mut taken = vec![policy, measurements];
     taken.extend(&shared);
     for placement in &placements {
-        taken.extend(placement.ram.iter().map(|bank| bank.host));
+        taken.extend(placement.banks().iter().map(|bank| bank.host));
         taken.extend([placement.tables, placement.downloads, placement.local]);
     }
     let starts = taken
@@ -116,6 +117,7 @@ impl Planner<'_> {
         let unplaced = |domain: &Domain| Placement {
             name: domain.name.clone(),
             ram: Vec::new(),
+            flash: Vec::new(),
             tables: Span::new(0, 0),
             downloads: Span::new(0, 0),
             local: Span::new(0, 0),
@@ -192,7 +194,8 @@ impl Planner<'_> {
         if limit != ANYWHERE && !self.space.ranges().any(below) {
             limit = limit.min(self.hardware.board.memory.banks[0].end());
         }
-        while rest > 0 && pieces.len() < Banks::CAPACITY {
+        let most = Banks::CAPACITY - domain.loader().map_or(0, |it| it.flash().len());
+        while rest > 0 && pieces.len() < most {
             let whole = self.take_aligned(rest, limit, domain.role);
             match whole.or_else(|| self.space.take_most(rest, BLOCK, limit)) {
                 Some(piece) => pieces.push(piece),
@@ -226,6 +229,18 @@ impl Planner<'_> {
     fn pool(&mut self, size: u64, purpose: &str, blamed: &Place) -> Result<Span> {
         let pool = self.space.take(size, PAGE, ANYWHERE);
         pool.ok_or_else(|| self.suggest_more(error!("no memory is left for {purpose}").at(blamed)))
+    }
+
+    /// Takes the RAM that stands for a boot loader's flash.
+    fn flash(&mut self, domain: &Domain) -> Result<Vec<Mapping>> {
+        let purpose = format!("the flash of `{}`", domain.name);
+        let mut banks = Vec::new();
+        for part in domain.loader().into_iter().flat_map(Loader::flash) {
+            let host = self.pool(part.size, &purpose, &domain.memory_place)?;
+            let guest = part.start;
+            banks.push(Mapping { guest, host });
+        }
+        Ok(banks)
     }
 
     /// Takes room for two downloads: the program in use, and the next.

@@ -29,7 +29,7 @@ pub(crate) fn foreseen(kernel: &Kernel) -> Option<u64> {
         Kernel::Debian(series) => {
             (Series::parse(series).ok()?.flavour == Flavour::Pages16K).then_some(16 * KIB)
         }
-        Kernel::Sample(_) => None,
+        Kernel::Sample(_) | Kernel::Unbuilt => None,
     }
 }
 

@@ -8,6 +8,7 @@ use super::cores::CoreOwners;
 use super::document::{Entry, Table};
 use super::files::file;
 use super::hardware::memory;
+use super::loader;
 use super::paging::paging;
 use super::sandbox::sandbox;
 use super::supervision;
@@ -17,11 +18,12 @@ use crate::error::{Error, Result, all, error, every};
 use crate::model::{
     DeviceRequest, Domain, Guest, Hardware, Initramfs, Kernel, Role, Series, Software,
 };
-use crate::source::{Located, Source};
+use crate::source::{Located, Purpose, Source};
 
 const KEYS: &[&str] = &[
     "role",
     "kernel",
+    "boot_loader",
     "memory",
     "cores",
     "cmdline",
@@ -64,7 +66,8 @@ pub(super) fn domain(
         _ => entry.boolean(),
     });
     let request = device_request(&table, hardware.board);
-    let guest = guest(&table, source);
+    let is_base = matches!(role, Ok(Some(Role::Base)));
+    let guest = guest(&table, source, Wanted::of(source, name, is_base));
     all!(
         _known, role, memory, cores, address, attachable, request, guest
     );
@@ -97,6 +100,7 @@ pub(super) fn domain(
     domain.updates = updates(&table, &domain)?;
     domain.sandbox = sandbox(&table, &domain, hardware.cores)?;
     domain.paging = table.optional("paging", |entry| paging(entry, &domain, hardware.board))?;
+    loader::check(&domain)?;
     Ok(domain)
 }
 
@@ -109,14 +113,33 @@ fn role(entry: &Entry<'_>, earlier: &[Domain]) -> Result<Role> {
     }
 }
 
-fn guest(table: &Table<'_>, source: &Source) -> Result<Guest> {
-    let example = r#""debian:6.1" or kernel = "app.elf""#;
-    let kernel = table.required("kernel", example, |entry| kernel(entry, source));
-    let load_address = table.optional("load_address", |entry| match &kernel {
-        Ok(kernel) if !matches!(**kernel, Kernel::File(Program::Raw(_))) => {
-            Err(error!("`load_address` is only for raw binaries")
-                .against(&kernel.place, "this says itself where it goes"))
+/// How far a domain's program is wanted, if it is a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    Always,
+    IfBuilt,
+    /// Only to see whether it is Linux or U-Boot.
+    UnlessBareMetal,
+}
+
+impl Wanted {
+    fn of(source: &Source, name: &str, is_base: bool) -> Self {
+        match &source.purpose {
+            Purpose::Previewing(subject) if subject == name => Self::UnlessBareMetal,
+            Purpose::Previewing(_) if !is_base => Self::IfBuilt,
+            _ => Self::Always,
         }
+    }
+}
+
+fn guest(table: &Table<'_>, source: &Source, wanted: Wanted) -> Result<Guest> {
+    let example = r#""debian:6.1" or kernel = "app.elf""#;
+    let kernel = table.required("kernel", example, |entry| kernel(entry, source, wanted));
+    let load_address = table.optional("load_address", |entry| match &kernel {
+        Ok(kernel) if !kernel.takes_load_address() => Err(error!(
+            "`load_address` is only for raw binaries, and Images other than Linux"
+        )
+        .against(&kernel.place, "this says itself where it goes")),
         _ => aligned(entry, 4),
     });
     let initramfs = table.optional("initramfs", |entry| {
@@ -139,7 +162,7 @@ fn guest(table: &Table<'_>, source: &Source) -> Result<Guest> {
         })?;
     }
     let title = table.required("kernel", example, Entry::text)?.to_string();
-    Ok(Guest {
+    let mut guest = Guest {
         initramfs: initramfs.unwrap_or(if kernel.is_linux() {
             Initramfs::Generated
         } else {
@@ -152,10 +175,13 @@ fn guest(table: &Table<'_>, source: &Source) -> Result<Guest> {
         kernel,
         title,
         load_address,
-    })
+        loader: None,
+    };
+    guest.loader = loader::loader(table, source, &guest)?;
+    Ok(guest)
 }
 
-fn kernel(entry: &Entry<'_>, source: &Source) -> Result<Kernel> {
+fn kernel(entry: &Entry<'_>, source: &Source, wanted: Wanted) -> Result<Kernel> {
     let name = entry.text()?;
     let lowered = name.trim().to_lowercase();
     if let Some(sample) = lowered.strip_prefix("sample:").map(str::trim) {
@@ -170,7 +196,14 @@ fn kernel(entry: &Entry<'_>, source: &Source) -> Result<Kernel> {
                 "name its Image, or write `debian:6.12` and pass an unpacked package with --kernel",
             ));
         }
+        if wanted != Wanted::Always && source.input(name).try_exists().is_ok_and(|it| !it) {
+            return Ok(Kernel::Unbuilt);
+        }
         let program = Program::parse(file(source, entry)?).map_err(Error::from);
+        let is_ready_made = |it: &Program| it.is_linux() || it.is_u_boot_for_virt();
+        if wanted == Wanted::UnlessBareMetal && !program.as_ref().is_ok_and(is_ready_made) {
+            return Ok(Kernel::Unbuilt);
+        }
         let program = program.map_err(|error| error.context(format!("cannot run {name}")))?;
         return Ok(Kernel::File(program));
     };

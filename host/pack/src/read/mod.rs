@@ -13,6 +13,7 @@ mod files;
 mod hardware;
 mod integrity;
 mod keys;
+mod loader;
 mod measurement;
 mod monitor;
 mod names;

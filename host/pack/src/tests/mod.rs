@@ -6,6 +6,7 @@ mod files;
 mod filters;
 mod image;
 mod layout;
+mod loaders;
 mod omissions;
 mod paging;
 mod programs;

@@ -15,7 +15,7 @@ mod survey;
 use bartizan_abi::image::{Fill, Span, fill};
 use dtoolkit::fdt::Fdt;
 use dtoolkit::memreserve::MemoryReservation;
-use dtoolkit::model::DeviceTree;
+use dtoolkit::model::{DeviceTree, DeviceTreeNode};
 use dtoolkit::{Node as _, Property as _};
 
 use self::blank::Blank;
@@ -31,6 +31,15 @@ pub(super) struct Tree {
 }
 
 impl Tree {
+    /// Gives U-Boot a `command` to boot with, in place of its environment's.
+    pub fn set_boot_command(&mut self, command: &str) {
+        let mut tree = DeviceTree::from_fdt(&Fdt::new(&self.bytes).expect("it was just written"));
+        let mut config = DeviceTreeNode::new_unchecked("config");
+        properties::set(&mut config, "bootcmd", command);
+        tree.root.add_child(config);
+        self.bytes = tree.to_dtb();
+    }
+
     /// The values that are filled in at boot, once the tree is loaded at `address`.
     pub fn fills_at(&self, address: u64) -> Vec<Fill> {
         let tree = Fdt::new(&self.bytes).expect("the tree was just written");
