@@ -81,6 +81,9 @@ fn description(domain: &Preview, machine: &Machine, part: &Part) -> String {
             "The GIC's distributor, and then its redistributors.".into()
         }
         (Kind::Gic, _) => "The GIC's distributor, and then its CPU interface.".into(),
+        _ if part.is_compatible("arm,sbsa-gwdt") => {
+            "The SBSA watchdog's control frame, and then its refresh frame.".into()
+        }
         (Kind::Console, _) => "The console, a PL011.".into(),
         (Kind::Channel, _) => format!(
             "The channel `{}`: this end's half, and then the other's. Its doorbell is an edge.",

@@ -45,7 +45,10 @@ impl Kit {
 
 #[test]
 fn the_header_has_the_domains_channels_and_devices() -> Result<()> {
-    let kit = Kit::new("board = 'raspi4'", "cores = [2]\ndevices = ['spi0']")?;
+    let kit = Kit::new(
+        "board = 'raspi4'",
+        "cores = [2]\ndevices = ['spi0']\nwatchdog = '1s'",
+    )?;
     let macros = [
         "RAM_SIZE 0x400000\n",
         "MEMORY_GIBS 0x6\n",
@@ -54,6 +57,7 @@ fn the_header_has_the_domains_channels_and_devices() -> Result<()> {
         "CHANNEL_MOTOR_1_BASE 0x80000000\n",
         "CHANNEL_MOTOR_1_INTID 64\n",
         "CHANNEL_MOTOR_1_INDEX 0\n",
+        "WATCHDOG_BASE_1 0xf000000\n",
         "SPI0_BASE 0xfe204000\n",
         "SPI0_INTID 150\n",
         "SPI0_CLOCK_HZ 500000000\n",

@@ -91,7 +91,7 @@ fn channels_carry_streams_between_hostile_ends(gic: u32) -> Result<()> {
     check(&mut start(gic, &usual_system()?)?, "channels")
 }
 
-/// Builds the example as the manual says.
+/// Builds the example as its comment says.
 fn c_guest(gic: u32) -> Result<PathBuf> {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("shout-{gic}.elf"));
     let mut compiler = host::tool("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu")?;

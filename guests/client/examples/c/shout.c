@@ -1,6 +1,9 @@
 /*
  * A guest that sends back in upper case whatever arrives on the system's first channel, and sleeps
- * until the doorbell when it can do nothing.
+ * until the doorbell when it can do nothing. Build it from guests/client:
+ *
+ *     aarch64-linux-gnu-gcc -std=c99 -O2 -Iinclude -ffreestanding -mgeneral-regs-only -nostdlib -static \
+ *         -Wl,-Ttext-segment=0x40000000 examples/c/start.S examples/c/shout.c -o shout.elf
  */
 
 #include "bartizan_channel.h"
