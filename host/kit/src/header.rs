@@ -107,6 +107,16 @@ fn describe(header: &mut Header, prefix: &str, part: &Part) -> Result<()> {
     if let Some(rate) = part.clock_hz {
         define("clock_hz", rate.to_string())?;
     }
+    let reserved = cells(&part.node, "gpio-reserved-ranges");
+    if !reserved.is_empty() {
+        let pins = reserved
+            .as_chunks()
+            .0
+            .iter()
+            .flat_map(|&[first, count]| first..first + count);
+        let mask = pins.fold(0, |mask, pin| mask | 1u64.unbounded_shl(pin));
+        define("reserved_mask", format!("{mask:#x}"))?;
+    }
     // Bartizan's own properties, such as a channel's index. A list is for an initialiser.
     for property in part.node.properties() {
         if let Some(name) = property.name().strip_prefix("bartizan,") {

@@ -3,7 +3,9 @@
 use std::fs;
 
 use anyhow::Result;
-use bartizan_pack::System;
+use bartizan_pack::{Preview, System};
+use dtoolkit::fdt::Fdt;
+use dtoolkit::model::{DeviceTree, DeviceTreeNode, DeviceTreeProperty};
 
 const SYSTEM: &str = r#"
     [domain.linux]
@@ -18,7 +20,14 @@ const SYSTEM: &str = r#"
     memory = "4MiB"
 "#;
 
-/// The kit for `rtos`, in a system that has `top` before its tables and `rest` after them.
+/// In a system that has `top` before its tables and `rest` after them.
+fn preview(domain: &str, top: &str, rest: &str) -> Result<Preview> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("system.toml");
+    fs::write(&path, format!("{top}\n{SYSTEM}{rest}"))?;
+    Ok(System::preview(&path, domain)?)
+}
+
 struct Kit(Vec<super::File>);
 
 impl Kit {
@@ -27,10 +36,7 @@ impl Kit {
     }
 
     fn of(domain: &str, top: &str, rest: &str) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        let path = folder.path().join("system.toml");
-        fs::write(&path, format!("{top}\n{SYSTEM}{rest}"))?;
-        super::files(&System::preview(&path, domain)?).map(Self)
+        super::files(&preview(domain, top, rest)?).map(Self)
     }
 
     #[track_caller]
@@ -81,6 +87,26 @@ fn the_overlay_has_the_boards_gic_and_the_domains_cores() -> Result<()> {
         &["\"arm,gic-v3\"", redistributors, "cpu@2 {"],
     );
     v3.has("zephyr.conf", &["CONFIG_MP_MAX_NUM_CPUS=3\n"]);
+    Ok(())
+}
+
+#[test]
+fn a_node_of_a_new_kind_reaches_the_header_with_the_pins_that_are_not_the_domains() -> Result<()> {
+    let mut domain = preview("rtos", "board = 'qemu-virt'", "cores = [2]")?;
+    let mut tree = DeviceTree::from_fdt(&Fdt::new(&domain.tree)?);
+    let mut node = DeviceTreeNode::new("novelty@1000")?;
+    node.add_property(DeviceTreeProperty::new("reg", [0u32, 0x1000, 0, 8])?);
+    node.add_property(DeviceTreeProperty::new(
+        "gpio-reserved-ranges",
+        [0u32, 4, 6, 30],
+    )?);
+    tree.root.add_child(node);
+    domain.tree = tree.to_dtb();
+    let macros = [
+        "NOVELTY_BASE 0x1000\n",
+        "NOVELTY_RESERVED_MASK 0xfffffffcf\n",
+    ];
+    Kit(super::files(&domain)?).has("include/bartizan_domain.h", &macros);
     Ok(())
 }
 

@@ -120,7 +120,7 @@ fn node(part: &Part) -> String {
     }
     if part.is_compatible("arm,pl011") {
         lines.push("current-speed = <115200>;".into());
-    } else if part.kind == Kind::Real {
+    } else if part.kind != Kind::Channel {
         lines.push(
             "/* To use a driver of Zephyr's, add what its binding requires, and enable it. */"
                 .into(),
