@@ -72,7 +72,10 @@ impl Filter {
                 Ok(reply) => gdb.send(&reply)?,
                 Err(error) if error.is::<stub::Ended>() => {
                     // After `kill`, gdb may have gone already.
-                    let _ = gdb.send(b"W00");
+                    if gdb.send(b"W00").is_ok() {
+                        // It has yet to acknowledge that, and then hangs up.
+                        gdb.receive(None)?;
+                    }
                     return Ok(());
                 }
                 Err(error) => return Err(error),

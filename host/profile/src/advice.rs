@@ -13,6 +13,8 @@ use crate::trace::{Event, events};
 
 /// The pool that is advised is the smallest in which no more than one fault in this many is a repeat.
 const FAULTS_PER_REPEAT: u64 = 10;
+/// Or in which no more than one change of page in this many is, since a busy guest hardly feels those.
+const CHANGES_PER_REPEAT: u64 = 10_000;
 
 /// The domain that was traced.
 pub struct Subject {
@@ -32,6 +34,8 @@ pub struct Advice {
     pub(crate) pins: Choice,
     /// For rising sizes of pool, of which the last holds every page that was used.
     pub(crate) costs: Vec<Cost>,
+    /// How many reads and writes the trace has.
+    changes: u64,
     took_interrupts: bool,
     was_cut_short: bool,
 }
@@ -64,6 +68,9 @@ impl Advice {
         let cost = |frames| replay(&paged, pages as usize, frames, policy);
         Ok(Self {
             costs: pool_sizes(used.len() as u64).map(cost).collect(),
+            changes: events(trace)
+                .filter(|it| matches!(it, Event::Read(_) | Event::Write(_)))
+                .count() as u64,
             took_interrupts: events(trace).any(|event| matches!(event, Event::Urgent(_))),
             was_cut_short: events(trace).any(|event| event == Event::Full),
             subject,
@@ -72,7 +79,9 @@ impl Advice {
     }
 
     pub(crate) fn advised(&self) -> Cost {
-        let is_enough = |cost: &&Cost| cost.repeats * FAULTS_PER_REPEAT <= cost.faults;
+        let is_enough = |cost: &&Cost| {
+            cost.repeats <= (cost.faults / FAULTS_PER_REPEAT).max(self.changes / CHANGES_PER_REPEAT)
+        };
         *self
             .costs
             .iter()
