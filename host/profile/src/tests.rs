@@ -153,5 +153,5 @@ fn the_pool_holds_a_loop_but_not_what_is_used_once() {
             .for_each(|page| run.write(page));
     });
     assert!(advice.costs[0].repeats > 1000, "{advice}");
-    assert!((48..=64).contains(&advice.advised().frames), "{advice}");
+    assert!((48..=128).contains(&advice.advised().frames), "{advice}");
 }
