@@ -115,8 +115,8 @@ impl Filter {
             }
             _ if text.starts_with(['Z', 'z']) => {
                 let reply = self.stub.request(&text)?;
-                if text.starts_with('z') {
-                    self.traps.remove(&text[1..]);
+                if let Some(trap) = text.strip_prefix('z') {
+                    self.traps.remove(trap);
                 } else if reply == "OK" {
                     self.traps.insert(text[1..].to_owned());
                 }

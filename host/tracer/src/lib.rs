@@ -143,12 +143,13 @@ impl Core for Current {
     fn read(&self, offset: u64) -> Option<u64> {
         let Tracer { ram, host_ram, .. } = tracer();
         let host = host_ram.get()?;
-        let is_within = offset < ram.end - ram.start && offset.is_multiple_of(8);
+        if offset >= ram.end - ram.start || !offset.is_multiple_of(8) {
+            return None;
+        }
+        let word = (host + offset as usize) as *const u64;
         // SAFETY: the domain's RAM is one physical range, and each board's RAM is one block of QEMU's, which
         // lasts as long as QEMU. The domain's only core is in this callback, so nothing is writing.
-        is_within.then(|| {
-            u64::from_le(unsafe { ((host + offset as usize) as *const u64).read_volatile() })
-        })
+        Some(u64::from_le(unsafe { word.read_volatile() }))
     }
 }
 
