@@ -36,7 +36,7 @@ enum Task {
         #[command(flatten)]
         choice: Choice,
         #[command(flatten)]
-        args: run::Options,
+        args: Box<run::Options>,
     },
     /// Write a system's SD card, as an image and as a folder
     ///
@@ -48,7 +48,7 @@ enum Task {
         #[arg(short, long, value_name = "DIR")]
         output: Option<PathBuf>,
         #[command(flatten)]
-        args: image::Options,
+        args: Box<image::Options>,
     },
     /// Flip a bit in a running Linux, and watch it being cut off
     Demo {
@@ -120,7 +120,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             if is_self_test {
                 add_scratch_disk(&system, &mut args.disk)?;
             }
-            return run::boot(system, args);
+            return run::boot(system, *args);
         }
         Task::Image {
             choice,
