@@ -1,9 +1,9 @@
 //! The port multiplexer: shares a monitor's port, which only one process can open, between the relay
 //! and other commands.
 //!
-//! The relay listens on a [local socket](crate::local_socket). Pieces of policies and shutdown
-//! notices go from there to the monitor, and each response goes back to whoever used its tag. Nothing
-//! else gets through, so no command can disturb the relay's session.
+//! The relay listens on a [local socket](crate::local_socket). Pieces of policies, offers of programs
+//! and shutdown notices go from there to the monitor, and each response goes back to whoever used its
+//! tag. Nothing else gets through, so no command can disturb the relay's session.
 
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File};
@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use bartizan_abi::mailbox::{Buffer, ToAgent, ToMonitor};
 use bartizan_abi::policy::{Outcome, Piece};
+use bartizan_abi::program::{Answer, Offer};
 
 use crate::local_socket;
 
@@ -52,19 +53,23 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
         let mut buffer: Buffer = [0; _];
         loop {
             let (length, caller) = pieces.recv_from(&mut buffer)?;
+            let datagram = &buffer[..length];
             let (tag, is_first) = match (
-                Piece::decode(&buffer[..length]),
-                ToMonitor::decode(&buffer[..length]),
+                Piece::decode(datagram),
+                Offer::decode(datagram),
+                ToMonitor::decode(datagram),
             ) {
-                (Some(piece), _) => (piece.tag, piece.offset == 0),
-                (_, Some(ToMonitor::ShuttingDown(tag))) => (tag, true),
+                (Some(piece), ..) => (piece.tag, piece.offset == 0),
+                (_, Some(Offer { tag, .. }), _) | (.., Some(ToMonitor::ShuttingDown(tag))) => {
+                    (tag, true)
+                }
                 _ => continue,
             };
             if is_first && let Ok(mut known) = known.lock() {
                 known.truncate(CALLERS - 1);
                 known.push_front((tag, caller));
             }
-            to_monitor.write_all(&buffer[..length])?;
+            to_monitor.write_all(datagram)?;
         }
     });
 
@@ -76,6 +81,7 @@ pub fn share(port: &File, folder: &Path, monitor: &str) -> io::Result<File> {
             let caller = |tag| Some(callers.lock().ok()?.iter().find(|c| c.0 == tag)?.1.clone());
             let tag = match ToAgent::decode(datagram) {
                 Some(ToAgent::ShutdownStored(tag, _)) => Some(tag),
+                _ if let Some(answer) = Answer::decode(datagram) => Some(answer.tag),
                 _ => Outcome::decode(datagram).map(|(tag, _)| tag),
             };
             // A reader that has gone loses its datagram.

@@ -5,6 +5,9 @@
 
 use aarch64_cpu::asm::barrier::{SY, isb};
 use aarch64_cpu::registers::{MDCR_EL2, ReadWriteable};
+use tock_registers::register_bitfields;
+
+register_bitfields![u64, Pmcr [N OFFSET(11) NUMBITS(5) []]];
 
 /// One virtual core's.
 #[derive(Default)]
@@ -30,6 +33,13 @@ impl Pmu {
         msr!("pmcntenclr_el0"; u32::MAX.into());
         msr!("pmintenclr_el1"; u32::MAX.into());
         msr!("pmovsclr_el0"; u32::MAX.into());
+        // MDCR_EL2.HPMN keeps the other event counters from guests, but QEMU lets them through.
+        for counter in 1..Pmcr::N.read(mrs!("pmcr_el0")) {
+            msr!("pmselr_el0"; counter);
+            isb(SY);
+            msr!("pmxevtyper_el0"; 0);
+            msr!("pmxevcntr_el0"; 0);
+        }
         msr!("pmccntr_el0"; self.cycles);
         macro_rules! load {
             ($($name:ident)*) => {

@@ -130,7 +130,7 @@ fn the_real_cores_controls_are_out_of_reach(gic: u32) -> Result<()> {
     let mut rig = Rig::with_neighbours(gic, "")?;
     for command in ["poke-system", "on 1 poke-system"] {
         let said = rig.run_quietly(command)?;
-        assert_eq!(said, "poked lost=0 counters=0x80000001 el2=0ready");
+        assert_eq!(said, "poked lost=0 counters=1 el2=0ready");
     }
     rig.check("calls")?;
     rig.neighbours_are_well().map(drop)

@@ -43,7 +43,8 @@ pub fn run(mut words: Words) {
 }
 
 fn listen() {
-    gic::start_afresh();
+    gic().init_distributor();
+    gic().init_core();
     for end in channels::all() {
         gic().set_trigger(end.doorbell(), Trigger::Edge);
         gic::enable(end.doorbell(), DEFAULT_PRIORITY);

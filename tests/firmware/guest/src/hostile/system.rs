@@ -45,13 +45,12 @@ pub fn poke() {
     // Its RAMINDEX, which reads the caches' contents.
     attempt!(0, "sys #0, c15, c4, #0, x0");
 
-    // The PMU is the guest's own, but for the counters that EL2 keeps.
+    // The PMU is the guest's own, and has one event counter.
     attempt!(u64::MAX, "msr pmcr_el0, x0");
     attempt!(u64::MAX, "msr pmcntenset_el0, x0");
     attempt!(u64::MAX, "msr pmintenset_el1, x0");
     attempt!(u64::MAX, "msr pmovsset_el0, x0");
-    set_every_bit!("pmevtyper1_el0", "pmevcntr1_el0");
-    let counters = attempt!(0, "mrs x0, pmcntenset_el0").unwrap_or(0);
+    let counters = attempt!(0, "mrs x0, pmcr_el0").unwrap_or(0) >> 11 & 0x1F;
 
     // Self-hosted debug is the guest's own, so these may stick.
     attempt!(u64::MAX, "msr dbgbvr0_el1, x0");
@@ -70,7 +69,7 @@ pub fn poke() {
         attempt!(0, "tlbi alle1is"),
     ];
     let allowed = forbidden.iter().flatten().count();
-    println!("poked lost={lost} counters={counters:#x} el2={allowed}");
+    println!("poked lost={lost} counters={counters} el2={allowed}");
 }
 
 /// Returns how many freshly written words the invalidation threw away.
