@@ -1,4 +1,4 @@
-//! How many instructions one core executes before it takes an interrupt.
+//! How many instructions a core executes before it takes an interrupt, in the one guest that marks those.
 //!
 //! An interrupt may have come at any time since the guest last ran, so all of that time counts: from
 //! the guest's last instruction to the [`VECTOR`] mark. That takes in whatever exit was under way, and
@@ -10,19 +10,24 @@
 
 use std::ffi::c_uint;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use crate::qemu::*;
-use crate::{current_level, log, word_of};
+use crate::{current_level, log, read_register, register, word_of};
 
 /// `mov xzr, #0xba28`, the first instruction of the guest's vector.
 const VECTOR: u32 = 0xD297_451F;
 const WORKERS_VECTORS: Range<u64> = 0x20_0000..0x20_0800;
 const PERIOD: u64 = 10_000;
 
-pub static CORE: AtomicUsize = AtomicUsize::new(0);
+/// No other core's stack comes as near to this one's.
+const NEAR: u64 = 0x2000;
 
-// Only that core's thread uses these.
+// The cores take turns on one thread.
+/// Where the timed core's stack at EL2 is, once it has taken an interrupt.
+static STACK: AtomicU64 = AtomicU64::new(u64::MAX / 2);
+static IS_TIMED: AtomicBool = AtomicBool::new(false);
 static DELAY: AtomicUsize = AtomicUsize::new(0);
 static PATH: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; _];
 static WORST: AtomicUsize = AtomicUsize::new(0);
@@ -44,6 +49,9 @@ pub unsafe extern "C" fn instrument(_: u64, block: *mut Block) {
                 2 => delay,
                 _ => continue,
             };
+            if index == 0 {
+                qemu_plugin_register_vcpu_insn_exec_cb(instruction, identify, READS_REGISTERS, 0);
+            }
             qemu_plugin_register_vcpu_insn_exec_cb(
                 instruction,
                 callback,
@@ -54,27 +62,35 @@ pub unsafe extern "C" fn instrument(_: u64, block: *mut Block) {
     }
 }
 
-fn is_timed(core: c_uint) -> bool {
-    core as usize == CORE.load(Relaxed)
+/// With one thread, QEMU 10.0 gives a callback the number of the core that translated its block, and
+/// not of the one that runs it. So the cores are told apart by their stacks.
+fn stack() -> u64 {
+    static SP_EL2: OnceLock<usize> = OnceLock::new();
+    // SAFETY: only callbacks call this.
+    unsafe { read_register(*SP_EL2.get_or_init(|| register(c"SP_EL2"))) }
 }
 
-extern "C" fn guest(core: c_uint, _: usize) {
-    if is_timed(core) {
+extern "C" fn identify(_: c_uint, _: usize) {
+    IS_TIMED.store(stack().abs_diff(STACK.load(Relaxed)) < NEAR, Relaxed);
+}
+
+extern "C" fn guest(_: c_uint, _: usize) {
+    if IS_TIMED.load(Relaxed) {
         DELAY.store(0, Relaxed);
     }
 }
 
-extern "C" fn delay(core: c_uint, address: usize) {
-    if is_timed(core) {
+extern "C" fn delay(_: c_uint, address: usize) {
+    if IS_TIMED.load(Relaxed) {
         let delay = DELAY.load(Relaxed);
         DELAY.store(delay + 1, Relaxed);
         PATH[delay % PATH.len()].store(address, Relaxed);
     }
 }
 
-extern "C" fn vector(core: c_uint, _: usize) {
-    if !is_timed(core) {
-        return;
+extern "C" fn vector(_: c_uint, _: usize) {
+    if !IS_TIMED.load(Relaxed) {
+        return STACK.store(stack(), Relaxed);
     }
     let delay = DELAY.swap(0, Relaxed);
     if delay > WORST.fetch_max(delay, Relaxed) {

@@ -3,7 +3,7 @@
 //! Load it with `-plugin FILE -d plugin -D LOG`. Whenever a guest executes [`MARK`], it logs
 //! `counts EL0 EL1 EL2 EL3`, the totals so far. They are exact if the cores take turns, as under `-icount`.
 //!
-//! With the argument `core=N` it times that core's interrupts instead: see `latency`.
+//! With the argument `latency=on` it times interrupts instead: see `latency`.
 //!
 //! QEMU translates a block anew for each level that runs it, so the level is looked up only then. Each
 //! instruction counts itself, because an exception may leave a block half way. It does so by a call,
@@ -49,14 +49,9 @@ pub unsafe extern "C" fn install(
         return 0;
     }
     // SAFETY: the caller promises that there is one.
-    let argument = unsafe { CStr::from_ptr(arguments.read()) }.to_string_lossy();
-    let Some(core) = argument
-        .strip_prefix("core=")
-        .and_then(|core| core.parse().ok())
-    else {
+    if unsafe { CStr::from_ptr(arguments.read()) } != c"latency=on" {
         return -1;
-    };
-    latency::CORE.store(core, Relaxed);
+    }
     qemu_plugin_register_vcpu_tb_trans_cb(id, latency::instrument);
     0
 }
@@ -106,17 +101,30 @@ fn log(line: String) {
 ///
 /// The caller is a callback on a core's thread.
 unsafe fn current_level() -> usize {
-    // SAFETY: such a callback may list and read registers. The array is this function's own, and its
-    // first byte is read only if it has one.
-    unsafe {
-        let pstate = *PSTATE.get_or_init(|| register(c"cpsr"));
-        let value = g_byte_array_new();
-        qemu_plugin_read_register(pstate, value);
-        assert!((*value).length > 0, "QEMU does not give PSTATE");
-        let level = (*value).data.read() >> 2 & 3;
-        g_byte_array_unref(value);
-        level.into()
-    }
+    // SAFETY: the caller promises that.
+    let pstate = unsafe { read_register(*PSTATE.get_or_init(|| register(c"cpsr"))) };
+    pstate as usize >> 2 & 3
+}
+
+/// # Safety
+///
+/// As for [`current_level`].
+unsafe fn read_register(handle: usize) -> u64 {
+    thread_local!(static BUFFER: *mut Array = g_byte_array_new());
+    let mut bytes = [0; 8];
+    // SAFETY: such a callback may read registers. The array is this thread's own, and no more of it is
+    // read than it has.
+    BUFFER.with(|&value| unsafe {
+        g_byte_array_set_size(value, 0);
+        qemu_plugin_read_register(handle, value);
+        let length = (*value).length as usize;
+        assert!(
+            (1..=bytes.len()).contains(&length),
+            "QEMU does not give the register"
+        );
+        (*value).data.copy_to(bytes.as_mut_ptr(), length);
+    });
+    u64::from_le_bytes(bytes)
 }
 
 /// # Safety

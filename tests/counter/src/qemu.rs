@@ -8,6 +8,8 @@ pub type Instruction = c_void;
 
 /// `QEMU_PLUGIN_CB_NO_REGS`.
 pub const NO_REGISTERS: c_int = 0;
+/// `QEMU_PLUGIN_CB_R_REGS`.
+pub const READS_REGISTERS: c_int = 1;
 
 /// The start of a `qemu_plugin_reg_descriptor`.
 #[repr(C)]
@@ -49,5 +51,5 @@ unsafe extern "C" {
     pub fn g_array_get_element_size(array: *mut Array) -> c_uint;
     pub fn g_array_unref(array: *mut Array);
     pub safe fn g_byte_array_new() -> *mut Array;
-    pub fn g_byte_array_unref(array: *mut Array);
+    pub fn g_byte_array_set_size(array: *mut Array, length: c_uint) -> *mut Array;
 }

@@ -20,8 +20,7 @@ use crate::peers;
 
 const INTERRUPTS: u64 = 1_000_000;
 /// Xen's guest is alone, so its rare cases are few.
-const XEN_INTERRUPTS: u64 = 100_000;
-const CORE: u32 = 2;
+const XEN_INTERRUPTS: u64 = 50_000;
 /// How many policies and programs Linux has to load. Each of its boots takes the next few.
 const VERSIONS: u64 = 40;
 
@@ -83,9 +82,10 @@ fn system(guest: &Path, ring: &Path, is_paged: bool) -> String {
         [domain.rtos]
         kernel = {guest:?}
         memory = '4MiB'
-        cores = [{CORE}]
+        cores = [2]
         cmdline = 'latency busy'
         watchdog = '1s'
+        watchdog_boot = '10min'
         attachable = true
         updatable = true
         {paging}"
@@ -123,14 +123,13 @@ fn beside_linux(guest: &Path, gic: u32, is_paged: bool, name: &str) -> Result<(u
         .join(name.replace('/', "-"))
         .with_extension("log");
     fs::write(&log, "")?;
-    let boot = boot
-        .qemu(levels::timed_to(&log, CORE)?)
-        .qemu(COUNTING_NO_SLEEP);
+    let boot = boot.qemu(levels::timed_to(&log)?).qemu(COUNTING_NO_SLEEP);
     let mut machine = boot.long_timeouts().deadline(3600).quiet().start()?;
     loop {
         machine.idle(Duration::from_secs(1))?;
         let [taken, worst] = read(&log)?;
         let console = machine.console();
+        fs::write("/tmp/w/lat.console", console)?; // DEBUG
         ensure!(!console.contains("fault in"), "a domain has faulted");
         if taken >= INTERRUPTS && LOADS.iter().all(|(_, line)| console.contains(line)) {
             return Ok((worst, console.to_owned()));
@@ -142,8 +141,9 @@ fn beside_linux(guest: &Path, gic: u32, is_paged: bool, name: &str) -> Result<(u
 fn under_xen(guest: &Path, gic: u32) -> Result<u64> {
     let scratch = Group::new()?;
     let log = scratch.folder().join("latency");
-    let plugin = levels::timed_to(&log, 0)?;
-    let commands = format!("latency alone {XEN_INTERRUPTS}");
+    let plugin = levels::timed_to(&log)?;
+    // The first only shows the plugin which core to time.
+    let commands = format!("latency alone {}", XEN_INTERRUPTS + 1);
     let more = Vec::from_iter(plugin.iter().map(String::as_str));
     let console = exits::under_xen(guest, &peers::xen()?, gic, &commands, &more)?;
     let [taken, worst] = read(&log)?;

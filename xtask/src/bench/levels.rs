@@ -23,9 +23,9 @@ pub fn counted_to(log: &Path) -> Result<Vec<String>> {
     plugged_in(log, "")
 }
 
-/// Likewise, to time the interrupts of `core`.
-pub fn timed_to(log: &Path, core: u32) -> Result<Vec<String>> {
-    plugged_in(log, &format!(",core={core}"))
+/// Likewise, to time interrupts.
+pub fn timed_to(log: &Path) -> Result<Vec<String>> {
+    plugged_in(log, ",latency=on")
 }
 
 fn plugged_in(log: &Path, argument: &str) -> Result<Vec<String>> {

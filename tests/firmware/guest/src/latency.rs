@@ -87,6 +87,9 @@ fn busy() -> ! {
     let mut ends: heapless::Vec<_, 4> = channels::all().map(|end| end.open()).collect();
     let mut random = Random::new(1);
     let mut bytes = [0; 16];
+    // Linux's first boot would take up most of the interrupts, with none of its floods.
+    listen();
+    exception::sleep_until(|| ends.iter().any(|end| end.waiting() != 0));
     start();
     loop {
         match random.below(16) {
