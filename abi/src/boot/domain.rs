@@ -53,7 +53,7 @@ pub mod flag {
     pub const STRAYS_ABORT: u32 = 1 << 16;
     /// The base can restart this domain, though it is no sandbox.
     pub const RESTARTABLE: u32 = 1 << 17;
-    /// Other domains' signals reach this one a round at a time, with a rest after each.
+    /// This domain takes other domains' signals one at a time, and waits for none of their locks.
     pub const REAL_TIME: u32 = 1 << 18;
 }
 

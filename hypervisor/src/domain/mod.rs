@@ -12,13 +12,16 @@ mod shared_scaler;
 mod signals;
 mod supervisor;
 mod table;
+mod turns;
 
 use core::fmt;
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::control::{MESSAGE_MAX, reset};
-use bartizan_abi::image::{self, MAX_CORES, MAX_MONITORS, PAGE, Span, System, flag, role};
+use bartizan_abi::image::{
+    self, MAX_CHANNELS, MAX_CORES, MAX_MONITORS, PAGE, Span, System, flag, role,
+};
 use bartizan_abi::supervision::Failure;
 use heapless::{Deque, Vec};
 use spin::once::Once;
@@ -61,6 +64,9 @@ pub struct Domain<P: Platform> {
     pub vcpus: usize,
     /// What other domains' cores have left for its own to do.
     pub signals: Signals,
+    /// If it is real-time, the tick from which it may be kicked for one of those.
+    next_turn: AtomicU64,
+    turn_gap: u64,
     /// The root of [`Self::stage2`], which never changes.
     pub stage2_root: PhysAddr,
     /// Its pages that are write-protected.
@@ -73,6 +79,8 @@ pub struct Domain<P: Platform> {
     pub service: &'static ServiceCore<P>,
     /// Says which cores it has.
     pub scaler: &'static SharedScaler<P>,
+    /// The interrupt by which each channel rings it, or 0.
+    pub doorbells: [u8; MAX_CHANNELS],
     /// The monitors that watch it.
     pub monitors: Vec<DomainId, MAX_MONITORS>,
     /// What each port is for, by its number.
@@ -203,6 +211,10 @@ impl<P: Platform> Domain<P> {
         let config = &system.domains[id.index()];
         let watches = |other: &DomainId| system.domains[other.index()].watch as usize == id.index();
         let port_list = Port::all(system, id);
+        let doorbell = |index| {
+            let channel: &image::Channel = system.channels.get(index)?;
+            u8::try_from(channel.ends[channel.end_of(id.index())?].intid).ok()
+        };
         Self {
             id,
             last_reset: AtomicU8::new(reset::BOARD),
@@ -214,12 +226,15 @@ impl<P: Platform> Domain<P> {
             config,
             vcpus: config.vcpus(),
             signals: Signals::default(),
+            next_turn: AtomicU64::new(0),
+            turn_gap: turns::gap::<P>(config.signal_share),
             stage2_root: stage2.root(),
             protected: Protected::default(),
             memory,
             storage,
             service,
             scaler,
+            doorbells: core::array::from_fn(|index| doorbell(index).unwrap_or(0)),
             monitors: DomainId::all(system.domains.len())
                 .filter(watches)
                 .collect(),
@@ -287,7 +302,11 @@ impl<P: Platform> Domain<P> {
 
     /// Leaves something for one of its own cores to do.
     pub fn signal(&self, signal: Signal) {
-        self.signals.raise(P::GIC, signal);
+        if !self.is_real_time() {
+            self.signals.raise(P::GIC, signal);
+        } else if self.signals.raise_quietly(signal) && self.offer_signals().is_some() {
+            self.service.wake_pacer();
+        }
     }
 
     /// Drives an emulated device's interrupt line. The caller runs the domain, and holds the device's

@@ -13,6 +13,8 @@ pub struct ServiceCore<P> {
     pub id: CoreId,
     /// It will look at the transmit queues again without being told.
     console_awake: AtomicBool,
+    /// It will look at the real-time domains' signals again without being told.
+    pub pacer_awake: AtomicBool,
     /// The run is over.
     ending: AtomicBool,
     /// The run ends at this time, in milliseconds, unless it is `NEVER`.
@@ -26,6 +28,7 @@ impl<P: Platform> ServiceCore<P> {
         Self {
             id,
             console_awake: AtomicBool::new(false),
+            pacer_awake: AtomicBool::new(false),
             ending: AtomicBool::new(false),
             deadline: AtomicU64::new(NEVER),
             platform: PhantomData,
@@ -48,6 +51,13 @@ impl<P: Platform> ServiceCore<P> {
     /// so that it sees the output of every writer that still found the console awake.
     pub fn let_console_sleep(&self) {
         self.console_awake.swap(false, Ordering::AcqRel);
+    }
+
+    /// Says that a real-time domain's signal waits for its turn.
+    pub fn wake_pacer(&self) {
+        if !self.pacer_awake.swap(true, Ordering::AcqRel) {
+            P::GIC.kick(self.id);
+        }
     }
 
     /// Has it send the last output and turn the board off.

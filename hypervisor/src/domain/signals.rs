@@ -106,9 +106,30 @@ pub struct Signals {
 impl Signals {
     /// Raises one. Only the first since they were last taken sends a kick.
     pub fn raise(&self, gic: &impl Gic, signal: Signal) {
-        if self.raised.fetch_or(signal.bit(), SeqCst) == 0 {
+        if self.raise_quietly(signal) {
             self.kick_a_listener(gic);
         }
+    }
+
+    /// Likewise, but only says whether a kick is needed.
+    pub(super) fn raise_quietly(&self, signal: Signal) -> bool {
+        self.raised.fetch_or(signal.bit(), SeqCst) == 0
+    }
+
+    /// Whether a core runs the domain.
+    pub fn have_listener(&self) -> bool {
+        self.listeners.load(SeqCst) != 0
+    }
+
+    /// Takes the first after the one at the position `last`, so that none can crowd the others out.
+    /// The caller never holds them back.
+    #[inline(always)]
+    pub fn take_next(&self, last: &mut u32) -> Option<Signal> {
+        let first = last.wrapping_add(1);
+        let ahead = bits(self.raised.load(SeqCst).rotate_right(first)).next()?;
+        *last = first.wrapping_add(ahead as u32) % u64::BITS;
+        let own = 1 << *last;
+        (self.raised.fetch_and(!own, SeqCst) & own != 0).then(|| Signal::at(*last as usize))
     }
 
     /// Whether there are any to take.
@@ -119,29 +140,6 @@ impl Signals {
     /// Takes all that are raised.
     pub fn take(&self) -> impl Iterator<Item = Signal> + use<> {
         bits(self.raised.fetch_and(HELD, SeqCst) & !HELD).map(Signal::at)
-    }
-
-    /// Takes one, the first after the position `last`, so that none can crowd the others out. The rest
-    /// are held back from now on.
-    #[inline(always)]
-    pub fn take_next(&self, last: &mut u32) -> Option<Signal> {
-        let raised = self.raised.fetch_or(HELD, SeqCst) & !HELD;
-        let later = raised & !1 << *last;
-        *last = bits(if later != 0 { later } else { raised }).next()? as u32;
-        self.raised.fetch_and(!(1 << *last), SeqCst);
-        Some(Signal::at(*last as usize))
-    }
-
-    /// Whether there are none, and none would be held back.
-    pub fn are_idle(&self) -> bool {
-        self.raised.load(Relaxed) == 0
-    }
-
-    /// Stops holding them back, unless one is raised.
-    pub fn try_release(&self) -> bool {
-        self.raised
-            .compare_exchange(HELD, 0, SeqCst, Relaxed)
-            .is_ok()
     }
 
     /// Forgets all that are raised, and says whether there were any.
@@ -172,7 +170,7 @@ impl Signals {
         }
     }
 
-    fn kick_a_listener(&self, gic: &impl Gic) {
+    pub(super) fn kick_a_listener(&self, gic: &impl Gic) {
         if let Some(core) = CoreSet(self.listeners.load(SeqCst)).iter().next() {
             gic.kick(core);
         }

@@ -23,11 +23,6 @@ fn peer<P: Platform>(caller: Caller<P>, index: usize) -> Option<DomainId> {
     DomainId::new(channel.ends[1 - end].domain as usize)
 }
 
-/// The interrupt by which the caller is rung.
-pub fn doorbell_intid<P: Platform>(caller: Caller<P>, index: usize) -> Option<u32> {
-    find(caller, index).map(|(channel, end)| channel.ends[end].intid)
-}
-
 /// Asks, without a record, about an action on the other end.
 pub fn would_allow<P: Platform>(
     caller: Caller<P>,

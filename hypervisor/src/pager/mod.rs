@@ -137,6 +137,10 @@ impl<P: Platform> Pagers<P> {
         let began = P::Cpu::ticks();
         let paged = self.of(domain);
         let pager = &mut *paged.pager.lock();
+        // Choosing a frame is the longest step, and an interrupt need not wait for that as well.
+        if P::Cpu::is_interrupted() {
+            return Ok(None);
+        }
         let access = if syndrome.needs_write() {
             Access::Write
         } else {

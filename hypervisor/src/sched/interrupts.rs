@@ -76,11 +76,7 @@ impl<P: Platform> Core<P> {
             self.wake_due_monitors(now);
         }
         if let Some(domain) = self.domain.filter(|_| self.deadlines.throttle_end <= now) {
-            self.deadlines.throttle_end = NEVER;
-            // A real-time domain's next round decides that.
-            if !domain.is_real_time() {
-                domain.signals.release();
-            }
+            self.end_throttle(domain);
         }
         if self.deadlines.nudge <= now {
             self.deadlines.nudge = now + P::Cpu::ticks_in(NUDGE);

@@ -267,20 +267,6 @@ impl<P: Platform> Core<P> {
         }
     }
 
-    /// Leaves a real-time `domain` in peace after a round of its signals that began at `start`.
-    #[inline(always)]
-    pub fn rest(&mut self, domain: &Domain<P>, start: u64) {
-        self.deadlines.throttle_end =
-            self.signal_rate
-                .rest(domain.config.signal_share, start, P::Cpu::ticks());
-        self.arm_timer();
-    }
-
-    /// Whether that lasts still.
-    pub fn is_resting(&self) -> bool {
-        self.deadlines.throttle_end != NEVER
-    }
-
     /// Stops holding `domain`'s signals back.
     pub fn end_throttle(&mut self, domain: &Domain<P>) {
         if core::mem::replace(&mut self.deadlines.throttle_end, NEVER) != NEVER {

@@ -1,5 +1,5 @@
-//! Bounding how much of a core other domains can take by ringing it. After a short burst, or at once in a
-//! real-time domain, signals get one part in `share` of its time. No rest lasts longer than 2 ms.
+//! Bounding how much of a core other domains can take by ringing it. After a short burst, signals get
+//! one part in `share` of its time, and none waits longer than 2 ms. A real-time domain has turns instead.
 
 /// What one round of them is taken to cost at least, for the exit, in microseconds.
 const LEAST_COST: u64 = 4;
@@ -31,16 +31,6 @@ impl RateLimiter {
         let cost = end.saturating_sub(start) + least;
         self.repaid = (self.repaid.max(start) + u64::from(share) * cost).min(end + longest);
         (self.repaid > end + burst).then_some(self.repaid)
-    }
-
-    /// When a real-time domain's next round may start. The exit that ends the rest is paid for too.
-    #[inline(always)]
-    pub fn rest(&self, share: u32, start: u64, end: u64) -> u64 {
-        let cost = end
-            .wrapping_sub(start)
-            .wrapping_add(self.microsecond.wrapping_mul(2 * LEAST_COST));
-        let longest = self.microsecond.wrapping_mul(LONGEST_REST);
-        end.wrapping_add(cost.wrapping_mul(share.into()).min(longest))
     }
 }
 

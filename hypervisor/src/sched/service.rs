@@ -2,6 +2,8 @@
 //! make it take much of that core. A task returns the milliseconds until its next turn, or `None`
 //! to wait for an interrupt or a kick.
 
+use core::sync::atomic::Ordering;
+
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::flag;
 
@@ -55,6 +57,8 @@ pub struct Service<P: Platform> {
     due: [Option<u64>; TASKS.len()],
     /// The first of those, in ticks.
     next_due: u64,
+    /// When a real-time domain's signal next has its turn, in ticks.
+    next_turn: u64,
 }
 
 impl<P: Platform> Service<P> {
@@ -72,6 +76,7 @@ impl<P: Platform> Service<P> {
             stress: Stress::default(),
             due: [None; _],
             next_due: NEVER,
+            next_turn: NEVER,
         };
         let core = hv.service.id;
         let smmu = service.dma.map(|(smmu, _)| (smmu.event_intid(), true));
@@ -91,11 +96,12 @@ impl<P: Platform> Service<P> {
 
     /// When the caller should next call [`Self::run_due_tasks`], in ticks.
     pub fn next_due(&self) -> u64 {
-        self.next_due
+        self.next_due.min(self.next_turn)
     }
 
     #[inline(never)]
     pub fn run_due_tasks(&mut self) {
+        self.pace();
         let now = P::Cpu::now();
         for task in TASKS {
             if self.due[task as usize].is_some_and(|due| due <= now) {
@@ -138,7 +144,30 @@ impl<P: Platform> Service<P> {
         if is_timed {
             self.run(Task::Deadline);
         }
-        woken || counting || is_timed
+        self.pace() | woken | counting | is_timed
+    }
+
+    /// Kicks the real-time domains whose signals have waited for their turn. True if any had to wait.
+    fn pace(&mut self) -> bool {
+        let awake = &self.hv.service.pacer_awake;
+        // A swap, so that it sees the signal of every core that found it awake.
+        if !awake.load(Ordering::Relaxed) || !awake.swap(false, Ordering::AcqRel) {
+            return false;
+        }
+        let waits = |it: &&Domain<P>| {
+            it.is_real_time() && it.signals.are_waiting() && it.signals.have_listener()
+        };
+        let turns = self
+            .hv
+            .domains
+            .iter()
+            .filter(waits)
+            .filter_map(Domain::offer_signals);
+        self.next_turn = turns.min().unwrap_or(NEVER);
+        if self.next_turn != NEVER {
+            awake.store(true, Ordering::Relaxed);
+        }
+        true
     }
 
     #[cold]

@@ -162,9 +162,12 @@ impl<P: Platform> Vcpu<'_, P> {
     fn own_interrupt(&mut self, acknowledged: u32) -> Flow {
         self.core.interrupt(acknowledged);
         self.core.carry_on()?;
+        if !self.domain.signals.are_waiting() {
+            return Ok(());
+        }
         if self.domain.is_real_time() {
-            self.round();
-        } else if self.domain.signals.are_waiting() {
+            self.take_one_signal();
+        } else {
             let start = P::Cpu::ticks();
             for signal in self.domain.signals.take() {
                 signals::handle(self.core.hv, self.domain, self.lists, signal);

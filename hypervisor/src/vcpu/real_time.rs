@@ -1,29 +1,22 @@
-//! A real-time domain's signals, which come one to an exit, with a rest after each.
+//! A real-time domain's signals, which it takes one to an exit.
 //!
-//! From a signal's arrival until a rest has passed with no other, they are held back, and so send no
-//! kick. Each round is therefore followed by the guest's own instructions. An interrupt waits for at
-//! most one round, however its neighbours time theirs.
+//! Its neighbours may kick it only when its [turn](crate::domain::Domain::offer_signals) has come, and
+//! the service core sees to the signals that have to wait. So no timer of the hypervisor's runs on its
+//! core, and the guest's own instructions follow each signal.
 
 use super::{Vcpu, signals};
-use crate::platform::{Clock, Platform, Processor};
+use crate::platform::{Platform, Processor};
 
 impl<P: Platform> Vcpu<'_, P> {
-    /// Follows each of the hypervisor's own interrupts.
+    /// Takes one of the signals that wait, unless the guest has an interrupt that does.
     #[inline(always)]
-    pub(super) fn round(&mut self) {
+    pub(super) fn take_one_signal(&mut self) {
         let domain = self.domain;
-        if self.core.is_resting() || domain.signals.are_idle() {
-            return;
-        }
-        let start = P::Cpu::ticks();
-        if P::Cpu::is_interrupted() {
-            domain.signals.hold();
-        } else if let Some(signal) = domain.signals.take_next(&mut self.last_signal) {
+        if !P::Cpu::is_interrupted()
+            && let Some(signal) = domain.signals.take_next(&mut self.last_signal)
+        {
             signals::handle(self.core.hv, domain, self.lists, signal);
-        } else if !self.lists.any_pending(P::GIC) && domain.signals.try_release() {
-            // A kick may come at once, which is why no interrupt may be waiting.
-            return;
         }
-        self.core.rest(domain, start);
+        domain.end_turn();
     }
 }

@@ -5,7 +5,6 @@ use bartizan_abi::machine::DOORBELL_INTID;
 use super::{ports, uart};
 use crate::domain::{Domain, Signal};
 use crate::ids::VcpuId;
-use crate::ipc::channel;
 use crate::platform::Platform;
 use crate::state::Hypervisor;
 use crate::vgic::{Intid, ListRegisters};
@@ -20,11 +19,7 @@ pub fn handle<P: Platform>(
     let caller = hv.policy.caller(domain);
     match signal {
         Signal::Doorbell(_) => pulse(domain, lists, DOORBELL_INTID),
-        Signal::Channel(index, _) => {
-            if let Some(intid) = channel::doorbell_intid(caller, index) {
-                pulse(domain, lists, intid);
-            }
-        }
+        Signal::Channel(index, _) => pulse(domain, lists, domain.doorbells[index].into()),
         Signal::Uart => uart::update(domain, lists),
         Signal::Port(number) => {
             if ports::could_serve(caller, number) {

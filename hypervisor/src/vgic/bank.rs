@@ -113,6 +113,16 @@ impl Bank {
         (gic.vacant() & 1 << slot == 0 && gic.read_list(slot).intid == intid).then_some(slot)
     }
 
+    /// Takes a listed interrupt of the calling core's out of its register, if it is still there.
+    #[inline(always)]
+    pub fn unlist(&mut self, gic: &impl Gic, intid: Intid) {
+        self.listed &= !intid.bit();
+        if let Some(slot) = self.find(gic, intid) {
+            self.take_back(gic.read_list(slot));
+            gic.write_list(slot, 0);
+        }
+    }
+
     /// Moves an interrupt's active state, or failing that one pending instance, into an entry for `slot`. If
     /// anything is to follow its end, the entry asks for a maintenance interrupt then.
     #[inline(always)]

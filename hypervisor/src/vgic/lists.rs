@@ -253,6 +253,30 @@ impl Vgic {
         self.deliver(gic, lists, which);
     }
 
+    /// What [`Self::relist`] comes to for one pending interrupt that has no hardware, if it is enabled
+    /// and stays with the calling core. A doorbell nearly always is.
+    #[inline(always)]
+    pub(super) fn try_relist_own(
+        &mut self,
+        gic: &impl Gic,
+        lists: &mut ListRegisters,
+        intid: Intid,
+    ) -> bool {
+        let one = Interrupts::one(lists.vcpu, intid);
+        let bank = self.bank(one);
+        let plain =
+            bank.homes[lists.vcpu.index()] & bank.forwarded() & !(bank.moving | bank.hardware);
+        if plain & one.mask == 0 || !lists.filled || lists.has_unlisted_active {
+            return false;
+        }
+        if bank.listed & one.mask != 0 {
+            bank.unlist(gic, intid);
+        }
+        self.busy_banks |= 1 << one.bank & !1;
+        self.list(gic, lists, intid);
+        true
+    }
+
     /// Closes interrupts, and takes them out of the calling core's list registers. Returns the physical
     /// ones that another core has linked, or is about to.
     #[inline(always)]
@@ -266,11 +290,7 @@ impl Vgic {
         let bank = self.bank(which);
         let own = which.mask & bank.homes[lists.vcpu.index()];
         for intid in Intid::each(which.bank, own & bank.listed) {
-            bank.listed &= !intid.bit();
-            if let Some(slot) = bank.find(gic, intid) {
-                bank.take_back(gic.read_list(slot));
-                gic.write_list(slot, 0);
-            }
+            bank.unlist(gic, intid);
         }
         let wired = which.mask & bank.hardware & bank.enabled;
         if wired == 0 {

@@ -229,7 +229,9 @@ impl Vgic {
     ) {
         let one = Interrupts::one(lists.vcpu(), intid);
         self.bank(one).latch(intid, sender);
-        self.relist(gic, lists, one);
+        if !self.try_relist_own(gic, lists, intid) {
+            self.relist(gic, lists, one);
+        }
     }
 
     /// Sends an SGI to those of its targets that the domain has.

@@ -1,9 +1,9 @@
 //! How many instructions a core executes before it takes an interrupt, in the one guest that marks those.
 //!
-//! An interrupt may have come at any time since the guest last ran, so all of that time counts: from
-//! the guest's last instruction to the [`VECTOR`] mark. That takes in whatever exit was under way, and
-//! any that came on its heels. A pager's worker counts as the guest, since it takes interrupts as the
-//! guest does, but its vectors do not.
+//! It counts from the block in which the core's virtual timer falls due to the [`VECTOR`] mark. That takes
+//! in the rest of whatever exit was under way, and any that come on its heels. The guest's own
+//! instructions start the count again, since it has interrupts masked if it runs any. A pager's worker
+//! counts as the guest, because it has the guest's masks, but its vectors do not.
 //!
 //! The log gets `latency INTERRUPTS WORST` every [`PERIOD`] interrupts, and `path ADDRESS...` for each
 //! new worst.
@@ -50,7 +50,12 @@ pub unsafe extern "C" fn instrument(_: u64, block: *mut Block) {
                 _ => continue,
             };
             if index == 0 {
-                qemu_plugin_register_vcpu_insn_exec_cb(instruction, identify, READS_REGISTERS, 0);
+                qemu_plugin_register_vcpu_insn_exec_cb(
+                    instruction,
+                    begin_block,
+                    READS_REGISTERS,
+                    0,
+                );
             }
             qemu_plugin_register_vcpu_insn_exec_cb(
                 instruction,
@@ -70,8 +75,20 @@ fn stack() -> u64 {
     unsafe { read_register(*SP_EL2.get_or_init(|| register(c"SP_EL2"))) }
 }
 
-extern "C" fn identify(_: c_uint, _: usize) {
-    IS_TIMED.store(stack().abs_diff(STACK.load(Relaxed)) < NEAR, Relaxed);
+extern "C" fn begin_block(_: c_uint, _: usize) {
+    let is_timed = stack().abs_diff(STACK.load(Relaxed)) < NEAR;
+    IS_TIMED.store(is_timed, Relaxed);
+    if is_timed && !is_due() {
+        DELAY.store(0, Relaxed);
+    }
+}
+
+fn is_due() -> bool {
+    const ISTATUS: u64 = 1 << 2;
+    static CNTV_CTL_EL0: OnceLock<usize> = OnceLock::new();
+    // SAFETY: only callbacks call this.
+    let control = unsafe { read_register(*CNTV_CTL_EL0.get_or_init(|| register(c"CNTV_CTL_EL0"))) };
+    control & ISTATUS != 0
 }
 
 extern "C" fn guest(_: c_uint, _: usize) {
@@ -93,6 +110,9 @@ extern "C" fn vector(_: c_uint, _: usize) {
         return STACK.store(stack(), Relaxed);
     }
     let delay = DELAY.swap(0, Relaxed);
+    if !is_due() {
+        return;
+    }
     if delay > WORST.fetch_max(delay, Relaxed) {
         let path = PATH
             .iter()

@@ -28,8 +28,7 @@ const VERSIONS: u64 = 40;
 const SCRIPT: &str = r#"set -e
 yes > /dev/console &
 for port in channel.first channel.second console.rtos; do
-    yes > /dev/bartizan/$port &
-    cat < /dev/bartizan/$port > /dev/null &
+    { cat <&3 > /dev/null & yes >&3 & } 3<> /dev/bartizan/$port
 done
 while true; do bartizan-agent paging rtos; bartizan-agent domain list; done > /dev/null 2>&1 &
 version=$(bartizan-agent policy status | sed -n 's/^version \([0-9]*\).*/\1/p')
@@ -55,7 +54,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     for gic in [2, 3] {
         progress("Measuring", format!("latency under Xen, with GICv{gic}"));
         let xen = under_xen(&guest, gic)?;
-        for (kind, target) in [("unpaged", 500), ("paged", 1000)] {
+        for (kind, target) in [("paged", 1000), ("unpaged", 500)] {
             let name = format!("latency/gicv{gic}/{kind}");
             progress("Measuring", &name);
             let (worst, console) = beside_linux(&guest, gic, kind == "paged", &name)?;
