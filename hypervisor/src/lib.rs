@@ -38,7 +38,7 @@
 //! Three locks are held across long work and around any of the above: a running virtual core's
 //! state, a pager, and the loading of a policy. No core ever waits for one of them. The scaler gives
 //! the first two to one core at a time, and the third is only tried. A pager keeps its domain's stage 2
-//! for one job, and only a policy's load can wait for that.
+//! for one job or while it is cleared, and only a policy's load can wait for that.
 //!
 //! While it runs, a real-time domain's core only [tries](domain::Domain::lock_promptly) its UART, its
 //! transmit queue and its stage 2, which other domains' cores take too.

@@ -75,8 +75,9 @@ pub struct Monitor {
     audit_due: bool,
     /// A challenge has come since the runtime last looked for new entries in the measurement list.
     growth_due: bool,
-    /// Likewise for a domain's failure. Only the first monitor tells of those.
-    failure_due: bool,
+    /// The next domain to look at for a failure. Each challenge has the first monitor go through them
+    /// once, so that none can crowd out another's.
+    failures_from: Option<u64>,
     transmit_buffer: Buffer,
     /// The length of a datagram in `transmit_buffer` that has yet to go. The proxy takes a gap for
     /// tampering, so no other is made until it has.
@@ -142,7 +143,7 @@ impl Monitor {
             release: None,
             audit_due: false,
             growth_due: false,
-            failure_due: false,
+            failures_from: None,
             signers: config.signers,
             transmit_buffer: [0; _],
             unsent: None,
@@ -296,10 +297,10 @@ impl Monitor {
             ManagementResponse::ShutdownNotice.encode(out)
         } else if mem::take(&mut self.growth_due) && self.management.take_growth(platform) {
             ManagementResponse::ListGrew.encode(out)
-        } else if mem::take(&mut self.failure_due)
-            && self.link.introduction.index == 0
-            && let Some(failure) = platform.take_failure()
+        } else if let Some(from) = self.failures_from.take()
+            && let Some((domain, failure)) = platform.take_failure(from)
         {
+            self.failures_from = Some(domain + 1);
             ManagementResponse::Failure(zerocopy::transmute_ref!(&failure)).encode(out)
         } else if mem::take(&mut self.audit_due) {
             audit_report(platform, out)?
@@ -330,12 +331,15 @@ impl Monitor {
                     self.watch.forget_run();
                     self.watch.shutdown.reconnected();
                 }
+                let is_first = self.link.introduction.index == 0;
                 let respond = |request: Option<Request<'_>>, out: &mut [u8; MAX_MESSAGE]| {
                     let watch = &mut self.watch;
                     let is_challenge = matches!(request, Some(Request::Challenge(_)));
                     self.audit_due |= is_challenge;
                     self.growth_due |= is_challenge;
-                    self.failure_due |= is_challenge;
+                    if is_challenge && is_first {
+                        self.failures_from.get_or_insert(0);
+                    }
                     match (request, &mut self.release) {
                         (Some(Request::Management(request)), release) => {
                             let of_card = release.as_mut().and_then(|release| {

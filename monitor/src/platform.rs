@@ -81,7 +81,7 @@ pub trait Platform {
     /// [`TAKE_AUDIT`](bartizan_abi::policy::TAKE_AUDIT).
     fn take_audit(&mut self, line: &mut [u8; MAX_LINE]) -> Option<usize>;
     /// [`TAKE_FAILURE`](bartizan_abi::supervision::TAKE_FAILURE).
-    fn take_failure(&mut self) -> Option<Failure>;
+    fn take_failure(&mut self, from: u64) -> Option<(u64, Failure)>;
     /// [`ADMIT_PAYLOAD`](bartizan_abi::measure::ADMIT_PAYLOAD).
     fn admit_payload(&mut self, file: &Digest) -> bool;
     /// [`READ_STATE`](bartizan_abi::measure::READ_STATE).

@@ -4,8 +4,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::base::MAX_NAME;
 
-/// Monitors only. Writes to the buffer at `x1` a [`Failure`] that no monitor has taken yet, or
-/// returns [`Again`](crate::call::Error::Again). Only each domain's last one is kept.
+/// Monitors only. Writes to the buffer at `x1` the [`Failure`] of the first domain from index `x2` on that
+/// has one, and returns that domain's index, or else [`Again`](crate::call::Error::Again). Only each
+/// domain's last one is kept, until it is taken.
 pub const TAKE_FAILURE: u32 = 0xC600_0010;
 
 /// The names of [`Failure::registers`], after `x0` to `x30`. The last three tell of the guest's own

@@ -13,8 +13,8 @@ pub struct ServiceCore<P> {
     pub id: CoreId,
     /// It will look at the transmit queues again without being told.
     console_awake: AtomicBool,
-    /// It will look at the real-time domains' signals again without being told.
-    pub pacer_awake: AtomicBool,
+    /// It has been asked to look at the real-time domains' signals.
+    pacer_awake: AtomicBool,
     /// The run is over.
     ending: AtomicBool,
     /// The run ends at this time, in milliseconds, unless it is `NEVER`.
@@ -58,6 +58,12 @@ impl<P: Platform> ServiceCore<P> {
         if !self.pacer_awake.swap(true, Ordering::AcqRel) {
             P::GIC.kick(self.id);
         }
+    }
+
+    /// Whether that has been said since the last call. It swaps, so that the caller sees the signal of
+    /// every core that found the request made already.
+    pub fn take_pacer_request(&self) -> bool {
+        self.pacer_awake.load(Ordering::Relaxed) && self.pacer_awake.swap(false, Ordering::AcqRel)
     }
 
     /// Has it send the last output and turn the board off.

@@ -116,9 +116,9 @@ impl Signals {
         self.raised.fetch_or(signal.bit(), SeqCst) == 0
     }
 
-    /// Whether a core runs the domain.
-    pub fn have_listener(&self) -> bool {
-        self.listeners.load(SeqCst) != 0
+    /// One of the cores that run the domain.
+    pub fn listener(&self) -> Option<CoreId> {
+        CoreSet(self.listeners.load(SeqCst)).iter().next()
     }
 
     /// Takes the first after the one at the position `last`, so that none can crowd the others out.
@@ -170,8 +170,8 @@ impl Signals {
         }
     }
 
-    pub(super) fn kick_a_listener(&self, gic: &impl Gic) {
-        if let Some(core) = CoreSet(self.listeners.load(SeqCst)).iter().next() {
+    fn kick_a_listener(&self, gic: &impl Gic) {
+        if let Some(core) = self.listener() {
             gic.kick(core);
         }
     }

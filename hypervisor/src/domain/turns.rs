@@ -5,6 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::Domain;
 use crate::platform::{Clock, Platform};
+use crate::vgic::{Gic, TURN};
 
 /// The microseconds that one signal is taken to cost, with its exit. It takes under 500 instructions.
 const COST: u64 = 8;
@@ -18,6 +19,8 @@ impl<P: Platform> Domain<P> {
     /// Kicks it if its turn has come, or else returns the tick at which that comes.
     #[inline(never)]
     pub fn offer_signals(&self) -> Option<u64> {
+        // A core that comes to run it looks at its signals unasked.
+        let core = self.signals.listener()?;
         let now = P::Cpu::ticks();
         let turn = self.next_turn.load(Relaxed);
         let later = now.wrapping_add(self.turn_gap);
@@ -29,7 +32,7 @@ impl<P: Platform> Domain<P> {
         {
             return Some(self.next_turn.load(Relaxed));
         }
-        self.signals.kick_a_listener(P::GIC);
+        P::GIC.send_sgi(core, TURN);
         None
     }
 

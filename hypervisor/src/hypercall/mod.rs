@@ -105,7 +105,7 @@ pub fn handle<P: Platform>(
             registers.set(1, domain.supervisor.streak().into());
             Ok(domain.last_reset.load(Relaxed).into())
         }
-        supervision::TAKE_FAILURE => lifecycle::take_failure(caller, GuestAddr(x1)),
+        supervision::TAKE_FAILURE => lifecycle::take_failure(caller, GuestAddr(x1), x2),
 
         call::SLEEP if domain.config.is_scheduled() => {
             set_result(registers, Ok(0));

@@ -53,11 +53,15 @@ pub(super) fn record<P: Platform>(domain: &Domain<P>, vcpu: VcpuId, cause: u8, h
 /// [`TAKE_FAILURE`](bartizan_abi::supervision::TAKE_FAILURE). The monitor cannot know whose there is,
 /// so what the policy withholds is not logged as a denial.
 #[inline(never)]
-pub fn take_failure<P: Platform>(monitor: Caller<P>, to: GuestAddr) -> Result<u64, Error> {
+pub fn take_failure<P: Platform>(
+    monitor: Caller<P>,
+    to: GuestAddr,
+    from: u64,
+) -> Result<u64, Error> {
     if monitor.domain.config.role != role::MONITOR {
         return Err(Error::Denied);
     }
-    for domain in monitor.policy.domains.iter() {
+    for domain in monitor.policy.domains.iter().skip(from as usize) {
         let mut kept = domain.storage.failure.lock();
         let Some(mut failure) =
             kept.take_if(|_| monitor.would_allow(Action::ReadStatus, domain.id))
@@ -70,7 +74,7 @@ pub fn take_failure<P: Platform>(monitor: Caller<P>, to: GuestAddr) -> Result<u6
             failure.console.zero();
         }
         monitor.domain.ram().put(to, failure)?;
-        return Ok(0);
+        return Ok(domain.id.index() as u64);
     }
     Err(Error::Again)
 }

@@ -31,8 +31,10 @@ pub fn release<P: Platform>(monitor: Caller<P>, restart: u64) -> Result<u64, Err
         1 => {
             let permit = monitor.on_relay(may::Restart)?;
             let relay = monitor.object(&permit);
+            let mut scaler = relay.scaler.lock();
             relay.note_restart(control::reset::RELEASE);
-            let wake = relay.scaler.lock().reboot(&permit);
+            let wake = scaler.reboot(&permit);
+            drop(scaler);
             relay.scaler.wake(wake);
             doorbell::notify_monitors(policy.caller(relay));
         }

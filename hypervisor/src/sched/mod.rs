@@ -28,7 +28,7 @@ use crate::ipc::doorbell;
 use crate::platform::gic::{Controller, EL2_TIMER, Priority};
 use crate::platform::{Clock, NEVER, Platform, Processor};
 use crate::state::Hypervisor;
-use crate::vgic::{KICK, MAINTENANCE, RELIST};
+use crate::vgic::{KICK, MAINTENANCE, RELIST, TURN};
 
 /// How many microseconds a virtual core runs while another waits for the same physical one. With
 /// the hand-over, that stays within 4 ms.
@@ -112,6 +112,7 @@ impl<P: Platform> Core<P> {
             (MAINTENANCE, Priority::Request),
             (KICK, Priority::Request),
             (RELIST, Priority::Request),
+            (TURN, Priority::Request),
         ] {
             P::GIC.set_priority(id, intid, priority);
             P::GIC.set_enabled(id, intid, true);

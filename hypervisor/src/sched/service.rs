@@ -2,8 +2,6 @@
 //! make it take much of that core. A task returns the milliseconds until its next turn, or `None`
 //! to wait for an interrupt or a kick.
 
-use core::sync::atomic::Ordering;
-
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::flag;
 
@@ -149,14 +147,10 @@ impl<P: Platform> Service<P> {
 
     /// Kicks the real-time domains whose signals have waited for their turn. True if any had to wait.
     fn pace(&mut self) -> bool {
-        let awake = &self.hv.service.pacer_awake;
-        // A swap, so that it sees the signal of every core that found it awake.
-        if !awake.load(Ordering::Relaxed) || !awake.swap(false, Ordering::AcqRel) {
+        if !self.hv.service.take_pacer_request() && self.next_turn == NEVER {
             return false;
         }
-        let waits = |it: &&Domain<P>| {
-            it.is_real_time() && it.signals.are_waiting() && it.signals.have_listener()
-        };
+        let waits = |it: &&Domain<P>| it.is_real_time() && it.signals.are_waiting();
         let turns = self
             .hv
             .domains
@@ -164,9 +158,6 @@ impl<P: Platform> Service<P> {
             .filter(waits)
             .filter_map(Domain::offer_signals);
         self.next_turn = turns.min().unwrap_or(NEVER);
-        if self.next_turn != NEVER {
-            awake.store(true, Ordering::Relaxed);
-        }
         true
     }
 

@@ -28,7 +28,7 @@ use crate::platform::gic::{Controller, InterfaceState};
 use crate::platform::{Clock, Context, Exit, LoadedGuest, Platform, Processor, Tlb};
 use crate::policy::Caller;
 use crate::sched::{Core, Flow, Leave};
-use crate::vgic::{Intid, ListRegisters};
+use crate::vgic::{Intid, ListRegisters, TURN};
 
 /// A virtual core that is loaded on this physical one.
 struct Vcpu<'a, P: Platform> {
@@ -41,6 +41,8 @@ struct Vcpu<'a, P: Platform> {
     flushed: &'a mut usize,
     /// The position of the last signal that a real-time domain took.
     last_signal: u32,
+    /// How many turns in a row it has let pass.
+    turns_passed: u32,
 }
 
 /// Loads virtual core `id` of `domain`, runs it from `start` or else from where it was saved, and
@@ -73,6 +75,7 @@ pub fn enter<P: Platform>(
         lists: &mut state.lists,
         flushed: &mut state.flushed,
         last_signal: 0,
+        turns_passed: 0,
     };
     let Err(mut leave) = vcpu.run();
     if let Some(syndrome) = P::Cpu::take_system_error() {
@@ -149,7 +152,10 @@ impl<P: Platform> Vcpu<'_, P> {
     fn interrupted(&mut self, acknowledged: u32) -> Flow {
         let intid = Intid::new(P::Gic::number(acknowledged));
         let Some(intid) = intid.filter(|&intid| self.lists.expect(intid)) else {
-            return self.own_interrupt(acknowledged);
+            return match intid {
+                Some(TURN) => self.take_turn(acknowledged),
+                _ => self.own_interrupt(acknowledged),
+            };
         };
         P::GIC.drop_priority(acknowledged);
         if self.domain.vgic.lock().interrupt(P::GIC, self.lists, intid) {

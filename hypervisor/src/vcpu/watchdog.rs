@@ -14,6 +14,9 @@ use crate::platform::{Clock, Platform};
 const WRR: usize = 0;
 const WCS: usize = 0x1000;
 const WOR: usize = 0x1008;
+/// The count at which the first of the two halves ends, in two words.
+const WCV: usize = 0x1010;
+const WCV_HIGH: usize = WCV + 4;
 const WCS_ENABLED: u32 = 1 << 0;
 /// Drivers take this to mean that the watchdog caused the last reset.
 const WCS_WS1: u32 = 1 << 2;
@@ -28,6 +31,10 @@ pub fn access<P: Platform>(domain: &Domain<P>, offset: usize, written: Option<u3
     let wants_longer = match (offset, written) {
         (WCS, None) => return WCS_ENABLED | if has_expired { WCS_WS1 } else { 0 },
         (WOR, None) => return half.try_into().unwrap_or(u32::MAX),
+        (WCV | WCV_HIGH, None) => {
+            let end = domain.supervisor.time_left(0).unwrap_or(0) * P::Cpu::ticks_per_millisecond();
+            return (end.saturating_sub(half) >> (8 * (offset - WCV))) as u32;
+        }
         (WRR, Some(_)) => false,
         (WCS, Some(value)) => value & WCS_ENABLED == 0,
         (WOR, Some(value)) => u64::from(value) > half,

@@ -7,6 +7,8 @@ use crate::ids::{CoreId, VcpuId};
 pub const KICK: Intid = Intid(0);
 /// The SGI that has a core bring its list registers up to date, and nothing else.
 pub const RELIST: Intid = Intid(1);
+/// The SGI that tells a real-time domain's core of one signal, and of nothing else.
+pub const TURN: Intid = Intid(2);
 /// The virtual CPU interface's maintenance interrupt.
 pub const MAINTENANCE: Intid = Intid(25);
 

@@ -28,7 +28,7 @@ use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
 
 use self::bank::Bank;
 pub use self::hardware::{
-    Change, Entry, Gic, KICK, LISTS, MAINTENANCE, Maintenance, RELIST, Version,
+    Change, Entry, Gic, KICK, LISTS, MAINTENANCE, Maintenance, RELIST, TURN, Version,
 };
 pub use self::lists::ListRegisters;
 pub use self::registers::Register;

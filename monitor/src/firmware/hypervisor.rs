@@ -80,11 +80,11 @@ pub fn take_alarm() -> Option<(Finding, Detail)> {
     Some((Finding { source, address }, detail))
 }
 
-pub fn take_failure() -> Option<Failure> {
+pub fn take_failure(from: u64) -> Option<(u64, Failure)> {
     let mut failure = Failure::new_zeroed();
     // SAFETY: the buffer is ours to write, and any bytes are valid for it.
-    unsafe { hvc(TAKE_FAILURE, [&raw mut failure as u64, 0, 0]) }.ok()?;
-    Some(failure)
+    let (domain, _) = unsafe { hvc(TAKE_FAILURE, [&raw mut failure as u64, from, 0]) }.ok()?;
+    Some((domain, failure))
 }
 
 pub fn enforce(settings: Span, generation: u64) -> Result<(), Error> {

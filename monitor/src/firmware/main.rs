@@ -126,8 +126,8 @@ impl Platform for Hardware {
         hypervisor::take_alarm()
     }
 
-    fn take_failure(&mut self) -> Option<Failure> {
-        hypervisor::take_failure()
+    fn take_failure(&mut self, from: u64) -> Option<(u64, Failure)> {
+        hypervisor::take_failure(from)
     }
 
     fn enforce(&mut self, settings: Span, generation: u64) -> Result<(), call::Error> {

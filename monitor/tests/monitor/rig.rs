@@ -158,7 +158,7 @@ impl Platform for FakePlatform {
         Some((self.alarms.pop_front()?, Detail::NONE))
     }
 
-    fn take_failure(&mut self) -> Option<bartizan_abi::supervision::Failure> {
+    fn take_failure(&mut self, _: u64) -> Option<(u64, bartizan_abi::supervision::Failure)> {
         None
     }
 

@@ -54,7 +54,7 @@ pub fn measure() -> Result<Vec<Figure>> {
     for gic in [2, 3] {
         progress("Measuring", format!("latency under Xen, with GICv{gic}"));
         let xen = under_xen(&guest, gic)?;
-        for (kind, target) in [("paged", 1000), ("unpaged", 500)] {
+        for (kind, target) in [("unpaged", 500), ("paged", 1000)] {
             let name = format!("latency/gicv{gic}/{kind}");
             progress("Measuring", &name);
             let (worst, console) = beside_linux(&guest, gic, kind == "paged", &name)?;

@@ -152,6 +152,8 @@ fn a_failure_is_taken_once_by_a_monitor_and_has_only_what_the_policy_shows_it() 
         rig.run(3, [store(UART, b'!'.into()), load(0)]);
         rig.turn(3);
         assert_eq!(rig.call(BASE, TAKE_FAILURE, &[BUFFER]), Err(Error::Denied));
+        let beyond = rig.call(EYES, TAKE_FAILURE, &[BUFFER, SANDBOX as u64 + 1]);
+        assert_eq!(beyond, Err(Error::Again));
         let taken = rig.call(EYES, TAKE_FAILURE, &[BUFFER]).ok().map(|_| {
             Failure::read_from_prefix(&rig.read(EYES, BUFFER, PAGE))
                 .unwrap()
