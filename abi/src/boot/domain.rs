@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::mapping::{Banks, Devices, Fills, Loads, total};
 use super::pager::{Local, Paging};
+use super::wiring::Wiring;
 use crate::base::list::list;
 use crate::base::{MAX_CORES, MAX_INTIDS, MAX_NAME, PAGE, Span, unpadded};
 
@@ -112,6 +113,8 @@ pub struct Domain {
     pub paging: Paging,
     /// Zeros unless it is a monitor that [enforces](crate::call::ENFORCE).
     pub protection: Protection,
+    /// Its pins, and its shared devices.
+    pub wiring: Wiring,
 }
 
 /// What the hypervisor needs of a monitor's [`integrity`](crate::integrity) settings to write-protect

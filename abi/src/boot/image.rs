@@ -19,6 +19,7 @@ pub use super::domain::{
     Cores, Domain, Downloads, Emulated, NO_DOMAIN, Protection, Supervision, flag, role,
 };
 pub use super::mapping::{Banks, Devices, Fill, Fills, Load, Loads, Mapping, Pins, fill};
+pub use super::wiring::{MAX_PINS, Wiring};
 use crate::base::list::list;
 pub use crate::base::{
     ADDRESS_LIMIT, MAX_CHANNELS, MAX_CORES, MAX_DOMAINS, MAX_IDENTITY, MAX_INTIDS, MAX_MONITORS,

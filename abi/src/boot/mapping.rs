@@ -24,7 +24,7 @@ list!(
 );
 list!(
     /// Values to fill in at each boot.
-    Fills: [Fill; 8]
+    Fills: [Fill; 16]
 );
 
 /// Whole pages of physical memory, as a domain sees them.

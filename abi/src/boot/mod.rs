@@ -11,3 +11,4 @@ pub mod measure;
 pub mod pager;
 mod planning;
 pub mod policy;
+mod wiring;

@@ -13,6 +13,7 @@
 pub mod genet;
 mod memory;
 pub mod sd;
+pub mod shared;
 
 pub use bartizan_abi::image::Span;
 pub use bartizan_devices::Registers;

@@ -3,6 +3,8 @@
 #![no_std]
 #![cfg(target_os = "none")]
 
+mod pins;
+
 use core::marker::PhantomData;
 
 use bartizan_hypervisor::arch::mmio::{IoWindow, MmioDevice};
@@ -22,6 +24,7 @@ const GICC: MmioDevice = IO.device(0x0801_0000, 0x2000);
 const GICH: MmioDevice = IO.device(0x0803_0000, 0x1000);
 const GICR: MmioDevice = IO.device(0x080A_0000, 0x10_0000);
 const UART: MmioDevice = IO.device(0x0900_0000, 0x1000);
+const GPIO: MmioDevice = IO.device(0x0903_0000, 0x1000);
 const SMMU: MmioDevice = IO.device(0x0905_0000, 0x2_0000);
 const ECAM: MmioDevice = IO.device(0x3F00_0000, 0x100_0000);
 
@@ -56,6 +59,7 @@ pub struct QemuVirt<G, const STRESSED: bool = false>(PhantomData<G>);
 impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
     type Gic = G;
     type Filters = ();
+    type Shared = pins::Pl061;
 
     const NAME: &str = "qemu-virt";
     const GIC: &G = G::HERE;
@@ -68,7 +72,7 @@ impl<G: Fitted, const STRESSED: bool> Board for QemuVirt<G, STRESSED> {
         registers: SMMU,
         event_intid: Intid(106),
     });
-    const DEVICES: &[MmioDevice] = &[ECAM];
+    const DEVICES: &[MmioDevice] = &[GPIO, ECAM];
     const CRYPTO_EXTENSION: bool = true;
     const STRESS_PERIOD: Option<u64> = if STRESSED { Some(20) } else { None };
 

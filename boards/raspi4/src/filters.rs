@@ -149,8 +149,12 @@ impl Registers for Mmio {
         self.0.write(offset, value);
     }
 
+    #[inline(always)]
     fn wait(&mut self, nanoseconds: u32) {
         Cpu::complete_writes();
+        if nanoseconds == 0 {
+            return;
+        }
         // The counter's first tick may be all but over.
         let ticks = (u64::from(nanoseconds) * Cpu::frequency()).div_ceil(1_000_000_000) + 1;
         let end = Cpu::ticks() + ticks;

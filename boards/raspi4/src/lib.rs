@@ -9,6 +9,7 @@ pub mod filters;
 mod masters;
 mod pins;
 mod rng;
+pub mod shared;
 mod survey;
 mod watchdog;
 
@@ -40,6 +41,11 @@ const POWER: MmioDevice = IO.device(0xFE10_0000, 0x114);
 const RNG: MmioDevice = IO.device(0xFE10_4000, 0x28);
 const GPIO: MmioDevice = IO.device(0xFE20_0000, 0xF4);
 const UART: MmioDevice = IO.device(0xFE20_1000, 0x200);
+const SPI0: MmioDevice = IO.device(0xFE20_4000, 0x1000);
+const I2C0: MmioDevice = IO.device(0xFE20_5000, 0x1000);
+const I2C1: MmioDevice = IO.device(0xFE80_4000, 0x1000);
+/// From the pins to I2C1. Only the pages of the devices above are mapped.
+const PERIPHERALS: MmioDevice = IO.device(0xFE20_0000, 0x60_5000);
 /// The SD card's controller.
 pub const EMMC2: MmioDevice = IO.device(0xFE34_0000, 0x100);
 const DWC2: MmioDevice = IO.device(0xFE98_0000, 0x1000);
@@ -53,6 +59,7 @@ pub struct RaspberryPi4;
 impl Board for RaspberryPi4 {
     type Gic = GicV2;
     type Filters = filters::Filtered;
+    type Shared = shared::Devices<shared::Bcm2711>;
 
     const NAME: &str = "raspi4";
     const GIC: &GicV2 = &GicV2 {
@@ -66,7 +73,9 @@ impl Board for RaspberryPi4 {
         intid: Intid(153),
         clock: 48_000_000,
     };
-    const DEVICES: &[MmioDevice] = &[SPIN_TABLE, PCIE, GENET, MAILBOX, POWER, EMMC2, DWC2];
+    const DEVICES: &[MmioDevice] = &[
+        SPIN_TABLE, PCIE, GENET, MAILBOX, POWER, GPIO, SPI0, I2C0, I2C1, EMMC2, DWC2,
+    ];
     const ORDERS_LOADS_AFTER_STORES: bool = true;
 
     fn connect_console() {
@@ -77,6 +86,7 @@ impl Board for RaspberryPi4 {
         cortex_a72::apply_workarounds();
         survey::probe(tree, firmware);
         card::probe(tree, firmware);
+        shared::probe();
     }
 
     fn start_core(core: CoreId) -> bool {

@@ -1,4 +1,4 @@
-//! The console's pins. The firmware sets all others, as config.txt tells it to.
+//! The console's pins. Those of domains are [shared](crate::shared).
 
 use crate::GPIO;
 

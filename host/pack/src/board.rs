@@ -43,6 +43,8 @@ pub struct Board {
     /// Where the base finds its emulated devices, if not where other domains do. The base's RAM
     /// is one to one, so a board with RAM at those addresses must name others.
     pub base: Option<EmulatedAddresses>,
+    /// Its pins, if domains can have any.
+    pub pins: Option<BoardPins>,
     /// The vendor's device tree, if the base's Linux should get that rather than a generated one.
     pub tree: Option<VendorTree>,
     /// Its SD card, if it boots as a Raspberry Pi does.
@@ -126,12 +128,43 @@ pub struct EmulatedAddresses {
     pub uart: u64,
     /// Its interrupt.
     pub uart_intid: u32,
+    /// Its interrupt when the base has a real device on that one.
+    pub spare_uart_intid: Option<u32>,
     /// The virtio console that carries mailboxes.
     pub mailbox: u64,
     /// Its interrupt.
     pub mailbox_intid: u32,
     /// The two pages of the watchdog.
     pub watchdog: u64,
+}
+
+/// A board's pins.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BoardPins {
+    /// How many there are.
+    pub count: u8,
+    /// The device that is their whole controller.
+    pub controller: String,
+    /// The device that is one domain's part of it, if the hypervisor can divide it.
+    pub divided: Option<String>,
+    /// At power-on, the pins below this are pulled up and the rest down. Without it they have no pulls.
+    pub pulled_up_below: Option<u8>,
+    /// Those that no domain can have.
+    #[serde(default)]
+    pub kept: Vec<KeptPins>,
+}
+
+/// Some pins that the board itself uses.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeptPins {
+    /// The first of them.
+    pub first: u8,
+    /// The last.
+    pub last: u8,
+    /// What uses them.
+    pub by: String,
 }
 
 /// A board's own device tree.
@@ -221,6 +254,9 @@ pub struct BoardDevice {
     /// that it would carry. It must have its pages to itself, and only one range of them.
     #[serde(default)]
     pub filtered: bool,
+    /// The number by which the board's hypervisor knows it, if that can divide its page and its
+    /// interrupt line among domains.
+    pub shared: Option<u32>,
     /// Whether its owner can read or rewrite the medium that the board boots from.
     #[serde(default)]
     pub boot_medium: bool,
@@ -228,9 +264,12 @@ pub struct BoardDevice {
     pub interference: Option<String>,
     /// The rate at which the boot loader leaves its clock running, in hertz.
     pub clock: Option<u32>,
-    /// Lines of `config.txt` that set its pins, when a domain has it.
+    /// Lines of `config.txt` that set its pins, when a domain has it. Its owner owns those pins.
     #[serde(default)]
     pub config: Vec<String>,
+    /// Those of them that its owner may name in `pins`, to drive them by itself.
+    #[serde(default)]
+    pub chip_selects: Vec<u8>,
     /// The Linux modules that drive it.
     #[serde(default)]
     pub modules: Vec<String>,
@@ -257,6 +296,8 @@ pub enum Owner {
     Base,
     /// The monitor of a release, and never any other domain.
     Release,
+    /// Each domain that has `pins`.
+    Pins,
 }
 
 /// A way in which a device lets its owner out of its domain.
@@ -358,6 +399,12 @@ impl Board {
     /// The board called `name`, in any letter case.
     pub fn find(name: &str) -> Result<&'static Self> {
         Self::find_among(Self::all(), name)
+    }
+
+    /// The device called `name`, which the board's own description refers to.
+    pub(crate) fn device(&self, name: &str) -> &BoardDevice {
+        let device = self.devices.iter().find(|device| device.name == name);
+        device.expect("a board names only its own devices")
     }
 
     pub(crate) fn find_among(boards: &'static [Self], name: &str) -> Result<&'static Self> {

@@ -41,8 +41,8 @@ pub use self::board::Board;
 pub use self::emit::{Contents, Image, InitramfsRequest, Parts, Preview, card, padded};
 pub use self::error::Error;
 pub use self::model::{
-    Channel, Domain, Flavour, KERNEL_INTEGRITY, Measurement, Monitor, Origin, Paging, Release,
-    Rights, Role, Root, Sandbox, Series,
+    Channel, Domain, Flavour, GpioPin, KERNEL_INTEGRITY, Measurement, Monitor, Origin, Paging,
+    Release, Rights, Role, Root, SafeLevel, Sandbox, Series,
 };
 pub use self::plan::{Layout, Placement};
 pub use self::policy::{Policy, Ruling};

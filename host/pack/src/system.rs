@@ -57,6 +57,7 @@ fn check(source: &Source, boards: &'static [Board]) -> Result<(Model, Plan)> {
     let measurement = read::measurement(&document, &domains);
     let boot_loader = read::boot_loader(&document, hardware.board);
     all!(_assigned, trust, measurement, boot_loader);
+    plan::pins::assign(hardware.board, &mut domains, &boot_loader)?;
 
     let release = read::release(&document, hardware.board, &trust)?;
     if let Some(release) = &release {

@@ -3,7 +3,9 @@
 use core::marker::PhantomData;
 use core::sync::atomic::{AtomicBool, Ordering};
 
+use bartizan_abi::image::System;
 use dtoolkit::fdt::Fdt;
+use spin::once::Once;
 
 use crate::arch::mmio::MmioDevice;
 use crate::arch::{self, Cpu};
@@ -11,13 +13,17 @@ use crate::config::firmware::Firmware;
 use crate::drivers::{GicDriver, Serial, Smmu};
 use crate::hypercall;
 use crate::ids::CoreId;
-use crate::platform::{Filters, Platform, Processor};
+use crate::lock::Yield;
+use crate::platform::gic::Controller;
+use crate::platform::{Filters, Platform, Processor, SharedDevices};
 use crate::state::Storage;
 use crate::vcpu;
 use crate::vgic::ListRegisters;
 
 /// The end of the run resets the board, as it has to in a trial for the old release to come back.
 pub(super) static RESETS: AtomicBool = AtomicBool::new(false);
+/// The system, from when its devices are mapped.
+pub(super) static SYSTEM: Once<&System, Yield> = Once::new();
 
 /// A board's devices, and the few things that boards do differently.
 pub trait Board: 'static {
@@ -25,6 +31,8 @@ pub trait Board: 'static {
     type Gic: GicDriver;
     /// The filters of the devices that are `filtered` in its `board.toml`, or `()`.
     type Filters: Filters;
+    /// Its pins, and the devices that are `shared` there, or `()`.
+    type Shared: SharedDevices;
 
     /// Its name in system files.
     const NAME: &str;
@@ -88,6 +96,7 @@ impl<B: Board> Platform for Hardware<B> {
     type Serial = Serial;
     type Smmu = Smmu;
     type Filters = B::Filters;
+    type Shared = B::Shared;
 
     const GIC: &B::Gic = B::GIC;
     const SERIAL: Serial = B::SERIAL;
@@ -112,6 +121,7 @@ impl<B: Board> Platform for Hardware<B> {
     }
 
     fn power_off() -> ! {
+        freeze_pins::<B>();
         B::SERIAL.drain();
         if RESETS.load(Ordering::Acquire) {
             B::reset();
@@ -124,11 +134,34 @@ impl<B: Board> Platform for Hardware<B> {
     }
 }
 
+/// Puts every domain's pins at their safe levels, as the run ends.
+pub(super) fn freeze_pins<B: Board>() {
+    for domain in SYSTEM.get().iter().flat_map(|system| system.domains.iter()) {
+        B::Shared::freeze(&domain.wiring);
+    }
+}
+
 /// The exception vectors' quick handler for an interrupt. It returns one that it leaves to the run loop.
 #[inline(always)]
 pub fn quick_interrupt<B: Board>(lists: &ListRegisters) -> u32 {
-    let left = vcpu::try_forward_interrupt(B::GIC, lists).err();
+    let acknowledged = B::GIC.acknowledge();
+    if B::Shared::SCREENED == Some(acknowledged) {
+        return screen_interrupt::<B>(lists, acknowledged);
+    }
+    let left = vcpu::try_forward(B::GIC, lists, acknowledged).err();
     left.unwrap_or(arch::HANDLED)
+}
+
+/// Likewise for the one that may be meant for another domain.
+#[inline(never)]
+fn screen_interrupt<B: Board>(lists: &ListRegisters, acknowledged: u32) -> u32 {
+    if B::Shared::screen() {
+        let left = vcpu::try_forward(B::GIC, lists, acknowledged).err();
+        return left.unwrap_or(arch::HANDLED);
+    }
+    B::GIC.drop_priority(acknowledged);
+    B::GIC.deactivate(acknowledged);
+    arch::HANDLED
 }
 
 /// Likewise for `HVC #0` and `SMC #0`, with the guest's first registers. False if it leaves the call.

@@ -92,6 +92,7 @@ fn build<B: Board>(
     tree: TreeAddress,
 ) -> &'static Hypervisor<Hardware<B>> {
     let (image, firmware, mut ram) = enable_mmu::<B>(tree);
+    board::SYSTEM.call_once(|| image.system);
     if firmware.is_emulated {
         lock::assume_emulator();
     }

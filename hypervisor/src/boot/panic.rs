@@ -5,7 +5,7 @@ use core::fmt;
 use core::panic::PanicInfo;
 use core::sync::atomic::Ordering;
 
-use super::board::RESETS;
+use super::board::{RESETS, freeze_pins};
 use super::{Board, print, stall};
 use crate::arch::Cpu;
 use crate::arch::crash::{self, Failure};
@@ -21,6 +21,7 @@ const TIMEOUT: u64 = 5000;
 pub fn panic<B: Board>(info: &PanicInfo) -> ! {
     match crash::note_failure() {
         Failure::First => {
+            freeze_pins::<B>();
             B::SERIAL.print("\r\n");
             match info.location() {
                 Some(at) => print::<B>(format_args!("panic: {} at {at}", info.message())),

@@ -31,17 +31,20 @@ pub enum Signal {
     PortsInterrupt,
     /// Say so on the control port.
     CoresChanged,
+    /// Update the polled interrupts of its shared devices.
+    PolledLines,
 }
 
 /// Marks the signals that only this module can make.
 #[derive(Clone, Copy)]
 pub struct Checked(());
 
-const PLAIN: [Signal; 4] = [
+const PLAIN: [Signal; 5] = [
     Signal::Doorbell(Checked(())),
     Signal::Uart,
     Signal::PortsInterrupt,
     Signal::CoresChanged,
+    Signal::PolledLines,
 ];
 const FIRST_PLAIN: usize = MAX_PORTS + MAX_CHANNELS;
 /// Raised like a signal, so that raising any other sends no kick.
@@ -57,6 +60,7 @@ impl Signal {
             Self::Uart => FIRST_PLAIN + 1,
             Self::PortsInterrupt => FIRST_PLAIN + 2,
             Self::CoresChanged => FIRST_PLAIN + 3,
+            Self::PolledLines => FIRST_PLAIN + 4,
         }
     }
 

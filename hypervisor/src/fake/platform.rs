@@ -130,6 +130,7 @@ impl Platform for Fake {
     type Serial = Self;
     type Smmu = Self;
     type Filters = ();
+    type Shared = ();
 
     const GIC: &Self = &Self;
     const SERIAL: Self = Self;

@@ -17,7 +17,7 @@ use crate::ids::GuestAddr;
 use crate::measure::measurer;
 use crate::pager::Failure;
 use crate::platform::syndrome::Syndrome;
-use crate::platform::{Clock, Filters, LoadedGuest, Platform};
+use crate::platform::{Clock, Filters, LoadedGuest, Platform, SharedDevices};
 use crate::policy::filtered;
 use crate::sched::{Core, Flow};
 use crate::state::{Hypervisor, keeps_run_going};
@@ -29,6 +29,7 @@ pub fn finish_halt<P: Platform>(
     domain: &'static Domain<P>,
     halt: Halt,
 ) -> Outcome {
+    P::Shared::reset(&domain.config.wiring);
     // Only a sandbox is evicted from this, and it has no bus masters.
     P::stop_bus_masters(domain.config.bus_masters, || core.poll().unwrap_or(()));
     if P::Filters::ANY {

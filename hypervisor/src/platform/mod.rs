@@ -10,6 +10,7 @@ mod filters;
 pub mod gic;
 mod guest;
 pub(crate) mod pl011;
+mod shared;
 pub mod syndrome;
 
 use core::sync::atomic::AtomicU64;
@@ -20,6 +21,7 @@ pub use self::cpu::{Block, Clock, NEVER, Processor, Sha256Vectors, Tlb};
 pub use self::filters::Filters;
 use self::gic::Controller;
 pub use self::guest::{Context, Exit, LoadedGuest, Registers, Worker, WorkerExit};
+pub use self::shared::SharedDevices;
 use crate::ids::{DomainId, GuestAddr};
 use crate::memory::PhysicalMemory;
 use crate::vgic::Intid;
@@ -42,6 +44,8 @@ pub trait Platform: Sized + 'static {
     type Smmu: Iommu;
     /// The register filters.
     type Filters: Filters;
+    /// The pins, and the devices that domains share.
+    type Shared: SharedDevices;
 
     /// The interrupt controller.
     const GIC: &Self::Gic;

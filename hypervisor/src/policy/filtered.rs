@@ -10,13 +10,14 @@ use super::Caller;
 use crate::access::Action;
 use crate::domain::Domain;
 use crate::ids::{GuestAddr, bits};
-use crate::platform::{Filters, Platform};
+use crate::platform::{Filters, Platform, SharedDevices};
 
 /// The index of each of a domain's filtered devices, and its filter. One for which the board has no
 /// filter is left out, and so cannot be reached at all.
 fn owned<P: Platform>(config: &image::Domain) -> impl Iterator<Item = (usize, u32)> {
     bits(config.filtered.into()).filter_map(|index| {
-        let (filter, _) = P::Filters::find(GuestAddr(config.devices.get(index)?.guest))?;
+        let address = GuestAddr(config.devices.get(index)?.guest);
+        let (filter, _) = P::Filters::find(address).or(P::Shared::find(address))?;
         Some((index, filter))
     })
 }
@@ -34,7 +35,13 @@ pub(super) fn follow_policy<P: Platform>(caller: Caller<P>) {
 /// The filter and the offset that `address` leads `domain` to, if it has that device now.
 #[inline(always)]
 pub fn find<P: Platform>(domain: &Domain<P>, address: GuestAddr) -> Option<(u32, usize)> {
-    P::Filters::find(address).filter(|(filter, _)| domain.filters.load(Relaxed) & 1 << filter != 0)
+    P::Filters::find(address).filter(|&(filter, _)| has(domain, filter))
+}
+
+/// Whether `domain` now has the device with that filter, or the shared device with that number.
+#[inline(always)]
+pub fn has<P: Platform>(domain: &Domain<P>, filter: u32) -> bool {
+    domain.filters.load(Relaxed) & 1 << filter != 0
 }
 
 /// [Resets](Filters::reset) the filters of `caller`, whatever the policy.

@@ -18,6 +18,8 @@ pub struct Console<P: Platform> {
     sources: Vec<Source<'static>, MAX_DOMAINS>,
     /// The domain that gets what is typed.
     reader: Option<&'static Domain<P>>,
+    /// A domain holds the UART's interrupt line, for another UART on it.
+    pub is_polled: bool,
 }
 
 impl<P: Platform> Console<P> {
@@ -30,7 +32,10 @@ impl<P: Platform> Console<P> {
             tagged: !domain.is_base(),
             interactive: reader.is_some_and(|reader| reader.id == domain.id) || domain.is_base(),
         };
+        let line = P::SERIAL.intid().index();
+        let holds = |it: &Domain<P>| it.config.interrupts[line / 64] >> (line % 64) & 1 != 0;
         Self {
+            is_polled: domains.iter().any(holds),
             multiplexer: Multiplexer::default(),
             sources: domains.iter().map(source).collect(),
             reader,
@@ -66,8 +71,15 @@ impl<P: Platform> Console<P> {
     /// Passes input on. What the reader has no room for waits in the UART, with its interrupt off.
     pub fn input(&self) -> Option<u64> {
         let reader = self.reader?;
-        let drained = reader.uart.lock().receive(|| P::SERIAL.receive());
-        reader.signal(Signal::Uart);
+        let mut has_input = false;
+        let receive = || P::SERIAL.receive().inspect(|_| has_input = true);
+        let drained = reader.uart.lock().receive(receive);
+        if has_input || !self.is_polled {
+            reader.signal(Signal::Uart);
+        }
+        if self.is_polled {
+            return Some(1);
+        }
         P::SERIAL.listen(drained);
         (!drained).then_some(RETRY)
     }

@@ -7,11 +7,11 @@ use bartizan_abi::image::flag;
 
 use super::console::Console;
 use super::stress::Stress;
-use crate::domain::{Domain, End};
+use crate::domain::{Domain, End, Signal};
 use crate::ids::CoreSet;
 use crate::ipc::doorbell;
 use crate::platform::gic::{Controller, Priority};
-use crate::platform::{Clock, Iommu, NEVER, Platform, Processor, SerialPort};
+use crate::platform::{Clock, Iommu, NEVER, Platform, Processor, SerialPort, SharedDevices};
 use crate::state::Hypervisor;
 use crate::vgic::{Gic, Intid};
 
@@ -21,6 +21,9 @@ const DMA_PERIOD: u64 = 100;
 const WATCHDOG_PERIOD: u64 = 3000;
 /// Milliseconds between two counts of dropped audit records.
 const AUDIT_PERIOD: u64 = 1000;
+/// Microseconds between two polls of the shared devices. A PL011 that interrupts with its FIFO half
+/// full has room for 1,400 more at 115200 baud.
+const POLL_PERIOD: u64 = 500;
 
 #[derive(Clone, Copy)]
 enum Task {
@@ -55,6 +58,8 @@ pub struct Service<P: Platform> {
     due: [Option<u64>; TASKS.len()],
     /// The first of those, in ticks.
     next_due: u64,
+    /// When the shared devices are next polled, in ticks.
+    next_poll: u64,
     /// When a real-time domain's signal next has its turn, in ticks.
     next_turn: u64,
 }
@@ -67,6 +72,7 @@ impl<P: Platform> Service<P> {
             .domains
             .iter()
             .find(|d| d.config.flags & flag::OWNS_SMMU_STREAMS != 0);
+        let polls = hv.domains.iter().any(|it| it.config.wiring.polled != 0);
         let mut service = Self {
             hv,
             console: Console::new(hv.domains, hv.image.system.console_input as usize),
@@ -74,11 +80,13 @@ impl<P: Platform> Service<P> {
             stress: Stress::default(),
             due: [None; _],
             next_due: NEVER,
+            next_poll: if polls { 0 } else { NEVER },
             next_turn: NEVER,
         };
         let core = hv.service.id;
         let smmu = service.dma.map(|(smmu, _)| (smmu.event_intid(), true));
-        for (intid, edge) in [(P::SERIAL.intid(), false)].into_iter().chain(smmu) {
+        let serial = (!service.console.is_polled).then(|| (P::SERIAL.intid(), false));
+        for (intid, edge) in serial.into_iter().chain(smmu) {
             P::GIC.set_edge(intid, edge);
             P::GIC.set_priority(core, intid, Priority::Own);
             P::GIC.route(intid, core);
@@ -94,11 +102,14 @@ impl<P: Platform> Service<P> {
 
     /// When the caller should next call [`Self::run_due_tasks`], in ticks.
     pub fn next_due(&self) -> u64 {
-        self.next_due.min(self.next_turn)
+        self.next_due.min(self.next_turn).min(self.next_poll)
     }
 
     #[inline(never)]
     pub fn run_due_tasks(&mut self) {
+        if self.next_poll <= P::Cpu::ticks() {
+            self.poll_shared_devices();
+        }
         self.pace();
         let now = P::Cpu::now();
         for task in TASKS {
@@ -111,7 +122,7 @@ impl<P: Platform> Service<P> {
     /// Handles an interrupt, if it is one of the service's.
     #[inline(never)]
     pub fn interrupt(&mut self, intid: Intid) -> bool {
-        if intid == P::SERIAL.intid() {
+        if intid == P::SERIAL.intid() && !self.console.is_polled {
             self.run(Task::Input);
         } else if self
             .dma
@@ -192,6 +203,19 @@ impl<P: Platform> Service<P> {
         self.due[task as usize] = delay.map(|delay| P::Cpu::now() + delay);
         let due = self.due.iter().flatten().min();
         self.next_due = due.map_or(NEVER, |due| due * P::Cpu::ticks_per_millisecond());
+    }
+
+    /// Tells each domain that has a polled line high. Only its own access brings that down again.
+    fn poll_shared_devices(&mut self) {
+        P::Shared::sample();
+        for domain in self.hv.domains.iter() {
+            P::Shared::lines(&domain.config.wiring, u32::MAX, |_, is_high| {
+                if is_high {
+                    domain.signal(Signal::PolledLines);
+                }
+            });
+        }
+        self.next_poll = P::Cpu::ticks() + P::Cpu::ticks_in(POLL_PERIOD);
     }
 
     /// Feeds the watchdog if every core answered the last ping. No guest can keep its core from

@@ -10,8 +10,8 @@ use super::mmio;
 use crate::ids::GuestAddr;
 use crate::memory::tables::Attributes;
 use crate::pager;
-use crate::platform::Platform;
 use crate::platform::syndrome::{Syndrome, class};
+use crate::platform::{Platform, SharedDevices};
 use crate::policy::{Caller, filtered, mappings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +42,10 @@ pub fn classify<P: Platform>(caller: Caller<P>, syndrome: Syndrome, address: Gue
         return Abort::PageFault(page);
     }
     let is_data = syndrome.class() == class::DATA_ABORT && !syndrome.is_table_walk();
-    let is_device =
-        mmio::place(domain, address).is_some() || filtered::find(domain, address).is_some();
+    let is_device = match P::Shared::find(address) {
+        Some((device, _)) => filtered::has(domain, device),
+        None => mmio::place(domain, address).is_some() || filtered::find(domain, address).is_some(),
+    };
     // Nothing else is write-protected in a domain that is not paged.
     let is_hook_page =
         || !domain.config.is_paged() && !domain.protected.get().overlaps(Span::new(address.0, 1));

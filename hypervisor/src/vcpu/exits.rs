@@ -14,7 +14,7 @@ use bartizan_secure_pager::Page;
 use super::abort::{self, Abort};
 use super::mmio::{self, Place};
 use super::system_registers::{self, Emulation, ICC_SGI1R_EL1};
-use super::{Vcpu, filtered, hints, ports, uart, watchdog};
+use super::{Vcpu, filtered, hints, ports, shared, uart, watchdog};
 use crate::domain::{Domain, End};
 use crate::hypercall::{self, Next};
 use crate::ids::GuestAddr;
@@ -24,7 +24,9 @@ use crate::memory::PhysicalMemory;
 use crate::pager::{self, Failure};
 use crate::platform::gic::Controller;
 use crate::platform::syndrome::{Syndrome, Transfer, class};
-use crate::platform::{Context, Filters, LoadedGuest, Platform, Processor, Registers};
+use crate::platform::{
+    Context, Filters, LoadedGuest, Platform, Processor, Registers, SharedDevices,
+};
 use crate::policy::{self, LoadRequest};
 use crate::sched::{Flow, Leave};
 use crate::vgic::{Gic, Intid, ListRegisters, Sgi, Version, v2, v3};
@@ -83,10 +85,32 @@ impl<P: Platform> Vcpu<'_, P> {
         match mmio::place(self.domain, address).filter(|_| aligned) {
             // Compiled on its own, so that it does not ask again which device it is.
             Some(Place::Distributor(at)) => self.access(syndrome, transfer, Place::Distributor(at)),
+            // The base's console has some of these in its page.
+            _ if let Some(found) = P::Shared::find(address) => {
+                self.shared_device(syndrome, transfer, address, found)
+            }
             Some(Place::Uart(offset)) => self.uart(syndrome, transfer, offset),
             Some(place) => self.access(syndrome, transfer, place),
             None => self.abort(syndrome),
         }
+    }
+
+    #[inline(always)]
+    fn shared_device(
+        &mut self,
+        syndrome: Syndrome,
+        transfer: Transfer,
+        address: GuestAddr,
+        found: (u32, usize),
+    ) -> Flow {
+        if !policy::filtered::has(self.domain, found.0) {
+            return self.abort(syndrome);
+        }
+        let caller = self.caller();
+        if shared::access(caller, self.context, self.lists, transfer, address, found) {
+            self.context.skip(syndrome);
+        }
+        Ok(())
     }
 
     #[inline(always)]

@@ -46,9 +46,10 @@ pub fn try_access<P: Platform>(
     true
 }
 
+/// Tells the console and the monitors of an access that broke `rule`.
 #[cold]
 #[inline(never)]
-fn report<P: Platform>(
+pub fn report<P: Platform>(
     caller: Caller<P>,
     address: GuestAddr,
     stored: Option<u32>,

@@ -11,6 +11,7 @@ mod hints;
 mod mmio;
 mod ports;
 mod real_time;
+mod shared;
 mod signals;
 mod system_registers;
 #[cfg(test)]
@@ -113,7 +114,16 @@ fn turn_on<P: Platform>(state: &mut Option<VcpuState<P>>, id: VcpuId, start: Sta
 /// and otherwise returns it, acknowledged.
 #[inline(always)]
 pub fn try_forward_interrupt(gic: &impl Controller, lists: &ListRegisters) -> Result<(), u32> {
-    let acknowledged = gic.acknowledge();
+    try_forward(gic, lists, gic.acknowledge())
+}
+
+/// Likewise for one that has been acknowledged.
+#[inline(always)]
+pub fn try_forward(
+    gic: &impl Controller,
+    lists: &ListRegisters,
+    acknowledged: u32,
+) -> Result<(), u32> {
     if !lists.try_forward(gic, acknowledged) {
         return Err(acknowledged);
     }

@@ -2,7 +2,7 @@
 
 use bartizan_abi::machine::DOORBELL_INTID;
 
-use super::{ports, uart};
+use super::{ports, shared, uart};
 use crate::domain::{Domain, Signal};
 use crate::ids::VcpuId;
 use crate::platform::Platform;
@@ -28,6 +28,7 @@ pub fn handle<P: Platform>(
             ports::update_interrupt(domain, lists);
         }
         Signal::PortsInterrupt => ports::update_interrupt(domain, lists),
+        Signal::PolledLines => shared::update_lines(domain, lists, u32::MAX),
         Signal::CoresChanged => {
             ports::announce_cores(domain);
             ports::update_interrupt(domain, lists);

@@ -27,6 +27,7 @@ mod isolation;
 mod life_cycle;
 mod mailbox;
 mod paging;
+mod pins;
 mod rig;
 mod scaling;
 mod slices;

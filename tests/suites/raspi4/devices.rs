@@ -173,14 +173,6 @@ fn check_names_each_risk_and_each_thing_that_cannot_be_shared() -> Result<()> {
             &["the hypervisor keeps"],
         ),
         (
-            "devices = ['uart3']".to_owned(),
-            &["shares the page at 0xfe201000 with `uart0`"],
-        ),
-        (
-            format!("devices = ['i2c0']\n{other}devices = ['i2c1']"),
-            &["shares interrupt 149"],
-        ),
-        (
             format!("devices = []\n{other}devices = ['ethernet']"),
             &["only the base"],
         ),

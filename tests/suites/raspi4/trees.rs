@@ -18,7 +18,7 @@ use crate::rig::{ETHERNET, Folder, USB, change, node, overlay, vendor_tree, with
 
 const ETHERNET_ONLY: &str = "devices = ['ethernet']";
 
-fn described(image: &Image) -> Result<image::System> {
+pub fn described(image: &Image) -> Result<image::System> {
     let (header, _) = Header::read_from_prefix(image.bytes())
         .ok()
         .context("no header")?;
@@ -27,7 +27,7 @@ fn described(image: &Image) -> Result<image::System> {
 }
 
 /// Linux's tree, as it is loaded.
-fn linux_tree(system: &mut System) -> Result<DeviceTree> {
+pub fn linux_tree(system: &mut System) -> Result<DeviceTree> {
     let image = Sources::default().pack(system)?;
     let tree = image.contents("linux").and_then(|linux| linux.tree);
     let tree = tree.context("no tree")?;
@@ -40,17 +40,17 @@ fn linux_tree(system: &mut System) -> Result<DeviceTree> {
     )?))
 }
 
-fn value<'a>(tree: &'a DeviceTree, path: &str, name: &str) -> Option<&'a [u8]> {
+pub fn value<'a>(tree: &'a DeviceTree, path: &str, name: &str) -> Option<&'a [u8]> {
     tree.find_node(path)?.property(name)?.value_as().ok()
 }
 
-fn is_enabled(node: &DeviceTreeNode) -> bool {
+pub fn is_enabled(node: &DeviceTreeNode) -> bool {
     node.property("status")
         .is_none_or(|status| status.value() == b"okay\0")
 }
 
 /// The paths of the enabled nodes that have registers on one of the chip's buses.
-fn enabled_devices(tree: &DeviceTree) -> Vec<String> {
+pub fn enabled_devices(tree: &DeviceTree) -> Vec<String> {
     let mut paths = Vec::new();
     for bus in tree
         .root

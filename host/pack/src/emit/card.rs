@@ -2,6 +2,7 @@
 
 use crate::board::Board;
 use crate::model::Model;
+use crate::plan::pins;
 
 /// The boot image's name on a card.
 pub const BOOT_IMAGE: &str = "bartizan.img";
@@ -39,6 +40,9 @@ pub(crate) fn config_txt(model: &Model) -> Option<String> {
     }
     let devices = model.domains.iter().flat_map(|domain| &domain.devices);
     lines.extend(devices.flat_map(|device| &device.config).cloned());
+    if card.is_some() {
+        lines.extend(model.domains.iter().flat_map(pins::config_lines));
+    }
     // Last, so that a conditional section among them governs nothing else.
     lines.extend(model.boot_loader.config.iter().cloned());
     Some(lines.join("\n") + "\n")

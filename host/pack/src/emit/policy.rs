@@ -8,7 +8,7 @@ use bartizan_abi::policy::Settings;
 use zerocopy::FromZeros;
 
 use crate::board::BoardDevice;
-use crate::model::{Model, ObjectKind};
+use crate::model::{Domain, Model, ObjectKind};
 use crate::plan::devices;
 
 /// What the hypervisor is told, given where the `table` is in the image and the `memory` for
@@ -47,7 +47,7 @@ pub(super) fn describe(model: &Model, table: Span, memory: Span) -> Settings {
             .zip(devices::mappings(domain))
         {
             for device in &domain.devices {
-                if lies_in(device, mapping.pages) {
+                if lies_in(domain, device, mapping.pages) {
                     *slot |= 1 << label(ObjectKind::Device, &device.name);
                 }
             }
@@ -57,8 +57,9 @@ pub(super) fn describe(model: &Model, table: Span, memory: Span) -> Settings {
 }
 
 /// Whether `span` has a page of `device`, or of its stand-in, which takes the device's label.
-fn lies_in(device: &BoardDevice, span: Span) -> bool {
+fn lies_in(domain: &Domain, device: &BoardDevice, span: Span) -> bool {
     let stand_in = device.qemu.stand_in.as_deref().into_iter();
-    let mut pages = device.pages().chain(stand_in.flat_map(BoardDevice::pages));
+    let own = devices::extent(domain, device).into_iter();
+    let mut pages = own.chain(stand_in.flat_map(BoardDevice::pages));
     pages.any(|pages| pages.overlaps(span))
 }

@@ -14,6 +14,7 @@ use crate::model::{
     Paging, Pin, PolicyChoices, Release, Role, Software,
 };
 use crate::plan::policy::{self, AccessControl};
+use crate::plan::sharing;
 use crate::plan::{self, Layout, Placement, Plan, channels};
 use crate::read::pins;
 use crate::units::{Addresses, MIB, Size};
@@ -110,11 +111,29 @@ fn domain(
     }
     for device in &domain.devices {
         let name = &device.name;
-        let how = if device.filtered { ", filtered" } else { "" };
+        let how = if domain.is_filtered(device) {
+            ", filtered"
+        } else {
+            ""
+        };
         row(f, "device", format!("{name}: {}{how}", device.description))?;
+        if let Some(holder) = sharing::holder(&model.domains, device)
+            && domain.is_polled(device)
+        {
+            let holder = &model.domains[holder].name;
+            row(
+                f,
+                "polled",
+                format!("{name}, since {holder} holds its interrupt line"),
+            )?;
+        }
         for harm in Risk::ALL.iter().filter_map(|risk| risk.of(device)) {
             row(f, "accepted", format!("with {name} it can {harm}"))?;
         }
+    }
+    let pins = Vec::from_iter(domain.pins().map(|it| format!("{} {}", it.number, it.safe)));
+    if !pins.is_empty() {
+        row(f, "pins", pins.join(", "))?;
     }
     Ok(())
 }

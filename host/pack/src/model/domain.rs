@@ -1,7 +1,8 @@
 //! A domain: its cores, its memory, its devices and what it runs.
 
-use bartizan_abi::image::Supervision;
+use bartizan_abi::image::{Supervision, Wiring};
 
+use super::gpio::GpioPin;
 use super::guest::{Guest, Loader};
 use super::monitor::Monitor;
 use super::paging::Paging;
@@ -38,6 +39,7 @@ pub struct Domain {
     /// Whether the base can attach to its console.
     pub attachable: bool,
     pub(crate) device_request: DeviceRequest,
+    pub(crate) sharing: Sharing,
     /// The physical address of its RAM, if the file chooses one.
     pub(crate) address: Option<Located<u64>>,
     pub(crate) care: Care,
@@ -92,9 +94,35 @@ pub(crate) struct DeviceRequest {
     pub devices: Option<Vec<Located<&'static BoardDevice>>>,
     /// The risks that the table acknowledges.
     pub accepted: Vec<(Risk, Located<&'static BoardDevice>)>,
+    /// Its `pins`, if it has that key.
+    pub pins: Option<Located<Vec<Located<GpioPin>>>>,
+}
+
+/// What `plan` has decided about a domain's pins and shared devices.
+#[derive(Default)]
+pub(crate) struct Sharing {
+    pub wiring: Wiring,
+    /// A bit for each shared device that it reaches through the board's filter.
+    pub filtered: u32,
 }
 
 impl Domain {
+    /// The pins that its table names, without those of its devices.
+    pub fn pins(&self) -> impl Iterator<Item = GpioPin> {
+        let lists = self.device_request.pins.iter();
+        lists.flat_map(|list| list.iter().map(|pin| pin.value))
+    }
+
+    /// Whether it reaches `device`, which it owns, only through a filter.
+    pub fn is_filtered(&self, device: &BoardDevice) -> bool {
+        device.filtered || (device.shared).is_some_and(|it| self.sharing.filtered & 1 << it != 0)
+    }
+
+    /// Whether another domain holds the interrupt line of `device`, which it owns.
+    pub fn is_polled(&self, device: &BoardDevice) -> bool {
+        (device.shared).is_some_and(|it| self.sharing.wiring.polled & 1 << it != 0)
+    }
+
     /// Whether it runs Linux.
     pub fn is_linux(&self) -> bool {
         self.guest().is_some_and(|guest| guest.kernel.is_linux())

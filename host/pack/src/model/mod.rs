@@ -6,6 +6,7 @@
 mod boot_loader;
 mod channel;
 mod domain;
+mod gpio;
 mod guest;
 mod hardware;
 mod measurement;
@@ -24,6 +25,7 @@ pub(crate) use self::domain::{
     Care, DeviceRequest, Software, Updates, base_index, monitors, relayed_by,
 };
 pub use self::domain::{Domain, Role, Sandbox};
+pub use self::gpio::{GpioPin, SafeLevel};
 pub(crate) use self::guest::{Guest, Initramfs, Kernel, Loader};
 pub(crate) use self::hardware::Hardware;
 pub use self::measurement::Measurement;

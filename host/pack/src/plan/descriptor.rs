@@ -34,6 +34,7 @@ pub(crate) fn describe(
         max_cores: domain.sandbox.map_or(0, |sandbox| sandbox.max_cores),
         signal_share: domain.care.signal_share,
         supervision: domain.care.supervision,
+        wiring: domain.sharing.wiring,
         ..abi::Domain::empty()
     };
     entry.name[..domain.name.len()].copy_from_slice(domain.name.as_bytes());
@@ -51,6 +52,10 @@ pub(crate) fn describe(
         match mapping.reach {
             Reach::Mapped => {}
             Reach::Filtered => entry.filtered |= 1 << entry.devices.len(),
+            Reach::Divided => {
+                entry.filtered |= 1 << entry.devices.len();
+                entry.wiring.divided |= 1 << entry.devices.len();
+            }
             Reach::StandIn => entry.stand_ins |= 1 << entry.devices.len(),
         }
         let host = mapping.pages;
@@ -59,7 +64,7 @@ pub(crate) fn describe(
         pushed.ok_or_else(|| too_many(domain, "devices"))?;
     }
     for device in domain.all_devices() {
-        for &intid in &device.interrupts {
+        for &intid in (device.interrupts.iter()).filter(|_| !domain.is_polled(device)) {
             entry.interrupts[intid as usize / 64] |= 1 << (intid % 64);
         }
         if let Some(dma) = &device.dma {

@@ -5,6 +5,7 @@ use bartizan_abi::image::{PAGE, Span};
 use bartizan_abi::machine;
 
 use super::emulated::{self, gic_registers};
+use super::{pins, sharing};
 use crate::board::{BoardDevice, Owner, Risk};
 use crate::error::{Error, Result, error};
 use crate::model::{Domain, Hardware, Role, base_index};
@@ -16,13 +17,14 @@ type Grant = (usize, Located<&'static BoardDevice>);
 
 /// Fills in each domain's devices, from what it asks for.
 pub(crate) fn assign(hardware: &Hardware, domains: &mut [Domain]) -> Result<()> {
-    let grants = grants(hardware, domains);
+    let grants = grants(hardware, domains)?;
     for (number, (owner, device)) in grants.iter().enumerate() {
         check_exclusive(hardware, domains, &grants[..number], *owner, device)
             .and_then(|()| check_usable(hardware, domains, *owner, device))
             .map_err(|error| error.at(&device.place))?;
         domains[*owner].devices.push(device.value);
     }
+    sharing::assign(hardware.board, domains);
     for (index, domain) in domains.iter().enumerate() {
         let granted = grants.iter().filter(|(owner, _)| *owner == index);
         let granted: Vec<_> = granted.map(|(_, device)| device).collect();
@@ -32,11 +34,17 @@ pub(crate) fn assign(hardware: &Hardware, domains: &mut [Domain]) -> Result<()> 
 }
 
 /// What the base gets without asking, then what each domain asks for.
-fn grants(hardware: &Hardware, domains: &[Domain]) -> Vec<Grant> {
+fn grants(hardware: &Hardware, domains: &[Domain]) -> Result<Vec<Grant>> {
     let mut asked: Vec<Grant> = Vec::new();
     for (index, domain) in domains.iter().enumerate() {
         let devices = domain.device_request.devices.iter().flatten();
-        asked.extend(devices.map(|device| (index, device.clone())));
+        if let Some(device) = devices.clone().find(|it| it.owner == Some(Owner::Pins)) {
+            return Err(error!("pins are given one by one, and not in `devices`")
+                .at(&device.place)
+                .help("add a line such as pins = [17, 22]"));
+        }
+        let controller = pins::controller(hardware.board, domains, index)?;
+        asked.extend((devices.cloned().chain(controller)).map(|device| (index, device)));
     }
     let mut grants = Vec::new();
     if let Some(base) = base_index(domains)
@@ -51,7 +59,7 @@ fn grants(hardware: &Hardware, domains: &[Domain]) -> Vec<Grant> {
         }
     }
     grants.extend(asked);
-    grants
+    Ok(grants)
 }
 
 /// Refuses a device that is, or is inseparable from, one that somebody else has.
@@ -74,7 +82,7 @@ fn check_exclusive(
         return Err(error!("`{name}` is only for the monitor of a [release]"));
     }
     for kept in hardware.board.devices.iter().filter(|d| d.is_hypervisors()) {
-        if let Some(shared) = shared(device, kept) {
+        if let Some(shared) = shared(device, kept).filter(|_| device.shared.is_none()) {
             let kept = &kept.name;
             return Err(error!(
                 "`{name}` shares {shared} with `{kept}`, which the hypervisor keeps"
@@ -86,11 +94,13 @@ fn check_exclusive(
         let other_domain = &domains[*other_owner].name;
         let error = match (other_name == name, *other_owner == owner) {
             (true, true) => error!("`{name}` is listed twice for `{domain}`"),
+            (true, false) if device.owner == Some(Owner::Pins) => continue,
             (true, false) => error!("`{name}` is given to both `{other_domain}` and `{domain}`"),
             (false, true) if device.registers != other.registers => continue,
             (false, true) => {
                 error!("`{name}` and `{other_name}` are the same device").help("keep one of them")
             }
+            (false, false) if device.shared.and(other.shared).is_some() => continue,
             (false, false) => match shared(device, other) {
                 None => continue,
                 Some(shared) => error!(
@@ -144,7 +154,9 @@ fn check_usable(
     let [distributor, cpu] = gic_registers(hardware.gic, &emulated, domain);
     let mut ranges = vec![("GIC", distributor), ("GIC", cpu)];
     let mut intids = vec![("console", emulated.uart_intid)];
-    ranges.push(("console", Span::new(emulated.uart, PAGE)));
+    if device.shared.is_none() {
+        ranges.push(("console", Span::new(emulated.uart, PAGE)));
+    }
     if emulated.watchdog != 0 {
         ranges.push(("watchdog", Span::new(emulated.watchdog, 2 * PAGE)));
     }
@@ -180,7 +192,7 @@ pub(crate) fn needless_acceptances(domain: &Domain) -> impl Iterator<Item = Stri
         let owner = &domain.name;
         let why = if !domain.devices.iter().any(|own| own.name == *name) {
             "it does not have that device"
-        } else if device.filtered {
+        } else if domain.is_filtered(device) {
             "the hypervisor filters that device's registers"
         } else if risk.of(device).is_none() {
             "that device does not carry the risk"
@@ -248,7 +260,8 @@ fn acceptance(domain: &Domain) -> String {
     Risk::ALL.into_iter().filter_map(line).collect()
 }
 
-/// Pages of registers, which a domain sees at their physical addresses.
+/// Pages of registers, which a domain sees at their physical addresses. A shared device that is
+/// filtered has only a part of its page.
 pub(crate) struct DeviceMapping {
     pub pages: Span,
     pub reach: Reach,
@@ -260,6 +273,8 @@ pub(crate) enum Reach {
     Mapped,
     /// They are not mapped, and each access goes through the board's filter.
     Filtered,
+    /// Likewise, and other domains have pins there too.
+    Divided,
     /// They are mapped, but only under QEMU.
     StandIn,
 }
@@ -268,19 +283,36 @@ pub(crate) enum Reach {
 /// then those of the others. The boot image lists the mappings and their labels in this order.
 pub(crate) fn mappings(domain: &Domain) -> Vec<DeviceMapping> {
     let real = |filtered| {
-        let devices = domain
+        domain
             .devices
             .iter()
-            .filter(move |d| d.filtered == filtered);
-        devices.flat_map(|device| device.pages())
+            .filter(move |d| domain.is_filtered(d) == filtered)
     };
+    let filtered = real(true).flat_map(|device| {
+        let reach = match device.owner {
+            Some(Owner::Pins) => Reach::Divided,
+            _ => Reach::Filtered,
+        };
+        let spans = extent(domain, device).into_iter();
+        spans.map(move |pages| DeviceMapping { pages, reach })
+    });
     let reached = |reach| move |pages| DeviceMapping { pages, reach };
-    let mapped = join(real(false)).into_iter().map(reached(Reach::Mapped));
+    let mapped = join(real(false).flat_map(|it| it.pages()))
+        .into_iter()
+        .map(reached(Reach::Mapped));
     let stand_ins = domain.stand_ins().flat_map(BoardDevice::pages);
     mapped
-        .chain(real(true).map(reached(Reach::Filtered)))
+        .chain(filtered)
         .chain(stand_ins.map(reached(Reach::StandIn)))
         .collect()
+}
+
+/// What `domain` reaches by owning `device`: its pages, or only its registers if it shares those pages.
+pub(crate) fn extent(domain: &Domain, device: &BoardDevice) -> Vec<Span> {
+    match device.shared {
+        Some(_) if domain.is_filtered(device) => device.registers.clone(),
+        _ => device.pages().collect(),
+    }
 }
 
 /// `spans` in rising order, with those that touch or overlap made one.

@@ -22,6 +22,7 @@ pub(crate) fn addresses(hardware: &Hardware, domains: &[Domain], index: usize) -
         },
         uart: machine::UART,
         uart_intid: machine::UART_INTID,
+        spare_uart_intid: None,
         mailbox: MAILBOX,
         watchdog: machine::WATCHDOG,
         mailbox_intid: MAILBOX_INTID,
@@ -34,6 +35,9 @@ pub(crate) fn addresses(hardware: &Hardware, domains: &[Domain], index: usize) -
     let relays = !relayed_by(domains, index).is_empty();
     let has_ports =
         relays || domain.role == Role::Base || domain.is_linux() && domain.paging.is_none();
+    let mut asked = domain.device_request.devices.iter().flatten();
+    let is_taken = asked.any(|device| device.interrupts.contains(&chosen.uart_intid));
+    let spare_uart_intid = chosen.spare_uart_intid.filter(|_| is_taken);
     Emulated {
         gic_distributor: chosen.gic_distributor,
         gic_cpu: chosen.gic_cpu,
@@ -44,7 +48,7 @@ pub(crate) fn addresses(hardware: &Hardware, domains: &[Domain], index: usize) -
         } else {
             0
         },
-        uart_intid: chosen.uart_intid,
+        uart_intid: spare_uart_intid.unwrap_or(chosen.uart_intid),
         mailbox_intid: if has_ports { chosen.mailbox_intid } else { 0 },
     }
 }

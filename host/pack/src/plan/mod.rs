@@ -16,8 +16,10 @@ mod layout;
 pub(crate) mod memory;
 pub(crate) mod overrun;
 pub(crate) mod page_size;
+pub(crate) mod pins;
 pub(crate) mod policy;
 pub(crate) mod release;
+pub(crate) mod sharing;
 pub(crate) mod space;
 
 pub(crate) use self::domain::{DomainPlan, domains, service_core};

@@ -7,6 +7,7 @@ use bartizan_program::program::Program;
 use super::cores::CoreOwners;
 use super::document::{Entry, Table};
 use super::files::file;
+use super::gpio;
 use super::hardware::memory;
 use super::loader;
 use super::paging::paging;
@@ -31,6 +32,7 @@ const KEYS: &[&str] = &[
     "load_address",
     "address",
     "devices",
+    "pins",
     "accept",
     "attachable",
     "max_cores",
@@ -89,6 +91,7 @@ pub(super) fn domain(
         sandbox: None,
         paging: None,
         device_request: request,
+        sharing: Default::default(),
         address,
         care: supervision::UNCARED_FOR,
         updates: None,
@@ -221,7 +224,12 @@ fn device_request(table: &Table<'_>, board: &'static Board) -> Result<DeviceRequ
         }
     }
     let devices = table.optional("devices", |entry| devices(entry, board))?;
-    Ok(DeviceRequest { devices, accepted })
+    let pins = table.optional("pins", |entry| gpio::pins(entry, board))?;
+    Ok(DeviceRequest {
+        devices,
+        accepted,
+        pins,
+    })
 }
 
 fn devices(entry: &Entry<'_>, board: &'static Board) -> Result<Vec<Located<&'static BoardDevice>>> {
@@ -233,7 +241,7 @@ fn devices(entry: &Entry<'_>, board: &'static Board) -> Result<Vec<Located<&'sta
             let free = board
                 .devices
                 .iter()
-                .filter(|d| !d.is_hypervisors() && d.owner != Some(Owner::Release));
+                .filter(|d| matches!(d.owner, None | Some(Owner::Base)));
             error!("{} has no device called `{name}`", board.name)
                 .at(&item.place)
                 .suggest(name, free.map(|device| device.name.as_str()))

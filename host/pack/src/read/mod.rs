@@ -10,6 +10,7 @@ mod declarations;
 mod document;
 mod domain;
 mod files;
+mod gpio;
 mod hardware;
 mod integrity;
 mod keys;

@@ -126,6 +126,7 @@ pub(super) fn monitor(
         paging: None,
         attachable: attachable.unwrap_or(false),
         device_request: DeviceRequest::default(),
+        sharing: Default::default(),
         address: None,
         care: super::supervision::UNCARED_FOR,
         updates: None,

@@ -136,8 +136,14 @@ fn objects(domains: &[Domain], channels: &[Channel]) -> Types {
     for channel in channels {
         add(ObjectKind::Channel, &channel.name, &channel.place);
     }
+    let mut devices = Vec::new();
     for domain in domains {
         for device in &domain.devices {
+            // Several domains may have pins.
+            if devices.contains(&&device.name) {
+                continue;
+            }
+            devices.push(&device.name);
             add(ObjectKind::Device, &device.name, &domain.place);
         }
         if domain.role == Role::Monitor {

@@ -27,6 +27,11 @@ pub(super) fn sandbox(
             .at(&device.place)
             .help("give it `cores` of its own, or a channel to the device's owner"));
     }
+    if let Some(pins) = table.get("pins") {
+        return Err(error!("the sandbox `{name}` cannot own pins")
+            .at(&pins.key_place)
+            .help("give it `cores` of its own, or a channel to the pins' owner"));
+    }
 
     let usual_cores = if domain.is_linux() {
         (board_cores - 1).max(1)

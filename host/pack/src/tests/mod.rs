@@ -29,12 +29,13 @@ const RAW: &[u8] = b"a raw binary";
 const INITRAMFS: &[u8] = b"a generated initramfs";
 const FOOTPRINT: u64 = 0x3000;
 
-/// qemu-virt, and `fixtures/board.toml` as `awkward`.
+/// qemu-virt, raspi4, and `fixtures/board.toml` as `awkward`.
 fn boards() -> &'static [Board] {
-    static BOARDS: LazyLock<[Board; 2]> = LazyLock::new(|| {
+    static BOARDS: LazyLock<[Board; 3]> = LazyLock::new(|| {
         let qemu = include_str!("../../../../boards/qemu-virt/board.toml");
+        let pi = include_str!("../../../../boards/raspi4/board.toml");
         let awkward = include_str!("../../fixtures/board.toml");
-        [("qemu-virt", qemu), ("awkward", awkward)]
+        [("qemu-virt", qemu), ("awkward", awkward), ("raspi4", pi)]
             .map(|(name, text)| Board::parse(name, text, "").unwrap())
     });
     &*BOARDS

@@ -170,12 +170,14 @@ fn devices(domain: &Domain) -> impl Iterator<Item = Span> {
     domain.devices.iter().map(|device| device.host)
 }
 
-/// Whether two domains have a device, a core, an interrupt or the SMMU's streams in common. A
+/// Whether two domains have a device, a pin, a core, an interrupt or the SMMU's streams in common. A
 /// monitor, which comes after the `one` that it watches, may borrow a device from its filter.
 fn shares(one: &Domain, other: &Domain) -> bool {
     let is_lent = |index: u32| other.role == role::MONITOR && one.filtered & 1 << index != 0;
-    let mut kept = zip(0.., devices(one)).filter(|&(index, _)| !is_lent(index));
+    let is_divided = |index: u32| one.wiring.divided & 1 << index != 0;
+    let mut kept = zip(0.., devices(one)).filter(|&(at, _)| !is_lent(at) && !is_divided(at));
     kept.any(|(_, span)| devices(other).any(|claim| claim.overlaps(span)))
+        || one.wiring.pins & other.wiring.pins != 0
         || one.cores.iter().any(|core| other.cores.contains(core))
         || zip(one.interrupts, other.interrupts).any(|(a, b)| a & b != 0)
         || one.flags & other.flags & flag::OWNS_SMMU_STREAMS != 0

@@ -10,6 +10,7 @@ mod bench;
 mod calls;
 mod check;
 mod clock;
+mod device;
 mod genet;
 mod gic;
 mod helper;
@@ -70,6 +71,10 @@ fn run(command: &str) {
         "leave-clock-active" => gic::device::leave_active(),
         "reset" => reset::request(words.word()),
         "on" => helper::run_and_wait(words.number(), || run(words.rest())),
+
+        "store" => device::store(words.number(), words.number()),
+        "load" => device::load(words.number()),
+        "await" => device::await_interrupt(words.number() as u32),
 
         "touch" => hostile::memory::touch(words.word(), words.number()),
         "meddle" => hostile::interrupts::meddle(),

@@ -78,6 +78,7 @@ impl<E: Ethernet> Filters for Pi<E> {
 impl<E: Ethernet> Board for Pi<E> {
     type Gic = GicV2;
     type Filters = Self;
+    type Shared = <RaspberryPi4 as Board>::Shared;
 
     const NAME: &str = "raspi4 with a stand-in for GENET";
     const GIC: &GicV2 = RaspberryPi4::GIC;

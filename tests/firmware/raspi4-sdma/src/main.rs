@@ -107,6 +107,7 @@ impl Filters for Pi {
 impl Board for Pi {
     type Gic = GicV2;
     type Filters = Self;
+    type Shared = <RaspberryPi4 as Board>::Shared;
 
     const NAME: &str = "raspi4 with a shim for SDMA";
     const GIC: &GicV2 = RaspberryPi4::GIC;

@@ -5,7 +5,8 @@ use bartizan_abi::machine::{PHYSICAL_TIMER_INTID, VIRTUAL_TIMER_INTID};
 use dtoolkit::ToPropertyValue;
 use dtoolkit::model::DeviceTreeNode;
 
-use super::properties::{CLOCK_PHANDLE, GIC_PHANDLE, encode, set};
+use super::pins;
+use super::properties::{CLOCK_PHANDLE, GIC_PHANDLE, encode, fixed_clock, set};
 use crate::board::{BoardDevice, PropertyValue};
 use crate::model::{Domain, Role};
 use crate::plan::DomainPlan;
@@ -178,8 +179,22 @@ fn channel(channel: &MappedChannel) -> Node {
         .with("bartizan,index", channel.number as u32)
 }
 
+/// Adds the nodes of the domain's real devices, and of their clocks.
+pub(super) fn add_real_devices(plan: &DomainPlan<'_>, root: &mut DeviceTreeNode) {
+    for (device, phandle) in plan.domain.devices.iter().zip(CLOCK_PHANDLE + 1..) {
+        let Some(mut node) = real_device(device) else {
+            continue;
+        };
+        pins::reserve(&mut node, plan.hardware.board, plan.domain, device);
+        if let Some(hertz) = device.clock {
+            root.add_child(fixed_clock(&mut node, hertz, phandle));
+        }
+        root.add_child(node);
+    }
+}
+
 /// The node that the board gives for one of its devices.
-pub(super) fn real_device(device: &BoardDevice) -> Option<DeviceTreeNode> {
+fn real_device(device: &BoardDevice) -> Option<DeviceTreeNode> {
     let mut node = Node::new(device.node.as_ref()?).reg(device.registers.get(..1)?);
     if !device.interrupts.is_empty() && !device.properties.contains_key("interrupt-map") {
         node = node.interrupts(&device.interrupts);

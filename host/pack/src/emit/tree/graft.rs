@@ -28,7 +28,7 @@ pub(super) fn derive(
     let mut tree = board.tree.clone();
     let ram = plan.placement.guest_ranges();
     let blame = |error| board.blame(error);
-    let mut blanks = prune::keep_owned(&mut tree, plan.domain).map_err(blame)?;
+    let mut blanks = prune::keep_owned(&mut tree, plan).map_err(blame)?;
     graft(&mut tree, generated, &ram).map_err(blame)?;
 
     let ethernet = tree
@@ -75,14 +75,9 @@ fn graft(tree: &mut DeviceTree, mut generated: DeviceTreeNode, ram: &[Span]) -> 
         match node.name_without_address() {
             "memory" => {}
             "aliases" => {
-                if tree.root.child("aliases").is_none() {
-                    tree.root
-                        .add_child(DeviceTreeNode::new_unchecked("aliases"));
-                }
-                let aliases = tree.root.child_mut("aliases").expect("it was just added");
-                for alias in node.properties() {
-                    set(aliases, alias.name(), moved(alias));
-                }
+                // Those of real devices already lead to the vendor's nodes.
+                let console = node.property("serial0").map(moved);
+                set(prune::aliases(tree), "serial0", console.unwrap_or_default());
             }
             "chosen" => {
                 let console = node.property("stdout-path").map(moved);

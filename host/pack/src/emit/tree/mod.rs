@@ -7,6 +7,7 @@ mod blank;
 pub(super) mod board_tree;
 mod generate;
 mod graft;
+mod pins;
 mod properties;
 mod prune;
 mod self_test;
@@ -75,14 +76,7 @@ pub(super) fn build(
             tree
         }
         _ => {
-            for node in domain
-                .devices
-                .iter()
-                .copied()
-                .filter_map(generate::real_device)
-            {
-                root.add_child(node);
-            }
+            generate::add_real_devices(plan, &mut root);
             let mut tree = DeviceTree::new();
             tree.root = root;
             tree

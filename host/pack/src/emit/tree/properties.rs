@@ -25,6 +25,19 @@ pub(super) fn cells(node: &DeviceTreeNode, name: &str) -> Vec<u32> {
     cells.unwrap_or_default()
 }
 
+/// A clock of this rate, which becomes each of the `clocks` of `device`.
+pub(super) fn fixed_clock(device: &mut DeviceTreeNode, hertz: u32, phandle: u32) -> DeviceTreeNode {
+    let names = device.property("clock-names");
+    let count = names.map_or(1, |it| it.value().iter().filter(|&&byte| byte == 0).count());
+    set(device, "clocks", vec![phandle; count]);
+    let mut clock = DeviceTreeNode::new_unchecked(format!("clock-{phandle}"));
+    set(&mut clock, "compatible", "fixed-clock");
+    set(&mut clock, "#clock-cells", 0u32);
+    set(&mut clock, "clock-frequency", hertz);
+    set(&mut clock, "phandle", phandle);
+    clock
+}
+
 /// The bytes of a property from `board.toml`.
 pub(super) fn encode(value: &PropertyValue) -> Vec<u8> {
     match value {

@@ -1,19 +1,24 @@
 //! Leaves enabled only what a domain owns, and lets that work without the rest.
 
+use std::collections::BTreeSet;
+
 use bartizan_abi::image::{Span, fill};
 use dtoolkit::Node as _;
 use dtoolkit::model::{DeviceTree, DeviceTreeNode};
 use dtoolkit::standard::NodeStandard;
 
 use super::blank::Blank;
-use super::properties::{cell, encode, set};
+use super::pins;
+use super::properties::{cell, encode, fixed_clock, set};
 use super::survey::{self, Entry, Shape};
-use crate::board::BoardDevice;
+use crate::board::{BoardDevice, Owner};
 use crate::error::{Result, error};
-use crate::model::Domain;
+use crate::plan::DomainPlan;
+use crate::plan::devices::extent;
 
 /// Returns the statuses that differ between the board and its emulator.
-pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<Blank>> {
+pub(super) fn keep_owned(tree: &mut DeviceTree, plan: &DomainPlan<'_>) -> Result<Vec<Blank>> {
+    let domain = plan.domain;
     let mut entries = survey::survey(tree);
     let mut blanks = Vec::new();
     let real = domain.devices.iter().map(|&device| (device, false));
@@ -35,6 +40,10 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
                 set(node, name, encode(value));
             }
         }
+        pins::reserve(node, plan.hardware.board, domain, device);
+        if let Some(alias) = &device.alias {
+            set(aliases(tree), alias, entry.path.as_str());
+        }
         if stands_in {
             blanks.push(Blank::new(fill::FAIL_IF_REAL, &entry.path, "status"));
         } else if device.qemu.absent {
@@ -44,11 +53,19 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
 
     for device in &domain.devices {
         limit_bus(tree, &entries, device)?;
+        if device.owner == Some(Owner::Pins)
+            && let Some(controller) = entries.iter().position(|it| is_node_of(it, device))
+        {
+            pins::disable_foreign(tree, &mut entries, controller, domain);
+        }
     }
 
     let owner = |entry: &Entry| {
         let holds = |device: &BoardDevice, span: &Span| {
-            device.registers.iter().any(|own| own.contains(*span))
+            // A bus that is mapped comes with the others in its page.
+            let page = device.shared.iter().flat_map(|_| extent(domain, device));
+            let mut own = device.registers.iter().copied().chain(page);
+            own.any(|own| own.contains(*span))
         };
         let all = |device: &&BoardDevice| entry.registers.iter().all(|span| holds(device, span));
         let mut devices = domain.all_devices();
@@ -61,16 +78,21 @@ pub(super) fn keep_owned(tree: &mut DeviceTree, domain: &Domain) -> Result<Vec<B
             set(node(tree, entry), "status", "disabled");
         }
         if let Some(device) = owners[index].filter(|_| usable[index]) {
-            let lacking = entry
-                .needs
-                .iter()
-                .filter(|(_, provider)| !usable[*provider]);
-            for (property, _) in lacking {
+            let lacking = entry.needs.iter().filter(|(_, it)| !usable[*it]);
+            for property in BTreeSet::from_iter(lacking.map(|(property, _)| property)) {
                 do_without(tree, entry, device, property)?;
             }
         }
     }
     Ok(blanks)
+}
+
+/// The node `/aliases`, which is added if there is none.
+pub(super) fn aliases(tree: &mut DeviceTree) -> &mut DeviceTreeNode {
+    if tree.root.child("aliases").is_none() {
+        (tree.root).add_child(DeviceTreeNode::new_unchecked("aliases"));
+    }
+    tree.root.child_mut("aliases").expect("it was just added")
 }
 
 /// Tells Linux how far `device` reaches, if the board asks for that.
@@ -140,13 +162,8 @@ fn do_without(
     match (property, device.clock) {
         ("clocks", Some(hertz)) => {
             let phandle = survey::free_phandle(tree)?;
-            let mut clock = DeviceTreeNode::new_unchecked(format!("clock-{phandle}"));
-            set(&mut clock, "compatible", "fixed-clock");
-            set(&mut clock, "#clock-cells", 0u32);
-            set(&mut clock, "clock-frequency", hertz);
-            set(&mut clock, "phandle", phandle);
+            let clock = fixed_clock(node(tree, entry), hertz, phandle);
             tree.root.add_child(clock);
-            set(node(tree, entry), "clocks", phandle);
         }
         _ => drop(node(tree, entry).remove_property(property)),
     }
