@@ -33,7 +33,8 @@
 //! Any of those but a transmit queue may be held around an access check. A check can take an audit
 //! queue, and within that the policy's bank, a monitor's alarms or a transmit queue.
 //!
-//! A board's register filter has a lock of its own, inside which no other is taken.
+//! A board's register filter has a lock of its own, inside which no other is taken. That of its
+//! pins is only tried, except by a domain's reset.
 //!
 //! Three locks are held across long work and around any of the above: a running virtual core's
 //! state, a pager, and the loading of a policy. No core ever waits for one of them. The scaler gives
