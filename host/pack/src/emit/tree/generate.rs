@@ -52,7 +52,7 @@ pub(super) fn virtual_hardware(plan: &DomainPlan<'_>, initramfs: Option<Span>) -
         .child(gic(plan.hardware.gic, &emulated, domain))
         .child(timer())
         .child(clock())
-        .child(uart(&emulated));
+        .child(uart(&emulated, domain));
     for range in plan.placement.guest_ranges() {
         root = root.child(Node::at("memory", &[range]).with("device_type", "memory"));
     }
@@ -143,9 +143,19 @@ fn clock() -> Node {
         .with("phandle", CLOCK_PHANDLE)
 }
 
-fn uart(emulated: &Emulated) -> Node {
-    Node::at("serial", &[Span::new(emulated.uart, PAGE)])
-        .with("compatible", vec!["arm,pl011", "arm,primecell"])
+fn uart(emulated: &Emulated, domain: &Domain) -> Node {
+    /// What the end of its page reads as.
+    const PERIPHERAL_ID: u32 = 0x0014_1011;
+    let page = Span::new(emulated.uart, PAGE);
+    let mut real = domain.devices.iter().flat_map(|device| &device.registers);
+    // Linux refuses a device that overlaps another.
+    let node = if real.any(|registers| registers.overlaps(page)) {
+        Node::at("serial", &[Span::new(emulated.uart, 0x200)])
+            .with("arm,primecell-periphid", PERIPHERAL_ID)
+    } else {
+        Node::at("serial", &[page])
+    };
+    node.with("compatible", vec!["arm,pl011", "arm,primecell"])
         .interrupts(&[emulated.uart_intid])
         .with("clocks", [CLOCK_PHANDLE; 2])
         .with("clock-names", vec!["uartclk", "apb_pclk"])
