@@ -1,12 +1,14 @@
 //! The safe levels of the PL061's pins.
 
 use anyhow::Context;
+use bartizan_harness::machine::Trap;
 use bartizan_harness::{Boot, Machine, Result};
 
 use crate::rig::{Rig, domain};
 
 const GPIODATA: u64 = 0x0903_03FC;
 const GPIODIR: u64 = 0x0903_0400;
+const CONSOLE_FLAGS: u64 = 0x0900_0018;
 /// Pins 0 and 1 are outputs, and only the second is high.
 const SAFE: [u8; 2] = [0b11, 0b10];
 const SPARE_CORE: u32 = 1;
@@ -24,12 +26,12 @@ fn outputs(machine: &mut Machine) -> Result<[u8; 2]> {
     Ok([outputs, read(GPIODATA)? & outputs])
 }
 
-/// A subject that has found its pins safe, and has turned them round. QEMU outlasts the run.
+/// A subject that has found its pins safe, and has turned them round. A neighbour keeps the run going.
 fn at_work() -> Result<Rig> {
     let keys = "pins = { 0 = 'low', 1 = 'high', 2 = 'input' }
 on_fault = 'restart'";
-    let boot = Boot::new(&domain("subject", &[0], "", keys)?);
-    let mut rig = Rig::start(boot.qemu(["-no-shutdown"]))?;
+    let system = domain("subject", &[0], "", keys)? + &domain("neighbour", &[2], "sleep", "")?;
+    let mut rig = Rig::start(Boot::new(&system))?;
     rig.reply()?;
     turn_round(&mut rig)?;
     Ok(rig)
@@ -60,8 +62,13 @@ fn pins_are_safe_at_the_first_boot_after_a_fault_and_once_their_owner_has_stoppe
 #[test]
 fn pins_are_safe_before_the_hypervisor_reports_its_own_panic() -> Result<()> {
     let mut machine = at_work()?.machine;
-    machine.pause()?.set_register(SPARE_CORE, "pc", 0x1000)?;
-    machine.wait_for("[hv] core 1, esr")?;
-    assert_eq!(outputs(&mut machine)?, SAFE);
+    let mut paused = machine.pause()?;
+    paused.set_register(SPARE_CORE, "pc", 0x1000)?;
+    paused.run_until(&[Trap::Read(CONSOLE_FLAGS)])?;
+    let outputs = paused.read_memory(GPIODIR, 4)?[0];
+    assert_eq!(
+        [outputs, paused.read_memory(GPIODATA, 4)?[0] & outputs],
+        SAFE
+    );
     Ok(())
 }

@@ -112,7 +112,7 @@ devices = ['uart4']",
     )? + &guest(2, &commands)?
         + "pins = { 17 = 'low', 18 = 'high', 22 = 'floating' }
 devices = ['uart3']";
-    let mut machine = boot(&text).deadline(45).start()?;
+    let mut machine = boot(&text).start()?;
     let machine = &mut machine;
     guest_says(machine, &format!("holds {:#x};", 0b11 << 17))?;
     ask(machine, &format!("load {GPLEV:#x}"), "holds 0x200000;")?;
@@ -171,7 +171,7 @@ devices = ['i2c1']",
     )? + &guest(2, "")?
         + "pins = [22]
 devices = ['i2c0']";
-    let mut machine = boot(&text).deadline(45).start()?;
+    let mut machine = boot(&text).start()?;
     let listen = format!("store {GPREN:#x} 0x800000; echo listening; await 145; load {GPEDS:#x}");
     ask(&mut machine, &listen, "listening")?;
     raise(&mut machine, 23)?;
@@ -207,7 +207,6 @@ on_fault = 'restart'";
 file = {path:?}",
         base(keys)?
     ))
-    .deadline(45)
     .start()?;
     ask(&mut machine, &format!("load {UART4:#x}"), "holds")?;
     for address in [UART3, GPLEV] {
@@ -237,7 +236,7 @@ devices = ['i2c0', 'i2c1', 'uart4']";
         + "pins = { 17 = 'low', 22 = 'input' }
 devices = ['uart3', 'i2c5']";
     let sensor = ["-device", "tmp105,bus=i2c-bus.1,address=0x48"];
-    let mut linux = boot(&text).qemu(sensor).deadline(45).start()?;
+    let mut linux = boot(&text).qemu(sensor).start()?;
     export(&mut linux, &[20, 23])?;
     for foreign in [2, 14, 17, 42] {
         let attempt = linux.shell(&format!("echo $((first + {foreign})) >export"))?;
@@ -288,7 +287,7 @@ devices = ['uart4']",
     ) + &guest(2, &commands)?
         + "pins = { 17 = 'low', 22 = 'input' }
 devices = ['uart3']";
-    let mut linux = modelled(&text)?.deadline(45).start()?;
+    let mut linux = modelled(&text)?.start()?;
     guest_says(&mut linux, "listening")?;
     export(&mut linux, &[20, 23])?;
     linux.run("echo rising >$pin23/edge")?;
@@ -309,7 +308,7 @@ devices = ['uart3']";
 fn with_that_model_linux_alone_holds_the_lines_and_the_console_is_polled() -> Result<()> {
     let keys = "pins = { 20 = 'low', 22 = 'input' }
 devices = ['uart4']";
-    let mut linux = modelled(&linux("6.12", keys))?.deadline(45).start()?;
+    let mut linux = modelled(&linux("6.12", keys))?.start()?;
     export(&mut linux, &[20, 22])?;
     linux.run("echo both >$pin22/edge; echo high >$pin20/direction")?;
     await_edges(&mut linux, 1)?;
