@@ -57,7 +57,7 @@ impl Gpio {
 
     /// Whether the first bank's line is high.
     pub fn interrupts(&self) -> bool {
-        self.events % (1 << 28) != 0
+        !self.events.is_multiple_of(1 << 28)
     }
 
     /// Has the circuit drive a pin.
