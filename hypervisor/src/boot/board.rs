@@ -14,7 +14,6 @@ use crate::drivers::{GicDriver, Serial, Smmu};
 use crate::hypercall;
 use crate::ids::CoreId;
 use crate::lock::Yield;
-use crate::platform::gic::Controller;
 use crate::platform::{Filters, Platform, Processor, SharedDevices};
 use crate::state::Storage;
 use crate::vcpu;
@@ -144,24 +143,8 @@ pub(super) fn freeze_pins<B: Board>() {
 /// The exception vectors' quick handler for an interrupt. It returns one that it leaves to the run loop.
 #[inline(always)]
 pub fn quick_interrupt<B: Board>(lists: &ListRegisters) -> u32 {
-    let acknowledged = B::GIC.acknowledge();
-    if B::Shared::SCREENED == Some(acknowledged) {
-        return screen_interrupt::<B>(lists, acknowledged);
-    }
-    let left = vcpu::try_forward(B::GIC, lists, acknowledged).err();
+    let left = vcpu::try_forward_interrupt::<Hardware<B>>(lists).err();
     left.unwrap_or(arch::HANDLED)
-}
-
-/// Likewise for the one that may be meant for another domain.
-#[inline(never)]
-fn screen_interrupt<B: Board>(lists: &ListRegisters, acknowledged: u32) -> u32 {
-    if B::Shared::screen() {
-        let left = vcpu::try_forward(B::GIC, lists, acknowledged).err();
-        return left.unwrap_or(arch::HANDLED);
-    }
-    B::GIC.drop_priority(acknowledged);
-    B::GIC.deactivate(acknowledged);
-    arch::HANDLED
 }
 
 /// Likewise for `HVC #0` and `SMC #0`, with the guest's first registers. False if it leaves the call.

@@ -26,7 +26,7 @@ use bartizan_domain_scaler::{Outcome, Start};
 use crate::domain::{Domain, VcpuState};
 use crate::ids::VcpuId;
 use crate::platform::gic::{Controller, InterfaceState};
-use crate::platform::{Clock, Context, Exit, LoadedGuest, Platform, Processor, Tlb};
+use crate::platform::{Clock, Context, Exit, LoadedGuest, Platform, Processor, SharedDevices, Tlb};
 use crate::policy::Caller;
 use crate::sched::{Core, Flow, Leave};
 use crate::vgic::{Intid, ListRegisters, TURN};
@@ -113,17 +113,27 @@ fn turn_on<P: Platform>(state: &mut Option<VcpuState<P>>, id: VcpuId, start: Sta
 /// The quick path for interrupts: forwards one straight to the running guest if that needs no lock,
 /// and otherwise returns it, acknowledged.
 #[inline(always)]
-pub fn try_forward_interrupt(gic: &impl Controller, lists: &ListRegisters) -> Result<(), u32> {
-    try_forward(gic, lists, gic.acknowledge())
+pub fn try_forward_interrupt<P: Platform>(lists: &ListRegisters) -> Result<(), u32> {
+    let acknowledged = P::GIC.acknowledge();
+    if P::Shared::SCREENED == Some(acknowledged) {
+        return screen::<P>(lists, acknowledged);
+    }
+    try_forward(P::GIC, lists, acknowledged)
 }
 
-/// Likewise for one that has been acknowledged.
+/// Likewise for the one that may be meant for another domain.
+#[inline(never)]
+fn screen<P: Platform>(lists: &ListRegisters, acknowledged: u32) -> Result<(), u32> {
+    if P::Shared::screen() {
+        return try_forward(P::GIC, lists, acknowledged);
+    }
+    P::GIC.drop_priority(acknowledged);
+    P::GIC.deactivate(acknowledged);
+    Ok(())
+}
+
 #[inline(always)]
-pub fn try_forward(
-    gic: &impl Controller,
-    lists: &ListRegisters,
-    acknowledged: u32,
-) -> Result<(), u32> {
+fn try_forward(gic: &impl Controller, lists: &ListRegisters, acknowledged: u32) -> Result<(), u32> {
     if !lists.try_forward(gic, acknowledged) {
         return Err(acknowledged);
     }
@@ -197,7 +207,7 @@ impl<P: Platform> Vcpu<'_, P> {
     #[inline(never)]
     fn pause(&mut self) -> Flow {
         P::Cpu::relax();
-        try_forward_interrupt(P::GIC, self.lists).or_else(|left| self.interrupted(left))
+        try_forward_interrupt::<P>(self.lists).or_else(|left| self.interrupted(left))
     }
 
     /// Sleeps unless the guest has an interrupt to take. A new one will be a physical one.

@@ -128,7 +128,6 @@ fn beside_linux(guest: &Path, gic: u32, is_paged: bool, name: &str) -> Result<(u
         machine.idle(Duration::from_secs(1))?;
         let [taken, worst] = read(&log)?;
         let console = machine.console();
-        fs::write("/tmp/w/lat.console", console)?; // DEBUG
         ensure!(!console.contains("fault in"), "a domain has faulted");
         if taken >= INTERRUPTS && LOADS.iter().all(|(_, line)| console.contains(line)) {
             return Ok((worst, console.to_owned()));

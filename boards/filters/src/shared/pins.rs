@@ -3,8 +3,8 @@
 //! Each owner sees a controller in which every other pin is a low input with no pull. A store that
 //! leaves those so is carried out for the owner's pins alone, and any other is refused.
 
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use bartizan_abi::image::{MAX_PINS, Wiring};
 
@@ -97,6 +97,8 @@ pub struct Pins {
     pub events: Events,
     /// A core is between its read and its write of a register that has several owners' fields.
     is_merging: AtomicBool,
+    /// How many resets want that turn. Stores yield to them, or a neighbour could hold one off for ever.
+    resets: AtomicU32,
     /// The run is over, and no owner may change a pin again.
     is_frozen: AtomicBool,
 }
@@ -106,6 +108,7 @@ impl Pins {
         Self {
             events: Events::new(),
             is_merging: AtomicBool::new(false),
+            resets: AtomicU32::new(0),
             is_frozen: AtomicBool::new(false),
         }
     }
@@ -151,7 +154,8 @@ impl Pins {
                 if fields == FUNCTIONS && !fields.owned(owner, offset).all(is_allowed) {
                     return Err(Refusal("the function is not one of the domain's devices"));
                 }
-                return Ok(self.try_merging(chip, |chip| merge(chip, offset, mask, value)));
+                return Ok(self.resets.load(Relaxed) == 0
+                    && self.try_merging(chip, |chip| merge(chip, offset, mask, value)));
             }
             // Drivers start by acknowledging every event. Those that they cannot see are left.
             Register::Events => self.events.acknowledge(chip, owner, value),
@@ -166,11 +170,13 @@ impl Pins {
     }
 
     pub fn reset(&self, chip: &mut impl Registers, owner: &Wiring) {
+        self.resets.fetch_add(1, Relaxed);
         // The outputs' levels need no turn, and so come first.
         drive(chip, owner);
         while owner.pins != 0 && !self.try_merging(chip, |chip| configure(chip, owner)) {
             core::hint::spin_loop();
         }
+        self.resets.fetch_sub(1, Relaxed);
         if owner.devices & 1 << PINS != 0 {
             self.events.reset(chip, owner);
         }

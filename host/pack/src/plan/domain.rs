@@ -62,9 +62,11 @@ pub(crate) fn service_core(hardware: &Hardware, domains: &[Domain]) -> u8 {
     let is_idle = |core: &u8| domains.iter().all(|domain| !domain.cores.contains(core));
     let idle = (0..hardware.cores as u8).find(is_idle);
     let bases_first = base_index(domains).map(|base| domains[base].cores[0]);
-    // A scheduled monitor would take the idle core for whole slices, and doorbells would wait for those.
+    // A scheduled monitor would take the idle core for whole slices, and doorbells and polls would
+    // wait for those.
     let is_scheduled = monitors(domains).any(|(_, monitor)| monitor.every.is_some());
-    let is_needed = is_scheduled && domains.iter().any(Domain::is_real_time);
+    let is_urgent = |it: &Domain| it.is_real_time() || it.sharing.wiring.polled != 0;
+    let is_needed = is_scheduled && domains.iter().any(is_urgent);
     bases_first
         .filter(|_| is_needed)
         .or(idle)

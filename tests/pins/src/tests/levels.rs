@@ -47,6 +47,15 @@ fn a_pin_does_not_drive_the_wrong_level_on_its_way_to_the_safe_one() {
 }
 
 #[test]
+fn a_neighbours_stores_cannot_keep_a_reset_waiting() {
+    let Rig { filter, mut chip } = running();
+    let set = |chip: &mut Chip| access(&filter, chip, &linux(), GPFSEL + 8, Some(1 << 9));
+    let yields = |chip: &mut Chip| assert_eq!(set(chip), Ok(None));
+    Racing::run(&mut chip, 0, yields, |chip| filter.reset(chip, &rtos()));
+    assert!(matches!(set(&mut chip), Ok(Some(_))));
+}
+
+#[test]
 fn once_the_run_ends_no_owner_can_undo_a_safe_level() {
     let Rig { filter, mut chip } = running();
     filter.freeze(&mut chip, &rtos());
