@@ -34,7 +34,7 @@ pub use self::signals::{Signal, Signals};
 use self::supervisor::Supervisor;
 pub use self::table::Domains;
 use crate::access::{Permit, Standing, may};
-use crate::ids::{DomainId, GuestAddr, PhysAddr};
+use crate::ids::{CoreId, DomainId, GuestAddr, PhysAddr};
 use crate::lock::{BusyLock, Lock, LockGuard, Yield};
 use crate::memory::GuestRam;
 use crate::memory::tables::Tables;
@@ -304,8 +304,16 @@ impl<P: Platform> Domain<P> {
     pub fn signal(&self, signal: Signal) {
         if !self.is_real_time() {
             self.signals.raise(P::GIC, signal);
-        } else if self.signals.raise_quietly(signal) && self.offer_signals().is_some() {
-            self.service.wake_pacer();
+        } else if self.signals.raise_quietly(signal) {
+            self.ask_for_turn();
+        }
+    }
+
+    /// Says whether `core` runs it from now on.
+    #[inline(always)]
+    pub fn listen(&self, core: CoreId, listens: bool) {
+        if self.signals.listen(P::GIC, core, listens) && self.is_real_time() {
+            self.ask_for_turn();
         }
     }
 

@@ -161,17 +161,19 @@ impl Signals {
         self.raised.fetch_and(!HELD, SeqCst);
     }
 
-    /// Says whether `core` runs the domain from now on.
-    pub fn listen(&self, gic: &impl Gic, core: CoreId, listens: bool) {
+    /// Says whether `core` runs the domain from now on. True if signals wait.
+    pub fn listen(&self, gic: &impl Gic, core: CoreId, listens: bool) -> bool {
         let own = CoreSet::only(core).0;
         if listens {
             self.listeners.fetch_or(own, SeqCst);
         } else {
             self.listeners.fetch_and(!own, SeqCst);
         }
-        if (1..HELD).contains(&self.raised.load(SeqCst)) {
+        let are_waiting = (1..HELD).contains(&self.raised.load(SeqCst));
+        if are_waiting {
             self.kick_a_listener(gic);
         }
+        are_waiting
     }
 
     fn kick_a_listener(&self, gic: &impl Gic) {

@@ -16,10 +16,18 @@ pub(super) fn gap<P: Platform>(share: u32) -> u64 {
 }
 
 impl<P: Platform> Domain<P> {
+    /// Gets a turn for signals that have none coming.
+    #[inline(always)]
+    pub(super) fn ask_for_turn(&self) {
+        if self.offer_signals().is_some() {
+            self.service.wake_pacer();
+        }
+    }
+
     /// Kicks it if its turn has come, or else returns the tick at which that comes.
     #[inline(never)]
     pub fn offer_signals(&self) -> Option<u64> {
-        // A core that comes to run it looks at its signals unasked.
+        // A core that comes to run it asks again.
         let core = self.signals.listener()?;
         let now = P::Cpu::ticks();
         let turn = self.next_turn.load(Relaxed);

@@ -60,7 +60,7 @@ pub fn enter<P: Platform>(
         turn_on(&mut state, id, start);
     }
     let state = state.as_mut().expect("it was turned on");
-    domain.signals.listen(P::GIC, core.id, true);
+    domain.listen(core.id, true);
     domain.vgic.lock().attach(id, core.id);
     P::GIC.load(&state.interface);
     // Before the context, whose loading invalidates the TLB for the current VMID.
@@ -88,7 +88,7 @@ pub fn enter<P: Platform>(
     domain.vgic.lock().detach(P::GIC, &mut state.lists);
     state.interface = P::GIC.save();
     core.end_throttle(domain);
-    domain.signals.listen(P::GIC, core.id, false);
+    domain.listen(core.id, false);
     match leave {
         Leave::Off => Outcome::Off,
         Leave::Evicted => Outcome::Evicted,
@@ -188,12 +188,8 @@ impl<P: Platform> Vcpu<'_, P> {
     fn own_interrupt(&mut self, acknowledged: u32) -> Flow {
         self.core.interrupt(acknowledged);
         self.core.carry_on()?;
-        if !self.domain.signals.are_waiting() {
-            return Ok(());
-        }
-        if self.domain.is_real_time() {
-            self.take_one_signal();
-        } else {
+        // A real-time domain's wait for their turn, even on the core that times those.
+        if self.domain.signals.are_waiting() && !self.domain.is_real_time() {
             let start = P::Cpu::ticks();
             for signal in self.domain.signals.take() {
                 signals::handle(self.core.hv, self.domain, self.lists, signal);

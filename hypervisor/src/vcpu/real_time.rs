@@ -13,20 +13,14 @@ use crate::sched::Flow;
 const MOST_PASSED: u32 = 3;
 
 impl<P: Platform> Vcpu<'_, P> {
-    /// Handles an acknowledged [`TURN`](crate::vgic::TURN).
+    /// Handles an acknowledged [`TURN`](crate::vgic::TURN). It takes one of the signals that wait,
+    /// unless the guest has an interrupt that does.
     #[inline(never)]
     pub(super) fn take_turn(&mut self, acknowledged: u32) -> Flow {
         P::GIC.drop_priority(acknowledged);
         P::GIC.deactivate(acknowledged);
         // As for a kick: one that is sent from now on is a new one.
         P::Cpu::complete_writes();
-        self.take_one_signal();
-        Ok(())
-    }
-
-    /// Takes one of the signals that wait, unless the guest has an interrupt that does.
-    #[inline(always)]
-    pub(super) fn take_one_signal(&mut self) {
         let domain = self.domain;
         let is_wanted = P::Cpu::is_interrupted()
             || self.turns_passed < MOST_PASSED && self.lists.any_pending(P::GIC);
@@ -39,5 +33,6 @@ impl<P: Platform> Vcpu<'_, P> {
             signals::handle(self.core.hv, domain, self.lists, signal);
         }
         domain.end_turn();
+        Ok(())
     }
 }
