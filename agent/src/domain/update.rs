@@ -72,7 +72,9 @@ fn update(domain: &Status, path: &Path) -> Result<String> {
         let answer = Answer::decode(mailbox.read(&mut [0; _])?);
         if let Some(answer) = answer.filter(|answer| answer.tag == offer.tag) {
             answer.outcome?;
-            return Ok(format!("{name} restarts with version {version}"));
+            return Ok(format!(
+                "{name} restarts with version {version}, which lasts until the board resets"
+            ));
         }
     }
 }

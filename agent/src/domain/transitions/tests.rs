@@ -93,6 +93,10 @@ impl Platform for &mut Model<'_> {
 
     fn request(&mut self, request: Request) -> Result<()> {
         let world = self.step()?;
+        if request.operation == operation::RESTART {
+            ensure!(request.domain >= 2, Refusal::NotASandbox);
+            return Ok(());
+        }
         let cpu = match request.core as usize {
             1 => bail!(Refusal::LastCore),
             core @ 2..=CPUS => core - 1,
