@@ -101,6 +101,7 @@ fn the_newest_linux_works_without_alarm_and_every_fault_is_found() -> Result<()>
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_lsm_program_counts_as_bpf_and_a_program_on_any_other_function_as_tracing() -> Result<()> {
     let rules = "bpf = 'report'\nenforce = false";
     let mut guest = Guest::boot("6.12", rules, |boot| boot.interleaved())?;

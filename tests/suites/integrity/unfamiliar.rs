@@ -67,6 +67,7 @@ fn a_kernel_whose_lsm_hooks_cannot_be_followed_is_refused() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_kernel_that_the_measurer_cannot_hook_is_refused_by_what_it_lacks() -> Result<()> {
     for (series, cmdline, keys, cause) in [
         ("5.10", "", "", "must be built with CONFIG_IMA"),

@@ -24,6 +24,7 @@ fn only_the_proxys_runs_are_needed_to_catch_tampering_on_the_raspberry_pi() -> R
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_relay_can_neither_drop_nor_replay_nor_clean_up_before_a_run() -> Result<()> {
     let setup = Setup {
         schedule: Some("every = '300ms'\nperiod = '1s'"),

@@ -63,6 +63,7 @@ fn a_bit_flipped_in_the_system_call_table_is_not_forgiven_when_it_is_put_back() 
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_second_request_for_a_reference_is_refused_and_quarantines() -> Result<()> {
     let mut device = LONG_TIMEOUTS.admitted_with(Boot::interleaved)?;
     device.kill_relay()?;

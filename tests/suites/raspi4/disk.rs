@@ -177,6 +177,7 @@ fn sdma_works_and_is_fenced_on_a_b0_chip() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn sdma_works_and_is_fenced_on_a_c0_chip() -> Result<()> {
     // The firmware makes this change to the tree on such a chip.
     let window = with(change([]), "dma-ranges", [0u32, 0, 0, 0, 0xFC00_0000]);

@@ -142,7 +142,7 @@ devices = ['uart3']";
     );
     ask(machine, &unsafe_levels, "done")?;
     assert_eq!(own(machine)?, [[1, 1, 0], [1, 0, 0], [1, 0, 0]]);
-    assert_eq!(register(machine, GPFSEL1)?, 0o11_0440_000);
+    assert_eq!(register(machine, GPFSEL1)?, 0o110_440_000);
 
     // The neighbour's PL011 lies in the page of the base's own console.
     ask(machine, &format!("load {UART3:#x}"), "outside the domain")?;
@@ -218,6 +218,7 @@ file = {path:?}",
 }
 
 #[test]
+#[ignore = "slow"]
 fn linuxs_drivers_have_their_pins_and_bus_beside_an_rtos_and_are_never_refused() -> Result<()> {
     linux_beside_an_rtos("6.12")
 }

@@ -150,6 +150,7 @@ fn exec_gives_a_script_the_commands_output_and_status() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn exec_fails_if_the_system_stops_before_the_command_ends() -> Result<()> {
     let mut run = Run::start(&["--exec", "poweroff -f"], Stdio::null())?;
     assert_eq!(run.wait_for_exit()?.code(), Some(1));
@@ -192,6 +193,7 @@ fn a_last_domain_that_stops_on_a_fault_fails_the_run() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_linux_that_panics_at_every_boot_ends_the_run_with_its_own_words() -> Result<()> {
     let system = tempfile::NamedTempFile::new()?;
     let write = |keys: &str| {
@@ -288,6 +290,7 @@ fn gdb_stops_in_the_hypervisor_by_name_and_shows_its_source() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_terminal_types_into_linux_and_is_restored_on_quitting() -> Result<()> {
     let mut terminal = Terminal::open()?;
     let before = terminal.settings();

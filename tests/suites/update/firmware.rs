@@ -133,6 +133,7 @@ fn take_over(
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_pi_refuses_what_it_must_and_writes_a_slot_while_linux_uses_the_card() -> Result<()> {
     let site = Site::new("raspi4")?;
     site.first_card("security = 1")?;

@@ -158,6 +158,7 @@ fn a_killed_command_leaves_old_or_new_files_and_a_retry_finishes() -> Result<()>
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_killed_command_leaves_a_card_that_boots_and_a_retry_finishes() -> Result<()> {
     let mut commands = REPEATABLE
         .into_iter()

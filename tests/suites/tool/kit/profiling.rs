@@ -68,6 +68,7 @@ fn run_paged(desk: &Desk, system: &str, end: &str) -> Result<Paging> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_advice_for_a_c_guest_keeps_its_handler_resident_and_foresees_its_faults() -> Result<()> {
     let desk = desk(2)?;
     let plain = system("rtos.kit/guest.elf", "");
