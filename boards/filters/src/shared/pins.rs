@@ -204,11 +204,16 @@ impl Pins {
     }
 }
 
+/// The pins whose safe levels are driven.
+fn outputs(owner: &Wiring) -> u32 {
+    let is_output = |&pin: &usize| owner.functions[pin] == Wiring::OUTPUT;
+    (each(owner.pins).filter(is_output)).fold(0, |all, pin| all | 1 << pin)
+}
+
 /// Sets the level that each pin has whenever it is an output. So one that becomes an output later does
 /// not glitch.
 fn drive(chip: &mut impl Registers, owner: &Wiring) {
-    let is_output = |&pin: &usize| owner.functions[pin] == Wiring::OUTPUT;
-    let outputs = (each(owner.pins).filter(is_output)).fold(0, |all, pin| all | 1 << pin);
+    let outputs = outputs(owner);
     if outputs != 0 {
         chip.write(GPSET, outputs & owner.high);
         chip.write(GPCLR, outputs & !owner.high);
@@ -219,6 +224,11 @@ fn drive(chip: &mut impl Registers, owner: &Wiring) {
 fn configure(chip: &mut impl Registers, owner: &Wiring) {
     PULLS.set(chip, owner, &owner.pulls);
     FUNCTIONS.set(chip, owner, &owner.functions);
+    // As after power-on, the others would drive low if they became outputs.
+    let others = owner.pins & !outputs(owner);
+    if others != 0 {
+        chip.write(GPCLR, others);
+    }
 }
 
 #[inline(always)]

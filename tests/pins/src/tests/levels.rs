@@ -24,6 +24,7 @@ fn a_reset_restores_the_safe_levels_and_stops_the_ports() {
     rig.filter.reset(&mut rig.chip, &rtos());
     let gpio = &rig.chip.gpio;
     assert_eq!(gpio.levels >> 16 & 0b111, 0b100);
+    assert_eq!(gpio.latch >> 16 & 0b111, 0b100);
     assert_eq!([4, 16, 17, 18].map(|pin| gpio.function(pin)), [3, 0, 1, 1]);
     assert_eq!([16, 17, 22].map(|pin| gpio.pull(pin)), [1, 2, 1]);
     let controls = [(0, UART_CR), (4, I2C_C), (10, SPI_CS)];
