@@ -3,7 +3,7 @@
 use bartizan_abi::image::{Downloads, MAX_NAME, Span};
 use bartizan_abi::machine::RAM;
 use bartizan_abi::program::Manifest;
-use bartizan_abi::signed::purpose;
+use bartizan_abi::signed::{self, purpose};
 use bartizan_keys::signing::SecretKey;
 use bartizan_program::program::Program;
 use sha2::{Digest, Sha256};
@@ -51,9 +51,14 @@ pub(crate) fn sign_program(
         })?;
     let domain = plan.domain;
     let (Some(updates), Some(own)) = (domain.updates, domain.guest()) else {
+        let cure = if domain.is_linux() || domain.guest().is_none() {
+            "only a bare-metal guest can be: ship a release instead"
+        } else {
+            "give it updatable = true, and ship that image first"
+        };
         return Err(error!("`{name}` is not updatable")
             .at(&domain.place)
-            .help("give it updatable = true, and ship that image first"));
+            .help(cure));
     };
     if version <= updates.version {
         let least = updates.version;
@@ -70,7 +75,16 @@ pub(crate) fn sign_program(
         &guest::boot(plan, own, &kernel, initramfs.as_deref(), None)?,
     );
     let resident = pins(domain, &kernel)?;
+    if file.starts_with(&signed::MAGIC) {
+        return Err(error!("it is signed already").help("give the program as it was built"));
+    }
     let program = Program::parse(file).map_err(Error::from)?;
+    // Any file at all passes for a raw binary.
+    if matches!(program, Program::Raw(_)) && !matches!(*kernel, Program::Raw(_)) {
+        return Err(error!(
+            "it is neither an ELF file nor an Image, as the `kernel` of `{name}` is"
+        ));
+    }
     if program.is_linux() {
         return Err(error!("it is Linux, and `{name}` is a bare-metal guest"));
     }

@@ -66,10 +66,33 @@ fn a_program_that_no_device_would_take_is_not_signed() {
             "has room at",
         ),
         ("rtos", Vec::new(), 3, "empty"),
+        (
+            "rtos",
+            sign(&system, "rtos", RAW.to_vec(), 3).unwrap(),
+            4,
+            "signed already",
+        ),
     ] {
         let message = sign(&system, domain, program, version)
             .unwrap_err()
             .to_string();
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_file_that_is_no_program_does_not_replace_an_elf_file() {
+    let (folder, _) = system();
+    let text = SYSTEM.replace(
+        "'raw.bin'\n    memory = '1MiB'",
+        "'payload.elf'\nmemory = '4MiB'",
+    );
+    let error = sign(
+        &folder.check(&text).unwrap(),
+        "rtos",
+        b"int main;".to_vec(),
+        3,
+    )
+    .unwrap_err();
+    assert!(error.to_string().contains("neither an ELF file"), "{error}");
 }
