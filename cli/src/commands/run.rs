@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bartizan_emulator::session::{self, Event, Session, Tags};
 use bartizan_initramfs::Command;
 use bartizan_keys::device_files::DeviceFiles;
@@ -102,6 +102,14 @@ pub struct Options {
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
     let board = args.board.as_deref().map(Board::find).transpose()?;
+    if let (Some(None), Some(name)) = (&args.options.gdb, &args.system)
+        && !name.exists()
+    {
+        bail!(
+            "there is no system file {0}. To debug a domain, write --gdb={0}",
+            name.display()
+        );
+    }
     boot(choose_system(args.system.as_deref(), board)?, args.options)
 }
 

@@ -36,7 +36,7 @@ struct Boots {
     name: String,
     is_base: bool,
     is_linux: bool,
-    /// The run is of no use without it.
+    /// The run is of no use without it. A bare-metal guest is left to its `max_restarts`.
     is_vital: bool,
     /// How many boots in a row have failed.
     failures: u32,
@@ -59,7 +59,7 @@ impl Crashes {
             name: domain.name.clone(),
             is_base: domain.role == Role::Base,
             is_linux: domain.is_linux(),
-            is_vital: domain.role == Role::Base || system.base().is_none(),
+            is_vital: domain.role == Role::Base || system.base().is_none() && domain.is_linux(),
             ..Boots::default()
         });
         Self {
