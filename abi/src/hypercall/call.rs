@@ -76,6 +76,10 @@ pub const FEED_WATCHDOG: u32 = 0xC600_000E;
 /// many of its boots in a row have failed.
 pub const RESET_CAUSE: u32 = 0xC600_000F;
 
+/// Ends the caller's boot as a fault, so that `on_fault` applies. It is reported with `x1` as its
+/// address, and `x2` as its pc.
+pub const FAIL: u32 = 0xC600_0011;
+
 /// The EL1 registers that decide what code a core runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -32,6 +32,8 @@ pub struct Failure {
     pub core: u8,
     /// 1 if the policy lets the monitor use the domain's console. Otherwise the rest is zeros.
     pub has_details: u8,
+    /// The address of a fault.
+    pub address: u64,
     /// That core's registers.
     pub registers: Registers,
     /// The last that the domain wrote to its console, padded with zeros.

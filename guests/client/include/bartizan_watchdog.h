@@ -1,5 +1,5 @@
 /*
- * A Bartizan domain's watchdog, and the cause of its last reset.
+ * A Bartizan domain's watchdog, its failures, and the cause of its last reset.
  *
  * For AArch64 with GCC or Clang, as C99 or C++. It needs no C library and no mapping, and any core
  * may call it at EL1, from a thread or a handler.
@@ -12,6 +12,7 @@
 
 #define BARTIZAN_FEED_WATCHDOG_CALL 0xC600000Eu
 #define BARTIZAN_RESET_CAUSE_CALL 0xC600000Fu
+#define BARTIZAN_FAIL_CALL 0xC6000011u
 
 /* Why a domain booted. */
 enum bartizan_reset {
@@ -57,6 +58,17 @@ static inline enum bartizan_reset bartizan_reset_cause(uint32_t *failures)
         *failures = cause < 0 ? 0 : (uint32_t)count;
     }
     return cause < 0 ? BARTIZAN_RESET_UNKNOWN : (enum bartizan_reset)cause;
+}
+
+/* Ends this boot as a fault at that address and pc, so that `on_fault` applies and the proxy hears of it. */
+__attribute__((noreturn)) static inline void bartizan_fail(uint64_t address, uint64_t pc)
+{
+    for (;;) {
+        __asm__ __volatile__("mov w0, %w0; mov x1, %1; mov x2, %2; hvc #0"
+                             :
+                             : "r"(BARTIZAN_FAIL_CALL), "r"(address), "r"(pc)
+                             : "x0", "x1", "x2", "x3", "memory");
+    }
 }
 
 /* One word for a cause, for a log. */

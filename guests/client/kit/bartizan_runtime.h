@@ -1,6 +1,7 @@
 /*
  * What start.S and runtime.c give a guest that has no RTOS: a console, interrupts and a timer, on its
- * first core. `main` starts with the MMU on and interrupts masked. If it returns, the domain powers off.
+ * first core. `main` starts with the MMU on and interrupts masked. If it returns 0 the domain powers off,
+ * and anything else is a fault.
  */
 
 #ifndef BARTIZAN_RUNTIME_H

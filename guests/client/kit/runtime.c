@@ -1,6 +1,7 @@
 /* The console, the GIC and the timer of a guest that has no RTOS. */
 
 #include "bartizan_runtime.h"
+#include "bartizan_watchdog.h"
 
 #define READ(name, value) __asm__ __volatile__("isb; mrs %0, " #name : "=r"(value) : : "memory")
 #define WRITE(name, value) \
@@ -53,7 +54,12 @@ void bartizan_start(void)
     for (size_t i = 0; bartizan_constructors[i]; i++) {
         bartizan_constructors[i]();
     }
-    (void)main();
+    const int status = main();
+
+    if (status != 0) {
+        bartizan_print("\nmain has failed\n");
+        bartizan_fail((uint32_t)status, (uintptr_t)main);
+    }
     bartizan_power_off();
 }
 
@@ -109,21 +115,23 @@ void bartizan_take_interrupt(void)
 #endif
 }
 
-/* Says what went wrong. start.S then has the hypervisor treat it as the domain's fault. */
 void bartizan_take_exception(void)
 {
-    uint64_t value = 0;
+    uint64_t syndrome = 0;
+    uint64_t pc = 0;
+    uint64_t address = 0;
 
-    READ(esr_el1, value);
+    READ(esr_el1, syndrome);
+    READ(elr_el1, pc);
+    READ(far_el1, address);
     bartizan_print("\nexception: ESR 0x");
-    bartizan_print_number(value, 16);
-    READ(elr_el1, value);
+    bartizan_print_number(syndrome, 16);
     bartizan_print(", pc 0x");
-    bartizan_print_number(value, 16);
-    READ(far_el1, value);
+    bartizan_print_number(pc, 16);
     bartizan_print(", FAR 0x");
-    bartizan_print_number(value, 16);
+    bartizan_print_number(address, 16);
     bartizan_print("\n");
+    bartizan_fail(address, pc);
 }
 
 uint64_t bartizan_ticks(void)

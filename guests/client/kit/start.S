@@ -13,7 +13,6 @@
 #define TCR 0x18080351C                 // 36-bit addresses, 4 KiB pages, cached walks, no TTBR1
 #define SCTLR 0x30D01805                // the MMU and both caches on
 #define CPACR_FPEN (3 << 20)
-#define NOWHERE 0xFFFFFF000             // the last page of the map, where no domain has anything
 
 // Code that no function calls, where a debugger's backtrace ends.
 .cfi_sections .debug_frame
@@ -23,7 +22,7 @@
     .cfi_undefined x30
 .endm
 
-.section .text.start, "ax"
+.section .start, "ax"
 .global _start
 outermost _start
     ldr x0, =stack_end
@@ -48,6 +47,7 @@ outermost _start
     mov x29, #0
     bl bartizan_start
     .cfi_endproc
+.ltorg
 
 // Stores or loads all that a C function may change. A callee keeps only the low half of q8 to q15.
 .macro frame pair
@@ -92,14 +92,11 @@ outermost interrupt
     eret
     .cfi_endproc
 
-// The stack may be what went wrong. The stray store makes this a fault, so `on_fault` applies.
+// The stack may be what went wrong.
 outermost exception
     ldr x0, =stack_end
     mov sp, x0
     bl bartizan_take_exception
-    ldr x0, =NOWHERE
-    str xzr, [x0]
-    b .
     .cfi_endproc
 
 // The sixth is an IRQ at EL1.

@@ -235,6 +235,9 @@ pub struct Summary {
     pub heartbeats: u64,
     pub heartbeat_age_ms: Option<u64>,
     pub openings: u64,
+    /// How many failures of its domains this proxy has heard of.
+    #[serde(default)]
+    pub domain_failures: u64,
     pub attestation: Option<Attestation>,
     /// The names of the checks that the device does without. An earlier proxy does not say.
     #[serde(default = "Summary::unknown_omissions")]
@@ -439,7 +442,7 @@ impl Failure {
             "stopped"
         };
         let mut lines = vec![format!(
-            "{domain} failed on core {core} and {then}: {cause} (failure {count}, reported at {time})"
+            "{domain} failed on core {core} and {then}: {cause} (failure {count} since the board started, reported at {time})"
         )];
         if self.registers.is_empty() {
             lines.push("  the policy withholds its registers and its console".into());

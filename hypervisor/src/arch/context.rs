@@ -139,6 +139,10 @@ impl platform::Registers for Context {
         self.registers.pc
     }
 
+    fn set_pc(&mut self, pc: u64) {
+        self.registers.pc = pc;
+    }
+
     #[inline(always)]
     fn skip(&mut self, syndrome: Syndrome) {
         self.registers.skip(syndrome);
@@ -159,7 +163,7 @@ impl platform::Context for Context {
         msr!("cntkctl_el1"; self.cntkctl_el1);
         self.system.load();
         self.debug.load(real);
-        if self.pmu.is_used {
+        if self.pmu.used != 0 {
             self.pmu.load();
         }
         load_fpsimd(&self.fpsimd);
@@ -175,7 +179,7 @@ impl platform::Context for Context {
         self.system.save();
         self.cntkctl_el1 = mrs!("cntkctl_el1");
         save_fpsimd(&mut self.fpsimd);
-        if self.pmu.is_used {
+        if self.pmu.used != 0 {
             self.pmu.save();
         }
         CNTV_CTL_EL0.set(0);
@@ -254,7 +258,7 @@ impl platform::Context for Context {
     }
 
     fn use_pmu(&mut self) -> bool {
-        let is_first = !core::mem::replace(&mut self.pmu.is_used, true);
+        let is_first = core::mem::replace(&mut self.pmu.used, 1) == 0;
         is_first.then(|| self.pmu.load()).is_some()
     }
 

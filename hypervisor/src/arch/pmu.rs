@@ -9,10 +9,11 @@ use tock_registers::register_bitfields;
 
 register_bitfields![u64, Pmcr [N OFFSET(11) NUMBITS(5) []]];
 
-/// One virtual core's.
+/// One virtual core's. It has no padding, or clearing a context would go through unaligned copies.
 #[derive(Default)]
 pub struct Pmu {
-    pub is_used: bool,
+    /// 1 from the guest's first use on.
+    pub used: u32,
     cycles: u64,
     /// In the order of `each!`. In PMUv3 of Armv8.0 each has 32 bits.
     words: [u32; 9],

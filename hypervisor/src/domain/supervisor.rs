@@ -22,6 +22,8 @@ pub struct Supervisor {
     not_before: AtomicU64,
     /// The virtual core whose failure has yet to be recorded, and the cause.
     pub failed: Lock<Option<(VcpuId, u8)>>,
+    /// The address of its last fault.
+    pub fault_address: AtomicU64,
     /// Its driver has tried to stop the watchdog, or to give it longer.
     pub wants_longer: AtomicBool,
 }

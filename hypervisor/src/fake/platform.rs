@@ -334,6 +334,10 @@ impl Registers for FakeContext {
         self.pc
     }
 
+    fn set_pc(&mut self, pc: u64) {
+        self.pc = pc;
+    }
+
     fn skip(&mut self, syndrome: Syndrome) {
         self.pc += syndrome.length();
     }

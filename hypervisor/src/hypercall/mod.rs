@@ -41,6 +41,8 @@ pub enum Next {
     TurnOff,
     /// Halt the domain.
     Halt(Halt),
+    /// Treat it as a fault at this address.
+    Fail(GuestAddr),
     /// Let this scheduled monitor sleep until the counter reaches this.
     Sleep(u64),
     /// Load a policy, and [return](set_result) how that went.
@@ -104,6 +106,10 @@ pub fn handle<P: Platform>(
         call::RESET_CAUSE => {
             registers.set(1, domain.supervisor.streak().into());
             Ok(domain.last_reset.load(Relaxed).into())
+        }
+        call::FAIL => {
+            registers.set_pc(x2);
+            return Next::Fail(GuestAddr(x1));
         }
         supervision::TAKE_FAILURE => lifecycle::take_failure(caller, GuestAddr(x1), x2),
 

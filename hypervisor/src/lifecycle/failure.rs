@@ -29,6 +29,7 @@ pub(super) fn record<P: Platform>(domain: &Domain<P>, vcpu: VcpuId, cause: u8, h
         restarts: (halt == Halt::Restart).into(),
         core: vcpu.index() as u8,
         has_details: 1,
+        address: domain.supervisor.fault_address.swap(0, Relaxed),
         registers,
         console: [0; _],
     };
@@ -70,6 +71,7 @@ pub fn take_failure<P: Platform>(
         };
         if !monitor.would_allow(Action::UseConsole, domain.id) {
             failure.has_details = 0;
+            failure.address = 0;
             failure.registers.zero();
             failure.console.zero();
         }

@@ -28,6 +28,8 @@ pub trait Registers {
     fn set(&mut self, index: usize, value: u64);
     /// Where the guest resumes.
     fn pc(&self) -> u64;
+    /// Changes that.
+    fn set_pc(&mut self, pc: u64);
     /// Steps over the instruction that trapped.
     fn skip(&mut self, syndrome: Syndrome);
 }

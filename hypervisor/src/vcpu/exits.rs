@@ -5,6 +5,7 @@
 //! inlined into the run loop, and all others are kept out of it.
 
 use core::fmt;
+use core::sync::atomic::Ordering::Relaxed;
 
 use bartizan_abi::call::AlarmSource;
 use bartizan_abi::image::flag;
@@ -289,6 +290,7 @@ impl<P: Platform> Vcpu<'_, P> {
             Next::Standby => self.standby(),
             Next::TurnOff => return Err(Leave::Off),
             Next::Halt(halt) => return Err(self.halt(End::Requested(halt))),
+            Next::Fail(address) => return Err(self.fault(format_args!("its own report"), address)),
             Next::Sleep(until) => self.core.sleep_monitor(self.domain, until)?,
             Next::LoadPolicy(request) => self.load_policy(request)?,
         }
@@ -399,6 +401,7 @@ impl<P: Platform> Vcpu<'_, P> {
             address.0,
         ));
         doorbell::raise_alarm(self.caller(), AlarmSource::Fault, address, pc);
+        (self.domain.supervisor.fault_address).store(address.0, Relaxed);
         self.halt(End::Fault(self.id))
     }
 }

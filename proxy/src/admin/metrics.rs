@@ -132,6 +132,11 @@ pub fn render(out: &mut impl Write, survey: &Survey, webhook: webhook::Standing)
         "How often the gate has opened.",
         |device| Some(device.openings as f64),
     )?;
+    each(
+        "domain_failures_total",
+        "Faults of the device's domains, and expiries of their watchdogs.",
+        |device| Some(device.domain_failures as f64),
+    )?;
     each("heartbeats_total", "Answered challenges.", |device| {
         Some(device.heartbeats as f64)
     })?;

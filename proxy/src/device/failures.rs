@@ -16,8 +16,11 @@ impl Device {
     /// Logs a failure, and keeps each domain's last one for the report.
     pub fn domain_failed(&mut self, failure: &Failure, now: Instant) {
         let failure = describe(failure);
-        let pc = failure.registers.iter().find(|it| it.name == "pc");
-        let place = pc.map_or(String::new(), |pc| format!(", pc {}", pc.value));
+        let places = ["address", "pc"].iter().filter_map(|name| {
+            let found = failure.registers.iter().find(|it| it.name == *name)?;
+            Some(format!(", {name} {}", found.value))
+        });
+        let place = String::from_iter(places);
         let api::Failure {
             domain,
             cause,
@@ -33,6 +36,7 @@ impl Device {
             "{domain} failed: {cause}{place}; {then} (failure {count} since the board started)"
         );
         self.note(Kind::Failure, line, now);
+        self.failures_heard += 1;
         self.failures
             .retain(|earlier| earlier.domain != failure.domain);
         self.failures.truncate(MAX_DOMAINS - 1);
@@ -46,6 +50,7 @@ fn describe(failure: &Failure) -> api::Failure {
         .chain(SPECIAL_REGISTERS.map(String::from));
     let registers = names
         .zip(failure.registers)
+        .chain((failure.cause == reset::FAULT).then(|| ("address".into(), failure.address)))
         .map(|(name, value)| api::Register {
             name,
             value: format!("{value:#x}"),

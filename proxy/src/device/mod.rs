@@ -76,6 +76,7 @@ pub struct Device {
     crashes: Option<Box<api::Crashes>>,
     /// Each domain's last, the latest first.
     failures: Vec<api::Failure>,
+    failures_heard: u64,
     /// Why the last handshake on its own link failed.
     handshake_error: Option<Box<str>>,
     /// What the log has said that it does without, since its last boot or release.
@@ -122,6 +123,7 @@ impl Device {
             heartbeats: 0,
             crashes: None,
             failures: Vec::new(),
+            failures_heard: 0,
             handshake_error: None,
             announced_omissions: None,
             log_limiter: LOG_RATE,

@@ -47,6 +47,7 @@ impl Device {
             heartbeats: self.heartbeats,
             heartbeat_age_ms: oldest.map(|age| age.as_millis() as u64),
             openings: self.lease.openings,
+            domain_failures: self.failures_heard,
             attestation: self.protocols.attestations.passed.clone(),
             omitted: self.omitted().names(),
             group: self.settings.group.as_deref().map(str::to_owned),

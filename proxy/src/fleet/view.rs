@@ -69,6 +69,7 @@ fn disabled_summary(entry: &Rejected, since: Moment) -> Summary {
         heartbeats: 0,
         heartbeat_age_ms: None,
         openings: 0,
+        domain_failures: 0,
         attestation: None,
         omitted: Summary::unknown_omissions(),
         group: entry.group.as_deref().map(str::to_owned),

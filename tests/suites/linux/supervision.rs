@@ -139,6 +139,12 @@ fn an_rtos_that_hangs_is_reported_and_then_updated_while_linux_runs() -> Result<
         report.contains("admitted") && !machine.proxy_log().contains("quarantined"),
         "{report}"
     );
+    let (_, status) = machine.operate("bartizan-proxy", "status --json")?;
+    let status = status.replace(' ', "");
+    assert!(
+        status.contains("\"domain_failures\":") && !status.contains("\"domain_failures\":0"),
+        "{status}"
+    );
     assert_eq!(machine.console().matches("[hv] linux started").count(), 1);
     Ok(())
 }

@@ -62,6 +62,29 @@ fn a_c_guest_is_built_and_supervised_as_the_pis_base() -> Result<()> {
 }
 
 #[test]
+fn whatever_ends_a_c_guest_is_a_fault_where_it_happened_until_it_is_given_up() -> Result<()> {
+    let desk = Desk::new("qemu-virt", 2)?;
+    desk.write_system(
+        "[domain.rtos]\nkernel = 'rtos.kit/guest.elf'\nmemory = '1MiB'\ncores = [1]
+        stray_access = 'abort'\non_fault = 'restart'\nmax_restarts = 4",
+    )?;
+    desk.build("rtos", Some(include_str!("failing.c")))?;
+    let mut run = desk.run(&[])?;
+    for text in [
+        "exception: ESR 0xf2",
+        "rtos restarting",
+        "its own report, address 0x50000000, pc 0x4000",
+        "setpoint 100",
+        "its own report, address 0x3fffffff",
+        "its own report, address 0x7,",
+        "giving up on rtos",
+    ] {
+        run.expect(text)?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_kit_has_the_tree_that_is_packed_and_replaces_only_its_own_files() -> Result<()> {
     let desk = Desk::new("qemu-virt", 2)?;
     let system = |memory| SYSTEM.replace("2MiB", memory) + "devices = ['uart1']\ncmdline = 'a b'";

@@ -77,7 +77,7 @@ fn the_advice_for_a_c_guest_keeps_its_handler_resident_and_foresees_its_faults()
     let output = desk.run(&["--profile", "rtos"])?.finish()?;
     let advice = advice(&output)?;
     assert!(
-        advice.contains(r#"pin = [".text", ".rodata", ".bss", ".stack", { address"#),
+        advice.contains(r#"pin = [".stack", ".text", ".rodata", ".bss", { address"#),
         "{advice}"
     );
     let row = advice.lines().find(|line| line.ends_with("<-"));
