@@ -59,9 +59,8 @@ pub const LSM_WAYS: &[Way] = &[
 
 const FUNCTIONS: &str = r#"
 modprobe overlay; modprobe fuse; mkdir -p /ways; mount -t cgroup2 none /sys/fs/cgroup
-# Runs a program so that its digest is kept. None is in the first 20 ms of any second of the file's age,
-# so the runs are further apart than that.
-warm() { usleep 50000; $1 >/dev/null; usleep 50000; $1 >/dev/null; }
+# Runs a program so that its digest is kept. Only a change that is over 100 s old is sure to count as past.
+warm() { date -s @$(($(date +%s) + 200)) >/dev/null; $1 >/dev/null; $1 >/dev/null; }
 # Copies a file, with two digits of its own in place of the last two bytes. No loader reads those.
 alter() { cp $1 $2; printf %02d $3 | dd of=$2 bs=1 seek=$(($(wc -c <$1) - 2)) conv=notrunc 2>/dev/null; }
 "#;
