@@ -10,9 +10,9 @@ static __attribute__((noinline)) void overflow(size_t size)
 {
     volatile uint8_t frame[size];
 
-    for (size_t i = size; i > 0; i--) {
-        frame[i - 1] = 0;
-    }
+    do {
+        frame[--size] = 0;
+    } while (size > 0);
     bartizan_print("setpoint ");
     bartizan_print_number((uint64_t)setpoint + frame[0], 10);
     bartizan_print("\n");

@@ -4,7 +4,7 @@ use core::arch::asm;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use bartizan_abi::call::{GET_UID, MAILBOX_RECEIVE, RELEASE};
+use bartizan_abi::call::{FAIL, GET_UID, MAILBOX_RECEIVE, RELEASE};
 use bartizan_abi::machine::WATCH_WINDOW;
 use bartizan_abi::measure::READ_STATE;
 use bartizan_guest::exception::catch;
@@ -65,7 +65,7 @@ pub fn calls(seed: usize) {
         };
         let mut arguments = [(); 3].map(|()| awkward(&mut random));
         let is = |other: u32| function | WIDE == other | WIDE;
-        if is(CPU_OFF) || is(SYSTEM_OFF) || is(SYSTEM_RESET) {
+        if is(CPU_OFF) || is(SYSTEM_OFF) || is(SYSTEM_RESET) || function == FAIL {
             continue;
         } else if is(SYSTEM_RESET2) {
             arguments[0] |= 1;
