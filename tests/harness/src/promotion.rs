@@ -35,8 +35,10 @@ pub fn rewrite(
     let table = &mut system.policy.table;
     table.size = policy.bytes().len() as u64;
     assert!(table.end() <= span.size.next_multiple_of(PAGE));
-    machine.write_memory(span.start + table.start, policy.bytes())?;
-    machine.write_memory(span.start + header.footprint, system.as_bytes())
+    // The board starts when the first pause ends, so both writes share it.
+    let mut paused = machine.pause()?;
+    paused.write_memory(span.start + table.start, policy.bytes())?;
+    paused.write_memory(span.start + header.footprint, system.as_bytes())
 }
 
 /// Makes the domain `name` a monitor of the first, `subject`. The policy gets these further
